@@ -68,12 +68,14 @@ def _parse_due_time(text: str) -> datetime:
 @click.option("--delay", type=Parsed("duration", _parse_delay), help="Deliver after this long, such as 90s or 1h30m.")
 @click.option("--delay-level", type=Parsed("n", _parse_level), help="Deliver after this level's delay.")
 @click.option("--at", "deliver_at", type=Parsed(TIME.name, _parse_due_time), help="Deliver at this ISO 8601 time.")
+@click.option("--compress", is_flag=True, help="Send and store the bodies of each batch with Zstandard.")
 @click.option("--json", "as_json", is_flag=True, help="Print one receipt a line.")
 @server_options
 def produce(
     topic: str,
     bodies: tuple[str, ...],
     path: str | None,
+    compress: bool,
     as_json: bool,
     servers: tuple[str, ...],
     timeout: float,
@@ -98,7 +100,7 @@ def produce(
         upload = Upload(topic, source, template, as_json)
         try:
             with Progress(wanted=not typed and not (as_json and sys.stdout.isatty())) as progress:
-                trio.run(_send, upload, servers, timeout, progress)
+                trio.run(_send, upload, servers, timeout, compress, progress)
         except (Error, OSError) as error:
             raise click.ClickException(printable(f"{error}\n{upload.account()}")) from None
     say(upload.summary())
@@ -108,8 +110,8 @@ def produce(
         say(f"Warning: no line had a value in the field {field!r}. Check its spelling.")
 
 
-async def _send(upload: Upload, servers: tuple[str, ...], timeout_s: float, progress: Progress) -> None:
-    async with until_signalled() as scope, connect(servers, timeout=timeout_s) as client:
+async def _send(upload: Upload, servers: tuple[str, ...], timeout_s: float, compress: bool, progress: Progress) -> None:
+    async with until_signalled() as scope, connect(servers, timeout=timeout_s, compress=compress) as client:
         await upload.run(client, progress)
     if scope.cancelled_caught:
         raise Error("interrupted.")

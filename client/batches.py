@@ -93,7 +93,7 @@ class Batch:
         if self.attributes or self.dues:
             self.attributes += [NO_ATTRIBUTES] * (self.count - len(self.attributes))
             columns = to_columns(self.attributes, self.dues or None)
-        columns_bytes, payload = pack_payload(self.bodies, columns)
+        columns_bytes, payload = pack_payload(self.bodies, columns, compressed=self.group.compress and not rule)
         self.bodies, self.attributes = [], []
         header = (self.topic, self.queue, self.count, columns_bytes, len(payload), checksum(payload))
         return (*header, self.dedup_key, rule), payload

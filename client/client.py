@@ -247,11 +247,11 @@ class Client:
 
 @asynccontextmanager
 async def open_client(
-    seeds: Sequence[str], credentials: Credentials, timeout_s: float, *, wait: bool
+    seeds: Sequence[str], credentials: Credentials, timeout_s: float, *, wait: bool, compress: bool = False
 ) -> AsyncIterator[Client]:
     # The connections outlive a cancellation of the block, so that a producer in it can still flush.
     async with sheltered() as nursery:
-        cluster = Cluster(seeds, credentials, nursery)
+        cluster = Cluster(seeds, credentials, nursery, compress=compress)
         client = Client(cluster, timeout_s)
         try:
             if wait:
@@ -266,14 +266,18 @@ def connect(
     *,
     credentials: CredentialsPath = None,
     timeout: Duration = DEFAULT_TIMEOUT_S,
+    compress: bool = False,
 ) -> AbstractAsyncContextManager[Client]:
     """Connect to any brokers or name servers of a cluster: by default MQCLUSTER_SERVERS, or else 127.0.0.1:9400.
 
-    `timeout` is the default for each call, failovers included.
+    `timeout` is the default for each call, failovers included. With `compress`, the bodies of each batch are sent
+    and stored with Zstandard, unless they are delayed, are in a transaction, or do not shrink.
     """
     if servers is None:
         servers = os.environ.get("MQCLUSTER_SERVERS") or DEFAULT_ADDRESS
     seeds = parse_addresses(servers)
     if not seeds:
         raise InvalidRequest(f"no servers were given. Give HOST:PORT, such as {DEFAULT_ADDRESS}.")
-    return open_client(seeds, load_credentials(credentials), to_seconds("timeout", timeout), wait=True)
+    return open_client(
+        seeds, load_credentials(credentials), to_seconds("timeout", timeout), wait=True, compress=compress
+    )

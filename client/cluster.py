@@ -50,8 +50,10 @@ def new_client_name() -> str:
 
 
 class Cluster:
-    def __init__(self, seeds: Sequence[str], credentials: Credentials, nursery: trio.Nursery) -> None:
-        self.credentials, self.nursery = credentials, nursery
+    def __init__(
+        self, seeds: Sequence[str], credentials: Credentials, nursery: trio.Nursery, *, compress: bool = False
+    ) -> None:
+        self.credentials, self.nursery, self._compress = credentials, nursery, compress
         self.groups: dict[str, Group] = {}  # each that it has ever heard of, in that order
         self.links: dict[str, Link] = {}
         self.changed = Signal()
@@ -68,7 +70,7 @@ class Cluster:
         """Requests to a group whose brokers are not known wait until they are."""
         if name not in self.groups:
             self.check_open()
-            self.groups[name] = Group(name, self.nursery)
+            self.groups[name] = Group(name, self.nursery, compress=self._compress)
             for watcher in list(self._watchers):
                 watcher()
             self.changed.fire()

@@ -78,8 +78,8 @@ def describe_problems(links: Collection[Link]) -> str:
 
 
 class Group:
-    def __init__(self, name: str, nursery: trio.Nursery) -> None:
-        self.name = name
+    def __init__(self, name: str, nursery: trio.Nursery, *, compress: bool = False) -> None:
+        self.name, self.compress = name, compress
         self.id = ""
         self.leader: Link | None = None
         self.leadership = 0  # counts the changes of leader, and of the connection to it

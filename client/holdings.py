@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 from mqcluster.client.message import ACKED, Message, ReceivedBatch, Unread
+from mqcluster.protocol.compression import expanded_size
 from mqcluster.protocol.groups import Grant, is_retries
 from mqcluster.protocol.ranges import add_range
 
@@ -49,7 +50,7 @@ class Chunk(ReceivedBatch):
         on_fail: Callable[["Chunk", Message, str], None],
     ) -> None:
         super().__init__(group, topic, header, payload)
-        self.claim, self.size_bytes, self.watched = claim, len(payload), True
+        self.claim, self.size_bytes, self.watched = claim, expanded_size(payload, self._columns_bytes), True
         self.open_count = self.count
         self.in_place: dict[int, tuple[int, bool]] = {}  # position -> (attempt, did it kill a worker)
         self.unread: Unread | None = None

@@ -8,6 +8,7 @@ from mqcluster.cluster.filters import Filter
 from mqcluster.cluster.pacing import PACED_REPLY_BYTES, Pace
 from mqcluster.protocol.batch import Unpacked, unpack_columns
 from mqcluster.protocol.codec import Buffer
+from mqcluster.protocol.compression import expanded_size
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.ranges import Bounds, missing
 from mqcluster.replication.node import Node
@@ -78,6 +79,7 @@ def _read(segments: Segments, sources: list[Source], credit: int, more: bool) ->
     headers = []
     payloads: list[Buffer] = []
     payload: Buffer
+    room_bytes = _FETCH_BYTES  # for compressed batches it runs out before `sources` do
     for source, payload in zip(sources, read_extents(segments, [s.batch.extent for s in sources]), strict=True):
         batch = source.batch
         offsets, end = _wanted(source, payload), batch.offset + batch.messages
@@ -86,6 +88,7 @@ def _read(segments: Segments, sources: list[Source], credit: int, more: bool) ->
         cursors[source.stream] = end
         if offsets:
             columns_bytes, whole = batch.columns_bytes, len(offsets) == batch.messages
+            room_bytes -= expanded_size(payload, columns_bytes)
             if not whole:
                 indexes = [offset - batch.offset for offset in offsets]
                 columns_bytes, payload = Unpacked(payload, columns_bytes, batch.first_id).select(indexes)
@@ -93,7 +96,7 @@ def _read(segments: Segments, sources: list[Source], credit: int, more: bool) ->
             headers.append((source.stream, len(payload), *fields, None if whole else list(offsets)))
             payloads.append(payload)
         credit -= len(offsets)
-        if not credit:
+        if not credit or room_bytes < 0:
             more |= source is not sources[-1]
             break
     return Delivery(more, list(cursors.items()), headers, payloads[0] if len(payloads) == 1 else b"".join(payloads))

@@ -11,6 +11,7 @@ from mqcluster.cluster.retention import Retention
 from mqcluster.cluster.settings import Settings
 from mqcluster.protocol.batch import NO_COLUMNS, SEND_HEADER, check_payload
 from mqcluster.protocol.codec import Buffer
+from mqcluster.protocol.compression import check_expanded_size, expanded_size, is_compressed
 from mqcluster.protocol.delays import HALF
 from mqcluster.protocol.errors import DiskFull, LimitExceeded, ProtocolError
 from mqcluster.protocol.limits import MAX_REQUEST_BYTES, MIB, check_body_size, check_key, check_name
@@ -71,7 +72,7 @@ class Sends:
 
     def _check_batches(self, headers: Any, blob: memoryview) -> tuple[list[Any], list[Buffer], list[int]]:
         batches, payloads, dues_ms = [], [], []
-        start = 0
+        start = total_bytes = 0
         for header in headers:
             topic, queue, count, columns_bytes, size_bytes, crc, dedup_key, rule = check_fields(header, SEND_HEADER)
             check_name("topic", topic)
@@ -79,6 +80,11 @@ class Sends:
                 check_key("a deduplication key", dedup_key)
             payload: Buffer = blob[start : start + size_bytes]
             start += size_bytes
+            if is_compressed(payload, columns_bytes):
+                if rule is not None:  # releases and commits size their entries by what is stored
+                    raise ProtocolError("a delayed or half batch is compressed")
+                size_bytes = expanded_size(payload, columns_bytes)
+                check_expanded_size(total_bytes := total_bytes + size_bytes)
             bodies, columns = check_payload(payload, count, columns_bytes, crc)
             if size_bytes > self._max_body_bytes:
                 check_body_size(max(map(len, bodies)), self._max_body_bytes)

@@ -1,7 +1,8 @@
 """Batches: messages for one queue, stored and moved as one payload.
 
 A payload is two CBOR arrays, back to back: the attribute columns (absent if there are none), then the
-bodies. So a reader that needs only tags never decodes a body, and the reverse.
+bodies. So a reader that needs only tags never decodes a body, and the reverse. The bodies may be
+compressed.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,6 +12,7 @@ from types import NoneType
 from typing import Any, NamedTuple
 
 from mqcluster.protocol.codec import Buffer, checksum, decode, encode
+from mqcluster.protocol.compression import compress, expand
 from mqcluster.protocol.errors import InvalidRequest, LimitExceeded, ProtocolError
 from mqcluster.protocol.limits import (
     KIB,
@@ -119,13 +121,13 @@ def to_attributes(columns: Columns, count: int) -> list[Attributes]:
     return list(zip(tags, keys, shard_keys, properties, strict=True))
 
 
-def pack_payload(bodies: Sequence[bytes], columns: Columns) -> Payload:
+def pack_payload(bodies: Sequence[bytes], columns: Columns, *, compressed: bool = False) -> Payload:
     packed = b"" if columns == NO_COLUMNS else encode(tuple(columns))
-    return Payload(len(packed), packed + encode(bodies))
+    return Payload(len(packed), packed + (compress(encode(bodies)) if compressed else encode(bodies)))
 
 
 def unpack_bodies(payload: Buffer, columns_bytes: int) -> tuple[bytes, ...]:
-    bodies: tuple[bytes, ...] = decode(payload[columns_bytes:])
+    bodies: tuple[bytes, ...] = decode(expand(payload[columns_bytes:]))
     return bodies
 
 

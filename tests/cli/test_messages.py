@@ -148,3 +148,9 @@ def test_resizing_a_topic_asks_before_it_moves_shard_keys(mq, topic):
     assert mq.json("topic", "update", topic, "-w", 1, "--yes")["write_queues"] == 1
     assert topic in [route["topic"] for route in mq.json("routes")["routes"]]
     assert "clients" in mq.json("clients")
+
+
+def test_compressed_lines_come_back(mq, topic):
+    lines = [b"order %d is paid" % number for number in range(500)]
+    mq.run("produce", topic, "--compress", "--shard-key", "k", stdin=b"\n".join(lines))
+    assert mq.bodies(topic) == lines

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 import trio
+import zstandard
 from support import PATIENCE_S, read_all, read_bodies, until
 
 from mqcluster.cluster.session import MAX_OPEN_REQUESTS
@@ -144,6 +145,33 @@ async def test_a_malformed_batch_is_refused_and_poisons_no_queue(broker, client)
     assert sum(lane.waiting for lane in await client.admin.schedule_status()) == 0
     await send(broker, *batch())
     assert await read_bodies(client, "t") == [b"x"]
+
+
+async def test_a_compressed_batch_is_refused_if_it_is_malformed_or_expands_past_a_limit(broker, client):
+    await client.admin.create_topic("t")
+    plain = encode([bytes(4 * MIB)])
+    frame = zstandard.compress(plain)
+    stated = struct.pack("<I", len(plain))
+    for payload, complaint in [
+        (zstandard.compress(encode([bytes(4 * MIB + 1)])), "over the limit of 4 MiB"),
+        (frame.replace(stated, struct.pack("<I", 2**32 - 1)), "would expand to 4,294,967,295 bytes"),
+        (frame.replace(stated, struct.pack("<I", 1000)), "malformed"),
+        (zstandard.ZstdCompressor(write_content_size=False).compress(plain), "does not state its size"),
+        (frame[:5], "malformed"),
+        (frame[:-1], "malformed"),
+        (frame + frame, "malformed"),
+    ]:
+        with pytest.raises((ProtocolError, LimitExceeded), match=complaint):
+            await send(broker, *batch(payload=payload))
+    with pytest.raises(ProtocolError, match="delayed or half batch is compressed"):
+        await send(broker, *batch(payload=frame, rule=(0, 1)))
+    async with session(broker) as connection:
+        producer_id, _ = await connection.call(Op.OPEN_PRODUCER)
+        connection.send((2, Op.SEND, producer_id, 1, 1, False, (batch(payload=frame)[0],) * 5), frame * 5)
+        with pytest.raises(LimitExceeded, match="would expand"):
+            await connection.reply()
+    await send(broker, *batch(payload=frame))
+    assert await read_bodies(client, "t") == [bytes(4 * MIB)]
 
 
 async def test_unusual_but_sound_batches_can_be_released_and_read(broker, client):

@@ -11,6 +11,7 @@ from typing import Any
 import trio
 
 from mqcluster.client.admin_base import on_all
+from mqcluster.client.admin_dashboard import DashboardAdmin
 from mqcluster.client.admin_groups import GroupAdmin
 from mqcluster.client.admin_topics import TopicAdmin
 from mqcluster.client.backup import BackupInfo, save_backup
@@ -31,7 +32,7 @@ _STATUS_WAIT_S = 1.5
 _RETRY_S = 0.1
 
 
-class Admin(TopicAdmin, GroupAdmin):
+class Admin(TopicAdmin, GroupAdmin, DashboardAdmin):
     def __init__(self, cluster: Cluster, deciders: Deciders, timeout_s: float) -> None:
         super().__init__(cluster, timeout_s)
         self._deciders = deciders

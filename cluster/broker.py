@@ -1,7 +1,7 @@
 """A broker's life: take the directory and the port, open the data, serve, and repair itself when it must."""
 
 import logging
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
@@ -14,6 +14,7 @@ from mqcluster.cluster.registrar import Registrar
 from mqcluster.cluster.service import Service
 from mqcluster.cluster.session import Session
 from mqcluster.cluster.settings import Settings
+from mqcluster.cluster.users import User
 from mqcluster.protocol.errors import BrokerFailed, Damaged
 from mqcluster.protocol.handshake import Introduction
 from mqcluster.protocol.registry import Listing
@@ -34,6 +35,7 @@ class Broker:
         self.address = listener.address
         self.access, self.credentials = access, access.credentials
         self.service: Service | None = None
+        self.make_dashboard_link: Callable[[User, float], str] | None = None  # set while it serves a dashboard
         self.left = trio.Event()  # set once it has been removed from its group
         self._settings, self._directory, self._listener = settings, directory, listener
         is_new = directory.identity.standing in (Standing.EMPTY, Standing.SEEDING)
@@ -127,6 +129,7 @@ class Broker:
         node.repairer.on_repair = self._directory.count_repair
         nursery.start_soon(node.run)
         nursery.start_soon(service.run_leader_duties)
+        nursery.start_soon(service.census.run)
         nursery.start_soon(self._become_voter, service)
         nursery.start_soon(self._level_setting.run, node, service.machine.levels)
         registrars: list[Registrar] = []

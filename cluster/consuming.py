@@ -8,7 +8,7 @@ from mqcluster.cluster.feeds import Feed, Feeds
 from mqcluster.cluster.positions import Ownership, Positions
 from mqcluster.cluster.topics import Topics
 from mqcluster.protocol.groups import FENCED, SETTLED, Failure, queue_of
-from mqcluster.protocol.ranges import contains
+from mqcluster.protocol.ranges import contains, size
 from mqcluster.replication.commands import Context
 from mqcluster.scheduler.schedule import EXACT_LANE, Schedule
 from mqcluster.scheduler.timers import schedule_batch
@@ -20,6 +20,7 @@ _ID = struct.Struct(">I")
 
 class Consuming:
     def __init__(self, store: Store, topics: Topics, queues: Queues, schedule: Schedule) -> None:
+        self.acknowledged_messages = self.failed_messages = 0  # since it was opened, for the metrics
         self.feeds = Feeds(store, topics)
         self.positions = Positions(store, queues)
         self.dead_letters = DeadLetters(store)
@@ -73,7 +74,9 @@ class Consuming:
             if positions.owned(feed, queue_of(stream), member_id, epoch) is None:
                 refused.append(queue_of(stream))
             elif bounds[-1] <= self._queues.end(*feed.place(stream)):
-                positions.set(feed, stream, positions.get(feed, stream).with_acks(bounds))
+                before = positions.get(feed, stream)
+                positions.set(feed, stream, after := before.with_acks(bounds))
+                self.acknowledged_messages += size(after.acked) - size(before.acked)
         for queue, epoch, trial in trials:
             if (ownership := positions.owned(feed, queue, member_id, epoch)) is not None:
                 positions.set_ownership(feed, queue, ownership._replace(trial=trial))
@@ -107,6 +110,7 @@ class Consuming:
         position, settings = positions.get(feed, stream), self.feeds.settings(feed.group)
         if contains(position.acked, offset):
             return SETTLED
+        self.failed_messages += 1
         if copy is None:
             positions.set(feed, stream, position.with_failure(offset, attempt + 1, killed=killed))
             return settings.delay_ms(attempt)

@@ -43,11 +43,11 @@ class GroupAdmin:
         described = []
         for listed in self._feeds_of(group):
             if (feed := self._feeds.get(listed.id)) is not None:
-                described.append(self._describe(feed))
+                described.append(self.describe(feed))
             await trio.lowlevel.checkpoint()
         return ConsumerGroupInfo(group, *self._feeds.settings(group), tuple(described))
 
-    def _describe(self, feed: Feed) -> FeedInfo:
+    def describe(self, feed: Feed) -> FeedInfo:
         consuming, members = self._consuming, self._coordinator.members(feed)
         queues, retrying, oldest_ms = [], consuming.retries_ever(feed), []
         for queue in range(feed.queues):

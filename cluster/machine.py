@@ -28,6 +28,7 @@ _AFTER_A_REFUSAL = Refused("an earlier send of this producer was refused, so thi
 
 class Machine:
     def __init__(self, store: Store) -> None:
+        self.stored_messages = self.stored_bytes = 0  # since it was opened, for the metrics
         self.expiry = Expiry(store)
         self.queues = Queues(store)
         self.topics = Topics(store, self.queues)
@@ -164,6 +165,8 @@ class Machine:
             base_ms, due_ms = schedule_batch(
                 self.schedule, context, timing, (topic_id, queue), extent, count, columns_bytes
             )
+        self.stored_messages += count
+        self.stored_bytes += size_bytes
         outcome = (extent.address, count, queue, offset, base_ms, due_ms)
         if dedup_key is not None:
             self.dedup_keys.remember(topic_id, dedup_key, outcome, context.latest_ms + dedup_ms)

@@ -137,6 +137,7 @@ RULES: dict[int, Rule] = {
     Op.ABANDON: Rule(LOGIN),
     Op.PULSE: Rule(LOGIN),
     Op.STATUS: Rule(LOGIN),
+    Op.DASHBOARD_LINK: Rule(LOGIN),  # the link gives only the rights of the user who asks
     # Sending
     Op.OPEN_PRODUCER: Rule(PRODUCE),
     Op.ROUTE: Rule(PRODUCE, named_at(0)),
@@ -161,6 +162,7 @@ RULES: dict[int, Rule] = {
     Op.SHOW_TOPIC: Rule(ANY_RIGHT, named_at(0)),
     Op.LIST_GROUPS: Rule(ANY_RIGHT, answer=_list_groups),
     Op.SHOW_GROUP: Rule(ANY_RIGHT, answer=_show_group),
+    Op.SUMMARY: Rule(ANY_RIGHT),  # the handler counts only the user's topics
     # Looking after topics
     Op.PLACE_TOPIC: Rule(ADMIN, named_at(0)),
     Op.SHRINK_TOPIC: Rule(ADMIN, named_at(0)),

@@ -1,5 +1,6 @@
 """The leader's handling of a send request, up to the log."""
 
+from functools import partial
 from time import monotonic
 from types import NoneType
 from typing import Any
@@ -13,7 +14,8 @@ from mqcluster.protocol.batch import NO_COLUMNS, SEND_HEADER, check_payload
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.compression import check_expanded_size, expanded_size, is_compressed
 from mqcluster.protocol.delays import HALF
-from mqcluster.protocol.errors import DiskFull, LimitExceeded, ProtocolError
+from mqcluster.protocol.errors import DiskFull, Error, LimitExceeded, ProtocolError
+from mqcluster.protocol.histogram import Histogram
 from mqcluster.protocol.limits import MAX_REQUEST_BYTES, MIB, check_body_size, check_key, check_name
 from mqcluster.protocol.requests import check_fields
 from mqcluster.replication.commands import Command
@@ -28,6 +30,7 @@ class Sends:
     def __init__(self, node: Node, machine: Machine, timers: Timers, retention: Retention, settings: Settings) -> None:
         self._node, self._machine, self._timers, self._retention = node, machine, timers, retention
         self.pacing = Pacing(node.log)
+        self.latency = Histogram()
         self._max_body_bytes = settings.max_body_bytes
         self._first_check_ms = settings.check_policy.first_ms
         self._dedup_ms = round(settings.dedup_window_s * 1000)
@@ -50,14 +53,21 @@ class Sends:
             producer = self._machine.producers.get(producer_id)
             if sequence > producer.last_sequence:  # a repeat is still told that it was stored
                 self.check_room()
+        received_at = monotonic()
         if len(blob) < SMALL_SEND_BYTES:
-            self.pacing.small_send_at = monotonic()
+            self.pacing.small_send_at = received_at
+        done = partial(self._answer, done, received_at)
         batches, payloads, dues_ms = self._check_batches(headers, blob)
         command = (Command.SEND, producer_id, sequence, floor, chained, self._dedup_ms, batches)
         if dues_ms:
             self._send_delayed(command, b"".join(payloads), min(dues_ms), done)
         else:
             self._node.submit(command, blob, done)
+
+    def _answer(self, done: Done, received_at: float, result: Any) -> None:
+        done(result)
+        if not isinstance(result, Error):
+            self.latency.observe(monotonic() - received_at)
 
     def check_room(self) -> None:
         self._retention.check_room()

@@ -9,6 +9,7 @@ import trio
 
 from mqcluster.cluster.admin import Admin
 from mqcluster.cluster.attendance import Attendance
+from mqcluster.cluster.census import Census, Turns
 from mqcluster.cluster.coordinator import Coordinator
 from mqcluster.cluster.group_admin import GroupAdmin
 from mqcluster.cluster.growth import Growth
@@ -21,6 +22,7 @@ from mqcluster.cluster.retention import Retention
 from mqcluster.cluster.sends import Sends
 from mqcluster.cluster.settings import Settings
 from mqcluster.cluster.settling import Settling
+from mqcluster.cluster.summarising import summarise
 from mqcluster.cluster.topic_admin import TopicAdmin
 from mqcluster.cluster.users import ADMIN, PRODUCE
 from mqcluster.protocol.credentials import Credentials
@@ -28,6 +30,7 @@ from mqcluster.protocol.errors import Deposed, NotLeader, Unavailable
 from mqcluster.protocol.ids import parse_id
 from mqcluster.protocol.limits import check_name
 from mqcluster.protocol.requests import Op, View
+from mqcluster.protocol.summary import Summary
 from mqcluster.replication.node import Node
 from mqcluster.replication.replica import HANDOVER_TIMEOUT_S
 from mqcluster.scheduler.back_check import BackCheck
@@ -57,6 +60,7 @@ class Service:
             Reads(self.node, self.machine, growth, self.sends.pacing),
             GroupAdmin(self.node, self.machine, self.coordinator),
         )
+        self.census = Census(self.node, self.machine, groups)
         self.attendance = Attendance(self.coordinator, log.identity.group_name)
         topics = TopicAdmin(self.node, self.machine, self.sends.check_room, auto_create=settings.auto_create_topics)
         # The requests that only the leader answers, each with one plain reply.
@@ -96,6 +100,7 @@ class Service:
             Op.CHECKS: self._lend_checks,
             Op.END_CHECKS: self._end_checks,
             Op.LIST_TRANSACTIONS: self._list_transactions,
+            Op.SUMMARY: self._summarise,
             Op.AWAIT_REPLIES: replies.collect,
         }
         self.replies = replies
@@ -128,6 +133,11 @@ class Service:
     async def _list_transactions(self, line: Line, from_id: int) -> WithBlob:
         async with line.turn_to_read():
             return WithBlob(*await self.back_check.list_open(from_id, partial(line.may, ADMIN)))
+
+    async def _summarise(self, line: Line, text: str) -> Summary:
+        count = await self.census.recent()
+        async with line.turn_to_read():
+            return await summarise(count, Turns(self.node), line.may, text)
 
     def view(self) -> View:
         replica = self.node.replica

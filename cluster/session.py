@@ -12,6 +12,7 @@ from mqcluster.cluster.line import Line, WithBlob
 from mqcluster.cluster.listener import Visitor
 from mqcluster.cluster.rights import answer_request, check_request, visible_status
 from mqcluster.cluster.service import Service
+from mqcluster.cluster.users import User
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import (
     AccessDenied,
@@ -25,7 +26,7 @@ from mqcluster.protocol.errors import (
     Unavailable,
     pack_error,
 )
-from mqcluster.protocol.limits import check_name
+from mqcluster.protocol.limits import check_link_lifetime, check_name
 from mqcluster.protocol.reports import GroupStatus, ScrubReport
 from mqcluster.protocol.requests import Op, View, read_request
 from mqcluster.protocol.tasks import background
@@ -38,6 +39,7 @@ class Host(Protocol):
 
     address: str
     service: Service | None
+    make_dashboard_link: Callable[[User, float], str] | None
 
     @property
     def repairs(self) -> int: ...
@@ -55,6 +57,7 @@ class Session:
         self._handlers: dict[int, Callable[..., Awaitable[None]]] = {
             Op.WATCH: self._watch,
             Op.STATUS: self._status,
+            Op.DASHBOARD_LINK: self._dashboard_link,
             Op.SCRUB: self._scrub,
             Op.ADMIT: self._admit,
             Op.READ_STATE: self._read_state,
@@ -176,6 +179,11 @@ class Session:
 
     async def _status(self, request_id: int) -> None:
         self._reply(request_id, visible_status(self._visitor.user, self._host.status()))
+
+    async def _dashboard_link(self, request_id: int, lifetime_s: float) -> None:
+        check_link_lifetime(lifetime_s)
+        make_link = self._host.make_dashboard_link
+        self._reply(request_id, make_link and make_link(self._visitor.user, lifetime_s))
 
     async def _scrub(self, request_id: int) -> None:
         service = await self._host.wait_until_voting()

@@ -17,6 +17,7 @@ MAX_REQUEST_BYTES = MAX_BATCH_BYTES + 2 * MIB
 MAX_QUEUES = 1024
 MAX_BROKERS = 7
 MAX_BROKER_GROUPS = 1000
+MAX_LINK_LIFETIME_S = 30 * 86_400
 DEFAULT_QUEUES = 4
 DEFAULT_GROUP_NAME = "default"
 
@@ -41,6 +42,11 @@ def check_body_size(size_bytes: int, limit_bytes: int = MAX_BODY_BYTES) -> None:
             f"a body of {size_bytes:,} bytes is over the limit of {limit}. "
             "Split it, or store it elsewhere and send a reference."
         )
+
+
+def check_link_lifetime(lifetime_s: float) -> None:
+    if not 0 < lifetime_s <= MAX_LINK_LIFETIME_S:
+        raise LimitExceeded(f"a link cannot be valid for {lifetime_s:,.0f} s. Give a time above zero, up to 30d.")
 
 
 def check_queue_count(queues: object, least: int = 1) -> None:

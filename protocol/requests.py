@@ -55,6 +55,8 @@ class Op:
     AWAIT_REPLIES: Final = 60
     REPLY: Final = 61
     BACKUP: Final = 70
+    SUMMARY: Final = 85
+    DASHBOARD_LINK: Final = 86
     # Between brokers.
     ADMIT: Final = 100
     REPORT_LEVELS: Final = 140
@@ -109,6 +111,8 @@ ARGUMENTS: dict[int, Types] = {
     Op.AWAIT_REPLIES: (str, bool),  # caller, whether to wait
     Op.REPLY: (str, int, (str, NoneType)),  # caller, correlation id, error; blob: the reply
     Op.BACKUP: (),
+    Op.SUMMARY: (str,),  # what the names of its rows must contain
+    Op.DASHBOARD_LINK: (float,),  # for how many seconds it is valid
     Op.ADMIT: (str, str, str),  # group id, member id, address
     Op.REPORT_LEVELS: (str, str, (tuple, NoneType), bool),  # group id, address, delays in ms, whether it is new
     Op.READ_STATE: (str, int, int),  # group id, and the addresses between which the caller has the log

@@ -73,6 +73,7 @@ class Node:
         self.progressed = Signal()  # fired after every event
         self._apply = apply
         self._writer = LogWriter(log, self.settle)
+        self.sync_time = self._writer.sync_time
         self._writing_since: float | None = None
         self._writing_index = 0
         self._fast_disk = False

@@ -11,6 +11,7 @@ from mqcluster.protocol import delays
 from mqcluster.protocol.batch import Columns
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import ProtocolError
+from mqcluster.protocol.histogram import Histogram
 from mqcluster.protocol.requests import check_fields
 from mqcluster.protocol.tasks import Alarm
 from mqcluster.replication.commands import Command, Context
@@ -74,6 +75,7 @@ class Timers:
     def __init__(self, node: Node, schedule: Schedule) -> None:
         # For each delayed send that is not applied yet, its first due time. No release may pass one.
         self.unapplied_dues_ms: list[int] = []
+        self.lateness = Histogram()  # of each release's earliest message
         self._node, self._schedule = node, schedule
         self._alarm = Alarm()
         schedule.on_added = self._wake_by
@@ -104,6 +106,7 @@ class Timers:
                 addresses = [run.address for run, _ in plan.runs]
                 size_bytes = sum(run.size_bytes for run, _ in plan.runs)
                 await node.execute(*await node.read(min(addresses), size_bytes, build_release, plan))
+                self.lateness.observe(max(0, node.earliest_ms() - first.head_due_ms) / 1000)
 
     async def cancel(self, message_id: int) -> None:
         message_id = self._schedule.resolve(message_id)

@@ -236,6 +236,7 @@ class Admin:
     redrive = _crossing(core_admin.Admin.redrive)
     purge = _crossing(core_admin.Admin.purge)
     status = _crossing(core_admin.Admin.status)
+    dashboard_links = _crossing(core_admin.Admin.dashboard_links)
     routes = _crossing(core_admin.Admin.routes)
     clients = _crossing(core_admin.Admin.clients)
     transfer = _crossing(core_admin.Admin.transfer)

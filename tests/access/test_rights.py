@@ -30,7 +30,7 @@ NAMES = {number: name for name, number in vars(Op).items() if name.isupper()}
 PAYLOAD = pack_payload([b"x"], NO_COLUMNS).data
 # What a user whose rights are all on other topics may still ask. Their answers are tested below.
 WITHOUT_A_TOPIC = {"OPEN_PRODUCER", "CHECKS", "END_CHECKS", "REPLY", "LIST_TOPICS", "LIST_GROUPS", "LIST_TRANSACTIONS"}
-WITHOUT_A_TOPIC |= {"LIST_ROUTES"}
+WITHOUT_A_TOPIC |= {"SUMMARY", "LIST_ROUTES"}
 ENOUGH = {PRODUCE: {PRODUCE, ANY_RIGHT}, CONSUME: {CONSUME, ANY_RIGHT}, ADMIN: {PRODUCE, CONSUME, ADMIN, ANY_RIGHT}}
 
 
@@ -133,7 +133,8 @@ async def test_every_right_on_other_topics_allows_nothing_that_concerns_this_one
 
 
 def test_the_requests_that_need_only_a_login_are_few_and_chosen():
-    assert {NAMES[op] for op, rule in RULES.items() if rule.right == LOGIN} == {"WATCH", "ABANDON", "PULSE", "STATUS"}
+    chosen = {"WATCH", "ABANDON", "PULSE", "STATUS", "DASHBOARD_LINK"}
+    assert {NAMES[op] for op, rule in RULES.items() if rule.right == LOGIN} == chosen
 
 
 async def test_what_each_right_allows_through_the_library(broker, operator):

@@ -1,0 +1,63 @@
+"""A broker group's topics and consumer groups in brief: totals, and the rows that most need a look."""
+
+from typing import NamedTuple
+
+MAX_SUMMARY_ROWS = 200
+
+
+class TopicRow(NamedTuple):
+    name: str
+    queues: int
+    messages: int  # that are kept
+    appended: int  # ever
+    rate: float | None  # appended a second; None until it has been counted twice
+    undecided: int
+    parked: int
+
+
+class FeedRow(NamedTuple):
+    """A group's reading of one topic, or one broadcast member's."""
+
+    group: str
+    topic: str | None  # None for a group that reads nothing yet
+    broadcast: str | None = None
+    members: int = 0  # only the leader knows
+    lag: int = 0
+    retrying: int = 0
+    dead_letters: int = 0
+    oldest_unread_age_ms: int | None = None
+    consumed: int = 0  # the topic's messages that it is past: acknowledged, filtered out, retried or skipped
+    rate: float | None = None  # consumed a second
+
+
+class Totals(NamedTuple):
+    topics: int
+    groups: int
+    messages: int
+    append_rate: float | None
+    consume_rate: float | None
+    lag: int
+    retrying: int
+    dead_letters: int
+    undecided: int
+    parked: int
+
+
+class Summary(NamedTuple):
+    totals: Totals
+    age_ms: int  # since the counting began
+    topics: tuple[TopicRow, ...]  # the busiest first
+    feeds: tuple[FeedRow, ...]  # the furthest behind first
+    dead: tuple[FeedRow, ...]  # those with the most dead letters
+
+
+def topic_order(row: TopicRow) -> tuple[float, int]:
+    return -(row.rate or 0), -row.messages
+
+
+def feed_order(row: FeedRow) -> tuple[int, float]:
+    return -row.lag, -(row.rate or 0)
+
+
+def dead_order(row: FeedRow) -> int:
+    return -row.dead_letters

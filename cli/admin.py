@@ -5,43 +5,9 @@ import trio
 
 from mqcluster.cli.options import ADDRESS, examples, json_option, yes_option
 from mqcluster.cli.running import ask_at_terminal, client_command
-from mqcluster.cli.terminal import Progress, format_size, say, show, show_json, show_table
+from mqcluster.cli.terminal import Progress, format_size, say, show_json, show_table
 from mqcluster.client.client import Client
-from mqcluster.protocol.reports import GroupStatus, MemberStatus
 from mqcluster.protocol.tasks import background
-
-
-@click.command(epilog=examples("mqcluster status --servers 127.0.0.1:9400,127.0.0.1:9401 --json"))
-@json_option
-@client_command
-async def status(client: Client, as_json: bool) -> None:
-    """Show each group's leader and brokers. LAG counts the log entries by which a broker trails the leader."""
-    groups = await client.admin.status()
-    if as_json:
-        show_json({"groups": list(map(_as_json, groups))})
-        return
-    for group in groups:
-        show(_headline(group))
-        show_table(("ADDRESS", "ROLE", "LAG", "CLOCK SKEW", "DISK"), map(_member_row, group.members))
-        if group.held_by is not None:
-            show(f"Retention cannot cut the log. {group.held_by.explain()}")
-
-
-def _as_json(group: GroupStatus) -> dict[str, object]:
-    members = [member._asdict() for member in group.members]
-    return group._asdict() | {"members": members, "held_by": group.held_by and group.held_by._asdict()}
-
-
-def _headline(group: GroupStatus) -> str:
-    lead = f"led by {group.leader}" if group.leader else "no leader (a majority of its brokers must be running)"
-    return f"Group {group.name}: {lead}, term {group.term}, {format_size(group.log_bytes)} of log"
-
-
-def _member_row(member: MemberStatus) -> tuple[object, ...]:
-    if member.role == "unreachable":
-        return member.address, member.role, member.lag, None, None
-    skew = None if member.clock_skew_ms is None else f"{member.clock_skew_ms:,} ms"
-    return member.address, member.role, member.lag, skew, "full" if member.disk_full else "ok"
 
 
 @click.command(epilog=examples("mqcluster transfer 127.0.0.1:9401"))

@@ -41,7 +41,7 @@ _SECTIONS = {
         "user": ("users", "Add users, and change their rights and secrets."),
     },
     "Look after brokers": {
-        "status": ("admin", "Show the leader and the brokers."),
+        "status": ("status", "Show or watch the leader and the brokers."),
         "routes": ("admin", "Show where each topic is."),
         "clients": ("admin", "Show the live producers and consumers."),
         "transfer": ("admin", "Make a broker the leader."),

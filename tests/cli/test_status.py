@@ -1,0 +1,107 @@
+"""`status --watch`."""
+
+import json
+import os
+import pty
+import shutil
+import signal
+
+import pytest
+
+from mqcluster.cli.local_group import LocalGroup
+from mqcluster.protocol.address import free_addresses
+
+WATCH = ("status", "--watch", "--interval", "100ms")
+
+
+def wait_for(shell, watch, condition):
+    """Return the first of the coming reports that meets the condition."""
+    return shell.until(lambda: condition(report := json.loads(watch.stdout.readline())) and report)
+
+
+def roles(report):
+    return [sorted(member["role"] for member in group["members"]) for group in report["groups"]]
+
+
+def test_a_watch_goes_on_through_a_failover_an_outage_and_a_new_group(shell):
+    group = shell.group(3)
+    first = shell.leader()
+    watch = shell.start(*WATCH, "--json", "--servers", first)
+    before = wait_for(shell, watch, lambda report: roles(report) == [["follower", "follower", "leader"]])
+    assert before["error"] is None and before["time"].endswith("Z")
+
+    group.kill(first)
+    after = wait_for(shell, watch, lambda report: roles(report) == [["follower", "leader", "unreachable"]])
+    assert after["groups"][0]["leader"] != first
+
+    group.kill(*group.processes)
+    outage = wait_for(shell, watch, lambda report: report["error"])
+    assert "cannot reach" in outage["error"] and roles(outage) == [["unreachable"] * 3]
+
+    for address in set(group.addresses) - {first}:  # neither is in --servers
+        group.start(address)
+    wait_for(shell, watch, lambda report: report["groups"][0]["leader"] and not report["error"])
+
+    group.kill(*group.processes)
+    for address in group.addresses:
+        shutil.rmtree(group.data_dir(address))
+        group.start(address)
+    wait_for(shell, watch, lambda report: report["groups"][0]["id"] not in ("", before["groups"][0]["id"]))
+    watch.send_signal(signal.SIGINT)
+    assert shell.finish(watch)[1] == ""
+
+
+def test_a_watch_keeps_a_group_that_the_name_server_has_forgotten(shell, tmp_path):
+    (shell.servers,) = free_addresses(1)
+    name_server = shell.start("namesrv", "--listen", shell.servers)
+    east, west = (
+        LocalGroup(tmp_path / name, free_addresses(1), ["--broker-group", name, "--namesrv", shell.servers])
+        for name in ("east", "west")
+    )
+    with east, west:
+        shell.until(lambda: len(shell.json("status")["groups"]) == 2)
+        watch = shell.start(*WATCH, "--json")
+        wait_for(shell, watch, lambda report: roles(report) == [["leader"], ["leader"]])
+        west.kill(west.servers)
+        name_server.kill()  # which forgets sooner than an expiry
+        name_server.wait()
+        shell.start("namesrv", "--listen", shell.servers)
+        shell.until(lambda: [group["name"] for group in shell.json("status")["groups"]] == ["east"])
+        wait_for(shell, watch, lambda report: roles(report) == [["leader"], ["unreachable"]])
+        assert all(roles(json.loads(watch.stdout.readline()))[1:] == [["unreachable"]] for _ in range(3))
+
+
+def test_a_pipe_gets_plain_reports_from_before_anything_answers_until_it_closes(shell):
+    (shell.servers,) = free_addresses(1)
+    watch = shell.start(*WATCH, "--timeout", "100ms")
+    for _ in range(2):
+        time, problem, gap = (watch.stdout.readline().decode() for _ in range(3))
+        assert time[0].isdigit() and problem.startswith(f"No answer: cannot reach {shell.servers}") and gap == "\n"
+    watch.stdout.close()
+    assert watch.wait() == 0 and watch.stderr.read() == b""
+
+
+@pytest.mark.parametrize(("height", "last_row"), [(24, b"leader"), (4, b"(2 more lines)")])
+def test_a_terminal_is_redrawn(mq, height, last_row):
+    mq.leader()
+    screen, terminal = pty.openpty()
+    watch = mq.start(*WATCH, stdout=terminal, env={"LINES": str(height), "COLUMNS": "100"})
+    os.close(terminal)
+    with open(screen, "rb", buffering=0) as output:
+        shown = b""
+        while len(frames := shown.split(b"\x1b[H\x1b[J")) < 3 or b"led by" not in frames[-2]:
+            shown += output.read(4096)
+        watch.terminate()
+        mq.finish(watch)
+    rows = frames[-2].splitlines()
+    assert len(rows) < height and last_row in rows[-1]
+
+
+@pytest.mark.parametrize(("options", "words"), [("--interval 1s", "--watch"), ("--watch --interval 0", "100ms")])
+def test_a_bad_interval_is_refused(mq, options, words):
+    assert words in mq.fail("status", *options.split(), status=2)
+
+
+def test_a_watch_that_is_not_let_in_fails(mq, tmp_path):
+    mq.leader()
+    assert "secret" in mq.fail("status", "--watch", env={"XDG_CONFIG_HOME": str(tmp_path / "stranger")})

@@ -17,6 +17,7 @@ from mqcluster.replication.changes import member_at
 from mqcluster.replication.commands import Command
 from mqcluster.replication.members import Member
 from mqcluster.replication.node import Node
+from mqcluster.scheduler.upcoming import describe_lanes
 
 _ROSTER_WAIT_S = 5.0
 _ANSWER_WAIT_S = 1.0
@@ -50,7 +51,7 @@ class Admin:
         return MemberStatus(member.address, role, lag, health.clock.skew_ms(member.id), health.is_full(member.id))
 
     async def schedule_status(self) -> Any:
-        return self._machine.schedule.lanes()
+        return await describe_lanes(self._node, self._machine.schedule)
 
     async def set_levels(self, levels_ms: Any) -> None:
         check_delay_list("levels", levels_ms, shortest_ms=1)

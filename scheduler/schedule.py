@@ -122,6 +122,10 @@ class Schedule:
         for _, last_id in heapq.merge(*heads):
             yield Run(*self._runs.get(_ID.pack(last_id)))
 
+    def runs_in(self, lane: int) -> Iterator[Run]:
+        """The same for one lane."""
+        return (Run(*self._runs.get(_ID.pack(last_id))) for _, last_id in self._lane_rows(_LANE.pack(lane)))
+
     def lanes(self) -> list[LaneStatus]:
         levels_ms = self.levels_ms
         counts = dict.fromkeys(range(len(levels_ms) + 1), (0, 0))

@@ -152,6 +152,19 @@ async def test_a_cancelled_message_never_comes_and_its_neighbours_do(client):
             await client.cancel(not_an_id)
 
 
+async def test_the_next_due_time_passes_over_cancelled_messages(client):
+    await client.send("t", b"")  # with the route known, each producer's puts share a batch
+    timers = []
+    for hours in ([3, 1, 6, 4], [2, 7], [5]):
+        async with client.producer() as producer:
+            handles = [await producer.put("t", b"", queue=0, delay=count * HOUR) for count in hours]
+        timers += [await handle for handle in handles]
+    for timer in sorted(timers, key=lambda timer: timer.due_at):
+        assert (await client.admin.schedule_status())[0].next_due_ms == round(timer.due_at.timestamp() * 1000)
+        await client.cancel(timer.id)
+    assert (await client.admin.schedule_status())[0].next_due_ms is None
+
+
 async def test_a_cancel_that_races_the_release_tells_the_truth(client):
     refused = set()
 

@@ -1,0 +1,143 @@
+"""Building and running the programs that use RocketMQ's own clients. What is built goes to the benchmarks' cache."""
+
+import hashlib
+import os
+import queue
+import re
+import shutil
+import subprocess
+import threading
+from collections import defaultdict
+from pathlib import Path
+from urllib.parse import unquote_plus
+
+import pytest
+
+from benchmarks.bench import CACHE_DIR
+from benchmarks.peers.cluster import TIED
+from benchmarks.peers.install import from_maven, run_tool
+
+HERE = Path(__file__).parent
+# Each version's artifacts and source folders. In 5.x the signing of requests is part of the client.
+VERSIONS = {
+    "4.9.8": (("client", "acl", "tools"), ("java",)),
+    "5.5.1": (("client", "tools"), ("java", "java5")),
+}
+# Scenarios wait their turn, and one that fails may take 40 s to say so.
+_PATIENCE_S = 240
+
+
+def require(*tools):
+    if missing := [tool for tool in tools if shutil.which(tool) is None]:
+        pytest.skip(f"RocketMQ's clients need {' and '.join(missing)}")
+
+
+def _sources(version):
+    return sorted(source for folder in VERSIONS[version][1] for source in (HERE / folder).glob("*.java"))
+
+
+def scenarios_in(version, *classes):
+    """Return "Class.method" for each scenario of those classes that this version of the client has."""
+    return [
+        f"{source.stem}.{method}"
+        for source in _sources(version)
+        if source.stem in classes
+        for method in re.findall(r"^    static void (\w+)\(Scene scene\)", source.read_text(), re.MULTILINE)
+    ]
+
+
+def _built(name, sources, build):
+    """Return what `build(path)` makes of `sources`. It is named after their content, so checkouts can share it."""
+    digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]
+    path = CACHE_DIR / "rocketmq-programs" / f"{name}-{digest}"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f"{path.name}.{os.getpid()}")
+        build(draft)
+        shutil.move(draft, path)
+    return path
+
+
+def class_path(version):
+    require("java", "javac", "mvn")
+    artifacts = [f"org.apache.rocketmq:rocketmq-{part}:{version}" for part in VERSIONS[version][0]]
+    jars, sources = from_maven(f"rocketmq-client-{version}", *artifacts), _sources(version)
+    javac = ["javac", "-proc:none", "-encoding", "UTF-8", "-cp", jars, *sources]
+    return f"{_built(version, sources, lambda path: run_tool(*javac, '-d', path))}:{jars}"
+
+
+def go_program():
+    require("go")
+    folder = HERE / "go"
+    build = ["go", "build", "-buildvcs=false", "-o"]
+    return _built("go", sorted(folder.iterdir()), lambda path: run_tool(*build, path, cwd=folder))
+
+
+class Jvm:
+    """Runs scenarios against `target`, side by side. The client's logs and offset files go under `home`."""
+
+    def __init__(self, version, target, home):
+        self.version, self._home = version, home
+        self._events = defaultdict(queue.SimpleQueue)
+        properties = {"user.home": home, "rocketmq.namesrv.addr": target.name_servers, "brokers": target.brokers}
+        options = [f"-D{name}={value}" for name, value in (properties | target.client_properties).items()]
+        # These make it start sooner.
+        options += ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xmx1g"]
+        with (home / "jvm.log").open("wb") as log:
+            self._process = subprocess.Popen(
+                [*TIED, "java", *options, "-cp", class_path(version), "Main"],
+                env=os.environ | {f"SECRET_OF_{user}": secret for user, secret in target.secrets.items()},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+            )
+        self._reader = threading.Thread(target=self._read)
+        self._reader.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with self._process:
+            self._process.kill()
+            self._reader.join()
+
+    def start(self, scenario, header="json"):
+        run = Run(self, f"{scenario}-{self.version}-{header}".replace(".", "_"))
+        self._events[run.name] = queue.SimpleQueue()
+        self.tell(f"{run.name} {scenario} {header}")
+        return run
+
+    def tell(self, line):
+        print(line, file=self._process.stdin, flush=True)
+
+    def expect(self, name, wanted):
+        event, text = self._events[name].get(timeout=_PATIENCE_S)
+        if event != wanted:
+            pytest.fail(f"{name} {event}: {text}\nThe client's logs are in {self._home}", pytrace=False)
+        return text
+
+    def _read(self):
+        for line in self._process.stdout:
+            name, event, text = line.rstrip("\n").split(" ")
+            self._events[name].put((event, unquote_plus(text)))
+        for events in list(self._events.values()):
+            events.put(("was cut short", "the JVM ended"))
+
+
+class Run:
+    """A scenario that has been started. Its topic and its groups are called `name`."""
+
+    def __init__(self, jvm, name):
+        self._jvm, self.name = jvm, name
+
+    def meet(self):
+        """Wait until it calls `Scene.meet`, and return what it says there. It then waits for `go_on`."""
+        return self._jvm.expect(self.name, "met")
+
+    def go_on(self):
+        self._jvm.tell(self.name)
+
+    def expect_pass(self):
+        self._jvm.expect(self.name, "passed")

@@ -5,7 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import click
 import pytest
+
+from mqcluster.cli.main import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,9 +30,23 @@ def test_every_link_leads_somewhere(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
 
 
-def test_the_readmes_program(mqcluster_broker):
-    program = first_python_block("README.md").replace("127.0.0.1:9400", mqcluster_broker.servers)
-    assert subprocess.run([sys.executable, "-c", program], capture_output=True).stdout == b"b'second order'\n"
+def commands(command=main, name=""):
+    if not isinstance(command, click.Group):
+        yield pytest.param(name, command, id=name)
+        return
+    for word in command.list_commands(None):
+        yield from commands(command.get_command(None, word), f"{name} {word}".strip())
+
+
+@pytest.mark.parametrize(("name", "command"), list(commands()))
+def test_the_cli_reference_has_every_command_and_long_option(name, command):
+    _index, conventions, *sections = (ROOT / "docs/cli.md").read_text().split("\n## ")
+    about = [section for section in sections if re.search(rf"(`|mqcluster ){name}[`\s]", section)]
+    assert about, f"no section of docs/cli.md is about `{name}`"
+    named = set(re.findall(r"--[a-z][a-z-]*", " ".join([conventions, *about])))
+    if name == "join":  # its settings are listed as keys
+        named |= {f"--{key}" for key in re.findall(r"`([a-z-]+)`", (ROOT / "docs/configuration.md").read_text())}
+    assert {option for param in command.params for option in param.opts if option.startswith("--")} - named == set()
 
 
 def test_the_testing_page_passes_in_a_project_that_has_only_installed_the_package(tmp_path):

@@ -13,10 +13,10 @@ import trio
 from mqcluster.client.admin_base import on_all
 from mqcluster.client.admin_dashboard import DashboardAdmin
 from mqcluster.client.admin_groups import GroupAdmin
-from mqcluster.client.admin_topics import TopicAdmin
 from mqcluster.client.backup import BackupInfo, save_backup
 from mqcluster.client.cluster import Cluster
 from mqcluster.client.group import Group
+from mqcluster.client.lookup import LookupAdmin
 from mqcluster.client.transactions import Deciders, TransactionInfo, read_halves
 from mqcluster.protocol.address import parse_address
 from mqcluster.protocol.errors import AccessDenied, ConnectionLost, Error, NotFound, Unavailable
@@ -32,7 +32,7 @@ _STATUS_WAIT_S = 1.5
 _RETRY_S = 0.1
 
 
-class Admin(TopicAdmin, GroupAdmin, DashboardAdmin):
+class Admin(LookupAdmin, GroupAdmin, DashboardAdmin):
     def __init__(self, cluster: Cluster, deciders: Deciders, timeout_s: float) -> None:
         super().__init__(cluster, timeout_s)
         self._deciders = deciders

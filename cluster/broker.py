@@ -130,6 +130,7 @@ class Broker:
         nursery.start_soon(node.run)
         nursery.start_soon(service.run_leader_duties)
         nursery.start_soon(service.census.run)
+        nursery.start_soon(service.index.run)
         nursery.start_soon(self._become_voter, service)
         nursery.start_soon(self._level_setting.run, node, service.machine.levels)
         registrars: list[Registrar] = []

@@ -33,6 +33,7 @@ from mqcluster.protocol.groups import (
     Application,
     Failure,
     Grant,
+    queue_of,
     stream_of,
 )
 from mqcluster.protocol.limits import check_name
@@ -101,6 +102,13 @@ class Coordinator:
             for m, presence in members.items()
             if (presence.line or presence.keeper) and (presence.staying or m in owners)
         )
+
+    def holder(self, feed: Feed, stream: int, offset: int) -> str | None:
+        """Return the member that has been sent a message, if it still owns the queue."""
+        owner, epoch, held, *_ = self._positions.ownership(feed, queue_of(stream))
+        presence = self._teams.get(feed.id, Team()).members.get(owner)
+        fetched = presence.line.fetched.get((feed.id, stream)) if presence and presence.line else None
+        return owner if held and fetched is not None and fetched[0] == epoch and offset < fetched[1] else None
 
     def consumers(self) -> Iterator[tuple[str, Feed]]:
         for feed_id, team in list(self._teams.items()):

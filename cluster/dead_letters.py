@@ -35,6 +35,9 @@ class DeadLetters:
     def starting_at(self, feed_id: int, message_id: int) -> Iterator[DeadLetter]:
         return starmap(_letter, self._letters.scan(_KEY.pack(feed_id, message_id), _FEED.pack(feed_id + 1)))
 
+    def find(self, feed_id: int, message_id: int) -> DeadLetter | None:
+        return self.owed(_KEY.pack(feed_id, message_id))
+
     def owed(self, key: bytes) -> DeadLetter | None:
         row = self._letters.get(key)
         return None if row is None else _letter(key, row)
@@ -64,6 +67,10 @@ class DeadLetters:
         self._letters.clear(_FEED.pack(feed_id), _FEED.pack(feed_id + 1))
         self._counts.delete(_FEED.pack(feed_id))
         return count
+
+
+def feed_of_letter(key: bytes) -> int:
+    return int(_KEY.unpack(key)[0])
 
 
 def _letter(key: bytes, row: Any) -> DeadLetter:

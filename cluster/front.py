@@ -19,11 +19,14 @@ from mqcluster.protocol.ranges import first_missing
 from mqcluster.replication.commands import Context
 from mqcluster.storage.anchors import ADDRESS, Anchors
 from mqcluster.storage.queues import Queues
+from mqcluster.storage.records import MAX_RECORD_BYTES
 from mqcluster.storage.state import Store
 
 # The log is dated in stretches. One starts at a record, and ends once it spans this much time or size.
 STRETCH_MS = 1000
 _STRETCH_BYTES = 64 * KIB
+# How far an entry's time may be ahead of the date of its stretch, or of a later one.
+_CLOCK_SLACK_MS = 5 * STRETCH_MS
 # What one TRIM looks at, counted in queues and their readers.
 TRIM_WORK = 128
 
@@ -45,6 +48,27 @@ class Front:
     def stretches(self, address: int) -> Iterator[tuple[int, int]]:
         """Yield (first address, time) of those that start at or after `address`."""
         return ((ADDRESS.unpack(key)[0], time_ms) for key, time_ms in self._stretches.scan(ADDRESS.pack(address)))
+
+    def stretch_around(self, address: int) -> int | None:
+        """Return the start of the stretch that holds an address, unless that is cut."""
+        start = self._last_stretch(lambda first, _: first <= address, max(0, address - MAX_RECORD_BYTES), address + 1)
+        return None if address < self.address else start
+
+    def address_before(self, time_ms: int) -> int:
+        """Return the address of a record that comes before all those from this time on."""
+        horizon_ms = time_ms - _CLOCK_SLACK_MS
+        return self._last_stretch(lambda _, dated_ms: dated_ms < horizon_ms, 0, self._start + 1) if time_ms else 0
+
+    def _last_stretch(self, is_early: Callable[[int, int], bool], low: int, high: int) -> int:
+        """Bisect, since the store scans only forwards. If none is early, return the log's front."""
+        found, low = self.address, max(self.address, low - _STRETCH_BYTES)
+        while low < high:
+            stretch = next(self.stretches(middle := (low + high) // 2), None)
+            if stretch is not None and stretch[0] < high and is_early(*stretch):
+                found, low = stretch[0], stretch[0] + 1
+            else:
+                high = middle
+        return found
 
     def readers(self, topic_id: int, queue: int) -> list[tuple[Feed, int]]:
         """Return the (feed, stream) pairs that a queue of the index is owed to."""

@@ -24,6 +24,7 @@ class Line:
     def __init__(self, visitor: Visitor) -> None:
         self.on_close: dict[Hashable, Callable[[], None]] = {}
         self.client_name = "unnamed"
+        self.fetched: dict[tuple[int, int], tuple[int, int]] = {}  # (feed, stream) -> (epoch, how far it was sent)
         self.pulsed_at = self.next_read_at = -math.inf
         self._visitor, self._connection = visitor, visitor.connection
         self._reading = trio.Lock()

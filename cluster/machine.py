@@ -25,10 +25,23 @@ from mqcluster.storage.state import Store
 
 _AFTER_A_REFUSAL = Refused("an earlier send of this producer was refused, so this one was not stored.")
 
+# Besides sends with attributes, the commands that `traces` reads.
+TRACED = {
+    Command.RELEASE,
+    Command.DECIDE,
+    Command.FAIL,
+    Command.REDRIVE,
+    Command.MOVE,
+    Command.CANCEL,
+    Command.PURGE,
+    Command.DELETE_TOPIC,
+}
+
 
 class Machine:
     def __init__(self, store: Store) -> None:
         self.stored_messages = self.stored_bytes = 0  # since it was opened, for the metrics
+        self.traced_end = 0  # no record from this address on has anything for the look-up index
         self.expiry = Expiry(store)
         self.queues = Queues(store)
         self.topics = Topics(store, self.queues)
@@ -79,6 +92,8 @@ class Machine:
         for context, command in unpack_commands(entry):
             if not results:
                 self.front.date(context)
+            if command[0] in TRACED:
+                self.traced_end = entry.end
             try:
                 results.append(self._handlers[command[0]](context, *command[1:]))
             except Refused as refusal:
@@ -149,6 +164,8 @@ class Machine:
             return (*first, True)
         # A message's id is its batch's address plus its place in the batch, which has a byte or more for each.
         extent = context.extent(start, size_bytes, crc)
+        if columns_bytes:
+            self.traced_end = max(self.traced_end, extent.address)
         offset = base_ms = due_ms = None
         if half is not None:
             producer_group, rule, first_check_ms = half

@@ -67,6 +67,8 @@ class Reads:
         _check_poll(cursors, (int, int, int), wait_s)
         began_ms = self._node.real_ms(self._node.latest_ms())
         feeds, positions = self._consuming.feeds, self._consuming.positions
+        if (feed := feeds.get(feed_id)) is not None:
+            line.fetched.update({(feed_id, c[0]): c[1:] for c in cursors if queue_of(c[0]) < feed.queues})
         with trio.move_on_after(min(wait_s, _LONGEST_WAIT_S)):
             while (feed := feeds.get(feed_id)) is None or not self._owed(feed, member_id, cursors):
                 await self._growth.wait(*(() if feed is None else (feed.id, feed.topic_id)))
@@ -84,6 +86,9 @@ class Reads:
                     (retries if is_retries(stream) else fresh).append(sources)
             owed = chain(heapq.merge(*retries), heapq.merge(*fresh))
             delivery = await deliver(self._node, owed, max(credit, 1), Pace(self._pacing, line))
+        for stream, cursor in delivery.cursors:
+            if (fetched := line.fetched.get((feed_id, stream))) is not None:
+                line.fetched[feed_id, stream] = fetched[0], cursor
         ended_ms = self._node.real_ms(self._node.earliest_ms())
         return WithBlob((*delivery[:3], in_place, began_ms, ended_ms), delivery.blob)
 

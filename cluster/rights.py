@@ -154,6 +154,8 @@ RULES: dict[int, Rule] = {
     Op.POLL: Rule(CONSUME, implies=_of_feed),
     Op.SETTLE: Rule(CONSUME, implies=_of_feed),
     Op.DEAD_LETTERS: Rule(CONSUME, implies=_of_group),
+    Op.FIND_MESSAGES: Rule(CONSUME, named_at(0)),
+    Op.SHOW_MESSAGE: Rule(CONSUME),  # the handler checks the message's topic
     Op.REPLY: Rule(CONSUME),
     # Looking
     Op.LIST_TOPICS: Rule(ANY_RIGHT, answer=_list_topics),

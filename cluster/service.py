@@ -13,8 +13,10 @@ from mqcluster.cluster.census import Census, Turns
 from mqcluster.cluster.coordinator import Coordinator
 from mqcluster.cluster.group_admin import GroupAdmin
 from mqcluster.cluster.growth import Growth
+from mqcluster.cluster.indexing import Index
 from mqcluster.cluster.levels import take_report
 from mqcluster.cluster.line import Line, WithBlob
+from mqcluster.cluster.lookups import Lookups
 from mqcluster.cluster.machine import Machine
 from mqcluster.cluster.reads import Reads
 from mqcluster.cluster.replies import Replies
@@ -61,6 +63,8 @@ class Service:
             GroupAdmin(self.node, self.machine, self.coordinator),
         )
         self.census = Census(self.node, self.machine, groups)
+        self.index = Index(self.node, self.machine)
+        lookups = Lookups(self.node, self.machine, self.index, self.coordinator)
         self.attendance = Attendance(self.coordinator, log.identity.group_name)
         topics = TopicAdmin(self.node, self.machine, self.sends.check_room, auto_create=settings.auto_create_topics)
         # The requests that only the leader answers, each with one plain reply.
@@ -97,6 +101,8 @@ class Service:
             Op.POLL: reads.poll,
             Op.SYNC: self.coordinator.sync,
             Op.DEAD_LETTERS: groups.dead_letters,
+            Op.FIND_MESSAGES: lookups.find,
+            Op.SHOW_MESSAGE: lookups.show,
             Op.CHECKS: self._lend_checks,
             Op.END_CHECKS: self._end_checks,
             Op.LIST_TRANSACTIONS: self._list_transactions,

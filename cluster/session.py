@@ -188,6 +188,7 @@ class Session:
     async def _scrub(self, request_id: int) -> None:
         service = await self._host.wait_until_voting()
         checked_bytes = await service.node.repairer.scrub()
+        await service.index.scrub()
         self._reply(request_id, ScrubReport(self._host.address, checked_bytes, self._host.repairs))
 
     async def _admit(self, request_id: int, group_id: str, member_id: str, address: str) -> None:

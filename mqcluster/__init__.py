@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from mqcluster.client.client import Client, connect
     from mqcluster.client.dead_letters import DeadLetter
     from mqcluster.client.drafts import Outgoing
+    from mqcluster.client.lookup import GroupProgress, MessageStory
     from mqcluster.client.message import Message
     from mqcluster.client.producer import Producer
     from mqcluster.client.receipts import Pending, Receipt
@@ -60,12 +61,14 @@ __all__ = [
     "EmbeddedBroker",
     "Error",
     "FeedInfo",
+    "GroupProgress",
     "GroupStatus",
     "InvalidRequest",
     "LaneStatus",
     "LimitExceeded",
     "MemberStatus",
     "Message",
+    "MessageStory",
     "NotFound",
     "Outgoing",
     "Pending",
@@ -101,6 +104,7 @@ _MODULES = (
     "client.transactions",
     "client.drafts",
     "client.replies",
+    "client.lookup",
     "embedding.core",
 )
 

@@ -2,6 +2,7 @@
 
 from mqcluster.client.dead_letters import DeadLetter
 from mqcluster.client.drafts import Outgoing
+from mqcluster.client.lookup import GroupProgress, MessageStory
 from mqcluster.client.message import Message
 from mqcluster.client.receipts import Receipt
 from mqcluster.client.replies import Reply
@@ -48,12 +49,14 @@ __all__ = [
     "DiskFull",
     "Error",
     "FeedInfo",
+    "GroupProgress",
     "GroupStatus",
     "InvalidRequest",
     "LaneStatus",
     "LimitExceeded",
     "MemberStatus",
     "Message",
+    "MessageStory",
     "NotFound",
     "Outgoing",
     "ProtocolError",

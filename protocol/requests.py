@@ -55,6 +55,8 @@ class Op:
     AWAIT_REPLIES: Final = 60
     REPLY: Final = 61
     BACKUP: Final = 70
+    FIND_MESSAGES: Final = 80
+    SHOW_MESSAGE: Final = 81
     SUMMARY: Final = 85
     DASHBOARD_LINK: Final = 86
     # Between brokers.
@@ -111,6 +113,8 @@ ARGUMENTS: dict[int, Types] = {
     Op.AWAIT_REPLIES: (str, bool),  # caller, whether to wait
     Op.REPLY: (str, int, (str, NoneType)),  # caller, correlation id, error; blob: the reply
     Op.BACKUP: (),
+    Op.FIND_MESSAGES: (str, str, int, int, int, int),  # topic, key, since in ms, limit, and the cursor's two parts
+    Op.SHOW_MESSAGE: (str,),  # message id
     Op.SUMMARY: (str,),  # what the names of its rows must contain
     Op.DASHBOARD_LINK: (float,),  # for how many seconds it is valid
     Op.ADMIT: (str, str, str),  # group id, member id, address

@@ -4,11 +4,11 @@ import heapq
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from mqcluster.protocol.batch import NO_ATTRIBUTES, Payload, Unpacked, pack_payload, to_columns
-from mqcluster.protocol.codec import Buffer, checksum, decode
+from mqcluster.protocol.batch import Payload, Unpacked, pack_payload, to_columns
+from mqcluster.protocol.codec import Buffer, checksum
 from mqcluster.protocol.limits import MIB
 from mqcluster.replication.commands import Command
-from mqcluster.scheduler.runs import read_run
+from mqcluster.scheduler.runs import decode_rows, read_run
 from mqcluster.scheduler.schedule import Run, Schedule, Version
 from mqcluster.storage.queues import read_extents
 from mqcluster.storage.segments import Segments
@@ -78,10 +78,8 @@ class _Batches:
     def _close(self, place: tuple[int, int]) -> None:
         if messages := self._gathered.pop(place, None):
             dues, ids, _, encoded = zip(*messages, strict=True)
-            rows = decode(b"".join((b"\x9f", *encoded, b"\xff")))  # as one CBOR array of indefinite length
-            bodies = [row if type(row) is bytes else row[0] for row in rows]
-            attributes = [NO_ATTRIBUTES if type(row) is bytes else row[1] for row in rows]
-            self._add(place, len(rows), pack_payload(bodies, to_columns(attributes, dues, ids)), None)
+            bodies, attributes = decode_rows(encoded)
+            self._add(place, len(bodies), pack_payload(bodies, to_columns(attributes, dues, ids)), None)
 
     def _add(self, place: tuple[int, int], count: int, payload: Payload, due_ms: int | None) -> None:
         columns_bytes, data = payload

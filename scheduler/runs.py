@@ -5,11 +5,11 @@ time, each with its own checksum.
 """
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from mqcluster.protocol.batch import Columns, to_attributes
-from mqcluster.protocol.codec import checksum, encode
+from mqcluster.protocol.batch import NO_ATTRIBUTES, Attributes, Columns, to_attributes
+from mqcluster.protocol.codec import Buffer, checksum, decode, encode
 from mqcluster.protocol.limits import KIB
 from mqcluster.scheduler.schedule import Run
 from mqcluster.storage.queues import read_extents
@@ -41,6 +41,25 @@ def pack_run(bodies: Sequence[bytes], columns: Columns, dues_ms: Sequence[int]) 
     for place in order:
         parts += _pack_message(dues_ms[place], place, encode(rows[place]))
     return SortedRun(b"".join(parts), checksum(dues), dues_ms[order[0]], order[0])
+
+
+def unpack_run(data: Buffer, count: int) -> tuple[list[int], list[int], list[bytes], list[Attributes]]:
+    """Return the places, due times, bodies and attributes in a run whose record has been checked."""
+    places, dues_ms, encoded = [], [], []
+    start = count * DUE.size
+    while start < len(data):
+        _, size_bytes, due_ms, place = _HEADER.unpack_from(data, start)
+        places.append(place)
+        dues_ms.append(due_ms)
+        encoded.append(data[start + _HEADER.size : start + size_bytes])
+        start += size_bytes
+    return places, dues_ms, *decode_rows(encoded)
+
+
+def decode_rows(encoded: Iterable[Buffer]) -> tuple[list[bytes], list[Attributes]]:
+    rows = decode(b"".join((b"\x9f", *encoded, b"\xff")))  # as one CBOR array of indefinite length
+    bodies = [row if type(row) is bytes else row[0] for row in rows]
+    return bodies, [NO_ATTRIBUTES if type(row) is bytes else row[1] for row in rows]
 
 
 def _pack_message(due_ms: int, place: int, row: bytes) -> tuple[bytes, bytes]:

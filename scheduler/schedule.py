@@ -111,6 +111,10 @@ class Schedule:
     def runs_from(self, message_id: int) -> Iterator[Run]:
         return (Run(*row) for _, row in self._runs.scan(_ID.pack(message_id)))
 
+    def due_if_cancelled(self, message_id: int) -> int | None:
+        due_ms: int | None = self._cancelled.get(_ID.pack(message_id))
+        return due_ms
+
     def cancelled_in(self, run: Run) -> set[int]:
         rows = self._cancelled.scan(_ID.pack(run.first_id), _ID.pack(run.last_id + 1)) if run.cancels else ()
         return {_ID.unpack(key)[0] for key, _ in rows}

@@ -119,6 +119,12 @@ class Queues:
             return high if time_ms is None else low
         return self._search(topic_id, queue, low, high, lambda batch: batch.stored_ms < time_ms)
 
+    def offset_of(self, topic_id: int, queue: int, address: int) -> int | None:
+        """Return the offset of the batch at an address, if it is in this queue."""
+        offset = self._search(topic_id, queue, *self.span(topic_id, queue), lambda b: b.extent.address < address)
+        batch = next(self.batches(topic_id, queue, offset), None)
+        return batch.offset if batch is not None and batch.extent.address == address else None
+
     def heads(self, address: int, after: Head | None = None) -> Iterator[Head]:
         """Yield the queues that start before the record at `address`, oldest first."""
         rows = self._heads.scan(b"" if after is None else _HEAD.pack(*after) + b"\0", _HEAD.pack(address, 0, 0))

@@ -235,6 +235,8 @@ class Admin:
     dead_letters = _crossing(core_admin.Admin.dead_letters)
     redrive = _crossing(core_admin.Admin.redrive)
     purge = _crossing(core_admin.Admin.purge)
+    find_messages = _crossing(core_admin.Admin.find_messages)
+    show_message = _crossing(core_admin.Admin.show_message)
     status = _crossing(core_admin.Admin.status)
     dashboard_links = _crossing(core_admin.Admin.dashboard_links)
     routes = _crossing(core_admin.Admin.routes)
@@ -250,6 +252,7 @@ class Admin:
     rollback_transaction = _crossing(core_admin.Admin.rollback_transaction)
     resume_transaction = _crossing(core_admin.Admin.resume_transaction)
     dead_letter_pages = _paging(core_admin.Admin.dead_letter_pages)
+    message_pages = _paging(core_admin.Admin.message_pages)
     transaction_pages = _paging(core_admin.Admin.transaction_pages)
 
 

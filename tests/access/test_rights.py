@@ -57,6 +57,7 @@ async def requests(broker):
     listed = {
         Op.SEND: send_head(producer_id, name),
         Op.CANCEL: (timer.id,),
+        Op.SHOW_MESSAGE: (timer.id,),
         Op.DECIDE: (((parse_id(status.id, await undecided(client, name)), ROLLED_BACK, 0),),),
         Op.SYNC: ((name, name, "", "member", "tags", "*", 0, 0, 0), (), 0.0),
         Op.POLL: (feed_id, "member", (), 1, 0.0),

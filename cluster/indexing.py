@@ -1,0 +1,218 @@
+"""A broker's own index of its log: which records hold a key, a copy of a message, or an event.
+
+It is built behind the apply point, and lets a burst of sends go first. A look-up waits until the index covers all that
+is applied, so the delay costs time and never an answer.
+"""
+
+import logging
+import sys
+from bisect import bisect_right, insort
+from collections import defaultdict
+from collections.abc import Collection
+from operator import attrgetter
+from time import monotonic
+
+import trio
+
+from mqcluster.cluster import census
+from mqcluster.cluster.machine import Machine
+from mqcluster.cluster.traces import Contents, Event, hash_ids, hash_keys, hash_name, read_traces
+from mqcluster.protocol.errors import Unavailable
+from mqcluster.protocol.limits import MIB
+from mqcluster.protocol.tasks import Alarm, Signal
+from mqcluster.replication.commands import Command
+from mqcluster.replication.node import Node
+from mqcluster.storage.records import Entry
+from mqcluster.storage.segments import Segments
+from mqcluster.storage.term_tables import EVENTS, KEYS, Span, Table, TableDamaged, TableFiles, Term
+
+logger = logging.getLogger("mqcluster.cluster")
+
+# A table goes to its file at either size. The first bounds the memory, and the second what a restart reads again.
+TABLE_ENTRIES = 256 * 1024
+_TABLE_SPAN_BYTES = 256 * MIB
+_PERIOD_S = 0.25
+_START_S = 1.0
+_STEP_BYTES = MIB
+# While the log grows faster than this, the index may fall so far behind. Only a leader's is asked anything.
+_BURST_BYTES_PER_S = 8 * MIB
+_LEADER_LAG_BYTES = 256 * MIB
+_FOLLOWER_LAG_BYTES = 1024 * MIB
+
+
+class Turns(census.Turns):
+    async def give_way(self) -> None:
+        if self.is_over:
+            await self.rest()
+
+
+async def read_entries(node: Node, address: int, end: int, about_bytes: int) -> list[Entry]:
+    about_bytes = min(about_bytes, end - address)
+    return (await node.read(address, about_bytes, Segments.read_entries, address, end, about_bytes))[0]
+
+
+class Index:
+    def __init__(self, node: Node, machine: Machine) -> None:
+        self._node, self._log, self._machine = node, node.log, machine
+        self._files = TableFiles(node.log.segments.disk, node.log.identity.group_id)
+        self._spans: list[Span] = []  # of the files, in order
+        self._table = Table(0)  # all of the log before its start is in files
+        self._next_file_start = sys.maxsize  # if the table fills a gap between files, it ends there
+        self._opened_at = node.log.applied.end
+        self._damaged: set[Span] = set()
+        self._wanted = 0  # how far a look-up needs the index
+        self._failure: OSError | None = None
+        self._alarm, self._progressed = Alarm(), Signal()
+
+    @property
+    def covered(self) -> int:
+        """The address before which every record is indexed."""
+        return min(self._damaged).start if self._damaged else self._table.end
+
+    @property
+    def _stop(self) -> int:
+        return min(self._log.applied.end, self._next_file_start)
+
+    async def cover(self, end: int) -> None:
+        self._wanted = max(self._wanted, end)
+        self._pass_plain_sends()
+        while self.covered < end:
+            self._alarm.ring_by(0)
+            await self._progressed.wait()
+            if self._failure is not None:
+                raise Unavailable(
+                    f"the leader cannot write its look-up index: {self._failure.strerror}. Free some space on its disk."
+                )
+
+    async def search(self, terms: Collection[Term], within: Span, limit: int = sys.maxsize) -> dict[Term, list[int]]:
+        """Return for each term the addresses of its first `limit` records `within` a span."""
+        while True:
+            await self.cover(within.end)
+            newest = list(self._table.search(terms, within, limit))
+            spans = self._spans[bisect_right(self._spans, within.start, key=attrgetter("end")) :]
+            spans = [span for span in spans if span.start < min(within.end, self._table.start)]
+            try:
+                older = await trio.to_thread.run_sync(self._search_files, spans, terms, within, limit) if spans else []
+            except TableDamaged as damage:
+                self._note_damage(damage)
+                continue
+            found: defaultdict[Term, list[int]] = defaultdict(list)
+            for term, address in older + newest:
+                found[term].append(address)
+            return {term: addresses[:limit] for term, addresses in found.items()}
+
+    def _search_files(
+        self, spans: list[Span], terms: Collection[Term], within: Span, limit: int
+    ) -> list[tuple[Term, int]]:
+        found: list[tuple[Term, int]] = []
+        for span in spans:
+            if len(found) < limit * len(terms):
+                found += self._files.search(span, terms, within, limit)
+        return found
+
+    async def scrub(self) -> None:
+        """Check every file, and return when those that are damaged have been made again."""
+        for span in list(self._spans):
+            try:
+                await trio.to_thread.run_sync(self._files.load, span)
+            except TableDamaged as damage:
+                self._note_damage(damage)
+                await self.cover(span.end)
+
+    def _note_damage(self, damage: TableDamaged) -> None:
+        if damage.span in self._spans and damage.span not in self._damaged:
+            logger.warning("%s; making it again from the log", damage)
+            self._damaged.add(damage.span)
+
+    async def run(self) -> None:
+        await self._open()
+        log, bursting = self._log, True  # a broker that has just started has better things to do
+        looked_at, looked_end = monotonic() + _START_S, log.applied.end
+        while True:
+            if (now := monotonic()) >= looked_at + _PERIOD_S:
+                bursting = log.applied.end - looked_end > _BURST_BYTES_PER_S * (now - looked_at)
+                looked_at, looked_end = now, log.applied.end
+            lag_bytes = _LEADER_LAG_BYTES if self._node.leading else _FOLLOWER_LAG_BYTES
+            goal = max(self._wanted, log.applied.end - lag_bytes if bursting else looked_end)
+            try:
+                self._failure = None
+                await self._advance(goal)
+            except OSError as error:
+                self._failure = error
+            except Unavailable:
+                continue  # retention has cut what it was reading
+            self._progressed.fire()
+            if self._failure is not None or self.covered >= max(goal, self._wanted):
+                await self._alarm.sleep_until(trio.current_time() + _PERIOD_S)
+
+    async def _open(self) -> None:
+        """Files past the checkpoint are dropped, since nothing here says that they are of this log."""
+        strays: list[Span] = []
+        for span in await trio.to_thread.run_sync(self._files.spans):
+            fits = (self._spans[-1].end if self._spans else 0) <= span.start < span.end <= self._opened_at
+            (self._spans if fits else strays).append(span)
+        await self._remove(strays)
+        self._start_table(0)
+
+    async def _advance(self, goal: int) -> None:
+        await self._drop_files()
+        if self._table.end < self._node.store.front:
+            self._start_table(self._node.store.front)
+        self._pass_plain_sends()
+        table = self._table
+        if self._is_full(table) or table.end == self._next_file_start:
+            insort(self._spans, span := await trio.to_thread.run_sync(self._files.save, table))
+            self._start_table(span.end)
+        elif table.end < goal:
+            entries = await read_entries(self._node, table.end, self._stop, _STEP_BYTES)
+            turns = Turns(self._node)
+            for entry in entries:
+                if table.end == entry.address and not self._is_full(table):
+                    await self._add(table, entry, turns)
+
+    def _is_full(self, table: Table) -> bool:
+        return table.entries >= TABLE_ENTRIES or table.end - table.start >= _TABLE_SPAN_BYTES
+
+    def _pass_plain_sends(self) -> None:
+        """Move on without reading, if applying has met nothing to index since."""
+        if self._table.end >= max(self._opened_at, self._machine.traced_end):
+            self._table.end = self._stop
+
+    async def _add(self, table: Table, entry: Entry, turns: Turns) -> None:
+        keys: set[int] = set()
+        events: set[int] = set()
+        for trace in read_traces(entry, self._machine):
+            if isinstance(trace, Event):
+                events.add(hash_name(trace.name))
+            elif trace.columns_bytes or trace.kind != Command.SEND:
+                contents = Contents(entry, trace)
+                keys.update(hash_keys(contents.keys()))
+                if trace.kind != Command.SEND:  # whose ids are its address
+                    events.update(hash_ids(contents.ids))
+            await turns.give_way()
+        for family, hashes in ((KEYS, keys), (EVENTS, events)):
+            if hashes:
+                table.add(entry.address, family, hashes)
+        table.end = entry.end
+
+    def _start_table(self, address: int) -> None:
+        """Go on at the first record from `address` on that no file covers."""
+        address = max(address, self._node.store.front)
+        for span in self._spans:
+            if span.start <= address < span.end:
+                address = span.end
+        self._table = Table(address)
+        self._next_file_start = next((span.start for span in self._spans if span.start > address), sys.maxsize)
+
+    async def _drop_files(self) -> None:
+        dropped = {*self._damaged, *self._spans[: bisect_right(self._spans, self._log.front, key=attrgetter("end"))]}
+        if dropped:
+            self._spans = [span for span in self._spans if span not in dropped]
+            if self._damaged:
+                self._start_table(0)
+                self._damaged.clear()
+            await self._remove(dropped)
+
+    async def _remove(self, spans: Collection[Span]) -> None:
+        if spans:
+            await trio.to_thread.run_sync(self._files.remove, spans)

@@ -1,0 +1,173 @@
+"""Gathering from the log all that concerns some messages."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from mqcluster.cluster.indexing import Index, Turns, read_entries
+from mqcluster.cluster.machine import Machine
+from mqcluster.cluster.traces import Contents, Copy, Event, Name, hash_ids, hash_name, read_traces
+from mqcluster.protocol.batch import Columns, Origin
+from mqcluster.protocol.limits import KIB
+from mqcluster.replication.commands import Command
+from mqcluster.replication.node import Node
+from mqcluster.storage.records import Entry
+from mqcluster.storage.term_tables import EVENTS, Span
+
+_FIRST_READ_BYTES = 4 * KIB
+_STRETCH_READ_BYTES = 128 * KIB
+# A message may fail in place without end, and only its last failure is told. The others allow for hashes that collide.
+_LAST_FAILURES = 4
+
+
+class Spot(NamedTuple):
+    """A place in the queue index."""
+
+    owner: int  # a topic, or a feed for its retries
+    queue: int
+    offset: int
+
+
+class Sighting(NamedTuple):
+    """One message in one copy."""
+
+    copy: Copy
+    spot: Spot | None  # if the copy was put in a queue
+    timer_id: int | None  # its id in the schedule, if it may wait there
+    due_ms: int | None
+    origin: Origin | None
+
+
+class Case:
+    def __init__(self, message_id: int) -> None:
+        self.id = message_id
+        self.message: tuple[bytes, Columns] | None = None
+        self.sightings: dict[int, Sighting] = {}  # by the address of the copy
+
+
+async def read_entry(node: Node, address: int) -> Entry:
+    return (await read_entries(node, address, node.log.applied.end, _FIRST_READ_BYTES))[0]
+
+
+class Leads:
+    """The log must be kept from `front` on for as long as this is used."""
+
+    def __init__(self, node: Node, machine: Machine, index: Index, front: int) -> None:
+        self.cases: dict[int, Case] = {}
+        self.size_bytes = 0  # of their messages
+        self.turns = Turns(node)
+        self._node, self._machine, self._index, self._front = node, machine, index, front
+        self._events: dict[Name, dict[int, Event]] = {}
+        self._new_names: set[Name] = set()
+        self._searched = front
+        self._spots: dict[int, Spot | None] = {}  # of the first message, by the copy's address
+
+    def events(self, *name: object) -> list[Event]:
+        """Return the events of this name that are known, in order. If it is new, the next `gather` finds them."""
+        if name not in self._events:
+            self._events[name] = {}
+            self._new_names.add(name)
+        return [event for _, event in sorted(self._events[name].items())]
+
+    async def add(self, copy: Copy, contents: Contents, index: int) -> bool:
+        """Note a sighting, and tell whether it is new."""
+        message_id, columns = contents.ids[index], contents.columns
+        case = self.cases.setdefault(message_id, Case(message_id))
+        if copy.address in case.sightings:
+            return False
+        if case.message is None:
+            case.message = contents.message(index)
+            self.size_bytes += len(case.message[0]) + copy.columns_bytes // copy.messages
+        if copy.queued and copy.address not in self._spots:
+            self._spots[copy.address] = await self._locate(copy, case)
+        spot = self._spots.get(copy.address)
+        place = message_id - copy.first_id if copy.is_sorted else index
+        case.sightings[copy.address] = Sighting(
+            copy,
+            spot and spot._replace(offset=spot.offset + index),
+            copy.run_id and copy.run_id + place,
+            copy.due_ms or (columns.dues[index] if columns.dues and (copy.is_sorted or columns.ids) else None),
+            columns.origins[index] if columns.origins else None,
+        )
+        return True
+
+    async def find_sends(self) -> None:
+        """Read the first copy of each message, which its id points to."""
+        for case in list(self.cases.values()):
+            seen = any(sighting.copy.kind == Command.SEND for sighting in case.sightings.values())
+            if not seen and (entry := await self._entry_around(case.id)) is not None:
+                await self._read(entry)
+
+    async def gather(self) -> bool:
+        """Catch up with what is applied now. Tell whether there was anything new."""
+        end, news = self._node.log.applied.end, False
+        new_names, self._new_names = self._new_names, set()
+        watched = [name for name in self._events if name[0] != Command.FAIL and name not in new_names]
+        addresses: set[int] = set()
+        for hashes, start, most in (
+            ([*hash_ids(list(self.cases)), *map(hash_name, watched)], max(self._searched, min(self.cases)), 0),
+            ([hash_name(name) for name in new_names if name[0] != Command.FAIL], self._front, 0),
+            (
+                [hash_name(n) for n in new_names if n[0] == Command.FAIL],
+                max(self._front, min(self.cases)),
+                _LAST_FAILURES,
+            ),
+        ):
+            if hashes and start < end:
+                found = await self._index.search({(EVENTS, value) for value in hashes}, Span(start, end))
+                addresses.update(*(some[-most:] for some in found.values()))
+        self._searched = end
+        for address in sorted(addresses):
+            news |= await self._read(await read_entry(self._node, address))
+        return news
+
+    async def _read(self, entry: Entry) -> bool:
+        news, cases = False, self.cases
+        for trace in read_traces(entry, self._machine):
+            if isinstance(trace, Event):
+                if (known := self._events.get(trace.name)) is not None and trace.address not in known:
+                    known[trace.address], news = trace, True
+            elif self._may_concern(trace):
+                contents = Contents(entry, trace)
+                for index in [index for index, message_id in enumerate(contents.ids) if message_id in cases]:
+                    news |= await self.add(trace, contents, index)
+            await self.turns.give_way()
+        return news
+
+    def _may_concern(self, copy: Copy) -> bool:
+        if copy.kind in (Command.SEND, Command.FAIL, Command.REDRIVE):  # whose ids need no decoding
+            return any(0 <= message_id - copy.first_id < copy.messages for message_id in self.cases)
+        return True
+
+    async def _entry_around(self, address: int) -> Entry | None:
+        node, end = self._node, self._node.log.applied.end
+        start = self._machine.front.stretch_around(address) if address < end else None
+        while start is not None:
+            for entry in await read_entries(node, start, end, _STRETCH_READ_BYTES):
+                if address < (start := entry.end):
+                    return entry
+        return None
+
+    async def _locate(self, copy: Copy, case: Case) -> Spot | None:
+        for owner, queue in self._likely_queues(copy, case):
+            if (offset := self._machine.queues.offset_of(owner, queue, copy.address)) is not None:
+                return Spot(owner, queue, offset)
+            await self.turns.give_way()
+        return None
+
+    def _likely_queues(self, copy: Copy, case: Case) -> Iterable[tuple[int, int]]:
+        machine = self._machine
+        if copy.owner is None:
+            if (halves := machine.transactions.find(case.id)) is not None:
+                return [(halves.topic_id, halves.queue)]
+            earlier = [sighting.copy for sighting in case.sightings.values() if sighting.copy.owner is not None]
+            if not (earlier := [half for half in earlier if half.producer_group is not None]):
+                # The transaction is forgotten, and its half message is cut.
+                return [(head.topic_id, head.queue) for head in machine.queues.heads(copy.address)]
+            copy = earlier[0]
+        if isinstance(copy.owner, str):
+            topic = machine.topics.find(copy.owner)
+            return [] if topic is None else [(topic.id, copy.queue)]
+        assert copy.owner is not None
+        # A letter whose queue had gone was redriven to one with a lower number.
+        others = range(copy.queue) if copy.kind == Command.REDRIVE else ()
+        return [(copy.owner, queue) for queue in (copy.queue, *others)]

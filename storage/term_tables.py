@@ -1,0 +1,148 @@
+"""The files of the look-up index. Each tells, for one span of the log, which records hold a term.
+
+A term is a 32-bit hash, so a table may name a record too many, but never one too few. Its entries are dealt into
+buckets and never sorted, since a search reads just one bucket. Nothing here is synced: the checksums cover the
+group and the span, and a file that fails them is made again from the log.
+"""
+
+import errno
+import re
+import struct
+from array import array
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Final, NamedTuple
+
+from mqcluster.protocol.codec import checksum
+from mqcluster.storage.disk import Disk
+
+# The families of terms. Each has its own buckets, so a search for an id reads none of the many keys.
+KEYS: Final = 0
+EVENTS: Final = 1
+
+Term = tuple[int, int]  # (family, hash)
+
+_VERSION = 1
+_BUCKETS = 256
+_ENTRY_BYTES = 8  # the hash, and then the record's distance from the start of the span
+_WORD = struct.Struct("<I")
+_ROW = struct.Struct("<III")  # where a bucket starts, its checksum, and where the next one starts
+_HEAD_BYTES = (4 * _BUCKETS + 2) * _WORD.size
+_NAME = re.compile(r"([0-9a-f]{16})-([0-9a-f]{16})\.index")
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.start:016x}-{self.end:016x}.index"
+
+
+class TableDamaged(Exception):
+    def __init__(self, span: Span) -> None:
+        super().__init__(f"the index file {span.file_name} is damaged")
+        self.span = span
+
+
+class Table:
+    """A table in memory, which grows at its end."""
+
+    def __init__(self, start: int) -> None:
+        self.start = self.end = start
+        self.entries = 0
+        self.buckets = [array("Q") for _ in range(2 * _BUCKETS)]
+
+    def add(self, address: int, family: int, hashes: set[int]) -> None:
+        buckets, high = self.buckets[family * _BUCKETS : (family + 1) * _BUCKETS], (address - self.start) << 32
+        for value in hashes:
+            buckets[value & 255].append(high + value)
+        self.entries += len(hashes)
+
+    def search(self, terms: Iterable[Term], within: Span, limit: int) -> Iterator[tuple[Term, int]]:
+        return _search(lambda bucket: self.buckets[bucket].tobytes(), self.start, terms, within, limit)
+
+
+class TableFiles:
+    """Every method blocks, and may run on any thread."""
+
+    def __init__(self, disk: Disk, group_id: str) -> None:
+        self._disk, self._group_id = disk, group_id
+
+    def spans(self) -> list[Span]:
+        matches = filter(None, map(_NAME.fullmatch, self._disk.names()))
+        return [Span(int(match[1], 16), int(match[2], 16)) for match in matches]
+
+    def remove(self, spans: Iterable[Span]) -> None:
+        for span in spans:
+            self._disk.remove(span.file_name)
+
+    def save(self, table: Table) -> Span:
+        span, buckets = Span(table.start, table.end), [memoryview(bucket).cast("B") for bucket in table.buckets]
+        *starts, size_bytes = accumulate(map(len, buckets), initial=_HEAD_BYTES)
+        rows = [word for start, data in zip(starts, buckets, strict=True) for word in (start, checksum(data))]
+        head = struct.pack(f"<{len(rows) + 1}I", *rows, size_bytes)
+        try:
+            with self._disk.open(span.file_name, writable=True) as file:
+                file.allocate(size_bytes)
+                file.write(0, b"".join([head, _WORD.pack(checksum(head, self._salt(span))), *buckets]))
+        except OSError:
+            self.remove([span])
+            raise
+        return span
+
+    def load(self, span: Span) -> Table:
+        """Read and check a whole file."""
+        table = Table(span.start)
+        with self._reading(span) as read_bucket:
+            for number, bucket in enumerate(table.buckets):
+                bucket.frombytes(read_bucket(number))
+        table.end, table.entries = span.end, sum(map(len, table.buckets))
+        return table
+
+    def search(self, span: Span, terms: Iterable[Term], within: Span, limit: int) -> list[tuple[Term, int]]:
+        with self._reading(span) as read_bucket:
+            return list(_search(read_bucket, span.start, terms, within, limit))
+
+    def _salt(self, span: Span) -> int:
+        return checksum(f"{_VERSION} {self._group_id} {span.file_name}".encode())
+
+    @contextmanager
+    def _reading(self, span: Span) -> Iterator[Callable[[int], bytes]]:
+        def read_bucket(number: int) -> bytes:
+            start, crc, end = _ROW.unpack_from(head, 2 * number * _WORD.size)
+            data = file.read(start, end - start) if start < end else b""
+            if len(data) != end - start or checksum(data) != crc:
+                raise TableDamaged(span)
+            return data
+
+        try:
+            with self._disk.open(span.file_name) as file:
+                head = file.read(0, _HEAD_BYTES)
+                rows, crc = head[: _HEAD_BYTES - _WORD.size], head[_HEAD_BYTES - _WORD.size :]
+                if crc != _WORD.pack(checksum(rows, self._salt(span))):
+                    raise TableDamaged(span)
+                yield read_bucket
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.EIO):
+                raise
+            raise TableDamaged(span) from None
+
+
+def _search(
+    read_bucket: Callable[[int], bytes], start: int, terms: Iterable[Term], within: Span, limit: int
+) -> Iterator[tuple[Term, int]]:
+    """Yield for each term the addresses of its first `limit` records `within` a span, in rising order."""
+    for term in terms:
+        family, value = term
+        if data := read_bucket(family * _BUCKETS + (value & 255)):
+            entries, wanted, left = memoryview(data).cast("Q"), _WORD.pack(value), limit
+            place, stop = (bisect_left(entries, (address - start) << 32) * _ENTRY_BYTES for address in within)
+            while left and (place := data.find(wanted, place, stop)) >= 0:
+                if place % _ENTRY_BYTES == 0:
+                    yield term, start + (entries[place // _ENTRY_BYTES] >> 32)
+                    left -= 1
+                place += 1

@@ -15,6 +15,7 @@ SEND_P99 = SEND_P50._replace(key="p99")
 SEND_64 = figure("ours.sending:concurrent", 64, key="rate")
 CONSUME = figure("ours.reading:consume")
 NATS_PUT = nats("peers.nats_publish:pipelined", 100)
+NATS_KEYED = nats("peers.nats_publish:keyed")
 
 # fmt: off
 CORE = [
@@ -26,7 +27,7 @@ CORE = [
     Row("put-few-acks", "The same, with NATS asked for one ack in 1,000", "msg/s",
         PUT, nats("peers.nats_publish:few_acks", 100, key="rate")),
     Row("put-keyed", "Pipelined `put`, 100 B, a shard key and a tag on each", "msg/s",
-        figure("ours.sending:keyed", key="rate"), nats("peers.nats_publish:keyed"), Target(5), Target(15)),
+        figure("ours.sending:keyed", key="rate"), NATS_KEYED, Target(5), Target(15)),
     Row("put-1k", "Pipelined `put`, 1 KiB", "msg/s", PUT_1K, nats("peers.nats_publish:pipelined", 1024), Target(2.5)),
     Row("put-1k-packed", "The same, with NATS's batches packed by hand", "msg/s",
         PUT_1K, nats("peers.nats_publish:packed", 1024)),
@@ -205,6 +206,22 @@ HEAVY = [
     Row("waiting-kill", "Leader killed to next ack, with ten million waiting", "ms",
         waiting(key="waiting ms"), waiting(key="idle ms", label="idle"), FLAT),
 ]
+
+with_keys = partial(figure, "ours.lookup:pipelined")
+among_ten_million = partial(figure, "ours.lookup:ten_million")
+
+LOOKUP = [
+    Row("put-keys", "Pipelined `put`, 100 B, a distinct key for look-up on each", "msg/s",
+        with_keys(key="rate"), NATS_KEYED, Target(5), Target(15)),
+    Row("put-keys-indexed", "The same for ten million, until the last one is found", "msg/s",
+        among_ten_million(key="indexed rate"), NATS_KEYED, Target(5)),
+    Row("find", "Look-up by key among them, p50", "ms", among_ten_million(key="p50"), None, Target(plus=10)),
+    Row("find-p99", "The same, p99", "ms", among_ten_million(key="p99")),
+    Row("show", "Look-up by id among them, p50", "ms", among_ten_million(key="show p50")),
+    Row("find-first", "The first look-up, straight after that burst", "s", among_ten_million(key="first s")),
+    Row("find-failover", "The first on a new leader, straight after that", "s", among_ten_million(key="failover s")),
+    Row("index-memory", "Peak memory meanwhile", "MB", among_ten_million(key="MB"), None, *MEMORY),
+]
 # fmt: on
 
 SUITES = {
@@ -216,6 +233,7 @@ SUITES = {
     "sharing": SHARING,
     "scale": SCALE,
     "apis": APIS,
+    "lookup": LOOKUP,
     "heavy": HEAVY,
 }
 DEFAULT_SUITES = ["core"]

@@ -1,4 +1,4 @@
-"""What the two commands share."""
+"""What the commands share."""
 
 import os
 import signal
@@ -9,6 +9,15 @@ from pathlib import Path
 import click
 
 from benchmarks.bench import CACHE_DIR, Bench
+
+EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+records_option = click.option(
+    "--records",
+    type=(EXISTING_FILE, str, str),
+    metavar="FILE KEY TAG",
+    help="JSON lines to send in place of made-up orders, and the fields that hold the key and the tag.",
+)
 
 
 def run_options(command):

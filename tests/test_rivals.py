@@ -86,7 +86,7 @@ def test_mqcluster_is_judged_against_the_best_client_of_every_rival(load, name, 
 
 
 def test_records_are_read_as_people_save_them(load, tmp_path):
-    path, read_records = tmp_path / "records.GZ", load("records").read_records
+    path, read_records = tmp_path / "records.GZ", importlib.import_module("benchmarks.records").read_records
     path.write_bytes(gzip.compress(b'\xef\xbb\xbf{"k": 1, "t": "a"}\r\n\r\n{"k": null}'))
     assert read_records(path, "k", "t") == [(b'{"k": 1, "t": "a"}', "1", "a"), (b'{"k": null}', None, None)]
     with pytest.raises(click.UsageError, match="has the field 'tag'"):

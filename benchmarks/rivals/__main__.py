@@ -9,20 +9,19 @@ from pathlib import Path
 import click
 
 from benchmarks.bench import BenchError
-from benchmarks.command import open_bench, run_options
+from benchmarks.command import EXISTING_FILE, open_bench, records_option, run_options
 from benchmarks.peers.isolation import exec_isolated, is_isolated
+from benchmarks.records import read_records
 from benchmarks.report import describe_run
 from benchmarks.rivals import table
 from benchmarks.rivals.contest import compete
 from benchmarks.rivals.ours import Machine, Ours
-from benchmarks.rivals.records import read_records
 from benchmarks.rivals.rows import MACHINE, OURS, RIVALS, ROWS
 from mqcluster.cli.bench_inputs import made_up_orders
 
 _ALL = (OURS, MACHINE, *RIVALS)
 _ROWS = {row.name: row for row in ROWS}
 _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
-_EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 def load(module):
@@ -72,13 +71,8 @@ def merged(files):
     help="Measure only this. May be repeated.",
 )
 @run_options
-@click.option(
-    "--records",
-    type=(_EXISTING_FILE, str, str),
-    metavar="FILE KEY TAG",
-    help="JSON lines for the records row, and the fields that hold the key and the tag.",
-)
-@click.option("--merge", multiple=True, type=_EXISTING_FILE, help="Start from this --json file. May be repeated.")
+@records_option
+@click.option("--merge", multiple=True, type=EXISTING_FILE, help="Start from this --json file. May be repeated.")
 @click.option(
     "--json", "json_file", type=_FILE, help="Write every sample to this file, even if the run is interrupted."
 )

@@ -173,13 +173,12 @@ class _Reader:
 
     async def read(self, messages: Subscription) -> None:
         read = read_bytes = 0
-        async for message in messages:
-            if not read:
-                self.first_at = time.perf_counter()
-            read += 1
-            read_bytes += len(message.body)
-            message.ack()
-            if read == self.total:
+        while received := await messages.receive():
+            self.first_at = self.first_at or time.perf_counter()
+            for message in received:
+                read_bytes += len(message.body)
+                message.ack()
+            if (read := read + len(received)) == self.total:
                 break
         await messages.commit()
         self.done_at = time.perf_counter()

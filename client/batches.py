@@ -25,6 +25,9 @@ from mqcluster.protocol.limits import KIB
 from mqcluster.protocol.times import from_epoch_ms
 
 REQUEST_BYTES = 512 * KIB
+# Brokers work per batch, so a pipelined request grows by this for each queue in it, and its batches stay long.
+_QUEUE_ROOM_BYTES = 4 * KIB
+_LARGEST_REQUEST_BYTES = 3 * REQUEST_BYTES  # too small for more messages than one batch may have
 # What a message and a batch count as, besides their bytes. So a request has at most 2,048 batches.
 MESSAGE_COST_BYTES = 16
 _BATCH_COST_BYTES = 256
@@ -124,9 +127,18 @@ class Request:
         self.joinable_until = math.inf if chained else monotonic() + timeout_s * _SHARED_DEADLINE_SLACK
         self.batches: list[Batch] = []
         self.last: dict[Any, dict[int, Batch]] = {}  # by `lane_of` and queue, the batch that may take more
-        self.room_bytes = REQUEST_BYTES
+        self.room_bytes = self._capacity_bytes = self._header_room_bytes = REQUEST_BYTES
+        self._largest_bytes = _LARGEST_REQUEST_BYTES if chained else REQUEST_BYTES
         self.sequence = self.messages = 0
         self.call: Call | None = None
+
+    @property
+    def size_bytes(self) -> int:
+        return self._capacity_bytes - self.room_bytes
+
+    def _grow(self, by_bytes: int) -> None:
+        self._capacity_bytes += by_bytes
+        self.room_bytes += by_bytes
 
     def takes(self, body: bytes, size_bytes: int, timeout_s: float) -> bool:
         return (
@@ -149,9 +161,15 @@ class Request:
             previous.limit = 0
         batch = Batch(self, topic, queue, rule, dedup_key)
         self.batches.append(batch)
-        self.room_bytes -= _BATCH_COST_BYTES + len(dedup_key or "")
+        header_bytes = _BATCH_COST_BYTES + len(dedup_key or "")
+        self.room_bytes -= header_bytes
+        self._header_room_bytes -= header_bytes
         if shared:
             by_queue[queue] = batch
+        if self._header_room_bytes <= 0:
+            self._grow(-max(0, self.room_bytes))
+        elif shared and previous is None and self._capacity_bytes < self._largest_bytes:
+            self._grow(_QUEUE_ROOM_BYTES)
         return batch
 
 

@@ -83,11 +83,11 @@ class Client:
         await checkpoint_if_cancelled()
         batch = None
         if timeout is None and not options and type(body) is bytes:
-            if shard_key is not None:
-                batch = self._sender.join_keyed(
+            if shard_key is not None or tag is not None or keys is not None:
+                batch = self._sender.join_labelled(
                     topic, body, make_attributes(tag, keys, shard_key, None), self._timeout_s
                 )
-            elif tag is None and keys is None and (turn := self._sender.turns.get(topic)) is not None:
+            elif (turn := self._sender.turns.get(topic)) is not None:
                 size_bytes = len(body) + MESSAGE_COST_BYTES
                 if len(turn.bodies) < turn.limit and turn.request.takes(body, size_bytes, self._timeout_s):
                     turn.request.room_bytes -= size_bytes

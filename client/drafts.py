@@ -9,7 +9,7 @@ from mqcluster.client.batches import MESSAGE_COST_BYTES, Rule
 from mqcluster.client.message import REQUEST_PROPERTY
 from mqcluster.client.routes import Place
 from mqcluster.protocol import delays
-from mqcluster.protocol.batch import NO_ATTRIBUTES, Attributes, make_attributes
+from mqcluster.protocol.batch import MAPPINGS, NO_ATTRIBUTES, Attributes, make_attributes
 from mqcluster.protocol.errors import InvalidRequest, LimitExceeded
 from mqcluster.protocol.groups import SQL, TAGS
 from mqcluster.protocol.limits import (
@@ -73,7 +73,7 @@ def read_options(
 ) -> tuple[Any, Place, str | None, Rule]:
     if dedup_key is not None and not check_key("a deduplication key", dedup_key):
         raise InvalidRequest("dedup_key is empty, which would make all such sends one. Give a key, or None.")
-    if properties is not None and isinstance(properties, Mapping) and REQUEST_PROPERTY in properties:
+    if properties is not None and isinstance(properties, MAPPINGS) and REQUEST_PROPERTY in properties:
         raise InvalidRequest(f"the property {REQUEST_PROPERTY!r} is mqcluster's own. Choose another name.")
     rule = delays.make_rule(delay, delay_level, deliver_at)
     if deliver_at is not None and rule is not None:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import trio
 
-from mqcluster.client.batches import REQUEST_BYTES, Request
+from mqcluster.client.batches import Request
 from mqcluster.client.group import Call, Group
 from mqcluster.protocol.batch import Outcome
 from mqcluster.protocol.errors import (
@@ -132,7 +132,7 @@ class Outbox:
         self._watcher.sealed(request)
         self._sequence = request.sequence = self._sequence + 1
         self._in_flight[request.sequence] = request
-        self._in_flight_bytes += REQUEST_BYTES - request.room_bytes
+        self._in_flight_bytes += request.size_bytes
         head = (Op.SEND, self._producer_id, request.sequence, next(iter(self._in_flight)), self._chained, headers)
         request.call = Call(head, b"".join(payloads), request.deadline, partial(self._answered, request), writes=True)
         self.group.submit(request.call)
@@ -173,7 +173,7 @@ class Outbox:
 
     def _finish(self, request: Request, result: Any) -> None:
         if self._in_flight.pop(request.sequence, None) is not None:
-            self._in_flight_bytes -= REQUEST_BYTES - request.room_bytes
+            self._in_flight_bytes -= request.size_bytes
         request.call = None
         failure = None
         for position, batch in enumerate(request.batches):

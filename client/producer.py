@@ -66,15 +66,19 @@ class Producer:
             batch.request.room_bytes = room_bytes
             batch.bodies.append(body)
         elif (
-            shard_key is not None
+            (shard_key is not None or tag is not None or keys is not None)
             and not options
             and type(body) is bytes
-            and (batch := self._sender.join_keyed(topic, body, make_attributes(tag, keys, shard_key, None), 0))
+            and (batch := self._sender.join_labelled(topic, body, make_attributes(tag, keys, shard_key, None), 0))
             is not None
         ):
             index = len(batch.bodies) - 1
         else:
-            batch, index = await self._put_draft(topic, draft_message(body, tag, keys, shard_key, options))
+            draft = draft_message(body, tag, keys, shard_key, options)
+            if (batch := self._sender.join(topic, draft, self._timeout_s)) is None:
+                batch, index = await self._put_draft(topic, draft)
+            else:
+                index = len(batch.bodies) - 1
         pending = Pending()
         pending.batch = batch
         pending.index = index

@@ -43,6 +43,8 @@ class Route:
 
     def take_turn(self) -> int:
         """Return how many messages that slot takes. Turns start short, so that even a few messages spread."""
+        if len(self.slots) == 1:
+            return _LONGEST_TURN
         self._turn = (self._turn + 1) % len(self.slots)
         return min(self.spread // (2 * len(self.slots)) + 1, _LONGEST_TURN)
 

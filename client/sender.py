@@ -38,15 +38,16 @@ class Sender:
             self._nursery.start_soon(self.outboxes[group.name].run)
         return self.outboxes[group.name]
 
-    def join_keyed(self, topic: str, body: bytes, labels: tuple[Attributes, int], timeout_s: float) -> Batch | None:
-        """A short cut for `join`: one more undelayed message with a shard key, if its batch is open and has room."""
+    def join_labelled(self, topic: str, body: bytes, labels: tuple[Attributes, int], timeout_s: float) -> Batch | None:
+        """A short cut for `join`: one more undelayed message with attributes, if its batch is open and has room."""
         attributes, size_bytes = labels
-        if (route := self._known.get(topic)) is None:
-            return None
-        name, queue = route.slots[queue_for_key(attributes[2], len(route.slots))]  # type: ignore[arg-type]
         try:
-            request = self.outboxes[name].open
-            batch = request.last[topic][queue]  # type: ignore[union-attr]
+            if (shard_key := attributes[2]) is not None:
+                slots = self._known[topic].slots
+                name, queue = slots[queue_for_key(shard_key, len(slots))]
+                batch = self.outboxes[name].open.last[topic][queue]  # type: ignore[union-attr]
+            elif len((batch := self.turns[topic]).bodies) >= batch.limit:
+                return None
         except (KeyError, AttributeError):
             return None
         request, size_bytes = batch.request, size_bytes + len(body) + MESSAGE_COST_BYTES

@@ -25,6 +25,7 @@ from mqcluster.protocol.limits import (
 from mqcluster.protocol.requests import Types
 
 Column = Sequence[Any] | None
+MAPPINGS = (dict, Mapping)  # the first is found in a tenth of the time
 
 # One message's (tag, keys, shard key, properties).
 Attributes = tuple[str | None, tuple[str, ...] | None, str | None, Mapping[str, str] | None]
@@ -88,11 +89,14 @@ def make_attributes(tag: Any, keys: Any, shard_key: Any, properties: Any) -> tup
             size_bytes += (len(key) if type(key) is str and key.isascii() else text_size("a key", key)) or 1
             items += 1
     if properties is not None:
-        if not isinstance(properties, Mapping):
+        if not isinstance(properties, MAPPINGS):
             raise InvalidRequest(f"properties must be a dict of str to str, not {type(properties).__name__}.")
         properties = dict(properties) or None
         for name, value in (properties or {}).items():
-            size_bytes += text_size("a property's name", name) + text_size("a property's value", value)
+            if type(name) is type(value) is str and name.isascii() and value.isascii():
+                size_bytes += len(name) + len(value)
+            else:
+                size_bytes += text_size("a property's name", name) + text_size("a property's value", value)
             items += 2
     if size_bytes > MAX_ATTRIBUTE_BYTES:
         raise LimitExceeded(

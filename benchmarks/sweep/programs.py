@@ -103,7 +103,7 @@ async def fail(client, topic, items):
     async with client.subscribe(topic, group=topic, idle=_IDLE_S) as messages:
         async for message in messages:
             message.retry()
-    return (await client.admin.group(topic)).dead_letters
+    return (await client.admin.group(topic)).feeds[0].dead_letters
 
 
 async def list_dead_letters(client, topic, items):

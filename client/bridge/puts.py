@@ -31,17 +31,17 @@ RunOutside = Callable[[Callable[[], Any]], Awaitable[Any]]
 
 
 class Run:
-    """Messages that cross together: bare bodies for one topic, or keyed ones for one topic, or any drafts.
+    """Messages that cross together: bare bodies for one topic, or ones with attributes for one topic, or any drafts.
 
     A lock would slow a bare body by a quarter. So its `owner`, and no other thread, may append one
     without, if it then checks that the run is still `open`, or else asks `Puts.was_in_time`.
     """
 
-    def __init__(self, bridge: Bridge, room_bytes: int, plain_topic: object, keyed_topic: object) -> None:
+    def __init__(self, bridge: Bridge, room_bytes: int, plain_topic: object, labelled_topic: object) -> None:
         self.owner, self.open, self.count = threading.get_ident(), True, 0
         self.room_bytes = room_bytes  # until the next crossing
         self.plain_topic: Any = plain_topic
-        self.keyed_topic: Any = keyed_topic
+        self.labelled_topic: Any = labelled_topic
         self.items: list[Any] = []  # bodies, or else (topic, draft)
         # Lists side by side, since a tuple for each message would keep the garbage collector busy.
         self.attributes: list[Attributes] = []
@@ -119,12 +119,12 @@ class Puts(Generic[P]):
     ) -> P | Job[None]:
         """Queue a message, or else return what to wait for before trying again."""
         pending = self._handle()
-        if shard_key is not None and on_done is None and not options and type(body) is bytes:
+        if self.run.labelled_topic == topic and on_done is None and not options and type(body) is bytes:
             attributes, label_bytes = make_attributes(tag, keys, shard_key, None)
             with self._lock:
                 run = self.run
                 room_bytes = run.room_bytes - len(body) - label_bytes - MESSAGE_COST_BYTES
-                if run.keyed_topic == topic and room_bytes >= 0:
+                if run.labelled_topic == topic and room_bytes >= 0:
                     run.room_bytes, pending.run, pending.index = room_bytes, run, len(run.items)
                     run.attributes.append(attributes)
                     run.label_bytes.append(label_bytes)
@@ -135,8 +135,9 @@ class Puts(Generic[P]):
     def _add_draft(self, pending: P, topic: str, draft: Draft, on_done: Any) -> P | Job[None]:
         if not self._is_routed(topic, draft):
             return self.bridge.call(partial(self._check_route, topic, draft))
-        body, attributes, size_bytes, *rest = draft
-        plain, keyed = attributes is NO_ATTRIBUTES and not any(rest), attributes[2] is not None and not any(rest)
+        body, attributes, size_bytes, place, dedup_key, rule = draft
+        simple = place is None and dedup_key is None and rule is None
+        plain = simple and attributes is NO_ATTRIBUTES
         with self._lock:
             if self._refusal is not None or self._callback_error is not None:
                 self._raise_from_callback()
@@ -144,15 +145,15 @@ class Puts(Generic[P]):
             if self._runs and self.run.room_bytes < size_bytes:
                 return self._taken
             if (run := self.run) is self._no_run:
-                run = self._begin(topic if plain else _NO_TOPIC, topic if keyed else _NO_TOPIC)
-            plain, keyed = plain and self._owns_run_of(topic), keyed and run.keyed_topic == topic
-            if not (plain or keyed or run.plain_topic is run.keyed_topic):
+                run = self._begin(topic if plain else _NO_TOPIC, topic if simple and not plain else _NO_TOPIC)
+            plain, labelled = plain and self._owns_run_of(topic), simple and run.labelled_topic == topic
+            if not (plain or labelled or run.plain_topic is run.labelled_topic):
                 run = self._begin(_NO_TOPIC, _NO_TOPIC)
             run.room_bytes, pending.run, pending.index = run.room_bytes - size_bytes, run, len(run.items)
-            if keyed:
+            if labelled:
                 run.attributes.append(attributes)
                 run.label_bytes.append(size_bytes - len(body) - MESSAGE_COST_BYTES)
-            run.items.append(body if plain or keyed else (topic, draft))
+            run.items.append(body if plain or labelled else (topic, draft))
             if on_done is not None:
                 run.callbacks.append(partial(on_done, pending))
         return pending
@@ -192,9 +193,9 @@ class Puts(Generic[P]):
         except TypeError:  # the check names what is wrong with it
             return False
 
-    def _begin(self, plain_topic: object, keyed_topic: object) -> Run:
+    def _begin(self, plain_topic: object, labelled_topic: object) -> Run:
         self.run.close()
-        self.run = self._last = Run(self.bridge, self.run.room_bytes, plain_topic, keyed_topic)
+        self.run = self._last = Run(self.bridge, self.run.room_bytes, plain_topic, labelled_topic)
         self._runs.append(self.run)
         if len(self._runs) == 1:
             self.bridge.soon(self._progressed.fire)
@@ -277,16 +278,16 @@ class Puts(Generic[P]):
 
     async def _place(self, run: Run) -> None:
         producer, items, position = self._producer, run.items[: run.count], 0
-        join_keyed = producer._sender.join_keyed
+        join_labelled = producer._sender.join_labelled
         try:
             with trio.CancelScope() as self._placing:
                 while position < len(items):
                     count = 1
-                    if run.keyed_topic is not _NO_TOPIC:
+                    if run.labelled_topic is not _NO_TOPIC:
                         body, labels = items[position], (run.attributes[position], run.label_bytes[position])
-                        if (batch := join_keyed(run.keyed_topic, body, labels, 0)) is None:
+                        if (batch := join_labelled(run.labelled_topic, body, labels, 0)) is None:
                             draft = (body, labels[0], len(body) + labels[1] + MESSAGE_COST_BYTES, None, None, None)
-                            batch, index = await producer._put_draft(run.keyed_topic, draft)
+                            batch, index = await producer._put_draft(run.labelled_topic, draft)
                         else:
                             index = len(batch.bodies) - 1
                     elif run.plain_topic is not _NO_TOPIC:

@@ -236,3 +236,18 @@ async def test_put_many_refuses_a_single_body(client):
         with pytest.raises(mqcluster.InvalidRequest, match="list of bodies"):
             await producer.put_many("t", "text")
     assert producer.stored == 0
+
+
+async def test_a_request_over_many_queues_grows_and_stays_within_the_brokers_limits(client):
+    await client.admin.create_topic("wide", 1024)
+    async with client.producer() as producer:
+        for queue in range(1024):
+            await producer.put("wide", b"", queue=queue)
+        for _ in range(110_000):
+            await producer.put("wide", b"", queue=0)
+        await producer.flush()
+        for queue in range(1024):
+            await producer.put("wide", b"", queue=queue)
+        for number in range(5000):
+            await producer.put("wide", b"", dedup_key=str(number))
+    assert (await client.admin.topic("wide")).messages == producer.stored == 117_048

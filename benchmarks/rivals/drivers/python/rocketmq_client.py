@@ -90,7 +90,10 @@ class Reader:
         return sum(len(message.body) for message in messages)
 
     async def settle(self):
-        await _in_thread(lambda: [ack.result() for ack in self._acks])
+        for ack in self._acks:
+            while not ack.done():  # noqa: ASYNC110 - it is an asyncio future, but another thread finishes it
+                await asyncio.sleep(0.001)
+            ack.result()
 
     async def close(self):
         await _in_thread(self._consumer.shutdown)

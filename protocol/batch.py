@@ -127,7 +127,10 @@ def to_attributes(columns: Columns, count: int) -> list[Attributes]:
 
 def pack_payload(bodies: Sequence[bytes], columns: Columns, *, compressed: bool = False) -> Payload:
     packed = b"" if columns == NO_COLUMNS else encode(tuple(columns))
-    return Payload(len(packed), packed + (compress(encode(bodies)) if compressed else encode(bodies)))
+    data = encode(bodies)
+    if compressed:  # a message's id is an address inside its batch, which must have a byte or more for each
+        data = compress(data).ljust(len(bodies), b"\0")
+    return Payload(len(packed), packed + data)
 
 
 def unpack_bodies(payload: Buffer, columns_bytes: int) -> tuple[bytes, ...]:
@@ -166,6 +169,8 @@ def check_payload(payload: Buffer, count: int, columns_bytes: int, crc: int) -> 
         raise ProtocolError("a batch does not match its checksum")
     if not 0 < count <= MAX_BATCH_MESSAGES:
         raise LimitExceeded(f"a batch of {count:,} messages is outside the limit of 1 to {MAX_BATCH_MESSAGES:,}.")
+    if len(payload) < count:
+        raise ProtocolError("a batch has fewer bytes than messages, so their ids would be those of the next")
     bodies = unpack_bodies(payload, columns_bytes)
     if type(bodies) is not tuple or len(bodies) != count or not _all_of(bodies, bytes):
         raise ProtocolError(f"a batch's bodies are not {count} byte strings")

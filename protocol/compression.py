@@ -53,14 +53,14 @@ def check_expanded_size(size_bytes: int) -> None:
 
 
 def expand(data: Buffer) -> Buffer:
-    """Undo `compress`. The library writes no more than the size that the frame states."""
+    """Undo `compress`, and ignore any padding. The library writes no more than the size that the frame states."""
     if not is_compressed(data):
         return data
     import zstandard
 
     check_expanded_size(expanded_size(data))
     try:
-        return zstandard.ZstdDecompressor().decompress(data, allow_extra_data=False)
+        return zstandard.ZstdDecompressor().decompress(data)
     except zstandard.ZstdError as error:
         raise _malformed(error) from None
 

@@ -34,6 +34,13 @@ async def test_the_log_holds_less_and_readers_get_the_same(broker):
         assert [message.body for message in await take(messages, 1000)] == ORDERS[1::2]
 
 
+async def test_ids_stay_distinct_however_well_a_batch_shrinks(broker):
+    async with mqcluster.connect(broker.address, compress=True) as client:
+        receipts = [receipt for _ in range(3) for receipt in await client.send_batch("t", [b"x" * 100] * 1000)]
+    assert len({receipt.id for receipt in receipts}) == 3000
+    assert {message.id for message in await read_all(broker.client, "t")} == {receipt.id for receipt in receipts}
+
+
 async def test_one_message_of_a_compressed_batch_is_retried(broker):
     await broker.client.admin.update_group("g", retry_delays=[0.01])
     async with mqcluster.connect(broker.address, compress=True) as client:

@@ -159,10 +159,11 @@ async def test_a_compressed_batch_is_refused_if_it_is_malformed_or_expands_past_
         (zstandard.ZstdCompressor(write_content_size=False).compress(plain), "does not state its size"),
         (frame[:5], "malformed"),
         (frame[:-1], "malformed"),
-        (frame + frame, "malformed"),
     ]:
         with pytest.raises((ProtocolError, LimitExceeded), match=complaint):
             await send(broker, *batch(payload=payload))
+    with pytest.raises(ProtocolError, match="fewer bytes than messages"):
+        await send(broker, *batch(payload=zstandard.compress(encode([b"x"] * 1000)), count=1000))
     with pytest.raises(ProtocolError, match="delayed or half batch is compressed"):
         await send(broker, *batch(payload=frame, rule=(0, 1)))
     async with session(broker) as connection:

@@ -14,11 +14,13 @@ from mqcluster.cli.options import examples
 from mqcluster.cli.running import until_signalled
 from mqcluster.cli.supervision import supervise
 from mqcluster.cli.terminal import counted, say, show
+from mqcluster.client.client import connect
 from mqcluster.protocol.address import DEFAULT_ADDRESS, join_address, split_address
 from mqcluster.protocol.errors import BrokerFailed
-from mqcluster.protocol.limits import MAX_BROKERS
+from mqcluster.protocol.limits import MAX_BROKERS, MAX_LINK_LIFETIME_S
 
 _HOST, _FIRST_PORT = split_address(DEFAULT_ADDRESS)
+_HTTP_PORT_OFFSET = 80
 _POLL_S = 0.2
 
 
@@ -32,31 +34,53 @@ _POLL_S = 0.2
     metavar="PORT",
     help="The first broker's port. The others count up from it.",
 )
+@click.option(
+    "--http-port",
+    type=click.IntRange(1, 65536 - MAX_BROKERS),
+    metavar="PORT",
+    help=f"The same for HTTP. By default {_HTTP_PORT_OFFSET} above --port, or any that is free.",
+)
 @click.option("--data-dir", type=click.Path(path_type=Path), help="Keep the data here. By default it is temporary.")
 @log_options
-def dev(brokers: int, port: int, data_dir: Path | None, log_level: str, log_format: str) -> None:
+def dev(brokers: int, port: int, http_port: int | None, data_dir: Path | None, log_level: str, log_format: str) -> None:
     """Run a local group to develop against, until Ctrl-C. It prints the addresses once the group is ready."""
-    ports = range(port, port + brokers)
-    for wanted in ports:
-        try:
-            socket.create_server((_HOST, wanted)).close()
-        except OSError as error:
-            raise BrokerFailed(
-                f"cannot listen on port {wanted}: {error.strerror}. Stop what uses it, or choose another with --port."
-            ) from None
-    options = ["--log-level", log_level, "--log-format", log_format]
-    trio.run(_run, [join_address(_HOST, wanted) for wanted in ports], data_dir, options)
+    own_options = {}
+    for number in range(brokers):
+        http = _claim(http_port + number, "--http-port") if http_port else _prefer(port + _HTTP_PORT_OFFSET + number)
+        own_options[_claim(port + number, "--port")] = ["--http", http]
+    trio.run(_run, data_dir, ["--log-level", log_level, "--log-format", log_format], own_options)
 
 
-async def _run(addresses: list[str], data_dir: Path | None, options: list[str]) -> None:
+def _claim(port: int, option: str) -> str:
+    try:
+        socket.create_server((_HOST, port)).close()
+    except OSError as error:
+        raise BrokerFailed(
+            f"cannot listen on port {port}: {error.strerror}. Stop what uses it, or choose another with {option}."
+        ) from None
+    return join_address(_HOST, port)
+
+
+def _prefer(port: int) -> str:
+    try:
+        return _claim(port, "--http-port")
+    except (BrokerFailed, OverflowError):
+        return join_address(_HOST, 0)
+
+
+async def _run(data_dir: Path | None, options: list[str], own_options: dict[str, list[str]]) -> None:
+    addresses = list(own_options)
     async with until_signalled():
         with ExitStack() as stack:
             root = data_dir or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mqcluster-dev-")))
-            group = LocalGroup(root, addresses, options)
+            group = LocalGroup(root, addresses, options, own_options)
             async with supervise(group):
                 say(f"A group of {counted(len(addresses), 'broker')} is ready.")
                 for address, process in group.processes.items():
                     say(f"  {address}  process {process.pid}  log {group.log_file(address)}")
+                async with connect(group.servers) as client:
+                    for link in list((await client.admin.dashboard_links(MAX_LINK_LIFETIME_S)).values())[:1]:
+                        say(f"Dashboard: {link}")
                 say("Ctrl-C stops it" + ("." if data_dir else ", and deletes its data. To keep that, give --data-dir."))
                 show(group.servers)
                 await _watch(group)

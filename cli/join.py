@@ -72,6 +72,7 @@ def _parse_levels_s(text: str) -> tuple[float, ...]:
     help="The cluster that the group is part of.",
 )
 @setting("--namesrv", type=ADDRESSES, default=(), help="The name servers to register with.")
+@setting("--http", type=ADDRESS, help="Serve metrics, health checks and the dashboard here.")
 @setting("--credentials", type=click.Path(), help="The broker's credentials. Needed on any address but loopback.")
 @setting(
     "--retention",

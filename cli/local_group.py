@@ -5,13 +5,13 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
 _STOP_TIMEOUT_S = 10.0
 # These describe a real broker. With them, a local group would register with that one's name servers.
-_NOT_INHERITED = ("MQCLUSTER_CONFIG", "MQCLUSTER_NAMESRV")
+_NOT_INHERITED = ("MQCLUSTER_CONFIG", "MQCLUSTER_HTTP", "MQCLUSTER_NAMESRV")
 
 
 class LocalGroup:
@@ -20,10 +20,17 @@ class LocalGroup:
     Each broker also stops when its stdin closes, so none outlives this process, however that ends.
     """
 
-    def __init__(self, root: Path, addresses: Sequence[str], options: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        root: Path,
+        addresses: Sequence[str],
+        options: Sequence[str] = (),
+        own_options: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
+        """Every broker gets `options`, and what `own_options` has for its address."""
         self.root, self.addresses = root, list(addresses)
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
-        self._options = options
+        self._options, self._own_options = options, own_options or {}
 
     @property
     def servers(self) -> str:
@@ -48,6 +55,7 @@ class LocalGroup:
         # With -P, modules in the working directory cannot stand in for the broker's own.
         command = [sys.executable, "-P", "-m", "mqcluster", "join", "--stop-with-stdin"]
         command += ["--listen", address, "--advertise", address, "--peers", self.servers]
+        command += self._own_options.get(address, ())
         with self.log_file(address).open("ab") as log:
             self.processes[address] = subprocess.Popen(
                 [*command, "--data-dir", str(self.data_dir(address)), *self._options],

@@ -42,6 +42,7 @@ _SECTIONS = {
     },
     "Look after brokers": {
         "status": ("status", "Show or watch the leader and the brokers."),
+        "dashboard": ("dashboard", "Print a link that logs in to the dashboard."),
         "routes": ("admin", "Show where each topic is."),
         "clients": ("admin", "Show the live producers and consumers."),
         "transfer": ("admin", "Make a broker the leader."),

@@ -30,7 +30,8 @@ class DashboardAdmin(AdminBase):
                     if link := (await connection.call(Op.DASHBOARD_LINK, float(lifetime_s)))[0]:
                         links[address] = link
 
-        addresses = [address for group in await self._groups() for address in group.links]
+        groups = await self._groups()
+        addresses = [address for address, link in self._cluster.links.items() if link.group in groups]
         async with trio.open_nursery() as nursery:
             for address in addresses:
                 nursery.start_soon(ask, address)

@@ -19,7 +19,7 @@ _BACKLOG = 1024
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
-def listen(address: str) -> socket.socket:
+def listen(address: str, option: str = "--listen") -> socket.socket:
     host, port = split_address(address)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
@@ -27,7 +27,7 @@ def listen(address: str) -> socket.socket:
     except OSError as error:
         why = "the port is already in use" if error.errno == errno.EADDRINUSE else error.strerror
         raise BrokerFailed(
-            f"cannot listen on {address}: {why}. Stop what uses it, or choose another address with --listen."
+            f"cannot listen on {address}: {why}. Stop what uses it, or choose another address with {option}."
         ) from None
     sock.setblocking(False)
     return sock

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
 
 from mqcluster.client.client import DEFAULT_TIMEOUT_S, Client, open_client
+from mqcluster.cluster.access import check_loopback
 from mqcluster.cluster.broker import Broker, open_broker
 from mqcluster.cluster.name_server import open_name_server
 from mqcluster.cluster.settings import (
@@ -53,6 +54,7 @@ async def embed(
     broker_group: str | None = None,
     cluster_name: str = DEFAULT_CLUSTER_NAME,
     namesrv: str | Iterable[str] = (),
+    http: str | None = None,
     credentials: CredentialsPath = None,
     auto_create_topics: bool = True,
     max_body_bytes: Size = MAX_BODY_BYTES,
@@ -96,10 +98,16 @@ async def embed(
         delay_levels_ms=None if delay_levels is None else to_delays_ms("a delay level", delay_levels),
     )
     timeout_s = to_seconds("timeout", timeout)
+    check_loopback([] if http is None or credentials is not None else [http])
     async with (
         open_broker(settings) as broker,
         open_client([broker.address], broker.credentials, timeout_s, wait=False) as client,
+        AsyncExitStack() as gateways,
     ):
+        if http is not None:
+            from mqcluster.gateway.http.server import open_http
+
+            await gateways.enter_async_context(open_http(broker, parse_address(http)))
         yield EmbeddedBroker(broker, client, timeout_s)
 
 

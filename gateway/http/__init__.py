@@ -1,0 +1,1 @@
+"""A broker's HTTP port: metrics, health checks and the dashboard."""

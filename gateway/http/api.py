@@ -1,0 +1,132 @@
+"""What the dashboard's pages ask for. Every answer is bounded, and comes from the user's own client."""
+
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import aclosing
+from typing import Any, NamedTuple, TypeVar
+
+import trio
+
+from mqcluster.client.admin import Admin
+from mqcluster.gateway.http.records import as_plain
+from mqcluster.gateway.http.tokens import Login
+from mqcluster.protocol.errors import Error, InvalidRequest
+from mqcluster.protocol.limits import KIB
+from mqcluster.protocol.tasks import background
+
+T = TypeVar("T")
+
+MAX_LISTED = 100
+_SHOWN_BYTES = 64 * KIB
+
+
+class Call(NamedTuple):
+    login: Login
+    broker: str
+    query: Mapping[str, str]
+    admin: Admin
+
+    def need(self, name: str) -> str:
+        if name not in self.query:
+            raise InvalidRequest(f"the request has no {name}. Add it to the query, as in ?{name}=VALUE.")
+        return self.query[name]
+
+
+async def _login(call: Call) -> Any:
+    return {"user": call.login.user or None, "broker": call.broker}
+
+
+async def _links(call: Call) -> Any:
+    """Logins at the other brokers, for the page to move to. They end when this one does."""
+    return await call.admin.dashboard_links(max(0.001, call.login.ends_at - time.time()))
+
+
+async def _overview(call: Call) -> Any:
+    """A broker group that is down has an error in place of its summary, and the rest is still shown."""
+    summaries: dict[str, Any] = {}
+    finished = trio.Event()
+
+    async def summarise() -> None:
+        for name, summary in (await call.admin._summaries(call.query.get("filter", "")[:127])).items():
+            summaries[name] = {"error": str(summary)} if isinstance(summary, Error) else as_plain(summary)
+            await trio.lowlevel.checkpoint()
+        finished.set()
+
+    async with background() as nursery:
+        nursery.start_soon(summarise)
+        statuses = await call.admin.status()
+        await finished.wait()
+    holds = [status.held_by and status.held_by.explain() for status in statuses]
+    groups = [as_plain(status) | {"held_by": hold} for status, hold in zip(statuses, holds, strict=True)]
+    return {"groups": groups, "summaries": summaries}
+
+
+async def _topic(call: Call) -> Any:
+    return as_plain(await call.admin.topic(call.need("name")))
+
+
+async def _group(call: Call) -> Any:
+    info = await call.admin.group(call.need("name"))
+    feeds, queues = [], 0
+    for feed in sorted(info.feeds, key=lambda feed: -feed.lag)[:MAX_LISTED]:
+        feeds.append(as_plain(feed) | {"lag": feed.lag})
+        await trio.lowlevel.checkpoint()
+        if (queues := queues + len(feed.queues)) >= 10 * MAX_LISTED:
+            break
+    return as_plain(info._replace(feeds=())) | {"feeds": feeds, "more": len(feeds) < len(info.feeds)}
+
+
+async def _timers(call: Call) -> Any:
+    return as_plain(await call.admin.schedule_status())
+
+
+async def _transactions(call: Call) -> Any:
+    state = call.query.get("state")
+    return await _first_rows(call.admin.transaction_pages(), lambda info: state in (None, info.state))
+
+
+async def _dead_letters(call: Call) -> Any:
+    return await _first_rows(call.admin.dead_letter_pages(call.need("group")))
+
+
+async def _find(call: Call) -> Any:
+    return await _first_rows(call.admin.message_pages(call.need("topic"), call.need("key")))
+
+
+async def _message(call: Call) -> Any:
+    return as_plain(await call.admin.show_message(call.need("id")), _SHOWN_BYTES)
+
+
+async def _first_rows(pages: AsyncGenerator[list[T], None], wanted: Callable[[T], bool] = lambda row: True) -> Any:
+    rows: list[T] = []
+    async with aclosing(pages):
+        async for page in pages:
+            rows += filter(wanted, page)
+            if len(rows) > MAX_LISTED:
+                break
+    return {"rows": as_plain(rows[:MAX_LISTED]), "more": len(rows) > MAX_LISTED}
+
+
+async def _redrive(call: Call) -> Any:
+    return {"count": await call.admin.redrive(call.need("group"), call.query.get("id"))}
+
+
+Handlers = dict[str, Callable[[Call], Awaitable[Any]]]
+READS: Handlers = {
+    "login": _login,
+    "links": _links,
+    "overview": _overview,
+    "topic": _topic,
+    "group": _group,
+    "timers": _timers,
+    "transactions": _transactions,
+    "dead-letters": _dead_letters,
+    "find": _find,
+    "message": _message,
+}
+ACTIONS: Handlers = {
+    "redrive": _redrive,
+    "commit": lambda call: call.admin.commit_transaction(call.need("id")),
+    "rollback": lambda call: call.admin.rollback_transaction(call.need("id")),
+    "resume": lambda call: call.admin.resume_transaction(call.need("id")),
+}

@@ -1,0 +1,67 @@
+"""The routes."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from mqcluster.cluster.broker import Broker
+from mqcluster.gateway.http import api
+from mqcluster.gateway.http.clients import Clients
+from mqcluster.gateway.http.guard import Guard
+from mqcluster.gateway.http.health import why_not_ready
+from mqcluster.gateway.http.metrics import CONTENT_TYPE, Metrics
+from mqcluster.gateway.http.tokens import Tokens
+from mqcluster.protocol.errors import AccessDenied, Conflict, Error, InvalidRequest, NotFound
+
+_STATIC = Path(__file__).with_name("static")
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_STATUSES = {InvalidRequest: 400, AccessDenied: 403, NotFound: 404, Conflict: 409, Error: 503}
+_NO_LOGIN = "this needs a login that is still valid. To get a link, run: mqcluster dashboard"
+
+
+def make_app(broker: Broker, tokens: Tokens, clients: Clients) -> ASGIApp:
+    metrics = Metrics(broker)
+
+    async def scrape(request: Request) -> Response:
+        return Response(await metrics.render(), media_type=CONTENT_TYPE)
+
+    async def ready(request: Request) -> Response:
+        why = why_not_ready(broker)
+        return PlainTextResponse("ready\n") if why is None else PlainTextResponse(f"not ready: {why}\n", 503)
+
+    async def answer(handler: Callable[[api.Call], Awaitable[Any]], request: Request) -> Response:
+        login = tokens.check(request.headers.get("authorization", "").removeprefix("Bearer "))
+        if login is None:
+            return JSONResponse({"error": _NO_LOGIN}, 401, {"WWW-Authenticate": "Bearer"})
+        call = partial(api.Call, login, broker.address, request.query_params)
+        try:
+            if request.method == "POST":
+                async with clients.for_acting(login.user) as client:
+                    return JSONResponse(await handler(call(client.admin)))
+            return JSONResponse(await handler(call((await clients.for_reading(login.user)).admin)))
+        except Error as error:
+            status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
+            return JSONResponse({"error": str(error)}, status)
+
+    routes = [Route("/metrics", scrape), Route("/readyz", ready), _fixed("/healthz", b"alive\n", "text/plain")]
+    # The page's own files are the same for everybody, and hold no data.
+    for file in (file for file in _STATIC.iterdir() if file.suffix in _MEDIA_TYPES):
+        path = "/" if file.name == "index.html" else f"/{file.name}"
+        routes.append(_fixed(path, file.read_bytes(), _MEDIA_TYPES[file.suffix]))
+    for method, handlers in (("GET", api.READS), ("POST", api.ACTIONS)):
+        routes += [Route(f"/api/{name}", partial(answer, h), methods=[method]) for name, h in handlers.items()]
+    return Guard(Starlette(routes=routes), has_tls=broker.access.has_tls)
+
+
+def _fixed(path: str, content: bytes, media_type: str) -> Route:
+    async def serve(request: Request) -> Response:
+        return Response(content, media_type=media_type)
+
+    return Route(path, serve)

@@ -1,0 +1,49 @@
+"""The dashboard asks for everything through an ordinary client with the user's rights, which the brokers enforce."""
+
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+
+import trio
+
+from mqcluster.client.client import DEFAULT_TIMEOUT_S, Client, open_client
+from mqcluster.cluster.broker import Broker
+
+# A page must be able to say soon that a group has no leader.
+_READ_TIMEOUT_S = 3.0
+_IDLE_S = 120.0
+
+
+@dataclass
+class _Shared:
+    client: Client | None = None
+    opened: trio.Event = field(default_factory=trio.Event)
+    scope: trio.CancelScope = field(default_factory=trio.CancelScope)
+
+
+class Clients:
+    def __init__(self, broker: Broker, nursery: trio.Nursery) -> None:
+        self._broker, self._nursery = broker, nursery
+        self._shared: dict[str, _Shared] = {}
+
+    async def for_reading(self, user: str) -> Client:
+        """Return the client that all of a user's pages share."""
+        if (shared := self._shared.get(user)) is None:
+            shared = self._shared[user] = _Shared()
+            self._nursery.start_soon(self._keep, user, shared)
+        shared.scope.deadline = trio.current_time() + _IDLE_S
+        await shared.opened.wait()
+        assert shared.client is not None
+        return shared.client
+
+    def for_acting(self, user: str) -> AbstractAsyncContextManager[Client]:
+        return self._open(user, DEFAULT_TIMEOUT_S)
+
+    def _open(self, user: str, timeout_s: float) -> AbstractAsyncContextManager[Client]:
+        return open_client([self._broker.address], self._broker.credentials.acting_as(user), timeout_s, wait=False)
+
+    async def _keep(self, user: str, shared: _Shared) -> None:
+        async with self._open(user, _READ_TIMEOUT_S) as shared.client:
+            shared.opened.set()
+            with shared.scope:
+                await trio.sleep_forever()
+            del self._shared[user]

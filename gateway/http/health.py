@@ -1,0 +1,22 @@
+"""Whether a broker is ready."""
+
+import time
+
+from mqcluster.cluster.broker import Broker
+
+
+def why_not_ready(broker: Broker) -> str | None:
+    """A broker is ready when it votes and is up to date in a group with a leader: then the next may be restarted."""
+    if broker.service is None:
+        return "it is waiting for its peers, or copying their data"
+    node = broker.service.node
+    replica = node.replica
+    if node.stopping:
+        return "it is stopping"
+    if node.leading:
+        return None
+    if replica.follower is None or not replica.timer.leader_is_alive(time.monotonic()):
+        return "it hears from no leader"
+    if replica.id not in replica.membership.applied.voters or not replica.follower.caught_up:
+        return "it is catching up with the leader"
+    return None

@@ -1,0 +1,79 @@
+"""Serving HTTP on the broker's own event loop, with its certificate and its way of accepting callers."""
+
+import logging
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from typing import cast
+
+import trio
+from hypercorn.app_wrappers import ASGIWrapper
+from hypercorn.config import Config
+from hypercorn.trio.tcp_server import TCPServer
+from hypercorn.trio.worker_context import WorkerContext
+from hypercorn.typing import ASGIFramework, ConnectionState
+from starlette.types import ASGIApp
+
+from mqcluster.cluster.accepting import Lobby, accept_forever, bound_address, listen
+from mqcluster.cluster.access import Access
+from mqcluster.cluster.broker import Broker
+from mqcluster.gateway.http.app import make_app
+from mqcluster.gateway.http.clients import Clients
+from mqcluster.gateway.http.tokens import Tokens
+from mqcluster.protocol.address import is_wildcard, join_address, split_address
+from mqcluster.protocol.tasks import background
+
+logger = logging.getLogger("mqcluster.http")
+
+MAX_CONNECTIONS = 64
+
+
+@asynccontextmanager
+async def open_http(broker: Broker, address: str) -> AsyncIterator[str]:
+    """Serve for the length of the block, and give the URL."""
+    access = broker.access
+    access.check_listen(address)
+    with closing(listen(address, "--http")) as sock:
+        host = split_address(broker.address if is_wildcard(address) else address)[0]
+        url = f"http{'s' * access.has_tls}://{join_address(host, split_address(bound_address(sock))[1])}"
+        tokens = Tokens(access)
+        broker.make_dashboard_link = lambda user, lifetime_s: f"{url}/#login={tokens.issue(user, lifetime_s)}"
+        logger.info("serving metrics and the dashboard at %s; to log in, run: mqcluster dashboard", url)
+        async with background() as nursery:
+            server = _Server(make_app(broker, tokens, Clients(broker, nursery)), access)
+            nursery.start_soon(accept_forever, sock, server.serve, MAX_CONNECTIONS, server.lobby)
+            yield url
+
+
+class _Server:
+    """Hypercorn speaks on each connection. Its own listener has no limit, and would keep the first certificate."""
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self.lobby = Lobby()
+        self._app, self._access = ASGIWrapper(cast(ASGIFramework, app)), access
+        self._config, self._context = Config(), WorkerContext(None)
+        self._config.errorlog, self._config.include_server_header = logger, False
+        self._config.ssl_handshake_timeout = self._config.keep_alive_timeout
+
+    async def serve(self, sock: socket.socket, origin: str) -> None:
+        plain = trio.SocketStream(trio.socket.from_stdlib_socket(sock))
+        tls = self._access.tls_context()
+        stream = trio.SSLStream(plain, tls, server_side=True, https_compatible=True) if tls else plain
+        typed = cast("trio.SSLStream[trio.SocketStream]", stream)
+        try:
+            with self.lobby.waiting(origin):
+                async with background() as nursery:
+                    nursery.start_soon(_close_afterwards, plain)
+                    await TCPServer(self._app, self._config, self._context, ConnectionState({}), typed).run()
+        except Exception:
+            logger.debug("closed the HTTP connection from %s", origin, exc_info=True)
+        finally:
+            plain.socket.close()
+
+
+async def _close_afterwards(stream: trio.SocketStream) -> None:
+    """Hypercorn shields its writes, so a caller that reads nothing could keep the broker from stopping."""
+    try:
+        await trio.sleep_forever()
+    finally:
+        stream.socket.close()

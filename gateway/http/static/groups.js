@@ -1,0 +1,80 @@
+// Consumer groups.
+
+import { record } from "./chart.js";
+import { total } from "./cluster.js";
+import { code, empty, facts, groupLink, h, link, note, panel, table, topicLink } from "./dom.js";
+import { filterBox } from "./forms.js";
+import { duration, number, rate } from "./format.js";
+import { rateAndLag } from "./overview.js";
+import { get } from "./session.js";
+
+const deadLetters = (group, count) => (count ? h("span.warn", null, link(number(count), "dead-letters", { group })) : "0");
+export const broadcastMember = (row) => row.broadcast && h("span.faint", null, ` as ${row.broadcast}`);
+
+export function feedTable(rows) {
+  const columns = [
+    ["Group", (row) => [groupLink(row.group), broadcastMember(row)], "name"],
+    ["Topic", (row) => topicLink(row.topic), "name"],
+    ["Members", (row) => (row.lag && !row.members ? h("span.warn", null, "none") : number(row.members)), "n"],
+    ["Consumed/s", (row) => rate(row.rate), "n"],
+    ["Lag", (row) => number(row.lag), "n"],
+    ["Oldest unread", (row) => duration(row.oldest_unread_age_ms), "n"],
+    ["Retrying", (row) => number(row.retrying), "n"],
+    ["Dead letters", (row) => deadLetters(row.group, row.dead_letters), "n"],
+  ];
+  return table(columns, rows);
+}
+
+export const groups = {
+  title: () => "Consumer groups",
+  controls: (query) => filterBox(query, "Filter by group or topic"),
+  filter: (query) => query.filter,
+  draw(cluster, query) {
+    if (cluster.feeds.length) {
+      const cut = cluster.isCut("feeds") && note("These are the furthest behind. Filter to see others.");
+      return panel(null, feedTable(cluster.feeds), cut);
+    }
+    if (cluster.errors.length) return null;
+    const hint = ["Start one with ", code("mqcluster consume TOPIC --group GROUP")];
+    return panel(null, query.filter ? empty("No group or topic has that in its name") : empty("No consumer groups", hint));
+  },
+};
+
+function feedPanel(name, feed) {
+  const columns = [
+    ["Broker group", (queue) => queue.broker_group],
+    ["Queue", (queue) => number(queue.queue), "n"],
+    ["Offset", (queue) => number(queue.offset), "n"],
+    ["Lag", (queue) => number(queue.lag), "n"],
+    ["Owner", (queue) => queue.owner, "mono"],
+  ];
+  const about = facts([
+    ["Filter", feed.filter && code(feed.filter)],
+    ["Members", feed.members.length ? number(feed.members.length) : h("span.warn", null, "none")],
+    ["Lag", `${number(feed.lag)}, with ${number(feed.retrying)} retrying`],
+    ["Oldest unread", duration(feed.oldest_unread_age_ms)],
+    ["Dead letters", deadLetters(name, feed.dead_letters)],
+  ]);
+  return panel(h("span", null, "Reads ", topicLink(feed.topic), broadcastMember(feed)), about, table(columns, feed.queues));
+}
+
+export const group = {
+  under: "groups",
+  title: ({ name }) => `Group ${name}`,
+  filter: ({ name }) => name,
+  load: ({ name }) => get("group", { name }),
+  draw(cluster, { name }, info) {
+    const rows = cluster.feeds.filter((row) => row.group === name && row.topic);
+    const series = (field) => record(`group ${name} ${field}`, cluster.at, rows.length ? total(rows, field) : null);
+    const retries = facts([
+      ["At most", info.max_retries == null ? "16, or no limit for ordered consumers" : number(info.max_retries)],
+      ["Delays", info.retry_delays_ms.map(duration).join(" ")],
+    ]);
+    return [
+      rateAndLag([null, series("rate"), series("lag")]),
+      info.feeds.map((feed) => feedPanel(name, feed)),
+      info.more && note("It reads more than is shown here. For all of it, run ", code("mqcluster group show")),
+      panel("Retries", retries),
+    ];
+  },
+};

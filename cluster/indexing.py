@@ -4,11 +4,12 @@ It is built behind the apply point, and lets a burst of sends go first. A look-u
 is applied, so the delay costs time and never an answer.
 """
 
+import errno
 import logging
 import sys
-from bisect import bisect_right, insort
-from collections import defaultdict
-from collections.abc import Collection
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from operator import attrgetter
 from time import monotonic
 
@@ -16,12 +17,13 @@ import trio
 
 from mqcluster.cluster import census
 from mqcluster.cluster.machine import Machine
-from mqcluster.cluster.traces import Contents, Event, hash_ids, hash_keys, hash_name, read_traces
-from mqcluster.protocol.errors import Unavailable
+from mqcluster.cluster.traces import Contents, Event, hash_ids, hash_keys, hash_name, may_have_keys, read_traces
+from mqcluster.protocol.errors import DiskFull, Unavailable
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.tasks import Alarm, Signal
 from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
+from mqcluster.storage.disk import NoSpace
 from mqcluster.storage.records import Entry
 from mqcluster.storage.segments import Segments
 from mqcluster.storage.term_tables import EVENTS, KEYS, Span, Table, TableDamaged, TableFiles, Term
@@ -30,7 +32,7 @@ logger = logging.getLogger("mqcluster.cluster")
 
 # A table goes to its file at either size. The first bounds the memory, and the second what a restart reads again.
 TABLE_ENTRIES = 256 * 1024
-_TABLE_SPAN_BYTES = 256 * MIB
+_TABLE_SPAN_BYTES = 64 * MIB
 _PERIOD_S = 0.25
 _START_S = 1.0
 _STEP_BYTES = MIB
@@ -38,6 +40,9 @@ _STEP_BYTES = MIB
 _BURST_BYTES_PER_S = 8 * MIB
 _LEADER_LAG_BYTES = 256 * MIB
 _FOLLOWER_LAG_BYTES = 1024 * MIB
+_INLINE_TERMS = 16
+
+Found = dict[int, list[int]]
 
 
 class Turns(census.Turns):
@@ -56,6 +61,7 @@ class Index:
         self._node, self._log, self._machine = node, node.log, machine
         self._files = TableFiles(node.log.segments.disk, node.log.identity.group_id)
         self._spans: list[Span] = []  # of the files, in order
+        self._families: dict[Span, frozenset[int]] = {}  # that each has terms of
         self._table = Table(0)  # all of the log before its start is in files
         self._next_file_start = sys.maxsize  # if the table fills a gap between files, it ends there
         self._opened_at = node.log.applied.end
@@ -80,41 +86,30 @@ class Index:
             self._alarm.ring_by(0)
             await self._progressed.wait()
             if self._failure is not None:
-                raise Unavailable(
-                    f"the leader cannot write its look-up index: {self._failure.strerror}. Free some space on its disk."
+                raise DiskFull(
+                    f"the leader cannot write its look-up index: {self._failure.strerror}. "
+                    "Free some space there, or move the lead with: mqcluster transfer ADDRESS"
                 )
 
-    async def search(self, terms: Collection[Term], within: Span, limit: int = sys.maxsize) -> dict[Term, list[int]]:
-        """Return for each term the addresses of its first `limit` records `within` a span."""
+    async def search(self, family: int, hashes: Iterable[int], within: Span, limit: int = sys.maxsize) -> Found:
+        """Return for each hash the addresses of its first `limit` records `within` a span."""
+        terms = [(family, value) for value in set(hashes)]
         while True:
             await self.cover(within.end)
-            newest = list(self._table.search(terms, within, limit))
-            spans = self._spans[bisect_right(self._spans, within.start, key=attrgetter("end")) :]
-            spans = [span for span in spans if span.start < min(within.end, self._table.start)]
+            table, first = self._table, bisect_right(self._spans, within.start, key=attrgetter("end"))
+            spans = self._spans[first : bisect_left(self._spans, (min(within.end, table.start),))]
+            searches = [partial(self._files.search, span) for span in spans if family in self._families[span]]
+            work = partial(_search_each, [*searches, table.search], terms, within, limit)
             try:
-                older = await trio.to_thread.run_sync(self._search_files, spans, terms, within, limit) if spans else []
+                return await trio.to_thread.run_sync(work) if searches or len(terms) > _INLINE_TERMS else work()
             except TableDamaged as damage:
                 self._note_damage(damage)
-                continue
-            found: defaultdict[Term, list[int]] = defaultdict(list)
-            for term, address in older + newest:
-                found[term].append(address)
-            return {term: addresses[:limit] for term, addresses in found.items()}
-
-    def _search_files(
-        self, spans: list[Span], terms: Collection[Term], within: Span, limit: int
-    ) -> list[tuple[Term, int]]:
-        found: list[tuple[Term, int]] = []
-        for span in spans:
-            if len(found) < limit * len(terms):
-                found += self._files.search(span, terms, within, limit)
-        return found
 
     async def scrub(self) -> None:
         """Check every file, and return when those that are damaged have been made again."""
         for span in list(self._spans):
             try:
-                await trio.to_thread.run_sync(self._files.load, span)
+                await trio.to_thread.run_sync(self._files.check, span)
             except TableDamaged as damage:
                 self._note_damage(damage)
                 await self.cover(span.end)
@@ -148,9 +143,12 @@ class Index:
     async def _open(self) -> None:
         """Files past the checkpoint are dropped, since nothing here says that they are of this log."""
         strays: list[Span] = []
-        for span in await trio.to_thread.run_sync(self._files.spans):
+        for span, families in (await trio.to_thread.run_sync(self._files.survey)).items():
             fits = (self._spans[-1].end if self._spans else 0) <= span.start < span.end <= self._opened_at
-            (self._spans if fits else strays).append(span)
+            if fits and families is not None:
+                self._keep(span, families)
+            else:
+                strays.append(span)
         await self._remove(strays)
         self._start_table(0)
 
@@ -161,7 +159,7 @@ class Index:
         self._pass_plain_sends()
         table = self._table
         if self._is_full(table) or table.end == self._next_file_start:
-            insort(self._spans, span := await trio.to_thread.run_sync(self._files.save, table))
+            self._keep(span := await trio.to_thread.run_sync(self._save, table), table.families)
             self._start_table(span.end)
         elif table.end < goal:
             entries = await read_entries(self._node, table.end, self._stop, _STEP_BYTES)
@@ -169,6 +167,17 @@ class Index:
             for entry in entries:
                 if table.end == entry.address and not self._is_full(table):
                     await self._add(table, entry, turns)
+
+    def _save(self, table: Table) -> Span:
+        """Leave the log its room on the disk. Only for a look-up that waits is some of that taken."""
+        share = 0.5 if self._wanted > table.end else 2
+        if self._log.segments.disk.free_bytes() < self._node.health.min_free_bytes * share:
+            raise NoSpace(errno.ENOSPC, "its disk is nearly full")
+        return self._files.save(table)
+
+    def _keep(self, span: Span, families: frozenset[int]) -> None:
+        insort(self._spans, span)
+        self._families[span] = families
 
     def _is_full(self, table: Table) -> bool:
         return table.entries >= TABLE_ENTRIES or table.end - table.start >= _TABLE_SPAN_BYTES
@@ -184,7 +193,7 @@ class Index:
         for trace in read_traces(entry, self._machine):
             if isinstance(trace, Event):
                 events.add(hash_name(trace.name))
-            elif trace.columns_bytes or trace.kind != Command.SEND:
+            elif trace.kind != Command.SEND or may_have_keys(entry, trace):
                 contents = Contents(entry, trace)
                 keys.update(hash_keys(contents.keys()))
                 if trace.kind != Command.SEND:  # whose ids are its address
@@ -208,6 +217,7 @@ class Index:
         dropped = {*self._damaged, *self._spans[: bisect_right(self._spans, self._log.front, key=attrgetter("end"))]}
         if dropped:
             self._spans = [span for span in self._spans if span not in dropped]
+            self._families = {span: self._families[span] for span in self._spans}
             if self._damaged:
                 self._start_table(0)
                 self._damaged.clear()
@@ -216,3 +226,14 @@ class Index:
     async def _remove(self, spans: Collection[Span]) -> None:
         if spans:
             await trio.to_thread.run_sync(self._files.remove, spans)
+
+
+def _search_each(
+    searches: list[Callable[..., list[tuple[Term, int]]]], terms: list[Term], within: Span, limit: int
+) -> Found:
+    found: Found = {value: [] for _, value in terms}
+    for search in searches:
+        if terms := [term for term in terms if len(found[term[1]]) < limit]:
+            for (_, value), address in search(terms, within, limit):
+                found[value].append(address)
+    return {value: addresses[:limit] for value, addresses in found.items()}

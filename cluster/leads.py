@@ -113,7 +113,7 @@ class Leads:
             ),
         ):
             if hashes and start < end:
-                found = await self._index.search({(EVENTS, value) for value in hashes}, Span(start, end))
+                found = await self._index.search(EVENTS, hashes, Span(start, end))
                 addresses.update(*(some[-most:] for some in found.values()))
         self._searched = end
         for address in sorted(addresses):

@@ -28,6 +28,7 @@ class Line:
         self.pulsed_at = self.next_read_at = -math.inf
         self._visitor, self._connection = visitor, visitor.connection
         self._reading = trio.Lock()
+        self.looking_up = trio.Lock()  # a look-up may take long, so it does not hold up the other reads
 
     @property
     def user(self) -> User:

@@ -71,23 +71,24 @@ class Lookups:
             await self._index.cover(node.log.applied.end)
         if waiting.cancelled_caught:
             return WithBlob(Page(max(1, node.log.applied.end - self._index.covered)), b"")
-        async with line.turn_to_read():
+        async with line.looking_up:
             with node.reclaimer.keeping(front := node.store.front):
                 leads = Leads(node, self._machine, self._index, front)
                 cursor, stories = await search(leads, front)
             # Once an entry commits in the same term, no other leader has acknowledged anything that this one lacked.
             await node.execute((Command.BARRIER,))
-        if node.replica.engine.term != term:
-            raise NotLeader("this broker lost the lead during the look-up")
-        return WithBlob(Page(0, cursor), encode([_with_message(leads, story) for story in stories]))
+            if node.replica.engine.term != term:
+                raise NotLeader("this broker lost the lead during the look-up")
+            async with line.turn_to_read():
+                return WithBlob(Page(0, cursor), encode([_with_message(leads, story) for story in stories]))
 
     async def _collect(self, leads: Leads, topic: str, key: str, most: int, start: int, at: Cursor) -> Cursor | None:
         """Open a case for each message from `at` on, until the page is full. Return where to go on, if anywhere."""
-        (address, position), term, text = at, (KEYS, next(hash_keys({key}))), key.encode()
+        (address, position), text = at, key.encode()
         # Twice, since a moved copy no longer counts once it has a successor, which may come meanwhile.
         for _ in range(2):
             end = self._node.log.applied.end
-            found = (await self._index.search([term], Span(address, end), _PAGE_RECORDS)).get(term, [])
+            (found,) = (await self._index.search(KEYS, hash_keys({key}), Span(address, end), _PAGE_RECORDS)).values()
             for address in found:
                 entry = await read_entry(self._node, address)
                 for copy in read_traces(entry, self._machine):

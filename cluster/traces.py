@@ -15,7 +15,7 @@ from mqcluster.protocol.batch import Attributes, Columns, to_columns, unpack_bod
 from mqcluster.protocol.codec import encode
 from mqcluster.protocol.groups import Failure, queue_of
 from mqcluster.replication.commands import Command, Context, unpack_commands
-from mqcluster.scheduler.runs import unpack_run
+from mqcluster.scheduler.runs import has_attributes, unpack_run
 from mqcluster.scheduler.schedule import RUNS
 from mqcluster.storage.records import COMMANDS, Entry
 
@@ -55,9 +55,7 @@ class Contents:
     """A copy, decoded as far as it is asked for."""
 
     def __init__(self, entry: Entry, copy: Copy) -> None:
-        assert entry.record is not None
-        start = copy.address - entry.address
-        self._copy, self._data = copy, memoryview(entry.record)[start : start + copy.size_bytes]
+        self._copy, self._data = copy, _bytes_of(entry, copy)
         self._bodies: Sequence[bytes] | None = None
         self.ids: Sequence[int] = range(copy.first_id, copy.first_id + copy.messages)
         if copy.is_sorted:  # a moved one has only the messages that were left
@@ -85,10 +83,19 @@ class Contents:
         return self._bodies[index], to_columns([attributes])
 
 
+def _bytes_of(entry: Entry, copy: Copy) -> memoryview:
+    assert entry.record is not None
+    start = copy.address - entry.address
+    return memoryview(entry.record)[start : start + copy.size_bytes]
+
+
+def may_have_keys(entry: Entry, copy: Copy) -> bool:
+    return has_attributes(_bytes_of(entry, copy), copy.messages) if copy.is_sorted else bool(copy.columns_bytes)
+
+
 def may_hold(entry: Entry, copy: Copy, text: bytes) -> bool:
     """Tell, without decoding a copy, whether some attribute of it could be this text."""
-    start = copy.address - entry.address
-    return copy.is_sorted or text in bytes((entry.record or b"")[start : start + copy.columns_bytes])
+    return text in bytes(_bytes_of(entry, copy)[: None if copy.is_sorted else copy.columns_bytes])
 
 
 def hash_keys(keys: set[str]) -> Iterator[int]:

@@ -20,6 +20,7 @@ DUE = struct.Struct("<q")
 _HEADER = struct.Struct("<IIqI")  # crc of the rest, size with this header, due time, place in sending order
 _AFTER_CRC = struct.Struct("<IqI")
 _CRC = struct.Struct("<I")
+_CBOR_PAIR = 0x82
 _FIRST_READ_BYTES = 2 * KIB
 _LONGEST_READ_BYTES = 128 * KIB
 
@@ -41,6 +42,11 @@ def pack_run(bodies: Sequence[bytes], columns: Columns, dues_ms: Sequence[int]) 
     for place in order:
         parts += _pack_message(dues_ms[place], place, encode(rows[place]))
     return SortedRun(b"".join(parts), checksum(dues), dues_ms[order[0]], order[0])
+
+
+def has_attributes(data: Buffer, count: int) -> bool:
+    """Tell by a run's first row, since they are all bodies or all pairs."""
+    return data[count * DUE.size + _HEADER.size] == _CBOR_PAIR
 
 
 def unpack_run(data: Buffer, count: int) -> tuple[list[int], list[int], list[bytes], list[Attributes]]:

@@ -11,12 +11,13 @@ import struct
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import accumulate
 from typing import Final, NamedTuple
 
 from mqcluster.protocol.codec import checksum
-from mqcluster.storage.disk import Disk
+from mqcluster.storage.disk import Disk, File
 
 # The families of terms. Each has its own buckets, so a search for an id reads none of the many keys.
 KEYS: Final = 0
@@ -54,6 +55,7 @@ class Table:
     def __init__(self, start: int) -> None:
         self.start = self.end = start
         self.entries = 0
+        self.families: frozenset[int] = frozenset()
         self.buckets = [array("Q") for _ in range(2 * _BUCKETS)]
 
     def add(self, address: int, family: int, hashes: set[int]) -> None:
@@ -61,9 +63,11 @@ class Table:
         for value in hashes:
             buckets[value & 255].append(high + value)
         self.entries += len(hashes)
+        self.families |= {family}
 
-    def search(self, terms: Iterable[Term], within: Span, limit: int) -> Iterator[tuple[Term, int]]:
-        return _search(lambda bucket: self.buckets[bucket].tobytes(), self.start, terms, within, limit)
+    def search(self, terms: Iterable[Term], within: Span, limit: int) -> list[tuple[Term, int]]:
+        """It may run on another thread, while the table grows."""
+        return list(_search(lambda bucket: self.buckets[bucket].tobytes(), self.start, terms, within, limit))
 
 
 class TableFiles:
@@ -72,9 +76,15 @@ class TableFiles:
     def __init__(self, disk: Disk, group_id: str) -> None:
         self._disk, self._group_id = disk, group_id
 
-    def spans(self) -> list[Span]:
-        matches = filter(None, map(_NAME.fullmatch, self._disk.names()))
-        return [Span(int(match[1], 16), int(match[2], 16)) for match in matches]
+    def survey(self) -> dict[Span, frozenset[int] | None]:
+        """Return, in order, the families that each file has terms of; or None, if it is damaged or of another group."""
+        found: dict[Span, frozenset[int] | None] = {}
+        for match in filter(None, map(_NAME.fullmatch, self._disk.names())):
+            found[span := Span(int(match[1], 16), int(match[2], 16))] = None
+            with suppress(TableDamaged), self._opened(span) as (_, head):
+                starts = [_WORD.unpack_from(head, 2 * family * _BUCKETS * _WORD.size) for family in range(3)]
+                found[span] = frozenset(family for family in (KEYS, EVENTS) if starts[family] < starts[family + 1])
+        return found
 
     def remove(self, spans: Iterable[Span]) -> None:
         for span in spans:
@@ -94,42 +104,39 @@ class TableFiles:
             raise
         return span
 
-    def load(self, span: Span) -> Table:
-        """Read and check a whole file."""
-        table = Table(span.start)
-        with self._reading(span) as read_bucket:
-            for number, bucket in enumerate(table.buckets):
-                bucket.frombytes(read_bucket(number))
-        table.end, table.entries = span.end, sum(map(len, table.buckets))
-        return table
+    def check(self, span: Span) -> None:
+        with self._opened(span) as (file, head):
+            for number in range(2 * _BUCKETS):
+                _read_bucket(span, file, head, number)
 
     def search(self, span: Span, terms: Iterable[Term], within: Span, limit: int) -> list[tuple[Term, int]]:
-        with self._reading(span) as read_bucket:
-            return list(_search(read_bucket, span.start, terms, within, limit))
+        with self._opened(span) as (file, head):
+            return list(_search(partial(_read_bucket, span, file, head), span.start, terms, within, limit))
 
     def _salt(self, span: Span) -> int:
         return checksum(f"{_VERSION} {self._group_id} {span.file_name}".encode())
 
     @contextmanager
-    def _reading(self, span: Span) -> Iterator[Callable[[int], bytes]]:
-        def read_bucket(number: int) -> bytes:
-            start, crc, end = _ROW.unpack_from(head, 2 * number * _WORD.size)
-            data = file.read(start, end - start) if start < end else b""
-            if len(data) != end - start or checksum(data) != crc:
-                raise TableDamaged(span)
-            return data
-
+    def _opened(self, span: Span) -> Iterator[tuple[File, bytes]]:
         try:
             with self._disk.open(span.file_name) as file:
                 head = file.read(0, _HEAD_BYTES)
                 rows, crc = head[: _HEAD_BYTES - _WORD.size], head[_HEAD_BYTES - _WORD.size :]
                 if crc != _WORD.pack(checksum(rows, self._salt(span))):
                     raise TableDamaged(span)
-                yield read_bucket
+                yield file, head
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.EIO):
                 raise
             raise TableDamaged(span) from None
+
+
+def _read_bucket(span: Span, file: File, head: bytes, number: int) -> bytes:
+    start, crc, end = _ROW.unpack_from(head, 2 * number * _WORD.size)
+    data = file.read(start, end - start) if start < end else b""
+    if len(data) != end - start or checksum(data) != crc:
+        raise TableDamaged(span)
+    return data
 
 
 def _search(

@@ -43,5 +43,14 @@ async def undecided(client, body, **options):
     return txn.id
 
 
-def service_of(broker):
-    return broker._broker.service
+async def send_numbered(client, numbers):
+    """Send one message for each number, with that as its key. Return their ids, by key."""
+    return {str(number): (await client.send("orders", b"", keys=[str(number)])).id for number in numbers}
+
+
+async def check_found(client, sent):
+    assert {key: await ids(client, key) for key in sent} == {key: [message_id] for key, message_id in sent.items()}
+
+
+def index_files(data_dir):
+    return sorted(data_dir.glob("*.index"))

@@ -11,20 +11,6 @@ import mqcluster
 from mqcluster.protocol.tasks import background
 
 
-@pytest.fixture
-def forgetful(monkeypatch):
-    """The state forgets decisions and cancels at once. Gives a way to wait until it has."""
-    monkeypatch.setattr("mqcluster.scheduler.transactions.DECISION_MEMORY_MS", 1)
-    monkeypatch.setattr("mqcluster.scheduler.schedule.CANCEL_MEMORY_MS", 1)
-    monkeypatch.setattr("mqcluster.scheduler.expiry._PERIOD_S", 0.02)
-
-    async def until_forgotten(broker):
-        store = broker._broker.service.node.store
-        await until(lambda: not any(store.table(table).first() for table in (b"h", b"c")))
-
-    return until_forgotten
-
-
 async def test_a_message_is_found_as_a_consumer_gets_it_by_each_key_and_by_its_shard_key(client):
     await client.send("orders", b"other", keys=["o-4"])
     await client.send("stock", b"elsewhere", keys=["o-42"])
@@ -80,7 +66,7 @@ async def test_bad_arguments_are_refused_with_the_reason(client):
             await call()
 
 
-async def test_delayed_messages_are_scheduled_then_cancelled_or_stored(forgetful, broker, client):
+async def test_delayed_messages_are_scheduled_then_cancelled_or_stored(forget, client):
     await client.admin.create_topic("orders", 1)
     async with client.producer() as producer:  # one batch with three due times
         delays = {b"late": 3600, b"soon": 0.05, b"never": 1800}
@@ -95,7 +81,7 @@ async def test_delayed_messages_are_scheduled_then_cancelled_or_stored(forgetful
     assert await states(client, "k") == expected
     await client.cancel(late.id)
     await client.cancel(level.id)
-    await forgetful(broker)
+    await forget()
     assert [state for _, state in await states(client, "k")] == ["cancelled", "stored", "cancelled", "cancelled"]
     found = [story.message for story in await client.admin.find_messages("orders", "k")]
     assert [(m.id, m.due_at, m.offset) for m in found] == [
@@ -103,7 +89,7 @@ async def test_delayed_messages_are_scheduled_then_cancelled_or_stored(forgetful
     ]
 
 
-async def test_transactions_are_undecided_then_stored_or_rolled_back(forgetful, broker, client):
+async def test_transactions_are_undecided_then_stored_or_rolled_back(forget, client):
     await client.admin.create_topic("orders", 1)
     begun = {}
 
@@ -127,7 +113,7 @@ async def test_transactions_are_undecided_then_stored_or_rolled_back(forgetful, 
     expected = {b"a": "rolled back", b"b": "stored", b"c": "scheduled", b"d": "stored", b"e": "stored"}
     assert sorted(await states(client, "k")) == list(expected.items())
     await client.cancel(begun[b"c"])
-    await forgetful(broker)
+    await forget()
     assert sorted(await states(client, "k")) == list((expected | {b"c": "cancelled"}).items())
     assert (await client.admin.show_message(begun[b"d"])).producer_group == "checkout"
 
@@ -215,7 +201,7 @@ async def test_an_ordered_consumer_retries_in_place_with_its_last_error(client):
     assert (found.error, found.retry_at - found.failed_at) == ("ValueError: attempt 3", timedelta(hours=1))
 
 
-async def test_a_topic_that_is_created_again_has_none_of_the_old_messages(forgetful, broker, client):
+async def test_a_topic_that_is_created_again_has_none_of_the_old_messages(forget, client):
     await client.admin.update_group("billing", max_retries=0)
     old = [(await client.send("orders", b"", keys=["k"], **o)).id for o in ({}, {"delay": 3600}, {"delay": 3600})]
     old += [await undecided(client, b"", keys=["k"]) for _ in range(2)]
@@ -231,7 +217,7 @@ async def test_a_topic_that_is_created_again_has_none_of_the_old_messages(forget
         for message_id in old:
             with pytest.raises(mqcluster.NotFound):
                 await client.admin.show_message(message_id)
-        await forgetful(broker)
+        await forget()
 
 
 async def test_a_key_with_many_messages_comes_in_pages_in_order(client, monkeypatch):

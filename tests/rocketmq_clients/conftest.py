@@ -37,7 +37,7 @@ def jvm_of(target, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def runs(request, jvm_of):
-    """Starts at once the scenario of each of the module's tests that is selected, and maps its parameters to the run."""
+    """Starts the scenarios of all the module's selected tests, and maps each `case` to its run."""
     cases = [
         item.callspec.params["case"]
         for item in request.session.items

@@ -36,13 +36,16 @@ def _sources(version):
     return sorted(source for folder in VERSIONS[version][1] for source in (HERE / folder).glob("*.java"))
 
 
-def scenarios_in(version, *classes):
-    """Return "Class.method" for each scenario of those classes that this version of the client has."""
+def cases_of(*classes):
+    """Return (version, "Class.method", header) for each scenario of those classes."""
     return [
-        f"{source.stem}.{method}"
+        (version, f"{name}.{method}", header)
+        for name in classes
+        for version in VERSIONS
         for source in _sources(version)
-        if source.stem in classes
+        if source.stem == name
         for method in re.findall(r"^    static void (\w+)\(Scene scene\)", source.read_text(), re.MULTILINE)
+        for header in ("json", "binary")
     ]
 
 
@@ -103,8 +106,12 @@ class Jvm:
             self._process.kill()
             self._reader.join()
 
+    def name_of(self, scenario, header="json"):
+        """Return the name of the scenario's topic and groups."""
+        return f"{scenario}-{self.version}-{header}".replace(".", "_")
+
     def start(self, scenario, header="json"):
-        run = Run(self, f"{scenario}-{self.version}-{header}".replace(".", "_"))
+        run = Run(self, self.name_of(scenario, header))
         self._events[run.name] = queue.SimpleQueue()
         self.tell(f"{run.name} {scenario} {header}")
         return run
@@ -127,7 +134,7 @@ class Jvm:
 
 
 class Run:
-    """A scenario that has been started. Its topic and its groups are called `name`."""
+    """A scenario that has been started."""
 
     def __init__(self, jvm, name):
         self._jvm, self.name = jvm, name

@@ -2,11 +2,14 @@
 
 import os
 import shutil
+import subprocess
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from support import PATIENCE_S
+import trio
+from support import PATIENCE_S, until, until_all_follow
 
+import mqcluster
 from benchmarks.peers import rocketmq_cluster
 from mqcluster import blocking
 from mqcluster.cli.local_group import LocalGroup
@@ -42,20 +45,26 @@ class Gateways(LocalGroup):
         return blocking.connect(self.servers, timeout=PATIENCE_S)
 
 
+async def _until_ready(group, credentials):
+    async with mqcluster.connect(group.servers, credentials=credentials) as client:
+        await until_all_follow(client)
+
+
 @contextmanager
-def mqcluster_brokers(root):
+def mqcluster_brokers(root, operator=None):
+    """With an `Operator`, they take only its users."""
     options = ["--delay-levels", _LEVELS, "--transaction-timeout", "1s", "--transaction-check-interval", "1s"]
-    options += ["--transaction-check-max", "255", "--rocketmq-anonymous"]
+    options += ["--transaction-check-max", "255"]
+    options += ["--credentials", operator.server] if operator else ["--rocketmq-anonymous"]
     with Gateways(root, options) as group:
-        with group.connect() as client:
-            client.admin.topics()
+        trio.run(_until_ready, group, operator and operator.file_of("admin"))
         yield Target(";".join(group.gateways.values()), 3, group=group)
     for address in group.addresses:
         shutil.rmtree(group.data_dir(address))
 
 
 @contextmanager
-def real_rocketmq(root):
+def real_rocketmq(root, **more_settings):
     settings = {
         "brokerClusterName": "DefaultCluster",
         "messageDelayLevel": _LEVELS,
@@ -66,6 +75,22 @@ def real_rocketmq(root):
         "timerPrecisionMs": 100,
         "mappedFileSizeCommitLog": 64 << 20,
     }
-    with rocketmq_cluster.RocketMq(root, replicated=False, **settings):
+    with rocketmq_cluster.RocketMq(root, replicated=False, **settings, **more_settings):
+        # The broker registers with the name server some seconds after its port opens.
+        trio.run(until, lambda: "queueDatas" in mqadmin(root, "topicRoute -t TBW102"))
         yield Target(rocketmq_cluster.NAME_SERVER, 1)
     shutil.rmtree(root / "0" / "store")
+
+
+def mqadmin(root, command):
+    """Run a command against real RocketMQ, and return what it prints. It exits with 0 even if it fails."""
+    java = ["java", f"-Duser.home={root}", "-cp", rocketmq_cluster.install()]
+    arguments = [
+        "org.apache.rocketmq.tools.command.MQAdminStartup",
+        *command.split(),
+        "-n",
+        rocketmq_cluster.NAME_SERVER,
+    ]
+    return subprocess.check_output(
+        [*java, *arguments], env=os.environ | {"ROCKETMQ_HOME": str(root)}, stderr=subprocess.STDOUT, text=True
+    )

@@ -53,6 +53,10 @@ class Inbox implements MessageListenerConcurrently {
         return messages.stream().filter(message -> text(message).equals(body)).findFirst().orElseThrow();
     }
 
+    boolean has(String body) {
+        return firstSeenMs.containsKey(body);
+    }
+
     long firstSeenMs(String body) {
         return firstSeenMs.get(body);
     }

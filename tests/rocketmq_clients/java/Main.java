@@ -49,7 +49,7 @@ public class Main {
         } catch (Throwable error) {
             var trace = new StringWriter();
             (error instanceof InvocationTargetException ? error.getCause() : error).printStackTrace(new PrintWriter(trace));
-            report(scene.name, "failed", trace.toString());
+            report(scene.name, "failed", trace.toString().replaceAll("\tat java\\.base/.*\n", ""));
         }
         // Some clients take seconds to stop, and the next scenario need not wait for that.
         new Thread(scene::stopClients).start();

@@ -23,7 +23,7 @@ class Mqadmin {
     static void updateTopicInCluster(Scene scene) throws Exception {
         updateTopic(scene, "-c " + Scene.CLUSTER, 6, 6);
         updateTopic(scene, "-c " + Scene.CLUSTER, 3, 6);
-        Check.equal("the producer's queues", 3, scene.producer().fetchPublishMessageQueues(scene.name).size());
+        scene.expectWritableQueues(3);
     }
 
     static void updateTopicOnBroker(Scene scene) throws Exception {

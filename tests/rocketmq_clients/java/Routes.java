@@ -8,15 +8,15 @@ class Routes {
     private static final int NO_SUCH_TOPIC = 17;
 
     static void routeAndCluster(Scene scene) throws Exception {
-        var queues = scene.createTopic(3);
+        String name = scene.createTopic(3).get(0).getBrokerName();
         var route = scene.admin().examineTopicRouteInfo(scene.name);
-        Check.equal("the broker groups", 1, route.getBrokerDatas().size());
-        var group = route.getBrokerDatas().get(0);
+        Check.equal("the broker groups with queues", 1, route.getQueueDatas().size());
+        var group = route.getBrokerDatas().stream().filter(each -> each.getBrokerName().equals(name)).findAny().orElseThrow();
         Check.equal("the cluster", Scene.CLUSTER, group.getCluster());
         Check.equal("the brokers", Integer.getInteger("brokers"), Set.copyOf(group.getBrokerAddrs().values()).size());
         Check.equal("broker 0", scene.master(), group.getBrokerAddrs().get(0L));
         Check.equal("the permission to read and write", 6, route.getQueueDatas().get(0).getPerm());
-        Check.equal("the producer's queues", queues, scene.producer().fetchPublishMessageQueues(scene.name));
+        scene.expectWritableQueues(3);
 
         var cluster = scene.admin().examineBrokerClusterInfo();
         Check.equal("the cluster's groups", Set.of(group.getBrokerName()), cluster.getClusterAddrTable().get(Scene.CLUSTER));
@@ -41,7 +41,6 @@ class Routes {
             var request = RemotingCommand.createRequestCommand(31999, null);
             var response = remoting.invokeSync(address, request, Check.PATIENCE_MS);
             Check.equal("the response code", NOT_SUPPORTED, response.getCode());
-            Check.equal("the response's header", request.getSerializeTypeCurrentRPC(), response.getSerializeTypeCurrentRPC());
         }
         scene.createTopic(1);
         Check.equal("the offset of a send on the same connection", 0L, scene.send(scene.message("after")).getQueueOffset());

@@ -74,11 +74,15 @@ class Scene {
 
     /** The property rocketmq.serialize.type would choose one kind of header for the whole JVM. */
     RPCHook hook() {
+        return hook(binaryHeaders);
+    }
+
+    private RPCHook hook(boolean binary) {
         RPCHook signer = keys == null ? null : new AclClientRPCHook(keys);
         return new RPCHook() {
             @Override
             public void doBeforeRequest(String address, RemotingCommand request) {
-                request.setSerializeTypeCurrentRPC(binaryHeaders ? SerializeType.ROCKETMQ : SerializeType.JSON);
+                request.setSerializeTypeCurrentRPC(binary ? SerializeType.ROCKETMQ : SerializeType.JSON);
                 if (signer != null) signer.doBeforeRequest(address, request);
             }
 
@@ -95,13 +99,15 @@ class Scene {
 
     /** Shared between scenarios, so ask for it before changing `keys`. */
     DefaultMQAdminExt admin() throws Exception {
+        // RocketMQ 5.5.1 miscomputes the signature of a binary header with an empty field, as in creating a topic.
+        boolean binary = binaryHeaders && keysOf("admin") == null;
         synchronized (ADMINS) {
-            if (!ADMINS.containsKey(binaryHeaders)) {
-                var admin = configured(new DefaultMQAdminExt(hook(), Check.PATIENCE_MS));
+            if (!ADMINS.containsKey(binary)) {
+                var admin = configured(new DefaultMQAdminExt(hook(binary), Check.PATIENCE_MS));
                 admin.start();
-                ADMINS.put(binaryHeaders, admin);
+                ADMINS.put(binary, admin);
             }
-            return ADMINS.get(binaryHeaders);
+            return ADMINS.get(binary);
         }
     }
 
@@ -126,6 +132,13 @@ class Scene {
     Route route(String topic) throws Exception {
         var queues = admin().examineTopicRouteInfo(topic).getQueueDatas().get(0);
         return new Route(queues.getBrokerName(), queues.getReadQueueNums(), queues.getWriteQueueNums());
+    }
+
+    /** A selector that picks by remainder depends on this. mqcluster lists the queues twice, under two broker names. */
+    void expectWritableQueues(int count) throws Exception {
+        var queues = producer().fetchPublishMessageQueues(name);
+        Check.that(!queues.isEmpty() && queues.size() % count == 0, queues + " repeats " + count + " queues");
+        for (int i = 0; i < queues.size(); i++) Check.equal("entry " + i + " of " + queues, i % count, queues.get(i).getQueueId());
     }
 
     <T extends DefaultMQProducer> T start(T fresh) throws Exception {

@@ -113,10 +113,10 @@ class Sending {
     }
 
     static void selector(Scene scene) throws Exception {
-        var queues = scene.createTopic(4);
+        scene.createTopic(4);
         for (int order = 0; order < 12; order++) {
             var result = scene.producer().send(scene.message("" + order), new SelectMessageQueueByHash(), order);
-            Check.equal("the queue", queues.get(order % 4), result.getMessageQueue());
+            Check.equal("the queue", order % 4, result.getMessageQueue().getQueueId());
             Check.equal("the offset", order / 4L, result.getQueueOffset());
         }
         for (MessageExt got : scene.consume().take(12)) {

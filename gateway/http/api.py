@@ -3,12 +3,13 @@
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import trio
 
 from mqcluster.client.admin import Admin
-from mqcluster.gateway.http.records import as_plain
+from mqcluster.gateway.http.records import as_plain, story_as_plain
 from mqcluster.gateway.http.tokens import Login
 from mqcluster.protocol.errors import Error, InvalidRequest
 from mqcluster.protocol.limits import KIB
@@ -17,7 +18,9 @@ from mqcluster.protocol.tasks import background
 T = TypeVar("T")
 
 MAX_LISTED = 100
+_MAX_SCANNED = 10_000
 _SHOWN_BYTES = 64 * KIB
+_GROUPS_IN_A_LIST = 6
 
 
 class Call(NamedTuple):
@@ -90,21 +93,32 @@ async def _dead_letters(call: Call) -> Any:
 
 
 async def _find(call: Call) -> Any:
-    return await _first_rows(call.admin.message_pages(call.need("topic"), call.need("key")))
+    pages = call.admin.message_pages(call.need("topic"), call.need("key"), limit=MAX_LISTED + 1)
+    return await _first_rows(pages, describe=partial(story_as_plain, most_groups=_GROUPS_IN_A_LIST))
 
 
 async def _message(call: Call) -> Any:
-    return as_plain(await call.admin.show_message(call.need("id")), _SHOWN_BYTES)
+    return story_as_plain(await call.admin.show_message(call.need("id")), MAX_LISTED, _SHOWN_BYTES)
 
 
-async def _first_rows(pages: AsyncGenerator[list[T], None], wanted: Callable[[T], bool] = lambda row: True) -> Any:
+async def _first_rows(
+    pages: AsyncGenerator[list[T], None],
+    wanted: Callable[[T], bool] = lambda row: True,
+    describe: Callable[[T], Any] = as_plain,
+) -> Any:
     rows: list[T] = []
+    scanned, more = 0, False
     async with aclosing(pages):
         async for page in pages:
             rows += filter(wanted, page)
-            if len(rows) > MAX_LISTED:
+            scanned += len(page)
+            if more := len(rows) > MAX_LISTED or scanned > _MAX_SCANNED:
                 break
-    return {"rows": as_plain(rows[:MAX_LISTED]), "more": len(rows) > MAX_LISTED}
+    described = []
+    for row in rows[:MAX_LISTED]:
+        described.append(describe(row))
+        await trio.lowlevel.checkpoint()
+    return {"rows": described, "more": more}
 
 
 async def _redrive(call: Call) -> Any:

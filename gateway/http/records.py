@@ -4,6 +4,7 @@ import codecs
 from datetime import datetime
 from typing import Any
 
+from mqcluster.client.lookup import MessageStory
 from mqcluster.client.message import Message
 
 _PREVIEW_BYTES = 300
@@ -34,6 +35,12 @@ def as_plain(value: Any, body_bytes: int = _PREVIEW_BYTES) -> Any:
 
         return fields | {"properties": value.properties} | _body(value.body, body_bytes)
     return value
+
+
+def story_as_plain(story: MessageStory, most_groups: int, body_bytes: int = _PREVIEW_BYTES) -> Any:
+    """The groups in which it has failed come first."""
+    groups = tuple(sorted(story.groups, key=lambda progress: -progress.failures)[:most_groups])
+    return as_plain(story._replace(groups=groups), body_bytes) | {"more": len(groups) < len(story.groups)}
 
 
 def _body(body: bytes, limit_bytes: int) -> dict[str, Any]:

@@ -8,6 +8,8 @@ import { duration, number, rate } from "./format.js";
 import { rateAndLag } from "./overview.js";
 import { get } from "./session.js";
 
+const STUCK_MS = 5000;
+
 const deadLetters = (group, count) => (count ? h("span.warn", null, link(number(count), "dead-letters", { group })) : "0");
 export const broadcastMember = (row) => row.broadcast && h("span.faint", null, ` as ${row.broadcast}`);
 
@@ -25,6 +27,10 @@ export function feedTable(rows) {
   return table(columns, rows);
 }
 
+// Those that keep up go by name, since rows that moved with every count would be hard to click.
+const stuckLag = (row) => (row.oldest_unread_age_ms > STUCK_MS ? row.lag : 0);
+const stuckFirst = (a, b) => stuckLag(b) - stuckLag(a) || `${a.group} ${a.topic}`.localeCompare(`${b.group} ${b.topic}`);
+
 export const groups = {
   title: () => "Consumer groups",
   controls: (query) => filterBox(query, "Filter by group or topic"),
@@ -32,7 +38,7 @@ export const groups = {
   draw(cluster, query) {
     if (cluster.feeds.length) {
       const cut = cluster.isCut("feeds") && note("These are the furthest behind. Filter to see others.");
-      return panel(null, feedTable(cluster.feeds), cut);
+      return panel(null, feedTable(cluster.feeds.toSorted(stuckFirst)), cut);
     }
     if (cluster.errors.length) return null;
     const hint = ["Start one with ", code("mqcluster consume TOPIC --group GROUP")];

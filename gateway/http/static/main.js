@@ -9,7 +9,7 @@ import { clock, compact, duration, sentence } from "./format.js";
 import { group, groups } from "./groups.js";
 import { message, search } from "./messages.js";
 import { overview, recordTotals } from "./overview.js";
-import { Failure, get, learnOtherBrokers, logOut, moveToAnotherBroker, takeLink } from "./session.js";
+import { Failure, get, hasToken, learnOtherBrokers, logOut, moveToAnotherBroker, takeLink } from "./session.js";
 import { topic, topics } from "./topics.js";
 import { deadLetters, timers, transactions } from "./waiting.js";
 
@@ -65,9 +65,13 @@ function drawFrame() {
   patch(part("who"), h("p", null, "Served by ", h("span", null, login.broker)), age, h("p", null, login.user && `${login.user} · `, h("button", { onclick }, "Log out")));
 }
 
-function draw() {
+function drawTroubles() {
   const troubles = trouble ? [trouble] : [...new Set(cluster?.errors)].map((error) => `Figures are missing: ${error}`);
   patch(part("trouble"), troubles.map((text) => h("p", null, text)));
+}
+
+function draw() {
+  drawTroubles();
   if (!view) return;
   drawFrame();
   if (view.failure) patch(view.content, panel(null, empty("This cannot be shown", sentence(view.failure.message))));
@@ -76,17 +80,19 @@ function draw() {
 
 async function load(shown, query) {
   if (Date.now() < shown.dueAt) return;
-  shown.dueAt = Date.now() + (shown.page.everyMs ?? 0);
   try {
     [shown.data, shown.failure] = [await shown.page.load?.(query), null];
+    shown.dueAt = isWanted ? 0 : Date.now() + (shown.page.everyMs ?? 0);
   } catch (failure) {
-    shown.dueAt = 0;
     if (!(failure.status > 0) || failure.status === 401) throw failure;
     shown.failure = failure;
   }
 }
 
+const roles = ({ groups }) => groups.flatMap((group) => group.members.map((member) => member.role)).join();
+
 async function update() {
+  if (!hasToken()) return showLoggedOut();
   login ??= await get("login");
   if (!view) open();
   const [shown, { query }] = [view, route()];
@@ -95,11 +101,14 @@ async function update() {
     learnOtherBrokers(login.broker).catch(() => (linksDueAt = 0));
   }
   const [look] = await Promise.all([lookAtCluster(shown.page.filter?.(query) ?? ""), load(shown, query)]);
+  // A broker that has started again has new links.
+  if (cluster && roles(cluster) !== roles(look)) linksDueAt = 0;
   [cluster, shown.cluster, shown.query, trouble] = [look, look, query, null];
   recordTotals(look);
 }
 
 async function recover(failure) {
+  if (!(failure instanceof Failure)) reportError(failure);
   if ([0, 401].includes(failure.status) && (await moveToAnotherBroker())) await new Promise(() => {});
   if (failure.status === 401) return showLoggedOut();
   trouble = sentence(failure.message) + (cluster ? ` What is shown is from ${clock(cluster.at)} UTC.` : "");
@@ -127,10 +136,10 @@ for (;;) {
   isWanted = false;
   try {
     await update();
+    draw();
   } catch (failure) {
-    if (!(failure instanceof Failure)) throw failure;
     await recover(failure);
+    drawTroubles();
   }
-  draw();
   if (!isWanted) await new Promise((resolve) => setTimeout((wake = resolve), POLL_MS));
 }

@@ -47,7 +47,7 @@ export const search = {
       ["Id", (story) => [messageLink(story.message.id), h("small", null, time(story.sent_at))], "nowrap"],
       ["State", (story) => badge(story.state)],
       ["Message", (story) => preview(story.message), "text"],
-      ["Groups", (story) => (story.groups.length ? [story.groups.slice(0, 6).map(progress), story.groups.length > 6 && "…"] : null), "name"],
+      ["Groups", (story) => (story.groups.length ? [story.groups.map(progress), story.more && "…"] : null), "name"],
     ];
     const more = listing.more && note(`These are the oldest ${listing.rows.length}. For all, run `, code("mqcluster message find"));
     return panel(null, table(columns, listing.rows), more);
@@ -86,11 +86,12 @@ export const message = {
       ["Shard key", message.shard_key == null ? null : code(message.shard_key)],
     ]);
     const properties = Object.entries(message.properties);
+    const more = story.more && note("More groups read it. For all, run ", code("mqcluster message show"));
     const isOpen = ["undecided", "parked"].includes(state);
     const kind = `${size(message.size_bytes)}${message.binary ? ", in hexadecimal" : ""}${message.cut ? ", of which this is the start" : ""}`;
     return [
       panel([h("span.mono", null, message.id), badge(state), isOpen && decisions(message.id, state)], about),
-      state === "stored" && panel("Consumer groups", story.groups.length ? progressTable(story) : note("No group reads this topic.")),
+      state === "stored" && panel("Consumer groups", story.groups.length ? progressTable(story) : note("No group reads this topic."), more),
       panel(["Body", h("span.faint", null, kind)], h("pre", null, message.body)),
       properties.length > 0 && panel("Properties", facts(properties.map(([name, value]) => [name, code(value)]))),
     ];

@@ -40,7 +40,7 @@ export const overview = {
     const about = (count, text) => (count == null ? null : text(count));
     const tiles = [
       tile("Topics", number(totals.topics), { page: "topics", detail: about(totals.messages, (n) => counted(n, "message")) }),
-      tile("In a second", rate(totals.append_rate), { detail: about(totals.consume_rate, (n) => `${rate(n)} consumed`) }),
+      tile("Incoming a second", rate(totals.append_rate), { detail: about(totals.consume_rate, (n) => `${rate(n)} consumed a second`) }),
       tile("Lag", number(totals.lag), { page: "groups", detail: about(totals.groups, (n) => `in ${counted(n, "consumer group")}`) }),
       tile("Dead letters", number(totals.dead_letters), {
         page: "dead-letters",

@@ -44,6 +44,8 @@ export async function takeLink() {
   }
 }
 
+export const hasToken = () => localStorage.getItem("token") !== null;
+
 let others = {};
 
 export function logOut() {

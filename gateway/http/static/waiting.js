@@ -7,7 +7,7 @@ import { broadcastMember } from "./groups.js";
 import { decisions, preview, redrive } from "./messages.js";
 import { get } from "./session.js";
 
-const onlyTheFirst = ({ rows, more }, command) => more && note(`These are the first ${rows.length}. For all, run `, code(command));
+const onlyTheFirst = ({ more }, command) => more && note("There are more than this page reads. For all, run ", code(command));
 
 export const timers = {
   title: () => "Timers",
@@ -50,7 +50,7 @@ export const transactions = {
       ["", (row) => decisions(row.id, row.state), "n"],
     ];
     const none = empty(`No ${state ?? "open"} transactions`, "One is listed here until it is committed or rolled back.");
-    return panel(null, listing.rows.length ? table(columns, listing.rows) : none, onlyTheFirst(listing, "mqcluster txn list"));
+    return panel(null, listing.rows.length || listing.more ? table(columns, listing.rows) : none, onlyTheFirst(listing, "mqcluster txn list"));
   },
 };
 

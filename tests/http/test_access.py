@@ -161,7 +161,7 @@ async def test_a_user_sees_and_does_what_the_broker_allows(log_in):
     def calls(topic):
         reads = [f"topic?name={topic}", f"group?name={topic}-readers", f"dead-letters?group={topic}-readers"]
         reads += [f"find?topic={topic}&key=k", f"message?id={log_in.letters[topic]}"]
-        actions = [f"redrive?group={topic}-readers", f"commit?id={log_in.transactions[topic]}"]
+        actions = [f"redrive?group={topic}-readers", f"resume?id={log_in.transactions[topic]}"]
         return [(call, "GET") for call in reads] + [(call, "POST") for call in actions]
 
     for right, allowed in (("produce", "YYnnnnY"), ("consume", "YYYYYnn"), ("admin", "YYYYYYY")):

@@ -45,7 +45,7 @@ async def find(client: Client, topic: str, key: str, since: datetime | None, lim
             async for page in pages:
                 for story in page:
                     if count == limit:
-                        say(f"That is the first {counted(count, 'message')}. For more, give --limit or --since.")
+                        say(f"Stopped after {counted(count, 'message')}. There are more: give --limit or --since.")
                         return
                     text = _as_json(story) if as_json else "\n" * bool(count) + _as_text(story)
                     await write_stdout(text.encode())

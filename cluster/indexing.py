@@ -112,7 +112,7 @@ class Index:
                 await trio.to_thread.run_sync(self._files.check, span)
             except TableDamaged as damage:
                 self._note_damage(damage)
-                await self.cover(span.end)
+                await self.cover(min(span.end + 1, self._log.applied.end))  # which is past the saving of it
 
     def _note_damage(self, damage: TableDamaged) -> None:
         if damage.span in self._spans and damage.span not in self._damaged:

@@ -1,6 +1,6 @@
 """Gathering from the log all that concerns some messages."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from mqcluster.cluster.indexing import Index, Turns, read_entries
@@ -17,6 +17,7 @@ _FIRST_READ_BYTES = 4 * KIB
 _STRETCH_READ_BYTES = 128 * KIB
 # A message may fail in place without end, and only its last failure is told. The others allow for hashes that collide.
 _LAST_FAILURES = 4
+_MOST_PASSES = 8
 
 
 class Spot(NamedTuple):
@@ -67,6 +68,20 @@ class Leads:
             self._events[name] = {}
             self._new_names.add(name)
         return [event for _, event in sorted(self._events[name].items())]
+
+    def passes(self) -> Iterator[None]:
+        """Yield for each pass over what is new in the log, until no message can have slipped through.
+
+        A moved copy stops counting once it has a successor, which may come during the pass. So a pass that may have met
+        one is followed by another.
+        """
+        start = -1
+        for _ in range(_MOST_PASSES):
+            end = self._node.log.applied.end
+            yield
+            if self._machine.moving.last_move < start:
+                return
+            start = end
 
     async def add(self, copy: Copy, contents: Contents, index: int) -> bool:
         """Note a sighting, and tell whether it is new."""

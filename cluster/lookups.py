@@ -85,8 +85,7 @@ class Lookups:
     async def _collect(self, leads: Leads, topic: str, key: str, most: int, start: int, at: Cursor) -> Cursor | None:
         """Open a case for each message from `at` on, until the page is full. Return where to go on, if anywhere."""
         (address, position), text = at, key.encode()
-        # Twice, since a moved copy no longer counts once it has a successor, which may come meanwhile.
-        for _ in range(2):
+        for _ in leads.passes():
             end = self._node.log.applied.end
             (found,) = (await self._index.search(KEYS, hash_keys({key}), Span(address, end), _PAGE_RECORDS)).values()
             for address in found:
@@ -120,7 +119,8 @@ class Lookups:
         if not leads.cases:
             return []
         await leads.find_sends()
-        await leads.gather()
+        for _ in leads.passes():
+            await leads.gather()
         while True:
             stories = []
             for case in leads.cases.values():

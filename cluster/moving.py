@@ -47,6 +47,7 @@ class Cargo(NamedTuple):
 class Moving:
     def __init__(self, store: Store, by_id: dict[bytes, Keeper], anchored: dict[bytes, Keeper]) -> None:
         """Until a row of a table in `by_id` is first moved, its key is an address in its bytes."""
+        self.last_move = -1  # the address of the newest MOVE that was applied since it was opened
         self._keepers, self._anchors = by_id | anchored, Anchors(store)
         self._indexes = [*((store.table(table), table) for table in by_id), (self._anchors.rows, None)]
 
@@ -72,7 +73,7 @@ class Moving:
 
     def move(self, context: Context, items: Any) -> None:
         """Each item names the address that it was copied from, so a stale or repeated one does nothing."""
-        start = 0
+        start, self.last_move = 0, context.record_address
         for table, key, from_address, size_bytes in items:
             keeper = self._keepers[table]
             if (row := keeper.owed(key)) is not None and row.extent.address == from_address:

@@ -50,7 +50,7 @@ async def test_the_readable_story_keeps_text_harmless_and_says_what_it_leaves_ou
     ]
     assert "\x1b" not in out and "\0" not in out and "--json has it all" in out
     assert "billing  dead          1  bad\\nMessage forged" in out
-    assert "first 100 messages" in err and "--limit" in err
+    assert "after 100 messages" in err and "--limit" in err
     assert (await run("find", "orders", "--key", "k", "--json")).out.count("\n") == 101
     out, err = await run("find", "orders", "--key", "none")
     assert not out and "No message" in err

@@ -5,10 +5,12 @@ from datetime import UTC, datetime, timedelta
 import pytest
 import trio
 from lookup.asking import fail_next, ids, progress, states, undecided, until_progress
+from retention.cutting import service_of
 from support import lone_broker, read_all, take, until
 
 import mqcluster
 from mqcluster.protocol.tasks import background
+from mqcluster.replication.commands import Command
 
 
 async def test_a_message_is_found_as_a_consumer_gets_it_by_each_key_and_by_its_shard_key(client):
@@ -116,6 +118,20 @@ async def test_transactions_are_undecided_then_stored_or_rolled_back(forget, cli
     await forget()
     assert sorted(await states(client, "k")) == list((expected | {b"c": "cancelled"}).items())
     assert (await client.admin.show_message(begun[b"d"])).producer_group == "checkout"
+
+
+async def test_a_refused_cancel_or_rollback_is_not_believed_once_the_message_is_dropped(forget, broker, client):
+    timer, half = await client.send("orders", b"", keys=["k"], delay=0.01), await undecided(client, b"", keys=["k"])
+    await client.admin.commit_transaction(half)
+    async with client.subscribe("orders") as messages:
+        await take(messages, 2)
+    for refused in (lambda: client.cancel(timer.id), lambda: client.admin.rollback_transaction(half)):
+        with pytest.raises(mqcluster.Conflict):
+            await refused()
+    await forget()
+    node = service_of(broker).node
+    await node.execute((Command.TRIM, node.log.applied.end))  # retention's first step, which leaves the log whole
+    assert await states(client, "k") == []
 
 
 async def test_a_transaction_that_nobody_decides_is_parked(tmp_path):

@@ -197,7 +197,8 @@ class Node:
 
     def _write(self) -> bool:
         """Start a round if there is work and none is under way. Return whether a small one was started."""
-        if self._writing_since is not None or (work := self.log.next_round()) is None:
+        is_read = self.replica.leader is not None  # consumers read only the leader's log
+        if self._writing_since is not None or (work := self.log.next_round(cached=is_read)) is None:
             return False
         self._writing_since, self._writing_index = time.monotonic(), work.last.index
         self._writer.submit(work)

@@ -1,6 +1,7 @@
 """The one seam between the commit log and the file system. Fault tests replace it."""
 
 import errno
+import mmap
 import os
 import shutil
 from contextlib import suppress
@@ -8,16 +9,58 @@ from pathlib import Path
 from typing import Self
 
 from mqcluster.protocol.codec import Buffer
+from mqcluster.protocol.limits import KIB, MIB
+
+# A smaller write costs less through the page cache than by a trip of its own to the device.
+_DIRECT_BYTES = 256 * KIB
+_STAGING_BYTES = MIB
 
 
 class NoSpace(OSError):
     """A file could not be allocated. Unlike a failed write or sync it has lost nothing, so it may be tried again."""
 
 
+def _write_all(fd: int, offset: int, data: Buffer) -> None:
+    written = os.pwrite(fd, data, offset)
+    while written < len(data):
+        written += os.pwrite(fd, memoryview(data)[written:], offset + written)
+
+
+class DirectWriter:
+    """Writes with O_DIRECT, which spares the kernel finding, zeroing and filling a page for each one written."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._fd: int | None = None
+        self._refused = False
+        self._staging = memoryview(mmap.mmap(-1, _STAGING_BYTES, mmap.MAP_PRIVATE))  # it starts on a page
+
+    def write_pages(self, offset: int, data: memoryview) -> int:
+        """Write the whole pages of `data`, and return their size: less, if the file system does not allow it."""
+        done_bytes, end = 0, len(data) - len(data) % mmap.PAGESIZE
+        try:
+            while done_bytes < end and not self._refused:
+                if self._fd is None:
+                    self._fd = os.open(self._path, os.O_WRONLY | os.O_DIRECT)
+                piece = self._staging[: end - done_bytes]
+                piece[:] = data[done_bytes : done_bytes + len(piece)]
+                done_bytes += os.pwrite(self._fd, piece, offset + done_bytes)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            self._refused = True
+        return done_bytes
+
+    def close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+
+
 class File:
     def __init__(self, path: str, *, writable: bool) -> None:
         self.path = path
         self._fd = os.open(path, os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY, 0o600)
+        self._direct: DirectWriter | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -29,10 +72,15 @@ class File:
         """Read `size_bytes`, or fewer where the file ends."""
         return os.pread(self._fd, size_bytes, offset)
 
-    def write(self, offset: int, data: Buffer) -> None:
-        written = os.pwrite(self._fd, data, offset)
-        while written < len(data):
-            written += os.pwrite(self._fd, memoryview(data)[written:], offset + written)
+    def write(self, offset: int, data: Buffer, *, cached: bool = True) -> None:
+        """With `cached=False`, the whole pages of a large write go past the page cache. They still need a `sync`."""
+        if not cached and len(data) >= _DIRECT_BYTES:
+            self._direct = self._direct or DirectWriter(self.path)
+            view, head_bytes = memoryview(data), -offset % mmap.PAGESIZE
+            done_bytes = head_bytes + self._direct.write_pages(offset + head_bytes, view[head_bytes:])
+            _write_all(self._fd, offset, view[:head_bytes])
+            offset, data = offset + done_bytes, view[done_bytes:]
+        _write_all(self._fd, offset, data)
 
     def sync(self) -> None:
         os.fdatasync(self._fd)
@@ -57,6 +105,8 @@ class File:
         return os.fstat(self._fd).st_size
 
     def close(self) -> None:
+        if self._direct is not None:
+            self._direct.close()
         os.close(self._fd)
 
 

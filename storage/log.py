@@ -27,6 +27,7 @@ class Round(NamedTuple):
     address: int
     records: list[Buffer]
     last: Entry
+    cached: bool  # whether the records should stay in the page cache
 
 
 class CommitLog:
@@ -106,14 +107,14 @@ class CommitLog:
         last = self.entries[position + len(records) - 1]
         return records[0] if len(records) == 1 else b"".join(records), last.mark
 
-    def next_round(self) -> Round | None:
+    def next_round(self, *, cached: bool = True) -> Round | None:
         """Take what waits to be written. Call it again only after `finish`."""
         last, start = self.entries[-1], self._handed_out
         identity = None if self.identity is self._handed_out_identity else self.identity
         if last.index == start.index and identity is None and not self._erase:
             return None
         waiting = self.entries[start.index + 1 - self.entries[0].index :]
-        work = Round(identity, self._erase, start.end, [entry.record or b"" for entry in waiting], last)
+        work = Round(identity, self._erase, start.end, [entry.record or b"" for entry in waiting], last, cached)
         self._handed_out, self._handed_out_identity, self._erase = last, self.identity, False
         return work
 
@@ -129,7 +130,7 @@ class CommitLog:
             address = work.address
             join = len(work.records) > 1 and work.last.end - address < _JOIN_BELOW_BYTES
             for record in [b"".join(work.records)] if join else work.records:
-                self.segments.write(address, record)
+                self.segments.write(address, record, cached=work.cached)
                 address += len(record)
             self.segments.sync()
             self.watermark.set(address)

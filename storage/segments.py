@@ -73,15 +73,15 @@ class Segments:
     def needs_new_file(self, address: int, size_bytes: int) -> bool:
         return (address - 1) // self.segment_bytes != (address + size_bytes - 1) // self.segment_bytes
 
-    def write(self, address: int, data: Buffer) -> None:
+    def write(self, address: int, data: Buffer, *, cached: bool = True) -> None:
         offset = address - self._file_start
         if self._file is not None and 0 <= offset <= self.segment_bytes - len(data):
-            self._file.write(offset, data)
+            self._file.write(offset, data, cached=cached)
             self._unsynced = True
             return
         view = memoryview(data)
         for start, offset, length in self._spans(address, len(view)):
-            self._open(start).write(offset, view[:length])
+            self._open(start).write(offset, view[:length], cached=cached)
             self._unsynced = True
             view = view[length:]
 

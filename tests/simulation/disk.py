@@ -32,7 +32,7 @@ class MemoryFile:
     def read(self, offset, size_bytes):
         return bytes(self.data[offset : offset + size_bytes])
 
-    def write(self, offset, data):
+    def write(self, offset, data, cached=True):
         self.allocate(offset)
         self.data[offset : offset + len(data)] = data
 

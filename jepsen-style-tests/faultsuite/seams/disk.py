@@ -5,6 +5,7 @@ free space. SQLite writes the state store beneath this seam, and syncs each comm
 """
 
 import errno
+import mmap
 import os
 import threading
 import time
@@ -45,12 +46,12 @@ def install_faulty_disk(switches, me, data_dir):
                 journal.creating(self._name)
             super().__init__(path, writable=writable)
 
-        def write(self, offset, data):
+        def write(self, offset, data, cached=True):
             with locks[self._name]:
                 if self._lacks_space_for(offset + len(data)):
                     raise _error(errno.ENOSPC)
                 journal.changing(self._name, offset, len(data), self.size(), self.read(offset, len(data)))
-                super().write(offset, data)
+                super().write(offset, data, cached=cached)
 
         def allocate(self, size_bytes):
             with locks[self._name]:
@@ -94,4 +95,5 @@ def install_faulty_disk(switches, me, data_dir):
 
     disk.File, disk.Disk.remove, disk.Disk.rename, disk.Disk.sync = File, remove, rename, sync
     disk.Disk.free_bytes = lambda self: 0 if switches.get("disk_full", me) else real_free_bytes(self)
+    disk._DIRECT_BYTES = 2 * mmap.PAGESIZE  # so that a light load also writes past the page cache
     Segments.__init__.__defaults__ = (SEGMENT_BYTES,)

@@ -1,0 +1,51 @@
+"""Writes that go past the page cache leave the same bytes as those that go through it."""
+
+import errno
+import mmap
+import os
+import random
+
+import pytest
+
+from mqcluster.storage.disk import Disk
+from mqcluster.storage.segments import Segments
+
+MIB = 1024 * 1024
+
+
+def append_and_compare(tmp_path):
+    rng, segments, written = random.Random(1), Segments(Disk(tmp_path), 4 * MIB), b""
+    for size_bytes in [MIB, 100, 300_001, 1, 2 * MIB + 5, mmap.PAGESIZE, 3 * MIB - 1, 262_144, 7]:
+        data = rng.randbytes(size_bytes)
+        segments.write(len(written), data, cached=False)
+        segments.sync()
+        written += data
+        # This read also brings the zeros ahead into the cache, where the next write must replace them.
+        assert segments.read(0, len(written) + 1000) == written + bytes(1000)
+    segments.close()
+    segments.uncache(0, len(written))
+    assert segments.read(0, len(written)) == written
+
+
+def failing_direct_open(monkeypatch, number):
+    def open_(path, flags, *rest, real=os.open):
+        if flags & os.O_DIRECT:
+            raise OSError(number, os.strerror(number))
+        return real(path, flags, *rest)
+
+    monkeypatch.setattr(os, "open", open_)
+
+
+def test_appends_of_any_size_at_any_offset_read_back(tmp_path):
+    append_and_compare(tmp_path)
+
+
+def test_a_file_system_that_refuses_direct_writes_gets_plain_ones(tmp_path, monkeypatch):
+    failing_direct_open(monkeypatch, errno.EINVAL)
+    append_and_compare(tmp_path)
+
+
+def test_any_other_failure_is_raised(tmp_path, monkeypatch):
+    failing_direct_open(monkeypatch, errno.EIO)
+    with pytest.raises(OSError, match="Input/output error"):
+        append_and_compare(tmp_path)

@@ -6,6 +6,7 @@ from typing import Any, cast
 import click
 import trio
 
+from mqcluster.cli.allocator import reuse_blocks_up_to
 from mqcluster.cli.options import DURATION, GROUP, MEMBER, START, TOPIC, check_one_filter, examples, filter_options
 from mqcluster.cli.readers import Reader
 from mqcluster.cli.running import server_options, until_signalled
@@ -17,8 +18,6 @@ from mqcluster.protocol.limits import MIB
 
 # A reply's messages are all alive at once, and would set off collections that find nothing.
 _GC_THRESHOLD = 200_000
-# Once glibc has freed a block this large it keeps smaller ones, instead of getting new pages for every reply.
-_KEPT_BYTES = 16 * MIB
 # Each command holds three descriptors, of the 1,024 that a process usually may have.
 _MAX_CONCURRENCY = 256
 
@@ -111,7 +110,7 @@ def consume(
             raise click.Abort
 
     gc.set_threshold(_GC_THRESHOLD)
-    bytes(_KEPT_BYTES)
+    reuse_blocks_up_to(16 * MIB)
     try:
         trio.run(run)
     except Unavailable as error:

@@ -10,8 +10,10 @@ from typing import TypeVar
 import click
 import trio
 
+from mqcluster.cli.allocator import reuse_blocks_up_to
 from mqcluster.cli.collecting import ration_full_collections
 from mqcluster.cli.running import until_signalled
+from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.tasks import background
 
 T = TypeVar("T")
@@ -30,6 +32,7 @@ def serve_until_stopped(
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     ceiling = _WANTED_OPEN_FILES if hard == resource.RLIM_INFINITY else hard
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, ceiling), hard))
+    reuse_blocks_up_to(4 * MIB)
 
     async def serve() -> bool:
         async with until_signalled():

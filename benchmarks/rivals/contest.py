@@ -7,6 +7,7 @@ import os
 import time
 import traceback
 from functools import partial
+from pathlib import Path
 
 import click
 
@@ -14,6 +15,7 @@ from benchmarks.bench import GB, BenchError
 from benchmarks.rivals.rows import JOBS, LEFT_OUT, UNSYNCED
 
 _NOT_WARMED = ("start", "memory", "failover", "spread")
+_CALM_S, _CALM_PATIENCE_S, _CALM_CORES = 0.2, 3, 0.4
 
 
 def _attempt(what, action):
@@ -38,9 +40,23 @@ def _add(cells, client, figures):
             cells.setdefault(client, {}).setdefault(key, []).append(sample)
 
 
+def _wait_for_calm(patience_s):
+    """Brokers go on indexing, compiling and deleting after a load, which the next sample should not pay for."""
+
+    def idle_s():
+        return int(Path("/proc/stat").read_text().split()[4]) / os.sysconf("SC_CLK_TCK")
+
+    for _ in range(int(patience_s / _CALM_S)):
+        before_s = idle_s()
+        time.sleep(_CALM_S)
+        if idle_s() - before_s > _CALM_S * (os.cpu_count() - _CALM_CORES):
+            return
+
+
 def _sample(contestant, job, client, share=1):
     contestant.bench.need_space(4 * GB)
     os.sync()  # so this does not pay for what the last one left unsynced
+    _wait_for_calm(contestant.bench.seconds(_CALM_PATIENCE_S))
     seconds = contestant.bench.seconds(job.seconds) * share
     if job.verb == "memory":
         return {"MB": contestant.peak_mb(job, seconds)}

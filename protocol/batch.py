@@ -11,7 +11,7 @@ from operator import itemgetter
 from types import NoneType
 from typing import Any, NamedTuple
 
-from mqcluster.protocol.codec import Buffer, checksum, decode, encode, unsalted_checksum
+from mqcluster.protocol.codec import Buffer, checksum, decode, encode
 from mqcluster.protocol.compression import compress, expand
 from mqcluster.protocol.errors import InvalidRequest, LimitExceeded, ProtocolError
 from mqcluster.protocol.limits import (
@@ -111,12 +111,12 @@ def make_attributes(tag: Any, keys: Any, shard_key: Any, properties: Any) -> tup
 
 def queue_for_key(key: str, queues: int) -> int:
     """Pick a queue by CRC32C of the key's UTF-8. Stored order depends on it, so it never changes."""
-    return unsalted_checksum(key.encode()) % queues
+    return checksum(key.encode()) % queues
 
 
 def to_columns(attributes: Sequence[Attributes], dues: Column = None, ids: Column = None) -> Columns:
     columns = [list(map(field, attributes)) for field in _FIELDS]
-    return Columns._make((*(None if c.count(None) == len(c) else c for c in columns), dues, ids, None))
+    return Columns._make((*(c if any(c) or c.count(None) < len(c) else None for c in columns), dues, ids, None))
 
 
 def to_attributes(columns: Columns, count: int) -> list[Attributes]:

@@ -1,17 +1,15 @@
 """CBOR and CRC32C, as the wire and the disk use them."""
 
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import cbor2
-from google_crc32c import extend, value
+from google_crc32c import extend
 
 from mqcluster.protocol.errors import ProtocolError
 
 Buffer = bytes | bytearray | memoryview
 
 encode = cbor2.dumps
-unsalted_checksum: Callable[[bytes], int] = value  # for what is called for each message
 
 
 class _NoTags(dict[int, Any]):

@@ -9,6 +9,9 @@ from functools import cache
 import pytest
 from rocketmq_clients.programs import Jvm
 from rocketmq_clients.targets import REAL, mqcluster_brokers, real_rocketmq
+from support import PATIENCE_S
+
+from mqcluster import blocking
 
 
 @pytest.fixture(scope="module")
@@ -44,3 +47,11 @@ def runs(request, jvm_of):
         if item.module is request.module and "runs" in item.fixturenames
     ]
     return {case: jvm_of(case[0]).start(*case[1:]) for case in cases}
+
+
+@pytest.fixture
+def native(target):
+    if REAL:
+        pytest.skip("the native client needs mqcluster")
+    with blocking.connect(target.group.servers, timeout=PATIENCE_S) as client:
+        yield client

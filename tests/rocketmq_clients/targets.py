@@ -7,11 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import trio
-from support import PATIENCE_S, until, until_all_follow
+from support import until, until_all_follow
 
 import mqcluster
 from benchmarks.peers import rocketmq_cluster
-from mqcluster import blocking
 from mqcluster.cli.local_group import LocalGroup
 from mqcluster.protocol.address import free_addresses
 
@@ -40,9 +39,6 @@ class Gateways(LocalGroup):
     def start(self, address):
         self._options = [*self._shared, "--rocketmq", self.gateways[address]]
         super().start(address)
-
-    def connect(self):
-        return blocking.connect(self.servers, timeout=PATIENCE_S)
 
 
 async def _until_ready(group, credentials):

@@ -1,4 +1,4 @@
-"""The leader is killed under Java producers and consumers with default settings. `pytest -s` shows the pauses."""
+"""The leader changes under Java producers and consumers. `pytest -s` shows the pauses."""
 
 import json
 
@@ -6,25 +6,37 @@ import pytest
 from rocketmq_clients.programs import VERSIONS
 from rocketmq_clients.targets import REAL
 
-# A client that had to wait for its next route poll would take over 20 s: it polls on starting, then every 30 s.
+pytestmark = pytest.mark.skipif(REAL, reason="these tests change mqcluster's leader")
+
+# Waiting for a new route would take about 25 s, since a client polls as it starts and then every 30 s.
 PAUSE_MS = 12_000
 
 
-@pytest.mark.skipif(REAL, reason="it kills one of mqcluster's brokers")
-def test_nothing_acknowledged_is_lost_and_the_clients_do_not_wait_for_a_new_route(target, jvm_of):
-    runs = [jvm_of(version).start("Failover.sendAndConsume") for version in VERSIONS]
+def disturb(jvm_of, scenario, change):
+    """Call `change()` in the middle of a scenario, on all versions at once. Return the runs."""
+    runs = [jvm_of(version).start(scenario) for version in VERSIONS]
     for run in runs:
         run.meet()
-    with target.group.connect() as native:
-        target.group.kill(native.admin.status()[0].leader)
-        for run in runs:
-            run.go_on()
-        reports = {run.name: json.loads(run.meet()) for run in runs}
-        for name, figures in reports.items():
-            with native.subscribe(name, idle=0) as messages:
-                stored = {message.body.decode() for message in messages}
-            assert set(map(str, figures.pop("acknowledged"))) <= stored
-            print(name, figures)
-    assert all(max(each["producer_pause_ms"], each["consumer_pause_ms"]) < PAUSE_MS for each in reports.values()), (
-        reports
-    )
+    change()
+    for run in runs:
+        run.go_on()
+    return runs
+
+
+def test_a_former_leader_serves_the_clients_that_still_use_it(target, jvm_of, native):
+    follower = min(set(target.group.addresses) - {native.admin.status()[0].leader})
+    for run in disturb(jvm_of, "Failover.staleRoutes", lambda: native.admin.transfer(follower)):
+        assert int(run.meet()) < PAUSE_MS
+        run.go_on()
+        run.expect_pass()
+
+
+def test_a_killed_leader_loses_nothing_and_the_clients_do_not_wait_for_a_new_route(target, jvm_of, native):
+    pauses_ms = []
+    for run in disturb(jvm_of, "Failover.sendAndConsume", lambda: target.group.kill(native.admin.status()[0].leader)):
+        figures = json.loads(run.meet())
+        with native.subscribe(run.name, idle=0) as messages:
+            assert set(map(str, figures.pop("acknowledged"))) <= {message.body.decode() for message in messages}
+        print(run.name, figures)
+        pauses_ms += figures["producer_pause_ms"], figures["consumer_pause_ms"]
+    assert max(pauses_ms) < PAUSE_MS

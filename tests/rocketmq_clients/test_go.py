@@ -4,9 +4,7 @@ import json
 import os
 import subprocess
 
-import pytest
 from rocketmq_clients.programs import go_program
-from rocketmq_clients.targets import REAL
 
 SENT = ["sync", "squeeze me " * 1000, "batch 1", "batch 2", "delayed", "one-way", "async"]
 KEYS = ["o-1", "顾客-7"]
@@ -25,11 +23,9 @@ def test_it_sends_and_consumes(target, tmp_path):
     expect_consumed(target, tmp_path, "go", SENT)
 
 
-@pytest.mark.skipif(REAL, reason="the native client needs mqcluster")
-def test_messages_cross_both_ways_with_the_native_client(target, tmp_path):
-    with target.group.connect() as native:
-        native.send("crossing", "native", tag="paid", keys=KEYS, properties={"region": "eu"})
-        expect_consumed(target, tmp_path, "crossing", [*SENT, "native"])
-        with native.subscribe("crossing", tags="paid", idle=0) as messages:
-            found = sorted((each.body.decode(), list(each.keys), dict(each.properties)) for each in messages)
+def test_messages_cross_both_ways_with_the_native_client(target, native, tmp_path):
+    native.send("crossing", "native", tag="paid", keys=KEYS, properties={"region": "eu"})
+    expect_consumed(target, tmp_path, "crossing", [*SENT, "native"])
+    with native.subscribe("crossing", tags="paid", idle=0) as messages:
+        found = sorted((each.body.decode(), list(each.keys), dict(each.properties)) for each in messages)
     assert found == [(body, KEYS, {"region": "eu"}) for body in sorted([*SENT, "native"])]

@@ -5,7 +5,17 @@ from rocketmq_clients.programs import cases_of
 
 # Those that wait the longest come first.
 CASES = cases_of(
-    "Transactions", "Retrying", "Timers", "Consuming", "Pulling", "Sending", "Requests", "Routes", "LookUp", "Mqadmin"
+    "Transactions",
+    "Retrying",
+    "Timers",
+    "Codecs",
+    "Consuming",
+    "Pulling",
+    "Sending",
+    "Requests",
+    "Routes",
+    "LookUp",
+    "Mqadmin",
 )
 
 

@@ -19,12 +19,6 @@ def jvm(request, jvm_of):
     return jvm_of(request.param)
 
 
-@pytest.fixture
-def native(target):
-    with target.group.connect() as client:
-        yield client
-
-
 def test_the_native_client_reads_what_java_sent(jvm, native):
     run = jvm.start("Native.send")
     run.expect_pass()

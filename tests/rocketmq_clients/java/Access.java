@@ -28,11 +28,13 @@ class Access {
     }
 
     static void wrongSecret(Scene scene) throws Exception {
-        expectShutOut(scene, new SessionCredentials("admin", Scene.keysOf("sender").getSecretKey()));
+        expectShutOut(
+                scene, new SessionCredentials("admin", Scene.keysOf("sender").getSecretKey()));
     }
 
     static void unknownUser(Scene scene) throws Exception {
-        expectShutOut(scene, new SessionCredentials("stranger", Scene.keysOf("admin").getSecretKey()));
+        expectShutOut(
+                scene, new SessionCredentials("stranger", Scene.keysOf("admin").getSecretKey()));
     }
 
     static void readerCannotSend(Scene scene) throws Exception {
@@ -64,7 +66,10 @@ class Access {
         scene.createTopic(1);
         String arguments = "-b " + scene.master() + " -t " + scene.name + " -w 2 -r 2";
         scene.keys = Scene.keysOf("sender");
-        Check.refused("a sender's updateTopic", () -> Mqadmin.run(scene, new UpdateTopicSubCommand(), arguments), NO_PERMISSION);
+        Check.refused(
+                "a sender's updateTopic",
+                () -> Mqadmin.run(scene, new UpdateTopicSubCommand(), arguments),
+                NO_PERMISSION);
         Check.equal("the queues", 1, scene.route(scene.name).writeQueues());
         scene.keys = Scene.keysOf("admin");
         Mqadmin.run(scene, new UpdateTopicSubCommand(), arguments);
@@ -78,8 +83,13 @@ class Access {
         String master = scene.master();
         scene.keys = keys;
         var stranger = scene.newProducer();
-        var api = MQClientManager.getInstance().getOrCreateMQClientInstance(stranger).getMQClientAPIImpl();
-        Check.refused("a request to the broker", () -> api.getTopicStatsInfo(master, scene.name, Check.PATIENCE_MS), NO_PERMISSION);
+        var api = MQClientManager.getInstance()
+                .getOrCreateMQClientInstance(stranger)
+                .getMQClientAPIImpl();
+        Check.refused(
+                "a request to the broker",
+                () -> api.getTopicStatsInfo(master, scene.name, Check.PATIENCE_MS),
+                NO_PERMISSION);
         Check.fails("a send", () -> stranger.send(scene.message("no")));
         Check.fails("a pull", () -> scene.pullConsumer(scene.name).pull(queue, "*", 0, 1));
         Check.equal("the queue's end", 1L, scene.admin().maxOffset(queue));

@@ -51,7 +51,8 @@ class Check {
             action.run();
         } catch (Exception error) {
             var text = new StringBuilder();
-            for (Throwable cause = error; cause != null; cause = cause.getCause()) text.append(cause).append('\n');
+            for (Throwable cause = error; cause != null; cause = cause.getCause())
+                text.append(cause).append('\n');
             return text.toString();
         }
         throw new AssertionError(what + " was not refused");

@@ -45,7 +45,10 @@ class Consuming {
         Inbox firstInbox = scene.consume(first);
         Check.becomes("a lone member's queues", 4, () -> held(scene, first).size());
         Inbox secondInbox = scene.consume(second);
-        Check.becomes("the shares", List.of(2, 2), () -> List.of(held(scene, first).size(), held(scene, second).size()));
+        Check.becomes(
+                "the shares",
+                List.of(2, 2),
+                () -> List.of(held(scene, first).size(), held(scene, second).size()));
         Check.equal("the members", Set.of(first.buildMQClientId(), second.buildMQClientId()), members(scene, first));
 
         scene.send(Scene.numbered("m", 20));
@@ -54,11 +57,15 @@ class Consuming {
         Check.equal("what the two got", Inbox.sorted(Scene.numbered("m", 20)), Inbox.sorted(both));
 
         second.shutdown();
-        Check.becomes("the remaining member's queues", 4, () -> held(scene, first).size());
+        Check.becomes(
+                "the remaining member's queues", 4, () -> held(scene, first).size());
         Check.that(System.currentTimeMillis() - startMs < NOTICE_MS, "the first member was told of each change");
         Check.equal("the members", Set.of(first.buildMQClientId()), members(scene, first));
         var later = scene.send(Scene.numbered("later", 8));
-        Check.becomes("it has the later messages", true, () -> Inbox.texts(firstInbox.messages).containsAll(later));
+        Check.becomes(
+                "it has the later messages",
+                true,
+                () -> Inbox.texts(firstInbox.messages).containsAll(later));
     }
 
     static void orderly(Scene scene) throws Exception {
@@ -74,8 +81,10 @@ class Consuming {
         consumer.setSuspendCurrentQueueTimeMillis(100);
         consumer.registerMessageListener((MessageListenerOrderly) (batch, context) -> {
             String body = Inbox.text(batch.get(0));
-            if (body.equals("step7") && !stumbled.getAndSet(true)) return ConsumeOrderlyStatus.SUSPEND_CURRENT_QUEUE_A_MOMENT;
-            done.computeIfAbsent(batch.get(0).getQueueId(), id -> new CopyOnWriteArrayList<>()).add(body);
+            if (body.equals("step7") && !stumbled.getAndSet(true))
+                return ConsumeOrderlyStatus.SUSPEND_CURRENT_QUEUE_A_MOMENT;
+            done.computeIfAbsent(batch.get(0).getQueueId(), id -> new CopyOnWriteArrayList<>())
+                    .add(body);
             return ConsumeOrderlyStatus.SUCCESS;
         });
         consumer.start();
@@ -139,7 +148,9 @@ class Consuming {
             scene.send(message);
         }
         var consumer = scene.pushConsumer(scene.name);
-        consumer.subscribe(scene.name, MessageSelector.bySql("(TAGS = 'even' AND amount BETWEEN 3 AND 8) OR region IN ('eu', 'uk')"));
+        consumer.subscribe(
+                scene.name,
+                MessageSelector.bySql("(TAGS = 'even' AND amount BETWEEN 3 AND 8) OR region IN ('eu', 'uk')"));
         scene.listen(consumer).expect("m4", "m6", "m8", "m11");
     }
 
@@ -151,11 +162,18 @@ class Consuming {
     }
 
     static Set<MessageQueue> held(Scene scene, DefaultMQPushConsumer consumer) {
-        var queues = consumer.getDefaultMQPushConsumerImpl().getRebalanceImpl().getProcessQueueTable().keySet();
-        return queues.stream().filter(queue -> queue.getTopic().equals(scene.name)).collect(Collectors.toSet());
+        var queues = consumer.getDefaultMQPushConsumerImpl()
+                .getRebalanceImpl()
+                .getProcessQueueTable()
+                .keySet();
+        return queues.stream()
+                .filter(queue -> queue.getTopic().equals(scene.name))
+                .collect(Collectors.toSet());
     }
 
     private static Set<String> members(Scene scene, DefaultMQPushConsumer asker) {
-        return Set.copyOf(MQClientManager.getInstance().getOrCreateMQClientInstance(asker).findConsumerIdList(scene.name, scene.name));
+        return Set.copyOf(MQClientManager.getInstance()
+                .getOrCreateMQClientInstance(asker)
+                .findConsumerIdList(scene.name, scene.name));
     }
 }

@@ -50,7 +50,10 @@ class Inbox implements MessageListenerConcurrently {
     }
 
     MessageExt get(String body) {
-        return messages.stream().filter(message -> text(message).equals(body)).findFirst().orElseThrow();
+        return messages.stream()
+                .filter(message -> text(message).equals(body))
+                .findFirst()
+                .orElseThrow();
     }
 
     boolean has(String body) {

@@ -22,15 +22,21 @@ class LookUp {
     /** The id that the broker gives. */
     static void byOffsetId(Scene scene) throws Exception {
         SendResult sent = sendAmongOthers(scene);
-        var holder = (InetSocketAddress) MessageDecoder.decodeMessageId(sent.getOffsetMsgId()).getAddress();
-        Check.equal("the address in the id, which the client dials", scene.master(), holder.getAddress().getHostAddress() + ":" + holder.getPort());
+        var holder = (InetSocketAddress)
+                MessageDecoder.decodeMessageId(sent.getOffsetMsgId()).getAddress();
+        Check.equal(
+                "the address in the id, which the client dials",
+                scene.master(),
+                holder.getAddress().getHostAddress() + ":" + holder.getPort());
         expect(sent, scene.producer().viewMessage(scene.name, sent.getOffsetMsgId()));
     }
 
     /** The id that the client gives. */
     static void byUniqueId(Scene scene) throws Exception {
         SendResult sent = sendAmongOthers(scene);
-        var lookUps = MQClientManager.getInstance().getOrCreateMQClientInstance(scene.producer()).getMQAdminImpl();
+        var lookUps = MQClientManager.getInstance()
+                .getOrCreateMQClientInstance(scene.producer())
+                .getMQAdminImpl();
         // viewMessage would first take this id for an offset id, and dial the address that it seems to hold.
         Check.becomes("it is indexed", true, () -> lookUps.queryMessageByUniqKey(scene.name, sent.getMsgId()) != null);
         expect(sent, lookUps.queryMessageByUniqKey(scene.name, sent.getMsgId()));
@@ -45,8 +51,10 @@ class LookUp {
     }
 
     private static void expect(SendResult sent, MessageExt found) {
-        Check.equal("the message", List.of("wanted", "o-1", sent.getMsgId(), 1L),
-            List.of(Inbox.text(found), found.getKeys(), found.getMsgId(), found.getQueueOffset()));
+        Check.equal(
+                "the message",
+                List.of("wanted", "o-1", sent.getMsgId(), 1L),
+                List.of(Inbox.text(found), found.getKeys(), found.getMsgId(), found.getQueueOffset()));
     }
 
     private static SendResult send(Scene scene, String body, String... keys) throws Exception {
@@ -56,6 +64,7 @@ class LookUp {
     }
 
     private static List<String> find(Scene scene, String key, long untilMs) throws Exception {
-        return Inbox.sorted(Inbox.texts(scene.producer().queryMessage(scene.name, key, 32, 0, untilMs).getMessageList()));
+        return Inbox.sorted(Inbox.texts(
+                scene.producer().queryMessage(scene.name, key, 32, 0, untilMs).getMessageList()));
     }
 }

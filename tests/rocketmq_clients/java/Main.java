@@ -44,11 +44,14 @@ public class Main {
 
     private static void run(Scene scene, String[] scenario) {
         try {
-            Class.forName(scenario[0]).getDeclaredMethod(scenario[1], Scene.class).invoke(null, scene);
+            Class.forName(scenario[0])
+                    .getDeclaredMethod(scenario[1], Scene.class)
+                    .invoke(null, scene);
             report(scene.name, "passed", "");
         } catch (Throwable error) {
             var trace = new StringWriter();
-            (error instanceof InvocationTargetException ? error.getCause() : error).printStackTrace(new PrintWriter(trace));
+            (error instanceof InvocationTargetException ? error.getCause() : error)
+                    .printStackTrace(new PrintWriter(trace));
             report(scene.name, "failed", trace.toString().replaceAll("\tat java\\.base/.*\n", ""));
         }
         // Some clients take seconds to stop, and the next scenario need not wait for that.

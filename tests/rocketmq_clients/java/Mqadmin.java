@@ -33,12 +33,16 @@ class Mqadmin {
 
     static void topicList(Scene scene) throws Exception {
         scene.createTopic(1);
-        Check.equal("the topic's rows", 1, rows(run(scene, new TopicListSubCommand(), ""), scene.name).size());
+        Check.equal(
+                "the topic's rows",
+                1,
+                rows(run(scene, new TopicListSubCommand(), ""), scene.name).size());
     }
 
     static void topicRoute(Scene scene) throws Exception {
         scene.createTopic(3);
-        String printed = run(scene, new TopicRouteSubCommand(), "-t " + scene.name).replaceAll("[\\s\"]", "");
+        String printed =
+                run(scene, new TopicRouteSubCommand(), "-t " + scene.name).replaceAll("[\\s\"]", "");
         for (String part : List.of("0:" + scene.master(), "readQueueNums:3", "writeQueueNums:3")) {
             Check.that(printed.contains(part), printed + " has " + part);
         }
@@ -48,9 +52,14 @@ class Mqadmin {
         var queues = scene.createTopic(2);
         for (String body : Scene.numbered("m", 3)) scene.producer().send(scene.message(body), queues.get(1));
         Check.becomes("the queue's end", 3L, () -> scene.producer().maxOffset(queues.get(1)));
-        var rows = rows(run(scene, new TopicStatusSubCommand(), "-t " + scene.name), queues.get(0).getBrokerName());
+        var rows = rows(
+                run(scene, new TopicStatusSubCommand(), "-t " + scene.name),
+                queues.get(0).getBrokerName());
         Check.equal("each queue's id, start and end", List.of("0 0 0", "1 0 3"), columns(rows, 1, 4));
-        Check.equal("the columns, with a date and time only for the second", List.of(4, 6), List.of(rows.get(0).size(), rows.get(1).size()));
+        Check.equal(
+                "the columns, with a date and time only for the second",
+                List.of(4, 6),
+                List.of(rows.get(0).size(), rows.get(1).size()));
     }
 
     static void clusterList(Scene scene) throws Exception {
@@ -100,7 +109,8 @@ class Mqadmin {
     }
 
     private static void updateTopic(Scene scene, String where, int write, int read) throws Exception {
-        String printed = run(scene, new UpdateTopicSubCommand(), where + " -t " + scene.name + " -w " + write + " -r " + read);
+        String printed =
+                run(scene, new UpdateTopicSubCommand(), where + " -t " + scene.name + " -w " + write + " -r " + read);
         Check.that(printed.contains("create topic to " + scene.master() + " success"), printed + " reports success");
         Check.becomes("the write and read queues", List.of(write, read), () -> {
             var route = scene.route(scene.name);
@@ -109,7 +119,10 @@ class Mqadmin {
     }
 
     private static List<List<String>> rows(String printed, String firstWord) {
-        return printed.lines().map(line -> List.of(line.split("\\s+"))).filter(row -> row.get(0).equals(firstWord)).toList();
+        return printed.lines()
+                .map(line -> List.of(line.split("\\s+")))
+                .filter(row -> row.get(0).equals(firstWord))
+                .toList();
     }
 
     private static List<String> columns(List<List<String>> rows, int from, int to) {

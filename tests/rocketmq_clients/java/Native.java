@@ -20,20 +20,34 @@ class Native {
         inbox.take(labelled.size() + 1);
         for (String body : labelled) {
             MessageExt got = inbox.get(body);
-            Check.equal("the attributes", List.of("paid", "o-1 顾客-7", "eu", "a = \"b\"\n"),
-                Arrays.asList(got.getTags(), got.getKeys(), got.getUserProperty("region"), got.getUserProperty("注")));
+            Check.equal(
+                    "the attributes",
+                    List.of("paid", "o-1 顾客-7", "eu", "a = \"b\"\n"),
+                    Arrays.asList(
+                            got.getTags(), got.getKeys(), got.getUserProperty("region"), got.getUserProperty("注")));
         }
-        Check.equal("the attributes of a bare message", Arrays.asList(null, null, null),
-            Arrays.asList(inbox.get("bare").getTags(), inbox.get("bare").getKeys(), inbox.get("bare").getUserProperty("region")));
-        Check.equal("the different ids", 5L, inbox.messages.stream().map(MessageExt::getMsgId).distinct().count());
+        Check.equal(
+                "the attributes of a bare message",
+                Arrays.asList(null, null, null),
+                Arrays.asList(
+                        inbox.get("bare").getTags(),
+                        inbox.get("bare").getKeys(),
+                        inbox.get("bare").getUserProperty("region")));
+        Check.equal(
+                "the different ids",
+                5L,
+                inbox.messages.stream().map(MessageExt::getMsgId).distinct().count());
     }
 
     /** A push consumer only logs a refusal, so a single pull shows it. */
     static void joinNativeGroup(Scene scene) throws Exception {
         var queue = new MessageQueue(scene.name, scene.route(scene.name).broker(), 0);
         Inbox inbox = scene.consume();
-        String error = Check.fails("a pull", () -> scene.pullConsumer(scene.name).pull(queue, "*", 0, 1));
-        Check.that(error.contains(scene.name) && error.contains("native"), "the error names the group and the cause: " + error);
+        String error =
+                Check.fails("a pull", () -> scene.pullConsumer(scene.name).pull(queue, "*", 0, 1));
+        Check.that(
+                error.contains(scene.name) && error.contains("native"),
+                "the error names the group and the cause: " + error);
         scene.meet("refused");
         Check.equal("what the push consumer got", List.of(), inbox.messages);
     }

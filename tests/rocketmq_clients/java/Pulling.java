@@ -74,11 +74,16 @@ class Pulling {
         Check.becomes("the end", 5L, () -> consumer.maxOffset(queue));
         PullResult found = consumer.pull(queue, "*", 1, 3);
         Check.equal("the bodies", List.of("m1", "m2", "m3"), Inbox.texts(found.getMsgFoundList()));
-        Check.equal("the next, least and greatest offsets", List.of(4L, 0L, 5L),
-            List.of(found.getNextBeginOffset(), found.getMinOffset(), found.getMaxOffset()));
+        Check.equal(
+                "the next, least and greatest offsets",
+                List.of(4L, 0L, 5L),
+                List.of(found.getNextBeginOffset(), found.getMinOffset(), found.getMaxOffset()));
         expect(PullStatus.NO_NEW_MSG, 5, consumer.pull(queue, "*", 5, 3));
         expect(PullStatus.NO_MATCHED_MSG, 5, consumer.pull(queue, "other", 0, 32));
-        Check.equal("a pull past the end", PullStatus.OFFSET_ILLEGAL, consumer.pull(queue, "*", 99, 3).getPullStatus());
+        Check.equal(
+                "a pull past the end",
+                PullStatus.OFFSET_ILLEGAL,
+                consumer.pull(queue, "*", 99, 3).getPullStatus());
     }
 
     /** The broker may hold this pull for 20 s. */
@@ -91,17 +96,24 @@ class Pulling {
         Thread.sleep(1000);
         Check.that(!pull.isDone(), "the pull is held");
         scene.send(List.of("wake up"));
-        Check.equal("the bodies", List.of("wake up"), Inbox.texts(pull.get(10, TimeUnit.SECONDS).getMsgFoundList()));
+        Check.equal(
+                "the bodies",
+                List.of("wake up"),
+                Inbox.texts(pull.get(10, TimeUnit.SECONDS).getMsgFoundList()));
     }
 
     private static void expect(PullStatus status, long nextOffset, PullResult result) {
-        Check.equal("the status and next offset", List.of(status, nextOffset), List.of(result.getPullStatus(), result.getNextBeginOffset()));
+        Check.equal(
+                "the status and next offset",
+                List.of(status, nextOffset),
+                List.of(result.getPullStatus(), result.getNextBeginOffset()));
     }
 
     private static List<String> poll(DefaultLitePullConsumer consumer, int count) throws Exception {
         var bodies = new ArrayList<String>();
         long deadline = System.currentTimeMillis() + Check.PATIENCE_MS;
-        while (bodies.size() < count && System.currentTimeMillis() < deadline) bodies.addAll(Inbox.texts(consumer.poll(200)));
+        while (bodies.size() < count && System.currentTimeMillis() < deadline)
+            bodies.addAll(Inbox.texts(consumer.poll(200)));
         return bodies;
     }
 }

@@ -20,17 +20,23 @@ class Requests {
     static void asyncRequest(Scene scene) throws Exception {
         respond(scene);
         var reply = new CompletableFuture<Message>();
-        scene.producer().request(scene.message("sku"), new RequestCallback() {
-            @Override
-            public void onSuccess(Message message) {
-                if (message != null) reply.complete(message); // 5.x also calls this, with null, once the request is stored
-            }
+        scene.producer()
+                .request(
+                        scene.message("sku"),
+                        new RequestCallback() {
+                            @Override
+                            public void onSuccess(Message message) {
+                                if (message != null)
+                                    reply.complete(
+                                            message); // 5.x also calls this, with null, once the request is stored
+                            }
 
-            @Override
-            public void onException(Throwable error) {
-                reply.completeExceptionally(error);
-            }
-        }, Check.PATIENCE_MS);
+                            @Override
+                            public void onException(Throwable error) {
+                                reply.completeExceptionally(error);
+                            }
+                        },
+                        Check.PATIENCE_MS);
         Check.equal("the reply", "price of sku", Inbox.text(reply.get(Check.PATIENCE_MS, TimeUnit.MILLISECONDS)));
     }
 
@@ -48,7 +54,8 @@ class Requests {
         consumer.subscribe(scene.name, "*");
         consumer.registerMessageListener((MessageListenerConcurrently) (batch, context) -> {
             try {
-                Message reply = MessageUtil.createReplyMessage(batch.get(0), ("price of " + Inbox.text(batch.get(0))).getBytes());
+                Message reply = MessageUtil.createReplyMessage(
+                        batch.get(0), ("price of " + Inbox.text(batch.get(0))).getBytes());
                 reply.putUserProperty("currency", "EUR");
                 replier.send(reply);
             } catch (Exception error) {

@@ -24,7 +24,9 @@ class Retrying {
             Check.equal("the topic", scene.name, attempt.getTopic());
             expectIntact(id, attempt);
         }
-        Check.that(attempts(inbox).get(1).getStoreTimestamp() >= inbox.firstSeenMs("poison") + 900, "the retry waited 1 s");
+        Check.that(
+                attempts(inbox).get(1).getStoreTimestamp() >= inbox.firstSeenMs("poison") + 900,
+                "the retry waited 1 s");
         inbox.expect("poison", "poison", "poison", "fine");
         bystander.expect("poison", "fine");
     }
@@ -59,7 +61,9 @@ class Retrying {
         consumer.setSuspendCurrentQueueTimeMillis(100);
         consumer.registerMessageListener((MessageListenerOrderly) (batch, context) -> {
             inbox.consumeMessage(batch, null);
-            return isPoison(batch.get(0)) ? ConsumeOrderlyStatus.SUSPEND_CURRENT_QUEUE_A_MOMENT : ConsumeOrderlyStatus.SUCCESS;
+            return isPoison(batch.get(0))
+                    ? ConsumeOrderlyStatus.SUSPEND_CURRENT_QUEUE_A_MOMENT
+                    : ConsumeOrderlyStatus.SUCCESS;
         });
         consumer.start();
         Check.equal("the dead letters", List.of("poison"), Inbox.texts(deadLetters(scene)));
@@ -85,20 +89,24 @@ class Retrying {
     }
 
     /** Level 0 leaves the delay to the broker, and -1 asks for no retry. */
-    private static Inbox failing(Scene scene, DefaultMQPushConsumer consumer, int level, Predicate<MessageExt> fails) throws Exception {
+    private static Inbox failing(Scene scene, DefaultMQPushConsumer consumer, int level, Predicate<MessageExt> fails)
+            throws Exception {
         var inbox = new Inbox();
         consumer.subscribe(scene.name, "*");
         consumer.setPollNameServerInterval(500);
         consumer.registerMessageListener((MessageListenerConcurrently) (batch, context) -> {
             context.setDelayLevelWhenNextConsume(level);
             var success = inbox.consumeMessage(batch, context);
-            return isPoison(batch.get(0)) && fails.test(batch.get(0)) ? ConsumeConcurrentlyStatus.RECONSUME_LATER : success;
+            return isPoison(batch.get(0)) && fails.test(batch.get(0))
+                    ? ConsumeConcurrentlyStatus.RECONSUME_LATER
+                    : success;
         });
         consumer.start();
         return inbox;
     }
 
-    private static void expectAttempts(DefaultMQPushConsumer consumer, Inbox inbox, List<Integer> counts) throws Exception {
+    private static void expectAttempts(DefaultMQPushConsumer consumer, Inbox inbox, List<Integer> counts)
+            throws Exception {
         Check.becomes("the retry counts", counts, () -> {
             consumer.resume(); // it balances now, and so finds a new retry topic without waiting 20 s
             return attempts(inbox).stream().map(MessageExt::getReconsumeTimes).toList();
@@ -106,8 +114,11 @@ class Retrying {
     }
 
     private static void expectIntact(String id, MessageExt got) {
-        Check.equal("what it keeps", List.of(id, "poison", "paid", "o-1", "eu"),
-            Arrays.asList(got.getMsgId(), Inbox.text(got), got.getTags(), got.getKeys(), got.getUserProperty("region")));
+        Check.equal(
+                "what it keeps",
+                List.of(id, "poison", "paid", "o-1", "eu"),
+                Arrays.asList(
+                        got.getMsgId(), Inbox.text(got), got.getTags(), got.getKeys(), got.getUserProperty("region")));
     }
 
     private static void expectDeadLetter(Scene scene, String id) throws Exception {
@@ -119,7 +130,8 @@ class Retrying {
 
     private static List<MessageExt> deadLetters(Scene scene) throws Exception {
         String topic = "%DLQ%" + scene.name;
-        Check.becomes("the dead-letter topic's queues", 1, () -> scene.route(topic).readQueues());
+        Check.becomes(
+                "the dead-letter topic's queues", 1, () -> scene.route(topic).readQueues());
         var queue = new MessageQueue(topic, scene.route(topic).broker(), 0);
         var reader = scene.pullConsumer(scene.name + "-undertaker");
         Check.becomes("there is a dead letter", true, () -> reader.maxOffset(queue) > 0);

@@ -11,16 +11,31 @@ class Routes {
         String name = scene.createTopic(3).get(0).getBrokerName();
         var route = scene.admin().examineTopicRouteInfo(scene.name);
         Check.equal("the broker groups with queues", 1, route.getQueueDatas().size());
-        var group = route.getBrokerDatas().stream().filter(each -> each.getBrokerName().equals(name)).findAny().orElseThrow();
+        var group = route.getBrokerDatas().stream()
+                .filter(each -> each.getBrokerName().equals(name))
+                .findAny()
+                .orElseThrow();
         Check.equal("the cluster", Scene.CLUSTER, group.getCluster());
-        Check.equal("the brokers", Integer.getInteger("brokers"), Set.copyOf(group.getBrokerAddrs().values()).size());
+        Check.equal(
+                "the brokers",
+                Integer.getInteger("brokers"),
+                Set.copyOf(group.getBrokerAddrs().values()).size());
         Check.equal("broker 0", scene.master(), group.getBrokerAddrs().get(0L));
-        Check.equal("the permission to read and write", 6, route.getQueueDatas().get(0).getPerm());
+        Check.equal(
+                "the permission to read and write",
+                6,
+                route.getQueueDatas().get(0).getPerm());
         scene.expectWritableQueues(3);
 
         var cluster = scene.admin().examineBrokerClusterInfo();
-        Check.equal("the cluster's groups", Set.of(group.getBrokerName()), cluster.getClusterAddrTable().get(Scene.CLUSTER));
-        Check.equal("their brokers", group.getBrokerAddrs(), cluster.getBrokerAddrTable().get(group.getBrokerName()).getBrokerAddrs());
+        Check.equal(
+                "the cluster's groups",
+                Set.of(group.getBrokerName()),
+                cluster.getClusterAddrTable().get(Scene.CLUSTER));
+        Check.equal(
+                "their brokers",
+                group.getBrokerAddrs(),
+                cluster.getBrokerAddrTable().get(group.getBrokerName()).getBrokerAddrs());
     }
 
     static void unknownTopic(Scene scene) throws Exception {
@@ -43,6 +58,9 @@ class Routes {
             Check.equal("the response code", NOT_SUPPORTED, response.getCode());
         }
         scene.createTopic(1);
-        Check.equal("the offset of a send on the same connection", 0L, scene.send(scene.message("after")).getQueueOffset());
+        Check.equal(
+                "the offset of a send on the same connection",
+                0L,
+                scene.send(scene.message("after")).getQueueOffset());
     }
 }

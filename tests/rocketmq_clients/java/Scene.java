@@ -112,7 +112,9 @@ class Scene {
     }
 
     String master() throws Exception {
-        return CommandUtil.fetchMasterAddrByClusterName(admin(), CLUSTER).iterator().next();
+        return CommandUtil.fetchMasterAddrByClusterName(admin(), CLUSTER)
+                .iterator()
+                .next();
     }
 
     /** Creates the scene's topic, and returns its queues in order. */
@@ -124,7 +126,9 @@ class Scene {
         admin().createAndUpdateTopicConfig(master(), new TopicConfig(topic, queues, queues, 6));
         Check.becomes("the queues in the route", queues, () -> route(topic).writeQueues());
         String broker = route(topic).broker();
-        return IntStream.range(0, queues).mapToObj(id -> new MessageQueue(topic, broker, id)).toList();
+        return IntStream.range(0, queues)
+                .mapToObj(id -> new MessageQueue(topic, broker, id))
+                .toList();
     }
 
     record Route(String broker, int readQueues, int writeQueues) {}
@@ -138,7 +142,8 @@ class Scene {
     void expectWritableQueues(int count) throws Exception {
         var queues = producer().fetchPublishMessageQueues(name);
         Check.that(!queues.isEmpty() && queues.size() % count == 0, queues + " repeats " + count + " queues");
-        for (int i = 0; i < queues.size(); i++) Check.equal("entry " + i + " of " + queues, i % count, queues.get(i).getQueueId());
+        for (int i = 0; i < queues.size(); i++)
+            Check.equal("entry " + i + " of " + queues, i % count, queues.get(i).getQueueId());
     }
 
     <T extends DefaultMQProducer> T start(T fresh) throws Exception {
@@ -223,8 +228,8 @@ class Scene {
     long storedOffsets(String group) throws Exception {
         var offsets = admin().examineConsumeStats(group).getOffsetTable();
         return offsets.entrySet().stream()
-            .filter(entry -> entry.getKey().getTopic().equals(name))
-            .mapToLong(entry -> entry.getValue().getConsumerOffset())
-            .sum();
+                .filter(entry -> entry.getKey().getTopic().equals(name))
+                .mapToLong(entry -> entry.getValue().getConsumerOffset())
+                .sum();
     }
 }

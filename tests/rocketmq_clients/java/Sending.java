@@ -97,7 +97,8 @@ class Sending {
         }
         SendResult result = scene.producer().send(batch);
         Check.equal("the batch's offset", 1L, result.getQueueOffset());
-        String[] ids = result.getMsgId().split(","), offsetIds = result.getOffsetMsgId().split(",");
+        String[] ids = result.getMsgId().split(","),
+                offsetIds = result.getOffsetMsgId().split(",");
         Check.equal("the different offset ids", 10, new HashSet<>(List.of(offsetIds)).size());
 
         Inbox inbox = scene.consume();
@@ -107,8 +108,10 @@ class Sending {
             MessageExt got = inbox.get(body);
             Check.equal("the offset", i + 1L, got.getQueueOffset());
             Check.equal("the id", ids[i], got.getMsgId());
-            Check.equal("the attributes", List.of("tag-" + body, "key-" + body, body),
-                Arrays.asList(got.getTags(), got.getKeys(), got.getUserProperty("own")));
+            Check.equal(
+                    "the attributes",
+                    List.of("tag-" + body, "key-" + body, body),
+                    Arrays.asList(got.getTags(), got.getKeys(), got.getUserProperty("own")));
         }
     }
 
@@ -163,7 +166,9 @@ class Sending {
         Check.that(inbox.firstSeenMs("level 1") >= startMs + 1000, "level 1 waited 1 s");
         Check.that(inbox.firstSeenMs("level 2") >= startMs + 3000, "level 2 waited 3 s");
         MessageExt got = inbox.get("level 2");
-        Check.equal("what it keeps", List.of(scene.name, id, "late", "k"),
-            Arrays.asList(got.getTopic(), got.getMsgId(), got.getTags(), got.getKeys()));
+        Check.equal(
+                "what it keeps",
+                List.of(scene.name, id, "late", "k"),
+                Arrays.asList(got.getTopic(), got.getMsgId(), got.getTags(), got.getKeys()));
     }
 }

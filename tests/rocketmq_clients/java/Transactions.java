@@ -56,12 +56,13 @@ class Transactions {
         var first = producer(scene, new Inbox(), count -> UNKNOWN);
         send(scene, first, "orphan", UNKNOWN);
         first.shutdown();
-        send(scene, producer(scene, new Inbox(), count -> COMMIT), "own", COMMIT);
+        producer(scene, new Inbox(), count -> COMMIT).send(scene.message("own")); // so that it knows the broker
         scene.consume().expect("orphan", "own");
     }
 
     /** Its local transactions end as their argument says. `answer` is given the number of checks so far. */
-    private static TransactionMQProducer producer(Scene scene, Inbox checks, IntFunction<LocalTransactionState> answer) throws Exception {
+    static TransactionMQProducer producer(Scene scene, Inbox checks, IntFunction<LocalTransactionState> answer)
+            throws Exception {
         var producer = new TransactionMQProducer(scene.name + "-txn", scene.hook());
         // A broker learns of a producer from its heartbeat, and the first goes out before any broker is known.
         producer.setHeartbeatBrokerInterval(1000);
@@ -80,7 +81,8 @@ class Transactions {
         return scene.start(producer);
     }
 
-    private static String send(Scene scene, TransactionMQProducer producer, String body, LocalTransactionState outcome) throws Exception {
+    static String send(Scene scene, TransactionMQProducer producer, String body, LocalTransactionState outcome)
+            throws Exception {
         Message message = scene.message(body);
         message.setTags("transfer");
         message.setKeys("t-1");
@@ -91,7 +93,14 @@ class Transactions {
     }
 
     private static void expectIntact(Scene scene, String id, MessageExt got) {
-        Check.equal("what it keeps", List.of(scene.name, id, "transfer", "t-1", "12"),
-            Arrays.asList(got.getTopic(), got.getProperty("UNIQ_KEY"), got.getTags(), got.getKeys(), got.getUserProperty("amount")));
+        Check.equal(
+                "what it keeps",
+                List.of(scene.name, id, "transfer", "t-1", "12"),
+                Arrays.asList(
+                        got.getTopic(),
+                        got.getProperty("UNIQ_KEY"),
+                        got.getTags(),
+                        got.getKeys(),
+                        got.getUserProperty("amount")));
     }
 }

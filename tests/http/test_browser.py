@@ -4,7 +4,7 @@ import http.server
 import shutil
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from urllib.parse import urlsplit
 
 import pytest
@@ -222,3 +222,24 @@ def test_the_page_goes_on_through_failovers(page, tmp_path):
         shows(page, "no leader", "A majority of the brokers")
         group.kill(serving)
         shows(page, "does not answer", "What is shown is from")
+
+
+def test_broker_groups_are_added_up_and_one_that_is_down_hides_no_other(page, tmp_path):
+    with blocking.embed_name_server(listen="127.0.0.1:0") as names, ExitStack() as stack:
+        options = {"listen": "127.0.0.1:0", "namesrv": names}
+        with blocking.embed(tmp_path / "east", broker_group="east", http="127.0.0.1:0", **options) as east:
+            with blocking.embed(tmp_path / "west", broker_group="west", **options):
+                page.goto(east.client.admin.dashboard_links()[east.address])
+                shows(page, "Broker group east", "Broker group west")
+                client = stack.enter_context(blocking.connect(names))
+                client.admin.create_topic("orders", 1)
+                for name in ("east", "west"):
+                    client.admin.create_topic(f"only-{name}", broker_group=name)
+                for number in range(20):
+                    client.send("orders", b"x", shard_key=str(number))
+                assert all(share.messages for share in client.admin.topic("orders").shares)
+                shows(page, "Topics320 messages")
+                go(page, "Topics")
+                expect(page.get_by_role("row").last.get_by_role("cell").nth(3)).to_have_text("20")
+            shows(page, "Figures are missing", "only-east")
+    shutil.rmtree(tmp_path)

@@ -50,6 +50,13 @@ async def test_the_metrics_tell_what_happened(client, site):
     assert min(metrics["sync_latency_seconds_sum"], metrics["group_oldest_unread_seconds billing orders"]) > 0
 
 
+async def test_messages_that_a_filter_skips_count_as_acknowledged(client, site):
+    for tag in ("other", "paid"):
+        await client.send("orders", b"x", tag=tag, queue=0)
+    await client.consume("orders", lambda message: None, group="billing", tags="paid", idle=0)
+    assert (await site.metrics())["acknowledged_messages_total"] == 2
+
+
 async def test_a_parked_transaction_is_counted(visit, tmp_path):
     options = {"http": "127.0.0.1:0", "transaction_timeout": 0.01, "transaction_check_max": 1}
     async with mqcluster.embed(tmp_path, listen="127.0.0.1:0", **options) as broker, background() as nursery:

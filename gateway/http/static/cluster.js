@@ -23,18 +23,36 @@ function mergeRows(rows) {
   return [...byName.values()];
 }
 
+const seen = new Set();
+
+// Name servers forget a broker group that is down, which must not look as if all were well.
+function vanished(groups) {
+  const names = groups.map((group) => group.name);
+  for (const name of names) seen.add(name);
+  const gone = [...seen].filter((name) => !names.includes(name));
+  return gone.map((name) => `broker group '${name}' is no longer listed. If it was removed on purpose, reload the page.`);
+}
+
 export async function lookAtCluster(filter) {
   const { groups, summaries } = await get("overview", { filter });
   const parts = Object.values(summaries).filter((summary) => !summary.error);
+  const errors = Object.values(summaries).flatMap((summary) => summary.error ?? []);
   const rows = (kind) => mergeRows(parts.flatMap((part) => part[kind]));
+  const [topics, feeds] = [rows("topics"), rows("feeds").sort((a, b) => b.lag - a.lag)];
+  const totals = parts.length ? parts.map((part) => part.totals).reduce(merge) : {};
+  if (parts.length > 1) {
+    // A name may be in one broker group or in several, which only the rows tell.
+    totals.topics = Math.max(totals.topics, topics.length);
+    totals.groups = Math.max(totals.groups, new Set(feeds.map((feed) => feed.group)).size);
+  }
   return {
     at: Date.now(),
     groups,
-    errors: Object.values(summaries).flatMap((summary) => summary.error ?? []),
-    totals: parts.length ? parts.map((part) => part.totals).reduce(merge) : {},
+    errors: [...errors.map((error) => error.replace(/^.*?the deadline passed: /, "")), ...vanished(groups)],
+    totals,
     ageMs: Math.max(0, ...parts.map((part) => part.age_ms)),
-    topics: rows("topics"),
-    feeds: rows("feeds").sort((a, b) => b.lag - a.lag),
+    topics,
+    feeds,
     dead: rows("dead").sort((a, b) => b.dead_letters - a.dead_letters),
     isCut: (kind) => parts.some((part) => part[kind].length >= 200),
   };

@@ -23,7 +23,7 @@ function brokerGroup(group) {
     ["Broker", (member) => member.address, "mono"],
     ["Role", (member) => [badge(member.role), member.disk_full && badge("disk full")]],
     ["Entries behind", (member) => number(member.lag), "n"],
-    ["Clock", (member) => (member.clock_skew_ms == null ? null : skew(member.clock_skew_ms)), "n"],
+    ["Clock", (member) => (member.clock_skew_ms == null || member.role === "unreachable" ? null : skew(member.clock_skew_ms)), "n"],
   ];
   const about = h("span.faint", null, `term ${number(group.term)} · log ${size(group.log_bytes)}`);
   return panel(

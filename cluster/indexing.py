@@ -40,14 +40,20 @@ _STEP_BYTES = MIB
 _BURST_BYTES_PER_S = 8 * MIB
 _LEADER_LAG_BYTES = 256 * MIB
 _FOLLOWER_LAG_BYTES = 1024 * MIB
+# Once it must work during a burst, its turns are as long as those of the sends, or it would never keep up.
+_BURST_TURN_S = 0.005
 _INLINE_TERMS = 16
 
 Found = dict[int, list[int]]
 
 
 class Turns(census.Turns):
+    def __init__(self, node: Node, least_s: float = 0.0) -> None:
+        super().__init__(node)
+        self._least_s = least_s
+
     async def give_way(self) -> None:
-        if self.is_over:
+        if self.is_over and monotonic() - self._began_at > self._least_s:
             await self.rest()
 
 
@@ -131,7 +137,7 @@ class Index:
             goal = max(self._wanted, log.applied.end - lag_bytes if bursting else looked_end)
             try:
                 self._failure = None
-                await self._advance(goal)
+                await self._advance(goal, _BURST_TURN_S if bursting else 0.0)
             except OSError as error:
                 self._failure = error
             except Unavailable:
@@ -152,7 +158,7 @@ class Index:
         await self._remove(strays)
         self._start_table(0)
 
-    async def _advance(self, goal: int) -> None:
+    async def _advance(self, goal: int, turn_s: float) -> None:
         await self._drop_files()
         if self._table.end < self._node.store.front:
             self._start_table(self._node.store.front)
@@ -163,7 +169,7 @@ class Index:
             self._start_table(span.end)
         elif table.end < goal:
             entries = await read_entries(self._node, table.end, self._stop, _STEP_BYTES)
-            turns = Turns(self._node)
+            turns = Turns(self._node, turn_s)
             for entry in entries:
                 if table.end == entry.address and not self._is_full(table):
                     await self._add(table, entry, turns)

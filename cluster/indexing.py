@@ -71,6 +71,7 @@ class Index:
         self._table = Table(0)  # all of the log before its start is in files
         self._next_file_start = sys.maxsize  # if the table fills a gap between files, it ends there
         self._opened_at = node.log.applied.end
+        machine.traced.blur_before(self._opened_at)
         self._damaged: set[Span] = set()
         self._wanted = 0  # how far a look-up needs the index
         self._failure: OSError | None = None
@@ -82,8 +83,8 @@ class Index:
         return min(self._damaged).start if self._damaged else self._table.end
 
     @property
-    def _stop(self) -> int:
-        return min(self._log.applied.end, self._next_file_start)
+    def _next_traced(self) -> tuple[int, int]:
+        return self._machine.traced.next_from(self._table.end, min(self._log.applied.end, self._next_file_start))
 
     async def cover(self, end: int) -> None:
         self._wanted = max(self._wanted, end)
@@ -168,7 +169,7 @@ class Index:
             self._keep(span := await trio.to_thread.run_sync(self._save, table), table.families)
             self._start_table(span.end)
         elif table.end < goal:
-            entries = await read_entries(self._node, table.end, self._stop, _STEP_BYTES)
+            entries = await read_entries(self._node, *self._next_traced, _STEP_BYTES)
             turns = Turns(self._node, turn_s)
             for entry in entries:
                 if table.end == entry.address and not self._is_full(table):
@@ -189,9 +190,7 @@ class Index:
         return table.entries >= TABLE_ENTRIES or table.end - table.start >= _TABLE_SPAN_BYTES
 
     def _pass_plain_sends(self) -> None:
-        """Move on without reading, if applying has met nothing to index since."""
-        if self._table.end >= max(self._opened_at, self._machine.traced_end):
-            self._table.end = self._stop
+        self._table.end = self._next_traced[0]
 
     async def _add(self, table: Table, entry: Entry, turns: Turns) -> None:
         keys: set[int] = set()
@@ -217,6 +216,7 @@ class Index:
             if span.start <= address < span.end:
                 address = span.end
         self._table = Table(address)
+        self._machine.traced.blur_before(address)
         self._next_file_start = next((span.start for span in self._spans if span.start > address), sys.maxsize)
 
     async def _drop_files(self) -> None:

@@ -1,6 +1,7 @@
 """The replicated state machine. Applying depends only on the entry and the state, and does no network I/O."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 from mqcluster.cluster.consuming import Consuming
@@ -12,6 +13,7 @@ from mqcluster.cluster.moving import Moving
 from mqcluster.cluster.producers import Producers, earlier_result
 from mqcluster.cluster.shaping import Shaping
 from mqcluster.cluster.topics import Topics
+from mqcluster.cluster.traced import TRACED_COMMANDS, Traced
 from mqcluster.protocol.errors import Conflict, Refused, pack_error
 from mqcluster.protocol.limits import check_queue
 from mqcluster.replication.commands import Command, Context, unpack_commands
@@ -23,25 +25,14 @@ from mqcluster.storage.queues import Queues
 from mqcluster.storage.records import Entry
 from mqcluster.storage.state import Store
 
+_COLUMNS_BYTES = itemgetter(3)  # of a batch's header
 _AFTER_A_REFUSAL = Refused("an earlier send of this producer was refused, so this one was not stored.")
-
-# Besides sends with attributes, the commands that `traces` reads.
-TRACED = {
-    Command.RELEASE,
-    Command.DECIDE,
-    Command.FAIL,
-    Command.REDRIVE,
-    Command.MOVE,
-    Command.CANCEL,
-    Command.PURGE,
-    Command.DELETE_TOPIC,
-}
 
 
 class Machine:
     def __init__(self, store: Store) -> None:
         self.stored_messages = self.stored_bytes = 0  # since it was opened, for the metrics
-        self.traced_end = 0  # no record from this address on has anything for the look-up index
+        self.traced = Traced()
         self.expiry = Expiry(store)
         self.queues = Queues(store)
         self.topics = Topics(store, self.queues)
@@ -92,8 +83,8 @@ class Machine:
         for context, command in unpack_commands(entry):
             if not results:
                 self.front.date(context)
-            if command[0] in TRACED:
-                self.traced_end = entry.end
+            if command[0] in TRACED_COMMANDS or (command[0] == Command.SEND and any(map(_COLUMNS_BYTES, command[-1]))):
+                self.traced.add(entry.address, entry.end)
             try:
                 results.append(self._handlers[command[0]](context, *command[1:]))
             except Refused as refusal:
@@ -164,8 +155,6 @@ class Machine:
             return (*first, True)
         # A message's id is its batch's address plus its place in the batch, which has a byte or more for each.
         extent = context.extent(start, size_bytes, crc)
-        if columns_bytes:
-            self.traced_end = max(self.traced_end, extent.address)
         offset = base_ms = due_ms = None
         if half is not None:
             producer_group, rule, first_check_ms = half

@@ -133,9 +133,20 @@ async def test_the_index_is_built_unasked_and_reads_no_plain_send(tmp_path, brok
     index, log = service_of(broker).index, service_of(broker).node.log
     await send_numbered(client, range(9))
     await until(lambda: index.covered == log.applied.end and len(index_files(tmp_path / "broker")) == 2)
-    monkeypatch.delattr(indexing, "read_entries")
-    await client.send("orders", bytes(3000))
-    await until(lambda: len(index_files(tmp_path / "broker")) == 3)
+    sizes, read_entries = [], indexing.read_entries
+
+    async def measured(*arguments):
+        entries = await read_entries(*arguments)
+        sizes.extend(entry.end - entry.address for entry in entries)
+        return entries
+
+    monkeypatch.setattr(indexing, "read_entries", measured)
+    sent = {}
+    for number in range(10, 15):
+        await client.send("orders", bytes(20_000))
+        sent |= await send_numbered(client, [number])
+    await check_found(client, sent)
+    assert 0 < max(sizes) < 1000
 
 
 async def test_an_index_that_is_far_behind_says_so_and_does_not_guess(broker, client, monkeypatch):

@@ -16,10 +16,10 @@ from benchmarks.report import describe_run
 from benchmarks.rivals import table
 from benchmarks.rivals.contest import compete
 from benchmarks.rivals.ours import Machine, Ours
-from benchmarks.rivals.rows import MACHINE, OURS, RIVALS, ROWS
+from benchmarks.rivals.rows import GATEWAY, MACHINE, OURS, RIVALS, ROWS
 from mqcluster.cli.bench_inputs import made_up_orders
 
-_ALL = (OURS, MACHINE, *RIVALS)
+_ALL = (OURS, MACHINE, GATEWAY, *RIVALS)
 _ROWS = {row.name: row for row in ROWS}
 _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 
@@ -34,7 +34,7 @@ def load(module):
 def enter(systems):
     """Return each system's class. If there are peers, install them, and start again in a network namespace."""
     classes = {OURS: Ours, MACHINE: Machine}
-    if peers := [system for system in systems if system in RIVALS]:
+    if peers := [system for system in systems if system not in classes]:
         classes |= load("entrants").ENTRANTS
         if not is_isolated():
             for peer in peers:

@@ -2,7 +2,9 @@
 
 from benchmarks.peers import kafka_cluster, nats_cluster, rabbitmq_cluster, rocketmq_cluster
 from benchmarks.rivals.drivers.process import go_driver, java_driver, python_driver
+from benchmarks.rivals.gateway import Gateway
 from benchmarks.rivals.peer import Peer
+from benchmarks.rivals.rows import GATEWAY
 from mqcluster.cli.bench_workloads import TASKS
 
 
@@ -45,4 +47,4 @@ class Nats(Peer):
         return go_driver(), python_driver("nats")
 
 
-ENTRANTS = {"Kafka": Kafka, "RocketMQ": RocketMq, "RabbitMQ": RabbitMq, "NATS": Nats}
+ENTRANTS = {"Kafka": Kafka, "RocketMQ": RocketMq, "RabbitMQ": RabbitMq, "NATS": Nats, GATEWAY: Gateway}

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from mqcluster.cli.bench_workloads import TASKS
 
 OURS, MACHINE, UNSYNCED = "mqcluster", "machine", "Kafka, no fsync"
+GATEWAY = "gateway"  # mqcluster, through RocketMQ's Java client
 RIVALS = ("Kafka", "RocketMQ", "RabbitMQ", "NATS")  # those that mqcluster is judged against
 SYSTEMS = (OURS, *RIVALS, UNSYNCED)
 SENDS_PER_S = 200
@@ -46,6 +47,7 @@ LEFT_OUT = {
     "RabbitMQ": {"release": NO_FEATURE},
     "NATS": {"transactions": NO_FEATURE},
     UNSYNCED: dict.fromkeys(("start", "release", "transactions", "memory", "kill", "freeze", "topics", "consume"), ""),
+    GATEWAY: dict.fromkeys(("start", "memory", "kill", "freeze", "topics"), ""),
     MACHINE: {name: "" for name, job in JOBS.items() if job.verb not in ("put", "send")},
 }
 

@@ -1,8 +1,8 @@
 """The results as Markdown."""
 
 from benchmarks.report import format_number, format_table
-from benchmarks.rivals.rows import GUARANTEES, LEFT_OUT, MACHINE, SYSTEMS
-from benchmarks.rivals.verdicts import cells_of, describe, judge
+from benchmarks.rivals.rows import GATEWAY, GUARANTEES, LEFT_OUT, MACHINE, SYSTEMS
+from benchmarks.rivals.verdicts import cells_of, describe, judge, judge_gateway
 
 _REASON_CHARACTERS = 200
 
@@ -20,9 +20,21 @@ def markdown(rows, results, versions):
     parts = (
         format_table(("Row", "What", *headings, "Lead over the best rival", "Verdict"), lines),
         format_table(("Broker", "Version", "An acknowledged message is"), acks),
-        "\n".join(_failures(rows, results, systems)),
+        _gateway(rows, results),
+        "\n".join(_failures(rows, results, [*systems, GATEWAY])),
     )
     return "\n\n".join(filter(None, parts))
+
+
+def _gateway(rows, results):
+    lines = []
+    for row in rows:
+        if judged := judge_gateway(row, results):
+            ours, theirs, lead, verdict = judged
+            figures = _figure(row, ours), _figure(row, theirs), f"{format_number(lead)}x"
+            lines.append((row.name, f"{row.title} ({row.unit})", *figures, verdict))
+    headings = ("Row", "From RocketMQ's Java client", "mqcluster", "RocketMQ", "Lead", "Verdict")
+    return format_table(headings, lines) if lines else ""
 
 
 def _cell(results, system, row):

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from benchmarks.figures import Summary
 from benchmarks.report import format_number
-from benchmarks.rivals.rows import FAILOVER_LIMIT_S, JOBS, LEFT_OUT, MACHINE, OURS, RIVALS
+from benchmarks.rivals.rows import FAILOVER_LIMIT_S, GATEWAY, JOBS, LEFT_OUT, MACHINE, OURS, RIVALS
 
 _GOAL = 2
 _NEAR_LIMIT = 0.2
+_GATEWAY_FLOOR = 0.5
 
 
 class Verdict(NamedTuple):
@@ -33,13 +34,31 @@ def measured(results, system, row):
     return [cell for cell in cells_of(results, system, row).values() if isinstance(cell, Summary)]
 
 
+def _lead(row, ours, other):
+    return ours.median / other.median if row.more_is_better else other.median / ours.median
+
+
+def judge_gateway(row, results):
+    """Return the gateway's figure, RocketMQ's from the same client, the lead and the verdict, if both were measured."""
+    ours, theirs = (cells_of(results, system, row).get("Java") for system in (GATEWAY, "RocketMQ"))
+    if not (isinstance(ours, Summary) and isinstance(theirs, Summary)):
+        return None
+    lead = _lead(row, ours, theirs)
+    return (
+        ours,
+        theirs,
+        lead,
+        "meets goal" if lead >= _GOAL else "meets floor" if lead >= _GATEWAY_FLOOR else "MISSES FLOOR",
+    )
+
+
 def judge(row, results):
     """A target is met only if every rival that it concerns was measured, with each of its clients."""
     if not (ours := measured(results, OURS, row)):
         return Verdict("", None, "not measured")
 
     def lead_over(other):
-        return ours[0].median / other.median if row.more_is_better else other.median / ours[0].median
+        return _lead(row, ours[0], other)
 
     def complete(systems):
         return all(0 < len(measured(results, each, row)) == len(cells_of(results, each, row)) for each in systems)

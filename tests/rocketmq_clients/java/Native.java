@@ -46,7 +46,7 @@ class Native {
         String error =
                 Check.fails("a pull", () -> scene.pullConsumer(scene.name).pull(queue, "*", 0, 1));
         Check.that(
-                error.contains(scene.name) && error.contains("native"),
+                error.contains(scene.name) && error.contains("RocketMQ's consumers"),
                 "the error names the group and the cause: " + error);
         scene.meet("refused");
         Check.equal("what the push consumer got", List.of(), inbox.messages);

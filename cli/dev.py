@@ -12,6 +12,7 @@ from mqcluster.cli.local_group import LocalGroup
 from mqcluster.cli.logs import log_options
 from mqcluster.cli.options import examples
 from mqcluster.cli.running import until_signalled
+from mqcluster.cli.serving import rocketmq_options
 from mqcluster.cli.supervision import supervise
 from mqcluster.cli.terminal import counted, say, show
 from mqcluster.client.client import connect
@@ -40,15 +41,36 @@ _POLL_S = 0.2
     metavar="PORT",
     help=f"The same for HTTP. By default {_HTTP_PORT_OFFSET} above --port, or any that is free.",
 )
+@rocketmq_options
 @click.option("--data-dir", type=click.Path(path_type=Path), help="Keep the data here. By default it is temporary.")
 @log_options
-def dev(brokers: int, port: int, http_port: int | None, data_dir: Path | None, log_level: str, log_format: str) -> None:
+def dev(
+    brokers: int,
+    port: int,
+    http_port: int | None,
+    rocketmq: str | None,
+    rocketmq_anonymous: bool,
+    data_dir: Path | None,
+    log_level: str,
+    log_format: str,
+) -> None:
     """Run a local group to develop against, until Ctrl-C. It prints the addresses once the group is ready."""
-    own_options = {}
+    own_options, gateways = {}, _count_up(rocketmq, brokers) if rocketmq else []
     for number in range(brokers):
         http = _claim(http_port + number, "--http-port") if http_port else _prefer(port + _HTTP_PORT_OFFSET + number)
         own_options[_claim(port + number, "--port")] = ["--http", http]
-    trio.run(_run, data_dir, ["--log-level", log_level, "--log-format", log_format], own_options)
+    for own, gateway in zip(own_options.values(), gateways, strict=False):
+        own += ["--rocketmq", gateway, *["--rocketmq-anonymous"] * rocketmq_anonymous]
+    trio.run(_run, data_dir, ["--log-level", log_level, "--log-format", log_format], own_options, gateways)
+
+
+def _count_up(first: str, count: int) -> list[str]:
+    host, port = split_address(first)
+    if host != _HOST or not 0 < port <= 65536 - count:
+        raise click.BadParameter(
+            f"give {_HOST} and the first of {count} ports, such as {_HOST}:9876.", param_hint="--rocketmq"
+        )
+    return [_claim(port + number, "--rocketmq") for number in range(count)]
 
 
 def _claim(port: int, option: str) -> str:
@@ -68,7 +90,9 @@ def _prefer(port: int) -> str:
         return join_address(_HOST, 0)
 
 
-async def _run(data_dir: Path | None, options: list[str], own_options: dict[str, list[str]]) -> None:
+async def _run(
+    data_dir: Path | None, options: list[str], own_options: dict[str, list[str]], gateways: list[str]
+) -> None:
     addresses = list(own_options)
     async with until_signalled():
         with ExitStack() as stack:
@@ -81,6 +105,8 @@ async def _run(data_dir: Path | None, options: list[str], own_options: dict[str,
                 async with connect(group.servers) as client:
                     for link in list((await client.admin.dashboard_links(MAX_LINK_LIFETIME_S)).values())[:1]:
                         say(f"Dashboard: {link}")
+                if gateways:
+                    say(f"namesrvAddr for RocketMQ's clients: {';'.join(gateways)}")
                 say("Ctrl-C stops it" + ("." if data_dir else ", and deletes its data. To keep that, give --data-dir."))
                 show(group.servers)
                 await _watch(group)

@@ -11,7 +11,7 @@ from typing import Self
 
 _STOP_TIMEOUT_S = 10.0
 # These describe a real broker. With them, a local group would register with that one's name servers.
-_NOT_INHERITED = ("MQCLUSTER_CONFIG", "MQCLUSTER_HTTP", "MQCLUSTER_NAMESRV")
+_NOT_INHERITED = ("MQCLUSTER_CONFIG", "MQCLUSTER_HTTP", "MQCLUSTER_NAMESRV", "MQCLUSTER_ROCKETMQ")
 
 
 class LocalGroup:

@@ -7,7 +7,7 @@ import trio
 
 from mqcluster.cli.config import configurable
 from mqcluster.cli.options import ADDRESS, examples, setting
-from mqcluster.cli.serving import serve_until_stopped, stop_with_stdin_option
+from mqcluster.cli.serving import rocketmq_options, serve_until_stopped, stop_with_stdin_option
 from mqcluster.embedding.core import embed_name_server
 from mqcluster.protocol.registry import DEFAULT_NAMESRV_ADDRESS
 
@@ -15,6 +15,7 @@ from mqcluster.protocol.registry import DEFAULT_NAMESRV_ADDRESS
 @click.command(epilog=examples("mqcluster namesrv", "mqcluster join --broker-group east --namesrv 127.0.0.1:9876"))
 @setting("--listen", type=ADDRESS, default=DEFAULT_NAMESRV_ADDRESS, help="The port for brokers and clients.")
 @setting("--advertise", type=ADDRESS, help="Where others reach this name server, if not at --listen.")
+@rocketmq_options
 @setting("--credentials", type=click.Path(), help="The servers' credentials. Needed on any address but loopback.")
 @stop_with_stdin_option
 @configurable()

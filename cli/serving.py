@@ -12,6 +12,7 @@ import trio
 
 from mqcluster.cli.allocator import reuse_blocks_up_to
 from mqcluster.cli.collecting import ration_full_collections
+from mqcluster.cli.options import ADDRESS, F, setting
 from mqcluster.cli.running import until_signalled
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.tasks import background
@@ -23,6 +24,12 @@ _WANTED_OPEN_FILES = 65_536
 stop_with_stdin_option = click.option(
     "--stop-with-stdin", is_flag=True, help="Stop when stdin, a pipe from a parent process, closes."
 )
+
+
+def rocketmq_options(callback: F) -> F:
+    address = setting("--rocketmq", type=ADDRESS, help="Take RocketMQ's protocol here, for its own clients.")
+    anonymous = setting("--rocketmq-anonymous", is_flag=True, help="Let those without keys produce and consume.")
+    return address(anonymous(callback))
 
 
 def serve_until_stopped(

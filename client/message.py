@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Final
 from mqcluster.protocol.batch import Columns, unpack_bodies, unpack_columns
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.ids import format_id
+from mqcluster.protocol.pulling import ROCKETMQ_PROPERTY
 from mqcluster.protocol.times import from_epoch_ms
 
 if TYPE_CHECKING:
@@ -170,6 +171,7 @@ class Message:
         properties = dict(self.all_properties)
         properties.pop(REQUEST_PROPERTY, None)
         properties.pop(OUTBOX_PROPERTY, None)
+        properties.pop(ROCKETMQ_PROPERTY, None)
         return properties
 
     @property

@@ -17,6 +17,7 @@ from mqcluster.cluster.settings import Settings
 from mqcluster.cluster.users import User
 from mqcluster.protocol.errors import BrokerFailed, Damaged
 from mqcluster.protocol.handshake import Introduction
+from mqcluster.protocol.pulling import GatewayInfo
 from mqcluster.protocol.registry import Listing
 from mqcluster.protocol.reports import GroupStatus, MemberStatus
 from mqcluster.protocol.requests import View
@@ -36,6 +37,7 @@ class Broker:
         self.access, self.credentials = access, access.credentials
         self.service: Service | None = None
         self.make_dashboard_link: Callable[[User, float], str] | None = None  # set while it serves a dashboard
+        self.gateway: GatewayInfo | None = None  # set if it takes RocketMQ's protocol
         self.left = trio.Event()  # set once it has been removed from its group
         self._settings, self._directory, self._listener = settings, directory, listener
         is_new = directory.identity.standing in (Standing.EMPTY, Standing.SEEDING)

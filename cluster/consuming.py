@@ -142,14 +142,15 @@ class Consuming:
         for feed in feeds or [self.feeds.ensure(group, topic, "")]:
             self._start(feed, time_ms)
 
-    def redrive(self, context: Context, feed_id: int, letters: Any) -> int:
+    def redrive(self, context: Context, feed_id: int, letters: Any, topic_id: int | None = None) -> int:
         feed, start, count = self.feeds.get(feed_id), 0, 0
         for queue, (message_id, columns_bytes, size_bytes, crc) in letters:
             if feed is not None and feed.queues and self.dead_letters.remove(feed_id, message_id):
                 queue %= feed.queues  # its own may have gone since
                 extent = context.extent(start, size_bytes, crc)
-                self._queues.append(feed_id, queue, extent, 1, columns_bytes, message_id, context.latest_ms)
-                self._count_retry(feed)
+                target, queue = (feed_id, queue) if topic_id is None else (topic_id, 0)
+                self._queues.append(target, queue, extent, 1, columns_bytes, message_id, context.latest_ms)
+                self._count_retry(feed, topic_id is None)
                 count += 1
             start += size_bytes
         return count

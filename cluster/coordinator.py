@@ -20,6 +20,7 @@ from mqcluster.cluster.growth import ANY_NEW_TOPIC, Growth
 from mqcluster.cluster.line import Line
 from mqcluster.cluster.machine import Machine
 from mqcluster.cluster.positions import Ownership
+from mqcluster.cluster.roll import Roll
 from mqcluster.cluster.settling import Settling
 from mqcluster.protocol.errors import Deposed, NotFound, ProtocolError
 from mqcluster.protocol.groups import (
@@ -90,9 +91,18 @@ class Coordinator:
         self._grace_ends_at = 0.0
         self._alarm = Alarm()
         self._feeds.on_change = self._review
+        self.roll = Roll(node)
         self.reviews = 0  # grows whenever the members may have changed
 
     def members(self, feed: Feed) -> list[str]:
+        pulling = {puller.name for puller in self.roll.pullers(feed.group) if feed.topic in puller.filters}
+        return sorted(pulling) if pulling and not feed.broadcast else self._own_members(feed)
+
+    def has_own(self, group: str) -> bool:
+        """Tell whether a group has members that it is for this leader to give queues to."""
+        return any(map(self._own_members, self._feeds.of_group(group)))
+
+    def _own_members(self, feed: Feed) -> list[str]:
         """Return the members that this leader has heard from, and that take or hold queues."""
         self._notice_term()
         owners = {own.owner for queue in range(feed.queues) if (own := self._positions.ownership(feed, queue)).held}
@@ -131,7 +141,9 @@ class Coordinator:
         with trio.move_on_at(deadline):
             while self._topics.find(application.topic) is None and known == (0, True, ()):
                 await self._growth.wait(ANY_NEW_TOPIC)
+        self.roll.refuse_others(application.group)
         feed = await self._feed_for(application, wanted)
+        self.roll.refuse_others(application.group)
         if feed is None:
             return 0, True, ()
         team, presence, news = self._note_presence(feed, application, line)

@@ -17,6 +17,7 @@ from mqcluster.protocol.errors import Conflict, InvalidRequest
 from mqcluster.protocol.groups import stream_of
 from mqcluster.protocol.ids import parse_id
 from mqcluster.protocol.limits import MIB, check_name
+from mqcluster.protocol.pulling import retry_topic
 from mqcluster.protocol.ranges import first_missing, size
 from mqcluster.protocol.reports import ConsumerGroupInfo, FeedInfo, QueueProgress
 from mqcluster.protocol.requests import check_fields
@@ -101,7 +102,9 @@ class GroupAdmin:
 
     async def redrive(self, group: str, only: str | None) -> int:
         count, only_id = 0, self._parse_id(only)
-        for feed in self._feeds_of(group):
+        feeds = self._feeds_of(group)
+        kind = Command.REDRIVE_TO_TOPIC if self._is_pulling(group) else Command.REDRIVE
+        for feed in feeds:
             next_id = only_id or 0
             while page := [letter for letter in self._page(feed, next_id) if only_id in (None, letter.id)]:
                 items, payloads = [], []
@@ -111,13 +114,16 @@ class GroupAdmin:
                     copy, payload = copy_of(message, 0, (message.columns.origins[0][0], 1, False))
                     items.append((letter.queue, copy))
                     payloads.append(payload)
-                count += await self._node.execute((Command.REDRIVE, feed.id, items), b"".join(payloads))
+                count += await self._node.execute((kind, feed.id, items), b"".join(payloads))
                 next_id = page[-1].id + 1
         return count
 
     async def purge(self, group: str, only: str | None) -> Any:
         check_name("group", group)
         return await self._node.execute((Command.PURGE, group, self._parse_id(only)))
+
+    def _is_pulling(self, group: str) -> bool:
+        return self._feeds.find(group, retry_topic(group), "") is not None and not self._coordinator.has_own(group)
 
     def _parse_id(self, message_id: str | None) -> int | None:
         return None if message_id is None else parse_id(self._node.log.identity.group_id, message_id)

@@ -41,13 +41,17 @@ class Visitor:
 Handler = Callable[[Visitor], Awaitable[None]]
 
 
+def max_clients() -> int:
+    return min(MAX_CLIENTS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS)
+
+
 class Listener:
     def __init__(self, sock: socket.socket, advertise: str | None, access: Access) -> None:
         self.bound_address = bound_address(sock)
         self.address = advertise or self.bound_address
         self.clients = 0
         self._sock, self._access = sock, access
-        self._max_clients = min(MAX_CLIENTS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS)
+        self._max_clients = max_clients()
         self._lobby = Lobby()
         self._visitors: dict[Proven, set[Visitor]] = {}
         self._warnings = 0

@@ -11,6 +11,7 @@ from mqcluster.cluster.front import Front
 from mqcluster.cluster.levels import Levels
 from mqcluster.cluster.moving import Moving
 from mqcluster.cluster.producers import Producers, earlier_result
+from mqcluster.cluster.pull_state import PullState
 from mqcluster.cluster.shaping import Shaping
 from mqcluster.cluster.topics import Topics
 from mqcluster.cluster.traced import TRACED_COMMANDS, Traced
@@ -47,6 +48,7 @@ class Machine:
             store, {RUNS: self.schedule, OPEN: self.transactions}, {LETTERS: self.consuming.dead_letters}
         )
         self.shaping = Shaping(self.topics, self.queues, self.schedule, self.transactions, self.consuming)
+        self.pull_state = PullState(self.topics, self.queues, self.schedule, self.consuming, self.shaping)
         self._handlers: dict[int, Callable[..., Any]] = {
             Command.OPEN_PRODUCER: self.producers.open,
             Command.SEND: self._send,
@@ -66,7 +68,7 @@ class Machine:
             Command.RESET_GROUP: self.consuming.reset,
             Command.REDRIVE: self.consuming.redrive,
             Command.PURGE: self.consuming.purge,
-            Command.DELETE_GROUP: self.consuming.delete_group,
+            Command.DELETE_GROUP: self.pull_state.delete_group,
             Command.DELETE_TOPIC: self.shaping.delete,
             Command.DECIDE: self.transactions.decide,
             Command.SKIP: self.front.skip,
@@ -75,6 +77,11 @@ class Machine:
             Command.CUT: self.front.cut,
             Command.BARRIER: lambda context: None,
             Command.GIVE_UP: self.moving.give_up,
+            Command.ENROL: self.pull_state.enrol,
+            Command.SET_OFFSETS: self.pull_state.set_offsets,
+            Command.LOCK: self.pull_state.lock,
+            Command.SEND_BACK: self.pull_state.send_back,
+            Command.REDRIVE_TO_TOPIC: self.pull_state.redrive,
         }
 
     def apply(self, entry: Entry) -> list[Any]:

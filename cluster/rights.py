@@ -11,6 +11,7 @@ from mqcluster.cluster.users import ADMIN, ANY_RIGHT, CONSUME, EVERY_TOPIC, PROD
 from mqcluster.protocol.errors import AccessDenied, NotLeader
 from mqcluster.protocol.groups import APPLICATION
 from mqcluster.protocol.ids import parse_id
+from mqcluster.protocol.pulling import retry_topic
 from mqcluster.protocol.reports import GroupStatus
 from mqcluster.protocol.requests import Op, check_fields, check_number_rows
 from mqcluster.protocol.transactions import MAX_VERDICTS_PER_REQUEST
@@ -60,7 +61,27 @@ def _of_feed(leader: Leader, arguments: Arguments) -> Iterable[str]:
 
 
 def _of_group(leader: Leader, arguments: Arguments) -> list[str]:
-    return [feed.topic for feed in leader().machine.consuming.feeds.of_group(arguments[0])]
+    """A group's own retry topic needs no right, as long as the topics that its retries came from do."""
+    topics = [feed.topic for feed in leader().machine.consuming.feeds.of_group(arguments[0])]
+    return [topic for topic in topics if topic != retry_topic(arguments[0])] or topics
+
+
+def _pulled(leader: Leader, arguments: Arguments) -> Iterable[str]:
+    return () if arguments[1] == retry_topic(arguments[0]) else (arguments[1],)
+
+
+def _behind_retries(leader: Leader, arguments: Arguments) -> Iterable[str]:
+    return () if _pulled(leader, arguments) else _of_group(leader, arguments) or (arguments[1],)
+
+
+def _of_pulling_group(leader: Leader, arguments: Arguments) -> Iterable[str]:
+    """Its members share one retry topic. So none may add a topic unless it may read the others."""
+    return _behind_retries(leader, arguments) or _of_group(leader, arguments)
+
+
+def _subscribed(leader: Leader, arguments: Arguments) -> Iterable[str]:
+    topics = [check_fields(fields, (str, str, str))[0] for fields in arguments[3]]
+    return [topic for topic in topics if topic != retry_topic(arguments[0])] or topics
 
 
 def _of_waiting_message(leader: Leader, arguments: Arguments) -> Iterable[str]:
@@ -137,6 +158,7 @@ RULES: dict[int, Rule] = {
     Op.ABANDON: Rule(LOGIN),
     Op.PULSE: Rule(LOGIN),
     Op.STATUS: Rule(LOGIN),
+    Op.GATEWAY: Rule(LOGIN),
     Op.DASHBOARD_LINK: Rule(LOGIN),  # the link gives only the rights of the user who asks
     # Sending
     Op.OPEN_PRODUCER: Rule(PRODUCE),
@@ -157,7 +179,16 @@ RULES: dict[int, Rule] = {
     Op.FIND_MESSAGES: Rule(CONSUME, named_at(0)),
     Op.SHOW_MESSAGE: Rule(CONSUME),  # the handler checks the message's topic
     Op.REPLY: Rule(CONSUME),
+    Op.ATTEND: Rule(CONSUME, _subscribed, _of_group),
+    Op.DEPART: Rule(CONSUME),  # it ends only what came over the same connection
+    Op.LIST_MEMBERS: Rule(CONSUME, implies=_of_group),
+    Op.READ_QUEUE: Rule(CONSUME, _pulled, _behind_retries),
+    Op.GET_OFFSET: Rule(CONSUME, _pulled, _behind_retries),
+    Op.SET_OFFSETS: Rule(CONSUME, _pulled, _of_pulling_group),
+    Op.LOCK_QUEUES: Rule(CONSUME, _pulled, _of_pulling_group),
+    Op.SEND_BACK: Rule(CONSUME, _pulled, _of_pulling_group),
     # Looking
+    Op.STORED_AT: Rule(ANY_RIGHT, named_at(0)),
     Op.LIST_TOPICS: Rule(ANY_RIGHT, answer=_list_topics),
     Op.LOCATE: Rule(ANY_RIGHT, named_at(0)),
     Op.LIST_ROUTES: Rule(ANY_RIGHT, answer=_list_routes),

@@ -18,6 +18,8 @@ from mqcluster.cluster.levels import take_report
 from mqcluster.cluster.line import Line, WithBlob
 from mqcluster.cluster.lookups import Lookups
 from mqcluster.cluster.machine import Machine
+from mqcluster.cluster.pull_members import PullMembers
+from mqcluster.cluster.pulls import Pulls
 from mqcluster.cluster.reads import Reads
 from mqcluster.cluster.replies import Replies
 from mqcluster.cluster.retention import Retention
@@ -67,6 +69,8 @@ class Service:
         lookups = Lookups(self.node, self.machine, self.index, self.coordinator)
         self.attendance = Attendance(self.coordinator, log.identity.group_name)
         topics = TopicAdmin(self.node, self.machine, self.sends.check_room, auto_create=settings.auto_create_topics)
+        pullers = PullMembers(self.node, self.machine, self.coordinator)
+        pulls = Pulls(self.node, self.machine, growth, self.sends, pullers.check_group)
         # The requests that only the leader answers, each with one plain reply.
         self.leader_requests: dict[int, Callable[..., Awaitable[Any]]] = {
             Op.LIST_CLIENTS: self.attendance.page,
@@ -93,6 +97,11 @@ class Service:
             Op.REDRIVE: groups.redrive,
             Op.PURGE: groups.purge,
             Op.DECIDE: self.back_check.decide,
+            Op.LIST_MEMBERS: pullers.names,
+            Op.LOCK_QUEUES: pullers.lock,
+            Op.GET_OFFSET: pulls.offset,
+            Op.SET_OFFSETS: pulls.set_offsets,
+            Op.STORED_AT: pulls.stored_at,
         }
         # Those that also take the caller's `Line`.
         self.line_requests: dict[int, Callable[..., Awaitable[Any]]] = {
@@ -108,6 +117,14 @@ class Service:
             Op.LIST_TRANSACTIONS: self._list_transactions,
             Op.SUMMARY: self._summarise,
             Op.AWAIT_REPLIES: replies.collect,
+            Op.ATTEND: pullers.attend,
+            Op.DEPART: pullers.depart,
+            Op.READ_QUEUE: pulls.read,
+        }
+        # Those that take the request's blob.
+        self.blob_requests: dict[int, Callable[..., Awaitable[Any]]] = {
+            Op.REPLY: replies.pass_on,
+            Op.SEND_BACK: pulls.send_back,
         }
         self.replies = replies
         self.topic_watchers: list[Callable[[str], None]] = []

@@ -27,6 +27,7 @@ from mqcluster.protocol.errors import (
     pack_error,
 )
 from mqcluster.protocol.limits import check_link_lifetime, check_name
+from mqcluster.protocol.pulling import GatewayInfo
 from mqcluster.protocol.reports import GroupStatus, ScrubReport
 from mqcluster.protocol.requests import Op, View, read_request
 from mqcluster.protocol.tasks import background
@@ -39,6 +40,7 @@ class Host(Protocol):
 
     address: str
     service: Service | None
+    gateway: GatewayInfo | None
     make_dashboard_link: Callable[[User, float], str] | None
 
     @property
@@ -58,6 +60,7 @@ class Session:
             Op.WATCH: self._watch,
             Op.STATUS: self._status,
             Op.DASHBOARD_LINK: self._dashboard_link,
+            Op.GATEWAY: self._gateway,
             Op.SCRUB: self._scrub,
             Op.ADMIT: self._admit,
             Op.READ_STATE: self._read_state,
@@ -140,8 +143,8 @@ class Session:
 
     def _ask_leader(self, op: int, blob: memoryview, arguments: tuple[Any, ...]) -> Awaitable[Any]:
         service = self._leader()
-        if op == Op.REPLY:
-            return service.replies.pass_on(blob, *arguments)
+        if op in service.blob_requests:
+            return service.blob_requests[op](blob, *arguments)
         if op in service.line_requests:
             return service.line_requests[op](self._line, *arguments)
         if op not in service.leader_requests:
@@ -184,6 +187,9 @@ class Session:
         check_link_lifetime(lifetime_s)
         make_link = self._host.make_dashboard_link
         self._reply(request_id, make_link and make_link(self._visitor.user, lifetime_s))
+
+    async def _gateway(self, request_id: int) -> None:
+        self._reply(request_id, self._host.gateway)
 
     async def _scrub(self, request_id: int) -> None:
         service = await self._host.wait_until_voting()

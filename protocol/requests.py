@@ -59,6 +59,17 @@ class Op:
     SHOW_MESSAGE: Final = 81
     SUMMARY: Final = 85
     DASHBOARD_LINK: Final = 86
+    # For pulling groups, and the gateway that speaks for them.
+    GATEWAY: Final = 120
+    ATTEND: Final = 121
+    DEPART: Final = 122
+    LIST_MEMBERS: Final = 123
+    LOCK_QUEUES: Final = 124
+    READ_QUEUE: Final = 125
+    GET_OFFSET: Final = 126
+    SET_OFFSETS: Final = 127
+    SEND_BACK: Final = 128
+    STORED_AT: Final = 129
     # Between brokers.
     ADMIT: Final = 100
     REPORT_LEVELS: Final = 140
@@ -117,6 +128,19 @@ ARGUMENTS: dict[int, Types] = {
     Op.SHOW_MESSAGE: (str,),  # message id
     Op.SUMMARY: (str,),  # what the names of its rows must contain
     Op.DASHBOARD_LINK: (float,),  # for how many seconds it is valid
+    Op.GATEWAY: (),
+    # The group, the caller's number for the member, its name and subscriptions, broadcast, what it was last told.
+    Op.ATTEND: (str, int, str, tuple, bool, tuple),
+    Op.DEPART: (str, int),  # group, the caller's number for the member
+    Op.LIST_MEMBERS: (str,),  # group
+    Op.LOCK_QUEUES: (str, str, str, tuple, bool),  # group, topic, member, queues, whether to take or give back
+    # The group, topic, queue and offset, the filter (None: the group's), credit, and the seconds to wait.
+    Op.READ_QUEUE: (str, str, int, int, (tuple, NoneType), int, float),
+    Op.GET_OFFSET: (str, str, int),  # group, topic, queue
+    Op.SET_OFFSETS: (str, str, tuple, bool),  # group, topic, (queue, offset) pairs, whether only to move forward
+    # The group, topic, (id, queue, offset, attempt), columns' size, delay level, most retries; blob: the message.
+    Op.SEND_BACK: (str, str, tuple, int, int, int),
+    Op.STORED_AT: (str, tuple),  # topic, (queue, offset) pairs
     Op.ADMIT: (str, str, str),  # group id, member id, address
     Op.REPORT_LEVELS: (str, str, (tuple, NoneType), bool),  # group id, address, delays in ms, whether it is new
     Op.READ_STATE: (str, int, int),  # group id, and the addresses between which the caller has the log

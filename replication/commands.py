@@ -42,6 +42,11 @@ class Command:
     GIVE_UP: Final = 35
     REPORT_LEVELS: Final = 40
     SHRINK_TOPIC: Final = 20
+    ENROL: Final = 60
+    SET_OFFSETS: Final = 61
+    LOCK: Final = 62
+    SEND_BACK: Final = 63
+    REDRIVE_TO_TOPIC: Final = 64
 
 
 class Context(NamedTuple):

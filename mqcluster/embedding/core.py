@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
 from mqcluster.client.client import DEFAULT_TIMEOUT_S, Client, open_client
 from mqcluster.cluster.access import check_loopback
 from mqcluster.cluster.broker import Broker, open_broker
-from mqcluster.cluster.name_server import open_name_server
+from mqcluster.cluster.name_server import NameServer, open_name_server
 from mqcluster.cluster.settings import (
     DEFAULT_CHECK_POLICY,
     DEFAULT_CLUSTER_NAME,
@@ -55,6 +55,8 @@ async def embed(
     cluster_name: str = DEFAULT_CLUSTER_NAME,
     namesrv: str | Iterable[str] = (),
     http: str | None = None,
+    rocketmq: str | None = None,
+    rocketmq_anonymous: bool = False,
     credentials: CredentialsPath = None,
     auto_create_topics: bool = True,
     max_body_bytes: Size = MAX_BODY_BYTES,
@@ -98,12 +100,14 @@ async def embed(
         delay_levels_ms=None if delay_levels is None else to_delays_ms("a delay level", delay_levels),
     )
     timeout_s = to_seconds("timeout", timeout)
-    check_loopback([] if http is None or credentials is not None else [http])
+    check_loopback([] if credentials is not None else list(filter(None, (http, rocketmq))))
     async with (
         open_broker(settings) as broker,
         open_client([broker.address], broker.credentials, timeout_s, wait=False) as client,
         AsyncExitStack() as gateways,
     ):
+        if rocketmq is not None:
+            await gateways.enter_async_context(_rocketmq_gateway(broker, rocketmq, rocketmq_anonymous, settings))
         if http is not None:
             from mqcluster.gateway.http.server import open_http
 
@@ -113,8 +117,24 @@ async def embed(
 
 @asynccontextmanager
 async def embed_name_server(
-    *, listen: str = DEFAULT_NAMESRV_ADDRESS, advertise: str | None = None, credentials: CredentialsPath = None
+    *,
+    listen: str = DEFAULT_NAMESRV_ADDRESS,
+    advertise: str | None = None,
+    credentials: CredentialsPath = None,
+    rocketmq: str | None = None,
+    rocketmq_anonymous: bool = False,
 ) -> AsyncIterator[str]:
     """Run a name server for the length of the block, and give its address."""
-    async with open_name_server(parse_address(listen), advertise and parse_address(advertise), credentials) as server:
+    async with (
+        open_name_server(parse_address(listen), advertise and parse_address(advertise), credentials) as server,
+        nullcontext() if rocketmq is None else _rocketmq_gateway(server, rocketmq, rocketmq_anonymous),
+    ):
         yield server.address
+
+
+def _rocketmq_gateway(
+    server: Broker | NameServer, address: str, anonymous: bool, settings: Settings | None = None
+) -> AbstractAsyncContextManager[str]:
+    from mqcluster.gateway.rocketmq.server import open_gateway
+
+    return open_gateway(server, parse_address(address), anonymous=anonymous, settings=settings)

@@ -30,7 +30,7 @@ NAMES = {number: name for name, number in vars(Op).items() if name.isupper()}
 PAYLOAD = pack_payload([b"x"], NO_COLUMNS).data
 # What a user whose rights are all on other topics may still ask. Their answers are tested below.
 WITHOUT_A_TOPIC = {"OPEN_PRODUCER", "CHECKS", "END_CHECKS", "REPLY", "LIST_TOPICS", "LIST_GROUPS", "LIST_TRANSACTIONS"}
-WITHOUT_A_TOPIC |= {"SUMMARY", "LIST_ROUTES"}
+WITHOUT_A_TOPIC |= {"SUMMARY", "LIST_ROUTES", "DEPART"}
 ENOUGH = {PRODUCE: {PRODUCE, ANY_RIGHT}, CONSUME: {CONSUME, ANY_RIGHT}, ADMIN: {PRODUCE, CONSUME, ADMIN, ANY_RIGHT}}
 
 
@@ -134,7 +134,7 @@ async def test_every_right_on_other_topics_allows_nothing_that_concerns_this_one
 
 
 def test_the_requests_that_need_only_a_login_are_few_and_chosen():
-    chosen = {"WATCH", "ABANDON", "PULSE", "STATUS", "DASHBOARD_LINK"}
+    chosen = {"WATCH", "ABANDON", "PULSE", "STATUS", "DASHBOARD_LINK", "GATEWAY"}
     assert {NAMES[op] for op, rule in RULES.items() if rule.right == LOGIN} == chosen
 
 

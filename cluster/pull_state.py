@@ -1,0 +1,92 @@
+"""The state machine of pulling groups. It keeps them in the feeds, positions and dead letters of any other group."""
+
+from typing import Any
+
+from mqcluster.cluster.consuming import Consuming
+from mqcluster.cluster.dead_letters import DeadLetter
+from mqcluster.cluster.feeds import Feed
+from mqcluster.cluster.shaping import Shaping
+from mqcluster.cluster.topics import Topic, Topics
+from mqcluster.protocol.groups import stream_of
+from mqcluster.protocol.pulling import dead_letter_topic, retry_topic
+from mqcluster.protocol.ranges import first_missing
+from mqcluster.replication.commands import Context
+from mqcluster.scheduler.schedule import Schedule
+from mqcluster.scheduler.timers import schedule_batch
+from mqcluster.storage.queues import Queues
+
+
+class PullState:
+    def __init__(
+        self, topics: Topics, queues: Queues, schedule: Schedule, consuming: Consuming, shaping: Shaping
+    ) -> None:
+        self._topics, self._queues, self._schedule, self._shaping = topics, queues, schedule, shaping
+        self._consuming, self._feeds, self._positions = consuming, consuming.feeds, consuming.positions
+
+    def offset(self, feed: Feed | None, queue: int) -> int | None:
+        """Return where the group goes on in a queue, or None if that was never set. Setting it starts an epoch."""
+        if feed is None or not self._positions.ownership(feed, queue).epoch:
+            return None
+        return first_missing(self._positions.get(feed, stream_of(queue, retries=False)).acked)
+
+    def would_move(self, feed: Feed | None, queue: int, offset: int, only_forward: bool) -> bool:
+        before = self.offset(feed, queue)
+        return before is None or (offset > before if only_forward else offset != before)
+
+    def enrol(self, context: Context, group: str, topic: str, filter_: Any) -> None:
+        self._feeds.save(self._feed(context, group, topic)._replace(filter=filter_))
+
+    def set_offsets(self, context: Context, group: str, topic: str, offsets: Any, only_forward: bool) -> None:
+        feed = self._feed(context, group, topic)
+        for queue, offset in offsets:
+            if queue < feed.queues and self.would_move(feed, queue, offset, only_forward):
+                before, offset = self.offset(feed, queue), min(offset, self._queues.end(feed.topic_id, queue))
+                self._consuming.acknowledged_messages += max(offset - (before or 0), 0)
+                self._positions.move(feed, queue, offset)
+        if not feed.started:
+            self._feeds.save(feed._replace(started=True))
+
+    def lock(self, context: Context, group: str, topic: str, moves: Any) -> None:
+        """Each move names the holder that it replaces, so of two members that ask together one gets the queue."""
+        feed = self._feed(context, group, topic)
+        for queue, before, after in moves:
+            ownership = self._positions.ownership(feed, queue)
+            if queue < feed.queues and (ownership.owner if ownership.held else "") == before:
+                self._positions.set_ownership(feed, queue, ownership._replace(owner=after, held=bool(after)))
+
+    def send_back(self, context: Context, group: str, topic: str, queue: int, level: int, copy: Any) -> None:
+        """Schedule a copy of a message for the group's retry topic, or with level 0 make it a dead letter."""
+        message_id, columns_bytes, size_bytes, crc = copy
+        extent, now_ms = context.extent(0, size_bytes, crc), context.latest_ms
+        self._consuming.failed_messages += 1
+        if level:
+            place = (self._feed(context, group, retry_topic(group)).topic_id, 0)
+            schedule_batch(self._schedule, context, (level, now_ms, now_ms, None), place, extent, 1, columns_bytes)
+            return
+        feed, message_id = self._feed(context, group, topic), message_id or extent.address
+        letter = DeadLetter(message_id, extent, columns_bytes, queue, now_ms, "the consumer sent it back")
+        self._consuming.dead_letters.add(feed.id, letter)
+        dead = self._own_topic(context, dead_letter_topic(group))
+        self._queues.append(dead.id, 0, extent, 1, columns_bytes, message_id, now_ms)
+
+    def redrive(self, context: Context, feed_id: int, letters: Any) -> int:
+        """Like `Consuming.redrive`, into the group's retry topic."""
+        feed = self._feeds.get(feed_id)
+        retries = None if feed is None else self._feed(context, feed.group, retry_topic(feed.group))
+        return self._consuming.redrive(context, feed_id, letters, retries and retries.topic_id)
+
+    def delete_group(self, context: Context, group: str) -> None:
+        """A group's retry topic goes with it, or a new group of that name would get the old retries."""
+        retries = self._feeds.find(group, retry_topic(group), "")
+        self._consuming.delete_group(context, group)
+        if retries is not None:
+            self._shaping.delete(context, retries.topic, retries.topic_id)
+
+    def _feed(self, context: Context, group: str, topic: str) -> Feed:
+        if topic == retry_topic(group):
+            self._own_topic(context, topic)
+        return self._feeds.ensure(group, topic, "")
+
+    def _own_topic(self, context: Context, name: str) -> Topic:
+        self._shaping.place(context, name, 1)
+        return self._topics.get(name)

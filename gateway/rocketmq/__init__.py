@@ -1,0 +1,1 @@
+"""RocketMQ's remoting protocol, translated onto a client of the cluster."""

@@ -1,0 +1,95 @@
+"""One RocketMQ client's connection."""
+
+import ipaddress
+import logging
+import math
+from collections.abc import Awaitable, Callable, Hashable, Mapping
+from typing import TYPE_CHECKING
+
+import trio
+
+from mqcluster.gateway.rocketmq.codes import Result, result_of
+from mqcluster.gateway.rocketmq.frames import ONE_WAY, RESPONSE, Request, pack_frame, to_json
+from mqcluster.protocol.address import split_address
+from mqcluster.protocol.connection import Connection
+from mqcluster.protocol.errors import Error
+
+if TYPE_CHECKING:
+    from mqcluster.gateway.rocketmq.members import Membership
+    from mqcluster.gateway.rocketmq.upstream import Upstream
+
+logger = logging.getLogger("mqcluster.rocketmq")
+
+MAX_OPEN_REQUESTS = 4096
+_WARN_EVERY_S = 10.0
+
+Handler = Callable[["Caller", "Upstream", Request], Awaitable[None]]
+
+
+class Caller:
+    def __init__(self, connection: Connection, origin: str, reached_at: str, nursery: trio.Nursery) -> None:
+        self.connection, self.origin, self.reached_at, self.nursery = connection, origin, reached_at, nursery
+        self.host = _host_digits(reached_at)
+        self.hosts = _host_digits(origin) + self.host
+        self.binary = False  # the form of its last heartbeat or send
+        self.heard = True  # since the last look
+        self.users: set[str] = set()
+        self.receipts: list[bytes] = []  # written together, once all of a batch's are here
+        self.memberships: dict[str, Membership] = {}  # by group
+        self.enrolling = trio.Lock()
+        self.on_close: dict[Hashable, Callable[[], None]] = {}
+        self._open_requests = 0
+        self._warned_at = -math.inf
+
+    def answer(
+        self, request: Request, fields: Mapping[str, object] = {}, body: bytes = b"", code: int = Result.OK
+    ) -> None:
+        if not request.flags & ONE_WAY:
+            self.connection.write(pack_frame(code, request.opaque, RESPONSE, request.binary, fields, body))
+
+    def answer_json(self, request: Request, document: object) -> None:
+        self.answer(request, body=to_json(document).encode())
+
+    def refuse(self, request: Request, code: int, why: str) -> None:
+        if request.flags & ONE_WAY:
+            self.warn(f"one-way request {request.code} failed: {why}")
+        else:
+            self.connection.write(pack_frame(code, request.opaque, RESPONSE, request.binary, {}, remark=why))
+
+    def fail(self, request: Request, error: Error) -> None:
+        self.refuse(request, result_of(error, request.code), str(error))
+
+    def tell(self, code: int, fields: Mapping[str, object], body: bytes = b"") -> None:
+        self.connection.write(pack_frame(code, 0, ONE_WAY, self.binary, fields, body))
+
+    def warn(self, what: str) -> None:
+        """For what its program would not otherwise hear of."""
+        if trio.current_time() > self._warned_at + _WARN_EVERY_S:
+            self._warned_at = trio.current_time()
+            logger.warning("RocketMQ client at %s: %s", self.origin, what)
+
+    def spawn(self, handler: Handler, upstream: "Upstream", request: Request) -> None:
+        """Answer in a task of its own. A client may hang up straight after a one-way request, which must go on."""
+        if self._open_requests >= MAX_OPEN_REQUESTS:
+            why = f"this connection has {MAX_OPEN_REQUESTS:,} requests open, which is the limit. Use more clients."
+            self.refuse(request, Result.BUSY, why)
+        else:
+            self._open_requests += 1
+            nursery = upstream.nursery if request.flags & ONE_WAY else self.nursery
+            nursery.start_soon(self._handle, handler, upstream, request)
+
+    async def _handle(self, handler: Handler, upstream: "Upstream", request: Request) -> None:
+        try:
+            await self.connection.wait_for_room()
+            await handler(self, upstream, request)
+        except Error as error:
+            self.fail(request, error)
+        finally:
+            self._open_requests -= 1
+
+
+def _host_digits(address: str) -> str:
+    """Return an address as RocketMQ's ids have it. Only IPv4 fits."""
+    host, port = split_address(address)
+    parsed = ipaddress.ip_address(host)
+    return f"{int(parsed) if parsed.version == 4 else 0:08X}{port:08X}"

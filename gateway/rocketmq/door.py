@@ -1,0 +1,49 @@
+"""Letting a connection in: TLS, and a bound on what those who have signed nothing can make the gateway hold."""
+
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import trio
+
+from mqcluster.cluster.access import Access
+from mqcluster.gateway.rocketmq.frames import RequestDecoder
+from mqcluster.protocol.connection import Connection
+from mqcluster.protocol.errors import LimitExceeded
+from mqcluster.protocol.limits import KIB, MIB
+from mqcluster.protocol.tls import TlsConnection
+
+# There is no login: the first signature comes with the first request, which may be a large send.
+STRANGERS_BYTES = 32 * MIB
+_SMALL_BYTES = 16 * KIB
+_TLS_START = b"\x16"
+
+
+class Door:
+    def __init__(self, access: Access) -> None:
+        self._access = access
+        self._strangers: dict[socket.socket, int] = {}  # the size of each one's unfinished frame
+
+    async def open(self, sock: socket.socket) -> Connection:
+        """The first byte tells TLS from a frame."""
+        first, context = b"", self._access.tls_context()
+        if context is not None:
+            await trio.lowlevel.wait_readable(sock)
+            with suppress(OSError):  # the connection reports it
+                first = sock.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        connection = TlsConnection(sock, context) if context and first == _TLS_START else Connection(sock)
+        on_partial: Callable[[int], None] = partial(self._check_room, sock)
+        connection.decoder = RequestDecoder(on_partial)  # type: ignore[assignment]
+        self._strangers[sock] = 0
+        return connection
+
+    def forget(self, sock: socket.socket) -> None:
+        """It has been let in, or has gone."""
+        self._strangers.pop(sock, None)
+
+    def _check_room(self, sock: socket.socket, size_bytes: int) -> None:
+        if size_bytes > _SMALL_BYTES and sock in self._strangers:
+            self._strangers[sock] = size_bytes
+            if sum(self._strangers.values()) > STRANGERS_BYTES:
+                raise LimitExceeded("too many connections are sending a large first request. Send it again.")

@@ -1,0 +1,170 @@
+"""Pulls. Clients take 32 messages at a time, so the gateway reads ahead, and answers most pulls from memory."""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import trio
+
+from mqcluster.client.message import Message, ReceivedBatch, split_reply
+from mqcluster.cluster.users import User
+from mqcluster.gateway.rocketmq.caller import Caller
+from mqcluster.gateway.rocketmq.codes import Result
+from mqcluster.gateway.rocketmq.frames import Request
+from mqcluster.gateway.rocketmq.members import to_filter
+from mqcluster.gateway.rocketmq.records import pack_record
+from mqcluster.gateway.rocketmq.upstream import Upstream
+from mqcluster.protocol.errors import Unavailable
+from mqcluster.protocol.limits import KIB, MAX_QUEUES, MIB, check_queue
+from mqcluster.protocol.requests import Op
+
+_COMMITS, _WAITS, _HAS_FILTER, _LITE = 1, 2, 4, 16
+
+_READ_AHEAD_MESSAGES = 512
+_READ_AHEAD_BYTES = 16 * MIB  # for all connections
+_CURSOR_BYTES = 512
+_ANSWER_BYTES = 256 * KIB
+_LONGEST_WAIT_S = 30.0
+# How long past its wait a pull may take for a failover. A client that gets no answer pauses for 3 s.
+_LATE_S = 5.0
+_COMMIT_PERIOD_S = 1.0
+_REDIRECT_PERIOD_S = 10.0
+
+Spelling = tuple[str, str] | None
+
+
+class Place(NamedTuple):
+    group: str
+    topic: str
+    queue: int
+
+
+class Page(NamedTuple):
+    start: int
+    end: int
+    next_offset: int
+    messages: list[Message]
+
+
+@dataclass
+class _Cursor:
+    """How far a connection has pulled in a queue, and what has been read beyond that."""
+
+    asked: tuple[int, Spelling, User] | None = None  # the pull that `records` would answer
+    records: deque[tuple[int, bytes]] = field(default_factory=deque)  # each with its offset
+    page: Page = field(default_factory=lambda: Page(0, 0, 0, []))
+    size_bytes: int = _CURSOR_BYTES
+    committed_at: float = -math.inf
+    redirected_at: float = -math.inf
+
+
+async def read_page(
+    upstream: Upstream, place: Place, offset: int, spelling: Spelling, count: int, wait_s: float = 0.0
+) -> Page:
+    group, until = upstream.group, trio.current_time() + wait_s + _LATE_S
+    reply, blob = await group.call_in_full(Op.READ_QUEUE, *place, offset, spelling, count, wait_s, deadline=until)
+    batches = [ReceivedBatch((group.id, group.name), place.topic, *part) for part in split_reply(reply[3], blob)]
+    return Page(reply[0], reply[1], reply[2], [message for batch in batches for message in batch.messages()])
+
+
+class Pulls:
+    def __init__(self, cluster_name: str) -> None:
+        self._cluster_name = cluster_name
+        self._cursors: dict[tuple[Caller, Place], _Cursor] = {}  # the longest unused first
+        self._size_bytes = 0
+
+    async def pull(self, caller: Caller, upstream: Upstream, request: Request) -> None:
+        place = Place(request.text("consumerGroup"), request.text("topic"), request.natural("queueId"))
+        check_queue(place.topic, place.queue, MAX_QUEUES)
+        flags, membership = request.number("sysFlag"), caller.memberships.get(place.group)
+        spelling = membership.filters.get(place.topic) if membership else None
+        if flags & _HAS_FILTER:
+            spelling = to_filter(request.fields.get("expressionType", ""), request.fields.get("subscription", ""))
+        cursor, now = self._take(caller, place), trio.current_time()
+        # A client gives its offset to a follower too, without the flag. This one may cross a later commit elsewhere.
+        commits = flags & _COMMITS or (membership and membership.pushed and not membership.broadcast)
+        if commits and now > cursor.committed_at + _COMMIT_PERIOD_S and (done := request.number("commitOffset", 0)) > 0:
+            cursor.committed_at = now
+            upstream.commits.add(*place, done, only_forward=True)
+        asked = (request.natural("queueOffset"), spelling, upstream.user)
+        if cursor.records and cursor.asked == asked:
+            self._answer(caller, upstream, request, cursor)
+        else:
+            wait_s = min(request.number("suspendTimeoutMillis", 0) / 1000, _LONGEST_WAIT_S) if flags & _WAITS else 0.0
+            repeats = bool(flags & _LITE or (membership and membership.pushed))
+            caller.spawn(partial(self._read, place, asked, max(wait_s, 0.0), repeats), upstream, request)
+        self._keep(caller, place, cursor)
+
+    async def _read(
+        self,
+        place: Place,
+        asked: tuple[int, Spelling, User],
+        wait_s: float,
+        repeats: bool,
+        caller: Caller,
+        upstream: Upstream,
+        request: Request,
+    ) -> None:
+        offset, spelling, _ = asked
+        await upstream.directory.gateways(upstream.group)
+        cursor, now = self._take(caller, place), trio.current_time()
+        if repeats and not _suggestion(upstream)[1] and now > cursor.redirected_at + _REDIRECT_PERIOD_S:
+            cursor.redirected_at, wait_s = now, 0.0
+        self._keep(caller, place, cursor)
+        try:
+            page = await read_page(upstream, place, offset, spelling, _READ_AHEAD_MESSAGES, wait_s)
+        except Unavailable:
+            if not wait_s:
+                raise
+            page = Page(0, offset, offset, [])
+        if caller.connection.congested and page.messages:  # it is not reading its answers
+            page = page._replace(next_offset=offset, messages=[])
+        host, cluster, cursor = caller.host, self._cluster_name, self._take(caller, place)
+        cursor.records = deque([(m.position, pack_record(m, m.position, host, cluster)) for m in page.messages])
+        cursor.asked, cursor.page = asked, page._replace(messages=[])
+        cursor.size_bytes = _CURSOR_BYTES + sum([len(record) for _, record in cursor.records])
+        self._answer(caller, upstream, request, cursor)
+        self._keep(caller, place, cursor)
+
+    def _answer(self, caller: Caller, upstream: Upstream, request: Request, cursor: _Cursor) -> None:
+        assert cursor.asked is not None
+        records, page, offset = cursor.records, cursor.page, cursor.asked[0]
+        room_bytes = min(_ANSWER_BYTES, request.number("maxMsgBytes", 0) or _ANSWER_BYTES)
+        count, taken = max(request.number("maxMsgNums", 1), 1), list[bytes]()
+        while records and len(taken) < count and ((room_bytes := room_bytes - len(records[0][1])) >= 0 or not taken):
+            taken.append(records.popleft()[1])
+        next_offset, body = records[0][0] if records else page.next_offset, b"".join(taken)
+        cursor.asked, cursor.size_bytes = (next_offset, *cursor.asked[1:]), cursor.size_bytes - len(body)
+        code: int = Result.OK if taken else Result.NOTHING_NEW if offset == page.end else Result.PULL_AGAIN
+        code = code if page.start <= offset <= page.end else Result.OFFSET_MOVED
+        fields = {"nextBeginOffset": next_offset, "minOffset": page.start, "maxOffset": page.end}
+        caller.answer(request, fields | {"suggestWhichBrokerId": _suggestion(upstream)[0]}, body, code)
+
+    def _take(self, caller: Caller, place: Place) -> _Cursor:
+        if (cursor := self._cursors.pop((caller, place), None)) is None:
+            return _Cursor()
+        self._size_bytes -= cursor.size_bytes
+        return cursor
+
+    def _keep(self, caller: Caller, place: Place, cursor: _Cursor) -> None:
+        self._cursors[caller, place] = cursor
+        self._size_bytes += cursor.size_bytes
+        while self._size_bytes > _READ_AHEAD_BYTES:
+            self._take(*next(iter(self._cursors)))
+
+    def forget(self, caller: Caller) -> None:
+        for key in [key for key in self._cursors if key[0] is caller]:
+            self._take(*key)
+
+
+def _suggestion(upstream: Upstream) -> tuple[int, bool]:
+    """Return the broker id to pull from next, and whether that is this gateway.
+
+    A client whose pull fails waits 3 s, and tries the same address. So it is kept at a follower, where it does
+    not notice the leader's death.
+    """
+    followers = upstream.directory.known(upstream.group)[1:]
+    own = [gateway.id for gateway in followers if gateway.broker == upstream.server]
+    return (own[0], True) if own else (followers[0].id, False) if followers else (0, True)

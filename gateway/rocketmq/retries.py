@@ -1,0 +1,85 @@
+"""Messages that a consumer sends back, to be retried or to become dead letters."""
+
+from collections.abc import Mapping
+
+from mqcluster.client.message import Message
+from mqcluster.cluster.feeds import DEFAULT_MAX_RETRIES
+from mqcluster.gateway.rocketmq.caller import Caller
+from mqcluster.gateway.rocketmq.frames import Request, to_number
+from mqcluster.gateway.rocketmq.incoming import Incoming
+from mqcluster.gateway.rocketmq.lookups import message_at
+from mqcluster.gateway.rocketmq.properties import join_properties, split_properties
+from mqcluster.gateway.rocketmq.pulls import Place, read_page
+from mqcluster.gateway.rocketmq.records import IN_DEAD_LETTERS, IN_RETRIES, position_of, stamp_of
+from mqcluster.gateway.rocketmq.upstream import Upstream
+from mqcluster.protocol.batch import Attributes, pack_payload, to_columns
+from mqcluster.protocol.errors import NotFound
+from mqcluster.protocol.groups import EVERYTHING
+from mqcluster.protocol.pulling import RETRY_PREFIX, ROCKETMQ_PROPERTY, retry_topic
+from mqcluster.protocol.requests import Op
+
+# Unless the consumer chooses, the first retry waits for this delay level, and each later one for the next.
+_FIRST_LEVEL = 3
+_DEAD = 0
+
+
+async def send_back(caller: Caller, upstream: Upstream, request: Request) -> None:
+    group, level = request.text("group"), request.number("delayLevel")
+    message = await _find(upstream, request, group)
+    stamp = stamp_of(message, caller.host)
+    system = split_properties(stamp.system)
+    if message.topic != retry_topic(group):
+        system |= {"RETRY_TOPIC": message.topic, "ORIGIN_QUEUE": str(message.queue)}
+    system.setdefault("ORIGIN_MESSAGE_ID", stamp.unique_id)
+    properties = {**message.all_properties, ROCKETMQ_PROPERTY: str(stamp._replace(system=join_properties(system)))}
+    attributes = (message.tag, tuple(message.keys) or None, message.shard_key, properties)
+    level = _DEAD if level < 0 else level or _FIRST_LEVEL + message.attempt - 1
+    origin = (position_of(message), message.offset, message.attempt)
+    limit = request.number("maxReconsumeTimes", -1)
+    await _store(upstream, group, (message.body, attributes), system, origin, level, limit)
+    caller.answer(request)
+
+
+async def send_as_message(
+    message: Incoming,
+    attributes: Attributes,
+    system: Mapping[str, str],
+    caller: Caller,
+    upstream: Upstream,
+    request: Request,
+) -> None:
+    """A send to a retry topic. An orderly consumer gives a message up so, and others do when a send-back fails."""
+    attempt = max(to_number("reconsumeTimes", message.fields.get("j", "0")), 0)
+    limit = to_number("maxReconsumeTimes", message.fields.get("l", str(DEFAULT_MAX_RETRIES)))
+    level = _DEAD if attempt >= limit >= 0 else max(to_number("DELAY", system.get("DELAY", "1")), 1)
+    group = message.topic.removeprefix(RETRY_PREFIX)
+    await _store(upstream, group, (message.body, attributes), system, (0, 0, attempt), level, limit)
+    caller.answer(request, {"msgId": caller.host + "0" * 16, "queueId": 0, "queueOffset": 0})
+
+
+async def _find(upstream: Upstream, request: Request, group: str) -> Message:
+    position = request.natural("offset")
+    if not position & (IN_RETRIES | IN_DEAD_LETTERS):
+        return await message_at(upstream, position)
+    topic = retry_topic(group) if position & IN_RETRIES else request.text("originTopic")
+    offset = position & ~(IN_RETRIES | IN_DEAD_LETTERS)
+    if not (messages := (await read_page(upstream, Place(group, topic, 0), offset, EVERYTHING, 1)).messages):
+        raise NotFound(f"topic {topic!r} has no message at offset {offset}.")
+    return messages[0]
+
+
+async def _store(
+    upstream: Upstream,
+    group: str,
+    contents: tuple[bytes, Attributes],
+    system: Mapping[str, str],
+    origin: tuple[int, int, int],
+    level: int,
+    limit: int,
+) -> None:
+    """`origin` is the position and offset of the original, or zeros, and which attempt has failed."""
+    topic, queue = system.get("RETRY_TOPIC", retry_topic(group)), to_number("queue", system.get("ORIGIN_QUEUE", "0"))
+    columns_bytes, payload = pack_payload([contents[0]], to_columns([contents[1]]))
+    limit = DEFAULT_MAX_RETRIES if limit < 0 else limit
+    head = (group, topic, (origin[0], max(queue, 0), *origin[1:]), columns_bytes, level, limit)
+    await upstream.write(Op.SEND_BACK, *head, blob=payload)

@@ -1,0 +1,88 @@
+"""One user's client of the cluster. Brokers grant it only that user's rights, and it follows their leader."""
+
+from collections.abc import Callable
+from typing import Any
+
+import trio
+
+from mqcluster.client.admin import Admin
+from mqcluster.client.batches import Request
+from mqcluster.client.cluster import Cluster
+from mqcluster.client.group import Group
+from mqcluster.client.replies import Inbox
+from mqcluster.client.routes import Routes
+from mqcluster.client.sender import Sender
+from mqcluster.client.transactions import Deciders
+from mqcluster.cluster.users import User
+from mqcluster.gateway.rocketmq.caller import Caller
+from mqcluster.gateway.rocketmq.commits import Commits
+from mqcluster.gateway.rocketmq.directory import Directory
+from mqcluster.protocol.codec import Buffer
+from mqcluster.protocol.credentials import Credentials
+from mqcluster.protocol.errors import Error, Unavailable
+from mqcluster.protocol.ids import format_id
+
+# Longer than a failover, and than clients wait by default.
+TIMEOUT_S = 10.0
+
+
+class ReceiptSender(Sender):
+    """Writes each caller the receipts of one request together."""
+
+    def __init__(self, cluster: Cluster, routes: Routes, nursery: trio.Nursery) -> None:
+        super().__init__(cluster, routes, nursery)
+        self.owed: list[Caller] = []
+
+    def finished(self, request: Request, failure: Error | None) -> None:
+        super().finished(request, failure)
+        for caller in self.owed:
+            caller.connection.write(b"".join(caller.receipts))
+            caller.receipts.clear()
+        self.owed.clear()
+
+
+class Upstream:
+    def __init__(
+        self, user: User, credentials: Credentials, server: str, group_name: Callable[[], str], nursery: trio.Nursery
+    ) -> None:
+        """`server` is the broker or name server that the gateway is part of."""
+        self.user, self.server, self.nursery = user, server, nursery
+        self.cluster = cluster = Cluster([server], credentials, nursery)
+        self.routes = Routes(cluster)
+        self.sender = ReceiptSender(cluster, self.routes, nursery)
+        self.deciders = Deciders(cluster, self.sender)
+        self.admin = Admin(cluster, self.deciders, TIMEOUT_S)
+        self.directory = Directory(cluster)
+        self.commits = Commits(self.write, nursery)
+        self.inbox: Inbox | None = None
+        self._group_name = group_name
+        self._group: Group | None = None
+
+    @property
+    def group(self) -> Group:
+        """The group of the gateway's broker, which is the one that a client means by this address."""
+        if self._group is None:
+            if not (name := self._group_name()):
+                raise Unavailable("this broker has not joined its group yet. Try again shortly.")
+            self._group = self.cluster.group(name)
+        return self._group
+
+    def close(self) -> None:
+        self.sender.close("user's client")
+        self.cluster.close()
+        for link in self.cluster.links.values():
+            link.scope.cancel()
+
+    async def message_id(self, position: int) -> str:
+        await self.cluster.find_groups(deadline())  # a new client has yet to hear the group's id
+        return format_id(self.group.id, position)
+
+    async def read(self, op: int, *arguments: Any) -> Any:
+        return await self.group.call(op, *arguments, deadline=deadline())
+
+    async def write(self, op: int, *arguments: Any, blob: Buffer = b"") -> Any:
+        return (await self.group.call_in_full(op, *arguments, deadline=deadline(), writes=True, blob=blob))[0]
+
+
+def deadline() -> float:
+    return trio.current_time() + TIMEOUT_S

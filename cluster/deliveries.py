@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from mqcluster.cluster.filters import Filter
 from mqcluster.cluster.pacing import PACED_REPLY_BYTES, Pace
-from mqcluster.protocol.batch import Unpacked, unpack_columns
+from mqcluster.protocol.batch import Unpacked
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.compression import expanded_size
 from mqcluster.protocol.limits import MIB
@@ -82,7 +82,11 @@ def _read(segments: Segments, sources: list[Source], credit: int, more: bool) ->
     room_bytes = _FETCH_BYTES  # for compressed batches it runs out before `sources` do
     for source, payload in zip(sources, read_extents(segments, [s.batch.extent for s in sources]), strict=True):
         batch = source.batch
-        offsets, end = _wanted(source, payload), batch.offset + batch.messages
+        offsets, unpacked = _unacknowledged(source), None
+        if source.filter is not None and source.filter.passes is not None:
+            unpacked = Unpacked(payload, batch.columns_bytes, batch.first_id)
+            offsets = _passing(batch, offsets, source.filter.passes(unpacked.columns, batch.messages))
+        end = batch.offset + batch.messages
         if len(offsets) > credit:
             offsets, end, more = offsets[:credit], offsets[credit], True
         cursors[source.stream] = end
@@ -91,7 +95,7 @@ def _read(segments: Segments, sources: list[Source], credit: int, more: bool) ->
             room_bytes -= expanded_size(payload, columns_bytes)
             if not whole:
                 indexes = [offset - batch.offset for offset in offsets]
-                columns_bytes, payload = Unpacked(payload, columns_bytes, batch.first_id).select(indexes)
+                columns_bytes, payload = (unpacked or Unpacked(payload, columns_bytes, batch.first_id)).select(indexes)
             fields = (batch.queue, batch.offset, len(offsets), columns_bytes, batch.first_id, *batch[-2:])
             headers.append((source.stream, len(payload), *fields, None if whole else list(offsets)))
             payloads.append(payload)
@@ -102,12 +106,12 @@ def _read(segments: Segments, sources: list[Source], credit: int, more: bool) ->
     return Delivery(more, list(cursors.items()), headers, payloads[0] if len(payloads) == 1 else b"".join(payloads))
 
 
-def _wanted(source: Source, payload: Buffer) -> Sequence[int]:
+def _unacknowledged(source: Source) -> Sequence[int]:
     batch = source.batch
-    everything = range(batch.offset, batch.offset + batch.messages)
-    parts = list(missing(source.acked, max(source.cursor, batch.offset), everything.stop))
-    offsets: Sequence[int] = parts[0] if len(parts) == 1 else list(chain.from_iterable(parts))
-    if source.filter is None or source.filter.passes is None:
-        return offsets
-    passing = compress(everything, source.filter.passes(unpack_columns(payload, batch.columns_bytes), batch.messages))
+    parts = list(missing(source.acked, max(source.cursor, batch.offset), batch.offset + batch.messages))
+    return parts[0] if len(parts) == 1 else list(chain.from_iterable(parts))
+
+
+def _passing(batch: IndexedBatch, offsets: Sequence[int], verdicts: Iterable[bool | None]) -> Sequence[int]:
+    passing = compress(range(batch.offset, batch.offset + batch.messages), verdicts)
     return list(passing) if len(offsets) == batch.messages else sorted(set(passing).intersection(offsets))

@@ -6,6 +6,7 @@ compressed.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from itertools import chain
 from operator import itemgetter
 from types import NoneType
@@ -146,9 +147,12 @@ class Unpacked:
     """A stored batch, decoded so that some of its messages can be made into another."""
 
     def __init__(self, payload: Buffer, columns_bytes: int, first_id: int) -> None:
-        self.bodies = unpack_bodies(payload, columns_bytes)
         self.columns = unpack_columns(payload, columns_bytes)
-        self._first_id = first_id
+        self._payload, self._columns_bytes, self._first_id = payload, columns_bytes, first_id
+
+    @cached_property
+    def bodies(self) -> tuple[bytes, ...]:
+        return unpack_bodies(self._payload, self._columns_bytes)
 
     def id_of(self, index: int) -> int:
         return self._first_id + index if self.columns.ids is None else self.columns.ids[index]
@@ -157,7 +161,7 @@ class Unpacked:
         columns = Columns._make(column and [column[index] for index in indexes] for column in self.columns)
         ids = columns.ids or [self._first_id + index for index in indexes]
         columns = columns._replace(ids=ids, origins=origins or columns.origins)
-        return pack_payload([self.bodies[index] for index in indexes], columns)
+        return pack_payload(list(map(self.bodies.__getitem__, indexes)), columns)
 
 
 def check_payload(payload: Buffer, count: int, columns_bytes: int, crc: int) -> tuple[Sequence[bytes], Columns]:

@@ -87,7 +87,7 @@ class Lookups:
         (address, position), text = at, key.encode()
         for _ in leads.passes():
             end = self._node.log.applied.end
-            (found,) = (await self._index.search(KEYS, hash_keys({key}), Span(address, end), _PAGE_RECORDS)).values()
+            (found,) = (await self._index.search(KEYS, hash_keys([key]), Span(address, end), _PAGE_RECORDS)).values()
             for address in found:
                 entry = await read_entry(self._node, address)
                 for copy in read_traces(entry, self._machine):

@@ -4,7 +4,7 @@ A record does not tell whether its commands took effect. A send may be a repeat,
 are only leads, which `stories` checks against the state.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 from zlib import crc32
@@ -65,11 +65,10 @@ class Contents:
             self.columns = unpack_columns(self._data, copy.columns_bytes)
         self.ids = self.columns.ids or self.ids
 
-    def keys(self) -> set[str]:
-        keys = set(chain.from_iterable(filter(None, self.columns.keys or ())))
-        keys.update(self.columns.shard_keys or ())
-        keys.discard(None)
-        return keys
+    def keys(self) -> Iterator[str]:
+        shard_keys = set(self.columns.shard_keys or ())  # which repeat, where keys seldom do
+        shard_keys.discard(None)
+        return chain(shard_keys, chain.from_iterable(filter(None, self.columns.keys or ())))
 
     def with_key(self, key: str) -> list[int]:
         indexes = {index for index, keys in enumerate(self.columns.keys or ()) if keys and key in keys}
@@ -98,7 +97,7 @@ def may_hold(entry: Entry, copy: Copy, text: bytes) -> bool:
     return text in bytes(_bytes_of(entry, copy)[: None if copy.is_sorted else copy.columns_bytes])
 
 
-def hash_keys(keys: set[str]) -> Iterator[int]:
+def hash_keys(keys: Iterable[str]) -> Iterator[int]:
     return map(crc32, map(str.encode, keys))
 
 

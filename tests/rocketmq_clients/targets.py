@@ -33,12 +33,9 @@ class Gateways(LocalGroup):
 
     def __init__(self, root, options):
         addresses = free_addresses(6)
-        super().__init__(root, addresses[:3])
-        self.gateways, self._shared = dict(zip(addresses[:3], addresses[3:], strict=True)), options
-
-    def start(self, address):
-        self._options = [*self._shared, "--rocketmq", self.gateways[address]]
-        super().start(address)
+        self.gateways = dict(zip(addresses[:3], addresses[3:], strict=True))
+        own_options = {address: ["--rocketmq", gateway] for address, gateway in self.gateways.items()}
+        super().__init__(root, addresses[:3], options, own_options)
 
 
 async def _until_ready(group, credentials):

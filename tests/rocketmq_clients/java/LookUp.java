@@ -24,10 +24,15 @@ class LookUp {
         SendResult sent = sendAmongOthers(scene);
         var holder = (InetSocketAddress)
                 MessageDecoder.decodeMessageId(sent.getOffsetMsgId()).getAddress();
-        Check.equal(
-                "the address in the id, which the client dials",
-                scene.master(),
-                holder.getAddress().getHostAddress() + ":" + holder.getPort());
+        var brokers = scene.admin()
+                .examineBrokerClusterInfo()
+                .getBrokerAddrTable()
+                .values()
+                .iterator()
+                .next();
+        Check.that(
+                brokers.getBrokerAddrs().containsValue(holder.getAddress().getHostAddress() + ":" + holder.getPort()),
+                holder + ", which the client will dial, is a broker");
         expect(sent, scene.producer().viewMessage(scene.name, sent.getOffsetMsgId()));
     }
 

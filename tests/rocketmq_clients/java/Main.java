@@ -17,7 +17,7 @@ import java.util.concurrent.Executors;
  * "NAME EVENT TEXT", where the event is "met", "passed" or "failed".
  */
 public class Main {
-    private static final int AT_ONCE = 12;
+    private static final int AT_ONCE = 20;
     private static final PrintStream EVENTS = System.out;
 
     public static void main(String[] arguments) throws Exception {

@@ -75,11 +75,11 @@ async def read(client, topic, items, **options):
 
 
 async def read_fields(client, topic, items):
-    rows = []
+    count = 0
     async with client.subscribe(topic, idle=0) as messages:
         async for message in messages:
-            rows.append((message.id, message.tag, message.keys, message.properties["n"], message.stored_at))
-    return len(rows)
+            count += None not in (message.id, message.keys, message.properties["n"], message.stored_at, message.offset)
+    return count
 
 
 async def read_some(client, topic, items, **options):

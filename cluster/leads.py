@@ -8,6 +8,7 @@ from mqcluster.cluster.machine import Machine
 from mqcluster.cluster.traces import Contents, Copy, Event, Name, hash_ids, hash_name, read_traces
 from mqcluster.protocol.batch import Columns, Origin
 from mqcluster.protocol.limits import KIB
+from mqcluster.protocol.pulling import retry_topic
 from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 from mqcluster.storage.records import Entry
@@ -170,19 +171,21 @@ class Leads:
         return None
 
     def _likely_queues(self, copy: Copy, case: Case) -> Iterable[tuple[int, int]]:
-        machine = self._machine
-        if copy.owner is None:
+        machine, owner, queue = self._machine, copy.owner, copy.queue
+        if copy.kind == Command.DECIDE:
             if (halves := machine.transactions.find(case.id)) is not None:
                 return [(halves.topic_id, halves.queue)]
-            earlier = [sighting.copy for sighting in case.sightings.values() if sighting.copy.owner is not None]
-            if not (earlier := [half for half in earlier if half.producer_group is not None]):
-                # The transaction is forgotten, and its half message is cut.
-                return [(head.topic_id, head.queue) for head in machine.queues.heads(copy.address)]
-            copy = earlier[0]
-        if isinstance(copy.owner, str):
-            topic = machine.topics.find(copy.owner)
-            return [] if topic is None else [(topic.id, copy.queue)]
-        assert copy.owner is not None
+            earlier = (sighting.copy for sighting in case.sightings.values() if sighting.copy.producer_group)
+            owner, queue = next(((half.owner, half.queue) for half in earlier), (None, 0))
+        elif copy.kind == Command.SEND_BACK:
+            queue = 0
+        elif copy.kind == Command.REDRIVE_TO_TOPIC and isinstance(owner, int):
+            feed = machine.consuming.feeds.get(owner)
+            owner, queue = feed and retry_topic(feed.group), 0
+        if owner is None:  # nothing that is left says where it went
+            return [(head.topic_id, head.queue) for head in machine.queues.heads(copy.address)]
+        if isinstance(owner, str):
+            topic = machine.topics.find(owner)
+            return [] if topic is None else [(topic.id, queue)]
         # A letter whose queue had gone was redriven to one with a lower number.
-        others = range(copy.queue) if copy.kind == Command.REDRIVE else ()
-        return [(copy.owner, queue) for queue in (copy.queue, *others)]
+        return [(owner, number) for number in (queue, *(range(queue) if copy.kind == Command.REDRIVE else ()))]

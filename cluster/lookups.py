@@ -18,6 +18,7 @@ from mqcluster.protocol.codec import encode
 from mqcluster.protocol.errors import AccessDenied, NotLeader
 from mqcluster.protocol.ids import parse_id
 from mqcluster.protocol.limits import MIB, check_name
+from mqcluster.protocol.pulling import DEAD_LETTER_PREFIX, RETRY_PREFIX
 from mqcluster.protocol.stories import Page, Story
 from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
@@ -46,7 +47,7 @@ class Lookups:
             most = max(1, min(limit, PAGE_MESSAGES, _PAGE_ROWS // (len(feeds) + 1)))
             start = max(front, self._machine.front.address_before(since_ms))
             rest = await self._collect(leads, topic, key, most, start, max((start, 0), (cursor[0], cursor[1])))
-            return rest, [s for s in await self._tell(leads) if s.topic == topic and s.stored_ms >= since_ms]
+            return rest, [s for s in await self._tell(leads, topic) if s.stored_ms >= since_ms]
 
         return await self._answer(line, search)
 
@@ -55,7 +56,7 @@ class Lookups:
 
         async def search(leads: Leads, front: int) -> tuple[None, list[Story]]:
             leads.cases[position] = Case(position)
-            stories = await self._tell(leads)
+            stories = await self._tell(leads, None)
             if stories and not line.may(CONSUME, stories[0].topic):
                 raise AccessDenied(
                     f"user {line.user.name!r} lacks the consume right on this message's topic. An operator can "
@@ -85,6 +86,7 @@ class Lookups:
     async def _collect(self, leads: Leads, topic: str, key: str, most: int, start: int, at: Cursor) -> Cursor | None:
         """Open a case for each message from `at` on, until the page is full. Return where to go on, if anywhere."""
         (address, position), text = at, key.encode()
+        of_copies = topic.startswith((RETRY_PREFIX, DEAD_LETTER_PREFIX))  # whose sends were to other topics
         for _ in leads.passes():
             end = self._node.log.applied.end
             (found,) = (await self._index.search(KEYS, hash_keys([key]), Span(address, end), _PAGE_RECORDS)).values()
@@ -99,7 +101,9 @@ class Lookups:
                     contents = Contents(entry, copy)
                     for index, place in sorted(_places(copy, contents, key), key=lambda pair: pair[1]):
                         # A later copy of a message whose send is searched too would only repeat it.
-                        if place >= position and (copy.kind == Command.SEND or contents.ids[index] < start):
+                        if place >= position and (
+                            copy.kind == Command.SEND or contents.ids[index] < start or of_copies
+                        ):
                             if len(leads.cases) >= most or leads.size_bytes >= _PAGE_BYTES:
                                 return address, place
                             await leads.add(copy, contents, index)
@@ -109,12 +113,14 @@ class Lookups:
         return None
 
     def _may_be_of(self, copy: Copy, topic: str) -> bool:
+        if copy.kind == Command.REDRIVE_TO_TOPIC or (copy.sent_back and copy.sent_back[1] == topic):
+            return True
         if isinstance(copy.owner, int):
             feed = self._machine.consuming.feeds.get(copy.owner)
             return topic == (self._machine.topics.name_of(copy.owner) if feed is None else feed.topic)
         return copy.owner in (topic, None)
 
-    async def _tell(self, leads: Leads) -> list[Story]:
+    async def _tell(self, leads: Leads, topic: str | None) -> list[Story]:
         """The state moves on while the log is read. So the stories stand only if the log has nothing more by then."""
         if not leads.cases:
             return []
@@ -124,7 +130,7 @@ class Lookups:
         while True:
             stories = []
             for case in leads.cases.values():
-                stories.append(await Teller(self._machine, self._coordinator, leads, case).tell())
+                stories.append(await Teller(self._machine, self._coordinator, leads, case, topic).tell())
                 await leads.turns.give_way()
             if not await leads.gather():
                 return list(filter(None, stories))

@@ -13,6 +13,7 @@ from mqcluster.cluster.machine import Machine
 from mqcluster.cluster.traces import Copy, Event
 from mqcluster.protocol import stories as states
 from mqcluster.protocol.groups import EVERYTHING, Failure, is_retries, stream_of
+from mqcluster.protocol.pulling import retry_topic
 from mqcluster.protocol.ranges import contains
 from mqcluster.protocol.stories import Progress, Story
 from mqcluster.protocol.transactions import COMMITTED, ROLLED_BACK, STATE_NAMES
@@ -20,7 +21,9 @@ from mqcluster.replication.commands import Command
 
 
 class Teller:
-    def __init__(self, machine: Machine, coordinator: Coordinator, leads: Leads, case: Case) -> None:
+    def __init__(self, machine: Machine, coordinator: Coordinator, leads: Leads, case: Case, topic: str | None) -> None:
+        """With a `topic`, it tells only of the message in that one."""
+        self._topic = topic
         self._machine, self._coordinator, self._leads, self._case = machine, coordinator, leads, case
         self._topics, self._consuming = machine.topics, machine.consuming
         self._sightings = [sighting for _, sighting in sorted(case.sightings.items())]
@@ -28,8 +31,9 @@ class Teller:
 
     async def tell(self) -> Story | None:
         """Return None for a message that was never stored, or that is gone."""
-        story = self._sightings and (self._stored() or self._waiting() or self._half() or self._cancelled())
-        if not story:
+        story = self._queued(again=False) or self._outlived() or self._queued(again=True)
+        story = story or self._waiting() or self._half() or self._cancelled()
+        if story is None or not self._sightings or self._topic not in (None, story.topic):
             return None
         groups = []
         if story.state == states.STORED:
@@ -42,15 +46,24 @@ class Teller:
 
     # The message's own state
 
-    def _stored(self) -> Story | None:
-        for copy, spot, _, due_ms, _ in self._sightings:
-            if spot is not None and self._is_kept(spot) and (topic := self._topics.name_of(spot.owner)) is not None:
-                return Story(self._case.id, states.STORED, topic, spot.queue, copy.time_ms, due_ms, spot.offset)
-        for sighting in self._sightings:  # a retry or a dead letter may outlive the message's place in its queue
-            copy, spot, _, _, origin = sighting
-            if origin is not None and isinstance(copy.owner, int) and (feed := self._consuming.feeds.get(copy.owner)):
-                dead = self._consuming.dead_letters.find(feed.id, self._case.id)
-                if dead or self._due_if_waiting(sighting) or (spot is not None and self._is_kept(spot)):
+    def _queued(self, *, again: bool) -> Story | None:
+        """A pulling group's retries and dead letters are queued `again`, in topics of its own."""
+        for copy, spot, _, due_ms, origin in reversed(self._sightings):
+            if spot is not None and (origin is not None) == again and self._is_kept(spot):
+                topic = self._topics.name_of(spot.owner)
+                if topic is not None and self._topic in (None, topic):
+                    return Story(self._case.id, states.STORED, topic, spot.queue, copy.time_ms, due_ms, spot.offset)
+        return None
+
+    def _outlived(self) -> Story | None:
+        """A retry or a dead letter may outlive the message's place in its queue."""
+        feeds = self._consuming.feeds
+        for copy, _, _, _, origin in self._sightings:
+            feed = feeds.get(copy.owner) if isinstance(copy.owner, int) else None
+            feed = feeds.find(*copy.sent_back, "") if copy.sent_back else feed
+            if origin is not None and feed is not None and self._topic in (None, feed.topic):
+                live = (self._due_if_waiting(s) or (s.spot and self._is_kept(s.spot)) for s in self._copies_of(feed))
+                if self._consuming.dead_letters.find(feed.id, self._case.id) or any(live):
                     return Story(self._case.id, states.STORED, feed.topic, copy.queue, copy.time_ms, None, origin[0])
         return None
 
@@ -115,21 +128,40 @@ class Teller:
 
     # A group's progress
 
+    def _copies_of(self, feed: Feed) -> list[Sighting]:
+        """Return the sightings of a feed's retries and dead letters."""
+        retries = self._retry_feed(feed)
+        owners = (feed.id, retries.topic_id) if retries else (feed.id,)
+        return [s for s in self._sightings if s.copy.owner in owners or s.copy.sent_back == (feed.group, feed.topic)]
+
+    def _retry_feed(self, feed: Feed) -> Feed | None:
+        """Return the feed through which a pulling group reads its retry topic."""
+        retries = None if feed.broadcast else self._consuming.feeds.find(feed.group, retry_topic(feed.group), "")
+        return None if retries == feed else retries
+
     def _progress(self, feed: Feed, story: Story) -> Progress:
-        own = [sighting for sighting in self._sightings if sighting.copy.owner == feed.id]
+        own = self._copies_of(feed)
+        spots = [sighting.spot for sighting in own if sighting.spot is not None]
         places = [(stream_of(story.queue, retries=False), story.offset)]
-        places += [(stream_of(s.spot.queue, retries=True), s.spot.offset) for s in own if s.spot is not None]
+        places += [(stream_of(spot.queue, retries=True), spot.offset) for spot in spots if spot.owner == feed.id]
         progress = Progress(feed.group, feed.broadcast, states.ACKNOWLEDGED)
         last = max(self._failures(feed, own, places), default=None)
+        failed = [s for s in own if s.origin is not None and s.origin[1] > 1]
         if last is not None:
             progress = progress._replace(failures=last[2].attempt, error=last[2].error, failed_ms=last[1])
-        elif own and own[-1].origin is not None:  # retention has cut the failure
-            progress = progress._replace(failures=own[-1].origin[1] - 1)
+        elif failed and failed[-1].origin is not None:  # it was sent back, or retention has cut the failure
+            progress = progress._replace(failures=failed[-1].origin[1] - 1)
         if not self._passes(feed):
             places, progress = places[1:], progress if own or last else progress._replace(state=states.FILTERED_OUT)
+        elif any(sighting.copy.sent_back for sighting in own):  # the group's offset passes it only later
+            places = places[1:]
         for stream, offset in places:
             if (unsettled := self._unsettled(feed, stream, offset, progress)) is not None:
                 return unsettled
+        if (retries := self._retry_feed(feed)) is not None:
+            acked = self._consuming.positions.get(retries, stream_of(0, retries=False)).acked
+            if any(spot.owner == retries.topic_id and not contains(acked, spot.offset) for spot in spots):
+                return progress._replace(state=states.RETRYING)
         if retry_ms := next(filter(None, map(self._due_if_waiting, own)), None):
             return progress._replace(state=states.RETRYING, retry_ms=retry_ms)
         if (letter := self._consuming.dead_letters.find(feed.id, story.id)) is not None:
@@ -164,7 +196,7 @@ class Teller:
 
     def _was_purged(self, feed: Feed, last: Copy) -> bool:
         """The feed's last copy is neither waiting nor dead. A retry would have left a later one, in a queue."""
-        if last.failure is None:
+        if last.failure is None and last.sent_back is None:
             return False
         purges = [self._leads.events(Command.PURGE, feed.group, which) for which in (None, self._case.id)]
         return any(events and events[-1].address > last.address for events in purges)

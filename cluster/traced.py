@@ -12,6 +12,8 @@ TRACED_COMMANDS = {
     Command.DECIDE,
     Command.FAIL,
     Command.REDRIVE,
+    Command.SEND_BACK,
+    Command.REDRIVE_TO_TOPIC,
     Command.MOVE,
     Command.CANCEL,
     Command.PURGE,

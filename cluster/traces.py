@@ -5,6 +5,7 @@ are only leads, which `stories` checks against the state.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 from zlib import crc32
@@ -14,6 +15,7 @@ from mqcluster.cluster.machine import Machine
 from mqcluster.protocol.batch import Attributes, Columns, to_columns, unpack_bodies, unpack_columns
 from mqcluster.protocol.codec import encode
 from mqcluster.protocol.groups import Failure, queue_of
+from mqcluster.protocol.pulling import ROCKETMQ_PROPERTY, dead_letter_topic, retry_topic, rocketmq_id
 from mqcluster.replication.commands import Command, Context, unpack_commands
 from mqcluster.scheduler.runs import has_attributes, unpack_run
 from mqcluster.scheduler.schedule import RUNS
@@ -42,6 +44,7 @@ class Copy(NamedTuple):
     due_ms: int | None = None
     producer_group: str | None = None
     failure: Failure | None = None
+    sent_back: tuple[str, str] | None = None  # by this pulling group, from this topic
 
 
 class Event(NamedTuple):
@@ -68,11 +71,19 @@ class Contents:
     def keys(self) -> Iterator[str]:
         shard_keys = set(self.columns.shard_keys or ())  # which repeat, where keys seldom do
         shard_keys.discard(None)
-        return chain(shard_keys, chain.from_iterable(filter(None, self.columns.keys or ())))
+        keys = chain.from_iterable(filter(None, self.columns.keys or ()))
+        return chain(shard_keys, keys, filter(None, self._rocketmq_ids()))
+
+    def _rocketmq_ids(self) -> Iterable[str | None]:
+        properties = self.columns.properties
+        marked = properties and _may_have(self._data, self._copy, ROCKETMQ_PROPERTY.encode())
+        return map(rocketmq_id, properties) if properties and marked else ()
 
     def with_key(self, key: str) -> list[int]:
         indexes = {index for index, keys in enumerate(self.columns.keys or ()) if keys and key in keys}
-        return sorted(indexes.union(i for i, shard_key in enumerate(self.columns.shard_keys or ()) if shard_key == key))
+        for column in (self.columns.shard_keys or (), self._rocketmq_ids()):
+            indexes.update(index for index, value in enumerate(column) if value == key)
+        return sorted(indexes)
 
     def message(self, index: int) -> tuple[bytes, Columns]:
         """Return a message's body, and the columns that its producer gave it."""
@@ -94,7 +105,11 @@ def may_have_keys(entry: Entry, copy: Copy) -> bool:
 
 def may_hold(entry: Entry, copy: Copy, text: bytes) -> bool:
     """Tell, without decoding a copy, whether some attribute of it could be this text."""
-    return text in bytes(_bytes_of(entry, copy)[: None if copy.is_sorted else copy.columns_bytes])
+    return _may_have(_bytes_of(entry, copy), copy, text)
+
+
+def _may_have(data: memoryview, copy: Copy, text: bytes) -> bool:
+    return text in bytes(data[: None if copy.is_sorted else copy.columns_bytes])
 
 
 def hash_keys(keys: Iterable[str]) -> Iterator[int]:
@@ -170,12 +185,19 @@ def _failed(context: Context, feed_id: int, member_id: str, killed: bool, items:
             address += size_bytes
 
 
-def _redriven(context: Context, feed_id: int, letters: Any) -> Iterator[Copy]:
+def _redriven(kind: int, context: Context, feed_id: int, letters: Any) -> Iterator[Copy]:
     address = context.blob_address
     for queue, (message_id, columns_bytes, size_bytes, _) in letters:
         batch = (address, size_bytes, 1, columns_bytes, message_id)
-        yield Copy(Command.REDRIVE, context.latest_ms, *batch, feed_id, queue, queued=True)
+        yield Copy(kind, context.latest_ms, *batch, feed_id, queue, queued=True)
         address += size_bytes
+
+
+def _sent_back(context: Context, group: str, topic: str, queue: int, level: int, copy: Any) -> Iterator[Copy]:
+    address, (message_id, columns_bytes, size_bytes, _) = context.blob_address, copy
+    batch = (context.latest_ms, address, size_bytes, 1, columns_bytes, message_id or address)
+    owner, source = (retry_topic if level else dead_letter_topic)(group), (group, topic) if message_id else None
+    yield Copy(Command.SEND_BACK, *batch, owner, queue, not level, address if level else None, sent_back=source)
 
 
 def _moved(context: Context, machine: Machine, items: Any) -> Iterator[Copy]:
@@ -200,7 +222,9 @@ _READERS: dict[int, Any] = {
     Command.RELEASE: _released,
     Command.DECIDE: _decided,
     Command.FAIL: _failed,
-    Command.REDRIVE: _redriven,
+    Command.REDRIVE: partial(_redriven, Command.REDRIVE),
+    Command.REDRIVE_TO_TOPIC: partial(_redriven, Command.REDRIVE_TO_TOPIC),
+    Command.SEND_BACK: _sent_back,
     Command.CANCEL: lambda context, message_id, due_ms: [_event(context, (Command.CANCEL, message_id), due_ms)],
     Command.PURGE: lambda context, group, message_id: [_event(context, (Command.PURGE, group, message_id))],
     Command.DELETE_TOPIC: lambda context, name, topic_id: [_event(context, (Command.DELETE_TOPIC, name), topic_id)],

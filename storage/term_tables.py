@@ -25,7 +25,7 @@ EVENTS: Final = 1
 
 Term = tuple[int, int]  # (family, hash)
 
-_VERSION = 1
+_VERSION = 2  # raise it whenever more is indexed, and every file is made again
 _BUCKETS = 256
 _ENTRY_BYTES = 8  # the hash, and then the record's distance from the start of the span
 _WORD = struct.Struct("<I")

@@ -4,11 +4,15 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 import trio
+from access.secured import session
 from lookup.asking import fail_next, ids, progress, states, undecided, until_progress
 from retention.cutting import service_of
 from support import lone_broker, read_all, take, until
 
 import mqcluster
+from mqcluster.protocol.batch import pack_payload, to_columns
+from mqcluster.protocol.pulling import ROCKETMQ_PROPERTY
+from mqcluster.protocol.requests import Op
 from mqcluster.protocol.tasks import background
 from mqcluster.replication.commands import Command
 
@@ -197,6 +201,40 @@ async def test_a_message_is_followed_through_retry_death_redrive_and_purge(clien
     await client.admin.purge("billing")
     assert (await progress(client, "k"))[2:5] == ("purged", 2, "fourth")
     assert await progress(client, "k", "patient") == waiting
+
+
+async def test_a_pulling_groups_retries_are_followed_through_its_own_topics(broker, client):
+    await client.admin.create_topic("orders", 1)
+    properties = {ROCKETMQ_PROPERTY: "7F00AB\x02more"}
+    receipt = await client.send("orders", b"", keys=["k"], properties=properties)
+    assert await ids(client, "7F00AB") == [receipt.id]
+    ask, service = service_of(broker).leader_requests, service_of(broker)
+    columns_bytes, payload = pack_payload([b""], to_columns([(None, ("k",), None, properties)]))
+
+    async def send_back(attempt, level):
+        origin = (int(receipt.id[8:], 16), 0, 0, attempt)
+        async with session(broker, broker._broker.credentials) as connection:
+            connection.send((1, Op.SEND_BACK, "billing", "orders", origin, columns_bytes, level, 16), payload)
+            assert (await connection.receive())[0][1] is None
+
+    await ask[Op.SET_OFFSETS]("billing", "orders", ((0, 0),), False)
+    await send_back(1, 18)
+    waiting = await progress(client, "k")
+    assert (waiting.state, waiting.failures, waiting.retry_at > datetime.now(UTC)) == ("retrying", 1, True)
+    assert [story.state for story in await client.admin.find_messages("%RETRY%billing", "k")] == ["scheduled"]
+    service.lead_clock(7200)
+    await until(lambda: read_all(client, "%RETRY%billing"))
+    assert await progress(client, "k") == waiting._replace(retry_at=None)
+    await ask[Op.SET_OFFSETS]("billing", "%RETRY%billing", ((0, 1),), True)
+    assert (await progress(client, "k")).state == "acknowledged"
+    await send_back(2, 0)
+    assert (await progress(client, "k"))[2:4] == ("dead", 2)
+    for topic in ("orders", "%RETRY%billing", "%DLQ%billing"):
+        (story,) = await client.admin.find_messages(topic, "7F00AB")
+        assert (story.message.id, story.message.topic, story.state) == (receipt.id, topic, "stored")
+    assert (await client.admin.show_message(receipt.id)).message.topic == "orders"
+    await client.admin.redrive("billing")
+    assert (await progress(client, "k")).state == "retrying"
 
 
 async def test_an_ordered_consumer_retries_in_place_with_its_last_error(client):

@@ -78,7 +78,7 @@ async def test_a_stop_does_not_hide_a_failed_write(tmp_path):
         raise OSError(errno.EIO, "Input/output error")
 
     writer = LogWriter(SimpleNamespace(segments=Segments(Disk(tmp_path)), perform=perform), lambda: None)
-    writer.submit(Round(None, False, 1, [], make_entry(1, 1, 1, NO_OP)))
+    writer.submit(Round(None, False, 1, [], make_entry(1, 1, 1, NO_OP), cached=True))
     with pytest.raises(mqcluster.BrokerFailed, match="Input/output error"):
         async with background() as nursery:
             nursery.start_soon(writer.run)

@@ -87,7 +87,7 @@ class GroupAdmin:
         await self._node.execute((Command.RESET_GROUP, group, topic, time_ms))
 
     async def delete(self, group: str) -> None:
-        if members := [member for feed in self._feeds_of(group) for member in self._coordinator.members(feed)]:
+        if members := sorted({member for feed in self._feeds_of(group) for member in self._coordinator.members(feed)}):
             raise Conflict(f"group {group!r} has {len(members)} live members, such as {members[0]}. Stop them first.")
         await self._node.execute((Command.DELETE_GROUP, group))
 

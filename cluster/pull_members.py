@@ -12,8 +12,8 @@ from mqcluster.cluster.line import Line
 from mqcluster.cluster.machine import Machine
 from mqcluster.cluster.roll import mixed_group
 from mqcluster.protocol.errors import Deposed, LimitExceeded, NotFound
-from mqcluster.protocol.limits import MAX_QUEUES, check_key, check_name
-from mqcluster.protocol.pulling import ATTEND_S, LOCK_S, MAX_SUBSCRIPTIONS, retry_topic
+from mqcluster.protocol.limits import MAX_QUEUES, check_name, text_size
+from mqcluster.protocol.pulling import ATTEND_S, LOCK_S, MAX_MEMBER_NAME_BYTES, MAX_SUBSCRIPTIONS, retry_topic
 from mqcluster.protocol.requests import check_fields
 from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
@@ -44,7 +44,7 @@ class PullMembers:
         # Requests that arrive together start in any order. One that was withdrawn must not undo a departure.
         await trio.lowlevel.checkpoint_if_cancelled()
         self.check_group(group)
-        check_key("a member's name", name)
+        _check_member(name)
         filters = _read_filters(subscriptions)
         filters = {} if broadcast else filters
         self._check_filters(group, name, filters)
@@ -75,7 +75,7 @@ class PullMembers:
         """Take or renew locks, or give them back. Return those of the queues that the member then holds."""
         self.check_group(group)
         check_name("topic", topic)
-        check_key("a member's name", name)
+        _check_member(name)
         check_fields(queues, (int,) * min(len(queues), MAX_QUEUES))
         queues, members = [queue for queue in queues if queue < MAX_QUEUES], await self.names(group)
         moves = []
@@ -110,6 +110,11 @@ class PullMembers:
             for topic in filters.keys() & other.filters.keys() if other.name != name else ():
                 if other.filters[topic] != filters[topic] and (feed := self._feeds.find(group, topic, "")):
                     feed.check_filter(filters[topic])
+
+
+def _check_member(name: str) -> None:
+    if not 0 < text_size("a member's name", name) <= MAX_MEMBER_NAME_BYTES:
+        raise LimitExceeded(f"a member's name must have 1 to {MAX_MEMBER_NAME_BYTES} bytes. Change its instance name.")
 
 
 def _read_filters(subscriptions: Any) -> dict[str, tuple[str, str]]:

@@ -97,6 +97,7 @@ class Pulls:
         self._check_group(group)
         check_name("topic", name)
         message_id, queue, offset, attempt = check_fields(origin, (int, int, int, int))
+        check_queue(name, queue, MAX_QUEUES)
         bodies, columns = check_payload(payload, 1, columns_bytes, checksum(payload))
         check_body_size(len(bodies[0]))
         if not message_id:  # nothing shows that it is a copy, so it counts as a send

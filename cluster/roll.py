@@ -7,9 +7,9 @@ from time import monotonic
 from typing import NamedTuple
 
 from mqcluster.cluster.line import Line
-from mqcluster.protocol.errors import Conflict
+from mqcluster.protocol.errors import Conflict, LimitExceeded
 from mqcluster.protocol.groups import LEASE_S
-from mqcluster.protocol.pulling import ATTEND_S
+from mqcluster.protocol.pulling import ATTEND_S, MAX_MEMBERS
 from mqcluster.protocol.tasks import Signal
 from mqcluster.replication.node import Node
 
@@ -57,7 +57,9 @@ class Roll:
 
     def add(self, group: str, line: Line, way: int, name: str, filters: dict[str, tuple[str, str]]) -> Signal:
         """Return what is fired when the group's members may have changed."""
-        is_new = name not in self.names(group)
+        names = self.names(group)
+        if (is_new := name not in names) and len(names) >= MAX_MEMBERS:
+            raise LimitExceeded(f"group {group!r} has {MAX_MEMBERS:,} members, which is the limit. Stop some.")
         found = self._classes.setdefault(group, _Class())
         found.pullers[line, way] = Puller(name, filters, monotonic() + ATTEND_S + LEASE_S)
         line.on_close[self, group, way] = partial(self.remove, group, line, way)

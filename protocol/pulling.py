@@ -11,6 +11,9 @@ ATTEND_S = 20.0
 # A queue's lock lasts this long unless it is renewed. RocketMQ's clients trust one for half of that.
 LOCK_S = 60.0
 MAX_SUBSCRIPTIONS = 1024
+# Together they keep a list of members within a frame's head.
+MAX_MEMBERS = 2048
+MAX_MEMBER_NAME_BYTES = 255
 
 RETRY_PREFIX = "%RETRY%"
 DEAD_LETTER_PREFIX = "%DLQ%"

@@ -13,6 +13,7 @@ from mqcluster.gateway.rocketmq.frames import ONE_WAY, RESPONSE, Request, pack_f
 from mqcluster.protocol.address import split_address
 from mqcluster.protocol.connection import Connection
 from mqcluster.protocol.errors import Error
+from mqcluster.protocol.limits import MIB
 
 if TYPE_CHECKING:
     from mqcluster.gateway.rocketmq.members import Membership
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("mqcluster.rocketmq")
 
 MAX_OPEN_REQUESTS = 4096
+MAX_OPEN_BYTES = 32 * MIB
 _WARN_EVERY_S = 10.0
 
 Handler = Callable[["Caller", "Upstream", Request], Awaitable[None]]
@@ -31,14 +33,14 @@ class Caller:
         self.connection, self.origin, self.reached_at, self.nursery = connection, origin, reached_at, nursery
         self.host = _host_digits(reached_at)
         self.hosts = _host_digits(origin) + self.host
-        self.binary = False  # the form of its last heartbeat or send
+        self.binary = False  # the form of its last heartbeat
         self.heard = True  # since the last look
         self.users: set[str] = set()
         self.receipts: list[bytes] = []  # written together, once all of a batch's are here
         self.memberships: dict[str, Membership] = {}  # by group
         self.enrolling = trio.Lock()
         self.on_close: dict[Hashable, Callable[[], None]] = {}
-        self._open_requests = 0
+        self._open_requests = self._open_bytes = 0
         self._warned_at = -math.inf
 
     def answer(
@@ -68,17 +70,21 @@ class Caller:
             self._warned_at = trio.current_time()
             logger.warning("RocketMQ client at %s: %s", self.origin, what)
 
-    def spawn(self, handler: Handler, upstream: "Upstream", request: Request) -> None:
+    def spawn(self, handler: Handler, upstream: "Upstream", request: Request, body_bytes: int = 0) -> None:
         """Answer in a task of its own. A client may hang up straight after a one-way request, which must go on."""
-        if self._open_requests >= MAX_OPEN_REQUESTS:
-            why = f"this connection has {MAX_OPEN_REQUESTS:,} requests open, which is the limit. Use more clients."
-            self.refuse(request, Result.BUSY, why)
+        if self._open_requests >= MAX_OPEN_REQUESTS or self._open_bytes >= MAX_OPEN_BYTES:
+            limit = f"{MAX_OPEN_REQUESTS:,} requests or {MAX_OPEN_BYTES // MIB} MiB"
+            self.refuse(
+                request, Result.BUSY, f"this connection has {limit} open, which is the limit. Use more clients."
+            )
         else:
+            size_bytes = request.header_bytes + max(len(request.body), body_bytes)  # it may have been expanded
             self._open_requests += 1
+            self._open_bytes += size_bytes
             nursery = upstream.nursery if request.flags & ONE_WAY else self.nursery
-            nursery.start_soon(self._handle, handler, upstream, request)
+            nursery.start_soon(self._handle, handler, upstream, request, size_bytes)
 
-    async def _handle(self, handler: Handler, upstream: "Upstream", request: Request) -> None:
+    async def _handle(self, handler: Handler, upstream: "Upstream", request: Request, size_bytes: int) -> None:
         try:
             await self.connection.wait_for_room()
             await handler(self, upstream, request)
@@ -86,6 +92,7 @@ class Caller:
             self.fail(request, error)
         finally:
             self._open_requests -= 1
+            self._open_bytes -= size_bytes
 
 
 def _host_digits(address: str) -> str:

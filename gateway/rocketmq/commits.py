@@ -6,8 +6,10 @@ from typing import Any
 
 import trio
 
-from mqcluster.protocol.errors import Error
+from mqcluster.protocol.errors import Error, LimitExceeded
 from mqcluster.protocol.requests import Op
+
+_MAX_ROUNDS = 4096
 
 
 @dataclass
@@ -26,6 +28,8 @@ class Commits:
     def add(self, group: str, topic: str, queue: int, offset: int, *, only_forward: bool) -> Round:
         key = (group, topic, only_forward)
         if (round_ := self._open.get(key)) is None:
+            if len(self._open) >= _MAX_ROUNDS:
+                raise LimitExceeded(f"offsets of {_MAX_ROUNDS:,} topics are waiting for the leader. Try again shortly.")
             round_ = self._open[key] = Round()
             self._nursery.start_soon(self._commit, key, round_, self._last.get(group))
             self._last[group] = round_

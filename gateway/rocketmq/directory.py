@@ -53,9 +53,9 @@ class Directory:
 
     async def gateways(self, group: Group) -> list[Gateway]:
         """Like `known`, after asking the brokers that have not said."""
-        if any(map(self._is_unknown, group.links.values())):
+        if not group.links or any(map(self._is_unknown, group.links.values())):
             with trio.move_on_after(_ANSWER_WAIT_S):
-                while not all(link.tried for link in group.links.values()):
+                while not (group.links and all(link.tried for link in group.links.values())):
                     await self._cluster.changed.wait()
             async with self._asking, trio.open_nursery() as nursery:
                 for link in filter(self._is_unknown, group.links.values()):

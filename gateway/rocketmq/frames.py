@@ -13,7 +13,7 @@ from mqcluster.protocol.limits import KIB, MAX_BODY_BYTES
 MAX_HEADER_BYTES = 256 * KIB
 # A body that is a little too large is read, so that its sender is told the limit.
 MAX_FRAME_BYTES = 4 * MAX_BODY_BYTES
-MAX_DOCUMENT_BYTES = 1024 * KIB
+MAX_DOCUMENT_BYTES = 512 * KIB
 
 RESPONSE, ONE_WAY = 1, 2
 
@@ -25,6 +25,7 @@ _BINARY = 1
 _FIXED = struct.Struct(">HBhiiI")  # code, language, version, opaque, flags, the remark's length
 _SHORT, _INT = struct.Struct(">H"), struct.Struct(">I")
 _JSON_START = f'{{"language":"OTHER","version":{_VERSION},"code":%d,"opaque":%d,"flag":%d'
+_JSON_RECEIPT = _JSON_START + ',"extFields":{"msgId":"%s","queueId":"%d","queueOffset":"%d"}}'
 
 _read_json = json.JSONDecoder(strict=False).decode
 to_json = json.JSONEncoder(separators=(",", ":")).encode
@@ -37,6 +38,7 @@ class Request(NamedTuple):
     binary: bool
     fields: dict[str, str]
     body: bytes
+    header_bytes: int
 
     def text(self, name: str) -> str:
         try:
@@ -157,7 +159,7 @@ def _json_request(header: bytes, body: bytes) -> Request:
         "".join(fields.values()).encode()
     except (TypeError, UnicodeEncodeError):
         fields = {name: _as_text(value) for name, value in fields.items() if value is not None}
-    return Request(code, opaque, flags, False, fields, body)
+    return Request(code, opaque, flags, False, fields, body, len(header))
 
 
 def _as_text(value: Any) -> str:
@@ -177,7 +179,7 @@ def _binary_request(header: bytes, body: bytes) -> Request:
         start = end
     if start != len(header):
         raise ValueError("a field is cut off")
-    return Request(code, opaque, flags, True, fields, body)
+    return Request(code, opaque, flags, True, fields, body, len(header))
 
 
 def pack_frame(
@@ -196,15 +198,9 @@ def pack_frame(
     return _LENGTHS.pack(4 + len(header) + len(body), binary << 24 | len(header)) + header + body
 
 
-_JSON_RECEIPT = (
-    _JSON_START.replace('"code":%d', '"code":0').replace('"flag":%d', f'"flag":{RESPONSE}')
-    + ',"extFields":{"msgId":"%s","queueId":"%d","queueOffset":"%d"}}'
-)
-
-
 def pack_receipt(opaque: int, binary: bool, ids: str, queue: int, offset: int) -> bytes:
-    """`pack_frame` for the answer to a send, in a fifth of its time."""
+    """`pack_frame` for the answer to a send, which is the commonest."""
     if binary:
         return pack_frame(0, opaque, RESPONSE, True, {"msgId": ids, "queueId": queue, "queueOffset": offset})
-    header = (_JSON_RECEIPT % (opaque, ids, queue, offset)).encode()
+    header = (_JSON_RECEIPT % (0, opaque, RESPONSE, ids, queue, offset)).encode()
     return _LENGTHS.pack(4 + len(header), len(header)) + header

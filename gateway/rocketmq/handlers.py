@@ -9,7 +9,7 @@ from mqcluster.gateway.rocketmq.pulls import Pulls
 from mqcluster.gateway.rocketmq.transactions import Checks
 
 # These run in their connection's own task, and so in order. Each of the others gets a task.
-IN_ORDER = SENDS | {Ask.PULL, Ask.LITE_PULL, Ask.SET_OFFSET}
+IN_ORDER = SENDS | {Ask.PULL, Ask.LITE_PULL, Ask.SET_OFFSET, Ask.REPLY, Ask.REPLY_SHORT}
 
 NAME_SERVER: dict[int, Handler] = {
     Ask.ROUTE: routes.route,

@@ -9,6 +9,7 @@ from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.limits import MAX_QUEUES, check_body_size
 
 _SHORT_NAMES = {
+    "producerGroup": "a",
     "topic": "b",
     "queueId": "e",
     "sysFlag": "f",

@@ -3,11 +3,11 @@
 import math
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import count
 
 import trio
 
+from mqcluster.client.drafts import read_filter
 from mqcluster.client.group import Call
 from mqcluster.cluster.filters import compile_filter
 from mqcluster.cluster.users import PRODUCE
@@ -17,7 +17,6 @@ from mqcluster.gateway.rocketmq.frames import Document, Request
 from mqcluster.gateway.rocketmq.transactions import Checks
 from mqcluster.gateway.rocketmq.upstream import Upstream, deadline
 from mqcluster.protocol.errors import Error, InvalidRequest, LimitExceeded, NotFound, Refused
-from mqcluster.protocol.groups import SQL, TAGS
 from mqcluster.protocol.limits import check_name
 from mqcluster.protocol.requests import Op
 
@@ -46,10 +45,10 @@ class Membership:
 
 def to_filter(kind: str, text: str) -> tuple[str, str]:
     if kind == "SQL92":
-        return SQL, text
+        return read_filter(None, text)
     if kind not in ("TAG", ""):
         raise InvalidRequest(f"filters of the type {kind!r:.40} are not supported. Use TAG or SQL92.")
-    return TAGS, " || ".join(filter(None, map(str.strip, text.split("||")))) or "*"
+    return read_filter(list(filter(None, map(str.strip, text.split("||")))) or None, None)
 
 
 def _filter_in(subscription: Document) -> tuple[str, str]:
@@ -117,8 +116,7 @@ async def _stay(caller: Caller, group: str, membership: Membership, names: tuple
 def leave(caller: Caller, group: str) -> None:
     if (membership := caller.memberships.pop(group, None)) is not None:
         membership.scope.cancel()
-        with suppress(RuntimeError):  # the gateway is closing, and its connections take its members with them
-            membership.upstream.nursery.start_soon(partial(_depart, membership, group))
+        membership.upstream.nursery.start_soon(_depart, membership, group)
 
 
 async def _depart(membership: Membership, group: str) -> None:

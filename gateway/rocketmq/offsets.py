@@ -7,15 +7,15 @@ from mqcluster.gateway.rocketmq.caller import Caller
 from mqcluster.gateway.rocketmq.codes import Ask, Result
 from mqcluster.gateway.rocketmq.commits import Round
 from mqcluster.gateway.rocketmq.frames import Request
+from mqcluster.gateway.rocketmq.pulls import read_place
 from mqcluster.gateway.rocketmq.upstream import Upstream
 from mqcluster.protocol.errors import NotFound
-from mqcluster.protocol.limits import MAX_QUEUES, check_queue
 from mqcluster.protocol.reports import TopicShare
 from mqcluster.protocol.requests import Op
 
 
 async def get_offset(caller: Caller, upstream: Upstream, request: Request) -> None:
-    group, topic, queue = request.text("consumerGroup"), request.text("topic"), request.natural("queueId")
+    group, topic, queue = read_place(request)
     await upstream.commits.flush(group)
     # It waits out any outage, since some clients take an error for "no offset" and skip to the end.
     offset, young = await upstream.group.call(Op.GET_OFFSET, group, topic, queue, deadline=math.inf)
@@ -26,10 +26,8 @@ async def get_offset(caller: Caller, upstream: Upstream, request: Request) -> No
 
 
 async def set_offset(caller: Caller, upstream: Upstream, request: Request) -> None:
-    topic, queue = request.text("topic"), request.natural("queueId")
-    check_queue(topic, queue, MAX_QUEUES)
-    place = (request.text("consumerGroup"), topic, queue, request.natural("commitOffset"))
-    caller.spawn(partial(_confirm, upstream.commits.add(*place, only_forward=False)), upstream, request)
+    round_ = upstream.commits.add(*read_place(request), request.natural("commitOffset"), only_forward=False)
+    caller.spawn(partial(_confirm, round_), upstream, request)
 
 
 async def _confirm(round_: Round, caller: Caller, upstream: Upstream, request: Request) -> None:

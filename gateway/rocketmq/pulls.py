@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -17,20 +18,21 @@ from mqcluster.gateway.rocketmq.members import to_filter
 from mqcluster.gateway.rocketmq.records import pack_record
 from mqcluster.gateway.rocketmq.upstream import Upstream
 from mqcluster.protocol.errors import Unavailable
-from mqcluster.protocol.limits import KIB, MAX_QUEUES, MIB, check_queue
+from mqcluster.protocol.limits import KIB, MAX_QUEUES, MIB, check_name, check_queue
 from mqcluster.protocol.requests import Op
 
 _COMMITS, _WAITS, _HAS_FILTER, _LITE = 1, 2, 4, 16
 
 _READ_AHEAD_MESSAGES = 512
 _READ_AHEAD_BYTES = 16 * MIB  # for all connections
-_CURSOR_BYTES = 512
+_CURSOR_BYTES = 2 * KIB
 _ANSWER_BYTES = 256 * KIB
 _LONGEST_WAIT_S = 30.0
 # How long past its wait a pull may take for a failover. A client that gets no answer pauses for 3 s.
 _LATE_S = 5.0
 _COMMIT_PERIOD_S = 1.0
 _REDIRECT_PERIOD_S = 10.0
+_HAND_OVER_S = 0.3
 
 Spelling = tuple[str, str] | None
 
@@ -60,6 +62,14 @@ class _Cursor:
     redirected_at: float = -math.inf
 
 
+def read_place(request: Request) -> Place:
+    place = Place(request.text("consumerGroup"), request.text("topic"), request.natural("queueId"))
+    check_name("group", place.group)
+    check_name("topic", place.topic)
+    check_queue(place.topic, place.queue, MAX_QUEUES)
+    return place
+
+
 async def read_page(
     upstream: Upstream, place: Place, offset: int, spelling: Spelling, count: int, wait_s: float = 0.0
 ) -> Page:
@@ -74,10 +84,23 @@ class Pulls:
         self._cluster_name = cluster_name
         self._cursors: dict[tuple[Caller, Place], _Cursor] = {}  # the longest unused first
         self._size_bytes = 0
+        self._waits: set[trio.CancelScope] = set()
+        self._leaving = False
+
+    def end_waits(self) -> None:
+        """Answer the long polls now, which tells their clients where to pull from next."""
+        for scope in self._waits:
+            scope.cancel()
+
+    async def hand_over(self) -> None:
+        """Before a stop, send the consumers to another gateway."""
+        self._leaving = True
+        if self._cursors:
+            self.end_waits()
+            await trio.sleep(_HAND_OVER_S)
 
     async def pull(self, caller: Caller, upstream: Upstream, request: Request) -> None:
-        place = Place(request.text("consumerGroup"), request.text("topic"), request.natural("queueId"))
-        check_queue(place.topic, place.queue, MAX_QUEUES)
+        place = read_place(request)
         flags, membership = request.number("sysFlag"), caller.memberships.get(place.group)
         spelling = membership.filters.get(place.topic) if membership else None
         if flags & _HAS_FILTER:
@@ -110,15 +133,10 @@ class Pulls:
         offset, spelling, _ = asked
         await upstream.directory.gateways(upstream.group)
         cursor, now = self._take(caller, place), trio.current_time()
-        if repeats and not _suggestion(upstream)[1] and now > cursor.redirected_at + _REDIRECT_PERIOD_S:
+        if repeats and not self._suggestion(upstream)[1] and now > cursor.redirected_at + _REDIRECT_PERIOD_S:
             cursor.redirected_at, wait_s = now, 0.0
         self._keep(caller, place, cursor)
-        try:
-            page = await read_page(upstream, place, offset, spelling, _READ_AHEAD_MESSAGES, wait_s)
-        except Unavailable:
-            if not wait_s:
-                raise
-            page = Page(0, offset, offset, [])
+        page = await self._wait_for_page(upstream, place, offset, spelling, 0.0 if self._leaving else wait_s)
         if caller.connection.congested and page.messages:  # it is not reading its answers
             page = page._replace(next_offset=offset, messages=[])
         host, cluster, cursor = caller.host, self._cluster_name, self._take(caller, place)
@@ -127,6 +145,19 @@ class Pulls:
         cursor.size_bytes = _CURSOR_BYTES + sum([len(record) for _, record in cursor.records])
         self._answer(caller, upstream, request, cursor)
         self._keep(caller, place, cursor)
+
+    async def _wait_for_page(
+        self, upstream: Upstream, place: Place, offset: int, spelling: Spelling, wait_s: float
+    ) -> Page:
+        if not wait_s:
+            return await read_page(upstream, place, offset, spelling, _READ_AHEAD_MESSAGES)
+        with suppress(Unavailable), trio.CancelScope() as scope:
+            self._waits.add(scope)
+            try:
+                return await read_page(upstream, place, offset, spelling, _READ_AHEAD_MESSAGES, wait_s)
+            finally:
+                self._waits.remove(scope)
+        return Page(0, offset, offset, [])
 
     def _answer(self, caller: Caller, upstream: Upstream, request: Request, cursor: _Cursor) -> None:
         assert cursor.asked is not None
@@ -140,7 +171,7 @@ class Pulls:
         code: int = Result.OK if taken else Result.NOTHING_NEW if offset == page.end else Result.PULL_AGAIN
         code = code if page.start <= offset <= page.end else Result.OFFSET_MOVED
         fields = {"nextBeginOffset": next_offset, "minOffset": page.start, "maxOffset": page.end}
-        caller.answer(request, fields | {"suggestWhichBrokerId": _suggestion(upstream)[0]}, body, code)
+        caller.answer(request, fields | {"suggestWhichBrokerId": self._suggestion(upstream)[0]}, body, code)
 
     def _take(self, caller: Caller, place: Place) -> _Cursor:
         if (cursor := self._cursors.pop((caller, place), None)) is None:
@@ -158,13 +189,15 @@ class Pulls:
         for key in [key for key in self._cursors if key[0] is caller]:
             self._take(*key)
 
+    def _suggestion(self, upstream: Upstream) -> tuple[int, bool]:
+        """Return the broker id to pull from next, and whether that is this gateway.
 
-def _suggestion(upstream: Upstream) -> tuple[int, bool]:
-    """Return the broker id to pull from next, and whether that is this gateway.
-
-    A client whose pull fails waits 3 s, and tries the same address. So it is kept at a follower, where it does
-    not notice the leader's death.
-    """
-    followers = upstream.directory.known(upstream.group)[1:]
-    own = [gateway.id for gateway in followers if gateway.broker == upstream.server]
-    return (own[0], True) if own else (followers[0].id, False) if followers else (0, True)
+        A client whose pull fails waits 3 s, and tries the same address. So it is kept at a follower, where it does
+        not notice the leader's death.
+        """
+        followers = upstream.directory.known(upstream.group)[1:]
+        own = [gateway.id for gateway in followers if gateway.broker == upstream.server]
+        others = [gateway.id for gateway in followers if gateway.broker != upstream.server]
+        if own and not self._leaving:
+            return own[0], True
+        return (others[0], False) if others else (0, not own)

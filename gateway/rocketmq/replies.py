@@ -1,6 +1,7 @@
 """Request-reply. A request is made into one of mqcluster's, so either kind of client can answer the other."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from time import time
 
 import trio
@@ -10,7 +11,7 @@ from mqcluster.client.replies import Inbox
 from mqcluster.gateway.rocketmq.caller import Caller
 from mqcluster.gateway.rocketmq.codes import Ask
 from mqcluster.gateway.rocketmq.frames import Request, to_number
-from mqcluster.gateway.rocketmq.incoming import read_send
+from mqcluster.gateway.rocketmq.incoming import Incoming, read_send
 from mqcluster.gateway.rocketmq.properties import join_properties, split_properties
 from mqcluster.gateway.rocketmq.upstream import Upstream, deadline
 from mqcluster.protocol.batch import Attributes
@@ -57,6 +58,10 @@ async def ask(
 
 async def reply(caller: Caller, upstream: Upstream, request: Request) -> None:
     message = read_send(request, upstream.group.max_body_bytes)
+    caller.spawn(partial(_pass_on, message), upstream, request, len(message.body))
+
+
+async def _pass_on(message: Incoming, caller: Caller, upstream: Upstream, request: Request) -> None:
     try:
         origin, group, mailbox, correlation, _ = split_properties(message.properties)["REPLY_TO_CLIENT"].split(" ")
         brokers, correlation_id = upstream.cluster.groups[group], int(correlation) % 2**63

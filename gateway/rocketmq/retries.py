@@ -13,8 +13,10 @@ from mqcluster.gateway.rocketmq.pulls import Place, read_page
 from mqcluster.gateway.rocketmq.records import IN_DEAD_LETTERS, IN_RETRIES, position_of, stamp_of
 from mqcluster.gateway.rocketmq.upstream import Upstream
 from mqcluster.protocol.batch import Attributes, pack_payload, to_columns
+from mqcluster.protocol.delays import MAX_LEVELS
 from mqcluster.protocol.errors import NotFound
 from mqcluster.protocol.groups import EVERYTHING
+from mqcluster.protocol.limits import MAX_QUEUES
 from mqcluster.protocol.pulling import RETRY_PREFIX, ROCKETMQ_PROPERTY, retry_topic
 from mqcluster.protocol.requests import Op
 
@@ -49,7 +51,7 @@ async def send_as_message(
     request: Request,
 ) -> None:
     """A send to a retry topic. An orderly consumer gives a message up so, and others do when a send-back fails."""
-    attempt = max(to_number("reconsumeTimes", message.fields.get("j", "0")), 0)
+    attempt = min(max(to_number("reconsumeTimes", message.fields.get("j", "0")), 0), 2**31)
     limit = to_number("maxReconsumeTimes", message.fields.get("l", str(DEFAULT_MAX_RETRIES)))
     level = _DEAD if attempt >= limit >= 0 else max(to_number("DELAY", system.get("DELAY", "1")), 1)
     group = message.topic.removeprefix(RETRY_PREFIX)
@@ -81,5 +83,5 @@ async def _store(
     topic, queue = system.get("RETRY_TOPIC", retry_topic(group)), to_number("queue", system.get("ORIGIN_QUEUE", "0"))
     columns_bytes, payload = pack_payload([contents[0]], to_columns([contents[1]]))
     limit = DEFAULT_MAX_RETRIES if limit < 0 else limit
-    head = (group, topic, (origin[0], max(queue, 0), *origin[1:]), columns_bytes, level, limit)
+    head = (group, topic, (origin[0], queue % MAX_QUEUES, *origin[1:]), columns_bytes, min(level, MAX_LEVELS), limit)
     await upstream.write(Op.SEND_BACK, *head, blob=payload)

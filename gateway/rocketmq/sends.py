@@ -1,9 +1,7 @@
 """Sends. They join the request that is being filled for the leader, and no task waits for them."""
 
 import math
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import trio
 
@@ -39,18 +37,25 @@ async def send(checks: Checks, caller: Caller, upstream: Upstream, request: Requ
         return await _send_batch(caller, upstream, request, message)
     attributes, system = to_attributes(message.properties, message.born_ms, message.flag, caller.hosts)
     if message.topic.startswith(RETRY_PREFIX):
-        return caller.spawn(partial(retries.send_as_message, message, attributes, system), upstream, request)
+        return caller.spawn(
+            partial(retries.send_as_message, message, attributes, system), upstream, request, len(message.body)
+        )
     rule: Rule = None
     if system:
         rule = delay_rule(system)
-        if system.get("TRAN_MSG") == "true":
-            check_name("producer group", producer_group := system.get("PGROUP", ""))
+        if _is_half(message, system):
+            check_name("producer group", producer_group := system["PGROUP"])
             checks.add_producer(caller, upstream, producer_group)
             rule = (delays.HALF, (producer_group, rule))
         elif replies.is_request(system):
             store = partial(_store, caller, upstream, request, message, rule)
-            return caller.spawn(partial(replies.ask, store, attributes, system), upstream, request)
+            return caller.spawn(partial(replies.ask, store, attributes, system), upstream, request, len(message.body))
     return await _store(caller, upstream, request, message, rule, attributes)
+
+
+def _is_half(message: Incoming, system: dict[str, str]) -> bool:
+    """A committed message keeps these properties. Another producer that sends it on begins no transaction."""
+    return system.get("TRAN_MSG") == "true" and system.get("PGROUP") == message.fields.get("a", "")
 
 
 async def _store(
@@ -68,7 +73,7 @@ async def _send_batch(caller: Caller, upstream: Upstream, request: Request, mess
     bodies, all_attributes = [], []
     for flag, body, properties in split_batch(message.body):
         attributes, system = to_attributes(properties, message.born_ms, flag, caller.hosts)
-        if system and (delay_rule(system) or system.get("TRAN_MSG") == "true"):
+        if system and (delay_rule(system) or _is_half(message, system)):
             raise InvalidRequest("a batch cannot have delayed or transactional messages. Send those one by one.")
         bodies.append(body)
         all_attributes.append(attributes)
@@ -110,8 +115,7 @@ def _hand_in(upstream: Upstream) -> None:
 
 
 def _expect_receipt(caller: Caller, upstream: Upstream, request: Request, batch: Batch, count: int) -> None:
-    answer: Callable[[Any], None] = _answer
-    batch.callbacks.append((answer, (caller, upstream.sender.owed, request, batch, len(batch.bodies), count)))
+    batch.callbacks.append((_answer, (caller, upstream.sender.owed, request, batch, len(batch.bodies), count)))
 
 
 def _answer(sent: tuple[Caller, list[Caller], Request, Batch, int, int]) -> None:

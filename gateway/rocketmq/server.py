@@ -46,18 +46,19 @@ class Gateway:
         self._server, self._access, self._anonymous, self._nursery = server, server.access, anonymous, nursery
         self._broker = server if isinstance(server, Broker) else None
         self._needs_tls = not is_loopback(address)
-        self._pulls = Pulls(cluster_name)
-        self._handlers = NAME_SERVER if self._broker is None else broker_handlers(self._pulls)
+        self.pulls = Pulls(cluster_name)
+        self._handlers = NAME_SERVER if self._broker is None else broker_handlers(self.pulls)
         self._door, self._lobby = Door(self._access), Lobby()
         self._upstreams: dict[str, Upstream] = {}
         self._callers: dict[Caller, float] = {}  # when each was last heard
-        self._warnings = 0
+        self._warnings, self._leads = 0, False
 
     async def run(self, sock: socket.socket) -> None:
         self._nursery.start_soon(accept_forever, sock, self._serve_one, max_clients() // 2, self._lobby)
         while True:
             await trio.sleep(REVIEW_INTERVAL_S)
             self._review()
+            self._notice_the_lead()
 
     async def _serve_one(self, sock: socket.socket, origin: str) -> None:
         caller = first = None
@@ -141,7 +142,7 @@ class Gateway:
     def _close(self, caller: Caller) -> None:
         caller.connection.close("the connection was closed")
         self._callers.pop(caller, None)
-        self._pulls.forget(caller)
+        self.pulls.forget(caller)
         for group in list(caller.memberships):
             leave(caller, group)
         for callback in list(caller.on_close.values()):
@@ -160,6 +161,11 @@ class Gateway:
                 caller.connection.close(f"it sent nothing for {SILENCE_S:g} s")
         for name in removed:
             self._upstreams.pop(name).close()
+
+    def _notice_the_lead(self) -> None:
+        led, self._leads = self._leads, self._broker is not None and self._broker.view().leading
+        if self._leads and not led:
+            self.pulls.end_waits()
 
     def _warn(self, origin: str, why: Error) -> None:
         """Strangers must not be able to fill the disk with these."""
@@ -190,3 +196,4 @@ async def open_gateway(
             gateway = Gateway(server, address, settings.cluster_name if settings else "", anonymous, nursery)
             nursery.start_soon(gateway.run, sock)
             yield named
+            await gateway.pulls.hand_over()

@@ -77,7 +77,7 @@ class Checks:
                 try:
                     check = partial(self._check, upstream, group, producers.callers)
                     await answer_checks(upstream.cluster, upstream.deciders, group, check)
-                except Error:  # the user may be given the right later
+                except* Error:  # the user may be given the right later
                     await trio.sleep(TIMEOUT_S)
 
     async def _check(self, upstream: Upstream, group: str, callers: list[Caller], message: Message) -> Decision:

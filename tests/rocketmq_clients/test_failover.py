@@ -36,7 +36,7 @@ def test_a_killed_leader_loses_nothing_and_the_clients_do_not_wait_for_a_new_rou
     for run in disturb(jvm_of, "Failover.sendAndConsume", lambda: target.group.kill(native.admin.status()[0].leader)):
         figures = json.loads(run.meet())
         with native.subscribe(run.name, idle=0) as messages:
-            assert set(map(str, figures.pop("acknowledged"))) <= {message.body.decode() for message in messages}
+            assert set(figures.pop("acknowledged").split()) <= {message.body.decode() for message in messages}
         print(run.name, figures)
         pauses_ms += figures["producer_pause_ms"], figures["consumer_pause_ms"]
     assert max(pauses_ms) < PAUSE_MS

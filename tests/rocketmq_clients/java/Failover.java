@@ -1,6 +1,7 @@
+import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
-import java.util.concurrent.ConcurrentSkipListMap;
+import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.atomic.AtomicBoolean;
 import java.util.concurrent.atomic.AtomicInteger;
 import org.apache.rocketmq.client.consumer.DefaultMQPushConsumer;
@@ -9,22 +10,26 @@ import org.apache.rocketmq.client.consumer.listener.MessageListenerOrderly;
 import org.apache.rocketmq.client.producer.DefaultMQProducer;
 import org.apache.rocketmq.client.producer.LocalTransactionState;
 import org.apache.rocketmq.client.producer.SendStatus;
+import org.apache.rocketmq.common.message.Message;
 import org.apache.rocketmq.common.message.MessageExt;
 
 /** The Java halves of the tests in test_failover.py. */
 class Failover {
     private static final int QUEUES = 4;
-    private static final int SENDS_EACH_SIDE = 200;
+    // Each has its own connections, so that one is likely to be waiting for the leader's answer when it dies.
+    private static final int SENDERS = 6;
+    private static final int SENDS_EACH_SIDE = 600;
 
-    /** A producer and a consumer with default settings go on while the test kills a broker. */
+    /** From a sender's previous acknowledgement to this one. */
+    private record Span(long sinceMs, long untilMs) {}
+
+    /** Producers and a consumer with default settings go on while the test kills a broker. */
     static void sendAndConsume(Scene scene) throws Exception {
         scene.createTopic(QUEUES);
         var consumer = new DefaultMQPushConsumer(scene.name);
         scene.atEnd(consumer::shutdown);
         Inbox inbox = scene.consume(consumer);
-        var producer = new DefaultMQProducer(scene.name);
-        scene.atEnd(producer::shutdown);
-        producer.start();
+        var producer = defaultProducer(scene);
         // By default a new consumer may start at the end, so only what follows this is owed to it.
         Check.becomes("the queues that the consumer reads", (long) QUEUES, () -> {
             producer.send(scene.message("warm-up"));
@@ -34,36 +39,40 @@ class Failover {
                     .count();
         });
 
-        var acknowledgedMs = new ConcurrentSkipListMap<Integer, Long>();
+        var acknowledged = new ConcurrentHashMap<String, Span>();
         var failures = new AtomicInteger();
         var stop = new AtomicBoolean();
         scene.atEnd(() -> stop.set(true));
-        var sender = new Thread(() -> {
-            for (int number = 0; !stop.get(); number++) {
-                try {
-                    Thread.sleep(5);
-                    if (producer.send(scene.message("" + number)).getSendStatus() == SendStatus.SEND_OK) {
-                        acknowledgedMs.put(number, System.currentTimeMillis());
+        var senders = new ArrayList<Thread>();
+        for (String sender : Scene.numbered("sender", SENDERS)) {
+            var own = defaultProducer(scene);
+            senders.add(new Thread(() -> {
+                long sinceMs = System.currentTimeMillis();
+                boolean stored = true;
+                for (int number = 0; !(stop.get() && stored); number++) {
+                    String body = sender + "-" + number;
+                    if (stored = isAcknowledged(own, scene.message(body))) {
+                        acknowledged.put(body, new Span(sinceMs, sinceMs = System.currentTimeMillis()));
+                    } else {
+                        failures.incrementAndGet();
                     }
-                } catch (Exception error) {
-                    failures.incrementAndGet();
                 }
-            }
-        });
-        sender.start();
-        Check.becomes("sends are acknowledged", true, () -> acknowledgedMs.size() >= SENDS_EACH_SIDE);
+            }));
+        }
+        senders.forEach(Thread::start);
+        Check.becomes("sends are acknowledged", true, () -> acknowledged.size() >= SENDS_EACH_SIDE);
         scene.meet("sending");
-        int before = acknowledgedMs.size();
-        Check.becomes("sends are acknowledged again", true, () -> acknowledgedMs.size() >= before + SENDS_EACH_SIDE);
+        int before = acknowledged.size();
+        Check.becomes("sends are acknowledged again", true, () -> acknowledged.size() >= before + SENDS_EACH_SIDE);
         stop.set(true);
-        sender.join();
+        Check.becomes("each sender is answered", false, () -> senders.stream().anyMatch(Thread::isAlive));
         Check.becomes(
-                "what was acknowledged and not consumed",
-                List.of(),
-                () -> acknowledgedMs.keySet().stream()
-                        .filter(number -> !inbox.has("" + number))
-                        .toList());
-        scene.meet(figures(acknowledgedMs, inbox, failures.get()));
+                "how many were acknowledged and not consumed",
+                0L,
+                () -> acknowledged.keySet().stream()
+                        .filter(body -> !inbox.has(body))
+                        .count());
+        scene.meet(figures(acknowledged, inbox, failures.get()));
     }
 
     /** The test moves the lead, and these clients go on with the routes that they have. */
@@ -91,18 +100,32 @@ class Failover {
         Check.becomes("the stored offset", 3L, () -> scene.storedOffsets(scene.name));
     }
 
-    /** The consumer's pause runs from one acknowledgement to the delivery of the next message, so one stalled queue counts. */
-    private static String figures(Map<Integer, Long> acknowledgedMs, Inbox inbox, int failures) {
-        long producerMs = 0,
-                consumerMs = 0,
-                lastMs = acknowledgedMs.values().iterator().next();
-        for (var sent : acknowledgedMs.entrySet()) {
-            producerMs = Math.max(producerMs, sent.getValue() - lastMs);
-            consumerMs = Math.max(consumerMs, inbox.firstSeenMs("" + sent.getKey()) - lastMs);
-            lastMs = sent.getValue();
+    private static DefaultMQProducer defaultProducer(Scene scene) throws Exception {
+        var producer = new DefaultMQProducer(scene.name);
+        scene.atEnd(producer::shutdown);
+        producer.start();
+        return producer;
+    }
+
+    private static boolean isAcknowledged(DefaultMQProducer producer, Message message) {
+        try {
+            Thread.sleep(1);
+            return producer.send(message).getSendStatus() == SendStatus.SEND_OK;
+        } catch (Exception error) {
+            return false;
+        }
+    }
+
+    /** Each pause is that of the worst message, so one stalled sender or queue counts. */
+    private static String figures(Map<String, Span> acknowledged, Inbox inbox, int failures) {
+        long producerMs = 0, consumerMs = 0;
+        for (var sent : acknowledged.entrySet()) {
+            Span span = sent.getValue();
+            producerMs = Math.max(producerMs, span.untilMs() - span.sinceMs());
+            consumerMs = Math.max(consumerMs, inbox.firstSeenMs(sent.getKey()) - span.sinceMs());
         }
         return String.format(
-                "{\"producer_pause_ms\": %d, \"consumer_pause_ms\": %d, \"failed_sends\": %d, \"acknowledged\": %s}",
-                producerMs, consumerMs, failures, acknowledgedMs.keySet());
+                "{\"producer_pause_ms\": %d, \"consumer_pause_ms\": %d, \"failed_sends\": %d, \"acknowledged\": \"%s\"}",
+                producerMs, consumerMs, failures, String.join(" ", acknowledged.keySet()));
     }
 }

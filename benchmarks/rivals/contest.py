@@ -15,7 +15,7 @@ from benchmarks.bench import GB, BenchError
 from benchmarks.rivals.rows import JOBS, LEFT_OUT, UNSYNCED
 
 _NOT_WARMED = ("start", "memory", "failover", "spread")
-_CALM_S, _CALM_PATIENCE_S, _CALM_CORES = 0.2, 3, 0.4
+_CALM_S, _CALM_PATIENCE_S, _CALM_CORES = 0.2, 2, 0.4
 
 
 def _attempt(what, action):
@@ -72,6 +72,8 @@ def _run_job(contestant, what, job):
             for client, time_ms in times_ms.items():
                 _add(cells, client, {"ms": time_ms})
         return cells
+    if contestant.rehearsal and job.verb not in _NOT_WARMED and job.kind != "unsynced":
+        _attempt(f"{what}, rehearsal", partial(_sample, contestant, job, contestant.clients[0], contestant.rehearsal))
     for client in ("",) if job.verb == "memory" else contestant.clients:
         for _ in range(contestant.bench.runs):
             _add(cells, client, _attempt(f"{what} {client}", partial(_sample, contestant, job, client)))

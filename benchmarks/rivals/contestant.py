@@ -19,6 +19,7 @@ class Contestant(ExitStack):
 
     clients = ("",)  # the first is the native one
     warm_up = (0.2,)  # for each client, how long it first runs each job unmeasured, as a share of a sample
+    rehearsal = 0  # the same for the native client, again just before each job. Few cores compile Java slowly
     version = ""
 
     def __init__(self, bench, records):

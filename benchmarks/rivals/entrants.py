@@ -10,7 +10,7 @@ from mqcluster.cli.bench_workloads import TASKS
 
 class Kafka(Peer):
     version, cluster_type, clients = kafka_cluster.VERSION, kafka_cluster.Kafka, ("Java", "Python")
-    warm_up, committers = (2, 0), TASKS
+    warm_up, rehearsal, committers = (2, 0), 4, TASKS
     offsets_per_commit = 2  # the message, and the marker
 
     @staticmethod
@@ -20,7 +20,7 @@ class Kafka(Peer):
 
 class RocketMq(Peer):
     version, cluster_type, clients = rocketmq_cluster.VERSION, rocketmq_cluster.RocketMq, ("Java", "Python")
-    warm_up = (2, 1)  # Python's requests warm the proxy
+    warm_up, rehearsal = (2, 1), 4  # Python's requests warm the proxy
 
     @staticmethod
     def install():
@@ -29,7 +29,7 @@ class RocketMq(Peer):
 
 class RabbitMq(Peer):
     version, cluster_type, clients = rabbitmq_cluster.VERSION, rabbitmq_cluster.RabbitMq, ("Java", "Python")
-    warm_up, committers = (0.5, 0), TASKS
+    warm_up, rehearsal, committers = (0.5, 0), 1, TASKS
 
     @staticmethod
     def install():

@@ -24,7 +24,8 @@ class _Brokers(Cluster):
 
 
 class Gateway(Peer):
-    version, cluster_type, clients, warm_up = version("mqcluster"), _Brokers, ("Java",), (2,)
+    version, cluster_type, clients = version("mqcluster"), _Brokers, ("Java",)
+    warm_up, rehearsal = (2,), 2
 
     @staticmethod
     def install():

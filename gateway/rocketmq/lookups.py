@@ -61,4 +61,4 @@ async def _newest(caller: Caller, upstream: Upstream, request: Request) -> deque
 
 
 def _record(caller: Caller, message: Message) -> bytes:
-    return pack_record(message, message.offset, caller.host, "")
+    return pack_record(message, message.offset, caller.host)

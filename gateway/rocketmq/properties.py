@@ -27,6 +27,7 @@ _STAMPED = (
 # A client sets these for its own use, and they go no further.
 _DROPPED = ("WAIT", "MIN_OFFSET", "MAX_OFFSET", "CONSUME_START_TIME", "RECONSUME_TIME", "MAX_RECONSUME_TIMES")
 _NOT_THE_PROGRAMS = frozenset(("TAGS", "KEYS", "UNIQ_KEY", SHARD_KEY, *_STAMPED, *_DROPPED, *HIDDEN))
+_STAMP = "%s\x02%d\x02%d\x02%s\x02%s"
 _SEPARATORS = {1: "\ufffd", 2: "\ufffd"}
 
 
@@ -34,22 +35,27 @@ class Stamp(NamedTuple):
     unique_id: str
     born_ms: int
     flag: int
-    hosts: str  # the producer's and the gateway's addresses, as 16 hex digits each
+    hosts: bytes  # the producer's and the gateway's addresses, of 8 bytes each
     system: str  # RocketMQ's other properties
 
     def __str__(self) -> str:
-        return "\x02".join(map(str, self))
+        return _STAMP % (*self[:3], self.hosts.hex(), self.system)
 
 
-def read_stamp(properties: Mapping[str, str]) -> Stamp | None:
+StampFields = tuple[str, int, int, bytes, str]
+
+
+def read_stamp(properties: Mapping[str, str]) -> StampFields | None:
     """Any producer can store a property of this name, so a malformed one counts as none."""
-    try:
-        unique_id, born_ms, flag, hosts, system = properties[ROCKETMQ_PROPERTY].split("\x02", 4)
-        stamp = Stamp(unique_id, int(born_ms), int(flag), hosts, system)
-        sound = len(bytes.fromhex(hosts)) == 16 and 0 <= stamp.born_ms < 2**63 and -(2**31) <= stamp.flag < 2**31
-    except (KeyError, ValueError):
+    if (text := properties.get(ROCKETMQ_PROPERTY)) is None:
         return None
-    return stamp if sound else None
+    try:
+        unique_id, born, flags, digits, system = text.split("\x02", 4)
+        born_ms, flag, hosts = int(born), int(flags), bytes.fromhex(digits)
+    except ValueError:
+        return None
+    sound = len(hosts) == 16 and 0 <= born_ms < 2**63 and -(2**31) <= flag < 2**31
+    return (unique_id, born_ms, flag, hosts, system) if sound else None
 
 
 def split_properties(text: str) -> dict[str, str]:
@@ -83,7 +89,7 @@ def to_attributes(text: str, born_ms: int, flag: int, hosts: str) -> tuple[Attri
             raise InvalidRequest(f"the property {min(hidden)!r} is mqcluster's own. Choose another name.")
         system = {name: value for name, value in system.items() if name not in _DROPPED}
         rest = join_properties(system)
-    own[ROCKETMQ_PROPERTY] = f"{unique_id}\x02{born_ms}\x02{flag}\x02{hosts}\x02{rest}"
+    own[ROCKETMQ_PROPERTY] = _STAMP % (unique_id, born_ms, flag, hosts, rest)
     return (tag, key_list, shard_key, own), system
 
 

@@ -1,21 +1,22 @@
 """Pulls. Clients take 32 messages at a time, so the gateway reads ahead, and answers most pulls from memory."""
 
 import math
-from collections import deque
+from bisect import bisect_right
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import trio
 
-from mqcluster.client.message import Message, ReceivedBatch, split_reply
+from mqcluster.client.message import ReceivedBatch, split_reply
 from mqcluster.cluster.users import User
 from mqcluster.gateway.rocketmq.caller import Caller
 from mqcluster.gateway.rocketmq.codes import Result
 from mqcluster.gateway.rocketmq.frames import Request
 from mqcluster.gateway.rocketmq.members import to_filter
-from mqcluster.gateway.rocketmq.records import pack_record
+from mqcluster.gateway.rocketmq.records import pack_records
 from mqcluster.gateway.rocketmq.upstream import Upstream
 from mqcluster.protocol.errors import Unavailable
 from mqcluster.protocol.limits import KIB, MAX_QUEUES, MIB, check_name, check_queue
@@ -47,7 +48,7 @@ class Page(NamedTuple):
     start: int
     end: int
     next_offset: int
-    messages: list[Message]
+    batches: list[ReceivedBatch]
 
 
 @dataclass
@@ -55,7 +56,8 @@ class _Cursor:
     """How far a connection has pulled in a queue, and what has been read beyond that."""
 
     asked: tuple[int, Spelling, User] | None = None  # the pull that `records` would answer
-    records: deque[tuple[int, bytes]] = field(default_factory=deque)  # each with its offset
+    records: list[bytes] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)
     page: Page = field(default_factory=lambda: Page(0, 0, 0, []))
     size_bytes: int = _CURSOR_BYTES
     committed_at: float = -math.inf
@@ -76,7 +78,7 @@ async def read_page(
     group, until = upstream.group, trio.current_time() + wait_s + _LATE_S
     reply, blob = await group.call_in_full(Op.READ_QUEUE, *place, offset, spelling, count, wait_s, deadline=until)
     batches = [ReceivedBatch((group.id, group.name), place.topic, *part) for part in split_reply(reply[3], blob)]
-    return Page(reply[0], reply[1], reply[2], [message for batch in batches for message in batch.messages()])
+    return Page(reply[0], reply[1], reply[2], batches)
 
 
 class Pulls:
@@ -137,12 +139,13 @@ class Pulls:
             cursor.redirected_at, wait_s = now, 0.0
         self._keep(caller, place, cursor)
         page = await self._wait_for_page(upstream, place, offset, spelling, 0.0 if self._leaving else wait_s)
-        if caller.connection.congested and page.messages:  # it is not reading its answers
-            page = page._replace(next_offset=offset, messages=[])
-        host, cluster, cursor = caller.host, self._cluster_name, self._take(caller, place)
-        cursor.records = deque([(m.position, pack_record(m, m.position, host, cluster)) for m in page.messages])
-        cursor.asked, cursor.page = asked, page._replace(messages=[])
-        cursor.size_bytes = _CURSOR_BYTES + sum([len(record) for _, record in cursor.records])
+        if caller.connection.congested and page.batches:  # it is not reading its answers
+            page = page._replace(next_offset=offset, batches=[])
+        cursor = self._take(caller, place)
+        cursor.records = [record for b in page.batches for record in pack_records(b, caller.host, self._cluster_name)]
+        cursor.offsets = [offset for batch in page.batches for offset in batch.positions]
+        cursor.asked, cursor.page = asked, page._replace(batches=[])
+        cursor.size_bytes = _CURSOR_BYTES + sum(map(len, cursor.records))
         self._answer(caller, upstream, request, cursor)
         self._keep(caller, place, cursor)
 
@@ -163,10 +166,10 @@ class Pulls:
         assert cursor.asked is not None
         records, page, offset = cursor.records, cursor.page, cursor.asked[0]
         room_bytes = min(_ANSWER_BYTES, request.number("maxMsgBytes", 0) or _ANSWER_BYTES)
-        count, taken = max(request.number("maxMsgNums", 1), 1), list[bytes]()
-        while records and len(taken) < count and ((room_bytes := room_bytes - len(records[0][1])) >= 0 or not taken):
-            taken.append(records.popleft()[1])
-        next_offset, body = records[0][0] if records else page.next_offset, b"".join(taken)
+        wanted = records[: max(request.number("maxMsgNums", 1), 1)]
+        taken = wanted[: max(bisect_right(list(accumulate(map(len, wanted))), room_bytes), 1)]
+        del records[: len(taken)], cursor.offsets[: len(taken)]
+        next_offset, body = cursor.offsets[0] if records else page.next_offset, b"".join(taken)
         cursor.asked, cursor.size_bytes = (next_offset, *cursor.asked[1:]), cursor.size_bytes - len(body)
         code: int = Result.OK if taken else Result.NOTHING_NEW if offset == page.end else Result.PULL_AGAIN
         code = code if page.start <= offset <= page.end else Result.OFFSET_MOVED

@@ -1,10 +1,13 @@
 """Messages in the form that RocketMQ's clients read, and the ids that they know them by."""
 
 import struct
+from collections.abc import Iterable, Mapping
+from itertools import count, repeat
+from typing import Any
 from zlib import crc32
 
-from mqcluster.client.message import REQUEST_PROPERTY, Message
-from mqcluster.gateway.rocketmq.properties import HIDDEN, SHARD_KEY, Stamp, join_properties, read_stamp
+from mqcluster.client.message import REQUEST_PROPERTY, Message, ReceivedBatch
+from mqcluster.gateway.rocketmq.properties import HIDDEN, SHARD_KEY, Stamp, StampFields, join_properties, read_stamp
 from mqcluster.protocol.ids import format_id
 from mqcluster.protocol.pulling import DEAD_LETTER_PREFIX, RETRY_PREFIX
 
@@ -28,10 +31,11 @@ def position_of(message: Message) -> int:
 
 def stamp_of(message: Message, host: str) -> Stamp:
     """Return its stamp, or make one up for a message from a native producer."""
-    if (stamp := read_stamp(message.all_properties)) is not None:
-        return stamp
-    unique_id = f"{message.id[:8]}{_NATIVE_MARK}{message.id[8:]}".upper()
-    return Stamp(unique_id, message.batch.stored_ms, 0, host * 2, "")
+    return Stamp(*read_stamp(message.all_properties) or _native_stamp(message.batch, position_of(message), host))
+
+
+def _native_stamp(batch: ReceivedBatch, position: int, host: str) -> StampFields:
+    return f"{batch.group_id[:8].upper()}{_NATIVE_MARK}{position:016X}", batch.stored_ms, 0, bytes.fromhex(host * 2), ""
 
 
 def native_id(group_id: str, unique_id: str) -> str | None:
@@ -40,41 +44,64 @@ def native_id(group_id: str, unique_id: str) -> str | None:
     return unique_id[:8] + unique_id[16:] if len(unique_id) == 32 and unique_id.startswith(start) else None
 
 
-def pack_record(message: Message, offset: int, host: str, cluster: str, more: str = "") -> bytes:
-    batch, body, stamp, position = message.batch, message.body, stamp_of(message, host), position_of(message)
-    topic = batch.topic
-    if topic[0] == "%" and topic.startswith((RETRY_PREFIX, DEAD_LETTER_PREFIX)):
-        position = (IN_RETRIES if topic.startswith(RETRY_PREFIX) else IN_DEAD_LETTERS) | max(offset, 0)
-    properties, hosts = _pack_properties(message, stamp, cluster, more), bytes.fromhex(stamp.hosts)
-    tail = b"%c%b%b%b" % (len(topic), topic.encode(), len(properties).to_bytes(2), properties)
-    head = _HEAD.pack(
-        *(_HEAD.size + len(body) + len(tail), _MAGIC, crc32(body) & 0x7FFFFFFF, batch.queue, stamp.flag, offset),
-        *(position, stamp.born_ms, hosts[:8], batch.stored_ms, hosts[8:], (message.attempt - 1) % 2**31, len(body)),
-    )
-    return head + body + tail
+def pack_record(message: Message, offset: int, host: str, more: str = "") -> bytes:
+    attributes = (message.tag, message.keys, message.shard_key, message.all_properties)
+    row = (message.body, *attributes, position_of(message), (0, message.attempt), offset)
+    return _pack(message.batch, [row], host, "", more)[0]
 
 
-def _pack_properties(message: Message, stamp: Stamp, cluster: str, more: str) -> bytes:
-    stored, columns, slot = message.all_properties, message.batch.columns, message.slot
-    own = {name: value for name, value in stored.items() if name not in HIDDEN}
-    system = {"UNIQ_KEY": stamp.unique_id}
-    if columns.tags and (tag := message.tag):
-        system["TAGS"] = tag
-    if columns.keys and (keys := message.batch.value(columns.keys, slot)):
-        system["KEYS"] = " ".join(keys)
-    if columns.shard_keys and (shard_key := message.shard_key):
-        system[SHARD_KEY] = shard_key
-    defaults = ""
-    if REQUEST_PROPERTY in stored:
-        # A responder copies this to its reply, which any gateway can then pass on.
-        origin = "rocketmq" if stamp.system else "native"
-        system["REPLY_TO_CLIENT"] = f"{origin} {message.broker_group} {stored[REQUEST_PROPERTY]}"
-        system["CLUSTER"], defaults = cluster, "CORRELATION_ID\x010\x02TTL\x010\x02"
-    # Of two properties with one name, a client keeps the later.
-    packed = (join_properties(own) + defaults + stamp.system + more + join_properties(system)).encode()
-    if len(packed) <= _MAX_PROPERTIES_BYTES:
-        return packed
-    return _fitted(packed)
+def pack_records(batch: ReceivedBatch, host: str, cluster: str) -> list[bytes]:
+    tags, keys, shard_keys, properties, _, _, origins = (column or repeat(None) for column in batch.columns)
+    positions = batch.columns.ids or count(batch.first_id)
+    rows = zip(batch.bodies(), tags, keys, shard_keys, properties, positions, origins, batch.positions, strict=False)
+    return _pack(batch, rows, host, cluster, "")
+
+
+def _pack(batch: ReceivedBatch, rows: Iterable[tuple[Any, ...]], host: str, cluster: str, more: str) -> list[bytes]:
+    """All that consumers get passes through this loop, so it makes few calls."""
+    records, topic, queue, stored_ms = [], batch.topic, batch.queue, batch.stored_ms
+    mark = IN_RETRIES * topic.startswith(RETRY_PREFIX) or IN_DEAD_LETTERS * topic.startswith(DEAD_LETTER_PREFIX)
+    named = b"%c%b" % (len(topic), topic.encode())
+    fixed_bytes = _HEAD.size + len(named) + 2
+    for body, tag, keys, shard_key, stored, position, origin, offset in rows:
+        stamp = read_stamp(stored) if stored else None
+        unique_id, born_ms, flag, hosts, system = stamp or _native_stamp(batch, position, host)
+        # Of two properties with one name, a client keeps the later.
+        if stored and len(stored) > (stamp is not None):
+            system = _with_own(stored, system, batch.group_name, cluster)
+        text = f"{system}{more}UNIQ_KEY\x01{unique_id}\x02"
+        if tag or keys or shard_key:
+            labels = {"TAGS": tag, "KEYS": keys and " ".join(keys), SHARD_KEY: shard_key}
+            text += join_properties({name: value for name, value in labels.items() if value})
+        if len(properties := text.encode()) > _MAX_PROPERTIES_BYTES:
+            properties = _fitted(properties)
+        head = _HEAD.pack(
+            fixed_bytes + len(body) + len(properties),
+            _MAGIC,
+            crc32(body) & 0x7FFFFFFF,
+            queue,
+            flag,
+            offset,
+            mark | max(offset, 0) if mark else position,
+            born_ms,
+            hosts,
+            stored_ms,
+            hosts[8:],
+            (origin[1] - 1) % 2**31 if origin else 0,
+            len(body),
+        )
+        records.append(b"".join((head, body, named, len(properties).to_bytes(2), properties)))
+    return records
+
+
+def _with_own(stored: Mapping[str, str], system: str, broker_group: str, cluster: str) -> str:
+    own = join_properties({name: value for name, value in stored.items() if name not in HIDDEN})
+    if REQUEST_PROPERTY not in stored:
+        return own + system
+    # A responder copies this to its reply, which any gateway can then pass on.
+    reply_to = f"{'rocketmq' if system else 'native'} {broker_group} {stored[REQUEST_PROPERTY]}"
+    defaults = join_properties({"CORRELATION_ID": "0", "TTL": "0"})
+    return own + defaults + system + join_properties({"REPLY_TO_CLIENT": reply_to, "CLUSTER": cluster})
 
 
 def _fitted(packed: bytes) -> bytes:

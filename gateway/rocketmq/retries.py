@@ -65,9 +65,9 @@ async def _find(upstream: Upstream, request: Request, group: str) -> Message:
         return await message_at(upstream, position)
     topic = retry_topic(group) if position & IN_RETRIES else request.text("originTopic")
     offset = position & ~(IN_RETRIES | IN_DEAD_LETTERS)
-    if not (messages := (await read_page(upstream, Place(group, topic, 0), offset, EVERYTHING, 1)).messages):
+    if not (batches := (await read_page(upstream, Place(group, topic, 0), offset, EVERYTHING, 1)).batches):
         raise NotFound(f"topic {topic!r} has no message at offset {offset}.")
-    return messages[0]
+    return next(batches[0].messages())
 
 
 async def _store(

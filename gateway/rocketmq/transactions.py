@@ -104,5 +104,5 @@ def _ask(caller: Caller, group: str, message: Message, number: int) -> None:
     fields |= {"msgId": stamp.unique_id, "transactionId": stamp.unique_id}
     fields["offsetMsgId"] = f"{caller.host}{position:016X}"
     # A native producer's half message does not name its group, by which a client finds the listener.
-    record = pack_record(message, 0, caller.host, "", join_properties({"PGROUP": group}))
+    record = pack_record(message, 0, caller.host, join_properties({"PGROUP": group}))
     caller.tell(Ask.CHECK_TRANSACTION, fields, record)

@@ -2,7 +2,7 @@
 
 import socket
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import click
@@ -57,7 +57,8 @@ def dev(
     """Run a local group to develop against, until Ctrl-C. It prints the addresses once the group is ready."""
     own_options, gateways = {}, _count_up(rocketmq, brokers) if rocketmq else []
     for number in range(brokers):
-        http = _claim(http_port + number, "--http-port") if http_port else _prefer(port + _HTTP_PORT_OFFSET + number)
+        preferred = port + _HTTP_PORT_OFFSET + number
+        http = _claim(http_port + number, "--http-port") if http_port else _prefer(preferred, gateways)
         own_options[_claim(port + number, "--port")] = ["--http", http]
     for own, gateway in zip(own_options.values(), gateways, strict=False):
         own += ["--rocketmq", gateway, *["--rocketmq-anonymous"] * rocketmq_anonymous]
@@ -83,11 +84,11 @@ def _claim(port: int, option: str) -> str:
     return join_address(_HOST, port)
 
 
-def _prefer(port: int) -> str:
-    try:
-        return _claim(port, "--http-port")
-    except (BrokerFailed, OverflowError):
-        return join_address(_HOST, 0)
+def _prefer(port: int, promised: list[str]) -> str:
+    with suppress(BrokerFailed, OverflowError):
+        if (address := _claim(port, "--http-port")) not in promised:
+            return address
+    return join_address(_HOST, 0)
 
 
 async def _run(

@@ -14,7 +14,6 @@ import trio
 
 from mqcluster.cluster.group_admin import GroupAdmin
 from mqcluster.cluster.machine import Machine
-from mqcluster.protocol.reports import LaneStatus
 from mqcluster.protocol.summary import FeedRow, TopicRow
 from mqcluster.protocol.tasks import Signal
 from mqcluster.protocol.transactions import PARKED, UNDECIDED
@@ -36,7 +35,6 @@ class Count(NamedTuple):
     began_at: float
     topics: list[TopicRow]
     feeds: list[FeedRow]
-    lanes: list[LaneStatus]
 
 
 class Turns:
@@ -98,7 +96,7 @@ class Census:
             began_at, turns = time.monotonic(), Turns(self._node)
             topics, feeds = await self._count_topics(turns), await self._count_feeds(turns)
             self._rates.forget_the_rest()
-            self._last = Count(began_at, topics, feeds, self._machine.schedule.lanes())
+            self._last = Count(began_at, topics, feeds)
             self._wanted, self._rested_at = trio.Event(), time.monotonic() + turns.worked_s * _REST_FACTOR
             self._counted.fire()
 

@@ -9,16 +9,20 @@ from typing import Any, NamedTuple, TypeVar
 import trio
 
 from mqcluster.client.admin import Admin
+from mqcluster.client.dead_letters import DeadLetter
+from mqcluster.client.lookup import MessageStory
+from mqcluster.client.transactions import TransactionInfo
 from mqcluster.gateway.http.records import as_plain, story_as_plain
 from mqcluster.gateway.http.tokens import Login
 from mqcluster.protocol.errors import Error, InvalidRequest
-from mqcluster.protocol.limits import KIB
+from mqcluster.protocol.limits import KIB, MIB
 from mqcluster.protocol.tasks import background
 
-T = TypeVar("T")
+T = TypeVar("T", DeadLetter, MessageStory, TransactionInfo)
 
 MAX_LISTED = 100
 _MAX_SCANNED = 10_000
+_MAX_SCANNED_BYTES = 16 * MIB
 _SHOWN_BYTES = 64 * KIB
 _GROUPS_IN_A_LIST = 6
 
@@ -106,19 +110,21 @@ async def _first_rows(
     wanted: Callable[[T], bool] = lambda row: True,
     describe: Callable[[T], Any] = as_plain,
 ) -> Any:
-    rows: list[T] = []
-    scanned, more = 0, False
+    """Whole messages pass through the broker's own memory, so only their descriptions are kept."""
+    rows: list[Any] = []
+    scanned = scanned_bytes = 0
     async with aclosing(pages):
         async for page in pages:
-            rows += filter(wanted, page)
+            for row in filter(wanted, page):
+                if len(rows) == MAX_LISTED:
+                    return {"rows": rows, "more": True}
+                rows.append(describe(row))
+                await trio.lowlevel.checkpoint()
             scanned += len(page)
-            if more := len(rows) > MAX_LISTED or scanned > _MAX_SCANNED:
-                break
-    described = []
-    for row in rows[:MAX_LISTED]:
-        described.append(describe(row))
-        await trio.lowlevel.checkpoint()
-    return {"rows": described, "more": more}
+            scanned_bytes += sum(len(row.message.body) for row in page)
+            if scanned > _MAX_SCANNED or scanned_bytes > _MAX_SCANNED_BYTES:
+                return {"rows": rows, "more": True}
+    return {"rows": rows, "more": False}
 
 
 async def _redrive(call: Call) -> Any:

@@ -7,10 +7,12 @@ import trio
 
 from mqcluster.client.client import DEFAULT_TIMEOUT_S, Client, open_client
 from mqcluster.cluster.broker import Broker
+from mqcluster.protocol.credentials import Claim
 
 # A page must be able to say soon that a group has no leader.
 _READ_TIMEOUT_S = 3.0
 _IDLE_S = 120.0
+_USER_CHECK_S = 0.25
 
 
 @dataclass
@@ -45,5 +47,7 @@ class Clients:
         async with self._open(user, _READ_TIMEOUT_S) as shared.client:
             shared.opened.set()
             with shared.scope:
-                await trio.sleep_forever()
+                # The client of a user who has been removed would go on dialling, and fill every broker's log.
+                while self._broker.access.look_up(Claim(user)) is not None:  # noqa: ASYNC110 - it reads a file
+                    await trio.sleep(_USER_CHECK_S)
             del self._shared[user]

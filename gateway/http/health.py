@@ -13,6 +13,8 @@ def why_not_ready(broker: Broker) -> str | None:
     replica = node.replica
     if node.stopping:
         return "it is stopping"
+    if not replica.may_stand:
+        return "it cannot write its log: the disk is full or has stalled"
     if node.leading:
         return None
     if replica.follower is None or not replica.timer.leader_is_alive(time.monotonic()):

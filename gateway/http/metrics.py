@@ -1,7 +1,7 @@
 """`/metrics`. Its size does not grow past the rows of one summary, however many topics and groups there are."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -14,7 +14,6 @@ from mqcluster.cluster.service import Service
 from mqcluster.cluster.summarising import summarise
 from mqcluster.gateway.http.health import why_not_ready
 from mqcluster.protocol.histogram import BOUNDS_S, Histogram
-from mqcluster.protocol.reports import LaneStatus
 from mqcluster.protocol.summary import FeedRow, Summary
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -52,15 +51,14 @@ class Metrics:
             with trio.move_on_after(_CENSUS_WAIT_S):
                 count = await service.census.recent()
                 summary = await summarise(count, Turns(service.node), lambda right, topic: True)
-                counted = [*_of_timers(count.lanes, service.node.earliest_ms()), *_of_totals(summary)]
-                counted += _of_rows(summary)
+                counted = [*_of_totals(summary), *_of_rows(summary)]
         families = [
             Family("ready", "1 if /readyz succeeds.", why_not_ready(broker) is None),
             Family("repairs_total", "Repairs of this broker's damaged data.", broker.repairs),
             Family("cpu_seconds_total", "Processor time of the broker's process.", time.process_time()),
         ]
         if (service := broker.service) is not None:
-            families += [*_of_replication(service), *_of_traffic(service), *_of_disk(service)]
+            families += [*_of_replication(service), *_of_traffic(service), *_of_disk(service), *_of_timers(service)]
         return families + counted
 
 
@@ -128,7 +126,8 @@ def _of_disk(service: Service) -> Iterator[Family]:
     yield Family("disk_min_free_bytes", "Below this, the disk counts as full.", node.health.min_free_bytes)
 
 
-def _of_timers(lanes: Sequence[LaneStatus], now_ms: int) -> Iterator[Family]:
+def _of_timers(service: Service) -> Iterator[Family]:
+    lanes, now_ms = service.machine.schedule.lanes(), service.node.earliest_ms()
     first_due_ms = min([now_ms, *(lane.next_due_ms for lane in lanes if lane.next_due_ms)])
     yield Family("timers_waiting", "Delayed messages and retries that wait.", sum(lane.waiting for lane in lanes))
     yield Family("timer_overdue_seconds", "How long the first of them has been due.", (now_ms - first_due_ms) / 1000)
@@ -136,7 +135,7 @@ def _of_timers(lanes: Sequence[LaneStatus], now_ms: int) -> Iterator[Family]:
 
 def _of_totals(summary: Summary) -> Iterator[Family]:
     totals = summary.totals
-    yield Family("census_age_seconds", "The age of the figures on topics, groups and timers.", summary.age_ms / 1000)
+    yield Family("census_age_seconds", "The age of the figures on topics and groups.", summary.age_ms / 1000)
     yield Family("topics", "Topics.", totals.topics)
     yield Family("consumer_groups", "Consumer groups.", totals.groups)
     yield Family("kept_messages", "Messages in all topics.", totals.messages)

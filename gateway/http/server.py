@@ -12,7 +12,8 @@ from hypercorn.config import Config
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ASGIFramework, ConnectionState
-from starlette.types import ASGIApp
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mqcluster.cluster.accepting import Lobby, accept_forever, bound_address, listen
 from mqcluster.cluster.access import Access
@@ -26,6 +27,7 @@ from mqcluster.protocol.tasks import background
 logger = logging.getLogger("mqcluster.http")
 
 MAX_CONNECTIONS = 64
+MAX_REQUESTS_AT_WORK = 4  # on each
 
 
 @asynccontextmanager
@@ -50,7 +52,7 @@ class _Server:
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self.lobby = Lobby()
-        self._app, self._access = ASGIWrapper(cast(ASGIFramework, app)), access
+        self._app, self._access = app, access
         self._config, self._context = Config(), WorkerContext(None)
         self._config.errorlog, self._config.include_server_header = logger, False
         self._config.ssl_handshake_timeout = self._config.keep_alive_timeout
@@ -60,15 +62,43 @@ class _Server:
         tls = self._access.tls_context()
         stream = trio.SSLStream(plain, tls, server_side=True, https_compatible=True) if tls else plain
         typed = cast("trio.SSLStream[trio.SocketStream]", stream)
+        app = ASGIWrapper(cast(ASGIFramework, _Requests(self._app)))
         try:
             with self.lobby.waiting(origin):
                 async with background() as nursery:
                     nursery.start_soon(_close_afterwards, plain)
-                    await TCPServer(self._app, self._config, self._context, ConnectionState({}), typed).run()
+                    await TCPServer(app, self._config, self._context, ConnectionState({}), typed).run()
         except Exception:
             logger.debug("closed the HTTP connection from %s", origin, exc_info=True)
         finally:
             plain.socket.close()
+
+
+class _Requests:
+    """One connection's requests. With HTTP/2 a caller could otherwise have hundreds at work on each."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app, self._at_work = app, 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with background() as nursery:
+            nursery.start_soon(_discard_body, receive)
+            if self._at_work >= MAX_REQUESTS_AT_WORK:
+                refusal = PlainTextResponse(
+                    "This connection has too many requests at work. Wait for their answers.\n", 429
+                )
+                return await refusal(scope, receive, send)
+            self._at_work += 1
+            try:
+                await self._app(scope, receive, send)
+            finally:
+                self._at_work -= 1
+
+
+async def _discard_body(receive: Receive) -> None:
+    """No route reads a body, and Hypercorn never ends a request that has left ten pieces of one unread."""
+    while True:
+        await receive()
 
 
 async def _close_afterwards(stream: trio.SocketStream) -> None:

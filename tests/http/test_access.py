@@ -9,6 +9,7 @@ from access.secured import Operator
 from support import PATIENCE_S, lone_broker, take, until
 
 import mqcluster
+from mqcluster.client.client import Client
 from mqcluster.gateway.http import tokens
 from mqcluster.gateway.http.api import ACTIONS, READS
 from mqcluster.gateway.http.server import MAX_CONNECTIONS
@@ -188,3 +189,12 @@ async def test_a_login_follows_its_user(log_in, operator):
         assert await gives(site, "dead-letters?group=public-readers", 200)
         await trio.to_thread.run_sync(operator.run, "user " + command.format(name))
         await until(lambda site=site, status=status: gives(site, "dead-letters?group=public-readers", status))
+
+
+async def test_the_client_of_a_removed_user_is_closed_instead_of_dialling_on(log_in, operator, monkeypatch):
+    closed, close = [], Client._close
+    site = await log_in("leaver", "--consume public")
+    assert (await site.api("overview")).status == 200
+    monkeypatch.setattr(Client, "_close", lambda client: (closed.append(client), close(client)))
+    await trio.to_thread.run_sync(operator.run, "user remove leaver --yes")
+    await until(lambda: closed)

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from click.testing import CliRunner
 
+from mqcluster.cli import dev as dev_module
 from mqcluster.cli.local_group import LocalGroup
 from mqcluster.cli.main import main
 from mqcluster.protocol.address import free_addresses, split_address
@@ -39,6 +40,14 @@ def test_dev_prints_a_link_beside_its_addresses_even_if_its_http_port_is_taken(v
         assert (refused.exit_code, "--http-port" in refused.stderr) == (1, True)
         dev.terminate()
         assert dev.stdout.read() == ""
+
+
+def test_dev_leaves_to_rocketmq_the_port_that_it_would_take_for_http(monkeypatch):
+    started = []
+    monkeypatch.setattr(dev_module, "_claim", lambda port, option: f"127.0.0.1:{port}")
+    monkeypatch.setattr(dev_module.trio, "run", lambda *arguments: started.append(arguments[3]))
+    CliRunner().invoke(main, ["dev", "--brokers", "2", "--port", "9795", "--rocketmq", "127.0.0.1:9876"])
+    assert [options[1] for options in started[0].values()] == ["127.0.0.1:9875", "127.0.0.1:0"]
 
 
 def test_join_takes_http_from_a_file_and_dashboard_prints_its_link(visit, tmp_path):

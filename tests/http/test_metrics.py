@@ -1,5 +1,6 @@
 """Metrics and health checks."""
 
+import math
 import re
 from pathlib import Path
 
@@ -55,6 +56,35 @@ async def test_messages_that_a_filter_skips_count_as_acknowledged(client, site):
         await client.send("orders", b"x", tag=tag, queue=0)
     await client.consume("orders", lambda message: None, group="billing", tags="paid", idle=0)
     assert (await site.metrics())["acknowledged_messages_total"] == 2
+
+
+async def test_an_old_census_does_not_make_timers_look_overdue(broker, client, site):
+    await client.send("mail", b"soon", delay=0.5)
+    await site.metrics()
+    broker._broker.service.census._rested_at = math.inf
+    async with client.subscribe("mail", group="post") as messages:
+        await take(messages, 1)
+    metrics = await site.metrics()
+    assert (metrics["timers_waiting"], metrics["timer_overdue_seconds"]) == (0, 0)
+
+
+async def test_a_follower_that_cannot_write_is_not_ready(visit, tmp_path):
+    async def says(text):
+        return text in (await site.fetch("/readyz")).text
+
+    async with (
+        embedded_group(tmp_path / "group", http="127.0.0.1:0") as group,
+        mqcluster.connect(group.addresses) as client,
+    ):
+        await client.send("orders", b"x")
+        follower = min(set(group.addresses) - {await find_leader(client)})
+        site = visit((await client.admin.dashboard_links())[follower])
+        writer = group.brokers[follower]._broker.service.node._writer
+        writer._try_to_perform = lambda work: False
+        await client.send("orders", b"x")
+        await until(lambda: says("cannot write"))
+        del writer._try_to_perform
+        await metrics_with(site, {"ready": 1})
 
 
 async def test_a_parked_transaction_is_counted(visit, tmp_path):

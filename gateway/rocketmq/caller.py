@@ -35,7 +35,7 @@ class Caller:
         self.hosts = _host_digits(origin) + self.host
         self.binary = False  # the form of its last heartbeat
         self.heard = True  # since the last look
-        self.users: set[str] = set()
+        self.keys: set[tuple[str, bytes]] = set()  # each user and secret that it has signed with
         self.receipts: list[bytes] = []  # written together, once all of a batch's are here
         self.memberships: dict[str, Membership] = {}  # by group
         self.enrolling = trio.Lock()

@@ -1,7 +1,7 @@
 """Letting a connection in: TLS, and a bound on what those who have signed nothing can make the gateway hold."""
 
 import socket
-from collections.abc import Callable
+import struct
 from contextlib import suppress
 from functools import partial
 
@@ -18,6 +18,7 @@ from mqcluster.protocol.tls import TlsConnection
 STRANGERS_BYTES = 32 * MIB
 _SMALL_BYTES = 16 * KIB
 _TLS_START = b"\x16"
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 class Door:
@@ -27,14 +28,17 @@ class Door:
 
     async def open(self, sock: socket.socket) -> Connection:
         """The first byte tells TLS from a frame."""
+        # If the process dies, the kernel then resets the connection. After a plain close, a 4.9 client would wait out
+        # the timeout of a send, and not try it again.
+        with suppress(OSError):
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
         first, context = b"", self._access.tls_context()
         if context is not None:
             await trio.lowlevel.wait_readable(sock)
             with suppress(OSError):  # the connection reports it
                 first = sock.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
         connection = TlsConnection(sock, context) if context and first == _TLS_START else Connection(sock)
-        on_partial: Callable[[int], None] = partial(self._check_room, sock)
-        connection.decoder = RequestDecoder(on_partial)  # type: ignore[assignment]
+        connection.decoder = RequestDecoder(partial(self._check_room, sock))  # type: ignore[assignment]
         self._strangers[sock] = 0
         return connection
 

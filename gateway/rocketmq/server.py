@@ -117,7 +117,9 @@ class Gateway:
                 await self._broker.service.node.give_way()
 
     async def _dispatch(self, caller: Caller, request: Request) -> None:
-        user, code = identify(request, self._access, anonymous=self._anonymous), request.code
+        (user, secret), code = identify(request, self._access, anonymous=self._anonymous), request.code
+        if secret:
+            caller.keys.add((user.name, secret))
         if (handler := self._handlers.get(code)) is None:
             where = "" if self._broker else " on a name server"
             return caller.refuse(request, Result.NOT_SUPPORTED, f"request type {code} is not supported{where}.")
@@ -125,7 +127,6 @@ class Gateway:
             user = self._access.user(LOCAL_USER) or user  # without a servers' folder, no admin can be added
         upstream = self._upstreams.get(user.name) or self._connect(user)
         upstream.user = user
-        caller.users.add(user.name)
         if code in IN_ORDER:
             return await handler(caller, upstream, request)
         return caller.spawn(handler, upstream, request)
@@ -149,14 +150,14 @@ class Gateway:
             callback()
 
     def _review(self) -> None:
-        """Cut off the clients that have gone silent, and those of users that were removed."""
+        """Cut off the clients that have gone silent, and those whose keys no longer hold."""
         self._warnings, now = 0, trio.current_time()
         removed = {name for name in self._upstreams if name != ANONYMOUS.name and self._access.user(name) is None}
         for caller, heard_at in self._callers.items():
             if caller.heard:
                 caller.heard, self._callers[caller] = False, now
-            if not removed.isdisjoint(caller.users):
-                caller.connection.close("its user was removed")
+            if not all((user := self._access.user(name)) and secret in user.secrets for name, secret in caller.keys):
+                caller.connection.close("its user, or the secret that it used, was removed")
             elif now > heard_at + SILENCE_S:
                 caller.connection.close(f"it sent nothing for {SILENCE_S:g} s")
         for name in removed:

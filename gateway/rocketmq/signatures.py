@@ -9,11 +9,12 @@ from mqcluster.gateway.rocketmq.frames import Request
 from mqcluster.protocol.errors import AccessDenied
 
 
-def identify(request: Request, access: Access, *, anonymous: bool) -> User:
+def identify(request: Request, access: Access, *, anonymous: bool) -> tuple[User, bytes]:
+    """Return the user, and the secret that it signed with."""
     fields = request.fields
     if "AccessKey" not in fields:
         if anonymous:
-            return ANONYMOUS
+            return ANONYMOUS, b""
         raise AccessDenied(
             "the request is not signed. Give the client a user's name as its access key and the user's secret as "
             "its secret key, or start the server with --rocketmq-anonymous."
@@ -23,7 +24,7 @@ def identify(request: Request, access: Access, *, anonymous: bool) -> User:
     # An unknown user costs as much as a known one, so the time taken does not tell which names exist.
     for secret in (b"",) if user is None else user.secrets:
         if hmac.compare_digest(base64.b64encode(hmac.digest(secret, signed, "sha1")), claimed) and user is not None:
-            return user
+            return user, secret
     raise AccessDenied(
         f"user {fields['AccessKey']!r:.70} is unknown here, or has another secret. Ask an operator for new credentials."
     )

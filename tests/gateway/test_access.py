@@ -117,10 +117,12 @@ async def test_a_denied_send_does_not_fail_those_beside_it(broker, operator):
         assert [(await answer()).code for answer in answers] == [Result.OK, Result.DENIED] * 20
 
 
-async def test_a_removed_user_is_cut_off(broker, operator):
+@pytest.mark.parametrize("commands", [["remove billing --yes"], ["rotate billing", "retire billing"]])
+async def test_a_removed_user_or_a_retired_secret_is_cut_off(broker, operator, commands):
     async with remote_at(address_of(broker), keys_of(operator, "billing", "--consume t")) as remote:
         await remote.join("a", "g", "t")
-        await trio.to_thread.run_sync(operator.run, "user remove billing --yes")
+        for command in commands:
+            await trio.to_thread.run_sync(operator.run, f"user {command}")
         await until(remote.closed.is_set)
 
 

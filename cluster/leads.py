@@ -37,12 +37,13 @@ class Sighting(NamedTuple):
     timer_id: int | None  # its id in the schedule, if it may wait there
     due_ms: int | None
     origin: Origin | None
+    message: tuple[bytes, Columns]  # a consumer may send anything back, under any id
 
 
 class Case:
     def __init__(self, message_id: int) -> None:
         self.id = message_id
-        self.message: tuple[bytes, Columns] | None = None
+        self.message: tuple[bytes, Columns] | None = None  # of the copy that its story rests on
         self.sightings: dict[int, Sighting] = {}  # by the address of the copy
 
 
@@ -90,9 +91,9 @@ class Leads:
         case = self.cases.setdefault(message_id, Case(message_id))
         if copy.address in case.sightings:
             return False
-        if case.message is None:
-            case.message = contents.message(index)
-            self.size_bytes += len(case.message[0]) + copy.columns_bytes // copy.messages
+        if (message := contents.message(index)) != case.message:
+            case.message = message
+            self.size_bytes += len(message[0]) + copy.columns_bytes // copy.messages
         if copy.queued and copy.address not in self._spots:
             self._spots[copy.address] = await self._locate(copy, case)
         spot = self._spots.get(copy.address)
@@ -103,6 +104,7 @@ class Leads:
             copy.run_id and copy.run_id + place,
             copy.due_ms or (columns.dues[index] if columns.dues and (copy.is_sorted or columns.ids) else None),
             columns.origins[index] if columns.origins else None,
+            case.message,
         )
         return True
 

@@ -31,8 +31,9 @@ class Teller:
 
     async def tell(self) -> Story | None:
         """Return None for a message that was never stored, or that is gone."""
-        story = self._queued(again=False) or self._outlived() or self._queued(again=True)
-        story = story or self._waiting() or self._half() or self._cancelled()
+        self._case.message = next((s.message for s in self._sightings if s.origin is None), self._case.message)
+        story = self._queued(again=False) or self._waiting(again=False) or self._half() or self._cancelled()
+        story = story or self._outlived() or self._queued(again=True) or self._waiting(again=True)
         if story is None or not self._sightings or self._topic not in (None, story.topic):
             return None
         groups = []
@@ -48,32 +49,35 @@ class Teller:
 
     def _queued(self, *, again: bool) -> Story | None:
         """A pulling group's retries and dead letters are queued `again`, in topics of its own."""
-        for copy, spot, _, due_ms, origin in reversed(self._sightings):
+        for copy, spot, _, due_ms, origin, message in reversed(self._sightings):
             if spot is not None and (origin is not None) == again and self._is_kept(spot):
                 topic = self._topics.name_of(spot.owner)
                 if topic is not None and self._topic in (None, topic):
+                    self._case.message = message
                     return Story(self._case.id, states.STORED, topic, spot.queue, copy.time_ms, due_ms, spot.offset)
         return None
 
     def _outlived(self) -> Story | None:
         """A retry or a dead letter may outlive the message's place in its queue."""
         feeds = self._consuming.feeds
-        for copy, _, _, _, origin in self._sightings:
+        for copy, _, _, _, origin, message in self._sightings:
             feed = feeds.get(copy.owner) if isinstance(copy.owner, int) else None
             feed = feeds.find(*copy.sent_back, "") if copy.sent_back else feed
             if origin is not None and feed is not None and self._topic in (None, feed.topic):
                 live = (self._due_if_waiting(s) or (s.spot and self._is_kept(s.spot)) for s in self._copies_of(feed))
                 if self._consuming.dead_letters.find(feed.id, self._case.id) or any(live):
+                    self._case.message = message
                     return Story(self._case.id, states.STORED, feed.topic, copy.queue, copy.time_ms, None, origin[0])
         return None
 
-    def _waiting(self) -> Story | None:
+    def _waiting(self, *, again: bool) -> Story | None:
         schedule = self._machine.schedule
-        for sighting in self._sightings:
+        for sighting in (s for s in self._sightings if (s.origin is not None) == again):
             run = schedule.run_of(sighting.timer_id) if sighting.timer_id else None
             if sighting.timer_id and run is not None and (topic := self._topics.name_of(run.topic_id)) is not None:
                 cancelled_ms, due_ms = schedule.due_if_cancelled(sighting.timer_id), self._due_if_waiting(sighting)
                 if cancelled_ms or due_ms:
+                    self._case.message = sighting.message
                     state, time_ms = states.SCHEDULED if due_ms else states.CANCELLED, self._sightings[0].copy.time_ms
                     return Story(self._case.id, state, topic, run.queue, time_ms, cancelled_ms or due_ms)
         return None

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import trio
-from access.secured import Operator
+from access.secured import Operator, session
 from apis.styles import in_each_style
 from lookup.asking import fail_next, ids
 from spanning.clusters import empty_cluster, until_led
@@ -13,6 +13,8 @@ from support import lone_broker
 
 import mqcluster
 from mqcluster.cli.formats import as_record
+from mqcluster.protocol.batch import NO_COLUMNS, pack_payload
+from mqcluster.protocol.requests import Op
 
 
 @pytest.fixture
@@ -101,3 +103,37 @@ async def test_both_calls_need_the_consume_right_on_the_topic(tmp_path):
             await ids(reader, "k", "private")
         with pytest.raises(mqcluster.AccessDenied, match="consume right on this message's topic"):
             await reader.admin.show_message(private.id)
+
+
+@pytest.mark.parametrize("level", [0, 18], ids=["dead", "retrying"])
+async def test_a_copy_that_is_sent_back_under_another_id_does_not_show_that_message(tmp_path, level):
+    operator = Operator(tmp_path / "access")
+    operator.add("reader", "--consume orders")
+    async with (
+        lone_broker(tmp_path / "broker", credentials=operator.server) as broker,
+        operator.connect(broker, "reader") as reader,
+    ):
+        await broker.client.admin.create_topic("orders", 1)
+        private = await broker.client.send("private", b"secret", tag="secret", delay=3600)
+        origin, (columns_bytes, payload) = (int(private.id[8:], 16), 0, 0, 1), pack_payload([b"own"], NO_COLUMNS)
+        async with session(broker, operator.file_of("reader")) as connection:
+            await connection.call(Op.SET_OFFSETS, "billing", "orders", ((0, 0),), False)
+            connection.send((2, Op.SEND_BACK, "billing", "orders", origin, columns_bytes, level, 16), payload)
+            assert (await connection.receive())[0][1] is None
+        with pytest.raises(mqcluster.AccessDenied):
+            await reader.admin.show_message(private.id)
+        story = await broker.client.admin.show_message(private.id)
+        assert (story.message.topic, story.message.body, story.state) == ("private", b"secret", "scheduled")
+
+
+async def test_a_copy_that_is_sent_back_is_shown_with_its_own_contents(broker, client):
+    await client.admin.create_topic("orders", 1)
+    private = await client.send("private", b"secret", tag="secret")
+    await client.admin.delete_topic("private")
+    origin, (columns_bytes, payload) = (int(private.id[8:], 16), 0, 0, 1), pack_payload([b"own"], NO_COLUMNS)
+    async with session(broker, broker._broker.credentials) as connection:
+        await connection.call(Op.SET_OFFSETS, "billing", "orders", ((0, 0),), False)
+        connection.send((2, Op.SEND_BACK, "billing", "orders", origin, columns_bytes, 0, 16), payload)
+        assert (await connection.receive())[0][1] is None
+    message = (await client.admin.show_message(private.id)).message
+    assert (message.topic, message.body, message.tag) == ("orders", b"own", None)

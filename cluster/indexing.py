@@ -10,6 +10,7 @@ import sys
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
+from itertools import islice
 from operator import attrgetter
 from time import monotonic
 
@@ -43,18 +44,23 @@ _FOLLOWER_LAG_BYTES = 1024 * MIB
 # Once it must work during a burst, its turns are as long as those of the sends, or it would never keep up.
 _BURST_TURN_S = 0.005
 _INLINE_TERMS = 16
+_PART_TERMS = 8192  # a record may have millions, so it takes several turns
 
 Found = dict[int, list[int]]
 
 
 class Turns(census.Turns):
-    def __init__(self, node: Node, least_s: float = 0.0) -> None:
-        super().__init__(node)
-        self._least_s = least_s
+    least_s = 0.0
 
     async def give_way(self) -> None:
-        if self.is_over and monotonic() - self._began_at > self._least_s:
+        if self.is_over and monotonic() - self._began_at > self.least_s:
             await self.rest()
+
+    async def in_parts(self, take: Callable[[list[int]], None], hashes: Iterable[int]) -> None:
+        left = iter(hashes)
+        while part := list(islice(left, _PART_TERMS)):
+            take(part)
+            await self.give_way()
 
 
 async def read_entries(node: Node, address: int, end: int, about_bytes: int) -> list[Entry]:
@@ -76,6 +82,7 @@ class Index:
         self._wanted = 0  # how far a look-up needs the index
         self._failure: OSError | None = None
         self._alarm, self._progressed = Alarm(), Signal()
+        self._turns = Turns(node)  # they span steps, since a small read does not yield
 
     @property
     def covered(self) -> int:
@@ -136,9 +143,10 @@ class Index:
                 looked_at, looked_end = now, log.applied.end
             lag_bytes = _LEADER_LAG_BYTES if self._node.leading else _FOLLOWER_LAG_BYTES
             goal = max(self._wanted, log.applied.end - lag_bytes if bursting else looked_end)
+            self._turns.least_s = _BURST_TURN_S if bursting else 0.0
             try:
                 self._failure = None
-                await self._advance(goal, _BURST_TURN_S if bursting else 0.0)
+                await self._advance(goal)
             except OSError as error:
                 self._failure = error
             except Unavailable:
@@ -159,7 +167,7 @@ class Index:
         await self._remove(strays)
         self._start_table(0)
 
-    async def _advance(self, goal: int, turn_s: float) -> None:
+    async def _advance(self, goal: int) -> None:
         await self._drop_files()
         if self._table.end < self._node.store.front:
             self._start_table(self._node.store.front)
@@ -169,11 +177,9 @@ class Index:
             self._keep(span := await trio.to_thread.run_sync(self._save, table), table.families)
             self._start_table(span.end)
         elif table.end < goal:
-            entries = await read_entries(self._node, *self._next_traced, _STEP_BYTES)
-            turns = Turns(self._node, turn_s)
-            for entry in entries:
+            for entry in await read_entries(self._node, *self._next_traced, _STEP_BYTES):
                 if table.end == entry.address and not self._is_full(table):
-                    await self._add(table, entry, turns)
+                    await self._add(table, entry)
 
     def _save(self, table: Table) -> Span:
         """Leave the log its room on the disk. Only for a look-up that waits is some of that taken."""
@@ -192,7 +198,7 @@ class Index:
     def _pass_plain_sends(self) -> None:
         self._table.end = self._next_traced[0]
 
-    async def _add(self, table: Table, entry: Entry, turns: Turns) -> None:
+    async def _add(self, table: Table, entry: Entry) -> None:
         keys: set[int] = set()
         events: set[int] = set()
         for trace in read_traces(entry, self._machine):
@@ -200,13 +206,12 @@ class Index:
                 events.add(hash_name(trace.name))
             elif trace.kind != Command.SEND or may_have_keys(entry, trace):
                 contents = Contents(entry, trace)
-                keys.update(hash_keys(contents.keys()))
+                await self._turns.in_parts(keys.update, hash_keys(contents.keys()))
                 if trace.kind != Command.SEND:  # whose ids are its address
                     events.update(hash_ids(contents.ids))
-            await turns.give_way()
+            await self._turns.give_way()
         for family, hashes in ((KEYS, keys), (EVENTS, events)):
-            if hashes:
-                table.add(entry.address, family, hashes)
+            await self._turns.in_parts(partial(table.add, entry.address, family), hashes)
         table.end = entry.end
 
     def _start_table(self, address: int) -> None:

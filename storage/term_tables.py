@@ -10,7 +10,7 @@ import re
 import struct
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import accumulate
@@ -58,7 +58,7 @@ class Table:
         self.families: frozenset[int] = frozenset()
         self.buckets = [array("Q") for _ in range(2 * _BUCKETS)]
 
-    def add(self, address: int, family: int, hashes: set[int]) -> None:
+    def add(self, address: int, family: int, hashes: Collection[int]) -> None:
         buckets, high = self.buckets[family * _BUCKETS : (family + 1) * _BUCKETS], (address - self.start) << 32
         for value in hashes:
             buckets[value & 255].append(high + value)

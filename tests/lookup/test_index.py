@@ -1,6 +1,7 @@
 """The index is derived: whatever happens to its files, or to its broker, the answers stay the same."""
 
 import shutil
+import time
 from contextlib import asynccontextmanager
 
 import pytest
@@ -8,11 +9,12 @@ import trio
 from click.testing import CliRunner
 from lookup.asking import check_found, ids, index_files, send_numbered
 from retention.cutting import service_of
-from support import find_leader, lone_broker, until
+from support import PATIENCE_S, find_leader, lone_broker, until
 
 import mqcluster
 from mqcluster.cli.main import main
 from mqcluster.cluster import indexing
+from mqcluster.cluster.traces import hash_keys
 from mqcluster.protocol.address import free_addresses
 from mqcluster.storage.disk import Disk
 
@@ -175,3 +177,32 @@ async def test_on_a_full_disk_the_index_waits_and_a_look_up_says_why(tmp_path, b
             await ids(client, "8")
         assert index_files(tmp_path / "broker") == []
     await check_found(client, sent)
+
+
+@pytest.mark.parametrize(("records", "keys_in_each"), [(40, 1), (1, 40)], ids=["many records", "many keys"])
+async def test_other_tasks_run_while_the_index_catches_up(broker, client, monkeypatch, records, keys_in_each):
+    hashed, seen, resume, advance = [], {0}, trio.Event(), indexing.Index._advance
+
+    async def held(*arguments):
+        if not resume.is_set():
+            await resume.wait()
+        await advance(*arguments)
+
+    def slowly(key):
+        hashed.append(key)
+        time.sleep(0.0001)  # a third of a turn
+        return key
+
+    monkeypatch.setattr(indexing.Index, "_advance", held)
+    monkeypatch.setattr(indexing, "hash_keys", lambda keys: hash_keys(map(slowly, keys)))
+    for name, value in {"TABLE_ENTRIES": 1000, "_PART_TERMS": 1, "_BURST_TURN_S": 0}.items():
+        monkeypatch.setattr(indexing, name, value)
+    for _ in range(records):
+        await client.send("orders", bytes(20_000))
+        await client.send("orders", b"", keys=list(map(str, range(keys_in_each))))
+    resume.set()
+    with trio.fail_after(PATIENCE_S):
+        while len(hashed) < 40:
+            await trio.lowlevel.checkpoint()
+            seen.add(len(hashed))
+    assert len(seen) > 5

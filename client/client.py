@@ -84,9 +84,8 @@ class Client:
         batch = None
         if timeout is None and not options and type(body) is bytes:
             if shard_key is not None or tag is not None or keys is not None:
-                batch = self._sender.join_labelled(
-                    topic, body, make_attributes(tag, keys, shard_key, None), self._timeout_s
-                )
+                labels = make_attributes(tag, keys, shard_key, None)
+                batch, keys = self._sender.join_labelled(topic, body, labels, self._timeout_s), labels[0][1]
             elif (turn := self._sender.turns.get(topic)) is not None:
                 size_bytes = len(body) + MESSAGE_COST_BYTES
                 if len(turn.bodies) < turn.limit and turn.request.takes(body, size_bytes, self._timeout_s):

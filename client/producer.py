@@ -12,7 +12,7 @@ from mqcluster.client.drafts import Body, Draft, SendOptions, draft_message
 from mqcluster.client.receipts import Pending
 from mqcluster.client.routes import Routes
 from mqcluster.client.sender import ChainedSender
-from mqcluster.protocol.batch import make_attributes
+from mqcluster.protocol.batch import make_attributes, to_keys
 from mqcluster.protocol.errors import Error, InvalidRequest, UnknownOutcome
 from mqcluster.protocol.tasks import sheltered
 
@@ -52,6 +52,8 @@ class Producer:
 
         `on_done` is called with the handle when the message is stored or has failed.
         """
+        if keys is not None and type(keys) is not list and type(keys) is not tuple:
+            keys = to_keys(keys)
         # `Sender.join` for a plain message, in line: the calls would double the time that it takes.
         if (
             tag is None

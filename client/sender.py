@@ -52,7 +52,7 @@ class Sender:
             return None
         request, size_bytes = batch.request, size_bytes + len(body) + MESSAGE_COST_BYTES
         fits = size_bytes <= request.room_bytes if self._chained else request.takes(body, size_bytes, timeout_s)
-        if not fits or len(batch.attributes) != len(batch.bodies):
+        if not fits or len(body) > batch.group.max_body_bytes or len(batch.attributes) != len(batch.bodies):
             return None
         request.room_bytes -= size_bytes
         batch.attributes.append(attributes)

@@ -75,17 +75,20 @@ class Payload(NamedTuple):
     data: bytes
 
 
+def to_keys(keys: Any) -> tuple[Any, ...]:
+    """Read them once, since they may come from an iterator."""
+    if isinstance(keys, bytes) or not isinstance(keys, Iterable):
+        raise InvalidRequest(f"keys must be a list of str, not {type(keys).__name__}.")
+    return (keys,) if isinstance(keys, str) else tuple(keys)
+
+
 def make_attributes(tag: Any, keys: Any, shard_key: Any, properties: Any) -> tuple[Attributes, int]:
     """Check and copy one message's attributes. Return them with a bound on their encoded size."""
     size_bytes = items = 0
     if tag is not None:
         size_bytes = len(tag) if type(tag) is str and tag.isascii() else text_size("a tag", tag)
     if keys is not None:
-        if type(keys) is not list and type(keys) is not tuple:
-            if isinstance(keys, bytes) or not isinstance(keys, Iterable):
-                raise InvalidRequest(f"keys must be a list of str, not {type(keys).__name__}.")
-            keys = (keys,) if isinstance(keys, str) else keys
-        keys = tuple(keys) or None
+        keys = (tuple(keys) if type(keys) is list or type(keys) is tuple else to_keys(keys)) or None
         for key in keys or ():
             size_bytes += (len(key) if type(key) is str and key.isascii() else text_size("a key", key)) or 1
             items += 1

@@ -34,6 +34,7 @@ from mqcluster.client.reading import DEFAULT_DRAIN_S, ReadOptions
 from mqcluster.client.receipts import Receipt
 from mqcluster.client.replies import Responder
 from mqcluster.client.subscription import DEFAULT_RECEIVE_LIMIT
+from mqcluster.protocol.batch import to_keys
 from mqcluster.protocol.times import Duration
 
 T = TypeVar("T")
@@ -119,6 +120,8 @@ class Producer:
             run.items.append(body)
             if run.open or puts.was_in_time(handle):
                 return handle
+        if keys is not None and type(keys) is not list and type(keys) is not tuple:
+            keys = to_keys(keys)
         while type(pending := puts.add(topic, body, tag, keys, shard_key, on_done, options)) is Job:
             await outcome(pending)
         return pending  # type: ignore[return-value]

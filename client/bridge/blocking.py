@@ -34,6 +34,7 @@ from mqcluster.client.reading import DEFAULT_DRAIN_S, ReadOptions
 from mqcluster.client.receipts import Receipt
 from mqcluster.client.subscription import DEFAULT_RECEIVE_LIMIT
 from mqcluster.client.transactions import Decision
+from mqcluster.protocol.batch import to_keys
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.times import Duration
 
@@ -147,6 +148,8 @@ class Producer(Closing):
             run.items.append(body)
             if run.open or puts.was_in_time(handle):
                 return handle
+        if keys is not None and type(keys) is not list and type(keys) is not tuple:
+            keys = to_keys(keys)
         while type(pending := puts.add(topic, body, tag, keys, shard_key, on_done, options)) is Job:
             outcome(pending)
         return pending  # type: ignore[return-value]

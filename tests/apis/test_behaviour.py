@@ -298,3 +298,14 @@ async def test_embedded_brokers_share_a_process_stop_cleanly_and_keep_their_data
                 async with api.module.embed(tmp_path / "1", listen="127.0.0.1:0"):
                     pass
     await api.until(lambda: not [thread for thread in threading.enumerate() if thread.name.startswith("mqcluster")])
+
+
+@in_each_style
+async def test_keys_that_can_be_read_only_once_are_kept(api, mqcluster_broker):
+    async with api.module.connect() as client:
+        await client.send("t", b"", keys=map(str, [0]))
+        async with client.producer() as producer:
+            for number in range(1, 4):
+                await producer.put("t", b"", keys=map(str, [number]))
+        async with client.subscribe("t", idle=0) as messages:
+            assert sorted([message.keys async for message in messages]) == [["0"], ["1"], ["2"], ["3"]]

@@ -63,6 +63,16 @@ async def test_a_large_body_does_not_fail_the_sends_that_travel_with_it(client, 
     assert (await read_bodies(client, "t")).count(b"small") == 16
 
 
+@pytest.mark.parametrize("labels", [{"tag": "a"}, {"keys": ["k"]}, {"shard_key": "k"}], ids=str)
+async def test_a_large_put_with_attributes_is_refused_alone(client, labels):
+    async with client.producer() as producer:
+        await producer.put("t", b"before", **labels)
+        with pytest.raises(LimitExceeded, match=NAMED):
+            await producer.put("t", bytes(LIMIT + 1), **labels)
+        await producer.put("t", b"after", **labels)
+    assert sorted(await read_bodies(client, "t")) == [b"after", b"before", b"first"]
+
+
 async def test_requests_and_replies_have_the_limit(client):
     async with background() as nursery:
         nursery.start_soon(lambda: client.respond("ask", lambda message: message.body + b"!", group="g"))

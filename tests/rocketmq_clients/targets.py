@@ -44,10 +44,10 @@ async def _until_ready(group, credentials):
 
 
 @contextmanager
-def mqcluster_brokers(root, operator=None):
+def mqcluster_brokers(root, *more_options, operator=None):
     """With an `Operator`, they take only its users."""
     options = ["--delay-levels", _LEVELS, "--transaction-timeout", "1s", "--transaction-check-interval", "1s"]
-    options += ["--transaction-check-max", "255"]
+    options += ["--transaction-check-max", "255", *more_options]
     options += ["--credentials", operator.server] if operator else ["--rocketmq-anonymous"]
     with Gateways(root, options) as group:
         trio.run(_until_ready, group, operator and operator.file_of("admin"))

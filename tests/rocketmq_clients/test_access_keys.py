@@ -26,7 +26,9 @@ def target(module_secret, tmp_path_factory):
         "tls.client.authServer": "true",
         "tls.client.trustCertPath": operator.server / "authorities.pem",
     }
-    with secured_rocketmq(root, operator, secrets, tls) if REAL else mqcluster_brokers(root, operator) as target:
+    with (
+        secured_rocketmq(root, operator, secrets, tls) if REAL else mqcluster_brokers(root, operator=operator) as target
+    ):
         yield replace(target, client_properties=tls, secrets=secrets)
 
 

@@ -39,8 +39,19 @@ class Pulling {
         Check.equal("the queues", 2, consumer.fetchMessageQueues(scene.name).size());
         consumer.assign(List.of(queues.get(1)));
         Check.equal("the queue's bodies", bodies, poll(consumer, 10));
-        consumer.seek(queues.get(1), 7);
-        Check.equal("the bodies after a seek", bodies.subList(7, 10), poll(consumer, 3));
+        consumer.commitSync();
+        consumer.shutdown();
+        Check.becomes("the stored offset", 10L, () -> scene.storedOffsets(scene.name));
+
+        // It is paused, since a seek interrupts the pull under way, and the client forgets the seek if that costs it
+        // the connection.
+        var seeker = scene.liteConsumer();
+        seeker.assign(List.of(queues.get(1)));
+        seeker.pause(List.of(queues.get(1)));
+        seeker.start();
+        seeker.seek(queues.get(1), 7);
+        seeker.resume(List.of(queues.get(1)));
+        Check.equal("the bodies after a seek", bodies.subList(7, 10), poll(seeker, 3));
     }
 
     static void offsets(Scene scene) throws Exception {
@@ -78,6 +89,10 @@ class Pulling {
                 "the next, least and greatest offsets",
                 List.of(4L, 0L, 5L),
                 List.of(found.getNextBeginOffset(), found.getMinOffset(), found.getMaxOffset()));
+        Check.equal(
+                "an earlier offset",
+                List.of("m2"),
+                Inbox.texts(consumer.pull(queue, "*", 2, 1).getMsgFoundList()));
         expect(PullStatus.NO_NEW_MSG, 5, consumer.pull(queue, "*", 5, 3));
         expect(PullStatus.NO_MATCHED_MSG, 5, consumer.pull(queue, "other", 0, 32));
         Check.equal(

@@ -90,6 +90,16 @@ class Pulls:
             times_ms.append(batch.stored_ms if batch is not None and batch.offset <= offset else 0)
         return times_ms
 
+    async def find_place(self, name: str, position: int) -> tuple[int, int] | None:
+        """Return the queue and offset of a message that went straight into its queue. It needs no look-up index."""
+        check_name("topic", name)
+        topic = self._topics.get(name)
+        for queue in range(topic.queues):
+            if (offset := self._queues.offset_of(topic.id, queue, position)) is not None:
+                return queue, offset
+            await self._node.give_way()
+        return None
+
     async def send_back(
         self, payload: memoryview, group: str, name: str, origin: Any, columns_bytes: int, level: int, limit: int
     ) -> None:

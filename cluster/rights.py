@@ -182,6 +182,7 @@ RULES: dict[int, Rule] = {
     Op.ATTEND: Rule(CONSUME, _subscribed, _of_group),
     Op.DEPART: Rule(CONSUME),  # it ends only what came over the same connection
     Op.LIST_MEMBERS: Rule(CONSUME, implies=_of_group),
+    Op.FIND_PLACE: Rule(CONSUME, named_at(0)),
     Op.READ_QUEUE: Rule(CONSUME, _pulled, _behind_retries),
     Op.GET_OFFSET: Rule(CONSUME, _pulled, _behind_retries),
     Op.SET_OFFSETS: Rule(CONSUME, _pulled, _of_pulling_group),

@@ -101,6 +101,7 @@ class Service:
             Op.LOCK_QUEUES: pullers.lock,
             Op.GET_OFFSET: pulls.offset,
             Op.SET_OFFSETS: pulls.set_offsets,
+            Op.FIND_PLACE: pulls.find_place,
             Op.STORED_AT: pulls.stored_at,
         }
         # Those that also take the caller's `Line`.

@@ -70,6 +70,7 @@ class Op:
     SET_OFFSETS: Final = 127
     SEND_BACK: Final = 128
     STORED_AT: Final = 129
+    FIND_PLACE: Final = 130
     # Between brokers.
     ADMIT: Final = 100
     REPORT_LEVELS: Final = 140
@@ -140,6 +141,7 @@ ARGUMENTS: dict[int, Types] = {
     Op.SET_OFFSETS: (str, str, tuple, bool),  # group, topic, (queue, offset) pairs, whether only to move forward
     # The group, topic, (id, queue, offset, attempt), columns' size, delay level, most retries; blob: the message.
     Op.SEND_BACK: (str, str, tuple, int, int, int),
+    Op.FIND_PLACE: (str, int),  # topic, position
     Op.STORED_AT: (str, tuple),  # topic, (queue, offset) pairs
     Op.ADMIT: (str, str, str),  # group id, member id, address
     Op.REPORT_LEVELS: (str, str, (tuple, NoneType), bool),  # group id, address, delays in ms, whether it is new

@@ -120,10 +120,11 @@ class Queues:
         return self._search(topic_id, queue, low, high, lambda batch: batch.stored_ms < time_ms)
 
     def offset_of(self, topic_id: int, queue: int, address: int) -> int | None:
-        """Return the offset of the batch at an address, if it is in this queue."""
-        offset = self._search(topic_id, queue, *self.span(topic_id, queue), lambda b: b.extent.address < address)
+        """Return the offset of the message at a batch's address plus its place in it, if that is in this queue."""
+        span = self.span(topic_id, queue)
+        offset = self._search(topic_id, queue, *span, lambda b: b.extent.address + b.messages <= address)
         batch = next(self.batches(topic_id, queue, offset), None)
-        return batch.offset if batch is not None and batch.extent.address == address else None
+        return None if batch is None or address < batch.extent.address else offset + address - batch.extent.address
 
     def heads(self, address: int, after: Head | None = None) -> Iterator[Head]:
         """Yield the queues that start before the record at `address`, oldest first."""

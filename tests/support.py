@@ -2,7 +2,9 @@
 
 import inspect
 import shutil
-from contextlib import asynccontextmanager, suppress
+import subprocess
+import sys
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 
 import trio
@@ -38,6 +40,17 @@ async def read_all(client, topic, **options):
 
 async def read_bodies(client, topic, **options):
     return [message.body for message in await read_all(client, topic, **options)]
+
+
+@contextmanager
+def running(*arguments):
+    """Run a command in a child process for the length of the block."""
+    command = [sys.executable, "-m", "mqcluster", *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
 
 
 class EmbeddedGroup:

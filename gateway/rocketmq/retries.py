@@ -1,6 +1,7 @@
 """Messages that a consumer sends back, to be retried or to become dead letters."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 
 from mqcluster.client.message import Message
 from mqcluster.cluster.feeds import DEFAULT_MAX_RETRIES
@@ -14,7 +15,7 @@ from mqcluster.gateway.rocketmq.records import IN_DEAD_LETTERS, IN_RETRIES, posi
 from mqcluster.gateway.rocketmq.upstream import Upstream
 from mqcluster.protocol.batch import Attributes, pack_payload, to_columns
 from mqcluster.protocol.delays import MAX_LEVELS
-from mqcluster.protocol.errors import NotFound
+from mqcluster.protocol.errors import NotFound, Refused
 from mqcluster.protocol.groups import EVERYTHING
 from mqcluster.protocol.limits import MAX_QUEUES
 from mqcluster.protocol.pulling import RETRY_PREFIX, ROCKETMQ_PROPERTY, retry_topic
@@ -60,13 +61,19 @@ async def send_as_message(
 
 
 async def _find(upstream: Upstream, request: Request, group: str) -> Message:
-    position = request.natural("offset")
-    if not position & (IN_RETRIES | IN_DEAD_LETTERS):
-        return await message_at(upstream, position)
-    topic = retry_topic(group) if position & IN_RETRIES else request.text("originTopic")
-    offset = position & ~(IN_RETRIES | IN_DEAD_LETTERS)
-    if not (batches := (await read_page(upstream, Place(group, topic, 0), offset, EVERYTHING, 1)).batches):
-        raise NotFound(f"topic {topic!r} has no message at offset {offset}.")
+    position, topic = request.natural("offset"), request.fields.get("originTopic", "")
+    if position & (IN_RETRIES | IN_DEAD_LETTERS):
+        place = Place(group, retry_topic(group) if position & IN_RETRIES else topic, 0)
+        return await _read(upstream, place, position & ~(IN_RETRIES | IN_DEAD_LETTERS))
+    with suppress(Refused):  # a client may not name the topic, or not in full
+        if found := await upstream.read(Op.FIND_PLACE, topic, position):
+            return await _read(upstream, Place(group, topic, found[0]), found[1])
+    return await message_at(upstream, position)
+
+
+async def _read(upstream: Upstream, place: Place, offset: int) -> Message:
+    if not (batches := (await read_page(upstream, place, offset, EVERYTHING, 1)).batches):
+        raise NotFound(f"topic {place.topic!r} has no message at offset {offset}.")
     return next(batches[0].messages())
 
 

@@ -157,9 +157,9 @@ class Remote:
         answer = await self.call(code, body={"clientId": name, "consumerGroup": group, "mqSet": queues})
         return bool(answer.json()["lockOKMQSet"])
 
-    async def send_back(self, group, record, level, limit=16):
+    async def send_back(self, group, record, level, limit=16, topic="t"):
         fields = {"group": group, "offset": record.position, "delayLevel": level, "maxReconsumeTimes": limit}
-        return await self.call(Ask.SEND_BACK, fields)
+        return await self.call(Ask.SEND_BACK, {**fields, "originTopic": topic})
 
 
 def address_of(broker):

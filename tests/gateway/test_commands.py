@@ -2,26 +2,13 @@
 
 import json
 import socket
-import subprocess
-import sys
-from contextlib import contextmanager
 
 import pytest
-from support import PATIENCE_S
+from support import PATIENCE_S, running
 
 from mqcluster.gateway.rocketmq.codes import Ask
 from mqcluster.protocol.address import free_addresses, split_address
 from tests.gateway.remoting import json_frame
-
-
-@contextmanager
-def started(*arguments):
-    command = [sys.executable, "-m", "mqcluster", *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
 
 
 def ask(sock, code):
@@ -33,7 +20,7 @@ def ask(sock, code):
 def test_dev_gives_its_broker_a_gateway():
     address, gateway = free_addresses(2)
     options = ["--brokers", 1, "--port", split_address(address)[1], "--rocketmq", gateway, "--rocketmq-anonymous"]
-    with started("dev", *options) as dev:
+    with running("dev", *options) as dev:
         assert any(line.strip().endswith(gateway) for line in dev.stderr)
         with socket.create_connection(split_address(gateway), PATIENCE_S) as sock:
             assert json.loads(ask(sock, Ask.CLUSTER))["brokerAddrTable"]["default"]["brokerAddrs"] == {"0": gateway}
@@ -43,7 +30,7 @@ def test_a_file_sets_it_and_a_killed_brokers_connections_are_reset(tmp_path):
     address, gateway = free_addresses(2)
     settings = f'listen = "{address}"\ndata-dir = "data"\nrocketmq = "{gateway}"\nrocketmq-anonymous = true\n'
     (tmp_path / "broker.toml").write_text(settings)
-    with started("join", "--config", tmp_path / "broker.toml") as broker:
+    with running("join", "--config", tmp_path / "broker.toml") as broker:
         assert any(gateway in line for line in broker.stderr)
         with socket.create_connection(split_address(gateway), PATIENCE_S) as sock:
             assert json.loads(ask(sock, Ask.LIST_TOPICS)) == {"topicList": []}

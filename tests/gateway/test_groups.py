@@ -115,6 +115,19 @@ async def test_a_message_is_retried_then_dead_then_redriven(client, remote):
     assert (await feed_of(client)).retrying == 0
 
 
+async def test_the_message_that_is_sent_back_is_found_however_it_reached_its_queue(client, remote):
+    await client.send_batch("t", [b"0", b"1", b"2"])
+    await client.send("t", b"3", delay_level=1)
+    await client.send_batch("t", [b"4", b"5"])
+    found = []
+    while len(found) < 6:
+        found += await remote.take("g", "t", len(found))
+    for topic in ("t", "unknown"):
+        for record in found:
+            assert (await remote.send_back("g", record, -1, topic=topic)).code == Result.OK
+    assert await read_bodies(client, "%DLQ%g") == [record.body for record in found] * 2
+
+
 async def test_a_deleted_group_takes_its_retries_with_it(client, remote):
     await client.send("t", b"")
     await remote.send_back("g", (await remote.take("g", "t"))[0], 1)

@@ -3,26 +3,15 @@
 import json
 import re
 import socket
-import subprocess
-import sys
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 
 from click.testing import CliRunner
+from support import running
 
 from mqcluster.cli import dev as dev_module
 from mqcluster.cli.local_group import LocalGroup
 from mqcluster.cli.main import main
 from mqcluster.protocol.address import free_addresses, split_address
-
-
-@contextmanager
-def running(*arguments):
-    command = [sys.executable, "-m", "mqcluster", *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
 
 
 def test_dev_prints_a_link_beside_its_addresses_even_if_its_http_port_is_taken(visit):

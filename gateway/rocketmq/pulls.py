@@ -24,7 +24,8 @@ from mqcluster.protocol.requests import Op
 
 _COMMITS, _WAITS, _HAS_FILTER, _LITE = 1, 2, 4, 16
 
-_READ_AHEAD_MESSAGES = 512
+_FEWEST_AHEAD, _MOST_AHEAD = 512, 8192
+_TYPICAL_RECORD_BYTES = 512
 _READ_AHEAD_BYTES = 16 * MIB  # for all connections
 _CURSOR_BYTES = 2 * KIB
 _ANSWER_BYTES = 256 * KIB
@@ -152,12 +153,15 @@ class Pulls:
     async def _wait_for_page(
         self, upstream: Upstream, place: Place, offset: int, spelling: Spelling, wait_s: float
     ) -> Page:
+        # The leader decodes all of a batch to give a part of it, so a page is as long as the memory allows.
+        share = _READ_AHEAD_BYTES // (_TYPICAL_RECORD_BYTES * (len(self._cursors) or 1))
+        count = min(max(share, _FEWEST_AHEAD), _MOST_AHEAD)
         if not wait_s:
-            return await read_page(upstream, place, offset, spelling, _READ_AHEAD_MESSAGES)
+            return await read_page(upstream, place, offset, spelling, count)
         with suppress(Unavailable), trio.CancelScope() as scope:
             self._waits.add(scope)
             try:
-                return await read_page(upstream, place, offset, spelling, _READ_AHEAD_MESSAGES, wait_s)
+                return await read_page(upstream, place, offset, spelling, count, wait_s)
             finally:
                 self._waits.remove(scope)
         return Page(0, offset, offset, [])

@@ -49,7 +49,10 @@ class PullMembers:
         filters = {} if broadcast else filters
         self._check_filters(group, name, filters)
         changed, term = self._roll.add(group, line, way, name, filters), self._node.replica.engine.term
-        for topic, wanted in filters.items():
+        # Rights on the retry topic follow from the group's other topics, so it must not be the only one enrolled.
+        topics = filters.keys() - {retry_topic(group)}
+        too_early = bool(topics) and not any(map(self._topics.find, topics))
+        for topic, wanted in () if too_early else sorted(filters.items(), key=lambda item: item[0] not in topics):
             feed = self._feeds.find(group, topic, "")
             if (feed is None or feed.filter != wanted) and self._has_topic(group, topic):
                 with suppress(NotFound):

@@ -110,6 +110,16 @@ async def test_each_user_has_only_its_own_rights(broker, operator):
         assert (await remote.call(Ask.LIST_TOPICS)).json() == {"topicList": ["mine"]}
 
 
+async def test_a_consumer_may_start_before_its_topic_exists(broker, operator):
+    keys = keys_of(operator, "billing", "--consume later")
+    async with remote_at(address_of(broker), keys) as early, remote_at(address_of(broker), keys) as late:
+        assert (await early.join("a", "g", "later")).code == Result.OK
+        await broker.client.admin.create_topic("later", 1)
+        assert (await late.join("b", "g", "later")).code == Result.OK
+        assert (await early.call(Ask.SET_OFFSET, {**pull_fields("g", "later"), "commitOffset": 0})).code == Result.OK
+        assert {feed.topic for feed in (await broker.client.admin.group("g")).feeds} == {"later", "%RETRY%g"}
+
+
 async def test_a_denied_send_does_not_fail_those_beside_it(broker, operator):
     await broker.client.admin.create_topic("read", 1)
     async with remote_at(address_of(broker), keys_of(operator, "shop", "--produce t --consume read")) as remote:

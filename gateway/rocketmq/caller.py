@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from mqcluster.gateway.rocketmq.codes import Result, result_of
+from mqcluster.gateway.rocketmq.codes import SENDS, Ask, Result, result_of
 from mqcluster.gateway.rocketmq.frames import ONE_WAY, RESPONSE, Request, pack_frame, to_json
 from mqcluster.protocol.address import split_address
 from mqcluster.protocol.connection import Connection
@@ -24,6 +24,8 @@ logger = logging.getLogger("mqcluster.rocketmq")
 MAX_OPEN_REQUESTS = 4096
 MAX_OPEN_BYTES = 32 * MIB
 _WARN_EVERY_S = 10.0
+# A client may hang up straight after sending one of these one-way. Any other request ends with its connection.
+_OUTLIVING = SENDS | {Ask.REPLY, Ask.REPLY_SHORT, Ask.END_TRANSACTION, Ask.SEND_BACK, Ask.UNLOCK}
 
 Handler = Callable[["Caller", "Upstream", Request], Awaitable[None]]
 
@@ -71,7 +73,7 @@ class Caller:
             logger.warning("RocketMQ client at %s: %s", self.origin, what)
 
     def spawn(self, handler: Handler, upstream: "Upstream", request: Request, body_bytes: int = 0) -> None:
-        """Answer in a task of its own. A client may hang up straight after a one-way request, which must go on."""
+        """Answer in a task of its own."""
         if self._open_requests >= MAX_OPEN_REQUESTS or self._open_bytes >= MAX_OPEN_BYTES:
             limit = f"{MAX_OPEN_REQUESTS:,} requests or {MAX_OPEN_BYTES // MIB} MiB"
             self.refuse(
@@ -81,7 +83,7 @@ class Caller:
             size_bytes = request.header_bytes + max(len(request.body), body_bytes)  # it may have been expanded
             self._open_requests += 1
             self._open_bytes += size_bytes
-            nursery = upstream.nursery if request.flags & ONE_WAY else self.nursery
+            nursery = upstream.nursery if request.flags & ONE_WAY and request.code in _OUTLIVING else self.nursery
             nursery.start_soon(self._handle, handler, upstream, request, size_bytes)
 
     async def _handle(self, handler: Handler, upstream: "Upstream", request: Request, size_bytes: int) -> None:

@@ -9,7 +9,7 @@ from mqcluster.gateway.rocketmq.caller import Caller
 from mqcluster.gateway.rocketmq.frames import Request, to_number
 from mqcluster.gateway.rocketmq.incoming import Incoming
 from mqcluster.gateway.rocketmq.lookups import message_at
-from mqcluster.gateway.rocketmq.properties import join_properties, split_properties
+from mqcluster.gateway.rocketmq.properties import join_properties, split_properties, to_attributes
 from mqcluster.gateway.rocketmq.pulls import Place, read_page
 from mqcluster.gateway.rocketmq.records import IN_DEAD_LETTERS, IN_RETRIES, position_of, stamp_of
 from mqcluster.gateway.rocketmq.upstream import Upstream
@@ -43,15 +43,9 @@ async def send_back(caller: Caller, upstream: Upstream, request: Request) -> Non
     caller.answer(request)
 
 
-async def send_as_message(
-    message: Incoming,
-    attributes: Attributes,
-    system: Mapping[str, str],
-    caller: Caller,
-    upstream: Upstream,
-    request: Request,
-) -> None:
+async def send_as_message(message: Incoming, caller: Caller, upstream: Upstream, request: Request) -> None:
     """A send to a retry topic. An orderly consumer gives a message up so, and others do when a send-back fails."""
+    attributes, system = to_attributes(message.properties, message.born_ms, message.flag, caller.hosts)
     attempt = min(max(to_number("reconsumeTimes", message.fields.get("j", "0")), 0), 2**31)
     limit = to_number("maxReconsumeTimes", message.fields.get("l", str(DEFAULT_MAX_RETRIES)))
     level = _DEAD if attempt >= limit >= 0 else max(to_number("DELAY", system.get("DELAY", "1")), 1)

@@ -35,11 +35,9 @@ async def send(checks: Checks, caller: Caller, upstream: Upstream, request: Requ
     message = read_send(request, upstream.group.max_body_bytes)
     if request.code == Ask.SEND_BATCH or message.is_batch:
         return await _send_batch(caller, upstream, request, message)
-    attributes, system = to_attributes(message.properties, message.born_ms, message.flag, caller.hosts)
     if message.topic.startswith(RETRY_PREFIX):
-        return caller.spawn(
-            partial(retries.send_as_message, message, attributes, system), upstream, request, len(message.body)
-        )
+        return caller.spawn(partial(retries.send_as_message, message), upstream, request, len(message.body))
+    attributes, system = to_attributes(message.properties, message.born_ms, message.flag, caller.hosts)
     rule: Rule = None
     if system:
         rule = delay_rule(system)
@@ -47,7 +45,7 @@ async def send(checks: Checks, caller: Caller, upstream: Upstream, request: Requ
             check_name("producer group", producer_group := system["PGROUP"])
             checks.add_producer(caller, upstream, producer_group)
             rule = (delays.HALF, (producer_group, rule))
-        elif replies.is_request(system):
+        elif replies.is_request(system) and not request.flags & ONE_WAY:
             store = partial(_store, caller, upstream, request, message, rule)
             return caller.spawn(partial(replies.ask, store, attributes, system), upstream, request, len(message.body))
     return await _store(caller, upstream, request, message, rule, attributes)

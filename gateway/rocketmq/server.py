@@ -99,6 +99,9 @@ class Gateway:
     async def _serve(self, caller: Caller, request: Request) -> None:
         connection = caller.connection
         while True:
+            # Before each request: one read can bring a thousand small bodies that each expand to the limit.
+            if self._broker is not None and self._broker.service is not None:
+                await self._broker.service.node.give_way()
             if not request.flags & RESPONSE:
                 try:
                     await self._dispatch(caller, request)
@@ -113,8 +116,6 @@ class Gateway:
             caller.heard = True
             await connection.wait_for_room()
             request = await _receive(connection)
-            if self._broker is not None and self._broker.service is not None:
-                await self._broker.service.node.give_way()
 
     async def _dispatch(self, caller: Caller, request: Request) -> None:
         (user, secret), code = identify(request, self._access, anonymous=self._anonymous), request.code

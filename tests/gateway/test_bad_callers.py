@@ -2,14 +2,17 @@
 
 import json
 import random
+import time
 
+import trio
 from support import read_bodies, until
 
-from mqcluster.gateway.rocketmq import server
+from mqcluster.gateway.rocketmq import incoming, server
 from mqcluster.gateway.rocketmq.codes import Ask, Result
 from mqcluster.gateway.rocketmq.handlers import broker_handlers
 from mqcluster.gateway.rocketmq.pulls import Pulls
-from tests.gateway.remoting import address_of, heartbeat_body, packed, pull_fields, remote_at, send_fields
+from mqcluster.protocol.errors import InvalidRequest
+from tests.gateway.remoting import address_of, heartbeat_body, json_frame, packed, pull_fields, remote_at, send_fields
 
 HANDLED = sorted(broker_handlers(Pulls("")))
 ODD = [
@@ -109,3 +112,39 @@ async def test_garbage_and_silence_end_only_their_own_connections(broker, client
     await check_unharmed(client, remote)
     monkeypatch.setattr(server, "SILENCE_S", 0.0)
     await until(remote.closed.is_set)
+
+
+async def test_a_one_way_heartbeat_ends_with_its_connection(broker, client, remote):
+    async with remote_at(address_of(broker)) as other:
+        await other.start(Ask.HEARTBEAT, body=heartbeat_body("gone", "g", "t"), flag=2)
+    await check_unharmed(client, remote)
+    await remote.join("a", "g", "t")
+
+    async def is_alone():
+        return await remote.members("g") == ["a"]
+
+    await until(is_alone)
+
+
+async def test_a_one_way_send_waits_for_no_reply(client, remote):
+    asking = {"CORRELATION_ID": "c", "REPLY_TO_CLIENT": "me", "TTL": 3_600_000}
+    await remote.start(Ask.SEND_SHORT, send_fields("t", asking), flag=2)
+    (record,) = await remote.take("g", "t")
+    assert record.properties["REPLY_TO_CLIENT"] == "me"  # a request's would name the gateway's inbox
+
+
+async def test_raft_gets_turns_between_bodies_that_are_slow_to_expand(remote, monkeypatch):
+    turns, seen = 0, []
+
+    def expand_slowly(*arguments):
+        seen.append(turns)
+        time.sleep(0.1)
+        raise InvalidRequest("too large")
+
+    monkeypatch.setattr(incoming, "expand", expand_slowly)
+    fields = {name: str(value) for name, value in send_fields("t", f=1).items()}
+    await remote.stream.send_all(json_frame(Ask.SEND_SHORT, 1, fields, flag=2) * 10)
+    while len(seen) < 10:
+        turns += 1
+        await trio.lowlevel.checkpoint()
+    assert len(set(seen)) > 2

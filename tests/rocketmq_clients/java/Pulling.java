@@ -41,7 +41,8 @@ class Pulling {
         Check.equal("the queue's bodies", bodies, poll(consumer, 10));
         consumer.commitSync();
         consumer.shutdown();
-        Check.becomes("the stored offset", 10L, () -> scene.storedOffsets(scene.name));
+        var asker = scene.pullConsumer(scene.name);
+        Check.becomes("the stored offset", 10L, () -> asker.fetchConsumeOffset(queues.get(1), true));
 
         // It is paused, since a seek interrupts the pull under way, and the client forgets the seek if that costs it
         // the connection.

@@ -8,7 +8,10 @@ import org.apache.rocketmq.client.producer.TransactionMQProducer;
 import org.apache.rocketmq.common.message.Message;
 import org.apache.rocketmq.common.message.MessageExt;
 
-/** The brokers check back after 1 s, and then every second. */
+/**
+ * The brokers check back after 1 s, and then every second. A checker here commits only once, since RocketMQ may ask
+ * again before it has noted a commit, and would then store the message twice.
+ */
 class Transactions {
     private static final LocalTransactionState COMMIT = LocalTransactionState.COMMIT_MESSAGE;
     private static final LocalTransactionState ROLLBACK = LocalTransactionState.ROLLBACK_MESSAGE;
@@ -29,7 +32,7 @@ class Transactions {
     static void backCheckCommits(Scene scene) throws Exception {
         scene.createTopic(1);
         Inbox inbox = scene.consume(), checks = new Inbox();
-        var producer = producer(scene, checks, count -> count < 2 ? UNKNOWN : COMMIT);
+        var producer = producer(scene, checks, count -> count == 2 ? COMMIT : UNKNOWN);
         String id = send(scene, producer, "checked", UNKNOWN);
         inbox.expect("checked");
         Check.that(checks.messages.size() >= 2, "it was checked again after an unknown");
@@ -56,7 +59,8 @@ class Transactions {
         var first = producer(scene, new Inbox(), count -> UNKNOWN);
         send(scene, first, "orphan", UNKNOWN);
         first.shutdown();
-        producer(scene, new Inbox(), count -> COMMIT).send(scene.message("own")); // so that it knows the broker
+        producer(scene, new Inbox(), count -> count == 1 ? COMMIT : UNKNOWN)
+                .send(scene.message("own")); // so that it knows the broker
         scene.consume().expect("orphan", "own");
     }
 

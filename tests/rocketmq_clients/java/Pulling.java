@@ -69,6 +69,7 @@ class Pulling {
         Check.equal("the offset at a time", 3L, consumer.searchOffset(queue, betweenMs));
         Check.equal("the offset before all", 0L, consumer.searchOffset(queue, 1));
 
+        consumer.pull(queue, "*", 0, 1); // RocketMQ takes offsets only from a group that it has heard of
         for (long offset : new long[] {4, 2}) {
             consumer.getDefaultMQPullConsumerImpl().updateConsumeOffsetToBroker(queue, offset, false);
             Check.equal("the stored offset", offset, consumer.fetchConsumeOffset(queue, true));

@@ -4,6 +4,7 @@ import ipaddress
 import logging
 import math
 from collections.abc import Awaitable, Callable, Hashable, Mapping
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import trio
@@ -89,7 +90,8 @@ class Caller:
     async def _handle(self, handler: Handler, upstream: "Upstream", request: Request, size_bytes: int) -> None:
         try:
             await self.connection.wait_for_room()
-            await handler(self, upstream, request)
+            async with upstream.pull_slots if request.code in (Ask.PULL, Ask.LITE_PULL) else nullcontext():
+                await handler(self, upstream, request)
         except Error as error:
             self.fail(request, error)
         finally:

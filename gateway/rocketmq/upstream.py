@@ -13,6 +13,7 @@ from mqcluster.client.replies import Inbox
 from mqcluster.client.routes import Routes
 from mqcluster.client.sender import Sender
 from mqcluster.client.transactions import Deciders
+from mqcluster.cluster.session import MAX_OPEN_REQUESTS
 from mqcluster.cluster.users import User
 from mqcluster.gateway.rocketmq.caller import Caller
 from mqcluster.gateway.rocketmq.commits import Commits
@@ -24,6 +25,8 @@ from mqcluster.protocol.ids import format_id
 
 # Longer than a failover, and than clients wait by default.
 TIMEOUT_S = 10.0
+# A user's clients share one connection to the leader. The rest of its open requests are for members and commits.
+MAX_OPEN_PULLS = MAX_OPEN_REQUESTS * 3 // 4
 
 
 class ReceiptSender(Sender):
@@ -54,6 +57,7 @@ class Upstream:
         self.admin = Admin(cluster, self.deciders, TIMEOUT_S)
         self.directory = Directory(cluster)
         self.commits = Commits(self.write, nursery)
+        self.pull_slots = trio.Semaphore(MAX_OPEN_PULLS)
         self.inbox: Inbox | None = None
         self._group_name = group_name
         self._group: Group | None = None

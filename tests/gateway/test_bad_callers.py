@@ -7,7 +7,8 @@ import time
 import trio
 from support import read_bodies, until
 
-from mqcluster.gateway.rocketmq import incoming, server
+from mqcluster.cluster import session
+from mqcluster.gateway.rocketmq import incoming, server, upstream
 from mqcluster.gateway.rocketmq.codes import Ask, Result
 from mqcluster.gateway.rocketmq.handlers import broker_handlers
 from mqcluster.gateway.rocketmq.pulls import Pulls
@@ -131,6 +132,17 @@ async def test_a_one_way_send_waits_for_no_reply(client, remote):
     await remote.start(Ask.SEND_SHORT, send_fields("t", asking), flag=2)
     (record,) = await remote.take("g", "t")
     assert record.properties["REPLY_TO_CLIENT"] == "me"  # a request's would name the gateway's inbox
+
+
+async def test_long_polls_leave_room_for_the_same_users_other_requests(client, remote, monkeypatch):
+    monkeypatch.setattr(session, "MAX_OPEN_REQUESTS", 16)
+    monkeypatch.setattr(upstream, "MAX_OPEN_PULLS", 8)
+    fields = pull_fields("g", "t", sysFlag=6, suspendTimeoutMillis=20_000)
+    pulls = [await remote.start(Ask.PULL, fields) for _ in range(32)]
+    for _ in range(5):
+        assert (await remote.call(Ask.END_OFFSET, fields)).code == Result.OK
+    await client.send("t", b"")
+    assert {(await pull()).code for pull in pulls} <= {Result.OK, Result.NOTHING_NEW}
 
 
 async def test_raft_gets_turns_between_bodies_that_are_slow_to_expand(remote, monkeypatch):

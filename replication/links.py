@@ -35,6 +35,7 @@ class Links:
         self._dialled: dict[str, Connection] = {}
         self._accepted: dict[str, Connection] = {}
         self._diallers: dict[str, trio.CancelScope] = {}
+        self._pauses: dict[str, trio.CancelScope] = {}  # between two attempts to dial
         self._quiet_checks: dict[Connection, int] = {}
 
     def request(self, peer: str, head: Head, blob: Buffer = b"") -> None:
@@ -49,6 +50,7 @@ class Links:
         wanted = {member.id: member for member in roster.members if member.id != self._me.member_id}
         for peer in self._diallers.keys() - wanted.keys():
             self._diallers.pop(peer).cancel()
+            self._pauses.pop(peer, None)
         for peer in wanted.keys() - self._diallers.keys():
             self._diallers[peer] = trio.CancelScope()
             nursery.start_soon(self._keep_dialling, wanted[peer], self._diallers[peer])
@@ -67,6 +69,8 @@ class Links:
         if peer in self._accepted:
             self._accepted[peer].close("the member dialled again")
         self._accepted[peer] = connection
+        if peer in self._pauses:  # it is back, so there is no need to wait
+            self._pauses[peer].cancel()
         try:
             await self._read(peer, connection)
         except ConnectionLost:
@@ -109,7 +113,8 @@ class Links:
                     if not reported and retry_s == _LONGEST_RETRY_S:
                         logger.warning("cannot reach %s: %s", member.address, error)
                         reported = True
-                await trio.sleep(retry_s)
+                with trio.move_on_after(retry_s) as self._pauses[member.id]:
+                    await trio.sleep_forever()
                 retry_s = min(retry_s * 2, _LONGEST_RETRY_S)
 
     async def _use(self, peer: str, connection: Connection) -> None:

@@ -24,7 +24,7 @@ from mqcluster.protocol.tasks import Signal, background
 STALL_TIMEOUT_S = 30.0
 _CONGESTED_BYTES = 2 * MIB
 _READ_BYTES = 64 * KIB
-_MAX_READ_BYTES = MIB
+MAX_READ_BYTES = MIB
 _COPY_BELOW_BYTES = 32 * KIB
 
 
@@ -55,8 +55,11 @@ class Connection:
         if len(blob) < _COPY_BELOW_BYTES:
             self.write(prefix + blob)
         else:
-            self.write(prefix)
-            self.write(blob)
+            self._write_pair(prefix, blob)
+
+    def _write_pair(self, prefix: bytes, blob: Buffer) -> None:
+        self.write(prefix)
+        self.write(blob)
 
     def write(self, data: Buffer) -> None:
         if self.closed:
@@ -90,7 +93,7 @@ class Connection:
         return decoder.frames.popleft()
 
     def _read_size(self) -> int:
-        return min(self.decoder.missing_bytes, _MAX_READ_BYTES) or _READ_BYTES
+        return min(self.decoder.missing_bytes, MAX_READ_BYTES) or _READ_BYTES
 
     def _take(self, data: bytes) -> None:
         self.decoder.feed(data)

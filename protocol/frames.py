@@ -5,6 +5,7 @@ Message payloads and log records travel in the blob, so a broker moves them with
 
 import struct
 from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 from mqcluster.protocol.codec import decode, encode
@@ -43,6 +44,14 @@ class FrameDecoder:
     @property
     def inside_frame(self) -> bool:
         return bool(self._pieces)
+
+    def feed_inside(self, pieces: Iterable[bytes]) -> None:
+        """Take pieces that together have less than `missing_bytes`. If `pieces` raises, what it gave is kept."""
+        before = len(self._pieces)
+        try:
+            self._pieces += pieces
+        finally:
+            self.missing_bytes -= sum(map(len, self._pieces[before:]))
 
     def feed(self, data: bytes) -> None:
         if self._pieces:

@@ -9,10 +9,11 @@ import logging
 import socket
 import ssl
 import time
+from itertools import repeat
 from typing import Any
 
 from mqcluster.protocol.codec import Buffer
-from mqcluster.protocol.connection import Connection
+from mqcluster.protocol.connection import MAX_READ_BYTES, Connection
 from mqcluster.protocol.errors import AccessDenied, ProtocolError, pack_error
 from mqcluster.protocol.frames import PREAMBLE, frame_prefix
 from mqcluster.protocol.limits import KIB
@@ -22,6 +23,7 @@ logger = logging.getLogger("mqcluster.access")
 _WARN_BEFORE_DAYS = 30
 _DAY_S = 86_400
 _RECORD_BYTES = 16 * KIB
+_SEALED_BYTES = _RECORD_BYTES + 5 + 256  # the most that TLS 1.3 allows a record on the wire
 # OpenSSL's buffers never shrink, so this much at a time is also what a connection may keep.
 _PIECE_BYTES = 256 * KIB
 
@@ -45,25 +47,41 @@ class TlsConnection(Connection):
             for start in range(0, len(view), _PIECE_BYTES):
                 self.write(view[start : start + _PIECE_BYTES])
         elif data and not self.closed:
-            try:
-                self._tls.write(data)
-            except ssl.SSLError as error:
-                self._fail(error)
+            self._encrypt(data)
             super().write(self._outgoing.read())
 
+    def _write_pair(self, prefix: bytes, blob: Buffer) -> None:
+        """The prefix goes out with the blob's first piece, and not in a system call and a wake-up of its own."""
+        self._encrypt(prefix) if self._held is None else self.write(prefix)
+        self.write(blob)
+
+    def _encrypt(self, data: Buffer) -> None:
+        try:
+            self._tls.write(data)
+        except ssl.SSLError as error:
+            self._fail(error)
+
     def _read_size(self) -> int:
-        return _PIECE_BYTES if self.decoder.missing_bytes else super()._read_size()
+        return MAX_READ_BYTES if self.decoder.missing_bytes else super()._read_size()
 
     def _take(self, data: bytes) -> None:
-        incoming, read, feed = self._incoming, self._tls.read, self.decoder.feed
+        view = memoryview(data)
+        for start in range(0, len(view), _PIECE_BYTES):
+            self._take_piece(view[start : start + _PIECE_BYTES])
+
+    def _take_piece(self, data: Buffer) -> None:
+        incoming, read, decoder = self._incoming, self._tls.read, self.decoder
         incoming.write(data)
         if self._held is not None:
             self._check_start(data)
             self._shake_hands()
         try:
             while incoming.pending and not self.closed:
+                # Whole records that cannot end the frame are read in one loop in C.
+                if (records := (min(incoming.pending, decoder.missing_bytes) - 1) // _SEALED_BYTES) > 0:
+                    decoder.feed_inside(map(read, repeat(_RECORD_BYTES, records)))
                 if plain := read(_RECORD_BYTES):
-                    feed(plain)
+                    decoder.feed(plain)
                 else:
                     self.close("the other side closed the connection")
         except ssl.SSLWantReadError:
@@ -75,7 +93,7 @@ class TlsConnection(Connection):
         self.abnormal = True
         self.close(f"TLS failed: {_reason(error)}")
 
-    def _check_start(self, data: bytes) -> None:
+    def _check_start(self, data: Buffer) -> None:
         heard, self._heard = self._heard, True
         if heard or data[:1] != PREAMBLE[:1]:
             return

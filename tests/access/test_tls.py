@@ -19,6 +19,7 @@ from mqcluster.protocol import handshake
 from mqcluster.protocol.address import free_addresses, split_address
 from mqcluster.protocol.credentials import load_credentials
 from mqcluster.protocol.errors import AccessDenied, ConnectionLost, InvalidRequest, LimitExceeded
+from mqcluster.protocol.frames import frame_prefix
 from mqcluster.protocol.requests import Op
 
 
@@ -181,3 +182,14 @@ async def test_users_at_the_limit_of_clients_leave_room_for_peers(operator, tmp_
             with pytest.raises(LimitExceeded):
                 await second.reply()
             await peer.call(Op.STATUS)
+
+
+async def test_bytes_after_the_end_of_tls_inside_a_frame_end_the_connection(broker, operator):
+    async with session(broker, operator.server) as connection:
+        connection.write(frame_prefix((1, Op.STATUS), 1_000_000))
+        with pytest.raises(ssl.SSLWantReadError):
+            connection._tls.unwrap()
+        connections.Connection.write(connection, connection._outgoing.read() + bytes(40_000))
+        with pytest.raises(ConnectionLost):
+            await connection.reply()
+    assert await broker.client.admin.topics() == []

@@ -31,15 +31,12 @@ def frame_prefix(head: tuple[Any, ...], blob_bytes: int) -> bytes:
     return _LENGTHS.pack(len(encoded), blob_bytes) + encoded
 
 
-class FrameDecoder:
-    """Turns one direction of a connection into frames. It holds only bytes that have arrived."""
+class Decoder:
+    """The part of a frame that has arrived, in any protocol that a `Connection` carries."""
 
     def __init__(self) -> None:
-        self.frames: deque[Frame] = deque()
-        self.limit_bytes = MAX_HANDSHAKE_BYTES
         self.missing_bytes = 0
         self._pieces: list[bytes] = []
-        self._greeted = False
 
     @property
     def inside_frame(self) -> bool:
@@ -52,6 +49,16 @@ class FrameDecoder:
             self._pieces += pieces
         finally:
             self.missing_bytes -= sum(map(len, self._pieces[before:]))
+
+
+class FrameDecoder(Decoder):
+    """Turns one direction of a connection into frames. It holds only bytes that have arrived."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.frames: deque[Frame] = deque()
+        self.limit_bytes = MAX_HANDSHAKE_BYTES
+        self._greeted = False
 
     def feed(self, data: bytes) -> None:
         if self._pieces:

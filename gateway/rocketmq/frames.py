@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from mqcluster.protocol.errors import InvalidRequest, ProtocolError
+from mqcluster.protocol.frames import Decoder
 from mqcluster.protocol.limits import KIB, MAX_BODY_BYTES
 
 # JSON may spend six bytes on each of the properties' 32 KiB.
@@ -107,18 +108,13 @@ def to_number(name: str, text: str) -> int:
     raise InvalidRequest(f"{name} must be a whole number, not {text!r:.40}.")
 
 
-class RequestDecoder:
+class RequestDecoder(Decoder):
     """Takes the place of a `Connection`'s own decoder. It holds only bytes that have arrived."""
 
     def __init__(self, on_partial: Callable[[int], None] = lambda size_bytes: None) -> None:
+        super().__init__()
         self.frames: deque[Request] = deque()
-        self.missing_bytes = 0
-        self._pieces: list[bytes] = []
         self._on_partial = on_partial  # told the size of a frame that has begun, which it may refuse
-
-    @property
-    def inside_frame(self) -> bool:
-        return bool(self._pieces)
 
     def feed(self, data: bytes) -> None:
         self._pieces.append(data)

@@ -136,9 +136,7 @@ class Message:
 
     @property
     def id(self) -> str:
-        batch = self.batch
-        stored_id = batch.value(batch.columns.ids, self.slot)
-        return format_id(batch.group_id, stored_id or batch.first_id + self.slot)
+        return format_id(self.batch.group_id, position_of(self))
 
     @property
     def topic(self) -> str:
@@ -199,6 +197,12 @@ class Message:
 
     def __repr__(self) -> str:
         return f"<Message {self.id} {self.topic}/{self.queue}@{self.offset} {self.body[:40]!r}>"
+
+
+def position_of(message: Message) -> int:
+    """Return where in the log it was first stored, which its id names."""
+    batch = message.batch
+    return int(batch.value(batch.columns.ids, message.slot) or batch.first_id + message.slot)
 
 
 def describe_error(error: BaseException) -> str:

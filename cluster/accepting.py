@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import trio
 
-from mqcluster.protocol.address import join_address, split_address
+from mqcluster.protocol.address import is_wildcard, join_address, split_address
 from mqcluster.protocol.errors import BrokerFailed
 from mqcluster.protocol.tasks import Signal
 
@@ -35,6 +35,12 @@ def listen(address: str, option: str = "--listen") -> socket.socket:
 
 def bound_address(sock: socket.socket) -> str:
     return join_address(*sock.getsockname()[:2])
+
+
+def named_address(sock: socket.socket, address: str, server_address: str) -> str:
+    """Return where others reach a server's further port. One that listens on every address takes the server's host."""
+    host = split_address(server_address if is_wildcard(address) else address)[0]
+    return join_address(host, split_address(bound_address(sock))[1])
 
 
 class Lobby:

@@ -15,13 +15,12 @@ from hypercorn.typing import ASGIFramework, ConnectionState
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from mqcluster.cluster.accepting import Lobby, accept_forever, bound_address, listen
+from mqcluster.cluster.accepting import Lobby, accept_forever, listen, named_address
 from mqcluster.cluster.access import Access
 from mqcluster.cluster.broker import Broker
 from mqcluster.gateway.http.app import make_app
 from mqcluster.gateway.http.clients import Clients
 from mqcluster.gateway.http.tokens import Tokens
-from mqcluster.protocol.address import is_wildcard, join_address, split_address
 from mqcluster.protocol.tasks import background
 
 logger = logging.getLogger("mqcluster.http")
@@ -36,8 +35,7 @@ async def open_http(broker: Broker, address: str) -> AsyncIterator[str]:
     access = broker.access
     access.check_listen(address)
     with closing(listen(address, "--http")) as sock:
-        host = split_address(broker.address if is_wildcard(address) else address)[0]
-        url = f"http{'s' * access.has_tls}://{join_address(host, split_address(bound_address(sock))[1])}"
+        url = f"http{'s' * access.has_tls}://{named_address(sock, address, broker.address)}"
         tokens = Tokens(access)
         broker.make_dashboard_link = lambda user, lifetime_s: f"{url}/#login={tokens.issue(user, lifetime_s)}"
         logger.info("serving metrics and the dashboard at %s; to log in, run: mqcluster dashboard", url)

@@ -11,6 +11,7 @@ from mqcluster.gateway.rocketmq.records import native_id, pack_record
 from mqcluster.gateway.rocketmq.upstream import Upstream
 from mqcluster.protocol.errors import NotFound
 from mqcluster.protocol.limits import MIB
+from mqcluster.protocol.stories import STORED
 from mqcluster.protocol.times import from_epoch_ms
 
 _MOST_MESSAGES = 64
@@ -53,7 +54,7 @@ async def _newest(caller: Caller, upstream: Upstream, request: Request) -> deque
     async with aclosing(upstream.admin.message_pages(topic, key, since=since)) as pages:
         async for page in pages:
             for message, state, *_ in page:
-                if state == "stored" and message.broker_group == group.name and message.batch.stored_ms <= until_ms:
+                if state == STORED and message.broker_group == group.name and message.batch.stored_ms <= until_ms:
                     records.append(_record(caller, message))
             while sum(map(len, records)) > _ANSWER_BYTES:
                 records.popleft()

@@ -6,7 +6,7 @@ from itertools import count, repeat
 from typing import Any
 from zlib import crc32
 
-from mqcluster.client.message import REQUEST_PROPERTY, Message, ReceivedBatch
+from mqcluster.client.message import REQUEST_PROPERTY, Message, ReceivedBatch, position_of
 from mqcluster.gateway.rocketmq.properties import HIDDEN, SHARD_KEY, Stamp, StampFields, join_properties, read_stamp
 from mqcluster.protocol.ids import format_id
 from mqcluster.protocol.pulling import DEAD_LETTER_PREFIX, RETRY_PREFIX
@@ -22,11 +22,6 @@ _HEAD = struct.Struct(">IIIiiqq4xq8sq8sI8xI")
 _MAX_PROPERTIES_BYTES = 2**15 - 1
 # In place of a port, so that a client does not take the id for an address to dial.
 _NATIVE_MARK = "FFFFFFFF"
-
-
-def position_of(message: Message) -> int:
-    batch = message.batch
-    return int(batch.value(batch.columns.ids, message.slot) or batch.first_id + message.slot)
 
 
 def stamp_of(message: Message, host: str) -> Stamp:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
-from mqcluster.client.message import Message
+from mqcluster.client.message import Message, position_of
 from mqcluster.cluster.feeds import DEFAULT_MAX_RETRIES
 from mqcluster.gateway.rocketmq.caller import Caller
 from mqcluster.gateway.rocketmq.frames import Request, to_number
@@ -11,7 +11,7 @@ from mqcluster.gateway.rocketmq.incoming import Incoming
 from mqcluster.gateway.rocketmq.lookups import message_at
 from mqcluster.gateway.rocketmq.properties import join_properties, split_properties, to_attributes
 from mqcluster.gateway.rocketmq.pulls import Place, read_page
-from mqcluster.gateway.rocketmq.records import IN_DEAD_LETTERS, IN_RETRIES, position_of, stamp_of
+from mqcluster.gateway.rocketmq.records import IN_DEAD_LETTERS, IN_RETRIES, stamp_of
 from mqcluster.gateway.rocketmq.upstream import Upstream
 from mqcluster.protocol.batch import Attributes, pack_payload, to_columns
 from mqcluster.protocol.delays import MAX_LEVELS

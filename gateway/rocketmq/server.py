@@ -8,7 +8,7 @@ from typing import cast
 
 import trio
 
-from mqcluster.cluster.accepting import Lobby, accept_forever, bound_address, listen
+from mqcluster.cluster.accepting import Lobby, accept_forever, bound_address, listen, named_address
 from mqcluster.cluster.access import LOCAL_USER
 from mqcluster.cluster.broker import Broker
 from mqcluster.cluster.listener import REVIEW_INTERVAL_S, max_clients
@@ -24,7 +24,7 @@ from mqcluster.gateway.rocketmq.members import leave
 from mqcluster.gateway.rocketmq.pulls import Pulls
 from mqcluster.gateway.rocketmq.signatures import identify
 from mqcluster.gateway.rocketmq.upstream import Upstream
-from mqcluster.protocol.address import is_loopback, is_wildcard, join_address, split_address
+from mqcluster.protocol.address import is_loopback
 from mqcluster.protocol.connection import Connection
 from mqcluster.protocol.errors import AccessDenied, ConnectionLost, Error, ProtocolError, Refused
 from mqcluster.protocol.pulling import GatewayInfo
@@ -187,13 +187,10 @@ async def open_gateway(
     """Take RocketMQ's protocol for the length of the block, and give the address that routes name."""
     server.access.check_listen(address)
     with closing(listen(address, "--rocketmq")) as sock:
-        bound = bound_address(sock)
-        named = join_address(
-            split_address(server.address if is_wildcard(address) else address)[0], split_address(bound)[1]
-        )
+        named = named_address(sock, address, server.address)
         if isinstance(server, Broker) and settings is not None:
             server.gateway = GatewayInfo(named, settings.cluster_name, settings.auto_create_topics)
-        logger.info("taking RocketMQ's protocol on %s", bound)
+        logger.info("taking RocketMQ's protocol on %s", bound_address(sock))
         async with background() as nursery:
             gateway = Gateway(server, address, settings.cluster_name if settings else "", anonymous, nursery)
             nursery.start_soon(gateway.run, sock)

@@ -7,13 +7,13 @@ from functools import partial
 import trio
 
 from mqcluster.client.checks import answer_checks
-from mqcluster.client.message import Message
+from mqcluster.client.message import Message, position_of
 from mqcluster.client.transactions import Decision
 from mqcluster.gateway.rocketmq.caller import Caller
 from mqcluster.gateway.rocketmq.codes import Ask
 from mqcluster.gateway.rocketmq.frames import Request
 from mqcluster.gateway.rocketmq.properties import join_properties
-from mqcluster.gateway.rocketmq.records import pack_record, position_of, stamp_of
+from mqcluster.gateway.rocketmq.records import pack_record, stamp_of
 from mqcluster.gateway.rocketmq.upstream import TIMEOUT_S, Upstream
 from mqcluster.protocol.errors import Error, LimitExceeded
 

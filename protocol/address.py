@@ -1,16 +1,22 @@
 """HOST:PORT addresses."""
 
+import errno
 import ipaddress
+import os
 import re
 import socket
+from collections import deque
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 from mqcluster.protocol.errors import InvalidRequest
 
 DEFAULT_ADDRESS = "127.0.0.1:9400"
 
 _ADDRESS = re.compile(r"(?:(?P<name>[\w.-]{1,253})|\[(?P<ipv6>[\w:.%]+)\]):(?P<port>\d{1,5})", re.ASCII)
+# The system picks ports for outgoing connections and for port 0 from 32768 up on Linux, and higher elsewhere.
+_QUIET_PORTS = range(16_384, 32_768)
+_given_ports: deque[int] = deque(maxlen=1024)
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -49,6 +55,19 @@ def is_loopback(address: str) -> bool:
 
 
 def free_addresses(count: int) -> list[str]:
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [f"127.0.0.1:{sock.getsockname()[1]}" for sock in sockets]
+    """Return loopback addresses that the system will not give away before a server starts, or while it is down."""
+    return [join_address("127.0.0.1", _free_port()) for _ in range(count)]
+
+
+def _free_port() -> int:
+    while True:
+        port = _QUIET_PORTS[int.from_bytes(os.urandom(4)) % len(_QUIET_PORTS)]
+        if port not in _given_ports:
+            try:
+                socket.create_server(("127.0.0.1", port)).close()
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+            else:
+                _given_ports.append(port)
+                return port

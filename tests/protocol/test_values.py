@@ -1,6 +1,7 @@
 """Addresses, durations, times, delay rules and ids."""
 
 import math
+import socket
 import time
 from datetime import UTC, datetime, timedelta, timezone
 
@@ -9,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mqcluster.protocol import delays
-from mqcluster.protocol.address import is_loopback, parse_address, parse_addresses
+from mqcluster.protocol.address import free_addresses, is_loopback, parse_address, parse_addresses
 from mqcluster.protocol.errors import InvalidRequest, LimitExceeded, NotFound
 from mqcluster.protocol.ids import format_id, parse_id
 from mqcluster.protocol.times import format_duration_ms, from_epoch_ms, parse_duration_ms, parse_levels_ms, to_epoch_ms
@@ -30,6 +31,14 @@ def test_addresses_have_one_spelling():
 def test_a_malformed_address_is_refused(text):
     with pytest.raises(InvalidRequest, match="Write HOST:PORT"):
         parse_address(text)
+
+
+def test_a_free_address_is_given_neither_again_nor_to_a_socket_on_port_zero():
+    addresses = {address for _ in range(500) for address in free_addresses(1)}
+    assert len(addresses) == 500
+    for _ in range(1000):
+        with socket.create_server(("127.0.0.1", 0)) as other:
+            assert "{}:{}".format(*other.getsockname()) not in addresses
 
 
 def test_a_host_and_port_pair_is_refused_as_an_address():

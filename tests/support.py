@@ -77,6 +77,12 @@ class EmbeddedGroup:
         for _, _, stopped in controls:
             await stopped.wait()
 
+    async def until_level(self):
+        """Wait until every broker has applied what any has now. One that the majority does not need is sent it late."""
+        logs = [broker._broker.service.node.log for broker in self.brokers.values()]
+        index = max(log.applied.index for log in logs)
+        await until(lambda: all(log.applied.index >= index for log in logs))
+
     async def restart(self):
         await self.stop(*self.brokers, abruptly=True)
         await self.start(*self.addresses)

@@ -28,9 +28,8 @@ async def hold(client, *bodies):
 
 
 def flip(data_dir, text):
-    for path in data_dir.glob("*.log"):
-        if (offset := path.read_bytes().find(text)) >= 0:
-            flip_bit(path, offset)
+    (path,) = [path for path in data_dir.glob("*.log") if text in path.read_bytes()]
+    flip_bit(path, path.read_bytes().index(text))
 
 
 @pytest.fixture
@@ -64,6 +63,7 @@ async def test_a_damaged_broker_is_repaired_from_a_cut_log(group, damage):
         victim = group.addresses[0]
         await cut_past_now(group.brokers[victim])
         await hold(client, b"first-message", b"second-message")
+        await group.until_level()
         await group.stop(victim)
         data_dir = group.data_dir(victim)
         if damage == "wipe":

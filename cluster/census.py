@@ -6,24 +6,18 @@ It counts only when asked, in short turns, and rests in proportion afterwards. A
 import math
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable
-from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import trio
 
 from mqcluster.cluster.group_admin import GroupAdmin
 from mqcluster.cluster.machine import Machine
+from mqcluster.cluster.turns import PAGE_ROWS, Turns
 from mqcluster.protocol.summary import FeedRow, TopicRow
 from mqcluster.protocol.tasks import Signal
 from mqcluster.protocol.transactions import PARKED, UNDECIDED
 from mqcluster.replication.node import Node
 
-T = TypeVar("T")
-K = TypeVar("K")
-
-_TURN_S = 0.0003
-_PAGE_ROWS = 50
 # After a count it rests this many times as long as it worked, which holds its share of the broker to a twentieth.
 _REST_FACTOR = 19
 # A caller that would wait longer than this for a new count gets the one before.
@@ -35,24 +29,6 @@ class Count(NamedTuple):
     began_at: float
     topics: list[TopicRow]
     feeds: list[FeedRow]
-
-
-class Turns:
-    """Splits long work into turns, between which the broker does everything else."""
-
-    def __init__(self, node: Node) -> None:
-        self.worked_s = 0.0
-        self._node, self._began_at = node, time.monotonic()
-
-    @property
-    def is_over(self) -> bool:
-        return time.monotonic() - self._began_at > _TURN_S
-
-    async def rest(self) -> None:
-        self.worked_s += time.monotonic() - self._began_at
-        await trio.lowlevel.checkpoint()
-        await self._node.give_way()
-        self._began_at = time.monotonic()
 
 
 class _Rates:
@@ -104,10 +80,10 @@ class Census:
         machine, rows = self._machine, []
         undecided: Counter[int] = Counter()
         parked: Counter[int] = Counter()
-        async for halves in _paged(turns, machine.transactions.open_from, 0, lambda h: h.first_id + len(h.states)):
+        async for halves in turns.paged(machine.transactions.open_from, 0, lambda h: h.first_id + len(h.states)):
             undecided[halves.topic_id] += halves.states.count(UNDECIDED)
             parked[halves.topic_id] += halves.states.count(PARKED)
-        async for name, topic in _paged(turns, machine.topics.after, "", lambda row: row[0]):
+        async for name, topic in turns.paged(machine.topics.after, "", lambda row: row[0]):
             spans = [machine.queues.span(topic.id, queue) for queue in range(topic.queues)]
             appended, dropped = sum(end for _, end in spans), sum(start for start, _ in spans)
             figures = (appended - dropped, appended, self._rates.of(topic.id, appended))
@@ -116,7 +92,7 @@ class Census:
 
     async def _count_feeds(self, turns: Turns) -> list[FeedRow]:
         feeds, queues, rows = self._machine.consuming.feeds, self._machine.queues, []
-        async for group in _paged(turns, lambda after: feeds.groups_after(after, _PAGE_ROWS), "", str):
+        async for group in turns.paged(lambda after: feeds.groups_after(after, PAGE_ROWS), "", str):
             if not (listed := feeds.of_group(group)):
                 rows.append(FeedRow(group, None))
             for feed_id, *_ in listed:
@@ -126,16 +102,5 @@ class Census:
                     owed = (info.lag, info.retrying, info.dead_letters, info.oldest_unread_age_ms)
                     progress = (consumed, self._rates.of(feed_id, consumed))
                     rows.append(FeedRow(group, info.topic, info.broadcast, len(info.members), *owed, *progress))
-                if turns.is_over:
-                    await turns.rest()
+                await turns.give_way()
         return rows
-
-
-async def _paged(turns: Turns, scan: Callable[[K], Iterable[T]], start: K, after: Callable[[T], K]) -> AsyncIterator[T]:
-    """A scan of the state cannot be held open between turns."""
-    while page := list(islice(scan(start), _PAGE_ROWS)):
-        for row in page:
-            if turns.is_over:
-                await turns.rest()
-            yield row
-        start = after(page[-1])

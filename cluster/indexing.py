@@ -16,9 +16,9 @@ from time import monotonic
 
 import trio
 
-from mqcluster.cluster import census
 from mqcluster.cluster.machine import Machine
 from mqcluster.cluster.traces import Contents, Event, hash_ids, hash_keys, hash_name, may_have_keys, read_traces
+from mqcluster.cluster.turns import TURN_S, Turns
 from mqcluster.protocol.errors import DiskFull, Unavailable
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.tasks import Alarm, Signal
@@ -47,20 +47,6 @@ _INLINE_TERMS = 16
 _PART_TERMS = 8192  # a record may have millions, so it takes several turns
 
 Found = dict[int, list[int]]
-
-
-class Turns(census.Turns):
-    least_s = 0.0
-
-    async def give_way(self) -> None:
-        if self.is_over and monotonic() - self._began_at > self.least_s:
-            await self.rest()
-
-    async def in_parts(self, take: Callable[[list[int]], None], hashes: Iterable[int]) -> None:
-        left = iter(hashes)
-        while part := list(islice(left, _PART_TERMS)):
-            take(part)
-            await self.give_way()
 
 
 async def read_entries(node: Node, address: int, end: int, about_bytes: int) -> list[Entry]:
@@ -143,7 +129,7 @@ class Index:
                 looked_at, looked_end = now, log.applied.end
             lag_bytes = _LEADER_LAG_BYTES if self._node.leading else _FOLLOWER_LAG_BYTES
             goal = max(self._wanted, log.applied.end - lag_bytes if bursting else looked_end)
-            self._turns.least_s = _BURST_TURN_S if bursting else 0.0
+            self._turns.turn_s = _BURST_TURN_S if bursting else TURN_S
             try:
                 self._failure = None
                 await self._advance(goal)
@@ -206,13 +192,19 @@ class Index:
                 events.add(hash_name(trace.name))
             elif trace.kind != Command.SEND or may_have_keys(entry, trace):
                 contents = Contents(entry, trace)
-                await self._turns.in_parts(keys.update, hash_keys(contents.keys()))
+                await self._in_parts(keys.update, hash_keys(contents.keys()))
                 if trace.kind != Command.SEND:  # whose ids are its address
                     events.update(hash_ids(contents.ids))
             await self._turns.give_way()
         for family, hashes in ((KEYS, keys), (EVENTS, events)):
-            await self._turns.in_parts(partial(table.add, entry.address, family), hashes)
+            await self._in_parts(partial(table.add, entry.address, family), hashes)
         table.end = entry.end
+
+    async def _in_parts(self, take: Callable[[list[int]], None], hashes: Iterable[int]) -> None:
+        left = iter(hashes)
+        while part := list(islice(left, _PART_TERMS)):
+            take(part)
+            await self._turns.give_way()
 
     def _start_table(self, address: int) -> None:
         """Go on at the first record from `address` on that no file covers."""

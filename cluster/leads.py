@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from mqcluster.cluster.indexing import Index, Turns, read_entries
+from mqcluster.cluster.indexing import Index, read_entries
 from mqcluster.cluster.machine import Machine
 from mqcluster.cluster.traces import Contents, Copy, Event, Name, hash_ids, hash_name, read_traces
+from mqcluster.cluster.turns import Turns
 from mqcluster.protocol.batch import Columns, Origin
 from mqcluster.protocol.limits import KIB
 from mqcluster.protocol.pulling import retry_topic

@@ -9,7 +9,7 @@ import trio
 
 from mqcluster.cluster.admin import Admin
 from mqcluster.cluster.attendance import Attendance
-from mqcluster.cluster.census import Census, Turns
+from mqcluster.cluster.census import Census
 from mqcluster.cluster.coordinator import Coordinator
 from mqcluster.cluster.group_admin import GroupAdmin
 from mqcluster.cluster.growth import Growth
@@ -28,6 +28,7 @@ from mqcluster.cluster.settings import Settings
 from mqcluster.cluster.settling import Settling
 from mqcluster.cluster.summarising import summarise
 from mqcluster.cluster.topic_admin import TopicAdmin
+from mqcluster.cluster.turns import Turns
 from mqcluster.cluster.users import ADMIN, PRODUCE
 from mqcluster.protocol.credentials import Credentials
 from mqcluster.protocol.errors import Deposed, NotLeader, Unavailable

@@ -5,7 +5,8 @@ from bisect import insort
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from mqcluster.cluster.census import Count, Turns
+from mqcluster.cluster.census import Count
+from mqcluster.cluster.turns import Turns
 from mqcluster.cluster.users import ADMIN, ANY_RIGHT, EVERY_TOPIC
 from mqcluster.protocol.summary import (
     MAX_SUMMARY_ROWS,

@@ -1,0 +1,46 @@
+"""Long work in short turns, between which the broker does everything else."""
+
+from collections.abc import AsyncIterator, Callable, Iterable
+from itertools import islice
+from time import monotonic
+from typing import TypeVar
+
+import trio
+
+from mqcluster.replication.node import Node
+
+T = TypeVar("T")
+K = TypeVar("K")
+
+TURN_S = 0.0003
+PAGE_ROWS = 50
+
+
+class Turns:
+    def __init__(self, node: Node) -> None:
+        self.turn_s = TURN_S
+        self.worked_s = 0.0
+        self._node, self._began_at = node, monotonic()
+
+    @property
+    def is_over(self) -> bool:
+        return monotonic() - self._began_at > self.turn_s
+
+    async def rest(self) -> None:
+        self.worked_s += monotonic() - self._began_at
+        await trio.lowlevel.checkpoint()
+        await self._node.give_way()
+        self._began_at = monotonic()
+
+    async def give_way(self) -> None:
+        if self.is_over:
+            await self.rest()
+
+    async def paged(self, scan: Callable[[K], Iterable[T]], start: K, after: Callable[[T], K]) -> AsyncIterator[T]:
+        """A scan of the state cannot be held open between turns."""
+        while page := list(islice(scan(start), PAGE_ROWS)):
+            for row in page:
+                if self.is_over:
+                    await self.rest()
+                yield row
+            start = after(page[-1])

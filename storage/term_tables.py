@@ -126,7 +126,7 @@ class TableFiles:
                     raise TableDamaged(span)
                 yield file, head
         except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.EIO):
+            if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):  # which say nothing of the file
                 raise
             raise TableDamaged(span) from None
 

@@ -45,6 +45,7 @@ def flip_entries(path):
 
 DAMAGE = {
     "missing": lambda path: path.unlink(),
+    "not to be opened": lambda path: (path.unlink(), path.symlink_to(path.name)),  # root may open any mode
     "empty": lambda path: path.write_bytes(b""),
     "zeros": lambda path: path.write_bytes(bytes(path.stat().st_size)),
     "cut off": lambda path: path.write_bytes(path.read_bytes()[:-8]),

@@ -37,11 +37,11 @@ def status(servers: tuple[str, ...], timeout: float, as_json: bool, watch: bool,
     """Show each group's leader and brokers. LAG counts the log entries by which a broker trails the leader."""
 
     async def show_once(client: Client) -> None:
-        groups = await client.admin.status()
+        groups, missing = await client.admin._status_and_missing()
         if as_json:
-            show_json({"groups": list(map(_as_json, groups))})
+            show_json({"groups": list(map(_as_json, groups)), "missing": missing})
         else:
-            show("\n".join(_as_lines(groups)))
+            show("\n".join(_as_lines(groups, missing)))
 
     if interval is not None and not watch:
         raise click.UsageError("--interval is for --watch. Give that too.")
@@ -63,7 +63,7 @@ class _Watch:
         async with until_signalled():
             with suppress(BrokenPipeError):
                 while True:
-                    await self._report([], await self._until_outage(servers, timeout_s))
+                    await self._report([], [], await self._until_outage(servers, timeout_s))
 
     async def _until_outage(self, servers: tuple[str, ...], timeout_s: float) -> str:
         """Each outage ends the client, which would refuse a group that has been made anew, as `dev` does."""
@@ -71,16 +71,16 @@ class _Watch:
         try:
             async with connect([*servers, *known], timeout=timeout_s) as client:
                 while True:
-                    await self._report(await client.admin.status(), None)
+                    await self._report(*await client.admin._status_and_missing(), None)
         except Unavailable as error:
             return str(error).removeprefix("the deadline passed, and nothing was done: ")
 
-    async def _report(self, answers: list[GroupStatus], error: str | None) -> None:
+    async def _report(self, answers: list[GroupStatus], missing: list[str], error: str | None) -> None:
         self._seen = {name: _gone(group) for name, group in self._seen.items()} | {g.name: g for g in answers}
         time, groups = format_time(datetime.now(UTC)), [group for _, group in sorted(self._seen.items())]
-        lines = chain([time], [f"No answer: {one_line(error)}"] if error else [], _as_lines(groups))
+        lines = chain([time], [f"No answer: {one_line(error)}"] if error else [], _as_lines(groups, missing))
         if self._as_json:
-            text = json.dumps({"time": time, "groups": list(map(_as_json, groups)), "error": error})
+            text = json.dumps({"time": time, "groups": list(map(_as_json, groups)), "missing": missing, "error": error})
         elif sys.stdout.isatty():
             text = _CLEAR_SCREEN + "\n".join(_fit_to_screen(lines))
         else:
@@ -106,12 +106,14 @@ def _as_json(group: GroupStatus) -> dict[str, object]:
     return group._asdict() | {"members": members, "held_by": group.held_by and group.held_by._asdict()}
 
 
-def _as_lines(groups: list[GroupStatus]) -> Iterator[str]:
+def _as_lines(groups: list[GroupStatus], missing: list[str]) -> Iterator[str]:
     for group in groups:
         yield one_line(f"Group {group.name}: {_state(group)}")
         yield from format_table(("ADDRESS", "ROLE", "LAG", "CLOCK SKEW", "DISK"), map(_member_row, group.members))
         if group.held_by is not None:
             yield one_line(f"Retention cannot cut the log. {group.held_by.explain()}")
+    for name in missing:
+        yield one_line(f"Group {name}: missing. Topics are written there, but no server lists it. Start its brokers.")
 
 
 def _state(group: GroupStatus) -> str:

@@ -19,7 +19,15 @@ from mqcluster.client.group import Group
 from mqcluster.client.lookup import LookupAdmin
 from mqcluster.client.transactions import Deciders, TransactionInfo, read_halves
 from mqcluster.protocol.address import parse_address
-from mqcluster.protocol.errors import AccessDenied, ConnectionLost, Error, NotFound, Unavailable
+from mqcluster.protocol.errors import (
+    AccessDenied,
+    ConnectionLost,
+    Error,
+    NotFound,
+    NotLeader,
+    ProtocolError,
+    Unavailable,
+)
 from mqcluster.protocol.handshake import connect_to
 from mqcluster.protocol.limits import text_size
 from mqcluster.protocol.reports import ClientInfo, GroupStatus, Hold, LaneStatus, MemberStatus, RouteInfo, ScrubReport
@@ -61,6 +69,25 @@ class Admin(LookupAdmin, GroupAdmin, DashboardAdmin):
                     async with connect_to(link.address, self._cluster.credentials) as (connection, _):
                         return _group_status((await connection.call(Op.STATUS))[0])
         return None
+
+    async def missing_groups(self) -> list[str]:
+        """Name the broker groups that topics are written in, but that no server lists, and so neither does `status`."""
+        written: set[str] = set()
+
+        async def ask(group: Group) -> None:
+            # Not on the client's own connection, which a broker that does not know the request would end.
+            with suppress(ConnectionLost, ProtocolError, NotLeader), trio.move_on_after(_STATUS_WAIT_S):
+                if group.leader is not None:
+                    async with connect_to(group.leader.address, self._cluster.credentials) as (connection, _):
+                        written.update((await connection.call(Op.WRITTEN_GROUPS))[0])
+
+        await on_all(groups := await self._groups(), ask)
+        return sorted(written - {group.name for group in groups})
+
+    async def _status_and_missing(self) -> tuple[list[GroupStatus], list[str]]:
+        """Only a leader can tell what is missing, so without one this waits no longer than `status`."""
+        statuses = await self.status()
+        return statuses, await self.missing_groups() if any(status.leader for status in statuses) else []
 
     async def routes(self) -> list[RouteInfo]:
         """List where each topic is, as the name servers have it, or else as the leaders do."""

@@ -158,6 +158,7 @@ RULES: dict[int, Rule] = {
     Op.ABANDON: Rule(LOGIN),
     Op.PULSE: Rule(LOGIN),
     Op.STATUS: Rule(LOGIN),
+    Op.WRITTEN_GROUPS: Rule(LOGIN),
     Op.GATEWAY: Rule(LOGIN),
     Op.DASHBOARD_LINK: Rule(LOGIN),  # the link gives only the rights of the user who asks
     # Sending

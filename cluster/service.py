@@ -84,6 +84,7 @@ class Service:
             Op.SHRINK_TOPIC: topics.shrink,
             Op.LIST_TOPICS: topics.list_topics,
             Op.SHOW_TOPIC: topics.show,
+            Op.WRITTEN_GROUPS: topics.written_groups,
             Op.CANCEL: lambda message_id: self.timers.cancel(parse_id(log.identity.group_id, message_id)),
             Op.SCHEDULE_STATUS: self.admin.schedule_status,
             Op.SET_LEVELS: self.admin.set_levels,

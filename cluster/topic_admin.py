@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 import trio
 
 from mqcluster.cluster.machine import Machine
 from mqcluster.cluster.topics import HERE, Topic
+from mqcluster.cluster.turns import Turns
 from mqcluster.protocol.layouts import Whereabouts, check_layout, no_such_topic
 from mqcluster.protocol.limits import check_name, check_queue_count
 from mqcluster.protocol.reports import TopicShare
@@ -25,6 +27,8 @@ class TopicAdmin:
         self._node, self._check_room, self._auto_create = node, check_room, auto_create
         self._topics, self._queues, self._shaping = machine.topics, machine.queues, machine.shaping
         self._group_name = node.log.identity.group_name
+        self._written_groups: tuple[int, list[str]] = (-1, [])  # with the `layouts_written` that it is from
+        self._reading_layouts = trio.Lock()
 
     async def locate(self, name: str) -> Whereabouts:
         check_name("topic", name)
@@ -80,6 +84,15 @@ class TopicAdmin:
             if number % _TOPICS_PER_TURN == 0:
                 await trio.lowlevel.checkpoint()
         return described
+
+    async def written_groups(self) -> list[str]:
+        """Name the other broker groups that some topic is written in."""
+        async with self._reading_layouts:
+            if (written := self._topics.layouts_written) != self._written_groups[0]:
+                layouts = Turns(self._node).paged(self._topics.layouts_after, "", itemgetter(0))
+                names = {name async for _, layout in layouts for name, count in layout.shares if count}
+                self._written_groups = written, sorted(names - {HERE})
+            return self._written_groups[1]
 
     def _describe(self, name: str, topic: Topic) -> TopicShare:
         spans = [self._queues.span(topic.id, queue) for queue in range(topic.queues)]

@@ -20,6 +20,7 @@ class Topic(NamedTuple):
 class Topics:
     def __init__(self, store: Store, queues: Queues) -> None:
         self.on_change: Callable[[str], None] = lambda name: None
+        self.layouts_written = 0  # since it was opened, new and deleted ones too
         self._queues = queues
         self._topics = store.table(b"t")
         self._layouts = store.table(b"U")  # also of the topics that have queues only in other groups
@@ -55,10 +56,14 @@ class Topics:
     def after(self, name: str) -> Iterator[tuple[str, Topic]]:
         return ((key.decode(), Topic(*row)) for key, row in self._topics.scan(name.encode() + b"\0"))
 
+    def layouts_after(self, name: str) -> Iterator[tuple[str, Layout]]:
+        return ((key.decode(), Layout(*row)) for key, row in self._layouts.scan(name.encode() + b"\0"))
+
     def set_layout(self, name: str, layout: Layout) -> None:
         if self.layout(name) is not None:
             self._count(b"layouts")
         self._layouts.put(name.encode(), tuple(layout))
+        self.layouts_written += 1
         self.on_change(name)
 
     def set_queues(self, name: str, queues: int) -> Topic:
@@ -76,6 +81,7 @@ class Topics:
             self._names.delete(topic.id.to_bytes(4))
         self._topics.delete(name.encode())
         self._layouts.delete(name.encode())
+        self.layouts_written += 1
         self._count(b"layouts")
         self.on_change(name)
 

@@ -59,6 +59,7 @@ class Op:
     SHOW_MESSAGE: Final = 81
     SUMMARY: Final = 85
     DASHBOARD_LINK: Final = 86
+    WRITTEN_GROUPS: Final = 87
     # For pulling groups, and the gateway that speaks for them.
     GATEWAY: Final = 120
     ATTEND: Final = 121
@@ -129,6 +130,7 @@ ARGUMENTS: dict[int, Types] = {
     Op.SHOW_MESSAGE: (str,),  # message id
     Op.SUMMARY: (str,),  # what the names of its rows must contain
     Op.DASHBOARD_LINK: (float,),  # for how many seconds it is valid
+    Op.WRITTEN_GROUPS: (),
     Op.GATEWAY: (),
     # The group, the caller's number for the member, its name and subscriptions, broadcast, what it was last told.
     Op.ATTEND: (str, int, str, tuple, bool, tuple),

@@ -210,6 +210,7 @@ class Admin:
     find_messages = _crossing(core_admin.Admin.find_messages)
     show_message = _crossing(core_admin.Admin.show_message)
     status = _crossing(core_admin.Admin.status)
+    missing_groups = _crossing(core_admin.Admin.missing_groups)
     dashboard_links = _crossing(core_admin.Admin.dashboard_links)
     routes = _crossing(core_admin.Admin.routes)
     clients = _crossing(core_admin.Admin.clients)

@@ -61,11 +61,11 @@ async def _overview(call: Call) -> Any:
 
     async with background() as nursery:
         nursery.start_soon(summarise)
-        statuses = await call.admin.status()
+        statuses, missing = await call.admin._status_and_missing()
         await finished.wait()
     holds = [status.held_by and status.held_by.explain() for status in statuses]
     groups = [as_plain(status) | {"held_by": hold} for status, hold in zip(statuses, holds, strict=True)]
-    return {"groups": groups, "summaries": summaries}
+    return {"groups": groups, "missing": missing, "summaries": summaries}
 
 
 async def _topic(call: Call) -> Any:

@@ -134,7 +134,7 @@ async def test_every_right_on_other_topics_allows_nothing_that_concerns_this_one
 
 
 def test_the_requests_that_need_only_a_login_are_few_and_chosen():
-    chosen = {"WATCH", "ABANDON", "PULSE", "STATUS", "DASHBOARD_LINK", "GATEWAY"}
+    chosen = {"WATCH", "ABANDON", "PULSE", "STATUS", "WRITTEN_GROUPS", "DASHBOARD_LINK", "GATEWAY"}
     assert {NAMES[op] for op, rule in RULES.items() if rule.right == LOGIN} == chosen
 
 

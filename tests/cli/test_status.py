@@ -1,4 +1,4 @@
-"""`status --watch`."""
+"""`status`, when groups go missing, and `status --watch`."""
 
 import json
 import os
@@ -51,7 +51,7 @@ def test_a_watch_goes_on_through_a_failover_an_outage_and_a_new_group(shell):
     assert shell.finish(watch)[1] == ""
 
 
-def test_a_watch_keeps_a_group_that_the_name_server_has_forgotten(shell, tmp_path):
+def test_a_group_that_the_name_server_has_forgotten_is_called_missing_and_a_watch_keeps_its_brokers(shell, tmp_path):
     (shell.servers,) = free_addresses(1)
     name_server = shell.start("namesrv", "--listen", shell.servers)
     east, west = (
@@ -62,11 +62,15 @@ def test_a_watch_keeps_a_group_that_the_name_server_has_forgotten(shell, tmp_pat
         shell.until(lambda: len(shell.json("status")["groups"]) == 2)
         watch = shell.start(*WATCH, "--json")
         wait_for(shell, watch, lambda report: roles(report) == [["leader"], ["leader"]])
+        shell.run("topic", "create", "orders", "--broker-group", "west")
+        assert shell.json("status")["missing"] == []
         west.kill(west.servers)
         name_server.kill()  # which forgets sooner than an expiry
         name_server.wait()
         shell.start("namesrv", "--listen", shell.servers)
         shell.until(lambda: [group["name"] for group in shell.json("status")["groups"]] == ["east"])
+        shell.until(lambda: shell.json("status")["missing"] == ["west"])
+        shell.until(lambda: b"Group west: missing" in shell.run("status")[0])
         wait_for(shell, watch, lambda report: roles(report) == [["leader"], ["unreachable"]])
         assert all(roles(json.loads(watch.stdout.readline()))[1:] == [["unreachable"]] for _ in range(3))
 

@@ -121,3 +121,20 @@ def test_a_stale_leader_loses_and_entries_expire():
     registry.expire(10 + EXPIRY_S)
     assert registry.directory == ()
     registry.register("other", registration("h:4", 1, True, "another id"), 30)
+
+
+@pytest.mark.parametrize("retired", [False, True])
+async def test_a_group_that_nobody_lists_is_missing_only_while_a_topic_is_written_there(cluster, wide, retired):
+    await wide.admin.create_topic("t", 1)
+    assert await wide.admin.missing_groups() == []
+    if retired:
+        await wide.admin.update_topic("t", 0, broker_group="b")
+    await cluster.stop("ns1", "ns2", "b")
+    await cluster.start("ns1", "ns2")
+
+    async def once_forgotten():
+        async with cluster.connect() as client:
+            await until_led(client, "a")
+            return list(client._cluster.groups) == ["a"] and {"missing": await client.admin.missing_groups()}
+
+    assert await until(once_forgotten) == {"missing": [] if retired else ["b"]}

@@ -26,15 +26,18 @@ function mergeRows(rows) {
 const seen = new Set();
 
 // Name servers forget a broker group that is down, which must not look as if all were well.
-function vanished(groups) {
+function vanished(groups, missing) {
   const names = groups.map((group) => group.name);
   for (const name of names) seen.add(name);
-  const gone = [...seen].filter((name) => !names.includes(name));
-  return gone.map((name) => `broker group '${name}' is no longer listed. If it was removed on purpose, reload the page.`);
+  const gone = [...seen].filter((name) => !names.includes(name) && !missing.includes(name));
+  return [
+    ...missing.map((name) => `topics are written in broker group '${name}', but no server lists it. Start its brokers.`),
+    ...gone.map((name) => `broker group '${name}' is no longer listed. If it was removed on purpose, reload the page.`),
+  ];
 }
 
 export async function lookAtCluster(filter) {
-  const { groups, summaries } = await get("overview", { filter });
+  const { groups, missing, summaries } = await get("overview", { filter });
   const parts = Object.values(summaries).filter((summary) => !summary.error);
   const errors = Object.values(summaries).flatMap((summary) => summary.error ?? []);
   const rows = (kind) => mergeRows(parts.flatMap((part) => part[kind]));
@@ -48,7 +51,7 @@ export async function lookAtCluster(filter) {
   return {
     at: Date.now(),
     groups,
-    errors: [...errors.map((error) => error.replace(/^.*?the deadline passed: /, "")), ...vanished(groups)],
+    errors: [...errors.map((error) => error.replace(/^.*?the deadline passed: /, "")), ...vanished(groups, missing)],
     totals,
     ageMs: Math.max(0, ...parts.map((part) => part.age_ms)),
     topics,

@@ -183,7 +183,8 @@ class Cluster:
                 finally:
                     retry_s = _FIRST_RETRY_S if link.view else min(retry_s * 1.5, _LONGEST_RETRY_S)
                     self._lose(link)
-                await trio.sleep(retry_s)
+                with trio.move_on_after(retry_s) as link.pause:
+                    await trio.sleep_forever()
 
     def _lose(self, link: Link) -> None:
         link.connection, link.view, link.tried = None, None, True

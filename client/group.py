@@ -67,6 +67,7 @@ class Link:
         self.tried = False
         self.problem: Error = ConnectionLost("no answer")
         self.scope = trio.CancelScope()
+        self.pause = trio.CancelScope()  # between two attempts to connect
 
 
 def describe_problems(links: Collection[Link]) -> str:
@@ -221,6 +222,9 @@ class Group:
         self.leadership += 1
         if leader is not None and leader.view is not None:
             self.max_body_bytes = leader.view.max_body_bytes
+        else:  # the next may be a broker that has just come back
+            for link in self.links.values():
+                link.pause.cancel()
         calls, self._calls = self._calls, {}
         for call in calls.values():
             call.in_doubt |= call.sent

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import trio
-from support import serving, until
+from support import PATIENCE_S, find_leader, serving, until, until_all_follow
 
 import mqcluster
 from mqcluster.protocol.address import free_addresses
@@ -100,3 +100,15 @@ print(*sys.modules)
     modules = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
     assert {name.split(".")[1] for name in modules if name.startswith("mqcluster.")} == {"client", "protocol"}
     assert not {"pysyncobj", "sqlite3"} & {*modules}
+
+
+async def test_a_broker_that_has_come_back_is_dialled_at_once_when_the_lead_moves(group, monkeypatch):
+    for name in ("_FIRST_RETRY_S", "_LONGEST_RETRY_S"):
+        monkeypatch.setattr(f"mqcluster.client.cluster.{name}", 10 * PATIENCE_S)
+    async with mqcluster.connect(group.addresses, timeout=PATIENCE_S) as client:
+        leader = await find_leader(client)
+        await group.stop(follower := next(address for address in group.addresses if address != leader))
+        await group.start(follower)
+        await until_all_follow(client)
+        await client.admin.transfer(follower)
+        assert await find_leader(client) == follower

@@ -43,6 +43,10 @@ _LEADER_LAG_BYTES = 256 * MIB
 _FOLLOWER_LAG_BYTES = 1024 * MIB
 # Once it must work during a burst, its turns are as long as those of the sends, or it would never keep up.
 _BURST_TURN_S = 0.005
+# While nobody waits for it, it rests between turns, or each step of a send would follow one. It does so only for a
+# while after it was last level, so that it keeps up with any steady load.
+_REST_FACTOR = 2
+_UNHURRIED_S = 5.0
 _INLINE_TERMS = 16
 _PART_TERMS = 8192  # a record may have millions, so it takes several turns
 
@@ -83,6 +87,7 @@ class Index:
         self._wanted = max(self._wanted, end)
         self._pass_plain_sends()
         while self.covered < end:
+            self._turns.rest_factor = 0
             self._alarm.ring_by(0)
             await self._progressed.wait()
             if self._failure is not None:
@@ -122,14 +127,16 @@ class Index:
     async def run(self) -> None:
         await self._open()
         log, bursting = self._log, True  # a broker that has just started has better things to do
-        looked_at, looked_end = monotonic() + _START_S, log.applied.end
+        looked_at, looked_end, level_at = monotonic() + _START_S, log.applied.end, monotonic()
         while True:
             if (now := monotonic()) >= looked_at + _PERIOD_S:
                 bursting = log.applied.end - looked_end > _BURST_BYTES_PER_S * (now - looked_at)
                 looked_at, looked_end = now, log.applied.end
             lag_bytes = _LEADER_LAG_BYTES if self._node.leading else _FOLLOWER_LAG_BYTES
             goal = max(self._wanted, log.applied.end - lag_bytes if bursting else looked_end)
+            hurried = bursting or self._wanted > self.covered or now > level_at + _UNHURRIED_S
             self._turns.turn_s = _BURST_TURN_S if bursting else TURN_S
+            self._turns.rest_factor = 0 if hurried else _REST_FACTOR
             try:
                 self._failure = None
                 await self._advance(goal)
@@ -139,6 +146,7 @@ class Index:
                 continue  # retention has cut what it was reading
             self._progressed.fire()
             if self._failure is not None or self.covered >= max(goal, self._wanted):
+                level_at = monotonic()
                 await self._alarm.sleep_until(trio.current_time() + _PERIOD_S)
 
     async def _open(self) -> None:

@@ -14,11 +14,13 @@ K = TypeVar("K")
 
 TURN_S = 0.0003
 PAGE_ROWS = 50
+_LONGEST_REST_S = 0.02
 
 
 class Turns:
     def __init__(self, node: Node) -> None:
         self.turn_s = TURN_S
+        self.rest_factor = 0  # a rest is this many times as long as the turn before it
         self.worked_s = 0.0
         self._node, self._began_at = node, monotonic()
 
@@ -27,8 +29,8 @@ class Turns:
         return monotonic() - self._began_at > self.turn_s
 
     async def rest(self) -> None:
-        self.worked_s += monotonic() - self._began_at
-        await trio.lowlevel.checkpoint()
+        self.worked_s += (worked_s := monotonic() - self._began_at)
+        await trio.sleep(min(worked_s * self.rest_factor, _LONGEST_REST_S))
         await self._node.give_way()
         self._began_at = monotonic()
 

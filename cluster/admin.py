@@ -8,6 +8,7 @@ import trio
 
 from mqcluster.cluster.machine import Machine
 from mqcluster.cluster.retention import Retention
+from mqcluster.cluster.upgrades import Upgrades
 from mqcluster.protocol.address import parse_address
 from mqcluster.protocol.delays import check_delay_list
 from mqcluster.protocol.errors import Conflict, Deposed, NotLeader
@@ -24,8 +25,8 @@ _ANSWER_WAIT_S = 1.0
 
 
 class Admin:
-    def __init__(self, node: Node, machine: Machine, retention: Retention) -> None:
-        self._retention = retention
+    def __init__(self, node: Node, machine: Machine, retention: Retention, upgrades: Upgrades) -> None:
+        self._retention, self._upgrades = retention, upgrades
         self._node, self._replica, self._machine = node, node.replica, machine
 
     def status(self) -> GroupStatus:
@@ -75,10 +76,15 @@ class Admin:
         if self._replica.successor is not None and self._replica.membership.current.by_address(address):
             await self._await_handover(f"{address} leads, and no other broker took over in time. Try again.")
 
-    async def admit(self, member_id: str, address: str) -> None:
+    async def admit(self, member_id: str, address: str, edition: int) -> None:
         check_name("member", member_id)
         address = parse_address(address)
-        await self._change_roster(lambda: self._replica.admit(member_id, address))
+
+        def add() -> None:
+            self._upgrades.check_newcomer(edition)
+            self._replica.admit(member_id, address)
+
+        await self._change_roster(add)
 
     async def _hear_from_followers(self) -> None:
         """A leader that is new, or a link that is, has not had every follower's answer yet."""

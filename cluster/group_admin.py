@@ -11,6 +11,7 @@ from mqcluster.cluster.filters import compile_filter
 from mqcluster.cluster.line import Line, WithBlob
 from mqcluster.cluster.machine import Machine
 from mqcluster.cluster.settling import copy_of
+from mqcluster.cluster.upgrades import Upgrades
 from mqcluster.protocol.batch import Unpacked
 from mqcluster.protocol.delays import check_delay_list
 from mqcluster.protocol.errors import Conflict, InvalidRequest
@@ -33,7 +34,8 @@ _MAX_RETRIES = 1_000_000
 
 
 class GroupAdmin:
-    def __init__(self, node: Node, machine: Machine, coordinator: Coordinator) -> None:
+    def __init__(self, node: Node, machine: Machine, coordinator: Coordinator, upgrades: Upgrades) -> None:
+        self._upgrades = upgrades
         self._node, self._coordinator, self._queues = node, coordinator, machine.queues
         self._consuming, self._feeds = machine.consuming, machine.consuming.feeds
 
@@ -89,6 +91,7 @@ class GroupAdmin:
     async def delete(self, group: str) -> None:
         if members := sorted({member for feed in self._feeds_of(group) for member in self._coordinator.members(feed)}):
             raise Conflict(f"group {group!r} has {len(members)} live members, such as {members[0]}. Stop them first.")
+        self._check_retry_topic(group)
         await self._node.execute((Command.DELETE_GROUP, group))
 
     async def dead_letters(self, line: Line, group: str, feed_id: int, message_id: int) -> WithBlob:
@@ -103,6 +106,7 @@ class GroupAdmin:
     async def redrive(self, group: str, only: str | None) -> int:
         count, only_id = 0, self._parse_id(only)
         feeds = self._feeds_of(group)
+        self._check_retry_topic(group)
         kind = Command.REDRIVE_TO_TOPIC if self._is_pulling(group) else Command.REDRIVE
         for feed in feeds:
             next_id = only_id or 0
@@ -121,6 +125,11 @@ class GroupAdmin:
     async def purge(self, group: str, only: str | None) -> Any:
         check_name("group", group)
         return await self._node.execute((Command.PURGE, group, self._parse_id(only)))
+
+    def _check_retry_topic(self, group: str) -> None:
+        """To edition 0 it is a topic like any other, which neither takes dead letters nor goes with its group."""
+        if self._feeds.find(group, retry_topic(group), "") is not None:
+            self._upgrades.require(f"changing a group that reads {retry_topic(group)!r}")
 
     def _is_pulling(self, group: str) -> bool:
         return self._feeds.find(group, retry_topic(group), "") is not None and not self._coordinator.has_own(group)

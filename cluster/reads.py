@@ -1,13 +1,13 @@
 """Reading queues: long polls, for lone readers and for the members of a group."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
 import trio
 
-from mqcluster.cluster.deliveries import Source, deliver
+from mqcluster.cluster.deliveries import Delivery, Source, deliver
 from mqcluster.cluster.feeds import Feed
 from mqcluster.cluster.filters import Filter, compile_accepted, compile_filter
 from mqcluster.cluster.growth import ANY_NEW_TOPIC, Growth
@@ -57,7 +57,7 @@ class Reads:
                 self._sources((topic_id, queue), queue, offset, (), filter_)
                 for queue, offset in self._behind(name, known, cursors)
             ]
-            delivery = await deliver(self._node, heapq.merge(*sources), MAX_BATCH_MESSAGES, Pace(self._pacing, line))
+            delivery = await self._deliver(line, heapq.merge(*sources), MAX_BATCH_MESSAGES)
         return WithBlob((*topic, *delivery[:3]), delivery.blob)
 
     async def poll(
@@ -85,12 +85,15 @@ class Reads:
                     sources = self._sources(feed.place(stream), stream, cursor, position.acked, filter_)
                     (retries if is_retries(stream) else fresh).append(sources)
             owed = chain(heapq.merge(*retries), heapq.merge(*fresh))
-            delivery = await deliver(self._node, owed, max(credit, 1), Pace(self._pacing, line))
+            delivery = await self._deliver(line, owed, max(credit, 1))
         for stream, cursor in delivery.cursors:
             if (fetched := line.fetched.get((feed_id, stream))) is not None:
                 line.fetched[feed_id, stream] = fetched[0], cursor
         ended_ms = self._node.real_ms(self._node.earliest_ms())
         return WithBlob((*delivery[:3], in_place, began_ms, ended_ms), delivery.blob)
+
+    async def _deliver(self, line: Line, sources: Iterable[Source], credit: int) -> Delivery:
+        return await deliver(self._node, sources, credit, Pace(self._pacing, line), compressed=line.can_expand)
 
     def _sources(
         self, place: tuple[int, int], stream: int, cursor: int, acked: Bounds, filter_: Filter | None

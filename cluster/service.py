@@ -29,6 +29,7 @@ from mqcluster.cluster.settling import Settling
 from mqcluster.cluster.summarising import summarise
 from mqcluster.cluster.topic_admin import TopicAdmin
 from mqcluster.cluster.turns import Turns
+from mqcluster.cluster.upgrades import Upgrades
 from mqcluster.cluster.users import ADMIN, PRODUCE
 from mqcluster.protocol.credentials import Credentials
 from mqcluster.protocol.errors import Deposed, NotLeader, Unavailable
@@ -54,8 +55,9 @@ class Service:
         self.node = Node(log, store, self.machine.apply, credentials, settings.min_free_bytes)
         self.timers = Timers(self.node, self.machine.schedule)
         self.retention = Retention(self.node, self.machine, settings)
-        self.sends = Sends(self.node, self.machine, self.timers, self.retention, settings)
-        self.admin = Admin(self.node, self.machine, self.retention)
+        self.upgrades = Upgrades(self.node)
+        self.sends = Sends(self.node, self.machine, self.timers, self.retention, self.upgrades, settings)
+        self.admin = Admin(self.node, self.machine, self.retention, self.upgrades)
         self.back_check = BackCheck(self.node, self.machine.transactions, self.timers, settings.check_policy)
         growth, settling = Growth(), Settling(self.node, self.machine)
         replies = Replies(self.node, settings.max_body_bytes)
@@ -63,7 +65,7 @@ class Service:
         self.coordinator = Coordinator(self.node, self.machine, settling, growth)
         reads, groups = (
             Reads(self.node, self.machine, growth, self.sends.pacing),
-            GroupAdmin(self.node, self.machine, self.coordinator),
+            GroupAdmin(self.node, self.machine, self.coordinator, self.upgrades),
         )
         self.census = Census(self.node, self.machine, groups)
         self.index = Index(self.node, self.machine)

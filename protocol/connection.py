@@ -32,6 +32,7 @@ class Connection:
     def __init__(self, sock: socket.socket) -> None:
         self.decoder = FrameDecoder()
         self.closed = False
+        self.edition = 0  # the other side's, from the handshake
         self.abnormal = False  # it was closed over a cut-off frame or a stalled reader
         self._sock = sock
         self._backlog: deque[memoryview] = deque()

@@ -2,8 +2,8 @@
 
     caller:  nonce, the address that it dialled
     server:  nonce
-    caller:  a proof for each of its secrets, who it claims to be, its role
-    server:  proof, its introduction (or only its own address, if another was dialled)
+    caller:  a proof for each of its secrets, who it claims to be, its role, its edition
+    server:  proof, its introduction and edition (or only its own address, if another was dialled)
 
 With credentials, all of it travels inside TLS, after the caller has checked the server's certificate.
 The proofs cover the dialled address, so another account's process cannot relay a handshake
@@ -24,6 +24,7 @@ from mqcluster.protocol.address import is_loopback, split_address
 from mqcluster.protocol.codec import encode
 from mqcluster.protocol.connection import Connection, open_connection
 from mqcluster.protocol.credentials import MAX_SECRETS, Claim, Credentials
+from mqcluster.protocol.editions import EDITION
 from mqcluster.protocol.errors import AccessDenied, ConnectionLost, ProtocolError, Redirect
 from mqcluster.protocol.frames import MAX_FRAME_BYTES
 from mqcluster.protocol.requests import check_fields
@@ -86,8 +87,19 @@ def _denied(connection: Connection, claim: Claim) -> AccessDenied:
     )
 
 
+def _send_last(connection: Connection, head: tuple[Any, ...]) -> None:
+    """Each side's last frame has its edition as the blob, which edition 0 passes over."""
+    connection.send(head, bytes([EDITION]))
+
+
+async def _receive(connection: Connection) -> tuple[Any, ...]:
+    head, blob = await connection.receive()
+    connection.edition = blob[0] if blob else 0
+    return head
+
+
 async def _reply(connection: Connection, *types: type) -> tuple[Any, ...]:
-    head, _ = await connection.receive()
+    head = await _receive(connection)
     if len(head) == 3 and type(head[1]) is tuple and head[0] == 0:
         # Anyone may be listening there, so it picks neither the caller's error nor what a terminal does.
         name, text = check_fields(head[1], (str, str))
@@ -119,7 +131,8 @@ async def connect_to(
             connection.send((mine, address))
             (theirs,) = await _reply(connection, bytes)
             transcript = (mine, theirs, address, *login.claim, *caller)
-            connection.send(([_proof(key, "caller", *transcript) for key in login.secrets], *login.claim, *caller))
+            proofs = [_proof(key, "caller", *transcript) for key in login.secrets]
+            _send_last(connection, (proofs, *login.claim, *caller))
             proof, introduction = await _reply(connection, bytes, tuple)
         if greeting.cancelled_caught:
             raise silent
@@ -142,7 +155,7 @@ async def admit_caller(
         theirs, address = check_fields((await connection.receive())[0], (bytes, str))
         mine = secrets.token_bytes(_NONCE_BYTES)
         connection.send((mine,))
-        proofs, *fields = check_fields((await connection.receive())[0], (tuple, str, bool, str, str))
+        proofs, *fields = check_fields(await _receive(connection), (tuple, str, bool, str, str))
         check_fields(proofs, (bytes,) * min(len(proofs), MAX_SECRETS))
         claim, caller, transcript = Claim(*fields[:2]), Caller(*fields[2:]), (theirs, mine, address, *fields)
         if (secret := _secret_behind(proofs, secrets_of(claim), "caller", *transcript)) is None:
@@ -154,7 +167,7 @@ async def admit_caller(
             elsewhere = (introduction.address,)
             connection.send((_proof(secret, "server", *transcript, *elsewhere), elsewhere))
             raise Redirect(*elsewhere)
-        connection.send((_proof(secret, "server", *transcript), tuple(introduction)))
+        _send_last(connection, (_proof(secret, "server", *transcript), tuple(introduction)))
         connection.decoder.limit_bytes = MAX_FRAME_BYTES
         return caller, Proven(claim, secret)
     raise ProtocolError(f"the handshake did not finish within {HANDSHAKE_TIMEOUT_S:g} s")

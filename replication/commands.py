@@ -41,6 +41,7 @@ class Command:
     BARRIER: Final = 34
     GIVE_UP: Final = 35
     REPORT_LEVELS: Final = 40
+    USE_EDITION: Final = 41
     SHRINK_TOPIC: Final = 20
     ENROL: Final = 60
     SET_OFFSETS: Final = 61

@@ -8,7 +8,7 @@ import trio
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.connection import Connection
 from mqcluster.protocol.credentials import Credentials
-from mqcluster.protocol.errors import AccessDenied, ConnectionLost, ProtocolError, Refused
+from mqcluster.protocol.errors import AccessDenied, Conflict, ConnectionLost, ProtocolError, Refused
 from mqcluster.protocol.handshake import Caller, connect_to
 from mqcluster.replication.members import Member, Roster
 from mqcluster.replication.messages import Head
@@ -22,6 +22,7 @@ _SILENT_S = 3.0
 
 
 class Listener(Protocol):
+    def least_edition(self) -> int: ...
     def link_opened(self, peer: str) -> None: ...
     def link_closed(self, peer: str) -> None: ...
     def member_replaced(self, peer: str) -> None: ...
@@ -32,6 +33,7 @@ class Listener(Protocol):
 class Links:
     def __init__(self, me: Caller, credentials: Credentials, listener: Listener) -> None:
         self._me, self._credentials, self._listener = me, credentials, listener
+        self.editions: dict[str, int] = {}  # of each member, when it was last reached
         self._dialled: dict[str, Connection] = {}
         self._accepted: dict[str, Connection] = {}
         self._diallers: dict[str, trio.CancelScope] = {}
@@ -51,6 +53,7 @@ class Links:
         for peer in self._diallers.keys() - wanted.keys():
             self._diallers.pop(peer).cancel()
             self._pauses.pop(peer, None)
+            self.editions.pop(peer, None)
         for peer in wanted.keys() - self._diallers.keys():
             self._diallers[peer] = trio.CancelScope()
             nursery.start_soon(self._keep_dialling, wanted[peer], self._diallers[peer])
@@ -66,6 +69,7 @@ class Links:
         if caller.group_id != self._me.group_id:
             raise AccessDenied("that broker belongs to another group")
         peer = caller.member_id
+        self._note_edition(peer, connection)
         if peer in self._accepted:
             self._accepted[peer].close("the member dialled again")
         self._accepted[peer] = connection
@@ -79,6 +83,11 @@ class Links:
         finally:
             if self._accepted.get(peer) is connection:
                 del self._accepted[peer]
+
+    def _note_edition(self, peer: str, connection: Connection) -> None:
+        self.editions[peer] = connection.edition
+        if connection.edition < self._listener.least_edition():
+            raise Conflict("it runs a version of mqcluster that lacks features which the group uses. Upgrade it.")
 
     async def _read(self, peer: str, connection: Connection) -> None:
         self._quiet_checks[connection] = 0
@@ -103,6 +112,7 @@ class Links:
                         if introduction.member_id != member.id:
                             self._listener.member_replaced(member.id)
                             raise ConnectionLost("it has lost its data, and must be admitted again")
+                        self._note_edition(member.id, connection)
                         if not introduction.applied_index:
                             raise ConnectionLost("it is still starting")
                         if reported:

@@ -6,6 +6,8 @@ from mqcluster.protocol.codec import Buffer, decode, encode
 from mqcluster.storage.records import MEMBERS, Entry
 from mqcluster.storage.state import ROSTER_KEY, Store
 
+_EDITION_KEY = b"medition"
+
 
 class Member(NamedTuple):
     id: str
@@ -49,6 +51,15 @@ def save_roster(store: Store, entry: Entry) -> Roster:
 
 def load_roster(store: Store) -> Roster:
     return unpack_roster(*store.get(ROSTER_KEY))
+
+
+def edition_in_use(store: Store) -> int:
+    """Return the edition that a broker needs to be a member."""
+    return store.get(_EDITION_KEY) or 0
+
+
+def use_edition(store: Store, edition: int) -> None:
+    store.put(_EDITION_KEY, max(edition, edition_in_use(store)))
 
 
 class Membership:

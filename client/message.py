@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 REQUEST_PROPERTY = "mqcluster.request"
 # Holds an outbox row's key, for the inbox. A message that is sent on with its properties must not inherit it.
 OUTBOX_PROPERTY = "mqcluster.outbox"
+HIDDEN = frozenset((REQUEST_PROPERTY, OUTBOX_PROPERTY, ROCKETMQ_PROPERTY))
 
 ACKED: Final = 1
 
@@ -171,9 +172,8 @@ class Message:
     @property
     def properties(self) -> dict[str, str]:
         properties = dict(self.all_properties.items())  # twice as fast as from the mapping
-        properties.pop(REQUEST_PROPERTY, None)
-        properties.pop(OUTBOX_PROPERTY, None)
-        properties.pop(ROCKETMQ_PROPERTY, None)
+        for name in HIDDEN:
+            properties.pop(name, None)
         return properties
 
     @property

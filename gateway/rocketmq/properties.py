@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from time import time
 from typing import NamedTuple
 
-from mqcluster.client.message import OUTBOX_PROPERTY, REQUEST_PROPERTY
+from mqcluster.client.message import HIDDEN
 from mqcluster.gateway.rocketmq.frames import to_number
 from mqcluster.protocol import delays
 from mqcluster.protocol.batch import Attributes, make_attributes
@@ -16,7 +16,6 @@ from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.limits import MAX_KEY_BYTES
 from mqcluster.protocol.pulling import ROCKETMQ_PROPERTY
 
-HIDDEN = frozenset((ROCKETMQ_PROPERTY, REQUEST_PROPERTY, OUTBOX_PROPERTY))
 SHARD_KEY = "__SHARDINGKEY"
 
 _TIMERS = ("TIMER_DELAY_SEC", "TIMER_DELAY_MS", "TIMER_DELIVER_MS")

@@ -6,8 +6,8 @@ from itertools import count, repeat
 from typing import Any
 from zlib import crc32
 
-from mqcluster.client.message import REQUEST_PROPERTY, Message, ReceivedBatch, position_of
-from mqcluster.gateway.rocketmq.properties import HIDDEN, SHARD_KEY, Stamp, StampFields, join_properties, read_stamp
+from mqcluster.client.message import HIDDEN, REQUEST_PROPERTY, Message, ReceivedBatch, position_of
+from mqcluster.gateway.rocketmq.properties import SHARD_KEY, Stamp, StampFields, join_properties, read_stamp
 from mqcluster.protocol.ids import format_id
 from mqcluster.protocol.pulling import DEAD_LETTER_PREFIX, RETRY_PREFIX
 

@@ -115,7 +115,8 @@ class GroupAdmin:
                 for letter, stored in zip(page, await self._read(page), strict=True):
                     message = Unpacked(stored, letter.columns_bytes, letter.id)
                     assert message.columns.origins is not None
-                    copy, payload = copy_of(message, 0, (message.columns.origins[0][0], 1, False))
+                    origin = (message.columns.origins[0][0], 1, False)
+                    copy, payload = copy_of(message, 0, origin if kind == Command.REDRIVE else (*origin, feed.topic_id))
                     items.append((letter.queue, copy))
                     payloads.append(payload)
                 count += await self._node.execute((kind, feed.id, items), b"".join(payloads))

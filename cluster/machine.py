@@ -12,6 +12,7 @@ from mqcluster.cluster.levels import Levels
 from mqcluster.cluster.moving import Moving
 from mqcluster.cluster.producers import Producers, earlier_result
 from mqcluster.cluster.pull_state import PullState
+from mqcluster.cluster.pulled import Pulled
 from mqcluster.cluster.shaping import Shaping
 from mqcluster.cluster.topics import Topics
 from mqcluster.cluster.traced import TRACED_COMMANDS, Traced
@@ -48,8 +49,9 @@ class Machine:
         self.moving = Moving(
             store, {RUNS: self.schedule, OPEN: self.transactions}, {LETTERS: self.consuming.dead_letters}
         )
-        self.shaping = Shaping(self.topics, self.queues, self.schedule, self.transactions, self.consuming)
-        self.pull_state = PullState(self.topics, self.queues, self.schedule, self.consuming, self.shaping)
+        self.pulled = Pulled(store, self.queues)
+        self.shaping = Shaping(self.topics, self.queues, self.schedule, self.transactions, self.consuming, self.pulled)
+        self.pull_state = PullState(self.topics, self.queues, self.schedule, self.consuming, self.shaping, self.pulled)
         self._handlers: dict[int, Callable[..., Any]] = {
             Command.OPEN_PRODUCER: self.producers.open,
             Command.SEND: self._send,
@@ -84,6 +86,7 @@ class Machine:
             Command.LOCK: self.pull_state.lock,
             Command.SEND_BACK: self.pull_state.send_back,
             Command.REDRIVE_TO_TOPIC: self.pull_state.redrive,
+            Command.MARK_PULLED: self.pulled.mark,
         }
 
     def apply(self, entry: Entry) -> list[Any]:

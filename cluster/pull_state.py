@@ -5,6 +5,7 @@ from typing import Any
 from mqcluster.cluster.consuming import Consuming
 from mqcluster.cluster.dead_letters import DeadLetter
 from mqcluster.cluster.feeds import Feed
+from mqcluster.cluster.pulled import NO_SOURCE, Pulled
 from mqcluster.cluster.shaping import Shaping
 from mqcluster.cluster.topics import Topic, Topics
 from mqcluster.protocol.groups import stream_of
@@ -18,10 +19,11 @@ from mqcluster.storage.queues import Queues
 
 class PullState:
     def __init__(
-        self, topics: Topics, queues: Queues, schedule: Schedule, consuming: Consuming, shaping: Shaping
+        self, topics: Topics, queues: Queues, schedule: Schedule, consuming: Consuming, shaping: Shaping, pulled: Pulled
     ) -> None:
         self._topics, self._queues, self._schedule, self._shaping = topics, queues, schedule, shaping
         self._consuming, self._feeds, self._positions = consuming, consuming.feeds, consuming.positions
+        self._pulled = pulled
 
     def offset(self, feed: Feed | None, queue: int) -> int | None:
         """Return where the group goes on in a queue, or None if that was never set. Setting it starts an epoch."""
@@ -54,26 +56,34 @@ class PullState:
             if queue < feed.queues and (ownership.owner if ownership.held else "") == before:
                 self._positions.set_ownership(feed, queue, ownership._replace(owner=after, held=bool(after)))
 
-    def send_back(self, context: Context, group: str, topic: str, queue: int, level: int, copy: Any) -> None:
+    def send_back(
+        self, context: Context, group: str, topic: str, source_id: int, queue: int, level: int, copy: Any
+    ) -> None:
         """Schedule a copy of a message for the group's retry topic, or with level 0 make it a dead letter."""
+        if source_id != NO_SOURCE and not self._queues.exists(source_id):
+            return
+        feed = self._feed(context, group, topic)
         message_id, columns_bytes, size_bytes, crc = copy
         extent, now_ms = context.extent(0, size_bytes, crc), context.latest_ms
         self._consuming.failed_messages += 1
         if level:
-            place = (self._feed(context, group, retry_topic(group)).topic_id, 0)
+            place = (self._retries(context, group, source_id), 0)
             schedule_batch(self._schedule, context, (level, now_ms, now_ms, None), place, extent, 1, columns_bytes)
             return
-        feed, message_id = self._feed(context, group, topic), message_id or extent.address
+        message_id = message_id or extent.address
         letter = DeadLetter(message_id, extent, columns_bytes, queue, now_ms, "the consumer sent it back")
         self._consuming.dead_letters.add(feed.id, letter)
         dead = self._own_topic(context, dead_letter_topic(group))
+        self._pulled.add_source(dead.id, source_id)
+        if source_id == NO_SOURCE:  # the letter is listed under the retry topic
+            self._pulled.add_source(feed.topic_id, NO_SOURCE)
         self._queues.append(dead.id, 0, extent, 1, columns_bytes, message_id, now_ms)
 
     def redrive(self, context: Context, feed_id: int, letters: Any) -> int:
         """Like `Consuming.redrive`, into the group's retry topic."""
         feed = self._feeds.get(feed_id)
-        retries = None if feed is None else self._feed(context, feed.group, retry_topic(feed.group))
-        return self._consuming.redrive(context, feed_id, letters, retries and retries.topic_id)
+        retries = None if feed is None else self._retries(context, feed.group, feed.topic_id)
+        return self._consuming.redrive(context, feed_id, letters, retries)
 
     def delete_group(self, context: Context, group: str) -> None:
         """A group's retry topic goes with it, or a new group of that name would get the old retries."""
@@ -82,11 +92,18 @@ class PullState:
         if retries is not None:
             self._shaping.delete(context, retries.topic, retries.topic_id)
 
+    def _retries(self, context: Context, group: str, source_id: int) -> int:
+        """Return the id of the group's retry topic, which is about to get a copy from that topic."""
+        topic_id = self._feed(context, group, retry_topic(group)).topic_id
+        self._pulled.add_source(topic_id, source_id)
+        return topic_id
+
     def _feed(self, context: Context, group: str, topic: str) -> Feed:
         if topic == retry_topic(group):
             self._own_topic(context, topic)
         return self._feeds.ensure(group, topic, "")
 
     def _own_topic(self, context: Context, name: str) -> Topic:
+        self._pulled.mark(context, name)
         self._shaping.place(context, name, 1)
         return self._topics.get(name)

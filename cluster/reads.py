@@ -22,7 +22,7 @@ from mqcluster.protocol.ranges import Bounds
 from mqcluster.protocol.requests import Types, check_fields
 from mqcluster.replication.node import Node
 
-_LONGEST_WAIT_S = 60.0
+LONGEST_WAIT_S = 60.0
 _NO_TOPIC = Topic(ANY_NEW_TOPIC, 0)
 
 
@@ -30,6 +30,7 @@ class Reads:
     def __init__(self, node: Node, machine: Machine, growth: Growth, pacing: Pacing) -> None:
         self._node, self._growth, self._pacing = node, growth, pacing
         self._topics, self._queues, self._consuming = machine.topics, machine.queues, machine.consuming
+        self._pulled = machine.pulled
 
     async def seek(self, name: str, time_ms: int | None) -> Any:
         """Return the topic's id, and each queue's first offset at or after a time (None: its end)."""
@@ -47,14 +48,14 @@ class Reads:
         """Wait for messages, or for the topic or its queues to change. They come in the order of the log."""
         _check_poll(cursors, (int, int), wait_s)
         filter_, known = compile_filter(kind, text), Topic(topic_id, queues)
-        with trio.move_on_after(min(wait_s, _LONGEST_WAIT_S)):
+        with trio.move_on_after(min(wait_s, LONGEST_WAIT_S)):
             while self._find(name) == known and not self._behind(name, known, cursors):
                 await self._growth.wait(topic_id)
         await self._node.give_way()
         async with line.turn_to_read():
-            topic = self._find(name)
+            topic, screened = self._find(name), self._pulled.screen(name, topic_id, filter_)
             sources = [
-                self._sources((topic_id, queue), queue, offset, (), filter_)
+                self._sources((topic_id, queue), queue, offset, (), screened)
                 for queue, offset in self._behind(name, known, cursors)
             ]
             delivery = await self._deliver(line, heapq.merge(*sources), MAX_BATCH_MESSAGES)
@@ -69,7 +70,7 @@ class Reads:
         feeds, positions = self._consuming.feeds, self._consuming.positions
         if (feed := feeds.get(feed_id)) is not None:
             line.fetched.update({(feed_id, c[0]): c[1:] for c in cursors if queue_of(c[0]) < feed.queues})
-        with trio.move_on_after(min(wait_s, _LONGEST_WAIT_S)):
+        with trio.move_on_after(min(wait_s, LONGEST_WAIT_S)):
             while (feed := feeds.get(feed_id)) is None or not self._owed(feed, member_id, cursors):
                 await self._growth.wait(*(() if feed is None else (feed.id, feed.topic_id)))
         await self._node.give_way()
@@ -82,6 +83,7 @@ class Reads:
                     position = positions.get(feed, stream)
                     in_place += [(stream, *row) for row in position.in_place_from(cursor)]
                     filter_ = None if is_retries(stream) else compile_accepted(*feed.filter or EVERYTHING)
+                    filter_ = self._pulled.screen(feed.topic, feed.topic_id, filter_)
                     sources = self._sources(feed.place(stream), stream, cursor, position.acked, filter_)
                     (retries if is_retries(stream) else fresh).append(sources)
             owed = chain(heapq.merge(*retries), heapq.merge(*fresh))

@@ -61,9 +61,12 @@ def _of_feed(leader: Leader, arguments: Arguments) -> Iterable[str]:
 
 
 def _of_group(leader: Leader, arguments: Arguments) -> list[str]:
-    """A group's own retry topic needs no right, as long as the topics that its retries came from do."""
-    topics = [feed.topic for feed in leader().machine.consuming.feeds.of_group(arguments[0])]
-    return [topic for topic in topics if topic != retry_topic(arguments[0])] or topics
+    """A group's own retry topic needs no right, as long as the topics that its retries came from do, or have gone."""
+    machine, retries = leader().machine, retry_topic(arguments[0])
+    feeds = machine.consuming.feeds.of_group(arguments[0])
+    return [feed.topic for feed in feeds if feed.topic != retries] or [
+        feed.topic for feed in feeds if not machine.pulled.knows_every_source(retries, feed.topic_id)
+    ]
 
 
 def _pulled(leader: Leader, arguments: Arguments) -> Iterable[str]:

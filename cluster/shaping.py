@@ -6,6 +6,7 @@ from typing import Any
 from mqcluster.cluster.consuming import Consuming
 from mqcluster.cluster.feeds import Feed
 from mqcluster.cluster.growth import ANY_NEW_TOPIC
+from mqcluster.cluster.pulled import Pulled
 from mqcluster.cluster.topics import HERE, Topic, Topics
 from mqcluster.protocol.errors import Conflict, NotFound
 from mqcluster.protocol.groups import stream_of
@@ -20,10 +21,16 @@ from mqcluster.storage.queues import Queues
 
 class Shaping:
     def __init__(
-        self, topics: Topics, queues: Queues, schedule: Schedule, transactions: Transactions, consuming: Consuming
+        self,
+        topics: Topics,
+        queues: Queues,
+        schedule: Schedule,
+        transactions: Transactions,
+        consuming: Consuming,
+        pulled: Pulled,
     ) -> None:
         self._topics, self._queues, self._schedule = topics, queues, schedule
-        self._transactions, self._consuming = transactions, consuming
+        self._transactions, self._consuming, self._pulled = transactions, consuming, pulled
 
     def place(
         self, context: Context, name: str, queues: int | None, layout: Any = None, only_if_new: bool = False
@@ -39,6 +46,7 @@ class Shaping:
         wanted = max(queues or 0, dict(known.shares).get(HERE, 0))
         if topic is None and wanted:
             topic = topics.set_queues(name, wanted)
+            self._pulled.created(name, topic.id)
             self._queues.on_growth(ANY_NEW_TOPIC)
         elif topic is not None and wanted > topic.queues:
             topic = self._resize(name, topic, wanted)
@@ -59,6 +67,8 @@ class Shaping:
         topic = self._topics.find(name)
         if topic_id != (0 if topic is None else topic.id):
             raise NotFound(f"topic {name!r} was deleted, and may have been created again since.")
+        if topic is not None:
+            self._pulled.deleting(context, name, topic_id)
         self._topics.delete(name)
         if topic is not None:
             self._consuming.delete_feeds(context, self._consuming.feeds.of_topic(topic_id))

@@ -26,7 +26,8 @@ class Teller:
         self._topic = topic
         self._machine, self._coordinator, self._leads, self._case = machine, coordinator, leads, case
         self._topics, self._consuming = machine.topics, machine.consuming
-        self._sightings = [sighting for _, sighting in sorted(case.sightings.items())]
+        is_void = machine.pulled.is_void
+        self._sightings = [sighting for _, sighting in sorted(case.sightings.items()) if not is_void(sighting.origin)]
         self._send = next((s.copy for s in self._sightings if s.copy.kind == Command.SEND), None)
 
     async def tell(self) -> Story | None:

@@ -33,7 +33,8 @@ Attributes = tuple[str | None, tuple[str, ...] | None, str | None, Mapping[str, 
 NO_ATTRIBUTES: Attributes = (None, None, None, None)
 
 # (offset in its queue, which attempt this is, did it kill a worker in the last one)
-Origin = tuple[int, int, bool]
+# A pulling group's copy adds the id of the topic that it came from.
+Origin = tuple[int, int, bool] | tuple[int, int, bool, int]
 
 # topic, queue, count, columns_bytes, size_bytes, crc, dedup key, delay rule
 SEND_HEADER: Types = (str, int, int, int, int, int, (str, NoneType), (tuple, NoneType))

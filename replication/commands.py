@@ -48,6 +48,7 @@ class Command:
     LOCK: Final = 62
     SEND_BACK: Final = 63
     REDRIVE_TO_TOPIC: Final = 64
+    MARK_PULLED: Final = 65
 
 
 class Context(NamedTuple):

@@ -69,6 +69,10 @@ class Queues:
             table.clear(_TOPIC.pack(topic_id), _TOPIC.pack(topic_id + 1))
         self.on_growth(topic_id)
 
+    def start_at(self, topic_id: int, queue: int, offset: int) -> None:
+        """Give a new queue its first offset."""
+        self._ends.put(_QUEUE.pack(topic_id, queue), (offset, offset))
+
     def span(self, topic_id: int, queue: int) -> tuple[int, int]:
         """Return the offset of the queue's oldest message that is kept, and its end."""
         return self._ends.get(_QUEUE.pack(topic_id, queue)) or (0, 0)

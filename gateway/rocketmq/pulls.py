@@ -37,6 +37,8 @@ _REDIRECT_PERIOD_S = 10.0
 _HAND_OVER_S = 0.3
 
 Spelling = tuple[str, str] | None
+# A pull's offset, filter and user, and the count of changes to layouts, which a topic's deletion raises.
+Asked = tuple[int, Spelling, User, int]
 
 
 class Place(NamedTuple):
@@ -56,7 +58,7 @@ class Page(NamedTuple):
 class _Cursor:
     """How far a connection has pulled in a queue, and what has been read beyond that."""
 
-    asked: tuple[int, Spelling, User] | None = None  # the pull that `records` would answer
+    asked: Asked | None = None  # the pull that `records` would answer
     records: list[bytes] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)
     page: Page = field(default_factory=lambda: Page(0, 0, 0, []))
@@ -114,7 +116,7 @@ class Pulls:
         if commits and now > cursor.committed_at + _COMMIT_PERIOD_S and (done := request.number("commitOffset", 0)) > 0:
             cursor.committed_at = now
             upstream.commits.add(*place, done, only_forward=True)
-        asked = (request.natural("queueOffset"), spelling, upstream.user)
+        asked = (request.natural("queueOffset"), spelling, upstream.user, upstream.group.layouts)
         if cursor.records and cursor.asked == asked:
             self._answer(caller, upstream, request, cursor)
         else:
@@ -126,14 +128,14 @@ class Pulls:
     async def _read(
         self,
         place: Place,
-        asked: tuple[int, Spelling, User],
+        asked: Asked,
         wait_s: float,
         repeats: bool,
         caller: Caller,
         upstream: Upstream,
         request: Request,
     ) -> None:
-        offset, spelling, _ = asked
+        offset, spelling, *_ = asked
         await upstream.directory.gateways(upstream.group)
         cursor, now = self._take(caller, place), trio.current_time()
         if repeats and not self._suggestion(upstream)[1] and now > cursor.redirected_at + _REDIRECT_PERIOD_S:

@@ -28,7 +28,8 @@ _DEAD = 0
 
 async def send_back(caller: Caller, upstream: Upstream, request: Request) -> None:
     group, level = request.text("group"), request.number("delayLevel")
-    message = await _find(upstream, request, group)
+    if (message := await _find(upstream, request, group)) is None:
+        return caller.answer(request)  # after an error, the client would send it to the retry topic by itself
     stamp = stamp_of(message, caller.host)
     system = split_properties(stamp.system)
     if message.topic != retry_topic(group):
@@ -40,7 +41,7 @@ async def send_back(caller: Caller, upstream: Upstream, request: Request) -> Non
     origin = (position_of(message), message.offset, message.attempt)
     limit = request.number("maxReconsumeTimes", -1)
     await _store(upstream, group, (message.body, attributes), system, origin, level, limit)
-    caller.answer(request)
+    return caller.answer(request)
 
 
 async def send_as_message(message: Incoming, caller: Caller, upstream: Upstream, request: Request) -> None:
@@ -54,21 +55,24 @@ async def send_as_message(message: Incoming, caller: Caller, upstream: Upstream,
     caller.answer(request, {"msgId": caller.host + "0" * 16, "queueId": 0, "queueOffset": 0})
 
 
-async def _find(upstream: Upstream, request: Request, group: str) -> Message:
+async def _find(upstream: Upstream, request: Request, group: str) -> Message | None:
+    """Return None if the message has gone with its topic."""
     position, topic = request.natural("offset"), request.fields.get("originTopic", "")
     if position & (IN_RETRIES | IN_DEAD_LETTERS):
         place = Place(group, retry_topic(group) if position & IN_RETRIES else topic, 0)
         return await _read(upstream, place, position & ~(IN_RETRIES | IN_DEAD_LETTERS))
     with suppress(Refused):  # a client may not name the topic, or not in full
-        if found := await upstream.read(Op.FIND_PLACE, topic, position):
-            return await _read(upstream, Place(group, topic, found[0]), found[1])
+        if (found := await upstream.read(Op.FIND_PLACE, topic, position)) is not None:
+            return await _read(upstream, Place(group, topic, found[0]), found[1]) if found else None
     return await message_at(upstream, position)
 
 
-async def _read(upstream: Upstream, place: Place, offset: int) -> Message:
-    if not (batches := (await read_page(upstream, place, offset, EVERYTHING, 1)).batches):
+async def _read(upstream: Upstream, place: Place, offset: int) -> Message | None:
+    page = await read_page(upstream, place, offset, EVERYTHING, 1)
+    if not page.start <= offset < page.end:
         raise NotFound(f"topic {place.topic!r} has no message at offset {offset}.")
-    return next(batches[0].messages())
+    message = next(page.batches[0].messages()) if page.batches else None
+    return message if message is not None and message.position == offset else None
 
 
 async def _store(

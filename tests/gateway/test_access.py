@@ -28,7 +28,7 @@ def secured(tmp_path, operator, **options):
 
 @pytest.fixture
 async def broker(tmp_path, operator):
-    async with secured(tmp_path, operator) as broker:
+    async with secured(tmp_path, operator, delay_levels="10ms") as broker:
         await broker.client.admin.create_topic("t", 1)
         yield broker
 
@@ -118,6 +118,26 @@ async def test_a_consumer_may_start_before_its_topic_exists(broker, operator):
         assert (await late.join("b", "g", "later")).code == Result.OK
         assert (await early.call(Ask.SET_OFFSET, {**pull_fields("g", "later"), "commitOffset": 0})).code == Result.OK
         assert {feed.topic for feed in (await broker.client.admin.group("g")).feeds} == {"later", "%RETRY%g"}
+
+
+async def test_a_consumer_goes_on_in_a_new_topic_of_the_same_name_and_gets_no_old_retry(broker, operator):
+    await broker.client.send("t", b"secret")
+    async with remote_at(address_of(broker), keys_of(operator, "billing", "--consume t")) as remote:
+        await remote.join("a", "g", "t")
+        await remote.send_back("g", (await remote.take("g", "t"))[0], 1)
+        await remote.take("g", "%RETRY%g")
+        await broker.client.admin.delete_topic("t")
+        await broker.client.admin.create_topic("t", 1)
+        assert (await remote.join("b", "g", "t")).code == Result.OK
+        answer = await remote.pull("g", "%RETRY%g")
+        assert (answer.code, answer.body) == (Result.PULL_AGAIN, b"")
+
+
+async def test_a_retry_from_no_known_topic_keeps_its_group_closed_to_others(broker, operator):
+    async with remote_at(address_of(broker), keys_of(operator, "all", "--consume '*'")) as remote:
+        assert (await remote.send("%RETRY%g", b"secret", {"RETRY_TOPIC": "elsewhere"})).code == Result.OK
+        remote.keys = keys_of(operator, "billing", "--consume t")
+        assert (await remote.join("a", "g", "t")).code == Result.DENIED
 
 
 async def test_a_denied_send_does_not_fail_those_beside_it(broker, operator):

@@ -4,7 +4,7 @@ from support import read_bodies, until
 import mqcluster
 from mqcluster.cluster import pull_members
 from mqcluster.gateway.rocketmq.codes import Ask, Result
-from tests.gateway.remoting import address_of, pull_fields, records, remote_at
+from tests.gateway.remoting import address_of, records, remote_at
 
 PLACE = {"consumerGroup": "g", "topic": "t", "queueId": 0}
 
@@ -34,7 +34,10 @@ async def test_what_was_read_ahead_is_not_served_to_another_filter(client, remot
 
 
 async def test_offsets_are_the_groups_own_and_a_native_member_goes_on_from_them(client, remote):
-    assert (await remote.call(Ask.GET_OFFSET, PLACE)).code == Result.NOT_FOUND
+    assert (await remote.call(Ask.GET_OFFSET, {**PLACE, "setZeroIfNotFound": "false"})).code == Result.NOT_FOUND
+    assert (await remote.call(Ask.GET_OFFSET, PLACE)).fields == {
+        "offset": "0"
+    }  # its end may have moved by the next request
     await client.send_batch("t", [b"0", b"1", b"2"])
     for offset in (3, 1, 2):
         await remote.start(Ask.SET_OFFSET, {**PLACE, "commitOffset": offset}, flag=2)
@@ -133,4 +136,5 @@ async def test_a_deleted_group_takes_its_retries_with_it(client, remote):
     await remote.send_back("g", (await remote.take("g", "t"))[0], 1)
     await remote.take("g", "%RETRY%g")
     await client.admin.delete_group("g")
-    assert (await remote.call(Ask.PULL, pull_fields("g", "%RETRY%g"))).code == Result.NOTHING_NEW
+    answer = await remote.pull("g", "%RETRY%g")
+    assert (answer.code, answer.body) == (Result.PULL_AGAIN, b"")

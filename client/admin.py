@@ -21,11 +21,10 @@ from mqcluster.client.transactions import Deciders, TransactionInfo, read_halves
 from mqcluster.protocol.address import parse_address
 from mqcluster.protocol.errors import (
     AccessDenied,
+    Conflict,
     ConnectionLost,
     Error,
     NotFound,
-    NotLeader,
-    ProtocolError,
     Unavailable,
 )
 from mqcluster.protocol.handshake import connect_to
@@ -75,13 +74,11 @@ class Admin(LookupAdmin, GroupAdmin, DashboardAdmin):
         written: set[str] = set()
 
         async def ask(group: Group) -> None:
-            # Not on the client's own connection, which a broker that does not know the request would end.
-            with suppress(ConnectionLost, ProtocolError, NotLeader), trio.move_on_after(_STATUS_WAIT_S):
-                if group.leader is not None:
-                    async with connect_to(group.leader.address, self._cluster.credentials) as (connection, _):
-                        written.update((await connection.call(Op.WRITTEN_GROUPS))[0])
+            with suppress(Unavailable, Conflict):  # it has no leader, or one of an older version
+                written.update(await group.call(Op.WRITTEN_GROUPS, deadline=trio.current_time() + _STATUS_WAIT_S))
 
-        await on_all(groups := await self._groups(), ask)
+        groups = await self._groups()
+        await on_all([group for group in groups if group.reachable], ask)
         return sorted(written - {group.name for group in groups})
 
     async def _status_and_missing(self) -> tuple[list[GroupStatus], list[str]]:

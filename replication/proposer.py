@@ -18,6 +18,8 @@ Done = Callable[[Any], None]
 _SMALL_ENTRIES_IN_FLIGHT = 1
 _SMALL_BYTES = 64 * KIB
 _ENTRY_BYTES = MIB
+# An entry is applied in one go, in a time that follows the size of its commands and not of their blobs.
+_ENTRY_COMMAND_BYTES = 8 * KIB
 _IN_FLIGHT_BYTES = 12 * MIB
 _CONGESTED_BYTES = 2 * MIB
 _MAX_COMMAND_BYTES = MAX_RECORD_BYTES - _ENTRY_BYTES - KIB
@@ -60,12 +62,13 @@ class Proposer:
     def propose(self, earliest_ms: int, latest_ms: int) -> None:
         parts: list[Buffer] = [pack_times(earliest_ms, latest_ms)]
         callbacks = []
-        size_bytes = 0
-        while self._waiting and size_bytes < _ENTRY_BYTES:
+        size_bytes = command_bytes = 0
+        while self._waiting and size_bytes < _ENTRY_BYTES and command_bytes < _ENTRY_COMMAND_BYTES:
             waiting = self._waiting.popleft()
             parts += waiting.parts
             callbacks.append(waiting.done)
             size_bytes += waiting.size_bytes
+            command_bytes += len(waiting.parts[0])
         self._waiting_bytes -= size_bytes
         self._in_flight[self._replica.propose(parts)] = callbacks
 

@@ -27,6 +27,10 @@ def _everything(number, key, tag):
     return {"tag": tag, "keys": key and [key], "shard_key": key, "properties": {"n": str(number % 100)}}
 
 
+def _scattered_key(number, key, tag):
+    return {"dedup_key": f"{number * 0x9E3779B97F4A7C15 % 2**64:016x}"}
+
+
 _FILLED = ((programs.put_with, {"options": _everything}),)
 _DEAD = (*_FILLED, (programs.fail, {}))
 
@@ -46,6 +50,7 @@ FEATURES = {
     "dedup": _putting("With a `dedup_key`", "--dedup-key k", lambda n, key, tag: {"dedup_key": f"k#{n}"})._replace(
         count=5 * SOME
     ),
+    "dedup-random": _putting("With a random `dedup_key`", "", _scattered_key)._replace(count=5 * SOME),
     "level": _putting("With a delay level", "--delay-level 18", lambda n, key, tag: {"delay_level": 18}),
     "delay": _putting("With distinct delays", "", lambda n, key, tag: {"delay": 7200 + n % 997}),
     "receipts": Feature("With each receipt", programs.put_for_receipts, f"{_PRODUCE} --json"),

@@ -251,3 +251,19 @@ async def test_a_request_over_many_queues_grows_and_stays_within_the_brokers_lim
         for number in range(5000):
             await producer.put("wide", b"", dedup_key=str(number))
     assert (await client.admin.topic("wide")).messages == producer.stored == 117_048
+
+
+async def test_no_entry_holds_so_many_dedup_keys_that_applying_it_would_stop_heartbeats(broker, client, monkeypatch):
+    node, batches_in_each = broker._broker.service.node, []
+
+    def counted(entry, apply=node._apply):
+        results = apply(entry)
+        batches_in_each.append(sum(len(result) for result in results if type(result) is tuple))
+        return results
+
+    await client.send("orders", b"")
+    monkeypatch.setattr(node, "_apply", counted)
+    async with client.producer() as producer:
+        for number in range(3000):
+            await producer.put("orders", b"", dedup_key=f"{number:036}")
+    assert sum(batches_in_each) == 3000 and max(batches_in_each) <= 256

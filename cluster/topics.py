@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from mqcluster.protocol.layouts import Layout, no_such_topic
+from mqcluster.protocol.limits import DEFAULT_QUEUES
 from mqcluster.storage.queues import Queues
-from mqcluster.storage.state import Store
+from mqcluster.storage.state import MANY_CACHED_ROWS, Store
 
 # A stored layout names its own group so, which lets a backup be restored under another name.
 HERE = ""
@@ -22,7 +23,7 @@ class Topics:
         self.on_change: Callable[[str], None] = lambda name: None
         self.layouts_written = 0  # since it was opened, new and deleted ones too
         self._queues = queues
-        self._topics = store.table(b"t")
+        self._topics = store.table(b"t", MANY_CACHED_ROWS // DEFAULT_QUEUES)
         self._layouts = store.table(b"U")  # also of the topics that have queues only in other groups
         self._names = store.table(b"I")  # by id
         self._counters = store.table(b"n")

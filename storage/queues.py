@@ -9,7 +9,7 @@ from mqcluster.protocol.codec import checksum
 from mqcluster.protocol.limits import KIB
 from mqcluster.storage.records import LogDamaged
 from mqcluster.storage.segments import Segments
-from mqcluster.storage.state import Store
+from mqcluster.storage.state import MANY_CACHED_ROWS, Store
 
 _TOPIC = struct.Struct(">I")
 _QUEUE = struct.Struct(">IH")  # topic id, queue
@@ -53,7 +53,7 @@ class Queues:
     def __init__(self, store: Store) -> None:
         self.on_growth: Callable[[int], None] = lambda topic_id: None
         self._live = store.table(b"z")
-        self._ends = store.table(b"e")  # (first offset, next offset)
+        self._ends = store.table(b"e", MANY_CACHED_ROWS)  # (first offset, next offset)
         self._heads = store.table(b"b")  # those of a deleted topic stay until they are trimmed
         self._batches = store.table(b"q")
 

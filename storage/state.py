@@ -20,6 +20,8 @@ _APPLIED_KEY = b"\0applied"
 ROSTER_KEY = b"mroster"
 _FRONT_KEY = b"\0front"
 _CACHED_ROWS = 4096
+# For small rows that every send needs. It covers 16,384 busy topics of four queues.
+MANY_CACHED_ROWS = 65_536
 _CACHED_LEAVES = 8
 _ABSENT = object()
 
@@ -67,9 +69,9 @@ class Store:
         self._reader.close()
         self._writer.close()
 
-    def table(self, prefix: bytes) -> "Table":
+    def table(self, prefix: bytes, cached_rows: int = _CACHED_ROWS) -> "Table":
         """Return the table whose keys start with this one byte. docs/formats.md lists them."""
-        return self._tables.setdefault(prefix, Table(self, prefix))
+        return self._tables.setdefault(prefix, Table(self, prefix, cached_rows))
 
     @property
     def unsaved_rows(self) -> int:
@@ -170,15 +172,15 @@ class Store:
 class Table:
     """The rows under one prefix, with a cache of those that were looked up."""
 
-    def __init__(self, store: Store, prefix: bytes) -> None:
-        self._store, self._prefix = store, prefix
+    def __init__(self, store: Store, prefix: bytes, cached_rows: int) -> None:
+        self._store, self._prefix, self._cached_rows = store, prefix, cached_rows
         self._end = bytes([prefix[0] + 1])
         self._cache: dict[bytes, Any] = {}
 
     def get(self, key: bytes) -> Any:
         value = self._cache.get(key, _ABSENT)
         if value is _ABSENT:
-            if len(self._cache) >= _CACHED_ROWS:
+            if len(self._cache) >= self._cached_rows:
                 self._cache.clear()
             value = self._cache[key] = self._store.get(self._prefix + key)
         return value

@@ -31,8 +31,7 @@ _LARGEST_REQUEST_BYTES = 3 * REQUEST_BYTES  # too small for more messages than o
 # What a message and a batch count as, besides their bytes. So a request has at most 2,048 batches.
 MESSAGE_COST_BYTES = 16
 _BATCH_COST_BYTES = 256
-# A broker applies a request in one go, and may read its disk for each deduplication key. With many more than this, it
-# would send no heartbeat for long enough to lose the lead.
+# A broker applies a request in one go while all others wait, and may read its disk for each deduplication key.
 _DEDUP_KEYS_PER_REQUEST = 128
 # Awaited sends that share a request share its deadline, which may cost the later ones this part of their timeout.
 _SHARED_DEADLINE_SLACK = 0.01

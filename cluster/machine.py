@@ -1,6 +1,6 @@
 """The replicated state machine. Applying depends only on the entry and the state, and does no network I/O."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -29,12 +29,14 @@ from mqcluster.storage.records import Entry
 from mqcluster.storage.state import Store
 
 _COLUMNS_BYTES = itemgetter(3)  # of a batch's header
+_BATCHES_PER_PULSE = 64
 _AFTER_A_REFUSAL = Refused("an earlier send of this producer was refused, so this one was not stored.")
 
 
 class Machine:
     def __init__(self, store: Store) -> None:
         self.stored_messages = self.stored_bytes = 0  # since it was opened, for the metrics
+        self.on_pulse: Callable[[], None] = lambda: None  # called now and then during a long command
         self.traced = Traced()
         self.expiry = Expiry(store)
         self.queues = Queues(store)
@@ -114,7 +116,7 @@ class Machine:
         if chained and refusal is None:  # all of it or none, so that what is stored is a prefix of what was put
             refusal = self._first_refusal(context, batches)
         outcomes, start = [], 0
-        for batch in batches:
+        for batch in self._pulsing(batches):
             try:
                 outcomes.append(pack_error(refusal) if refusal else self._store(context, start, dedup_ms, *batch))
             except Refused as error:
@@ -124,10 +126,20 @@ class Machine:
         self.producers.record(producer_id, producer, sequence, floor, result, refusal is not None, context.latest_ms)
         return result
 
+    def _pulsing(self, batches: Sequence[Any]) -> Iterable[Any]:
+        """Each batch may cost a read of the disk, and a request may have thousands."""
+
+        def with_pulses() -> Iterator[Any]:
+            for start in range(0, len(batches), _BATCHES_PER_PULSE):
+                self.on_pulse()
+                yield from batches[start : start + _BATCHES_PER_PULSE]
+
+        return batches if len(batches) <= _BATCHES_PER_PULSE else with_pulses()
+
     def _first_refusal(self, context: Context, batches: Any) -> Refused | None:
         counts: dict[tuple[str, str], int] = {}
         try:
-            for name, queue, count, _, _, _, dedup_key, *_ in batches:
+            for name, queue, count, _, _, _, dedup_key, *_ in self._pulsing(batches):
                 topic_id = self._topic_id(name, queue)
                 if dedup_key is not None and self._first_send(context, topic_id, dedup_key, count) is None:
                     _check_repeat(dedup_key, counts.setdefault((name, dedup_key), count), count)

@@ -53,6 +53,7 @@ class Service:
         self._max_body_bytes = settings.max_body_bytes
         self.machine = Machine(store)
         self.node = Node(log, store, self.machine.apply, credentials, settings.min_free_bytes)
+        self.machine.on_pulse = self.node.keep_lead
         self.timers = Timers(self.node, self.machine.schedule)
         self.retention = Retention(self.node, self.machine, settings)
         self.upgrades = Upgrades(self.node)

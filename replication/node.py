@@ -148,6 +148,11 @@ class Node:
         while time.monotonic() > self.late_at:
             await trio.lowlevel.checkpoint()
 
+    def keep_lead(self) -> None:
+        """Send the heartbeats that are due, from the middle of applying an entry."""
+        if self.replica.leader is not None:
+            self.replica.leader.send(time.monotonic(), self.replica.linked)
+
     def earliest_ms(self) -> int:
         return self.health.clock.earliest_ms(time.monotonic())
 

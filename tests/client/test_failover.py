@@ -1,6 +1,7 @@
 """A client while brokers come and go."""
 
 import shutil
+import time
 from collections import defaultdict
 
 import pytest
@@ -173,3 +174,25 @@ async def test_a_waiting_subscription_follows_the_lead(group):
             assert await find_leader(client) == address
             await client.send("t", address)
             assert (await take(subscription, 1))[0].body == address.encode()
+
+
+async def test_a_leader_sends_heartbeats_while_it_applies_a_long_request(group, monkeypatch):
+    async with mqcluster.connect(group.addresses) as client:
+        await client.admin.create_topic("orders", 200)
+        await client.send("orders", b"")
+        service, steps = group.brokers[await find_leader(client)]._broker.service, []
+        store, request = service.machine._store, service.node.links.request
+
+        def slowly(*arguments):
+            steps.append("store")
+            time.sleep(0.001)
+            return store(*arguments)
+
+        monkeypatch.setattr(service.machine, "_store", slowly)
+        monkeypatch.setattr(service.node.links, "request", lambda *frame: (steps.append("send"), request(*frame)))
+        async with client.producer() as producer:
+            await (await producer.put("orders", b"", queue=0))
+            steps.clear()
+            for queue in range(200):
+                await producer.put("orders", b"", queue=queue)
+    assert "send" in steps[steps.index("store") : -steps[::-1].index("store") - 1]

@@ -253,7 +253,7 @@ async def test_a_request_over_many_queues_grows_and_stays_within_the_brokers_lim
     assert (await client.admin.topic("wide")).messages == producer.stored == 117_048
 
 
-async def test_no_entry_holds_so_many_dedup_keys_that_applying_it_would_stop_heartbeats(broker, client, monkeypatch):
+async def test_an_entry_holds_few_dedup_keys_since_all_else_waits_while_it_is_applied(broker, client, monkeypatch):
     node, batches_in_each = broker._broker.service.node, []
 
     def counted(entry, apply=node._apply):

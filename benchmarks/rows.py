@@ -135,6 +135,8 @@ SHARING = [
     Row("topics-10k", "Pipelined `put` to 100 of 10,000 topics", "msg/s",
         figure("ours.crowds:topics", key="many"), figure("ours.crowds:topics", key="few", label="only those 100"),
         Target(0.8)),
+    Row("topics-10k-all", "Pipelined `put` to all 10,000, in random order", "msg/s",
+        figure("ours.crowds:topics", key="all")),
     Row("idle-consumers", "What 2,000 idle consumers add to the three brokers' load", "% of a core",
         figure("ours.crowds:idle_consumers", key="added"), None, Target(plus=5)),
     Row("scan", "One send at a time, p99, beside a cold scan of the log", "ms",

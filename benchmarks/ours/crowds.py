@@ -3,6 +3,7 @@
 import gc
 import itertools
 import os
+import random
 import resource
 import time
 from pathlib import Path
@@ -49,11 +50,12 @@ async def _put_round(bench, client, topics):
 async def topics(bench, group, client):
     names = [f"topic-{number:05}" for number in range(max(bench.count(_TOPICS), _BUSY_TOPICS))]
     busy, rates, stored = names[:: len(names) // _BUSY_TOPICS][:_BUSY_TOPICS], {}, 0
-    for key, wanted in (("few", busy), ("many", names)):
-        await create_topics(client, wanted)
+    shuffled = random.Random(0).sample(names, len(names))
+    for key, new, used in (("few", busy, busy), ("many", names, busy), ("all", (), shuffled)):
+        await create_topics(client, new)
         await trio.sleep(bench.seconds(1.5))  # for the checkpoint
-        count, elapsed_s = await _put_round(bench, client, busy)
-        rates[key], stored = count / elapsed_s, stored + count + len(busy)
+        count, elapsed_s = await _put_round(bench, client, used)
+        rates[key], stored = count / elapsed_s, stored + count + len(used)
     expect("messages in the topics", sum(topic.messages for topic in await client.admin.topics()), stored)
     return rates
 

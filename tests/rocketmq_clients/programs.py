@@ -25,11 +25,22 @@ VERSIONS = {
 }
 # Scenarios wait their turn, and one that fails may take 40 s to say so.
 _PATIENCE_S = 240
+_JDK = 17
 
 
 def require(*tools):
     if missing := [tool for tool in tools if shutil.which(tool) is None]:
         pytest.skip(f"RocketMQ's clients need {' and '.join(missing)}")
+
+
+def _require_jdk():
+    require("java", "javac", "mvn")
+    for tool in ("java", "javac"):
+        said = subprocess.check_output([tool, "-version"], stderr=subprocess.STDOUT, text=True)
+        # Such as 'javac 17.0.15' or 'openjdk version "1.8.0_452"', perhaps after a note on options.
+        version = re.search(r'^(?:javac |\w+ version ")(\d+)', said, re.MULTILINE)
+        if int(version[1]) < _JDK:
+            pytest.skip(f"RocketMQ's clients need JDK {_JDK} or later, and {tool} is older")
 
 
 def _sources(version):
@@ -62,7 +73,7 @@ def _built(name, sources, build):
 
 
 def class_path(version):
-    require("java", "javac", "mvn")
+    _require_jdk()
     artifacts = [f"org.apache.rocketmq:rocketmq-{part}:{version}" for part in VERSIONS[version][0]]
     jars, sources = from_maven(f"rocketmq-client-{version}", *artifacts), _sources(version)
     javac = ["javac", "-proc:none", "-encoding", "UTF-8", "-cp", jars, *sources]
@@ -84,8 +95,9 @@ class Jvm:
         self._events = defaultdict(queue.SimpleQueue)
         properties = {"user.home": home, "rocketmq.namesrv.addr": target.name_servers, "brokers": target.brokers}
         options = [f"-D{name}={value}" for name, value in (properties | target.client_properties).items()]
-        # These make it start sooner.
-        options += ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xmx1g"]
+        # The clients have fixed limits of 3 s. On a loaded machine, a collector that stops them all can take longer.
+        options += ["-XX:+UseZGC", "-Xmx1g", "-Dcom.rocketmq.remoting.client.connect.timeout=40000"]
+        options += ["-XX:TieredStopAtLevel=1"]  # it starts sooner
         with (home / "jvm.log").open("wb") as log:
             self._process = subprocess.Popen(
                 [*TIED, "java", *options, "-cp", class_path(version), "Main"],

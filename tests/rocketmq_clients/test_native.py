@@ -66,6 +66,8 @@ def test_a_native_member_can_join_a_group_only_after_java_has_left(jvm, native):
 
 
 def test_broker_0_is_the_leader(jvm, native, target):
+    before = native.admin.status()[0].leader
     run = jvm.start("Native.showMaster")
-    assert run.meet() == target.group.gateways[native.admin.status()[0].leader]
+    master = run.meet()
     run.go_on()
+    assert master in {target.group.gateways[leader] for leader in (before, native.admin.status()[0].leader)}

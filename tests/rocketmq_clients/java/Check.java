@@ -36,6 +36,20 @@ class Check {
         }
     }
 
+    /** Repeats `checks` until they pass. It is for those that a change of leader in their midst would fail. */
+    static void eventually(Action checks) throws Exception {
+        long deadline = System.currentTimeMillis() + PATIENCE_MS;
+        while (true) {
+            try {
+                checks.run();
+                return;
+            } catch (AssertionError error) {
+                if (System.currentTimeMillis() > deadline) throw error;
+            }
+            Thread.sleep(100);
+        }
+    }
+
     /** Asserts that `action` fails with one of the protocol's response `codes`, and returns the error's text. */
     static String refused(String what, Action action, int... codes) {
         String text = fails(what, action);

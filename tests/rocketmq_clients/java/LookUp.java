@@ -24,15 +24,11 @@ class LookUp {
         SendResult sent = sendAmongOthers(scene);
         var holder = (InetSocketAddress)
                 MessageDecoder.decodeMessageId(sent.getOffsetMsgId()).getAddress();
-        var brokers = scene.admin()
-                .examineBrokerClusterInfo()
-                .getBrokerAddrTable()
-                .values()
-                .iterator()
-                .next();
-        Check.that(
-                brokers.getBrokerAddrs().containsValue(holder.getAddress().getHostAddress() + ":" + holder.getPort()),
-                holder + ", which the client will dial, is a broker");
+        String address = holder.getAddress().getHostAddress() + ":" + holder.getPort();
+        Check.becomes(address + ", which the client will dial, is a broker", true, () -> {
+            var groups = scene.admin().examineBrokerClusterInfo().getBrokerAddrTable();
+            return groups.values().iterator().next().getBrokerAddrs().containsValue(address);
+        });
         expect(sent, scene.producer().viewMessage(scene.name, sent.getOffsetMsgId()));
     }
 

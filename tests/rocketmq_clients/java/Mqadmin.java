@@ -41,11 +41,13 @@ class Mqadmin {
 
     static void topicRoute(Scene scene) throws Exception {
         scene.createTopic(3);
-        String printed =
-                run(scene, new TopicRouteSubCommand(), "-t " + scene.name).replaceAll("[\\s\"]", "");
-        for (String part : List.of("0:" + scene.master(), "readQueueNums:3", "writeQueueNums:3")) {
-            Check.that(printed.contains(part), printed + " has " + part);
-        }
+        Check.eventually(() -> {
+            String printed =
+                    run(scene, new TopicRouteSubCommand(), "-t " + scene.name).replaceAll("[\\s\"]", "");
+            for (String part : List.of("0:" + scene.master(), "readQueueNums:3", "writeQueueNums:3")) {
+                Check.that(printed.contains(part), printed + " has " + part);
+            }
+        });
     }
 
     static void topicStatus(Scene scene) throws Exception {
@@ -63,6 +65,10 @@ class Mqadmin {
     }
 
     static void clusterList(Scene scene) throws Exception {
+        Check.eventually(() -> expectClusterList(scene));
+    }
+
+    private static void expectClusterList(Scene scene) throws Exception {
         var rows = rows(run(scene, new ClusterListSubCommand(), ""), Scene.CLUSTER);
         Check.equal("the brokers", Integer.getInteger("brokers"), rows.size());
         Check.that(columns(rows, 2, 4).contains("0 " + scene.master()), rows + " has the master");
@@ -111,7 +117,7 @@ class Mqadmin {
     private static void updateTopic(Scene scene, String where, int write, int read) throws Exception {
         String printed =
                 run(scene, new UpdateTopicSubCommand(), where + " -t " + scene.name + " -w " + write + " -r " + read);
-        Check.that(printed.contains("create topic to " + scene.master() + " success"), printed + " reports success");
+        Check.that(printed.matches("(?s).*create topic to \\S+ success.*"), printed + " reports success");
         Check.becomes("the write and read queues", List.of(write, read), () -> {
             var route = scene.route(scene.name);
             return List.of(route.writeQueues(), route.readQueues());

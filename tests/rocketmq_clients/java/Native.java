@@ -7,6 +7,8 @@ import org.apache.rocketmq.common.message.MessageQueue;
 /** The Java halves of the tests in test_native.py. */
 @SuppressWarnings("deprecation")
 class Native {
+    private static final int NO_MEMBERS = 206;
+
     static void send(Scene scene) throws Exception {
         scene.createTopic(1);
         scene.send(labelled(scene, "订单"));
@@ -59,6 +61,9 @@ class Native {
         scene.meet("joined");
         consumer.shutdown();
         Check.becomes("the stored offset", 1L, () -> scene.storedOffsets(scene.name));
+        // Each broker that it was connected to tells the leader in its own time.
+        Check.eventually(() -> Check.refused(
+                "a list of members", () -> scene.admin().examineConsumerConnectionInfo(scene.name), NO_MEMBERS));
     }
 
     static void showMaster(Scene scene) throws Exception {

@@ -2,6 +2,7 @@ import java.util.ArrayList;
 import java.util.List;
 import java.util.concurrent.FutureTask;
 import java.util.concurrent.TimeUnit;
+import java.util.concurrent.atomic.AtomicInteger;
 import org.apache.rocketmq.client.consumer.DefaultLitePullConsumer;
 import org.apache.rocketmq.client.consumer.PullResult;
 import org.apache.rocketmq.client.consumer.PullStatus;
@@ -60,16 +61,16 @@ class Pulling {
         var consumer = scene.pullConsumer(scene.name);
         Check.equal("an empty queue's end", 0L, consumer.maxOffset(queue));
         scene.send(Scene.numbered("old", 3));
-        Thread.sleep(300);
-        long betweenMs = System.currentTimeMillis();
-        Thread.sleep(300);
+        Check.becomes("the end", 3L, () -> consumer.maxOffset(queue));
+        // It is the broker's time that counts. RocketMQ also takes offsets only from a group that has pulled.
+        long betweenMs = consumer.pull(queue, "*", 2, 1).getMsgFoundList().get(0).getStoreTimestamp() + 50;
+        Check.becomes("that time has passed", true, () -> System.currentTimeMillis() > betweenMs + 50);
         scene.send(Scene.numbered("new", 2));
         Check.becomes("the end", 5L, () -> consumer.maxOffset(queue));
         Check.equal("the start", 0L, consumer.minOffset(queue));
         Check.equal("the offset at a time", 3L, consumer.searchOffset(queue, betweenMs));
         Check.equal("the offset before all", 0L, consumer.searchOffset(queue, 1));
 
-        consumer.pull(queue, "*", 0, 1); // RocketMQ takes offsets only from a group that it has heard of
         for (long offset : new long[] {4, 2}) {
             consumer.getDefaultMQPullConsumerImpl().updateConsumeOffsetToBroker(queue, offset, false);
             Check.equal("the stored offset", offset, consumer.fetchConsumeOffset(queue, true));
@@ -103,12 +104,18 @@ class Pulling {
                 consumer.pull(queue, "*", 99, 3).getPullStatus());
     }
 
-    /** The broker may hold this pull for 20 s. */
+    /** The broker may hold this pull for 20 s. One that comes to lead answers it early. */
     static void longPoll(Scene scene) throws Exception {
         MessageQueue queue = scene.createTopic(1).get(0);
         var consumer = scene.pullConsumer(scene.name);
         scene.producer();
-        var pull = new FutureTask<>(() -> consumer.pullBlockIfNotFound(queue, "*", 0, 32));
+        var emptyAnswers = new AtomicInteger();
+        var pull = new FutureTask<>(() -> {
+            while (true) {
+                PullResult result = consumer.pullBlockIfNotFound(queue, "*", 0, 32);
+                if (result.getPullStatus() == PullStatus.FOUND || emptyAnswers.incrementAndGet() > 2) return result;
+            }
+        });
         new Thread(pull).start();
         Thread.sleep(1000);
         Check.that(!pull.isDone(), "the pull is held");

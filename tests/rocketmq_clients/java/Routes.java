@@ -9,6 +9,10 @@ class Routes {
 
     static void routeAndCluster(Scene scene) throws Exception {
         String name = scene.createTopic(3).get(0).getBrokerName();
+        Check.eventually(() -> expectRouteAndCluster(scene, name));
+    }
+
+    private static void expectRouteAndCluster(Scene scene, String name) throws Exception {
         var route = scene.admin().examineTopicRouteInfo(scene.name);
         Check.equal("the broker groups with queues", 1, route.getQueueDatas().size());
         var group = route.getBrokerDatas().stream()

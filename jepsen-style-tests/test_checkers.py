@@ -97,6 +97,80 @@ TIMER_HISTORIES = {
 }
 
 
+def find(values, *states, asked="k", offsets=None, at=5, **details):
+    """By default they are stored, from offset 0 on."""
+    placed = [Placed(value, "g/0", offset, value) for value, offset in zip(values, offsets or range(9), strict=False)]
+    details |= {"asked": asked, "states": states or ["stored"] * len(values)}
+    return Op("w", "finder", "find" if asked == "k" else "show", [], details, at, at, OK, placed)
+
+
+def keyed(value, offset=None, outcome=OK, **options):
+    return send(value, offset, outcome, keys=["k"], **options)
+
+
+AB = [keyed("a", 0), keyed("b", 1), *final("ab")]
+WAITING = keyed("a", due_ms=5, rule="delay", not_before_ms=0)
+CANCEL = Op("w", "canceller", "cancel", ["a"], {}, 2, 3, OK)
+
+LOOK_UP_HISTORIES = {
+    "sound": ("queue", [*AB, find("ab"), find("a", asked="a")], []),
+    "asked before the receipts": ("queue", [*AB, find("", at=0.5)], []),
+    "cut by retention": ("queue", [*AB, find("b", offsets=[1], kept_from={"g/0": 1})], []),
+    "waiting, and then cancelled": (
+        "timers",
+        [WAITING, find("a", "scheduled", at=2), CANCEL, find("a", "cancelled")],
+        [],
+    ),
+    "missing by key": ("queue", [*AB, find("a")], ["not_found"]),
+    "missing by id": ("queue", [*AB, find("", asked="a")], ["not_found"]),
+    "missing though kept": ("queue", [*AB, find("", kept_from={"g/0": 1})], ["not_found"]),
+    "listed twice": ("queue", [*AB, find("abb", offsets=[0, 1, 1])], ["found_wrongly"]),
+    "never sent": ("queue", [find("a")], ["found_wrongly"]),
+    "refused": ("queue", [keyed("a", None, FAILED), find("a")], ["found_wrongly"]),
+    "of another key": ("queue", [send("a", 0), find("a")], ["found_wrongly"]),
+    "at another offset": ("queue", [*AB, find("ba")], ["misplaced"]),
+    "stored, but not in the log": ("queue", [keyed("a", None, UNKNOWN), find("a"), *final("")], ["misplaced"]),
+    "stored though cancelled": ("timers", [WAITING, CANCEL, find("a")], ["misplaced"]),
+    "waiting after it was read": (
+        "timers",
+        [WAITING, read("a", dues_ms=[5], end=2), find("a", "scheduled")],
+        ["misplaced"],
+    ),
+    "stored though rolled back": (
+        "bank",
+        [keyed("a"), Op("w", "", "rollback", ["a"], {}, 2, 3, OK), find("a")],
+        ["misplaced"],
+    ),
+}
+
+
+def delayed(value, outcome=OK, not_before_ms=0, queue="g/0"):
+    op = send(value, None, outcome, rule="DELAY", not_before_ms=not_before_ms, queue=queue, id=value)
+    op.placed = []
+    return op
+
+
+def event(kind, value, outcome=OK):
+    return Op("w", "puller", kind, [value], outcome=outcome)
+
+
+PULLED = [send("a", 0), read("a"), *final("a")]
+
+GATEWAY_HISTORIES = {
+    "sound": ([delayed("a"), send("b", 0, during=(2, 3)), read("ba"), *final("ba")], []),
+    "put off by a wrong clock": ([delayed("a"), event("audit", "a"), *final("")], []),
+    "an unknown send lands last": ([delayed("a", UNKNOWN), *final("a")], []),
+    "retried": ([*PULLED, event("send-back", "a"), event("retried", "a")], []),
+    "never released": ([delayed("a"), *final("")], ["released"]),
+    "released elsewhere": ([delayed("a", queue="g/1"), read("a"), *final("a")], ["released"]),
+    "released early": ([delayed("a", not_before_ms=5000), read("a", end=4.99), *final("a")], ["released"]),
+    "released twice": ([delayed("a"), read("aa"), *final("aa")], ["duplicated"]),
+    "not pulled": ([send("a", 0), *final("a")], ["never_pulled"]),
+    "a retry is lost": ([*PULLED, event("send-back", "a")], ["sent_back"]),
+    "a refused retry comes": ([*PULLED, event("send-back", "a", FAILED), event("retried", "a")], ["sent_back"]),
+}
+
+
 def flagged_by(workload, ops):
     return [checker.__name__ for checker in WORKLOADS[workload].checkers if list(checker(ops))]
 
@@ -109,6 +183,16 @@ def test_queue_history(ops, checkers):
 @pytest.mark.parametrize(("ops", "checkers"), TIMER_HISTORIES.values(), ids=TIMER_HISTORIES)
 def test_timer_history(ops, checkers):
     assert flagged_by("timers", ops) == checkers
+
+
+@pytest.mark.parametrize(("workload", "ops", "checkers"), LOOK_UP_HISTORIES.values(), ids=LOOK_UP_HISTORIES)
+def test_look_up_history(workload, ops, checkers):
+    assert flagged_by(workload, ops) == checkers
+
+
+@pytest.mark.parametrize(("ops", "checkers"), GATEWAY_HISTORIES.values(), ids=GATEWAY_HISTORIES)
+def test_gateway_history(ops, checkers):
+    assert flagged_by("rocketmq", ops) == checkers
 
 
 def test_any_change_to_a_body_gives_a_value_that_was_never_sent():

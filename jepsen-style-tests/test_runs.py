@@ -17,6 +17,7 @@ EXPECTED_OPERATIONS = (
     *("queue: send", "queue: put", "queue: read", "timers: send", "timers: put", "timers: cancel"),
     *("group: ack", "retry: retry", "retry: dead-letter", "ordered: ack", "ordered: retry"),
     *("bank: commit", "bank: rollback", "bank: kill", "outbox: credit", "outbox: kill"),
+    *("queue: find", "timers: find", "bank: find", "rocketmq: send", "rocketmq: read"),
 )
 
 

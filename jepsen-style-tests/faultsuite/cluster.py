@@ -13,12 +13,16 @@ from faultsuite.seams.switches import Switches
 from faultsuite.servers import NameServers, Patient
 
 CLIENTS = ("client-1", "client-2")
+COMPRESSING = CLIENTS[1]
 
 
 class Cluster(Patient):
-    def __init__(self, folder, cleanup, size, *, groups=1, namespaces=False, patches=(), patience_s=60.0):
+    def __init__(
+        self, folder, cleanup, size, *, groups=1, namespaces=False, gateways=False, patches=(), patience_s=60.0
+    ):
         super().__init__(patience_s)
         self.folder, self.patches, self.cuts = folder, patches, SHORT_RETENTION in patches
+        self.has_gateways = gateways
         self.switches = Switches(folder)
         self.client = None
         self.crews = []  # of the workloads whose clients are child processes
@@ -41,8 +45,8 @@ class Cluster(Patient):
         """Open a client whose links suffer the faults that are set for `name`."""
         token = DIALLER.set(name)
         try:
-            credentials = self.hosts.client_credentials
-            async with mqcluster.connect(self.servers, credentials=credentials, timeout=self.patience_s) as client:
+            options = {"credentials": self.hosts.client_credentials, "compress": name == COMPRESSING}
+            async with mqcluster.connect(self.servers, timeout=self.patience_s, **options) as client:
                 yield client
         finally:
             DIALLER.reset(token)

@@ -28,6 +28,8 @@ class Group(Servers):
     def arguments(self, address):
         options = ["--peers", ",".join(self.members), "--broker-group", self.name]
         options += ["--namesrv", ",".join(names)] if (names := self.cluster.name_servers.members) else []
+        if self.cluster.has_gateways:
+            options += ["--rocketmq", self.cluster.hosts.gateway_of(address), "--rocketmq-anonymous"]
         patches = ",".join(self.cluster.patches)
         return ["-m", "faultsuite.launcher", self.cluster.folder, address, self.data_dir(address), patches, *options]
 

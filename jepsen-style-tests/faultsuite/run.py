@@ -69,6 +69,7 @@ async def _carry_out(plan, history, story):
     patches = [BREAKAGES[plan.breakage].target] if plan.breakage else []
     patches += [SHORT_RETENTION] if plan.retention else []
     options = {"groups": plan.groups, "namespaces": plan.namespaces, "patience_s": plan.patience_s}
+    options["gateways"] = any(WORKLOADS[name].needs_gateways for name in plan.workloads)
     async with open_cluster(plan.folder, plan.brokers, patches=patches, **options) as cluster:
         workloads = [WORKLOADS[name](cluster, history, plan.seed, plan.timeout_s) for name in plan.workloads]
         async with under_load(cluster, history, workloads):

@@ -6,6 +6,7 @@ from faultsuite.history import Placed
 
 FILLER = b"~"
 _SIZES_BYTES = (0, 20, 20, 100, 100, 100, 200, 700)
+_VALUES_PER_KEY = 24
 
 
 def pick(value, choices):
@@ -16,6 +17,13 @@ def pick(value, choices):
 def body_of(value):
     """The body follows from the value, so a reader can tell if any byte has changed."""
     return value.encode() + FILLER * pick(value, _SIZES_BYTES)
+
+
+def key_options(value):
+    """Runs of values share a key. Half have none, since a batch without attributes has a path of its own."""
+    prefix, _, number = value.rpartition("-")
+    key = f"{prefix}/{int(number) // _VALUES_PER_KEY}"
+    return pick(key, ({}, {"keys": [key]}))
 
 
 def value_of(body):

@@ -37,6 +37,10 @@ def at(message):
     return f"queue {message.queue}, offset {message.offset}"
 
 
+def _dedup_key(op):
+    return op.details.get("dedup_key")
+
+
 def lost(ops):
     """Whatever was acknowledged, or read, is in the final read at the same place and with the same id."""
     if not is_complete(ops):
@@ -49,7 +53,7 @@ def lost(ops):
         if found is None or found.id != claim.id:
             same = False
         elif claim.duplicate:  # the receipt is that of the first send with its key
-            same = found.value in senders and senders[found.value].details == senders[claim.value].details
+            same = found.value in senders and _dedup_key(senders[found.value]) == _dedup_key(senders[claim.value])
         else:
             same = found.value == claim.value
         if not same:
@@ -61,7 +65,7 @@ def duplicated(ops):
     """No message is in two places, and no two share a deduplication key."""
     senders, places = sends_by_value(ops), defaultdict(set)
     for _, message in seen(ops):
-        key = senders[message.value].details.get("dedup_key") if message.value in senders else None
+        key = _dedup_key(senders[message.value]) if message.value in senders else None
         places[key or message.value].add((message.queue, message.offset))
     for name, found in places.items():
         if len(found) > 1:
@@ -71,7 +75,7 @@ def duplicated(ops):
 def phantom(ops):
     """Nothing is read that was never sent, or was refused, or was changed."""
     senders = sends_by_value(ops)
-    for message in sorted({message for _, message in seen(ops)}):
+    for message in sorted({message._replace(due_ms=None) for _, message in seen(ops)}):
         if (sender := senders.get(message.value)) is None:
             yield f"{message.value} was read at {at(message)}, but never sent"
         elif sender.outcome == FAILED:
@@ -82,6 +86,7 @@ def reordered(ops):
     """A queue keeps the order of sends that did not overlap, and of one producer's puts with one shard key."""
     senders, log = sends_by_value(ops), final_log(ops).values()
     stored = [(message, senders[message.value]) for message in log if message.value in senders]
+    stored = [(message, op) for message, op in stored if "rule" not in op.details]  # a timer takes its turn later
     latest = {}  # by queue: of the messages so far, the one whose send began last
     for message, op in stored:
         start, value = latest.get(message.queue, (-math.inf, ""))
@@ -142,3 +147,6 @@ def partial(ops):
         # A timer that is not in the log may be stored all the same, and waiting.
         elif op.kind == "put" and not found and (op.outcome == FAILED or "rule" not in op.details):
             first_missing.setdefault(chain, op.values[0])
+
+
+QUEUE_CHECKERS = (lost, duplicated, phantom, reordered, offset_gaps, partial)

@@ -6,7 +6,7 @@ from faultsuite.checkers.queues import at, final_log, is_complete, seen, sends, 
 from faultsuite.history import OK, UNKNOWN
 
 # Due times are whole milliseconds, and brokers carry the time forward on their monotonic clocks.
-_SLACK_MS = 2
+SLACK_MS = 2
 
 
 def _cancels(ops, *outcomes):
@@ -35,7 +35,7 @@ def early(ops):
         if message.value in senders and message.value not in reported:
             asked_ms, due_ms = senders[message.value].details["not_before_ms"], message.due_ms or 0
             early_ms = max(asked_ms - due_ms, due_ms - read.end * 1000)
-            if early_ms > _SLACK_MS:
+            if early_ms > SLACK_MS:
                 reported.add(message.value)
                 yield f"{message.value} was {early_ms:,.0f} ms early, at {at(message)}"
 

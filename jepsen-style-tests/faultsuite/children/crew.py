@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, contextmanager
 import trio
 
 from faultsuite.children.journal import JournalReader
-from faultsuite.cluster import CLIENTS
+from faultsuite.cluster import CLIENTS, COMPRESSING
 from faultsuite.history import Incident
 from faultsuite.servers import suite_environment
 from mqcluster.protocol.tasks import background
@@ -29,7 +29,7 @@ class Child:
         self.journal, self.log_file = JournalReader(path, workload.history), path.with_suffix(".log")
         self._workload = workload
         connection = {"servers": cluster.servers, "credentials": cluster.hosts.client_credentials}
-        connection["timeout"] = cluster.patience_s
+        connection |= {"timeout": cluster.patience_s, "compress": dialler == COMPRESSING}
         orders = [str(path), workload.name, self.name, dialler, workload.rng.random(), connection, options]
         with self.log_file.open("ab") as log:
             self.process = subprocess.Popen(

@@ -9,7 +9,7 @@ import trio
 from faultsuite.children.child import die, run_child, until_dismissed
 from faultsuite.children.ledger import Ledger, amount_of
 from faultsuite.history import OK
-from faultsuite.values import body_of, value_of
+from faultsuite.values import body_of, key_options, value_of
 from mqcluster import Decision
 from mqcluster.protocol.tasks import background
 
@@ -33,11 +33,12 @@ class Teller:
         return Decision.COMMIT if made else Decision.ROLLBACK
 
     async def transfer(self, value, death, timeout_s):
+        keys = key_options(value)
         transaction = self._client.transaction(
-            self._topic, body_of(value), producer_group=self._topic, timeout=timeout_s
+            self._topic, body_of(value), producer_group=self._topic, timeout=timeout_s, **keys
         )
         async with AsyncExitStack() as stack:
-            with self._journal.attempt("send", value) as op:
+            with self._journal.attempt("send", value, **keys) as op:
                 await stack.enter_async_context(transaction)
             if op.outcome != OK:
                 return

@@ -75,6 +75,12 @@ async def _damaged(scene, harm):
             notes.append(f"{scene.names([victim])}, {state}: missed, since a cut or a reseeding took the {part} away")
         if state != "running":
             group.start(victim)
+    # The leader answers the look-ups, and its index counts for no majority.
+    for path in rng.sample(paths := sorted(group.data_dir(scene.leader).glob("*.index")), min(2, len(paths))):
+        with suppress(FileNotFoundError):
+            path, offset = pick_spot(path.parent, path.name, rng)
+            harm(path, offset)
+            notes.append(f"{scene.names([scene.leader])}: {path.name} at byte {offset:,}")
     yield "; ".join(notes)
     await group.until_repaired()
 

@@ -16,7 +16,7 @@ class Loopback:
     server_options, client_credentials = (), None
 
     def __init__(self, switches, cleanup):
-        self._switches, self._cleanup = switches, cleanup
+        self._switches, self._cleanup, self._gateways = switches, cleanup, {}
 
     def new_address(self):
         """Pick a port, and keep it bound so that nothing else is given it while its server is down."""
@@ -24,6 +24,12 @@ class Loopback:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))
         return f"127.0.0.1:{holder.getsockname()[1]}"
+
+    def gateway_of(self, address):
+        """Return where a broker takes RocketMQ's protocol."""
+        if address not in self._gateways:
+            self._gateways[address] = self.new_address()
+        return self._gateways[address]
 
     def entry(self, address):
         """Return the command that runs another on this server's host."""
@@ -62,6 +68,9 @@ class Namespaces(Loopback):
         _ip([], f"link add {near} type veth peer name eth0 netns {holder.pid}", f"link set {near} master hub up")
         _ip(self.entry(address), "link set lo up", f"addr add {_SUBNET}.{number}/24 dev eth0", "link set eth0 up")
         return address
+
+    def gateway_of(self, address):
+        return f"{address.partition(':')[0]}:9876"
 
     def entry(self, address):
         return ["nsenter", f"--net=/proc/{self._holders[address]}/ns/net"]

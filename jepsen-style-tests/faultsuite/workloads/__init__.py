@@ -4,6 +4,7 @@ from faultsuite.workloads.bank import BankWorkload
 from faultsuite.workloads.groups import GroupWorkload, OrderedWorkload, RetryWorkload
 from faultsuite.workloads.outbox import OutboxWorkload
 from faultsuite.workloads.queue import QueueWorkload
+from faultsuite.workloads.rocketmq import RocketMqWorkload
 from faultsuite.workloads.timers import TimerWorkload
 
 WORKLOADS = {
@@ -16,5 +17,6 @@ WORKLOADS = {
         OrderedWorkload,
         BankWorkload,
         OutboxWorkload,
+        RocketMqWorkload,
     )
 }

@@ -7,6 +7,7 @@ from itertools import cycle
 import mqcluster
 from faultsuite.breakages.bank import BANK_BREAKAGES
 from faultsuite.checkers import bank, queues
+from faultsuite.checkers.lookups import LOOK_UP_CHECKERS
 from faultsuite.children.crew import Crew
 from faultsuite.children.ledger import Ledger, amount_of, read_books
 from faultsuite.children.teller import DEATHS
@@ -30,6 +31,7 @@ class BankWorkload(TopicWorkload):
         queues.lost,
         queues.duplicated,
         queues.phantom,
+        *LOOK_UP_CHECKERS,
     )
     breakages = BANK_BREAKAGES
     nemeses = (pause_clients,)
@@ -50,7 +52,7 @@ class BankWorkload(TopicWorkload):
                 nursery.start_soon(partial(clients[0].consume, self.name, partial(_credit, credits), group=self.name))
                 async with crew.working():
                     operators = [(0.15, self._race, clients[0]), (0.15, self._contradict, clients[1])]
-                    await self.run_with_readers([(0.5, self.read, clients[1])], operators)
+                    await self.run_with_readers(clients, [(0.5, self.read, clients[1])], operators)
                 async with crew.working():  # these only answer checks
                     await self.cluster.retry("every transaction to be decided", self._is_decided)
                 await self.cluster.retry("every credit to be made", self._is_credited)

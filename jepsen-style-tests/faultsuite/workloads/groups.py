@@ -8,6 +8,7 @@ from typing import ClassVar
 import mqcluster
 from faultsuite.breakages.groups import GROUP_BREAKAGES, RETRY_BREAKAGES
 from faultsuite.checkers import groups, queues
+from faultsuite.checkers.lookups import LOOK_UP_CHECKERS
 from faultsuite.children.crew import Crew
 from faultsuite.history import OK
 from faultsuite.nemeses.clients import outlast_lease, pause_clients
@@ -36,6 +37,7 @@ class GroupWorkload(TopicWorkload):
         groups.retried_once,
         groups.retried_early,
         groups.dead_letters,
+        *LOOK_UP_CHECKERS,
     )
     breakages = GROUP_BREAKAGES
     nemeses = (pause_clients, outlast_lease)
@@ -54,7 +56,7 @@ class GroupWorkload(TopicWorkload):
         crew = Crew(self, "faultsuite.children.consumer", self._member_options)
         writers = [(0.4, self._send_some, clients[0]), (0.05, self.pipeline, clients[1], 0.3, self._burst)]
         async with crew.working():
-            await self.run_with_readers([(0.5, self._note_lag)], writers)
+            await self.run_with_readers(clients, [(0.5, self._note_lag)], writers)
             await self.cluster.retry(f"the members of {self.name} to catch up", self._has_caught_up)
         # New members get whatever the brokers still think is owed.
         if not await self._is_drained():

@@ -6,9 +6,13 @@ from functools import partial
 import trio
 
 import mqcluster
+from faultsuite.checkers.lookups import keys_of
+from faultsuite.checkers.queues import sends
 from faultsuite.history import OK
-from faultsuite.values import body_of, from_message, from_receipt, queue_name
+from faultsuite.values import body_of, from_message, from_receipt, key_options, queue_name
 from faultsuite.workloads.workload import Workload
+
+_NEARBY_OPS = 500
 
 
 class TopicWorkload(Workload):
@@ -35,12 +39,13 @@ class TopicWorkload(Workload):
     async def send(self, client, process, count=1, **options):
         """Make an awaited send: of one message, or of a batch."""
         values = [self.unique(self.name) for _ in range(count)]
-        with self.history.attempt(self.name, process, "send", values, **self.describe(options)) as op:
+        keys = key_options(values[0])
+        with self.history.attempt(self.name, process, "send", values, **self.describe(options), **keys) as op:
             bodies, timeout = list(map(body_of, values)), self.some_timeout_s()
             if count == 1:
-                receipts = [await client.send(self.name, bodies[0], timeout=timeout, **options)]
+                receipts = [await client.send(self.name, bodies[0], timeout=timeout, **options, **keys)]
             else:
-                receipts = await client.send_batch(self.name, bodies, timeout=timeout, **options)
+                receipts = await client.send_batch(self.name, bodies, timeout=timeout, **options, **keys)
             op.placed = list(map(from_receipt, values, receipts))
         return op
 
@@ -58,9 +63,10 @@ class TopicWorkload(Workload):
 
     async def _put(self, producer, process, options):
         value = self.unique(self.name)
-        op = self.history.begin(self.name, process, "put", [value], **self.describe(options))
+        keys = key_options(value)
+        op = self.history.begin(self.name, process, "put", [value], **self.describe(options), **keys)
         try:
-            await producer.put(self.name, body_of(value), on_done=partial(self.put_done, op), **options)
+            await producer.put(self.name, body_of(value), on_done=partial(self.put_done, op), **options, **keys)
         except mqcluster.Refused as refusal:
             op.finish(refusal)
             raise
@@ -86,10 +92,34 @@ class TopicWorkload(Workload):
             return False
         return True
 
-    async def run_with_readers(self, readers, writers):
-        """Run the writers to their end. Readers have nothing in doubt, so they are then cancelled."""
+    async def look_up(self, client, kind, asked):
+        """Make a `find` of a key or a `show` of an id, and return whether it was answered."""
+        with self.history.attempt(self.name, "finder", kind, asked=asked) as op:
+            stories = []
+            if kind == "find":
+                stories = await client.admin.find_messages(self.name, asked)
+            else:
+                with suppress(mqcluster.NotFound):
+                    stories = [await client.admin.show_message(asked)]
+            if self.cluster.cuts:
+                op.details["kept_from"] = _by_queue(await client.admin.topic(self.name), "start_offsets")
+            op.placed = [from_message(story.message) for story in stories]
+            op.details["states"] = [story.state for story in stories]
+        return op.outcome == OK
+
+    async def _look_up_some(self, clients):
+        """Ask for one of the latest sends, or for any. A shard key has many messages, and so several pages."""
+        end = self.rng.choice([len(self.history.ops), self.rng.randint(0, len(self.history.ops))])
+        if sent := [op for op in sends(self.history.ops[max(0, end - _NEARBY_OPS) : end]) if op.workload == self.name]:
+            send = self.rng.choice(sent)
+            keys = keys_of(send) if self.rng.random() < 0.1 else send.details.get("keys", ())
+            if questions := [*(("find", key) for key in keys), *(("show", receipt.id) for receipt in send.placed[-1:])]:
+                await self.look_up(self.rng.choice(clients), *self.rng.choice(questions))
+
+    async def run_with_readers(self, clients, readers, writers):
+        """Run the writers to their end. Readers and look-ups have nothing in doubt, so they are then cancelled."""
         async with trio.open_nursery() as reading:
-            for reader in readers:
+            for reader in [*readers, (0.25, self._look_up_some, clients)]:
                 reading.start_soon(self.repeat, *reader)
             async with trio.open_nursery() as writing:
                 for writer in writers:
@@ -123,5 +153,10 @@ class TopicWorkload(Workload):
         topic = await self.cluster.retry("the topic's ends", partial(client.admin.topic, self.name))
         read = self._archive if self.cluster.cuts else partial(self.read, client, kind="final-read")
         await self.cluster.retry("the final read", partial(read, idle=0.2))
-        ends = {queue_name(s.broker_group, q): end for s in topic.shares for q, end in enumerate(s.end_offsets)}
-        self.history.begin(self.name, "suite", "end", offsets=ends).finish()
+        self.history.begin(self.name, "suite", "end", offsets=_by_queue(topic, "end_offsets")).finish()
+        for key in sorted({key for op in sends(self.history.of(self.name)) for key in op.details.get("keys", ())}):
+            await self.cluster.retry(f"a look-up of {key}", partial(self.look_up, client, "find", key))
+
+
+def _by_queue(topic, field):
+    return {queue_name(s.broker_group, q): offset for s in topic.shares for q, offset in enumerate(getattr(s, field))}

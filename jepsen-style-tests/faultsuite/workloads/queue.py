@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 from faultsuite.breakages.core import CORE_BREAKAGES
 from faultsuite.checkers import queues
+from faultsuite.checkers.lookups import LOOK_UP_CHECKERS
 from faultsuite.workloads.messages import TopicWorkload
 
 _SHARD_KEYS = "abcdefg"
@@ -13,7 +14,7 @@ _SHARD_KEYS = "abcdefg"
 
 class QueueWorkload(TopicWorkload):
     name = "queue"
-    checkers = (queues.lost, queues.duplicated, queues.phantom, queues.reordered, queues.offset_gaps, queues.partial)
+    checkers = (*queues.QUEUE_CHECKERS, *LOOK_UP_CHECKERS)
     breakages = CORE_BREAKAGES
     resizable = False  # shard keys and deduplication keys would move
 
@@ -28,7 +29,7 @@ class QueueWorkload(TopicWorkload):
                 (0.1, self._send_with_key, client, f"repeater-{number}"),
                 (0.05, self.pipeline, client, 0.1, self._burst),
             ]
-        await self.run_with_readers(readers, writers)
+        await self.run_with_readers(clients, readers, writers)
 
     async def _send_batch(self, client, process):
         await self.send(client, process, self.rng.randint(2, 10))

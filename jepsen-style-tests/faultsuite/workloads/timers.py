@@ -8,6 +8,7 @@ import trio
 
 from faultsuite.breakages.timers import TIMER_BREAKAGES
 from faultsuite.checkers import queues, timers
+from faultsuite.checkers.lookups import LOOK_UP_CHECKERS
 from faultsuite.history import OK
 from faultsuite.workloads.messages import TopicWorkload
 
@@ -26,6 +27,7 @@ class TimerWorkload(TopicWorkload):
         timers.early,
         timers.due_order,
         timers.cancelled,
+        *LOOK_UP_CHECKERS,
     )
     breakages = TIMER_BREAKAGES
 
@@ -38,7 +40,7 @@ class TimerWorkload(TopicWorkload):
         writers = [(0.05, self.pipeline, clients[0], 0.15, self._burst)]
         writers += [(0.08, self._schedule, client, f"sender-{number}") for number, client in enumerate(clients)]
         async with trio.open_nursery() as self._cancels:
-            await self.run_with_readers([(0.5, self.read, client) for client in clients], writers)
+            await self.run_with_readers(clients, [(0.5, self.read, client) for client in clients], writers)
 
     def _rule(self, kind):
         if kind == "delay_level":

@@ -11,6 +11,7 @@ class Workload:
     checkers = ()  # each takes this workload's operations, and yields a sentence for each violation
     breakages = ()
     nemeses = ()  # faults of its own, which join the mix when it runs
+    needs_gateways = False
     has_leases = False  # whether its child processes are members of a consumer group
 
     def __init__(self, cluster, history, seed, timeout_s):

@@ -1,0 +1,49 @@
+"""Checkers of the RocketMQ gateway. Each try of a send has a value of its own, so each may be stored only once.
+
+A `read` is a pull from the topic, and a `retried` one from the group's retry topic. What a wrong clock has put off
+until long after the run is listed by the `audit`.
+"""
+
+from faultsuite.checkers.queues import at, final_log, is_complete, seen, sends, sends_by_value
+from faultsuite.checkers.timers import SLACK_MS
+from faultsuite.history import FAILED, OK
+
+
+def _put_off(ops):
+    return {value for op in ops if op.kind == "audit" for value in op.values}
+
+
+def released(ops):
+    """A delayed message that was acknowledged enters the queue of its receipt, with its id, and is not pulled early."""
+    senders, put_off = sends_by_value(ops), _put_off(ops)
+    for read, message in seen(ops):
+        not_before_ms = senders[message.value].details.get("not_before_ms", 0) if message.value in senders else 0
+        if (early_ms := not_before_ms - read.end * 1000) > SLACK_MS:
+            yield f"{message.value} was {early_ms:,.0f} ms early, at {at(message)}"
+    stored = {(message.value, message.queue, message.id) for message in final_log(ops).values()}
+    for op in sends(ops) if is_complete(ops) else ():
+        if op.outcome == OK and "rule" in op.details:
+            receipt = (op.values[0], op.details["queue"], op.details["id"])
+            if receipt not in stored and receipt[0] not in put_off:
+                yield f"{receipt[0]} was acknowledged for queue {receipt[1]} as {receipt[2]}, and was not released so"
+
+
+def never_pulled(ops):
+    """A group that goes on from its committed offsets gets every message. It may end before an unknown send lands."""
+    pulled = sorted((m.queue, m.offset) for op, m in seen(ops) if op.kind == "read")
+    last, places = dict(pulled), set(pulled)
+    owed = {value for op in sends(ops) if op.outcome == OK for value in op.values} - _put_off(ops)
+    for place, message in final_log(ops).items() if is_complete(ops) else ():
+        if place not in places and (message.value in owed or message.offset < last.get(message.queue, 0)):
+            yield f"{message.value}, at {at(message)}, was never pulled"
+
+
+def sent_back(ops):
+    """A message comes in the retry topic if its send-back was acknowledged, and not unless it may have been."""
+    retried = {value for op in ops if op.kind == "retried" for value in op.values}
+    backs = [op for op in ops if op.kind == "send-back"]
+    for value in sorted(retried - {op.values[0] for op in backs if op.outcome != FAILED}):
+        yield f"{value} was retried, but never sent back"
+    owed = {op.values[0] for op in backs if op.outcome == OK and is_complete(ops)}
+    for value in sorted(owed - retried - _put_off(ops)):
+        yield f"{value} was sent back, and never retried"

@@ -1,0 +1,170 @@
+"""Sends, pulls, commits and send-backs over RocketMQ's protocol, each connection to any broker's gateway."""
+
+import math
+import time
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+
+import trio
+
+import mqcluster
+from faultsuite.checkers import queues, rocketmq
+from faultsuite.checkers.lookups import LOOK_UP_CHECKERS
+from faultsuite.history import OK, Placed
+from faultsuite.values import body_of, key_options, queue_name, value_of
+from faultsuite.workloads.messages import TopicWorkload
+from mqcluster.gateway.rocketmq.codes import Ask, Result
+from mqcluster.protocol.credentials import load_credentials
+from mqcluster.protocol.ids import format_id
+from mqcluster.protocol.pulling import retry_topic
+from mqcluster.protocol.tasks import background
+from tests.gateway.remoting import batch_of, records, remote_at, send_fields
+
+_LONGEST_MS = 1000
+_HORIZON_S = 5
+_STEPS_PER_CONNECTION = 12
+_ANSWERS = (Result.OK, Result.NOTHING_NEW, Result.PULL_AGAIN, Result.OFFSET_MOVED, Result.NOT_FOUND)
+
+
+class RocketMqWorkload(TopicWorkload):
+    """The consumer group has its topic's name."""
+
+    name = "rocketmq"
+    checkers = (
+        *queues.QUEUE_CHECKERS,
+        *(rocketmq.released, rocketmq.never_pulled, rocketmq.sent_back),
+        *LOOK_UP_CHECKERS,
+    )
+    needs_gateways = True
+    resizable = False
+
+    async def prepare(self):
+        await super().prepare()
+        await self.make_known(self.name)
+        admin = self.cluster.client.admin
+        self._tls = load_credentials(self.cluster.hosts.client_credentials).current().tls
+        self._group_ids = {status.name: status.id for status in await admin.status()}
+        self._queues = {share.broker_group: share.read_queues for share in (await admin.topic(self.name)).shares}
+
+    async def run(self, clients):
+        steps = [self._send_some, self._send_some, self._consume_some]
+        await self.run_with_readers(clients, [], [(0.05, self._visit, step) for step in steps])
+
+    @asynccontextmanager
+    async def _connected(self, group):
+        """The block ends quietly if the connection does, or if a request fails. That one stays unknown."""
+        address = self.cluster.hosts.gateway_of(self.rng.choice(group.members))
+        async with remote_at(address, tls=self._tls) as remote, background() as nursery:
+
+            async def end_with_it():
+                await remote.closed.wait()
+                nursery.cancel_scope.cancel()
+
+            nursery.start_soon(end_with_it)
+            yield remote
+
+    async def _visit(self, step, group=None):
+        """Take a step on a new connection, and return its result if the gateway answered throughout."""
+        group = group or self.rng.choice(self.cluster.groups)
+        with suppress(OSError, trio.BrokenResourceError, mqcluster.Refused, mqcluster.UnknownOutcome):
+            async with self._connected(group) as remote:
+                return await step(remote, group.name)
+        return None
+
+    async def _ask(self, call):
+        with trio.move_on_after(self.some_timeout_s()):
+            if (answer := await call).code in _ANSWERS:
+                return answer
+            is_refusal = answer.code in (Result.UNAVAILABLE, Result.BAD_MESSAGE)
+            raise (mqcluster.Unavailable if is_refusal else mqcluster.UnknownOutcome)(answer.remark)
+        raise mqcluster.UnknownOutcome("the gateway did not answer in time")
+
+    # Producers
+
+    async def _send_some(self, remote, group):
+        process = self.unique("producer")
+        for _ in range(_STEPS_PER_CONNECTION):
+            if self.stopping or await self._send(remote, group, process) != OK:
+                return
+            await trio.sleep(self.rng.uniform(0, 0.1))
+
+    async def _send(self, remote, group, process):
+        values = [self.unique(self.name) for _ in range(self.rng.choice([1, 1, 1, 4]))]
+        code, body, details, properties = Ask.SEND_BATCH, batch_of(*map(body_of, values)), {}, {}
+        if len(values) == 1:
+            code, body, details = Ask.SEND_SHORT, body_of(values[0]), key_options(values[0])
+            properties = {"KEYS": " ".join(details["keys"])} if details else {}
+            if self.rng.random() < 0.5:
+                now_ms, delay_ms = math.floor(time.time() * 1000), self.rng.randint(1, _LONGEST_MS)
+                rules = [("TIMER_DELAY_MS", delay_ms, delay_ms), ("TIMER_DELIVER_MS", now_ms + delay_ms, delay_ms)]
+                rule, properties[rule], delay_ms = self.rng.choice([*rules, ("DELAY", 1, 0)])
+                details |= {"rule": rule, "not_before_ms": now_ms + delay_ms}
+        fields = send_fields(self.name, properties, e=self.rng.randrange(self._queues[group]))
+        with self.history.attempt(self.name, process, "send", values, **details) as op:
+            receipt = (await self._ask(remote.call(code, fields, body))).fields
+            queue, offset = queue_name(group, receipt["queueId"]), int(receipt["queueOffset"])
+            ids = [format_id(self._group_ids[group], int(each[-16:], 16)) for each in receipt["msgId"].split(",")]
+            if "rule" in details:
+                op.details |= {"queue": queue, "id": ids[0]}
+            else:
+                op.placed = [Placed(values[n], queue, offset + n, ids[n]) for n in range(len(values))]
+        return op.outcome
+
+    # The consumer
+
+    async def _consume_some(self, remote, group):
+        """Read each queue from the group's offset to its end, and commit that."""
+        await self._ask(remote.join(self.unique("member"), self.name, self.name))
+        for topic, queue in [*((self.name, n) for n in range(self._queues[group])), (retry_topic(self.name), 0)]:
+            place, process = {"consumerGroup": self.name, "topic": topic, "queueId": queue}, self.unique("puller")
+            offset = int((await self._ask(remote.call(Ask.GET_OFFSET, place))).fields.get("offset", 0))
+            while (answer := await self._ask(remote.pull(self.name, topic, offset, queueId=queue))).code in (
+                Result.OK,
+                Result.OFFSET_MOVED,
+            ):
+                await self._handle(remote, group, process, topic, records(answer.body))
+                offset = int(answer.fields["nextBeginOffset"])
+                await self._ask(remote.call(Ask.SET_OFFSET, place | {"commitOffset": offset}))
+        await trio.sleep(0 if self.stopping else self.rng.uniform(0, 0.4))
+        return True
+
+    async def _handle(self, remote, group, process, topic, pulled):
+        values = [value_of(record.body) for record in pulled]
+        if topic != self.name:
+            self.history.begin(self.name, process, "retried", values).finish()
+            return
+        op = self.history.begin(self.name, process, "read", start="committed", may_skip=self.cluster.cuts)
+        for value, record in zip(values, pulled, strict=True):
+            message_id = format_id(self._group_ids[group], record.position)
+            op.placed.append(Placed(value, queue_name(group, record.queue), record.offset, message_id))
+        op.finish()
+        for message, record in zip(op.placed, pulled, strict=True):
+            if self.rng.random() < 0.05 and not self.stopping:
+                with self.history.attempt(self.name, process, "send-back", [message.value], id=message.id):
+                    await self._ask(remote.send_back(self.name, record, 1, topic=self.name))
+
+    async def finish(self):
+        await self.cluster.retry("the timers and retries that are due", self._audit)
+        for group in self.cluster.groups:
+            await self.cluster.retry("the group to read to the end", partial(self._visit, self._consume_some, group))
+        await super().finish()
+
+    async def _audit(self):
+        """Tell whether all that has not been pulled is in its queue, or else is due long after the run."""
+        ops, put_off = self.history.of(self.name), []
+        pulled = {message.value for _, message in queues.seen(ops)}
+        retried = {value for op in ops if op.kind == "retried" for value in op.values}
+        for op in ops:
+            if (
+                op.outcome == OK
+                and "id" in op.details
+                and op.values[0] not in (pulled if op.kind == "send" else retried)
+            ):
+                with suppress(mqcluster.NotFound):  # which the checkers report
+                    story = await self.cluster.client.admin.show_message(op.details["id"])
+                    dues = [story.message.due_at] if story.message.offset < 0 else [g.retry_at for g in story.groups]
+                    if any(due and due.timestamp() < time.time() + _HORIZON_S for due in dues):
+                        return False
+                    put_off += op.values * any(dues)
+        self.history.begin(self.name, "suite", "audit", put_off).finish()
+        return True

@@ -80,8 +80,7 @@ async def _carry_out(plan, history, story):
                 async with _until_a_crash(cluster):
                     await (story(*cluster.groups) if story else _injure(cluster, history, plan))
         with _noting_stuck(history):
-            for workload in workloads:
-                await workload.finish()
+            await _finish(workloads)
         verdicts = judge(history, workloads)
         # A group that is known to be broken may never settle, and its files are best left as they are.
         if not (history.incidents or cluster.crashes() or any(verdicts.values())):
@@ -94,6 +93,14 @@ async def _carry_out(plan, history, story):
         for address, status in cluster.crashes().items():
             history.incidents.append(Incident("crashes", f"{address} exited with status {status}"))
     return verdicts
+
+
+async def _finish(workloads):
+    for first in (True, False):
+        async with trio.open_nursery() as nursery:
+            for workload in workloads:
+                if workload.finishes_first == first:
+                    nursery.start_soon(workload.finish)
 
 
 def judge(history, workloads):

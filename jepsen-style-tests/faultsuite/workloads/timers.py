@@ -30,6 +30,7 @@ class TimerWorkload(TopicWorkload):
         *LOOK_UP_CHECKERS,
     )
     breakages = TIMER_BREAKAGES
+    finishes_first = True  # it empties the schedule, in which the groups count their retries
 
     async def prepare(self):
         await super().prepare()

@@ -12,6 +12,7 @@ class Workload:
     breakages = ()
     nemeses = ()  # faults of its own, which join the mix when it runs
     needs_gateways = False
+    finishes_first = False
     has_leases = False  # whether its child processes are members of a consumer group
 
     def __init__(self, cluster, history, seed, timeout_s):

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 import pytest
-from support import embedded_group, find_leader, lone_broker, read_bodies, take, until, until_all_follow
+from support import find_leader, lone_broker, read_bodies, take, until, until_all_follow
 
 import mqcluster
 from mqcluster.protocol import batch, handshake
@@ -31,12 +31,6 @@ def old():
         yield
     finally:
         IS_OLD.reset(token)
-
-
-@pytest.fixture
-async def group(tmp_path):
-    async with embedded_group(tmp_path / "group") as group:
-        yield group
 
 
 @pytest.fixture

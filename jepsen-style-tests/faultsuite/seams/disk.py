@@ -20,7 +20,7 @@ from mqcluster.storage.segments import Segments
 
 # Small, so that a short run fills many files and has cold ones.
 SEGMENT_BYTES = 512 * 1024
-_INDEX_ENTRIES = 512
+_INDEX_ENTRIES = 256
 
 
 def _error(number, kind=OSError):

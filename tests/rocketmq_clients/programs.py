@@ -95,9 +95,10 @@ class Jvm:
         self._events = defaultdict(queue.SimpleQueue)
         properties = {"user.home": home, "rocketmq.namesrv.addr": target.name_servers, "brokers": target.brokers}
         options = [f"-D{name}={value}" for name, value in (properties | target.client_properties).items()]
-        # The clients have fixed limits of 3 s. On a loaded machine, a collector that stops them all can take longer.
-        options += ["-XX:+UseZGC", "-Xmx1g", "-Dcom.rocketmq.remoting.client.connect.timeout=40000"]
-        options += ["-XX:TieredStopAtLevel=1"]  # it starts sooner
+        # On a loaded machine, a JVM can stand still for longer than the default of 3 s.
+        options += ["-Dcom.rocketmq.remoting.client.connect.timeout=40000"]
+        # These make it start sooner.
+        options += ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xmx1g"]
         with (home / "jvm.log").open("wb") as log:
             self._process = subprocess.Popen(
                 [*TIED, "java", *options, "-cp", class_path(version), "Main"],

@@ -36,7 +36,7 @@ class Check {
         }
     }
 
-    /** Repeats `checks` until they pass. It is for those that a change of leader in their midst would fail. */
+    /** Repeats `checks` until they pass. It is for those that a stall or a change of leader in their midst would fail. */
     static void eventually(Action checks) throws Exception {
         long deadline = System.currentTimeMillis() + PATIENCE_MS;
         while (true) {

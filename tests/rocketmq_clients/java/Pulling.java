@@ -37,6 +37,7 @@ class Pulling {
         for (String body : bodies) scene.producer().send(scene.message(body), queues.get(1));
         var consumer = scene.liteConsumer();
         consumer.start();
+        scene.awaitFirstPoll(consumer);
         Check.equal("the queues", 2, consumer.fetchMessageQueues(scene.name).size());
         consumer.assign(List.of(queues.get(1)));
         Check.equal("the queue's bodies", bodies, poll(consumer, 10));
@@ -51,6 +52,7 @@ class Pulling {
         seeker.assign(List.of(queues.get(1)));
         seeker.pause(List.of(queues.get(1)));
         seeker.start();
+        scene.awaitFirstPoll(seeker);
         seeker.seek(queues.get(1), 7);
         seeker.resume(List.of(queues.get(1)));
         Check.equal("the bodies after a seek", bodies.subList(7, 10), poll(seeker, 3));

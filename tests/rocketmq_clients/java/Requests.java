@@ -43,8 +43,10 @@ class Requests {
     static void nobodyReplies(Scene scene) throws Exception {
         scene.createTopic(1);
         scene.send(scene.message("opens the connection"));
-        String error = Check.fails("a request to nobody", () -> scene.producer().request(scene.message("sku"), 3000));
-        Check.that(error.contains("RequestTimeoutException"), "it timed out: " + error);
+        Check.eventually(() -> {
+            String error = Check.fails("a request", () -> scene.producer().request(scene.message("sku"), 3000));
+            Check.that(error.contains("RequestTimeoutException"), "it timed out: " + error);
+        });
     }
 
     private static void respond(Scene scene) throws Exception {

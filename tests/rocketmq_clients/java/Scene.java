@@ -13,6 +13,7 @@ import org.apache.rocketmq.client.consumer.DefaultLitePullConsumer;
 import org.apache.rocketmq.client.consumer.DefaultMQPullConsumer;
 import org.apache.rocketmq.client.consumer.DefaultMQPushConsumer;
 import org.apache.rocketmq.client.consumer.rebalance.AllocateMessageQueueAveragely;
+import org.apache.rocketmq.client.impl.MQClientManager;
 import org.apache.rocketmq.client.producer.DefaultMQProducer;
 import org.apache.rocketmq.client.producer.SendResult;
 import org.apache.rocketmq.client.producer.SendStatus;
@@ -105,6 +106,8 @@ class Scene {
             if (!ADMINS.containsKey(binary)) {
                 var admin = configured(new DefaultMQAdminExt(hook(binary), Check.PATIENCE_MS));
                 admin.start();
+                // Others would wait only 3 s for the scenario that opens its connection.
+                Check.becomes("a name server answers", true, () -> admin.examineBrokerClusterInfo() != null);
                 ADMINS.put(binary, admin);
             }
             return ADMINS.get(binary);
@@ -150,7 +153,22 @@ class Scene {
         configured(fresh).setSendMsgTimeout(Check.PATIENCE_MS);
         fresh.start();
         atEnd(fresh::shutdown);
+        awaitFirstPoll(fresh);
         return fresh;
+    }
+
+    /**
+     * A new client connects and asks for routes in the background. A call that needs a route meanwhile waits for that
+     * for a fixed 3 s, and then fails. This takes the same locks, until it gets through or is refused.
+     */
+    void awaitFirstPoll(ClientConfig started) throws Exception {
+        var instance = MQClientManager.getInstance().getOrCreateMQClientInstance(started);
+        instance.getMQAdminImpl().setTimeoutMillis(Check.PATIENCE_MS);
+        Check.becomes("a route was asked for without a long wait", true, () -> {
+            long startMs = System.currentTimeMillis();
+            instance.updateTopicRouteInfoFromNameServer(name);
+            return System.currentTimeMillis() - startMs < 2000;
+        });
     }
 
     DefaultMQProducer newProducer() throws Exception {
@@ -221,6 +239,7 @@ class Scene {
         consumer.setConsumerPullTimeoutMillis(Check.PATIENCE_MS);
         consumer.start();
         atEnd(consumer::shutdown);
+        awaitFirstPoll(consumer);
         return consumer;
     }
 

@@ -129,6 +129,7 @@ class Broker:
         """Run as a member, and return on being removed."""
         node = service.node
         node.repairer.on_repair = self._directory.count_repair
+        service.upgrades.note_founders(self._directory.founders_editions)
         nursery.start_soon(node.run)
         nursery.start_soon(service.run_leader_duties)
         nursery.start_soon(service.census.run)

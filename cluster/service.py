@@ -190,6 +190,7 @@ class Service:
             while not node.leading:
                 await node.changed.wait()
             leader = node.replica.leader
+            self.upgrades.use_in_a_new_group()
             # The nursery lasts one term, so no duty outlives its leadership.
             try:
                 async with trio.open_nursery() as nursery:

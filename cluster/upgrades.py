@@ -2,7 +2,10 @@
 
 Until one is first used, the log and the state stay as edition 0 would write them, so an upgrade can be undone.
 The first use puts the edition in the state. From then on no member need be asked, and an older broker is kept out.
+A group whose founders all have the edition has no upgrade to undo, and uses it from the start.
 """
+
+from contextlib import suppress
 
 from mqcluster.protocol.editions import EDITION
 from mqcluster.protocol.errors import Conflict, LimitExceeded
@@ -15,6 +18,16 @@ class Upgrades:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._proposed_in = -1  # the term in which this leader proposed the edition
+        self._is_new_group = False
+
+    def note_founders(self, editions: dict[str, int]) -> None:
+        self._node.links.editions |= editions
+        self._is_new_group = min(editions.values(), default=0) >= EDITION
+
+    def use_in_a_new_group(self) -> None:
+        if self._is_new_group:
+            with suppress(Conflict):
+                self.require("a new group")
 
     @property
     def _is_in_use(self) -> bool:

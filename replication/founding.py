@@ -30,13 +30,18 @@ class Denial(str):
     """Why there is no answer, when the credentials are the cause. A broker may well be running there."""
 
 
-async def survey(addresses: Collection[str], credentials: Credentials) -> Survey:
+async def survey(
+    addresses: Collection[str], credentials: Credentials, editions: dict[str, int] | None = None
+) -> Survey:
+    """It also notes in `editions` that of each member that answers."""
     answers: dict[str, Introduction | str] = dict.fromkeys(addresses, "no answer")
 
     async def ask(address: str) -> None:
         try:
-            async with connect_to(address, credentials) as (_, introduction):
+            async with connect_to(address, credentials) as (connection, introduction):
                 answers[address] = introduction
+                if editions is not None:
+                    editions[introduction.member_id] = connection.edition
         except Error as error:
             answers[address] = Denial(error) if isinstance(error, AccessDenied) else str(error)
 
@@ -47,13 +52,13 @@ async def survey(addresses: Collection[str], credentials: Credentials) -> Survey
     return answers
 
 
-async def find_group(me: Identity, address: str, credentials: Credentials) -> Identity:
+async def find_group(me: Identity, address: str, credentials: Credentials, editions: dict[str, int]) -> Identity:
     """Wait until this broker can found or join the group of `me.peers`, and return its identity there."""
     others = [peer for peer in me.peers if peer != address]
     previous: Survey | None = None
     tries, reported = 0, ""
     while True:
-        answers = await survey(others, credentials)
+        answers = await survey(others, credentials, editions)
         outcome = decide(me, address, answers)
         # Two equal surveys in a row show that there was one moment at which all were empty. So a broker
         # that was wiped cannot found a second group beside one that it has served. A group that exists

@@ -4,9 +4,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 import pytest
-from support import find_leader, lone_broker, read_bodies, take, until, until_all_follow
+from support import embedded_group, find_leader, lone_broker, read_bodies, take, until, until_all_follow
 
 import mqcluster
+from mqcluster.cluster.upgrades import Upgrades
 from mqcluster.protocol import batch, handshake
 from mqcluster.protocol.address import free_addresses
 from mqcluster.protocol.compression import is_compressed
@@ -21,6 +22,14 @@ BODIES = [b"an order " * 20] * 10
 def editions(monkeypatch):
     send_last = handshake._send_last
     monkeypatch.setattr(handshake, "_send_last", lambda c, head: c.send(head) if IS_OLD.get() else send_last(c, head))
+
+
+@pytest.fixture
+async def group(tmp_path, monkeypatch):
+    """One that has been upgraded, and has used nothing new."""
+    monkeypatch.setattr(Upgrades, "note_founders", lambda *_: None)
+    async with embedded_group(tmp_path / "group") as group:
+        yield group
 
 
 @contextmanager
@@ -112,6 +121,15 @@ async def test_a_broker_that_is_down_holds_back_only_the_first_use(group, client
         with pytest.raises(mqcluster.Conflict, match=f"{group.addresses[0]} has not been reached"):
             await client.send_batch("t", BODIES)
     assert await read_bodies(client, "t") == BODIES * 2 * used
+
+
+async def test_a_new_group_has_every_feature_though_a_broker_is_down_and_the_others_have_restarted(tmp_path):
+    async with embedded_group(tmp_path / "new") as group, mqcluster.connect(group.addresses, compress=True) as client:
+        await client.admin.create_topic("t", 1)
+        await group.stop(*group.addresses)
+        await group.start(*group.addresses[:2])
+        await client.send_batch("t", BODIES)
+        assert await read_bodies(client, "t") == BODIES
 
 
 async def test_after_the_first_use_old_brokers_are_kept_out(group, client, tmp_path, caplog):

@@ -166,7 +166,8 @@ class Scene {
         instance.getMQAdminImpl().setTimeoutMillis(Check.PATIENCE_MS);
         Check.becomes("a route was asked for without a long wait", true, () -> {
             long startMs = System.currentTimeMillis();
-            instance.updateTopicRouteInfoFromNameServer(name);
+            // A producer that knows the route does not introduce itself before a request, as RocketMQ needs.
+            instance.updateTopicRouteInfoFromNameServer(started instanceof DefaultMQProducer ? name + "-none" : name);
             return System.currentTimeMillis() - startMs < 2000;
         });
     }

@@ -53,7 +53,9 @@ class Machine:
         )
         self.pulled = Pulled(store, self.queues)
         self.shaping = Shaping(self.topics, self.queues, self.schedule, self.transactions, self.consuming, self.pulled)
-        self.pull_state = PullState(self.topics, self.queues, self.schedule, self.consuming, self.shaping, self.pulled)
+        self.pull_state = PullState(
+            self.topics, self.queues, self.schedule, self.consuming, self.shaping, self.pulled, self.dedup_keys
+        )
         self._handlers: dict[int, Callable[..., Any]] = {
             Command.OPEN_PRODUCER: self.producers.open,
             Command.SEND: self._send,

@@ -4,6 +4,7 @@ from typing import Any
 
 from mqcluster.cluster.consuming import Consuming
 from mqcluster.cluster.dead_letters import DeadLetter
+from mqcluster.cluster.dedup import DedupKeys
 from mqcluster.cluster.feeds import Feed
 from mqcluster.cluster.pulled import NO_SOURCE, Pulled
 from mqcluster.cluster.shaping import Shaping
@@ -16,14 +17,25 @@ from mqcluster.scheduler.schedule import Schedule
 from mqcluster.scheduler.timers import schedule_batch
 from mqcluster.storage.queues import Queues
 
+# Send-backs' tokens are kept among the deduplication keys, under an id that no topic has.
+_TOKENS = 0
+_TOKEN_MEMORY_MS = 600_000  # a gateway repeats a send-back for 10 s
+
 
 class PullState:
     def __init__(
-        self, topics: Topics, queues: Queues, schedule: Schedule, consuming: Consuming, shaping: Shaping, pulled: Pulled
+        self,
+        topics: Topics,
+        queues: Queues,
+        schedule: Schedule,
+        consuming: Consuming,
+        shaping: Shaping,
+        pulled: Pulled,
+        dedup_keys: DedupKeys,
     ) -> None:
         self._topics, self._queues, self._schedule, self._shaping = topics, queues, schedule, shaping
         self._consuming, self._feeds, self._positions = consuming, consuming.feeds, consuming.positions
-        self._pulled = pulled
+        self._pulled, self._dedup_keys = pulled, dedup_keys
 
     def offset(self, feed: Feed | None, queue: int) -> int | None:
         """Return where the group goes on in a queue, or None if that was never set. Setting it starts an epoch."""
@@ -57,12 +69,15 @@ class PullState:
                 self._positions.set_ownership(feed, queue, ownership._replace(owner=after, held=bool(after)))
 
     def send_back(
-        self, context: Context, group: str, topic: str, source_id: int, queue: int, level: int, copy: Any
+        self, context: Context, group: str, topic: str, source_id: int, queue: int, level: int, copy: Any, token: str
     ) -> None:
         """Schedule a copy of a message for the group's retry topic, or with level 0 make it a dead letter."""
         if source_id != NO_SOURCE and not self._queues.exists(source_id):
             return
+        if self._dedup_keys.find(_TOKENS, key := f"{group} {token}", context.earliest_ms):
+            return
         feed = self._feed(context, group, topic)
+        self._dedup_keys.remember(_TOKENS, key, True, context.latest_ms + _TOKEN_MEMORY_MS)
         message_id, columns_bytes, size_bytes, crc = copy
         extent, now_ms = context.extent(0, size_bytes, crc), context.latest_ms
         self._consuming.failed_messages += 1

@@ -20,7 +20,15 @@ from mqcluster.protocol.codec import checksum
 from mqcluster.protocol.delays import MAX_LEVELS
 from mqcluster.protocol.errors import Conflict, DiskFull, ProtocolError
 from mqcluster.protocol.groups import EVERYTHING
-from mqcluster.protocol.limits import MAX_BATCH_MESSAGES, MAX_QUEUES, MIB, check_body_size, check_name, check_queue
+from mqcluster.protocol.limits import (
+    MAX_BATCH_MESSAGES,
+    MAX_QUEUES,
+    MIB,
+    check_body_size,
+    check_key,
+    check_name,
+    check_queue,
+)
 from mqcluster.protocol.pulling import retry_topic
 from mqcluster.protocol.requests import check_fields, check_number_rows
 from mqcluster.replication.commands import Command
@@ -119,13 +127,22 @@ class Pulls:
         return None
 
     async def send_back(
-        self, payload: memoryview, group: str, name: str, origin: Any, columns_bytes: int, level: int, limit: int
+        self,
+        payload: memoryview,
+        group: str,
+        name: str,
+        origin: Any,
+        columns_bytes: int,
+        level: int,
+        limit: int,
+        token: str,
     ) -> None:
         """Retry a message after a delay level. With level 0, or past the limit of retries, it is a dead letter."""
         self._check_group(group)
         check_name("topic", name)
         message_id, queue, offset, attempt = check_fields(origin, (int, int, int, int))
         check_queue(name, queue, MAX_QUEUES)
+        check_key("a send-back's token", token)
         bodies, columns = check_payload(payload, 1, columns_bytes, checksum(payload))
         check_body_size(len(bodies[0]))
         if self._pulled.was_deleted(name, message_id):
@@ -140,7 +157,7 @@ class Pulls:
         columns_bytes, data = pack_payload(bodies, columns._replace(origins=[(offset, attempt + 1, False, source_id)]))
         copy = (message_id, columns_bytes, len(data), checksum(data))
         level = 0 if attempt > limit else min(level, MAX_LEVELS)
-        await self._node.execute((Command.SEND_BACK, group, name, source_id, queue, level, copy), data)
+        await self._node.execute((Command.SEND_BACK, group, name, source_id, queue, level, copy, token), data)
 
     def _check_room(self, group: str) -> None:
         """A send-back is how a member gets past a message, so it may use the room that is kept for acknowledging.

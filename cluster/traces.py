@@ -193,7 +193,9 @@ def _redriven(kind: int, context: Context, feed_id: int, letters: Any) -> Iterat
         address += size_bytes
 
 
-def _sent_back(context: Context, group: str, topic: str, _: int, queue: int, level: int, copy: Any) -> Iterator[Copy]:
+def _sent_back(
+    context: Context, group: str, topic: str, _: int, queue: int, level: int, copy: Any, token: str
+) -> Iterator[Copy]:
     address, (message_id, columns_bytes, size_bytes, _) = context.blob_address, copy
     batch = (context.latest_ms, address, size_bytes, 1, columns_bytes, message_id or address)
     owner, source = (retry_topic if level else dead_letter_topic)(group), (group, topic) if message_id else None

@@ -150,8 +150,8 @@ def delayed(value, outcome=OK, not_before_ms=0, queue="g/0"):
     return op
 
 
-def event(kind, value, outcome=OK):
-    return Op("w", "puller", kind, [value], outcome=outcome)
+def event(kind, value, outcome=OK, offset=0):
+    return Op("w", "puller", kind, [value], outcome=outcome, details={"offsets": [offset]})
 
 
 PULLED = [send("a", 0), read("a"), *final("a")]
@@ -167,6 +167,11 @@ GATEWAY_HISTORIES = {
     "released twice": ([delayed("a"), read("aa"), *final("aa")], ["duplicated"]),
     "not pulled": ([send("a", 0), *final("a")], ["never_pulled"]),
     "a retry is lost": ([*PULLED, event("send-back", "a")], ["sent_back"]),
+    "a retry is pulled again": ([*PULLED, event("send-back", "a"), *[event("retried", "a")] * 2], []),
+    "a retry is stored twice": (
+        [*PULLED, event("send-back", "a"), *(event("retried", "a", offset=offset) for offset in (0, 1))],
+        ["sent_back"],
+    ),
     "a refused retry comes": ([*PULLED, event("send-back", "a", FAILED), event("retried", "a")], ["sent_back"]),
 }
 

@@ -141,8 +141,9 @@ ARGUMENTS: dict[int, Types] = {
     Op.READ_QUEUE: (str, str, int, int, (tuple, NoneType), int, float),
     Op.GET_OFFSET: (str, str, int),  # group, topic, queue
     Op.SET_OFFSETS: (str, str, tuple, bool),  # group, topic, (queue, offset) pairs, whether only to move forward
-    # The group, topic, (id, queue, offset, attempt), columns' size, delay level, most retries; blob: the message.
-    Op.SEND_BACK: (str, str, tuple, int, int, int),
+    # The group, topic, (id, queue, offset, attempt), columns' size, delay level, most retries, and a token by which
+    # a repeat after a failover is known; blob: the message.
+    Op.SEND_BACK: (str, str, tuple, int, int, int, str),
     Op.FIND_PLACE: (str, int),  # topic, position
     Op.STORED_AT: (str, tuple),  # topic, (queue, offset) pairs
     Op.ADMIT: (str, str, str),  # group id, member id, address

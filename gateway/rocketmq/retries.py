@@ -89,4 +89,4 @@ async def _store(
     columns_bytes, payload = pack_payload([contents[0]], to_columns([contents[1]]))
     limit = DEFAULT_MAX_RETRIES if limit < 0 else limit
     head = (group, topic, (origin[0], queue % MAX_QUEUES, *origin[1:]), columns_bytes, min(level, MAX_LEVELS), limit)
-    await upstream.write(Op.SEND_BACK, *head, blob=payload)
+    await upstream.write(Op.SEND_BACK, *head, next(upstream.tokens), blob=payload)

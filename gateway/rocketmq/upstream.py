@@ -1,6 +1,8 @@
 """One user's client of the cluster. Brokers grant it only that user's rights, and it follows their leader."""
 
+import secrets
 from collections.abc import Callable
+from itertools import count
 from typing import Any
 
 import trio
@@ -58,6 +60,8 @@ class Upstream:
         self.directory = Directory(cluster)
         self.commits = Commits(self.write, nursery)
         self.pull_slots = trio.Semaphore(MAX_OPEN_PULLS)
+        # In rising order, which keeps them together in the state store.
+        self.tokens = map(f"{secrets.token_hex(8)}{{:08x}}".format, count())
         self.inbox: Inbox | None = None
         self._group_name = group_name
         self._group: Group | None = None

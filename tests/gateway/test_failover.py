@@ -1,12 +1,14 @@
 """Routes, and what outlasts a change of leader."""
 
+import pytest
 import trio
-from support import find_leader, lone_broker, read_all, until
+from support import find_leader, lone_broker, read_all, read_bodies, until
 
 import mqcluster
 from mqcluster.cluster import pull_members
 from mqcluster.gateway.rocketmq.codes import Ask, Result
 from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.requests import Op
 from tests.gateway.remoting import address_of, pull_fields, records, remote_at
 
 WAITING = pull_fields("g", "t", sysFlag=6, suspendTimeoutMillis=20_000)
@@ -84,3 +86,35 @@ async def test_a_name_server_routes_to_each_broker_group_and_takes_no_sends(tmp_
         async with remote_at(address_of(west)) as direct:
             await direct.send("t", b"", e=2)
         assert [(m.broker_group, m.queue) for m in await read_all(west.client, "t")] == [("west", 2)]
+
+
+@pytest.mark.parametrize(("level", "topic", "state"), [(1, "%RETRY%g", "retrying"), (-1, "%DLQ%g", "dead")])
+async def test_a_send_back_whose_answer_dies_with_the_leader_is_stored_once(group, level, topic, state):
+    leader, follower, _ = await roles(group)
+    requests, stored = leader._broker.service.blob_requests, trio.Event()
+
+    async def unanswered(*arguments, send_back=requests[Op.SEND_BACK]):
+        await send_back(*arguments)
+        stored.set()
+        await trio.sleep_forever()
+
+    async def kill_the_leader():
+        await stored.wait()
+        await group.stop(leader.address, abruptly=True)
+
+    async def is_released():
+        return not any(lane.waiting for lane in await follower.client.admin.schedule_status())
+
+    requests[Op.SEND_BACK] = unanswered
+    receipt = await follower.client.send("t", b"payment")
+    async with remote_at(address_of(follower)) as remote, trio.open_nursery() as nursery:
+        await remote.join("a", "g", "t")
+        (record,) = await remote.take("g", "t")
+        nursery.start_soon(kill_the_leader)
+        assert (await remote.send_back("g", record, level)).code == Result.OK
+        await until(is_released)
+        assert await read_bodies(follower.client, topic) == [b"payment"]
+        assert [progress.state for progress in (await follower.client.admin.show_message(receipt.id)).groups] == [state]
+        await remote.send_back("g", record, level)  # the consumer's own repeat is another failure
+        await until(is_released)
+        assert await read_bodies(follower.client, topic) == [b"payment"] * 2

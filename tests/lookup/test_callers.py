@@ -118,7 +118,7 @@ async def test_a_copy_that_is_sent_back_under_another_id_does_not_show_that_mess
         origin, (columns_bytes, payload) = (int(private.id[8:], 16), 0, 0, 1), pack_payload([b"own"], NO_COLUMNS)
         async with session(broker, operator.file_of("reader")) as connection:
             await connection.call(Op.SET_OFFSETS, "billing", "orders", ((0, 0),), False)
-            connection.send((2, Op.SEND_BACK, "billing", "orders", origin, columns_bytes, level, 16), payload)
+            connection.send((2, Op.SEND_BACK, "billing", "orders", origin, columns_bytes, level, 16, "token"), payload)
             assert (await connection.receive())[0][1] is None
         with pytest.raises(mqcluster.AccessDenied):
             await reader.admin.show_message(private.id)
@@ -133,7 +133,7 @@ async def test_a_copy_that_is_sent_back_is_shown_with_its_own_contents(broker, c
     origin, (columns_bytes, payload) = (int(private.id[8:], 16), 0, 0, 1), pack_payload([b"own"], NO_COLUMNS)
     async with session(broker, broker._broker.credentials) as connection:
         await connection.call(Op.SET_OFFSETS, "billing", "orders", ((0, 0),), False)
-        connection.send((2, Op.SEND_BACK, "billing", "orders", origin, columns_bytes, 0, 16), payload)
+        connection.send((2, Op.SEND_BACK, "billing", "orders", origin, columns_bytes, 0, 16, "token"), payload)
         assert (await connection.receive())[0][1] is None
     message = (await client.admin.show_message(private.id)).message
     assert (message.topic, message.body, message.tag) == ("orders", b"own", None)

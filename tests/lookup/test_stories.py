@@ -214,11 +214,14 @@ async def test_a_pulling_groups_retries_are_followed_through_its_own_topics(brok
     async def send_back(attempt, level):
         origin = (int(receipt.id[8:], 16), 0, 0, attempt)
         async with session(broker, broker._broker.credentials) as connection:
-            connection.send((1, Op.SEND_BACK, "billing", "orders", origin, columns_bytes, level, 16), payload)
+            connection.send(
+                (1, Op.SEND_BACK, "billing", "orders", origin, columns_bytes, level, 16, str(attempt)), payload
+            )
             assert (await connection.receive())[0][1] is None
 
     await ask[Op.SET_OFFSETS]("billing", "orders", ((0, 0),), False)
     await send_back(1, 18)
+    await send_back(1, 18)  # a repeat, which is in the log and does nothing
     waiting = await progress(client, "k")
     assert (waiting.state, waiting.failures, waiting.retry_at > datetime.now(UTC)) == ("retrying", 1, True)
     assert [story.state for story in await client.admin.find_messages("%RETRY%billing", "k")] == ["scheduled"]
@@ -227,6 +230,7 @@ async def test_a_pulling_groups_retries_are_followed_through_its_own_topics(brok
     assert await progress(client, "k") == waiting._replace(retry_at=None)
     await ask[Op.SET_OFFSETS]("billing", "%RETRY%billing", ((0, 1),), True)
     assert (await progress(client, "k")).state == "acknowledged"
+    await send_back(2, 0)
     await send_back(2, 0)
     assert (await progress(client, "k"))[2:4] == ("dead", 2)
     for topic in ("orders", "%RETRY%billing", "%DLQ%billing"):

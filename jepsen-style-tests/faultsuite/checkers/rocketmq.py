@@ -4,6 +4,8 @@ A `read` is a pull from the topic, and a `retried` one from the group's retry to
 until long after the run is listed by the `audit`.
 """
 
+from collections import Counter
+
 from faultsuite.checkers.queues import at, final_log, is_complete, seen, sends, sends_by_value
 from faultsuite.checkers.timers import SLACK_MS
 from faultsuite.history import FAILED, OK
@@ -39,11 +41,15 @@ def never_pulled(ops):
 
 
 def sent_back(ops):
-    """A message comes in the retry topic if its send-back was acknowledged, and not unless it may have been."""
-    retried = {value for op in ops if op.kind == "retried" for value in op.values}
-    backs = [op for op in ops if op.kind == "send-back"]
-    for value in sorted(retried - {op.values[0] for op in backs if op.outcome != FAILED}):
-        yield f"{value} was retried, but never sent back"
+    """An acknowledged send-back is retried, and each that may have been stored is retried at most once."""
+    pulls, backs = ([op for op in ops if op.kind == kind] for kind in ("retried", "send-back"))
+    copies = {copy for op in pulls for copy in zip(op.values, op.details["offsets"], strict=True)}
+    retried, allowed = (
+        Counter(value for value, _ in copies),
+        Counter(op.values[0] for op in backs if op.outcome != FAILED),
+    )
+    for value in sorted(retried - allowed):
+        yield f"{value} has {retried[value]} retries for {allowed[value]} send-backs"
     owed = {op.values[0] for op in backs if op.outcome == OK and is_complete(ops)}
-    for value in sorted(owed - retried - _put_off(ops)):
+    for value in sorted(owed - retried.keys() - _put_off(ops)):
         yield f"{value} was sent back, and never retried"

@@ -131,7 +131,7 @@ class RocketMqWorkload(TopicWorkload):
     async def _handle(self, remote, group, process, topic, pulled):
         values = [value_of(record.body) for record in pulled]
         if topic != self.name:
-            self.history.begin(self.name, process, "retried", values).finish()
+            self.history.begin(self.name, process, "retried", values, offsets=[r.offset for r in pulled]).finish()
             return
         op = self.history.begin(self.name, process, "read", start="committed", may_skip=self.cluster.cuts)
         for value, record in zip(values, pulled, strict=True):

@@ -61,10 +61,16 @@ async def _find(upstream: Upstream, request: Request, group: str) -> Message | N
     if position & (IN_RETRIES | IN_DEAD_LETTERS):
         place = Place(group, retry_topic(group) if position & IN_RETRIES else topic, 0)
         return await _read(upstream, place, position & ~(IN_RETRIES | IN_DEAD_LETTERS))
+    found = None
     with suppress(Refused):  # a client may not name the topic, or not in full
-        if (found := await upstream.read(Op.FIND_PLACE, topic, position)) is not None:
-            return await _read(upstream, Place(group, topic, found[0]), found[1]) if found else None
-    return await message_at(upstream, position)
+        if found := await upstream.read(Op.FIND_PLACE, topic, position):
+            return await _read(upstream, Place(group, topic, found[0]), found[1])
+    try:
+        return await message_at(upstream, position)
+    except NotFound:
+        if found == ():  # a topic of that name has been deleted since
+            return None
+        raise
 
 
 async def _read(upstream: Upstream, place: Place, offset: int) -> Message | None:

@@ -117,3 +117,12 @@ async def test_a_waiting_retry_never_comes_and_a_late_send_back_is_dropped(clien
     await until(both_are_released)
     assert await drain(remote, "%RETRY%g") == []
     assert [message.body for message in await read_all(client, "%DLQ%g")] == [b"new"]
+
+
+async def test_a_send_back_that_omits_its_namespace_is_kept_though_a_topic_of_that_name_has_gone(client, remote):
+    await client.send("shop%t", b"payment", queue=0)
+    (record,) = await remote.take("g", "shop%t")
+    await remote.pull("g", "t")
+    await recreate(client)
+    assert (await remote.send_back("g", record, -1, topic="t")).code == Result.OK
+    assert await read_bodies(client, "%DLQ%g") == [b"payment"]

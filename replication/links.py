@@ -102,7 +102,7 @@ class Links:
             del self._quiet_checks[connection]
 
     async def _keep_dialling(self, member: Member, scope: trio.CancelScope) -> None:
-        retry_s, reported = _FIRST_RETRY_S, False
+        retry_s, reported = _FIRST_RETRY_S, set[type]()  # the kinds of error since it was last reached
         with scope:
             while True:
                 try:
@@ -117,12 +117,12 @@ class Links:
                             raise ConnectionLost("it is still starting")
                         if reported:
                             logger.info("reached %s", member.address)
-                        retry_s, reported = _FIRST_RETRY_S, False
+                        retry_s, reported = _FIRST_RETRY_S, set()
                         await self._use(member.id, connection)
                 except (ConnectionLost, ProtocolError, Refused) as error:
-                    if not reported and retry_s == _LONGEST_RETRY_S:
+                    if type(error) not in reported and retry_s == _LONGEST_RETRY_S:
                         logger.warning("cannot reach %s: %s", member.address, error)
-                        reported = True
+                        reported.add(type(error))
                 with trio.move_on_after(retry_s) as self._pauses[member.id]:
                     await trio.sleep_forever()
                 retry_s = min(retry_s * 2, _LONGEST_RETRY_S)

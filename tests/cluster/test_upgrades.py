@@ -50,9 +50,10 @@ async def client(group):
         yield client
 
 
-async def downgrade_a_follower(group, client):
+async def downgrade_a_follower(group, client, is_missed=lambda address: True):
     address = min(set(group.addresses) - {await find_leader(client)})
     await group.stop(address)
+    await until(lambda: is_missed(address))
     with old():
         await group.start(address)
     return address
@@ -135,7 +136,7 @@ async def test_a_new_group_has_every_feature_though_a_broker_is_down_and_the_oth
 async def test_after_the_first_use_old_brokers_are_kept_out(group, client, tmp_path, caplog):
     await client.send_batch("t", BODIES)
     await group.until_level()
-    address = await downgrade_a_follower(group, client)
+    address = await downgrade_a_follower(group, client, lambda at: caplog.text.count(f"cannot reach {at}") >= 2)
     await until(lambda: f"cannot reach {address}: it runs a version" in caplog.text)
     await client.send_batch("t", BODIES)
     (status,) = await client.admin.status()

@@ -91,7 +91,6 @@ class GroupAdmin:
     async def delete(self, group: str) -> None:
         if members := sorted({member for feed in self._feeds_of(group) for member in self._coordinator.members(feed)}):
             raise Conflict(f"group {group!r} has {len(members)} live members, such as {members[0]}. Stop them first.")
-        self._check_retry_topic(group)
         await self._node.execute((Command.DELETE_GROUP, group))
 
     async def dead_letters(self, line: Line, group: str, feed_id: int, message_id: int) -> WithBlob:
@@ -128,9 +127,9 @@ class GroupAdmin:
         return await self._node.execute((Command.PURGE, group, self._parse_id(only)))
 
     def _check_retry_topic(self, group: str) -> None:
-        """To edition 0 it is a topic like any other, which neither takes dead letters nor goes with its group."""
+        """To edition 0 it is a topic like any other, which takes no dead letters."""
         if self._feeds.find(group, retry_topic(group), "") is not None:
-            self._upgrades.require(f"changing a group that reads {retry_topic(group)!r}")
+            self._upgrades.require(f"redriving for a group that reads {retry_topic(group)!r}")
 
     def _is_pulling(self, group: str) -> bool:
         return self._feeds.find(group, retry_topic(group), "") is not None and not self._coordinator.has_own(group)

@@ -101,10 +101,13 @@ class PullState:
         return self._consuming.redrive(context, feed_id, letters, retries)
 
     def delete_group(self, context: Context, group: str) -> None:
-        """A group's retry topic goes with it, or a new group of that name would get the old retries."""
+        """A group's retry topic goes with it, or a new group of that name would get the old retries.
+
+        One that no pulling member has used is a topic like any other, as it is to edition 0.
+        """
         retries = self._feeds.find(group, retry_topic(group), "")
         self._consuming.delete_group(context, group)
-        if retries is not None:
+        if retries is not None and self._pulled.is_marked(retries.topic):
             self._shaping.delete(context, retries.topic, retries.topic_id)
 
     def _retries(self, context: Context, group: str, source_id: int) -> int:

@@ -13,6 +13,7 @@ from mqcluster.protocol.address import free_addresses
 from mqcluster.protocol.compression import is_compressed
 from mqcluster.protocol.editions import EDITION
 from mqcluster.protocol.requests import Op
+from mqcluster.replication.commands import Command
 
 IS_OLD = ContextVar("is_old", default=False)
 BODIES = [b"an order " * 20] * 10
@@ -84,7 +85,6 @@ async def test_new_features_wait_for_the_last_broker(group, client):
         lambda: client.send_batch("t", BODIES),
         lambda: commit_as_puller(client),
         lambda: client.admin.redrive("own"),
-        lambda: client.admin.delete_group("own"),
     ]
     for use in features:
         with pytest.raises(mqcluster.Conflict, match=f"{address} runs an older one"):
@@ -95,6 +95,13 @@ async def test_new_features_wait_for_the_last_broker(group, client):
     for use in features:
         await use()
     assert (await read_bodies(client, "t"))[1:] == BODIES
+
+
+async def test_an_old_leaders_deletion_of_a_group_leaves_a_topic_that_is_named_like_its_retries(group, client):
+    await read_the_retry_topic(client)
+    await client.send("%RETRY%own", b"kept")
+    await group.brokers[await find_leader(client)]._broker.service.node.execute((Command.DELETE_GROUP, "own"))
+    assert (await client.admin.topic("%RETRY%own")).messages == 1
 
 
 async def test_an_old_leader_is_sent_nothing_that_it_would_hang_up_on(tmp_path):

@@ -35,6 +35,7 @@ class TlsConnection(Connection):
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, host is None, host)
         self._host, self._heard = host, False
+        self._awaited_bytes = 1
         self._held: list[Buffer] | None = []  # None once the handshake is over
         if host is not None:
             self._shake_hands()
@@ -68,6 +69,18 @@ class TlsConnection(Connection):
         view = memoryview(data)
         for start in range(0, len(view), _PIECE_BYTES):
             self._take_piece(view[start : start + _PIECE_BYTES])
+        if self._host is None and not self.closed:  # only servers are sure to be on Linux
+            self._await_the_rest()
+
+    def _await_the_rest(self) -> None:
+        """Be woken once for a large frame, and not for each piece. OpenSSL may already hold a part of one record.
+
+        Linux also wakes a reader whose buffer or window is full, and one whose connection has ended.
+        """
+        awaited_bytes = max(1, min(self.decoder.missing_bytes - _SEALED_BYTES, MAX_READ_BYTES))
+        if awaited_bytes != self._awaited_bytes:
+            self._awaited_bytes = awaited_bytes
+            self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, awaited_bytes)
 
     def _take_piece(self, data: Buffer) -> None:
         incoming, read, decoder = self._incoming, self._tls.read, self.decoder

@@ -55,6 +55,17 @@ async def test_bodies_of_every_size_arrive_and_nothing_is_readable_on_the_wire(o
     assert not any(word in wire for word in (b"telltale", b"MQCL", b"admin"))
 
 
+async def test_a_large_frame_is_read_when_its_last_byte_comes_alone(broker, operator):
+    async with session(broker, operator.file_of("admin")) as connection:
+        connection._encrypt(frame_prefix((1, Op.STATUS), 100_000) + bytes(100_000))
+        sealed = connection._outgoing.read()
+        for piece in (sealed[:40_000], sealed[40_000:-1], sealed[-1:]):
+            connections.Connection.write(connection, piece)
+            await trio.sleep(0.02)
+        with trio.fail_after(PATIENCE_S):
+            assert (await connection.reply())[0][0] == "default"
+
+
 async def test_each_mismatch_is_refused_at_once_with_its_cause(broker, operator, tmp_path):
     assert "takes only TLS" in await refusal(broker.address)
     assert "certificate was refused" in await refusal(broker.address, Operator(tmp_path / "other").file_of("admin"))

@@ -277,33 +277,45 @@ class Puts(Generic[P]):
                 self._progressed.fire()
 
     async def _place(self, run: Run) -> None:
-        producer, items, position = self._producer, run.items[: run.count], 0
-        join_labelled = producer._sender.join_labelled
         try:
             with trio.CancelScope() as self._placing:
-                while position < len(items):
-                    count = 1
-                    if run.labelled_topic is not _NO_TOPIC:
-                        body, labels = items[position], (run.attributes[position], run.label_bytes[position])
-                        if (batch := join_labelled(run.labelled_topic, body, labels, 0)) is None:
-                            draft = (body, labels[0], len(body) + labels[1] + MESSAGE_COST_BYTES, None, None, None)
-                            batch, index = await producer._put_draft(run.labelled_topic, draft)
-                        else:
-                            index = len(batch.bodies) - 1
-                    elif run.plain_topic is not _NO_TOPIC:
-                        pending, count = await producer._put_from(run.plain_topic, items, position, all_bytes=True)
-                        batch, index = pending.batch, pending.index
-                    else:
-                        batch, index = await producer._put_draft(*items[position])
-                    run.starts.append(position)
-                    run.batches.append(batch)
-                    run.indexes.append(index)
-                    position += count
+                await (self._place_any if run.labelled_topic is _NO_TOPIC else self._place_labelled)(run)
                 return
-            run.failure = position, Refused("the message was not stored, since the producer was closed")
+            failure: Error = Refused("the message was not stored, since the producer was closed")
         except Error as error:
-            run.failure = position, error
-        producer._sender.give_up(run.failure[1])
+            failure = error
+        run.failure = run.starts[len(run.batches)], failure
+        self._producer._sender.give_up(failure)
+
+    async def _place_any(self, run: Run) -> None:
+        producer, items, position = self._producer, run.items[: run.count], 0
+        while position < len(items):
+            run.starts.append(position)
+            if run.plain_topic is not _NO_TOPIC:
+                pending, count = await producer._put_from(run.plain_topic, items, position, all_bytes=True)
+                batch, index = pending.batch, pending.index
+            else:
+                (batch, index), count = await producer._put_draft(*items[position]), 1
+            run.batches.append(batch)
+            run.indexes.append(index)
+            position += count
+
+    async def _place_labelled(self, run: Run) -> None:
+        topic, join, batches, indexes = (
+            run.labelled_topic,
+            self._producer._sender.join_labelled,
+            run.batches,
+            run.indexes,
+        )
+        run.starts += range(run.count)
+        for body, labels in zip(run.items, zip(run.attributes, run.label_bytes, strict=True), strict=True):
+            if (batch := join(topic, body, labels, 0)) is not None:
+                indexes.append(len(batch.bodies) - 1)
+            else:
+                draft = (body, labels[0], len(body) + labels[1] + MESSAGE_COST_BYTES, None, None, None)
+                batch, index = await self._producer._put_draft(topic, draft)
+                indexes.append(index)
+            batches.append(batch)
 
     async def _report(self) -> None:
         while True:

@@ -1,4 +1,4 @@
-"""The replicated state machine. Applying depends only on the entry and the state, and does no network I/O."""
+"""The replicated state machine. Applying depends only on the entry and the state, and never waits for the network."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter

@@ -38,7 +38,7 @@ async def run_for(command: str, message: Message) -> Failure | None:
         shell=True,
         stdin=message.body,
         stderr=subprocess.PIPE,
-        env=os.environ | _variables(message),
+        env=os.environb | _variables(message),
         check=False,
         process_group=0,
         deliver_cancel=_stop,
@@ -74,12 +74,14 @@ async def _relay_stderr(process: trio.Process) -> bytes:
     return tail
 
 
-def _variables(message: Message) -> dict[str, str]:
+def _variables(message: Message) -> dict[bytes, bytes]:
+    """The values are UTF-8, like `--format jsonl`, since the locale may have no way to spell them."""
     variables = {}
     for name, value in as_record(message).items():
         if not name.startswith("body"):
             text = "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            variables[f"MQCLUSTER_MESSAGE_{name.upper()}"] = text.replace("\0", "\\x00")  # no variable holds a NUL
+            text = text.replace("\0", "\\x00")  # no variable holds a NUL
+            variables[f"MQCLUSTER_MESSAGE_{name.upper()}".encode()] = text.encode()
     return variables
 
 

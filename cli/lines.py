@@ -2,7 +2,6 @@
 
 import codecs
 import gzip
-import re
 import select
 import zlib
 from collections.abc import Sequence
@@ -15,8 +14,12 @@ from mqcluster.protocol.errors import Error
 from mqcluster.protocol.limits import KIB, MIB
 
 _CHUNK_BYTES = 512 * KIB
-# A byte-order mark and then Latin letters. Cutting such text at newline bytes would garble every line.
-_UTF_16 = re.compile(rb"\xff\xfe([\t-~]\x00){2}|\xfe\xff(\x00[\t-~]){2}")
+# Cutting such text at newline bytes would garble every line. UTF-32 is first, as FF FE starts a mark of each.
+_WIDE_MARKS = {
+    "UTF-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "UTF-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
+_GZIP_START = b"\x1f\x8b\x08"
 
 
 class BadInput(Error):
@@ -33,7 +36,6 @@ class LineReader:
 
     def __init__(self, file: BufferedIOBase, limit_bytes: int) -> None:
         self._file, self._limit_bytes = file, limit_bytes
-        self.only_carriage_returns = False  # the input ended without a newline, but has these inside
         self._partial = bytearray()
         self._next_number = 1
         self._ended = False
@@ -61,10 +63,8 @@ class LineReader:
             return Lines((), ())
         data = b"".join((self._partial, chunk))
         if self._next_number == 1:
-            if _UTF_16.match(data):
-                raise BadInput("the input is UTF-16. Convert it first, with: iconv -f UTF-16 -t UTF-8")
+            _check_start(data, is_all=self._ended)
             data = data.removeprefix(codecs.BOM_UTF8)
-            self.only_carriage_returns = self._ended and b"\r" in data.strip()
         texts = (data.replace(b"\r\n", b"\n") if b"\r" in data else data).split(b"\n")
         if chunk:
             self._partial = bytearray(texts.pop())
@@ -82,6 +82,22 @@ class LineReader:
                 f"line {self._next_number}: it is over the limit of {self._limit_bytes // MIB} MiB. "
                 "Split it, or store it elsewhere and send a reference."
             )
+
+
+def _check_start(data: bytes, *, is_all: bool) -> None:
+    """Refuse input that newline bytes do not divide into its lines. `is_all` means that it ended without one."""
+    for encoding, marks in _WIDE_MARKS.items():
+        if data.startswith(marks):
+            raise BadInput(f"the input is {encoding}. Convert it first, with: iconv -f {encoding} -t UTF-8")
+    if data.startswith(_GZIP_START):
+        raise BadInput(
+            "the input is compressed with gzip. Pipe it through gunzip, or give --file a name ending in .gz."
+        )
+    if is_all and b"\r" in data.strip():
+        raise BadInput(
+            "the input has carriage returns but no newline. If they end its lines, convert it with: tr '\\r' '\\n'. "
+            "If it is one message, end it with a newline."
+        )
 
 
 class GivenLines:

@@ -1,7 +1,9 @@
 """The `mqcluster` command: finding a subcommand, and turning its failure into a message and a status."""
 
 import gc
+import io
 import os
+import sys
 import traceback
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -123,3 +125,6 @@ def _explain(error: BaseException) -> click.ClickException:
 @click.version_option(package_name="mqcluster")
 def main() -> None:
     """A message broker on a Raft-replicated log. Each command has its own --help."""
+    # As on stderr, a character that the locale lacks is shown as an escape.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")

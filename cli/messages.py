@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from mqcluster.cli.formats import as_record
-from mqcluster.cli.options import TIME, TOPIC, examples, json_option, yes_option
+from mqcluster.cli.options import TEXT, TIME, TOPIC, examples, json_option, yes_option
 from mqcluster.cli.running import ask_at_terminal, client_command
 from mqcluster.cli.streams import write_stdout
 from mqcluster.cli.terminal import counted, format_size, format_table, format_time, one_line, printable, say
@@ -30,7 +30,7 @@ def message() -> None:
 
 @message.command(epilog=examples(_FIND, f"{_FIND} --since 2030-01-31T09:00 --json"))
 @click.argument("topic", type=TOPIC)
-@click.option("--key", required=True, help="One of the message's keys, or its shard key.")
+@click.option("--key", type=TEXT, required=True, help="One of the message's keys, or its shard key.")
 @click.option("--since", type=TIME, help="Only messages that were stored at or after this time.")
 @click.option(
     "--limit", type=click.IntRange(1), help=f"At most this many. By default {_READABLE_LIMIT}, or all with --json."

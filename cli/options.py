@@ -12,7 +12,7 @@ from mqcluster.protocol.address import parse_address, parse_addresses
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.limits import check_name
 from mqcluster.protocol.sizes import parse_size_bytes
-from mqcluster.protocol.times import parse_duration_ms
+from mqcluster.protocol.times import in_local_zone, parse_duration_ms
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -38,11 +38,19 @@ def parse_seconds(text: str) -> float:
 def parse_time(text: str) -> datetime:
     try:
         moment = datetime.fromisoformat(text.strip().upper())
-        return moment if moment.tzinfo else moment.astimezone()
-    except (ValueError, OverflowError):
+    except ValueError:
         raise InvalidRequest(
             f"{text!r:.60} is not a time. Write it like 2030-01-31T09:00 (local) or 2030-01-31T09:00:00Z."
         ) from None
+    return moment if moment.tzinfo else in_local_zone("the time", moment)
+
+
+def _parse_text(text: str) -> str:
+    """Read as UTF-8 the bytes that the locale has no characters for, which under LC_ALL=C is all but ASCII."""
+    try:
+        return text.encode(errors="surrogateescape").decode()
+    except UnicodeError:
+        raise InvalidRequest(f"{text!r:.60} is not UTF-8. Convert it, or set LC_ALL to its locale.") from None
 
 
 def checked(name: str, parse: Callable[[str], T], check: Callable[[T], None]) -> Parsed:
@@ -69,7 +77,7 @@ def _parse_start(text: str) -> object:
 
 
 def _parse_property(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
+    name, equals, value = _parse_text(text).partition("=")
     if not (name and equals):
         raise InvalidRequest(f"{text!r:.60} is not a property. Write NAME=VALUE.")
     return name, value
@@ -86,6 +94,7 @@ GROUP = name_of("group")
 MEMBER = name_of("broadcast member")
 SIZE = Parsed("size", parse_size_bytes)
 START = Parsed("start", _parse_start)
+TEXT = Parsed("text", _parse_text)
 TIME = Parsed("time", parse_time)
 TOPIC = name_of("topic")
 
@@ -100,17 +109,19 @@ def setting(name: str, *names: str, **attributes: Any) -> Callable[[F], F]:
 
 
 def attribute_options(callback: F) -> F:
-    tag = click.option("--tag", help="The tag, which consumers can filter by.")
-    keys = click.option("--key", "keys", multiple=True, help="A key for look-up. May be repeated.")
-    shard_key = click.option("--shard-key", help="Messages with one shard key stay in order.")
+    tag = click.option("--tag", type=TEXT, help="The tag, which consumers can filter by.")
+    keys = click.option("--key", "keys", type=TEXT, multiple=True, help="A key for look-up. May be repeated.")
+    shard_key = click.option("--shard-key", type=TEXT, help="Messages with one shard key stay in order.")
     pair = Parsed("name=value", _parse_property)
     properties = click.option("--property", "properties", type=pair, multiple=True, help="May be repeated.")
     return tag(keys(shard_key(properties(callback))))
 
 
 def filter_options(callback: F) -> F:
-    tags = click.option("--tags", help="Only messages with one of these tags, such as 'paid || refunded'.")
-    where = click.option("--where", metavar="SQL", help="Only those that meet this condition on properties and TAGS.")
+    tags = click.option("--tags", type=TEXT, help="Only messages with one of these tags, such as 'paid || refunded'.")
+    where = click.option(
+        "--where", type=TEXT, metavar="SQL", help="Only those that meet this condition on properties and TAGS."
+    )
     return tags(where(callback))
 
 

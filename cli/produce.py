@@ -13,7 +13,7 @@ import click
 import trio
 
 from mqcluster.cli.lines import GivenLines, LineReader
-from mqcluster.cli.options import TIME, TOPIC, Parsed, attribute_options, examples, parse_seconds, parse_time
+from mqcluster.cli.options import TEXT, TIME, TOPIC, Parsed, attribute_options, examples, parse_seconds, parse_time
 from mqcluster.cli.running import server_options, until_signalled
 from mqcluster.cli.templates import Template
 from mqcluster.cli.terminal import Progress, printable, say
@@ -61,10 +61,14 @@ def _parse_due_time(text: str) -> datetime:
     help="lines (default): each line is a body. jsonl: objects as `consume` prints them.",
 )
 @attribute_options
-@click.option("--dedup-key", metavar="KEY", help="Make a rerun safe. The messages get KEY, KEY#2, KEY#3 and so on.")
-@click.option("--tag-field", metavar="FIELD", help="Take the tag from this field of each line, read as JSON.")
-@click.option("--key-field", metavar="FIELD", help="The same for a key, or a list of keys.")
-@click.option("--shard-key-field", metavar="FIELD", help="The same for the shard key.")
+@click.option(
+    "--dedup-key", type=TEXT, metavar="KEY", help="Make a rerun safe. The messages get KEY, KEY#2, KEY#3 and so on."
+)
+@click.option(
+    "--tag-field", type=TEXT, metavar="FIELD", help="Take the tag from this field of each line, read as JSON."
+)
+@click.option("--key-field", type=TEXT, metavar="FIELD", help="The same for a key, or a list of keys.")
+@click.option("--shard-key-field", type=TEXT, metavar="FIELD", help="The same for the shard key.")
 @click.option("--delay", type=Parsed("duration", _parse_delay), help="Deliver after this long, such as 90s or 1h30m.")
 @click.option("--delay-level", type=Parsed("n", _parse_level), help="Deliver after this level's delay.")
 @click.option("--at", "deliver_at", type=Parsed(TIME.name, _parse_due_time), help="Deliver at this ISO 8601 time.")
@@ -104,8 +108,6 @@ def produce(
         except (Error, OSError) as error:
             raise click.ClickException(printable(f"{error}\n{upload.account()}")) from None
     say(upload.summary())
-    if isinstance(source, LineReader) and source.only_carriage_returns:
-        say("Warning: the input has carriage returns but no newline, so it was one line. Convert it: tr '\\r' '\\n'")
     for field in sorted(template.unseen_fields):
         say(f"Warning: no line had a value in the field {field!r}. Check its spelling.")
 

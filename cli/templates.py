@@ -13,7 +13,8 @@ _MAX_JSONL_BYTES = 6 * MAX_BODY_BYTES + MIB
 _ATTRIBUTES = {"tag": str, "keys": list, "shard_key": str, "properties": dict}
 _JSON_NAMES = {str: "a string", list: "a list of strings", dict: "an object of strings"}
 
-_decode_json = json.JSONDecoder().decode
+# A number is kept as it was written, since 1.10 and 1.1 are different keys. Being bytes tells it from a string.
+_decode_json = json.JSONDecoder(parse_float=str.encode, parse_int=str.encode, parse_constant=str.encode).decode
 
 
 class Template:
@@ -37,7 +38,7 @@ class Template:
                 body = _body_of(record)
                 for name, kind in _ATTRIBUTES.items():
                     if (value := record.get(name)) is not None:
-                        if type(value) is not kind:
+                        if type(value) is not kind or (value and _holds_a_number(value)):
                             raise InvalidRequest(f'"{name}" must be {_JSON_NAMES[kind]}, or null.')
                         if value or kind is str:
                             _merge(arguments, name, value)
@@ -61,8 +62,8 @@ class Template:
             raise InvalidRequest(f"byte {error.start + 1} is not UTF-8. Convert the input to UTF-8.") from None
         except json.JSONDecodeError as error:
             problem = f"it is not JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
-        except (ValueError, RecursionError):
-            problem = "its JSON is nested too deeply, or has too long a number"
+        except RecursionError:
+            problem = "its JSON is nested too deeply"
         else:
             if type(record) is dict:
                 return record
@@ -80,7 +81,15 @@ def _merge(arguments: dict[str, Any], name: str, value: Any) -> None:
     arguments[name] = value
 
 
+def _holds_a_number(value: str | list[Any] | dict[str, Any]) -> bool:
+    if isinstance(value, str):
+        return False
+    return bytes in map(type, value.values() if isinstance(value, dict) else value)
+
+
 def _text_of(field: str, value: object) -> str:
+    if isinstance(value, bytes):
+        return value.decode()
     if isinstance(value, list | dict):
         raise InvalidRequest(f"the field {field!r} holds a list or an object. Name one with a string or a number.")
     return value if isinstance(value, str) else json.dumps(value)

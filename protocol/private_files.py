@@ -44,6 +44,8 @@ def read_toml(path: Path) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         place = str(error).rpartition("(at ")[2].rstrip(")")
         raise AccessDenied(f"{path} is not valid TOML at {place}. Correct it, or copy it again.") from None
+    except (ValueError, RecursionError):
+        raise AccessDenied(f"{path} has a number that is too long, or lists nested too deep. Correct it.") from None
 
 
 def check_secret(secret: object, where: object) -> bytes:

@@ -29,10 +29,30 @@ def to_epoch_ms(name: str, time: object) -> int:
     """Read the argument `name`, a `datetime` (local, if it is naive). It is rounded up."""
     if not isinstance(time, datetime):
         raise InvalidRequest(f"{name} must be a datetime, not {time!r:.60}.")
+    moment = in_local_zone(name, time) if time.utcoffset() is None else time
+    return max(0, -((_EPOCH - moment) // _MS))
+
+
+def in_local_zone(name: str, time: datetime) -> datetime:
+    """Give a naive time the local offset. It is refused if a clock change makes it mean no moment, or two.
+
+    A `fold` of 1 is never a default, so it does tell which of two is meant.
+    """
     try:
-        return max(0, -((_EPOCH - (time if time.tzinfo else time.astimezone())) // _MS))
+        # By PEP 495, a fold of 0 takes the offset from before a clock change, and 1 the offset from after it.
+        by_old_offset = time.replace(fold=0).timestamp()
+        by_new_offset = time.replace(fold=1).timestamp()
+        is_skipped = by_old_offset > by_new_offset
+        if by_old_offset == by_new_offset or (time.fold and not is_skipped):
+            return time.astimezone()
+        moments = [datetime.fromtimestamp(seconds, UTC) for seconds in sorted((by_old_offset, by_new_offset))]
     except (OverflowError, ValueError):
         raise InvalidRequest(f"{name} is out of range: {time}. Give it a time zone.") from None
+    choices = " or ".join(moment.astimezone().isoformat() for moment in moments)
+    raise InvalidRequest(
+        f"{name} is {time.isoformat()}, a local time that a clock change {'skips' if is_skipped else 'repeats'}. "
+        f"Give it with an offset, such as {choices}."
+    )
 
 
 def from_epoch_ms(epoch_ms: int) -> datetime:

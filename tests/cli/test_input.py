@@ -4,7 +4,7 @@ import gzip
 import io
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from mqcluster.cli.lines import BadInput, LineReader
@@ -36,6 +36,7 @@ def read(file, limit_bytes=100):
 )
 def test_lines_are_the_same_however_they_are_saved_and_arrive(lines, ending, bom, ended, step):
     data = bom + ending.join(lines) + ending * ended
+    assume(data.removeprefix(bom) != b"c\rd")  # which is refused
     assert read(Dribble(data, step)) == [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
 
 
@@ -52,9 +53,30 @@ def test_a_bad_gzip_file_is_refused(data):
         read(gzip.open(io.BytesIO(data)))  # noqa: SIM115
 
 
-def test_utf_16_is_refused():
-    with pytest.raises(BadInput, match="UTF-16"):
-        read(io.BytesIO("one\r\ntwo\r\n".encode("utf-16")))
+@pytest.mark.parametrize("step", [1, 99])
+@pytest.mark.parametrize("text", ["one\r\ntwo\r\n", "订单\n", "上", "1", ""])
+@pytest.mark.parametrize("encoding", ["UTF-16-LE", "UTF-16-BE", "UTF-32-LE", "UTF-32-BE"])
+def test_a_wide_encoding_is_refused_by_its_mark_alone(encoding, text, step):
+    with pytest.raises(BadInput, match=f"iconv -f {encoding[:6]} "):
+        read(Dribble(f"\ufeff{text}".encode(encoding), step))
+
+
+@pytest.mark.parametrize("step", [1, 99])
+@pytest.mark.parametrize(
+    ("data", "remedy"), [(gzip.compress(b"a\nb\n", mtime=0), "gunzip"), (b"c\rd", "tr "), (b"a\rb\r", "tr ")]
+)
+def test_input_whose_lines_newlines_do_not_end_is_refused(data, remedy, step):
+    with pytest.raises(BadInput, match=remedy):
+        read(Dribble(data, step))
+
+
+@pytest.mark.parametrize(
+    "number", ["1.10", "1e3", "1E+400", "-0", "0.1234567890123456789", "NaN", pytest.param("9" * 5000, id="huge")]
+)
+def test_a_number_in_a_field_stays_as_it_was_written(number):
+    template = Template({}, {"tag": "n", "keys": "list", "shard_key": "n"}, None, jsonl=False)
+    _, arguments = template.fill(f'{{"n": {number}, "list": [{number}]}}'.encode())
+    assert arguments == {"tag": number, "keys": [number], "shard_key": number}
 
 
 def test_fields_become_text_and_null_means_none():
@@ -86,6 +108,10 @@ def test_a_line_adds_to_the_options():
         (b'{"body": "a", "body_base64": "YQ=="}', "both"),
         (b'{"body_base64": "a b"}', "not base64"),
         (b'{"body": "a", "keys": "k"}', '"keys" must be a list'),
+        (b'{"body": "a", "keys": [1]}', '"keys" must be a list of strings'),
+        (b'{"body": "a", "properties": {"p": 1.5}}', '"properties" must be an object of strings'),
+        (b'{"body": "a", "tag": 1}', '"tag" must be a string'),
+        (b'{"body": 1}', "must be a JSON string"),
     ],
 )
 def test_a_malformed_object_is_refused_with_its_cause(line, complaint):

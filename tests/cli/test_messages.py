@@ -46,9 +46,15 @@ def test_a_malformed_line_stops_after_those_before_it_are_stored(mq, topic):
     assert [tags[json.loads(line)["id"]] for line in out.splitlines()] == list(range(5000))
 
 
-def test_likely_mistakes_get_a_warning(mq, topic):
-    _, err = mq.run("produce", topic, "--shard-key-field", "custmer", stdin=b'{"customer":\r1}')
-    assert "carriage returns but no newline" in err
+def test_input_that_would_be_garbled_stores_nothing(mq, topic):
+    for data, cause in [("订单\n".encode("utf-16"), "UTF-16"), (b"a\rb\r", "carriage returns but no newline")]:
+        err = mq.fail("produce", topic, stdin=data)
+        assert cause in err
+        assert "Nothing was stored" in err
+
+
+def test_a_field_that_no_line_has_gets_a_warning(mq, topic):
+    _, err = mq.run("produce", topic, "--shard-key-field", "custmer", stdin=b'{"customer": 1}')
     assert "no line had a value in the field 'custmer'" in err
 
 
@@ -89,7 +95,7 @@ def test_a_closed_pipe_ends_quietly_and_a_full_one_does_not_block_ctrl_c(mq, top
 
 
 def test_bodies_cannot_act_on_a_terminal(mq, topic):
-    mq.run("produce", topic, stdin="é\x1b[2J\x9b\r!".encode() + b"\xff")
+    mq.run("produce", topic, stdin="é\x1b[2J\x9b\r!".encode() + b"\xff\n")
     screen, terminal = pty.openpty()
     with open(screen, "rb", buffering=0) as shown, open(terminal, "wb") as stdout:
         mq.run("consume", topic, "--count", 1, stdout=stdout)

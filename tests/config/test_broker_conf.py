@@ -52,11 +52,13 @@ def test_each_key_is_mapped_in_its_own_unit(configure):
     [
         FILE.partition("\n")[2].replace("\n", "\r\n").encode("utf-8-sig"),
         FILE.encode("utf-16"),
+        f"\ufeff# 订单\n{FILE}".encode("utf-16-be"),
+        FILE.encode("utf-32"),
         FILE.encode("gbk"),
         FILE.replace("brokerName=east", "\n\n  BROKERNAME \t east  ").replace("false", "FALSE ").encode(),
         (FILE + "bindAddress=\n").encode(),
     ],
-    ids=["windows", "utf-16", "gbk", "case-and-spaces", "empty-value"],
+    ids=["windows", "utf-16", "utf-16-be", "utf-32", "gbk", "case-and-spaces", "empty-value"],
 )
 def test_a_file_reads_the_same_however_it_was_saved(configure, saved):
     assert configure("a.properties", saved).settings == configure("broker.conf", FILE).settings is not None

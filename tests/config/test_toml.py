@@ -41,10 +41,12 @@ def test_each_kind_of_value_is_read_as_its_flag_reads_it(configure, tmp_path):
         FILE.replace("\n", "\r\n").encode("utf-8-sig"),
         FILE.replace("\n", "\r").encode(),
         FILE.encode("utf-16"),
+        f"\ufeff# 订单\n{FILE}".encode("utf-16-be"),
+        FILE.encode("utf-32"),
         FILE.encode("cp1252"),
         FILE.replace("retention", "RETENTION").replace("\n", " \n\n\t").encode(),
     ],
-    ids=["windows", "cr", "utf-16", "cp1252", "case-and-spaces"],
+    ids=["windows", "cr", "utf-16", "utf-16-be", "utf-32", "cp1252", "case-and-spaces"],
 )
 def test_a_file_reads_the_same_however_it_was_saved(configure, saved):
     assert configure("A.TOML", saved).settings == configure("a.toml", FILE).settings is not None

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from mqcluster.protocol.errors import AccessDenied
+from mqcluster.protocol.private_files import read_toml
 from mqcluster.protocol.secret import load_secret, secret_path
 
 
@@ -39,7 +40,10 @@ def test_a_secret_that_others_can_use_is_refused_with_the_command_that_mends_it(
     assert shlex.split(str(refusal.value).partition("Run: ")[2]) == ["chmod", "600", str(secret_path())]
 
 
-@pytest.mark.parametrize("saved", [b"", b"short\n", "é".encode("utf-16")])
+WIDE = [("\ufeff" + "订单" * 20).encode(f"utf-{form}") for form in ("16-le", "16-be", "32-le", "32-be")]
+
+
+@pytest.mark.parametrize("saved", [b"", b"short\n", "é".encode("utf-16"), *WIDE])
 def test_an_unusable_secret_is_refused_and_left_alone(saved):
     load_secret()
     secret_path().write_bytes(saved)
@@ -52,3 +56,12 @@ def test_a_folder_that_cannot_be_made_is_named(tmp_path):
     (tmp_path / "my config").touch()
     with pytest.raises(AccessDenied, match="Set XDG_CONFIG_HOME"):
         load_secret()
+
+
+@pytest.mark.parametrize("value", ["9" * 5000, "[" * 5000], ids=["long", "deep"])
+def test_a_file_that_the_parser_gives_up_on_is_refused_like_any_bad_edit(value, tmp_path):
+    path = tmp_path / "users.toml"
+    path.touch(0o600)
+    path.write_text(f"secrets = {value}")
+    with pytest.raises(AccessDenied, match="Correct it"):
+        read_toml(path)

@@ -1,6 +1,5 @@
 """What the dashboard's pages ask for. Every answer is bounded, and comes from the user's own client."""
 
-import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from functools import partial
@@ -44,8 +43,8 @@ async def _login(call: Call) -> Any:
 
 
 async def _links(call: Call) -> Any:
-    """Logins at the other brokers, for the page to move to. They end when this one does."""
-    return await call.admin.dashboard_links(max(0.001, call.login.ends_at - time.time()))
+    """The same login at the other brokers, for the page to move to."""
+    return await call.admin._links_of_login(call.login.remaining_s(), call.login.id)
 
 
 async def _overview(call: Call) -> Any:

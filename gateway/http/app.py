@@ -16,6 +16,7 @@ from mqcluster.gateway.http import api
 from mqcluster.gateway.http.clients import Clients
 from mqcluster.gateway.http.guard import Guard
 from mqcluster.gateway.http.health import why_not_ready
+from mqcluster.gateway.http.logouts import Logouts
 from mqcluster.gateway.http.metrics import CONTENT_TYPE, Metrics
 from mqcluster.gateway.http.tokens import Tokens
 from mqcluster.protocol.errors import AccessDenied, Conflict, Error, InvalidRequest, NotFound
@@ -26,7 +27,7 @@ _STATUSES = {InvalidRequest: 400, AccessDenied: 403, NotFound: 404, Conflict: 40
 _NO_LOGIN = "this needs a login that is still valid. To get a link, run: mqcluster dashboard"
 
 
-def make_app(broker: Broker, tokens: Tokens, clients: Clients) -> ASGIApp:
+def make_app(broker: Broker, tokens: Tokens, clients: Clients, logouts: Logouts) -> ASGIApp:
     metrics = Metrics(broker)
 
     async def scrape(request: Request) -> Response:
@@ -37,9 +38,9 @@ def make_app(broker: Broker, tokens: Tokens, clients: Clients) -> ASGIApp:
         return PlainTextResponse("ready\n") if why is None else PlainTextResponse(f"not ready: {why}\n", 503)
 
     async def answer(handler: Callable[[api.Call], Awaitable[Any]], request: Request) -> Response:
-        login = tokens.check(request.headers.get("authorization", "").removeprefix("Bearer "))
-        if login is None:
-            return JSONResponse({"error": _NO_LOGIN}, 401, {"WWW-Authenticate": "Bearer"})
+        login = tokens.read(_token_of(request))
+        if login is None or tokens.is_ended(login):
+            return _no_login()
         call = partial(api.Call, login, broker.address, request.query_params)
         try:
             if request.method == "POST":
@@ -50,6 +51,14 @@ def make_app(broker: Broker, tokens: Tokens, clients: Clients) -> ASGIApp:
             status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
             return JSONResponse({"error": str(error)}, status)
 
+    async def log_out(request: Request) -> Response:
+        if (login := tokens.read(_token_of(request))) is None:
+            return _no_login()
+        logouts.begin(login)
+        if "relayed" in request.query_params:  # by another broker, which tells the rest itself
+            return JSONResponse({})
+        return JSONResponse({"everywhere": await logouts.has_reached_all(login)})
+
     routes = [Route("/metrics", scrape), Route("/readyz", ready), _fixed("/healthz", b"alive\n", "text/plain")]
     # The page's own files are the same for everybody, and hold no data.
     for file in (file for file in _STATIC.iterdir() if file.suffix in _MEDIA_TYPES):
@@ -57,7 +66,16 @@ def make_app(broker: Broker, tokens: Tokens, clients: Clients) -> ASGIApp:
         routes.append(_fixed(path, file.read_bytes(), _MEDIA_TYPES[file.suffix]))
     for method, handlers in (("GET", api.READS), ("POST", api.ACTIONS)):
         routes += [Route(f"/api/{name}", partial(answer, h), methods=[method]) for name, h in handlers.items()]
+    routes.append(Route("/api/logout", log_out, methods=["POST"]))
     return Guard(Starlette(routes=routes), has_tls=broker.access.has_tls)
+
+
+def _token_of(request: Request) -> str:
+    return request.headers.get("authorization", "").removeprefix("Bearer ")
+
+
+def _no_login() -> Response:
+    return JSONResponse({"error": _NO_LOGIN}, 401, {"WWW-Authenticate": "Bearer"})
 
 
 def _fixed(path: str, content: bytes, media_type: str) -> Route:

@@ -20,6 +20,7 @@ from mqcluster.cluster.access import Access
 from mqcluster.cluster.broker import Broker
 from mqcluster.gateway.http.app import make_app
 from mqcluster.gateway.http.clients import Clients
+from mqcluster.gateway.http.logouts import Logouts
 from mqcluster.gateway.http.tokens import Tokens
 from mqcluster.protocol.tasks import background
 
@@ -40,7 +41,8 @@ async def open_http(broker: Broker, address: str) -> AsyncIterator[str]:
         broker.make_dashboard_link = lambda user, lifetime_s: f"{url}/#login={tokens.issue(user, lifetime_s)}"
         logger.info("serving metrics and the dashboard at %s; to log in, run: mqcluster dashboard", url)
         async with background() as nursery:
-            server = _Server(make_app(broker, tokens, Clients(broker, nursery)), access)
+            clients = Clients(broker, nursery)
+            server = _Server(make_app(broker, tokens, clients, Logouts(broker, tokens, clients, nursery)), access)
             nursery.start_soon(accept_forever, sock, server.serve, MAX_CONNECTIONS, server.lobby)
             yield url
 

@@ -2,6 +2,7 @@
 
 import socket
 import time
+from contextlib import AsyncExitStack
 
 import pytest
 import trio
@@ -15,7 +16,7 @@ from mqcluster.gateway.http.api import ACTIONS, READS
 from mqcluster.gateway.http.server import MAX_CONNECTIONS
 from mqcluster.protocol.address import free_addresses
 
-CALLS = [(name, "GET") for name in READS] + [(name, "POST") for name in ACTIONS]
+CALLS = [(name, "GET") for name in READS] + [(name, "POST") for name in [*ACTIONS, "logout"]]
 
 
 async def bury(client, topic, group):
@@ -27,8 +28,9 @@ async def bury(client, topic, group):
 
 
 async def test_no_call_is_answered_without_a_login(site):
-    name, ends_at, signature = site.token.split("~")
-    wrong = ["", "null", "~~", "é", f"{name}~{int(ends_at) + 1}~{signature}", f"local~{ends_at}~{signature}"]
+    name, ends_at, login_id, signature = site.token.split("~")
+    wrong = ["", "null", "~~", "~~~", "é", f"{name}~{ends_at}~{signature}", f"{name}~{ends_at}~é~{signature}"]
+    wrong += [f"{name}~{int(ends_at) + 1}~{login_id}~{signature}", f"local~{ends_at}~{login_id}~{signature}"]
     for call, method in CALLS:
         assert (await site.fetch(f"/api/{call}?login={site.token}", method, Cookie=f"token={site.token}")).status == 401
     for token in wrong:
@@ -45,6 +47,45 @@ async def test_a_login_ends_and_cannot_be_renewed_from_the_page(broker, client, 
     assert [(await each.api("login")).status for each in (site, renewed)] == [401, 401]
     with pytest.raises(mqcluster.LimitExceeded, match="30d"):
         await client.admin.dashboard_links(valid_for=31 * 86_400)
+
+
+async def test_logging_out_ends_the_links_that_came_of_the_login_and_no_other(broker, client, site, visit):
+    other = visit((await client.admin.dashboard_links())[broker.address])
+    renewed = visit((await site.api("links")).json[broker.address])
+    for _ in range(2):
+        assert (await renewed.api("logout", "POST")).json == {"everywhere": True}
+    assert [(await each.api("links")).status for each in (site, renewed, other)] == [401, 401, 200]
+
+
+async def test_logging_out_reaches_other_broker_groups_and_needs_nothing_of_one_without_a_dashboard(visit, tmp_path):
+    async with mqcluster.embed_name_server(listen="127.0.0.1:0") as names, AsyncExitStack() as stack:
+        brokers = []
+        for name, http in (("east", "127.0.0.1:0"), ("west", "127.0.0.1:0"), ("plain", None)):
+            broker = lone_broker(tmp_path / name, broker_group=name, namesrv=names, http=http)
+            brokers.append(await stack.enter_async_context(broker))
+
+        async def knows_all():
+            return len(await brokers[0].client.admin.status()) == 3
+
+        await until(knows_all)
+        links = await brokers[0].client.admin.dashboard_links()
+        east, west = (visit(links[broker.address]) for broker in brokers[:2])
+        assert (await west.api("login")).status == 200
+
+        async def has_ended_everywhere():
+            return (await east.api("logout", "POST")).json["everywhere"]
+
+        await until(has_ended_everywhere)
+        assert (await west.api("login")).status == 401
+
+
+async def test_a_login_stays_ended_when_there_are_too_many_to_remember(broker, client, visit, monkeypatch):
+    monkeypatch.setattr(tokens, "MAX_ENDED_LOGINS", 2)
+    ended = []
+    for _ in range(4):
+        ended.append(site := visit((await client.admin.dashboard_links())[broker.address]))
+        assert (await site.api("logout", "POST")).status == 200
+        assert {(await each.api("login")).status for each in ended} == {401}
 
 
 async def test_a_login_is_of_no_use_at_another_broker_with_the_same_secret(site, visit, tmp_path):

@@ -3,78 +3,22 @@
 import http.server
 import shutil
 import threading
-import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
-from support import PATIENCE_S
+from browsing import brokers, go, press, shows
+from playwright.sync_api import expect
 
 from mqcluster import blocking
-from mqcluster.cli.local_group import LocalGroup
-from mqcluster.protocol.address import free_addresses
 
-CHROMIUM = shutil.which("chromium")
-FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
 MARKUP = """"'><img src=x onerror=alert(1)><script>alert(2)</script><b id=injected>&amp;"""
-
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="there is no chromium on PATH")
-expect.set_options(timeout=PATIENCE_S * 1000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        # No name but one resolves, so that the browser reaches nothing beyond loopback.
-        names = "--host-resolver-rules=MAP rebound.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=[*FLAGS.split(), "--disable-sync", names])
-
-
-@pytest.fixture
-def page(browser):
-    """It fails the test if a script does, or opens a dialog, or if anything is asked of another host."""
-    with browser.new_context() as context:
-        page, faults = context.new_page(), []
-        page.on("pageerror", faults.append)
-        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-        hosts = ("127.0.0.1", "rebound.test")
-        page.on("request", lambda request: urlsplit(request.url).hostname in hosts or faults.append(request.url))
-        yield page
-    assert faults == []
-
-
-@contextmanager
-def brokers(root, size):
-    with LocalGroup(root, free_addresses(size), ["--http", "127.0.0.1:0"]) as group:
-        with blocking.connect(group.servers) as client:
-            deadline = time.monotonic() + PATIENCE_S
-            while len(links := client.admin.dashboard_links()) < size:
-                assert time.monotonic() < deadline
-            yield group, client, links
-        group.kill(*group.processes)
-    shutil.rmtree(root)
 
 
 @pytest.fixture
 def alone(tmp_path):
     with brokers(tmp_path / "group", 1) as (group, client, links):
         yield client, links[group.servers]
-
-
-def go(page, name):
-    page.get_by_role("navigation").get_by_role("link", name=name).click()
-
-
-def press(page, name, *, confirm=False):
-    page.get_by_role("button", name=name, exact=True).first.click()
-    if confirm:
-        page.get_by_role("dialog").get_by_role("button", name=name).click()
-
-
-def shows(page, *texts):
-    for text in texts:
-        expect(page.get_by_role("main")).to_contain_text(text)
 
 
 def bury(client, count, **attributes):
@@ -87,7 +31,7 @@ def bury(client, count, **attributes):
 
 def test_logging_in_and_out_and_every_empty_page(page, alone):
     _, link = alone
-    page.goto(bare := link.partition("#")[0])
+    page.goto(link.partition("#")[0])
     shows(page, "You are not logged in", "mqcluster dashboard")
     page.goto(link)
     shows(page, "leader", "No messages yet")
@@ -102,8 +46,8 @@ def test_logging_in_and_out_and_every_empty_page(page, alone):
     }.items():
         go(page, name)
         shows(page, text)
-    page.goto(bare + "#login=forged")
-    shows(page, "No messages yet")
+    page.reload()
+    shows(page, "Where is that message?")
     press(page, "Log out")
     page.reload()
     shows(page, "You are not logged in")
@@ -181,7 +125,7 @@ def test_another_site_can_neither_frame_nor_read_nor_act_and_gets_no_login(page,
         const blind = {method: "POST", mode: "no-cors", credentials: "include"};
         await fetch(bare + "api/redrive?group=billing", blind).catch(String);
         const read = (path) => fetch(bare + path, {credentials: "include"}).then((r) => r.text(), () => null);
-        return [await read("api/overview"), await read("metrics"), localStorage.length];
+        return [await read("api/overview"), await read("metrics"), localStorage.length + sessionStorage.length];
     }"""
     assert other.evaluate(attempts, bare) == [None, None, 0]
     assert link.rpartition("~")[2] not in "".join(heard)

@@ -9,7 +9,7 @@ import { clock, compact, duration, sentence } from "./format.js";
 import { group, groups } from "./groups.js";
 import { message, search } from "./messages.js";
 import { overview, recordTotals } from "./overview.js";
-import { Failure, get, hasToken, learnOtherBrokers, logOut, moveToAnotherBroker, takeLink } from "./session.js";
+import { Failure, forgetLogin, get, hasToken, isLink, learnOtherBrokers, logOut, moveToAnotherBroker, takeLink } from "./session.js";
 import { topic, topics } from "./topics.js";
 import { deadLetters, timers, transactions } from "./waiting.js";
 
@@ -18,12 +18,20 @@ const ALARMS = { transactions: "parked", "dead-letters": "dead_letters" };
 const POLL_MS = 1000;
 const LINKS_MS = 10000;
 const STALE_MS = 5000;
+const REFUSED = "The broker refused this login. A link ends when it expires, when its broker stops, when its user changes, or on logging out.";
+const LOGGED_OUT = {
+  everywhere: "The login has ended on every broker.",
+  partly: "The login has ended, but a broker has not answered. The others will tell it when it does.",
+  refused: REFUSED,
+  nowhere: "This tab has forgotten the login, but no broker answered, so its link may still work. To end it, open the link and log out again.",
+};
 
 const part = (id) => document.getElementById(id);
 let login = null;
 let cluster = null;
 let trouble = null;
 let view = null;
+let whyLoggedOut = null;
 let linksDueAt = 0;
 let isWanted = false;
 let wake = () => {};
@@ -45,9 +53,18 @@ function open() {
 
 function showLoggedOut() {
   login = cluster = view = trouble = null;
-  const hint = ["Run ", code("mqcluster dashboard"), " and open the link that it prints. A link ends when it expires or its broker stops."];
+  const hint = [whyLoggedOut ? `${whyLoggedOut} ` : "", "To log in, run ", code("mqcluster dashboard"), " and open the link that it prints."];
+  document.title = "mqcluster";
   part("page").replaceChildren(panel(null, empty("You are not logged in", hint)));
   for (const id of ["nav", "who", "trouble"]) patch(part(id));
+}
+
+async function leave() {
+  const outcome = logOut();
+  whyLoggedOut = "Logging out…";
+  showLoggedOut();
+  whyLoggedOut = LOGGED_OUT[await outcome];
+  showLoggedOut();
 }
 
 function drawFrame() {
@@ -57,12 +74,8 @@ function drawFrame() {
     return h("a", { href: href(name), "aria-current": isCurrent && "page" }, page.title({}), count > 0 && h("b", null, compact(count)));
   };
   patch(part("nav"), [...PAGES].filter(([, page]) => !page.under).map(entry));
-  const onclick = () => {
-    logOut();
-    showLoggedOut();
-  };
   const age = cluster?.ageMs > STALE_MS && h("p", null, `Counted ${duration(cluster.ageMs)} ago`);
-  patch(part("who"), h("p", null, "Served by ", h("span", null, login.broker)), age, h("p", null, login.user && `${login.user} · `, h("button", { onclick }, "Log out")));
+  patch(part("who"), h("p", null, "Served by ", h("span", null, login.broker)), age, h("p", null, login.user && `${login.user} · `, h("button", { onclick: leave }, "Log out")));
 }
 
 function drawTroubles() {
@@ -109,8 +122,13 @@ async function update() {
 
 async function recover(failure) {
   if (!(failure instanceof Failure)) reportError(failure);
-  if ([0, 401].includes(failure.status) && (await moveToAnotherBroker())) await new Promise(() => {});
-  if (failure.status === 401) return showLoggedOut();
+  // A broker that has started again refuses the login, while the others still take it.
+  if ([0, 401].includes(failure.status)) await moveToAnotherBroker();
+  if (failure.status === 401 && hasToken()) {
+    whyLoggedOut = REFUSED;
+    forgetLogin();
+  }
+  if (!hasToken()) return showLoggedOut();
   trouble = sentence(failure.message) + (cluster ? ` What is shown is from ${clock(cluster.at)} UTC.` : "");
 }
 
@@ -123,15 +141,16 @@ function refresh() {
 addEventListener("refresh", refresh);
 addEventListener("redraw", draw);
 addEventListener("resize", draw);
-addEventListener("hashchange", async () => {
-  if (location.hash.startsWith("#login=")) {
-    await takeLink();
+addEventListener("hashchange", () => {
+  if (isLink()) {
+    // The page starts afresh, so that nothing of one user's is shown to the next.
+    forgetLogin();
     location.reload();
   } else if (login) open();
   refresh();
 });
 
-await takeLink();
+if (takeLink()) await leave();
 for (;;) {
   isWanted = false;
   try {

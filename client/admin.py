@@ -200,7 +200,7 @@ class Admin(LookupAdmin, GroupAdmin, DashboardAdmin):
 
     async def set_levels(self, levels: str | Sequence[Duration]) -> None:
         """Replace the list of delay levels, given as durations or as text such as '1s 5s 2d'."""
-        await self._everywhere(Op.SET_LEVELS, to_delays_ms("a level", levels), writes=True)
+        await self._change_everywhere(Op.SET_LEVELS, to_delays_ms("a level", levels))
 
     async def transactions(self) -> list[TransactionInfo]:
         """List the undecided and the parked transactions. `transaction_pages` does so in bounded memory."""

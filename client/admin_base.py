@@ -1,5 +1,6 @@
 """Making an admin request of every broker group."""
 
+import secrets
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
@@ -25,6 +26,10 @@ class AdminBase:
     async def _call(self, group: Group, op: int, *arguments: Any, writes: bool = False) -> Any:
         return await group.call(op, *arguments, deadline=self._deadline(), writes=writes)
 
+    async def _change(self, group: Group, op: int, *arguments: Any) -> Any:
+        """Make a request that takes effect once, though a failover may make the client repeat it."""
+        return await self._call(group, op, *arguments, secrets.token_hex(16), writes=True)
+
     async def _call_in_full(self, group: Group, op: int, *arguments: Any) -> tuple[Any, memoryview]:
         return await group.call_in_full(op, *arguments, deadline=self._deadline())
 
@@ -34,9 +39,11 @@ class AdminBase:
             rows += page
         return rows
 
-    async def _everywhere(self, op: int, *arguments: Any, writes: bool = False) -> list[Any]:
-        groups = await self._groups()
-        return await on_all(groups, lambda group: self._call(group, op, *arguments, writes=writes), writes=writes)
+    async def _everywhere(self, op: int, *arguments: Any) -> list[Any]:
+        return await on_all(await self._groups(), lambda group: self._call(group, op, *arguments))
+
+    async def _change_everywhere(self, op: int, *arguments: Any) -> list[Any]:
+        return await on_all(await self._groups(), lambda group: self._change(group, op, *arguments), writes=True)
 
 
 async def on_all(groups: Iterable[Group], act: Callable[[Group], Awaitable[T]], *, writes: bool = False) -> list[T]:

@@ -61,9 +61,9 @@ class GroupAdmin(AdminBase):
 
         async def update(group: Group) -> None:
             try:
-                await self._call(group, Op.UPDATE_GROUP, name, max_retries, delays_ms, topic, filter_, writes=True)
+                await self._change(group, Op.UPDATE_GROUP, name, max_retries, delays_ms, topic, filter_)
             except NotFound:  # the topic is in other broker groups
-                await self._call(group, Op.UPDATE_GROUP, name, max_retries, delays_ms, None, None, writes=True)
+                await self._change(group, Op.UPDATE_GROUP, name, max_retries, delays_ms, None, None)
 
         await on_all(await self._groups(), update, writes=True)
 
@@ -71,13 +71,13 @@ class GroupAdmin(AdminBase):
         """Move a group, with its broadcast members, to `earliest`, `latest` or a time. It may be running."""
         check_name("group", name)
         check_name("topic", topic)
-        await self._everywhere(Op.RESET_GROUP, name, topic, read_start("to", to), writes=True)
+        await self._change_everywhere(Op.RESET_GROUP, name, topic, read_start("to", to))
 
     async def delete_group(self, name: str) -> None:
         """Delete a group that has no live members, with its offsets, retries and dead letters."""
         await self.group(name)
         with suppress(NotFound):
-            await self._everywhere(Op.DELETE_GROUP, name, writes=True)
+            await self._change_everywhere(Op.DELETE_GROUP, name)
 
     async def dead_letters(self, group: str, *, limit: int | None = None) -> list[DeadLetter]:
         """List a group's dead letters. `dead_letter_pages` does so in bounded memory."""
@@ -112,10 +112,10 @@ class GroupAdmin(AdminBase):
     async def _settle_letters(self, op: int, group: str, message_id: str | None) -> int:
         check_name("group", group)
         if message_id is None:
-            return sum(await self._everywhere(op, group, None, writes=True))
+            return sum(await self._change_everywhere(op, group, None))
         text_size("a message id", message_id)
         brokers = await self._cluster.group_of(message_id, self._deadline())
-        return int(await self._call(brokers, op, group, message_id, writes=True))
+        return int(await self._change(brokers, op, group, message_id))
 
 
 def _merged(parts: list[FeedInfo]) -> FeedInfo:

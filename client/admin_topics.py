@@ -78,7 +78,10 @@ class TopicAdmin(AdminBase):
         async def shrink(*, only_check: bool) -> None:
             for group in map(self._cluster.group, chosen if read is not None else ()):
                 with suppress(NotFound):
-                    await self._call(group, Op.SHRINK_TOPIC, name, read, only_check, writes=not only_check)
+                    if only_check:
+                        await self._call(group, Op.SHRINK_TOPIC, name, read, True, "")
+                    else:
+                        await self._change(group, Op.SHRINK_TOPIC, name, read, False)
 
         # In this order, every queue that a producer has heard of is read.
         await shrink(only_check=True)
@@ -136,7 +139,7 @@ class TopicAdmin(AdminBase):
         """Give the layout to its groups and to the others that are up, which then know where the topic is."""
 
         async def place(group: Group) -> None:
-            reply = await self._call(group, Op.PLACE_TOPIC, name, layout, reads.get(group.name), writes=True)
+            reply = await self._change(group, Op.PLACE_TOPIC, name, layout, reads.get(group.name))
             if read_whereabouts(reply).layout != layout:
                 raise Conflict(f"someone else changed topic {name!r} meanwhile. Look at it, and try again.")
 

@@ -8,6 +8,7 @@ import trio
 
 from mqcluster.cluster.machine import Machine
 from mqcluster.cluster.retention import Retention
+from mqcluster.cluster.tokens import execute_once
 from mqcluster.cluster.upgrades import Upgrades
 from mqcluster.protocol.address import parse_address
 from mqcluster.protocol.delays import check_delay_list
@@ -54,9 +55,9 @@ class Admin:
     async def schedule_status(self) -> Any:
         return await describe_lanes(self._node, self._machine.schedule)
 
-    async def set_levels(self, levels_ms: Any) -> None:
+    async def set_levels(self, levels_ms: Any, token: str) -> None:
         check_delay_list("levels", levels_ms, shortest_ms=1)
-        await self._node.execute((Command.SET_LEVELS, levels_ms))
+        await execute_once(self._node, token, (Command.SET_LEVELS, levels_ms))
 
     async def transfer(self, address: str) -> None:
         """Hand over. The client then repeats the request at the new leader, where it has nothing left to do."""

@@ -124,7 +124,7 @@ class Consuming:
         else:
             timing = (EXACT_LANE, context.latest_ms, context.latest_ms + settings.delay_ms(attempt), None)
             schedule_batch(self._schedule, context, timing, (feed.id, queue), extent, 1, columns_bytes)
-            self._count_retry(feed)
+            self.count_retries(feed, 1)
         return SETTLED
 
     # Operators
@@ -141,19 +141,6 @@ class Consuming:
         feeds = [feed for feed in self.feeds.of_group(group) if feed.topic == topic]
         for feed in feeds or [self.feeds.ensure(group, topic, "")]:
             self._start(feed, time_ms)
-
-    def redrive(self, context: Context, feed_id: int, letters: Any, topic_id: int | None = None) -> int:
-        feed, start, count = self.feeds.get(feed_id), 0, 0
-        for queue, (message_id, columns_bytes, size_bytes, crc) in letters:
-            if feed is not None and feed.queues and self.dead_letters.remove(feed_id, message_id):
-                queue %= feed.queues  # its own may have gone since
-                extent = context.extent(start, size_bytes, crc)
-                target, queue = (feed_id, queue) if topic_id is None else (topic_id, 0)
-                self._queues.append(target, queue, extent, 1, columns_bytes, message_id, context.latest_ms)
-                self._count_retry(feed, topic_id is None)
-                count += 1
-            start += size_bytes
-        return count
 
     def purge(self, context: Context, group: str, message_id: int | None) -> int:
         self.feeds.settings(group)
@@ -179,7 +166,7 @@ class Consuming:
         for queue in range(min(queues, feed.queues), max(queues, feed.queues)):
             self.positions.vacate(feed, queue, self._queues.end(feed.topic_id, queue))
             if retries := self._queues.end(feed.id, queue):
-                self._count_retry(feed, retries if queue < queues else -retries)
+                self.count_retries(feed, retries if queue < queues else -retries)
         self.feeds.save(feed._replace(queues=queues))
 
     def _start(self, feed: Feed, time_ms: int | None) -> None:
@@ -187,5 +174,5 @@ class Consuming:
             self.positions.move(feed, queue, self._queues.offset_at(feed.topic_id, queue, time_ms))
         self.feeds.save(feed._replace(started=True))
 
-    def _count_retry(self, feed: Feed, count: int = 1) -> None:
+    def count_retries(self, feed: Feed, count: int) -> None:
         self._retry_counts.put(_ID.pack(feed.id), self.retries_ever(feed) + count)

@@ -12,6 +12,7 @@ from mqcluster.storage.state import Store
 LETTERS = b"l"
 _FEED = struct.Struct(">I")
 _KEY = struct.Struct(">IQ")
+_ROUND_KEY = b"round"
 
 
 class DeadLetter(NamedTuple):
@@ -21,6 +22,7 @@ class DeadLetter(NamedTuple):
     queue: int
     died_ms: int
     error: str
+    round: int = 0  # how many redrives had begun when it died
 
 
 class DeadLetters:
@@ -31,6 +33,15 @@ class DeadLetters:
 
     def count(self, feed_id: int) -> int:
         return self._counts.get(_FEED.pack(feed_id)) or 0
+
+    def begin_round(self) -> int:
+        """Return the number that the letters which die from now on will have."""
+        self._counts.put(_ROUND_KEY, self._round + 1)
+        return self._round
+
+    @property
+    def _round(self) -> int:
+        return self._counts.get(_ROUND_KEY) or 0
 
     def starting_at(self, feed_id: int, message_id: int) -> Iterator[DeadLetter]:
         return starmap(_letter, self._letters.scan(_KEY.pack(feed_id, message_id), _FEED.pack(feed_id + 1)))
@@ -50,7 +61,8 @@ class DeadLetters:
 
     def add(self, feed_id: int, letter: DeadLetter) -> None:
         self.remove(feed_id, letter.id)
-        self._letters.put(_KEY.pack(feed_id, letter.id), (*letter.extent, *letter[2:]))
+        row = (*letter.extent, letter.columns_bytes, letter.queue, letter.died_ms, letter.error)
+        self._letters.put(_KEY.pack(feed_id, letter.id), (*row, self._round) if self._round else row)
         self._anchors.add(letter.extent.address, LETTERS, _KEY.pack(feed_id, letter.id))
         self._counts.put(_FEED.pack(feed_id), self.count(feed_id) + 1)
 

@@ -1,5 +1,6 @@
 """The admin requests for consumer groups and their dead letters."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import trio
@@ -10,7 +11,9 @@ from mqcluster.cluster.feeds import Feed
 from mqcluster.cluster.filters import compile_filter
 from mqcluster.cluster.line import Line, WithBlob
 from mqcluster.cluster.machine import Machine
+from mqcluster.cluster.redrives import RedriveProgress
 from mqcluster.cluster.settling import copy_of
+from mqcluster.cluster.tokens import execute_once
 from mqcluster.cluster.upgrades import Upgrades
 from mqcluster.protocol.batch import Unpacked
 from mqcluster.protocol.delays import check_delay_list
@@ -38,6 +41,8 @@ class GroupAdmin:
         self._upgrades = upgrades
         self._node, self._coordinator, self._queues = node, coordinator, machine.queues
         self._consuming, self._feeds = machine.consuming, machine.consuming.feeds
+        self._redrives = machine.redrives
+        self._tokens = machine.tokens
 
     async def list_groups(self, after: str) -> list[str]:
         return self._feeds.groups_after(after, _GROUPS_PER_PAGE)
@@ -71,7 +76,7 @@ class GroupAdmin:
             feed.topic, feed.broadcast or None, kind, text, tuple(members), tuple(queues), retrying, dead, age_ms
         )
 
-    async def update(self, group: str, max_retries: Any, delays_ms: Any, topic: Any, filter_: Any) -> None:
+    async def update(self, group: str, max_retries: Any, delays_ms: Any, topic: Any, filter_: Any, token: str) -> None:
         check_name("group", group)
         if max_retries is not None and max_retries > _MAX_RETRIES:
             raise InvalidRequest(f"max_retries is over the limit of {_MAX_RETRIES:,}. Give fewer.")
@@ -81,50 +86,57 @@ class GroupAdmin:
             check_name("topic", topic)
             filter_ = compile_filter(*check_fields(filter_, (str, str))).spelling
         command = (Command.UPDATE_GROUP, group, max_retries, delays_ms, topic, topic and filter_)
-        await self._node.execute(command)
+        await execute_once(self._node, token, command)
 
-    async def reset(self, group: str, topic: str, time_ms: int | None) -> None:
+    async def reset(self, group: str, topic: str, time_ms: int | None, token: str) -> None:
         check_name("group", group)
         check_name("topic", topic)
-        await self._node.execute((Command.RESET_GROUP, group, topic, time_ms))
+        await execute_once(self._node, token, (Command.RESET_GROUP, group, topic, time_ms))
 
-    async def delete(self, group: str) -> None:
+    async def delete(self, group: str, token: str) -> None:
+        if self._tokens.find(Command.DELETE_GROUP, token) is not None:
+            return
         if members := sorted({member for feed in self._feeds_of(group) for member in self._coordinator.members(feed)}):
             raise Conflict(f"group {group!r} has {len(members)} live members, such as {members[0]}. Stop them first.")
-        await self._node.execute((Command.DELETE_GROUP, group))
+        await execute_once(self._node, token, (Command.DELETE_GROUP, group))
 
     async def dead_letters(self, line: Line, group: str, feed_id: int, message_id: int) -> WithBlob:
         """Return a page from this (feed, message) on: the feed, its topic, its member, and the letters."""
         async with line.turn_to_read():
             for feed in sorted(self._feeds_of(group)):
                 if feed.id >= feed_id and (page := self._page(feed, message_id if feed.id == feed_id else 0)):
-                    headers = [(letter.id, letter.extent.size_bytes, *letter[2:]) for letter in page]
+                    headers = list(map(_header, page))
                     return WithBlob((feed.id, feed.topic, feed.broadcast, headers), b"".join(await self._read(page)))
         return WithBlob(None, b"")
 
-    async def redrive(self, group: str, only: str | None) -> int:
-        count, only_id = 0, self._parse_id(only)
-        feeds = self._feeds_of(group)
-        self._check_retry_topic(group)
-        kind = Command.REDRIVE_TO_TOPIC if self._is_pulling(group) else Command.REDRIVE
-        for feed in feeds:
-            next_id = only_id or 0
-            while page := [letter for letter in self._page(feed, next_id) if only_id in (None, letter.id)]:
-                items, payloads = [], []
-                for letter, stored in zip(page, await self._read(page), strict=True):
-                    message = Unpacked(stored, letter.columns_bytes, letter.id)
-                    assert message.columns.origins is not None
-                    origin = (message.columns.origins[0][0], 1, False)
-                    copy, payload = copy_of(message, 0, origin if kind == Command.REDRIVE else (*origin, feed.topic_id))
-                    items.append((letter.queue, copy))
-                    payloads.append(payload)
-                count += await self._node.execute((kind, feed.id, items), b"".join(payloads))
-                next_id = page[-1].id + 1
-        return count
-
-    async def purge(self, group: str, only: str | None) -> Any:
+    async def redrive(self, group: str, only: str | None, token: str) -> int:
+        """Return how many letters the request has redriven, under this leader and earlier ones."""
         check_name("group", group)
-        return await self._node.execute((Command.PURGE, group, self._parse_id(only)))
+        only_id = self._parse_id(only)
+        self._check_retry_topic(group)
+        progress = RedriveProgress(*await execute_once(self._node, token, (Command.BEGIN_REDRIVE, group)))
+        kind = Command.REDRIVE_TO_TOPIC if self._is_pulling(group) else Command.REDRIVE
+        for feed in self._feeds.of_group(group):
+            for page in self._pages(feed, only_id):
+                if letters := list(filter(progress.covers, page)):
+                    await self._redrive_letters(kind, feed, letters, token)
+                await trio.lowlevel.checkpoint()
+        return self._redrives.progress(token).redriven
+
+    async def _redrive_letters(self, kind: int, feed: Feed, letters: list[DeadLetter], token: str) -> None:
+        items, payloads = [], []
+        for letter, stored in zip(letters, await self._read(letters), strict=True):
+            message = Unpacked(stored, letter.columns_bytes, letter.id)
+            assert message.columns.origins is not None
+            origin = (message.columns.origins[0][0], 1, False)
+            copy, payload = copy_of(message, 0, origin if kind == Command.REDRIVE else (*origin, feed.topic_id))
+            items.append((letter.queue, copy))
+            payloads.append(payload)
+        await self._node.execute((kind, feed.id, items, token), b"".join(payloads))
+
+    async def purge(self, group: str, only: str | None, token: str) -> Any:
+        check_name("group", group)
+        return await execute_once(self._node, token, (Command.PURGE, group, self._parse_id(only)))
 
     def _check_retry_topic(self, group: str) -> None:
         """To edition 0 it is a topic like any other, which takes no dead letters."""
@@ -142,6 +154,16 @@ class GroupAdmin:
         self._feeds.settings(group)
         return self._feeds.of_group(group)
 
+    def _pages(self, feed: Feed, only_id: int | None) -> Iterator[list[DeadLetter]]:
+        """Yield a feed's letters, or just one. The state may change between pages."""
+        if only_id is None:
+            next_id = 0
+            while page := self._page(feed, next_id):
+                yield page
+                next_id = page[-1].id + 1
+        elif (letter := self._consuming.dead_letters.find(feed.id, only_id)) is not None:
+            yield [letter]
+
     def _page(self, feed: Feed, message_id: int) -> list[DeadLetter]:
         page, size_bytes = [], 0
         for letter in self._consuming.dead_letters.starting_at(feed.id, message_id):
@@ -156,3 +178,7 @@ class GroupAdmin:
             return read_extents(segments, [letter.extent for letter in page])
 
         return await self._node.read(0, _PAGE_BYTES, read)
+
+
+def _header(letter: DeadLetter) -> tuple[Any, ...]:
+    return letter.id, letter.extent.size_bytes, letter.columns_bytes, letter.queue, letter.died_ms, letter.error

@@ -13,7 +13,9 @@ from mqcluster.cluster.moving import Moving
 from mqcluster.cluster.producers import Producers, earlier_result
 from mqcluster.cluster.pull_state import PullState
 from mqcluster.cluster.pulled import Pulled
+from mqcluster.cluster.redrives import Redrives
 from mqcluster.cluster.shaping import Shaping
+from mqcluster.cluster.tokens import Tokens
 from mqcluster.cluster.topics import Topics
 from mqcluster.cluster.traced import TRACED_COMMANDS, Traced
 from mqcluster.protocol.errors import Conflict, Refused, pack_error
@@ -56,6 +58,8 @@ class Machine:
         self.pull_state = PullState(
             self.topics, self.queues, self.schedule, self.consuming, self.shaping, self.pulled, self.dedup_keys
         )
+        self.tokens = Tokens(store, self.expiry)
+        self.redrives = Redrives(self.queues, self.consuming, self.pull_state, self.tokens)
         self._handlers: dict[int, Callable[..., Any]] = {
             Command.OPEN_PRODUCER: self.producers.open,
             Command.SEND: self._send,
@@ -73,7 +77,9 @@ class Machine:
             Command.FAIL: self.consuming.fail,
             Command.UPDATE_GROUP: self.consuming.update_group,
             Command.RESET_GROUP: self.consuming.reset,
-            Command.REDRIVE: self.consuming.redrive,
+            Command.ONCE: self._once,
+            Command.BEGIN_REDRIVE: self.redrives.begin,
+            Command.REDRIVE: self.redrives.to_feed,
             Command.PURGE: self.consuming.purge,
             Command.DELETE_GROUP: self.pull_state.delete_group,
             Command.DELETE_TOPIC: self.shaping.delete,
@@ -89,7 +95,7 @@ class Machine:
             Command.SET_OFFSETS: self.pull_state.set_offsets,
             Command.LOCK: self.pull_state.lock,
             Command.SEND_BACK: self.pull_state.send_back,
-            Command.REDRIVE_TO_TOPIC: self.pull_state.redrive,
+            Command.REDRIVE_TO_TOPIC: self.redrives.to_retry_topic,
             Command.MARK_PULLED: self.pulled.mark,
         }
 
@@ -106,6 +112,15 @@ class Machine:
             except Refused as refusal:
                 results.append(refusal)
         return results
+
+    def _once(self, context: Context, token: str, command: tuple[Any, ...]) -> Any:
+        """Apply a command, unless one with this token has been applied."""
+        kind, *arguments = command
+        if (remembered := self.tokens.find(kind, token)) is not None:
+            return remembered.result
+        result = self._handlers[kind](context, *arguments)
+        self.tokens.remember(kind, token, result, context.latest_ms)
+        return result
 
     def _send(
         self, context: Context, producer_id: int, sequence: int, floor: int, chained: bool, dedup_ms: int, batches: Any

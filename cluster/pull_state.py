@@ -82,7 +82,7 @@ class PullState:
         extent, now_ms = context.extent(0, size_bytes, crc), context.latest_ms
         self._consuming.failed_messages += 1
         if level:
-            place = (self._retries(context, group, source_id), 0)
+            place = (self.retry_topic_for(context, group, source_id), 0)
             schedule_batch(self._schedule, context, (level, now_ms, now_ms, None), place, extent, 1, columns_bytes)
             return
         message_id = message_id or extent.address
@@ -94,12 +94,6 @@ class PullState:
             self._pulled.add_source(feed.topic_id, NO_SOURCE)
         self._queues.append(dead.id, 0, extent, 1, columns_bytes, message_id, now_ms)
 
-    def redrive(self, context: Context, feed_id: int, letters: Any) -> int:
-        """Like `Consuming.redrive`, into the group's retry topic."""
-        feed = self._feeds.get(feed_id)
-        retries = None if feed is None else self._retries(context, feed.group, feed.topic_id)
-        return self._consuming.redrive(context, feed_id, letters, retries)
-
     def delete_group(self, context: Context, group: str) -> None:
         """A group's retry topic goes with it, or a new group of that name would get the old retries.
 
@@ -110,7 +104,7 @@ class PullState:
         if retries is not None and self._pulled.is_marked(retries.topic):
             self._shaping.delete(context, retries.topic, retries.topic_id)
 
-    def _retries(self, context: Context, group: str, source_id: int) -> int:
+    def retry_topic_for(self, context: Context, group: str, source_id: int) -> int:
         """Return the id of the group's retry topic, which is about to get a copy from that topic."""
         topic_id = self._feed(context, group, retry_topic(group)).topic_id
         self._pulled.add_source(topic_id, source_id)

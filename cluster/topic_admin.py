@@ -8,6 +8,7 @@ from typing import Any
 import trio
 
 from mqcluster.cluster.machine import Machine
+from mqcluster.cluster.tokens import execute_once
 from mqcluster.cluster.topics import HERE, Topic
 from mqcluster.cluster.turns import Turns
 from mqcluster.protocol.layouts import Whereabouts, check_layout, no_such_topic
@@ -26,6 +27,7 @@ class TopicAdmin:
     def __init__(self, node: Node, machine: Machine, check_room: Callable[[], None], *, auto_create: bool) -> None:
         self._node, self._check_room, self._auto_create = node, check_room, auto_create
         self._topics, self._queues, self._shaping = machine.topics, machine.queues, machine.shaping
+        self._tokens = machine.tokens
         self._group_name = node.log.identity.group_name
         self._written_groups: tuple[int, list[str]] = (-1, [])  # with the `layouts_written` that it is from
         self._reading_layouts = trio.Lock()
@@ -45,15 +47,17 @@ class TopicAdmin:
             await self._node.execute((Command.CREATE_TOPIC, name, None, layout.renamed(self._group_name, HERE), True))
         return await self.locate(name)
 
-    async def place(self, name: str, fields: Any, queues: int | None) -> Whereabouts:
+    async def place(self, name: str, fields: Any, queues: int | None, token: str) -> Whereabouts:
         check_name("topic", name)
         check_queue_count(queues or 0, least=0)
         layout = check_layout(fields).renamed(self._group_name, HERE)
-        await self._node.execute((Command.CREATE_TOPIC, name, queues, layout))
+        await execute_once(self._node, token, (Command.CREATE_TOPIC, name, queues, layout))
         return await self.locate(name)
 
-    async def shrink(self, name: str, queues: int, only_check: bool) -> None:
+    async def shrink(self, name: str, queues: int, only_check: bool, token: str) -> None:
         check_name("topic", name)
+        if self._tokens.find(Command.SHRINK_TOPIC, token) is not None:
+            return
         checked_to, waiting = self._node.log.applied.end, 0
         for rows_from in self._shaping.waiting_beyond(self._topics.get(name), queues):
             from_id = 0
@@ -62,7 +66,7 @@ class TopicAdmin:
                 await trio.lowlevel.checkpoint()
         self._shaping.check_drained(name, queues, waiting)
         if not only_check:
-            await self._node.execute((Command.SHRINK_TOPIC, name, queues, checked_to))
+            await execute_once(self._node, token, (Command.SHRINK_TOPIC, name, queues, checked_to))
 
     async def delete(self, name: str, topic_id: int) -> None:
         check_name("topic", name)

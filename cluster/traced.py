@@ -17,6 +17,7 @@ TRACED_COMMANDS = {
     Command.MOVE,
     Command.CANCEL,
     Command.PURGE,
+    Command.ONCE,
     Command.DELETE_TOPIC,
 }
 

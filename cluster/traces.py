@@ -185,7 +185,7 @@ def _failed(context: Context, feed_id: int, member_id: str, killed: bool, items:
             address += size_bytes
 
 
-def _redriven(kind: int, context: Context, feed_id: int, letters: Any) -> Iterator[Copy]:
+def _redriven(kind: int, context: Context, feed_id: int, letters: Any, *token: str) -> Iterator[Copy]:
     address = context.blob_address
     for queue, (message_id, columns_bytes, size_bytes, _) in letters:
         batch = (address, size_bytes, 1, columns_bytes, message_id)
@@ -219,7 +219,13 @@ def _moved(context: Context, machine: Machine, items: Any) -> Iterator[Copy]:
         address += size_bytes
 
 
+def _once(context: Context, token: str, command: tuple[Any, ...]) -> Iterable[Copy | Event]:
+    kind, *arguments = command
+    return _READERS[kind](context, *arguments) if kind in _READERS else ()
+
+
 _READERS: dict[int, Any] = {
+    Command.ONCE: _once,
     Command.SEND: _sent,
     Command.RELEASE: _released,
     Command.DECIDE: _decided,

@@ -84,6 +84,7 @@ class Op:
     LIST_ROUTES: Final = 112
 
 
+# An operator's change ends with a token: random text by which a broker knows a repeat of the same request.
 ARGUMENTS: dict[int, Types] = {
     Op.WATCH: (str,),  # the client's name
     Op.OPEN_PRODUCER: (),
@@ -99,26 +100,26 @@ ARGUMENTS: dict[int, Types] = {
     Op.TRANSFER: (str,),  # address
     Op.LEAVE: (str,),  # address
     Op.SCRUB: (),
-    Op.PLACE_TOPIC: (str, tuple, (int, NoneType)),  # topic, layout, how many queues this group reads at least
-    Op.SHRINK_TOPIC: (str, int, bool),  # topic, how many queues are to be read, whether only to check
+    Op.PLACE_TOPIC: (str, tuple, (int, NoneType), str),  # topic, layout, how many queues this group reads at least
+    Op.SHRINK_TOPIC: (str, int, bool, str),  # topic, how many queues are to be read, whether only to check
     Op.LIST_CLIENTS: (str,),  # the key to list after
     Op.LIST_TOPICS: (str,),  # the name to list after
     Op.SHOW_TOPIC: (str,),  # topic
     Op.CANCEL: (str,),  # message id
     Op.SCHEDULE_STATUS: (),
-    Op.SET_LEVELS: (tuple,),  # delays in ms
+    Op.SET_LEVELS: (tuple, str),  # delays in ms
     Op.DELETE_TOPIC: (str, int),  # topic, topic id
     Op.SYNC: (tuple, tuple, float),  # the member's application, what it was last told, seconds to wait
     Op.POLL: (int, str, tuple, int, float),  # feed, member, (stream, epoch, cursor), credit, seconds to wait
     Op.SETTLE: (int, str, tuple, tuple, tuple, tuple),  # feed, member, failures, acks, trials, releases
     Op.LIST_GROUPS: (str,),  # the name to list after
     Op.SHOW_GROUP: (str,),
-    Op.UPDATE_GROUP: (str, (int, NoneType), (tuple, NoneType), (str, NoneType), (tuple, NoneType)),
-    Op.RESET_GROUP: (str, str, (int, NoneType)),  # group, topic, time in ms (None: the end)
-    Op.DELETE_GROUP: (str,),
+    Op.UPDATE_GROUP: (str, (int, NoneType), (tuple, NoneType), (str, NoneType), (tuple, NoneType), str),
+    Op.RESET_GROUP: (str, str, (int, NoneType), str),  # group, topic, time in ms (None: the end)
+    Op.DELETE_GROUP: (str, str),
     Op.DEAD_LETTERS: (str, int, int),  # group, and the feed and message to start at
-    Op.REDRIVE: (str, (str, NoneType)),  # group, one message's id
-    Op.PURGE: (str, (str, NoneType)),
+    Op.REDRIVE: (str, (str, NoneType), str),  # group, one message's id
+    Op.PURGE: (str, (str, NoneType), str),
     Op.DECIDE: (tuple,),  # verdicts
     Op.CHECKS: (str, str),  # producer group, checker
     Op.END_CHECKS: (str,),  # checker

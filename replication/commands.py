@@ -34,6 +34,8 @@ class Command:
     DELETE_TOPIC: Final = 17
     DECIDE: Final = 18
     NOTE_ABSENCE: Final = 19
+    ONCE: Final = 21
+    BEGIN_REDRIVE: Final = 22
     SKIP: Final = 30
     TRIM: Final = 31
     MOVE: Final = 32

@@ -1,7 +1,7 @@
 """The admin calls for consumer groups and their dead letters."""
 
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing, suppress
 from typing import Any
 
@@ -71,13 +71,22 @@ class GroupAdmin(AdminBase):
         """Move a group, with its broadcast members, to `earliest`, `latest` or a time. It may be running."""
         check_name("group", name)
         check_name("topic", topic)
-        await self._change_everywhere(Op.RESET_GROUP, name, topic, read_start("to", to))
+        await self._change_with_holders([topic], Op.RESET_GROUP, name, topic, read_start("to", to))
 
     async def delete_group(self, name: str) -> None:
         """Delete a group that has no live members, with its offsets, retries and dead letters."""
-        await self.group(name)
+        topics = {feed.topic for feed in (await self.group(name)).feeds}
         with suppress(NotFound):
-            await self._change_everywhere(Op.DELETE_GROUP, name)
+            await self._change_with_holders(topics, Op.DELETE_GROUP, name)
+
+    async def _change_with_holders(self, topics: Iterable[str], op: int, *arguments: Any) -> None:
+        """Make a change in every broker group, and fail if one that has these topics is down, even if none lists it."""
+        groups = await self._groups()
+        for topic in topics:
+            layout = (await survey(self._cluster, topic, self._deadline(), certain=False)).layout
+            written = [self._cluster.group(name) for name, count in (layout.shares if layout else ()) if count]
+            groups += [group for group in written if group not in groups]
+        await on_all(groups, lambda group: self._change(group, op, *arguments), writes=True)
 
     async def dead_letters(self, group: str, *, limit: int | None = None) -> list[DeadLetter]:
         """List a group's dead letters. `dead_letter_pages` does so in bounded memory."""

@@ -39,7 +39,10 @@ class TopicAdmin(AdminBase):
                     f"topic {name!r} exists in other broker groups, and adding one moves its shard keys. To do so, "
                     f"run: mqcluster topic update '{name}' --broker-group '{broker_group}' --queues N"
                 )
-            layout = found.new_layout({**dict(layout.shares), broker_group: write or read or DEFAULT_QUEUES})
+            count = write or read or DEFAULT_QUEUES
+            # Its queues are read before they are written, and meanwhile it learns the topic's consumer groups.
+            await self._place(found, name, layout, {broker_group: read or count})
+            layout = found.new_layout({**dict(layout.shares), broker_group: count})
         holders = [group for group, _ in layout.shares if broker_group in (None, group)]
         _check_same(found, name, layout, holders, (write, read))
         await self._place(found, name, layout, dict.fromkeys(holders, read))

@@ -57,7 +57,7 @@ class Admin:
 
     async def set_levels(self, levels_ms: Any, token: str) -> None:
         check_delay_list("levels", levels_ms, shortest_ms=1)
-        await execute_once(self._node, token, (Command.SET_LEVELS, levels_ms))
+        await execute_once(self._node, token, (Command.SET_LEVELS, levels_ms, self._node.latest_ms()))
 
     async def transfer(self, address: str) -> None:
         """Hand over. The client then repeats the request at the new leader, where it has nothing left to do."""

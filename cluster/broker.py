@@ -61,7 +61,7 @@ class Broker:
         listings = {listing for registrar in registrars for listing in registrar.directory}
         others = tuple(sorted(listing for listing in listings if listing.name != service.node.log.identity.group_name))
         if others != self._other_groups:
-            self._other_groups = others
+            self._other_groups = service.settings_sync.other_groups = others
             service.node.changed.fire()
 
     def status(self) -> GroupStatus:
@@ -128,6 +128,7 @@ class Broker:
     async def _take_part(self, service: Service, nursery: trio.Nursery) -> None:
         """Run as a member, and return on being removed."""
         node = service.node
+        service.settings_sync.other_groups = self._other_groups
         node.repairer.on_repair = self._directory.count_repair
         service.upgrades.note_founders(self._directory.founders_editions)
         nursery.start_soon(node.run)

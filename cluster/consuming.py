@@ -1,4 +1,7 @@
-"""The state machine of consumer groups: joining, owning, acknowledging, failing, and the operator's changes."""
+"""The state machine of consumer groups: joining, owning, acknowledging, failing, and the operator's changes.
+
+A change that other broker groups must learn of has a `stamp`: the leader's time. An entry that 0.1.0 wrote has none.
+"""
 
 import struct
 from typing import Any
@@ -6,6 +9,7 @@ from typing import Any
 from mqcluster.cluster.dead_letters import DeadLetter, DeadLetters
 from mqcluster.cluster.feeds import Feed, Feeds
 from mqcluster.cluster.positions import Ownership, Positions
+from mqcluster.cluster.stamps import Stamps, next_stamp
 from mqcluster.cluster.topics import Topics
 from mqcluster.protocol.groups import FENCED, SETTLED, Failure, queue_of
 from mqcluster.protocol.ranges import contains, size
@@ -19,12 +23,13 @@ _ID = struct.Struct(">I")
 
 
 class Consuming:
-    def __init__(self, store: Store, topics: Topics, queues: Queues, schedule: Schedule) -> None:
+    def __init__(self, store: Store, topics: Topics, queues: Queues, schedule: Schedule, stamps: Stamps) -> None:
         self.acknowledged_messages = self.failed_messages = 0  # since it was opened, for the metrics
         self.feeds = Feeds(store, topics)
         self.positions = Positions(store, queues)
         self.dead_letters = DeadLetters(store)
         self._queues, self._schedule = queues, schedule
+        self._stamps = stamps
         self._retry_counts = store.table(b"y")
 
     def retries_ever(self, feed: Feed) -> int:
@@ -33,13 +38,16 @@ class Consuming:
 
     # Members
 
-    def join(self, context: Context, group: str, topic: str, broadcast: str, filter_: Any, start_ms: Any) -> None:
+    def join(
+        self, context: Context, group: str, topic: str, broadcast: str, filter_: Any, start_ms: Any, stamp: int = 0
+    ) -> None:
         feed = self.feeds.ensure(group, topic, broadcast)
         if not broadcast:
             feed.check_filter(filter_)
         feed = self.feeds.save(feed._replace(filter=filter_))
         if not feed.started:
-            self._start(feed, start_ms)
+            self.start(feed, start_ms)
+            self._stamp_start(feed, start_ms, stamp)
 
     def assign(self, context: Context, feed_id: int, moves: Any) -> None:
         """Give queues new owners. Each move names the epoch that it ends, so a stale one does nothing."""
@@ -130,33 +138,47 @@ class Consuming:
     # Operators
 
     def update_group(
-        self, context: Context, group: str, max_retries: Any, delays_ms: Any, topic: Any, filter_: Any
+        self, context: Context, group: str, max_retries: Any, delays_ms: Any, topic: Any, filter_: Any, stamp: int = 0
     ) -> None:
         if topic is not None:
-            self.feeds.save(self.feeds.ensure(group, topic, "")._replace(filter=filter_))
+            feed = self.feeds.save(self.feeds.ensure(group, topic, "")._replace(filter=filter_))
+            if stamp:
+                before = self._stamps.of_feed(feed.id)
+                self._stamps.set_feed(feed.id, before._replace(filter=next_stamp(before.filter, stamp)))
         self.feeds.configure(group, max_retries, delays_ms)
+        if stamp:
+            stamps = self._stamps.of_group(group)
+            if max_retries is not None:
+                stamps = stamps._replace(max_retries=next_stamp(stamps.max_retries, stamp))
+            if delays_ms is not None:
+                stamps = stamps._replace(retry_delays=next_stamp(stamps.retry_delays, stamp))
+            self._stamps.set_group(group, stamps)
 
-    def reset(self, context: Context, group: str, topic: str, time_ms: int | None) -> None:
+    def reset(self, context: Context, group: str, topic: str, time_ms: int | None, stamp: int = 0) -> None:
         self.feeds.settings(group)
         feeds = [feed for feed in self.feeds.of_group(group) if feed.topic == topic]
         for feed in feeds or [self.feeds.ensure(group, topic, "")]:
-            self._start(feed, time_ms)
+            self.start(feed, time_ms)
+            self._stamp_start(feed, time_ms, stamp)
 
     def purge(self, context: Context, group: str, message_id: int | None) -> int:
         self.feeds.settings(group)
         letters, feeds = self.dead_letters, self.feeds.of_group(group)
         return sum(letters.purge(f.id) if message_id is None else letters.remove(f.id, message_id) for f in feeds)
 
-    def delete_group(self, context: Context, group: str) -> None:
+    def delete_group(self, context: Context, group: str, stamp: int) -> None:
         self.feeds.settings(group)
         self.delete_feeds(context, self.feeds.of_group(group))
         self.feeds.delete_group(group)
+        if stamp:
+            self._stamps.delete_group(group, stamp)
 
     def delete_feeds(self, context: Context, feeds: list[Feed]) -> None:
         for feed in feeds:
             self.positions.delete(feed)
             self.dead_letters.purge(feed.id)
             self._retry_counts.delete(_ID.pack(feed.id))
+            self._stamps.delete_feed(feed.id)
             self._queues.drop(feed.id)
             self.feeds.delete(feed)
         self._schedule.drop_orphans(b"", context.earliest_ms)
@@ -169,7 +191,13 @@ class Consuming:
                 self.count_retries(feed, retries if queue < queues else -retries)
         self.feeds.save(feed._replace(queues=queues))
 
-    def _start(self, feed: Feed, time_ms: int | None) -> None:
+    def _stamp_start(self, feed: Feed, time_ms: int | None, stamp: int) -> None:
+        if stamp:
+            start_ms = stamp if time_ms is None else min(time_ms, stamp)
+            self._stamps.set_feed(feed.id, self._stamps.of_feed(feed.id)._replace(started=stamp, start_ms=start_ms))
+
+    def start(self, feed: Feed, time_ms: int | None) -> None:
+        """Move a feed to the first messages that were stored at or after a time, or (None) to the end."""
         for queue in range(feed.queues):
             self.positions.move(feed, queue, self._queues.offset_at(feed.topic_id, queue, time_ms))
         self.feeds.save(feed._replace(started=True))

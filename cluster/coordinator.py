@@ -21,6 +21,7 @@ from mqcluster.cluster.line import Line
 from mqcluster.cluster.machine import Machine
 from mqcluster.cluster.positions import Ownership
 from mqcluster.cluster.roll import Roll
+from mqcluster.cluster.settings_sync import Scope, SettingsSync
 from mqcluster.cluster.settling import Settling
 from mqcluster.protocol.errors import Deposed, NotFound, ProtocolError
 from mqcluster.protocol.groups import (
@@ -80,7 +81,10 @@ class Team:
 
 
 class Coordinator:
-    def __init__(self, node: Node, machine: Machine, settling: Settling, growth: Growth) -> None:
+    def __init__(
+        self, node: Node, machine: Machine, settling: Settling, growth: Growth, settings_sync: SettingsSync
+    ) -> None:
+        self._settings_sync = settings_sync
         self._node, self._settling, self._growth, self._topics = node, settling, growth, machine.topics
         self._feeds, self._positions = machine.consuming.feeds, machine.consuming.positions
         self._teams: dict[int, Team] = {}
@@ -190,11 +194,14 @@ class Coordinator:
         feed = self._feeds.find(*key)
         if application.state != STAYING or self._topics.find(application.topic) is None:
             return feed
+        if feed is None or not feed.started:  # it may have started in another broker group
+            await self._settings_sync.catch_up(Scope(application.topic, application.group, application.broadcast))
+            feed = self._feeds.find(*key)
         if feed is None or not feed.started or feed.filter != wanted:
             if feed is not None and not application.broadcast:
                 feed.check_filter(wanted)
             with suppress(NotFound):
-                await self._node.execute((Command.JOIN, *key, wanted, application.start_ms))
+                await self._node.execute((Command.JOIN, *key, wanted, application.start_ms, self._node.latest_ms()))
         return self._feeds.find(*key)
 
     def _note_presence(self, feed: Feed, application: Application, line: Line) -> tuple[Team, Presence, bool]:

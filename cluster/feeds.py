@@ -7,6 +7,7 @@ same counter as topic ids, because its retries are queues in the same index.
 import shlex
 import struct
 from collections.abc import Callable
+from itertools import islice
 from typing import NamedTuple
 
 from mqcluster.cluster.filters import describe
@@ -46,6 +47,11 @@ class Feed(NamedTuple):
     filter: tuple[str, str] | None = None  # None until a member or an operator gives one
     started: bool = False  # whether it has a position
 
+    @property
+    def topic_key(self) -> bytes:
+        """Its key among the feeds in order of topic."""
+        return _ID.pack(self.topic_id) + _ID.pack(self.id)
+
     def place(self, stream: int) -> tuple[int, int]:
         """Return the (topic id, queue) that a stream is indexed under."""
         return self.id if is_retries(stream) else self.topic_id, queue_of(stream)
@@ -65,17 +71,21 @@ class Feed(NamedTuple):
 class Feeds:
     def __init__(self, store: Store, topics: Topics) -> None:
         self.on_change: Callable[[int], None] = lambda feed_id: None
+        self.changes = 0  # of any feed or group's settings, since it was opened
         self._topics = topics
         self._groups = store.table(b"g")
         self._feeds = store.table(b"f")
         self._by_name = store.table(b"F")  # group, topic, broadcast member -> id
         self._by_topic = store.table(b"T")  # topic id, feed id
 
-    def settings(self, group: str) -> GroupSettings:
+    def find_settings(self, group: str) -> GroupSettings | None:
         row = self._groups.get(group.encode())
-        if row is None:
+        return None if row is None else GroupSettings(*row)
+
+    def settings(self, group: str) -> GroupSettings:
+        if (settings := self.find_settings(group)) is None:
             raise NotFound(f"there is no consumer group {group!r}. To see those that exist, run: mqcluster group list")
-        return GroupSettings(*row)
+        return settings
 
     def groups_after(self, name: str, limit: int) -> list[str]:
         rows = self._groups.scan(name.encode() + b"\0")
@@ -96,11 +106,18 @@ class Feeds:
         rows = self._by_topic.scan(_ID.pack(topic_id), _ID.pack(topic_id + 1))
         return [Feed(*self._feeds.get(key[_ID.size :])) for key, _ in rows]
 
+    def feeds_after(self, topic_key: bytes, topic_id: int | None, limit: int) -> list[Feed]:
+        """Return a page of one topic's feeds, or of all."""
+        low, high = (b"", None) if topic_id is None else (_ID.pack(topic_id), _ID.pack(topic_id + 1))
+        rows = islice(self._by_topic.scan(max(low, topic_key + b"\0"), high), limit)
+        return [Feed(*self._feeds.get(key[_ID.size :])) for key, _ in rows]
+
     def configure(self, group: str, max_retries: int | None, retry_delays_ms: tuple[int, ...] | None) -> None:
         """Create the group if it is new, and change the settings that are given."""
         before = GroupSettings(*self._groups.get(group.encode()) or ())
         max_retries = before.max_retries if max_retries is None else max_retries
         self._groups.put(group.encode(), (max_retries, retry_delays_ms or before.retry_delays_ms))
+        self.changes += 1
 
     def ensure(self, group: str, topic_name: str, broadcast: str) -> Feed:
         feed = self.find(group, topic_name, broadcast)
@@ -109,19 +126,20 @@ class Feeds:
             feed = Feed(self._topics.new_id(), group, topic_name, broadcast, topic.id, topic.queues)
             self.configure(group, None, None)
             self._by_name.put(_name(group, topic_name, broadcast), feed.id)
-            self._by_topic.put(_ID.pack(topic.id) + _ID.pack(feed.id), True)
+            self._by_topic.put(feed.topic_key, True)
             self.save(feed)
         return feed
 
     def save(self, feed: Feed) -> Feed:
         self._feeds.put(_ID.pack(feed.id), tuple(feed))
+        self.changes += 1
         self.on_change(feed.id)
         return feed
 
     def delete(self, feed: Feed) -> None:
         self._feeds.delete(_ID.pack(feed.id))
         self._by_name.delete(_name(feed.group, feed.topic, feed.broadcast))
-        self._by_topic.delete(_ID.pack(feed.topic_id) + _ID.pack(feed.id))
+        self._by_topic.delete(feed.topic_key)
         self.on_change(feed.id)
 
     def delete_group(self, group: str) -> None:

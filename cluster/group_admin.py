@@ -85,20 +85,28 @@ class GroupAdmin:
         if topic is not None:
             check_name("topic", topic)
             filter_ = compile_filter(*check_fields(filter_, (str, str))).spelling
-        command = (Command.UPDATE_GROUP, group, max_retries, delays_ms, topic, topic and filter_)
+        command = (
+            Command.UPDATE_GROUP,
+            group,
+            max_retries,
+            delays_ms,
+            topic,
+            topic and filter_,
+            self._node.latest_ms(),
+        )
         await execute_once(self._node, token, command)
 
     async def reset(self, group: str, topic: str, time_ms: int | None, token: str) -> None:
         check_name("group", group)
         check_name("topic", topic)
-        await execute_once(self._node, token, (Command.RESET_GROUP, group, topic, time_ms))
+        await execute_once(self._node, token, (Command.RESET_GROUP, group, topic, time_ms, self._node.latest_ms()))
 
     async def delete(self, group: str, token: str) -> None:
         if self._tokens.find(Command.DELETE_GROUP, token) is not None:
             return
         if members := sorted({member for feed in self._feeds_of(group) for member in self._coordinator.members(feed)}):
             raise Conflict(f"group {group!r} has {len(members)} live members, such as {members[0]}. Stop them first.")
-        await execute_once(self._node, token, (Command.DELETE_GROUP, group))
+        await execute_once(self._node, token, (Command.DELETE_GROUP, group, self._node.latest_ms()))
 
     async def dead_letters(self, line: Line, group: str, feed_id: int, message_id: int) -> WithBlob:
         """Return a page from this (feed, message) on: the feed, its topic, its member, and the letters."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import trio
 
 from mqcluster.cluster.settings import check_levels
+from mqcluster.cluster.stamps import Stamps, next_stamp
 from mqcluster.protocol.credentials import Credentials
 from mqcluster.protocol.errors import Error, NotFound
 from mqcluster.protocol.handshake import connect_to
@@ -37,9 +38,10 @@ class Current(NamedTuple):
 class Levels:
     """The replicated part."""
 
-    def __init__(self, store: Store, schedule: Schedule) -> None:
+    def __init__(self, store: Store, schedule: Schedule, stamps: Stamps) -> None:
         self.changed = Signal()
         self._table, self._schedule = store.table(b"s"), schedule
+        self._stamps = stamps
 
     @property
     def current(self) -> Current:
@@ -49,7 +51,10 @@ class Levels:
     def reports(self) -> dict[str, LevelsMs]:
         return dict(self._table.get(b"level reports") or ())
 
-    def set(self, context: Context, levels_ms: LevelsMs) -> None:
+    def set(self, context: Context, levels_ms: LevelsMs, stamp: int = 0) -> None:
+        """An operator's change has a stamp, so it prevails in the other broker groups too."""
+        if stamp:
+            self._stamps.set_levels(next_stamp(self._stamps.of_levels, stamp))
         self._schedule.set_levels(context, levels_ms)
         self._table.put(b"level changes", self.current.changes + 1)
         self.changed.fire()

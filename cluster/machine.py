@@ -15,6 +15,8 @@ from mqcluster.cluster.pull_state import PullState
 from mqcluster.cluster.pulled import Pulled
 from mqcluster.cluster.redrives import Redrives
 from mqcluster.cluster.shaping import Shaping
+from mqcluster.cluster.shared_settings import SharedSettings
+from mqcluster.cluster.stamps import Stamps
 from mqcluster.cluster.tokens import Tokens
 from mqcluster.cluster.topics import Topics
 from mqcluster.cluster.traced import TRACED_COMMANDS, Traced
@@ -46,9 +48,11 @@ class Machine:
         self.producers = Producers(store, self.expiry)
         self.dedup_keys = DedupKeys(store, self.expiry)
         self.schedule = Schedule(store, self.queues, self.expiry)
-        self.levels = Levels(store, self.schedule)
+        stamps = Stamps(store, self.expiry)
+        self.levels = Levels(store, self.schedule, stamps)
         self.transactions = Transactions(store, self.queues, self.schedule, self.expiry)
-        self.consuming = Consuming(store, self.topics, self.queues, self.schedule)
+        self.consuming = Consuming(store, self.topics, self.queues, self.schedule, stamps)
+        self.shared_settings = SharedSettings(self.topics, self.queues, self.consuming, self.levels, stamps)
         self.front = Front(store, self.queues, self.consuming)
         self.moving = Moving(
             store, {RUNS: self.schedule, OPEN: self.transactions}, {LETTERS: self.consuming.dead_letters}
@@ -77,6 +81,7 @@ class Machine:
             Command.FAIL: self.consuming.fail,
             Command.UPDATE_GROUP: self.consuming.update_group,
             Command.RESET_GROUP: self.consuming.reset,
+            Command.ADOPT: self.shared_settings.adopt,
             Command.ONCE: self._once,
             Command.BEGIN_REDRIVE: self.redrives.begin,
             Command.REDRIVE: self.redrives.to_feed,

@@ -94,13 +94,13 @@ class PullState:
             self._pulled.add_source(feed.topic_id, NO_SOURCE)
         self._queues.append(dead.id, 0, extent, 1, columns_bytes, message_id, now_ms)
 
-    def delete_group(self, context: Context, group: str) -> None:
+    def delete_group(self, context: Context, group: str, stamp: int = 0) -> None:
         """A group's retry topic goes with it, or a new group of that name would get the old retries.
 
         One that no pulling member has used is a topic like any other, as it is to edition 0.
         """
         retries = self._feeds.find(group, retry_topic(group), "")
-        self._consuming.delete_group(context, group)
+        self._consuming.delete_group(context, group, stamp)
         if retries is not None and self._pulled.is_marked(retries.topic):
             self._shaping.delete(context, retries.topic, retries.topic_id)
 

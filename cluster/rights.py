@@ -223,6 +223,7 @@ RULES: dict[int, Rule] = {
     Op.REGISTER_ROWS: Rule(PEERS),
     Op.ADMIT: Rule(PEERS),
     Op.REPORT_LEVELS: Rule(PEERS),
+    Op.SHARED_SETTINGS: Rule(PEERS),
     Op.READ_STATE: Rule(PEERS),
     Op.READ_LOG: Rule(PEERS),
 }

@@ -25,6 +25,7 @@ from mqcluster.cluster.replies import Replies
 from mqcluster.cluster.retention import Retention
 from mqcluster.cluster.sends import Sends
 from mqcluster.cluster.settings import Settings
+from mqcluster.cluster.settings_sync import SettingsSync
 from mqcluster.cluster.settling import Settling
 from mqcluster.cluster.summarising import summarise
 from mqcluster.cluster.topic_admin import TopicAdmin
@@ -63,7 +64,8 @@ class Service:
         growth, settling = Growth(), Settling(self.node, self.machine)
         replies = Replies(self.node, settings.max_body_bytes)
         self.machine.queues.on_growth = growth.notify
-        self.coordinator = Coordinator(self.node, self.machine, settling, growth)
+        self.settings_sync = SettingsSync(self.node, self.machine, credentials)
+        self.coordinator = Coordinator(self.node, self.machine, settling, growth, self.settings_sync)
         reads, groups = (
             Reads(self.node, self.machine, growth, self.sends.pacing),
             GroupAdmin(self.node, self.machine, self.coordinator, self.upgrades),
@@ -72,7 +74,9 @@ class Service:
         self.index = Index(self.node, self.machine)
         lookups = Lookups(self.node, self.machine, self.index, self.coordinator)
         self.attendance = Attendance(self.coordinator, log.identity.group_name)
-        topics = TopicAdmin(self.node, self.machine, self.sends.check_room, auto_create=settings.auto_create_topics)
+        topics = TopicAdmin(
+            self.node, self.machine, self.settings_sync, self.sends.check_room, auto_create=settings.auto_create_topics
+        )
         pullers = PullMembers(self.node, self.machine, self.coordinator)
         pulls = Pulls(self.node, self.machine, growth, self.sends, pullers.check_group)
         # The requests that only the leader answers, each with one plain reply.
@@ -92,6 +96,7 @@ class Service:
             Op.SCHEDULE_STATUS: self.admin.schedule_status,
             Op.SET_LEVELS: self.admin.set_levels,
             Op.REPORT_LEVELS: partial(take_report, self.node),
+            Op.SHARED_SETTINGS: self.settings_sync.answer,
             Op.DELETE_TOPIC: topics.delete,
             Op.SETTLE: settling.settle,
             Op.LIST_GROUPS: groups.list_groups,
@@ -198,6 +203,7 @@ class Service:
                     nursery.start_soon(self.coordinator.keep_queues_shared)
                     nursery.start_soon(expire_rows, node, self.machine.expiry)
                     nursery.start_soon(self.retention.cut_when_due)
+                    nursery.start_soon(self.settings_sync.keep_up)
                     while node.leading and node.replica.leader is leader:
                         await node.changed.wait()
                     nursery.cancel_scope.cancel()

@@ -1,6 +1,7 @@
 """The requests that find, place, resize, list and delete topics."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from itertools import islice
 from operator import itemgetter
 from typing import Any
@@ -8,10 +9,11 @@ from typing import Any
 import trio
 
 from mqcluster.cluster.machine import Machine
+from mqcluster.cluster.settings_sync import Scope, SettingsSync
 from mqcluster.cluster.tokens import execute_once
 from mqcluster.cluster.topics import HERE, Topic
 from mqcluster.cluster.turns import Turns
-from mqcluster.protocol.layouts import Whereabouts, check_layout, no_such_topic
+from mqcluster.protocol.layouts import Layout, Whereabouts, check_layout, no_such_topic
 from mqcluster.protocol.limits import check_name, check_queue_count
 from mqcluster.protocol.reports import TopicShare
 from mqcluster.replication.commands import Command
@@ -24,9 +26,18 @@ _ROWS_PER_TURN = 200
 
 
 class TopicAdmin:
-    def __init__(self, node: Node, machine: Machine, check_room: Callable[[], None], *, auto_create: bool) -> None:
+    def __init__(
+        self,
+        node: Node,
+        machine: Machine,
+        settings_sync: SettingsSync,
+        check_room: Callable[[], None],
+        *,
+        auto_create: bool,
+    ) -> None:
         self._node, self._check_room, self._auto_create = node, check_room, auto_create
         self._topics, self._queues, self._shaping = machine.topics, machine.queues, machine.shaping
+        self._settings_sync = settings_sync
         self._tokens = machine.tokens
         self._group_name = node.log.identity.group_name
         self._written_groups: tuple[int, list[str]] = (-1, [])  # with the `layouts_written` that it is from
@@ -44,15 +55,38 @@ class TopicAdmin:
             if not self._auto_create:
                 raise no_such_topic(name)
             self._check_room()
-            await self._node.execute((Command.CREATE_TOPIC, name, None, layout.renamed(self._group_name, HERE), True))
+            layout = layout.renamed(self._group_name, HERE)
+            async with self._adopting_settings(name, layout, 0):
+                await self._node.execute((Command.CREATE_TOPIC, name, None, layout, True))
         return await self.locate(name)
 
     async def place(self, name: str, fields: Any, queues: int | None, token: str) -> Whereabouts:
         check_name("topic", name)
         check_queue_count(queues or 0, least=0)
         layout = check_layout(fields).renamed(self._group_name, HERE)
-        await execute_once(self._node, token, (Command.CREATE_TOPIC, name, queues, layout))
+        async with self._adopting_settings(name, layout, queues or 0):
+            await execute_once(self._node, token, (Command.CREATE_TOPIC, name, queues, layout))
         return await self.locate(name)
+
+    @asynccontextmanager
+    async def _adopting_settings(self, name: str, layout: Layout, read_queues: int) -> AsyncIterator[None]:
+        """Around giving this group a topic, adopt the cluster's settings.
+
+        The levels must come before the topic, which can take messages at once. Its feeds can come only after it.
+        """
+        written = {group for group, count in layout.shares if count}
+        topic = self._topics.find(name)
+
+        async def catch_up() -> None:
+            if HERE in written and topic is None:
+                await self._settings_sync.catch_up(Scope(name))
+            elif HERE not in written and read_queues >= max(1, 0 if topic is None else topic.queues):
+                # The topic is being extended to this group, and the next layout will have it written here.
+                await self._settings_sync.catch_up_with(sorted(written), name)
+
+        await catch_up()
+        yield
+        await catch_up()
 
     async def shrink(self, name: str, queues: int, only_check: bool, token: str) -> None:
         check_name("topic", name)

@@ -22,6 +22,7 @@ class Topics:
     def __init__(self, store: Store, queues: Queues) -> None:
         self.on_change: Callable[[str], None] = lambda name: None
         self.layouts_written = 0  # since it was opened, new and deleted ones too
+        self.created = 0  # topics, since it was opened
         self._queues = queues
         self._topics = store.table(b"t", MANY_CACHED_ROWS // DEFAULT_QUEUES)
         self._layouts = store.table(b"U")  # also of the topics that have queues only in other groups
@@ -70,6 +71,7 @@ class Topics:
     def set_queues(self, name: str, queues: int) -> Topic:
         """Create the topic if it is new."""
         before = self.find(name)
+        self.created += before is None
         topic = Topic(self.new_id() if before is None else before.id, queues)
         self._topics.put(name.encode(), tuple(topic))
         self._names.put(topic.id.to_bytes(4), name)

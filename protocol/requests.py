@@ -75,6 +75,7 @@ class Op:
     # Between brokers.
     ADMIT: Final = 100
     REPORT_LEVELS: Final = 140
+    SHARED_SETTINGS: Final = 141
     READ_STATE: Final = 101
     READ_LOG: Final = 102
     # From a broker to a name server.
@@ -149,6 +150,7 @@ ARGUMENTS: dict[int, Types] = {
     Op.STORED_AT: (str, tuple),  # topic, (queue, offset) pairs
     Op.ADMIT: (str, str, str),  # group id, member id, address
     Op.REPORT_LEVELS: (str, str, (tuple, NoneType), bool),  # group id, address, delays in ms, whether it is new
+    Op.SHARED_SETTINGS: (tuple, tuple, str),  # scope, cursor, the version that the caller has
     Op.READ_STATE: (str, int, int),  # group id, and the addresses between which the caller has the log
     Op.READ_LOG: (str, int, int),  # group id, from address, to address
     Op.REGISTER: (tuple,),  # a `Registration`

@@ -36,6 +36,7 @@ class Command:
     NOTE_ABSENCE: Final = 19
     ONCE: Final = 21
     BEGIN_REDRIVE: Final = 22
+    ADOPT: Final = 23
     SKIP: Final = 30
     TRIM: Final = 31
     MOVE: Final = 32

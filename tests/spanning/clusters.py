@@ -13,6 +13,7 @@ from mqcluster.protocol.tasks import background
 class Cluster:
     def __init__(self, root, nursery):
         self.root, self._nursery, self._running = root, nursery, {}
+        self.brokers = {}
         self.addresses = dict(zip(("ns1", "ns2", "a", "b", "c"), free_addresses(5), strict=True))
 
     def servers(self, *names):
@@ -38,7 +39,7 @@ class Cluster:
     async def _run(self, name, opening, task_status):
         scope, stopped = self._running[name] = trio.CancelScope(), trio.Event()
         with scope:
-            async with opening:
+            async with opening as self.brokers[name]:
                 task_status.started()
                 await trio.sleep_forever()
         stopped.set()

@@ -22,7 +22,8 @@ _ENTRY_BYTES = MIB
 _ENTRY_COMMAND_BYTES = 8 * KIB
 _IN_FLIGHT_BYTES = 12 * MIB
 _CONGESTED_BYTES = 2 * MIB
-_MAX_COMMAND_BYTES = MAX_RECORD_BYTES - _ENTRY_BYTES - KIB
+# A command may be added to an entry that is nearly full. A duty that builds a larger one stops its broker.
+MAX_COMMAND_BYTES = MAX_RECORD_BYTES - _ENTRY_BYTES - KIB
 
 
 class _Waiting(NamedTuple):
@@ -54,8 +55,8 @@ class Proposer:
     def add(self, command: tuple[Any, ...], blob: Buffer, done: Done) -> None:
         parts = pack_command(command, blob)
         size_bytes = len(parts[0]) + len(blob)
-        if size_bytes > _MAX_COMMAND_BYTES:
-            raise LimitExceeded(f"a request is over the limit of {_MAX_COMMAND_BYTES:,} bytes. Send less at a time.")
+        if size_bytes > MAX_COMMAND_BYTES:
+            raise LimitExceeded(f"a request is over the limit of {MAX_COMMAND_BYTES:,} bytes. Send less at a time.")
         self._waiting.append(_Waiting(parts, size_bytes, done))
         self._waiting_bytes += size_bytes
 

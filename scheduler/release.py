@@ -1,4 +1,10 @@
-"""Building one release: the messages that are due, in order of due time and then of sending."""
+"""Building one release: the messages that are due, in order of due time and then of sending.
+
+A release must fit in a log entry, or no leader could ever get past it. It is made of pieces that are not split: a batch
+with one due time, or one message of a sorted run. It takes no more pieces once it has `_RELEASE_BYTES`, and a piece
+that is larger than that goes alone. A piece came in one request, and grows by at most an id for each message. An entry
+has room for that.
+"""
 
 import heapq
 from collections.abc import Iterator
@@ -60,16 +66,19 @@ class _Batches:
     def gathered(self, run: Run) -> list[tuple[int, int, int, bytes]]:
         return self._gathered.setdefault((run.topic_id, run.queue), [])
 
-    def add_whole(self, run: Run, payload: Buffer, cancelled: set[int]) -> None:
+    def add_whole(self, run: Run, payload: Buffer, cancelled: set[int]) -> int:
+        """Return the size of the copy. With a cancel it lists its ids, and may be several times the original's."""
         place = (run.topic_id, run.queue)
         self._close(place)
         if not cancelled:
             header = (run.messages, run.columns_bytes, run.size_bytes, run.crc, run.first_id, run.head_due_ms)
             self.headers.append((*place, *header))
             self.payloads.append(payload)
-            return
+            return len(payload)
         kept = [index for index in range(run.messages) if run.first_id + index not in cancelled]
-        self._add(place, len(kept), Unpacked(payload, run.columns_bytes, run.first_id).select(kept), run.head_due_ms)
+        copy = Unpacked(payload, run.columns_bytes, run.first_id).select(kept)
+        self._add(place, len(kept), copy, run.head_due_ms)
+        return len(copy.data)
 
     def close(self) -> None:
         for place in list(self._gathered):
@@ -91,26 +100,29 @@ def build_release(segments: Segments, plan: Plan) -> tuple[tuple[Any, ...], byte
     """Read the messages and return the command with its blob. It blocks, and does not touch the state."""
     heap = [(run.head_due_ms, run.head_id, _Source(run, cancelled)) for run, cancelled in plan.runs]
     batches = _Batches()
-    touched: list[_Source] = []
+    touched: dict[_Source, None] = {}  # as a set that keeps its order
     size_bytes = singles = last_due_ms = 0
     while heap and heap[0][:2] < plan.stop and size_bytes < _RELEASE_BYTES and singles < _RELEASE_MESSAGES:
-        last_due_ms, _, source = heap[0]
+        due_ms, _, source = heap[0]
         run = source.run
-        if source.messages is None:
-            touched.append(source)
-            if run.cursor is None:
-                batches.add_whole(run, read_extents(segments, [run.extent])[0], source.cancelled)
-                source.released = run.waiting
-                size_bytes += run.size_bytes
-                heapq.heappop(heap)
-                continue
+        if source.messages is None and run.cursor is not None:
             source.messages = read_run(segments, run)
             source.head = next(source.messages)
+        piece_bytes = run.size_bytes if source.head is None else len(source.head[3])
+        if size_bytes and piece_bytes > _RELEASE_BYTES:
+            break
+        last_due_ms = due_ms
+        touched[source] = None
+        if source.messages is None:
+            size_bytes += batches.add_whole(run, read_extents(segments, [run.extent])[0], source.cancelled)
+            source.released = run.waiting
+            heapq.heappop(heap)
+            continue
         assert source.head is not None
         if source.head[1] not in source.cancelled:
             batches.gathered(run).append(source.head)
             source.released += 1
-            size_bytes += len(source.head[3])
+            size_bytes += piece_bytes
         singles += 1
         head = source.head = next(source.messages, None)
         if head is None:

@@ -3,12 +3,14 @@
 What it learns it keeps, so it goes on working with every name server down.
 """
 
+import logging
 import math
 import os
 import re
 import secrets
 import socket
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
@@ -22,6 +24,7 @@ from mqcluster.protocol.errors import (
     AccessDenied,
     ConnectionLost,
     Error,
+    GroupReplaced,
     ProtocolError,
     Redirect,
     Refused,
@@ -34,6 +37,8 @@ from mqcluster.protocol.ids import foreign_message, group_prefix
 from mqcluster.protocol.registry import Listing
 from mqcluster.protocol.requests import Op, View
 from mqcluster.protocol.tasks import Signal
+
+logger = logging.getLogger("mqcluster.client")
 
 T = TypeVar("T")
 
@@ -88,12 +93,19 @@ class Cluster:
         """Tell whether a group is in the cluster now, though it may be down."""
         if not group.id:
             return False
+        if group.replaced:  # so that whoever needs it is told
+            return True
         return any(link.view or link.seed for link in group.links.values()) or any(
             listing.id == group.id for link in self.links.values() for listing in link.directory
         )
 
     def current_groups(self) -> list[Group]:
         return [group for _, group in sorted(self.groups.items()) if self.is_current(group)]
+
+    @property
+    def outdated(self) -> bool:
+        """Whether a broker group has been replaced. A server that keeps a client of its own must then open another."""
+        return any(group.replaced for group in self.groups.values())
 
     def name_servers(self) -> list[str]:
         return [address for address, link in self.links.items() if link.view and not link.view.group_name]
@@ -173,6 +185,7 @@ class Cluster:
                 try:
                     async with connect_to(link.address, self.credentials) as (connection, _):
                         link.connection = connection
+                        connection.is_spare = link.is_spare
                         connection.send((1, Op.WATCH, self._name))
                         await self._read(link, connection)
                 except Redirect as redirect:
@@ -180,6 +193,9 @@ class Cluster:
                     self._link(str(redirect), seed=True)
                 except (ConnectionLost, ProtocolError, Refused) as error:
                     link.problem = error
+                    if link.connection is not None and link.connection.fell_silent:
+                        link.fell_silent = True
+                        logger.warning("connecting to %s again, since %s", link.address, error)
                 finally:
                     retry_s = _FIRST_RETRY_S if link.view else min(retry_s * 1.5, _LONGEST_RETRY_S)
                     self._lose(link)
@@ -210,14 +226,27 @@ class Cluster:
         if view.group_name:
             self._on_broker_view(link, view)
         link.view, link.tried, link.directory = view, True, tuple(map(Listing._make, view.directory))
+        if link.fell_silent:
+            link.fell_silent = False
+            logger.warning("connected to %s again", link.address)
         self._stragglers_until = min(self._stragglers_until, trio.current_time() + _STRAGGLER_S)
         for name, group_id, members in link.directory:
             group = self.group(name)
-            group.id = group.id or group_id
+            if not group.met:  # nothing was done with the id so far, which may be from an outdated listing
+                group.id = group_id
             # A group's own brokers know its members better.
             for address in members if group.id == group_id and not group.reachable else ():
                 self._link(address, group=group)
+        self._compare_listings()
         self.changed.fire()
+
+    def _compare_listings(self) -> None:
+        listed_ids: defaultdict[str, set[str]] = defaultdict(set)
+        for link in self.links.values():
+            for listing in link.directory:
+                listed_ids[listing.name].add(listing.id)
+        for name, group in self.groups.items():
+            group.listed_under_other_id = name in listed_ids and group.id not in listed_ids[name]
 
     def _on_broker_view(self, link: Link, view: View) -> None:
         group = link.group
@@ -225,11 +254,12 @@ class Cluster:
         if group is None or not group.id:
             group = self.group(view.group_name)
         elif view.group_id and view.group_name != group.name:
-            raise ConnectionLost(f"it is in another broker group, {view.group_name!r}")
+            group = self._group_moved_to(link, view)
         group.id = group.id or view.group_id
         _attach(link, group)
         if view.group_id not in ("", group.id):
-            raise ConnectionLost(f"it now belongs to another group named {group.name!r}, without this one's data")
+            raise GroupReplaced(f"it now belongs to another group named {group.name!r}")
+        group.met = group.met or bool(view.group_id)
         link.view = view
         group.follow_clock(view.clock_lead_s)
         for address in view.members:
@@ -243,6 +273,15 @@ class Cluster:
         if view.layouts > group.layouts:
             group.layouts = view.layouts
             self.on_layouts_changed()
+
+    def _group_moved_to(self, link: Link, view: View) -> Group:
+        """An address may pass from one of the cluster's groups to another, but not to a stranger."""
+        group = self.groups.get(view.group_name)
+        if group is not None and group.id == view.group_id:
+            return group
+        # An address that the program did not give may have been given up long ago, along with its group.
+        kind = GroupReplaced if link.seed else ConnectionLost
+        raise kind(f"it is in another broker group, {view.group_name!r}")
 
 
 def _attach(link: Link, group: Group) -> None:

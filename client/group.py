@@ -13,21 +13,32 @@ from typing import Any
 
 import trio
 
+from mqcluster.client import outage
 from mqcluster.client.group_time import GroupTime
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.connection import Connection
 from mqcluster.protocol.editions import new_feature, old_leader
-from mqcluster.protocol.errors import ConnectionLost, Deposed, Error, NotLeader, Refused, Unavailable, UnknownOutcome
+from mqcluster.protocol.errors import (
+    AccessDenied,
+    ConnectionLost,
+    Deposed,
+    Error,
+    GroupReplaced,
+    NotLeader,
+    ProtocolError,
+    Refused,
+    Unavailable,
+    UnknownOutcome,
+)
+from mqcluster.protocol.heartbeats import is_doubtful
 from mqcluster.protocol.limits import MAX_BODY_BYTES
 from mqcluster.protocol.registry import Listing
 from mqcluster.protocol.requests import Op, View
-from mqcluster.protocol.tasks import Alarm
+from mqcluster.protocol.tasks import Alarm, Signal
 
 logger = logging.getLogger("mqcluster.client")
 
 _NO_BLOB = memoryview(b"")
-# A leader that lets a write wait this long, and says nothing else either, is frozen or cut off.
-_DEAD_AFTER_S = 5.0
 # A deadline that is noticed this late passed while the program blocked its thread. Its answer may be waiting.
 _BLOCKED_S = 1.0
 
@@ -66,9 +77,17 @@ class Link:
         self.view: View | None = None
         self.directory: tuple[Listing, ...] = ()  # a name server's is kept while it is down
         self.tried = False
+        self.fell_silent = False  # that was logged, and it has not answered since
         self.problem: Error = ConnectionLost("no answer")
         self.scope = trio.CancelScope()
         self.pause = trio.CancelScope()  # between two attempts to connect
+
+    def is_spare(self) -> bool:
+        """Tell whether this is a follower, of a group whose leader is answering."""
+        leader = self.group.leader if self.group else None
+        if leader is None or leader is self or leader.connection is None:
+            return False
+        return not is_doubtful(leader.connection)
 
 
 def describe_problems(links: Collection[Link]) -> str:
@@ -83,6 +102,8 @@ class Group:
     def __init__(self, name: str, nursery: trio.Nursery, *, compress: bool = False) -> None:
         self.name, self.compress = name, compress
         self.id = ""
+        self.met = False  # one of its own brokers has given that id, and not only a name server
+        self.listed_under_other_id = False  # the name servers know its name only as another group's
         self.leader: Link | None = None
         self.leadership = 0  # counts the changes of leader, and of the connection to it
         self.layouts = 0  # the highest count of changes to layouts that it has reported
@@ -95,14 +116,21 @@ class Group:
         self._calls: dict[int, Call] = {}
         self._ids = count(2)
         self._alarm = Alarm()
-        self._answered_at = 0.0
+        self._outage: outage.Outage | None = outage.Outage(name, self.diagnosis)  # None while it has a leader
+        self._leader_lost = Signal()
         self._closed = False
         self._nursery = nursery
         nursery.start_soon(self._enforce_deadlines)
+        nursery.start_soon(self._watch_outages)
 
     @property
     def reachable(self) -> bool:
         return any(link.view for link in self.links.values())
+
+    @property
+    def replaced(self) -> bool:
+        """Whether another group has taken its place, so that only a new client can go on."""
+        return self._outage is not None and isinstance(self._outage.fatal_error, GroupReplaced)
 
     def now(self) -> float:
         """Return trio's time, moved on as far as a test has moved the brokers'."""
@@ -177,6 +205,8 @@ class Group:
 
     def diagnosis(self) -> str:
         problems, group = describe_problems(self.links.values()), f"broker group {self.name!r}"
+        if self.leader is None and (replacement := self._replacement()) is not None:
+            return str(replacement)
         if not self.links:
             return f"no broker of {group} is known. Start it, and give a name server or one of its brokers as a server."
         if not self.reachable:
@@ -184,6 +214,39 @@ class Group:
         state = f"the leader, {self.leader.address}, did not answer" if self.leader else "the group has no leader"
         unreachable = f" Unreachable: {problems}." if problems else ""
         return f"{state}.{unreachable} A majority of the brokers of {group} must be running."
+
+    def _replacement(self) -> GroupReplaced | None:
+        taken = [link for link in self.links.values() if link.view is None and isinstance(link.problem, GroupReplaced)]
+        if not (self.met and (taken or self.listed_under_other_id)):
+            return None
+        sign = describe_problems(taken) if taken else "the name servers list another group of that name"
+        return GroupReplaced(
+            f"broker group {self.name!r} was restored or replaced: {sign}. "
+            "To use the new group, connect again or restart the program."
+        )
+
+    def _shut_out(self) -> Error | None:
+        """Return the refusal, if most brokers turn away this client's credentials or its version."""
+        unconnected = [link for link in self.links.values() if link.view is None]
+        refusing = [link for link in unconnected if isinstance(link.problem, AccessDenied | ProtocolError)]
+        if len(refusing) * 2 <= len(self.links):
+            return None
+        kind = type(refusing[0].problem)
+        return kind(f"broker group {self.name!r} no longer lets this client in: {describe_problems(refusing)}.")
+
+    async def _watch_outages(self) -> None:
+        """Fail the requests that wait for a leader who will never come, those without a deadline above all."""
+        while not self._closed:
+            if (present := self._outage) is None:
+                await self._leader_lost.wait()
+                continue
+            await trio.sleep(outage.CHECK_PERIOD_S)
+            if present is not self._outage or self._closed:
+                continue
+            present.check(self._replacement() or self._shut_out())
+            if (error := present.fatal_error) is not None:
+                for call in list(self._calls.values()):
+                    self._give_up(call, str(error), type(error)(*error.args))
 
     async def _enforce_deadlines(self) -> None:
         while True:
@@ -195,22 +258,18 @@ class Group:
             for call in overdue:
                 self._give_up(call, f"the deadline passed: {self.diagnosis()}")
 
-    def _give_up(self, call: Call, why: str) -> None:
+    def _give_up(self, call: Call, why: str, refusal: Error | None = None) -> None:
         if self._calls.get(call.id) is not call:
             return
         self.withdraw(call)
-        silent = call.sent and call.writes and self._answered_at < call.sent_at < monotonic() - _DEAD_AFTER_S
-        if silent and self.leader is not None and self.leader.connection is not None:
-            self.leader.connection.close(f"it answered nothing for {_DEAD_AFTER_S:g} s")
         if call.writes and (call.sent or call.in_doubt):
             call.done(UnknownOutcome(f"the request may or may not have taken effect, since {why}"), _NO_BLOB)
         else:
-            call.done(Unavailable(f"nothing was done, since {why}"), _NO_BLOB)
+            call.done(refusal or Unavailable(f"nothing was done, since {why}"), _NO_BLOB)
 
     def answered(self, link: Link, call_id: int, result: Any, blob: memoryview) -> None:
         if link is not self.leader or (call := self._calls.get(call_id)) is None:
             return
-        self._answered_at = monotonic()
         call.sent = type(result) is Deposed
         if isinstance(result, NotLeader | Deposed) and link.view is not None:
             link.view = link.view._replace(leading=False)
@@ -230,6 +289,7 @@ class Group:
         logger.debug("the leader of %r is now %s", self.name, leader and leader.address)
         self.leader, self._term = leader, term
         self.leadership += 1
+        self._note_outage()
         if leader is not None and leader.view is not None:
             self.max_body_bytes = leader.view.max_body_bytes
         else:  # the next may be a broker that has just come back
@@ -240,6 +300,14 @@ class Group:
             call.in_doubt |= call.sent
             call.sent, call.deadline = False, min(call.deadline, trio.current_time() + call.outage_s)
             self.submit(call)
+
+    def _note_outage(self) -> None:
+        if self.leader is None and self._outage is None:
+            self._outage = outage.Outage(self.name, self.diagnosis)
+            self._leader_lost.fire()
+        elif self.leader is not None and self._outage is not None:
+            self._outage.end()
+            self._outage = None
 
 
 def client_closed() -> Refused:

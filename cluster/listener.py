@@ -13,6 +13,7 @@ import trio
 from mqcluster.cluster.accepting import Lobby, accept_forever, bound_address, listen
 from mqcluster.cluster.access import Access, check_addresses
 from mqcluster.cluster.users import User
+from mqcluster.protocol import heartbeats
 from mqcluster.protocol.connection import Connection, open_connection
 from mqcluster.protocol.credentials import Claim
 from mqcluster.protocol.errors import ConnectionLost, LimitExceeded, ProtocolError, Redirect, Refused, pack_error
@@ -28,14 +29,52 @@ _SPARE_DESCRIPTORS = 128
 # Half of those are for peers, and for callers that have not yet said who they are.
 _SPARE_CONNECTIONS = _SPARE_DESCRIPTORS // 2
 _WARNINGS_PER_REVIEW = 20
+# A client's new connection has this long to take over the queues and the replies that wait at its earlier one.
+_TAKE_OVER_S = 1.0
 
 
 @dataclass(eq=False)
 class Visitor:
+    """A caller that has proved who it is."""
+
     connection: Connection
     origin: str
     caller: Caller  # only a peer's can name a member
     user: User  # replaced when the user's rights change, so read it for each request
+    latest: "LatestConnections"
+
+
+class LatestConnections:
+    """The latest connection of each client that has given its name.
+
+    A client that dials again has given up its earlier connection, though word of that may never arrive. Left open,
+    that would count against the limit of clients, and keep the back-checks that it was lent.
+    """
+
+    def __init__(self) -> None:
+        self._latest: dict[tuple[str, str, str], Connection] = {}
+        self._given_up: dict[Connection, float] = {}  # and when to close each
+
+    def close_given_up(self) -> None:
+        for connection, close_at in list(self._given_up.items()):
+            if close_at <= trio.current_time():
+                del self._given_up[connection]
+                connection.close("the client has dialled again")
+
+    @contextmanager
+    def present(self, visitor: Visitor, client_name: str) -> Iterator[None]:
+        connection = visitor.connection
+        # A client may know one server under two addresses, and has a connection to each.
+        key = (visitor.user.name, client_name, connection.dialled_address)
+        earlier = self._latest.get(key)
+        if earlier is not None and earlier is not connection:
+            self._given_up[earlier] = trio.current_time() + _TAKE_OVER_S
+        self._latest[key] = connection
+        try:
+            yield
+        finally:
+            if self._latest.get(key) is connection:
+                del self._latest[key]
 
 
 Handler = Callable[[Visitor], Awaitable[None]]
@@ -53,6 +92,7 @@ class Listener:
         self._sock, self._access = sock, access
         self._max_clients = max_clients()
         self._lobby = Lobby()
+        self._latest = LatestConnections()
         self._visitors: dict[Proven, set[Visitor]] = {}
         self._warnings = 0
 
@@ -62,9 +102,17 @@ class Listener:
         max_connections = self._max_clients + _SPARE_CONNECTIONS
         async with trio.open_nursery() as nursery:
             nursery.start_soon(accept_forever, self._sock, serve_one, max_connections, self._lobby)
+            nursery.start_soon(self._send_heartbeats)
             while True:
                 await trio.sleep(REVIEW_INTERVAL_S)
                 self._review()
+
+    async def _send_heartbeats(self) -> None:
+        while True:
+            await trio.sleep(heartbeats.CHECK_PERIOD_S)
+            for visitors in self._visitors.values():
+                for visitor in visitors:
+                    heartbeats.send_heartbeat_if_due(visitor.connection)
 
     async def _serve_one(
         self, introduce: Callable[[], Introduction], handle: Handler, sock: socket.socket, origin: str
@@ -78,7 +126,7 @@ class Listener:
                 if admitted is None:
                     self._warn("closed the connection from %s: %s", origin, "it had not logged in, and others wait")
                 elif (user := self._user_of(admitted[1])) is not None:
-                    visitor = Visitor(connection, origin, admitted[0], user)
+                    visitor = Visitor(connection, origin, admitted[0], user, self._latest)
                     with self._visiting(visitor, admitted[1]):
                         await handle(visitor)
             except ConnectionLost as error:
@@ -115,10 +163,11 @@ class Listener:
         return found[0] if found and proven.secret in found[1] else None
 
     def _review(self) -> None:
-        """Bring open connections in line with the files."""
+        """Bring open connections in line with the files, and close those that their clients have given up."""
         if self._warnings > _WARNINGS_PER_REVIEW:
             logger.warning("%d more connections were closed", self._warnings - _WARNINGS_PER_REVIEW)
         self._warnings = 0
+        self._latest.close_given_up()
         self._access.refresh()
         for proven, visitors in self._visitors.items():
             user = self._user_of(proven)

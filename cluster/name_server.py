@@ -16,6 +16,7 @@ from mqcluster.protocol.address import parse_addresses
 from mqcluster.protocol.credentials import CredentialsPath
 from mqcluster.protocol.errors import InvalidRequest, Refused, pack_error
 from mqcluster.protocol.handshake import Introduction
+from mqcluster.protocol.heartbeats import send_heartbeat_if_due
 from mqcluster.protocol.limits import check_name
 from mqcluster.protocol.registry import CLIENTS, REGISTER_PERIOD_S, REGISTRATION, TOPICS, Registration
 from mqcluster.protocol.requests import Op, View, check_fields, read_request
@@ -51,7 +52,9 @@ class NameServer:
                             if not watching:
                                 nursery.start_soon(self._tell_changes, visitor)
                             watching = True
-                        elif op not in (Op.ABANDON, Op.PULSE):
+                        elif op == Op.PULSE:
+                            send_heartbeat_if_due(connection)
+                        elif op != Op.ABANDON:
                             connection.send((request_id, None, await self._answer(visitor, op, arguments)))
                     except Refused as refusal:
                         connection.send((request_id, pack_error(refusal), None))

@@ -27,6 +27,7 @@ from mqcluster.protocol.errors import (
     Unavailable,
     pack_error,
 )
+from mqcluster.protocol.heartbeats import send_heartbeat_if_due
 from mqcluster.protocol.limits import check_link_lifetime, check_name
 from mqcluster.protocol.pulling import GatewayInfo
 from mqcluster.protocol.reports import GroupStatus, ScrubReport
@@ -98,6 +99,7 @@ class Session:
                 service.attendance.add_producer(self._line)
             elif op == Op.PULSE:
                 self._line.pulsed_at = monotonic()
+                send_heartbeat_if_due(self._connection)
             elif op == Op.ABANDON:
                 self._open.get(arguments[0], trio.CancelScope()).cancel()
             elif request_id in self._open:
@@ -177,11 +179,12 @@ class Session:
     async def _watch(self, request_id: int, client_name: str) -> None:
         check_name("client", client_name)
         self._line.client_name, told = client_name, None
-        while True:
-            if (view := self._host.view()) != told:
-                self._reply(0, told := view)
-            await self._host.wait_for_change()
-            await self._give_way()
+        with self._visitor.latest.present(self._visitor, client_name):
+            while True:
+                if (view := self._host.view()) != told:
+                    self._reply(0, told := view)
+                await self._host.wait_for_change()
+                await self._give_way()
 
     async def _status(self, request_id: int) -> None:
         self._reply(request_id, visible_status(self._visitor.user, self._host.status()))

@@ -7,7 +7,7 @@ is queued for a task, and senders check `congested` to keep that queue bounded.
 import os
 import socket
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -26,6 +26,7 @@ _CONGESTED_BYTES = 2 * MIB
 _READ_BYTES = 64 * KIB
 MAX_READ_BYTES = MIB
 _COPY_BELOW_BYTES = 32 * KIB
+HEARTBEAT = ()  # the head of a frame that only shows a caller that its connection works
 
 
 class Connection:
@@ -34,6 +35,16 @@ class Connection:
         self.closed = False
         self.edition = 0  # the other side's, from the handshake
         self.abnormal = False  # it was closed over a cut-off frame or a stalled reader
+        self.dialled_address = ""  # on the server's side, from the handshake
+        # What `heartbeats.py` goes by.
+        self.reading = False  # a task is waiting for the next frame
+        self.takes_heartbeats = False  # `receive` counts them, and does not return them
+        self.heartbeats = 0
+        self.missed_checks = 0  # how many in a row have found no new heartbeat
+        self.is_spare: Callable[[], bool] = lambda: False  # while nothing depends on it, it is not worth a pulse
+        self.acknowledged_bytes = 0  # how many had arrived when this side last sent a heartbeat
+        self.fell_silent = False  # it was closed for lack of heartbeats
+        self._received_bytes = 0
         self._sock = sock
         self._backlog: deque[memoryview] = deque()
         self._backlog_bytes = 0
@@ -49,6 +60,10 @@ class Connection:
     @property
     def congested(self) -> bool:
         return self._backlog_bytes > _CONGESTED_BYTES
+
+    def arrived_bytes(self) -> int:
+        """Count all that has come so far. It grows while a large frame is on its way."""
+        return self._received_bytes
 
     def send(self, head: tuple[Any, ...], blob: Buffer = b"") -> None:
         """Send a frame. It never raises or blocks: `receive` reports a broken connection."""
@@ -73,9 +88,15 @@ class Connection:
 
     async def receive(self) -> Frame:
         decoder = self.decoder
-        while not decoder.frames:
+        while True:
+            while decoder.frames:
+                frame = decoder.frames.popleft()
+                if not (self.takes_heartbeats and frame[0] == HEARTBEAT):
+                    return frame
+                self.heartbeats += 1
             if self.closed:
                 raise ConnectionLost(self._why_closed)
+            self.reading = True
             try:
                 await wait_readable(self._sock)
                 data = self._sock.recv(self._read_size())
@@ -84,14 +105,16 @@ class Connection:
             except (OSError, trio.ClosedResourceError) as error:
                 self.close(_describe(error))
                 continue
+            finally:
+                self.reading = False
             if data:
+                self._received_bytes += len(data)
                 self._take(data)
             elif decoder.inside_frame:
                 self.abnormal = True
                 self.close("it closed in the middle of a frame, which was dropped")
             else:
                 self.close("the other side closed the connection")
-        return decoder.frames.popleft()
 
     def _read_size(self) -> int:
         return min(self.decoder.missing_bytes, MAX_READ_BYTES) or _READ_BYTES
@@ -143,19 +166,23 @@ class Connection:
             if not self._backlog:
                 await self._changed.wait()
                 continue
+            heartbeats_before = self.heartbeats
             try:
-                with trio.fail_after(STALL_TIMEOUT_S):
+                with trio.move_on_after(STALL_TIMEOUT_S) as waiting:
                     await wait_writable(self._sock)
-            except trio.TooSlowError:
-                self.abnormal = True
-                self.close(f"the other side read nothing for {STALL_TIMEOUT_S:g} s, so it was cut off")
             except trio.ClosedResourceError:
                 return
+            backlog_before = self._backlog_bytes
             while self._backlog and (sent := self._try_send(self._backlog[0])):
                 self._backlog_bytes -= sent
                 if rest := self._backlog.popleft()[sent:]:
                     self._backlog.appendleft(rest)
                     break
+            # A slow reader has made some room by now, and a server that holds a sender back sends heartbeats.
+            alive = self._backlog_bytes < backlog_before or self.heartbeats > heartbeats_before
+            if waiting.cancelled_caught and not alive:
+                self.abnormal = True
+                self.close(f"the other side read nothing for {STALL_TIMEOUT_S:g} s, so it was cut off")
             self._changed.fire()
 
 

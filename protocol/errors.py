@@ -39,6 +39,10 @@ class Unavailable(Refused):
     """The deadline passed before any leader received the request."""
 
 
+class GroupReplaced(Refused):
+    """A restored or new broker group has taken the place of the one that this client knew. Connect again."""
+
+
 class UnknownOutcome(Error):
     """The request reached a broker, but no answer came in time. It may or may not have taken effect."""
 

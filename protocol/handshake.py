@@ -27,7 +27,9 @@ from mqcluster.protocol.credentials import MAX_SECRETS, Claim, Credentials
 from mqcluster.protocol.editions import EDITION
 from mqcluster.protocol.errors import AccessDenied, ConnectionLost, ProtocolError, Redirect
 from mqcluster.protocol.frames import MAX_FRAME_BYTES
+from mqcluster.protocol.heartbeats import close_when_silent
 from mqcluster.protocol.requests import check_fields
+from mqcluster.protocol.tasks import background
 from mqcluster.protocol.tls import TlsConnection
 
 HANDSHAKE_TIMEOUT_S = 5.0
@@ -142,7 +144,11 @@ async def connect_to(
         if elsewhere:
             raise Redirect(*elsewhere)
         connection.decoder.limit_bytes = MAX_FRAME_BYTES
-        yield connection, Introduction(*introduction)
+        connection.takes_heartbeats = True
+        async with background() as nursery:
+            if caller == CLIENT:  # Raft links are watched more closely, by their owner
+                nursery.start_soon(close_when_silent, connection)
+            yield connection, Introduction(*introduction)
 
 
 async def admit_caller(
@@ -169,5 +175,6 @@ async def admit_caller(
             raise Redirect(*elsewhere)
         _send_last(connection, (_proof(secret, "server", *transcript), tuple(introduction)))
         connection.decoder.limit_bytes = MAX_FRAME_BYTES
+        connection.dialled_address = address
         return caller, Proven(claim, secret)
     raise ProtocolError(f"the handshake did not finish within {HANDSHAKE_TIMEOUT_S:g} s")

@@ -9,6 +9,7 @@ import logging
 import socket
 import ssl
 import time
+from contextlib import suppress
 from itertools import repeat
 from typing import Any
 
@@ -39,6 +40,14 @@ class TlsConnection(Connection):
         self._held: list[Buffer] | None = []  # None once the handshake is over
         if host is not None:
             self._shake_hands()
+
+    def arrived_bytes(self) -> int:
+        """While the reader is to be woken only for much of a frame, the pieces that have come are in the kernel."""
+        waiting_bytes = 0
+        if self._awaited_bytes > 1:
+            with suppress(OSError):  # there are none, or the reader will meet the end of the connection
+                waiting_bytes = len(self._sock.recv(self._awaited_bytes, socket.MSG_PEEK))
+        return super().arrived_bytes() + waiting_bytes
 
     def write(self, data: Buffer) -> None:
         if self._held is not None:

@@ -1,6 +1,7 @@
 """The Raft links of one broker: one that it dials to each member, and those that members dial to it."""
 
 import logging
+from dataclasses import dataclass
 from typing import Protocol
 
 import trio
@@ -17,7 +18,8 @@ logger = logging.getLogger("mqcluster.replication")
 
 _FIRST_RETRY_S = 0.02
 _LONGEST_RETRY_S = 0.25
-# Pings are answered several times a second, so a link that is this quiet is dead, whatever TCP believes.
+# Pings are answered several times a second, and a member that is slowly taking in a large frame sends heartbeats.
+# So a link that is this quiet is dead, whatever TCP believes.
 _SILENT_S = 3.0
 
 
@@ -30,6 +32,14 @@ class Listener(Protocol):
     def received(self, peer: str, head: Head, blob: Buffer) -> None: ...
 
 
+@dataclass
+class _Quiet:
+    """For how many checks in a row a link's count of arrived bytes has stood still."""
+
+    arrived_bytes: int = 0
+    checks: int = 0
+
+
 class Links:
     def __init__(self, me: Caller, credentials: Credentials, listener: Listener) -> None:
         self._me, self._credentials, self._listener = me, credentials, listener
@@ -38,7 +48,7 @@ class Links:
         self._accepted: dict[str, Connection] = {}
         self._diallers: dict[str, trio.CancelScope] = {}
         self._pauses: dict[str, trio.CancelScope] = {}  # between two attempts to dial
-        self._quiet_checks: dict[Connection, int] = {}
+        self._quiet: dict[Connection, _Quiet] = {}
 
     def request(self, peer: str, head: Head, blob: Buffer = b"") -> None:
         if (connection := self._dialled.get(peer)) is not None:
@@ -60,9 +70,11 @@ class Links:
 
     def close_silent(self, interval_s: float) -> None:
         """Call it every `interval_s`. Counting calls, not seconds, spares the links of a paused process."""
-        for connection in self._quiet_checks:
-            self._quiet_checks[connection] += 1
-            if self._quiet_checks[connection] * interval_s > _SILENT_S:
+        for connection, quiet in self._quiet.items():
+            arrived_bytes = connection.arrived_bytes()
+            quiet.checks = quiet.checks + 1 if arrived_bytes == quiet.arrived_bytes else 0
+            quiet.arrived_bytes = arrived_bytes
+            if quiet.checks * interval_s >= _SILENT_S:
                 connection.close(f"nothing came for {_SILENT_S:g} s")
 
     async def serve(self, caller: Caller, connection: Connection) -> None:
@@ -90,16 +102,15 @@ class Links:
             raise Conflict("it runs a version of mqcluster that lacks features which the group uses. Upgrade it.")
 
     async def _read(self, peer: str, connection: Connection) -> None:
-        self._quiet_checks[connection] = 0
+        self._quiet[connection] = _Quiet()
         try:
             while True:
                 head, blob = await connection.receive()
-                self._quiet_checks[connection] = 0
                 if not head[0]:
                     raise ConnectionLost("it refused the link")
                 self._listener.received(peer, head, blob)
         finally:
-            del self._quiet_checks[connection]
+            del self._quiet[connection]
 
     async def _keep_dialling(self, member: Member, scope: trio.CancelScope) -> None:
         retry_s, reported = _FIRST_RETRY_S, set[type]()  # the kinds of error since it was last reached

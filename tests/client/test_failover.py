@@ -11,6 +11,7 @@ from support import embedded_group, find_leader, read_all, read_bodies, take, un
 import mqcluster
 from mqcluster.cli.local_group import LocalGroup
 from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.errors import GroupReplaced
 
 
 def by_key(messages):
@@ -156,7 +157,7 @@ async def test_a_new_group_at_the_same_address_and_name_is_refused(tmp_path):
         await group.brokers[address].client.admin.create_topic("t")
 
         async def complaint():
-            with pytest.raises(mqcluster.Unavailable) as refusal:
+            with pytest.raises((mqcluster.Unavailable, GroupReplaced)) as refusal:
                 await client.send("t", b"new", timeout=0.2)
             return "another group named 'default'" in str(refusal.value)
 

@@ -1,4 +1,4 @@
-"""The outbox, its relay and the inbox, on SQLite and PostgreSQL."""
+"""The outbox, its relay and the inbox, on SQLite, PostgreSQL and MariaDB."""
 
 import os
 import subprocess
@@ -9,33 +9,14 @@ from datetime import timedelta
 
 import pytest
 import sqlalchemy as sa
+from outbox.helpers import add, read
 from sqlalchemy.orm import Session
 from support import PATIENCE_S
 
 import mqcluster
 from mqcluster import blocking
 from mqcluster.outbox import Inbox, Outbox
-
-
-@pytest.fixture
-def outbox(engine):
-    (outbox := Outbox()).create(engine)
-    return outbox
-
-
-@pytest.fixture
-def client(mqcluster_broker):
-    return mqcluster_broker.client
-
-
-def read(client, topic="t"):
-    with client.subscribe(topic, idle=0) as messages:
-        return list(messages)
-
-
-def add(engine, outbox, *bodies, topic="t", **options):
-    with engine.begin() as connection:
-        return [outbox.add(connection, topic, body, **options) for body in bodies]
+from mqcluster.outbox_store import EngineStore
 
 
 def test_a_message_is_sent_whole_if_and_only_if_its_transaction_commits(engine, outbox, client, mqcluster_broker):
@@ -96,20 +77,21 @@ def test_two_relays_send_each_row_once_and_keep_each_key_in_order(engine, outbox
 
 def test_a_slow_relay_deletes_no_row_that_it_did_not_send(engine, outbox, client, monkeypatch):
     add(engine, outbox, b"first", queue=0)
-    slow = Outbox()
+    slow, delete = Outbox(), EngineStore.delete
 
-    def send(*arguments):
+    def delete_late(*arguments):
+        monkeypatch.setattr(EngineStore, "delete", delete)
         outbox.relay_once(engine, client)
         add(engine, outbox, b"second", queue=0)
-        return Outbox._send(slow, *arguments)
+        delete(*arguments)
 
-    monkeypatch.setattr(slow, "_send", send)
+    monkeypatch.setattr(EngineStore, "delete", delete_late)
     slow.relay_once(engine, client)
     outbox.relay_once(engine, client)
     assert [message.body for message in read(client)] == [b"first", b"second"]
 
 
-@pytest.mark.parametrize("engine", ["postgresql"], indirect=True)
+@pytest.mark.parametrize("engine", ["postgresql", "mariadb"], indirect=True)
 def test_a_row_that_commits_after_a_later_one_is_not_skipped(engine, outbox, client):
     with engine.begin() as slow:
         outbox.add(slow, "t", b"lower id", queue=0)
@@ -142,18 +124,18 @@ def test_a_row_that_fails_after_its_put_stays_with_those_behind_it(engine, outbo
 
 
 def test_the_relay_outlasts_a_pool_that_runs_out(engine, outbox, client, monkeypatch):
-    stop, failures, relay_once = threading.Event(), [sa.exc.TimeoutError(), None], outbox.relay_once
+    stop, failures, oldest = threading.Event(), [sa.exc.TimeoutError(), None], EngineStore.oldest
 
-    def attempt(*arguments):
+    def attempt(*arguments, **options):
         if not failures:
             add(engine, outbox, b"x")
             stop.set()
         elif failure := failures.pop():
             raise failure
-        return relay_once(*arguments)
+        return oldest(*arguments, **options)
 
-    monkeypatch.setattr("mqcluster.outbox._RETRY_S", 0)
-    monkeypatch.setattr(outbox, "relay_once", attempt)
+    monkeypatch.setattr("mqcluster.outbox_relay._RETRY_S", 0)
+    monkeypatch.setattr(EngineStore, "oldest", attempt)
     outbox.relay(engine, client, stop=stop, poll=0)
     assert len(read(client)) == 1
 

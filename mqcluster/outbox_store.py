@@ -9,8 +9,8 @@ from sqlalchemy.dialects import mysql
 from mqcluster.outbox_rows import Row
 from mqcluster.outbox_transactions import is_mysql
 
-# An unknown column, and access denied to a table or a column. Most drivers class these with outages.
-_MYSQL_MISTAKES = (1054, 1142, 1143)
+# No database chosen, an unknown column, access denied to a table or a column, and an unknown table.
+_MYSQL_MISTAKES = (1046, 1054, 1142, 1143, 1146)
 # A missing table or column, and a file that is no database.
 _SQLITE_MISTAKES = ("SQLITE_ERROR", "SQLITE_NOTADB")
 # The class of SQLSTATE for a missing table, column or privilege.
@@ -59,7 +59,9 @@ class EngineStore:
             return getattr(error.orig, "sqlite_errorname", None) in _SQLITE_MISTAKES
         if dialect.driver == "pg8000":  # it calls nearly everything a ProgrammingError
             return isinstance(detail, dict) and detail["C"].startswith(_POSTGRESQL_MISTAKES)
-        return isinstance(error, sa.exc.ProgrammingError) or (is_mysql(dialect) and detail in _MYSQL_MISTAKES)
+        if is_mysql(dialect):  # its drivers disagree on the classes, and one calls read-only a ProgrammingError
+            return getattr(error.orig, "errno", detail) in _MYSQL_MISTAKES
+        return isinstance(error, sa.exc.ProgrammingError)
 
     def _exact_topic(self) -> sa.ColumnElement[str]:
         """MySQL's usual collations ignore case."""

@@ -11,6 +11,7 @@ import trio
 
 from mqcluster.gateway.rocketmq.codes import SENDS, Ask, Result, result_of
 from mqcluster.gateway.rocketmq.frames import ONE_WAY, RESPONSE, Request, pack_frame, to_json
+from mqcluster.gateway.rocketmq.misreadings import would_misread
 from mqcluster.protocol.address import split_address
 from mqcluster.protocol.connection import Connection
 from mqcluster.protocol.errors import Error
@@ -25,8 +26,10 @@ logger = logging.getLogger("mqcluster.rocketmq")
 MAX_OPEN_REQUESTS = 4096
 MAX_OPEN_BYTES = 32 * MIB
 _WARN_EVERY_S = 10.0
+# Clients do not wait for an answer to these, although the Go client marks no request as one-way.
+_UNAWAITED = frozenset((Ask.END_TRANSACTION, Ask.UNLOCK))
 # A client may hang up straight after sending one of these one-way. Any other request ends with its connection.
-_OUTLIVING = SENDS | {Ask.REPLY, Ask.REPLY_SHORT, Ask.END_TRANSACTION, Ask.SEND_BACK, Ask.UNLOCK}
+_OUTLIVING = SENDS | _UNAWAITED | {Ask.REPLY, Ask.REPLY_SHORT, Ask.SEND_BACK}
 
 Handler = Callable[["Caller", "Upstream", Request], Awaitable[None]]
 
@@ -56,9 +59,12 @@ class Caller:
         self.answer(request, body=to_json(document).encode())
 
     def refuse(self, request: Request, code: int, why: str) -> None:
-        if request.flags & ONE_WAY:
+        if would_misread(request, code):
+            self.warn(f"request {request.code} failed, and is left to time out, since it would misread an error: {why}")
+            return
+        if _is_unawaited(request):
             self.warn(f"one-way request {request.code} failed: {why}")
-        else:
+        if not request.flags & ONE_WAY:
             self.connection.write(pack_frame(code, request.opaque, RESPONSE, request.binary, {}, remark=why))
 
     def fail(self, request: Request, error: Error) -> None:
@@ -84,7 +90,7 @@ class Caller:
             size_bytes = request.header_bytes + max(len(request.body), body_bytes)  # it may have been expanded
             self._open_requests += 1
             self._open_bytes += size_bytes
-            nursery = upstream.nursery if request.flags & ONE_WAY and request.code in _OUTLIVING else self.nursery
+            nursery = upstream.nursery if _is_unawaited(request) and request.code in _OUTLIVING else self.nursery
             nursery.start_soon(self._handle, handler, upstream, request, size_bytes)
 
     async def _handle(self, handler: Handler, upstream: "Upstream", request: Request, size_bytes: int) -> None:
@@ -97,6 +103,10 @@ class Caller:
         finally:
             self._open_requests -= 1
             self._open_bytes -= size_bytes
+
+
+def _is_unawaited(request: Request) -> bool:
+    return bool(request.flags & ONE_WAY) or request.code in _UNAWAITED
 
 
 def _host_digits(address: str) -> str:

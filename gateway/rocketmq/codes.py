@@ -32,6 +32,8 @@ class Ask:
     LIST_CONNECTIONS: Final = 203
     LIST_TOPICS: Final = 206
     GROUP_PROGRESS: Final = 208
+    DELETE_TOPIC: Final = 215
+    DELETE_ROUTE: Final = 216
     LIST_READERS: Final = 300
     SEND_SHORT: Final = 310  # its fields have names of one letter
     SEND_BATCH: Final = 320

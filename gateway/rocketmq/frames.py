@@ -17,10 +17,13 @@ MAX_FRAME_BYTES = 4 * MAX_BODY_BYTES
 MAX_DOCUMENT_BYTES = 512 * KIB
 
 RESPONSE, ONE_WAY = 1, 2
+JAVA = "JAVA"
+GO = "GO"
 
 # Clients send SQL filters only to a broker from 4.1 on. This is 4.9.8's number.
 _VERSION = 409
 _OTHER_LANGUAGE = 7
+_LANGUAGES = {0: JAVA, 9: GO}  # by their numbers in a binary header
 _LENGTHS = struct.Struct(">II")
 _BINARY = 1
 _FIXED = struct.Struct(">HBhiiI")  # code, language, version, opaque, flags, the remark's length
@@ -40,6 +43,7 @@ class Request(NamedTuple):
     fields: dict[str, str]
     body: bytes
     header_bytes: int
+    language: object  # of the client, as it gives it
 
     def text(self, name: str) -> str:
         try:
@@ -155,7 +159,7 @@ def _json_request(header: bytes, body: bytes) -> Request:
         "".join(fields.values()).encode()
     except (TypeError, UnicodeEncodeError):
         fields = {name: _as_text(value) for name, value in fields.items() if value is not None}
-    return Request(code, opaque, flags, False, fields, body, len(header))
+    return Request(code, opaque, flags, False, fields, body, len(header), head.get("language"))
 
 
 def _as_text(value: Any) -> str:
@@ -163,7 +167,7 @@ def _as_text(value: Any) -> str:
 
 
 def _binary_request(header: bytes, body: bytes) -> Request:
-    code, _, _, opaque, flags, remark_bytes = _FIXED.unpack_from(header)
+    code, language, _, opaque, flags, remark_bytes = _FIXED.unpack_from(header)
     start = _FIXED.size + remark_bytes + _INT.size
     if start + _INT.unpack_from(header, start - _INT.size)[0] != len(header):
         raise ValueError("its lengths do not add up")
@@ -175,7 +179,7 @@ def _binary_request(header: bytes, body: bytes) -> Request:
         start = end
     if start != len(header):
         raise ValueError("a field is cut off")
-    return Request(code, opaque, flags, True, fields, body, len(header))
+    return Request(code, opaque, flags, True, fields, body, len(header), _LANGUAGES.get(language))
 
 
 def pack_frame(

@@ -40,14 +40,15 @@ def frame(header, body=b"", form=0):
     return struct.pack(">II", 4 + len(header) + len(body), form << 24 | len(header)) + header + body
 
 
-def json_frame(code, opaque, fields, body=b"", flag=0):
-    return frame(json.dumps({"code": code, "opaque": opaque, "flag": flag, "extFields": fields}).encode(), body)
+def json_frame(code, opaque, fields, body=b"", flag=0, language="OTHER"):
+    header = {"code": code, "opaque": opaque, "flag": flag, "extFields": fields, "language": language}
+    return frame(json.dumps(header).encode(), body)
 
 
-def binary_frame(code, opaque, fields, body=b""):
+def binary_frame(code, opaque, fields, body=b"", language=0):
     pairs = [(name.encode(), value.encode()) for name, value in fields.items()]
     packed = b"".join(len(name).to_bytes(2) + name + len(value).to_bytes(4) + value for name, value in pairs)
-    return frame(struct.pack(">HBHiiII", code, 0, 1, opaque, 0, 0, len(packed)) + packed, body, 1)
+    return frame(struct.pack(">HBHiiII", code, language, 1, opaque, 0, 0, len(packed)) + packed, body, 1)
 
 
 def signed(fields, body, user, secret):
@@ -86,6 +87,11 @@ def pull_fields(group, topic, offset=0, **more):
     return {**fields, "sysFlag": 4, "subscription": "*", **more}
 
 
+def send_back_fields(group, record, level, limit=16, topic="t"):
+    fields = {"group": group, "offset": record.position, "delayLevel": level, "maxReconsumeTimes": limit}
+    return {**fields, "originTopic": topic}
+
+
 def heartbeat_body(name, group, topic, tags="*"):
     subscriptions = [{"topic": topic, "subString": tags}, {"topic": f"%RETRY%{group}", "subString": "*"}]
     consumer = {"groupName": group, "consumeType": "CONSUME_PASSIVELY", "subscriptionDataSet": subscriptions}
@@ -95,6 +101,7 @@ def heartbeat_body(name, group, topic, tags="*"):
 class Remote:
     def __init__(self, stream, keys):
         self.stream, self.keys = stream, keys
+        self.language = "OTHER"
         self.told = []  # the server's own requests
         self.closed = trio.Event()
         self._opaques, self._waiting, self._sending = count(1), {}, trio.Lock()
@@ -122,13 +129,17 @@ class Remote:
         self._waiting[opaque] = give.send_nowait
         async with self._sending:
             fields = signed(fields, body, *self.keys) if self.keys else fields
-            await self.stream.send_all(json_frame(code, opaque, fields, body, flag))
+            await self.stream.send_all(json_frame(code, opaque, fields, body, flag, self.language))
 
         async def answer():
             with trio.fail_after(PATIENCE_S):
                 return await take.receive()
 
         return answer
+
+    @property
+    def unanswered(self):
+        return len(self._waiting)
 
     async def call(self, code, fields=(), body=b""):
         return await (await self.start(code, fields, body))()
@@ -158,8 +169,7 @@ class Remote:
         return bool(answer.json()["lockOKMQSet"])
 
     async def send_back(self, group, record, level, limit=16, topic="t"):
-        fields = {"group": group, "offset": record.position, "delayLevel": level, "maxReconsumeTimes": limit}
-        return await self.call(Ask.SEND_BACK, {**fields, "originTopic": topic})
+        return await self.call(Ask.SEND_BACK, send_back_fields(group, record, level, limit, topic))
 
 
 def address_of(broker):

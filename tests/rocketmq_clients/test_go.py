@@ -4,19 +4,31 @@ import json
 import os
 import subprocess
 
+import trio
 from rocketmq_clients.programs import go_program
+from support import lone_broker, read_bodies, until
+
+from tests.gateway.conftest import OPTIONS
+from tests.gateway.remoting import address_of, remote_at
+from tests.gateway.test_room import fill_the_disk
 
 SENT = ["sync", "squeeze me " * 1000, "batch 1", "batch 2", "delayed", "one-way", "async"]
 KEYS = ["o-1", "顾客-7"]
 
 
-def expect_consumed(target, home, topic, bodies):
-    command = [go_program(), target.name_servers, topic, str(len(bodies))]
+def run_program(name_servers, home, *arguments):
+    """Return the values that it prints."""
+    command = [go_program(), name_servers, *arguments]
     done = subprocess.run(
         command, env=os.environ | {"HOME": str(home)}, capture_output=True, text=True, timeout=90, check=False
     )
     assert done.returncode == 0, done.stderr
-    assert sorted(map(json.loads, done.stdout.splitlines())) == [[body, "paid", KEYS, "eu"] for body in sorted(bodies)]
+    return list(map(json.loads, done.stdout.splitlines()))
+
+
+def expect_consumed(target, home, topic, bodies):
+    consumed = run_program(target.name_servers, home, topic, str(len(bodies)))
+    assert sorted(consumed) == [[body, "paid", KEYS, "eu"] for body in sorted(bodies)]
 
 
 def test_it_sends_and_consumes(target, tmp_path):
@@ -29,3 +41,31 @@ def test_messages_cross_both_ways_with_the_native_client(target, native, tmp_pat
     with native.subscribe("crossing", tags="paid", idle=0) as messages:
         found = sorted((each.body.decode(), list(each.keys), dict(each.properties)) for each in messages)
     assert found == [(body, KEYS, {"region": "eu"}) for body in sorted([*SENT, "native"])]
+
+
+async def test_no_message_is_lost_when_send_backs_are_refused(tmp_path):
+    bodies = [str(number) for number in range(10)]
+    async with lone_broker(tmp_path / "broker", **OPTIONS) as broker:
+        await broker.client.admin.create_topic("t", 1)
+        await broker.client.send_batch("t", bodies)
+        await fill_the_disk(broker)
+        async with remote_at(address_of(broker)) as earlier:  # it uses up the group's allowance, and commits nothing
+            await earlier.join("earlier", "t", "t")
+            for record in await earlier.take("t", "t"):
+                await earlier.send_back("t", record, -1)
+        handled = await trio.to_thread.run_sync(run_program, address_of(broker), tmp_path, "t", "fail-at-first")
+    assert sorted(handled) == bodies
+
+
+async def test_a_commit_counts_though_the_program_ends_at_once(tmp_path):
+    async with lone_broker(tmp_path / "broker", **OPTIONS) as broker:
+        await broker.client.admin.create_topic("t", 1)
+        await trio.to_thread.run_sync(run_program, address_of(broker), tmp_path, "t", "commit-and-end")
+        assert await until(lambda: read_bodies(broker.client, "t")) == [b"committed"]
+
+
+async def test_the_admin_does_not_report_a_refusal_as_done(tmp_path):
+    async with lone_broker(tmp_path / "broker", **OPTIONS) as broker:
+        await broker.client.admin.create_topic("t", 1)
+        outcomes = await trio.to_thread.run_sync(run_program, address_of(broker), tmp_path, "t", "administer")
+        assert outcomes == [{"created": True, "created read-only": False, "deleted": False}]

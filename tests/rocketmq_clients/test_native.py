@@ -50,6 +50,15 @@ def test_java_cannot_join_a_group_with_a_native_member(jvm, native):
         run.expect_pass()
 
 
+def test_java_does_not_take_a_refusal_for_a_group_without_an_offset(jvm, native):
+    name = jvm.name_of("Native.readRefusedOffset")
+    native.admin.create_topic(name, 1)
+    native.send(name, "first")
+    with native.subscribe(name, group=name, idle=PATIENCE_S) as messages:
+        next(messages)
+        jvm.start("Native.readRefusedOffset").expect_pass()
+
+
 def test_a_native_member_can_join_a_group_only_after_java_has_left(jvm, native):
     run = jvm.start("Native.holdGroup")
     run.meet()

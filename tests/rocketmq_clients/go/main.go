@@ -1,6 +1,6 @@
 // Sends to a topic with Apache's Go client, then consumes the topic and prints each message as a line of JSON.
 //
-// Usage: program NAME_SERVERS TOPIC COUNT. It ends after COUNT messages.
+// Usage: program NAME_SERVERS TOPIC COUNT. It ends after COUNT messages. For the other scenarios, see refusals.go.
 package main
 
 import (
@@ -77,6 +77,10 @@ func consume(servers primitive.NsResolver, topic string, count int) {
 
 func main() {
 	servers, topic := primitive.NewPassthroughResolver(strings.Split(os.Args[1], ";")), os.Args[2]
+	if scenario, found := scenarios[os.Args[3]]; found {
+		scenario(servers, topic)
+		return
+	}
 	send(servers, topic)
 	consume(servers, topic, must(strconv.Atoi(os.Args[3])))
 }

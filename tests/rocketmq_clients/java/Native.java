@@ -1,5 +1,6 @@
 import java.util.Arrays;
 import java.util.List;
+import org.apache.rocketmq.client.consumer.store.ReadOffsetType;
 import org.apache.rocketmq.common.message.Message;
 import org.apache.rocketmq.common.message.MessageExt;
 import org.apache.rocketmq.common.message.MessageQueue;
@@ -39,6 +40,13 @@ class Native {
                 "the different ids",
                 5L,
                 inbox.messages.stream().map(MessageExt::getMsgId).distinct().count());
+    }
+
+    /** The client has -1 for "no offset", on which a consumer skips to the end, and -2 for "ask again". */
+    static void readRefusedOffset(Scene scene) throws Exception {
+        var consumer = scene.pullConsumer(scene.name);
+        MessageQueue queue = consumer.fetchSubscribeMessageQueues(scene.name).iterator().next();
+        Check.equal("the offset", -2L, consumer.getOffsetStore().readOffset(queue, ReadOffsetType.READ_FROM_STORE));
     }
 
     /** A push consumer only logs a refusal, so a single pull shows it. */

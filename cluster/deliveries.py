@@ -4,12 +4,14 @@ from collections.abc import Iterable, Sequence
 from itertools import chain, compress
 from typing import Any, NamedTuple
 
+from mqcluster.cluster.filter_properties import with_unique_keys
 from mqcluster.cluster.filters import Filter
 from mqcluster.cluster.pacing import PACED_REPLY_BYTES, Pace
 from mqcluster.protocol.batch import Unpacked
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.compression import expanded_size, is_compressed
 from mqcluster.protocol.limits import MIB
+from mqcluster.protocol.pulling import UNIQUE_KEY
 from mqcluster.protocol.ranges import Bounds, missing
 from mqcluster.replication.node import Node
 from mqcluster.storage.queues import IndexedBatch, read_extents
@@ -64,7 +66,8 @@ async def deliver(
         pace.spend(size_bytes)
     filter_ = chosen[-1].filter
     reads = 1 if filter_ is None else 1 + len(filter_.spelling[1]) // _FILTER_CHARS_PER_READ
-    return await node.read(oldest, size_bytes * reads, _read, chosen, credit, more, compressed)
+    group_id = node.log.identity.group_id
+    return await node.read(oldest, size_bytes * reads, _read, chosen, credit, more, compressed, group_id)
 
 
 async def first_wanted(node: Node, sources: Iterable[Source]) -> int:
@@ -76,7 +79,9 @@ async def first_wanted(node: Node, sources: Iterable[Source]) -> int:
     return int(header[3] if header[-1] is None else header[-1][0])
 
 
-def _read(segments: Segments, sources: list[Source], credit: int, more: bool, compressed: bool) -> Delivery:
+def _read(
+    segments: Segments, sources: list[Source], credit: int, more: bool, compressed: bool, group_id: str
+) -> Delivery:
     cursors: dict[int, int] = {}
     headers = []
     payloads: list[Buffer] = []
@@ -87,7 +92,10 @@ def _read(segments: Segments, sources: list[Source], credit: int, more: bool, co
         offsets, unpacked = _unacknowledged(source), None
         if source.filter is not None and source.filter.passes is not None:
             unpacked = Unpacked(payload, batch.columns_bytes, batch.first_id)
-            offsets = _passing(batch, offsets, source.filter.passes(unpacked.columns, batch.messages))
+            columns = unpacked.columns
+            if UNIQUE_KEY in source.filter.spelling[1]:
+                columns = with_unique_keys(columns, batch.messages, group_id, batch.first_id)
+            offsets = _passing(batch, offsets, source.filter.passes(columns, batch.messages))
         end = batch.offset + batch.messages
         if len(offsets) > credit:
             offsets, end, more = offsets[:credit], offsets[credit], True

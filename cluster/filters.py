@@ -5,6 +5,7 @@ from functools import lru_cache
 from itertools import repeat
 from typing import NamedTuple
 
+from mqcluster.cluster.filter_properties import visible_properties
 from mqcluster.protocol.batch import Columns
 from mqcluster.protocol.errors import InvalidRequest, LimitExceeded, ProtocolError
 from mqcluster.protocol.groups import EVERYTHING, SQL, TAGS
@@ -51,12 +52,12 @@ def _tag_filter(text: str) -> Filter:
 
 
 def _sql_filter(text: str) -> Filter:
-    from mqcluster.cluster.sql import compile_sql  # the parser library would add to every broker's start
+    from mqcluster.cluster import sql  # the parser library would add to every broker's start
 
-    spelling, condition = compile_sql(text)
+    spelling, condition = sql.compile_sql(text)
+    names = sql.property_names(text)
 
     def passes(columns: Columns, count: int) -> Iterable[bool | None]:
-        properties = [row or {} for row in columns.properties or repeat(None, count)]
-        return map(condition, columns.tags or repeat(None), properties)
+        return map(condition, columns.tags or repeat(None), visible_properties(columns, count, names))
 
     return Filter((SQL, spelling), passes)

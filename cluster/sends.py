@@ -14,7 +14,7 @@ from mqcluster.cluster.upgrades import Upgrades
 from mqcluster.protocol.batch import NO_COLUMNS, SEND_HEADER, check_payload
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.compression import check_expanded_size, expanded_size, is_compressed
-from mqcluster.protocol.delays import HALF
+from mqcluster.protocol.delays import HALF, check_delay
 from mqcluster.protocol.editions import COMPRESSION
 from mqcluster.protocol.errors import DiskFull, Error, LimitExceeded, ProtocolError
 from mqcluster.protocol.histogram import Histogram
@@ -119,11 +119,15 @@ class Sends:
         return batches, payloads, dues_ms
 
     def _check_half(self, rule: Any) -> tuple[str, Any, int]:
-        producer_group, delay = check_fields(check_fields(rule, (int, tuple))[1], (str, (tuple, NoneType)))
+        """A producer may add its immunity: a time before which it is not to be checked. That never hastens a check."""
+        _, half = check_fields(rule, (int, tuple))
+        producer_group, delay = check_fields(half[:2], (str, (tuple, NoneType)))
+        (immunity_ms,) = check_fields(half[2:] or (0,), (int,))
+        check_delay("a transaction's immunity", immunity_ms)
         check_name("producer group", producer_group)
         if delay is not None:
             fix_timing(check_fields(delay, (int, int)), b"", 0, (), NO_COLUMNS, self._node.latest_ms())
-        return producer_group, delay, self._first_check_ms
+        return producer_group, delay, max(self._first_check_ms, immunity_ms)
 
     def _send_delayed(self, command: tuple[Any, ...], blob: bytes, due_ms: int, done: Done) -> None:
         unapplied = self._timers.unapplied_dues_ms

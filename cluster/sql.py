@@ -69,11 +69,9 @@ def _parser() -> Lark:
     return Lark(_GRAMMAR, parser="lalr", lexer="basic")
 
 
-def compile_sql(text: str) -> tuple[str, Condition]:
-    """Return the condition's one spelling, and a function of (tag, properties) that evaluates it."""
+def _parse(text: str) -> tuple[list[Token], Tree[Any]]:
     try:
-        tokens = list(_parser().lex(text))
-        tree = _parser().parse(text)
+        return list(_parser().lex(text)), _parser().parse(text)
     except UnexpectedInput as error:
         ended = getattr(getattr(error, "token", None), "type", "") == "$END"
         place = "it ends too soon" if ended else f"{text[error.pos_in_stream :][:30]!r} is not expected"
@@ -81,12 +79,40 @@ def compile_sql(text: str) -> tuple[str, Condition]:
             f"the filter {text!r:.200} is not valid: {place}. Use properties, TAGS, numbers and 'text' with "
             "AND OR NOT ( ) = <> != < <= > >= BETWEEN IN LIKE IS [NOT] NULL."
         ) from None
+
+
+def compile_sql(text: str) -> tuple[str, Condition]:
+    """Return the condition's one spelling, and a function of (tag, properties) that evaluates it."""
+    tokens, tree = _parse(text)
     depth = 0
     for token in tokens:
         depth += (token.type == "_OPEN") - (token.type == "_CLOSE")
         _check_depth(depth)
     spelling = " ".join(token.upper() if token.type.startswith("_") else token for token in tokens)
     return spelling, _condition(tree, 0)
+
+
+def property_names(text: str) -> frozenset[str]:
+    """Return the names that a condition reads."""
+    tokens, _ = _parse(text)
+    return frozenset(_name(token) for token in tokens if token.type in ("NAME", "QUOTED_NAME"))
+
+
+def with_exact_names(text: str) -> str:
+    """Return the condition as RocketMQ reads it: only `TAGS` is the tag, and `tags` is a property like any other."""
+    tokens, _ = _parse(text)
+    for token in reversed(tokens):
+        if _is_tag(token) and token != "TAGS":
+            text = f'{text[: token.start_pos]}"{token}"{text[token.end_pos :]}'
+    return text
+
+
+def _is_tag(token: Token) -> bool:
+    return token.type == "NAME" and token.upper() == "TAGS"
+
+
+def _name(token: Token) -> str:
+    return str(token) if token.type == "NAME" else _unquote(token)
 
 
 def _check_depth(depth: int) -> None:
@@ -144,9 +170,9 @@ def _value(token: Token, *, numeric: bool = False) -> _Value:
     if numeric:
         as_text = _value(token)
         return lambda tag, properties: _to_number(as_text(tag, properties))
-    if token.type == "NAME" and token.upper() == "TAGS":
+    if _is_tag(token):
         return lambda tag, properties: tag
-    name = str(token) if token.type == "NAME" else _unquote(token)
+    name = _name(token)
     return lambda tag, properties: properties.get(name)
 
 

@@ -21,6 +21,19 @@ COPY_PREFIXES = (RETRY_PREFIX, DEAD_LETTER_PREFIX)
 # Holds what only RocketMQ's clients set and see, starting with their id for the message.
 ROCKETMQ_PROPERTY = "mqcluster.rocketmq"
 
+# RocketMQ's names for a message's keys, its shard key, and its producer's id for it.
+KEYS = "KEYS"
+SHARD_KEY = "__SHARDINGKEY"
+UNIQUE_KEY = "UNIQ_KEY"
+TIMERS = ("TIMER_DELAY_SEC", "TIMER_DELAY_MS", "TIMER_DELIVER_MS")
+# Those of RocketMQ's properties that are kept in the stamp, which is the value of `ROCKETMQ_PROPERTY`.
+STAMPED_PROPERTIES = (
+    *("DELAY", *TIMERS, "TRAN_MSG", "PGROUP", "RETRY_TOPIC", "ORIGIN_MESSAGE_ID", "ORIGIN_QUEUE"),
+    *("CORRELATION_ID", "REPLY_TO_CLIENT", "TTL", "MSG_TYPE", "CLUSTER"),
+)
+# In place of a port, so that a client does not take the id for an address to dial.
+NATIVE_MARK = "FFFFFFFF"
+
 Subscription = tuple[str, str, str]  # topic, kind of filter, filter
 
 
@@ -38,6 +51,31 @@ def retry_topic(group: str) -> str:
 
 def dead_letter_topic(group: str) -> str:
     return DEAD_LETTER_PREFIX + group
+
+
+StampFields = tuple[str, int, int, bytes, str]
+
+
+def read_stamp(properties: Mapping[str, str]) -> StampFields | None:
+    """Any producer can store a property of this name, so a malformed one counts as none."""
+    if (text := properties.get(ROCKETMQ_PROPERTY)) is None:
+        return None
+    try:
+        unique_id, born, flags, digits, system = text.split("\x02", 4)
+        born_ms, flag, hosts = int(born), int(flags), bytes.fromhex(digits)
+    except ValueError:
+        return None
+    sound = len(hosts) == 16 and 0 <= born_ms < 2**63 and -(2**31) <= flag < 2**31
+    return (unique_id, born_ms, flag, hosts, system) if sound else None
+
+
+def split_properties(text: str) -> dict[str, str]:
+    return {name: value for name, _, value in [item.partition("\x01") for item in text.split("\x02")] if value}
+
+
+def native_unique_key(group_id: str, position: int) -> str:
+    """Return the id by which RocketMQ's clients know a native producer's message."""
+    return f"{group_id[:8].upper()}{NATIVE_MARK}{position:016X}"
 
 
 def rocketmq_id(properties: Mapping[str, str] | None) -> str | None:

@@ -14,8 +14,13 @@ NOT_DUE: Final = 8  # in a check, a message whose turn it is not
 # A verdict is (transaction id, what to do, the number of checks seen). What to do is a decision, or one of these.
 UNKNOWN: Final = 6
 RESUME: Final = 7
+# RocketMQ's clients answer a check even while the local work is running, and are not told if their commit then
+# comes too late. So their gateway has two more. Neither is ever written to the log.
+ROLL_BACK_IF_ENDED: Final = 9  # a checker said so. It stands once the local work has ended, or has had its time
+ENDED: Final = 10  # the local work has ended without a decision
 
 STATE_NAMES = {UNDECIDED: "undecided", COMMITTED: "committed", ROLLED_BACK: "rolled back", PARKED: "parked"}
 
+LOCAL_WORK_MS = 600_000  # the time that it gets
 DECISION_MEMORY_MS = 3_600_000
 MAX_VERDICTS_PER_REQUEST = 4096

@@ -5,6 +5,7 @@ Producers ask for checks by long poll. So none is made, or counted, while no pro
 
 import math
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
@@ -20,11 +21,14 @@ from mqcluster.protocol.tasks import Alarm
 from mqcluster.protocol.transactions import (
     AGAIN,
     COMMITTED,
+    ENDED,
     FORGOTTEN,
+    LOCAL_WORK_MS,
     MAX_VERDICTS_PER_REQUEST,
     NOT_DUE,
     PARKED,
     RESUME,
+    ROLL_BACK_IF_ENDED,
     ROLLED_BACK,
     UNDECIDED,
     UNKNOWN,
@@ -41,9 +45,11 @@ _LONGEST_SLEEP_S = 1.0
 # With a short interval, a busy producer must not lose what it was lent before it can answer.
 _SHORTEST_LOAN_S = 5.0
 _REMEMBERED_GROUPS = 4096
+_REMEMBERED_ENDS = 65_536
+_MOST_CHECKS = 255
 _NEVER_MS = 2**63
 # Of two verdicts on one transaction in a request, the later counts only if it weighs more.
-_WEIGHTS = {UNKNOWN: 0, RESUME: 1, COMMITTED: 2, ROLLED_BACK: 2}
+_WEIGHTS = {ENDED: 0, UNKNOWN: 1, RESUME: 2, ROLL_BACK_IF_ENDED: 3, COMMITTED: 4, ROLLED_BACK: 4}
 
 
 class CheckPolicy(NamedTuple):
@@ -62,7 +68,7 @@ class Loan(NamedTuple):
 
 
 Allowed = Callable[[str], bool]  # whether the caller may see a topic's transactions
-Verdicts = dict[int, tuple[int, int]]  # by place in a row: (what to do, checks seen)
+Verdicts = dict[int, tuple[int, int]]  # by id, or by place in a row: (what to do, checks seen)
 
 
 class BackCheck:
@@ -72,24 +78,55 @@ class BackCheck:
         self._alarms: dict[str, set[Alarm]] = {}
         # No check of a group is due before its floor. Scans start there, past the rows deleted since a checkpoint.
         self._floors_ms: dict[str, int] = {}
+        # The transactions whose local work has ended undecided. Forgetting one only puts its rollback off.
+        self._ended: OrderedDict[int, None] = OrderedDict()
         transactions.on_check_due = self._wake_by
 
     async def decide(self, verdicts: Any) -> list[int]:
         """Return each transaction's state after its verdict."""
         if len(verdicts) > MAX_VERDICTS_PER_REQUEST:
             raise ProtocolError("a request has too many verdicts")
-        pending: dict[int, tuple[int, int]] = {}
+        pending: Verdicts = {}
         for transaction_id, what, seen in check_number_rows(verdicts, 3):
             if what not in _WEIGHTS:
                 raise ProtocolError(f"{what} is not a verdict")
+            if what == ENDED:
+                self._note_end(transaction_id)
             if transaction_id not in pending or _WEIGHTS[what] > _WEIGHTS[pending[transaction_id][0]]:
                 pending[transaction_id] = what, seen
         states: dict[int, int] = {}
-        while pending := {key: verdict for key, verdict in pending.items() if key not in states}:
-            await self._decide_some(pending, states)
+        put_off = self._put_off_rollbacks(pending)
+        await self._decide_all(pending, states, self._policy)
+        await self._decide_all(
+            put_off, states, self._policy._replace(interval_ms=LOCAL_WORK_MS, max_checks=_MOST_CHECKS)
+        )
         return [states[verdict[0]] for verdict in verdicts]
 
-    async def _decide_some(self, pending: dict[int, tuple[int, int]], states: dict[int, int]) -> None:
+    def _note_end(self, transaction_id: int) -> None:
+        self._ended[transaction_id] = None
+        if len(self._ended) > _REMEMBERED_ENDS:
+            self._ended.popitem(last=False)
+
+    def _put_off_rollbacks(self, pending: Verdicts) -> Verdicts:
+        """Settle each `ROLL_BACK_IF_ENDED`. Take out those that may yet be committed, and return them as unknowns."""
+        put_off: Verdicts = {}
+        for transaction_id in [key for key, (what, _) in pending.items() if what == ROLL_BACK_IF_ENDED]:
+            halves = self._transactions.find(transaction_id)
+            if halves is None or transaction_id in self._ended or self._has_had_its_time(halves):
+                pending[transaction_id] = (ROLLED_BACK, 0)
+            else:
+                del pending[transaction_id]
+                put_off[transaction_id] = (UNKNOWN, halves.checks[transaction_id - halves.first_id])
+        return put_off
+
+    def _has_had_its_time(self, halves: Halves) -> bool:
+        return halves.stored_ms + LOCAL_WORK_MS <= self._node.earliest_ms()
+
+    async def _decide_all(self, pending: Verdicts, states: dict[int, int], policy: CheckPolicy) -> None:
+        while pending := {key: verdict for key, verdict in pending.items() if key not in states}:
+            await self._decide_some(pending, states, policy)
+
+    async def _decide_some(self, pending: Verdicts, states: dict[int, int], policy: CheckPolicy) -> None:
         rows: list[tuple[Halves, Verdicts]] = []
         size_bytes = 0
         for transaction_id in sorted(pending):
@@ -109,7 +146,7 @@ class BackCheck:
         changes, payloads = zip(*built, strict=True)
         dues_ms = [change[2][3][2] for change in changes if change[2] and change[2][3]]
         with self._timers.holding_back(dues_ms):
-            command = (Command.DECIDE, self._policy.interval_ms, self._policy.max_checks, changes)
+            command = (Command.DECIDE, policy.interval_ms, policy.max_checks, changes)
             results = await self._node.execute(command, b"".join(payloads))
         for (halves, verdicts), result in zip(rows, results, strict=True):
             if result != AGAIN:

@@ -7,16 +7,16 @@ from itertools import count
 
 import trio
 
-from mqcluster.client.drafts import read_filter
 from mqcluster.client.group import Call
 from mqcluster.cluster.filters import compile_filter
 from mqcluster.cluster.users import PRODUCE
 from mqcluster.gateway.rocketmq.caller import Caller
 from mqcluster.gateway.rocketmq.codes import Ask, Result
 from mqcluster.gateway.rocketmq.frames import Document, Request
+from mqcluster.gateway.rocketmq.selectors import to_filter
 from mqcluster.gateway.rocketmq.transactions import Checks
 from mqcluster.gateway.rocketmq.upstream import Upstream, deadline
-from mqcluster.protocol.errors import Error, InvalidRequest, LimitExceeded, NotFound, Refused
+from mqcluster.protocol.errors import Error, LimitExceeded, NotFound, Refused
 from mqcluster.protocol.limits import check_name
 from mqcluster.protocol.requests import Op
 
@@ -43,14 +43,6 @@ class Membership:
         return tuple(await self.upstream.group.call(*head, deadline=until))
 
 
-def to_filter(kind: str, text: str) -> tuple[str, str]:
-    if kind == "SQL92":
-        return read_filter(None, text)
-    if kind not in ("TAG", ""):
-        raise InvalidRequest(f"filters of the type {kind!r:.40} are not supported. Use TAG or SQL92.")
-    return read_filter(list(filter(None, map(str.strip, text.split("||")))) or None, None)
-
-
 def _filter_in(subscription: Document) -> tuple[str, str]:
     return to_filter(subscription.text("expressionType", "TAG"), subscription.text("subString", "*"))
 
@@ -65,10 +57,10 @@ async def heartbeat(checks: Checks, caller: Caller, upstream: Upstream, request:
     async with caller.enrolling:
         for consumer in document.parts("consumerDataSet"):
             group = consumer.text("groupName")
-            filters = {part.text("topic"): _filter_in(part) for part in consumer.parts("subscriptionDataSet")}
             broadcast = consumer.text("messageModel", "").upper() == "BROADCASTING"
             pushed = consumer.text("consumeType", "") == "CONSUME_PASSIVELY"
             try:
+                filters = {part.text("topic"): _filter_in(part) for part in consumer.parts("subscriptionDataSet")}
                 await _join(caller, group, Membership(upstream, document.text("clientID"), filters, broadcast, pushed))
             except Refused as error:  # its other groups go on
                 caller.warn(f"it cannot join group {group!r:.140}: {error}")

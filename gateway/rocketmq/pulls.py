@@ -15,8 +15,8 @@ from mqcluster.cluster.users import User
 from mqcluster.gateway.rocketmq.caller import Caller
 from mqcluster.gateway.rocketmq.codes import Result
 from mqcluster.gateway.rocketmq.frames import Request
-from mqcluster.gateway.rocketmq.members import to_filter
 from mqcluster.gateway.rocketmq.records import pack_records
+from mqcluster.gateway.rocketmq.selectors import to_filter
 from mqcluster.gateway.rocketmq.upstream import Upstream
 from mqcluster.protocol.errors import Unavailable
 from mqcluster.protocol.limits import KIB, MAX_QUEUES, MIB, check_name, check_queue

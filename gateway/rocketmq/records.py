@@ -7,9 +7,17 @@ from typing import Any
 from zlib import crc32
 
 from mqcluster.client.message import HIDDEN, REQUEST_PROPERTY, Message, ReceivedBatch, position_of
-from mqcluster.gateway.rocketmq.properties import SHARD_KEY, Stamp, StampFields, join_properties, read_stamp
+from mqcluster.gateway.rocketmq.properties import Stamp, join_properties
 from mqcluster.protocol.ids import format_id
-from mqcluster.protocol.pulling import DEAD_LETTER_PREFIX, RETRY_PREFIX
+from mqcluster.protocol.pulling import (
+    DEAD_LETTER_PREFIX,
+    NATIVE_MARK,
+    RETRY_PREFIX,
+    SHARD_KEY,
+    StampFields,
+    native_unique_key,
+    read_stamp,
+)
 
 # A client sends a message back by its position alone. A copy shares that with its original, so it gets one of
 # these marks and its offset instead.
@@ -20,8 +28,6 @@ _MAGIC = 0xDAA320A7
 # where it was stored, earlier attempts, its half message's position, the body's size.
 _HEAD = struct.Struct(">IIIiiqq4xq8sq8sI8xI")
 _MAX_PROPERTIES_BYTES = 2**15 - 1
-# In place of a port, so that a client does not take the id for an address to dial.
-_NATIVE_MARK = "FFFFFFFF"
 
 
 def stamp_of(message: Message, host: str) -> Stamp:
@@ -30,12 +36,12 @@ def stamp_of(message: Message, host: str) -> Stamp:
 
 
 def _native_stamp(batch: ReceivedBatch, position: int, host: str) -> StampFields:
-    return f"{batch.group_id[:8].upper()}{_NATIVE_MARK}{position:016X}", batch.stored_ms, 0, bytes.fromhex(host * 2), ""
+    return native_unique_key(batch.group_id, position), batch.stored_ms, 0, bytes.fromhex(host * 2), ""
 
 
 def native_id(group_id: str, unique_id: str) -> str | None:
     """Undo `stamp_of`."""
-    start = format_id(group_id, 0)[:8].upper() + _NATIVE_MARK
+    start = format_id(group_id, 0)[:8].upper() + NATIVE_MARK
     return unique_id[:8] + unique_id[16:] if len(unique_id) == 32 and unique_id.startswith(start) else None
 
 

@@ -12,10 +12,11 @@ from mqcluster.gateway.rocketmq.caller import Caller
 from mqcluster.gateway.rocketmq.codes import Ask
 from mqcluster.gateway.rocketmq.frames import Request, to_number
 from mqcluster.gateway.rocketmq.incoming import Incoming, read_send
-from mqcluster.gateway.rocketmq.properties import join_properties, split_properties
+from mqcluster.gateway.rocketmq.properties import join_properties
 from mqcluster.gateway.rocketmq.upstream import Upstream, deadline
 from mqcluster.protocol.batch import Attributes
 from mqcluster.protocol.errors import InvalidRequest
+from mqcluster.protocol.pulling import split_properties
 from mqcluster.protocol.requests import Op
 
 _LONGEST_WAIT_S = 3600.0

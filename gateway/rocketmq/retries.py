@@ -9,7 +9,7 @@ from mqcluster.gateway.rocketmq.caller import Caller
 from mqcluster.gateway.rocketmq.frames import Request, to_number
 from mqcluster.gateway.rocketmq.incoming import Incoming
 from mqcluster.gateway.rocketmq.lookups import message_at
-from mqcluster.gateway.rocketmq.properties import join_properties, split_properties, to_attributes
+from mqcluster.gateway.rocketmq.properties import join_properties, to_attributes
 from mqcluster.gateway.rocketmq.pulls import Place, read_page
 from mqcluster.gateway.rocketmq.records import IN_DEAD_LETTERS, IN_RETRIES, stamp_of
 from mqcluster.gateway.rocketmq.upstream import Upstream
@@ -18,7 +18,7 @@ from mqcluster.protocol.delays import MAX_LEVELS
 from mqcluster.protocol.errors import NotFound, Refused
 from mqcluster.protocol.groups import EVERYTHING
 from mqcluster.protocol.limits import MAX_QUEUES
-from mqcluster.protocol.pulling import RETRY_PREFIX, ROCKETMQ_PROPERTY, retry_topic
+from mqcluster.protocol.pulling import RETRY_PREFIX, ROCKETMQ_PROPERTY, retry_topic, split_properties
 from mqcluster.protocol.requests import Op
 
 # Unless the consumer chooses, the first retry waits for this delay level, and each later one for the next.

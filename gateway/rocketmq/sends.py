@@ -15,7 +15,7 @@ from mqcluster.gateway.rocketmq.caller import Caller
 from mqcluster.gateway.rocketmq.codes import Ask
 from mqcluster.gateway.rocketmq.frames import ONE_WAY, Request, pack_receipt
 from mqcluster.gateway.rocketmq.incoming import Incoming, read_send
-from mqcluster.gateway.rocketmq.properties import delay_rule, to_attributes
+from mqcluster.gateway.rocketmq.properties import delay_rule, immunity_ms, to_attributes
 from mqcluster.gateway.rocketmq.transactions import Checks
 from mqcluster.gateway.rocketmq.upstream import TIMEOUT_S, Upstream, deadline
 from mqcluster.protocol import delays
@@ -43,8 +43,9 @@ async def send(checks: Checks, caller: Caller, upstream: Upstream, request: Requ
         rule = delay_rule(system)
         if _is_half(message, system):
             check_name("producer group", producer_group := system["PGROUP"])
+            *_, own = attributes
+            rule = (delays.HALF, (producer_group, rule, immunity_ms(own or {})))
             checks.add_producer(caller, upstream, producer_group)
-            rule = (delays.HALF, (producer_group, rule))
         elif replies.is_request(system) and not request.flags & ONE_WAY:
             store = partial(_store, caller, upstream, request, message, rule)
             return caller.spawn(partial(replies.ask, store, attributes, system), upstream, request, len(message.body))

@@ -16,6 +16,7 @@ from mqcluster.gateway.rocketmq.properties import join_properties
 from mqcluster.gateway.rocketmq.records import pack_record, stamp_of
 from mqcluster.gateway.rocketmq.upstream import TIMEOUT_S, Upstream
 from mqcluster.protocol.errors import Error, LimitExceeded
+from mqcluster.protocol.transactions import ENDED, ROLL_BACK_IF_ENDED
 
 MAX_PRODUCER_GROUPS = 1024
 
@@ -66,9 +67,13 @@ class Checks:
             if question is not None and question.upstream is upstream:  # a late answer is asked for again
                 question.decision = decision
                 question.answered.set()
-        elif decision is not Decision.UNKNOWN:
+        else:
             transaction_id = await upstream.message_id(request.natural("commitLogOffset"))
-            await upstream.deciders.of(upstream.group.name).decide(transaction_id, decision.value, TIMEOUT_S)
+            decider = upstream.deciders.of(upstream.group.name)
+            if decision is Decision.UNKNOWN:
+                await decider.submit(transaction_id, ENDED, 0, TIMEOUT_S)
+            else:
+                await decider.decide(transaction_id, decision.value, TIMEOUT_S)
         caller.answer(request)
 
     async def _answer_checks(self, upstream: Upstream, group: str, producers: _Producers) -> None:
@@ -94,6 +99,10 @@ class Checks:
                 await question.answered.wait()
             finally:
                 del self._questions[number], caller.on_close[number]
+            if question.decision is Decision.ROLLBACK:
+                decider = upstream.deciders.of(message.broker_group)
+                await decider.submit(message.id, ROLL_BACK_IF_ENDED, 0, TIMEOUT_S)
+                return Decision.UNKNOWN  # which changes nothing more, since this check has been counted
             if question.decision is not None:
                 return question.decision
 

@@ -51,6 +51,7 @@ async def test_compressed_bodies_are_stored_plain_and_held_to_the_limit(client, 
 
 async def test_a_bad_send_is_refused_with_its_cause_and_takes_no_other_with_it(client, remote):
     decade_ms = 3700 * 86_400_000
+    half = {"TRAN_MSG": "true", "PGROUP": "shop"}
     bad = {
         "over the limit of 1,048,576": (send_fields("t"), bytes(MIB + 1)),
         "over the limit of 32 KiB": (send_fields("t", {"a": "x" * 33_000}), b""),
@@ -60,6 +61,8 @@ async def test_a_bad_send_is_refused_with_its_cause_and_takes_no_other_with_it(c
         "mqcluster's own": (send_fields("t", {"mqcluster.request": "x 1 2"}), b""),
         "10 years": (send_fields("t", {"TIMER_DELAY_MS": decade_ms}), b""),
         "DELAY must be a whole number": (send_fields("t", {"DELAY": "soon"}), b""),
+        "IN_SECONDS must be a whole number": (send_fields("t", {**half, "CHECK_IMMUNITY_TIME_IN_SECONDS": "1m"}), b""),
+        "TIMER_DEL_UNIQKEY is not supported": (send_fields("t", {"TIMER_DEL_UNIQKEY": "AB", "TIMER_DELAY_MS": 9}), b""),
         "batch is malformed": (send_fields("t", m="true"), batch_of(b"a", b"b")[:-1]),
     }
     answers = {}

@@ -154,6 +154,25 @@ class Consuming {
         scene.listen(consumer).expect("m4", "m6", "m8", "m11");
     }
 
+    static void sqlFilterOnKeysAndIds(Scene scene) throws Exception {
+        scene.createTopic(1);
+        scene.send(scene.message("skipped"));
+        Message keyed = scene.message("keyed");
+        keyed.setKeys(List.of("o-1", "c-7"));
+        scene.send(keyed);
+        Message sharded = scene.message("sharded");
+        sharded.putUserProperty("__SHARDINGKEY", "s-1");
+        scene.send(sharded);
+        Message labelled = scene.message("labelled");
+        labelled.putUserProperty("tags", "own");
+        scene.send(labelled);
+        String id = scene.send(scene.message("named")).getMsgId();
+        var consumer = scene.pushConsumer(scene.name);
+        String condition = "KEYS = 'o-1 c-7' OR __SHARDINGKEY = 's-1' OR tags = 'own' OR UNIQ_KEY = '" + id + "'";
+        consumer.subscribe(scene.name, MessageSelector.bySql(condition));
+        scene.listen(consumer).expect("keyed", "sharded", "labelled", "named");
+    }
+
     static void badSql(Scene scene) throws Exception {
         scene.createTopic(1);
         var consumer = scene.pushConsumer(scene.name);

@@ -1,5 +1,6 @@
 import java.util.Arrays;
 import java.util.List;
+import java.util.concurrent.Callable;
 import java.util.function.IntFunction;
 import org.apache.rocketmq.client.producer.LocalTransactionState;
 import org.apache.rocketmq.client.producer.SendStatus;
@@ -64,7 +65,35 @@ class Transactions {
         scene.consume().expect("orphan", "own");
     }
 
-    /** Its local transactions end as their argument says. `answer` is given the number of checks so far. */
+    static void immunityPutsTheCheckOff(Scene scene) throws Exception {
+        scene.createTopic(1);
+        var checks = new Inbox();
+        var producer = producer(scene, checks, count -> UNKNOWN);
+        Message immune = scene.message("immune");
+        immune.putUserProperty("CHECK_IMMUNITY_TIME_IN_SECONDS", "600");
+        Callable<LocalTransactionState> slowWork = () -> {
+            send(scene, producer, "later", UNKNOWN);
+            Check.becomes("the later one was checked twice", true, () -> checks.messages.size() >= 2);
+            return COMMIT;
+        };
+        producer.sendMessageInTransaction(immune, slowWork);
+        scene.consume().expect("immune");
+        Check.that(!checks.has("immune"), "it was not checked");
+    }
+
+    static void aCommitFollowsAnEarlyCheckThatFoundNothing(Scene scene) throws Exception {
+        scene.createTopic(1);
+        var checks = new Inbox();
+        Callable<LocalTransactionState> slowWork = () -> {
+            Check.becomes("it was checked", true, () -> checks.has("slow"));
+            Thread.sleep(1000); // for the answer to get there first
+            return COMMIT;
+        };
+        producer(scene, checks, count -> ROLLBACK).sendMessageInTransaction(scene.message("slow"), slowWork);
+        scene.consume().expect("slow");
+    }
+
+    /** A local transaction's argument is its outcome, or gives it. `answer` is given the number of checks so far. */
     static TransactionMQProducer producer(Scene scene, Inbox checks, IntFunction<LocalTransactionState> answer)
             throws Exception {
         var producer = new TransactionMQProducer(scene.name + "-txn", scene.hook());
@@ -73,7 +102,11 @@ class Transactions {
         producer.setTransactionListener(new TransactionListener() {
             @Override
             public LocalTransactionState executeLocalTransaction(Message message, Object outcome) {
-                return (LocalTransactionState) outcome;
+                try {
+                    return (LocalTransactionState) (outcome instanceof Callable<?> work ? work.call() : outcome);
+                } catch (Exception error) {
+                    throw new IllegalStateException(error);
+                }
             }
 
             @Override

@@ -1,9 +1,11 @@
 """These producers are not told what became of a decision, so no check may overrule a commit that is still to come."""
 
 import pytest
+import trio
 from support import lone_broker, read_bodies, until
 
 from mqcluster.gateway.rocketmq.codes import Ask, Result
+from mqcluster.gateway.rocketmq.upstream import Upstream
 from tests.gateway.conftest import OPTIONS
 from tests.gateway.remoting import address_of, records, remote_at
 
@@ -107,11 +109,25 @@ async def test_a_transaction_that_never_ends_is_rolled_back_by_a_second_check(br
     assert await read_bodies(client, "t") == []
 
 
-async def test_a_commit_that_is_not_marked_one_way_outlives_its_connection(broker, client):
+async def test_a_commit_that_is_not_marked_one_way_outlives_its_connection(broker, client, monkeypatch):
     """The Go client sends it so."""
+    hung_up = trio.Event()
+
+    async def slow_message_id(upstream, position, message_id=Upstream.message_id):
+        await hung_up.wait()
+        return await message_id(upstream, position)
+
+    monkeypatch.setattr(Upstream, "message_id", slow_message_id)
     async with remote_at(address_of(broker)) as remote:
+        await remote.join("a", "g", "t")
         position = await begin(remote, b"committed")
         await remote.start(Ask.END_TRANSACTION, {"commitOrRollback": COMMIT, "commitLogOffset": position})
+
+    async def has_left():
+        return not any(feed.members for feed in (await client.admin.group("g")).feeds)
+
+    await until(has_left)
+    hung_up.set()
     assert await until(lambda: read_bodies(client, "t")) == [b"committed"]
 
 

@@ -9,6 +9,7 @@ from zlib import crc32
 from mqcluster.client.message import HIDDEN, REQUEST_PROPERTY, Message, ReceivedBatch, position_of
 from mqcluster.gateway.rocketmq.properties import Stamp, join_properties
 from mqcluster.protocol.ids import format_id
+from mqcluster.protocol.limits import MAX_FILTER_BYTES
 from mqcluster.protocol.pulling import (
     DEAD_LETTER_PREFIX,
     NATIVE_MARK,
@@ -28,6 +29,8 @@ _MAGIC = 0xDAA320A7
 # where it was stored, earlier attempts, its half message's position, the body's size.
 _HEAD = struct.Struct(">IIIiiqq4xq8sq8sI8xI")
 _MAX_PROPERTIES_BYTES = 2**15 - 1
+# Clients act on these. For one, they drop a message that lacks the tag that they asked for.
+_ESSENTIAL = (b"TAGS\x01", b"UNIQ_KEY\x01", b"RETRY_TOPIC\x01", b"PGROUP\x01")
 
 
 def stamp_of(message: Message, host: str) -> Stamp:
@@ -105,11 +108,16 @@ def _with_own(stored: Mapping[str, str], system: str, broker_group: str, cluster
     return own + defaults + system + join_properties({"REPLY_TO_CLIENT": reply_to, "CLUSTER": cluster})
 
 
+def _is_essential(item: bytes) -> bool:
+    """A tag that is too long for any filter is not."""
+    return item.startswith(_ESSENTIAL) and len(item.partition(b"\x01")[2]) <= MAX_FILTER_BYTES
+
+
 def _fitted(packed: bytes) -> bytes:
-    """Leave out the longest properties, since the length of all has 15 bits."""
+    """Leave out the longest properties, since the length of all has 15 bits. The essential ones go last."""
     items = packed.split(b"\x02")
     excess_bytes, dropped = len(packed) - _MAX_PROPERTIES_BYTES, set()
-    for place in sorted(range(len(items)), key=lambda place: -len(items[place])):
+    for place in sorted(range(len(items)), key=lambda place: (_is_essential(items[place]), -len(items[place]))):
         if excess_bytes <= 0:
             break
         excess_bytes -= len(items[place]) + 1

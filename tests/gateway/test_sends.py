@@ -35,6 +35,14 @@ async def test_native_attributes_cannot_break_a_record(client, remote):
     assert full.properties.keys() == {"short", "TAGS", "UNIQ_KEY"}
 
 
+async def test_a_crowd_of_short_properties_does_not_push_out_the_tag_or_the_id(client, remote):
+    """A client drops a message without the tag that it asked for."""
+    await client.send("t", b"", tag="paid-by-card", properties={f"{n:04}": "xx" for n in range(5000)})
+    (record,) = await remote.take("g", "t")
+    assert record.properties.keys() >= {"TAGS", "UNIQ_KEY"}
+    assert 4000 < len(record.properties) < 5000
+
+
 async def test_sends_that_do_not_wait_keep_their_order_and_get_their_own_offsets(client, remote):
     answers = [await remote.start(Ask.SEND_SHORT, send_fields("new"), b"%d" % n * 500) for n in range(600)]
     assert [int((await answer()).fields["queueOffset"]) for answer in answers] == list(range(600))

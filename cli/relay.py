@@ -1,5 +1,6 @@
 """`mqcluster relay`."""
 
+import logging
 import signal
 import threading
 
@@ -9,6 +10,9 @@ from mqcluster.cli.logs import logged
 from mqcluster.cli.options import DURATION, examples, setting
 from mqcluster.cli.running import server_options
 from mqcluster.client.bridge.blocking import connect
+from mqcluster.protocol.errors import GroupReplaced
+
+logger = logging.getLogger("mqcluster.outbox")
 
 
 @click.command(epilog=examples("MQCLUSTER_DATABASE=postgresql+psycopg://shop@db/shop mqcluster relay"))
@@ -29,12 +33,21 @@ def relay(database: str, table: str, poll: float, servers: tuple[str, ...], time
     signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=stop.set).start())
     try:
         engine = sqlalchemy.create_engine(database, pool_pre_ping=True)
-        with connect(servers, timeout=timeout) as client:
-            Outbox(name=table).relay(engine, client, stop=stop, poll=poll)
+        replaced = False
+        while not stop.is_set():
+            try:
+                with connect(servers, timeout=timeout) as client:
+                    if replaced:
+                        logger.warning("connected to the new broker group")
+                    Outbox(name=table).relay(engine, client, stop=stop, poll=poll)
+                return
+            except GroupReplaced as error:
+                logger.warning("connecting again, since %s", error)
+                replaced = True
     except KeyboardInterrupt:
         return
     except (sqlalchemy.exc.SQLAlchemyError, ModuleNotFoundError) as error:
         cause = str(getattr(error, "orig", error)).partition("\n")[0]
         raise click.ClickException(
-            f"cannot read the outbox: {cause}. Check --database and its driver, and that Outbox.create has run."
+            f"cannot use the outbox: {cause}. Check --database and its driver, and that Outbox.create has run."
         ) from None

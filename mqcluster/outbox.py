@@ -75,7 +75,10 @@ class Outbox:
     def relay(
         self, engine: sa.Engine, client: Client, *, stop: threading.Event | None = None, poll: Duration = 0.1
     ) -> None:
-        """Send what is committed, until `stop` is set or the client is closed. It outlasts outages of either side."""
+        """Send what is committed, until `stop` is set or the client is closed. It outlasts outages of either side.
+
+        It raises what waiting will not cure. After `GroupReplaced`, call it again with a new client.
+        """
         _check_relay_arguments(engine, client)
         Relay(stop).run(EngineStore(engine, self.table), client, to_seconds("poll", poll))
 

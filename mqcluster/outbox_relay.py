@@ -10,7 +10,7 @@ from typing import Protocol
 from mqcluster.blocking import Client, Pending
 from mqcluster.outbox_holds import Holds
 from mqcluster.outbox_rows import Row, send_arguments
-from mqcluster.protocol.errors import Error, InvalidRequest
+from mqcluster.protocol.errors import AccessDenied, Error, GroupReplaced, InvalidRequest, ProtocolError
 from mqcluster.protocol.limits import MIB
 
 logger = logging.getLogger("mqcluster.outbox")
@@ -140,6 +140,8 @@ class Relay:
             except InvalidRequest:  # it does not say which row is at fault
                 self._send_singly(client, [row for row in rows if row not in self._undeleted])
         except Error as error:
+            if _needs_new_client(client, error):
+                raise
             self._rest(topic, error, time.monotonic() - began_at)
         else:
             if topic in self._topic_outages:
@@ -190,3 +192,13 @@ class Relay:
         # The wait does not count as the others' rest, or two topics that fail slowly would take every turn.
         self._resting = {other: until + spent_s for other, until in self._resting.items()}
         self._resting[topic] = time.monotonic() + _RETRY_S
+
+
+def _needs_new_client(client: Client, error: Error) -> bool:
+    if isinstance(error, AccessDenied):
+        # It may lack only the right to one topic. Whoever is let in at all may ask for the status.
+        try:
+            client.admin.status()
+        except Error as second_error:
+            return isinstance(second_error, AccessDenied)
+    return isinstance(error, GroupReplaced | ProtocolError)

@@ -1,5 +1,8 @@
 """The relay outlasts what passes, and fails on what will not."""
 
+import os
+import subprocess
+import sys
 import time
 
 import sqlalchemy as sa
@@ -8,6 +11,8 @@ from support import PATIENCE_S
 
 import mqcluster
 from mqcluster import blocking
+from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.errors import GroupReplaced
 
 
 def set_read_only(engine, read_only):
@@ -121,3 +126,67 @@ def test_topics_that_fail_slowly_do_not_take_every_turn(engine, outbox, client, 
     with relaying(outbox, engine, client):
         wait_until(lambda: count_rows(engine, outbox.table) == 800)
     assert read_bodies(client) == [b"x"]
+
+
+@only_on("sqlite")
+def test_a_relay_on_a_thread_fails_when_its_broker_group_is_replaced(engine, outbox, tmp_path):
+    (address,) = free_addresses(1)
+    with blocking.embed(tmp_path / "old", listen=address) as old, blocking.connect(address) as client:
+        client.admin.topics()
+        old.close()
+        with blocking.embed(tmp_path / "new", listen=address), relaying(outbox, engine, client) as relay:
+            add(engine, outbox, b"x")
+            assert isinstance(relay.exception(PATIENCE_S), GroupReplaced)
+    assert count_rows(engine, outbox.table) == 1
+
+
+@only_on("sqlite")
+def test_the_relay_command_goes_on_with_the_group_that_replaced_its_own(engine, outbox, tmp_path):
+    (address,) = free_addresses(1)
+    command = [sys.executable, "-m", "mqcluster", "relay", "--database", str(engine.url)]
+    environment = os.environ | {"MQCLUSTER_SERVERS": address}
+    with (
+        blocking.embed(tmp_path / "old", listen=address) as old,
+        subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as relay,
+    ):
+        try:
+            add(engine, outbox, b"to the old")
+            wait_until(lambda: count_rows(engine, outbox.table) == 0)
+            old.close()
+            with blocking.embed(tmp_path / "new", listen=address) as new:
+                add(engine, outbox, b"to the new")
+                wait_until(lambda: count_rows(engine, outbox.table) == 0)
+                assert read_bodies(new.client) == [b"to the new"]
+        finally:
+            relay.terminate()
+        log = relay.communicate(timeout=2 * PATIENCE_S)[1]
+    assert relay.returncode == 0 and "restored or replaced" in log and "connected to the new" in log
+
+
+@only_on("sqlite")
+def test_the_relay_fails_when_the_brokers_no_longer_let_it_in(engine, outbox, tmp_path, monkeypatch):
+    monkeypatch.setattr("mqcluster.client.outage.CHECK_PERIOD_S", 0.01)
+    (address,) = free_addresses(1)
+    with blocking.embed(tmp_path / "old", listen=address) as old, blocking.connect(address) as client:
+        client.admin.topics()
+        old.close()
+        monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "another secret"))
+        with blocking.embed(tmp_path / "new", listen=address), relaying(outbox, engine, client) as relay:
+            add(engine, outbox, b"x")
+            assert isinstance(relay.exception(PATIENCE_S), mqcluster.AccessDenied)
+    assert count_rows(engine, outbox.table) == 1
+
+
+@only_on("sqlite")
+def test_a_topic_that_the_relay_may_not_write_holds_up_no_other(engine, outbox, client, monkeypatch):
+    put = blocking.Producer.put
+
+    def put_or_deny(producer, topic, *arguments, **options):
+        if topic != "t":
+            raise mqcluster.AccessDenied("this user may not produce to it")
+        return put(producer, topic, *arguments, **options)
+
+    monkeypatch.setattr(blocking.Producer, "put", put_or_deny)
+    add(engine, outbox, b"", topic="forbidden")
+    add(engine, outbox, b"x")
+    assert outbox.relay_once(engine, client) == 1

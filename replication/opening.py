@@ -37,6 +37,7 @@ from mqcluster.storage.leaves import STATE_FILE, remove_state
 from mqcluster.storage.log import CommitLog
 from mqcluster.storage.records import MEMBERS, LogDamaged
 from mqcluster.storage.recovery import Verdict, read_tail, settle_tail
+from mqcluster.storage.rewriting import rewrite_unsynced
 from mqcluster.storage.segments import Segments
 from mqcluster.storage.space import run_with_space
 from mqcluster.storage.state import Store
@@ -96,6 +97,7 @@ class DataDirectory:
         self._given_peers = tuple(dict.fromkeys((*peers, address)))
         name = group_name or DEFAULT_GROUP_NAME
         empty = Identity(new_member_id(), group_name=name, peers=self._given_peers)
+        rewrite_unsynced(Segments(disk))
         try:
             self.identity = load_identity(disk)
         except Damaged as damage:

@@ -152,8 +152,9 @@ class Repairer:
         while damage.address >= log.front:
             async with self.files_lock:
                 with closing(Segments(log.segments.disk, log.segments.segment_bytes)) as segments:
-                    source = await self._copy_from_any(LogCopy(segments, damage.address))
-                    await trio.to_thread.run_sync(segments.sync)
+                    copy = LogCopy(segments, damage.address)
+                    source = await self._copy_from_any(copy)
+                    await trio.to_thread.run_sync(copy.sync)
             if source is not None:
                 logger.warning("repaired the log at byte %s from %s", f"{damage.address:,}", source)
                 self.on_repair()

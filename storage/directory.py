@@ -14,10 +14,9 @@ from mqcluster.storage.disk import Disk
 def lock_directory(path: Path) -> Iterator[Disk]:
     """Hold `path` for this broker alone, creating it if it is new."""
     try:
-        missing = [folder for folder in (path, *path.absolute().parents) if not folder.exists()]
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for folder in missing:
-            Disk(folder.absolute().parent).sync()
+        if not (path / "lock").exists():
+            _sync_parents(path)
         fd = os.open(path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
     except OSError as error:
         raise BrokerFailed(
@@ -37,3 +36,11 @@ def lock_directory(path: Path) -> Iterator[Disk]:
         yield Disk(path)
     finally:
         os.close(fd)
+
+
+def _sync_parents(path: Path) -> None:
+    """Sync every folder in which this start, or an earlier one whose sync failed, may have made a part of `path`."""
+    for folder in path.resolve().parents:
+        if folder.stat().st_dev != path.stat().st_dev or not os.access(folder, os.R_OK | os.W_OK):
+            return
+        Disk(folder).sync()

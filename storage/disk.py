@@ -85,6 +85,29 @@ class File:
     def sync(self) -> None:
         os.fdatasync(self._fd)
 
+    def rewrite(self, offset: int, end: int) -> None:
+        """Write the pages of a range again as they read now, so that the next `sync` covers them.
+
+        It goes past the page cache, so nothing rests on what the file system remembers of a page whose write failed.
+        """
+        size_bytes = self.size()
+        self._direct = self._direct or DirectWriter(self.path)
+        for start in range(offset - offset % mmap.PAGESIZE, min(end, size_bytes), _STAGING_BYTES):
+            wanted_bytes = min(_STAGING_BYTES, end - start)
+            try:
+                data = self.read(start, wanted_bytes + -wanted_bytes % mmap.PAGESIZE)
+            except OSError as error:
+                if error.errno != errno.EIO:
+                    raise
+                continue  # whoever reads it next finds the damage
+            pages = data + bytes(-len(data) % mmap.PAGESIZE)
+            if self._direct.write_pages(start, memoryview(pages)) < len(pages):
+                # O_DIRECT is refused. Dropping the pages first comes nearest to it.
+                os.posix_fadvise(self._fd, start, len(pages), os.POSIX_FADV_DONTNEED)
+                _write_all(self._fd, start, data)
+        if self.size() > size_bytes:  # the last page was filled up with zeros
+            os.ftruncate(self._fd, size_bytes)
+
     def allocate(self, size_bytes: int) -> None:
         """Grow the file with zeros, reserving their space."""
         try:

@@ -10,7 +10,8 @@ from mqcluster.storage.leaves import STATE_FILE, Leaves, remove_state
 from mqcluster.storage.records import ORIGIN, Mark, parse_entries
 from mqcluster.storage.recovery import settle_tail
 from mqcluster.storage.recycling import free_before
-from mqcluster.storage.segments import Segments
+from mqcluster.storage.rewriting import COPY_NOTE_SUFFIX
+from mqcluster.storage.segments import Segments, segment_name
 
 
 class LogCopy:
@@ -19,12 +20,13 @@ class LogCopy:
     def __init__(self, segments: Segments, address: int = 0) -> None:
         self.start = self.address = address  # what it has written lies between the two
         self.segments = segments
+        self._notes: set[str] = set()  # of the files that it has written to and not synced (see `rewriting`)
 
     def begin_at(self, front: int) -> None:
         if not self.start <= front <= self.address:
             self.address = front
         self.start = front
-        self.segments.sync()
+        self.sync()
         self.segments.close()
         free_before(self.segments, front, keep_one=False)
 
@@ -32,17 +34,34 @@ class LogCopy:
         end = max((entry.end for entry in parse_entries(records, self.address)), default=self.address)
         if end != self.address + len(records):
             raise ProtocolError("a copied record does not match its checksum")
+        spans = self.segments.spans(self.address, len(records))
+        notes = [segment_name(start) + COPY_NOTE_SUFFIX for start, _, _ in spans]
+        for note in notes:
+            if note not in self._notes:
+                self.segments.disk.open(note, writable=True).close()
+                self._notes.add(note)
         try:
             self.segments.write(self.address, records)
         except NoSpace:
             self.segments.close()  # the file is allocated when it is opened
             raise
         self.address = end
+        if notes:
+            self._remove_notes(keep=notes[-1])  # going on to a file syncs the one before
+
+    def sync(self) -> None:
+        self.segments.sync()
+        self._remove_notes()
+
+    def _remove_notes(self, keep: str | None = None) -> None:
+        for note in sorted(self._notes - {keep}):
+            self.segments.disk.remove(note)
+            self._notes.remove(note)
 
     def finish(self, end: int) -> None:
         if self.address < end:
             raise ProtocolError("a copy's log ends before its checkpoint")
-        self.segments.sync()
+        self.sync()
         settle_tail(self.segments, end, end)
 
 

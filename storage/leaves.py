@@ -8,7 +8,7 @@ covering its key has a true answer, also when that answer is "no such row".
 import sqlite3
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from mqcluster.storage.disk import Disk
 from mqcluster.storage.sealed import seal, unseal
 
 STATE_FILE = "state.db"
+WAL_FILE = f"{STATE_FILE}-wal"
 END_KEY = b"\xff"  # above every key
 
 # Under the most that SQLite keeps inside a 16 KiB page for one row; more would spill to overflow pages.
@@ -47,6 +48,7 @@ class Leaves:
 
     def __init__(self, path: Path, *, create: bool = False) -> None:
         self._path = path
+        self._write_failed = False
         if create:
             path.touch(mode=0o600)
         elif not path.exists():
@@ -58,6 +60,8 @@ class Leaves:
                 self._db.executescript("PRAGMA synchronous = FULL; PRAGMA cell_size_check = ON")
                 # An old version of a leaf has a sound checksum, so a damaged pointer must find none to lead to.
                 self._db.execute("PRAGMA secure_delete = ON")
+                # SQLite ignores a failed sync in a checkpoint of its own, and the next one would empty the WAL.
+                self._db.execute("PRAGMA wal_autocheckpoint = 0")
                 if create:
                     self._db.executescript(
                         f"PRAGMA page_size = {_PAGE_BYTES}; PRAGMA journal_mode = WAL;"
@@ -69,7 +73,15 @@ class Leaves:
             raise
 
     def close(self) -> None:
-        self._db.close()
+        """After a failed write the WAL stays, for `rewriting`. Close the connection that writes last."""
+        with ExitStack() as stack:
+            if self._write_failed:
+                # The last connection to close tries the checkpoint again and removes the WAL, unless it is read-only.
+                with suppress(sqlite3.Error):
+                    last = sqlite3.connect(f"{self._path.absolute().as_uri()}?mode=ro", uri=True)
+                    stack.callback(last.close)
+                    last.execute("PRAGMA schema_version").fetchall()
+            self._db.close()
 
     def find(self, key: bytes) -> Leaf:
         """Return the leaf that covers `key`."""
@@ -165,6 +177,7 @@ class Leaves:
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:
+        self._write_failed = True  # until it has ended well
         with self._errors():
             self._db.execute("BEGIN IMMEDIATE")
             with self._db:
@@ -173,6 +186,7 @@ class Leaves:
             self._db.execute("PRAGMA busy_timeout = 20")
             self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
             self._db.execute("PRAGMA busy_timeout = 1000")
+        self._write_failed = False
 
     @contextmanager
     def _errors(self) -> Iterator[None]:

@@ -39,7 +39,7 @@ class Segments:
     def read(self, address: int, size_bytes: int) -> bytes:
         """Read unchecked bytes: fewer than asked where a file is missing, short or unreadable."""
         pieces = []
-        for start, offset, length in self._spans(address, size_bytes):
+        for start, offset, length in self.spans(address, size_bytes):
             try:
                 with self.disk.open(segment_name(start)) as file:
                     pieces.append(file.read(offset, length))
@@ -80,7 +80,7 @@ class Segments:
             self._unsynced = True
             return
         view = memoryview(data)
-        for start, offset, length in self._spans(address, len(view)):
+        for start, offset, length in self.spans(address, len(view)):
             self._open(start).write(offset, view[:length], cached=cached)
             self._unsynced = True
             view = view[length:]
@@ -91,13 +91,13 @@ class Segments:
             self._unsynced = False
 
     def sync_range(self, address: int, end: int) -> None:
-        """Make durable what an earlier process wrote."""
-        for start, _, _ in self._spans(address, end - address):
+        """Sync what an earlier process wrote. What it failed to sync needs `rewriting` first."""
+        for start, _, _ in self.spans(address, end - address):
             self._open(start).sync()
         self.disk.sync()
 
     def uncache(self, address: int, end: int) -> None:
-        for start, _, _ in self._spans(address, end - address):
+        for start, _, _ in self.spans(address, end - address):
             with self.disk.open(segment_name(start)) as file:
                 file.uncache()
 
@@ -139,7 +139,7 @@ class Segments:
             self.disk.rename(SPARE_FILE, segment_name(start))
             self.disk.sync()
 
-    def _spans(self, address: int, size_bytes: int) -> Iterator[tuple[int, int, int]]:
+    def spans(self, address: int, size_bytes: int) -> Iterator[tuple[int, int, int]]:
         """Yield (the file's first address, offset in it, length) for each file that a range touches."""
         end = address + size_bytes
         while address < end:

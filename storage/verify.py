@@ -14,7 +14,7 @@ from mqcluster.protocol.errors import Conflict, Damaged, NotFound
 from mqcluster.protocol.limits import MIB
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.identity import IDENTITY_FILE, Identity, Standing, identity_copies
-from mqcluster.storage.leaves import END_KEY, STATE_FILE, Leaves
+from mqcluster.storage.leaves import END_KEY, STATE_FILE, WAL_FILE, Leaves
 from mqcluster.storage.records import HEADER, MEMBERS, ORIGIN, LogDamaged, Mark
 from mqcluster.storage.recovery import Verdict, read_tail
 from mqcluster.storage.segments import Segments
@@ -108,7 +108,7 @@ def _check_state(disk: Disk, on_progress: OnProgress) -> tuple[Mark, int, Packed
     # SQLite writes to a database that it opens after a crash, so it is given a copy.
     with tempfile.TemporaryDirectory(prefix="mqcluster-verify-") as folder:
         copy = Disk(Path(folder))
-        for name in {STATE_FILE, f"{STATE_FILE}-wal"}.intersection(disk.names()):
+        for name in {STATE_FILE, WAL_FILE}.intersection(disk.names()):
             try:
                 shutil.copyfile(disk.path / name, copy.path / name)
             except OSError as error:

@@ -15,6 +15,37 @@ def test_an_acknowledged_command_survives_a_power_cut_of_all(world, a, b, c):
     assert world.leaders()[0].machine.topics.find("kept")
 
 
+def failed_sync_loses_nothing(world, *brokers):
+    """Every broker fails to sync one entry and starts again. A command is acknowledged, and then the power goes."""
+    elect(world, brokers[0])
+    for broker in brokers:
+        broker.disk_stalled = True
+    entry = append(brokers[0], size_bytes=1000)
+    world.wait_for(lambda: all(broker.work for broker in brokers))
+    for broker in brokers:
+        broker.disk.syncs_left = 0
+        broker.resume()
+    world.wait_for(lambda: world.totals["failed syncs"] == len(brokers) and world.leaders())
+    assert world.leaders()[0].log.applied.index > entry.index
+    results = create_topic(world.leaders()[0], "kept")
+    world.wait_for(lambda: results)
+    for broker in brokers:
+        restart(broker)
+    allow(world, *brokers)
+    world.wait_for(world.leaders)
+    assert world.leaders()[0].machine.topics.find("kept")
+
+
+@needs("tail is written again", "synced on a majority")
+def test_a_restart_after_a_failed_sync_builds_only_on_what_is_on_the_disk(world, a, b, c):
+    failed_sync_loses_nothing(world, a, b, c)
+
+
+@needs("tail is written again", "synced on a majority", size=1)
+def test_a_group_of_one_loses_nothing_after_a_failed_sync(world, a):
+    failed_sync_loses_nothing(world, a)
+
+
 @needs("ack waits for sync", "synced on a majority")
 def test_a_follower_acknowledges_only_what_it_has_synced(world, a, b, c):
     elect(world, a)

@@ -14,6 +14,7 @@ from mqcluster.replication.messages import VOTE
 from mqcluster.replication.opening import open_log
 from mqcluster.replication.proposer import Proposer
 from mqcluster.replication.replica import Replica
+from mqcluster.storage import rewriting
 from mqcluster.storage.identity import Identity, Standing, load_identity, save_identity
 from mqcluster.storage.intake import LogCopy
 from mqcluster.storage.recycling import free_before, wipe_spent
@@ -47,6 +48,7 @@ class Broker:
             self._run(self._life, self._open, ())
 
     def _open(self):
+        rewriting.rewrite_unsynced(self.segments())
         try:
             identity = load_identity(self.disk)
         except Damaged:
@@ -87,7 +89,7 @@ class Broker:
         """Stop at once, at a random step of the round that is being written, if there is one."""
         if self.work is not None and not self.disk_stalled:
             self.disk.steps_left = self.world.rng.randrange(7)
-            with suppress(Crash):
+            with suppress(Crash, OSError):
                 self.log.perform(self.work)
         if power_cut:
             self.disk.lose_power(self.world.rng)
@@ -120,6 +122,11 @@ class Broker:
         except Crash:
             self.work = None
             self.crash(power_cut=self.world.rng.random() < 0.7)
+            self.world.after(self.world.rng.random() * 0.2, self.start)
+        except OSError:
+            self.work = None
+            self.crash(power_cut=False)
+            self.world.totals["failed syncs"] += 1
             self.world.after(self.world.rng.random() * 0.2, self.start)
 
     # Events

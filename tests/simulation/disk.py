@@ -1,4 +1,11 @@
-"""A disk in memory that knows what has been synced, and a state file to go with it."""
+"""A disk in memory that knows what has been synced, and a state file to go with it.
+
+A sync fails as it does on Linux. The sectors that it did not write are *stranded*: they read back, and count as clean,
+so no later sync writes them unless they are changed again. An eviction or a power cut takes them away.
+"""
+
+import errno
+import os
 
 from mqcluster.protocol.codec import decode, encode
 from mqcluster.storage.leaves import END_KEY, Leaf
@@ -11,10 +18,15 @@ class Crash(BaseException):
     """The broker stopped in the middle of its disk work."""
 
 
+def _sectors(offset, end):
+    return range(offset - offset % SECTOR_BYTES, end, SECTOR_BYTES)
+
+
 class MemoryFile:
     def __init__(self, disk):
         self.data = bytearray()
         self.synced = b""
+        self.stranded = set()  # the offsets of sectors
         self._disk = disk
 
     def __enter__(self):
@@ -35,6 +47,10 @@ class MemoryFile:
     def write(self, offset, data, cached=True):
         self.allocate(offset)
         self.data[offset : offset + len(data)] = data
+        self.stranded.difference_update(_sectors(offset, offset + len(data)))
+
+    def rewrite(self, offset, end):
+        self.write(offset, self.data[offset:end])
 
     def allocate(self, size_bytes):
         self._disk.step()
@@ -42,14 +58,34 @@ class MemoryFile:
 
     def truncate(self, size_bytes):
         self._disk.step()
+        self.stranded.difference_update(_sectors(size_bytes, len(self.data)))
         del self.data[size_bytes:]
 
     def sync(self):
         self._disk.step()
-        self.synced = bytes(self.data)
+        failed = self._disk.sync_fails()
+        if failed:
+            self.stranded.update(start for start in _sectors(0, len(self.data)) if self._disk.strands())
+        self.synced = bytes(self._without(self.stranded))
+        if failed:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    def evict(self, sectors):
+        """Drop some stranded sectors from the cache."""
+        self.data = self._without(sectors)
+        self.stranded.difference_update(sectors)
+
+    def _without(self, sectors):
+        """Return the file's bytes, with these sectors as the disk has them."""
+        data = bytearray(self.data)
+        for start in sectors:
+            end = min(start + SECTOR_BYTES, len(data))
+            data[start:end] = self.synced[start:end].ljust(end - start, b"\0")
+        return data
 
     def lose_power(self, rng):
-        """Keep either size, and either version of each sector."""
+        """Keep either size, and either version of each sector that is not stranded."""
+        self.evict(sorted(self.stranded))
         if self.data != self.synced:
             size_bytes = rng.choice((len(self.data), len(self.synced)))
             old, new = (bytes(version).ljust(size_bytes, b"\0") for version in (self.synced, self.data))
@@ -90,6 +126,17 @@ class MemoryDisk:
         self.files, self.synced_files = {}, {}
         self.leaves = MemoryLeaves()
         self.steps_left = None  # when set, the change after this many raises `Crash`
+        self.syncs_left = None  # when set, the sync of a file after this many fails
+        self.strands = lambda: True  # asked for each sector, when a sync fails
+
+    def sync_fails(self):
+        fails = self.syncs_left == 0
+        self.syncs_left = self.syncs_left - 1 if self.syncs_left else None
+        return fails
+
+    def evict(self, rng):
+        for file in self.files.values():
+            file.evict([start for start in sorted(file.stranded) if rng.random() < 0.5])
 
     def step(self):
         if self.steps_left == 0:

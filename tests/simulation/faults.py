@@ -18,6 +18,7 @@ class Faults:
         every = [
             *(self.reset, self.partition, self.isolate, self.one_way, self.stall_link, self.heal),
             *(self.pause, self.stall_disk, self.slow_disk, self.crash, self.crash_in_write, self.crash_all),
+            *(self.fail_sync, self.fail_syncs_of_all, self.evict),
             *(
                 self.transfer,
                 self.grow,
@@ -39,6 +40,7 @@ class Faults:
         self._world.heal()
         for broker in self._world.brokers.values():
             broker.sync_s, broker.disk.steps_left = 0.003, None
+            broker.disk.syncs_left = None
             broker.resume()
             broker.start()
 
@@ -108,6 +110,20 @@ class Faults:
 
     def crash_in_write(self, broker):
         broker.disk.steps_left = self._rng.randrange(10)
+
+    def fail_sync(self, broker):
+        """The broker stops at it, and starts again with its cache as the failure left it."""
+        odds = self._rng.choice((0.5, 1))
+        broker.disk.syncs_left = self._rng.randrange(4)
+        broker.disk.strands = lambda: self._rng.random() < odds
+
+    def fail_syncs_of_all(self, broker):
+        for each in self._world.brokers.values():
+            self.fail_sync(each)
+
+    def evict(self, broker):
+        for each in self._world.brokers.values():
+            each.disk.evict(self._rng)
 
     def crash_all(self, broker):
         """Wait a little for a write to be under way, so that logs tear."""

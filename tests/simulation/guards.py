@@ -16,6 +16,7 @@ from mqcluster.replication.promises import Promises
 from mqcluster.replication.proposer import Proposer
 from mqcluster.replication.replica import Replica
 from mqcluster.replication.voting import Voting
+from mqcluster.storage import rewriting
 from mqcluster.storage.log import CommitLog
 
 # name: (class or module, function, text in it, replacement)
@@ -23,6 +24,7 @@ GUARDS = {
     "log is synced": (CommitLog, "perform", "self.segments.sync()", "pass"),
     "term is synced": (CommitLog, "perform", "save_identity(self.segments.disk, work.identity)", "pass"),
     "cut tail is erased": (CommitLog, "perform", "if work.erase", "if False"),
+    "tail is written again": (rewriting, "rewrite_unsynced", "_rewrite_tail(segments)", "pass"),
     "vote waits for sync": (Promises, "reply", "self._log.identity is self._log.durable_identity", "True"),
     "candidate waits for sync": (Promises, "release", " and self._log.identity is self._log.durable_identity", ""),
     "ack waits for sync": (Follower, "acknowledge", "min(self._matched, self._log.durable.index)", "self._matched"),

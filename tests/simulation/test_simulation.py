@@ -25,7 +25,7 @@ def test_a_slice_of_seeds_passes_and_meets_every_kind_of_event():
             raise
     for event in ("elections", "crashes", "roster changes", "seedings", "wipes", "damaged tails", "unsure starts"):
         assert totals[event] >= 10, event
-    for event in ("cuts", "moved runs", "recycled segments", "seedings after a cut"):
+    for event in ("cuts", "moved runs", "recycled segments", "seedings after a cut", "failed syncs"):
         assert totals[event] >= 10, event
     for event in ("acknowledged sends", "released messages", "cancels"):
         assert totals[event] >= 100, event
@@ -51,6 +51,7 @@ def test_a_seed_runs_the_same_in_every_process():
         "log is synced",
         "ack waits for sync",
         "leader counts itself when synced",
+        "tail is written again",
         "term is synced",
         "vote waits for sync",
         "leader hands over to leave",

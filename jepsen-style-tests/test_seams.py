@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import trio
 from faultsuite.cluster import open_group
-from faultsuite.seams.undo import SECTOR_BYTES, UndoJournal
+from faultsuite.seams.undo import PAGE_BYTES, SECTOR_BYTES, UndoJournal
 
 import mqcluster
 
@@ -19,18 +19,35 @@ from faultsuite.seams.disk import install_faulty_disk
 from faultsuite.seams.switches import Switches
 from mqcluster.storage.disk import Disk
 disk = Disk(Path(sys.argv[1]))
-install_faulty_disk(Switches(disk.path.parent), "me", disk.path)
+switches = Switches(disk.path.parent)
+install_faulty_disk(switches, "me", disk.path)
 file = disk.open("file", writable=True)
 """
 OLD = b"o" * 4 * SECTOR_BYTES
+NEW_PAGE = b"n" * PAGE_BYTES
+FIRST_PAGE = OLD.ljust(PAGE_BYTES, b"\0")
+FAILED_SYNC = f"""
+file.write(0, b'n' * {3 * PAGE_BYTES})
+with switches.throw({{("fail_sync", "me"): True}}):
+    try:
+        file.sync()
+    except OSError:
+        sys.exit(0)
+sys.exit("the sync did not fail")
+"""
 
 
-def after_a_cut(tmp_path, *scripts, survives=lambda: False):
-    """Run each script in a process of its own, on a directory with one file. Then cut the power."""
+def run_scripts(tmp_path, *scripts):
+    """Run each script in a process of its own, on a directory with one file. Return the directory."""
     (data_dir := tmp_path / "data").mkdir()
     (data_dir / "file").write_bytes(OLD)
     for script in scripts:
         subprocess.run([sys.executable, "-c", PRELUDE + script, data_dir], cwd=Path(__file__).parent, check=True)
+    return data_dir
+
+
+def after_a_cut(tmp_path, *scripts, survives=lambda: False):
+    data_dir = run_scripts(tmp_path, *scripts)
     UndoJournal(data_dir).roll_back(survives)
     return {path.name: path.read_bytes() for path in data_dir.iterdir()}
 
@@ -51,6 +68,23 @@ def test_a_cut_undoes_creations_and_removals_until_the_folder_is_synced(tmp_path
 def test_a_torn_write_keeps_some_sectors(tmp_path):
     files = after_a_cut(tmp_path, f"file.write(0, b'n' * {len(OLD)})", survives=cycle([False, True]).__next__)
     assert files == {"file": (b"o" * SECTOR_BYTES + b"n" * SECTOR_BYTES) * 2}
+
+
+def test_what_a_sync_failed_to_write_reads_back_and_no_later_sync_or_torn_write_saves_it(tmp_path):
+    later = f"file.sync(); file.uncache(); assert file.read(0, 99_999) == b'n' * {3 * PAGE_BYTES}"
+    files = after_a_cut(tmp_path, FAILED_SYNC, later, survives=lambda: True)
+    assert files == {"file": FIRST_PAGE + bytes(2 * PAGE_BYTES)}
+
+
+def test_a_stranded_page_is_saved_whole_once_it_is_changed_and_synced(tmp_path):
+    later = f"file.write({PAGE_BYTES}, b'n'); file.sync(); file.write({2 * PAGE_BYTES}, b'n')"
+    assert after_a_cut(tmp_path, FAILED_SYNC, later) == {"file": FIRST_PAGE + NEW_PAGE + bytes(PAGE_BYTES)}
+
+
+def test_an_eviction_drops_stranded_pages_but_not_dirty_ones(tmp_path):
+    data_dir = run_scripts(tmp_path, FAILED_SYNC, f"file.write({PAGE_BYTES}, b'n')")
+    assert UndoJournal(data_dir).evict() == 2
+    assert (data_dir / "file").read_bytes() == FIRST_PAGE + NEW_PAGE + bytes(PAGE_BYTES)
 
 
 async def test_links_and_clocks_obey_their_switches(tmp_path):

@@ -6,17 +6,27 @@ from faultsuite.breakages.breakage import Breakage
 from mqcluster.cluster import dedup, machine
 from mqcluster.protocol.codec import checksum
 from mqcluster.replication import engine, members, opening
-from mqcluster.storage import checkpoints, queues, records, segments, state
+from mqcluster.storage import checkpoints, queues, records, recovery, segments, state
+
+
+async def _skip(self):
+    pass
 
 
 def no_fsync():
     """Nothing is synced while it runs. A checkpoint that was would give the loss away as damage."""
-
-    async def skip(self):
-        pass
-
     segments.Segments.sync = lambda self: None
-    checkpoints.Checkpointer.checkpoint = skip
+    checkpoints.Checkpointer.checkpoint = _skip
+
+
+def trusts_the_cache():
+    """A broker that starts takes what its files read as for what the disk holds.
+
+    A checkpoint or a watermark past the hole would give the loss away as damage, and the group would serve no reads.
+    """
+    opening.rewrite_unsynced = lambda segments: None
+    checkpoints.Checkpointer.checkpoint = _skip
+    recovery.read_watermark = lambda disk: 0
 
 
 def ack_before_majority():
@@ -63,6 +73,7 @@ def wiped_node_votes():
 
 CORE_BREAKAGES = (
     Breakage(no_fsync, "power-cut-all", "lost"),
+    Breakage(trusts_the_cache, "failed-fsync-then-power-cut", "lost"),
     Breakage(ack_before_majority, "isolate-leader", "lost"),
     Breakage(no_retry_deduplication, "lose-replies", "duplicated"),
     Breakage(no_key_deduplication, "kill-leader", "duplicated"),

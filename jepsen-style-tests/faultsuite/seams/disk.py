@@ -1,7 +1,9 @@
-"""Replaces the broker's file seam with one that keeps an undo journal and obeys three switches.
+"""Replaces the broker's file seam with one that keeps an undo journal and obeys four switches.
 
 ("stall_sync", broker) holds every fsync, ("fail_sync", broker) fails it, and ("disk_full", broker) leaves no
-free space. SQLite writes the state store beneath this seam, and syncs each commit.
+free space. ("stall_large_sync", broker) holds the fsync of a file with that many bytes unsynced, or more.
+Advice to drop the cache leaves stranded pages in it, as Linux does with those that are in use.
+SQLite writes the state store beneath this seam, and syncs each commit.
 """
 
 import errno
@@ -12,7 +14,7 @@ import time
 from collections import defaultdict
 
 from faultsuite.seams.switches import POLL_S
-from faultsuite.seams.undo import UndoJournal
+from faultsuite.seams.undo import PAGE_BYTES, UndoJournal
 from mqcluster.cluster import indexing
 from mqcluster.storage import disk
 from mqcluster.storage.leaves import STATE_FILE
@@ -55,6 +57,14 @@ def install_faulty_disk(switches, me, data_dir):
                 journal.changing(self._name, offset, len(data), self.size(), self.read(offset, len(data)))
                 super().write(offset, data, cached=cached)
 
+        def rewrite(self, offset, end):
+            with locks[self._name]:
+                if not self._name.startswith(STATE_FILE):
+                    start = offset - offset % PAGE_BYTES
+                    old = self.read(start, max(0, min(end, self.size()) - start))
+                    journal.changing(self._name, start, len(old), self.size(), old)
+                super().rewrite(offset, end)
+
         def allocate(self, size_bytes):
             with locks[self._name]:
                 if self._lacks_space_for(size_bytes):
@@ -69,10 +79,20 @@ def install_faulty_disk(switches, me, data_dir):
                 super().truncate(size_bytes)
 
         def sync(self):
-            before_sync()
+            while (size_bytes := switches.get("stall_large_sync", me)) and self._has_unsynced(size_bytes):
+                time.sleep(POLL_S)
+            try:
+                before_sync()
+            except OSError:
+                with locks[self._name]:
+                    journal.sync_failed(self._name)
+                raise
             with locks[self._name]:
                 super().sync()
                 journal.synced(self._name)
+
+        def _has_unsynced(self, size_bytes):
+            return journal.unsynced_bytes(self._name) >= size_bytes
 
         def _lacks_space_for(self, size_bytes):
             return switches.get("disk_full", me) and size_bytes > max(self.size(), self._freed_to)

@@ -3,12 +3,17 @@
 It lies beside the data directory, and outlives the process as the page cache does. For a file NAME it has
 NAME.writes (what the unsynced changes replaced), and until the folder is synced NAME.created, NAME.removed, or
 NAME.renamed with the name that it had.
+
+A sync fails as it does on Linux. The pages that it should have written are *stranded*: they read back, and count as
+clean, so no later sync writes them unless they are changed again. NAME.stranded has what the disk holds in their place,
+which an eviction or a power cut brings back.
 """
 
 import os
 import struct
 
 SECTOR_BYTES = 512
+PAGE_BYTES = 4096
 _RECORD = struct.Struct("<QQQQ")  # offset, bytes changed, the file's size before, bytes saved
 
 
@@ -26,14 +31,60 @@ class UndoJournal:
         with open(f"{self.folder}/{name}.writes", "ab", buffering=0) as file:
             file.write(_RECORD.pack(offset, changed_bytes, size_bytes, len(old)) + old)
 
+    def unsynced_bytes(self, name):
+        return sum(changed_bytes for _, changed_bytes, _, _ in self._writes(name))
+
     def synced(self, name):
+        if stranded := self._stranded(name):
+            self._save_stranded(name, _except(stranded, _changed_pages(self._writes(name))))
         (self.folder / f"{name}.writes").unlink(missing_ok=True)
+
+    def sync_failed(self, name):
+        """The file's size, and the blocks that a truncation freed, are in the file system's own journal, and stay."""
+        records, stranded = self._writes(name), self._stranded(name)
+        if records:
+            data = bytearray((self.data_dir / name).read_bytes())
+            for offset, changed_bytes, _, old in reversed(records):
+                data[offset : offset + max(changed_bytes, len(old))] = old.ljust(changed_bytes, b"\0")
+            failed = {page: stranded.get(page, data[page : page + PAGE_BYTES]) for page in _dirty_pages(records)}
+            self._save_stranded(name, _except(stranded, _changed_pages(records)) | failed)
+            (self.folder / f"{name}.writes").unlink()
+
+    def evict(self, stays=lambda: False):
+        """Drop a stopped broker's stranded pages, except those for which `stays()`. Return how many went."""
+        count = 0
+        for name in sorted(path.stem for path in self.folder.glob("*.stranded")):
+            stranded = self._stranded(name)
+            clean = _except(stranded, _changed_pages(self._writes(name)))
+            evicted = {page: old for page, old in clean.items() if not stays()}
+            if (self.data_dir / name).exists():
+                with (self.data_dir / name).open("r+b", buffering=0) as file:
+                    _put_back(file.fileno(), evicted)
+            self._save_stranded(name, _except(stranded, evicted))
+            count += len(evicted)
+        return count
+
+    def _writes(self, name):
+        return _records(self.folder / f"{name}.writes")
+
+    def _stranded(self, name):
+        """Return what the disk holds of each stranded page, by its offset."""
+        return {page: old for page, _, _, old in _records(self.folder / f"{name}.stranded")}
+
+    def _save_stranded(self, name, pages):
+        path, draft = self.folder / f"{name}.stranded", self.folder / f"{name}.draft"
+        if pages:
+            draft.write_bytes(b"".join(_RECORD.pack(page, 0, 0, len(old)) + old for page, old in sorted(pages.items())))
+            draft.replace(path)
+        else:
+            path.unlink(missing_ok=True)
 
     def creating(self, name):
         (self.folder / f"{name}.created").touch()
 
     def removing(self, name):
         self.synced(name)
+        self._save_stranded(name, {})
         if not (self.folder / f"{name}.created").exists():
             (self.folder / f"{name}.removed").unlink(missing_ok=True)
             os.link(self.data_dir / name, self.folder / f"{name}.removed")
@@ -43,6 +94,8 @@ class UndoJournal:
         note = self.folder / f"{new_name}.renamed"
         earlier.replace(note) if earlier.exists() else note.write_text(name)
         self.synced(name)
+        self._save_stranded(new_name, self._stranded(name))
+        self._save_stranded(name, {})
 
     def folder_synced(self):
         for path in [*self.folder.glob("*.removed"), *self.folder.glob("*.created"), *self.folder.glob("*.renamed")]:
@@ -51,10 +104,12 @@ class UndoJournal:
     def roll_back(self, survives=lambda: False):
         """Undo everything, except the sectors for which `survives()`. Return how many bytes had been written."""
         written_bytes = 0
-        for path in self.folder.glob("*.writes"):
-            if (self.data_dir / path.stem).exists():
-                written_bytes += _undo(self.data_dir / path.stem, _records(path), survives)
-            path.unlink()
+        for name in sorted({path.stem for kind in ("writes", "stranded") for path in self.folder.glob(f"*.{kind}")}):
+            if (self.data_dir / name).exists():
+                written_bytes += self.unsynced_bytes(name)
+                _undo(self.data_dir / name, self._writes(name), self._stranded(name), survives)
+            self._save_stranded(name, {})
+            (self.folder / f"{name}.writes").unlink(missing_ok=True)
         for path in self.folder.glob("*.created"):
             (self.data_dir / path.stem).unlink(missing_ok=True)
             path.unlink()
@@ -68,7 +123,11 @@ class UndoJournal:
 
 
 def _records(path):
-    data, start, records = path.read_bytes(), 0, []
+    try:
+        data = path.read_bytes()
+    except FileNotFoundError:
+        return []
+    start, records = 0, []
     while start + _RECORD.size <= len(data):
         *fields, saved_bytes = _RECORD.unpack_from(data, start)
         start += _RECORD.size + saved_bytes
@@ -77,7 +136,33 @@ def _records(path):
     return records
 
 
-def _undo(path, records, survives):
+def _pages(offset, size_bytes):
+    return range(offset - offset % PAGE_BYTES, offset + size_bytes, PAGE_BYTES) if size_bytes else ()
+
+
+def _changed_pages(records):
+    """Return the pages that were written to, or cut off."""
+    return {page for offset, changed_bytes, _, old in records for page in _pages(offset, max(changed_bytes, len(old)))}
+
+
+def _dirty_pages(records):
+    """Return the pages that a sync has to write. A truncation leaves one: that in which the file then ends."""
+    written = {page for offset, changed_bytes, _, _ in records for page in _pages(offset, changed_bytes)}
+    ends = [offset for offset, changed_bytes, _, old in records if old and not changed_bytes]
+    return written | {end - end % PAGE_BYTES for end in ends if end % PAGE_BYTES}
+
+
+def _except(pages, unwanted):
+    return {page: old for page, old in pages.items() if page not in unwanted}
+
+
+def _put_back(fd, pages):
+    size_bytes = os.fstat(fd).st_size
+    for page, old in pages.items():
+        os.pwrite(fd, old[: max(0, size_bytes - page)], page)
+
+
+def _undo(path, records, stranded, survives):
     touched = {
         sector
         for offset, changed_bytes, _, _ in records
@@ -89,6 +174,6 @@ def _undo(path, records, survives):
         for offset, _, size_bytes, old in reversed(records):
             os.pwrite(fd, old, offset)
             os.ftruncate(fd, size_bytes)
+        _put_back(fd, stranded)
         for sector, data in kept.items():
             os.pwrite(fd, data, sector)
-    return sum(changed_bytes for _, changed_bytes, _, _ in records)

@@ -12,7 +12,8 @@ import socket
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TypeVar
 
 import trio
@@ -46,6 +47,7 @@ _FIRST_RETRY_S = 0.01
 _LONGEST_RETRY_S = 0.25
 # A server that has not answered yet may know of more groups. It is waited for this long.
 _STRAGGLER_S = 1.0
+_OVERLAP_S = 2.0
 
 
 def new_client_name() -> str:
@@ -186,6 +188,7 @@ class Cluster:
                     async with connect_to(link.address, self.credentials) as (connection, _):
                         link.connection = connection
                         connection.is_spare = link.is_spare
+                        connection.on_silence = partial(self._on_silence, link, connection)
                         connection.send((1, Op.WATCH, self._name))
                         await self._read(link, connection)
                 except Redirect as redirect:
@@ -193,14 +196,19 @@ class Cluster:
                     self._link(str(redirect), seed=True)
                 except (ConnectionLost, ProtocolError, Refused) as error:
                     link.problem = error
-                    if link.connection is not None and link.connection.fell_silent:
-                        link.fell_silent = True
-                        logger.warning("connecting to %s again, since %s", link.address, error)
                 finally:
                     retry_s = _FIRST_RETRY_S if link.view else min(retry_s * 1.5, _LONGEST_RETRY_S)
                     self._lose(link)
                 with trio.move_on_after(retry_s) as link.pause:
                     await trio.sleep_forever()
+
+    def _on_silence(self, link: Link, connection: Connection) -> None:
+        link.fell_silent = True
+        logger.warning("connecting to %s again, since the connection fell silent", link.address)
+        # A broker that still hears this connection would take its end for the client's, and drop its queues and the
+        # replies that wait for it. So the new connection gets there first.
+        with suppress(OSError):  # no descriptor is free
+            self.nursery.start_soon(_close_later, connection.hold_open())
 
     def _lose(self, link: Link) -> None:
         link.connection, link.view, link.tried = None, None, True
@@ -282,6 +290,11 @@ class Cluster:
         # An address that the program did not give may have been given up long ago, along with its group.
         kind = GroupReplaced if link.seed else ConnectionLost
         raise kind(f"it is in another broker group, {view.group_name!r}")
+
+
+async def _close_later(sock: socket.socket) -> None:
+    with sock:
+        await trio.sleep(_OVERLAP_S)
 
 
 def _attach(link: Link, group: Group) -> None:

@@ -43,7 +43,7 @@ class Connection:
         self.missed_checks = 0  # how many in a row have found no new heartbeat
         self.is_spare: Callable[[], bool] = lambda: False  # while nothing depends on it, it is not worth a pulse
         self.acknowledged_bytes = 0  # how many had arrived when this side last sent a heartbeat
-        self.fell_silent = False  # it was closed for lack of heartbeats
+        self.on_silence: Callable[[], None] = lambda: None  # called before it is closed for lack of heartbeats
         self._received_bytes = 0
         self._sock = sock
         self._backlog: deque[memoryview] = deque()
@@ -147,6 +147,10 @@ class Connection:
             self._changed.fire()
             notify_closing(self._sock)
             self._sock.close()
+
+    def hold_open(self) -> socket.socket:
+        """Return a second handle on the socket. The other side sees no `close` until that is closed too."""
+        return self._sock.dup()
 
     def disown(self) -> None:
         """In a forked child: let go of the socket, or the other side would not see the parent close it."""

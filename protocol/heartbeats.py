@@ -35,11 +35,13 @@ def is_doubtful(connection: Connection) -> bool:
 
 async def close_when_silent(connection: Connection) -> None:
     """The caller's side. It runs for as long as the connection is open."""
-    while not connection.closed:
+    while True:
         heartbeats_before = connection.heartbeats
         bytes_before = connection.arrived_bytes()
         # By the wall clock, so that a server hears many callers in one wake-up.
         await trio.sleep(CHECK_PERIOD_S - time.time() % CHECK_PERIOD_S)
+        if connection.closed:
+            return
         bytes_came = connection.arrived_bytes() != bytes_before
         # A heartbeat may be waiting behind a frame that comes slowly, or that the caller has not asked for yet.
         held_up = (bytes_came and connection.decoder.inside_frame) or not connection.reading
@@ -54,7 +56,7 @@ async def close_when_silent(connection: Connection) -> None:
 def _note_miss(connection: Connection, *, bytes_came: bool) -> None:
     connection.missed_checks += 1
     if connection.missed_checks >= _GIVE_UP_AFTER_CHECKS and not bytes_came:
-        connection.fell_silent = True
+        connection.on_silence()
         connection.close("the connection fell silent")
     elif connection.missed_checks >= _PULSE_AFTER_CHECKS:
         connection.send((0, Op.PULSE))

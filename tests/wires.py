@@ -17,6 +17,7 @@ _STEP_S = 0.01
 class _Wire:
     """One connection. Once a direction is silent, not even its closing gets through."""
 
+    callers_port: int
     silent: set[str] = field(default_factory=set)
 
 
@@ -28,14 +29,15 @@ class Wires:
         self.silent_after_bytes = math.inf  # the first connection to bring this many down falls silent
         self.connections = []
 
-    def silence(self, *directions):
+    def silence(self, *directions, only_port=None):
         for wire in self.connections:
-            wire.silent.update(directions or (UP, DOWN))
+            if only_port in (None, wire.callers_port):
+                wire.silent.update(directions or (UP, DOWN))
 
     async def serve(self, near):
         with suppress(OSError):
             async with await trio.open_tcp_stream(*split_address(self.target)) as far, trio.open_nursery() as nursery:
-                self.connections.append(wire := _Wire())
+                self.connections.append(wire := _Wire(near.socket.getpeername()[1]))
                 nursery.start_soon(self._pump, near, far, wire, UP, nursery.cancel_scope)
                 nursery.start_soon(self._pump, far, near, wire, DOWN, nursery.cancel_scope)
 
@@ -50,7 +52,7 @@ class Wires:
                 if direction not in wire.silent:
                     await sink.send_all(data)
                     await trio.sleep(len(data) / self.bytes_per_s)
-        if not wire.silent:
+        if direction not in wire.silent:
             scope.cancel()
 
 

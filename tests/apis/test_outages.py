@@ -1,53 +1,21 @@
 """Outages that end, and those that never will, in trio, asyncio and blocking."""
 
-import subprocess
-import sys
-
 import pytest
 from apis.styles import in_each_style
+from restoring import Restorable
 
-from mqcluster import Decision, blocking
+from mqcluster import Decision
 from mqcluster.client import outage
-from mqcluster.protocol.address import free_addresses
 from mqcluster.protocol.errors import GroupReplaced
 
 CAUSE = "broker group 'default' was restored or replaced"
 
 
-class Restorable:
-    """A group of one, which can be stopped, started, and restored at its own address."""
-
-    def __init__(self, root):
-        self._root = root
-        self._data_dir = root / "first"
-        (self.address,) = free_addresses(1)
-        self._running = None
-
-    def start(self):
-        self._running = blocking.embed(self._data_dir, listen=self.address)
-        self._client = self._running.__enter__().client
-        self._client.admin.topics()
-
-    def stop(self):
-        self._running.__exit__(None, None, None)
-
-    def restore(self):
-        backup = self._root / "backup"
-        self._client.admin.backup(backup)
-        self.stop()
-        self._data_dir = self._root / "restored"
-        options = ["--data-dir", self._data_dir, "--listen", self.address]
-        subprocess.run([sys.executable, "-m", "mqcluster", "restore", backup, *options], check=True)
-        self.start()
-
-
 @pytest.fixture
 def restorable(tmp_path, monkeypatch):
     monkeypatch.setattr(outage, "CHECK_PERIOD_S", 0.02)
-    group = Restorable(tmp_path)
-    group.start()
-    yield group
-    group.stop()
+    with Restorable(tmp_path) as group:
+        yield group
 
 
 def replaced():

@@ -6,7 +6,8 @@ import subprocess
 import sys
 
 import pytest
-from support import PATIENCE_S
+from restoring import Restorable
+from support import PATIENCE_S, running
 
 HANDLERS = """
 import asyncio, os, time, trio
@@ -115,3 +116,21 @@ def test_a_process_that_dies_is_replaced_until_its_message_is_a_dead_letter(work
 def test_a_mistake_is_explained_once(worker, arguments, status, complaint):
     errors = finish(worker(*arguments.split(), "--processes", "1" if "--where" in arguments else "3"), status)
     assert errors.count("Error: ") == 1 + (status == 1) and complaint in errors
+
+
+def test_worker_and_consume_show_an_outage_and_its_end_and_exit_after_a_restore(worker, tmp_path):
+    with Restorable(tmp_path) as group:
+        group.client.send("t", "0")
+        working = worker("shop:slow", "--servers", group.address)
+        with running("consume", "t", "--group", "other", "--servers", group.address) as consuming:
+            processes = (working, consuming)
+            assert all(process.stdout.readline() for process in processes)
+            group.stop()
+            for process in processes:
+                assert any("broker group 'default' is unavailable: cannot reach" in line for line in process.stderr)
+            group.start()
+            for process in processes:
+                assert any("broker group 'default' is available again" in line for line in process.stderr)
+            group.restore()
+            for process in processes:
+                assert "broker group 'default' was restored or replaced" in finish(process, 1)

@@ -12,6 +12,7 @@ from support import PATIENCE_S, find_leader, read_bodies, take, until, until_all
 from wires import DOWN, UP, open_wires
 
 import mqcluster
+from mqcluster.cluster import replies
 from mqcluster.protocol import connection, heartbeats
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.requests import Op
@@ -209,13 +210,16 @@ def test_a_client_that_is_idle_or_stands_still_keeps_its_connection(hurried, mqc
     trio.run(main)
 
 
-async def test_a_reply_waits_for_a_caller_whose_connection_is_silent(hurried, tmp_path):
+@each_way
+async def test_a_reply_waits_for_a_caller_whose_connection_is_silent(monkeypatch, hurried, tmp_path, lost):
+    monkeypatch.setattr(replies, "_HOLD_S", CHECK_S)
     async with wired(tmp_path) as (client, wires, broker), trio.open_nursery() as nursery:
+        port = connection_of(client)._sock.getsockname()[1]
 
         def answer(message):
-            wires.silence()
+            wires.silence(*lost, only_port=port)
             return b"reply"
 
         nursery.start_soon(partial(broker.client.respond, "t", answer, group="g"))
-        assert await client.request("t", b"") == b"reply"
+        assert await client.request("t", b"", timeout=10) == b"reply"
         nursery.cancel_scope.cancel()

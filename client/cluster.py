@@ -34,7 +34,7 @@ from mqcluster.protocol.errors import (
 )
 from mqcluster.protocol.groups import PULSE_PERIOD_S
 from mqcluster.protocol.handshake import connect_to
-from mqcluster.protocol.ids import foreign_message, group_prefix
+from mqcluster.protocol.ids import foreign_message, is_in_group
 from mqcluster.protocol.registry import Listing
 from mqcluster.protocol.requests import Op, View
 from mqcluster.protocol.tasks import Signal
@@ -135,14 +135,13 @@ class Cluster:
             return groups
         raise self.unavailable()
 
-    def group_by_prefix(self, prefix: str) -> Group | None:
-        return next((group for group in self.groups.values() if group.id.startswith(prefix)), None)
+    def known_group_of(self, message_id: str) -> Group | None:
+        return next((group for group in self.groups.values() if is_in_group(group.id, message_id)), None)
 
     async def group_of(self, message_id: str, deadline: float) -> Group:
-        prefix = group_prefix(message_id)
-        if self.group_by_prefix(prefix) is None:
+        if self.known_group_of(message_id) is None:
             await self.find_groups(deadline)
-        if (group := self.group_by_prefix(prefix)) is None:
+        if (group := self.known_group_of(message_id)) is None:
             raise foreign_message(message_id)
         return group
 

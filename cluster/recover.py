@@ -1,8 +1,8 @@
 """Making a stopped broker the only voter of its group, when no peer can repair it or form a majority with it.
 
 The recovered group gets a new id. Under the old one, old members that came back could form a second group
-that clients would take for this one, or "repair" this log with other bytes at the same addresses. The id's
-first digits stay, since message ids hold them.
+that clients would take for this one, or "repair" this log with other bytes at the same addresses. It also
+keeps new messages from getting the ids of lost ones (see `protocol.ids`).
 
 From the first write to the last, the identity says SEEDING under the new id. A broker that is started in
 between therefore serves nothing, and a second recovery trusts only the log. A log that retention has cut cannot
@@ -10,7 +10,6 @@ rebuild the state store, so there the store is kept sound at every step, and the
 """
 
 import os
-import secrets
 import tempfile
 from contextlib import closing
 from pathlib import Path
@@ -22,6 +21,7 @@ from mqcluster.cluster.settings import Settings
 from mqcluster.protocol.credentials import load_credentials
 from mqcluster.protocol.errors import Conflict, Damaged, InvalidRequest
 from mqcluster.protocol.handshake import Introduction
+from mqcluster.protocol.ids import prefixes_of, successor_id
 from mqcluster.protocol.limits import MIB
 from mqcluster.replication.founding import Denial, survey
 from mqcluster.replication.members import Member, Roster, save_roster, unpack_roster
@@ -34,7 +34,6 @@ from mqcluster.storage.segments import Segments
 from mqcluster.storage.state import Store
 from mqcluster.storage.verify import Findings, OnProgress
 
-_KEPT_ID_CHARS = 8
 _TERM_LEAP = 1000
 _ROWS_PER_CHECKPOINT = 10_000
 
@@ -97,8 +96,8 @@ async def refuse_if_group_lives(plan: Plan) -> None:
     answers = (await survey(plan.others, load_credentials())).values()
     if denial := next((answer for answer in answers if isinstance(answer, Denial)), None):
         raise Conflict(f"cannot tell whether the group's other brokers are running: {denial}")
-    prefix = plan.roster.group_id[:_KEPT_ID_CHARS]
-    if running := [a.address for a in answers if isinstance(a, Introduction) and a.group_id.startswith(prefix)]:
+    ours = prefixes_of(plan.roster.group_id)
+    if running := [a.address for a in answers if isinstance(a, Introduction) and ours & prefixes_of(a.group_id)]:
         raise Conflict(
             f"brokers of this group are running, at {', '.join(running)}. If they make a majority, with this one or "
             "without it, just start it. Otherwise stop them, and recover the one whose log `verify` shows furthest on."
@@ -108,7 +107,7 @@ async def refuse_if_group_lives(plan: Plan) -> None:
 def recover(disk: Disk, plan: Plan, on_progress: OnProgress) -> Path | None:
     """Carry out the plan in a locked directory. Return the folder that holds the bytes that were cut, if any were."""
     old, kept = plan.roster, plan.kept
-    group_id = old.group_id[:_KEPT_ID_CHARS] + secrets.token_hex((len(old.group_id) - _KEPT_ID_CHARS) // 2)
+    group_id = successor_id(old.group_id, kept.end)
     standing = Standing.RECOVERING if plan.front else Standing.SEEDING
     me = Identity(new_member_id(), standing, group_id, old.group_name, peers=(plan.address,), term=plan.term)
     roster = Roster(kept.index + 1, group_id, old.group_name, (Member(me.member_id, plan.address, voter=True),))

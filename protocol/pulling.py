@@ -6,6 +6,8 @@ Their retries go through a topic of the group's own, and their dead letters are 
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from mqcluster.protocol.ids import format_id
+
 # A member asks again as soon as it is answered, and is answered at least this often.
 ATTEND_S = 20.0
 # A queue's lock lasts this long unless it is renewed. RocketMQ's clients trust one for half of that.
@@ -75,7 +77,8 @@ def split_properties(text: str) -> dict[str, str]:
 
 def native_unique_key(group_id: str, position: int) -> str:
     """Return the id by which RocketMQ's clients know a native producer's message."""
-    return f"{group_id[:8].upper()}{NATIVE_MARK}{position:016X}"
+    message_id = format_id(group_id, position).upper()
+    return message_id[:8] + NATIVE_MARK + message_id[8:]
 
 
 def rocketmq_id(properties: Mapping[str, str] | None) -> str | None:

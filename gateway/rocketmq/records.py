@@ -8,7 +8,7 @@ from zlib import crc32
 
 from mqcluster.client.message import HIDDEN, REQUEST_PROPERTY, Message, ReceivedBatch, position_of
 from mqcluster.gateway.rocketmq.properties import Stamp, join_properties
-from mqcluster.protocol.ids import format_id
+from mqcluster.protocol.ids import prefixes_of
 from mqcluster.protocol.limits import MAX_FILTER_BYTES
 from mqcluster.protocol.pulling import (
     DEAD_LETTER_PREFIX,
@@ -44,8 +44,8 @@ def _native_stamp(batch: ReceivedBatch, position: int, host: str) -> StampFields
 
 def native_id(group_id: str, unique_id: str) -> str | None:
     """Undo `stamp_of`."""
-    start = format_id(group_id, 0)[:8].upper() + NATIVE_MARK
-    return unique_id[:8] + unique_id[16:] if len(unique_id) == 32 and unique_id.startswith(start) else None
+    starts = tuple(prefix.upper() + NATIVE_MARK for prefix in prefixes_of(group_id))
+    return unique_id[:8] + unique_id[16:] if len(unique_id) == 32 and unique_id.startswith(starts) else None
 
 
 def pack_record(message: Message, offset: int, host: str, more: str = "") -> bytes:

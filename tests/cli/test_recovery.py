@@ -13,6 +13,7 @@ from support import read_bodies
 import mqcluster
 from mqcluster.cli.main import main
 from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.ids import format_id
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.identity import load_identity
 
@@ -129,6 +130,17 @@ def test_recover_says_what_it_loses_and_asks_first(stopped):
         err = invoke("recover", stopped.path, stdin=answer, status=1).stderr
         assert err.index("Kept:") < err.index("from the first damage on") < err.index("Recover?")
     assert stopped.snapshot() | {"lock": None} == before
+
+
+def test_a_message_after_a_recovery_does_not_get_the_id_of_a_lost_one(stopped):
+    old_id = load_identity(Disk(stopped.path)).group_id
+    stopped.flip(FIRST_SEGMENT, BODIES[1])
+    invoke("recover", stopped.path, "--yes")
+    new_id = load_identity(Disk(stopped.path)).group_id
+    log = b"".join(path.read_bytes() for path in stopped.path.glob("*.log")).rstrip(b"\0")
+    kept, lost = log.index(BODIES[0]), len(log)
+    assert format_id(new_id, kept) == format_id(old_id, kept)
+    assert format_id(new_id, lost) != format_id(old_id, lost)
 
 
 def test_recover_may_be_interrupted_at_any_sync(stopped, tmp_path, monkeypatch):

@@ -30,6 +30,7 @@ from mqcluster.storage.identity import Identity, Standing, new_member_id, save_i
 from mqcluster.storage.leaves import remove_state
 from mqcluster.storage.records import COMMANDS, MEMBERS, Mark, make_entry
 from mqcluster.storage.recovery import Verdict, settle_tail
+from mqcluster.storage.rewriting import rewrite_unsynced
 from mqcluster.storage.segments import Segments
 from mqcluster.storage.state import Store
 from mqcluster.storage.verify import Findings, OnProgress
@@ -114,6 +115,7 @@ def recover(disk: Disk, plan: Plan, on_progress: OnProgress) -> Path | None:
     entry = make_entry(kept.end, roster.log_index, plan.term, MEMBERS, [roster.pack()])
     save_identity(disk, me)
     with closing(Segments(disk)) as segments:
+        rewrite_unsynced(segments)
         aside = _save_aside(segments, kept.end) if plan.cuts else None
         settle_tail(segments, plan.front if plan.hole is None else kept.end, kept.end)
         segments.write(kept.end, entry.record or b"")

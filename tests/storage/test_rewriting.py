@@ -12,6 +12,7 @@ from simulation.disk import MemoryDisk
 from support import free_addresses
 
 import mqcluster
+from mqcluster.cluster.recover import make_plan, recover
 from mqcluster.protocol.errors import BrokerFailed
 from mqcluster.storage.directory import lock_directory
 from mqcluster.storage.disk import Disk, File
@@ -23,6 +24,7 @@ from mqcluster.storage.recovery import settle_tail
 from mqcluster.storage.rewriting import COPY_NOTE_SUFFIX, rewrite_unsynced
 from mqcluster.storage.segments import Segments
 from mqcluster.storage.state import Store
+from mqcluster.storage.verify import examine
 from mqcluster.storage.watermark import WATERMARK_FILE, reset_watermark
 
 SEGMENT_BYTES = 512
@@ -154,6 +156,16 @@ async def test_a_broker_does_not_start_until_it_has_written_its_files_again(tmp_
     with pytest.raises(BrokerFailed, match=r"Input/output error\. Check"):
         async with mqcluster.embed(tmp_path, listen=free_addresses(1)[0]):
             pass
+
+
+async def test_a_recovery_does_not_end_until_it_has_written_the_files_again(tmp_path, monkeypatch):
+    async with mqcluster.embed(tmp_path, listen=free_addresses(1)[0]) as broker:
+        await broker.client.send("t", b"x")
+    disk = Disk(tmp_path)
+    plan = make_plan(disk, examine(disk, lambda *_: None), None)
+    monkeypatch.setattr(File, "rewrite", fail)
+    with pytest.raises(OSError, match="Input/output error"):
+        recover(disk, plan, lambda *_: None)
 
 
 def test_the_parents_of_a_new_directory_are_synced_again_after_a_failure(tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ END. On the wire each is a reply to one request, whose result is (kind, checksum
 
 import struct
 from collections.abc import AsyncGenerator, Iterator
-from typing import BinaryIO, Final
+from typing import Any, BinaryIO, Final
 
 import trio
 
@@ -36,13 +36,20 @@ async def receive_parts(connection: Connection, patience_s: float) -> AsyncGener
     """Yield each part's kind, checksum and data, END included."""
     kind = crc = 0
     while kind != END:
-        with trio.move_on_after(patience_s) as waiting:
-            (kind, claimed), data = await connection.reply()
-        if waiting.cancelled_caught:
-            raise ConnectionLost(f"nothing came for {patience_s:g} s")
+        (kind, claimed), data = await _next_part(connection, patience_s)
         if (crc := chained(crc, kind, data)) != claimed:
             raise ProtocolError("a part of the copy does not match its checksum")
         yield kind, crc, data
+
+
+async def _next_part(connection: Connection, patience_s: float) -> tuple[Any, memoryview]:
+    """A part may take any time over a slow link, while more of it keeps coming."""
+    while True:
+        missing_bytes = connection.decoder.missing_bytes
+        with trio.move_on_after(patience_s):
+            return await connection.reply()
+        if connection.decoder.missing_bytes == missing_bytes:
+            raise ConnectionLost(f"nothing came for {patience_s:g} s")
 
 
 def write_preamble(file: BinaryIO) -> None:

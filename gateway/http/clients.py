@@ -48,6 +48,8 @@ class Clients:
             shared.opened.set()
             with shared.scope:
                 # The client of a user who has been removed would go on dialling, and fill every broker's log.
-                while self._broker.access.look_up(Claim(user)) is not None:  # noqa: ASYNC110 - it reads a file
+                while self._broker.access.look_up(Claim(user)) is not None:
+                    if shared.client._cluster.outdated:  # the next page opens one that takes the restored group
+                        break
                     await trio.sleep(_USER_CHECK_S)
             del self._shared[user]

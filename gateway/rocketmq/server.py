@@ -161,7 +161,9 @@ class Gateway:
                 caller.connection.close("its user, or the secret that it used, was removed")
             elif now > heard_at + SILENCE_S:
                 caller.connection.close(f"it sent nothing for {SILENCE_S:g} s")
-        for name in removed:
+        # A client that knew a broker group before it was restored refuses it now. The next request opens another.
+        outdated = {name for name, upstream in self._upstreams.items() if upstream.cluster.outdated}
+        for name in removed | outdated:
             self._upstreams.pop(name).close()
 
     def _notice_the_lead(self) -> None:

@@ -223,3 +223,11 @@ async def test_a_reply_waits_for_a_caller_whose_connection_is_silent(monkeypatch
         nursery.start_soon(partial(broker.client.respond, "t", answer, group="g"))
         assert await client.request("t", b"", timeout=10) == b"reply"
         nursery.cancel_scope.cancel()
+
+
+async def test_a_backup_over_a_slow_link_is_not_cut_off(hurried, tmp_path):
+    async with wired(tmp_path) as (client, wires, _):
+        await client.send("t", bytes(300_000))
+        async with mqcluster.connect(wires.address, timeout=1) as impatient:
+            wires.bytes_per_s = 100_000
+            assert (await impatient.admin.backup(tmp_path / "backup")).size_bytes > 300_000

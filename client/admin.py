@@ -21,7 +21,6 @@ from mqcluster.client.transactions import Deciders, TransactionInfo, read_halves
 from mqcluster.protocol.address import parse_address
 from mqcluster.protocol.errors import (
     AccessDenied,
-    Conflict,
     ConnectionLost,
     Error,
     NotFound,
@@ -74,7 +73,7 @@ class Admin(LookupAdmin, GroupAdmin, DashboardAdmin):
         written: set[str] = set()
 
         async def ask(group: Group) -> None:
-            with suppress(Unavailable, Conflict):  # it has no leader, or one of an older version
+            with suppress(Unavailable):  # it has no leader
                 written.update(await group.call(Op.WRITTEN_GROUPS, deadline=trio.current_time() + _STATUS_WAIT_S))
 
         groups = await self._groups()

@@ -17,7 +17,6 @@ from mqcluster.client import outage
 from mqcluster.client.group_time import GroupTime
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.connection import Connection
-from mqcluster.protocol.editions import new_feature, old_leader
 from mqcluster.protocol.errors import (
     AccessDenied,
     ConnectionLost,
@@ -152,16 +151,8 @@ class Group:
         self._calls[call.id] = call
         self._alarm.ring_by(call.deadline)
         if self.leader is not None and self.leader.connection is not None:
-            if not self.leader.connection.edition and (feature := new_feature(call.head, call.blob)):
-                self._nursery.start_soon(self._refuse, call.id, old_leader(feature, self.leader.address))
-                return
             call.sent, call.sent_at = True, monotonic()
             self.leader.connection.send((call.id, *call.head), call.blob)
-
-    async def _refuse(self, call_id: int, refusal: Refused) -> None:
-        """Answer for the leader, which would hang up on every other request too."""
-        if (call := self._calls.pop(call_id, None)) is not None:
-            call.done(refusal, _NO_BLOB)
 
     def withdraw(self, call: Call) -> None:
         if self._calls.pop(call.id, None) and call.sent:

@@ -6,10 +6,10 @@ from typing import Any
 
 import trio
 
+from mqcluster.cluster.feature_level import GroupFeatureLevel
 from mqcluster.cluster.machine import Machine
 from mqcluster.cluster.retention import Retention
 from mqcluster.cluster.tokens import execute_once
-from mqcluster.cluster.upgrades import Upgrades
 from mqcluster.protocol.address import parse_address
 from mqcluster.protocol.delays import check_delay_list
 from mqcluster.protocol.errors import Conflict, Deposed, NotLeader
@@ -26,8 +26,9 @@ _ANSWER_WAIT_S = 1.0
 
 
 class Admin:
-    def __init__(self, node: Node, machine: Machine, retention: Retention, upgrades: Upgrades) -> None:
-        self._retention, self._upgrades = retention, upgrades
+    def __init__(self, node: Node, machine: Machine, retention: Retention, feature_level: GroupFeatureLevel) -> None:
+        self._retention = retention
+        self._feature_level = feature_level
         self._node, self._replica, self._machine = node, node.replica, machine
 
     def status(self) -> GroupStatus:
@@ -77,12 +78,12 @@ class Admin:
         if self._replica.successor is not None and self._replica.membership.current.by_address(address):
             await self._await_handover(f"{address} leads, and no other broker took over in time. Try again.")
 
-    async def admit(self, member_id: str, address: str, edition: int) -> None:
+    async def admit(self, member_id: str, address: str, level: int) -> None:
         check_name("member", member_id)
         address = parse_address(address)
 
         def add() -> None:
-            self._upgrades.check_newcomer(edition)
+            self._feature_level.check_newcomer(level)
             self._replica.admit(member_id, address)
 
         await self._change_roster(add)

@@ -130,7 +130,6 @@ class Broker:
         node = service.node
         service.settings_sync.other_groups = self._other_groups
         node.repairer.on_repair = self._directory.count_repair
-        service.upgrades.note_founders(self._directory.founders_editions)
         nursery.start_soon(node.run)
         nursery.start_soon(service.run_leader_duties)
         nursery.start_soon(service.census.run)

@@ -9,7 +9,7 @@ from mqcluster.cluster.filters import Filter
 from mqcluster.cluster.pacing import PACED_REPLY_BYTES, Pace
 from mqcluster.protocol.batch import Unpacked
 from mqcluster.protocol.codec import Buffer
-from mqcluster.protocol.compression import expanded_size, is_compressed
+from mqcluster.protocol.compression import expanded_size
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.pulling import UNIQUE_KEY
 from mqcluster.protocol.ranges import Bounds, missing
@@ -41,10 +41,8 @@ class Delivery(NamedTuple):
     blob: Buffer
 
 
-async def deliver(
-    node: Node, sources: Iterable[Source], credit: int, pace: Pace | None = None, *, compressed: bool = True
-) -> Delivery:
-    """Read the first few of `sources`, and return at most `credit` messages from them. They may stay `compressed`."""
+async def deliver(node: Node, sources: Iterable[Source], credit: int, pace: Pace | None = None) -> Delivery:
+    """Read the first few of `sources`, and return at most `credit` messages from them."""
     chosen: list[Source] = []
     size_bytes, count, more, most_bytes = 0, 0, False, _FETCH_BYTES
     for source in sources:
@@ -67,7 +65,7 @@ async def deliver(
     filter_ = chosen[-1].filter
     reads = 1 if filter_ is None else 1 + len(filter_.spelling[1]) // _FILTER_CHARS_PER_READ
     group_id = node.log.identity.group_id
-    return await node.read(oldest, size_bytes * reads, _read, chosen, credit, more, compressed, group_id)
+    return await node.read(oldest, size_bytes * reads, _read, chosen, credit, more, group_id)
 
 
 async def first_wanted(node: Node, sources: Iterable[Source]) -> int:
@@ -79,9 +77,7 @@ async def first_wanted(node: Node, sources: Iterable[Source]) -> int:
     return int(header[3] if header[-1] is None else header[-1][0])
 
 
-def _read(
-    segments: Segments, sources: list[Source], credit: int, more: bool, compressed: bool, group_id: str
-) -> Delivery:
+def _read(segments: Segments, sources: list[Source], credit: int, more: bool, group_id: str) -> Delivery:
     cursors: dict[int, int] = {}
     headers = []
     payloads: list[Buffer] = []
@@ -103,7 +99,7 @@ def _read(
         if offsets:
             columns_bytes, whole = batch.columns_bytes, len(offsets) == batch.messages
             room_bytes -= expanded_size(payload, columns_bytes)
-            if not whole or (not compressed and is_compressed(payload, columns_bytes)):
+            if not whole:
                 indexes = [offset - batch.offset for offset in offsets]
                 columns_bytes, payload = (unpacked or Unpacked(payload, columns_bytes, batch.first_id)).select(indexes)
             fields = (batch.queue, batch.offset, len(offsets), columns_bytes, batch.first_id, *batch[-2:])

@@ -14,7 +14,6 @@ from mqcluster.cluster.machine import Machine
 from mqcluster.cluster.redrives import RedriveProgress
 from mqcluster.cluster.settling import copy_of
 from mqcluster.cluster.tokens import execute_once
-from mqcluster.cluster.upgrades import Upgrades
 from mqcluster.protocol.batch import Unpacked
 from mqcluster.protocol.delays import check_delay_list
 from mqcluster.protocol.errors import Conflict, InvalidRequest
@@ -37,8 +36,7 @@ _MAX_RETRIES = 1_000_000
 
 
 class GroupAdmin:
-    def __init__(self, node: Node, machine: Machine, coordinator: Coordinator, upgrades: Upgrades) -> None:
-        self._upgrades = upgrades
+    def __init__(self, node: Node, machine: Machine, coordinator: Coordinator) -> None:
         self._node, self._coordinator, self._queues = node, coordinator, machine.queues
         self._consuming, self._feeds = machine.consuming, machine.consuming.feeds
         self._redrives = machine.redrives
@@ -121,7 +119,6 @@ class GroupAdmin:
         """Return how many letters the request has redriven, under this leader and earlier ones."""
         check_name("group", group)
         only_id = self._parse_id(only)
-        self._check_retry_topic(group)
         progress = RedriveProgress(*await execute_once(self._node, token, (Command.BEGIN_REDRIVE, group)))
         kind = Command.REDRIVE_TO_TOPIC if self._is_pulling(group) else Command.REDRIVE
         for feed in self._feeds.of_group(group):
@@ -145,11 +142,6 @@ class GroupAdmin:
     async def purge(self, group: str, only: str | None, token: str) -> Any:
         check_name("group", group)
         return await execute_once(self._node, token, (Command.PURGE, group, self._parse_id(only)))
-
-    def _check_retry_topic(self, group: str) -> None:
-        """To edition 0 it is a topic like any other, which takes no dead letters."""
-        if self._feeds.find(group, retry_topic(group), "") is not None:
-            self._upgrades.require(f"redriving for a group that reads {retry_topic(group)!r}")
 
     def _is_pulling(self, group: str) -> bool:
         return self._feeds.find(group, retry_topic(group), "") is not None and not self._coordinator.has_own(group)

@@ -34,11 +34,6 @@ class Line:
     def user(self) -> User:
         return self._visitor.user
 
-    @property
-    def can_expand(self) -> bool:
-        """Whether the caller reads compressed batches."""
-        return self._connection.edition > 0
-
     def may(self, right: str, topic: str) -> bool:
         """Whether the caller has the right now, however long ago its request began."""
         return self.user.may(right, topic)

@@ -23,7 +23,7 @@ from mqcluster.cluster.traced import TRACED_COMMANDS, Traced
 from mqcluster.protocol.errors import Conflict, Refused, pack_error
 from mqcluster.protocol.limits import check_queue
 from mqcluster.replication.commands import Command, Context, unpack_commands
-from mqcluster.replication.members import use_edition
+from mqcluster.replication.members import use_feature_level
 from mqcluster.scheduler.expiry import Expiry
 from mqcluster.scheduler.schedule import RUNS, Schedule
 from mqcluster.scheduler.timers import schedule_batch
@@ -94,7 +94,7 @@ class Machine:
             Command.MOVE: self.moving.move,
             Command.CUT: self.front.cut,
             Command.BARRIER: lambda context: None,
-            Command.USE_EDITION: lambda context, edition: use_edition(store, edition),
+            Command.USE_FEATURE_LEVEL: lambda context, level: use_feature_level(store, level),
             Command.GIVE_UP: self.moving.give_up,
             Command.ENROL: self.pull_state.enrol,
             Command.SET_OFFSETS: self.pull_state.set_offsets,

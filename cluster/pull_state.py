@@ -97,7 +97,7 @@ class PullState:
     def delete_group(self, context: Context, group: str, stamp: int = 0) -> None:
         """A group's retry topic goes with it, or a new group of that name would get the old retries.
 
-        One that no pulling member has used is a topic like any other, as it is to edition 0.
+        One that no pulling member has used is a topic like any other.
         """
         retries = self._feeds.find(group, retry_topic(group), "")
         self._consuming.delete_group(context, group, stamp)

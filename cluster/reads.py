@@ -95,7 +95,7 @@ class Reads:
         return WithBlob((*delivery[:3], in_place, began_ms, ended_ms), delivery.blob)
 
     async def _deliver(self, line: Line, sources: Iterable[Source], credit: int) -> Delivery:
-        return await deliver(self._node, sources, credit, Pace(self._pacing, line), compressed=line.can_expand)
+        return await deliver(self._node, sources, credit, Pace(self._pacing, line))
 
     def _sources(
         self, place: tuple[int, int], stream: int, cursor: int, acked: Bounds, filter_: Filter | None

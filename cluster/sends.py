@@ -10,12 +10,10 @@ from mqcluster.cluster.machine import Machine
 from mqcluster.cluster.pacing import SMALL_SEND_BYTES, Pacing
 from mqcluster.cluster.retention import Retention
 from mqcluster.cluster.settings import Settings
-from mqcluster.cluster.upgrades import Upgrades
 from mqcluster.protocol.batch import NO_COLUMNS, SEND_HEADER, check_payload
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.compression import check_expanded_size, expanded_size, is_compressed
 from mqcluster.protocol.delays import HALF, check_delay
-from mqcluster.protocol.editions import COMPRESSION
 from mqcluster.protocol.errors import DiskFull, Error, LimitExceeded, ProtocolError
 from mqcluster.protocol.histogram import Histogram
 from mqcluster.protocol.limits import MAX_REQUEST_BYTES, MIB, check_body_size, check_key, check_name
@@ -29,11 +27,8 @@ _MAX_BATCHES = 4096
 
 
 class Sends:
-    def __init__(
-        self, node: Node, machine: Machine, timers: Timers, retention: Retention, upgrades: Upgrades, settings: Settings
-    ) -> None:
+    def __init__(self, node: Node, machine: Machine, timers: Timers, retention: Retention, settings: Settings) -> None:
         self._node, self._machine, self._timers, self._retention = node, machine, timers, retention
-        self._upgrades = upgrades
         self.pacing = Pacing(node.log)
         self.latency = Histogram()
         self._max_body_bytes = settings.max_body_bytes
@@ -98,7 +93,6 @@ class Sends:
             if is_compressed(payload, columns_bytes):
                 if rule is not None:  # releases and commits size their entries by what is stored
                     raise ProtocolError("a delayed or half batch is compressed")
-                self._upgrades.require(COMPRESSION)
                 size_bytes = expanded_size(payload, columns_bytes)
                 check_expanded_size(total_bytes := total_bytes + size_bytes)
             bodies, columns = check_payload(payload, count, columns_bytes, crc)

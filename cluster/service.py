@@ -11,6 +11,7 @@ from mqcluster.cluster.admin import Admin
 from mqcluster.cluster.attendance import Attendance
 from mqcluster.cluster.census import Census
 from mqcluster.cluster.coordinator import Coordinator
+from mqcluster.cluster.feature_level import GroupFeatureLevel
 from mqcluster.cluster.group_admin import GroupAdmin
 from mqcluster.cluster.growth import Growth
 from mqcluster.cluster.indexing import Index
@@ -30,7 +31,6 @@ from mqcluster.cluster.settling import Settling
 from mqcluster.cluster.summarising import summarise
 from mqcluster.cluster.topic_admin import TopicAdmin
 from mqcluster.cluster.turns import Turns
-from mqcluster.cluster.upgrades import Upgrades
 from mqcluster.cluster.users import ADMIN, PRODUCE
 from mqcluster.protocol.credentials import Credentials
 from mqcluster.protocol.errors import Deposed, NotLeader, Unavailable
@@ -57,9 +57,9 @@ class Service:
         self.machine.on_pulse = self.node.keep_lead
         self.timers = Timers(self.node, self.machine.schedule)
         self.retention = Retention(self.node, self.machine, settings)
-        self.upgrades = Upgrades(self.node)
-        self.sends = Sends(self.node, self.machine, self.timers, self.retention, self.upgrades, settings)
-        self.admin = Admin(self.node, self.machine, self.retention, self.upgrades)
+        self.feature_level = GroupFeatureLevel(self.node)
+        self.sends = Sends(self.node, self.machine, self.timers, self.retention, settings)
+        self.admin = Admin(self.node, self.machine, self.retention, self.feature_level)
         self.back_check = BackCheck(self.node, self.machine.transactions, self.timers, settings.check_policy)
         growth, settling = Growth(), Settling(self.node, self.machine)
         replies = Replies(self.node, settings.max_body_bytes)
@@ -68,7 +68,7 @@ class Service:
         self.coordinator = Coordinator(self.node, self.machine, settling, growth, self.settings_sync)
         reads, groups = (
             Reads(self.node, self.machine, growth, self.sends.pacing),
-            GroupAdmin(self.node, self.machine, self.coordinator, self.upgrades),
+            GroupAdmin(self.node, self.machine, self.coordinator),
         )
         self.census = Census(self.node, self.machine, groups)
         self.index = Index(self.node, self.machine)
@@ -195,7 +195,6 @@ class Service:
             while not node.leading:
                 await node.changed.wait()
             leader = node.replica.leader
-            self.upgrades.use_in_a_new_group()
             # The nursery lasts one term, so no duty outlives its leadership.
             try:
                 async with trio.open_nursery() as nursery:
@@ -204,6 +203,7 @@ class Service:
                     nursery.start_soon(expire_rows, node, self.machine.expiry)
                     nursery.start_soon(self.retention.cut_when_due)
                     nursery.start_soon(self.settings_sync.keep_up)
+                    nursery.start_soon(self.feature_level.raise_when_all_have_more)
                     while node.leading and node.replica.leader is leader:
                         await node.changed.wait()
                     nursery.cancel_scope.cancel()

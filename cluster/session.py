@@ -14,7 +14,6 @@ from mqcluster.cluster.rights import answer_request, check_request, visible_stat
 from mqcluster.cluster.service import Service
 from mqcluster.cluster.users import User
 from mqcluster.protocol.codec import Buffer
-from mqcluster.protocol.editions import PULLING, PULLING_OPS
 from mqcluster.protocol.errors import (
     AccessDenied,
     Deposed,
@@ -146,8 +145,6 @@ class Session:
 
     def _ask_leader(self, op: int, blob: memoryview, arguments: tuple[Any, ...]) -> Awaitable[Any]:
         service = self._leader()
-        if op in PULLING_OPS:
-            service.upgrades.require(PULLING)
         if op in service.blob_requests:
             return service.blob_requests[op](blob, *arguments)
         if op in service.line_requests:
@@ -205,7 +202,7 @@ class Session:
 
     async def _admit(self, request_id: int, group_id: str, member_id: str, address: str) -> None:
         self._member_of(group_id)
-        await self._leader().admin.admit(member_id, address, self._connection.edition)
+        await self._leader().admin.admit(member_id, address, self._connection.feature_level)
         self._reply(request_id, None)
 
     async def _read_state(self, request_id: int, group_id: str, has_from: int, has_until: int) -> None:

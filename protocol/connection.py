@@ -33,7 +33,7 @@ class Connection:
     def __init__(self, sock: socket.socket) -> None:
         self.decoder = FrameDecoder()
         self.closed = False
-        self.edition = 0  # the other side's, from the handshake
+        self.feature_level = 0  # the other side's, from the handshake
         self.abnormal = False  # it was closed over a cut-off frame or a stalled reader
         self.dialled_address = ""  # on the server's side, from the handshake
         # What `heartbeats.py` goes by.

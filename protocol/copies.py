@@ -20,7 +20,7 @@ STATE: Final = 2  # CBOR: sealed leaves
 LOG: Final = 3  # whole records
 END: Final = 4
 
-BACKUP_VERSION = 1
+BACKUP_VERSION = 2  # format 1 has the same parts, with fewer tables and commands in them
 _MAGIC = b"MQCLBACK"
 _PREAMBLE = struct.Struct("<8sI")
 _PART = struct.Struct("<IIB")  # checksum, size, kind
@@ -67,9 +67,10 @@ def read_backup(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
     preamble = file.read(_PREAMBLE.size)
     if len(preamble) < _PREAMBLE.size or not preamble.startswith(_MAGIC):
         raise InvalidRequest(f"{file.name} is not a backup. Give a file that `mqcluster backup` wrote.")
-    if (version := _PREAMBLE.unpack(preamble)[1]) != BACKUP_VERSION:
+    if not 1 <= (version := _PREAMBLE.unpack(preamble)[1]) <= BACKUP_VERSION:
         raise InvalidRequest(
-            f"{file.name} has backup format {version}, and this release reads {BACKUP_VERSION}. Upgrade mqcluster."
+            f"{file.name} has backup format {version}, and this release reads up to {BACKUP_VERSION}. "
+            "Upgrade mqcluster."
         )
     kind = crc = 0
     while kind != END:

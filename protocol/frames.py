@@ -12,7 +12,7 @@ from mqcluster.protocol.codec import decode, encode
 from mqcluster.protocol.errors import ProtocolError
 from mqcluster.protocol.limits import KIB, MAX_REQUEST_BYTES, MIB
 
-WIRE_VERSION = 1
+WIRE_VERSION = 2
 MAX_HEAD_BYTES = 2 * MIB
 MAX_FRAME_BYTES = MAX_REQUEST_BYTES + 6 * MIB
 MAX_HANDSHAKE_BYTES = 16 * KIB
@@ -107,7 +107,9 @@ class FrameDecoder(Decoder):
                 f"the other side does not speak mqcluster's protocol: it began with {data[:8]!r}. Check the address."
             )
         if version != WIRE_VERSION:
+            release = " (mqcluster 0.1.0)" if version == 1 else ""
             raise ProtocolError(
-                f"the other side speaks protocol version {version}, and this one {WIRE_VERSION}. Upgrade the older one."
+                f"the other side speaks protocol version {version}{release}, and this one {WIRE_VERSION}. "
+                "Upgrade the older one, by the steps in the changelog."
             )
         self._greeted = True

@@ -2,8 +2,8 @@
 
     caller:  nonce, the address that it dialled
     server:  nonce
-    caller:  a proof for each of its secrets, who it claims to be, its role, its edition
-    server:  proof, its introduction and edition (or only its own address, if another was dialled)
+    caller:  a proof for each of its secrets, who it claims to be, its role, its feature level
+    server:  proof, its introduction and feature level (or only its own address, if another was dialled)
 
 With credentials, all of it travels inside TLS, after the caller has checked the server's certificate.
 The proofs cover the dialled address, so another account's process cannot relay a handshake
@@ -20,11 +20,11 @@ from typing import Any, NamedTuple
 import trio
 
 from mqcluster.protocol import connection as connections
+from mqcluster.protocol import feature_levels
 from mqcluster.protocol.address import is_loopback, split_address
 from mqcluster.protocol.codec import encode
 from mqcluster.protocol.connection import Connection, open_connection
 from mqcluster.protocol.credentials import MAX_SECRETS, Claim, Credentials
-from mqcluster.protocol.editions import EDITION
 from mqcluster.protocol.errors import AccessDenied, ConnectionLost, ProtocolError, Redirect
 from mqcluster.protocol.frames import MAX_FRAME_BYTES
 from mqcluster.protocol.heartbeats import close_when_silent
@@ -90,13 +90,13 @@ def _denied(connection: Connection, claim: Claim) -> AccessDenied:
 
 
 def _send_last(connection: Connection, head: tuple[Any, ...]) -> None:
-    """Each side's last frame has its edition as the blob, which edition 0 passes over."""
-    connection.send(head, bytes([EDITION]))
+    """Each side's last frame has its feature level as the blob."""
+    connection.send(head, bytes([feature_levels.FEATURE_LEVEL]))
 
 
 async def _receive(connection: Connection) -> tuple[Any, ...]:
     head, blob = await connection.receive()
-    connection.edition = blob[0] if blob else 0
+    connection.feature_level = blob[0] if blob else 0
     return head
 
 

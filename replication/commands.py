@@ -44,7 +44,7 @@ class Command:
     BARRIER: Final = 34
     GIVE_UP: Final = 35
     REPORT_LEVELS: Final = 40
-    USE_EDITION: Final = 41
+    USE_FEATURE_LEVEL: Final = 41
     SHRINK_TOPIC: Final = 20
     ENROL: Final = 60
     SET_OFFSETS: Final = 61

@@ -30,18 +30,13 @@ class Denial(str):
     """Why there is no answer, when the credentials are the cause. A broker may well be running there."""
 
 
-async def survey(
-    addresses: Collection[str], credentials: Credentials, editions: dict[str, int] | None = None
-) -> Survey:
-    """It also notes in `editions` that of each member that answers."""
+async def survey(addresses: Collection[str], credentials: Credentials) -> Survey:
     answers: dict[str, Introduction | str] = dict.fromkeys(addresses, "no answer")
 
     async def ask(address: str) -> None:
         try:
-            async with connect_to(address, credentials) as (connection, introduction):
+            async with connect_to(address, credentials) as (_, introduction):
                 answers[address] = introduction
-                if editions is not None:
-                    editions[introduction.member_id] = connection.edition
         except Error as error:
             answers[address] = Denial(error) if isinstance(error, AccessDenied) else str(error)
 
@@ -52,13 +47,13 @@ async def survey(
     return answers
 
 
-async def find_group(me: Identity, address: str, credentials: Credentials, editions: dict[str, int]) -> Identity:
+async def find_group(me: Identity, address: str, credentials: Credentials) -> Identity:
     """Wait until this broker can found or join the group of `me.peers`, and return its identity there."""
     others = [peer for peer in me.peers if peer != address]
     previous: Survey | None = None
     tries, reported = 0, ""
     while True:
-        answers = await survey(others, credentials, editions)
+        answers = await survey(others, credentials)
         outcome = decide(me, address, answers)
         # Two equal surveys in a row show that there was one moment at which all were empty. So a broker
         # that was wiped cannot found a second group beside one that it has served. A group that exists

@@ -24,7 +24,7 @@ _SILENT_S = 3.0
 
 
 class Listener(Protocol):
-    def least_edition(self) -> int: ...
+    def least_feature_level(self) -> int: ...
     def link_opened(self, peer: str) -> None: ...
     def link_closed(self, peer: str) -> None: ...
     def member_replaced(self, peer: str) -> None: ...
@@ -43,7 +43,7 @@ class _Quiet:
 class Links:
     def __init__(self, me: Caller, credentials: Credentials, listener: Listener) -> None:
         self._me, self._credentials, self._listener = me, credentials, listener
-        self.editions: dict[str, int] = {}  # of each member, when it was last reached
+        self.feature_levels: dict[str, int] = {}  # of each member, when it was last reached
         self._dialled: dict[str, Connection] = {}
         self._accepted: dict[str, Connection] = {}
         self._diallers: dict[str, trio.CancelScope] = {}
@@ -63,7 +63,7 @@ class Links:
         for peer in self._diallers.keys() - wanted.keys():
             self._diallers.pop(peer).cancel()
             self._pauses.pop(peer, None)
-            self.editions.pop(peer, None)
+            self.feature_levels.pop(peer, None)
         for peer in wanted.keys() - self._diallers.keys():
             self._diallers[peer] = trio.CancelScope()
             nursery.start_soon(self._keep_dialling, wanted[peer], self._diallers[peer])
@@ -81,7 +81,7 @@ class Links:
         if caller.group_id != self._me.group_id:
             raise AccessDenied("that broker belongs to another group")
         peer = caller.member_id
-        self._note_edition(peer, connection)
+        self._note_feature_level(peer, connection)
         if peer in self._accepted:
             self._accepted[peer].close("the member dialled again")
         self._accepted[peer] = connection
@@ -96,9 +96,9 @@ class Links:
             if self._accepted.get(peer) is connection:
                 del self._accepted[peer]
 
-    def _note_edition(self, peer: str, connection: Connection) -> None:
-        self.editions[peer] = connection.edition
-        if connection.edition < self._listener.least_edition():
+    def _note_feature_level(self, peer: str, connection: Connection) -> None:
+        self.feature_levels[peer] = connection.feature_level
+        if connection.feature_level < self._listener.least_feature_level():
             raise Conflict("it runs a version of mqcluster that lacks features which the group uses. Upgrade it.")
 
     async def _read(self, peer: str, connection: Connection) -> None:
@@ -123,7 +123,7 @@ class Links:
                         if introduction.member_id != member.id:
                             self._listener.member_replaced(member.id)
                             raise ConnectionLost("it has lost its data, and must be admitted again")
-                        self._note_edition(member.id, connection)
+                        self._note_feature_level(member.id, connection)
                         if not introduction.applied_index:
                             raise ConnectionLost("it is still starting")
                         if reported:

@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 from mqcluster.protocol.codec import Buffer, decode, encode
+from mqcluster.protocol.feature_levels import BASE_FEATURE_LEVEL
 from mqcluster.storage.records import MEMBERS, Entry
 from mqcluster.storage.state import ROSTER_KEY, Store
 
-_EDITION_KEY = b"medition"
+_FEATURE_LEVEL_KEY = b"medition"
 
 
 class Member(NamedTuple):
@@ -53,13 +54,13 @@ def load_roster(store: Store) -> Roster:
     return unpack_roster(*store.get(ROSTER_KEY))
 
 
-def edition_in_use(store: Store) -> int:
-    """Return the edition that a broker needs to be a member."""
-    return store.get(_EDITION_KEY) or 0
+def feature_level_in_use(store: Store) -> int:
+    """Return the feature level that a broker needs to be a member."""
+    return max(store.get(_FEATURE_LEVEL_KEY) or 0, BASE_FEATURE_LEVEL)
 
 
-def use_edition(store: Store, edition: int) -> None:
-    store.put(_EDITION_KEY, max(edition, edition_in_use(store)))
+def use_feature_level(store: Store, level: int) -> None:
+    store.put(_FEATURE_LEVEL_KEY, max(level, store.get(_FEATURE_LEVEL_KEY) or 0))
 
 
 class Membership:

@@ -21,7 +21,7 @@ from mqcluster.replication.copying import CopySource
 from mqcluster.replication.health import PING_PERIOD_S, Health
 from mqcluster.replication.leader import HEARTBEAT_S, Leader
 from mqcluster.replication.links import Links
-from mqcluster.replication.members import Roster, edition_in_use
+from mqcluster.replication.members import Roster, feature_level_in_use
 from mqcluster.replication.messages import PING, PONG, Head
 from mqcluster.replication.proposer import Done, Proposer
 from mqcluster.replication.reclaiming import Reclaimer
@@ -286,8 +286,8 @@ class Node:
 
     # What the links report
 
-    def least_edition(self) -> int:
-        return edition_in_use(self.store)
+    def least_feature_level(self) -> int:
+        return feature_level_in_use(self.store)
 
     def link_opened(self, peer: str) -> None:
         self.health.ping(peer)

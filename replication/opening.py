@@ -91,7 +91,6 @@ class DataDirectory:
     def __init__(self, disk: Disk, address: str, peers: tuple[str, ...], group_name: str | None) -> None:
         self.disk = disk
         self.repairs = 0
-        self.founders_editions: dict[str, int] = {}  # of the others, if it has just founded a group with them
         self._address = address
         self._opened: tuple[CommitLog, Store] | None = None
         self._given_peers = tuple(dict.fromkeys((*peers, address)))
@@ -155,9 +154,7 @@ class DataDirectory:
         """Found, join or repair as needed, and return the log and the state store."""
         while True:
             if self.identity.standing is Standing.EMPTY:
-                editions: dict[str, int] = {}
-                identity = await find_group(self.identity, self._address, credentials, editions)
-                self.founders_editions = {} if identity.needs_seed else editions
+                identity = await find_group(self.identity, self._address, credentials)
                 await trio.to_thread.run_sync(self._enter_group, identity)
             if self.identity.needs_seed:
                 peers = tuple(dict.fromkeys((*self.identity.peers, *self._given_peers)))

@@ -8,7 +8,7 @@ from mqcluster.protocol.errors import BrokerFailed, Damaged
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.sealed import seal, unseal
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # format 1 has the same files, with fewer tables and commands in them
 IDENTITY_FILE = "identity"
 _COPY_BYTES = 8192
 
@@ -79,9 +79,9 @@ def _parse(disk: Disk, sealed: bytes) -> Identity | None:
     if value is None:
         return None
     version, fields = value
-    if version != FORMAT_VERSION:
+    if version > FORMAT_VERSION:
         raise BrokerFailed(
-            f"{disk.path} has data format {version}, and this release reads {FORMAT_VERSION}. Upgrade mqcluster."
+            f"{disk.path} has data format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade mqcluster."
         )
     identity = Identity(*fields)
     return identity._replace(standing=Standing(identity.standing))

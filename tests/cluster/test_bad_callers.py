@@ -67,10 +67,11 @@ async def send(broker, header, payload):
     ("data", "complaint"),
     [
         (b"GET / HTTP/1.1\r\n\r\n", "does not speak mqcluster's protocol"),
-        (b"MQCL\2\0\0\0", "version 2, and this one 1"),
+        (b"MQCL\1\0\0\0", "version 1 (mqcluster 0.1.0), and this one 2"),
+        (b"MQCL\3\0\0\0", "version 3, and this one 2"),
         (PREAMBLE + struct.pack("<II", 10, MIB), "over the limit of 16,384"),
     ],
-    ids=["garbage", "version", "oversized"],
+    ids=["garbage", "older", "newer", "oversized"],
 )
 async def test_a_bad_greeting_is_told_why_and_logged(broker, caplog, data, complaint):
     decoder = FrameDecoder()

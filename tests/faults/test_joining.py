@@ -10,7 +10,7 @@ from mqcluster.storage.identity import Identity, Standing
 async def test_a_new_broker_finds_a_group_whose_log_never_stands_still(monkeypatch, autojump_clock):
     old, new, indexes = "127.0.0.1:1", "127.0.0.1:2", count(1)
 
-    async def survey(addresses, secret, editions):
+    async def survey(addresses, secret):
         await trio.sleep(0.01)
         return {old: Introduction(old, "old", "default", "group", (old,), (("old", old),), next(indexes))}
 

@@ -142,3 +142,11 @@ async def test_a_commit_that_the_broker_turns_down_is_an_error_and_strands_nothi
         patch.setattr(Settling, "fail", lambda *a, killed: (busy if a[-1] else fail)(*a, killed=killed))
         await client.consume("t", refuse, group="g")
     assert await owed(client) == [0]
+
+
+async def test_deleting_a_group_leaves_a_topic_that_is_only_named_like_its_retries(client):
+    await client.admin.create_topic("%RETRY%own", 1)
+    await client.admin.update_group("own", topic="%RETRY%own", tags="*")
+    await client.send("%RETRY%own", b"kept")
+    await client.admin.delete_group("own")
+    assert (await client.admin.topic("%RETRY%own")).messages == 1

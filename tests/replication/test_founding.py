@@ -38,7 +38,7 @@ def founder(address):
 
 
 def answer_with(monkeypatch, surveys):
-    async def survey(addresses, secret, editions):
+    async def survey(addresses, secret):
         return next(surveys)
 
     monkeypatch.setattr(founding, "survey", survey)

@@ -75,8 +75,8 @@ async def test_a_backup_that_is_cut_off_or_damaged_anywhere_is_refused_before_an
             restore(file, tmp_path / "new", "127.0.0.1:1", quietly)
         assert not (tmp_path / "new").exists()
     assert "follows its end" in await invoke("restore", path, "--check", status=1)
-    path.write_bytes(whole[:8] + b"\2" + whole[9:])
-    with pytest.raises(mqcluster.Error, match="backup format 2"):
+    path.write_bytes(whole[:8] + b"\3" + whole[9:])
+    with pytest.raises(mqcluster.Error, match="backup format 3"):
         check(path)
 
 

@@ -97,6 +97,11 @@ class GroupAdmin:
     async def reset(self, group: str, topic: str, time_ms: int | None, token: str) -> None:
         check_name("group", group)
         check_name("topic", topic)
+        if self._coordinator.roll.pullers(group) and self._tokens.find(Command.RESET_GROUP, token) is None:
+            raise Conflict(
+                f"group {group!r} has live RocketMQ consumers, which would commit their own offsets again and so undo "
+                "the reset. Stop them first."
+            )
         await execute_once(self._node, token, (Command.RESET_GROUP, group, topic, time_ms, self._node.latest_ms()))
 
     async def delete(self, group: str, token: str) -> None:

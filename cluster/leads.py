@@ -59,6 +59,7 @@ class Leads:
         self.cases: dict[int, Case] = {}
         self.size_bytes = 0  # of their messages
         self.turns = Turns(node)
+        self.group_id = node.log.identity.group_id
         self._node, self._machine, self._index, self._front = node, machine, index, front
         self._events: dict[Name, dict[int, Event]] = {}
         self._new_names: set[Name] = set()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from mqcluster.cluster.coordinator import Coordinator
 from mqcluster.cluster.feeds import Feed
+from mqcluster.cluster.filter_properties import with_unique_keys
 from mqcluster.cluster.filters import compile_accepted
 from mqcluster.cluster.leads import Case, Leads, Sighting, Spot
 from mqcluster.cluster.machine import Machine
@@ -184,7 +185,8 @@ class Teller:
     def _passes(self, feed: Feed) -> bool:
         assert self._case.message is not None
         passes = compile_accepted(*feed.filter or EVERYTHING).passes
-        return passes is None or all(passes(self._case.message[1], 1))
+        columns = with_unique_keys(self._case.message[1], 1, self._leads.group_id, self._case.id)
+        return passes is None or all(passes(columns, 1))
 
     def _unsettled(self, feed: Feed, stream: int, offset: int, progress: Progress) -> Progress | None:
         position = self._consuming.positions.get(feed, stream)

@@ -96,7 +96,7 @@ ARGUMENTS: dict[int, Types] = {
     Op.FETCH: (str, int, int, tuple, str, str, float),
     Op.SEEK: (str, (int, NoneType)),  # topic, time in ms (None: the end)
     Op.ABANDON: (int,),  # the id of a request whose reply is no longer wanted
-    Op.PULSE: (),  # says that the client is alive, and has no reply
+    Op.PULSE: (),  # says that the client is alive; the server answers with a heartbeat
     Op.STATUS: (),
     Op.TRANSFER: (str,),  # address
     Op.LEAVE: (str,),  # address

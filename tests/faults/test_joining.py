@@ -16,5 +16,5 @@ async def test_a_new_broker_finds_a_group_whose_log_never_stands_still(monkeypat
 
     monkeypatch.setattr(founding, "survey", survey)
     with trio.fail_after(1):
-        identity = await founding.find_group(Identity("new", group_name="default", peers=(old, new)), new, b"", {})
+        identity = await founding.find_group(Identity("new", group_name="default", peers=(old, new)), new, b"")
     assert (identity.standing, identity.group_id) == (Standing.SEEDING, "group")

@@ -138,3 +138,9 @@ async def test_a_deleted_group_takes_its_retries_with_it(client, remote):
     await client.admin.delete_group("g")
     answer = await remote.pull("g", "%RETRY%g")
     assert (answer.code, answer.body) == (Result.PULL_AGAIN, b"")
+
+
+async def test_a_reset_is_refused_while_consumers_run_that_would_undo_it(client, remote):
+    await remote.join("one", "g", "t")
+    with pytest.raises(mqcluster.Conflict, match="Stop them first"):
+        await client.admin.reset_group("g", "t", "earliest")

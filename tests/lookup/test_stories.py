@@ -313,3 +313,11 @@ async def test_a_message_is_never_missed_or_called_done_while_it_moves_on(client
             state = story.groups[0].state if story.groups else story.state
             assert story.message.id == receipt.id
             assert state in ("scheduled", "unread", "in flight", "retrying", "dead")
+
+
+async def test_a_filter_on_the_rocketmq_id_is_judged_as_delivery_judges_it(client):
+    receipts = await client.send_batch("t", ["wanted", "other"])
+    unique_key = f"{receipts[0].id[:8]}FFFFFFFF{receipts[0].id[8:]}".upper()
+    await client.admin.update_group("g", topic="t", where=f"UNIQ_KEY = '{unique_key}'")
+    stories = [await client.admin.show_message(receipt.id) for receipt in receipts]
+    assert [story.groups[0].state for story in stories] == ["unread", "filtered out"]

@@ -91,13 +91,13 @@ def test_a_peer_with_another_group_name_is_refused():
 async def test_one_survey_of_empty_peers_is_not_enough_to_found(monkeypatch):
     founded = {peer: says(peer, founder(peer)) for peer in PEERS[:2]}
     answer_with(monkeypatch, iter([others_empty("c:1"), founded]))
-    me = await find_group(empty("c:1", member_id="wiped"), "c:1", b"", {})
+    me = await find_group(empty("c:1", member_id="wiped"), "c:1", b"")
     assert me.standing is Standing.SEEDING
 
 
 async def test_a_busy_group_is_found(monkeypatch):
     answer_with(monkeypatch, ({"a:1": says("a:1", founder("a:1"), index)} for index in range(1, 4)))
-    assert (await find_group(empty("d:1"), "d:1", b"", {})).standing is Standing.SEEDING
+    assert (await find_group(empty("d:1"), "d:1", b"")).standing is Standing.SEEDING
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -1,4 +1,4 @@
-"""The suite catches brokers that are broken on purpose."""
+"""The suite catches a product that is broken on purpose."""
 
 import pytest
 from faultsuite.run import Plan, run
@@ -16,8 +16,10 @@ async def test_a_broken_broker_is_caught(tmp_path, workload, breakage):
         faults=breakage.faults,
         hold_s=0.5,
         breakage=breakage.name,
+        groups=2 if WORKLOADS[workload].needs_several_groups else 1,
         patience_s=20,
     )
     summary = await run(plan)
     assert not summary.valid
-    assert summary.violations[f"{workload}: {breakage.caught_by}"], str(summary)
+    for checker in (breakage.caught_by, *breakage.also_caught_by):
+        assert summary.violations[f"{workload}: {checker}"], str(summary)

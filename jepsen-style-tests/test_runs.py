@@ -18,7 +18,10 @@ EXPECTED_OPERATIONS = (
     *("group: ack", "retry: retry", "retry: dead-letter", "ordered: ack", "ordered: retry"),
     *("bank: commit", "bank: rollback", "bank: kill", "outbox: credit", "outbox: kill"),
     *("queue: find", "timers: find", "bank: find", "rocketmq: send", "rocketmq: read"),
+    *("steady: stall", "steady: deliver", "redrive: redrive", "redrive: purge", "redrive: redelivery"),
 )
+# A stall lasts until the clients go on, so any limit tells a slow machine from a client that is stuck for good.
+PAUSE_LIMIT_S = 25
 
 
 def command(*arguments):
@@ -28,7 +31,8 @@ def command(*arguments):
 @pytest.mark.parametrize(("brokers", "seed"), [(3, 1), (5, 2)])
 def test_the_promises_hold_under_every_nemesis(tmp_path, brokers, seed):
     out = tmp_path / "run"
-    done = command("--seed", seed, "--brokers", brokers, "--faults", len(NEMESES), "--out", out)
+    options = ["--seed", seed, "--brokers", brokers, "--faults", len(NEMESES), "--pause-limit", PAUSE_LIMIT_S]
+    done = command(*options, "--out", out)
     assert done.returncode == 0, done.stdout + done.stderr
 
     summary = json.loads((out / "summary.json").read_text())
@@ -36,6 +40,7 @@ def test_the_promises_hold_under_every_nemesis(tmp_path, brokers, seed):
     assert summary["faults"].keys() == NEMESES.keys()
     for kind in EXPECTED_OPERATIONS:
         assert summary["operations"][kind]["ok"] > 0
+    assert summary["pause_s"].keys() == {"sender", "reader", "member"}
     events = [json.loads(line) for line in (out / "history.jsonl").read_text().splitlines()]
     assert sum(event["event"] == "fault" for event in events) == len(NEMESES)
     assert (out / "report.html").read_text().count('class="fault"') == len(NEMESES)
@@ -53,14 +58,19 @@ def test_the_promises_hold_in_two_groups(tmp_path, hosts):
         pytest.skip("it needs nftables, and leave to make network namespaces")
     faults = "kill-name-servers,group-down,resize,partition-halves,isolate-leader,kill-leader"
     options = ["--groups", 2, "--retention", "--nemesis", faults, "--faults", 6, "--out", tmp_path]
-    done = command(*options, *["--namespaces", "--workload", "queue,retry"] * (hosts == "namespaces"))
+    done = command(*options, *["--namespaces", "--workload", "queue,retry,extend"] * (hosts == "namespaces"))
     assert done.returncode == 0, done.stdout + done.stderr
-    assert json.loads((tmp_path / "summary.json").read_text())["faults"].keys() == set(faults.split(","))
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert summary["faults"].keys() == set(faults.split(","))
+    for kind in ("extend: extend", "extend: retry", "extend: drained"):
+        assert summary["operations"][kind]["ok"] > 0
 
 
 def test_the_command_refuses_bad_input_by_name(tmp_path):
     done = command("--nemesis", "pause,meteor")
     assert done.returncode == 2 and "'meteor' is not one of" in done.stderr
+    done = command("--workload", "extend")
+    assert done.returncode == 2 and "extend needs --groups 2" in done.stderr
     (tmp_path / "earlier").touch()
     done = command("--out", tmp_path)
     assert done.returncode == 2 and "is not empty" in done.stderr

@@ -12,9 +12,10 @@ from pathlib import Path
 import click
 import trio
 
+from faultsuite.cluster import PAUSE_LIMIT_S
 from faultsuite.run import BREAKAGES, Plan, available_nemeses, run
 from faultsuite.seams.hosts import is_isolated, isolate
-from faultsuite.workloads import WORKLOADS
+from faultsuite.workloads import WORKLOADS, workloads_for
 
 _NEMESES = ["mix", "none", *available_nemeses(WORKLOADS, retention=True, groups=2)]
 _DEFAULT_DURATION_S = 60
@@ -35,17 +36,27 @@ def _names(choices):
 @click.option("--workload", default="all", callback=_names(["all", *WORKLOADS]), help=f"Of {', '.join(WORKLOADS)}.")
 @click.option("--nemesis", default="mix", callback=_names(_NEMESES), help="One or more, with commas.")
 @click.option("--brokers", default=3, type=click.IntRange(3, 6), help="The group's size; churn adds one at times.")
-@click.option("--breakage", type=click.Choice(list(BREAKAGES)), help="Break the brokers on purpose.")
+@click.option("--breakage", type=click.Choice(list(BREAKAGES)), help="Break the product on purpose.")
 @click.option("--retention", is_flag=True, help="Cut the log all through the run.")
 @click.option("--groups", default=1, type=click.IntRange(1, 4), help="Broker groups. Several get two name servers.")
 @click.option("--namespaces", is_flag=True, help="Give each server a network namespace, with TLS and nftables.")
+@click.option(
+    "--pause-limit",
+    "pause_limit_s",
+    default=PAUSE_LIMIT_S,
+    type=_SECONDS,
+    help="Seconds within which clients must go on under stall-links.",
+)
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="By default a new one in fault-runs/.")
 def main(seed, duration, faults, workload, nemesis, brokers, out, **options):
     """Run real brokers under faults, and check their promises. Exits 1 if any is broken."""
     folder = out or Path("fault-runs", f"{time.strftime('%Y%m%d-%H%M%S')}-seed-{seed}-{os.getpid()}")
     if folder.exists() and any(folder.iterdir()):
         raise click.BadParameter(f"{folder} is not empty. Choose a new folder.", param_hint="--out")
-    workloads = tuple(WORKLOADS) if "all" in workload else workload
+    possible = workloads_for(options["groups"])
+    workloads = possible if "all" in workload else workload
+    if absent := set(workloads) - set(possible):
+        raise click.BadParameter(f"{', '.join(sorted(absent))} needs --groups 2.", param_hint="--workload")
     if absent := set(nemesis) - {"mix", "none", *available_nemeses(workloads, options["retention"], options["groups"])}:
         needs = "--retention, --groups 2 or another --workload"
         raise click.BadParameter(f"{', '.join(sorted(absent))} needs {needs}.", param_hint="--nemesis")

@@ -38,7 +38,7 @@ def _violations(summary):
 def write_report(path, summary, history):
     plan, origin = summary.plan, history.ops[0].start
     settings = f"Seed {plan['seed']}, workloads {', '.join(plan['workloads'])}, nemesis {', '.join(plan['nemeses'])}"
-    broken = f", brokers broken on purpose by {plan['breakage']}" if plan["breakage"] else ""
+    broken = f", broken on purpose by {plan['breakage']}" if plan["breakage"] else ""
     legend = " ".join(f'<span style="color: {colour}">● {outcome}</span>' for outcome, colour in COLOURS.items())
     checkers = [(name, f"{len(found):,}") for name, found in summary.violations.items()]
     faults = [(f"{fault.start - origin:.1f}", fault.kind, fault.description) for fault in history.faults]
@@ -55,8 +55,8 @@ Beside this page are <a href="summary.json">summary.json</a>, with every violati
 <p>Writes: {legend}. Faults are shaded, darker where they overlap; point at one for its details.</p>
 <div class="plot">{plot(history)}</div>
 <h2>Figures</h2>
-<div class="tables">{_table([("Checker", "Violations"), *checkers])}{_table(summary.operation_rows())}
-{_table(summary.fault_rows())}</div>
+<div class="tables">{_table([("Checker", "Violations"), *checkers])}
+{"".join(map(_table, summary.tables()))}</div>
 <h2>Faults in order</h2>{_table([("At (s)", "Fault", "Details"), *faults])}
 </html>
 """,

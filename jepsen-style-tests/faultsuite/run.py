@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +10,7 @@ import trio
 
 from faultsuite.checkers.brokers import crashes, recovery
 from faultsuite.checkers.replicas import replicas
-from faultsuite.cluster import CLIENTS, open_cluster
+from faultsuite.cluster import CLIENTS, PAUSE_LIMIT_S, open_cluster
 from faultsuite.history import OK, History, Incident
 from faultsuite.nemeses import NEMESES
 from faultsuite.nemeses.outrun import outrun
@@ -20,18 +20,17 @@ from faultsuite.report import write_report
 from faultsuite.seams.retention import SHORT_RETENTION
 from faultsuite.servers import Stuck
 from faultsuite.summary import summarize
-from faultsuite.workloads import WORKLOADS
+from faultsuite.workloads import WORKLOADS, workloads_for
 from mqcluster.protocol.tasks import background
 
 BREAKAGES = {breakage.name: breakage for workload in WORKLOADS.values() for breakage in workload.breakages}
-_WARM_UP_OPERATIONS = 60
 
 
 @dataclass(frozen=True)
 class Plan:
     folder: Path
     seed: int = 1
-    workloads: tuple[str, ...] = tuple(WORKLOADS)
+    workloads: tuple[str, ...] = workloads_for(groups=1)
     nemeses: tuple[str, ...] = ("mix",)
     brokers: int = 3  # in each group
     duration_s: float | None = None  # no round starts after this long,
@@ -43,6 +42,7 @@ class Plan:
     namespaces: bool = False  # whether each server has a network namespace, and TLS
     timeout_s: float = 3.0  # the longest that a workload's call waits
     recovery_limit_s: float = 20.0
+    pause_limit_s: float = PAUSE_LIMIT_S
     patience_s: float = 60.0  # the longest that the suite waits for anything
 
 
@@ -55,8 +55,10 @@ def available_nemeses(workloads, retention=False, groups=1):
 async def run(plan, story=None):
     """Carry out a plan, write its files and return its summary. `story(group)` stands in for the nemeses."""
     history = History()
+    breakage = BREAKAGES.get(plan.breakage)
     try:
-        verdicts = await _carry_out(plan, history, story)
+        with breakage.patch() if breakage and breakage.in_clients else nullcontext():
+            verdicts = await _carry_out(plan, history, story)
     finally:
         history.save(plan.folder / "history.jsonl")
     logs = {path.name: path.read_text(errors="replace") for path in plan.folder.glob("*-*.log")}
@@ -66,17 +68,18 @@ async def run(plan, story=None):
 
 
 async def _carry_out(plan, history, story):
-    patches = [BREAKAGES[plan.breakage].target] if plan.breakage else []
+    breakage = BREAKAGES.get(plan.breakage)
+    patches = [breakage.target] if breakage and not breakage.in_clients else []
     patches += [SHORT_RETENTION] if plan.retention else []
     options = {"groups": plan.groups, "namespaces": plan.namespaces, "patience_s": plan.patience_s}
+    options["pause_limit_s"] = plan.pause_limit_s
     options["gateways"] = any(WORKLOADS[name].needs_gateways for name in plan.workloads)
     async with open_cluster(plan.folder, plan.brokers, patches=patches, **options) as cluster:
         workloads = [WORKLOADS[name](cluster, history, plan.seed, plan.timeout_s) for name in plan.workloads]
         async with under_load(cluster, history, workloads):
             with _noting_stuck(history):
-                await cluster.until(
-                    "the load", lambda: sum(op.outcome == OK for op in history.ops) > _WARM_UP_OPERATIONS
-                )
+                warm_up = max(workload.warm_up_operations for workload in workloads)
+                await cluster.until("the load", lambda: sum(op.outcome == OK for op in history.ops) > warm_up)
                 async with _until_a_crash(cluster):
                     await (story(*cluster.groups) if story else _injure(cluster, history, plan))
         with _noting_stuck(history):
@@ -119,6 +122,10 @@ async def under_load(cluster, history, workloads):
 
     async with AsyncExitStack() as stack:
         clients = [await stack.enter_async_context(cluster.connect_as(name)) for name in CLIENTS]
+        cluster.workloads = {workload.name: workload for workload in workloads}
+        for workload in workloads:
+            await workload.prepare_early()
+        await cluster.add_late_group()
         for workload in workloads:
             await workload.prepare()
         archiving = await stack.enter_async_context(background())

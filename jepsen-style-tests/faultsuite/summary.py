@@ -4,6 +4,7 @@ import json
 from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass
 
+from faultsuite.checkers.stalls import pauses
 from faultsuite.history import OUTCOMES
 
 SHOWN_VIOLATIONS = 5
@@ -18,6 +19,7 @@ class Summary:
     faults: dict[str, int]
     operations: dict[str, dict[str, int]]  # for each workload and kind, by outcome
     recovery_s: dict[str, dict[str, float]]  # for each kind of fault, and for "all"
+    pause_s: dict[str, dict[str, float]]  # for each kind of client, when its connections stalled
 
     @property
     def headline(self):
@@ -32,6 +34,14 @@ class Summary:
             times = self.recovery_s.get(kind)
             yield kind, f"{count:,}", *(f"{times[name]:.2f}" if times else "-" for name in ("median", "max"))
 
+    def pause_rows(self):
+        yield "Client in a stall", "Median pause (s)", "Longest (s)"
+        for client, times in self.pause_s.items():
+            yield client, f"{times['median']:.2f}", f"{times['max']:.2f}"
+
+    def tables(self):
+        return [self.fault_rows(), *([self.pause_rows()] if self.pause_s else []), self.operation_rows()]
+
     def operation_rows(self):
         yield "Operation", *map(str.capitalize, OUTCOMES)
         for kind, counts in self.operations.items():
@@ -42,7 +52,7 @@ class Summary:
 
     def __str__(self):
         lines = []
-        for rows in (self.fault_rows(), self.operation_rows()):
+        for rows in self.tables():
             lines += [f"{name:<30}" + "".join(f"{cell:>21}" for cell in cells) for name, *cells in rows] + [""]
         for checker, found in self.violations.items():
             lines.append(f"{checker:<30}{f'{len(found):,} violation(s)' if found else 'ok':>21}")
@@ -58,6 +68,10 @@ def summarize(plan, history, violations):
     for fault in history.faults:
         for kind in (fault.kind, "all") if fault.recovered else ():
             recoveries[kind].append(round(fault.recovered - fault.healed, 3))
+    pauses_s = defaultdict(list)
+    for pause in pauses(history.of("steady")):
+        if pause.seconds is not None:
+            pauses_s[pause.client].append(round(pause.seconds, 3))
     return Summary(
         valid=not any(violations.values()),
         plan=asdict(plan),
@@ -66,6 +80,7 @@ def summarize(plan, history, violations):
         faults=dict(sorted(Counter(fault.kind for fault in history.faults).items())),
         operations=dict(sorted(operations.items())),
         recovery_s={kind: _spread(sorted(times)) for kind, times in sorted(recoveries.items())},
+        pause_s={client: _spread(sorted(times)) for client, times in pauses_s.items()},
     )
 
 

@@ -5,12 +5,16 @@ from typing import NamedTuple
 
 
 class Breakage(NamedTuple):
-    """A way to break the brokers on purpose, and a run that must catch it."""
+    """A way to break the product on purpose, and a run that must catch it."""
 
-    patch: Callable[[], None]  # a module-level function, which each broker calls before it starts
+    patch: Callable  # a module-level function, which each broker calls before it starts
     nemesis: str
     caught_by: str  # a checker
     faults: int = 1  # how many it takes to be sure
+    also_caught_by: tuple[str, ...] = ()
+    in_clients: bool = (
+        False  # the suite's own process calls `patch` instead, and runs inside the context that it returns
+    )
 
     @property
     def target(self):

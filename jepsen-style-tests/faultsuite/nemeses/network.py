@@ -11,7 +11,7 @@ from faultsuite.seams.switches import POLL_S
 _ELECTION_S = 3
 
 
-def _links(scene, switch, links, value=True):
+def on_links(scene, switch, links, value=True):
     return scene.group.switches.throw({(switch, *link): value for link in links})
 
 
@@ -60,14 +60,14 @@ async def isolate_leader(scene):
 @nemesis(Layer.NETWORK)
 async def slow_links(scene):
     delay_s = scene.rng.choice([0.02, 0.1, 0.5])
-    with _links(scene, "delay_s", permutations([*scene.group.members, *CLIENTS], 2), delay_s):
+    with on_links(scene, "delay_s", permutations([*scene.group.members, *CLIENTS], 2), delay_s):
         yield f"up to {delay_s * 1000:g} ms on every link"
 
 
 @nemesis(Layer.NETWORK)
 async def reset_links(scene):
     odds = scene.rng.choice([0.03, 0.1])
-    with _links(scene, "reset_odds", permutations([*scene.group.members, *CLIENTS], 2), odds):
+    with on_links(scene, "reset_odds", permutations([*scene.group.members, *CLIENTS], 2), odds):
         yield f"{odds:.0%} of the reads on every link end it"
 
 
@@ -75,7 +75,7 @@ async def reset_links(scene):
 async def lose_replies(scene):
     """Requests get through, but their replies are held and then lost, so the clients must send them again."""
     links = list(product(scene.group.members, CLIENTS))
-    with _links(scene, "reset_odds", links, 1):
-        with _links(scene, "cut", links):
+    with on_links(scene, "reset_odds", links, 1):
+        with on_links(scene, "cut", links):
             yield "from every broker to every client"
         await trio.sleep(5 * POLL_S)

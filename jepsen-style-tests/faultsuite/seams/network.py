@@ -3,7 +3,9 @@
 | Switch                | Effect on the bytes from `a` to `b`                                |
 |-----------------------|--------------------------------------------------------------------|
 | ("cut", a, b)         | They are held, as TCP would hold them, and arrive after the heal.  |
+| ("stalled", a, b)     | The same, for the connections made before this monotonic time.     |
 | ("delay_s", a, b)     | Each read waits up to this long.                                   |
+| ("latency_s", a, b)   | Each read waits exactly this long.                                 |
 | ("reset_odds", a, b)  | Each read may be cut off at any byte, which ends the connection.   |
 """
 
@@ -33,6 +35,7 @@ class _Relay:
     def __init__(self, switches, near, far):
         self._switches, self._sockets = switches, (near, far)
         self._last_out = threading.Semaphore(1)
+        self._made_at = time.monotonic()
 
     def pump(self, source, sink, link):
         switch = self._switches.get
@@ -54,8 +57,13 @@ class _Relay:
     def _travel(self, link):
         if delay_s := self._switches.get("delay_s", *link):
             time.sleep(random.uniform(0, delay_s))
-        while self._switches.get("cut", *link):
+        if latency_s := self._switches.get("latency_s", *link):
+            time.sleep(latency_s)
+        while self._switches.get("cut", *link) or self._is_stalled(link):
             time.sleep(POLL_S)
+
+    def _is_stalled(self, link):
+        return self._made_at < (self._switches.get("stalled", *link) or 0)
 
 
 @contextmanager

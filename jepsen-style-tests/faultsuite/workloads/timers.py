@@ -8,11 +8,12 @@ import trio
 
 from faultsuite.breakages.timers import TIMER_BREAKAGES
 from faultsuite.checkers import queues, timers
+from faultsuite.checkers.extend import FIRST_LEVEL_MS
 from faultsuite.checkers.lookups import LOOK_UP_CHECKERS
 from faultsuite.history import OK
 from faultsuite.workloads.messages import TopicWorkload
 
-_LEVELS_S = (0.3, 2, 1)
+LEVELS_S = (FIRST_LEVEL_MS / 1000, 0.3, 1)
 _LONGEST_S = 2
 
 
@@ -32,9 +33,8 @@ class TimerWorkload(TopicWorkload):
     breakages = TIMER_BREAKAGES
     finishes_first = True  # it empties the schedule, in which the groups count their retries
 
-    async def prepare(self):
-        await super().prepare()
-        await self.cluster.client.admin.set_levels(_LEVELS_S)
+    async def prepare_early(self):
+        await self.cluster.client.admin.set_levels(LEVELS_S)
 
     async def run(self, clients):
         self._clients = clients
@@ -45,7 +45,7 @@ class TimerWorkload(TopicWorkload):
 
     def _rule(self, kind):
         if kind == "delay_level":
-            return {kind: self.rng.randint(1, len(_LEVELS_S) + 1)}
+            return {kind: self.rng.randint(1, len(LEVELS_S) + 1)}
         if kind == "delay":
             return {kind: self.rng.randint(1, _LONGEST_S * 1000) / 1000}
         # Coarse, so that messages share due times; and some are in the past.
@@ -55,7 +55,7 @@ class TimerWorkload(TopicWorkload):
         ((kind, value),) = options.items()
         if kind == "deliver_at":
             return {"rule": kind, "not_before_ms": round(value.timestamp() * 1000)}
-        delay_s = value if kind == "delay" else _LEVELS_S[min(value, len(_LEVELS_S)) - 1]
+        delay_s = value if kind == "delay" else LEVELS_S[min(value, len(LEVELS_S)) - 1]
         return {"rule": kind, "not_before_ms": math.floor((time.time() + delay_s) * 1000)}
 
     def _burst(self):

@@ -12,6 +12,8 @@ class Workload:
     breakages = ()
     nemeses = ()  # faults of its own, which join the mix when it runs
     needs_gateways = False
+    needs_several_groups = False
+    warm_up_operations = 60  # how many operations of the run succeed before the first fault
     finishes_first = False
     has_leases = False  # whether its child processes are members of a consumer group
 
@@ -20,6 +22,9 @@ class Workload:
         self.rng = Random(f"{seed} {self.name}")
         self.stopping = False
         self._numbers = count()
+
+    async def prepare_early(self):
+        """Set up what must be older than the cluster's late group, if it has one."""
 
     async def prepare(self):
         """Set up, before any fault."""

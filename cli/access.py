@@ -10,11 +10,11 @@ from pathlib import Path
 
 import click
 
-from mqcluster.cli.access_folder import AccessFolder, folder_option, new_secret, open_folder, write_private
-from mqcluster.cli.certificates import AUTHORITY_DAYS, Authority, hosts_of, read_certificates, to_pem
 from mqcluster.cli.options import Parsed, examples, json_option
 from mqcluster.cli.terminal import say, show, show_json
-from mqcluster.cluster.users import EVERY_TOPIC, User, check_user_name, format_users
+from mqcluster.cluster.auth.access_folder import AccessFolder, folder_option, new_secret, open_folder, write_private
+from mqcluster.cluster.auth.certificates import AUTHORITY_DAYS, Authority, hosts_of, read_certificates, to_pem
+from mqcluster.cluster.auth.users import EVERY_TOPIC, User, check_user_name, format_users
 from mqcluster.protocol.address import split_address
 from mqcluster.protocol.errors import Conflict, InvalidRequest
 from mqcluster.protocol.private_files import read_text

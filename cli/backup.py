@@ -10,7 +10,7 @@ from mqcluster.cli.options import ADDRESS, examples, json_option, name_of
 from mqcluster.cli.running import client_command
 from mqcluster.cli.terminal import Progress, format_size, say, show_json
 from mqcluster.client.client import Client
-from mqcluster.cluster import restore as restoring
+from mqcluster.cluster.recovery import restore as restoring
 from mqcluster.protocol.address import DEFAULT_ADDRESS
 
 

@@ -9,7 +9,7 @@ import trio
 from mqcluster.cli.options import ADDRESS, examples, json_option, yes_option
 from mqcluster.cli.running import credentials_option
 from mqcluster.cli.terminal import Progress, counted, format_size, say, show, show_json
-from mqcluster.cluster import recover as recovery
+from mqcluster.cluster.recovery import recover as recovery
 from mqcluster.storage.directory import lock_directory
 from mqcluster.storage.recovery import Verdict
 from mqcluster.storage.segments import SEGMENT_BYTES, segment_name

@@ -7,11 +7,11 @@ from typing import Any
 import click
 import trio
 
-from mqcluster.cli.access_folder import folder_option, new_secret, open_folder
 from mqcluster.cli.options import F, Parsed, examples, json_option, yes_option
 from mqcluster.cli.running import ask
 from mqcluster.cli.terminal import say, show_json, show_table
-from mqcluster.cluster.users import ADMIN, CONSUME, PRODUCE, RIGHTS, User, check_pattern, check_user_name
+from mqcluster.cluster.auth.access_folder import folder_option, new_secret, open_folder
+from mqcluster.cluster.auth.users import ADMIN, CONSUME, PRODUCE, RIGHTS, User, check_pattern, check_user_name
 from mqcluster.protocol.errors import Conflict, NotFound
 
 Patterns = tuple[str, ...]

@@ -7,14 +7,14 @@ from functools import partial
 
 import trio
 
-from mqcluster.cluster.access import Access
-from mqcluster.cluster.levels import LevelSetting
-from mqcluster.cluster.listener import Listener, Visitor, open_listener
-from mqcluster.cluster.registrar import Registrar
-from mqcluster.cluster.service import Service
-from mqcluster.cluster.session import Session
+from mqcluster.cluster.auth.authentication import Access
+from mqcluster.cluster.auth.users import User
+from mqcluster.cluster.nameserver.registrar import Registrar
+from mqcluster.cluster.server.listener import Listener, Visitor, open_listener
+from mqcluster.cluster.server.session import Session
 from mqcluster.cluster.settings import Settings
-from mqcluster.cluster.users import User
+from mqcluster.cluster.state.levels import LevelSetting
+from mqcluster.cluster.wiring import Service
 from mqcluster.protocol.errors import BrokerFailed, Damaged
 from mqcluster.protocol.handshake import Introduction
 from mqcluster.protocol.pulling import GatewayInfo

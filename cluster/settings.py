@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from mqcluster.cluster.access import check_addresses
+from mqcluster.cluster.auth.authentication import check_addresses
 from mqcluster.protocol.credentials import CredentialsPath
 from mqcluster.protocol.delays import check_delay_list
 from mqcluster.protocol.errors import InvalidRequest, LimitExceeded

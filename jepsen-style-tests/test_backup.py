@@ -11,7 +11,7 @@ from faultsuite.run import judge, under_load
 from faultsuite.seams.disk import SEGMENT_BYTES
 from faultsuite.workloads import WORKLOADS
 
-from mqcluster.cluster.restore import restore
+from mqcluster.cluster.recovery.restore import restore
 from mqcluster.storage.segments import Segments
 
 

@@ -4,7 +4,7 @@ import tempfile
 from collections import namedtuple
 from pathlib import Path
 
-from mqcluster.cluster.machine import Machine
+from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.batch import Outcome, pack_payload, to_columns, unpack_bodies, unpack_columns
 from mqcluster.protocol.codec import checksum
 from mqcluster.replication.commands import Command, pack_command, pack_times

@@ -9,9 +9,9 @@ import trio
 from prometheus_client import Metric, generate_latest
 
 from mqcluster.cluster.broker import Broker
-from mqcluster.cluster.service import Service
-from mqcluster.cluster.summarising import summarise
-from mqcluster.cluster.turns import Turns
+from mqcluster.cluster.server.time_slices import Turns
+from mqcluster.cluster.stats.summary import summarise
+from mqcluster.cluster.wiring import Service
 from mqcluster.gateway.http.health import why_not_ready
 from mqcluster.protocol.histogram import BOUNDS_S, Histogram
 from mqcluster.protocol.summary import FeedRow, Summary

@@ -15,9 +15,9 @@ from hypercorn.typing import ASGIFramework, ConnectionState
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from mqcluster.cluster.accepting import Lobby, accept_forever, listen, named_address
-from mqcluster.cluster.access import Access
+from mqcluster.cluster.auth.authentication import Access
 from mqcluster.cluster.broker import Broker
+from mqcluster.cluster.server.accept import Lobby, accept_forever, listen, named_address
 from mqcluster.gateway.http.app import make_app
 from mqcluster.gateway.http.clients import Clients
 from mqcluster.gateway.http.logouts import Logouts

@@ -12,8 +12,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from mqcluster.cluster.access import Access
-from mqcluster.cluster.users import User
+from mqcluster.cluster.auth.authentication import Access
+from mqcluster.cluster.auth.users import User
 from mqcluster.protocol.codec import encode
 from mqcluster.protocol.credentials import Claim
 from mqcluster.protocol.dashboard_links import bind_to_login

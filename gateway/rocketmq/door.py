@@ -7,7 +7,7 @@ from functools import partial
 
 import trio
 
-from mqcluster.cluster.access import Access
+from mqcluster.cluster.auth.authentication import Access
 from mqcluster.gateway.rocketmq.frames import RequestDecoder
 from mqcluster.protocol.connection import Connection
 from mqcluster.protocol.errors import LimitExceeded

@@ -8,8 +8,8 @@ from itertools import count
 import trio
 
 from mqcluster.client.group import Call
-from mqcluster.cluster.filters import compile_filter
-from mqcluster.cluster.users import PRODUCE
+from mqcluster.cluster.auth.users import PRODUCE
+from mqcluster.cluster.filters.compiler import compile_filter
 from mqcluster.gateway.rocketmq.caller import Caller
 from mqcluster.gateway.rocketmq.codes import Ask, Result
 from mqcluster.gateway.rocketmq.frames import Document, Request

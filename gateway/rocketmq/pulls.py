@@ -11,7 +11,7 @@ from typing import NamedTuple
 import trio
 
 from mqcluster.client.message import ReceivedBatch, split_reply
-from mqcluster.cluster.users import User
+from mqcluster.cluster.auth.users import User
 from mqcluster.gateway.rocketmq.caller import Caller
 from mqcluster.gateway.rocketmq.codes import Result
 from mqcluster.gateway.rocketmq.frames import Request

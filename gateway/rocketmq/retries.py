@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from mqcluster.client.message import Message, position_of
-from mqcluster.cluster.feeds import DEFAULT_MAX_RETRIES
+from mqcluster.cluster.state.subscriptions import DEFAULT_MAX_RETRIES
 from mqcluster.gateway.rocketmq.caller import Caller
 from mqcluster.gateway.rocketmq.frames import Request, to_number
 from mqcluster.gateway.rocketmq.incoming import Incoming

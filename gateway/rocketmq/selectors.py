@@ -25,7 +25,7 @@ def to_filter(kind: str, text: str) -> tuple[str, str]:
 
 @lru_cache(maxsize=1024)  # a pull may bring its filter with it
 def _sql_filter(text: str) -> tuple[str, str]:
-    from mqcluster.cluster import sql  # the parser library would add to every broker's start
+    from mqcluster.cluster.filters import sql  # the parser library would add to every broker's start
 
     kind, text = read_filter(None, text)
     if missing := _NEVER_SET & sql.property_names(text):

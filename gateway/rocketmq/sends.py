@@ -7,8 +7,8 @@ import trio
 
 from mqcluster.client.batches import Batch, Rule
 from mqcluster.client.batches import Request as Filling
-from mqcluster.cluster.rights import check_request
-from mqcluster.cluster.users import PRODUCE
+from mqcluster.cluster.auth.acl import check_request
+from mqcluster.cluster.auth.users import PRODUCE
 from mqcluster.gateway.rocketmq import replies, retries
 from mqcluster.gateway.rocketmq.bodies import split_batch
 from mqcluster.gateway.rocketmq.caller import Caller

@@ -8,13 +8,13 @@ from typing import cast
 
 import trio
 
-from mqcluster.cluster.accepting import Lobby, accept_forever, bound_address, listen, named_address
-from mqcluster.cluster.access import LOCAL_USER
+from mqcluster.cluster.auth.authentication import LOCAL_USER
+from mqcluster.cluster.auth.users import ANONYMOUS, User
 from mqcluster.cluster.broker import Broker
-from mqcluster.cluster.listener import REVIEW_INTERVAL_S, max_clients
-from mqcluster.cluster.name_server import NameServer
+from mqcluster.cluster.nameserver.server import NameServer
+from mqcluster.cluster.server.accept import Lobby, accept_forever, bound_address, listen, named_address
+from mqcluster.cluster.server.listener import REVIEW_INTERVAL_S, max_clients
 from mqcluster.cluster.settings import Settings
-from mqcluster.cluster.users import ANONYMOUS, User
 from mqcluster.gateway.rocketmq.caller import Caller
 from mqcluster.gateway.rocketmq.codes import Ask, Result
 from mqcluster.gateway.rocketmq.door import Door

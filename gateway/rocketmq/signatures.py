@@ -3,8 +3,8 @@
 import base64
 import hmac
 
-from mqcluster.cluster.access import Access
-from mqcluster.cluster.users import ANONYMOUS, User
+from mqcluster.cluster.auth.authentication import Access
+from mqcluster.cluster.auth.users import ANONYMOUS, User
 from mqcluster.gateway.rocketmq.frames import Request
 from mqcluster.protocol.errors import AccessDenied
 

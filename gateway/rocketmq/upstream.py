@@ -15,8 +15,8 @@ from mqcluster.client.replies import Inbox
 from mqcluster.client.routes import Routes
 from mqcluster.client.sender import Sender
 from mqcluster.client.transactions import Deciders
-from mqcluster.cluster.session import MAX_OPEN_REQUESTS
-from mqcluster.cluster.users import User
+from mqcluster.cluster.auth.users import User
+from mqcluster.cluster.server.session import MAX_OPEN_REQUESTS
 from mqcluster.gateway.rocketmq.caller import Caller
 from mqcluster.gateway.rocketmq.commits import Commits
 from mqcluster.gateway.rocketmq.directory import Directory

@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 
 from mqcluster.client.client import DEFAULT_TIMEOUT_S, Client, open_client
-from mqcluster.cluster.access import check_loopback
+from mqcluster.cluster.auth.authentication import check_loopback
 from mqcluster.cluster.broker import Broker, open_broker
-from mqcluster.cluster.name_server import NameServer, open_name_server
+from mqcluster.cluster.nameserver.server import NameServer, open_name_server
 from mqcluster.cluster.settings import (
     DEFAULT_CHECK_POLICY,
     DEFAULT_CLUSTER_NAME,

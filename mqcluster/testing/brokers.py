@@ -14,7 +14,7 @@ import trio
 
 from mqcluster.client.bridge.blocking import Client, connect
 from mqcluster.client.bridge.thread_waiting import outcome, until_done
-from mqcluster.cluster.service import Service
+from mqcluster.cluster.wiring import Service
 from mqcluster.embedding.blocking import EmbeddedBroker, embed
 from mqcluster.protocol.address import free_addresses
 from mqcluster.protocol.errors import Unavailable

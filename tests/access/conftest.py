@@ -2,7 +2,7 @@ import pytest
 from access.secured import Operator
 from support import lone_broker
 
-from mqcluster.cluster import listener
+from mqcluster.cluster.server import listener
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import sys
 import pytest
 import trio
 
-from mqcluster.cluster.access import Access
-from mqcluster.cluster.users import ADMIN, CONSUME, PRODUCE, User
+from mqcluster.cluster.auth.authentication import Access
+from mqcluster.cluster.auth.users import ADMIN, CONSUME, PRODUCE, User
 from mqcluster.protocol.credentials import load_credentials
 from mqcluster.protocol.errors import AccessDenied
 

@@ -10,9 +10,10 @@ from support import PATIENCE_S, read_bodies, take, until
 
 import mqcluster
 from mqcluster.client.client import open_client
-from mqcluster.cluster import rights, topic_admin
-from mqcluster.cluster.rights import LOGIN, PEERS, RULES
-from mqcluster.cluster.users import ADMIN, ANONYMOUS, ANY_RIGHT, CONSUME, PRODUCE, User
+from mqcluster.cluster.auth import acl
+from mqcluster.cluster.auth.acl import LOGIN, PEERS, RULES
+from mqcluster.cluster.auth.users import ADMIN, ANONYMOUS, ANY_RIGHT, CONSUME, PRODUCE, User
+from mqcluster.cluster.handlers import topics
 from mqcluster.protocol.batch import NO_COLUMNS, pack_payload
 from mqcluster.protocol.codec import checksum
 from mqcluster.protocol.connection import Connection, dial, open_connection
@@ -89,7 +90,7 @@ def test_every_request_has_a_rule():
 
 def test_a_request_without_a_rule_is_denied():
     with pytest.raises(AccessDenied):
-        rights.check_request(User("root", admin=("*",)), 9999, ())
+        acl.check_request(User("root", admin=("*",)), 9999, ())
 
 
 async def test_no_request_is_read_without_credentials_or_with_wrong_ones(broker, operator, requests, tmp_path):
@@ -182,7 +183,7 @@ async def take_from_group(client, topic):
 
 
 async def test_listings_show_only_the_users_topics(broker, operator, monkeypatch):
-    monkeypatch.setattr(topic_admin, "_QUEUES_PER_PAGE", 1)
+    monkeypatch.setattr(topics, "_QUEUES_PER_PAGE", 1)
     client = broker.client
     for topic in ("a", "b", "mine", "y", "z"):
         await undecided(client, topic)

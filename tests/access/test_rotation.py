@@ -11,9 +11,9 @@ from access.secured import session
 from support import embedded_group, read_bodies, until, until_all_follow
 
 import mqcluster
-from mqcluster.cli.access_folder import AccessFolder
-from mqcluster.cluster.access import Access
-from mqcluster.cluster.recover import Plan, refuse_if_group_lives
+from mqcluster.cluster.auth.access_folder import AccessFolder
+from mqcluster.cluster.auth.authentication import Access
+from mqcluster.cluster.recovery.recover import Plan, refuse_if_group_lives
 from mqcluster.protocol.credentials import load_credentials
 from mqcluster.protocol.errors import AccessDenied, Conflict, ConnectionLost
 from mqcluster.protocol.requests import Op

@@ -10,10 +10,10 @@ from access.secured import Operator, session
 from support import PATIENCE_S, Relay, lone_broker, read_bodies, serving, until
 
 import mqcluster
-from mqcluster.cli.certificates import Authority
-from mqcluster.cluster import accepting, listener
-from mqcluster.cluster.accepting import Lobby
-from mqcluster.cluster.access import Access, check_addresses
+from mqcluster.cluster.auth.authentication import Access, check_addresses
+from mqcluster.cluster.auth.certificates import Authority
+from mqcluster.cluster.server import accept, listener
+from mqcluster.cluster.server.accept import Lobby
 from mqcluster.protocol import connection as connections
 from mqcluster.protocol import handshake
 from mqcluster.protocol.address import free_addresses, split_address
@@ -155,7 +155,7 @@ async def test_silent_callers_cannot_keep_a_user_out(operator, tmp_path, monkeyp
         monkeypatch.setattr(listener, "MAX_CLIENTS", 2)
         monkeypatch.setattr(listener, "_SPARE_CONNECTIONS", 4)
     else:
-        monkeypatch.setattr(accepting, "MAX_STRANGERS", 4)
+        monkeypatch.setattr(accept, "MAX_STRANGERS", 4)
     async with lone_broker(tmp_path / "b", credentials=operator.server) as broker, AsyncExitStack() as stack:
         await broker.client.admin.topics()
         streams = [await trio.open_tcp_stream(*split_address(broker.address)) for _ in range(40)]

@@ -148,7 +148,7 @@ def test_recover_may_be_interrupted_at_any_sync(stopped, tmp_path, monkeypatch):
     os.truncate(stopped.path / FIRST_SEGMENT, 1 << 16)
     original = stopped.path.rename(tmp_path / "original")
     old_id = load_identity(Disk(original)).group_id
-    monkeypatch.setattr("mqcluster.cluster.recover._ROWS_PER_CHECKPOINT", 1)
+    monkeypatch.setattr("mqcluster.cluster.recovery.recover._ROWS_PER_CHECKPOINT", 1)
     for stop_at in count():
         shutil.copytree(original, stopped.path)
         syncs = count()

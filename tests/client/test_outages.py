@@ -9,7 +9,7 @@ from support import embedded_group, find_leader, lone_broker, take, until
 
 import mqcluster
 from mqcluster.client import outage
-from mqcluster.cluster import registry
+from mqcluster.cluster.nameserver import registry
 from mqcluster.protocol.address import free_addresses
 from mqcluster.protocol.errors import GroupReplaced
 

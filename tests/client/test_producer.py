@@ -5,7 +5,7 @@ import trio
 from support import read_all, read_bodies, until
 
 import mqcluster
-from mqcluster.cluster.sends import Sends
+from mqcluster.cluster.handlers.produce import Sends
 from mqcluster.storage.disk import Disk
 
 LARGE = 200_000  # two of these fill a request

@@ -12,7 +12,7 @@ from support import PATIENCE_S, find_leader, read_bodies, take, until, until_all
 from wires import DOWN, UP, open_wires
 
 import mqcluster
-from mqcluster.cluster import replies
+from mqcluster.cluster.handlers import request_reply
 from mqcluster.protocol import connection, heartbeats
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.requests import Op
@@ -212,7 +212,7 @@ def test_a_client_that_is_idle_or_stands_still_keeps_its_connection(hurried, mqc
 
 @each_way
 async def test_a_reply_waits_for_a_caller_whose_connection_is_silent(monkeypatch, hurried, tmp_path, lost):
-    monkeypatch.setattr(replies, "_HOLD_S", CHECK_S)
+    monkeypatch.setattr(request_reply, "_HOLD_S", CHECK_S)
     async with wired(tmp_path) as (client, wires, broker), trio.open_nursery() as nursery:
         port = connection_of(client)._sock.getsockname()[1]
 

@@ -10,7 +10,7 @@ import trio
 import zstandard
 from support import PATIENCE_S, read_all, read_bodies, until
 
-from mqcluster.cluster.session import MAX_OPEN_REQUESTS
+from mqcluster.cluster.server.session import MAX_OPEN_REQUESTS
 from mqcluster.protocol import connection as connections
 from mqcluster.protocol.batch import NO_COLUMNS
 from mqcluster.protocol.codec import checksum, encode

@@ -7,7 +7,7 @@ import pytest
 from support import EmbeddedGroup, find_leader, until, until_all_follow
 
 import mqcluster
-from mqcluster.cluster.levels import LevelSetting
+from mqcluster.cluster.state.levels import LevelSetting
 from mqcluster.protocol.address import free_addresses
 from mqcluster.protocol.tasks import background
 

@@ -4,7 +4,7 @@ from contextlib import closing
 
 from applying import Applier
 
-from mqcluster.cluster.filters import compile_filter
+from mqcluster.cluster.filters.compiler import compile_filter
 from mqcluster.protocol.groups import Failure, stream_of
 from mqcluster.replication.commands import Command
 

@@ -5,8 +5,8 @@ import weakref
 
 import trio
 
-from mqcluster.cluster.session import Session
-from mqcluster.cluster.topic_admin import TopicAdmin
+from mqcluster.cluster.handlers.topics import TopicAdmin
+from mqcluster.cluster.server.session import Session
 
 
 async def test_the_heartbeat_runs_in_the_middle_of_a_crowd(broker, client, monkeypatch):

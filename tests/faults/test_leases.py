@@ -8,7 +8,7 @@ from support import PATIENCE_S, take, until
 
 import mqcluster
 from mqcluster.client import committer, member
-from mqcluster.cluster import coordinator
+from mqcluster.cluster.leader import coordinator
 from mqcluster.protocol.tasks import background
 
 

@@ -1,7 +1,7 @@
 import pytest
 from support import embedded_group, lone_broker, until_all_follow
 
-from mqcluster.cluster import pull_members
+from mqcluster.cluster.handlers import rocketmq_members
 from tests.gateway.remoting import address_of, remote_at
 
 OPTIONS = {"rocketmq": "127.0.0.1:0", "rocketmq_anonymous": True, "delay_levels": "10ms"}
@@ -9,7 +9,7 @@ OPTIONS = {"rocketmq": "127.0.0.1:0", "rocketmq_anonymous": True, "delay_levels"
 
 @pytest.fixture(autouse=True)
 def no_muster(monkeypatch):
-    monkeypatch.setattr(pull_members, "_MUSTER_S", 0.0)
+    monkeypatch.setattr(rocketmq_members, "_MUSTER_S", 0.0)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import time
 import trio
 from support import read_bodies, until
 
-from mqcluster.cluster import session
+from mqcluster.cluster.server import session
 from mqcluster.gateway.rocketmq import incoming, server, upstream
 from mqcluster.gateway.rocketmq.codes import Ask, Result
 from mqcluster.gateway.rocketmq.handlers import broker_handlers

@@ -5,7 +5,7 @@ import trio
 from support import find_leader, lone_broker, read_all, read_bodies, until
 
 import mqcluster
-from mqcluster.cluster import pull_members
+from mqcluster.cluster.handlers import rocketmq_members
 from mqcluster.gateway.rocketmq.codes import Ask, Result
 from mqcluster.protocol.address import free_addresses
 from mqcluster.protocol.requests import Op
@@ -26,7 +26,7 @@ async def ids_at(remote):
 
 
 async def test_a_follower_serves_through_the_leaders_death(group, monkeypatch):
-    monkeypatch.setattr(pull_members, "_MUSTER_S", 0.3)
+    monkeypatch.setattr(rocketmq_members, "_MUSTER_S", 0.3)
     leader, follower, other = await roles(group)
     async with remote_at(address_of(follower)) as remote, remote_at(address_of(other)) as second:
         ids, standby = await ids_at(remote)

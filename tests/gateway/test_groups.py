@@ -2,7 +2,7 @@ import pytest
 from support import read_bodies, until
 
 import mqcluster
-from mqcluster.cluster import pull_members
+from mqcluster.cluster.handlers import rocketmq_members
 from mqcluster.gateway.rocketmq.codes import Ask, Result
 from tests.gateway.remoting import address_of, records, remote_at
 
@@ -95,7 +95,7 @@ async def test_a_lock_has_one_holder_until_it_is_given_back_or_lapses(client, re
     assert not await remote.lock("b", "g", "t")
     await remote.lock("a", "g", "t", Ask.UNLOCK)
     assert [await remote.lock(name, "g", "t") for name in "ba"] == [True, False]
-    monkeypatch.setattr(pull_members, "LOCK_S", 0.0)
+    monkeypatch.setattr(rocketmq_members, "LOCK_S", 0.0)
     assert await remote.lock("a", "g", "t")
 
 

@@ -8,7 +8,7 @@ from groups.members import bare_member, fill, numbers
 from support import find_leader, take, until
 
 import mqcluster
-from mqcluster.cluster import coordinator
+from mqcluster.cluster.leader import coordinator
 from mqcluster.protocol.tasks import background
 
 

@@ -6,8 +6,8 @@ from itertools import combinations
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mqcluster.cluster.assignment import assign
-from mqcluster.cluster.positions import Position
+from mqcluster.cluster.leader.assignment import assign
+from mqcluster.cluster.state.offsets import Position
 from mqcluster.protocol import ranges
 
 NAMES = st.sampled_from("abcdefg")

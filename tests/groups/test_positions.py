@@ -9,7 +9,7 @@ from groups.members import feed, fill, numbers, owed, until_shared
 from support import find_leader, read_all, take, until, until_all_follow
 
 import mqcluster
-from mqcluster.cluster.coordinator import Coordinator
+from mqcluster.cluster.leader.coordinator import Coordinator
 
 
 async def acknowledge(subscription, messages):

@@ -8,8 +8,8 @@ from groups.members import bare_member, feed, fill, numbers, owed
 from support import take, until
 
 import mqcluster
-from mqcluster.cluster.feeds import GroupSettings
-from mqcluster.cluster.settling import Settling
+from mqcluster.cluster.handlers.acks import Settling
+from mqcluster.cluster.state.subscriptions import GroupSettings
 from mqcluster.protocol.groups import SETTLED
 
 

@@ -7,7 +7,7 @@ from support import take, until
 
 import mqcluster
 from mqcluster.client import committer, member
-from mqcluster.cluster import coordinator
+from mqcluster.cluster.leader import coordinator
 from mqcluster.protocol.groups import FENCED, LEAVING
 from mqcluster.protocol.requests import Op
 

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mqcluster import InvalidRequest, LimitExceeded
-from mqcluster.cluster.filters import compile_filter
-from mqcluster.cluster.sql import compile_sql
+from mqcluster.cluster.filters.compiler import compile_filter
+from mqcluster.cluster.filters.sql import compile_sql
 
 NUMBERS = ["0", "1", "2", "10", "-1", "1.0", "1.5", ".5", "1e1", "+2", "9007199254740993", "9007199254740992"]
 TEXTS = [*NUMBERS[:8], "", " 2 ", "a", "A", "ab", "aba", "a%", "a_b", "it's", "é", "a\nb", "2x", "nan", "1_0"]

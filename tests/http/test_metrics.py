@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from support import embedded_group, find_leader, take, until
 
 import mqcluster
-from mqcluster.cluster.topics import HERE
+from mqcluster.cluster.state.topics import HERE
 from mqcluster.protocol.address import free_addresses
 from mqcluster.protocol.layouts import Layout
 from mqcluster.protocol.summary import MAX_SUMMARY_ROWS

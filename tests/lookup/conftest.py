@@ -8,8 +8,8 @@ from mqcluster.replication.commands import Command
 @pytest.fixture(autouse=True)
 def small_tables(monkeypatch):
     """So that even a few messages lie in several files and in memory."""
-    monkeypatch.setattr("mqcluster.cluster.indexing.TABLE_ENTRIES", 4)
-    monkeypatch.setattr("mqcluster.cluster.indexing._PERIOD_S", 0.02)
+    monkeypatch.setattr("mqcluster.cluster.lookup.indexer.TABLE_ENTRIES", 4)
+    monkeypatch.setattr("mqcluster.cluster.lookup.indexer._PERIOD_S", 0.02)
 
 
 @pytest.fixture

@@ -69,7 +69,7 @@ async def test_each_api_has_the_calls(api, mqcluster_broker):
 
 
 async def test_broker_groups_are_merged_by_time_and_one_that_is_down_is_an_error(tmp_path, monkeypatch):
-    monkeypatch.setattr("mqcluster.cluster.lookups.PAGE_MESSAGES", 2)
+    monkeypatch.setattr("mqcluster.cluster.handlers.lookups.PAGE_MESSAGES", 2)
     async with empty_cluster(tmp_path) as cluster:
         await cluster.start("ns1", "ns2", "a", "b")
         async with cluster.connect() as client:

@@ -13,8 +13,8 @@ from support import PATIENCE_S, find_leader, lone_broker, until
 
 import mqcluster
 from mqcluster.cli.main import main
-from mqcluster.cluster import indexing
-from mqcluster.cluster.traces import hash_keys
+from mqcluster.cluster.lookup import indexer
+from mqcluster.cluster.lookup.extract import hash_keys
 from mqcluster.protocol.address import free_addresses
 from mqcluster.storage.disk import Disk
 
@@ -132,18 +132,18 @@ async def test_a_leader_without_a_majority_does_not_answer(group):
 
 
 async def test_the_index_is_built_unasked_and_reads_no_plain_send(tmp_path, broker, client, monkeypatch):
-    monkeypatch.setattr(indexing, "_TABLE_SPAN_BYTES", 2000)
+    monkeypatch.setattr(indexer, "_TABLE_SPAN_BYTES", 2000)
     index, log = service_of(broker).index, service_of(broker).node.log
     await send_numbered(client, range(9))
     await until(lambda: index.covered == log.applied.end and len(index_files(tmp_path / "broker")) == 2)
-    sizes, read_entries = [], indexing.read_entries
+    sizes, read_entries = [], indexer.read_entries
 
     async def measured(*arguments):
         entries = await read_entries(*arguments)
         sizes.extend(entry.end - entry.address for entry in entries)
         return entries
 
-    monkeypatch.setattr(indexing, "read_entries", measured)
+    monkeypatch.setattr(indexer, "read_entries", measured)
     sent = {}
     for number in range(10, 15):
         await client.send("orders", bytes(20_000))
@@ -153,14 +153,14 @@ async def test_the_index_is_built_unasked_and_reads_no_plain_send(tmp_path, brok
 
 
 async def test_an_index_that_is_far_behind_says_so_and_does_not_guess(broker, client, monkeypatch):
-    resume, read_entries = trio.Event(), indexing.read_entries
+    resume, read_entries = trio.Event(), indexer.read_entries
 
     async def stalled(*arguments):
         await resume.wait()
         return await read_entries(*arguments)
 
-    monkeypatch.setattr(indexing, "read_entries", stalled)
-    monkeypatch.setattr("mqcluster.cluster.lookups._INDEX_WAIT_S", 0.01)
+    monkeypatch.setattr(indexer, "read_entries", stalled)
+    monkeypatch.setattr("mqcluster.cluster.handlers.lookups._INDEX_WAIT_S", 0.01)
     sent = await send_numbered(client, [1])
     async with mqcluster.connect(broker.address, timeout=1) as hasty:
         with pytest.raises(mqcluster.Unavailable, match="building its look-up index"):
@@ -182,7 +182,7 @@ async def test_on_a_full_disk_the_index_waits_and_a_look_up_says_why(tmp_path, b
 
 @pytest.mark.parametrize(("records", "keys_in_each"), [(40, 1), (1, 40)], ids=["many records", "many keys"])
 async def test_other_tasks_run_while_the_index_catches_up(broker, client, monkeypatch, records, keys_in_each):
-    hashed, seen, resume, advance = [], {0}, trio.Event(), indexing.Index._advance
+    hashed, seen, resume, advance = [], {0}, trio.Event(), indexer.Index._advance
 
     async def held(*arguments):
         if not resume.is_set():
@@ -194,10 +194,10 @@ async def test_other_tasks_run_while_the_index_catches_up(broker, client, monkey
         time.sleep(0.0001)  # a third of a turn
         return key
 
-    monkeypatch.setattr(indexing.Index, "_advance", held)
-    monkeypatch.setattr(indexing, "hash_keys", lambda keys: hash_keys(map(slowly, keys)))
+    monkeypatch.setattr(indexer.Index, "_advance", held)
+    monkeypatch.setattr(indexer, "hash_keys", lambda keys: hash_keys(map(slowly, keys)))
     for name, value in {"TABLE_ENTRIES": 1000, "_PART_TERMS": 1, "_BURST_TURN_S": 0}.items():
-        monkeypatch.setattr(indexing, name, value)
+        monkeypatch.setattr(indexer, name, value)
     for _ in range(records):
         await client.send("orders", bytes(20_000))
         await client.send("orders", b"", keys=list(map(str, range(keys_in_each))))

@@ -95,7 +95,7 @@ async def test_a_dead_letter_and_a_retry_outlive_their_message(broker, client):
 
 
 async def test_waiting_messages_are_each_listed_once_while_they_are_moved(broker, client, monkeypatch):
-    monkeypatch.setattr("mqcluster.cluster.lookups.PAGE_MESSAGES", 2)
+    monkeypatch.setattr("mqcluster.cluster.handlers.lookups.PAGE_MESSAGES", 2)
     chance = random.Random(1)
     sent = [(await client.send("orders", b"", keys=["k"], delay=chance.randint(1000, 9000))).id for _ in range(6)]
     sent += [await undecided(client, b"", keys=["k"]) for _ in range(2)]

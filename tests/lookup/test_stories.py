@@ -279,8 +279,8 @@ async def test_a_topic_that_is_created_again_has_none_of_the_old_messages(forget
 
 
 async def test_a_key_with_many_messages_comes_in_pages_in_order(client, monkeypatch):
-    monkeypatch.setattr("mqcluster.cluster.lookups.PAGE_MESSAGES", 7)
-    monkeypatch.setattr("mqcluster.cluster.lookups._PAGE_RECORDS", 3)
+    monkeypatch.setattr("mqcluster.cluster.handlers.lookups.PAGE_MESSAGES", 7)
+    monkeypatch.setattr("mqcluster.cluster.handlers.lookups._PAGE_RECORDS", 3)
     receipts = await client.send_batch("orders", [b""] * 20, keys=["k"])
     for _ in range(7):
         await client.send("stock", b"", keys=["k"])

@@ -2,7 +2,7 @@
 
 from contextlib import closing
 
-from mqcluster.cluster.machine import Machine
+from mqcluster.cluster.state.machine import Machine
 from mqcluster.replication.commands import unpack_commands
 from mqcluster.replication.members import save_roster
 from mqcluster.storage.disk import Disk

@@ -18,7 +18,7 @@ from retention.cutting import (
 from support import embedded_group, lone_broker, read_all, read_bodies, take, until
 
 import mqcluster
-from mqcluster.cluster import deliveries
+from mqcluster.cluster.handlers import deliveries
 
 LIMIT_BYTES = 8 * SEGMENT_BYTES
 

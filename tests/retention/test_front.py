@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import pytest
 from applying import Applier
 
-from mqcluster.cluster.dead_letters import DeadLetter
-from mqcluster.cluster.front import TRIM_WORK
-from mqcluster.cluster.moving import build_move
-from mqcluster.cluster.retention import Retention
+from mqcluster.cluster.leader.retention import Retention
 from mqcluster.cluster.settings import Settings
+from mqcluster.cluster.state.dead_letters import DeadLetter
+from mqcluster.cluster.state.relocation import build_move
+from mqcluster.cluster.state.retention import TRIM_WORK
 from mqcluster.protocol import delays
 from mqcluster.protocol.codec import checksum
 from mqcluster.protocol.groups import EVERYTHING, TAGS

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from support import read_all
 
 import mqcluster
-from mqcluster.cluster.restore import restore
+from mqcluster.cluster.recovery.restore import restore
 from mqcluster.protocol.address import free_addresses
 from mqcluster.protocol.ids import format_id, is_in_group, parse_id, successor_id
 

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 from applying import Applier
 
-from mqcluster.cluster.moving import build_move
+from mqcluster.cluster.state.relocation import build_move
 from mqcluster.protocol import delays
 from mqcluster.protocol.limits import KIB, MAX_BATCH_MESSAGES, MAX_BODY_BYTES, MAX_REQUEST_BYTES, MIB
 from mqcluster.replication.commands import Command, pack_command

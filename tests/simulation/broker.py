@@ -7,7 +7,7 @@ from random import Random
 
 from simulation.disk import Crash, MemoryDisk, MemoryLeaves
 
-from mqcluster.cluster.machine import Machine
+from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.errors import Conflict, Damaged, LimitExceeded
 from mqcluster.replication.leader import HEARTBEAT_S
 from mqcluster.replication.messages import VOTE

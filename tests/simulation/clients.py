@@ -5,7 +5,7 @@ from functools import partial
 
 from simulation.checker import require
 
-from mqcluster.cluster.moving import build_move
+from mqcluster.cluster.state.relocation import build_move
 from mqcluster.protocol import delays
 from mqcluster.protocol.batch import Columns, Outcome, pack_payload, unpack_bodies
 from mqcluster.protocol.codec import checksum

@@ -5,7 +5,7 @@ import sys
 import textwrap
 from unittest.mock import patch
 
-from mqcluster.cluster.machine import Machine
+from mqcluster.cluster.state.machine import Machine
 from mqcluster.replication import changes
 from mqcluster.replication.election import Tally
 from mqcluster.replication.engine import _Guarded

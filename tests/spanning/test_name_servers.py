@@ -6,7 +6,7 @@ from spanning.clusters import until_led
 from support import read_bodies, until
 
 import mqcluster
-from mqcluster.cluster.registry import Registry
+from mqcluster.cluster.nameserver.registry import Registry
 from mqcluster.protocol.registry import CLIENTS, EXPIRY_S, TOPICS, Registration
 from mqcluster.protocol.requests import Op
 

@@ -8,7 +8,7 @@ from spanning.clusters import until_led
 from support import take, until
 
 import mqcluster
-from mqcluster.cluster.settings_sync import SettingsSync
+from mqcluster.cluster.leader.settings_sync import SettingsSync
 from mqcluster.protocol.requests import Op
 from mqcluster.replication.commands import Command
 
@@ -166,7 +166,7 @@ async def test_many_groups_come_in_pages(no_duty, cluster, wide):
 
 
 async def test_a_broker_group_that_cannot_learn_the_consumer_groups_does_not_get_the_topic(nothing, monkeypatch):
-    monkeypatch.setattr("mqcluster.cluster.settings_sync._REQUIRED_S", 0.1)
+    monkeypatch.setattr("mqcluster.cluster.leader.settings_sync._REQUIRED_S", 0.1)
     await nothing.start("a", "c", namesrv=())
     async with nothing.connect("a", "c") as client:
         await until_led(client, "a", "c")

@@ -12,7 +12,7 @@ from simulation.disk import MemoryDisk
 from support import free_addresses
 
 import mqcluster
-from mqcluster.cluster.recover import make_plan, recover
+from mqcluster.cluster.recovery.recover import make_plan, recover
 from mqcluster.protocol.errors import BrokerFailed
 from mqcluster.storage.directory import lock_directory
 from mqcluster.storage.disk import Disk, File

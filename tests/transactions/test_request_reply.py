@@ -10,7 +10,7 @@ from support import find_leader, read_all, until
 
 import mqcluster
 from mqcluster.client.message import REQUEST_PROPERTY
-from mqcluster.cluster import replies
+from mqcluster.cluster.handlers import request_reply
 from mqcluster.protocol.credentials import load_credentials
 from mqcluster.protocol.handshake import connect_to
 from mqcluster.protocol.limits import MAX_BODY_BYTES
@@ -89,7 +89,7 @@ async def test_many_callers_each_get_their_own_and_leave_nothing_behind(broker, 
 
 
 async def test_more_of_the_largest_replies_than_a_mailbox_holds_all_arrive(client, monkeypatch):
-    monkeypatch.setattr(replies, "_HELD_BYTES_PER_CALLER", 1)
+    monkeypatch.setattr(request_reply, "_HELD_BYTES_PER_CALLER", 1)
     got, waiting, all_came = {}, [], trio.Event()
 
     async def handler(message):
@@ -163,7 +163,7 @@ async def test_an_answer_that_a_busy_caller_reads_late_does_not_shorten_its_dead
 
 
 async def test_a_reply_outlasts_a_connected_callers_pause(broker, client, monkeypatch):
-    monkeypatch.setattr(replies, "_HOLD_S", 0.05)
+    monkeypatch.setattr(request_reply, "_HOLD_S", 0.05)
     async with line_to(broker) as (caller, _), line_to(broker) as (responder, _):
         caller.send((2, Op.AWAIT_REPLIES, "caller", True))
         await until(lambda: broker._broker.service.replies._mailboxes)
@@ -176,7 +176,7 @@ async def test_a_reply_outlasts_a_connected_callers_pause(broker, client, monkey
 
 
 async def test_a_reply_lost_with_the_callers_connection_is_sent_again(broker, client, monkeypatch):
-    monkeypatch.setattr(replies, "_HOLD_S", 60)
+    monkeypatch.setattr(request_reply, "_HOLD_S", 60)
     async with line_to(broker) as (responder, _):
         responder.send((2, Op.REPLY, "caller", 7, None), b"reply")
         for _ in range(2):

@@ -3,7 +3,7 @@
 from contextlib import closing
 
 from faultsuite.breakages.breakage import Breakage
-from mqcluster.cluster import dedup, machine
+from mqcluster.cluster.state import dedup, machine
 from mqcluster.protocol.codec import checksum
 from mqcluster.replication import engine, members, opening
 from mqcluster.storage import checkpoints, queues, records, recovery, segments, state

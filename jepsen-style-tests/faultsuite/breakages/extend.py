@@ -1,7 +1,7 @@
 """Breakages of what broker groups learn from each other."""
 
 from faultsuite.breakages.breakage import Breakage
-from mqcluster.cluster.settings_sync import SettingsSync
+from mqcluster.cluster.leader.settings_sync import SettingsSync
 
 
 def settings_not_copied():

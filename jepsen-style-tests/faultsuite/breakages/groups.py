@@ -3,8 +3,8 @@
 import trio
 
 from faultsuite.breakages.breakage import Breakage
-from mqcluster.cluster.consuming import Consuming
-from mqcluster.cluster.settling import Settling
+from mqcluster.cluster.handlers.acks import Settling
+from mqcluster.cluster.state.groups import Consuming
 from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 

@@ -3,7 +3,7 @@
 import secrets
 
 from faultsuite.breakages.breakage import Breakage
-from mqcluster.cluster.group_admin import GroupAdmin
+from mqcluster.cluster.handlers.groups import GroupAdmin
 
 
 def redrive_starts_again():

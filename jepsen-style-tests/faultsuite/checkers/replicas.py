@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 from faultsuite.seams.disk import SEGMENT_BYTES
 from mqcluster import Damaged
-from mqcluster.cluster.machine import Machine
+from mqcluster.cluster.state.machine import Machine
 from mqcluster.replication.members import save_roster
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.identity import identity_copies

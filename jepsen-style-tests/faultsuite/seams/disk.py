@@ -15,7 +15,7 @@ from collections import defaultdict
 
 from faultsuite.seams.switches import POLL_S
 from faultsuite.seams.undo import PAGE_BYTES, UndoJournal
-from mqcluster.cluster import indexing
+from mqcluster.cluster.lookup import indexer
 from mqcluster.storage import disk
 from mqcluster.storage.leaves import STATE_FILE
 from mqcluster.storage.segments import Segments
@@ -118,5 +118,5 @@ def install_faulty_disk(switches, me, data_dir):
     disk.File, disk.Disk.remove, disk.Disk.rename, disk.Disk.sync = File, remove, rename, sync
     disk.Disk.free_bytes = lambda self: 0 if switches.get("disk_full", me) else real_free_bytes(self)
     disk._DIRECT_BYTES = 2 * mmap.PAGESIZE  # so that a light load also writes past the page cache
-    indexing.TABLE_ENTRIES = _INDEX_ENTRIES
+    indexer.TABLE_ENTRIES = _INDEX_ENTRIES
     Segments.__init__.__defaults__ = (SEGMENT_BYTES,)

@@ -1,0 +1,1 @@
+"""Users, their rights, and the cluster's certificates."""

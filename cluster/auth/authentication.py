@@ -1,0 +1,111 @@
+"""What a server knows of access: its certificate, the peers' secret and the users, each as its file now has it."""
+
+import os
+import shlex
+import ssl
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+
+from mqcluster.cluster.auth.users import ANONYMOUS, EVERY_TOPIC, PEER, User, read_users
+from mqcluster.protocol.address import is_loopback, is_wildcard, split_address
+from mqcluster.protocol.credentials import (
+    CERTIFICATE_FILE,
+    USERS_FILE,
+    Claim,
+    Credentials,
+    CredentialsPath,
+    load_credentials,
+    local_credentials,
+)
+from mqcluster.protocol.errors import AccessDenied, InvalidRequest
+from mqcluster.protocol.private_files import Watched, read_text
+
+# Without a servers' folder there is this one user, who has every right and the per-user secret.
+LOCAL_USER = "local"
+
+
+class Access:
+    def __init__(self, folder: CredentialsPath = None) -> None:
+        """`folder` is the servers' folder. Without one there is no TLS, and only loopback will do."""
+        self.has_tls = folder is not None
+        self._context: Callable[[], ssl.SSLContext | None] = lambda: None
+        self._users: Callable[[], dict[str, User]]
+        if folder is None:
+            self.credentials = local_credentials()
+            local = {LOCAL_USER: User(LOCAL_USER, self.credentials.current().secrets, admin=(EVERY_TOPIC,))}
+            self._users = lambda: local
+            return
+        if not os.path.isdir(folder):
+            raise AccessDenied(
+                f"{os.fspath(folder)} is not a folder. A server's credentials are the folder `server` "
+                "that `mqcluster access init` makes. Check --credentials and MQCLUSTER_CREDENTIALS, which beat a file."
+            )
+        self.credentials = load_credentials(folder)
+        certificate, users = (self.credentials.source / name for name in (CERTIFICATE_FILE, USERS_FILE))
+        self._context = Watched(partial(_serving, certificate), certificate).current
+        self._users = Watched(partial(read_users, users), users).current
+
+    def refresh(self) -> None:
+        """Look at every file now, so that a bad edit is logged before anyone needs it."""
+        self._context()
+        self._users()
+        self.credentials.current()
+
+    def check_listen(self, address: str) -> None:
+        """Refuse an address that a gateway may not listen on."""
+        check_loopback([] if self.has_tls else [address])
+
+    def tls_context(self) -> ssl.SSLContext | None:
+        """Ask for each connection, since the certificate may have been renewed."""
+        return self._context()
+
+    def user(self, name: str) -> User | None:
+        return self._users().get(name)
+
+    def acting_as(self, user: User) -> Credentials:
+        """Return credentials with which any broker grants what `user`, or `ANONYMOUS`, may do at the time."""
+        return self.credentials.acting_as(user.name)
+
+    def look_up(self, claim: Claim) -> tuple[User, tuple[bytes, ...]] | None:
+        """Return who a caller claims to be, and the secrets that would prove it."""
+        if not claim.by_peer:
+            user = self.user(claim.user)
+            return None if user is None else (user, user.secrets)
+        user = {"": PEER, ANONYMOUS.name: ANONYMOUS}.get(claim.user) or self.user(claim.user)
+        return None if user is None else (user, self.credentials.current().secrets)
+
+
+def check_addresses(listen: str, advertise: str | None, others: Iterable[str], *, has_tls: bool) -> None:
+    """Refuse what a broker or a name server may not listen on, call itself, or dial."""
+    named = [advertise or listen, *others]
+    check_loopback([] if has_tls else [listen, *named])
+    if wildcard := next(filter(is_wildcard, named), None):
+        raise InvalidRequest(
+            f"{wildcard} means every address of a machine, so nobody can dial it. Give only --listen such an "
+            "address, and say with --advertise HOST:PORT where others reach this server."
+        )
+
+
+def check_loopback(addresses: list[str]) -> None:
+    if exposed := [address for address in addresses if not is_loopback(address)]:
+        hosts = dict.fromkeys(split_address(address)[0] for address in exposed if not is_wildcard(address))
+        raise InvalidRequest(
+            f"{exposed[0]} is not a loopback address, so it needs TLS and credentials. Make them with: "
+            f"mqcluster access init --hosts {shlex.quote(','.join(hosts) or 'HOST,HOST,...')} "
+            "(list every server's host), then give each server --credentials access/server."
+        )
+
+
+def _serving(path: Path) -> ssl.SSLContext:
+    read_text(path)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.num_tickets = 0
+    try:
+        # Without a password, OpenSSL would ask at the terminal for that of an encrypted key.
+        context.load_cert_chain(path, password="")
+    except OSError:
+        raise AccessDenied(
+            f"{path} does not hold a certificate and its unencrypted key in PEM form. Copy it again."
+        ) from None
+    return context

@@ -1,0 +1,1 @@
+"""The filters that consumers give: tags, and SQL conditions."""

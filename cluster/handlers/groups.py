@@ -1,0 +1,189 @@
+"""The admin requests for consumer groups and their dead letters."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import trio
+
+from mqcluster.cluster.filters.compiler import compile_filter
+from mqcluster.cluster.handlers.acks import copy_of
+from mqcluster.cluster.leader.coordinator import Coordinator
+from mqcluster.cluster.server.connection_context import Line, WithBlob
+from mqcluster.cluster.state.dead_letters import DeadLetter
+from mqcluster.cluster.state.machine import Machine
+from mqcluster.cluster.state.redrives import RedriveProgress
+from mqcluster.cluster.state.subscriptions import Feed
+from mqcluster.cluster.state.tokens import execute_once
+from mqcluster.protocol.batch import Unpacked
+from mqcluster.protocol.delays import check_delay_list
+from mqcluster.protocol.errors import Conflict, InvalidRequest
+from mqcluster.protocol.groups import stream_of
+from mqcluster.protocol.ids import parse_id
+from mqcluster.protocol.limits import MIB, check_name
+from mqcluster.protocol.pulling import retry_topic
+from mqcluster.protocol.ranges import first_missing, size
+from mqcluster.protocol.reports import ConsumerGroupInfo, FeedInfo, QueueProgress
+from mqcluster.protocol.requests import check_fields
+from mqcluster.replication.commands import Command
+from mqcluster.replication.node import Node
+from mqcluster.storage.queues import read_extents
+from mqcluster.storage.segments import Segments
+
+_GROUPS_PER_PAGE = 1000
+_LETTERS_PER_PAGE = 256
+_PAGE_BYTES = MIB
+_MAX_RETRIES = 1_000_000
+
+
+class GroupAdmin:
+    def __init__(self, node: Node, machine: Machine, coordinator: Coordinator) -> None:
+        self._node, self._coordinator, self._queues = node, coordinator, machine.queues
+        self._consuming, self._feeds = machine.consuming, machine.consuming.feeds
+        self._redrives = machine.redrives
+        self._tokens = machine.tokens
+
+    async def list_groups(self, after: str) -> list[str]:
+        return self._feeds.groups_after(after, _GROUPS_PER_PAGE)
+
+    async def show(self, group: str) -> ConsumerGroupInfo:
+        described = []
+        for listed in self._feeds_of(group):
+            if (feed := self._feeds.get(listed.id)) is not None:
+                described.append(self.describe(feed))
+            await trio.lowlevel.checkpoint()
+        return ConsumerGroupInfo(group, *self._feeds.settings(group), tuple(described))
+
+    def describe(self, feed: Feed) -> FeedInfo:
+        consuming, members = self._consuming, self._coordinator.members(feed)
+        queues, retrying, oldest_ms = [], consuming.retries_ever(feed), []
+        for queue in range(feed.queues):
+            owner, _, held, *_ = consuming.positions.ownership(feed, queue)
+            acked = consuming.positions.get(feed, stream_of(queue, retries=False)).acked
+            offset, end = first_missing(acked), self._queues.end(feed.topic_id, queue)
+            live_owner = owner if held and owner in members else None
+            queues.append(
+                QueueProgress(queue, live_owner, offset, end - size(acked), self._node.log.identity.group_name)
+            )
+            retrying -= size(consuming.positions.get(feed, stream_of(queue, retries=True)).acked)
+            if offset < end:
+                oldest_ms.append(next(self._queues.batches(feed.topic_id, queue, offset)).stored_ms)
+        age_ms = max(0, self._node.latest_ms() - min(oldest_ms)) if oldest_ms else None
+        dead = consuming.dead_letters.count(feed.id)
+        kind, text = feed.filter or (None, None)
+        return FeedInfo(
+            feed.topic, feed.broadcast or None, kind, text, tuple(members), tuple(queues), retrying, dead, age_ms
+        )
+
+    async def update(self, group: str, max_retries: Any, delays_ms: Any, topic: Any, filter_: Any, token: str) -> None:
+        check_name("group", group)
+        if max_retries is not None and max_retries > _MAX_RETRIES:
+            raise InvalidRequest(f"max_retries is over the limit of {_MAX_RETRIES:,}. Give fewer.")
+        if delays_ms is not None:
+            check_delay_list("retry delays", delays_ms, shortest_ms=0)
+        if topic is not None:
+            check_name("topic", topic)
+            filter_ = compile_filter(*check_fields(filter_, (str, str))).spelling
+        command = (
+            Command.UPDATE_GROUP,
+            group,
+            max_retries,
+            delays_ms,
+            topic,
+            topic and filter_,
+            self._node.latest_ms(),
+        )
+        await execute_once(self._node, token, command)
+
+    async def reset(self, group: str, topic: str, time_ms: int | None, token: str) -> None:
+        check_name("group", group)
+        check_name("topic", topic)
+        if self._coordinator.roll.pullers(group) and self._tokens.find(Command.RESET_GROUP, token) is None:
+            raise Conflict(
+                f"group {group!r} has live RocketMQ consumers, which would commit their own offsets again and so undo "
+                "the reset. Stop them first."
+            )
+        await execute_once(self._node, token, (Command.RESET_GROUP, group, topic, time_ms, self._node.latest_ms()))
+
+    async def delete(self, group: str, token: str) -> None:
+        if self._tokens.find(Command.DELETE_GROUP, token) is not None:
+            return
+        if members := sorted({member for feed in self._feeds_of(group) for member in self._coordinator.members(feed)}):
+            raise Conflict(f"group {group!r} has {len(members)} live members, such as {members[0]}. Stop them first.")
+        await execute_once(self._node, token, (Command.DELETE_GROUP, group, self._node.latest_ms()))
+
+    async def dead_letters(self, line: Line, group: str, feed_id: int, message_id: int) -> WithBlob:
+        """Return a page from this (feed, message) on: the feed, its topic, its member, and the letters."""
+        async with line.turn_to_read():
+            for feed in sorted(self._feeds_of(group)):
+                if feed.id >= feed_id and (page := self._page(feed, message_id if feed.id == feed_id else 0)):
+                    headers = list(map(_header, page))
+                    return WithBlob((feed.id, feed.topic, feed.broadcast, headers), b"".join(await self._read(page)))
+        return WithBlob(None, b"")
+
+    async def redrive(self, group: str, only: str | None, token: str) -> int:
+        """Return how many letters the request has redriven, under this leader and earlier ones."""
+        check_name("group", group)
+        only_id = self._parse_id(only)
+        progress = RedriveProgress(*await execute_once(self._node, token, (Command.BEGIN_REDRIVE, group)))
+        kind = Command.REDRIVE_TO_TOPIC if self._is_pulling(group) else Command.REDRIVE
+        for feed in self._feeds.of_group(group):
+            for page in self._pages(feed, only_id):
+                if letters := list(filter(progress.covers, page)):
+                    await self._redrive_letters(kind, feed, letters, token)
+                await trio.lowlevel.checkpoint()
+        return self._redrives.progress(token).redriven
+
+    async def _redrive_letters(self, kind: int, feed: Feed, letters: list[DeadLetter], token: str) -> None:
+        items, payloads = [], []
+        for letter, stored in zip(letters, await self._read(letters), strict=True):
+            message = Unpacked(stored, letter.columns_bytes, letter.id)
+            assert message.columns.origins is not None
+            origin = (message.columns.origins[0][0], 1, False)
+            copy, payload = copy_of(message, 0, origin if kind == Command.REDRIVE else (*origin, feed.topic_id))
+            items.append((letter.queue, copy))
+            payloads.append(payload)
+        await self._node.execute((kind, feed.id, items, token), b"".join(payloads))
+
+    async def purge(self, group: str, only: str | None, token: str) -> Any:
+        check_name("group", group)
+        return await execute_once(self._node, token, (Command.PURGE, group, self._parse_id(only)))
+
+    def _is_pulling(self, group: str) -> bool:
+        return self._feeds.find(group, retry_topic(group), "") is not None and not self._coordinator.has_own(group)
+
+    def _parse_id(self, message_id: str | None) -> int | None:
+        return None if message_id is None else parse_id(self._node.log.identity.group_id, message_id)
+
+    def _feeds_of(self, group: str) -> list[Feed]:
+        check_name("group", group)
+        self._feeds.settings(group)
+        return self._feeds.of_group(group)
+
+    def _pages(self, feed: Feed, only_id: int | None) -> Iterator[list[DeadLetter]]:
+        """Yield a feed's letters, or just one. The state may change between pages."""
+        if only_id is None:
+            next_id = 0
+            while page := self._page(feed, next_id):
+                yield page
+                next_id = page[-1].id + 1
+        elif (letter := self._consuming.dead_letters.find(feed.id, only_id)) is not None:
+            yield [letter]
+
+    def _page(self, feed: Feed, message_id: int) -> list[DeadLetter]:
+        page, size_bytes = [], 0
+        for letter in self._consuming.dead_letters.starting_at(feed.id, message_id):
+            page.append(letter)
+            size_bytes += letter.extent.size_bytes
+            if len(page) == _LETTERS_PER_PAGE or size_bytes >= _PAGE_BYTES:
+                break
+        return page
+
+    async def _read(self, page: list[DeadLetter]) -> list[memoryview]:
+        def read(segments: Segments) -> list[memoryview]:
+            return read_extents(segments, [letter.extent for letter in page])
+
+        return await self._node.read(0, _PAGE_BYTES, read)
+
+
+def _header(letter: DeadLetter) -> tuple[Any, ...]:
+    return letter.id, letter.extent.size_bytes, letter.columns_bytes, letter.queue, letter.died_ms, letter.error

@@ -1,0 +1,350 @@
+"""The leader's view of who is in each group, and its duty to keep their queues shared out.
+
+Heartbeats stay out of the log, and owners go in. A live owner is asked to hand a queue back, and the queue
+moves once it has; a dead one's queues are taken.
+"""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import trio
+
+from mqcluster.cluster.filters.compiler import compile_filter
+from mqcluster.cluster.handlers.acks import Settling
+from mqcluster.cluster.leader.assignment import assign
+from mqcluster.cluster.leader.long_poll import ANY_NEW_TOPIC, Growth
+from mqcluster.cluster.leader.rocketmq_registry import Roll
+from mqcluster.cluster.leader.settings_sync import Scope, SettingsSync
+from mqcluster.cluster.server.connection_context import Line
+from mqcluster.cluster.state.machine import Machine
+from mqcluster.cluster.state.offsets import Ownership
+from mqcluster.cluster.state.subscriptions import Feed
+from mqcluster.protocol.errors import Deposed, NotFound, ProtocolError
+from mqcluster.protocol.groups import (
+    APPLICATION,
+    BLOCKED,
+    CRASHED,
+    DOZE_S,
+    LEASE_S,
+    STAYING,
+    SYNC_PERIOD_S,
+    Application,
+    Failure,
+    Grant,
+    queue_of,
+    stream_of,
+)
+from mqcluster.protocol.limits import check_name
+from mqcluster.protocol.ranges import first_missing
+from mqcluster.protocol.requests import check_fields
+from mqcluster.protocol.tasks import Alarm, Signal
+from mqcluster.replication.commands import Command
+from mqcluster.replication.node import Node
+
+logger = logging.getLogger("mqcluster.cluster")
+
+_LEASE_CHECK_S = 0.5
+_RECONNECT_S = 0.5
+_WORKER_DIED = "the worker died while it handled this message"
+
+
+@dataclass
+class Presence:
+    expires_at: float
+    line: Line | None = None  # None for an owner that this leader has not heard from yet
+    staying: bool = True
+    noted_absent: bool = False
+    held_before: int = 0
+    keeper: Line | None = None  # of the thread that speaks for it while a handler blocks its own
+    asking: bool = False  # a heartbeat of its own is open
+
+    def unhook(self, key: tuple[int, str]) -> None:
+        for line in filter(None, (self.line, self.keeper)):
+            line.on_close.pop(key, None)
+
+    def is_silent(self, now: float) -> bool:
+        pulsing = self.asking and self.line is not None and now < self.line.pulsed_at + LEASE_S
+        return self.expires_at < now and not pulsing
+
+
+@dataclass
+class Team:
+    """The members of one feed."""
+
+    members: dict[str, Presence] = field(default_factory=dict)
+    targets: list[str | None] = field(default_factory=list)  # who should own each queue
+    changed: Signal = field(default_factory=Signal)
+
+
+class Coordinator:
+    def __init__(
+        self, node: Node, machine: Machine, settling: Settling, growth: Growth, settings_sync: SettingsSync
+    ) -> None:
+        self._settings_sync = settings_sync
+        self._node, self._settling, self._growth, self._topics = node, settling, growth, machine.topics
+        self._feeds, self._positions = machine.consuming.feeds, machine.consuming.positions
+        self._teams: dict[int, Team] = {}
+        self._unbalanced: set[int] = set()
+        self._missed: set[int] = set()  # feeds with owners whose absence is to be logged
+        self._moving = 0  # the feed whose queues are being given out
+        self._term = -1
+        self._grace_ends_at = 0.0
+        self._alarm = Alarm()
+        self._feeds.on_change = self._review
+        self.roll = Roll(node)
+        self.reviews = 0  # grows whenever the members may have changed
+
+    def members(self, feed: Feed) -> list[str]:
+        pulling = {puller.name for puller in self.roll.pullers(feed.group) if feed.topic in puller.filters}
+        return sorted(pulling) if pulling and not feed.broadcast else self._own_members(feed)
+
+    def has_own(self, group: str) -> bool:
+        """Tell whether a group has members that it is for this leader to give queues to."""
+        return any(map(self._own_members, self._feeds.of_group(group)))
+
+    def _own_members(self, feed: Feed) -> list[str]:
+        """Return the members that this leader has heard from, and that take or hold queues."""
+        self._notice_term()
+        owners = {own.owner for queue in range(feed.queues) if (own := self._positions.ownership(feed, queue)).held}
+        members = self._teams.get(feed.id, Team()).members
+        return sorted(
+            m
+            for m, presence in members.items()
+            if (presence.line or presence.keeper) and (presence.staying or m in owners)
+        )
+
+    def holder(self, feed: Feed, stream: int, offset: int) -> str | None:
+        """Return the member that has been sent a message, if it still owns the queue."""
+        owner, epoch, held, *_ = self._positions.ownership(feed, queue_of(stream))
+        presence = self._teams.get(feed.id, Team()).members.get(owner)
+        fetched = presence.line.fetched.get((feed.id, stream)) if presence and presence.line else None
+        return owner if held and fetched is not None and fetched[0] == epoch and offset < fetched[1] else None
+
+    def consumers(self) -> Iterator[tuple[str, Feed]]:
+        for feed_id, team in list(self._teams.items()):
+            if (feed := self._feeds.get(feed_id)) is not None:
+                yield from (
+                    (m, feed) for m, presence in list(team.members.items()) if presence.line and presence.staying
+                )
+
+    async def sync(self, line: Line, fields: Any, known: Any, wait_s: float) -> Any:
+        """A heartbeat. Return (feed, is the sharing settled, grants) once that differs from `known`, or in time."""
+        # Requests that arrive together start in any order. One that was withdrawn must not undo its successor.
+        await trio.lowlevel.checkpoint_if_cancelled()
+        application = Application(*check_fields(fields, APPLICATION))
+        for kind, name in zip(("group", "topic", "broadcast member", "member"), application, strict=False):
+            check_name(kind, name or ("-" if kind == "broadcast member" else name))
+        wanted = compile_filter(application.filter_kind, application.filter_text).spelling
+        if application.state == BLOCKED:
+            return await self._keep(line, application)
+        deadline = trio.current_time() + max(0.0, min(DOZE_S, wait_s))
+        with trio.move_on_at(deadline):
+            while self._topics.find(application.topic) is None and known == (0, True, ()):
+                await self._growth.wait(ANY_NEW_TOPIC)
+        self.roll.refuse_others(application.group)
+        feed = await self._feed_for(application, wanted)
+        self.roll.refuse_others(application.group)
+        if feed is None:
+            return 0, True, ()
+        team, presence, news = self._note_presence(feed, application, line)
+        try:
+            return await self._await_news(feed, team, application, wanted, () if news else known, deadline)
+        finally:
+            presence.asking, presence.expires_at = False, max(presence.expires_at, line.pulsed_at + LEASE_S)
+
+    async def _await_news(
+        self, feed: Feed, team: Team, application: Application, wanted: tuple[str, str], known: Any, deadline: float
+    ) -> Any:
+        while True:
+            while (feed.id in self._unbalanced or self._moving == feed.id) and self._teams.get(feed.id) is team:
+                await team.changed.wait()
+            if not self._node.leading or self._teams.get(feed.id, team) is not team:
+                raise Deposed("the broker lost the lead")
+            if (current := self._feeds.get(feed.id)) is None:
+                return 0, True, ()
+            if self._is_noted_absent(feed, application.member_id):
+                await self._node.execute((Command.NOTE_ABSENCE, feed.id, (application.member_id,), False))
+                continue
+            if application.state == STAYING:
+                current.check_filter(wanted)
+            settled, grants = self._grants(feed, team, application.member_id)
+            summary = (feed.id, settled, tuple(grant[:3] for grant in grants))
+            gone = application.state == CRASHED or (application.state != STAYING and not grants)
+            if gone or application.member_id not in team.members or summary != known or trio.current_time() >= deadline:
+                return feed.id, settled, grants
+            with trio.move_on_at(deadline):
+                await team.changed.wait()
+
+    async def _keep(self, line: Line, application: Application) -> None:
+        """Renew a lease that has not run out. It stands even if the member's own connection, unread, is cut off."""
+        self._notice_term()
+        feed, member_id = self._feeds.find(*application[:3]), application.member_id
+        if feed is not None and (presence := self._team(feed).members.get(member_id)) is not None:
+            presence.expires_at, presence.keeper, presence.noted_absent = time.monotonic() + LEASE_S, line, False
+            line.on_close[feed.id, member_id] = lambda: self._hang_up(feed.id, member_id, line)
+            if self._is_noted_absent(feed, member_id):
+                await self._node.execute((Command.NOTE_ABSENCE, feed.id, (member_id,), False))
+
+    async def _feed_for(self, application: Application, wanted: tuple[str, str]) -> Feed | None:
+        key = application[:3]
+        feed = self._feeds.find(*key)
+        if application.state != STAYING or self._topics.find(application.topic) is None:
+            return feed
+        if feed is None or not feed.started:  # it may have started in another broker group
+            await self._settings_sync.catch_up(Scope(application.topic, application.group, application.broadcast))
+            feed = self._feeds.find(*key)
+        if feed is None or not feed.started or feed.filter != wanted:
+            if feed is not None and not application.broadcast:
+                feed.check_filter(wanted)
+            with suppress(NotFound):
+                await self._node.execute((Command.JOIN, *key, wanted, application.start_ms, self._node.latest_ms()))
+        return self._feeds.find(*key)
+
+    def _note_presence(self, feed: Feed, application: Application, line: Line) -> tuple[Team, Presence, bool]:
+        if not self._node.leading:
+            raise Deposed("the broker lost the lead")
+        self._notice_term()
+        team, member_id = self._team(feed), application.member_id
+        before = team.members.get(member_id)
+        staying, held_before = application.state == STAYING, application.held_before
+        presence = Presence(time.monotonic() + LEASE_S, line, staying, held_before=held_before, asking=True)
+        news = before is None or (before.line, before.staying, before.held_before) != (line, staying, held_before)
+        team.members[member_id] = presence
+        line.on_close[feed.id, member_id] = lambda: self._hang_up(feed.id, member_id, line)
+        if application.state == CRASHED:
+            self._drop(feed.id, member_id)
+        elif news:
+            self._review(feed.id)
+        return team, presence, news
+
+    def _team(self, feed: Feed) -> Team:
+        """A new leader expects the stored owners to show up, so a failover moves nothing."""
+        if feed.id not in self._teams:
+            owners = [self._positions.ownership(feed, queue) for queue in range(feed.queues)]
+            targets = [ownership.owner if ownership.held else None for ownership in owners]
+            expected = {own.owner: self._expect(own) for own in owners if own.held}
+            self._teams[feed.id] = Team(expected if time.monotonic() < self._grace_ends_at else {}, targets)
+        return self._teams[feed.id]
+
+    def _expect(self, ownership: Ownership) -> Presence:
+        if ownership.absent_since_ms is None:
+            return Presence(self._grace_ends_at)
+        left_s = max(_RECONNECT_S, self._node.seconds_until(ownership.absent_since_ms) + LEASE_S)
+        return Presence(min(self._grace_ends_at, time.monotonic() + left_s), noted_absent=True)
+
+    def _is_noted_absent(self, feed: Feed, member_id: str) -> bool:
+        owners = (self._positions.ownership(feed, queue) for queue in range(feed.queues))
+        return any(own.absent_since_ms is not None and own.held and own.owner == member_id for own in owners)
+
+    def _grants(self, feed: Feed, team: Team, member_id: str) -> tuple[bool, list[Grant]]:
+        grants, settled = [], True
+        for queue, target in enumerate(team.targets):
+            owner, epoch, held, _, suspect_ends, _ = self._positions.ownership(feed, queue)
+            settled &= held and owner == target and owner in team.members and team.members[owner].line is not None
+            if held and owner == member_id:
+                queue_start, retry_start = (
+                    first_missing(self._positions.get(feed, stream_of(queue, retries=retries)).acked)
+                    for retries in (False, True)
+                )
+                grants.append(Grant(queue, epoch, target != member_id, (queue_start, retry_start), suspect_ends))
+        return settled, grants
+
+    def _hang_up(self, feed_id: int, member_id: str, line: Line) -> None:
+        presence = self._teams.get(feed_id, Team()).members.get(member_id)
+        if presence is not None and line in (presence.line, presence.keeper):
+            presence.line, presence.keeper = (None if ln is line else ln for ln in (presence.line, presence.keeper))
+            if presence.line is presence.keeper is None:
+                self._drop(feed_id, member_id)
+
+    def _drop(self, feed_id: int, member_id: str) -> None:
+        self._teams[feed_id].members.pop(member_id).unhook((feed_id, member_id))
+        self._review(feed_id)
+
+    def _review(self, feed_id: int) -> None:
+        if feed_id in self._teams:
+            self.reviews += 1
+            self._unbalanced.add(feed_id)
+            self._alarm.ring_by(0)
+
+    def _notice_term(self) -> None:
+        if self._term != self._node.replica.engine.term:
+            self._forget_teams()
+            self._term, self._grace_ends_at = self._node.replica.engine.term, time.monotonic() + LEASE_S
+
+    def _forget_teams(self) -> None:
+        teams, self._teams, self._unbalanced = self._teams, {}, set()
+        for feed_id, team in teams.items():
+            for member_id, presence in team.members.items():
+                presence.unhook((feed_id, member_id))
+            team.changed.fire()
+
+    async def keep_queues_shared(self) -> None:
+        """The leader's duty."""
+        self._notice_term()
+        next_check = 0.0
+        try:
+            while True:
+                if (now := time.monotonic()) >= next_check:
+                    # After a pause of its own, the leader first reads the heartbeats that have waited for it.
+                    if now < next_check + SYNC_PERIOD_S:
+                        self._end_leases(now)
+                    next_check = now + _LEASE_CHECK_S
+                while self._unbalanced:
+                    self._moving = self._unbalanced.pop()
+                    team = self._teams[self._moving]
+                    await self._note_absences(self._moving, team)
+                    await self._share(self._moving, team)
+                    self._moving = 0
+                    team.changed.fire()
+                await self._alarm.sleep_until(trio.current_time() + _LEASE_CHECK_S)
+        finally:
+            self._moving = 0
+            if not self._node.leading:
+                self._forget_teams()
+
+    def _end_leases(self, now: float) -> None:
+        for feed_id, team in list(self._teams.items()):
+            for member_id, presence in list(team.members.items()):
+                if presence.is_silent(now):
+                    self._drop(feed_id, member_id)
+                elif presence.line is presence.keeper is None and not presence.noted_absent:
+                    presence.noted_absent = True
+                    self._missed.add(feed_id)
+                    self._review(feed_id)
+            if not team.members and now > self._grace_ends_at and feed_id not in self._unbalanced:
+                del self._teams[feed_id]
+
+    async def _note_absences(self, feed_id: int, team: Team) -> None:
+        """Heartbeats wait meanwhile, so an owner that turns up is not answered before the note is taken back."""
+        if feed_id in self._missed:
+            self._missed.remove(feed_id)
+            if absent := [member_id for member_id, presence in team.members.items() if presence.noted_absent]:
+                await self._node.execute((Command.NOTE_ABSENCE, feed_id, absent, True))
+
+    async def _share(self, feed_id: int, team: Team) -> None:
+        feed = self._feeds.get(feed_id)
+        takers = {member_id: presence.held_before for member_id, presence in team.members.items() if presence.staying}
+        if feed is not None:
+            team.targets = [*team.targets, *[None] * feed.queues][: feed.queues]
+        if feed is None or not takers:
+            team.targets = [None if target in team.members else target for target in team.targets]
+            return
+        targets = assign(team.targets, takers)
+        team.targets, moves = list(targets), []
+        for queue, target in enumerate(targets):
+            owner, epoch, held, trial, *_ = self._positions.ownership(feed, queue)
+            if held and owner in team.members:
+                continue
+            if trial is not None:
+                stream, position, attempt, in_place = trial
+                failure = Failure(stream, epoch, position, attempt, in_place, _WORKER_DIED)
+                with suppress(ProtocolError):
+                    await self._settling.fail(feed_id, owner, [failure], killed=True)
+            moves.append((queue, epoch, target))
+        if moves:
+            logger.debug("group %r: queues of %r move: %s", feed.group, feed.topic, moves)
+            await self._node.execute((Command.ASSIGN, feed_id, moves))

@@ -1,0 +1,227 @@
+"""How a leader learns the shared settings from the other broker groups of its cluster.
+
+It asks at the moments when being out of date would lose a message: when its group gets a topic, and before a consumer
+group is given its first position in one. It also asks the groups in turn, as a duty, which makes up for any that was
+down at such a moment.
+"""
+
+import logging
+import secrets
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import trio
+
+from mqcluster.cluster.state.machine import Machine
+from mqcluster.cluster.state.shared_settings import Page, SharedFeed, read_page
+from mqcluster.cluster.state.subscriptions import Feed
+from mqcluster.protocol.connection import Connection
+from mqcluster.protocol.credentials import Credentials
+from mqcluster.protocol.errors import Conflict, Error
+from mqcluster.protocol.handshake import connect_to
+from mqcluster.protocol.registry import Listing
+from mqcluster.protocol.requests import Op, check_fields
+from mqcluster.replication.commands import Command
+from mqcluster.replication.node import Node
+
+logger = logging.getLogger("mqcluster.cluster")
+
+_ROWS_PER_PAGE = 100
+_QUEUES_PER_COMMAND = 2048
+_DUTY_PERIOD_S = 1.0
+# How long a group has for each answer. One that fails is then left to the duty for a while, and delays no request.
+_ANSWER_S = 1.0
+_DOWN_S = 10.0
+# How long the groups that a topic is in have, before a request to extend it to this one is refused.
+_REQUIRED_S = 5.0
+_RETRY_S = 0.1
+
+
+class Scope(NamedTuple):
+    """What is asked for besides the levels: everything, one topic's feeds, or one feed. Each comes with its group."""
+
+    topic: str = ""
+    group: str = ""
+    broadcast: str = ""
+
+
+class Cursor(NamedTuple):
+    """Where a page starts. A full listing has the consumer groups first, and then the feeds."""
+
+    after_group: str | None = ""  # None: the groups are done
+    after_feed: bytes = b""
+
+
+class Answer(NamedTuple):
+    """One page of a listing."""
+
+    version: str  # it differs whenever any shared setting may have changed
+    page: Page
+    next: Cursor | None
+
+
+class _Adopted(NamedTuple):
+    """The version of another group's listing that was last adopted in full, and the topics that were here then."""
+
+    version: str = ""
+    topics_created: int = 0
+
+
+class SettingsSync:
+    """Answers the other broker groups' questions, and asks its own."""
+
+    def __init__(self, node: Node, machine: Machine, credentials: Credentials) -> None:
+        self.other_groups: tuple[Listing, ...] = ()  # as the name servers list them
+        self._node = node
+        self._credentials = credentials
+        self._shared = machine.shared_settings
+        self._feeds = machine.consuming.feeds
+        self._topics = machine.topics
+        self._levels = machine.levels
+        self._run_id = secrets.token_hex(8)
+        self._down_until: dict[str, float] = {}
+
+    # Answering
+
+    async def answer(self, scope_fields: Any, cursor_fields: Any, known_version: str) -> Answer:
+        scope = Scope(*check_fields(scope_fields, (str, str, str)))
+        cursor = Cursor(*check_fields(cursor_fields, ((str, type(None)), bytes)))
+        version = f"{self._run_id} {self._feeds.changes} {self._levels.current.changes}"
+        if version == known_version:
+            return Answer(version, Page(None, (), ()), None)
+        if scope.group:
+            feed = self._feeds.find(scope.group, scope.topic, scope.broadcast)
+            return Answer(version, self._page([scope.group], [] if feed is None else [feed]), None)
+        if not scope.topic and cursor.after_group is not None:
+            names = self._feeds.groups_after(cursor.after_group, _ROWS_PER_PAGE)
+            return Answer(version, self._page(names, []), Cursor(names[-1] if names else None))
+        topic = self._topics.find(scope.topic)
+        if scope.topic and topic is None:
+            return Answer(version, self._page([], []), None)
+        feeds = self._feeds.feeds_after(cursor.after_feed, None if topic is None else topic.id, _ROWS_PER_PAGE)
+        following = Cursor(None, feeds[-1].topic_key) if len(feeds) == _ROWS_PER_PAGE else None
+        return Answer(version, self._page({feed.group for feed in feeds}, feeds), following)
+
+    def _page(self, group_names: Collection[str], feeds: list[Feed]) -> Page:
+        groups = tuple(map(self._shared.group, group_names))
+        return Page(self._shared.levels(), groups, tuple(map(self._shared.feed, feeds)))
+
+    # Asking
+
+    async def catch_up(self, scope: Scope) -> None:
+        """Adopt what the groups that are up have."""
+        answers: list[Answer] = []
+
+        async def ask(listing: Listing) -> None:
+            answers.extend(await self._ask_group(listing, scope))
+
+        async with trio.open_nursery() as nursery:
+            for listing in self.other_groups:
+                if self._down_until.get(listing.name, 0.0) <= trio.current_time():
+                    nursery.start_soon(ask, listing)
+        await self._adopt(answers)
+
+    async def catch_up_with(self, group_names: Collection[str], topic: str) -> None:
+        """Adopt what these broker groups have for a topic, or refuse the request."""
+        give_up_at = trio.current_time() + _REQUIRED_S
+        for name in group_names:
+            while True:
+                listing = next((listing for listing in self.other_groups if listing.name == name), None)
+                if listing is not None and (answers := await self._ask_group(listing, Scope(topic))):
+                    break
+                if trio.current_time() > give_up_at:
+                    raise self._cannot_take(topic, name, is_listed=listing is not None)
+                await trio.sleep(_RETRY_S)
+            await self._adopt(answers)
+
+    def _cannot_take(self, topic: str, other_group: str, *, is_listed: bool) -> Conflict:
+        problem = (
+            "It cannot reach that group's leader. Start that group, and try again."
+            if is_listed
+            else "No name server has told it of that group. Start the brokers of both with the same --namesrv."
+        )
+        return Conflict(
+            f"broker group {self._node.log.identity.group_name!r} cannot take topic {topic!r} until it has copied "
+            f"the topic's consumer groups from broker group {other_group!r}. {problem}"
+        )
+
+    async def keep_up(self) -> None:
+        """The leader's duty. It asks a group that is new to it at once, and the others one a second."""
+        adopted: dict[str, _Adopted] = {}
+        asked: set[str] = set()
+        turn = 0
+        while True:
+            if listings := self.other_groups:
+                turn = (turn + 1) % len(listings)
+                for listing in [each for each in listings if each.name not in asked] or [listings[turn]]:
+                    adopted[listing.name] = await self._adopt_all(listing, adopted.get(listing.name, _Adopted()))
+            asked = {listing.name for listing in listings}
+            with trio.move_on_after(_DUTY_PERIOD_S):
+                while self.other_groups == listings:
+                    await self._node.changed.wait()
+
+    async def _adopt_all(self, listing: Listing, before: _Adopted) -> _Adopted:
+        """Feeds of topics that are not here are passed over, so a new topic calls for the whole listing again."""
+        topics_created = self._topics.created
+        known_version = before.version if before.topics_created == topics_created else ""
+        answers = await self._ask_group(listing, Scope(), known_version)
+        await self._adopt(answers)
+        return _Adopted(answers[0].version, topics_created) if answers else before
+
+    async def _ask_group(self, listing: Listing, scope: Scope, known_version: str = "") -> list[Answer]:
+        """Return its whole listing, or nothing. All its brokers are asked together, since any may be frozen."""
+        answers: list[Answer] = []
+
+        async def ask(address: str) -> None:
+            try:
+                with trio.move_on_after(_ANSWER_S) as patience:
+                    async with connect_to(address, self._credentials) as (connection, introduction):
+                        if introduction.group_id == listing.id:
+                            answers[:] = await _read_listing(connection, scope, known_version, patience)
+                            nursery.cancel_scope.cancel()
+            except Error as error:
+                logger.debug("%s did not give its shared settings: %s", address, error)
+
+        async with trio.open_nursery() as nursery:
+            for address in listing.members:
+                nursery.start_soon(ask, address)
+        self._down_until[listing.name] = 0.0 if answers else trio.current_time() + _DOWN_S
+        return answers
+
+    async def _adopt(self, answers: list[Answer]) -> None:
+        for answer in answers:
+            await self._adopt_page(answer.page)
+
+    async def _adopt_page(self, page: Page) -> None:
+        news = self._shared.news_in(page)
+        if news.levels is not None or news.groups:
+            await self._node.execute((Command.ADOPT, news._replace(feeds=())))
+        for feeds in self._in_portions(news.feeds):
+            await self._node.execute((Command.ADOPT, Page(None, (), tuple(feeds))))
+        await trio.lowlevel.checkpoint()
+
+    def _in_portions(self, feeds: tuple[SharedFeed, ...]) -> list[list[SharedFeed]]:
+        """Starting a feed costs a write for each queue."""
+        portions: list[list[SharedFeed]] = []
+        queues = _QUEUES_PER_COMMAND
+        for feed in feeds:
+            if queues >= _QUEUES_PER_COMMAND:
+                portions.append([])
+                queues = 0
+            topic = self._topics.find(feed.topic)
+            portions[-1].append(feed)
+            queues += 0 if topic is None else topic.queues
+        return portions
+
+
+async def _read_listing(
+    connection: Connection, scope: Scope, known_version: str, patience: trio.CancelScope
+) -> list[Answer]:
+    answers: list[Answer] = []
+    cursor: Cursor | None = Cursor()
+    while cursor is not None:
+        (version, page, following), _ = await connection.call(Op.SHARED_SETTINGS, scope, cursor, known_version)
+        cursor = following and Cursor(*following)
+        answers.append(Answer(version, read_page(page), cursor))
+        patience.relative_deadline = _ANSWER_S
+    return answers

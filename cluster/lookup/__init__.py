@@ -1,0 +1,1 @@
+"""Finding messages by key or id, and tracing what became of them."""

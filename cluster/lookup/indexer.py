@@ -1,0 +1,250 @@
+"""A broker's own index of its log: which records hold a key, a copy of a message, or an event.
+
+It is built behind the apply point, and lets a burst of sends go first. A look-up waits until the index covers all that
+is applied, so the delay costs time and never an answer.
+"""
+
+import errno
+import logging
+import sys
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from itertools import islice
+from operator import attrgetter
+from time import monotonic
+
+import trio
+
+from mqcluster.cluster.lookup.extract import Contents, Event, hash_ids, hash_keys, hash_name, may_have_keys, read_traces
+from mqcluster.cluster.server.time_slices import TURN_S, Turns
+from mqcluster.cluster.state.machine import Machine
+from mqcluster.protocol.errors import DiskFull, Unavailable
+from mqcluster.protocol.limits import MIB
+from mqcluster.protocol.tasks import Alarm, Signal
+from mqcluster.replication.commands import Command
+from mqcluster.replication.node import Node
+from mqcluster.storage.disk import NoSpace
+from mqcluster.storage.records import Entry
+from mqcluster.storage.segments import Segments
+from mqcluster.storage.term_tables import EVENTS, KEYS, Span, Table, TableDamaged, TableFiles, Term
+
+logger = logging.getLogger("mqcluster.cluster")
+
+# A table goes to its file at either size. The first bounds the memory, and the second what a restart reads again.
+TABLE_ENTRIES = 256 * 1024
+_TABLE_SPAN_BYTES = 64 * MIB
+_PERIOD_S = 0.25
+_START_S = 1.0
+_STEP_BYTES = MIB
+# While the log grows faster than this, the index may fall so far behind. Only a leader's is asked anything.
+_BURST_BYTES_PER_S = 8 * MIB
+_LEADER_LAG_BYTES = 256 * MIB
+_FOLLOWER_LAG_BYTES = 1024 * MIB
+# Once it must work during a burst, its turns are as long as those of the sends, or it would never keep up.
+_BURST_TURN_S = 0.005
+# While nobody waits for it, it rests between turns, or each step of a send would follow one. It does so only for a
+# while after it was last level, so that it keeps up with any steady load.
+_REST_FACTOR = 2
+_UNHURRIED_S = 5.0
+_INLINE_TERMS = 16
+_PART_TERMS = 8192  # a record may have millions, so it takes several turns
+
+Found = dict[int, list[int]]
+
+
+async def read_entries(node: Node, address: int, end: int, about_bytes: int) -> list[Entry]:
+    about_bytes = min(about_bytes, end - address)
+    return (await node.read(address, about_bytes, Segments.read_entries, address, end, about_bytes))[0]
+
+
+class Index:
+    def __init__(self, node: Node, machine: Machine) -> None:
+        self._node, self._log, self._machine = node, node.log, machine
+        self._files = TableFiles(node.log.segments.disk, node.log.identity.group_id)
+        self._spans: list[Span] = []  # of the files, in order
+        self._families: dict[Span, frozenset[int]] = {}  # that each has terms of
+        self._table = Table(0)  # all of the log before its start is in files
+        self._next_file_start = sys.maxsize  # if the table fills a gap between files, it ends there
+        self._opened_at = node.log.applied.end
+        machine.traced.blur_before(self._opened_at)
+        self._damaged: set[Span] = set()
+        self._wanted = 0  # how far a look-up needs the index
+        self._failure: OSError | None = None
+        self._alarm, self._progressed = Alarm(), Signal()
+        self._turns = Turns(node)  # they span steps, since a small read does not yield
+
+    @property
+    def covered(self) -> int:
+        """The address before which every record is indexed."""
+        return min(self._damaged).start if self._damaged else self._table.end
+
+    @property
+    def _next_traced(self) -> tuple[int, int]:
+        return self._machine.traced.next_from(self._table.end, min(self._log.applied.end, self._next_file_start))
+
+    async def cover(self, end: int) -> None:
+        self._wanted = max(self._wanted, end)
+        self._pass_plain_sends()
+        while self.covered < end:
+            self._turns.rest_factor = 0
+            self._alarm.ring_by(0)
+            await self._progressed.wait()
+            if self._failure is not None:
+                raise DiskFull(
+                    f"the leader cannot write its look-up index: {self._failure.strerror}. "
+                    "Free some space there, or move the lead with: mqcluster transfer ADDRESS"
+                )
+
+    async def search(self, family: int, hashes: Iterable[int], within: Span, limit: int = sys.maxsize) -> Found:
+        """Return for each hash the addresses of its first `limit` records `within` a span."""
+        terms = [(family, value) for value in set(hashes)]
+        while True:
+            await self.cover(within.end)
+            table, first = self._table, bisect_right(self._spans, within.start, key=attrgetter("end"))
+            spans = self._spans[first : bisect_left(self._spans, (min(within.end, table.start),))]
+            searches = [partial(self._files.search, span) for span in spans if family in self._families[span]]
+            work = partial(_search_each, [*searches, table.search], terms, within, limit)
+            try:
+                return await trio.to_thread.run_sync(work) if searches or len(terms) > _INLINE_TERMS else work()
+            except TableDamaged as damage:
+                self._note_damage(damage)
+
+    async def scrub(self) -> None:
+        """Check every file, and return when those that are damaged have been made again."""
+        for span in list(self._spans):
+            try:
+                await trio.to_thread.run_sync(self._files.check, span)
+            except TableDamaged as damage:
+                self._note_damage(damage)
+                await self.cover(min(span.end + 1, self._log.applied.end))  # which is past the saving of it
+
+    def _note_damage(self, damage: TableDamaged) -> None:
+        if damage.span in self._spans and damage.span not in self._damaged:
+            logger.warning("%s; making it again from the log", damage)
+            self._damaged.add(damage.span)
+
+    async def run(self) -> None:
+        await self._open()
+        log, bursting = self._log, True  # a broker that has just started has better things to do
+        looked_at, looked_end, level_at = monotonic() + _START_S, log.applied.end, monotonic()
+        while True:
+            if (now := monotonic()) >= looked_at + _PERIOD_S:
+                bursting = log.applied.end - looked_end > _BURST_BYTES_PER_S * (now - looked_at)
+                looked_at, looked_end = now, log.applied.end
+            lag_bytes = _LEADER_LAG_BYTES if self._node.leading else _FOLLOWER_LAG_BYTES
+            goal = max(self._wanted, log.applied.end - lag_bytes if bursting else looked_end)
+            hurried = bursting or self._wanted > self.covered or now > level_at + _UNHURRIED_S
+            self._turns.turn_s = _BURST_TURN_S if bursting else TURN_S
+            self._turns.rest_factor = 0 if hurried else _REST_FACTOR
+            try:
+                self._failure = None
+                await self._advance(goal)
+            except OSError as error:
+                self._failure = error
+            except Unavailable:
+                continue  # retention has cut what it was reading
+            self._progressed.fire()
+            if self._failure is not None or self.covered >= max(goal, self._wanted):
+                level_at = monotonic()
+                await self._alarm.sleep_until(trio.current_time() + _PERIOD_S)
+
+    async def _open(self) -> None:
+        """Files past the checkpoint are dropped, since nothing here says that they are of this log."""
+        strays: list[Span] = []
+        for span, families in (await trio.to_thread.run_sync(self._files.survey)).items():
+            fits = (self._spans[-1].end if self._spans else 0) <= span.start < span.end <= self._opened_at
+            if fits and families is not None:
+                self._keep(span, families)
+            else:
+                strays.append(span)
+        await self._remove(strays)
+        self._start_table(0)
+
+    async def _advance(self, goal: int) -> None:
+        await self._drop_files()
+        if self._table.end < self._node.store.front:
+            self._start_table(self._node.store.front)
+        self._pass_plain_sends()
+        table = self._table
+        if self._is_full(table) or table.end == self._next_file_start:
+            self._keep(span := await trio.to_thread.run_sync(self._save, table), table.families)
+            self._start_table(span.end)
+        elif table.end < goal:
+            for entry in await read_entries(self._node, *self._next_traced, _STEP_BYTES):
+                if table.end == entry.address and not self._is_full(table):
+                    await self._add(table, entry)
+
+    def _save(self, table: Table) -> Span:
+        """Leave the log its room on the disk. Only for a look-up that waits is some of that taken."""
+        share = 0.5 if self._wanted > table.end else 2
+        if self._log.segments.disk.free_bytes() < self._node.health.min_free_bytes * share:
+            raise NoSpace(errno.ENOSPC, "its disk is nearly full")
+        return self._files.save(table)
+
+    def _keep(self, span: Span, families: frozenset[int]) -> None:
+        insort(self._spans, span)
+        self._families[span] = families
+
+    def _is_full(self, table: Table) -> bool:
+        return table.entries >= TABLE_ENTRIES or table.end - table.start >= _TABLE_SPAN_BYTES
+
+    def _pass_plain_sends(self) -> None:
+        self._table.end = self._next_traced[0]
+
+    async def _add(self, table: Table, entry: Entry) -> None:
+        keys: set[int] = set()
+        events: set[int] = set()
+        for trace in read_traces(entry, self._machine):
+            if isinstance(trace, Event):
+                events.add(hash_name(trace.name))
+            elif trace.kind != Command.SEND or may_have_keys(entry, trace):
+                contents = Contents(entry, trace)
+                await self._in_parts(keys.update, hash_keys(contents.keys()))
+                if trace.kind != Command.SEND:  # whose ids are its address
+                    events.update(hash_ids(contents.ids))
+            await self._turns.give_way()
+        for family, hashes in ((KEYS, keys), (EVENTS, events)):
+            await self._in_parts(partial(table.add, entry.address, family), hashes)
+        table.end = entry.end
+
+    async def _in_parts(self, take: Callable[[list[int]], None], hashes: Iterable[int]) -> None:
+        left = iter(hashes)
+        while part := list(islice(left, _PART_TERMS)):
+            take(part)
+            await self._turns.give_way()
+
+    def _start_table(self, address: int) -> None:
+        """Go on at the first record from `address` on that no file covers."""
+        address = max(address, self._node.store.front)
+        for span in self._spans:
+            if span.start <= address < span.end:
+                address = span.end
+        self._table = Table(address)
+        self._machine.traced.blur_before(address)
+        self._next_file_start = next((span.start for span in self._spans if span.start > address), sys.maxsize)
+
+    async def _drop_files(self) -> None:
+        dropped = {*self._damaged, *self._spans[: bisect_right(self._spans, self._log.front, key=attrgetter("end"))]}
+        if dropped:
+            self._spans = [span for span in self._spans if span not in dropped]
+            self._families = {span: self._families[span] for span in self._spans}
+            if self._damaged:
+                self._start_table(0)
+                self._damaged.clear()
+            await self._remove(dropped)
+
+    async def _remove(self, spans: Collection[Span]) -> None:
+        if spans:
+            await trio.to_thread.run_sync(self._files.remove, spans)
+
+
+def _search_each(
+    searches: list[Callable[..., list[tuple[Term, int]]]], terms: list[Term], within: Span, limit: int
+) -> Found:
+    found: Found = {value: [] for _, value in terms}
+    for search in searches:
+        if terms := [term for term in terms if len(found[term[1]]) < limit]:
+            for (_, value), address in search(terms, within, limit):
+                found[value].append(address)
+    return {value: addresses[:limit] for value, addresses in found.items()}

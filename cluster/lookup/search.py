@@ -1,0 +1,195 @@
+"""Gathering from the log all that concerns some messages."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from mqcluster.cluster.lookup.extract import Contents, Copy, Event, Name, hash_ids, hash_name, read_traces
+from mqcluster.cluster.lookup.indexer import Index, read_entries
+from mqcluster.cluster.server.time_slices import Turns
+from mqcluster.cluster.state.machine import Machine
+from mqcluster.protocol.batch import Columns, Origin
+from mqcluster.protocol.limits import KIB
+from mqcluster.protocol.pulling import retry_topic
+from mqcluster.replication.commands import Command
+from mqcluster.replication.node import Node
+from mqcluster.storage.records import Entry
+from mqcluster.storage.term_tables import EVENTS, Span
+
+_FIRST_READ_BYTES = 4 * KIB
+_STRETCH_READ_BYTES = 128 * KIB
+# A message may fail in place without end, and only its last failure is told. The others allow for hashes that collide.
+_LAST_FAILURES = 4
+_MOST_PASSES = 8
+
+
+class Spot(NamedTuple):
+    """A place in the queue index."""
+
+    owner: int  # a topic, or a feed for its retries
+    queue: int
+    offset: int
+
+
+class Sighting(NamedTuple):
+    """One message in one copy."""
+
+    copy: Copy
+    spot: Spot | None  # if the copy was put in a queue
+    timer_id: int | None  # its id in the schedule, if it may wait there
+    due_ms: int | None
+    origin: Origin | None
+    message: tuple[bytes, Columns]  # a consumer may send anything back, under any id
+
+
+class Case:
+    def __init__(self, message_id: int) -> None:
+        self.id = message_id
+        self.message: tuple[bytes, Columns] | None = None  # of the copy that its story rests on
+        self.sightings: dict[int, Sighting] = {}  # by the address of the copy
+
+
+async def read_entry(node: Node, address: int) -> Entry:
+    return (await read_entries(node, address, node.log.applied.end, _FIRST_READ_BYTES))[0]
+
+
+class Leads:
+    """The log must be kept from `front` on for as long as this is used."""
+
+    def __init__(self, node: Node, machine: Machine, index: Index, front: int) -> None:
+        self.cases: dict[int, Case] = {}
+        self.size_bytes = 0  # of their messages
+        self.turns = Turns(node)
+        self.group_id = node.log.identity.group_id
+        self._node, self._machine, self._index, self._front = node, machine, index, front
+        self._events: dict[Name, dict[int, Event]] = {}
+        self._new_names: set[Name] = set()
+        self._searched = front
+        self._spots: dict[int, Spot | None] = {}  # of the first message, by the copy's address
+
+    def events(self, *name: object) -> list[Event]:
+        """Return the events of this name that are known, in order. If it is new, the next `gather` finds them."""
+        if name not in self._events:
+            self._events[name] = {}
+            self._new_names.add(name)
+        return [event for _, event in sorted(self._events[name].items())]
+
+    def passes(self) -> Iterator[None]:
+        """Yield for each pass over what is new in the log, until no message can have slipped through.
+
+        A moved copy stops counting once it has a successor, which may come during the pass. So a pass that may have met
+        one is followed by another.
+        """
+        start = -1
+        for _ in range(_MOST_PASSES):
+            end = self._node.log.applied.end
+            yield
+            if self._machine.moving.last_move < start:
+                return
+            start = end
+
+    async def add(self, copy: Copy, contents: Contents, index: int) -> bool:
+        """Note a sighting, and tell whether it is new."""
+        message_id, columns = contents.ids[index], contents.columns
+        case = self.cases.setdefault(message_id, Case(message_id))
+        if copy.address in case.sightings:
+            return False
+        if (message := contents.message(index)) != case.message:
+            case.message = message
+            self.size_bytes += len(message[0]) + copy.columns_bytes // copy.messages
+        if copy.queued and copy.address not in self._spots:
+            self._spots[copy.address] = await self._locate(copy, case)
+        spot = self._spots.get(copy.address)
+        place = message_id - copy.first_id if copy.is_sorted else index
+        case.sightings[copy.address] = Sighting(
+            copy,
+            spot and spot._replace(offset=spot.offset + index),
+            copy.run_id and copy.run_id + place,
+            copy.due_ms or (columns.dues[index] if columns.dues and (copy.is_sorted or columns.ids) else None),
+            columns.origins[index] if columns.origins else None,
+            case.message,
+        )
+        return True
+
+    async def find_sends(self) -> None:
+        """Read the first copy of each message, which its id points to."""
+        for case in list(self.cases.values()):
+            seen = any(sighting.copy.kind == Command.SEND for sighting in case.sightings.values())
+            if not seen and (entry := await self._entry_around(case.id)) is not None:
+                await self._read(entry)
+
+    async def gather(self) -> bool:
+        """Catch up with what is applied now. Tell whether there was anything new."""
+        end, news = self._node.log.applied.end, False
+        new_names, self._new_names = self._new_names, set()
+        watched = [name for name in self._events if name[0] != Command.FAIL and name not in new_names]
+        addresses: set[int] = set()
+        for hashes, start, most in (
+            ([*hash_ids(list(self.cases)), *map(hash_name, watched)], max(self._searched, min(self.cases)), 0),
+            ([hash_name(name) for name in new_names if name[0] != Command.FAIL], self._front, 0),
+            (
+                [hash_name(n) for n in new_names if n[0] == Command.FAIL],
+                max(self._front, min(self.cases)),
+                _LAST_FAILURES,
+            ),
+        ):
+            if hashes and start < end:
+                found = await self._index.search(EVENTS, hashes, Span(start, end))
+                addresses.update(*(some[-most:] for some in found.values()))
+        self._searched = end
+        for address in sorted(addresses):
+            news |= await self._read(await read_entry(self._node, address))
+        return news
+
+    async def _read(self, entry: Entry) -> bool:
+        news, cases = False, self.cases
+        for trace in read_traces(entry, self._machine):
+            if isinstance(trace, Event):
+                if (known := self._events.get(trace.name)) is not None and trace.address not in known:
+                    known[trace.address], news = trace, True
+            elif self._may_concern(trace):
+                contents = Contents(entry, trace)
+                for index in [index for index, message_id in enumerate(contents.ids) if message_id in cases]:
+                    news |= await self.add(trace, contents, index)
+            await self.turns.give_way()
+        return news
+
+    def _may_concern(self, copy: Copy) -> bool:
+        if copy.kind in (Command.SEND, Command.FAIL, Command.REDRIVE):  # whose ids need no decoding
+            return any(0 <= message_id - copy.first_id < copy.messages for message_id in self.cases)
+        return True
+
+    async def _entry_around(self, address: int) -> Entry | None:
+        node, end = self._node, self._node.log.applied.end
+        start = self._machine.front.stretch_around(address) if address < end else None
+        while start is not None:
+            for entry in await read_entries(node, start, end, _STRETCH_READ_BYTES):
+                if address < (start := entry.end):
+                    return entry
+        return None
+
+    async def _locate(self, copy: Copy, case: Case) -> Spot | None:
+        for owner, queue in self._likely_queues(copy, case):
+            if (offset := self._machine.queues.offset_of(owner, queue, copy.address)) is not None:
+                return Spot(owner, queue, offset)
+            await self.turns.give_way()
+        return None
+
+    def _likely_queues(self, copy: Copy, case: Case) -> Iterable[tuple[int, int]]:
+        machine, owner, queue = self._machine, copy.owner, copy.queue
+        if copy.kind == Command.DECIDE:
+            if (halves := machine.transactions.find(case.id)) is not None:
+                return [(halves.topic_id, halves.queue)]
+            earlier = (sighting.copy for sighting in case.sightings.values() if sighting.copy.producer_group)
+            owner, queue = next(((half.owner, half.queue) for half in earlier), (None, 0))
+        elif copy.kind == Command.SEND_BACK:
+            queue = 0
+        elif copy.kind == Command.REDRIVE_TO_TOPIC and isinstance(owner, int):
+            feed = machine.consuming.feeds.get(owner)
+            owner, queue = feed and retry_topic(feed.group), 0
+        if owner is None:  # nothing that is left says where it went
+            return [(head.topic_id, head.queue) for head in machine.queues.heads(copy.address)]
+        if isinstance(owner, str):
+            topic = machine.topics.find(owner)
+            return [] if topic is None else [(topic.id, queue)]
+        # A letter whose queue had gone was redriven to one with a lower number.
+        return [(owner, number) for number in (queue, *(range(queue) if copy.kind == Command.REDRIVE else ()))]

@@ -1,0 +1,209 @@
+"""Telling what became of a message, from the leads in the log and from the state.
+
+The state decides wherever it still knows. It forgets cancels, rollbacks and purges, so for those the log's word counts.
+"""
+
+from collections.abc import Iterator
+
+from mqcluster.cluster.filters.compiler import compile_accepted
+from mqcluster.cluster.filters.properties import with_unique_keys
+from mqcluster.cluster.leader.coordinator import Coordinator
+from mqcluster.cluster.lookup.extract import Copy, Event
+from mqcluster.cluster.lookup.search import Case, Leads, Sighting, Spot
+from mqcluster.cluster.state.machine import Machine
+from mqcluster.cluster.state.subscriptions import Feed
+from mqcluster.protocol import stories as states
+from mqcluster.protocol.groups import EVERYTHING, Failure, is_retries, stream_of
+from mqcluster.protocol.pulling import retry_topic
+from mqcluster.protocol.ranges import contains
+from mqcluster.protocol.stories import Progress, Story
+from mqcluster.protocol.transactions import COMMITTED, ROLLED_BACK, STATE_NAMES
+from mqcluster.replication.commands import Command
+
+
+class Teller:
+    def __init__(self, machine: Machine, coordinator: Coordinator, leads: Leads, case: Case, topic: str | None) -> None:
+        """With a `topic`, it tells only of the message in that one."""
+        self._topic = topic
+        self._machine, self._coordinator, self._leads, self._case = machine, coordinator, leads, case
+        self._topics, self._consuming = machine.topics, machine.consuming
+        is_void = machine.pulled.is_void
+        self._sightings = [sighting for _, sighting in sorted(case.sightings.items()) if not is_void(sighting.origin)]
+        self._send = next((s.copy for s in self._sightings if s.copy.kind == Command.SEND), None)
+
+    async def tell(self) -> Story | None:
+        """Return None for a message that was never stored, or that is gone."""
+        self._case.message = next((s.message for s in self._sightings if s.origin is None), self._case.message)
+        story = self._queued(again=False) or self._waiting(again=False) or self._half() or self._cancelled()
+        story = story or self._outlived() or self._queued(again=True) or self._waiting(again=True)
+        if story is None or not self._sightings or self._topic not in (None, story.topic):
+            return None
+        groups = []
+        if story.state == states.STORED:
+            for feed in self._consuming.feeds.of_topic(self._topics.get(story.topic).id):
+                if (current := self._consuming.feeds.get(feed.id)) is not None:
+                    groups.append(self._progress(current, story))
+                await self._leads.turns.give_way()
+        first = self._sightings[0].copy
+        return story._replace(sent_ms=first.time_ms, producer_group=first.producer_group, groups=tuple(sorted(groups)))
+
+    # The message's own state
+
+    def _queued(self, *, again: bool) -> Story | None:
+        """A pulling group's retries and dead letters are queued `again`, in topics of its own."""
+        for copy, spot, _, due_ms, origin, message in reversed(self._sightings):
+            if spot is not None and (origin is not None) == again and self._is_kept(spot):
+                topic = self._topics.name_of(spot.owner)
+                if topic is not None and self._topic in (None, topic):
+                    self._case.message = message
+                    return Story(self._case.id, states.STORED, topic, spot.queue, copy.time_ms, due_ms, spot.offset)
+        return None
+
+    def _outlived(self) -> Story | None:
+        """A retry or a dead letter may outlive the message's place in its queue."""
+        feeds = self._consuming.feeds
+        for copy, _, _, _, origin, message in self._sightings:
+            feed = feeds.get(copy.owner) if isinstance(copy.owner, int) else None
+            feed = feeds.find(*copy.sent_back, "") if copy.sent_back else feed
+            if origin is not None and feed is not None and self._topic in (None, feed.topic):
+                live = (self._due_if_waiting(s) or (s.spot and self._is_kept(s.spot)) for s in self._copies_of(feed))
+                if self._consuming.dead_letters.find(feed.id, self._case.id) or any(live):
+                    self._case.message = message
+                    return Story(self._case.id, states.STORED, feed.topic, copy.queue, copy.time_ms, None, origin[0])
+        return None
+
+    def _waiting(self, *, again: bool) -> Story | None:
+        schedule = self._machine.schedule
+        for sighting in (s for s in self._sightings if (s.origin is not None) == again):
+            run = schedule.run_of(sighting.timer_id) if sighting.timer_id else None
+            if sighting.timer_id and run is not None and (topic := self._topics.name_of(run.topic_id)) is not None:
+                cancelled_ms, due_ms = schedule.due_if_cancelled(sighting.timer_id), self._due_if_waiting(sighting)
+                if cancelled_ms or due_ms:
+                    self._case.message = sighting.message
+                    state, time_ms = states.SCHEDULED if due_ms else states.CANCELLED, self._sightings[0].copy.time_ms
+                    return Story(self._case.id, state, topic, run.queue, time_ms, cancelled_ms or due_ms)
+        return None
+
+    def _half(self) -> Story | None:
+        message_id, send = self._case.id, self._send
+        if (halves := self._machine.transactions.find(message_id)) is not None:
+            state = halves.states[message_id - halves.first_id]
+            if state == COMMITTED or not self._machine.queues.exists(halves.topic_id):
+                return None
+            return Story(message_id, STATE_NAMES[state], halves.topic, halves.queue, halves.stored_ms)
+        if send is not None and send.producer_group is not None:
+            events = self._leads.events(Command.DECIDE, send.first_id + send.messages - 1)
+            rollbacks = [event for event in events if message_id - send.first_id in event.value]
+            if rollbacks and not self._came_before(Command.DECIDE, rollbacks[0]):
+                return self._as_sent(send, STATE_NAMES[ROLLED_BACK], None)
+        return None
+
+    def _cancelled(self) -> Story | None:
+        for sighting in self._sightings:
+            if self._send is not None and sighting.timer_id and sighting.origin is None:
+                cancels = self._leads.events(Command.CANCEL, sighting.timer_id)
+                kept = self._machine.schedule.due_if_cancelled(sighting.timer_id)
+                if due_ms := kept or (
+                    cancels and not self._came_before(Command.RELEASE, cancels[0]) and cancels[0].value
+                ):
+                    return self._as_sent(self._send, states.CANCELLED, due_ms)
+        return None
+
+    def _came_before(self, kind: int, event: Event) -> bool:
+        return any(s.copy.kind == kind and s.copy.address <= event.address for s in self._sightings)
+
+    def _as_sent(self, send: Copy, state: str, due_ms: int | None) -> Story | None:
+        """A send names its topic, so it may be of an earlier one. Only the first deletion of each id took effect."""
+        assert isinstance(send.owner, str)
+        deletions = {
+            e.value: e.address for e in reversed(self._leads.events(Command.DELETE_TOPIC, send.owner)) if e.value
+        }
+        if self._topics.find(send.owner) is None or max(deletions.values(), default=0) > send.address:
+            return None
+        return Story(self._case.id, state, send.owner, send.queue, send.time_ms, due_ms)
+
+    def _is_kept(self, spot: Spot) -> bool:
+        return spot.offset in range(*self._machine.queues.span(spot.owner, spot.queue))
+
+    def _due_if_waiting(self, sighting: Sighting) -> int | None:
+        schedule, timer_id = self._machine.schedule, sighting.timer_id
+        if not timer_id or (run := schedule.run_of(timer_id)) is None or schedule.due_if_cancelled(timer_id):
+            return None
+        due_ms = run.head_due_ms if run.cursor is None else sighting.due_ms or 0
+        return due_ms if (due_ms, timer_id) >= (run.head_due_ms, run.head_id) else None
+
+    # A group's progress
+
+    def _copies_of(self, feed: Feed) -> list[Sighting]:
+        """Return the sightings of a feed's retries and dead letters."""
+        retries = self._retry_feed(feed)
+        owners = (feed.id, retries.topic_id) if retries else (feed.id,)
+        return [s for s in self._sightings if s.copy.owner in owners or s.copy.sent_back == (feed.group, feed.topic)]
+
+    def _retry_feed(self, feed: Feed) -> Feed | None:
+        """Return the feed through which a pulling group reads its retry topic."""
+        retries = None if feed.broadcast else self._consuming.feeds.find(feed.group, retry_topic(feed.group), "")
+        return None if retries == feed else retries
+
+    def _progress(self, feed: Feed, story: Story) -> Progress:
+        own = self._copies_of(feed)
+        spots = [sighting.spot for sighting in own if sighting.spot is not None]
+        places = [(stream_of(story.queue, retries=False), story.offset)]
+        places += [(stream_of(spot.queue, retries=True), spot.offset) for spot in spots if spot.owner == feed.id]
+        progress = Progress(feed.group, feed.broadcast, states.ACKNOWLEDGED)
+        last = max(self._failures(feed, own, places), default=None)
+        failed = [s for s in own if s.origin is not None and s.origin[1] > 1]
+        if last is not None:
+            progress = progress._replace(failures=last[2].attempt, error=last[2].error, failed_ms=last[1])
+        elif failed and failed[-1].origin is not None:  # it was sent back, or retention has cut the failure
+            progress = progress._replace(failures=failed[-1].origin[1] - 1)
+        if not self._passes(feed):
+            places, progress = places[1:], progress if own or last else progress._replace(state=states.FILTERED_OUT)
+        elif any(sighting.copy.sent_back for sighting in own):  # the group's offset passes it only later
+            places = places[1:]
+        for stream, offset in places:
+            if (unsettled := self._unsettled(feed, stream, offset, progress)) is not None:
+                return unsettled
+        if (retries := self._retry_feed(feed)) is not None:
+            acked = self._consuming.positions.get(retries, stream_of(0, retries=False)).acked
+            if any(spot.owner == retries.topic_id and not contains(acked, spot.offset) for spot in spots):
+                return progress._replace(state=states.RETRYING)
+        if retry_ms := next(filter(None, map(self._due_if_waiting, own)), None):
+            return progress._replace(state=states.RETRYING, retry_ms=retry_ms)
+        if (letter := self._consuming.dead_letters.find(feed.id, story.id)) is not None:
+            return progress._replace(state=states.DEAD, error=letter.error, failed_ms=letter.died_ms)
+        return progress._replace(state=states.PURGED) if own and self._was_purged(feed, own[-1].copy) else progress
+
+    def _failures(
+        self, feed: Feed, own: list[Sighting], places: list[tuple[int, int]]
+    ) -> Iterator[tuple[int, int, Failure]]:
+        """Yield the address and time of each."""
+        yield from ((s.copy.address, s.copy.time_ms, s.copy.failure) for s in own if s.copy.failure is not None)
+        for place in places:
+            yield from ((e.address, e.time_ms, e.value) for e in self._leads.events(Command.FAIL, feed.id, *place))
+
+    def _passes(self, feed: Feed) -> bool:
+        assert self._case.message is not None
+        passes = compile_accepted(*feed.filter or EVERYTHING).passes
+        columns = with_unique_keys(self._case.message[1], 1, self._leads.group_id, self._case.id)
+        return passes is None or all(passes(columns, 1))
+
+    def _unsettled(self, feed: Feed, stream: int, offset: int, progress: Progress) -> Progress | None:
+        position = self._consuming.positions.get(feed, stream)
+        if contains(position.acked, offset):
+            return None
+        if (failed := position.in_place_from(offset)[:1]) and failed[0][0] == offset:
+            failures = failed[0][1] - 1
+            delay_ms = self._consuming.feeds.settings(feed.group).delay_ms(failures)
+            retry_ms = progress.failed_ms and progress.failed_ms + delay_ms
+            return progress._replace(state=states.RETRYING, failures=failures, retry_ms=retry_ms)
+        if (member := self._coordinator.holder(feed, stream, offset)) is not None:
+            return progress._replace(state=states.IN_FLIGHT, member=member)
+        return progress._replace(state=states.RETRYING if is_retries(stream) else states.UNREAD)
+
+    def _was_purged(self, feed: Feed, last: Copy) -> bool:
+        """The feed's last copy is neither waiting nor dead. A retry would have left a later one, in a queue."""
+        if last.failure is None and last.sent_back is None:
+            return False
+        purges = [self._leads.events(Command.PURGE, feed.group, which) for which in (None, self._case.id)]
+        return any(events and events[-1].address > last.address for events in purges)

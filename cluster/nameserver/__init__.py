@@ -1,0 +1,1 @@
+"""The name server, and a broker's registration with it."""

@@ -1,0 +1,1 @@
+"""Making a new group from a stopped broker's data, or from a backup."""

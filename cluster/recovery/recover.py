@@ -1,0 +1,169 @@
+"""Making a stopped broker the only voter of its group, when no peer can repair it or form a majority with it.
+
+The recovered group gets a new id. Under the old one, old members that came back could form a second group
+that clients would take for this one, or "repair" this log with other bytes at the same addresses. It also
+keeps new messages from getting the ids of lost ones (see `protocol.ids`).
+
+From the first write to the last, the identity says SEEDING under the new id. A broker that is started in
+between therefore serves nothing, and a second recovery trusts only the log. A log that retention has cut cannot
+rebuild the state store, so there the store is kept sound at every step, and the identity says RECOVERING.
+"""
+
+import os
+import tempfile
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from mqcluster.cluster.recovery.salvage import cut_past_damage
+from mqcluster.cluster.settings import Settings
+from mqcluster.cluster.state.machine import Machine
+from mqcluster.protocol.credentials import load_credentials
+from mqcluster.protocol.errors import Conflict, Damaged, InvalidRequest
+from mqcluster.protocol.handshake import Introduction
+from mqcluster.protocol.ids import prefixes_of, successor_id
+from mqcluster.protocol.limits import MIB
+from mqcluster.replication.founding import Denial, survey
+from mqcluster.replication.members import Member, Roster, save_roster, unpack_roster
+from mqcluster.storage.disk import Disk
+from mqcluster.storage.identity import Identity, Standing, new_member_id, save_identity
+from mqcluster.storage.leaves import remove_state
+from mqcluster.storage.records import COMMANDS, MEMBERS, Mark, make_entry
+from mqcluster.storage.recovery import Verdict, settle_tail
+from mqcluster.storage.rewriting import rewrite_unsynced
+from mqcluster.storage.segments import Segments
+from mqcluster.storage.state import Store
+from mqcluster.storage.verify import Findings, OnProgress
+
+_TERM_LEAP = 1000
+_ROWS_PER_CHECKPOINT = 10_000
+
+
+class Plan(NamedTuple):
+    roster: Roster  # the old group's, as the kept entries have it
+    address: str
+    others: tuple[str, ...]  # the addresses of the old members
+    kept: Mark
+    term: int
+    cuts: bool  # something follows the kept entries
+    rebuilds: bool  # the state store is made again from the log
+    front: int = 0
+    hole: int | None = None  # damage that the state store points into (see `salvage`)
+
+
+def known_peers(findings: Findings) -> tuple[str, ...]:
+    """Return the addresses of the group's brokers, this one included."""
+    if findings.identity is not None:
+        return findings.identity.peers
+    roster = roster_in(findings)
+    return () if roster is None else tuple(member.address for member in roster.members)
+
+
+def roster_in(findings: Findings) -> Roster | None:
+    return None if findings.last_roster is None else unpack_roster(*findings.last_roster)
+
+
+def make_plan(disk: Disk, findings: Findings, address: str | None) -> Plan:
+    roster, identity, peers = roster_in(findings), findings.identity, known_peers(findings)
+    if findings.front != 0 and findings.checkpoint is None:
+        raise Damaged(
+            f"the state store in {disk.path} is damaged, and a log whose front has been cut cannot rebuild it. "
+            "Use another broker's data, or a backup: mqcluster restore"
+        )
+    if roster is None:
+        raise Damaged(f"the log in {disk.path} has no sound first entry, so nothing can be kept. Use another broker's.")
+    me = None if identity is None else roster.by_id(identity.member_id)
+    own_address = me.address if me else peers[0] if len(peers) == 1 else None
+    address = address or own_address
+    if address is None:
+        raise InvalidRequest(f"the data does not say which of {', '.join(peers)} this broker was. Give --listen.")
+    Settings(disk.path, address)  # refuses an address that `join` would refuse
+    checkpoint = findings.checkpoint
+    members = dict.fromkeys((*peers, *(member.address for member in roster.members)))
+    return Plan(
+        roster,
+        address,
+        others=tuple(peer for peer in members if peer != (own_address or address)),
+        kept=findings.sound,
+        term=max(findings.sound.term, identity.term if identity else 0) + _TERM_LEAP,
+        cuts=findings.written_bytes > findings.sound.end or findings.tail is not Verdict.CLEAN,
+        rebuilds=not findings.front and (identity is None or checkpoint is None or checkpoint.end > findings.sound.end),
+        front=findings.front or 0,
+        hole=findings.hole,
+    )
+
+
+async def refuse_if_group_lives(plan: Plan) -> None:
+    answers = (await survey(plan.others, load_credentials())).values()
+    if denial := next((answer for answer in answers if isinstance(answer, Denial)), None):
+        raise Conflict(f"cannot tell whether the group's other brokers are running: {denial}")
+    ours = prefixes_of(plan.roster.group_id)
+    if running := [a.address for a in answers if isinstance(a, Introduction) and ours & prefixes_of(a.group_id)]:
+        raise Conflict(
+            f"brokers of this group are running, at {', '.join(running)}. If they make a majority, with this one or "
+            "without it, just start it. Otherwise stop them, and recover the one whose log `verify` shows furthest on."
+        )
+
+
+def recover(disk: Disk, plan: Plan, on_progress: OnProgress) -> Path | None:
+    """Carry out the plan in a locked directory. Return the folder that holds the bytes that were cut, if any were."""
+    old, kept = plan.roster, plan.kept
+    group_id = successor_id(old.group_id, kept.end)
+    standing = Standing.RECOVERING if plan.front else Standing.SEEDING
+    me = Identity(new_member_id(), standing, group_id, old.group_name, peers=(plan.address,), term=plan.term)
+    roster = Roster(kept.index + 1, group_id, old.group_name, (Member(me.member_id, plan.address, voter=True),))
+    entry = make_entry(kept.end, roster.log_index, plan.term, MEMBERS, [roster.pack()])
+    save_identity(disk, me)
+    with closing(Segments(disk)) as segments:
+        rewrite_unsynced(segments)
+        aside = _save_aside(segments, kept.end) if plan.cuts else None
+        settle_tail(segments, plan.front if plan.hole is None else kept.end, kept.end)
+        segments.write(kept.end, entry.record or b"")
+        settle_tail(segments, kept.end, entry.end)
+        if plan.rebuilds:
+            remove_state(disk)
+        with closing(Store.open(disk, create=plan.rebuilds)) as store:
+            _replay(segments, store, entry.mark, on_progress)
+            if plan.hole is not None:
+                aside = aside or _new_folder(disk, plan.hole)
+                cut_past_damage(segments, store, aside, on_progress)
+    save_identity(disk, me._replace(standing=Standing.SOUND))
+    return aside
+
+
+def _new_folder(disk: Disk, address: int) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix=f"cut-at-{address}-", dir=disk.path))
+    disk.sync()
+    return folder
+
+
+def _save_aside(segments: Segments, address: int) -> Path:
+    """Keep the log from `address` on, in files that are named after their first byte, as segments are."""
+    disk = segments.disk
+    aside = Disk(_new_folder(disk, address))
+    next_start = address + -address % segments.segment_bytes
+    if address < next_start:
+        with aside.open(f"{address:016x}.log", writable=True) as file:
+            for start in range(address, next_start, MIB):
+                piece = segments.read(start, min(MIB, next_start - start))
+                if piece != bytes(len(piece)):
+                    file.write(start - address, piece)
+            file.sync()
+    for start in segments.starts():
+        if start >= next_start:  # moved, so that it needs no free space
+            os.rename(disk.path / f"{start:016x}.log", aside.path / f"{start:016x}.log")
+    aside.sync()
+    return aside.path
+
+
+def _replay(segments: Segments, store: Store, last: Mark, on_progress: OnProgress) -> None:
+    machine = Machine(store)
+    for entry in segments.scan(store.checkpointed.end, last.end):
+        if entry.kind == COMMANDS:
+            machine.apply(entry)
+        elif entry.kind == MEMBERS:
+            save_roster(store, entry)
+        if store.unsaved_rows >= _ROWS_PER_CHECKPOINT:
+            store.checkpoint(entry.mark)
+        on_progress("Replaying the log", entry.end)
+    store.checkpoint(last)

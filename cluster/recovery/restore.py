@@ -1,0 +1,59 @@
+"""Turning a backup into the data directory of a new group of one, which other brokers can then join."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import BinaryIO
+
+from mqcluster.cluster.recovery.recover import Plan, recover
+from mqcluster.protocol.copies import read_backup
+from mqcluster.protocol.errors import Conflict
+from mqcluster.replication.members import load_roster
+from mqcluster.storage.directory import lock_directory
+from mqcluster.storage.disk import Disk
+from mqcluster.storage.identity import IDENTITY_FILE, Identity, Standing, new_member_id, save_identity
+from mqcluster.storage.intake import Intake
+from mqcluster.storage.segments import Segments
+from mqcluster.storage.state import Store
+from mqcluster.storage.verify import OnProgress
+
+_NOT_DATA = {"lock", "lost+found"}
+
+
+def check_backup(file: BinaryIO, on_progress: OnProgress) -> None:
+    for _ in read_backup(file):
+        on_progress("Checking the backup", file.tell())
+
+
+def restore(file: BinaryIO, data_dir: Path, address: str, on_progress: OnProgress, name: str | None = None) -> str:
+    """Return the group's name. Nothing is written unless the whole backup is sound, and nothing is overwritten."""
+    _refuse_unless_empty(data_dir)
+    check_backup(file, on_progress)
+    with lock_directory(data_dir) as disk:
+        _refuse_unless_empty(data_dir)
+        try:
+            # If this process is killed, no broker takes what it leaves for a group's data.
+            save_identity(disk, Identity(new_member_id(), Standing.RECOVERING))
+            plan = _unpack(file, disk, address, on_progress)
+            plan = plan._replace(roster=plan.roster._replace(group_name=name or plan.roster.group_name))
+            recover(disk, plan, on_progress)
+        except BaseException:
+            for name in sorted(set(disk.names()) - _NOT_DATA, key=IDENTITY_FILE.__eq__):
+                disk.remove(name)
+            raise
+    return plan.roster.group_name
+
+
+def _refuse_unless_empty(data_dir: Path) -> None:
+    if data_dir.is_dir() and set(Disk(data_dir).names()) - _NOT_DATA:
+        raise Conflict(f"{data_dir} is not empty, and a restore overwrites nothing. Choose a new --data-dir.")
+
+
+def _unpack(file: BinaryIO, disk: Disk, address: str, on_progress: OnProgress) -> Plan:
+    with closing(Segments(disk)) as segments:
+        intake = Intake(segments)
+        for kind, data in read_backup(file):
+            intake.take(kind, data)
+            on_progress("Restoring", file.tell())
+    with closing(Store.open(disk)) as store:
+        kept = store.checkpointed
+        return Plan(load_roster(store), address, (), kept, kept.term + 1, cuts=False, rebuilds=False, front=store.front)

@@ -1,0 +1,79 @@
+"""The last resort for a cut log that is damaged before its checkpoint: a cut just past the damage.
+
+The state store cannot be rebuilt, and it points into the damaged records. So it is made to point past them, by the
+entries that retention uses. Queues lose their oldest messages, and their offsets go on.
+"""
+
+import os
+import time
+from itertools import chain, pairwise
+from pathlib import Path
+from typing import Any
+
+from mqcluster.cluster.state.machine import Machine
+from mqcluster.cluster.state.relocation import build_move
+from mqcluster.replication.commands import Command, pack_command, pack_times
+from mqcluster.storage.disk import Disk
+from mqcluster.storage.records import COMMANDS, LogDamaged, make_entry
+from mqcluster.storage.recovery import settle_tail
+from mqcluster.storage.segments import Segments, segment_name
+from mqcluster.storage.state import Store
+from mqcluster.storage.verify import OnProgress
+
+_ROWS_PER_CHECKPOINT = 10_000
+
+
+class _Appender:
+    """Appends commands to a stopped broker's log, and applies them."""
+
+    def __init__(self, segments: Segments, store: Store) -> None:
+        self.machine = Machine(store)
+        self._segments, self._store, self._last = segments, store, store.checkpointed
+
+    def execute(self, command: tuple[Any, ...], blob: bytes = b"") -> None:
+        last, now_ms = self._last, int(time.time() * 1000)
+        parts = [pack_times(now_ms, now_ms), *pack_command(command, blob)]
+        entry = make_entry(last.end, last.index + 1, last.term, COMMANDS, parts)
+        self._segments.write(entry.address, entry.record or b"")
+        self.machine.apply(entry)
+        self._last = entry.mark
+        if self._store.unsaved_rows >= _ROWS_PER_CHECKPOINT:
+            self.checkpoint()
+
+    def checkpoint(self) -> None:
+        self._segments.sync()
+        settle_tail(self._segments, self._last.end, self._last.end)
+        self._store.checkpoint(self._last)
+
+
+def cut_past_damage(segments: Segments, store: Store, aside: Path, on_progress: OnProgress) -> None:
+    """The store must be checkpointed at the log's end. The files that are freed go to the folder `aside`."""
+    appender = _Appender(segments, store)
+    machine, front = appender.machine, store.front
+    address = _after_last_damage(segments, machine, store.checkpointed.end, on_progress)
+    while next(machine.queues.heads(address), None) is not None:
+        appender.execute((Command.TRIM, address, True))
+    for cargo in chain.from_iterable(machine.moving.pages(front, address)):
+        try:
+            appender.execute(*build_move(segments, [cargo]))
+        except LogDamaged:
+            appender.execute((Command.GIVE_UP, cargo.table, cargo.key))
+    appender.execute((Command.CUT, address))
+    appender.checkpoint()
+    for start in segments.starts():
+        if start + segments.segment_bytes <= address:
+            os.rename(segments.disk.path / segment_name(start), aside / segment_name(start))
+    Disk(aside).sync()
+
+
+def _after_last_damage(segments: Segments, machine: Machine, end: int, on_progress: OnProgress) -> int:
+    """The stretches say where records start, also behind one that cannot be read."""
+    front = address = machine.front.address
+    for start, stop in pairwise(chain([front], (start for start, _ in machine.front.stretches(front)), [end])):
+        try:
+            for _ in segments.scan(start, stop):
+                pass
+        except LogDamaged:
+            address = stop
+        on_progress("Looking for damage", stop - front)
+    return address

@@ -1,0 +1,1 @@
+"""A server's port, and each connection to it."""

@@ -1,0 +1,1 @@
+"""The replicated state machine. It is deterministic: it reads no clock, network or source of randomness."""

@@ -1,0 +1,150 @@
+"""Consumer groups and their feeds.
+
+A feed is one reading of a topic: a clustering group's, or one broadcast member's. Its id comes from the
+same counter as topic ids, because its retries are queues in the same index.
+"""
+
+import shlex
+import struct
+from collections.abc import Callable
+from itertools import islice
+from typing import NamedTuple
+
+from mqcluster.cluster.filters.compiler import describe
+from mqcluster.cluster.state.topics import Topics
+from mqcluster.protocol.errors import Conflict, NotFound
+from mqcluster.protocol.groups import TAGS, is_retries, queue_of
+from mqcluster.protocol.times import parse_levels_ms
+from mqcluster.storage.state import Store
+
+DEFAULT_MAX_RETRIES = 16
+DEFAULT_RETRY_DELAYS_MS = parse_levels_ms("1s 5s 10s 30s 1m 2m 3m 4m 5m 6m 7m 8m 9m 10m 20m 30m 2h")
+
+_ID = struct.Struct(">I")
+
+
+class GroupSettings(NamedTuple):
+    max_retries: int | None = None  # None: 16, or no limit for an ordered consumer
+    retry_delays_ms: tuple[int, ...] = DEFAULT_RETRY_DELAYS_MS
+
+    def delay_ms(self, attempt: int) -> int:
+        """Return the wait after an attempt has failed. The last delay repeats."""
+        return self.retry_delays_ms[min(attempt, len(self.retry_delays_ms)) - 1]
+
+    def is_last(self, attempt: int, *, in_place: bool) -> bool:
+        if self.max_retries is None:
+            return not in_place and attempt > DEFAULT_MAX_RETRIES
+        return attempt > self.max_retries
+
+
+class Feed(NamedTuple):
+    id: int
+    group: str
+    topic: str
+    broadcast: str
+    topic_id: int
+    queues: int
+    filter: tuple[str, str] | None = None  # None until a member or an operator gives one
+    started: bool = False  # whether it has a position
+
+    @property
+    def topic_key(self) -> bytes:
+        """Its key among the feeds in order of topic."""
+        return _ID.pack(self.topic_id) + _ID.pack(self.id)
+
+    def place(self, stream: int) -> tuple[int, int]:
+        """Return the (topic id, queue) that a stream is indexed under."""
+        return self.id if is_retries(stream) else self.topic_id, queue_of(stream)
+
+    def check_filter(self, wanted: tuple[str, str]) -> None:
+        if self.filter not in (None, wanted):
+            assert self.filter is not None
+            option = "--tags" if wanted[0] == TAGS else "--where"
+            command = shlex.join(["mqcluster", "group", "update", self.group, "--topic", self.topic, option, wanted[1]])
+            raise Conflict(
+                f"group {self.group!r} reads {self.topic!r} with {describe(self.filter)}, but this member asks for "
+                f"{describe(wanted)}. Members of a group share its messages, so they need the same filter. Use "
+                f"another group, or change this one: {command}"
+            )
+
+
+class Feeds:
+    def __init__(self, store: Store, topics: Topics) -> None:
+        self.on_change: Callable[[int], None] = lambda feed_id: None
+        self.changes = 0  # of any feed or group's settings, since it was opened
+        self._topics = topics
+        self._groups = store.table(b"g")
+        self._feeds = store.table(b"f")
+        self._by_name = store.table(b"F")  # group, topic, broadcast member -> id
+        self._by_topic = store.table(b"T")  # topic id, feed id
+
+    def find_settings(self, group: str) -> GroupSettings | None:
+        row = self._groups.get(group.encode())
+        return None if row is None else GroupSettings(*row)
+
+    def settings(self, group: str) -> GroupSettings:
+        if (settings := self.find_settings(group)) is None:
+            raise NotFound(f"there is no consumer group {group!r}. To see those that exist, run: mqcluster group list")
+        return settings
+
+    def groups_after(self, name: str, limit: int) -> list[str]:
+        rows = self._groups.scan(name.encode() + b"\0")
+        return [key.decode() for (key, _), _ in zip(rows, range(limit), strict=False)]
+
+    def get(self, feed_id: int) -> Feed | None:
+        row = self._feeds.get(_ID.pack(feed_id)) if feed_id < 2**32 else None
+        return None if row is None else Feed(*row)
+
+    def find(self, group: str, topic: str, broadcast: str) -> Feed | None:
+        return self.get(self._by_name.get(_name(group, topic, broadcast)) or 0)
+
+    def of_group(self, group: str) -> list[Feed]:
+        rows = self._by_name.scan(group.encode() + b"\0", group.encode() + b"\1")
+        return [Feed(*self._feeds.get(_ID.pack(feed_id))) for _, feed_id in rows]
+
+    def of_topic(self, topic_id: int) -> list[Feed]:
+        rows = self._by_topic.scan(_ID.pack(topic_id), _ID.pack(topic_id + 1))
+        return [Feed(*self._feeds.get(key[_ID.size :])) for key, _ in rows]
+
+    def feeds_after(self, topic_key: bytes, topic_id: int | None, limit: int) -> list[Feed]:
+        """Return a page of one topic's feeds, or of all."""
+        low, high = (b"", None) if topic_id is None else (_ID.pack(topic_id), _ID.pack(topic_id + 1))
+        rows = islice(self._by_topic.scan(max(low, topic_key + b"\0"), high), limit)
+        return [Feed(*self._feeds.get(key[_ID.size :])) for key, _ in rows]
+
+    def configure(self, group: str, max_retries: int | None, retry_delays_ms: tuple[int, ...] | None) -> None:
+        """Create the group if it is new, and change the settings that are given."""
+        before = GroupSettings(*self._groups.get(group.encode()) or ())
+        max_retries = before.max_retries if max_retries is None else max_retries
+        self._groups.put(group.encode(), (max_retries, retry_delays_ms or before.retry_delays_ms))
+        self.changes += 1
+
+    def ensure(self, group: str, topic_name: str, broadcast: str) -> Feed:
+        feed = self.find(group, topic_name, broadcast)
+        if feed is None:
+            topic = self._topics.get(topic_name)
+            feed = Feed(self._topics.new_id(), group, topic_name, broadcast, topic.id, topic.queues)
+            self.configure(group, None, None)
+            self._by_name.put(_name(group, topic_name, broadcast), feed.id)
+            self._by_topic.put(feed.topic_key, True)
+            self.save(feed)
+        return feed
+
+    def save(self, feed: Feed) -> Feed:
+        self._feeds.put(_ID.pack(feed.id), tuple(feed))
+        self.changes += 1
+        self.on_change(feed.id)
+        return feed
+
+    def delete(self, feed: Feed) -> None:
+        self._feeds.delete(_ID.pack(feed.id))
+        self._by_name.delete(_name(feed.group, feed.topic, feed.broadcast))
+        self._by_topic.delete(feed.topic_key)
+        self.on_change(feed.id)
+
+    def delete_group(self, group: str) -> None:
+        self._groups.delete(group.encode())
+
+
+def _name(group: str, topic: str, broadcast: str) -> bytes:
+    return f"{group}\0{topic}\0{broadcast}".encode()

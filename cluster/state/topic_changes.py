@@ -1,0 +1,121 @@
+"""The state machine that creates, grows, shrinks and deletes topics."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from mqcluster.cluster.leader.long_poll import ANY_NEW_TOPIC
+from mqcluster.cluster.state.groups import Consuming
+from mqcluster.cluster.state.subscriptions import Feed
+from mqcluster.cluster.state.topic_tombstones import Pulled
+from mqcluster.cluster.state.topics import HERE, Topic, Topics
+from mqcluster.protocol.errors import Conflict, NotFound
+from mqcluster.protocol.groups import stream_of
+from mqcluster.protocol.layouts import Layout
+from mqcluster.protocol.ranges import size
+from mqcluster.protocol.transactions import PARKED, UNDECIDED
+from mqcluster.replication.commands import Context
+from mqcluster.scheduler.schedule import Schedule
+from mqcluster.scheduler.transactions import Transactions
+from mqcluster.storage.queues import Queues
+
+
+class Shaping:
+    def __init__(
+        self,
+        topics: Topics,
+        queues: Queues,
+        schedule: Schedule,
+        transactions: Transactions,
+        consuming: Consuming,
+        pulled: Pulled,
+    ) -> None:
+        self._topics, self._queues, self._schedule = topics, queues, schedule
+        self._transactions, self._consuming, self._pulled = transactions, consuming, pulled
+
+    def place(
+        self, context: Context, name: str, queues: int | None, layout: Any = None, only_if_new: bool = False
+    ) -> Topic | None:
+        """Take a layout unless a later one is known, and read at least `queues` and all that it writes here."""
+        topics = self._topics
+        topic, known = topics.find(name), topics.layout(name)
+        if topic is not None and only_if_new:
+            return topic
+        offered = Layout(1, ((HERE, queues or 1),)) if layout is None else Layout(*layout)
+        if known is None or offered.version > known.version:
+            topics.set_layout(name, known := offered)
+        wanted = max(queues or 0, dict(known.shares).get(HERE, 0))
+        if topic is None and wanted:
+            topic = topics.set_queues(name, wanted)
+            self._pulled.created(name, topic.id)
+            self._queues.on_growth(ANY_NEW_TOPIC)
+        elif topic is not None and wanted > topic.queues:
+            topic = self._resize(name, topic, wanted)
+        return topic
+
+    def shrink(self, context: Context, name: str, queues: int, checked_to: int) -> None:
+        """Read fewer queues. The leader has found nothing waiting for them among the ids before `checked_to`."""
+        topic = self._topics.get(name)
+        if queues < topic.queues:
+            if queues < (written := self._topics.write_queues(name)):
+                raise Conflict(f"topic {name!r} writes to {written} queues, so it must read as many. Lower -w first.")
+            scans = self.waiting_beyond(topic, queues)
+            self.check_drained(name, queues, sum(count for rows_from in scans for _, count in rows_from(checked_to)))
+            self._resize(name, topic, queues)
+
+    def delete(self, context: Context, name: str, topic_id: int) -> None:
+        """The id keeps a repeated request from deleting a newer topic of the same name."""
+        topic = self._topics.find(name)
+        if topic_id != (0 if topic is None else topic.id):
+            raise NotFound(f"topic {name!r} was deleted, and may have been created again since.")
+        if topic is not None:
+            self._pulled.deleting(context, name, topic_id)
+        self._topics.delete(name)
+        if topic is not None:
+            self._consuming.delete_feeds(context, self._consuming.feeds.of_topic(topic_id))
+            self._transactions.drop_orphans(b"", context.earliest_ms)
+
+    def waiting_beyond(self, topic: Topic, queues: int) -> list[Callable[[int], Iterator[tuple[int, int]]]]:
+        """Return scans of the half batches and of the delayed ones, from an id on.
+
+        They yield the id after each batch, and how many messages it has for the queues past these.
+        """
+        ids = {topic.id, *(feed.id for feed in self._consuming.feeds.of_topic(topic.id))}
+
+        def halves_from(from_id: int) -> Iterator[tuple[int, int]]:
+            for halves in self._transactions.open_from(from_id):
+                count = halves.states.count(UNDECIDED) + halves.states.count(PARKED)
+                yield halves.first_id + len(halves.states), count * (halves.queue >= queues and halves.topic_id in ids)
+
+        def runs_from(from_id: int) -> Iterator[tuple[int, int]]:
+            for run in self._schedule.runs_from(from_id):
+                yield run.last_id + 1, run.waiting * (run.queue >= queues and run.topic_id in ids)
+
+        return [halves_from, runs_from]
+
+    def check_drained(self, name: str, queues: int, waiting: int) -> None:
+        topic = self._topics.get(name)
+        unread = sum(self._unread(topic, queue) for queue in range(queues, topic.queues))
+        if unread or waiting:
+            raise Conflict(
+                f"the read count of {name!r} cannot go down to {queues}: the other queues still have {unread:,} unread "
+                f"messages, and {waiting:,} scheduled or undecided. Lower only the write count (-w), let every group "
+                "drain them, and then lower the read count (-r)."
+            )
+
+    def _unread(self, topic: Topic, queue: int) -> int:
+        """Count for the group that is furthest behind. Without a group, all that is stored is unread."""
+        feeds, positions = self._consuming.feeds.of_topic(topic.id), self._consuming.positions
+        start, end = self._queues.span(topic.id, queue)
+
+        def behind(feed: Feed, stream: int) -> int:
+            return self._queues.end(*feed.place(stream)) - size(positions.get(feed, stream).acked)
+
+        fresh, retries = stream_of(queue, retries=False), stream_of(queue, retries=True)
+        return max((behind(feed, fresh) + behind(feed, retries) for feed in feeds), default=end - start)
+
+    def _resize(self, name: str, topic: Topic, queues: int) -> Topic:
+        for feed in self._consuming.feeds.of_topic(topic.id):
+            self._consuming.resize(feed, queues)
+        resized = self._topics.set_queues(name, queues)
+        self._queues.on_growth(topic.id)
+        return resized

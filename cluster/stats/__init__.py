@@ -1,0 +1,1 @@
+"""The statistics behind the metrics and the dashboard."""

@@ -1,0 +1,222 @@
+"""A broker's parts while its data is open, wired together."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import trio
+
+from mqcluster.cluster.auth.users import ADMIN, PRODUCE
+from mqcluster.cluster.handlers.acks import Settling
+from mqcluster.cluster.handlers.brokers import Admin
+from mqcluster.cluster.handlers.fetch import Reads
+from mqcluster.cluster.handlers.groups import GroupAdmin
+from mqcluster.cluster.handlers.lookups import Lookups
+from mqcluster.cluster.handlers.produce import Sends
+from mqcluster.cluster.handlers.request_reply import Replies
+from mqcluster.cluster.handlers.rocketmq_members import PullMembers
+from mqcluster.cluster.handlers.rocketmq_reads import Pulls
+from mqcluster.cluster.handlers.topics import TopicAdmin
+from mqcluster.cluster.leader.clients import Attendance
+from mqcluster.cluster.leader.coordinator import Coordinator
+from mqcluster.cluster.leader.feature_level import GroupFeatureLevel
+from mqcluster.cluster.leader.long_poll import Growth
+from mqcluster.cluster.leader.retention import Retention
+from mqcluster.cluster.leader.settings_sync import SettingsSync
+from mqcluster.cluster.lookup.indexer import Index
+from mqcluster.cluster.server.connection_context import Line, WithBlob
+from mqcluster.cluster.server.time_slices import Turns
+from mqcluster.cluster.settings import Settings
+from mqcluster.cluster.state.levels import take_report
+from mqcluster.cluster.state.machine import Machine
+from mqcluster.cluster.stats.collector import Census
+from mqcluster.cluster.stats.summary import summarise
+from mqcluster.protocol.credentials import Credentials
+from mqcluster.protocol.errors import Deposed, NotLeader, Unavailable
+from mqcluster.protocol.ids import parse_id
+from mqcluster.protocol.limits import check_name
+from mqcluster.protocol.requests import Op, View
+from mqcluster.protocol.summary import Summary
+from mqcluster.replication.node import Node
+from mqcluster.replication.replica import HANDOVER_TIMEOUT_S
+from mqcluster.scheduler.back_check import BackCheck
+from mqcluster.scheduler.expiry import expire_rows
+from mqcluster.scheduler.timers import Timers
+from mqcluster.storage.log import CommitLog
+from mqcluster.storage.state import Store
+
+logger = logging.getLogger("mqcluster.cluster")
+
+
+class Service:
+    def __init__(self, log: CommitLog, store: Store, settings: Settings, credentials: Credentials) -> None:
+        self._max_body_bytes = settings.max_body_bytes
+        self.machine = Machine(store)
+        self.node = Node(log, store, self.machine.apply, credentials, settings.min_free_bytes)
+        self.machine.on_pulse = self.node.keep_lead
+        self.timers = Timers(self.node, self.machine.schedule)
+        self.retention = Retention(self.node, self.machine, settings)
+        self.feature_level = GroupFeatureLevel(self.node)
+        self.sends = Sends(self.node, self.machine, self.timers, self.retention, settings)
+        self.admin = Admin(self.node, self.machine, self.retention, self.feature_level)
+        self.back_check = BackCheck(self.node, self.machine.transactions, self.timers, settings.check_policy)
+        growth, settling = Growth(), Settling(self.node, self.machine)
+        replies = Replies(self.node, settings.max_body_bytes)
+        self.machine.queues.on_growth = growth.notify
+        self.settings_sync = SettingsSync(self.node, self.machine, credentials)
+        self.coordinator = Coordinator(self.node, self.machine, settling, growth, self.settings_sync)
+        reads, groups = (
+            Reads(self.node, self.machine, growth, self.sends.pacing),
+            GroupAdmin(self.node, self.machine, self.coordinator),
+        )
+        self.census = Census(self.node, self.machine, groups)
+        self.index = Index(self.node, self.machine)
+        lookups = Lookups(self.node, self.machine, self.index, self.coordinator)
+        self.attendance = Attendance(self.coordinator, log.identity.group_name)
+        topics = TopicAdmin(
+            self.node, self.machine, self.settings_sync, self.sends.check_room, auto_create=settings.auto_create_topics
+        )
+        pullers = PullMembers(self.node, self.machine, self.coordinator)
+        pulls = Pulls(self.node, self.machine, growth, self.sends, pullers.check_group)
+        # The requests that only the leader answers, each with one plain reply.
+        self.leader_requests: dict[int, Callable[..., Awaitable[Any]]] = {
+            Op.LIST_CLIENTS: self.attendance.page,
+            Op.LOCATE: topics.locate,
+            Op.ROUTE: topics.route,
+            Op.SEEK: reads.seek,
+            Op.TRANSFER: self.admin.transfer,
+            Op.LEAVE: self.admin.leave,
+            Op.PLACE_TOPIC: topics.place,
+            Op.SHRINK_TOPIC: topics.shrink,
+            Op.LIST_TOPICS: topics.list_topics,
+            Op.SHOW_TOPIC: topics.show,
+            Op.WRITTEN_GROUPS: topics.written_groups,
+            Op.CANCEL: lambda message_id: self.timers.cancel(parse_id(log.identity.group_id, message_id)),
+            Op.SCHEDULE_STATUS: self.admin.schedule_status,
+            Op.SET_LEVELS: self.admin.set_levels,
+            Op.REPORT_LEVELS: partial(take_report, self.node),
+            Op.SHARED_SETTINGS: self.settings_sync.answer,
+            Op.DELETE_TOPIC: topics.delete,
+            Op.SETTLE: settling.settle,
+            Op.LIST_GROUPS: groups.list_groups,
+            Op.SHOW_GROUP: groups.show,
+            Op.UPDATE_GROUP: groups.update,
+            Op.RESET_GROUP: groups.reset,
+            Op.DELETE_GROUP: groups.delete,
+            Op.REDRIVE: groups.redrive,
+            Op.PURGE: groups.purge,
+            Op.DECIDE: self.back_check.decide,
+            Op.LIST_MEMBERS: pullers.names,
+            Op.LOCK_QUEUES: pullers.lock,
+            Op.GET_OFFSET: pulls.offset,
+            Op.SET_OFFSETS: pulls.set_offsets,
+            Op.FIND_PLACE: pulls.find_place,
+            Op.STORED_AT: pulls.stored_at,
+        }
+        # Those that also take the caller's `Line`.
+        self.line_requests: dict[int, Callable[..., Awaitable[Any]]] = {
+            Op.OPEN_PRODUCER: self.sends.open_producer,
+            Op.FETCH: reads.fetch,
+            Op.POLL: reads.poll,
+            Op.SYNC: self.coordinator.sync,
+            Op.DEAD_LETTERS: groups.dead_letters,
+            Op.FIND_MESSAGES: lookups.find,
+            Op.SHOW_MESSAGE: lookups.show,
+            Op.CHECKS: self._lend_checks,
+            Op.END_CHECKS: self._end_checks,
+            Op.LIST_TRANSACTIONS: self._list_transactions,
+            Op.SUMMARY: self._summarise,
+            Op.AWAIT_REPLIES: replies.collect,
+            Op.ATTEND: pullers.attend,
+            Op.DEPART: pullers.depart,
+            Op.READ_QUEUE: pulls.read,
+        }
+        # Those that take the request's blob.
+        self.blob_requests: dict[int, Callable[..., Awaitable[Any]]] = {
+            Op.REPLY: replies.pass_on,
+            Op.SEND_BACK: pulls.send_back,
+        }
+        self.replies = replies
+        self.topic_watchers: list[Callable[[str], None]] = []
+        self._layout_changes = self.machine.topics.layout_changes
+        self.machine.topics.on_change = self._topic_changed
+
+    def _topic_changed(self, name: str) -> None:
+        for watcher in self.topic_watchers:
+            watcher(name)
+        if self._layout_changes != self.machine.topics.layout_changes:
+            self._layout_changes = self.machine.topics.layout_changes
+            self.node.changed.fire()
+
+    async def _lend_checks(self, line: Line, producer_group: str, checker: str) -> WithBlob:
+        """A checker asks again only when it has answered all that it was lent."""
+        check_name("producer group", producer_group)
+        check_name("checker", checker)
+        line.on_close[Op.CHECKS, checker] = recall = partial(self.back_check.recall, (line, checker))
+        recall()
+        allowed = partial(line.may, PRODUCE)
+        await self.back_check.wait_for_due(producer_group, allowed)
+        async with line.turn_to_read():
+            return WithBlob(*await self.back_check.lend_due(producer_group, allowed, (line, checker)))
+
+    async def _end_checks(self, line: Line, checker: str) -> None:
+        if (recall := line.on_close.pop((Op.CHECKS, checker), None)) is not None:
+            recall()
+
+    async def _list_transactions(self, line: Line, from_id: int) -> WithBlob:
+        async with line.turn_to_read():
+            return WithBlob(*await self.back_check.list_open(from_id, partial(line.may, ADMIN)))
+
+    async def _summarise(self, line: Line, text: str) -> Summary:
+        count = await self.census.recent()
+        async with line.turn_to_read():
+            return await summarise(count, Turns(self.node), line.may, text)
+
+    def view(self) -> View:
+        replica = self.node.replica
+        roster = replica.membership.current
+        cut_off = tuple(m.address for m in roster.members if m.id != replica.id and m.id not in replica.linked)
+        members = tuple(member.address for member in roster.members)
+        state = (roster.group_name, roster.group_id, replica.engine.term, self.node.leading, members, cut_off)
+        return View(*state, self._max_body_bytes, self._layout_changes, clock_lead_s=self.node.health.clock.lead_s)
+
+    def lead_clock(self, lead_s: float) -> None:
+        """For `mqcluster.testing`: run this far ahead. Nothing is forgotten then, or live producers would expire."""
+        self.node.health.clock.lead_s, self.machine.expiry.paused = lead_s, True
+        self.timers.wake()
+        self.back_check.wake_all()
+        self.node.changed.fire()
+
+    async def run_leader_duties(self) -> None:
+        """Run the timers, the consumer groups and the expiry while this broker leads, until cancelled."""
+        node = self.node
+        while True:
+            while not node.leading:
+                await node.changed.wait()
+            leader = node.replica.leader
+            # The nursery lasts one term, so no duty outlives its leadership.
+            try:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self.timers.release_due_messages)
+                    nursery.start_soon(self.coordinator.keep_queues_shared)
+                    nursery.start_soon(expire_rows, node, self.machine.expiry)
+                    nursery.start_soon(self.retention.cut_when_due)
+                    nursery.start_soon(self.settings_sync.keep_up)
+                    nursery.start_soon(self.feature_level.raise_when_all_have_more)
+                    while node.leading and node.replica.leader is leader:
+                        await node.changed.wait()
+                    nursery.cancel_scope.cancel()
+            except* (Deposed, NotLeader, Unavailable):
+                logger.debug("a duty was cut short by the loss of the lead, or by a cut of the log")
+
+    async def step_aside(self) -> None:
+        """Before a stop, pass the lead on if there is anyone to take it."""
+        node, replica = self.node, self.node.replica
+        node.stopping, replica.may_stand = True, False
+        if replica.leader is not None and replica.hand_over():
+            node.settle()
+            # Its vote may be needed, so it stays until it hears from the new leader.
+            with trio.move_on_after(HANDOVER_TIMEOUT_S):
+                while replica.follower is None:
+                    await node.progressed.wait()

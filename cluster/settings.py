@@ -9,7 +9,7 @@ from mqcluster.protocol.credentials import CredentialsPath
 from mqcluster.protocol.delays import check_delay_list
 from mqcluster.protocol.errors import InvalidRequest, LimitExceeded
 from mqcluster.protocol.limits import KIB, MAX_BODY_BYTES, MAX_BROKERS, MIB, check_name
-from mqcluster.scheduler.back_check import CheckPolicy
+from mqcluster.scheduler.leader.back_check import CheckPolicy
 
 DEFAULT_MIN_FREE_BYTES = 512 * MIB
 DEFAULT_DEDUP_WINDOW_S = 600.0

@@ -40,9 +40,9 @@ from mqcluster.protocol.requests import Op, View
 from mqcluster.protocol.summary import Summary
 from mqcluster.replication.node import Node
 from mqcluster.replication.replica import HANDOVER_TIMEOUT_S
-from mqcluster.scheduler.back_check import BackCheck
-from mqcluster.scheduler.expiry import expire_rows
-from mqcluster.scheduler.timers import Timers
+from mqcluster.scheduler.leader.back_check import BackCheck
+from mqcluster.scheduler.leader.timers import Timers
+from mqcluster.scheduler.state.expiry import expire_rows
 from mqcluster.storage.log import CommitLog
 from mqcluster.storage.state import Store
 

@@ -8,7 +8,7 @@ from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.batch import Outcome, pack_payload, to_columns, unpack_bodies, unpack_columns
 from mqcluster.protocol.codec import checksum
 from mqcluster.replication.commands import Command, pack_command, pack_times
-from mqcluster.scheduler.timers import fix_timing
+from mqcluster.scheduler.leader.timers import fix_timing
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.queues import read_extents
 from mqcluster.storage.records import COMMANDS, ORIGIN, make_entry

@@ -19,7 +19,7 @@ from mqcluster.replication.changes import member_at
 from mqcluster.replication.commands import Command
 from mqcluster.replication.members import Member
 from mqcluster.replication.node import Node
-from mqcluster.scheduler.upcoming import describe_lanes
+from mqcluster.scheduler.leader.upcoming import describe_lanes
 
 _ROSTER_WAIT_S = 5.0
 _ANSWER_WAIT_S = 1.0

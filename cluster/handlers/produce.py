@@ -21,7 +21,7 @@ from mqcluster.protocol.requests import check_fields
 from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 from mqcluster.replication.proposer import Done
-from mqcluster.scheduler.timers import Timers, fix_timing
+from mqcluster.scheduler.leader.timers import Timers, fix_timing
 
 _MAX_BATCHES = 4096
 

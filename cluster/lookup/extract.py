@@ -17,8 +17,8 @@ from mqcluster.protocol.codec import encode
 from mqcluster.protocol.groups import Failure, queue_of
 from mqcluster.protocol.pulling import ROCKETMQ_PROPERTY, dead_letter_topic, retry_topic, rocketmq_id
 from mqcluster.replication.commands import Command, Context, unpack_commands
-from mqcluster.scheduler.runs import has_attributes, unpack_run
-from mqcluster.scheduler.schedule import RUNS
+from mqcluster.scheduler.state.delays import RUNS
+from mqcluster.scheduler.state.sorted_batches import has_attributes, unpack_run
 from mqcluster.storage.records import COMMANDS, Entry
 
 Name = tuple[Any, ...]  # a kind of command, and what it concerns

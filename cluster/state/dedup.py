@@ -3,7 +3,7 @@
 import struct
 from typing import Any
 
-from mqcluster.scheduler.expiry import Expiry
+from mqcluster.scheduler.state.expiry import Expiry
 from mqcluster.storage.state import Store
 
 _TABLE = b"k"

@@ -14,8 +14,8 @@ from mqcluster.cluster.state.topics import Topics
 from mqcluster.protocol.groups import FENCED, SETTLED, Failure, queue_of
 from mqcluster.protocol.ranges import contains, size
 from mqcluster.replication.commands import Context
-from mqcluster.scheduler.schedule import EXACT_LANE, Schedule
-from mqcluster.scheduler.timers import schedule_batch
+from mqcluster.scheduler.leader.timers import schedule_batch
+from mqcluster.scheduler.state.delays import EXACT_LANE, Schedule
 from mqcluster.storage.queues import Queues
 from mqcluster.storage.state import Store
 

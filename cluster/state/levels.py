@@ -19,7 +19,7 @@ from mqcluster.protocol.tasks import Signal
 from mqcluster.protocol.times import format_duration_ms
 from mqcluster.replication.commands import Command, Context
 from mqcluster.replication.node import Node
-from mqcluster.scheduler.schedule import Schedule
+from mqcluster.scheduler.state.delays import Schedule
 from mqcluster.storage.state import Store
 
 logger = logging.getLogger("mqcluster.cluster")

@@ -24,10 +24,10 @@ from mqcluster.protocol.errors import Conflict, Refused, pack_error
 from mqcluster.protocol.limits import check_queue
 from mqcluster.replication.commands import Command, Context, unpack_commands
 from mqcluster.replication.members import use_feature_level
-from mqcluster.scheduler.expiry import Expiry
-from mqcluster.scheduler.schedule import RUNS, Schedule
-from mqcluster.scheduler.timers import schedule_batch
-from mqcluster.scheduler.transactions import OPEN, Halves, Transactions
+from mqcluster.scheduler.leader.timers import schedule_batch
+from mqcluster.scheduler.state.delays import RUNS, Schedule
+from mqcluster.scheduler.state.expiry import Expiry
+from mqcluster.scheduler.state.transactions import OPEN, Halves, Transactions
 from mqcluster.storage.queues import Queues
 from mqcluster.storage.records import Entry
 from mqcluster.storage.state import Store

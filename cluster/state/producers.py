@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from mqcluster.protocol.errors import OutOfSequence, ProducerExpired
 from mqcluster.protocol.limits import MAX_SENDS_IN_FLIGHT, PRODUCER_MEMORY_MS
 from mqcluster.replication.commands import Context
-from mqcluster.scheduler.expiry import Expiry
+from mqcluster.scheduler.state.expiry import Expiry
 from mqcluster.storage.state import Store
 
 _TABLE = b"p"

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.limits import MIB
 from mqcluster.replication.commands import Command, Context
-from mqcluster.scheduler.runs import rest_of_run
-from mqcluster.scheduler.schedule import Run
+from mqcluster.scheduler.state.delays import Run
+from mqcluster.scheduler.state.sorted_batches import rest_of_run
 from mqcluster.storage.anchors import ADDRESS, Anchors
 from mqcluster.storage.queues import Extent, read_extents
 from mqcluster.storage.segments import Segments

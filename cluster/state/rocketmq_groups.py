@@ -13,8 +13,8 @@ from mqcluster.protocol.groups import stream_of
 from mqcluster.protocol.pulling import dead_letter_topic, retry_topic
 from mqcluster.protocol.ranges import first_missing
 from mqcluster.replication.commands import Context
-from mqcluster.scheduler.schedule import Schedule
-from mqcluster.scheduler.timers import schedule_batch
+from mqcluster.scheduler.leader.timers import schedule_batch
+from mqcluster.scheduler.state.delays import Schedule
 from mqcluster.storage.queues import Queues
 
 # Send-backs' tokens are kept among the deduplication keys, under an id that no topic has.

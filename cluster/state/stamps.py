@@ -6,7 +6,7 @@ that no operator has changed has the stamp 0, and so has every value that 0.1.0 
 
 from typing import NamedTuple
 
-from mqcluster.scheduler.expiry import Expiry
+from mqcluster.scheduler.state.expiry import Expiry
 from mqcluster.storage.state import Store
 
 _TABLE = b"V"

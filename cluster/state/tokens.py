@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from mqcluster.protocol.limits import check_key
 from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
-from mqcluster.scheduler.expiry import Expiry
+from mqcluster.scheduler.state.expiry import Expiry
 from mqcluster.storage.state import Store
 
 _TABLE = b"R"

@@ -14,8 +14,8 @@ from mqcluster.protocol.layouts import Layout
 from mqcluster.protocol.ranges import size
 from mqcluster.protocol.transactions import PARKED, UNDECIDED
 from mqcluster.replication.commands import Context
-from mqcluster.scheduler.schedule import Schedule
-from mqcluster.scheduler.transactions import Transactions
+from mqcluster.scheduler.state.delays import Schedule
+from mqcluster.scheduler.state.transactions import Transactions
 from mqcluster.storage.queues import Queues
 
 

@@ -25,7 +25,7 @@ from mqcluster.protocol.limits import MAX_BODY_BYTES
 from mqcluster.protocol.registry import DEFAULT_NAMESRV_ADDRESS
 from mqcluster.protocol.sizes import Size, to_bytes
 from mqcluster.protocol.times import Duration, to_delays_ms, to_seconds
-from mqcluster.scheduler.back_check import CheckPolicy
+from mqcluster.scheduler.leader.back_check import CheckPolicy
 
 
 class EmbeddedBroker:

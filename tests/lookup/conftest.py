@@ -15,8 +15,8 @@ def small_tables(monkeypatch):
 @pytest.fixture
 async def forget(monkeypatch, broker, client):
     """Gives a way to have the state forget the decisions and cancels so far, as it does after an hour."""
-    monkeypatch.setattr("mqcluster.scheduler.transactions.DECISION_MEMORY_MS", 1)
-    monkeypatch.setattr("mqcluster.scheduler.schedule.CANCEL_MEMORY_MS", 1)
+    monkeypatch.setattr("mqcluster.scheduler.state.transactions.DECISION_MEMORY_MS", 1)
+    monkeypatch.setattr("mqcluster.scheduler.state.delays.CANCEL_MEMORY_MS", 1)
     service = service_of(broker)
     service.machine.expiry.paused = True
 

@@ -17,8 +17,8 @@ from mqcluster.protocol import delays
 from mqcluster.protocol.codec import checksum
 from mqcluster.protocol.groups import EVERYTHING, TAGS
 from mqcluster.replication.commands import Command
-from mqcluster.scheduler.release import build_release, plan_release
-from mqcluster.scheduler.runs import read_due
+from mqcluster.scheduler.leader.release import build_release, plan_release
+from mqcluster.scheduler.state.sorted_batches import read_due
 from mqcluster.storage.leaves import END_KEY, STATE_FILE
 from mqcluster.storage.queues import Extent, read_extents
 

@@ -10,8 +10,8 @@ from mqcluster.protocol import delays
 from mqcluster.protocol.limits import KIB, MAX_BATCH_MESSAGES, MAX_BODY_BYTES, MAX_REQUEST_BYTES, MIB
 from mqcluster.replication.commands import Command, pack_command
 from mqcluster.replication.proposer import MAX_COMMAND_BYTES
-from mqcluster.scheduler.release import build_release, plan_release
-from mqcluster.scheduler.runs import read_due
+from mqcluster.scheduler.leader.release import build_release, plan_release
+from mqcluster.scheduler.state.sorted_batches import read_due
 
 DELAY_MS = 1000
 TINY = [b""] * MAX_BATCH_MESSAGES

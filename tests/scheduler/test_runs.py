@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from mqcluster.protocol.batch import NO_COLUMNS
 from mqcluster.protocol.codec import decode
-from mqcluster.scheduler.runs import DUE, pack_run, read_due, read_run
-from mqcluster.scheduler.schedule import Run
+from mqcluster.scheduler.state.delays import Run
+from mqcluster.scheduler.state.sorted_batches import DUE, pack_run, read_due, read_run
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.records import LogDamaged
 from mqcluster.storage.segments import Segments

@@ -12,9 +12,9 @@ from mqcluster.protocol import delays
 from mqcluster.protocol.batch import NO_ATTRIBUTES
 from mqcluster.protocol.errors import Conflict
 from mqcluster.replication.commands import Command
-from mqcluster.scheduler import release
-from mqcluster.scheduler.runs import read_due
-from mqcluster.scheduler.schedule import CANCEL_MEMORY_MS
+from mqcluster.scheduler.leader import release
+from mqcluster.scheduler.state.delays import CANCEL_MEMORY_MS
+from mqcluster.scheduler.state.sorted_batches import read_due
 
 QUEUES = 2
 queues = st.integers(0, QUEUES - 1)

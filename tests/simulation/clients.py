@@ -11,8 +11,8 @@ from mqcluster.protocol.batch import Columns, Outcome, pack_payload, unpack_bodi
 from mqcluster.protocol.codec import checksum
 from mqcluster.protocol.errors import Conflict, Deposed, Error, NotLeader, OutOfSequence, ProducerExpired
 from mqcluster.replication.commands import Command
-from mqcluster.scheduler.release import build_release, plan_release
-from mqcluster.scheduler.timers import fix_timing
+from mqcluster.scheduler.leader.release import build_release, plan_release
+from mqcluster.scheduler.leader.timers import fix_timing
 from mqcluster.storage.queues import read_extents
 
 TOPIC, TOPIC_ID = "orders", 1

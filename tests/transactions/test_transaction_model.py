@@ -22,8 +22,8 @@ from mqcluster.protocol.transactions import (
     UNKNOWN,
 )
 from mqcluster.replication.commands import Command
-from mqcluster.scheduler import transactions
-from mqcluster.scheduler.back_check import BackCheck, CheckPolicy
+from mqcluster.scheduler.leader.back_check import BackCheck, CheckPolicy
+from mqcluster.scheduler.state import transactions
 
 POLICY = CheckPolicy(first_ms=6, interval_ms=10, max_checks=2)
 OPEN = (UNDECIDED, PARKED)

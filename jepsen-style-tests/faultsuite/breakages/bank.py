@@ -2,7 +2,7 @@
 
 from faultsuite.breakages.breakage import Breakage
 from mqcluster.protocol.transactions import ROLLED_BACK
-from mqcluster.scheduler import transactions
+from mqcluster.scheduler.state import transactions
 
 
 def second_decision_wins():

@@ -5,7 +5,7 @@ import trio
 from faultsuite.breakages.breakage import Breakage
 from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
-from mqcluster.scheduler.schedule import Schedule
+from mqcluster.scheduler.state.delays import Schedule
 
 
 def separate_offset_entry():

@@ -14,8 +14,8 @@ from mqcluster.protocol.batch import Payload, Unpacked, pack_payload, to_columns
 from mqcluster.protocol.codec import Buffer, checksum
 from mqcluster.protocol.limits import MIB
 from mqcluster.replication.commands import Command
-from mqcluster.scheduler.runs import decode_rows, read_run
-from mqcluster.scheduler.schedule import Run, Schedule, Version
+from mqcluster.scheduler.state.delays import Run, Schedule, Version
+from mqcluster.scheduler.state.sorted_batches import decode_rows, read_run
 from mqcluster.storage.queues import read_extents
 from mqcluster.storage.segments import Segments
 

@@ -16,9 +16,9 @@ from mqcluster.protocol.requests import check_fields
 from mqcluster.protocol.tasks import Alarm
 from mqcluster.replication.commands import Command, Context
 from mqcluster.replication.node import Node
-from mqcluster.scheduler.release import build_release, plan_release
-from mqcluster.scheduler.runs import DUE, pack_run, read_due
-from mqcluster.scheduler.schedule import EXACT_LANE, Run, Schedule
+from mqcluster.scheduler.leader.release import build_release, plan_release
+from mqcluster.scheduler.state.delays import EXACT_LANE, Run, Schedule
+from mqcluster.scheduler.state.sorted_batches import DUE, pack_run, read_due
 from mqcluster.storage.queues import Extent
 
 # The group's time can step, so no sleep is longer.

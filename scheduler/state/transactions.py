@@ -15,9 +15,9 @@ from mqcluster.protocol.transactions import (
     UNDECIDED,
 )
 from mqcluster.replication.commands import Context
-from mqcluster.scheduler.expiry import Expiry
-from mqcluster.scheduler.schedule import Schedule
-from mqcluster.scheduler.timers import schedule_batch
+from mqcluster.scheduler.leader.timers import schedule_batch
+from mqcluster.scheduler.state.delays import Schedule
+from mqcluster.scheduler.state.expiry import Expiry
 from mqcluster.storage.queues import Extent, Queues
 from mqcluster.storage.state import Store
 

@@ -5,8 +5,8 @@ A cancelled message stays at the head of its run until its time comes, and only 
 
 from mqcluster.protocol.reports import LaneStatus
 from mqcluster.replication.node import Node
-from mqcluster.scheduler.runs import read_run
-from mqcluster.scheduler.schedule import EXACT_LANE, Run, Schedule
+from mqcluster.scheduler.state.delays import EXACT_LANE, Run, Schedule
+from mqcluster.scheduler.state.sorted_batches import read_run
 from mqcluster.storage.segments import Segments
 
 # Past either, the answer is a time before which nothing is due.

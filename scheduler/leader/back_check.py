@@ -35,8 +35,8 @@ from mqcluster.protocol.transactions import (
 )
 from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
-from mqcluster.scheduler.timers import Timers, fix_timing
-from mqcluster.scheduler.transactions import Halves, Transactions
+from mqcluster.scheduler.leader.timers import Timers, fix_timing
+from mqcluster.scheduler.state.transactions import Halves, Transactions
 from mqcluster.storage.queues import read_extents
 
 _PAGE_MESSAGES = 256

@@ -14,7 +14,7 @@ from mqcluster.protocol.errors import Conflict
 from mqcluster.protocol.reports import LaneStatus
 from mqcluster.protocol.times import parse_levels_ms
 from mqcluster.replication.commands import Context
-from mqcluster.scheduler.expiry import Expiry
+from mqcluster.scheduler.state.expiry import Expiry
 from mqcluster.storage.queues import Extent, Queues
 from mqcluster.storage.state import Store
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from mqcluster.protocol.batch import NO_ATTRIBUTES, Attributes, Columns, to_attributes
 from mqcluster.protocol.codec import Buffer, checksum, decode, encode
 from mqcluster.protocol.limits import KIB
-from mqcluster.scheduler.schedule import Run
+from mqcluster.scheduler.state.delays import Run
 from mqcluster.storage.queues import read_extents
 from mqcluster.storage.records import LogDamaged
 from mqcluster.storage.segments import Segments

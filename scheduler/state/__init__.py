@@ -1,0 +1,1 @@
+"""The replicated state of delays, transactions and expiry. It is deterministic, like `cluster.state`."""

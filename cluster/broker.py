@@ -23,7 +23,7 @@ from mqcluster.protocol.reports import GroupStatus, MemberStatus
 from mqcluster.protocol.requests import View
 from mqcluster.protocol.tasks import Signal, background
 from mqcluster.replication.opening import DataDirectory, no_peer_to_repair_from
-from mqcluster.replication.seeding import seek_admission
+from mqcluster.replication.snapshot_install import seek_admission
 from mqcluster.storage.directory import lock_directory
 from mqcluster.storage.identity import Standing
 from mqcluster.storage.records import LogDamaged

@@ -39,7 +39,7 @@ from mqcluster.protocol.limits import check_name
 from mqcluster.protocol.requests import Op, View
 from mqcluster.protocol.summary import Summary
 from mqcluster.replication.node import Node
-from mqcluster.replication.replica import HANDOVER_TIMEOUT_S
+from mqcluster.replication.raft.replica import HANDOVER_TIMEOUT_S
 from mqcluster.scheduler.leader.back_check import BackCheck
 from mqcluster.scheduler.leader.timers import Timers
 from mqcluster.scheduler.state.expiry import expire_rows

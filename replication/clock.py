@@ -8,7 +8,7 @@ import math
 from collections.abc import Collection
 from typing import NamedTuple
 
-from mqcluster.replication.members import majority
+from mqcluster.replication.raft.membership import majority
 
 _DRIFT = 0.0002  # how fast two monotonic clocks may part, in seconds a second
 _SILENT_S = 1.0

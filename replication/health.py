@@ -5,9 +5,9 @@ import time
 import trio
 
 from mqcluster.replication.clock import GroupClock
-from mqcluster.replication.members import majority
-from mqcluster.replication.messages import PING, PONG, Network
-from mqcluster.replication.replica import Replica
+from mqcluster.replication.raft.membership import majority
+from mqcluster.replication.raft.messages import PING, PONG, Network
+from mqcluster.replication.raft.replica import Replica
 
 PING_PERIOD_S = 0.25
 

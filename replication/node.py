@@ -17,16 +17,16 @@ from mqcluster.protocol.handshake import Caller
 from mqcluster.protocol.limits import KIB, MIB
 from mqcluster.protocol.tasks import Alarm, Signal
 from mqcluster.replication.commands import Command
-from mqcluster.replication.copying import CopySource
 from mqcluster.replication.health import PING_PERIOD_S, Health
-from mqcluster.replication.leader import HEARTBEAT_S, Leader
-from mqcluster.replication.links import Links
-from mqcluster.replication.members import Roster, feature_level_in_use
-from mqcluster.replication.messages import PING, PONG, Head
 from mqcluster.replication.proposer import Done, Proposer
-from mqcluster.replication.reclaiming import Reclaimer
+from mqcluster.replication.raft.leader import HEARTBEAT_S, Leader
+from mqcluster.replication.raft.membership import Roster, feature_level_in_use
+from mqcluster.replication.raft.messages import PING, PONG, Head
+from mqcluster.replication.raft.replica import Replica
 from mqcluster.replication.repair import FellBehind, Repairer
-from mqcluster.replication.replica import Replica
+from mqcluster.replication.segment_gc import Reclaimer
+from mqcluster.replication.snapshot_send import CopySource
+from mqcluster.replication.transport import Links
 from mqcluster.storage.checkpoints import Checkpointer
 from mqcluster.storage.log import CommitLog
 from mqcluster.storage.queues import Extent, read_extents

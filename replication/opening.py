@@ -20,10 +20,10 @@ import trio
 from mqcluster.protocol.credentials import Credentials
 from mqcluster.protocol.errors import BrokerFailed, Damaged
 from mqcluster.protocol.limits import DEFAULT_GROUP_NAME
-from mqcluster.replication.founding import find_group, write_first_entry
-from mqcluster.replication.members import Membership, Roster, load_roster, unpack_roster
+from mqcluster.replication.bootstrap import find_group, write_first_entry
+from mqcluster.replication.raft.membership import Membership, Roster, load_roster, unpack_roster
 from mqcluster.replication.repair import FellBehind
-from mqcluster.replication.seeding import seed
+from mqcluster.replication.snapshot_install import seed
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.identity import (
     Identity,

@@ -8,7 +8,7 @@ from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import Deposed, LimitExceeded, NotLeader
 from mqcluster.protocol.limits import KIB, MIB
 from mqcluster.replication.commands import pack_command, pack_times
-from mqcluster.replication.replica import Replica
+from mqcluster.replication.raft.replica import Replica
 from mqcluster.storage.records import MAX_RECORD_BYTES
 
 # Called with the command's result, which is an Error if it was refused or its fate is unknown.

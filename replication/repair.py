@@ -17,13 +17,13 @@ from mqcluster.protocol.handshake import connect_to
 from mqcluster.protocol.limits import KIB, MIB
 from mqcluster.protocol.requests import Op
 from mqcluster.protocol.tasks import Signal
-from mqcluster.replication.copying import receive_copy
-from mqcluster.replication.replica import Replica
+from mqcluster.replication.raft.replica import Replica
+from mqcluster.replication.snapshot_send import receive_copy
 from mqcluster.storage.identity import identity_copies
-from mqcluster.storage.intake import LogCopy
 from mqcluster.storage.leaves import END_KEY, STATE_FILE, Leaves
 from mqcluster.storage.records import LogDamaged
 from mqcluster.storage.segments import Segments
+from mqcluster.storage.snapshot_writer import LogCopy
 from mqcluster.storage.space import run_with_space
 from mqcluster.storage.watermark import read_watermark
 

@@ -15,10 +15,10 @@ from mqcluster.protocol.delays import check_delay_list
 from mqcluster.protocol.errors import Conflict, Deposed, NotLeader
 from mqcluster.protocol.limits import check_name
 from mqcluster.protocol.reports import GroupStatus, MemberStatus
-from mqcluster.replication.changes import member_at
 from mqcluster.replication.commands import Command
-from mqcluster.replication.members import Member
 from mqcluster.replication.node import Node
+from mqcluster.replication.raft.membership import Member
+from mqcluster.replication.raft.membership_changes import member_at
 from mqcluster.scheduler.leader.upcoming import describe_lanes
 
 _ROSTER_WAIT_S = 5.0

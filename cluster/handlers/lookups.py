@@ -22,7 +22,7 @@ from mqcluster.protocol.pulling import DEAD_LETTER_PREFIX, RETRY_PREFIX
 from mqcluster.protocol.stories import Page, Story
 from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
-from mqcluster.storage.term_tables import KEYS, Span
+from mqcluster.storage.lookup_index import KEYS, Span
 
 PAGE_MESSAGES = 256
 _PAGE_BYTES = MIB

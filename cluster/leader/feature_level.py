@@ -7,8 +7,8 @@ be undone. Once all have a level, the leader puts it in the state. From then on 
 from mqcluster.protocol import feature_levels
 from mqcluster.protocol.errors import Conflict, LimitExceeded
 from mqcluster.replication.commands import Command
-from mqcluster.replication.members import feature_level_in_use
 from mqcluster.replication.node import Node
+from mqcluster.replication.raft.membership import feature_level_in_use
 
 
 class GroupFeatureLevel:

@@ -25,9 +25,9 @@ from mqcluster.protocol.tasks import Alarm, Signal
 from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 from mqcluster.storage.disk import NoSpace
+from mqcluster.storage.lookup_index import EVENTS, KEYS, Span, Table, TableDamaged, TableFiles, Term
 from mqcluster.storage.records import Entry
 from mqcluster.storage.segments import Segments
-from mqcluster.storage.term_tables import EVENTS, KEYS, Span, Table, TableDamaged, TableFiles, Term
 
 logger = logging.getLogger("mqcluster.cluster")
 

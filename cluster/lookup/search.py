@@ -12,8 +12,8 @@ from mqcluster.protocol.limits import KIB
 from mqcluster.protocol.pulling import retry_topic
 from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
+from mqcluster.storage.lookup_index import EVENTS, Span
 from mqcluster.storage.records import Entry
-from mqcluster.storage.term_tables import EVENTS, Span
 
 _FIRST_READ_BYTES = 4 * KIB
 _STRETCH_READ_BYTES = 128 * KIB

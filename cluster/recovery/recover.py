@@ -23,8 +23,8 @@ from mqcluster.protocol.errors import Conflict, Damaged, InvalidRequest
 from mqcluster.protocol.handshake import Introduction
 from mqcluster.protocol.ids import prefixes_of, successor_id
 from mqcluster.protocol.limits import MIB
-from mqcluster.replication.founding import Denial, survey
-from mqcluster.replication.members import Member, Roster, save_roster, unpack_roster
+from mqcluster.replication.bootstrap import Denial, survey
+from mqcluster.replication.raft.membership import Member, Roster, save_roster, unpack_roster
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.identity import Identity, Standing, new_member_id, save_identity
 from mqcluster.storage.leaves import remove_state

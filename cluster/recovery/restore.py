@@ -7,12 +7,12 @@ from typing import BinaryIO
 from mqcluster.cluster.recovery.recover import Plan, recover
 from mqcluster.protocol.copies import read_backup
 from mqcluster.protocol.errors import Conflict
-from mqcluster.replication.members import load_roster
+from mqcluster.replication.raft.membership import load_roster
 from mqcluster.storage.directory import lock_directory
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.identity import IDENTITY_FILE, Identity, Standing, new_member_id, save_identity
-from mqcluster.storage.intake import Intake
 from mqcluster.storage.segments import Segments
+from mqcluster.storage.snapshot_writer import Intake
 from mqcluster.storage.state import Store
 from mqcluster.storage.verify import OnProgress
 

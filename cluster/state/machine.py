@@ -23,7 +23,7 @@ from mqcluster.cluster.state.topics import Topics
 from mqcluster.protocol.errors import Conflict, Refused, pack_error
 from mqcluster.protocol.limits import check_queue
 from mqcluster.replication.commands import Command, Context, unpack_commands
-from mqcluster.replication.members import use_feature_level
+from mqcluster.replication.raft.membership import use_feature_level
 from mqcluster.scheduler.leader.timers import schedule_batch
 from mqcluster.scheduler.state.delays import RUNS, Schedule
 from mqcluster.scheduler.state.expiry import Expiry

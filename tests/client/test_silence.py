@@ -16,7 +16,7 @@ from mqcluster.cluster.handlers import request_reply
 from mqcluster.protocol import connection, heartbeats
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.requests import Op
-from mqcluster.replication import links
+from mqcluster.replication import transport
 from mqcluster.replication.proposer import Proposer
 
 CHECK_S = 0.1
@@ -162,7 +162,7 @@ async def test_a_large_frame_on_a_slow_link_is_not_cut_off(hurried, tmp_path, tl
 
 
 async def test_a_large_entry_on_slow_links_between_brokers_is_replicated(hurried, tmp_path, monkeypatch):
-    monkeypatch.setattr(links, "_SILENT_S", 1.0)
+    monkeypatch.setattr(transport, "_SILENT_S", 1.0)
     async with wired_group(tmp_path) as (client, all_wires):
         await client.send("t", b"first")
         leader = await find_leader(client)

@@ -2,9 +2,9 @@
 
 from contextlib import closing
 
-from mqcluster.replication.founding import write_first_entry
-from mqcluster.replication.members import Member, Roster
+from mqcluster.replication.bootstrap import write_first_entry
 from mqcluster.replication.opening import DataDirectory, open_log, surviving_roster
+from mqcluster.replication.raft.membership import Member, Roster
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.identity import IDENTITY_FILE, Identity, Standing, identity_copies, save_identity
 from mqcluster.storage.records import MEMBERS, make_entry

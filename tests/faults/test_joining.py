@@ -3,7 +3,7 @@ from itertools import count
 import trio
 
 from mqcluster.protocol.handshake import Introduction
-from mqcluster.replication import founding
+from mqcluster.replication import bootstrap
 from mqcluster.storage.identity import Identity, Standing
 
 
@@ -14,7 +14,7 @@ async def test_a_new_broker_finds_a_group_whose_log_never_stands_still(monkeypat
         await trio.sleep(0.01)
         return {old: Introduction(old, "old", "default", "group", (old,), (("old", old),), next(indexes))}
 
-    monkeypatch.setattr(founding, "survey", survey)
+    monkeypatch.setattr(bootstrap, "survey", survey)
     with trio.fail_after(1):
-        identity = await founding.find_group(Identity("new", group_name="default", peers=(old, new)), new, b"")
+        identity = await bootstrap.find_group(Identity("new", group_name="default", peers=(old, new)), new, b"")
     assert (identity.standing, identity.group_id) == (Standing.SEEDING, "group")

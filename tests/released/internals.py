@@ -4,7 +4,7 @@ from contextlib import closing
 
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.replication.commands import unpack_commands
-from mqcluster.replication.members import save_roster
+from mqcluster.replication.raft.membership import save_roster
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.records import COMMANDS, MEMBERS
 from mqcluster.storage.recovery import read_tail

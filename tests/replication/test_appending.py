@@ -6,8 +6,8 @@ from simulation.script import append, applied_everywhere, create_topic, elect, i
 
 from mqcluster.protocol.errors import Deposed, NotFound
 from mqcluster.replication.commands import Command
-from mqcluster.replication.leader import HEARTBEAT_S, MESSAGE_BYTES, WINDOW_BYTES
-from mqcluster.replication.messages import APPEND
+from mqcluster.replication.raft.leader import HEARTBEAT_S, MESSAGE_BYTES, WINDOW_BYTES
+from mqcluster.replication.raft.messages import APPEND
 
 
 def hand_to(follower, leader, previous, commit_index, records=b""):
@@ -95,7 +95,7 @@ def test_a_stale_tail_is_not_committed(world, a, b, c):
 
 @needs("rejection names the match", "progress")
 def test_a_far_divergent_follower_catches_up(world, a, b, c):
-    world.replace("mqcluster.replication.leader.MESSAGE_BYTES", 100)
+    world.replace("mqcluster.replication.raft.leader.MESSAGE_BYTES", 100)
     elect(world, a)
     isolate(world, a)
     append(a, count=30, size_bytes=50)
@@ -111,8 +111,8 @@ def test_a_far_divergent_follower_catches_up(world, a, b, c):
 
 @needs("byte window", "over the window")
 def test_a_silent_follower_is_sent_no_more_than_a_window(world, a, b, c):
-    world.replace("mqcluster.replication.leader.WINDOW_BYTES", window_bytes := WINDOW_BYTES // 1024)
-    world.replace("mqcluster.replication.leader.MESSAGE_BYTES", message_bytes := MESSAGE_BYTES // 1024)
+    world.replace("mqcluster.replication.raft.leader.WINDOW_BYTES", window_bytes := WINDOW_BYTES // 1024)
+    world.replace("mqcluster.replication.raft.leader.MESSAGE_BYTES", message_bytes := MESSAGE_BYTES // 1024)
     elect(world, a)
     c.paused = True
     entry = append(a, count=100, size_bytes=500)

@@ -7,9 +7,9 @@ from simulation.script import append, applied_everywhere, elect, isolate, needs
 from mqcluster.protocol import copies
 from mqcluster.protocol.codec import encode
 from mqcluster.protocol.errors import ProtocolError
-from mqcluster.replication.messages import APPEND, FRONT
-from mqcluster.storage.intake import Intake
+from mqcluster.replication.raft.messages import APPEND, FRONT
 from mqcluster.storage.segments import Segments
+from mqcluster.storage.snapshot_writer import Intake
 
 
 def record_giving_up(broker):

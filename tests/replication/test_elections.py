@@ -3,9 +3,9 @@
 from simulation.disk import MemoryDisk
 from simulation.script import allow, append, applied_everywhere, elect, isolate, needs, play, tear
 
-from mqcluster.replication.election import ELECTION_TIMEOUT_S
-from mqcluster.replication.engine import QUORUM_TIMEOUT_S
-from mqcluster.replication.messages import VOTE
+from mqcluster.replication.raft.election import ELECTION_TIMEOUT_S
+from mqcluster.replication.raft.engine import QUORUM_TIMEOUT_S
+from mqcluster.replication.raft.messages import VOTE
 from mqcluster.storage.identity import Standing
 
 

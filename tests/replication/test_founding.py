@@ -10,9 +10,9 @@ from simulation.disk import Crash, MemoryDisk, MemoryLeaves
 
 from mqcluster.protocol.errors import BrokerFailed
 from mqcluster.protocol.handshake import Introduction
-from mqcluster.replication import founding, opening
-from mqcluster.replication.founding import decide, find_group
-from mqcluster.replication.members import load_roster, unpack_roster
+from mqcluster.replication import bootstrap, opening
+from mqcluster.replication.bootstrap import decide, find_group
+from mqcluster.replication.raft.membership import load_roster, unpack_roster
 from mqcluster.storage.identity import Identity, Standing
 from mqcluster.storage.segments import Segments
 from mqcluster.storage.state import Store
@@ -41,7 +41,7 @@ def answer_with(monkeypatch, surveys):
     async def survey(addresses, secret):
         return next(surveys)
 
-    monkeypatch.setattr(founding, "survey", survey)
+    monkeypatch.setattr(bootstrap, "survey", survey)
 
 
 def test_every_founder_works_out_the_same_group_whatever_the_order_of_its_peers():

@@ -13,7 +13,7 @@ import mqcluster
 from mqcluster.cli.main import main
 from mqcluster.cluster.recovery.restore import check_backup, restore
 from mqcluster.protocol.address import free_addresses
-from mqcluster.replication import copying
+from mqcluster.replication import snapshot_send
 
 
 async def invoke(*arguments, status=0):
@@ -104,14 +104,14 @@ async def test_a_restore_that_fails_leaves_nothing(client, tmp_path):
 @pytest.fixture
 def stall(monkeypatch):
     """Hold every copy after its first part. It gives two events: a copy has begun, and copies may go on."""
-    begun, go_on, real_send = trio.Event(), trio.Event(), copying._Parts.send
+    begun, go_on, real_send = trio.Event(), trio.Event(), snapshot_send._Parts.send
 
     async def send(*arguments):
         await real_send(*arguments)
         begun.set()
         await go_on.wait()
 
-    monkeypatch.setattr(copying._Parts, "send", send)
+    monkeypatch.setattr(snapshot_send._Parts, "send", send)
     return begun, go_on
 
 

@@ -9,16 +9,16 @@ from simulation.disk import Crash, MemoryDisk, MemoryLeaves
 
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.errors import Conflict, Damaged, LimitExceeded
-from mqcluster.replication.leader import HEARTBEAT_S
-from mqcluster.replication.messages import VOTE
 from mqcluster.replication.opening import open_log
 from mqcluster.replication.proposer import Proposer
-from mqcluster.replication.replica import Replica
+from mqcluster.replication.raft.leader import HEARTBEAT_S
+from mqcluster.replication.raft.messages import VOTE
+from mqcluster.replication.raft.replica import Replica
 from mqcluster.storage import rewriting
 from mqcluster.storage.identity import Identity, Standing, load_identity, save_identity
-from mqcluster.storage.intake import LogCopy
 from mqcluster.storage.recycling import free_before, wipe_spent
 from mqcluster.storage.segments import Segments
+from mqcluster.storage.snapshot_writer import LogCopy
 from mqcluster.storage.state import Store
 
 

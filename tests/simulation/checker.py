@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from mqcluster.replication.members import majority, unpack_roster
+from mqcluster.replication.raft.membership import majority, unpack_roster
 from mqcluster.storage.identity import Standing, load_identity
 from mqcluster.storage.records import MEMBERS, Mark
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from simulation.disk import MemoryDisk
 
 from mqcluster.protocol.errors import Conflict
-from mqcluster.replication.members import load_roster
+from mqcluster.replication.raft.membership import load_roster
 from mqcluster.storage.recovery import read_tail
 from mqcluster.storage.state import Store
 

@@ -6,16 +6,16 @@ import textwrap
 from unittest.mock import patch
 
 from mqcluster.cluster.state.machine import Machine
-from mqcluster.replication import changes
-from mqcluster.replication.election import Tally
-from mqcluster.replication.engine import _Guarded
-from mqcluster.replication.follower import Follower
-from mqcluster.replication.leader import Leader
-from mqcluster.replication.members import Membership
-from mqcluster.replication.promises import Promises
 from mqcluster.replication.proposer import Proposer
-from mqcluster.replication.replica import Replica
-from mqcluster.replication.voting import Voting
+from mqcluster.replication.raft import membership_changes
+from mqcluster.replication.raft.election import Tally
+from mqcluster.replication.raft.engine import _Guarded
+from mqcluster.replication.raft.follower import Follower
+from mqcluster.replication.raft.leader import Leader
+from mqcluster.replication.raft.membership import Membership
+from mqcluster.replication.raft.promises import Promises
+from mqcluster.replication.raft.replica import Replica
+from mqcluster.replication.raft.voting import Voting
 from mqcluster.storage import rewriting
 from mqcluster.storage.log import CommitLog
 
@@ -64,7 +64,7 @@ GUARDS = {
     "one change at a time": (Replica, "can_change_roster", " and not self.membership.changing", ""),
     "roster is read from the log": (Membership, "__init__", "self.review(unapplied)", "pass"),
     "truncation undoes a roster": (Follower, "append", "return truncating or", "return"),
-    "learners first": (changes, "with_learner", "voter=False", "voter=True"),
+    "learners first": (membership_changes, "with_learner", "voter=False", "voter=True"),
     "learners chase what is applied": (Replica, "_promote", "log.applied.end", "log.last.end"),
     "superseded promotion is dropped": (Replica, "_on_superseded", "change is not None", "False"),
     "leader hands over to leave": (Replica, "remove", "leaving.id == self.id", "False"),

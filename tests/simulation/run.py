@@ -38,9 +38,9 @@ def _shrink_limits(world):
     """Make a few small messages fill the windows and caches that are meant for megabytes."""
     rng = world.rng
     window_bytes = rng.choice((200, 2000, 8 * MIB))
-    world.replace("mqcluster.replication.leader.WINDOW_BYTES", window_bytes)
-    world.replace("mqcluster.replication.changes.WINDOW_BYTES", window_bytes)
-    world.replace("mqcluster.replication.leader.MESSAGE_BYTES", rng.choice((30, 500, MIB)))
+    world.replace("mqcluster.replication.raft.leader.WINDOW_BYTES", window_bytes)
+    world.replace("mqcluster.replication.raft.membership_changes.WINDOW_BYTES", window_bytes)
+    world.replace("mqcluster.replication.raft.leader.MESSAGE_BYTES", rng.choice((30, 500, MIB)))
     world.replace("mqcluster.replication.proposer._SMALL_BYTES", rng.choice((0, 500, MIB)))
     world.replace("mqcluster.storage.log._CACHE_BYTES", rng.choice((0, 500, MIB)))
     world.replace("mqcluster.storage.log._JOIN_BELOW_BYTES", rng.choice((0, MIB)))

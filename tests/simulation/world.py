@@ -11,7 +11,7 @@ from simulation.broker import Broker
 from simulation.checker import Checker, require
 from simulation.network import Network
 
-from mqcluster.replication.founding import write_first_entry
+from mqcluster.replication.bootstrap import write_first_entry
 from mqcluster.storage.identity import Identity, Standing, save_identity
 from mqcluster.storage.state import Store
 

@@ -17,12 +17,12 @@ from mqcluster.protocol.errors import BrokerFailed
 from mqcluster.storage.directory import lock_directory
 from mqcluster.storage.disk import Disk, File
 from mqcluster.storage.identity import Identity, save_identity
-from mqcluster.storage.intake import LogCopy
 from mqcluster.storage.leaves import STATE_FILE, WAL_FILE
 from mqcluster.storage.records import COMMANDS, Mark, make_entry
 from mqcluster.storage.recovery import settle_tail
 from mqcluster.storage.rewriting import COPY_NOTE_SUFFIX, rewrite_unsynced
 from mqcluster.storage.segments import Segments
+from mqcluster.storage.snapshot_writer import LogCopy
 from mqcluster.storage.state import Store
 from mqcluster.storage.verify import examine
 from mqcluster.storage.watermark import WATERMARK_FILE, reset_watermark

@@ -5,7 +5,8 @@ from contextlib import closing
 from faultsuite.breakages.breakage import Breakage
 from mqcluster.cluster.state import dedup, machine
 from mqcluster.protocol.codec import checksum
-from mqcluster.replication import engine, members, opening
+from mqcluster.replication import opening
+from mqcluster.replication.raft import engine, membership
 from mqcluster.storage import checkpoints, queues, records, recovery, segments, state
 
 
@@ -65,7 +66,7 @@ def wiped_node_votes():
     async def seed_as_old_member(log, me, address, secret):
         identity = await seed(log, me, address, secret)
         with closing(state.Store.open(log.disk)) as store:
-            former = members.load_roster(store).by_address(address)
+            former = membership.load_roster(store).by_address(address)
         return identity if former is None else identity._replace(member_id=former.id)
 
     opening.seed = seed_as_old_member

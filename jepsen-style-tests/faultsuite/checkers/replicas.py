@@ -7,7 +7,7 @@ from itertools import zip_longest
 from faultsuite.seams.disk import SEGMENT_BYTES
 from mqcluster import Damaged
 from mqcluster.cluster.state.machine import Machine
-from mqcluster.replication.members import save_roster
+from mqcluster.replication.raft.membership import save_roster
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.identity import identity_copies
 from mqcluster.storage.leaves import END_KEY

@@ -12,13 +12,13 @@ from mqcluster.protocol.credentials import Credentials
 from mqcluster.protocol.errors import BrokerFailed, Error, LimitExceeded
 from mqcluster.protocol.handshake import Introduction, connect_to
 from mqcluster.protocol.requests import Op
-from mqcluster.replication.copying import receive_copy
-from mqcluster.replication.founding import survey
-from mqcluster.replication.members import Roster, load_roster
+from mqcluster.replication.bootstrap import survey
 from mqcluster.replication.node import Node
+from mqcluster.replication.raft.membership import Roster, load_roster
+from mqcluster.replication.snapshot_send import receive_copy
 from mqcluster.storage.identity import Identity
-from mqcluster.storage.intake import Intake
 from mqcluster.storage.segments import Segments
+from mqcluster.storage.snapshot_writer import Intake
 from mqcluster.storage.space import run_with_space
 from mqcluster.storage.state import Store
 

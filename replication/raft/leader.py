@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.limits import KIB, MIB
-from mqcluster.replication.engine import QUORUM_TIMEOUT_S, Engine
-from mqcluster.replication.members import Roster, majority
-from mqcluster.replication.messages import APPEND, FRONT, Network
+from mqcluster.replication.raft.engine import QUORUM_TIMEOUT_S, Engine
+from mqcluster.replication.raft.membership import Roster, majority
+from mqcluster.replication.raft.messages import APPEND, FRONT, Network
 from mqcluster.storage.log import CommitLog
 from mqcluster.storage.records import HEADER, LogDamaged, Mark
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import ProtocolError
-from mqcluster.replication.engine import Engine
-from mqcluster.replication.messages import ACK, REJECT, Head
+from mqcluster.replication.raft.engine import Engine
+from mqcluster.replication.raft.messages import ACK, REJECT, Head
 from mqcluster.storage.log import CommitLog
 from mqcluster.storage.records import MEMBERS, Mark, parse_entries
 

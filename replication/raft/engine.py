@@ -13,7 +13,7 @@ from pysyncobj import SyncObj, SyncObjConf
 from pysyncobj.node import Node
 from pysyncobj.transport import Transport
 
-from mqcluster.replication.journal import Journal
+from mqcluster.replication.raft.journal import Journal
 from mqcluster.storage.log import CommitLog
 from mqcluster.storage.records import Entry
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from random import Random
 
-from mqcluster.replication.members import majority
+from mqcluster.replication.raft.membership import majority
 
 # A follower that hears nothing for this long, plus up to a third, asks for pre-votes.
 ELECTION_TIMEOUT_S = 0.3

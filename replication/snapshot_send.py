@@ -12,7 +12,7 @@ from mqcluster.protocol.connection import STALL_TIMEOUT_S, Connection
 from mqcluster.protocol.errors import Error, Unavailable
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.tasks import background
-from mqcluster.replication.reclaiming import Reclaimer
+from mqcluster.replication.segment_gc import Reclaimer
 from mqcluster.storage.leaves import END_KEY, STATE_FILE, Leaves
 from mqcluster.storage.log import CommitLog
 from mqcluster.storage.records import LogDamaged

@@ -11,8 +11,8 @@ from mqcluster.protocol.connection import Connection
 from mqcluster.protocol.credentials import Credentials
 from mqcluster.protocol.errors import AccessDenied, Conflict, ConnectionLost, ProtocolError, Refused
 from mqcluster.protocol.handshake import Caller, connect_to
-from mqcluster.replication.members import Member, Roster
-from mqcluster.replication.messages import Head
+from mqcluster.replication.raft.membership import Member, Roster
+from mqcluster.replication.raft.messages import Head
 
 logger = logging.getLogger("mqcluster.replication")
 

@@ -2,8 +2,8 @@
 
 from mqcluster.protocol.errors import Conflict, LimitExceeded, NotFound
 from mqcluster.protocol.limits import MAX_BROKERS
-from mqcluster.replication.leader import WINDOW_BYTES, Leader
-from mqcluster.replication.members import Member, Roster, majority
+from mqcluster.replication.raft.leader import WINDOW_BYTES, Leader
+from mqcluster.replication.raft.membership import Member, Roster, majority
 
 Members = tuple[Member, ...]
 

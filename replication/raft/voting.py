@@ -4,11 +4,11 @@ from collections.abc import Callable
 from random import Random
 from typing import Any
 
-from mqcluster.replication import messages
-from mqcluster.replication.election import ELECTION_TIMEOUT_S, ElectionTimer, Tally
-from mqcluster.replication.engine import Engine
-from mqcluster.replication.messages import Network
-from mqcluster.replication.promises import Promises
+from mqcluster.replication.raft import messages
+from mqcluster.replication.raft.election import ELECTION_TIMEOUT_S, ElectionTimer, Tally
+from mqcluster.replication.raft.engine import Engine
+from mqcluster.replication.raft.messages import Network
+from mqcluster.replication.raft.promises import Promises
 from mqcluster.storage.identity import Standing
 from mqcluster.storage.log import CommitLog
 

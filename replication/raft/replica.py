@@ -11,15 +11,16 @@ from typing import Protocol
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import Conflict, ProtocolError
 from mqcluster.protocol.limits import MIB
-from mqcluster.replication import changes, messages
-from mqcluster.replication.election import ELECTION_TIMEOUT_S
-from mqcluster.replication.engine import Engine
-from mqcluster.replication.follower import Follower
-from mqcluster.replication.leader import Leader
-from mqcluster.replication.members import Membership
-from mqcluster.replication.messages import Head, Network
-from mqcluster.replication.promises import Promises
-from mqcluster.replication.voting import Voting
+from mqcluster.replication.raft import membership_changes as changes
+from mqcluster.replication.raft import messages
+from mqcluster.replication.raft.election import ELECTION_TIMEOUT_S
+from mqcluster.replication.raft.engine import Engine
+from mqcluster.replication.raft.follower import Follower
+from mqcluster.replication.raft.leader import Leader
+from mqcluster.replication.raft.membership import Membership
+from mqcluster.replication.raft.messages import Head, Network
+from mqcluster.replication.raft.promises import Promises
+from mqcluster.replication.raft.voting import Voting
 from mqcluster.storage.identity import Standing
 from mqcluster.storage.log import CommitLog
 from mqcluster.storage.records import COMMANDS, MEMBERS, Entry, LogDamaged, Mark

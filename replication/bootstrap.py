@@ -10,7 +10,7 @@ from mqcluster.protocol.codec import encode
 from mqcluster.protocol.credentials import Credentials
 from mqcluster.protocol.errors import AccessDenied, BrokerFailed, Error
 from mqcluster.protocol.handshake import Introduction, connect_to
-from mqcluster.replication.members import Member, Roster, save_roster
+from mqcluster.replication.raft.membership import Member, Roster, save_roster
 from mqcluster.storage.identity import Identity, Standing
 from mqcluster.storage.records import MEMBERS, make_entry
 from mqcluster.storage.recovery import settle_tail

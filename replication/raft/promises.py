@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 
-from mqcluster.replication.messages import Head, Network
+from mqcluster.replication.raft.messages import Head, Network
 from mqcluster.storage.log import CommitLog
 
 # The oldest are dropped beyond this. Every request is repeated until it is answered.

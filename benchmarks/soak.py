@@ -17,9 +17,9 @@ from benchmarks.soak_load import Load
 from mqcluster.cli.local_group import LocalGroup
 from mqcluster.cli.options import DURATION
 from mqcluster.cli.terminal import format_table
-from mqcluster.protocol.address import free_addresses
 from mqcluster.protocol.limits import PRODUCER_MEMORY_MS
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.net.address import free_addresses
+from mqcluster.protocol.util.tasks import background
 from mqcluster.storage.leaves import STATE_FILE
 from mqcluster.storage.segments import SEGMENT_BYTES
 

@@ -15,9 +15,9 @@ from mqcluster.cli.terminal import say, show, show_json
 from mqcluster.cluster.auth.access_folder import AccessFolder, folder_option, new_secret, open_folder, write_private
 from mqcluster.cluster.auth.certificates import AUTHORITY_DAYS, Authority, hosts_of, read_certificates, to_pem
 from mqcluster.cluster.auth.users import EVERY_TOPIC, User, check_user_name, format_users
-from mqcluster.protocol.address import split_address
+from mqcluster.protocol.auth.private_files import read_text
 from mqcluster.protocol.errors import Conflict, InvalidRequest
-from mqcluster.protocol.private_files import read_text
+from mqcluster.protocol.net.address import split_address
 from mqcluster.storage.disk import Disk
 
 # With the day before it that a certificate also covers, the longest that Apple's systems accept.

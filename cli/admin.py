@@ -7,7 +7,7 @@ from mqcluster.cli.options import ADDRESS, examples, json_option, yes_option
 from mqcluster.cli.running import ask_at_terminal, client_command
 from mqcluster.cli.terminal import Progress, format_size, say, show_json, show_table
 from mqcluster.client.client import Client
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 
 @click.command(epilog=examples("mqcluster transfer 127.0.0.1:9401"))

@@ -11,7 +11,7 @@ from mqcluster.cli.running import client_command
 from mqcluster.cli.terminal import Progress, format_size, say, show_json
 from mqcluster.client.client import Client
 from mqcluster.cluster.recovery import restore as restoring
-from mqcluster.protocol.address import DEFAULT_ADDRESS
+from mqcluster.protocol.net.address import DEFAULT_ADDRESS
 
 
 @click.command(epilog=examples("mqcluster backup monday.backup", "mqcluster backup east.backup --broker-group east"))

@@ -10,8 +10,8 @@ import javaproperties
 
 from mqcluster.cli.config_file import ConfigError, Entry, Options, fold
 from mqcluster.cli.options import parse_count
-from mqcluster.protocol.address import DEFAULT_ADDRESS, join_address, parse_address, split_address
 from mqcluster.protocol.errors import InvalidRequest
+from mqcluster.protocol.net.address import DEFAULT_ADDRESS, join_address, parse_address, split_address
 
 T = TypeVar("T")
 

@@ -14,8 +14,8 @@ from mqcluster.cli.running import until_signalled
 from mqcluster.cli.supervision import supervise
 from mqcluster.cli.terminal import say, show
 from mqcluster.client.client import Client, connect
-from mqcluster.protocol.address import free_addresses
 from mqcluster.protocol.errors import Error, Unavailable
+from mqcluster.protocol.net.address import free_addresses
 
 _TOPIC = "orders"
 _MESSAGES = 50_000

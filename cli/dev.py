@@ -16,9 +16,9 @@ from mqcluster.cli.serving import rocketmq_options
 from mqcluster.cli.supervision import supervise
 from mqcluster.cli.terminal import counted, say, show
 from mqcluster.client.client import connect
-from mqcluster.protocol.address import DEFAULT_ADDRESS, join_address, split_address
 from mqcluster.protocol.errors import BrokerFailed
 from mqcluster.protocol.limits import MAX_BROKERS, MAX_LINK_LIFETIME_S
+from mqcluster.protocol.net.address import DEFAULT_ADDRESS, join_address, split_address
 
 _HOST, _FIRST_PORT = split_address(DEFAULT_ADDRESS)
 _HTTP_PORT_OFFSET = 80

@@ -21,7 +21,7 @@ from mqcluster.client.client import Client
 from mqcluster.client.subscription import Start
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.reports import ConsumerGroupInfo, FeedInfo, QueueProgress
-from mqcluster.protocol.times import format_duration_ms, parse_levels_ms
+from mqcluster.protocol.util.times import format_duration_ms, parse_levels_ms
 
 group_argument = click.argument("name", metavar="GROUP", type=GROUP)
 

@@ -14,7 +14,7 @@ from mqcluster.cli.streams import write_stdout
 from mqcluster.cli.terminal import counted, format_size, format_table, format_time, one_line, printable, say
 from mqcluster.client.client import Client
 from mqcluster.client.lookup import GroupProgress, MessageStory
-from mqcluster.protocol.stories import STORED
+from mqcluster.protocol.traces import STORED
 
 _FIND = "mqcluster message find orders --key o-42"
 _SHOW = "mqcluster message show 5f3a9c0e00000000000001b4"

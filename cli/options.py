@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 import click
 
-from mqcluster.protocol.address import parse_address, parse_addresses
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.limits import check_name
-from mqcluster.protocol.sizes import parse_size_bytes
-from mqcluster.protocol.times import in_local_zone, parse_duration_ms
+from mqcluster.protocol.net.address import parse_address, parse_addresses
+from mqcluster.protocol.util.sizes import parse_size_bytes
+from mqcluster.protocol.util.times import in_local_zone, parse_duration_ms
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])

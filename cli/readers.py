@@ -23,7 +23,7 @@ from mqcluster.client.message import Message
 from mqcluster.client.reading import Reading, ReadOptions
 from mqcluster.client.subscription import Subscription
 from mqcluster.protocol.errors import Error
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 _PER_WRITE = 2048  # messages
 

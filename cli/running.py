@@ -15,8 +15,8 @@ from mqcluster.cli.options import ADDRESSES, DURATION, setting
 from mqcluster.cli.streams import read_stdin
 from mqcluster.client.client import Client, connect
 from mqcluster.client.reading import DEFAULT_DRAIN_S
-from mqcluster.protocol.address import DEFAULT_ADDRESS
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.net.address import DEFAULT_ADDRESS
+from mqcluster.protocol.util.tasks import background
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _ANSWER_BYTES = 100

@@ -9,7 +9,7 @@ from mqcluster.client.client import Client
 from mqcluster.protocol.delays import check_delay
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.reports import LaneStatus
-from mqcluster.protocol.times import format_duration_ms, from_epoch_ms, parse_levels_ms
+from mqcluster.protocol.util.times import format_duration_ms, from_epoch_ms, parse_levels_ms
 
 
 def _parse_levels(text: str) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from mqcluster.cli.collecting import ration_full_collections
 from mqcluster.cli.options import ADDRESS, F, setting
 from mqcluster.cli.running import until_signalled
 from mqcluster.protocol.limits import MIB
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 T = TypeVar("T")
 

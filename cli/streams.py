@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 import trio
 
 from mqcluster.protocol.errors import Error
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 _WRITES_BEHIND = 8
 

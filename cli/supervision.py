@@ -8,7 +8,7 @@ import trio
 from mqcluster.cli.local_group import LocalGroup
 from mqcluster.client.client import connect
 from mqcluster.protocol.errors import BrokerFailed, Unavailable
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 _START_TIMEOUT_S = 60.0
 _POLL_S = 0.05

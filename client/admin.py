@@ -18,7 +18,6 @@ from mqcluster.client.cluster import Cluster
 from mqcluster.client.group import Group
 from mqcluster.client.lookup import LookupAdmin
 from mqcluster.client.transactions import Deciders, TransactionInfo, read_halves
-from mqcluster.protocol.address import parse_address
 from mqcluster.protocol.errors import (
     AccessDenied,
     ConnectionLost,
@@ -26,12 +25,13 @@ from mqcluster.protocol.errors import (
     NotFound,
     Unavailable,
 )
-from mqcluster.protocol.handshake import connect_to
 from mqcluster.protocol.limits import text_size
+from mqcluster.protocol.net.address import parse_address
+from mqcluster.protocol.net.handshake import connect_to
 from mqcluster.protocol.reports import ClientInfo, GroupStatus, Hold, LaneStatus, MemberStatus, RouteInfo, ScrubReport
 from mqcluster.protocol.requests import Op
-from mqcluster.protocol.times import Duration, to_delays_ms
 from mqcluster.protocol.transactions import COMMITTED, RESUME, ROLLED_BACK
+from mqcluster.protocol.util.times import Duration, to_delays_ms
 
 # `status` must answer when a group is down, so it waits only this long for a leader or for any one broker.
 _STATUS_WAIT_S = 1.5

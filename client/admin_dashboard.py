@@ -6,13 +6,13 @@ import trio
 
 from mqcluster.client.admin_base import AdminBase
 from mqcluster.client.cluster import on_each
-from mqcluster.protocol.dashboard_links import bind_to_login, new_login_id
+from mqcluster.protocol.auth.dashboard_links import bind_to_login, new_login_id
 from mqcluster.protocol.errors import ConnectionLost, Error, ProtocolError
-from mqcluster.protocol.handshake import connect_to
 from mqcluster.protocol.limits import check_link_lifetime
+from mqcluster.protocol.net.handshake import connect_to
 from mqcluster.protocol.requests import Op
 from mqcluster.protocol.summary import FeedRow, Summary, TopicRow, Totals
-from mqcluster.protocol.times import Duration, to_seconds
+from mqcluster.protocol.util.times import Duration, to_seconds
 
 DEFAULT_LINK_LIFETIME_S = 12 * 3600.0
 _LINK_WAIT_S = 2.0

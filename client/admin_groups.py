@@ -16,7 +16,7 @@ from mqcluster.protocol.layouts import no_such_topic
 from mqcluster.protocol.limits import check_name, text_size
 from mqcluster.protocol.reports import ConsumerGroupInfo, FeedInfo, QueueProgress
 from mqcluster.protocol.requests import Op
-from mqcluster.protocol.times import Duration, to_delays_ms
+from mqcluster.protocol.util.times import Duration, to_delays_ms
 
 
 class GroupAdmin(AdminBase):

@@ -9,8 +9,8 @@ from typing import BinaryIO, NamedTuple
 
 import trio
 
-from mqcluster.protocol import copies
-from mqcluster.protocol.credentials import Credentials
+from mqcluster.protocol import snapshots
+from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.errors import (
     Conflict,
     ConnectionLost,
@@ -21,7 +21,7 @@ from mqcluster.protocol.errors import (
     ProtocolError,
     Unavailable,
 )
-from mqcluster.protocol.handshake import connect_to
+from mqcluster.protocol.net.handshake import connect_to
 from mqcluster.protocol.reports import GroupStatus
 from mqcluster.protocol.requests import Op
 
@@ -74,12 +74,12 @@ async def _copy(
 ) -> None:
     file.seek(0)
     await trio.to_thread.run_sync(file.truncate)
-    copies.write_preamble(file)
+    snapshots.write_preamble(file)
     async with connect_to(leader, credentials) as (connection, _):
         connection.send((1, Op.BACKUP))
-        async with aclosing(copies.receive_parts(connection, patience_s)) as parts:
+        async with aclosing(snapshots.receive_parts(connection, patience_s)) as parts:
             async for part in parts:
-                await trio.to_thread.run_sync(copies.write_part, file, *part)
+                await trio.to_thread.run_sync(snapshots.write_part, file, *part)
                 on_progress(file.tell())
     file.flush()
     await trio.to_thread.run_sync(os.fsync, file.fileno())

@@ -22,7 +22,7 @@ from mqcluster.protocol.codec import checksum
 from mqcluster.protocol.errors import Error, InvalidRequest
 from mqcluster.protocol.ids import format_id
 from mqcluster.protocol.limits import KIB
-from mqcluster.protocol.times import from_epoch_ms
+from mqcluster.protocol.util.times import from_epoch_ms
 
 REQUEST_BYTES = 512 * KIB
 # Brokers work per batch, so a pipelined request grows by this for each queue in it, and its batches stay long.

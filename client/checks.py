@@ -17,7 +17,7 @@ from mqcluster.client.transactions import Deciders, Decision, TransactionInfo, r
 from mqcluster.protocol import transactions as states
 from mqcluster.protocol.errors import Error, InvalidRequest
 from mqcluster.protocol.requests import Op
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 logger = logging.getLogger("mqcluster.client")
 

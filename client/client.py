@@ -34,14 +34,14 @@ from mqcluster.client.routes import Routes
 from mqcluster.client.sender import Sender
 from mqcluster.client.subscription import Subscription
 from mqcluster.client.transactions import Deciders, Transaction
-from mqcluster.protocol.address import DEFAULT_ADDRESS, parse_addresses
+from mqcluster.protocol.auth.credentials import Credentials, CredentialsPath, load_credentials
 from mqcluster.protocol.batch import make_attributes
-from mqcluster.protocol.credentials import Credentials, CredentialsPath, load_credentials
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.limits import check_name, text_size
+from mqcluster.protocol.net.address import DEFAULT_ADDRESS, parse_addresses
 from mqcluster.protocol.requests import Op
-from mqcluster.protocol.tasks import sheltered
-from mqcluster.protocol.times import Duration, to_seconds
+from mqcluster.protocol.util.tasks import sheltered
+from mqcluster.protocol.util.times import Duration, to_seconds
 
 DEFAULT_TIMEOUT_S = 30.0
 

@@ -19,8 +19,7 @@ from typing import TypeVar
 import trio
 
 from mqcluster.client.group import Group, Link, client_closed, describe_problems
-from mqcluster.protocol.connection import Connection
-from mqcluster.protocol.credentials import Credentials
+from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.errors import (
     AccessDenied,
     ConnectionLost,
@@ -33,11 +32,12 @@ from mqcluster.protocol.errors import (
     unpack_error,
 )
 from mqcluster.protocol.groups import PULSE_PERIOD_S
-from mqcluster.protocol.handshake import connect_to
 from mqcluster.protocol.ids import foreign_message, is_in_group
+from mqcluster.protocol.net.connection import Connection
+from mqcluster.protocol.net.handshake import connect_to
 from mqcluster.protocol.registry import Listing
 from mqcluster.protocol.requests import Op, View
-from mqcluster.protocol.tasks import Signal
+from mqcluster.protocol.util.tasks import Signal
 
 logger = logging.getLogger("mqcluster.client")
 

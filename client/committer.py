@@ -15,7 +15,7 @@ from mqcluster.client.window import Window
 from mqcluster.protocol.errors import Conflict, Error, UnknownOutcome
 from mqcluster.protocol.groups import FENCED, MAX_FAILURES_PER_REQUEST
 from mqcluster.protocol.requests import Op
-from mqcluster.protocol.tasks import Signal
+from mqcluster.protocol.util.tasks import Signal
 
 logger = logging.getLogger("mqcluster.client")
 

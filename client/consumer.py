@@ -11,7 +11,7 @@ from mqcluster.client.member import Member
 from mqcluster.client.membership import Membership
 from mqcluster.client.message import Message
 from mqcluster.protocol.errors import Error
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 logger = logging.getLogger("mqcluster.client")
 

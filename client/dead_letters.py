@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from mqcluster.client.group import Group
 from mqcluster.client.message import Message, ReceivedBatch, split_reply
-from mqcluster.protocol.times import from_epoch_ms
+from mqcluster.protocol.util.times import from_epoch_ms
 
 
 class DeadLetter(NamedTuple):

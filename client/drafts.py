@@ -24,7 +24,7 @@ from mqcluster.protocol.limits import (
     encode_text,
     text_size,
 )
-from mqcluster.protocol.times import Duration
+from mqcluster.protocol.util.times import Duration
 
 Body = bytes | bytearray | memoryview | str
 

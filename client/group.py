@@ -16,7 +16,6 @@ import trio
 from mqcluster.client import outage
 from mqcluster.client.group_time import GroupTime
 from mqcluster.protocol.codec import Buffer
-from mqcluster.protocol.connection import Connection
 from mqcluster.protocol.errors import (
     AccessDenied,
     ConnectionLost,
@@ -29,11 +28,12 @@ from mqcluster.protocol.errors import (
     Unavailable,
     UnknownOutcome,
 )
-from mqcluster.protocol.heartbeats import is_doubtful
 from mqcluster.protocol.limits import MAX_BODY_BYTES
+from mqcluster.protocol.net.connection import Connection
+from mqcluster.protocol.net.heartbeats import is_doubtful
 from mqcluster.protocol.registry import Listing
 from mqcluster.protocol.requests import Op, View
-from mqcluster.protocol.tasks import Alarm, Signal
+from mqcluster.protocol.util.tasks import Alarm, Signal
 
 logger = logging.getLogger("mqcluster.client")
 

@@ -9,7 +9,7 @@ from typing import Any, Final
 from mqcluster.client.message import ACKED, Message, ReceivedBatch, Unread
 from mqcluster.protocol.compression import expanded_size
 from mqcluster.protocol.groups import Grant, is_retries
-from mqcluster.protocol.ranges import add_range
+from mqcluster.protocol.util.ranges import add_range
 
 OPEN: Final = 0
 DONE: Final = 2  # reported, failed, or left to the queue's next owner

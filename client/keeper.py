@@ -17,7 +17,7 @@ from mqcluster.client.group import Call
 from mqcluster.client.member import Member
 from mqcluster.protocol.groups import BLOCKED
 from mqcluster.protocol.requests import Op
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 _CHECK_S = 0.5
 _HANDOVER_S = 30.0

@@ -15,7 +15,7 @@ from mqcluster.client.reach import Reach
 from mqcluster.client.subscription import DEFAULT_RECEIVE_LIMIT, Subscription
 from mqcluster.client.tail import Tail
 from mqcluster.protocol.errors import Error
-from mqcluster.protocol.tasks import Signal
+from mqcluster.protocol.util.tasks import Signal
 
 _PREFETCHED_REPLIES = 2
 

@@ -15,8 +15,8 @@ from mqcluster.protocol.codec import decode
 from mqcluster.protocol.errors import InvalidRequest, LimitExceeded, NotFound, Unavailable
 from mqcluster.protocol.limits import KIB, MAX_ATTRIBUTE_BYTES, MIB, text_size
 from mqcluster.protocol.requests import Op
-from mqcluster.protocol.stories import Page, Progress, Story
-from mqcluster.protocol.times import from_epoch_ms, to_epoch_ms
+from mqcluster.protocol.traces import Page, Progress, Story
+from mqcluster.protocol.util.times import from_epoch_ms, to_epoch_ms
 
 _NO_LIMIT = 2**62
 

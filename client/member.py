@@ -29,7 +29,7 @@ from mqcluster.protocol.groups import (
     is_retries,
 )
 from mqcluster.protocol.requests import Op
-from mqcluster.protocol.tasks import Alarm, Signal
+from mqcluster.protocol.util.tasks import Alarm, Signal
 
 logger = logging.getLogger("mqcluster.client")
 

@@ -16,7 +16,7 @@ from mqcluster.client.message import Message
 from mqcluster.client.reach import Reach
 from mqcluster.protocol.errors import Error
 from mqcluster.protocol.groups import STAYING, Application
-from mqcluster.protocol.tasks import Signal, sheltered
+from mqcluster.protocol.util.tasks import Signal, sheltered
 
 _CANCELLED_EXIT_S = 0.7
 

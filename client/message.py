@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Final
 from mqcluster.protocol.batch import Columns, unpack_bodies, unpack_columns
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.ids import format_id
-from mqcluster.protocol.pulling import ROCKETMQ_PROPERTY
-from mqcluster.protocol.times import from_epoch_ms
+from mqcluster.protocol.rocketmq_groups import ROCKETMQ_PROPERTY
+from mqcluster.protocol.util.times import from_epoch_ms
 
 if TYPE_CHECKING:
     from mqcluster.client.desk import Desk

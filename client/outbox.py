@@ -20,7 +20,7 @@ from mqcluster.protocol.errors import (
 )
 from mqcluster.protocol.limits import MAX_SENDS_IN_FLIGHT, MIB, PRODUCER_MEMORY_MS
 from mqcluster.protocol.requests import Op
-from mqcluster.protocol.tasks import Signal
+from mqcluster.protocol.util.tasks import Signal
 
 BUFFER_BYTES = 8 * MIB
 # While this many requests are in flight, one that is not full goes on filling.

@@ -14,7 +14,7 @@ from mqcluster.client.routes import Routes
 from mqcluster.client.sender import ChainedSender
 from mqcluster.protocol.batch import make_attributes, to_keys
 from mqcluster.protocol.errors import Error, InvalidRequest, UnknownOutcome
-from mqcluster.protocol.tasks import sheltered
+from mqcluster.protocol.util.tasks import sheltered
 
 # A block that is cancelled still gives what was put this long to be stored.
 _CANCEL_GRACE_S = 0.5

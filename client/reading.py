@@ -20,7 +20,7 @@ from mqcluster.client.termination import draining_on_sigterm
 from mqcluster.protocol.errors import InvalidRequest, LimitExceeded
 from mqcluster.protocol.groups import DEFAULT_PREFETCH, MAX_PREFETCH, STAYING, Application
 from mqcluster.protocol.limits import check_name
-from mqcluster.protocol.times import Duration, to_seconds
+from mqcluster.protocol.util.times import Duration, to_seconds
 
 DEFAULT_DRAIN_S = 10.0
 _MAX_CONCURRENCY = 4096

@@ -13,7 +13,7 @@ from mqcluster.protocol.errors import Error, InvalidRequest
 from mqcluster.protocol.layouts import PROVISIONAL, Layout, Whereabouts, no_such_topic, read_whereabouts
 from mqcluster.protocol.limits import DEFAULT_QUEUES, check_name, check_queue
 from mqcluster.protocol.requests import Op
-from mqcluster.protocol.tasks import Signal, background
+from mqcluster.protocol.util.tasks import Signal, background
 
 _LONGEST_TURN = 1024
 # Once one group has given a topic's layout, the others have this long to give a later one.

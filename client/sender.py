@@ -15,7 +15,7 @@ from mqcluster.client.routes import Place, Route, Routes, Slot
 from mqcluster.protocol.batch import Attributes, queue_for_key
 from mqcluster.protocol.errors import AccessDenied, Error, InvalidRequest, NotFound, Refused, UnknownOutcome
 from mqcluster.protocol.limits import check_body_size
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 # A message without a key waits this long for one group, and then looks whether another is doing better.
 _RECONSIDER_S = 0.25

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from mqcluster.client.message import Message
 from mqcluster.protocol.errors import InvalidRequest
-from mqcluster.protocol.times import to_epoch_ms
+from mqcluster.protocol.util.times import to_epoch_ms
 
 Start = Literal["earliest", "latest"] | datetime
 

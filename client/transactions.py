@@ -19,7 +19,7 @@ from mqcluster.protocol import transactions as states
 from mqcluster.protocol.errors import Conflict, Error, InvalidRequest, NotFound
 from mqcluster.protocol.ids import parse_id
 from mqcluster.protocol.requests import Op
-from mqcluster.protocol.tasks import Signal
+from mqcluster.protocol.util.tasks import Signal
 
 _GATHER_S = 0.005
 

@@ -16,12 +16,12 @@ from mqcluster.cluster.settings import Settings
 from mqcluster.cluster.state.levels import LevelSetting
 from mqcluster.cluster.wiring import Service
 from mqcluster.protocol.errors import BrokerFailed, Damaged
-from mqcluster.protocol.handshake import Introduction
-from mqcluster.protocol.pulling import GatewayInfo
+from mqcluster.protocol.net.handshake import Introduction
 from mqcluster.protocol.registry import Listing
 from mqcluster.protocol.reports import GroupStatus, MemberStatus
 from mqcluster.protocol.requests import View
-from mqcluster.protocol.tasks import Signal, background
+from mqcluster.protocol.rocketmq_groups import GatewayInfo
+from mqcluster.protocol.util.tasks import Signal, background
 from mqcluster.replication.opening import DataDirectory, no_peer_to_repair_from
 from mqcluster.replication.snapshot_install import seek_admission
 from mqcluster.storage.directory import lock_directory

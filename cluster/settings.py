@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mqcluster.cluster.auth.authentication import check_addresses
-from mqcluster.protocol.credentials import CredentialsPath
+from mqcluster.protocol.auth.credentials import CredentialsPath
 from mqcluster.protocol.delays import check_delay_list
 from mqcluster.protocol.errors import InvalidRequest, LimitExceeded
 from mqcluster.protocol.limits import KIB, MAX_BODY_BYTES, MAX_BROKERS, MIB, check_name

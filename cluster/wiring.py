@@ -32,7 +32,7 @@ from mqcluster.cluster.state.levels import take_report
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.stats.collector import Census
 from mqcluster.cluster.stats.summary import summarise
-from mqcluster.protocol.credentials import Credentials
+from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.errors import Deposed, NotLeader, Unavailable
 from mqcluster.protocol.ids import parse_id
 from mqcluster.protocol.limits import check_name

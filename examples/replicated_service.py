@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from mqcluster import aio, blocking
-from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.net.address import free_addresses
 
 
 async def replica(data_dir: str, address: str, peers: str) -> None:

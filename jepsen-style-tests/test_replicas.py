@@ -10,7 +10,7 @@ from faultsuite.nemeses.damage import flip_bit
 from faultsuite.seams.disk import SEGMENT_BYTES
 
 import mqcluster
-from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.net.address import free_addresses
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.segments import Segments
 from mqcluster.storage.state import Store

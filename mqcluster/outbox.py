@@ -24,7 +24,7 @@ from mqcluster.outbox_store import EngineStore
 from mqcluster.outbox_transactions import TableAccess, Transactional
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.limits import MAX_BODY_BYTES
-from mqcluster.protocol.times import Duration, to_seconds
+from mqcluster.protocol.util.times import Duration, to_seconds
 
 __all__ = ["Inbox", "Outbox"]
 

@@ -10,7 +10,7 @@ from mqcluster.client.drafts import Body, SendOptions, draft_message
 from mqcluster.client.message import OUTBOX_PROPERTY, Message
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.limits import check_name
-from mqcluster.protocol.times import from_epoch_ms, to_epoch_ms, to_seconds
+from mqcluster.protocol.util.times import from_epoch_ms, to_epoch_ms, to_seconds
 
 
 class NewRow(NamedTuple):

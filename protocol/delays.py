@@ -7,7 +7,7 @@ import math
 from typing import Final
 
 from mqcluster.protocol.errors import InvalidRequest, LimitExceeded
-from mqcluster.protocol.times import to_epoch_ms, to_seconds
+from mqcluster.protocol.util.times import to_epoch_ms, to_seconds
 
 LEVEL: Final = 0  # the value is a delay level
 AFTER: Final = 1  # the value is a delay in ms

@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping
 
 import trio
 
+from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.codec import encode
-from mqcluster.protocol.credentials import Credentials
 from mqcluster.protocol.errors import AccessDenied, BrokerFailed, Error
-from mqcluster.protocol.handshake import Introduction, connect_to
+from mqcluster.protocol.net.handshake import Introduction, connect_to
 from mqcluster.replication.raft.membership import Member, Roster, save_roster
 from mqcluster.storage.identity import Identity, Standing
 from mqcluster.storage.records import MEMBERS, make_entry

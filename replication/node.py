@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 import trio
 
+from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.batch import Unpacked
 from mqcluster.protocol.codec import Buffer
-from mqcluster.protocol.credentials import Credentials
 from mqcluster.protocol.errors import Error, NotLeader, Unavailable
-from mqcluster.protocol.handshake import Caller
 from mqcluster.protocol.limits import KIB, MIB
-from mqcluster.protocol.tasks import Alarm, Signal
+from mqcluster.protocol.net.handshake import Caller
+from mqcluster.protocol.util.tasks import Alarm, Signal
 from mqcluster.replication.commands import Command
 from mqcluster.replication.health import PING_PERIOD_S, Health
 from mqcluster.replication.proposer import Done, Proposer

@@ -17,7 +17,7 @@ from contextlib import closing, suppress
 
 import trio
 
-from mqcluster.protocol.credentials import Credentials
+from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.errors import BrokerFailed, Damaged
 from mqcluster.protocol.limits import DEFAULT_GROUP_NAME
 from mqcluster.replication.bootstrap import find_group, write_first_entry

@@ -10,13 +10,13 @@ from contextlib import closing
 
 import trio
 
-from mqcluster.protocol import copies
-from mqcluster.protocol.credentials import Credentials
+from mqcluster.protocol import snapshots
+from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.errors import Damaged, Error
-from mqcluster.protocol.handshake import connect_to
 from mqcluster.protocol.limits import KIB, MIB
+from mqcluster.protocol.net.handshake import connect_to
 from mqcluster.protocol.requests import Op
-from mqcluster.protocol.tasks import Signal
+from mqcluster.protocol.util.tasks import Signal
 from mqcluster.replication.raft.replica import Replica
 from mqcluster.replication.snapshot_send import receive_copy
 from mqcluster.storage.identity import identity_copies
@@ -166,7 +166,7 @@ class Repairer:
         replica, start, limit = self._replica, copy.address, self._log.applied.end
 
         async def take(kind: int, records: memoryview) -> None:
-            if kind == copies.LOG:
+            if kind == snapshots.LOG:
                 await run_with_space(copy.segments.disk, copy.store, records[: max(0, limit - copy.address)])
 
         request = (Op.READ_LOG, self._log.identity.group_id, start, min(limit, start + _MEND_BYTES))

@@ -8,9 +8,9 @@ from functools import partial
 
 import trio
 
-from mqcluster.protocol.credentials import Credentials
+from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.errors import BrokerFailed, Error, LimitExceeded
-from mqcluster.protocol.handshake import Introduction, connect_to
+from mqcluster.protocol.net.handshake import Introduction, connect_to
 from mqcluster.protocol.requests import Op
 from mqcluster.replication.bootstrap import survey
 from mqcluster.replication.node import Node

@@ -6,12 +6,12 @@ from typing import Any
 
 import trio
 
-from mqcluster.protocol import copies
+from mqcluster.protocol import snapshots
 from mqcluster.protocol.codec import Buffer, encode
-from mqcluster.protocol.connection import STALL_TIMEOUT_S, Connection
 from mqcluster.protocol.errors import Error, Unavailable
 from mqcluster.protocol.limits import MIB
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.net.connection import STALL_TIMEOUT_S, Connection
+from mqcluster.protocol.util.tasks import background
 from mqcluster.replication.segment_gc import Reclaimer
 from mqcluster.storage.leaves import END_KEY, STATE_FILE, Leaves
 from mqcluster.storage.log import CommitLog
@@ -37,10 +37,10 @@ class CopySource:
             with closing(Leaves(self._log.segments.disk.path / STATE_FILE)) as leaves:
                 leaves.freeze()
                 frozen, key = Store(leaves, leaves), b""
-                await parts.send(copies.HEAD, encode((frozen.front, frozen.checkpointed)))
+                await parts.send(snapshots.HEAD, encode((frozen.front, frozen.checkpointed)))
                 while key != END_KEY and not connection.closed:
                     sealed, key = await trio.to_thread.run_sync(leaves.sealed_from, key, _CHUNK_BYTES)
-                    await parts.send(copies.STATE, encode(sealed))
+                    await parts.send(snapshots.STATE, encode(sealed))
             address = has_until if has_from <= frozen.front <= has_until else frozen.front
             end = frozen.checkpointed.end
             await self._send_log(parts, address, end, end, trusted=address == frozen.front)
@@ -58,9 +58,9 @@ class CopySource:
                 if trusted:  # an address that a caller gave need not be a record's. The scrub will judge it
                     self._on_damage(damage)
                 raise Unavailable(str(damage)) from None
-            await parts.send(copies.LOG, records)
+            await parts.send(snapshots.LOG, records)
             address, trusted = address + len(records), True
-        await parts.send(copies.END, b"")
+        await parts.send(snapshots.END, b"")
 
 
 class _Parts:
@@ -68,7 +68,7 @@ class _Parts:
         self.connection, self._reply, self._crc = connection, reply, 0
 
     async def send(self, kind: int, data: Buffer) -> None:
-        self._crc = copies.chained(self._crc, kind, data)
+        self._crc = snapshots.chained(self._crc, kind, data)
         self._reply((kind, self._crc), data)
         await self.connection.wait_for_room()
 
@@ -80,7 +80,7 @@ async def receive_copy(
     sink, source = trio.open_memory_channel[tuple[int, memoryview] | Error](_PARTS_AHEAD)
 
     async def read_ahead() -> None:
-        async with sink, aclosing(copies.receive_parts(connection, _PATIENCE_S)) as parts:
+        async with sink, aclosing(snapshots.receive_parts(connection, _PATIENCE_S)) as parts:
             try:
                 async for kind, _, data in parts:
                     await sink.send((kind, data))

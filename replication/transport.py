@@ -6,11 +6,11 @@ from typing import Protocol
 
 import trio
 
+from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.codec import Buffer
-from mqcluster.protocol.connection import Connection
-from mqcluster.protocol.credentials import Credentials
 from mqcluster.protocol.errors import AccessDenied, Conflict, ConnectionLost, ProtocolError, Refused
-from mqcluster.protocol.handshake import Caller, connect_to
+from mqcluster.protocol.net.connection import Connection
+from mqcluster.protocol.net.handshake import Caller, connect_to
 from mqcluster.replication.raft.membership import Member, Roster
 from mqcluster.replication.raft.messages import Head
 

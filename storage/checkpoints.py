@@ -4,7 +4,7 @@ import trio
 
 from mqcluster.protocol.errors import BrokerFailed
 from mqcluster.protocol.limits import MIB
-from mqcluster.protocol.tasks import Alarm, Signal
+from mqcluster.protocol.util.tasks import Alarm, Signal
 from mqcluster.storage.log import CommitLog
 from mqcluster.storage.state import Changes, Store
 

@@ -2,7 +2,7 @@
 
 from contextlib import closing
 
-from mqcluster.protocol import copies
+from mqcluster.protocol import snapshots
 from mqcluster.protocol.codec import Buffer, decode
 from mqcluster.protocol.errors import ProtocolError
 from mqcluster.storage.disk import NoSpace
@@ -74,7 +74,7 @@ class Intake:
 
     def take(self, kind: int, data: Buffer) -> None:
         """It blocks. After `NoSpace` it may be called again with the same part."""
-        if kind == copies.HEAD:
+        if kind == snapshots.HEAD:
             front, mark = decode(data)
             self.checkpoint = Mark(*mark)
             if self.checkpoint.index < self._least_index:
@@ -82,10 +82,10 @@ class Intake:
             remove_state(self._disk)
             Leaves(self._disk.path / STATE_FILE, create=True).close()
             self.log.begin_at(front)
-        elif kind == copies.STATE:
+        elif kind == snapshots.STATE:
             with closing(Leaves(self._disk.path / STATE_FILE)) as leaves:
                 leaves.copy_in(decode(data))
-        elif kind == copies.LOG:
+        elif kind == snapshots.LOG:
             # Gigabytes that nobody reads soon would push all else out of the cache, and new pages are slow to get.
             address = self.log.address
             self.log.store(data)

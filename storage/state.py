@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from mqcluster.protocol.ranges import add_range
+from mqcluster.protocol.util.ranges import add_range
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.leaves import STATE_FILE, Leaf, Leaves
 from mqcluster.storage.records import ORIGIN, Mark

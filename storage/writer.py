@@ -8,8 +8,8 @@ from collections.abc import Callable
 import trio
 
 from mqcluster.protocol.errors import BrokerFailed
-from mqcluster.protocol.histogram import Histogram
 from mqcluster.protocol.limits import MIB
+from mqcluster.protocol.util.histogram import Histogram
 from mqcluster.storage.disk import NoSpace
 from mqcluster.storage.log import CommitLog, Round
 from mqcluster.storage.space import SPACE_POLL_S, report_full

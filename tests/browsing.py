@@ -9,7 +9,7 @@ from support import PATIENCE_S
 
 from mqcluster import blocking
 from mqcluster.cli.local_group import LocalGroup
-from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.net.address import free_addresses
 
 expect.set_options(timeout=PATIENCE_S * 1000)
 

@@ -5,7 +5,7 @@ from hypothesis import settings
 from support import embedded_group, lone_broker, relay_to
 
 import mqcluster
-from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.net.address import free_addresses
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from mqcluster import blocking
-from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.net.address import free_addresses
 
 
 class Restorable:

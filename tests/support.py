@@ -10,8 +10,8 @@ from functools import partial
 import trio
 
 import mqcluster
-from mqcluster.protocol.address import free_addresses, join_address, split_address
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.net.address import free_addresses, join_address, split_address
+from mqcluster.protocol.util.tasks import background
 
 # Generous, since it is reached only when a test fails.
 PATIENCE_S = 30

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 from support import PATIENCE_S
 
-from mqcluster.protocol.address import free_addresses, split_address
+from mqcluster.protocol.net.address import free_addresses, split_address
 
 ROOT = Path(__file__).parent.parent
 BROKERS = 3

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import trio
 from support import serving
 
-from mqcluster.protocol.address import free_addresses, split_address
+from mqcluster.protocol.net.address import free_addresses, split_address
 
 UP, DOWN = "to the server", "from the server"
 _STEP_S = 0.01

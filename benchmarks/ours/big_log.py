@@ -7,7 +7,7 @@ import time
 from benchmarks.bench import GB, MB, TOPIC, chunks_of, once
 from benchmarks.ours.group import expect_stored, on_group, put_all, settled
 from benchmarks.ours.memory import memory_mb, peaks_mb
-from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.net.address import free_addresses
 
 _BODY_BYTES = 1024
 # Each restart follows this much load, so it has a tail to replay.

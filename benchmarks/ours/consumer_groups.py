@@ -10,7 +10,7 @@ import trio
 import mqcluster
 from benchmarks.bench import LABELS, TOPIC, body_pool, chunks_of, expect, paced, percentiles_ms
 from benchmarks.ours.group import on_group, put_all, settled
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 _STAMP = struct.Struct("<d")
 _QUEUES = 4

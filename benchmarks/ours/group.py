@@ -8,7 +8,7 @@ import mqcluster
 from benchmarks.bench import TOPIC, expect
 from mqcluster.cli import bench_workloads
 from mqcluster.cli.local_group import LocalGroup
-from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.net.address import free_addresses
 
 POLL_S = 0.01
 _GIVE_UP_S = 900

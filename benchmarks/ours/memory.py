@@ -7,7 +7,7 @@ from pathlib import Path
 import trio
 
 from benchmarks.bench import MB
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 _SAMPLE_S = 0.02
 

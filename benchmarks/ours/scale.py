@@ -16,7 +16,7 @@ from benchmarks.ours.memory import memory_mb
 from mqcluster.cli.local_group import LocalGroup
 from mqcluster.cluster.broker import open_broker
 from mqcluster.cluster.settings import Settings
-from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.net.address import free_addresses
 
 _WATCHING_S = 10
 

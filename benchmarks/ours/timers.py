@@ -16,7 +16,7 @@ from benchmarks.bench import GB, TOPIC, bodies_for, chunks_of, expect, once, pac
 from benchmarks.ours.failover import time_failover_ms
 from benchmarks.ours.group import POLL_S, expect_stored, on_group, settled
 from benchmarks.ours.memory import largest_mb
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 _HOUR_LEVEL = 17
 _HOUR_S = 3600

@@ -12,7 +12,7 @@ from benchmarks.ours.memory import largest_mb
 from benchmarks.ours.sending import in_tasks
 from mqcluster.cli import bench_workloads
 from mqcluster.cli.bench_workloads import commit
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 _TASKS = 64
 _ROUNDS = 5

@@ -12,7 +12,7 @@ from nats.js.api import StorageType
 from benchmarks.bench import CACHE_DIR, TOPIC, expect
 from benchmarks.peers.cluster import NODES, Cluster
 from benchmarks.peers.install import run_tool
-from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.net.address import free_addresses
 
 VERSION = "v2.15.3"
 POLL_S = 0.05

@@ -14,7 +14,7 @@ from benchmarks.ours.group import settled
 from benchmarks.rivals.contestant import Contestant
 from mqcluster.cli import bench_workloads as workloads
 from mqcluster.cli.local_group import LocalGroup
-from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.net.address import free_addresses
 
 _GIVE_UP_S = 300
 

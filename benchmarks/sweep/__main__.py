@@ -16,7 +16,7 @@ from benchmarks.sweep.interfaces import time_command, time_program
 from mqcluster import blocking
 from mqcluster.cli.bench_inputs import made_up_orders
 from mqcluster.cli.local_group import LocalGroup
-from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.net.address import free_addresses
 
 _INTERFACES = ("trio", "asyncio", "blocking", "CLI")
 _SIZES = (1, 10)

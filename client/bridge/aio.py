@@ -35,7 +35,7 @@ from mqcluster.client.receipts import Receipt
 from mqcluster.client.replies import Responder
 from mqcluster.client.subscription import DEFAULT_RECEIVE_LIMIT
 from mqcluster.protocol.batch import to_keys
-from mqcluster.protocol.times import Duration
+from mqcluster.protocol.util.times import Duration
 
 T = TypeVar("T")
 P = ParamSpec("P")

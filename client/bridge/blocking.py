@@ -36,7 +36,7 @@ from mqcluster.client.subscription import DEFAULT_RECEIVE_LIMIT
 from mqcluster.client.transactions import Decision
 from mqcluster.protocol.batch import to_keys
 from mqcluster.protocol.errors import InvalidRequest
-from mqcluster.protocol.times import Duration
+from mqcluster.protocol.util.times import Duration
 
 T = TypeVar("T")
 P = ParamSpec("P")

@@ -17,8 +17,8 @@ from mqcluster.client.drafts import Body, Draft, SendOptions, draft_message
 from mqcluster.client.receipts import Receipt
 from mqcluster.protocol.batch import NO_ATTRIBUTES, Attributes, make_attributes
 from mqcluster.protocol.errors import Error, InvalidRequest, Refused
-from mqcluster.protocol.tasks import Signal, sheltered
-from mqcluster.protocol.times import Duration
+from mqcluster.protocol.util.tasks import Signal, sheltered
+from mqcluster.protocol.util.times import Duration
 
 _CROSSING_BYTES = 6 * REQUEST_BYTES
 _CANCEL_GRACE_S = 0.1

@@ -12,7 +12,7 @@ from mqcluster.client.client import Client
 from mqcluster.client.drafts import Body, Draft, SendOptions, draft_message
 from mqcluster.client.receipts import Receipt
 from mqcluster.protocol.errors import Error
-from mqcluster.protocol.times import Duration
+from mqcluster.protocol.util.times import Duration
 
 
 def send(

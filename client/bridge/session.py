@@ -16,7 +16,7 @@ from mqcluster.client.reading import Reading, ReadOptions, check_handler
 from mqcluster.client.replies import answer_request
 from mqcluster.client.termination import draining_on_sigterm, end_now
 from mqcluster.client.transactions import Transaction
-from mqcluster.protocol.times import Duration, to_seconds
+from mqcluster.protocol.util.times import Duration, to_seconds
 
 T = TypeVar("T")
 P = TypeVar("P", bound=PendingBase)

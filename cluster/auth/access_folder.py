@@ -13,9 +13,9 @@ from pathlib import Path
 import click
 
 from mqcluster.cluster.auth.users import User, format_users, read_users
-from mqcluster.protocol.credentials import AUTHORITIES_FILE, CERTIFICATE_FILE, PEER_SECRETS_FILE, USERS_FILE
+from mqcluster.protocol.auth.credentials import AUTHORITIES_FILE, CERTIFICATE_FILE, PEER_SECRETS_FILE, USERS_FILE
+from mqcluster.protocol.auth.private_files import read_text
 from mqcluster.protocol.errors import NotFound
-from mqcluster.protocol.private_files import read_text
 from mqcluster.storage.disk import Disk
 
 folder_option = click.option(

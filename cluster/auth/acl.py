@@ -11,9 +11,9 @@ from mqcluster.cluster.wiring import Service
 from mqcluster.protocol.errors import AccessDenied, NotLeader
 from mqcluster.protocol.groups import APPLICATION
 from mqcluster.protocol.ids import parse_id
-from mqcluster.protocol.pulling import retry_topic
 from mqcluster.protocol.reports import GroupStatus
 from mqcluster.protocol.requests import Op, check_fields, check_number_rows
+from mqcluster.protocol.rocketmq_groups import retry_topic
 from mqcluster.protocol.transactions import MAX_VERDICTS_PER_REQUEST
 
 Arguments = tuple[Any, ...]

@@ -8,8 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from mqcluster.cluster.auth.users import ANONYMOUS, EVERY_TOPIC, PEER, User, read_users
-from mqcluster.protocol.address import is_loopback, is_wildcard, split_address
-from mqcluster.protocol.credentials import (
+from mqcluster.protocol.auth.credentials import (
     CERTIFICATE_FILE,
     USERS_FILE,
     Claim,
@@ -18,8 +17,9 @@ from mqcluster.protocol.credentials import (
     load_credentials,
     local_credentials,
 )
+from mqcluster.protocol.auth.private_files import Watched, read_text
 from mqcluster.protocol.errors import AccessDenied, InvalidRequest
-from mqcluster.protocol.private_files import Watched, read_text
+from mqcluster.protocol.net.address import is_loopback, is_wildcard, split_address
 
 # Without a servers' folder there is this one user, who has every right and the per-user secret.
 LOCAL_USER = "local"

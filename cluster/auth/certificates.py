@@ -12,8 +12,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from mqcluster.protocol.auth.private_files import read_text
 from mqcluster.protocol.errors import AccessDenied
-from mqcluster.protocol.private_files import read_text
 
 AUTHORITY_DAYS = 3650
 # A machine whose clock is behind must not find a new certificate to be from the future.

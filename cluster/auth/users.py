@@ -9,10 +9,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Final
 
-from mqcluster.protocol.credentials import MAX_SECRETS
+from mqcluster.protocol.auth.credentials import MAX_SECRETS
+from mqcluster.protocol.auth.private_files import check_secret, read_toml
 from mqcluster.protocol.errors import AccessDenied, InvalidRequest
 from mqcluster.protocol.limits import check_name
-from mqcluster.protocol.private_files import check_secret, read_toml
 
 PRODUCE: Final = "produce"
 CONSUME: Final = "consume"

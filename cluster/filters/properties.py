@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from itertools import repeat
 
 from mqcluster.protocol.batch import Columns
-from mqcluster.protocol.pulling import (
+from mqcluster.protocol.rocketmq_groups import (
     KEYS,
     ROCKETMQ_PROPERTY,
     SHARD_KEY,

@@ -10,10 +10,10 @@ from mqcluster.cluster.leader.feature_level import GroupFeatureLevel
 from mqcluster.cluster.leader.retention import Retention
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.tokens import execute_once
-from mqcluster.protocol.address import parse_address
 from mqcluster.protocol.delays import check_delay_list
 from mqcluster.protocol.errors import Conflict, Deposed, NotLeader
 from mqcluster.protocol.limits import check_name
+from mqcluster.protocol.net.address import parse_address
 from mqcluster.protocol.reports import GroupStatus, MemberStatus
 from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node

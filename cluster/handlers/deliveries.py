@@ -11,8 +11,8 @@ from mqcluster.protocol.batch import Unpacked
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.compression import expanded_size
 from mqcluster.protocol.limits import MIB
-from mqcluster.protocol.pulling import UNIQUE_KEY
-from mqcluster.protocol.ranges import Bounds, missing
+from mqcluster.protocol.rocketmq_groups import UNIQUE_KEY
+from mqcluster.protocol.util.ranges import Bounds, missing
 from mqcluster.replication.node import Node
 from mqcluster.storage.queues import IndexedBatch, read_extents
 from mqcluster.storage.segments import Segments

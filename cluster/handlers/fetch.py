@@ -18,8 +18,8 @@ from mqcluster.cluster.state.topics import Topic
 from mqcluster.protocol.errors import InvalidRequest, ProtocolError
 from mqcluster.protocol.groups import EVERYTHING, is_retries, queue_of
 from mqcluster.protocol.limits import MAX_BATCH_MESSAGES, MAX_QUEUES, check_name
-from mqcluster.protocol.ranges import Bounds
 from mqcluster.protocol.requests import Types, check_fields
+from mqcluster.protocol.util.ranges import Bounds
 from mqcluster.replication.node import Node
 
 LONGEST_WAIT_S = 60.0

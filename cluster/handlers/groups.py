@@ -20,10 +20,10 @@ from mqcluster.protocol.errors import Conflict, InvalidRequest
 from mqcluster.protocol.groups import stream_of
 from mqcluster.protocol.ids import parse_id
 from mqcluster.protocol.limits import MIB, check_name
-from mqcluster.protocol.pulling import retry_topic
-from mqcluster.protocol.ranges import first_missing, size
 from mqcluster.protocol.reports import ConsumerGroupInfo, FeedInfo, QueueProgress
 from mqcluster.protocol.requests import check_fields
+from mqcluster.protocol.rocketmq_groups import retry_topic
+from mqcluster.protocol.util.ranges import first_missing, size
 from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 from mqcluster.storage.queues import read_extents

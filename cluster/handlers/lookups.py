@@ -18,8 +18,8 @@ from mqcluster.protocol.codec import encode
 from mqcluster.protocol.errors import AccessDenied, NotLeader
 from mqcluster.protocol.ids import parse_id
 from mqcluster.protocol.limits import MIB, check_name
-from mqcluster.protocol.pulling import DEAD_LETTER_PREFIX, RETRY_PREFIX
-from mqcluster.protocol.stories import Page, Story
+from mqcluster.protocol.rocketmq_groups import DEAD_LETTER_PREFIX, RETRY_PREFIX
+from mqcluster.protocol.traces import Page, Story
 from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 from mqcluster.storage.lookup_index import KEYS, Span

@@ -15,9 +15,9 @@ from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.compression import check_expanded_size, expanded_size, is_compressed
 from mqcluster.protocol.delays import HALF, check_delay
 from mqcluster.protocol.errors import DiskFull, Error, LimitExceeded, ProtocolError
-from mqcluster.protocol.histogram import Histogram
 from mqcluster.protocol.limits import MAX_REQUEST_BYTES, MIB, check_body_size, check_key, check_name
 from mqcluster.protocol.requests import check_fields
+from mqcluster.protocol.util.histogram import Histogram
 from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 from mqcluster.replication.proposer import Done

@@ -11,7 +11,7 @@ from mqcluster.cluster.server.connection_context import Line, WithBlob
 from mqcluster.protocol.errors import LimitExceeded, NotLeader, ProtocolError
 from mqcluster.protocol.groups import MAX_ERROR_CHARS
 from mqcluster.protocol.limits import MIB, check_body_size
-from mqcluster.protocol.tasks import Signal
+from mqcluster.protocol.util.tasks import Signal
 from mqcluster.replication.node import Node
 
 # Long enough for a caller to follow a failover. A caller that has gone holds a responder up for no longer.

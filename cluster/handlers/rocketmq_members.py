@@ -13,8 +13,8 @@ from mqcluster.cluster.server.connection_context import Line
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.errors import Deposed, LimitExceeded, NotFound
 from mqcluster.protocol.limits import MAX_QUEUES, check_name, text_size
-from mqcluster.protocol.pulling import ATTEND_S, LOCK_S, MAX_MEMBER_NAME_BYTES, MAX_SUBSCRIPTIONS, retry_topic
 from mqcluster.protocol.requests import check_fields
+from mqcluster.protocol.rocketmq_groups import ATTEND_S, LOCK_S, MAX_MEMBER_NAME_BYTES, MAX_SUBSCRIPTIONS, retry_topic
 from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 

@@ -29,8 +29,8 @@ from mqcluster.protocol.limits import (
     check_name,
     check_queue,
 )
-from mqcluster.protocol.pulling import retry_topic
 from mqcluster.protocol.requests import check_fields, check_number_rows
+from mqcluster.protocol.rocketmq_groups import retry_topic
 from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 

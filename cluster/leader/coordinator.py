@@ -39,9 +39,9 @@ from mqcluster.protocol.groups import (
     stream_of,
 )
 from mqcluster.protocol.limits import check_name
-from mqcluster.protocol.ranges import first_missing
 from mqcluster.protocol.requests import check_fields
-from mqcluster.protocol.tasks import Alarm, Signal
+from mqcluster.protocol.util.ranges import first_missing
+from mqcluster.protocol.util.tasks import Alarm, Signal
 from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 

@@ -18,7 +18,7 @@ from mqcluster.cluster.state.subscriptions import Feed
 from mqcluster.protocol.errors import DiskFull
 from mqcluster.protocol.groups import EVERYTHING, is_retries, queue_of
 from mqcluster.protocol.reports import Hold
-from mqcluster.protocol.tasks import Alarm
+from mqcluster.protocol.util.tasks import Alarm
 from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 from mqcluster.storage.queues import Head

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from mqcluster.cluster.server.connection_context import Line
 from mqcluster.protocol.errors import Conflict, LimitExceeded
 from mqcluster.protocol.groups import LEASE_S
-from mqcluster.protocol.pulling import ATTEND_S, MAX_MEMBERS
-from mqcluster.protocol.tasks import Signal
+from mqcluster.protocol.rocketmq_groups import ATTEND_S, MAX_MEMBERS
+from mqcluster.protocol.util.tasks import Signal
 from mqcluster.replication.node import Node
 
 

@@ -15,10 +15,10 @@ import trio
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.shared_settings import Page, SharedFeed, read_page
 from mqcluster.cluster.state.subscriptions import Feed
-from mqcluster.protocol.connection import Connection
-from mqcluster.protocol.credentials import Credentials
+from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.errors import Conflict, Error
-from mqcluster.protocol.handshake import connect_to
+from mqcluster.protocol.net.connection import Connection
+from mqcluster.protocol.net.handshake import connect_to
 from mqcluster.protocol.registry import Listing
 from mqcluster.protocol.requests import Op, check_fields
 from mqcluster.replication.commands import Command

@@ -15,7 +15,7 @@ from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.batch import Attributes, Columns, to_columns, unpack_bodies, unpack_columns
 from mqcluster.protocol.codec import encode
 from mqcluster.protocol.groups import Failure, queue_of
-from mqcluster.protocol.pulling import ROCKETMQ_PROPERTY, dead_letter_topic, retry_topic, rocketmq_id
+from mqcluster.protocol.rocketmq_groups import ROCKETMQ_PROPERTY, dead_letter_topic, retry_topic, rocketmq_id
 from mqcluster.replication.commands import Command, Context, unpack_commands
 from mqcluster.scheduler.state.delays import RUNS
 from mqcluster.scheduler.state.sorted_batches import has_attributes, unpack_run

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 
 from mqcluster.protocol.limits import KIB
-from mqcluster.protocol.ranges import add_range
+from mqcluster.protocol.util.ranges import add_range
 from mqcluster.replication.commands import Command
 
 # Besides sends with attributes, the commands that `traces` reads.

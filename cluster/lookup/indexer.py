@@ -21,7 +21,7 @@ from mqcluster.cluster.server.time_slices import TURN_S, Turns
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.errors import DiskFull, Unavailable
 from mqcluster.protocol.limits import MIB
-from mqcluster.protocol.tasks import Alarm, Signal
+from mqcluster.protocol.util.tasks import Alarm, Signal
 from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 from mqcluster.storage.disk import NoSpace

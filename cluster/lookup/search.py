@@ -9,7 +9,7 @@ from mqcluster.cluster.server.time_slices import Turns
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.batch import Columns, Origin
 from mqcluster.protocol.limits import KIB
-from mqcluster.protocol.pulling import retry_topic
+from mqcluster.protocol.rocketmq_groups import retry_topic
 from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 from mqcluster.storage.lookup_index import EVENTS, Span

@@ -12,12 +12,12 @@ from mqcluster.cluster.lookup.extract import Copy, Event
 from mqcluster.cluster.lookup.search import Case, Leads, Sighting, Spot
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.subscriptions import Feed
-from mqcluster.protocol import stories as states
+from mqcluster.protocol import traces as states
 from mqcluster.protocol.groups import EVERYTHING, Failure, is_retries, stream_of
-from mqcluster.protocol.pulling import retry_topic
-from mqcluster.protocol.ranges import contains
-from mqcluster.protocol.stories import Progress, Story
+from mqcluster.protocol.rocketmq_groups import retry_topic
+from mqcluster.protocol.traces import Progress, Story
 from mqcluster.protocol.transactions import COMMITTED, ROLLED_BACK, STATE_NAMES
+from mqcluster.protocol.util.ranges import contains
 from mqcluster.replication.commands import Command
 
 

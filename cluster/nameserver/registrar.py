@@ -8,10 +8,10 @@ from typing import Any
 import trio
 
 from mqcluster.cluster.wiring import Service
-from mqcluster.protocol.connection import Connection
-from mqcluster.protocol.credentials import Credentials
+from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.errors import ConnectionLost, ProtocolError, Redirect, Refused, unpack_error
-from mqcluster.protocol.handshake import connect_to
+from mqcluster.protocol.net.connection import Connection
+from mqcluster.protocol.net.handshake import connect_to
 from mqcluster.protocol.registry import (
     CLIENTS,
     EXPIRY_S,
@@ -22,7 +22,7 @@ from mqcluster.protocol.registry import (
     Registration,
 )
 from mqcluster.protocol.requests import Op, View
-from mqcluster.protocol.tasks import Alarm, background
+from mqcluster.protocol.util.tasks import Alarm, background
 
 logger = logging.getLogger("mqcluster.cluster")
 

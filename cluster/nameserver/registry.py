@@ -9,7 +9,7 @@ from typing import Any
 from mqcluster.protocol.errors import Conflict, LimitExceeded, ProtocolError
 from mqcluster.protocol.limits import MAX_BROKER_GROUPS
 from mqcluster.protocol.registry import CLIENTS, EXPIRY_S, ROWS_PER_PAGE, TOPICS, Listing, Registration
-from mqcluster.protocol.tasks import Signal
+from mqcluster.protocol.util.tasks import Signal
 
 logger = logging.getLogger("mqcluster.cluster")
 

@@ -12,15 +12,15 @@ from mqcluster.cluster.auth.acl import answer_request, check_request
 from mqcluster.cluster.auth.authentication import Access
 from mqcluster.cluster.nameserver.registry import Registry
 from mqcluster.cluster.server.listener import Listener, Visitor, open_listener
-from mqcluster.protocol.address import parse_addresses
-from mqcluster.protocol.credentials import CredentialsPath
+from mqcluster.protocol.auth.credentials import CredentialsPath
 from mqcluster.protocol.errors import InvalidRequest, Refused, pack_error
-from mqcluster.protocol.handshake import Introduction
-from mqcluster.protocol.heartbeats import send_heartbeat_if_due
 from mqcluster.protocol.limits import check_name
+from mqcluster.protocol.net.address import parse_addresses
+from mqcluster.protocol.net.handshake import Introduction
+from mqcluster.protocol.net.heartbeats import send_heartbeat_if_due
 from mqcluster.protocol.registry import CLIENTS, REGISTER_PERIOD_S, REGISTRATION, TOPICS, Registration
 from mqcluster.protocol.requests import Op, View, check_fields, read_request
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 logger = logging.getLogger("mqcluster.cluster")
 

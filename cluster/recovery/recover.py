@@ -18,11 +18,11 @@ from typing import NamedTuple
 from mqcluster.cluster.recovery.salvage import cut_past_damage
 from mqcluster.cluster.settings import Settings
 from mqcluster.cluster.state.machine import Machine
-from mqcluster.protocol.credentials import load_credentials
+from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.errors import Conflict, Damaged, InvalidRequest
-from mqcluster.protocol.handshake import Introduction
 from mqcluster.protocol.ids import prefixes_of, successor_id
 from mqcluster.protocol.limits import MIB
+from mqcluster.protocol.net.handshake import Introduction
 from mqcluster.replication.bootstrap import Denial, survey
 from mqcluster.replication.raft.membership import Member, Roster, save_roster, unpack_roster
 from mqcluster.storage.disk import Disk

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from mqcluster.cluster.recovery.recover import Plan, recover
-from mqcluster.protocol.copies import read_backup
 from mqcluster.protocol.errors import Conflict
+from mqcluster.protocol.snapshots import read_backup
 from mqcluster.replication.raft.membership import load_roster
 from mqcluster.storage.directory import lock_directory
 from mqcluster.storage.disk import Disk

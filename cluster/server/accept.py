@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 import trio
 
-from mqcluster.protocol.address import is_wildcard, join_address, split_address
 from mqcluster.protocol.errors import BrokerFailed
-from mqcluster.protocol.tasks import Signal
+from mqcluster.protocol.net.address import is_wildcard, join_address, split_address
+from mqcluster.protocol.util.tasks import Signal
 
 logger = logging.getLogger("mqcluster.cluster")
 

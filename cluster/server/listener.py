@@ -13,12 +13,12 @@ import trio
 from mqcluster.cluster.auth.authentication import Access, check_addresses
 from mqcluster.cluster.auth.users import User
 from mqcluster.cluster.server.accept import Lobby, accept_forever, bound_address, listen
-from mqcluster.protocol import heartbeats
-from mqcluster.protocol.connection import Connection, open_connection
-from mqcluster.protocol.credentials import Claim
+from mqcluster.protocol.auth.credentials import Claim
 from mqcluster.protocol.errors import ConnectionLost, LimitExceeded, ProtocolError, Redirect, Refused, pack_error
-from mqcluster.protocol.handshake import Caller, Introduction, Proven, admit_caller
-from mqcluster.protocol.tls import TlsConnection
+from mqcluster.protocol.net import heartbeats
+from mqcluster.protocol.net.connection import Connection, open_connection
+from mqcluster.protocol.net.handshake import Caller, Introduction, Proven, admit_caller
+from mqcluster.protocol.net.tls import TlsConnection
 
 logger = logging.getLogger("mqcluster.cluster")
 

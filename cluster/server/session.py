@@ -26,12 +26,12 @@ from mqcluster.protocol.errors import (
     Unavailable,
     pack_error,
 )
-from mqcluster.protocol.heartbeats import send_heartbeat_if_due
 from mqcluster.protocol.limits import check_link_lifetime, check_name
-from mqcluster.protocol.pulling import GatewayInfo
+from mqcluster.protocol.net.heartbeats import send_heartbeat_if_due
 from mqcluster.protocol.reports import GroupStatus, ScrubReport
 from mqcluster.protocol.requests import Op, View, read_request
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.rocketmq_groups import GatewayInfo
+from mqcluster.protocol.util.tasks import background
 
 MAX_OPEN_REQUESTS = 4096
 

@@ -12,7 +12,7 @@ from mqcluster.cluster.state.stamps import Stamps, next_stamp
 from mqcluster.cluster.state.subscriptions import Feed, Feeds
 from mqcluster.cluster.state.topics import Topics
 from mqcluster.protocol.groups import FENCED, SETTLED, Failure, queue_of
-from mqcluster.protocol.ranges import contains, size
+from mqcluster.protocol.util.ranges import contains, size
 from mqcluster.replication.commands import Context
 from mqcluster.scheduler.leader.timers import schedule_batch
 from mqcluster.scheduler.state.delays import EXACT_LANE, Schedule

@@ -11,12 +11,12 @@ import trio
 
 from mqcluster.cluster.settings import check_levels
 from mqcluster.cluster.state.stamps import Stamps, next_stamp
-from mqcluster.protocol.credentials import Credentials
+from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.errors import Error, NotFound
-from mqcluster.protocol.handshake import connect_to
+from mqcluster.protocol.net.handshake import connect_to
 from mqcluster.protocol.requests import Op
-from mqcluster.protocol.tasks import Signal
-from mqcluster.protocol.times import format_duration_ms
+from mqcluster.protocol.util.tasks import Signal
+from mqcluster.protocol.util.times import format_duration_ms
 from mqcluster.replication.commands import Command, Context
 from mqcluster.replication.node import Node
 from mqcluster.scheduler.state.delays import Schedule

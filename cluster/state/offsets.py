@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mqcluster.cluster.state.subscriptions import Feed
 from mqcluster.protocol.groups import stream_of
-from mqcluster.protocol.ranges import Bounds, first_missing, union
+from mqcluster.protocol.util.ranges import Bounds, first_missing, union
 from mqcluster.storage.queues import Queues
 from mqcluster.storage.state import Store
 

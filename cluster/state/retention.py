@@ -15,7 +15,7 @@ from mqcluster.cluster.state.groups import Consuming
 from mqcluster.cluster.state.subscriptions import Feed
 from mqcluster.protocol.groups import stream_of
 from mqcluster.protocol.limits import KIB
-from mqcluster.protocol.ranges import first_missing
+from mqcluster.protocol.util.ranges import first_missing
 from mqcluster.replication.commands import Context
 from mqcluster.storage.anchors import ADDRESS, Anchors
 from mqcluster.storage.queues import Queues

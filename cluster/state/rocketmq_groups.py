@@ -10,8 +10,8 @@ from mqcluster.cluster.state.topic_changes import Shaping
 from mqcluster.cluster.state.topic_tombstones import NO_SOURCE, Pulled
 from mqcluster.cluster.state.topics import Topic, Topics
 from mqcluster.protocol.groups import stream_of
-from mqcluster.protocol.pulling import dead_letter_topic, retry_topic
-from mqcluster.protocol.ranges import first_missing
+from mqcluster.protocol.rocketmq_groups import dead_letter_topic, retry_topic
+from mqcluster.protocol.util.ranges import first_missing
 from mqcluster.replication.commands import Context
 from mqcluster.scheduler.leader.timers import schedule_batch
 from mqcluster.scheduler.state.delays import Schedule

@@ -11,7 +11,7 @@ from mqcluster.cluster.state.levels import Levels
 from mqcluster.cluster.state.stamps import Stamps
 from mqcluster.cluster.state.subscriptions import Feed, GroupSettings
 from mqcluster.cluster.state.topics import Topics
-from mqcluster.protocol.pulling import retry_topic
+from mqcluster.protocol.rocketmq_groups import retry_topic
 from mqcluster.replication.commands import Context
 from mqcluster.storage.queues import Queues
 

@@ -14,7 +14,7 @@ from mqcluster.cluster.filters.compiler import describe
 from mqcluster.cluster.state.topics import Topics
 from mqcluster.protocol.errors import Conflict, NotFound
 from mqcluster.protocol.groups import TAGS, is_retries, queue_of
-from mqcluster.protocol.times import parse_levels_ms
+from mqcluster.protocol.util.times import parse_levels_ms
 from mqcluster.storage.state import Store
 
 DEFAULT_MAX_RETRIES = 16

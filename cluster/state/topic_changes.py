@@ -11,8 +11,8 @@ from mqcluster.cluster.state.topics import HERE, Topic, Topics
 from mqcluster.protocol.errors import Conflict, NotFound
 from mqcluster.protocol.groups import stream_of
 from mqcluster.protocol.layouts import Layout
-from mqcluster.protocol.ranges import size
 from mqcluster.protocol.transactions import PARKED, UNDECIDED
+from mqcluster.protocol.util.ranges import size
 from mqcluster.replication.commands import Context
 from mqcluster.scheduler.state.delays import Schedule
 from mqcluster.scheduler.state.transactions import Transactions

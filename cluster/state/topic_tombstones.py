@@ -14,7 +14,7 @@ from mqcluster.cluster.filters.compiler import Filter
 from mqcluster.protocol.batch import Columns, Origin
 from mqcluster.protocol.groups import EVERYTHING
 from mqcluster.protocol.limits import MAX_QUEUES
-from mqcluster.protocol.pulling import COPY_PREFIXES
+from mqcluster.protocol.rocketmq_groups import COPY_PREFIXES
 from mqcluster.replication.commands import Context
 from mqcluster.storage.queues import Queues
 from mqcluster.storage.state import Store

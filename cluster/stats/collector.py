@@ -14,8 +14,8 @@ from mqcluster.cluster.handlers.groups import GroupAdmin
 from mqcluster.cluster.server.time_slices import PAGE_ROWS, Turns
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.summary import FeedRow, TopicRow
-from mqcluster.protocol.tasks import Signal
 from mqcluster.protocol.transactions import PARKED, UNDECIDED
+from mqcluster.protocol.util.tasks import Signal
 from mqcluster.replication.node import Node
 
 # After a count it rests this many times as long as it worked, which holds its share of the broker to a twentieth.

@@ -15,7 +15,7 @@ from mqcluster.gateway.http.records import as_plain, story_as_plain
 from mqcluster.gateway.http.tokens import Login
 from mqcluster.protocol.errors import Error, InvalidRequest
 from mqcluster.protocol.limits import KIB, MIB
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 T = TypeVar("T", DeadLetter, MessageStory, TransactionInfo)
 

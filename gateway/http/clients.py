@@ -7,7 +7,7 @@ import trio
 
 from mqcluster.client.client import DEFAULT_TIMEOUT_S, Client, open_client
 from mqcluster.cluster.broker import Broker
-from mqcluster.protocol.credentials import Claim
+from mqcluster.protocol.auth.credentials import Claim
 
 # A page must be able to say soon that a group has no leader.
 _READ_TIMEOUT_S = 3.0

@@ -11,8 +11,8 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from mqcluster.protocol.address import is_loopback
 from mqcluster.protocol.errors import InvalidRequest
+from mqcluster.protocol.net.address import is_loopback
 
 # The one thing that a page may fetch from elsewhere tells it which other broker is up. Trusted types make the
 # browser refuse any text that a script hands to the HTML parser.

@@ -16,7 +16,7 @@ import trio
 from mqcluster.cluster.broker import Broker
 from mqcluster.gateway.http.clients import Clients
 from mqcluster.gateway.http.tokens import Login, Tokens
-from mqcluster.protocol.credentials import Claim
+from mqcluster.protocol.auth.credentials import Claim
 from mqcluster.protocol.errors import Error
 
 _CALL_S = 2.0

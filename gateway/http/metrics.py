@@ -13,8 +13,8 @@ from mqcluster.cluster.server.time_slices import Turns
 from mqcluster.cluster.stats.summary import summarise
 from mqcluster.cluster.wiring import Service
 from mqcluster.gateway.http.health import why_not_ready
-from mqcluster.protocol.histogram import BOUNDS_S, Histogram
 from mqcluster.protocol.summary import FeedRow, Summary
+from mqcluster.protocol.util.histogram import BOUNDS_S, Histogram
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # Prometheus waits 10 s. If the first count of a huge state takes longer than this, a later scrape has it.

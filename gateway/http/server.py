@@ -22,7 +22,7 @@ from mqcluster.gateway.http.app import make_app
 from mqcluster.gateway.http.clients import Clients
 from mqcluster.gateway.http.logouts import Logouts
 from mqcluster.gateway.http.tokens import Tokens
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 logger = logging.getLogger("mqcluster.http")
 

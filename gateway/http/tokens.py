@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from mqcluster.cluster.auth.authentication import Access
 from mqcluster.cluster.auth.users import User
+from mqcluster.protocol.auth.credentials import Claim
+from mqcluster.protocol.auth.dashboard_links import bind_to_login
 from mqcluster.protocol.codec import encode
-from mqcluster.protocol.credentials import Claim
-from mqcluster.protocol.dashboard_links import bind_to_login
 from mqcluster.protocol.limits import MAX_LINK_LIFETIME_S
 
 MAX_ENDED_LOGINS = 1000  # of one user

@@ -12,10 +12,10 @@ import trio
 from mqcluster.gateway.rocketmq.codes import SENDS, Ask, Result, result_of
 from mqcluster.gateway.rocketmq.frames import ONE_WAY, RESPONSE, Request, pack_frame, to_json
 from mqcluster.gateway.rocketmq.misreadings import would_misread
-from mqcluster.protocol.address import split_address
-from mqcluster.protocol.connection import Connection
 from mqcluster.protocol.errors import Error
 from mqcluster.protocol.limits import MIB
+from mqcluster.protocol.net.address import split_address
+from mqcluster.protocol.net.connection import Connection
 
 if TYPE_CHECKING:
     from mqcluster.gateway.rocketmq.members import Membership

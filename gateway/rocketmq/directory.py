@@ -8,11 +8,11 @@ import trio
 
 from mqcluster.client.cluster import Cluster
 from mqcluster.client.group import Group, Link
-from mqcluster.protocol.connection import Connection
 from mqcluster.protocol.errors import Error
-from mqcluster.protocol.handshake import connect_to
-from mqcluster.protocol.pulling import GatewayInfo
+from mqcluster.protocol.net.connection import Connection
+from mqcluster.protocol.net.handshake import connect_to
 from mqcluster.protocol.requests import Op
+from mqcluster.protocol.rocketmq_groups import GatewayInfo
 
 _ANSWER_WAIT_S = 1.0
 _ASK_AGAIN_S = 5.0

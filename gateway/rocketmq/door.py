@@ -9,10 +9,10 @@ import trio
 
 from mqcluster.cluster.auth.authentication import Access
 from mqcluster.gateway.rocketmq.frames import RequestDecoder
-from mqcluster.protocol.connection import Connection
 from mqcluster.protocol.errors import LimitExceeded
 from mqcluster.protocol.limits import KIB, MIB
-from mqcluster.protocol.tls import TlsConnection
+from mqcluster.protocol.net.connection import Connection
+from mqcluster.protocol.net.tls import TlsConnection
 
 # There is no login: the first signature comes with the first request, which may be a large send.
 STRANGERS_BYTES = 32 * MIB

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from mqcluster.protocol.errors import InvalidRequest, ProtocolError
-from mqcluster.protocol.frames import Decoder
 from mqcluster.protocol.limits import KIB, MAX_BODY_BYTES
+from mqcluster.protocol.net.frames import Decoder
 
 # JSON may spend six bytes on each of the properties' 32 KiB.
 MAX_HEADER_BYTES = 256 * KIB

@@ -11,8 +11,8 @@ from mqcluster.gateway.rocketmq.records import native_id, pack_record
 from mqcluster.gateway.rocketmq.upstream import Upstream
 from mqcluster.protocol.errors import NotFound
 from mqcluster.protocol.limits import MIB
-from mqcluster.protocol.stories import STORED
-from mqcluster.protocol.times import from_epoch_ms
+from mqcluster.protocol.traces import STORED
+from mqcluster.protocol.util.times import from_epoch_ms
 
 _MOST_MESSAGES = 64
 _ANSWER_BYTES = 8 * MIB

@@ -14,7 +14,14 @@ from mqcluster.protocol import delays
 from mqcluster.protocol.batch import Attributes, make_attributes
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.limits import MAX_KEY_BYTES
-from mqcluster.protocol.pulling import KEYS, ROCKETMQ_PROPERTY, SHARD_KEY, STAMPED_PROPERTIES, TIMERS, UNIQUE_KEY
+from mqcluster.protocol.rocketmq_groups import (
+    KEYS,
+    ROCKETMQ_PROPERTY,
+    SHARD_KEY,
+    STAMPED_PROPERTIES,
+    TIMERS,
+    UNIQUE_KEY,
+)
 
 # A client sets these for its own use, and they go no further.
 DROPPED = ("WAIT", "MIN_OFFSET", "MAX_OFFSET", "CONSUME_START_TIME", "RECONSUME_TIME", "MAX_RECONSUME_TIMES")

@@ -10,7 +10,7 @@ from mqcluster.client.message import HIDDEN, REQUEST_PROPERTY, Message, Received
 from mqcluster.gateway.rocketmq.properties import Stamp, join_properties
 from mqcluster.protocol.ids import prefixes_of
 from mqcluster.protocol.limits import MAX_FILTER_BYTES
-from mqcluster.protocol.pulling import (
+from mqcluster.protocol.rocketmq_groups import (
     DEAD_LETTER_PREFIX,
     NATIVE_MARK,
     RETRY_PREFIX,

@@ -16,8 +16,8 @@ from mqcluster.gateway.rocketmq.properties import join_properties
 from mqcluster.gateway.rocketmq.upstream import Upstream, deadline
 from mqcluster.protocol.batch import Attributes
 from mqcluster.protocol.errors import InvalidRequest
-from mqcluster.protocol.pulling import split_properties
 from mqcluster.protocol.requests import Op
+from mqcluster.protocol.rocketmq_groups import split_properties
 
 _LONGEST_WAIT_S = 3600.0
 _ORIGINS = ("rocketmq ", "native ")

@@ -18,8 +18,8 @@ from mqcluster.protocol.delays import MAX_LEVELS
 from mqcluster.protocol.errors import NotFound, Refused
 from mqcluster.protocol.groups import EVERYTHING
 from mqcluster.protocol.limits import MAX_QUEUES
-from mqcluster.protocol.pulling import RETRY_PREFIX, ROCKETMQ_PROPERTY, retry_topic, split_properties
 from mqcluster.protocol.requests import Op
+from mqcluster.protocol.rocketmq_groups import RETRY_PREFIX, ROCKETMQ_PROPERTY, retry_topic, split_properties
 
 # Unless the consumer chooses, the first retry waits for this delay level, and each later one for the next.
 _FIRST_LEVEL = 3

@@ -14,7 +14,7 @@ from mqcluster.gateway.rocketmq.upstream import Upstream, deadline
 from mqcluster.protocol.errors import Unavailable
 from mqcluster.protocol.layouts import no_such_topic
 from mqcluster.protocol.limits import DEFAULT_QUEUES
-from mqcluster.protocol.pulling import RETRY_PREFIX
+from mqcluster.protocol.rocketmq_groups import RETRY_PREFIX
 
 READ_AND_WRITE = 6
 

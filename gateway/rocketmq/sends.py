@@ -22,8 +22,8 @@ from mqcluster.protocol import delays
 from mqcluster.protocol.batch import Attributes, Outcome
 from mqcluster.protocol.errors import Error, InvalidRequest, LimitExceeded
 from mqcluster.protocol.limits import MAX_BATCH_MESSAGES, check_name
-from mqcluster.protocol.pulling import RETRY_PREFIX
 from mqcluster.protocol.requests import Op
+from mqcluster.protocol.rocketmq_groups import RETRY_PREFIX
 
 # What a message counts as, besides its body and its properties' text.
 _STAMP_BYTES = 128

@@ -24,12 +24,12 @@ from mqcluster.gateway.rocketmq.members import leave
 from mqcluster.gateway.rocketmq.pulls import Pulls
 from mqcluster.gateway.rocketmq.signatures import identify
 from mqcluster.gateway.rocketmq.upstream import Upstream
-from mqcluster.protocol.address import is_loopback
-from mqcluster.protocol.connection import Connection
 from mqcluster.protocol.errors import AccessDenied, ConnectionLost, Error, ProtocolError, Refused
-from mqcluster.protocol.pulling import GatewayInfo
-from mqcluster.protocol.tasks import background
-from mqcluster.protocol.tls import TlsConnection
+from mqcluster.protocol.net.address import is_loopback
+from mqcluster.protocol.net.connection import Connection
+from mqcluster.protocol.net.tls import TlsConnection
+from mqcluster.protocol.rocketmq_groups import GatewayInfo
+from mqcluster.protocol.util.tasks import background
 
 logger = logging.getLogger("mqcluster.rocketmq")
 

@@ -20,8 +20,8 @@ from mqcluster.cluster.server.session import MAX_OPEN_REQUESTS
 from mqcluster.gateway.rocketmq.caller import Caller
 from mqcluster.gateway.rocketmq.commits import Commits
 from mqcluster.gateway.rocketmq.directory import Directory
+from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.codec import Buffer
-from mqcluster.protocol.credentials import Credentials
 from mqcluster.protocol.errors import Error, Unavailable
 from mqcluster.protocol.ids import format_id
 

@@ -21,7 +21,7 @@ from faultsuite.seams.retention import SHORT_RETENTION
 from faultsuite.servers import Stuck
 from faultsuite.summary import summarize
 from faultsuite.workloads import WORKLOADS, workloads_for
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 BREAKAGES = {breakage.name: breakage for workload in WORKLOADS.values() for breakage in workload.breakages}
 

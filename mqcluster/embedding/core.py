@@ -19,12 +19,12 @@ from mqcluster.cluster.settings import (
     Settings,
     parse_hours,
 )
-from mqcluster.protocol.address import DEFAULT_ADDRESS, parse_address, parse_addresses
-from mqcluster.protocol.credentials import CredentialsPath
+from mqcluster.protocol.auth.credentials import CredentialsPath
 from mqcluster.protocol.limits import MAX_BODY_BYTES
+from mqcluster.protocol.net.address import DEFAULT_ADDRESS, parse_address, parse_addresses
 from mqcluster.protocol.registry import DEFAULT_NAMESRV_ADDRESS
-from mqcluster.protocol.sizes import Size, to_bytes
-from mqcluster.protocol.times import Duration, to_delays_ms, to_seconds
+from mqcluster.protocol.util.sizes import Size, to_bytes
+from mqcluster.protocol.util.times import Duration, to_delays_ms, to_seconds
 from mqcluster.scheduler.leader.back_check import CheckPolicy
 
 

@@ -16,10 +16,10 @@ from mqcluster.client.bridge.blocking import Client, connect
 from mqcluster.client.bridge.thread_waiting import outcome, until_done
 from mqcluster.cluster.wiring import Service
 from mqcluster.embedding.blocking import EmbeddedBroker, embed
-from mqcluster.protocol.address import free_addresses
 from mqcluster.protocol.errors import Unavailable
+from mqcluster.protocol.net.address import free_addresses
 from mqcluster.protocol.requests import Op
-from mqcluster.protocol.times import Duration, parse_duration_ms, to_seconds
+from mqcluster.protocol.util.times import Duration, parse_duration_ms, to_seconds
 
 _POLL_S = 0.001
 _PATIENCE_S = 30.0

@@ -17,7 +17,6 @@ from mqcluster.protocol.codec import Buffer, checksum
 from mqcluster.protocol.errors import NotLeader, ProtocolError
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.requests import check_number_rows
-from mqcluster.protocol.tasks import Alarm
 from mqcluster.protocol.transactions import (
     AGAIN,
     COMMITTED,
@@ -33,6 +32,7 @@ from mqcluster.protocol.transactions import (
     UNDECIDED,
     UNKNOWN,
 )
+from mqcluster.protocol.util.tasks import Alarm
 from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 from mqcluster.scheduler.leader.timers import Timers, fix_timing

@@ -11,9 +11,9 @@ from mqcluster.protocol import delays
 from mqcluster.protocol.batch import Columns
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import ProtocolError
-from mqcluster.protocol.histogram import Histogram
 from mqcluster.protocol.requests import check_fields
-from mqcluster.protocol.tasks import Alarm
+from mqcluster.protocol.util.histogram import Histogram
+from mqcluster.protocol.util.tasks import Alarm
 from mqcluster.replication.commands import Command, Context
 from mqcluster.replication.node import Node
 from mqcluster.scheduler.leader.release import build_release, plan_release

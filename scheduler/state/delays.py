@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from mqcluster.protocol.errors import Conflict
 from mqcluster.protocol.reports import LaneStatus
-from mqcluster.protocol.times import parse_levels_ms
+from mqcluster.protocol.util.times import parse_levels_ms
 from mqcluster.replication.commands import Context
 from mqcluster.scheduler.state.expiry import Expiry
 from mqcluster.storage.queues import Extent, Queues

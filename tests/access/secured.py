@@ -9,8 +9,8 @@ from support import PATIENCE_S
 
 import mqcluster
 from mqcluster.cli.main import main
-from mqcluster.protocol.credentials import Credentials, load_credentials
-from mqcluster.protocol.handshake import CLIENT, connect_to
+from mqcluster.protocol.auth.credentials import Credentials, load_credentials
+from mqcluster.protocol.net.handshake import CLIENT, connect_to
 
 
 class Operator:

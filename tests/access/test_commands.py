@@ -9,7 +9,7 @@ import trio
 
 from mqcluster.cluster.auth.authentication import Access
 from mqcluster.cluster.auth.users import ADMIN, CONSUME, PRODUCE, User
-from mqcluster.protocol.credentials import load_credentials
+from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.errors import AccessDenied
 
 

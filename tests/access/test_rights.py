@@ -14,18 +14,18 @@ from mqcluster.cluster.auth import acl
 from mqcluster.cluster.auth.acl import LOGIN, PEERS, RULES
 from mqcluster.cluster.auth.users import ADMIN, ANONYMOUS, ANY_RIGHT, CONSUME, PRODUCE, User
 from mqcluster.cluster.handlers import topics
+from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.batch import NO_COLUMNS, pack_payload
 from mqcluster.protocol.codec import checksum
-from mqcluster.protocol.connection import Connection, dial, open_connection
-from mqcluster.protocol.credentials import load_credentials
 from mqcluster.protocol.errors import AccessDenied, ProtocolError
-from mqcluster.protocol.handshake import Caller
 from mqcluster.protocol.ids import parse_id
+from mqcluster.protocol.net.connection import Connection, dial, open_connection
+from mqcluster.protocol.net.handshake import Caller
+from mqcluster.protocol.net.tls import TlsConnection
 from mqcluster.protocol.reports import Hold
 from mqcluster.protocol.requests import ARGUMENTS, Op, View
-from mqcluster.protocol.tasks import background
-from mqcluster.protocol.tls import TlsConnection
 from mqcluster.protocol.transactions import ROLLED_BACK
+from mqcluster.protocol.util.tasks import background
 
 NAMES = {number: name for name, number in vars(Op).items() if name.isupper()}
 PAYLOAD = pack_payload([b"x"], NO_COLUMNS).data

@@ -14,10 +14,10 @@ import mqcluster
 from mqcluster.cluster.auth.access_folder import AccessFolder
 from mqcluster.cluster.auth.authentication import Access
 from mqcluster.cluster.recovery.recover import Plan, refuse_if_group_lives
-from mqcluster.protocol.credentials import load_credentials
+from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.errors import AccessDenied, Conflict, ConnectionLost
 from mqcluster.protocol.requests import Op
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 
 async def gets_in(broker, credentials):

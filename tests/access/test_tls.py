@@ -14,12 +14,12 @@ from mqcluster.cluster.auth.authentication import Access, check_addresses
 from mqcluster.cluster.auth.certificates import Authority
 from mqcluster.cluster.server import accept, listener
 from mqcluster.cluster.server.accept import Lobby
-from mqcluster.protocol import connection as connections
-from mqcluster.protocol import handshake
-from mqcluster.protocol.address import free_addresses, split_address
-from mqcluster.protocol.credentials import load_credentials
+from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.errors import AccessDenied, ConnectionLost, InvalidRequest, LimitExceeded
-from mqcluster.protocol.frames import frame_prefix
+from mqcluster.protocol.net import connection as connections
+from mqcluster.protocol.net import handshake
+from mqcluster.protocol.net.address import free_addresses, split_address
+from mqcluster.protocol.net.frames import frame_prefix
 from mqcluster.protocol.requests import Op
 
 

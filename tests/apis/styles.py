@@ -14,7 +14,7 @@ from support import PATIENCE_S
 
 import mqcluster
 from mqcluster import aio, blocking
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 
 class Style:

@@ -9,8 +9,8 @@ from apis.styles import in_each_style
 
 import mqcluster
 from mqcluster import Decision
-from mqcluster.protocol.address import free_addresses
 from mqcluster.protocol.groups import LEASE_S
+from mqcluster.protocol.net.address import free_addresses
 
 
 async def bodies_in(client, topic, **options):

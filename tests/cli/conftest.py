@@ -10,7 +10,7 @@ import pytest
 from support import PATIENCE_S
 
 from mqcluster.cli.local_group import LocalGroup
-from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.net.address import free_addresses
 
 
 class Shell:

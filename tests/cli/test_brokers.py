@@ -9,7 +9,7 @@ from collections import defaultdict
 import pytest
 from support import PATIENCE_S
 
-from mqcluster.protocol.address import free_addresses, split_address
+from mqcluster.protocol.net.address import free_addresses, split_address
 
 
 def is_listening(address):

@@ -12,8 +12,8 @@ from support import read_bodies
 
 import mqcluster
 from mqcluster.cli.main import main
-from mqcluster.protocol.address import free_addresses
 from mqcluster.protocol.ids import format_id
+from mqcluster.protocol.net.address import free_addresses
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.identity import load_identity
 

@@ -6,7 +6,7 @@ from functools import partial
 import trio
 
 import mqcluster
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 
 async def test_an_operator_decides_parked_transactions(shell):

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from mqcluster.cli.main import main
 from mqcluster.cli.options import SIZE
-from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.net.address import free_addresses
 
 
 def all_commands(command=main, path=()):

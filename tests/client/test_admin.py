@@ -5,7 +5,7 @@ import trio
 from support import find_leader, read_bodies, until, until_all_follow
 
 import mqcluster
-from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.net.address import free_addresses
 
 
 async def test_creating_a_topic_can_be_repeated_but_not_contradicted(client):

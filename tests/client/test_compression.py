@@ -8,10 +8,10 @@ import trio
 from support import PATIENCE_S, read_all, take
 
 import mqcluster
+from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.codec import encode
 from mqcluster.protocol.compression import compress, expand
-from mqcluster.protocol.credentials import load_credentials
-from mqcluster.protocol.handshake import connect_to
+from mqcluster.protocol.net.handshake import connect_to
 from mqcluster.protocol.requests import Op
 
 MIB = 1024 * 1024

@@ -8,7 +8,7 @@ import trio
 from support import PATIENCE_S, find_leader, serving, until, until_all_follow
 
 import mqcluster
-from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.net.address import free_addresses
 
 
 async def test_servers_come_from_the_argument_or_the_environment_and_one_that_answers_is_enough(broker, monkeypatch):

@@ -10,8 +10,8 @@ from support import embedded_group, find_leader, read_all, read_bodies, take, un
 
 import mqcluster
 from mqcluster.cli.local_group import LocalGroup
-from mqcluster.protocol.address import free_addresses
 from mqcluster.protocol.errors import GroupReplaced
+from mqcluster.protocol.net.address import free_addresses
 
 
 def by_key(messages):

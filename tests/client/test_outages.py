@@ -10,8 +10,8 @@ from support import embedded_group, find_leader, lone_broker, take, until
 import mqcluster
 from mqcluster.client import outage
 from mqcluster.cluster.nameserver import registry
-from mqcluster.protocol.address import free_addresses
 from mqcluster.protocol.errors import GroupReplaced
+from mqcluster.protocol.net.address import free_addresses
 
 
 @pytest.fixture(autouse=True)

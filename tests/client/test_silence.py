@@ -13,8 +13,8 @@ from wires import DOWN, UP, open_wires
 
 import mqcluster
 from mqcluster.cluster.handlers import request_reply
-from mqcluster.protocol import connection, heartbeats
 from mqcluster.protocol.limits import MIB
+from mqcluster.protocol.net import connection, heartbeats
 from mqcluster.protocol.requests import Op
 from mqcluster.replication import transport
 from mqcluster.replication.proposer import Proposer

@@ -11,13 +11,13 @@ import zstandard
 from support import PATIENCE_S, read_all, read_bodies, until
 
 from mqcluster.cluster.server.session import MAX_OPEN_REQUESTS
-from mqcluster.protocol import connection as connections
+from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.batch import NO_COLUMNS
 from mqcluster.protocol.codec import checksum, encode
-from mqcluster.protocol.credentials import load_credentials
 from mqcluster.protocol.errors import ConnectionLost, InvalidRequest, LimitExceeded, ProtocolError
-from mqcluster.protocol.frames import PREAMBLE, FrameDecoder, frame_prefix
-from mqcluster.protocol.handshake import connect_to
+from mqcluster.protocol.net import connection as connections
+from mqcluster.protocol.net.frames import PREAMBLE, FrameDecoder, frame_prefix
+from mqcluster.protocol.net.handshake import connect_to
 from mqcluster.protocol.requests import ARGUMENTS, Op
 
 MIB = 1024 * 1024

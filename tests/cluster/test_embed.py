@@ -6,7 +6,7 @@ import pytest
 from support import lone_broker, read_bodies
 
 import mqcluster
-from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.net.address import free_addresses
 
 
 async def test_two_groups_in_one_process_keep_apart(tmp_path, broker):

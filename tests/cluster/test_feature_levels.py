@@ -8,7 +8,7 @@ from support import embedded_group, find_leader, read_bodies, until, until_all_f
 
 import mqcluster
 from mqcluster.protocol import feature_levels
-from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.net.address import free_addresses
 from mqcluster.replication.raft.membership import feature_level_in_use
 
 TODAY = feature_levels.FEATURE_LEVEL

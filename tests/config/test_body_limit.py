@@ -6,7 +6,7 @@ from support import lone_broker, read_bodies
 
 import mqcluster
 from mqcluster.protocol.errors import LimitExceeded, RequestFailed
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 LIMIT = 2048
 NAMED = r"2,049 bytes is over the limit of 2,048 \(--max-body-size\)"

@@ -8,8 +8,8 @@ from support import EmbeddedGroup, find_leader, until, until_all_follow
 
 import mqcluster
 from mqcluster.cluster.state.levels import LevelSetting
-from mqcluster.protocol.address import free_addresses
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.net.address import free_addresses
+from mqcluster.protocol.util.tasks import background
 
 
 @pytest.fixture

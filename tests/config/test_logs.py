@@ -8,7 +8,7 @@ import mqcluster
 from mqcluster.cli.local_group import LocalGroup
 from mqcluster.cli.logs import start_logging
 from mqcluster.cli.supervision import supervise
-from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.net.address import free_addresses
 
 FORGED = "a\n2030-01-01T00:00:00.000Z INFO b\x1b[2J"
 

@@ -2,7 +2,7 @@
 
 import trio
 
-from mqcluster.protocol.tasks import sheltered
+from mqcluster.protocol.util.tasks import sheltered
 
 
 async def test_a_cancellation_at_any_step_of_entering_a_shelter_ends_it(autojump_clock):

@@ -2,7 +2,7 @@ import pytest
 from support import lone_broker, take
 
 from mqcluster import Decision
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 from mqcluster.replication.clock import GroupClock
 
 MONTH_MS = 30 * 86_400_000

@@ -6,7 +6,7 @@ import trio
 from faultsuite.cluster import open_group
 from faultsuite.seams.disk import SEGMENT_BYTES
 
-from mqcluster.protocol.address import split_address
+from mqcluster.protocol.net.address import split_address
 
 OPEN_FILES = 200
 

@@ -2,7 +2,7 @@ from itertools import count
 
 import trio
 
-from mqcluster.protocol.handshake import Introduction
+from mqcluster.protocol.net.handshake import Introduction
 from mqcluster.replication import bootstrap
 from mqcluster.storage.identity import Identity, Standing
 

@@ -9,7 +9,7 @@ from support import PATIENCE_S, take, until
 import mqcluster
 from mqcluster.client import committer, member
 from mqcluster.cluster.leader import coordinator
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 
 async def subscribe(client, handler):

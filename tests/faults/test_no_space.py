@@ -10,7 +10,7 @@ from faultsuite.cluster import open_group
 from faultsuite.seams.disk import SEGMENT_BYTES
 
 import mqcluster
-from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.net.address import free_addresses
 from mqcluster.storage.segments import Segments
 
 

@@ -1,7 +1,7 @@
 from faultsuite.nemeses.damage import flip_bit
 
 import mqcluster
-from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.net.address import free_addresses
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.watermark import WATERMARK_FILE, read_watermark
 

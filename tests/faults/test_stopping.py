@@ -10,8 +10,8 @@ import trio
 from faultsuite.nemeses.damage import flip_bit
 
 import mqcluster
-from mqcluster.protocol.address import free_addresses
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.net.address import free_addresses
+from mqcluster.protocol.util.tasks import background
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.identity import load_identity
 from mqcluster.storage.log import Round

@@ -12,8 +12,8 @@ import trio
 from support import PATIENCE_S
 
 from mqcluster.gateway.rocketmq.codes import Ask
-from mqcluster.protocol.address import split_address
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.net.address import split_address
+from mqcluster.protocol.util.tasks import background
 
 
 class Answer(NamedTuple):

@@ -9,8 +9,8 @@ from support import PATIENCE_S, lone_broker, read_bodies, until
 import mqcluster
 from mqcluster.gateway.rocketmq import door, server
 from mqcluster.gateway.rocketmq.codes import Ask, Result
-from mqcluster.protocol.credentials import load_credentials
-from mqcluster.protocol.secret import load_secret
+from mqcluster.protocol.auth.credentials import load_credentials
+from mqcluster.protocol.auth.secret import load_secret
 from tests.gateway.remoting import address_of, json_frame, pull_fields, remote_at, send_fields, signed
 
 COUNTS = {"topic": "t", "writeQueueNums": 2, "readQueueNums": 2}

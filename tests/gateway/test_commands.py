@@ -7,7 +7,7 @@ import pytest
 from support import PATIENCE_S, running
 
 from mqcluster.gateway.rocketmq.codes import Ask
-from mqcluster.protocol.address import free_addresses, split_address
+from mqcluster.protocol.net.address import free_addresses, split_address
 from tests.gateway.remoting import json_frame
 
 

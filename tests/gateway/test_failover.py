@@ -7,7 +7,7 @@ from support import find_leader, lone_broker, read_all, read_bodies, until
 import mqcluster
 from mqcluster.cluster.handlers import rocketmq_members
 from mqcluster.gateway.rocketmq.codes import Ask, Result
-from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.net.address import free_addresses
 from mqcluster.protocol.requests import Op
 from tests.gateway.remoting import address_of, pull_fields, records, remote_at
 

@@ -5,9 +5,9 @@ from contextlib import asynccontextmanager
 import trio
 from support import PATIENCE_S, until
 
-from mqcluster.protocol.credentials import load_credentials
+from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.groups import STAYING, Application, Grant
-from mqcluster.protocol.handshake import connect_to
+from mqcluster.protocol.net.handshake import connect_to
 from mqcluster.protocol.requests import Op
 
 

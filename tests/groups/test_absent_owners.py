@@ -9,7 +9,7 @@ from support import find_leader, take, until
 
 import mqcluster
 from mqcluster.cluster.leader import coordinator
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from mqcluster.cluster.leader.assignment import assign
 from mqcluster.cluster.state.offsets import Position
-from mqcluster.protocol import ranges
+from mqcluster.protocol.util import ranges
 
 NAMES = st.sampled_from("abcdefg")
 SPANS = st.lists(st.tuples(st.integers(0, 40), st.integers(0, 40)), max_size=8)

@@ -11,9 +11,9 @@ from support import PATIENCE_S, until
 
 import mqcluster
 from mqcluster.cli.local_group import LocalGroup
-from mqcluster.protocol.address import free_addresses
 from mqcluster.protocol.groups import LEASE_S
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.net.address import free_addresses
+from mqcluster.protocol.util.tasks import background
 
 
 def test_a_handler_that_blocks_its_thread_keeps_its_lease_through_a_failover(tmp_path):

@@ -14,7 +14,7 @@ from mqcluster.client.client import Client
 from mqcluster.gateway.http import tokens
 from mqcluster.gateway.http.api import ACTIONS, READS
 from mqcluster.gateway.http.server import MAX_CONNECTIONS
-from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.net.address import free_addresses
 
 CALLS = [(name, "GET") for name in READS] + [(name, "POST") for name in [*ACTIONS, "logout"]]
 

@@ -11,7 +11,7 @@ from support import running
 from mqcluster.cli import dev as dev_module
 from mqcluster.cli.local_group import LocalGroup
 from mqcluster.cli.main import main
-from mqcluster.protocol.address import free_addresses, split_address
+from mqcluster.protocol.net.address import free_addresses, split_address
 
 
 def test_dev_prints_a_link_beside_its_addresses_even_if_its_http_port_is_taken(visit):

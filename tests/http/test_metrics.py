@@ -10,10 +10,10 @@ from support import embedded_group, find_leader, take, until
 
 import mqcluster
 from mqcluster.cluster.state.topics import HERE
-from mqcluster.protocol.address import free_addresses
 from mqcluster.protocol.layouts import Layout
+from mqcluster.protocol.net.address import free_addresses
 from mqcluster.protocol.summary import MAX_SUMMARY_ROWS
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 from mqcluster.replication.commands import Command
 
 

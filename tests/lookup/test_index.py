@@ -15,7 +15,7 @@ import mqcluster
 from mqcluster.cli.main import main
 from mqcluster.cluster.lookup import indexer
 from mqcluster.cluster.lookup.extract import hash_keys
-from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.net.address import free_addresses
 from mqcluster.storage.disk import Disk
 
 

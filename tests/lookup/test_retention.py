@@ -9,7 +9,7 @@ from retention.cutting import SHORT_S, cut_past_now, fill, quick_cuts, service_o
 from support import lone_broker, take, until
 
 import mqcluster
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ from support import lone_broker, read_all, take, until
 
 import mqcluster
 from mqcluster.protocol.batch import pack_payload, to_columns
-from mqcluster.protocol.pulling import ROCKETMQ_PROPERTY
 from mqcluster.protocol.requests import Op
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.rocketmq_groups import ROCKETMQ_PROPERTY
+from mqcluster.protocol.util.tasks import background
 from mqcluster.replication.commands import Command
 
 

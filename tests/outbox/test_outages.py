@@ -11,8 +11,8 @@ from support import PATIENCE_S
 
 import mqcluster
 from mqcluster import blocking
-from mqcluster.protocol.address import free_addresses
 from mqcluster.protocol.errors import GroupReplaced
+from mqcluster.protocol.net.address import free_addresses
 
 
 def set_read_only(engine, read_only):

@@ -7,12 +7,12 @@ import trio
 from support import relay_to, serving
 
 import mqcluster
-from mqcluster.protocol import handshake
-from mqcluster.protocol.connection import Connection, dial, open_connection
-from mqcluster.protocol.credentials import local_credentials
+from mqcluster.protocol.auth.credentials import local_credentials
 from mqcluster.protocol.errors import AccessDenied, ConnectionLost, ProtocolError, Redirect
-from mqcluster.protocol.frames import PREAMBLE, frame_prefix
-from mqcluster.protocol.handshake import connect_to
+from mqcluster.protocol.net import handshake
+from mqcluster.protocol.net.connection import Connection, dial, open_connection
+from mqcluster.protocol.net.frames import PREAMBLE, frame_prefix
+from mqcluster.protocol.net.handshake import connect_to
 from mqcluster.protocol.requests import Op
 
 

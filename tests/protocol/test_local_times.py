@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import pytest
 
 from mqcluster.protocol.errors import InvalidRequest
-from mqcluster.protocol.times import from_epoch_ms, to_epoch_ms
+from mqcluster.protocol.util.times import from_epoch_ms, to_epoch_ms
 
 SKIPPED = datetime(2030, 3, 31, 2, 30)
 REPEATED = datetime(2030, 10, 27, 2, 30)

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from mqcluster.protocol.auth.private_files import read_toml
+from mqcluster.protocol.auth.secret import load_secret, secret_path
 from mqcluster.protocol.errors import AccessDenied
-from mqcluster.protocol.private_files import read_toml
-from mqcluster.protocol.secret import load_secret, secret_path
 
 
 @pytest.fixture(autouse=True)

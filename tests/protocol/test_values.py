@@ -10,10 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mqcluster.protocol import delays
-from mqcluster.protocol.address import free_addresses, is_loopback, parse_address, parse_addresses
 from mqcluster.protocol.errors import InvalidRequest, LimitExceeded, NotFound
 from mqcluster.protocol.ids import format_id, parse_id
-from mqcluster.protocol.times import format_duration_ms, from_epoch_ms, parse_duration_ms, parse_levels_ms, to_epoch_ms
+from mqcluster.protocol.net.address import free_addresses, is_loopback, parse_address, parse_addresses
+from mqcluster.protocol.util.times import (
+    format_duration_ms,
+    from_epoch_ms,
+    parse_duration_ms,
+    parse_levels_ms,
+    to_epoch_ms,
+)
 
 
 def test_addresses_have_one_spelling():

@@ -4,7 +4,7 @@ import pytest
 from simulation.disk import MemoryDisk
 from simulation.script import append, applied_everywhere, elect, isolate, needs
 
-from mqcluster.protocol import copies
+from mqcluster.protocol import snapshots
 from mqcluster.protocol.codec import encode
 from mqcluster.protocol.errors import ProtocolError
 from mqcluster.replication.raft.messages import APPEND, FRONT
@@ -54,5 +54,5 @@ def test_a_checkpoint_that_is_too_old_is_refused_before_anything_is_removed():
     disk = MemoryDisk()
     disk.open("state.db", writable=True)
     with pytest.raises(ProtocolError, match="too old"):
-        Intake(Segments(disk), least_index=5).take(copies.HEAD, encode((0, (4, 1, 100))))
+        Intake(Segments(disk), least_index=5).take(snapshots.HEAD, encode((0, (4, 1, 100))))
     assert disk.names() == ["state.db"]

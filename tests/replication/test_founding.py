@@ -9,7 +9,7 @@ import pytest
 from simulation.disk import Crash, MemoryDisk, MemoryLeaves
 
 from mqcluster.protocol.errors import BrokerFailed
-from mqcluster.protocol.handshake import Introduction
+from mqcluster.protocol.net.handshake import Introduction
 from mqcluster.replication import bootstrap, opening
 from mqcluster.replication.bootstrap import decide, find_group
 from mqcluster.replication.raft.membership import load_roster, unpack_roster

@@ -12,7 +12,7 @@ from support import find_leader, lone_broker, read_all, take, until
 import mqcluster
 from mqcluster.cli.main import main
 from mqcluster.cluster.recovery.restore import check_backup, restore
-from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.net.address import free_addresses
 from mqcluster.replication import snapshot_send
 
 

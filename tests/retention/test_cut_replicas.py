@@ -13,7 +13,7 @@ from support import embedded_group, find_leader, read_bodies, until, until_all_f
 
 import mqcluster
 from mqcluster.cli.main import main
-from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.net.address import free_addresses
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.identity import load_identity
 

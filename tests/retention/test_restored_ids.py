@@ -7,8 +7,8 @@ from support import read_all
 
 import mqcluster
 from mqcluster.cluster.recovery.restore import restore
-from mqcluster.protocol.address import free_addresses
 from mqcluster.protocol.ids import format_id, is_in_group, parse_id, successor_id
+from mqcluster.protocol.net.address import free_addresses
 
 
 async def send_orders(client, word):

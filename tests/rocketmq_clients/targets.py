@@ -12,7 +12,7 @@ from support import until, until_all_follow
 import mqcluster
 from benchmarks.peers import rocketmq_cluster
 from mqcluster.cli.local_group import LocalGroup
-from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.net.address import free_addresses
 
 REAL = os.environ.get("ROCKETMQ_TARGET") == "real"
 # RocketMQ's first retry waits for level 3.

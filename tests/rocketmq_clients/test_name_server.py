@@ -12,7 +12,7 @@ from support import until_all_follow
 
 import mqcluster
 from benchmarks.peers.cluster import TIED
-from mqcluster.protocol.address import free_addresses
+from mqcluster.protocol.net.address import free_addresses
 
 pytestmark = pytest.mark.skipif(REAL, reason="RocketMQ always has a name server")
 

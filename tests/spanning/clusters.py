@@ -6,8 +6,8 @@ import trio
 from support import PATIENCE_S, until
 
 import mqcluster
-from mqcluster.protocol.address import free_addresses
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.net.address import free_addresses
+from mqcluster.protocol.util.tasks import background
 
 
 class Cluster:

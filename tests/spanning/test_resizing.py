@@ -8,7 +8,7 @@ import trio.lowlevel
 from support import read_all, take, until
 
 import mqcluster
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 from mqcluster.replication.commands import Command
 
 

@@ -9,7 +9,7 @@ from spanning.clusters import until_led
 from support import PATIENCE_S, read_all, read_bodies, take, until
 
 import mqcluster
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 
 async def key_in(client, topic, group):

@@ -13,11 +13,11 @@ from support import embedded_group, find_leader, lone_broker, read_all, read_bod
 
 import mqcluster
 from mqcluster import Decision
-from mqcluster.protocol.credentials import load_credentials
-from mqcluster.protocol.handshake import connect_to
+from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.limits import MAX_BODY_BYTES
+from mqcluster.protocol.net.handshake import connect_to
 from mqcluster.protocol.requests import Op
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 QUICK = {"transaction_timeout": 0, "transaction_check_interval": 0.05, "transaction_check_max": 3}
 # Whatever a test sees happen with these has not waited for the interval.

@@ -7,10 +7,10 @@ import trio
 from support import find_leader, read_all, read_bodies, take
 
 import mqcluster
-from mqcluster.protocol.credentials import load_credentials
+from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.errors import ProtocolError
-from mqcluster.protocol.handshake import connect_to
 from mqcluster.protocol.limits import MAX_BODY_BYTES
+from mqcluster.protocol.net.handshake import connect_to
 from mqcluster.protocol.requests import Op
 from mqcluster.protocol.transactions import COMMITTED, FORGOTTEN, MAX_VERDICTS_PER_REQUEST, UNKNOWN
 

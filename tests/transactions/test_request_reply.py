@@ -11,11 +11,11 @@ from support import find_leader, read_all, until
 import mqcluster
 from mqcluster.client.message import REQUEST_PROPERTY
 from mqcluster.cluster.handlers import request_reply
-from mqcluster.protocol.credentials import load_credentials
-from mqcluster.protocol.handshake import connect_to
+from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.limits import MAX_BODY_BYTES
+from mqcluster.protocol.net.handshake import connect_to
 from mqcluster.protocol.requests import Op
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 
 @asynccontextmanager

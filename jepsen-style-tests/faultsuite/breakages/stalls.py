@@ -3,7 +3,7 @@
 from unittest import mock
 
 from faultsuite.breakages.breakage import Breakage
-from mqcluster.protocol import handshake
+from mqcluster.protocol.net import handshake
 
 
 def silence_unnoticed():

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 from faultsuite.checkers.queues import at, final_log, seen, sends, sends_by_value
 from faultsuite.history import FAILED, OK
-from mqcluster.protocol.stories import CANCELLED, STORED
+from mqcluster.protocol.traces import CANCELLED, STORED
 
 _ROLLED_BACK = "rolled back"
 _LAST_STATES = {"cancel": CANCELLED, "rollback": _ROLLED_BACK, "commit": STORED}

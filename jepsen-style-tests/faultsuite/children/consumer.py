@@ -11,7 +11,7 @@ from faultsuite.children.child import die, run_child, until_dismissed
 from faultsuite.values import from_message, pick, value_of
 from mqcluster.client import reading
 from mqcluster.client.holdings import chunk_of
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 _WORK_S = 0.03
 # One message in this many kills every worker that gets its first attempt, until it is blamed.

@@ -12,7 +12,7 @@ from faultsuite.children.journal import JournalReader
 from faultsuite.cluster import CLIENTS, COMPRESSING
 from faultsuite.history import Incident
 from faultsuite.servers import suite_environment
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 _POLL_S = 0.05
 _LIFE_S = (3, 20)

@@ -11,7 +11,7 @@ from faultsuite.children.ledger import Ledger, amount_of
 from faultsuite.history import OK
 from faultsuite.values import body_of, key_options, value_of
 from mqcluster import Decision
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 DEATHS = ("before-local-commit", "after-local-commit", "while-deciding")
 _TASKS = 3

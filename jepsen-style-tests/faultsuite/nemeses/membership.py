@@ -1,7 +1,7 @@
 """Brokers that join and leave, while other faults go on."""
 
 from faultsuite.nemeses.scene import Layer, nemesis
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 
 @nemesis(Layer.DATA)

@@ -19,7 +19,7 @@ from contextvars import ContextVar
 import trio
 
 from faultsuite.seams.switches import POLL_S
-from mqcluster.protocol import connection
+from mqcluster.protocol.net import connection
 
 # Who dials: a broker's address or a client's name. Tasks that have none get a plain connection.
 DIALLER = ContextVar("dialler", default=None)

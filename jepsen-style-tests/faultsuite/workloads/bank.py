@@ -15,7 +15,7 @@ from faultsuite.history import OK
 from faultsuite.nemeses.clients import pause_clients
 from faultsuite.values import value_of
 from faultsuite.workloads.messages import TopicWorkload
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 _TRANSFERS_PER_LIFE = (5, 50)
 _RECENT_OPS = 1000

@@ -10,7 +10,7 @@ from faultsuite.values import body_of, value_of
 from faultsuite.workloads.workload import Workload
 from mqcluster.client.holdings import chunk_of
 from mqcluster.protocol.groups import is_retries
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.util.tasks import background
 
 _FEW_LETTERS = 20
 _LATECOMERS = 5

@@ -14,10 +14,10 @@ from faultsuite.history import OK, Placed
 from faultsuite.values import body_of, key_options, queue_name, value_of
 from faultsuite.workloads.messages import TopicWorkload
 from mqcluster.gateway.rocketmq.codes import Ask, Result
-from mqcluster.protocol.credentials import load_credentials
+from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.ids import format_id
-from mqcluster.protocol.pulling import retry_topic
-from mqcluster.protocol.tasks import background
+from mqcluster.protocol.rocketmq_groups import retry_topic
+from mqcluster.protocol.util.tasks import background
 from tests.gateway.remoting import batch_of, records, remote_at, send_fields
 
 _LONGEST_MS = 1000

@@ -14,10 +14,10 @@ from itertools import repeat
 from typing import Any
 
 from mqcluster.protocol.codec import Buffer
-from mqcluster.protocol.connection import MAX_READ_BYTES, Connection
 from mqcluster.protocol.errors import AccessDenied, ProtocolError, pack_error
-from mqcluster.protocol.frames import PREAMBLE, frame_prefix
 from mqcluster.protocol.limits import KIB
+from mqcluster.protocol.net.connection import MAX_READ_BYTES, Connection
+from mqcluster.protocol.net.frames import PREAMBLE, frame_prefix
 
 logger = logging.getLogger("mqcluster.access")
 

@@ -12,7 +12,7 @@ import time
 
 import trio
 
-from mqcluster.protocol.connection import HEARTBEAT, Connection
+from mqcluster.protocol.net.connection import HEARTBEAT, Connection
 from mqcluster.protocol.requests import Op
 
 CHECK_PERIOD_S = 1.0

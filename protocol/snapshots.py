@@ -11,9 +11,9 @@ from typing import Any, BinaryIO, Final
 import trio
 
 from mqcluster.protocol.codec import Buffer, checksum
-from mqcluster.protocol.connection import Connection
 from mqcluster.protocol.errors import ConnectionLost, Damaged, InvalidRequest, ProtocolError
 from mqcluster.protocol.limits import MIB
+from mqcluster.protocol.net.connection import Connection
 
 HEAD: Final = 1  # CBOR: the log's front, and the checkpoint's (index, term, end)
 STATE: Final = 2  # CBOR: sealed leaves

@@ -6,8 +6,8 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from mqcluster.protocol.auth.private_files import MIN_SECRET_CHARS, read_text
 from mqcluster.protocol.errors import AccessDenied
-from mqcluster.protocol.private_files import MIN_SECRET_CHARS, read_text
 
 
 def secret_path() -> Path:

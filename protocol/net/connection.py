@@ -14,12 +14,12 @@ from typing import Any
 import trio
 from trio.lowlevel import notify_closing, wait_readable, wait_writable
 
-from mqcluster.protocol.address import split_address
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import ConnectionLost, ProtocolError, unpack_error
-from mqcluster.protocol.frames import PREAMBLE, Frame, FrameDecoder, frame_prefix
 from mqcluster.protocol.limits import KIB, MIB
-from mqcluster.protocol.tasks import Signal, background
+from mqcluster.protocol.net.address import split_address
+from mqcluster.protocol.net.frames import PREAMBLE, Frame, FrameDecoder, frame_prefix
+from mqcluster.protocol.util.tasks import Signal, background
 
 STALL_TIMEOUT_S = 30.0
 _CONGESTED_BYTES = 2 * MIB

@@ -19,18 +19,18 @@ from typing import Any, NamedTuple
 
 import trio
 
-from mqcluster.protocol import connection as connections
 from mqcluster.protocol import feature_levels
-from mqcluster.protocol.address import is_loopback, split_address
+from mqcluster.protocol.auth.credentials import MAX_SECRETS, Claim, Credentials
 from mqcluster.protocol.codec import encode
-from mqcluster.protocol.connection import Connection, open_connection
-from mqcluster.protocol.credentials import MAX_SECRETS, Claim, Credentials
 from mqcluster.protocol.errors import AccessDenied, ConnectionLost, ProtocolError, Redirect
-from mqcluster.protocol.frames import MAX_FRAME_BYTES
-from mqcluster.protocol.heartbeats import close_when_silent
+from mqcluster.protocol.net import connection as connections
+from mqcluster.protocol.net.address import is_loopback, split_address
+from mqcluster.protocol.net.connection import Connection, open_connection
+from mqcluster.protocol.net.frames import MAX_FRAME_BYTES
+from mqcluster.protocol.net.heartbeats import close_when_silent
+from mqcluster.protocol.net.tls import TlsConnection
 from mqcluster.protocol.requests import check_fields
-from mqcluster.protocol.tasks import background
-from mqcluster.protocol.tls import TlsConnection
+from mqcluster.protocol.util.tasks import background
 
 HANDSHAKE_TIMEOUT_S = 5.0
 _NONCE_BYTES = 16

@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from mqcluster.protocol.auth.private_files import Watched, check_secret, read_text, read_toml
+from mqcluster.protocol.auth.secret import load_secret, secret_path
 from mqcluster.protocol.errors import AccessDenied
-from mqcluster.protocol.private_files import Watched, check_secret, read_text, read_toml
-from mqcluster.protocol.secret import load_secret, secret_path
 
 CredentialsPath = str | os.PathLike[str] | None
 

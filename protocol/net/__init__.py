@@ -1,0 +1,1 @@
+"""Connections: addresses, frames, the handshake and TLS."""

@@ -1,0 +1,1 @@
+"""Small helpers that the client and the broker share."""

@@ -22,7 +22,7 @@ from mqcluster.cli.bench_inputs import (
     time_on_timetable,
 )
 from mqcluster.client.client import Client
-from mqcluster.client.subscription import Subscription
+from mqcluster.client.consumer.subscription import Subscription
 from mqcluster.protocol.errors import Error, NotFound
 
 TASKS = 64

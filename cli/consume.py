@@ -12,7 +12,7 @@ from mqcluster.cli.readers import Reader
 from mqcluster.cli.running import server_options, until_signalled
 from mqcluster.cli.terminal import counted
 from mqcluster.client.client import connect
-from mqcluster.client.reading import ReadOptions
+from mqcluster.client.consumer.options import ReadOptions
 from mqcluster.protocol.errors import Unavailable
 from mqcluster.protocol.limits import MIB
 

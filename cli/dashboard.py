@@ -5,7 +5,7 @@ import click
 from mqcluster.cli.options import checked, examples, json_option, parse_seconds
 from mqcluster.cli.running import client_command
 from mqcluster.cli.terminal import show, show_json
-from mqcluster.client.admin_dashboard import DEFAULT_LINK_LIFETIME_S
+from mqcluster.client.admin.dashboard import DEFAULT_LINK_LIFETIME_S
 from mqcluster.client.client import Client
 from mqcluster.protocol.errors import NotFound
 from mqcluster.protocol.limits import check_link_lifetime

@@ -10,8 +10,8 @@ from mqcluster.cli.listing import show_pages
 from mqcluster.cli.options import examples, json_option, yes_option
 from mqcluster.cli.running import ask, client_command
 from mqcluster.cli.terminal import counted, format_time, one_line, say
+from mqcluster.client.admin.dead_letters import DeadLetter
 from mqcluster.client.client import Client
-from mqcluster.client.dead_letters import DeadLetter
 
 _id_option = click.option("--id", "message_id", metavar="ID", help="Only this message. By default, all.")
 

@@ -18,7 +18,7 @@ from mqcluster.cli.options import (
 from mqcluster.cli.running import ask, ask_at_terminal, client_command, run_with_client, server_options
 from mqcluster.cli.terminal import counted, one_line, say, show, show_json, show_table
 from mqcluster.client.client import Client
-from mqcluster.client.subscription import Start
+from mqcluster.client.consumer.subscription import Start
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.reports import ConsumerGroupInfo, FeedInfo, QueueProgress
 from mqcluster.protocol.util.times import format_duration_ms, parse_levels_ms

@@ -12,8 +12,8 @@ from mqcluster.cli.options import TEXT, TIME, TOPIC, examples, json_option, yes_
 from mqcluster.cli.running import ask_at_terminal, client_command
 from mqcluster.cli.streams import write_stdout
 from mqcluster.cli.terminal import counted, format_size, format_table, format_time, one_line, printable, say
+from mqcluster.client.admin.lookup import GroupProgress, MessageStory
 from mqcluster.client.client import Client
-from mqcluster.client.lookup import GroupProgress, MessageStory
 from mqcluster.protocol.traces import STORED
 
 _FIND = "mqcluster message find orders --key o-42"

@@ -19,7 +19,7 @@ from mqcluster.cli.templates import Template
 from mqcluster.cli.terminal import Progress, printable, say
 from mqcluster.cli.upload import Upload
 from mqcluster.client.client import connect
-from mqcluster.client.drafts import draft_message
+from mqcluster.client.producer.records import draft_message
 from mqcluster.protocol.delays import check_delay
 from mqcluster.protocol.errors import Error, InvalidRequest
 

@@ -16,12 +16,12 @@ from mqcluster.cli.running import Drain
 from mqcluster.cli.streams import stdout_is_closed, writing_behind
 from mqcluster.cli.terminal import Progress, counted, say
 from mqcluster.client.client import Client
-from mqcluster.client.consumer import Consumer
-from mqcluster.client.lone_subscription import LoneSubscription
-from mqcluster.client.membership import Membership
+from mqcluster.client.consumer.handler_loop import Consumer
+from mqcluster.client.consumer.membership import Membership
+from mqcluster.client.consumer.options import Reading, ReadOptions
+from mqcluster.client.consumer.reader import LoneSubscription
+from mqcluster.client.consumer.subscription import Subscription
 from mqcluster.client.message import Message
-from mqcluster.client.reading import Reading, ReadOptions
-from mqcluster.client.subscription import Subscription
 from mqcluster.protocol.errors import Error
 from mqcluster.protocol.util.tasks import background
 

@@ -14,7 +14,7 @@ import trio
 from mqcluster.cli.options import ADDRESSES, DURATION, setting
 from mqcluster.cli.streams import read_stdin
 from mqcluster.client.client import Client, connect
-from mqcluster.client.reading import DEFAULT_DRAIN_S
+from mqcluster.client.consumer.options import DEFAULT_DRAIN_S
 from mqcluster.protocol.net.address import DEFAULT_ADDRESS
 from mqcluster.protocol.util.tasks import background
 

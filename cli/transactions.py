@@ -10,7 +10,7 @@ from mqcluster.cli.options import examples, json_option, yes_option
 from mqcluster.cli.running import ask_at_terminal, client_command
 from mqcluster.cli.terminal import one_line, say
 from mqcluster.client.client import Client
-from mqcluster.client.transactions import TransactionInfo
+from mqcluster.client.producer.transactions import TransactionInfo
 
 _ID = "5f3a9c0e00000000000001b4"
 _id_argument = click.argument("transaction_id", metavar="ID")

@@ -12,8 +12,8 @@ from mqcluster.cli.streams import write_stdout
 from mqcluster.cli.templates import Template
 from mqcluster.cli.terminal import Progress, counted, format_time
 from mqcluster.client.client import Client
-from mqcluster.client.producer import Producer
-from mqcluster.client.receipts import Pending, Receipt
+from mqcluster.client.producer.producer import Producer
+from mqcluster.client.producer.receipts import Pending, Receipt
 from mqcluster.protocol.errors import InvalidRequest
 
 # When the input pauses for this long, receipts and failures are reported without waiting for more of it.

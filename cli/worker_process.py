@@ -19,8 +19,8 @@ import trio
 from mqcluster.cli.logs import start_logging
 from mqcluster.cli.terminal import printable
 from mqcluster.client import client as core
-from mqcluster.client import termination
 from mqcluster.client.bridge import aio, blocking
+from mqcluster.client.consumer import termination
 from mqcluster.protocol.errors import Error, InvalidRequest, Refused
 
 # Statuses after which another process would do no better. A handler is unlikely to exit with either.

@@ -9,12 +9,16 @@ from typing import NoReturn, Unpack
 import trio
 from trio.lowlevel import checkpoint_if_cancelled
 
-from mqcluster.client.admin import Admin
-from mqcluster.client.batches import MESSAGE_COST_BYTES
-from mqcluster.client.checks import Checker, answer_checks
-from mqcluster.client.cluster import Cluster
-from mqcluster.client.consumer import Handler
-from mqcluster.client.drafts import (
+from mqcluster.client.admin.admin import Admin
+from mqcluster.client.consumer.group_subscription import GroupSubscription
+from mqcluster.client.consumer.handler_loop import Handler
+from mqcluster.client.consumer.options import DEFAULT_DRAIN_S, Reading, ReadOptions, check_no_queues
+from mqcluster.client.consumer.subscription import Subscription
+from mqcluster.client.producer.back_check import Checker, answer_checks
+from mqcluster.client.producer.batches import MESSAGE_COST_BYTES
+from mqcluster.client.producer.producer import Producer, open_producer
+from mqcluster.client.producer.receipts import Receipt
+from mqcluster.client.producer.records import (
     Body,
     Draft,
     Outgoing,
@@ -25,15 +29,11 @@ from mqcluster.client.drafts import (
     draft_message,
     read_options,
 )
-from mqcluster.client.group_subscription import GroupSubscription
-from mqcluster.client.producer import Producer, open_producer
-from mqcluster.client.reading import DEFAULT_DRAIN_S, Reading, ReadOptions, check_no_queues
-from mqcluster.client.receipts import Receipt
-from mqcluster.client.replies import Inbox, Reply, Responder, answer_request
-from mqcluster.client.routes import Routes
-from mqcluster.client.sender import Sender
-from mqcluster.client.subscription import Subscription
-from mqcluster.client.transactions import Deciders, Transaction
+from mqcluster.client.producer.request_reply import Inbox, Reply, Responder, answer_request
+from mqcluster.client.producer.sender import Sender
+from mqcluster.client.producer.transactions import Deciders, Transaction
+from mqcluster.client.routing.cluster import Cluster
+from mqcluster.client.routing.routes import Routes
 from mqcluster.protocol.auth.credentials import Credentials, CredentialsPath, load_credentials
 from mqcluster.protocol.batch import make_attributes
 from mqcluster.protocol.errors import InvalidRequest

@@ -14,7 +14,7 @@ from mqcluster.protocol.rocketmq_groups import ROCKETMQ_PROPERTY
 from mqcluster.protocol.util.times import from_epoch_ms
 
 if TYPE_CHECKING:
-    from mqcluster.client.desk import Desk
+    from mqcluster.client.consumer.ack_queue import Desk
 
 # Holds a request's caller, correlation id and deadline. Programs neither set nor see it.
 REQUEST_PROPERTY = "mqcluster.request"

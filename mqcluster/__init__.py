@@ -4,17 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from mqcluster.client.admin import Admin
+    from mqcluster.client.admin.admin import Admin
+    from mqcluster.client.admin.dead_letters import DeadLetter
+    from mqcluster.client.admin.lookup import GroupProgress, MessageStory
     from mqcluster.client.client import Client, connect
-    from mqcluster.client.dead_letters import DeadLetter
-    from mqcluster.client.drafts import Outgoing
-    from mqcluster.client.lookup import GroupProgress, MessageStory
+    from mqcluster.client.consumer.subscription import Subscription
     from mqcluster.client.message import Message
-    from mqcluster.client.producer import Producer
-    from mqcluster.client.receipts import Pending, Receipt
-    from mqcluster.client.replies import Reply
-    from mqcluster.client.subscription import Subscription
-    from mqcluster.client.transactions import Decision, Transaction, TransactionInfo
+    from mqcluster.client.producer.producer import Producer
+    from mqcluster.client.producer.receipts import Pending, Receipt
+    from mqcluster.client.producer.records import Outgoing
+    from mqcluster.client.producer.request_reply import Reply
+    from mqcluster.client.producer.transactions import Decision, Transaction, TransactionInfo
     from mqcluster.embedding.core import EmbeddedBroker, embed, embed_name_server
     from mqcluster.protocol.errors import (
         AccessDenied,
@@ -101,12 +101,12 @@ _MODULES = (
     "protocol.reports",
     "client.client",
     "client.message",
-    "client.receipts",
-    "client.dead_letters",
-    "client.transactions",
-    "client.drafts",
-    "client.replies",
-    "client.lookup",
+    "client.producer.receipts",
+    "client.admin.dead_letters",
+    "client.producer.transactions",
+    "client.producer.records",
+    "client.producer.request_reply",
+    "client.admin.lookup",
     "embedding.core",
 )
 

@@ -16,8 +16,8 @@ except ModuleNotFoundError as missing:
     raise
 
 from mqcluster.blocking import Client
-from mqcluster.client.drafts import Body, SendOptions
 from mqcluster.client.message import Message
+from mqcluster.client.producer.records import Body, SendOptions
 from mqcluster.outbox_relay import Relay
 from mqcluster.outbox_rows import inbox_keys, make_row
 from mqcluster.outbox_store import EngineStore

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from mqcluster.client.drafts import Body, SendOptions, draft_message
 from mqcluster.client.message import OUTBOX_PROPERTY, Message
+from mqcluster.client.producer.records import Body, SendOptions, draft_message
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.limits import check_name
 from mqcluster.protocol.util.times import from_epoch_ms, to_epoch_ms, to_seconds

@@ -1,12 +1,12 @@
 """The names that the three APIs share: messages, receipts, reports and errors."""
 
-from mqcluster.client.dead_letters import DeadLetter
-from mqcluster.client.drafts import Outgoing
-from mqcluster.client.lookup import GroupProgress, MessageStory
+from mqcluster.client.admin.dead_letters import DeadLetter
+from mqcluster.client.admin.lookup import GroupProgress, MessageStory
 from mqcluster.client.message import Message
-from mqcluster.client.receipts import Receipt
-from mqcluster.client.replies import Reply
-from mqcluster.client.transactions import Decision, TransactionInfo
+from mqcluster.client.producer.receipts import Receipt
+from mqcluster.client.producer.records import Outgoing
+from mqcluster.client.producer.request_reply import Reply
+from mqcluster.client.producer.transactions import Decision, TransactionInfo
 from mqcluster.protocol.errors import (
     AccessDenied,
     BrokerFailed,

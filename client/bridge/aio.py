@@ -17,23 +17,23 @@ from functools import partial, wraps
 from time import monotonic
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
-from mqcluster.client import admin as core_admin
 from mqcluster.client import client as core
-from mqcluster.client.batches import MESSAGE_COST_BYTES
+from mqcluster.client.admin import admin as core_admin
 from mqcluster.client.bridge.aio_waiting import holding, last_outcome, outcome, run_on, until_done
 from mqcluster.client.bridge.jobs import Job
 from mqcluster.client.bridge.puts import PendingBase, Puts
 from mqcluster.client.bridge.session import Consumption, Session
 from mqcluster.client.bridge.shapes import SubscriptionBase, TransactionBase
-from mqcluster.client.checks import Checker
-from mqcluster.client.consumer import Handler, retry_failed
-from mqcluster.client.drafts import Body, SendOptions
+from mqcluster.client.consumer.handler_loop import Handler, retry_failed
+from mqcluster.client.consumer.options import DEFAULT_DRAIN_S, ReadOptions
+from mqcluster.client.consumer.subscription import DEFAULT_RECEIVE_LIMIT
 from mqcluster.client.message import Message
-from mqcluster.client.producer import check_many
-from mqcluster.client.reading import DEFAULT_DRAIN_S, ReadOptions
-from mqcluster.client.receipts import Receipt
-from mqcluster.client.replies import Responder
-from mqcluster.client.subscription import DEFAULT_RECEIVE_LIMIT
+from mqcluster.client.producer.back_check import Checker
+from mqcluster.client.producer.batches import MESSAGE_COST_BYTES
+from mqcluster.client.producer.producer import check_many
+from mqcluster.client.producer.receipts import Receipt
+from mqcluster.client.producer.records import Body, SendOptions
+from mqcluster.client.producer.request_reply import Responder
 from mqcluster.protocol.batch import to_keys
 from mqcluster.protocol.util.times import Duration
 

@@ -9,9 +9,8 @@ from functools import partial, wraps
 from threading import get_ident
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
-from mqcluster.client import admin as core_admin
 from mqcluster.client import client as core
-from mqcluster.client.batches import MESSAGE_COST_BYTES
+from mqcluster.client.admin import admin as core_admin
 from mqcluster.client.bridge.jobs import Job
 from mqcluster.client.bridge.puts import PendingBase, Puts
 from mqcluster.client.bridge.session import Consumption, Session
@@ -25,15 +24,16 @@ from mqcluster.client.bridge.thread_waiting import (
     outcome,
     until_done,
 )
-from mqcluster.client.consumer import retry_failed
-from mqcluster.client.drafts import Body, SendOptions
-from mqcluster.client.lending import available
+from mqcluster.client.consumer.hand_off import available
+from mqcluster.client.consumer.handler_loop import retry_failed
+from mqcluster.client.consumer.options import DEFAULT_DRAIN_S, ReadOptions
+from mqcluster.client.consumer.subscription import DEFAULT_RECEIVE_LIMIT
 from mqcluster.client.message import Message
-from mqcluster.client.producer import check_many
-from mqcluster.client.reading import DEFAULT_DRAIN_S, ReadOptions
-from mqcluster.client.receipts import Receipt
-from mqcluster.client.subscription import DEFAULT_RECEIVE_LIMIT
-from mqcluster.client.transactions import Decision
+from mqcluster.client.producer.batches import MESSAGE_COST_BYTES
+from mqcluster.client.producer.producer import check_many
+from mqcluster.client.producer.receipts import Receipt
+from mqcluster.client.producer.records import Body, SendOptions
+from mqcluster.client.producer.transactions import Decision
 from mqcluster.protocol.batch import to_keys
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.util.times import Duration

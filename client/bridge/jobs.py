@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import trio
 
-from mqcluster.client.group import client_closed
+from mqcluster.client.routing.broker_group import client_closed
 from mqcluster.protocol.errors import BrokerFailed, Error, InvalidRequest, UnknownOutcome
 
 T = TypeVar("T")

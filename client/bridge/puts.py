@@ -10,11 +10,11 @@ from typing import Any, Generic, TypeVar
 
 import trio
 
-from mqcluster.client.batches import MESSAGE_COST_BYTES, REQUEST_BYTES, Batch, fitting
 from mqcluster.client.bridge.jobs import Bridge, Held, Job
 from mqcluster.client.client import Client
-from mqcluster.client.drafts import Body, Draft, SendOptions, draft_message
-from mqcluster.client.receipts import Receipt
+from mqcluster.client.producer.batches import MESSAGE_COST_BYTES, REQUEST_BYTES, Batch, fitting
+from mqcluster.client.producer.receipts import Receipt
+from mqcluster.client.producer.records import Body, Draft, SendOptions, draft_message
 from mqcluster.protocol.batch import NO_ATTRIBUTES, Attributes, make_attributes
 from mqcluster.protocol.errors import Error, InvalidRequest, Refused
 from mqcluster.protocol.util.tasks import Signal, sheltered

@@ -6,11 +6,11 @@ from typing import Unpack
 
 import trio
 
-from mqcluster.client.batches import Batch
 from mqcluster.client.bridge.jobs import Bridge, Job
 from mqcluster.client.client import Client
-from mqcluster.client.drafts import Body, Draft, SendOptions, draft_message
-from mqcluster.client.receipts import Receipt
+from mqcluster.client.producer.batches import Batch
+from mqcluster.client.producer.receipts import Receipt
+from mqcluster.client.producer.records import Body, Draft, SendOptions, draft_message
 from mqcluster.protocol.errors import Error
 from mqcluster.protocol.util.times import Duration
 

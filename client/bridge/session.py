@@ -10,12 +10,12 @@ from mqcluster.client.bridge.jobs import INTERRUPTED_DRAIN_S, Bridge, Held, Job
 from mqcluster.client.bridge.puts import PendingBase, Puts, RunOutside
 from mqcluster.client.bridge.sends import send
 from mqcluster.client.client import Client
-from mqcluster.client.lending import Lending, Workshop, open_lending, open_workshop
+from mqcluster.client.consumer.hand_off import Lending, Workshop, open_lending, open_workshop
+from mqcluster.client.consumer.options import Reading, ReadOptions, check_handler
+from mqcluster.client.consumer.termination import draining_on_sigterm, end_now
 from mqcluster.client.message import Message
-from mqcluster.client.reading import Reading, ReadOptions, check_handler
-from mqcluster.client.replies import answer_request
-from mqcluster.client.termination import draining_on_sigterm, end_now
-from mqcluster.client.transactions import Transaction
+from mqcluster.client.producer.request_reply import answer_request
+from mqcluster.client.producer.transactions import Transaction
 from mqcluster.protocol.util.times import Duration, to_seconds
 
 T = TypeVar("T")

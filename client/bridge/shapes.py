@@ -4,9 +4,9 @@ from collections.abc import Callable
 from itertools import islice
 
 from mqcluster.client.bridge.jobs import Held, Job
-from mqcluster.client.lending import Lending, available
+from mqcluster.client.consumer.hand_off import Lending, available
 from mqcluster.client.message import Message
-from mqcluster.client.transactions import Transaction
+from mqcluster.client.producer.transactions import Transaction
 from mqcluster.protocol.errors import InvalidRequest
 
 

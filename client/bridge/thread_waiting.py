@@ -15,7 +15,7 @@ import trio
 
 from mqcluster.client.bridge.jobs import Held, Job
 from mqcluster.client.bridge.session import Session
-from mqcluster.client.termination import before_ending
+from mqcluster.client.consumer.termination import before_ending
 
 logger = logging.getLogger("mqcluster.client")
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import trio
 
-from mqcluster.client.admin import Admin
-from mqcluster.client.dead_letters import DeadLetter
-from mqcluster.client.lookup import MessageStory
-from mqcluster.client.transactions import TransactionInfo
+from mqcluster.client.admin.admin import Admin
+from mqcluster.client.admin.dead_letters import DeadLetter
+from mqcluster.client.admin.lookup import MessageStory
+from mqcluster.client.producer.transactions import TransactionInfo
 from mqcluster.gateway.http.records import as_plain, story_as_plain
 from mqcluster.gateway.http.tokens import Login
 from mqcluster.protocol.errors import Error, InvalidRequest

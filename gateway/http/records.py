@@ -4,7 +4,7 @@ import codecs
 from datetime import datetime
 from typing import Any
 
-from mqcluster.client.lookup import MessageStory
+from mqcluster.client.admin.lookup import MessageStory
 from mqcluster.client.message import Message
 
 _PREVIEW_BYTES = 300

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import trio
 
-from mqcluster.client.cluster import Cluster
-from mqcluster.client.group import Group, Link
+from mqcluster.client.routing.broker_group import Group, Link
+from mqcluster.client.routing.cluster import Cluster
 from mqcluster.protocol.errors import Error
 from mqcluster.protocol.net.connection import Connection
 from mqcluster.protocol.net.handshake import connect_to

@@ -7,7 +7,7 @@ from time import time
 import trio
 
 from mqcluster.client.message import REQUEST_PROPERTY
-from mqcluster.client.replies import Inbox
+from mqcluster.client.producer.request_reply import Inbox
 from mqcluster.gateway.rocketmq.caller import Caller
 from mqcluster.gateway.rocketmq.codes import Ask
 from mqcluster.gateway.rocketmq.frames import Request, to_number

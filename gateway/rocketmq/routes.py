@@ -6,7 +6,7 @@ another name. So each group's queues are also offered to producers under a secon
 
 from typing import Any
 
-from mqcluster.client.routes import survey
+from mqcluster.client.routing.routes import survey
 from mqcluster.gateway.rocketmq.caller import Caller
 from mqcluster.gateway.rocketmq.directory import Gateway
 from mqcluster.gateway.rocketmq.frames import Request

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from mqcluster.client.drafts import read_filter
+from mqcluster.client.producer.records import read_filter
 from mqcluster.gateway.rocketmq.properties import DROPPED
 from mqcluster.protocol.errors import InvalidRequest
 

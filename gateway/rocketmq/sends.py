@@ -5,8 +5,8 @@ from functools import partial
 
 import trio
 
-from mqcluster.client.batches import Batch, Rule
-from mqcluster.client.batches import Request as Filling
+from mqcluster.client.producer.batches import Batch, Rule
+from mqcluster.client.producer.batches import Request as Filling
 from mqcluster.cluster.auth.acl import check_request
 from mqcluster.cluster.auth.users import PRODUCE
 from mqcluster.gateway.rocketmq import replies, retries

@@ -6,9 +6,9 @@ from functools import partial
 
 import trio
 
-from mqcluster.client.checks import answer_checks
 from mqcluster.client.message import Message, position_of
-from mqcluster.client.transactions import Decision
+from mqcluster.client.producer.back_check import answer_checks
+from mqcluster.client.producer.transactions import Decision
 from mqcluster.gateway.rocketmq.caller import Caller
 from mqcluster.gateway.rocketmq.codes import Ask
 from mqcluster.gateway.rocketmq.frames import Request

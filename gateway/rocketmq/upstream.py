@@ -7,14 +7,14 @@ from typing import Any
 
 import trio
 
-from mqcluster.client.admin import Admin
-from mqcluster.client.batches import Request
-from mqcluster.client.cluster import Cluster
-from mqcluster.client.group import Group
-from mqcluster.client.replies import Inbox
-from mqcluster.client.routes import Routes
-from mqcluster.client.sender import Sender
-from mqcluster.client.transactions import Deciders
+from mqcluster.client.admin.admin import Admin
+from mqcluster.client.producer.batches import Request
+from mqcluster.client.producer.request_reply import Inbox
+from mqcluster.client.producer.sender import Sender
+from mqcluster.client.producer.transactions import Deciders
+from mqcluster.client.routing.broker_group import Group
+from mqcluster.client.routing.cluster import Cluster
+from mqcluster.client.routing.routes import Routes
 from mqcluster.cluster.auth.users import User
 from mqcluster.cluster.server.session import MAX_OPEN_REQUESTS
 from mqcluster.gateway.rocketmq.caller import Caller

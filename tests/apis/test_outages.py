@@ -5,7 +5,7 @@ from apis.styles import in_each_style
 from restoring import Restorable
 
 from mqcluster import Decision
-from mqcluster.client import outage
+from mqcluster.client.routing import outage
 from mqcluster.protocol.errors import GroupReplaced
 
 CAUSE = "broker group 'default' was restored or replaced"

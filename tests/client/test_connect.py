@@ -104,7 +104,7 @@ print(*sys.modules)
 
 async def test_a_broker_that_has_come_back_is_dialled_at_once_when_the_lead_moves(group, monkeypatch):
     for name in ("_FIRST_RETRY_S", "_LONGEST_RETRY_S"):
-        monkeypatch.setattr(f"mqcluster.client.cluster.{name}", 10 * PATIENCE_S)
+        monkeypatch.setattr(f"mqcluster.client.routing.cluster.{name}", 10 * PATIENCE_S)
     async with mqcluster.connect(group.addresses, timeout=PATIENCE_S) as client:
         leader = await find_leader(client)
         await group.stop(follower := next(address for address in group.addresses if address != leader))

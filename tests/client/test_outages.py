@@ -8,7 +8,7 @@ from access.secured import Operator
 from support import embedded_group, find_leader, lone_broker, take, until
 
 import mqcluster
-from mqcluster.client import outage
+from mqcluster.client.routing import outage
 from mqcluster.cluster.nameserver import registry
 from mqcluster.protocol.errors import GroupReplaced
 from mqcluster.protocol.net.address import free_addresses

@@ -42,7 +42,7 @@ KINDS = {
 @pytest.mark.parametrize("client_knows", [True, False])
 async def test_every_kind_of_message_has_the_limit(client, send, client_knows, monkeypatch):
     if not client_knows:
-        monkeypatch.setattr("mqcluster.client.sender.check_body_size", lambda *_: None)
+        monkeypatch.setattr("mqcluster.client.producer.sender.check_body_size", lambda *_: None)
     with pytest.raises(LimitExceeded, match=NAMED):
         await send(client, bytes(LIMIT + 1))
     assert await read_bodies(client, "t") == [b"first"]

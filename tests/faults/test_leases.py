@@ -7,7 +7,7 @@ from faultsuite.seams.switches import Switches
 from support import PATIENCE_S, take, until
 
 import mqcluster
-from mqcluster.client import committer, member
+from mqcluster.client.consumer import committer, member
 from mqcluster.cluster.leader import coordinator
 from mqcluster.protocol.util.tasks import background
 

@@ -9,7 +9,7 @@ from groups.members import feed, until_feed
 from support import find_leader, until, until_all_follow
 
 import mqcluster
-from mqcluster.client import membership
+from mqcluster.client.consumer import membership
 
 SEED = 1
 ROUNDS = 9

@@ -9,7 +9,7 @@ from groups.members import feed, fill, numbers, owed
 from support import PATIENCE_S, take
 
 import mqcluster
-from mqcluster.client import membership
+from mqcluster.client.consumer import membership
 
 
 async def send_keyed(client, keys):

@@ -55,10 +55,10 @@ def test_a_handler_that_blocks_its_thread_keeps_its_lease_through_a_failover(tmp
 
 @pytest.fixture
 def hurried(monkeypatch):
-    monkeypatch.setattr("mqcluster.client.member._DOZE_AFTER_S", 0)
-    monkeypatch.setattr("mqcluster.client.cluster.PULSE_PERIOD_S", 0.1)
+    monkeypatch.setattr("mqcluster.client.consumer.member._DOZE_AFTER_S", 0)
+    monkeypatch.setattr("mqcluster.client.routing.cluster.PULSE_PERIOD_S", 0.1)
     monkeypatch.setattr("mqcluster.cluster.leader.coordinator.LEASE_S", 1.5)
-    monkeypatch.setattr("mqcluster.client.member.MEMBER_LEASE_S", 1.0)
+    monkeypatch.setattr("mqcluster.client.consumer.member.MEMBER_LEASE_S", 1.0)
 
 
 async def test_a_dozing_member_lives_by_pulses_and_wakes_for_a_message(hurried, broker, client):

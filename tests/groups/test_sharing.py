@@ -6,7 +6,7 @@ from groups.members import bare_member, feed, fill, numbers, owed, until_feed, u
 from support import take, until
 
 import mqcluster
-from mqcluster.client import committer, member
+from mqcluster.client.consumer import committer, member
 from mqcluster.cluster.leader import coordinator
 from mqcluster.protocol.groups import FENCED, LEAVING
 from mqcluster.protocol.requests import Op

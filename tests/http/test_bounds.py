@@ -5,7 +5,7 @@ import h2.events
 import trio
 from support import PATIENCE_S
 
-from mqcluster.client.admin import Admin
+from mqcluster.client.admin.admin import Admin
 from mqcluster.gateway.http.server import MAX_REQUESTS_AT_WORK
 from mqcluster.protocol.limits import MIB
 

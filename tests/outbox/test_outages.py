@@ -165,7 +165,7 @@ def test_the_relay_command_goes_on_with_the_group_that_replaced_its_own(engine, 
 
 @only_on("sqlite")
 def test_the_relay_fails_when_the_brokers_no_longer_let_it_in(engine, outbox, tmp_path, monkeypatch):
-    monkeypatch.setattr("mqcluster.client.outage.CHECK_PERIOD_S", 0.01)
+    monkeypatch.setattr("mqcluster.client.routing.outage.CHECK_PERIOD_S", 0.01)
     (address,) = free_addresses(1)
     with blocking.embed(tmp_path / "old", listen=address) as old, blocking.connect(address) as client:
         client.admin.topics()

@@ -176,7 +176,7 @@ async def test_resuming_one_does_not_hasten_the_checks_of_those_sent_with_it(sta
 
 
 async def test_a_slow_check_holds_up_no_other(start, monkeypatch):
-    monkeypatch.setattr("mqcluster.client.checks._CHECK_TIMEOUT_S", 3600)
+    monkeypatch.setattr("mqcluster.client.producer.back_check._CHECK_TIMEOUT_S", 3600)
 
     async def check(message):
         if message.body == b"stuck":

@@ -9,8 +9,8 @@ import trio
 import mqcluster
 from faultsuite.children.child import die, run_child, until_dismissed
 from faultsuite.values import from_message, pick, value_of
-from mqcluster.client import reading
-from mqcluster.client.holdings import chunk_of
+from mqcluster.client.consumer import options as reading
+from mqcluster.client.consumer.in_flight import chunk_of
 from mqcluster.protocol.util.tasks import background
 
 _WORK_S = 0.03

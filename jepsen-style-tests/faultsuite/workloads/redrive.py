@@ -8,7 +8,7 @@ from faultsuite.checkers.redrive import PURGE, REDRIVE
 from faultsuite.nemeses.redrive import interrupt_purge, interrupt_redrive
 from faultsuite.values import body_of, value_of
 from faultsuite.workloads.workload import Workload
-from mqcluster.client.holdings import chunk_of
+from mqcluster.client.consumer.in_flight import chunk_of
 from mqcluster.protocol.groups import is_retries
 from mqcluster.protocol.util.tasks import background
 

@@ -1,0 +1,154 @@
+"""The admin calls that find messages, and tell what became of them."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import trio
+
+from mqcluster.client.admin.base import on_all
+from mqcluster.client.admin.topics import TopicAdmin
+from mqcluster.client.message import Message, ReceivedBatch
+from mqcluster.client.routing.broker_group import Group
+from mqcluster.protocol.codec import decode
+from mqcluster.protocol.errors import InvalidRequest, LimitExceeded, NotFound, Unavailable
+from mqcluster.protocol.limits import KIB, MAX_ATTRIBUTE_BYTES, MIB, text_size
+from mqcluster.protocol.requests import Op
+from mqcluster.protocol.traces import Page, Progress, Story
+from mqcluster.protocol.util.times import from_epoch_ms, to_epoch_ms
+
+_NO_LIMIT = 2**62
+
+
+class GroupProgress(NamedTuple):
+    """How far a group, or a broadcast member, has got with one message."""
+
+    group: str
+    broadcast: str | None
+    state: str  # unread, filtered out, in flight, acknowledged, retrying, dead or purged
+    failures: int  # the number of the last attempt that failed
+    error: str | None
+    failed_at: datetime | None
+    retry_at: datetime | None
+    member: str | None  # that has it in flight
+
+
+class MessageStory(NamedTuple):
+    message: Message  # its `offset` is -1 until it is stored
+    state: str  # undecided, parked, rolled back, scheduled, cancelled or stored
+    sent_at: datetime
+    producer_group: str | None
+    groups: tuple[GroupProgress, ...]  # of a stored message
+
+
+class _Search:
+    """One broker group's part of a search."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.cursor: tuple[int, int] | None = (0, 0)
+        self.stories: list[MessageStory] = []
+        self.seen: set[int] = set()
+
+
+class LookupAdmin(TopicAdmin):
+    async def show_message(self, message_id: str) -> MessageStory:
+        """Return the message with this id, and what became of it."""
+        text_size("a message id", message_id)
+        group = await self._cluster.group_of(message_id, self._deadline())
+        _, rows = await self._look_up(group, Op.SHOW_MESSAGE, message_id)
+        if not rows:
+            raise NotFound(
+                f"there is no message {message_id.strip().lower()}. Check the id; "
+                "or else retention has removed the message, or its topic was deleted."
+            )
+        return _read_story(group, *rows[0])
+
+    async def find_messages(
+        self, topic: str, key: str, *, since: datetime | None = None, limit: int | None = None
+    ) -> list[MessageStory]:
+        """List the messages that have `key` as a key or as their shard key, oldest first.
+
+        `since` leaves out those whose `stored_at` is earlier. `message_pages` gives them a page at a time.
+        """
+        async with aclosing(self.message_pages(topic, key, since=since, limit=limit)) as pages:
+            return [story async for page in pages for story in page]
+
+    async def message_pages(
+        self, topic: str, key: str, *, since: datetime | None = None, limit: int | None = None
+    ) -> AsyncGenerator[list[MessageStory], None]:
+        if text_size("a key", key) > MAX_ATTRIBUTE_BYTES:
+            raise LimitExceeded(f"the key is over the limit of {MAX_ATTRIBUTE_BYTES // KIB} KiB, so no message has it.")
+        if limit is not None and (type(limit) is not int or limit < 1):
+            raise InvalidRequest(f"limit must be a whole number, 1 or more, not {limit!r:.40}.")
+        since_ms, left = 0 if since is None else to_epoch_ms("since", since), min(limit or _NO_LIMIT, _NO_LIMIT)
+        searches = {group: _Search(group) for group in self._holders(*await self._existing(topic))}
+
+        async def refill(group: Group) -> None:
+            search = searches[group]
+            while search.cursor is not None and not search.stories:
+                try:
+                    page, rows = await self._look_up(
+                        group, Op.FIND_MESSAGES, topic, key, since_ms, left, *search.cursor
+                    )
+                except NotFound:  # this group has yet to make its queues, or the topic has just been deleted
+                    page, rows = Page(), ()
+                search.stories = [_read_story(group, *row) for row in rows if row[0][0] not in search.seen]
+                search.seen.update(row[0][0] for row in rows)
+                search.cursor = page.cursor
+
+        while left:
+            await on_all(searches, refill)
+            if not (page := _merge(list(searches.values()))[:left]):
+                return
+            left -= len(page)
+            yield page
+
+    async def _look_up(self, group: Group, op: int, *arguments: Any) -> tuple[Page, Any]:
+        deadline = self._deadline()
+        while True:
+            fields, blob = await self._call_in_full(group, op, *arguments)
+            if not (page := Page(*fields)).unindexed_bytes:
+                return page, decode(blob)
+            if trio.current_time() >= deadline:
+                raise Unavailable(
+                    f"the leader of broker group {group.name!r} is building its look-up index, and has "
+                    f"{page.unindexed_bytes // MIB + 1:,} MiB of log to go. Try again later, or give a longer timeout."
+                )
+
+
+def _merge(searches: list[_Search]) -> list[MessageStory]:
+    """Take the oldest stories, until a group that has more must be asked for them."""
+    merged = []
+    while waiting := [search for search in searches if search.stories]:
+        oldest = min(waiting, key=lambda search: search.stories[0].sent_at)
+        merged.append(oldest.stories.pop(0))
+        if not oldest.stories and oldest.cursor is not None:
+            break
+    return merged
+
+
+def _read_story(group: Group, fields: Any, columns_bytes: int, payload: bytes) -> MessageStory:
+    story = Story(*fields)
+    header = (
+        0,
+        len(payload),
+        story.queue,
+        story.offset,
+        1,
+        columns_bytes,
+        story.id,
+        story.stored_ms,
+        story.due_ms,
+        None,
+    )
+    (message,) = ReceivedBatch((group.id, group.name), story.topic, header, memoryview(payload)).messages()
+    groups = tuple(_read_progress(Progress(*progress)) for progress in story.groups)
+    return MessageStory(message, story.state, from_epoch_ms(story.sent_ms), story.producer_group, groups)
+
+
+def _read_progress(progress: Progress) -> GroupProgress:
+    group, broadcast, state, failures, error, *times_ms, member = progress
+    failed_at, retry_at = (None if time_ms is None else from_epoch_ms(time_ms) for time_ms in times_ms)
+    return GroupProgress(group, broadcast or None, state, failures, error, failed_at, retry_at, member)

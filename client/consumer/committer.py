@@ -1,0 +1,184 @@
+"""Sends a member's acknowledgements, failures, trials and hand-backs to the leader, one request at a time."""
+
+import logging
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import trio
+
+from mqcluster.client.consumer.in_flight import Claim, chunk_of
+from mqcluster.client.consumer.prefetch import Window
+from mqcluster.client.message import Message
+from mqcluster.client.routing.broker_group import Call, Group
+from mqcluster.protocol.errors import Conflict, Error, UnknownOutcome
+from mqcluster.protocol.groups import FENCED, MAX_FAILURES_PER_REQUEST
+from mqcluster.protocol.requests import Op
+from mqcluster.protocol.util.tasks import Signal
+
+logger = logging.getLogger("mqcluster.client")
+
+# Acknowledgements wait this long for others, so that a steady trickle does not double the log's entries.
+_LINGER_S = 0.01
+# A reader that has come back for more, but left a message unsettled, holds up a hand-back this long.
+_ABANDON_S = 5.0
+
+
+class Committer:
+    def __init__(
+        self,
+        group: Group,
+        window: Window,
+        member_id: str,
+        wake: Callable[[], None],
+        on_error: Callable[[Error], None],
+        *,
+        ordered: bool,
+    ) -> None:
+        self.is_handling: Callable[[], bool] = lambda: True  # whether the reader may be at work on a message
+        self.refusals = 0
+        self._group, self._window, self._member_id, self._wake, self._ordered = group, window, member_id, wake, ordered
+        self._on_error = on_error
+        self._error: Error | None = None
+        self._call: Call | None = None
+        self._trials: dict[Claim, tuple[int, int, int, bool] | None] = {}
+        self._on_trial: Claim | None = None
+        self._send_by = math.inf
+        self._urgent = self._finishing = False
+        self._hand_back = True
+        self._rounds = 0
+        self._answered = Signal()
+
+    @property
+    def in_trial(self) -> bool:
+        return self._on_trial is not None
+
+    def advance(self, feed_id: int, now: float) -> float:
+        """Send what is due, and return when to look again."""
+        window = self._window
+        if self._call is not None:
+            return math.inf
+        stopped = [claim for claim in window.claims.values() if not claim.active and self._hand_back]
+        releases = [claim for claim in stopped if self._may_hand_back(claim, now)]
+        acking = [claim for claim in window.claims.values() if claim.acks]
+        self._send_by = min(self._send_by, now + _LINGER_S) if acking else math.inf
+        if window.failures or releases or self._trials or (acking and (self._urgent or now >= self._send_by)):
+            self._send(feed_id, acking, releases)
+            return math.inf
+        if self._urgent:
+            self._urgent = False
+            self._rounds += 2
+            self._answered.fire()
+        return min(self._send_by, now + _ABANDON_S / 10 if stopped else math.inf)
+
+    def _may_hand_back(self, claim: Claim, now: float) -> bool:
+        if len(self._window.failures) > MAX_FAILURES_PER_REQUEST:
+            return False
+        abandoned = self._finishing or (now - claim.stopped_at > _ABANDON_S and not self.is_handling())
+        return not claim.chunks or abandoned
+
+    def _send(self, feed_id: int, acking: list[Claim], releases: list[Claim]) -> None:
+        window = self._window
+        failing = [window.failures.popleft() for _ in range(min(len(window.failures), MAX_FAILURES_PER_REQUEST))]
+        acks = [(stream, claim.epoch, bounds) for claim in acking for stream, bounds in claim.acks.items()]
+        trials = [(claim.queue, claim.epoch, trial) for claim, trial in self._trials.items()]
+        for claim in acking:
+            claim.acks = {}
+        for claim in releases:
+            window.drop(claim)
+        self._trials, self._send_by = {}, math.inf
+        failures, handed_back = [tuple(f) for _, f in failing], [(claim.queue, claim.epoch) for claim in releases]
+        head = (Op.SETTLE, feed_id, self._member_id, failures, acks, trials, handed_back)
+        self._call = Call(head, b"", math.inf, partial(self._settled, [message for message, _ in failing]), writes=True)
+        self._group.submit(self._call)
+
+    def _settled(self, failed: list[Message], result: Any, blob: memoryview) -> None:
+        self._call = None
+        if isinstance(result, Error):  # only a queue's next owner would fetch these messages again
+            self._error = result
+            self._on_error(result)
+            result = [FENCED] * len(failed), ()
+        results, refused = result
+        if refused or FENCED in results:
+            self._refuse()
+        for message, outcome in zip(failed, results, strict=True):
+            self._window.failure_settled(message, outcome, self._group.now())
+        self._rounds += 1
+        self._answered.fire()
+        self._wake()
+
+    def lose(self, claim: Claim) -> None:
+        """Forget a queue that the leader has taken away."""
+        self._window.collect()
+        if claim.acks:
+            self._refuse()
+        self._trials.pop(claim, None)
+        self._window.drop(claim)
+
+    def _refuse(self) -> None:
+        self.refusals += 1
+        logger.warning("a queue moved before its acknowledgements committed, so some messages may come again")
+
+    async def flush(self) -> None:
+        """Wait until everything that was settled before this call is committed or refused."""
+        # The request in flight, if there is one, was made too early to count.
+        target = self._rounds + 1 + (self._call is not None)
+        while self._rounds < target or self._window.failures:
+            self._urgent = True
+            self._wake()
+            await self._answered.wait()
+
+    async def commit(self, timeout_s: float) -> None:
+        with trio.move_on_after(timeout_s) as waiting:
+            await self.flush()
+        if waiting.cancelled_caught:
+            raise self._uncommitted()
+        self._check_not_turned_down()
+        refusals, self.refusals = self.refusals + self._window.take_late_acks(), 0
+        if refusals:
+            raise Conflict(
+                "a queue moved to another member before some acknowledgements committed, so those messages "
+                "may be delivered again. Go on reading."
+            )
+
+    def _check_not_turned_down(self) -> None:
+        if self._error is not None:
+            raise type(self._error)(*self._error.args)
+
+    def check_committed(self) -> None:
+        self._check_not_turned_down()
+        if self.has_uncommitted:
+            raise self._uncommitted()
+
+    @property
+    def has_uncommitted(self) -> bool:
+        sent = self._call is not None and (self._call.head[3] or self._call.head[4])
+        return bool(sent or self._window.failures or any(claim.acks for claim in self._window.claims.values()))
+
+    def _uncommitted(self) -> UnknownOutcome:
+        return UnknownOutcome(
+            f"the last acknowledgements may not be committed, so those messages may come again: "
+            f"{self._group.diagnosis()}"
+        )
+
+    async def begin_trial(self, message: Message) -> None:
+        """Record that this message is the one being handled, so that it is blamed if this process dies."""
+        self.end_trial()
+        chunk = chunk_of(message)
+        self._on_trial = chunk.claim
+        self._trials[chunk.claim] = (chunk.stream, message.position, message.attempt, self._ordered)
+        await self.flush()
+
+    def end_trial(self) -> None:
+        if self._on_trial is not None:
+            self._trials[self._on_trial], self._on_trial = None, None
+            self._wake()
+
+    def finish(self, *, hand_back: bool) -> None:
+        """Nothing more will be settled."""
+        self._finishing, self._hand_back = True, hand_back
+
+    def close(self) -> None:
+        if self._call is not None:
+            self._group.withdraw(self._call)

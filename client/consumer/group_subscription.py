@@ -1,0 +1,75 @@
+"""Reading a topic as a member of a group, message by message."""
+
+from collections.abc import AsyncGenerator
+from time import monotonic
+
+from mqcluster.client.consumer.in_flight import chunk_of
+from mqcluster.client.consumer.membership import Membership
+from mqcluster.client.consumer.subscription import DEFAULT_RECEIVE_LIMIT, Subscription
+from mqcluster.client.message import Message
+
+
+class GroupSubscription(Subscription):
+    def __init__(self, membership: Membership, timeout_s: float) -> None:
+        self._membership, self._timeout_s = membership, timeout_s
+        self._kept: Message | None = None  # taken from the window, but not yet handed out
+        self._waiting = False
+        membership.is_handling = lambda: not self._waiting
+
+    @property
+    def member_id(self) -> str:
+        return self._membership.application.member_id
+
+    @property
+    def topic_exists(self) -> bool:
+        return self._membership.topic_exists
+
+    async def _iterate(self) -> AsyncGenerator[Message, None]:
+        membership = self._membership
+        while True:
+            message = None if membership.current.has_suspects else membership.current.take()
+            if message is None and (message := await self._next()) is None:
+                return
+            yield message
+            # The rest of a plain batch, without the calls that would double the time that each message takes.
+            member = membership.current
+            if not member.has_suspects and monotonic() < member.turn_ends_at:
+                chunk, unread = member.window.rest_of_batch()
+                for message, message.slot, message.body in unread:
+                    message.batch = chunk
+                    yield message
+                    if monotonic() >= member.turn_ends_at:
+                        break
+
+    async def receive(self, limit: int = DEFAULT_RECEIVE_LIMIT) -> list[Message]:
+        if (first := await self._next()) is None:
+            return []
+        member = self._membership.member_of(first)
+        return [first, *member.window.take_many(0 if member.has_suspects else limit - 1)]
+
+    async def commit(self) -> None:
+        await self._membership.commit(self._timeout_s)
+
+    def _take(self) -> Message | None:
+        return self._membership.current.take()
+
+    async def _next(self) -> Message | None:
+        membership = self._membership
+        membership.current.committer.end_trial()
+        self._waiting = True
+        try:
+            while True:
+                message = self._kept = self._kept or self._take() or await membership.wait()
+                if message is None:
+                    return None
+                member = membership.member_of(message)
+                if member.is_suspect(message):
+                    await member.committer.begin_trial(message)
+                await member.until_leased()
+                self._kept = None
+                if chunk_of(message).claim.active:
+                    return message
+                member.window.put_back(message)
+                member.committer.end_trial()
+        finally:
+            self._waiting = False

@@ -1,0 +1,109 @@
+"""The options that `subscribe`, `consume` and `respond` share, checked once."""
+
+import math
+from collections.abc import Collection
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from typing import TypedDict
+
+import trio
+
+from mqcluster.client.consumer.ack_queue import Desk
+from mqcluster.client.consumer.handler_loop import Consumer, Handler
+from mqcluster.client.consumer.member import Options
+from mqcluster.client.consumer.membership import Membership, open_membership
+from mqcluster.client.consumer.reader import LoneSubscription
+from mqcluster.client.consumer.subscription import Start, read_start
+from mqcluster.client.consumer.termination import draining_on_sigterm
+from mqcluster.client.producer.records import read_filter
+from mqcluster.client.routing.cluster import Cluster, new_client_name
+from mqcluster.protocol.errors import InvalidRequest, LimitExceeded
+from mqcluster.protocol.groups import DEFAULT_PREFETCH, MAX_PREFETCH, STAYING, Application
+from mqcluster.protocol.limits import check_name
+from mqcluster.protocol.util.times import Duration, to_seconds
+
+DEFAULT_DRAIN_S = 10.0
+_MAX_CONCURRENCY = 4096
+
+
+class ReadOptions(TypedDict, total=False):
+    tags: str | None  # '*', 'paid' or 'paid || refunded'
+    where: str | None  # an SQL-92 condition over properties and TAGS
+    start: Start  # where a reader with no stored position starts
+    ordered: bool  # one message at a time for each shard key, retried in place
+    broadcast: str | None  # this member's name, to get every message under a position of its own
+    prefetch: int  # how many messages may be fetched from each broker group and not yet settled
+    idle: Duration | None  # end after this long spent connected and caught up
+    timeout: Duration | None  # fail after an outage this long, instead of waiting it out
+
+
+class Reading:
+    def __init__(
+        self,
+        cluster: Cluster,
+        topic: str,
+        default_timeout_s: float,
+        *,
+        tags: str | None = None,
+        where: str | None = None,
+        start: Start = "earliest",
+        ordered: bool = False,
+        broadcast: str | None = None,
+        prefetch: int = DEFAULT_PREFETCH,
+        idle: Duration | None = None,
+        timeout: Duration | None = None,
+    ) -> None:
+        check_name("topic", topic)
+        if broadcast is not None:
+            check_name("broadcast member", broadcast)
+        _check_count("prefetch", prefetch, MAX_PREFETCH)
+        self._cluster, self._topic, self._broadcast = cluster, topic, broadcast
+        self._filter, self._start_ms = read_filter(tags, where), read_start("start", start)
+        self._ordered, self._prefetch = bool(ordered), prefetch
+        self._idle_s = math.inf if idle is None else to_seconds("idle", idle)
+        self._outage_s = math.inf if timeout is None else to_seconds("timeout", timeout)
+        self.timeout_s = default_timeout_s if timeout is None else self._outage_s
+
+    async def alone(self, queues: Collection[int] | None) -> LoneSubscription:
+        if self._broadcast is not None:
+            raise InvalidRequest("a broadcast member belongs to a group. Give the group's name too.")
+        if queues is not None and not (isinstance(queues, Collection) and queues):
+            raise InvalidRequest(f"queues must be a list of one or more queue numbers, not {queues!r:.40}.")
+        subscription = LoneSubscription(self._cluster, self._topic, queues, self._filter, self._idle_s, self._outage_s)
+        await subscription.seek(self._start_ms, trio.current_time() + self.timeout_s)
+        return subscription
+
+    def membership(self, group: str, *, for_threads: bool = False) -> Membership:
+        check_name("group", group)
+        desk = Desk(ordered=self._ordered) if for_threads else None
+        name = (group, self._topic, self._broadcast or "", new_client_name())
+        application = Application(*name, *self._filter, self._start_ms, STAYING)
+        return Membership(self._cluster, application, Options(self._prefetch, self._ordered, self._idle_s, desk))
+
+    def joined(self, membership: Membership) -> AbstractAsyncContextManager[Membership]:
+        return open_membership(self._cluster, membership, self.timeout_s, self._outage_s)
+
+    async def consume(
+        self, membership: Membership, handler: Handler, concurrency: int, drain_timeout: Duration
+    ) -> None:
+        check_handler(handler, concurrency)
+        consumer = Consumer(membership, handler, concurrency, to_seconds("drain_timeout", drain_timeout))
+        with draining_on_sigterm(partial(trio.lowlevel.current_trio_token().run_sync_soon, consumer.drain)):
+            async with self.joined(membership):
+                await consumer.run()
+
+
+def check_handler(handler: object, concurrency: int) -> None:
+    if not callable(handler):
+        raise InvalidRequest(f"the handler must be a function of a message, not {type(handler).__name__}.")
+    _check_count("concurrency", concurrency, _MAX_CONCURRENCY)
+
+
+def check_no_queues(queues: Collection[int] | None) -> None:
+    if queues is not None:
+        raise InvalidRequest("a group's queues are shared out by the broker. Leave out queues, or group.")
+
+
+def _check_count(name: str, count: object, limit: int) -> None:
+    if type(count) is not int or not 0 < count <= limit:
+        raise LimitExceeded(f"{name} must be a whole number from 1 to {limit:,}, not {count!r:.40}.")

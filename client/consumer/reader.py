@@ -1,0 +1,155 @@
+"""Reading a topic without a group, from every broker group, one reply ahead of the reader."""
+
+import math
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, Collection, Iterator
+from functools import partial
+from itertools import islice
+
+import trio
+
+from mqcluster.client.consumer.cursor import Tail
+from mqcluster.client.consumer.subscription import DEFAULT_RECEIVE_LIMIT, Subscription
+from mqcluster.client.message import Message, ReceivedBatch, Unread
+from mqcluster.client.routing.cluster import Cluster, on_each
+from mqcluster.client.routing.scope import Reach
+from mqcluster.protocol.errors import Error
+from mqcluster.protocol.util.tasks import Signal
+
+_PREFETCHED_REPLIES = 2
+
+
+class LoneSubscription(Subscription):
+    def __init__(
+        self,
+        cluster: Cluster,
+        topic: str,
+        queues: Collection[int] | None,
+        filter_: tuple[str, str],
+        idle_s: float,
+        timeout_s: float,
+    ) -> None:
+        self._cluster, self._reach = cluster, Reach(cluster, topic)
+        self._new_tail = partial(Tail, topic, queues, filter_, idle_s, self._fetched)
+        self._timeout_s = timeout_s
+        self._tails: dict[str, Tail] = {}
+        self._start_ms: int | None = 0
+        self._replies: deque[tuple[Tail, list[ReceivedBatch]]] = deque()
+        self._batches: Iterator[ReceivedBatch] = iter(())
+        self._current: tuple[ReceivedBatch, Unread] | None = None
+        self._error: Error | None = None
+        self._ended = False
+        self._arrived = Signal()
+
+    @property
+    def topic_exists(self) -> bool:
+        return any(t.topic_exists if t.placed else self._reach.holds(t.group) for t in self._tails.values())
+
+    async def seek(self, start_ms: int | None, deadline: float) -> None:
+        """Find the start in each group that has a leader. The others are read when they can be."""
+        await self._reach.survey(deadline)
+        self._start_ms = int(time.time() * 1000) if start_ms is None else start_ms
+        self._add_tails()
+        groups = [tail.group for tail in self._tails.values()]
+        awaited = [group for group in groups if group.leader] or groups
+        results = await on_each(awaited, lambda group: self._tails[group.name].seek(start_ms, deadline))
+        for error in filter(None, results.values()):
+            raise error
+
+    def _add_tails(self) -> None:
+        for name, group in self._cluster.groups.items():
+            if name not in self._tails:
+                timeout_s = self._timeout_s if self._reach.expects(group) else math.inf
+                self._tails[name] = self._new_tail(group, self._start_ms, timeout_s)
+
+    async def _iterate(self) -> AsyncGenerator[Message, None]:
+        message: Message
+        while self._current is not None or await self._next_batch():
+            assert self._current is not None
+            current = batch, unread = self._current
+            for message, message.slot, message.body in unread:
+                message.batch = batch
+                yield message
+            if self._current is current:
+                self._current = None
+
+    async def receive(self, limit: int = DEFAULT_RECEIVE_LIMIT) -> list[Message]:
+        messages: list[Message] = []
+        message: Message
+        while self._current is not None or self._take_batch() or (not messages and await self._next_batch()):
+            assert self._current is not None
+            batch, unread = self._current
+            for message, message.slot, message.body in islice(unread, max(limit, 1) - len(messages)):
+                message.batch = batch
+                messages.append(message)
+            if messages and len(messages) >= limit:
+                break
+            self._current = None
+        return messages
+
+    async def receive_batches(self) -> list[ReceivedBatch]:
+        """Return a whole reply unopened. Use no other way of reading with it."""
+        while not (batches := list(self._batches)) and await self._next_reply():
+            pass
+        return batches
+
+    async def commit(self) -> None:
+        """Without a group there is nothing to commit."""
+
+    async def aclose(self) -> None:
+        self._ended = True
+        for tail in self._tails.values():
+            tail.close()
+        self._arrived.fire()
+        await super().aclose()
+
+    def _take_batch(self) -> bool:
+        for batch in self._batches:
+            self._current = batch, batch.open()
+            return True
+        return False
+
+    async def _next_batch(self) -> bool:
+        while not self._take_batch():
+            if not await self._next_reply():
+                return False
+        return True
+
+    async def _next_reply(self) -> bool:
+        await trio.lowlevel.checkpoint()
+        while not self._replies:
+            if self._error is not None:
+                error, self._error = self._error, None
+                raise error
+            if self._ended or self._is_idle():
+                self._ended = True
+                return False
+            self._add_tails()
+            for tail in self._tails.values():
+                tail.fetch()
+            with self._cluster.watching(self._arrived.fire):
+                await self._arrived.wait()
+        tail, batches = self._replies.popleft()
+        self._batches = iter(batches)
+        self._prefetch(tail)
+        return True
+
+    def _is_idle(self) -> bool:
+        tails = self._tails.values()
+        return all(t.is_idle for t in [t for t in tails if t.topic_exists or self._reach.expects(t.group)] or tails)
+
+    def _prefetch(self, tail: Tail) -> None:
+        """A group with a backlog must not keep the reader from asking the others."""
+        if tail.more and len(self._replies) < _PREFETCHED_REPLIES and not self._ended:
+            self._add_tails()
+            for each in self._tails.values():
+                each.fetch()
+
+    def _fetched(self, tail: Tail, result: list[ReceivedBatch] | Error | None) -> None:
+        self._arrived.fire()
+        if isinstance(result, Error):
+            self._error = result
+        elif result is not None:
+            self._replies.append((tail, result))
+            self._prefetch(tail)

@@ -1,0 +1,1 @@
+"""Sending: batches, pipelining, transactions and requests."""

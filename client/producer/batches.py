@@ -1,0 +1,192 @@
+"""A send request while it is being filled, and its batches."""
+
+import math
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Any
+
+import trio
+
+from mqcluster.client.producer.receipts import Receipt
+from mqcluster.client.routing.broker_group import Call, Group
+from mqcluster.protocol import delays
+from mqcluster.protocol.batch import (
+    NO_ATTRIBUTES,
+    NO_COLUMNS,
+    Attributes,
+    Outcome,
+    pack_payload,
+    to_columns,
+)
+from mqcluster.protocol.codec import checksum
+from mqcluster.protocol.errors import Error, InvalidRequest
+from mqcluster.protocol.ids import format_id
+from mqcluster.protocol.limits import KIB
+from mqcluster.protocol.util.times import from_epoch_ms
+
+REQUEST_BYTES = 512 * KIB
+# Brokers work per batch, so a pipelined request grows by this for each queue in it, and its batches stay long.
+_QUEUE_ROOM_BYTES = 4 * KIB
+_LARGEST_REQUEST_BYTES = 3 * REQUEST_BYTES  # too small for more messages than one batch may have
+# What a message and a batch count as, besides their bytes. So a request has at most 2,048 batches.
+MESSAGE_COST_BYTES = 16
+_BATCH_COST_BYTES = 256
+# A broker applies a request in one go while all others wait, and may read its disk for each deduplication key.
+_DEDUP_KEYS_PER_REQUEST = 128
+# Awaited sends that share a request share its deadline, which may cost the later ones this part of their timeout.
+_SHARED_DEADLINE_SLACK = 0.01
+
+Rule = tuple[int, Any] | None
+
+
+class Batch:
+    __slots__ = (
+        "attributes",
+        "bodies",
+        "callbacks",
+        "count",
+        "dedup_key",
+        "dues",
+        "finished",
+        "group",
+        "limit",
+        "outcome",
+        "queue",
+        "request",
+        "rule",
+        "topic",
+    )
+
+    def __init__(self, request: "Request", topic: str, queue: int, rule: Rule, dedup_key: str | None) -> None:
+        self.request, self.group, self.finished = request, request.group, request.finished
+        self.topic, self.queue, self.rule, self.dedup_key = topic, queue, rule, dedup_key
+        self.bodies: list[bytes] = []
+        self.attributes: list[Attributes] = []  # it stops at the last message that has any
+        self.dues: list[int] = []  # each message's value for the rule
+        self.callbacks: list[tuple[Callable[[Any], object], Any]] = []  # each with its argument
+        self.limit = 0  # messages without a key go here while it has fewer
+        self.count = 0
+        self.outcome: Outcome | Error | None = None
+
+    def append(self, body: bytes, attributes: Attributes, size_bytes: int, rule: Rule) -> None:
+        if attributes is not NO_ATTRIBUTES:
+            if len(self.attributes) < len(self.bodies):
+                self.attributes += [NO_ATTRIBUTES] * (len(self.bodies) - len(self.attributes))
+            self.attributes.append(attributes)
+        if rule is not None and rule[0] in (delays.AFTER, delays.AT):
+            self.dues.append(rule[1])
+        self.bodies.append(body)
+        self.request.room_bytes -= size_bytes
+
+    def fill_turn(self, bodies: Sequence[bytes], start: int) -> int:
+        """Add plain bodies from `start` on, as far as its turn and the room go. Return how many."""
+        more = bodies[start : start + max(0, self.limit - len(self.bodies))]
+        more, size_bytes = fitting(more, self.request.room_bytes)
+        self.request.room_bytes -= size_bytes
+        self.bodies += more
+        return len(more)
+
+    def seal(self) -> tuple[tuple[Any, ...], bytes]:
+        """Return the header and the payload, and let go of the messages."""
+        self.count, self.limit = len(self.bodies), 0
+        rule: Any = self.rule
+        if self.dues and self.dues.count(self.dues[0]) == self.count:
+            self.dues = []
+        elif self.dues:
+            rule = (rule[0], None)
+        columns = NO_COLUMNS
+        if self.attributes or self.dues:
+            self.attributes += [NO_ATTRIBUTES] * (self.count - len(self.attributes))
+            columns = to_columns(self.attributes, self.dues or None)
+        columns_bytes, payload = pack_payload(self.bodies, columns, compressed=self.group.compress and not rule)
+        self.bodies, self.attributes = [], []
+        header = (self.topic, self.queue, self.count, columns_bytes, len(payload), checksum(payload))
+        return (*header, self.dedup_key, rule), payload
+
+    def receipt(self, index: int) -> Receipt:
+        outcome = self.outcome
+        if not isinstance(outcome, Outcome):
+            if outcome is None:
+                raise InvalidRequest("the send is not done yet. Await it first.")
+            raise type(outcome)(*outcome.args)  # a copy, since many tasks may raise it
+        first_id, _, queue, offset, received_ms, due_ms, duplicate = outcome
+        due_at = None
+        if due_ms is not None:
+            if self.dues and self.rule is not None and received_ms is not None:
+                due_ms = delays.due_time(self.rule[0], self.dues[index], received_ms)
+            due_at = from_epoch_ms(due_ms)
+        elif offset is not None:
+            offset += index
+        group = self.group
+        fields = (format_id(group.id, first_id + index), self.topic, group.name, queue, offset, due_at, duplicate)
+        return tuple.__new__(Receipt, fields)
+
+
+class Request:
+    def __init__(self, group: Group, timeout_s: float, deadline: float, *, chained: bool) -> None:
+        self.group, self.timeout_s, self.deadline = group, timeout_s, deadline
+        self.finished = trio.Event()
+        self.joinable_until = math.inf if chained else monotonic() + timeout_s * _SHARED_DEADLINE_SLACK
+        self.batches: list[Batch] = []
+        self.last: dict[Any, dict[int, Batch]] = {}  # by `lane_of` and queue, the batch that may take more
+        self.room_bytes = self._capacity_bytes = self._header_room_bytes = REQUEST_BYTES
+        self._largest_bytes = _LARGEST_REQUEST_BYTES if chained else REQUEST_BYTES
+        self.sequence = self.messages = 0
+        self.call: Call | None = None
+
+    @property
+    def size_bytes(self) -> int:
+        return self._capacity_bytes - self.room_bytes
+
+    def _grow(self, by_bytes: int) -> None:
+        self._capacity_bytes += by_bytes
+        self.room_bytes += by_bytes
+
+    def takes(self, body: bytes, size_bytes: int, timeout_s: float) -> bool:
+        return (
+            size_bytes <= self.room_bytes
+            and timeout_s == self.timeout_s
+            and monotonic() < self.joinable_until
+            and len(body) <= self.group.max_body_bytes
+        )
+
+    def batch_for(self, topic: str, queue: int, rule: Rule, dedup_key: str | None) -> Batch:
+        batch = None if dedup_key is not None else self.last.get(lane_of(topic, rule), {}).get(queue)
+        if batch is None or not can_share(batch.rule, rule):
+            return self.open_batch(topic, queue, rule, dedup_key, shared=dedup_key is None)
+        return batch
+
+    def open_batch(self, topic: str, queue: int, rule: Rule, dedup_key: str | None, *, shared: bool) -> Batch:
+        """Start a batch. Nothing more goes in the queue's previous one, which keeps the queue in order."""
+        by_queue = self.last.setdefault(lane_of(topic, rule), {})
+        if (previous := by_queue.pop(queue, None)) is not None:
+            previous.limit = 0
+        batch = Batch(self, topic, queue, rule, dedup_key)
+        self.batches.append(batch)
+        header_bytes = _BATCH_COST_BYTES + len(dedup_key or "")
+        self.room_bytes -= header_bytes
+        self._header_room_bytes -= header_bytes if dedup_key is None else REQUEST_BYTES // _DEDUP_KEYS_PER_REQUEST
+        if shared:
+            by_queue[queue] = batch
+        if self._header_room_bytes <= 0:
+            self._grow(-max(0, self.room_bytes))
+        elif shared and previous is None and self._capacity_bytes < self._largest_bytes:
+            self._grow(_QUEUE_ROOM_BYTES)
+        return batch
+
+
+def fitting(bodies: Sequence[bytes], room_bytes: int) -> tuple[Sequence[bytes], int]:
+    """Return some of the first bodies, which fit, and what they count as."""
+    while (size_bytes := sum(map(len, bodies)) + len(bodies) * MESSAGE_COST_BYTES) > room_bytes and bodies:
+        bodies = bodies[: len(bodies) // 2]
+    return bodies, size_bytes
+
+
+def lane_of(topic: str, rule: Rule) -> Any:
+    """Undelayed, delayed and half messages each keep their own order in a queue."""
+    return topic if rule is None else (topic, rule[0] == delays.HALF)
+
+
+def can_share(first: Rule, second: Rule) -> bool:
+    """Messages share a batch if they have the same rule, or are both delayed by a time, or both until one."""
+    return first == second or bool(first and second and first[0] == second[0] in (delays.AFTER, delays.AT))

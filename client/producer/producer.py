@@ -1,0 +1,159 @@
+"""Pipelined sending."""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import Unpack
+
+import trio
+
+from mqcluster.client.producer.batches import MESSAGE_COST_BYTES, Batch
+from mqcluster.client.producer.receipts import Pending
+from mqcluster.client.producer.records import Body, Draft, SendOptions, draft_message
+from mqcluster.client.producer.sender import ChainedSender
+from mqcluster.client.routing.cluster import Cluster
+from mqcluster.client.routing.routes import Routes
+from mqcluster.protocol.batch import make_attributes, to_keys
+from mqcluster.protocol.errors import Error, InvalidRequest, UnknownOutcome
+from mqcluster.protocol.util.tasks import sheltered
+
+# A block that is cancelled still gives what was put this long to be stored.
+_CANCEL_GRACE_S = 0.5
+
+
+class Producer:
+    """Sends without waiting for acknowledgements. If a message fails, so does every one that was put after it."""
+
+    def __init__(self, cluster: Cluster, routes: Routes, nursery: trio.Nursery, timeout_s: float) -> None:
+        self._sender, self._timeout_s = ChainedSender(cluster, routes, nursery), timeout_s
+        self._turns = self._sender.turns
+
+    @property
+    def stored(self) -> int:
+        """The first this many messages are stored."""
+        return self._sender.stored
+
+    @property
+    def unknown(self) -> int:
+        """After a failure, the next this many may be. Any after those are not."""
+        return 0 if self._sender.failure is None else max(0, self._sender.possibly_stored - self.stored)
+
+    async def put(
+        self,
+        topic: str,
+        body: Body,
+        *,
+        tag: str | None = None,
+        keys: Sequence[str] | None = None,
+        shard_key: str | None = None,
+        on_done: Callable[[Pending], object] | None = None,
+        **options: Unpack[SendOptions],
+    ) -> Pending:
+        """Queue a message. It waits only for room in the buffer, and yields to other tasks only now and then.
+
+        `on_done` is called with the handle when the message is stored or has failed.
+        """
+        if keys is not None and type(keys) is not list and type(keys) is not tuple:
+            keys = to_keys(keys)
+        # `Sender.join` for a plain message, in line: the calls would double the time that it takes.
+        if (
+            tag is None
+            and keys is None
+            and shard_key is None
+            and not options
+            and type(body) is bytes
+            and (batch := self._turns.get(topic)) is not None
+            and (index := len(batch.bodies)) < batch.limit
+            and (room_bytes := batch.request.room_bytes - len(body) - MESSAGE_COST_BYTES) >= 0
+        ):
+            batch.request.room_bytes = room_bytes
+            batch.bodies.append(body)
+        elif (
+            (shard_key is not None or tag is not None or keys is not None)
+            and not options
+            and type(body) is bytes
+            and (batch := self._sender.join_labelled(topic, body, make_attributes(tag, keys, shard_key, None), 0))
+            is not None
+        ):
+            index = len(batch.bodies) - 1
+        else:
+            draft = draft_message(body, tag, keys, shard_key, options)
+            if (batch := self._sender.join(topic, draft, self._timeout_s)) is None:
+                batch, index = await self._put_draft(topic, draft)
+            else:
+                index = len(batch.bodies) - 1
+        pending = Pending()
+        pending.batch = batch
+        pending.index = index
+        if on_done is not None:
+            batch.callbacks.append((on_done, pending))
+        return pending
+
+    async def put_many(self, topic: str, bodies: Sequence[Body]) -> Pending | None:
+        """Queue messages that have only a body, faster than a `put` for each. Return the last one's handle."""
+        pending, position, all_bytes = None, 0, check_many(bodies)
+        while position < len(bodies):
+            pending, added = await self._put_from(topic, bodies, position, all_bytes=all_bytes)
+            pending.index += added - 1
+            position += added
+        return pending
+
+    async def _put_from(
+        self, topic: str, bodies: Sequence[Body], position: int, *, all_bytes: bool
+    ) -> tuple[Pending, int]:
+        """Queue the bodies from `position` on that go in one batch. Return the first one's handle, and how many."""
+        pending = await self.put(topic, bodies[position])
+        return pending, 1 + (pending.batch.fill_turn(bodies, position + 1) if all_bytes else 0)  # type: ignore[arg-type]
+
+    async def _put_draft(self, topic: str, draft: Draft) -> tuple[Batch, int]:
+        sender = self._sender
+        if (batch := sender.join(topic, draft, self._timeout_s)) is not None:
+            return batch, len(batch.bodies) - 1
+        if any(outbox.open is not None and outbox.open.room_bytes < draft[2] for outbox in sender.outboxes.values()):
+            await trio.lowlevel.checkpoint()  # acknowledgements come in, and the full request goes out
+        self._raise_from_callback()
+        return await sender.add(topic, draft, self._timeout_s)
+
+    async def flush(self) -> None:
+        """Wait until everything that was put is stored, or raise why some of it is not."""
+        await self._sender.flush()
+        if (failure := self._sender.failure) is not None:
+            kind = UnknownOutcome if self.unknown else type(failure)
+            doubt = f", the next {self.unknown:,} may be," if self.unknown else ""
+            raise kind(f"the first {self.stored:,} messages are stored{doubt} and the rest are not: {failure}")
+        self._raise_from_callback()
+
+    def _raise_from_callback(self) -> None:
+        error, self._sender.callback_error = self._sender.callback_error, None
+        if error is not None:
+            raise error
+
+
+def check_many(bodies: Sequence[Body]) -> bool:
+    """Return whether they are all `bytes`."""
+    if isinstance(bodies, Body) or not isinstance(bodies, Sequence):
+        raise InvalidRequest("put_many takes a list of bodies. To send one, use put.")
+    return set(map(type, bodies)) == {bytes}
+
+
+@asynccontextmanager
+async def open_producer(cluster: Cluster, routes: Routes, timeout_s: float) -> AsyncIterator[Producer]:
+    async with sheltered() as nursery:
+        producer = Producer(cluster, routes, nursery, timeout_s)
+        sender = producer._sender
+        try:
+            try:
+                yield producer
+            except SystemExit:
+                await producer.flush()
+                raise
+            except Exception as error:
+                await sender.flush()
+                if sender.failure is not None and not isinstance(error, Error):
+                    error.add_note(f"Only the first {producer.stored:,} messages are known to be stored.")
+                if sender.failure is None or not isinstance(error, Error):
+                    raise
+            await producer.flush()
+        finally:
+            with trio.move_on_after(_CANCEL_GRACE_S, shield=True):
+                await sender.flush()
+            sender.close("producer")

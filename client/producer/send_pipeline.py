@@ -1,0 +1,201 @@
+"""One producer's stream of send requests to one broker group: numbered, pipelined, and bounded."""
+
+import math
+from functools import partial
+from time import monotonic
+from typing import Any, Protocol
+
+import trio
+
+from mqcluster.client.producer.batches import Request
+from mqcluster.client.routing.broker_group import Call, Group
+from mqcluster.protocol.batch import Outcome
+from mqcluster.protocol.errors import (
+    Error,
+    OutOfSequence,
+    ProducerExpired,
+    Refused,
+    UnknownOutcome,
+    unpack_error,
+)
+from mqcluster.protocol.limits import MAX_SENDS_IN_FLIGHT, MIB, PRODUCER_MEMORY_MS
+from mqcluster.protocol.requests import Op
+from mqcluster.protocol.util.tasks import Signal
+
+BUFFER_BYTES = 8 * MIB
+# While this many requests are in flight, one that is not full goes on filling.
+_PIPELINE_DEPTH = 2
+# Messages without a key go to other groups while a request has waited this long.
+_STALLED_S = 1.0
+# An idle producer takes a new id well before the group forgets its old one.
+_RENEW_AFTER_S = PRODUCER_MEMORY_MS / 1000 / 4
+
+
+class Watcher(Protocol):
+    def opened(self, request: Request) -> None: ...
+    def sealed(self, request: Request) -> None: ...
+    def finished(self, request: Request, failure: Error | None) -> None: ...
+
+
+class Outbox:
+    """In a chained outbox a failed request takes every later one with it. Otherwise each stands alone."""
+
+    def __init__(self, group: Group, watcher: Watcher, *, chained: bool) -> None:
+        self.group = group
+        self.open: Request | None = None
+        self.last_messages = 0  # how many the last request had
+        self._watcher, self._chained = watcher, chained
+        self._depth = _PIPELINE_DEPTH if chained else 1
+        self._failure: Error | None = None
+        self._producer_id = self._sequence = 0
+        self._used_at = -math.inf
+        self._in_flight: dict[int, Request] = {}
+        self._in_flight_bytes = 0
+        self._renewing = trio.Lock()
+        self._filling, self._drained = Signal(), Signal()
+
+    @property
+    def idle(self) -> bool:
+        return not self._in_flight
+
+    @property
+    def stalled(self) -> bool:
+        oldest = next(iter(self._in_flight.values()), None)
+        return oldest is not None and oldest.call is not None and oldest.call.sent_at < monotonic() - _STALLED_S
+
+    def unfinished(self) -> list[Request]:
+        return [*self._in_flight.values(), *filter(None, [self.open])]
+
+    async def run(self) -> None:
+        """Send the open request once its senders have had their turn, and the pipeline has room."""
+        while True:
+            request = self.open
+            if request is None:
+                await self._filling.wait()
+            elif len(self._in_flight) < self._depth and self._has_window():
+                self.seal()
+            else:
+                with trio.move_on_at(request.deadline) as waiting:
+                    await self._drained.wait()
+                if not self._chained:
+                    await trio.lowlevel.checkpoint()  # the tasks that were just answered send again, and join it
+                if waiting.cancelled_caught and request is self.open:
+                    self.open = None
+                    self._finish(request, self.group.unavailable())
+
+    def new_request(self, timeout_s: float, deadline: float) -> Request | None:
+        """Send the open request and return an empty one, if that needs no `wait`. Then `wake`, or `seal`."""
+        if self.open is not None and self._has_window():
+            self.seal()
+        if self.open is not None or self._is_full() or self._needs_id():
+            return None
+        request = Request(self.group, timeout_s, deadline, chained=self._chained)
+        self._watcher.opened(request)
+        self.open = request
+        return request
+
+    def wake(self) -> None:
+        self._filling.fire()
+
+    async def wait(self) -> None:
+        """Wait for room, or fetch a producer id. Tasks that start together share one."""
+        if self._is_full():
+            await self._drained.wait()
+            return
+        async with self._renewing:
+            if self._needs_id():
+                self._producer_id = await self.group.call(Op.OPEN_PRODUCER, deadline=math.inf)
+                self._used_at = trio.current_time()
+
+    async def flush(self) -> None:
+        """Wait until every request so far has finished."""
+        await trio.lowlevel.checkpoint()
+        for request in self.unfinished():
+            await request.finished.wait()
+
+    def close(self, why: str) -> None:
+        for request in list(self._in_flight.values()):
+            self._fail(request, why)
+        self.drop_unsent(why)
+
+    def drop_unsent(self, why: str) -> None:
+        if (unsent := self.open) is not None:
+            self.open = None
+            self._finish(unsent, Refused(f"the message was not stored, since {why}"))
+        self._drained.fire()
+
+    def seal(self) -> None:
+        request, self.open = self.open, None
+        assert request is not None
+        headers, payloads = zip(*[batch.seal() for batch in request.batches], strict=True)
+        request.messages = self.last_messages = sum([batch.count for batch in request.batches])
+        self._watcher.sealed(request)
+        self._sequence = request.sequence = self._sequence + 1
+        self._in_flight[request.sequence] = request
+        self._in_flight_bytes += request.size_bytes
+        head = (Op.SEND, self._producer_id, request.sequence, next(iter(self._in_flight)), self._chained, headers)
+        request.call = Call(head, b"".join(payloads), request.deadline, partial(self._answered, request), writes=True)
+        self.group.submit(request.call)
+
+    def _has_window(self) -> bool:
+        return self._sequence + 1 - next(iter(self._in_flight), self._sequence) < MAX_SENDS_IN_FLIGHT
+
+    def _is_full(self) -> bool:
+        return self._in_flight_bytes >= BUFFER_BYTES or not self._has_window()
+
+    def _needs_id(self) -> bool:
+        return not self._in_flight and trio.current_time() - self._used_at > _RENEW_AFTER_S
+
+    def _answered(self, request: Request, result: Any, blob: memoryview) -> None:
+        call = request.call
+        assert call is not None
+        if isinstance(result, OutOfSequence):
+            # An earlier request was refused or given up, so this one goes again with the floor past it.
+            call.head = (*call.head[:3], next(iter(self._in_flight)), *call.head[4:])
+            self.group.submit(call)
+            return
+        if isinstance(result, ProducerExpired):
+            self._used_at = -math.inf
+        elif not isinstance(result, Error):
+            self._used_at = trio.current_time()
+        if isinstance(result, Refused) and call.in_doubt:  # the refusal says nothing of the earlier attempt
+            result = UnknownOutcome(f"the message may or may not be stored. A second attempt was refused: {result}")
+        self._finish(request, result)
+
+    def _fail(self, request: Request, why: str, *, never_stored: bool = False) -> None:
+        call = request.call
+        if call is not None and request.sequence in self._in_flight:
+            self.group.withdraw(call)
+            if (call.sent or call.in_doubt) and not never_stored:
+                self._finish(request, UnknownOutcome(f"the message may or may not be stored, since {why}"))
+            else:
+                self._finish(request, Refused(f"the message was not stored, since {why}"))
+
+    def _finish(self, request: Request, result: Any) -> None:
+        if self._in_flight.pop(request.sequence, None) is not None:
+            self._in_flight_bytes -= request.size_bytes
+        request.call = None
+        failure = None
+        for position, batch in enumerate(request.batches):
+            packed = result if isinstance(result, Error) else result[position]
+            if isinstance(packed, Error) or len(packed) == 2:
+                failure = batch.outcome = packed if isinstance(packed, Error) else unpack_error(packed)
+                batch.limit = 0
+            else:
+                batch.outcome = Outcome._make(packed)
+        request.finished.set()
+        self._drained.fire()
+        self._failure = self._failure or failure
+        self._watcher.finished(request, failure)
+        request.batches, request.last = [], {}
+        if failure is not None and self._chained:
+            self._fail_successors(request, failure)
+
+    def _fail_successors(self, failed: Request, failure: Error) -> None:
+        """The broker stores a request only after the one before it, so if that never happens, neither do these."""
+        why = f"an earlier one failed: {self._failure}"
+        later = [request for sequence, request in self._in_flight.items() if sequence > failed.sequence > 0]
+        if later:
+            self._fail(later[0], why, never_stored=isinstance(failure, Refused))
+        else:
+            self.drop_unsent(why)

@@ -1,0 +1,1 @@
+"""Which brokers there are, which of them lead, and where each topic's queues lie."""

@@ -1,0 +1,305 @@
+"""A client's requests to one broker group, which go to whichever broker leads.
+
+The client stays connected to every broker, and each tells it when it starts or stops leading. So a failover
+needs no search and no timeout: open requests move as soon as the new leader speaks.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Collection
+from itertools import count
+from time import monotonic
+from typing import Any
+
+import trio
+
+from mqcluster.client.routing import outage
+from mqcluster.client.routing.group_time import GroupTime
+from mqcluster.protocol.codec import Buffer
+from mqcluster.protocol.errors import (
+    AccessDenied,
+    ConnectionLost,
+    Deposed,
+    Error,
+    GroupReplaced,
+    NotLeader,
+    ProtocolError,
+    Refused,
+    Unavailable,
+    UnknownOutcome,
+)
+from mqcluster.protocol.limits import MAX_BODY_BYTES
+from mqcluster.protocol.net.connection import Connection
+from mqcluster.protocol.net.heartbeats import is_doubtful
+from mqcluster.protocol.registry import Listing
+from mqcluster.protocol.requests import Op, View
+from mqcluster.protocol.util.tasks import Alarm, Signal
+
+logger = logging.getLogger("mqcluster.client")
+
+_NO_BLOB = memoryview(b"")
+# A deadline that is noticed this late passed while the program blocked its thread. Its answer may be waiting.
+_BLOCKED_S = 1.0
+
+
+class Call:
+    """A request that is sent again after each failover, until it is answered or its deadline passes."""
+
+    __slots__ = ("blob", "deadline", "done", "head", "id", "in_doubt", "outage_s", "sent", "sent_at", "writes")
+
+    def __init__(
+        self,
+        head: tuple[Any, ...],
+        blob: Buffer,
+        deadline: float,
+        done: Callable[[Any, memoryview], None],
+        *,
+        writes: bool,
+        outage_s: float = math.inf,
+    ) -> None:
+        self.head, self.blob, self.deadline, self.writes = head, blob, deadline, writes
+        self.done = done  # called with the result or an Error, and the reply's blob
+        self.outage_s = outage_s  # a long poll's deadline comes this soon after the leader is lost
+        self.id = 0
+        self.sent = False  # to the present leader, which has not answered
+        self.sent_at = 0.0
+        self.in_doubt = False  # an earlier attempt was never answered
+
+
+class Link:
+    """The connection to one broker or name server."""
+
+    def __init__(self, address: str, *, seed: bool) -> None:
+        self.address, self.seed = address, seed
+        self.group: Group | None = None
+        self.connection: Connection | None = None
+        self.view: View | None = None
+        self.directory: tuple[Listing, ...] = ()  # a name server's is kept while it is down
+        self.tried = False
+        self.fell_silent = False  # that was logged, and it has not answered since
+        self.problem: Error = ConnectionLost("no answer")
+        self.scope = trio.CancelScope()
+        self.pause = trio.CancelScope()  # between two attempts to connect
+
+    def is_spare(self) -> bool:
+        """Tell whether this is a follower, of a group whose leader is answering."""
+        leader = self.group.leader if self.group else None
+        if leader is None or leader is self or leader.connection is None:
+            return False
+        return not is_doubtful(leader.connection)
+
+
+def describe_problems(links: Collection[Link]) -> str:
+    problems = {link.address: str(link.problem).rstrip(".") for link in links if link.view is None}
+    for link in links:
+        for address in link.view.unreachable if link.view else ():
+            problems.setdefault(address, f"from {link.address}")
+    return ", ".join(f"{address} ({problem})" for address, problem in problems.items())
+
+
+class Group:
+    def __init__(self, name: str, nursery: trio.Nursery, *, compress: bool = False) -> None:
+        self.name, self.compress = name, compress
+        self.id = ""
+        self.met = False  # one of its own brokers has given that id, and not only a name server
+        self.listed_under_other_id = False  # the name servers know its name only as another group's
+        self.leader: Link | None = None
+        self.leadership = 0  # counts the changes of leader, and of the connection to it
+        self.layouts = 0  # the highest count of changes to layouts that it has reported
+        self.time = GroupTime()
+        self.max_body_bytes = MAX_BODY_BYTES  # the leader's, which refuses a whole request for one larger body
+        self.links: dict[str, Link] = {}
+        self.clock_watchers: set[Callable[[], None]] = set()
+        self._clock_lead_s = 0.0
+        self._term = 0
+        self._calls: dict[int, Call] = {}
+        self._ids = count(2)
+        self._alarm = Alarm()
+        self._outage: outage.Outage | None = outage.Outage(name, self.diagnosis)  # None while it has a leader
+        self._leader_lost = Signal()
+        self._closed = False
+        self._nursery = nursery
+        nursery.start_soon(self._enforce_deadlines)
+        nursery.start_soon(self._watch_outages)
+
+    @property
+    def reachable(self) -> bool:
+        return any(link.view for link in self.links.values())
+
+    @property
+    def replaced(self) -> bool:
+        """Whether another group has taken its place, so that only a new client can go on."""
+        return self._outage is not None and isinstance(self._outage.fatal_error, GroupReplaced)
+
+    def now(self) -> float:
+        """Return trio's time, moved on as far as a test has moved the brokers'."""
+        return trio.current_time() + self._clock_lead_s
+
+    def follow_clock(self, lead_s: float) -> None:
+        if lead_s > self._clock_lead_s:
+            self._clock_lead_s = lead_s
+            for watcher in self.clock_watchers:
+                watcher()
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise client_closed()
+
+    def submit(self, call: Call) -> None:
+        self.check_open()
+        call.id = next(self._ids)
+        self._calls[call.id] = call
+        self._alarm.ring_by(call.deadline)
+        if self.leader is not None and self.leader.connection is not None:
+            call.sent, call.sent_at = True, monotonic()
+            self.leader.connection.send((call.id, *call.head), call.blob)
+
+    def withdraw(self, call: Call) -> None:
+        if self._calls.pop(call.id, None) and call.sent:
+            self.tell(Op.ABANDON, call.id)
+
+    def tell(self, op: int, *arguments: Any) -> None:
+        """Send the leader, if there is one, a request that has no reply."""
+        if self.leader is not None and self.leader.connection is not None:
+            self.leader.connection.send((0, op, *arguments))
+
+    async def call(self, op: int, *arguments: Any, deadline: float, writes: bool = False) -> Any:
+        return (await self.call_in_full(op, *arguments, deadline=deadline, writes=writes))[0]
+
+    async def call_in_full(
+        self, op: int, *arguments: Any, deadline: float, writes: bool = False, blob: Buffer = b""
+    ) -> tuple[Any, memoryview]:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        answered, answers = trio.Event(), []
+
+        def done(result: Any, blob: memoryview) -> None:
+            answers.append((result, blob))
+            answered.set()
+
+        call = Call((op, *arguments), blob, deadline, done, writes=writes)
+        self.submit(call)
+        try:
+            await answered.wait()
+        finally:
+            self.withdraw(call)
+        if isinstance(answers[0][0], Error):
+            raise answers[0][0]
+        return answers[0]
+
+    def close(self) -> None:
+        self._closed = True
+        for call in list(self._calls.values()):
+            self._give_up(call, "the client was closed")
+
+    def unavailable(self) -> Unavailable:
+        return Unavailable(f"the deadline passed, and nothing was done: {self.diagnosis()}")
+
+    def diagnosis(self) -> str:
+        problems, group = describe_problems(self.links.values()), f"broker group {self.name!r}"
+        if self.leader is None and (replacement := self._replacement()) is not None:
+            return str(replacement)
+        if not self.links:
+            return f"no broker of {group} is known. Start it, and give a name server or one of its brokers as a server."
+        if not self.reachable:
+            return f"cannot reach {problems}. Check that the brokers of {group} are running."
+        state = f"the leader, {self.leader.address}, did not answer" if self.leader else "the group has no leader"
+        unreachable = f" Unreachable: {problems}." if problems else ""
+        return f"{state}.{unreachable} A majority of the brokers of {group} must be running."
+
+    def _replacement(self) -> GroupReplaced | None:
+        taken = [link for link in self.links.values() if link.view is None and isinstance(link.problem, GroupReplaced)]
+        if not (self.met and (taken or self.listed_under_other_id)):
+            return None
+        sign = describe_problems(taken) if taken else "the name servers list another group of that name"
+        return GroupReplaced(
+            f"broker group {self.name!r} was restored or replaced: {sign}. "
+            "To use the new group, connect again or restart the program."
+        )
+
+    def _shut_out(self) -> Error | None:
+        """Return the refusal, if most brokers turn away this client's credentials or its version."""
+        unconnected = [link for link in self.links.values() if link.view is None]
+        refusing = [link for link in unconnected if isinstance(link.problem, AccessDenied | ProtocolError)]
+        if len(refusing) * 2 <= len(self.links):
+            return None
+        kind = type(refusing[0].problem)
+        return kind(f"broker group {self.name!r} no longer lets this client in: {describe_problems(refusing)}.")
+
+    async def _watch_outages(self) -> None:
+        """Fail the requests that wait for a leader who will never come, those without a deadline above all."""
+        while not self._closed:
+            if (present := self._outage) is None:
+                await self._leader_lost.wait()
+                continue
+            await trio.sleep(outage.CHECK_PERIOD_S)
+            if present is not self._outage or self._closed:
+                continue
+            present.check(self._replacement() or self._shut_out())
+            if (error := present.fatal_error) is not None:
+                for call in list(self._calls.values()):
+                    self._give_up(call, str(error), type(error)(*error.args))
+
+    async def _enforce_deadlines(self) -> None:
+        while True:
+            await self._alarm.sleep_until(min((call.deadline for call in self._calls.values()), default=math.inf))
+            now = trio.current_time()
+            overdue = [call for call in self._calls.values() if call.deadline <= now]
+            if any(now - call.deadline > _BLOCKED_S and call.sent for call in overdue):
+                await trio.sleep(_BLOCKED_S)
+            for call in overdue:
+                self._give_up(call, f"the deadline passed: {self.diagnosis()}")
+
+    def _give_up(self, call: Call, why: str, refusal: Error | None = None) -> None:
+        if self._calls.get(call.id) is not call:
+            return
+        self.withdraw(call)
+        if call.writes and (call.sent or call.in_doubt):
+            call.done(UnknownOutcome(f"the request may or may not have taken effect, since {why}"), _NO_BLOB)
+        else:
+            call.done(refusal or Unavailable(f"nothing was done, since {why}"), _NO_BLOB)
+
+    def answered(self, link: Link, call_id: int, result: Any, blob: memoryview) -> None:
+        if link is not self.leader or (call := self._calls.get(call_id)) is None:
+            return
+        call.sent = type(result) is Deposed
+        if isinstance(result, NotLeader | Deposed) and link.view is not None:
+            link.view = link.view._replace(leading=False)
+            self.choose_leader()
+        else:
+            del self._calls[call_id]
+            call.done(result, blob)
+
+    def choose_leader(self) -> None:
+        """Follow the broker that leads in the latest term, and send it every open request, in order."""
+        leader, term = None, self._term
+        for link in self.links.values():
+            if link.view is not None and link.view.leading and link.view.term >= term:
+                leader, term = link, link.view.term
+        if (leader, term) == (self.leader, self._term) or self._closed:
+            return
+        logger.debug("the leader of %r is now %s", self.name, leader and leader.address)
+        self.leader, self._term = leader, term
+        self.leadership += 1
+        self._note_outage()
+        if leader is not None and leader.view is not None:
+            self.max_body_bytes = leader.view.max_body_bytes
+        else:  # the next may be a broker that has just come back
+            for link in self.links.values():
+                link.pause.cancel()
+        calls, self._calls = self._calls, {}
+        for call in calls.values():
+            call.in_doubt |= call.sent
+            call.sent, call.deadline = False, min(call.deadline, trio.current_time() + call.outage_s)
+            self.submit(call)
+
+    def _note_outage(self) -> None:
+        if self.leader is None and self._outage is None:
+            self._outage = outage.Outage(self.name, self.diagnosis)
+            self._leader_lost.fire()
+        elif self.leader is not None and self._outage is not None:
+            self._outage.end()
+            self._outage = None
+
+
+def client_closed() -> Refused:
+    return Refused("the client is closed. Use it inside its `with` block.")

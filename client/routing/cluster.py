@@ -1,0 +1,323 @@
+"""A client's connections, and the broker groups that it has learned of from them.
+
+What it learns it keeps, so it goes on working with every name server down.
+"""
+
+import logging
+import math
+import os
+import re
+import secrets
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import TypeVar
+
+import trio
+
+from mqcluster.client.routing.broker_group import Group, Link, client_closed, describe_problems
+from mqcluster.protocol.auth.credentials import Credentials
+from mqcluster.protocol.errors import (
+    AccessDenied,
+    ConnectionLost,
+    Error,
+    GroupReplaced,
+    ProtocolError,
+    Redirect,
+    Refused,
+    Unavailable,
+    unpack_error,
+)
+from mqcluster.protocol.groups import PULSE_PERIOD_S
+from mqcluster.protocol.ids import foreign_message, is_in_group
+from mqcluster.protocol.net.connection import Connection
+from mqcluster.protocol.net.handshake import connect_to
+from mqcluster.protocol.registry import Listing
+from mqcluster.protocol.requests import Op, View
+from mqcluster.protocol.util.tasks import Signal
+
+logger = logging.getLogger("mqcluster.client")
+
+T = TypeVar("T")
+
+_FIRST_RETRY_S = 0.01
+_LONGEST_RETRY_S = 0.25
+# A server that has not answered yet may know of more groups. It is waited for this long.
+_STRAGGLER_S = 1.0
+_OVERLAP_S = 2.0
+
+
+def new_client_name() -> str:
+    """The random part keeps containers apart that share a host name and a pid."""
+    host = re.sub(r"[^A-Za-z0-9._-]", "-", socket.gethostname())[:64]
+    return f"{host}-{os.getpid()}-{secrets.token_hex(6)}"
+
+
+class Cluster:
+    def __init__(
+        self, seeds: Sequence[str], credentials: Credentials, nursery: trio.Nursery, *, compress: bool = False
+    ) -> None:
+        self.credentials, self.nursery, self._compress = credentials, nursery, compress
+        self.groups: dict[str, Group] = {}  # each that it has ever heard of, in that order
+        self.links: dict[str, Link] = {}
+        self.changed = Signal()
+        self._watchers: list[Callable[[], None]] = []
+        self.on_layouts_changed: Callable[[], None] = lambda: None
+        self.member_count = 0  # it sends pulses while it has members of consumer groups
+        self._name, self._closed = new_client_name(), False
+        self._stragglers_until = math.inf
+        for address in seeds:
+            self._link(address, seed=True)
+        nursery.start_soon(self._pulse)
+
+    def group(self, name: str) -> Group:
+        """Requests to a group whose brokers are not known wait until they are."""
+        if name not in self.groups:
+            self.check_open()
+            self.groups[name] = Group(name, self.nursery, compress=self._compress)
+            for watcher in list(self._watchers):
+                watcher()
+            self.changed.fire()
+        return self.groups[name]
+
+    @contextmanager
+    def watching(self, on_new_group: Callable[[], None]) -> Iterator[None]:
+        self._watchers.append(on_new_group)
+        try:
+            yield
+        finally:
+            self._watchers.remove(on_new_group)
+
+    def is_current(self, group: Group) -> bool:
+        """Tell whether a group is in the cluster now, though it may be down."""
+        if not group.id:
+            return False
+        if group.replaced:  # so that whoever needs it is told
+            return True
+        return any(link.view or link.seed for link in group.links.values()) or any(
+            listing.id == group.id for link in self.links.values() for listing in link.directory
+        )
+
+    def current_groups(self) -> list[Group]:
+        return [group for _, group in sorted(self.groups.items()) if self.is_current(group)]
+
+    @property
+    def outdated(self) -> bool:
+        """Whether a broker group has been replaced. A server that keeps a client of its own must then open another."""
+        return any(group.replaced for group in self.groups.values())
+
+    def name_servers(self) -> list[str]:
+        return [address for address, link in self.links.items() if link.view and not link.view.group_name]
+
+    async def wait_until_connected(self, deadline: float) -> None:
+        with trio.move_on_at(deadline):
+            while not any(link.view for link in self.links.values()):
+                links = self.links.values()
+                if all(isinstance(link.problem, AccessDenied | ProtocolError) for link in links):
+                    raise type(next(iter(links)).problem)(describe_problems(links))
+                await self.changed.wait()
+            return
+        raise self.unavailable()
+
+    async def find_groups(self, deadline: float) -> list[Group]:
+        """Return the cluster's groups by name, once there is one and each server has had its say."""
+        with trio.move_on_at(deadline):
+            while not (self._closed or self.current_groups()):
+                await self.changed.wait()
+            with trio.move_on_at(self._stragglers_until):
+                while not all(link.tried or link.group for link in self.links.values()):
+                    await self.changed.wait()
+        self.check_open()
+        if groups := self.current_groups():
+            return groups
+        raise self.unavailable()
+
+    def known_group_of(self, message_id: str) -> Group | None:
+        return next((group for group in self.groups.values() if is_in_group(group.id, message_id)), None)
+
+    async def group_of(self, message_id: str, deadline: float) -> Group:
+        if self.known_group_of(message_id) is None:
+            await self.find_groups(deadline)
+        if (group := self.known_group_of(message_id)) is None:
+            raise foreign_message(message_id)
+        return group
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise client_closed()
+
+    def close(self) -> None:
+        self._closed = True
+        self.changed.fire()
+        for group in self.groups.values():
+            group.close()
+
+    def unavailable(self) -> Unavailable:
+        if groups := [group for group in self.groups.values() if group.reachable]:
+            return min(groups, key=lambda group: group.leader is not None).unavailable()
+        if name_servers := self.name_servers():
+            why = f"no running broker is registered with {', '.join(name_servers)}. Start brokers with --namesrv."
+        else:
+            problems = describe_problems(self.links.values())
+            why = f"cannot reach {problems}. Check the address, or start a broker with: mqcluster dev"
+        return Unavailable(f"the deadline passed, and nothing was done: {why}")
+
+    async def _pulse(self) -> None:
+        while True:
+            # By the wall clock, so that a leader hears many clients in one wake-up.
+            await trio.sleep(PULSE_PERIOD_S - time.time() % PULSE_PERIOD_S)
+            for group in self.groups.values() if self.member_count else ():
+                group.tell(Op.PULSE)
+
+    def _link(self, address: str, *, seed: bool = False, group: Group | None = None) -> None:
+        if address not in self.links:
+            self.links[address] = Link(address, seed=seed)
+            self.nursery.start_soon(self._keep_connected, self.links[address])
+        if group is not None and self.links[address].group is None:
+            _attach(self.links[address], group)
+
+    async def _keep_connected(self, link: Link) -> None:
+        retry_s = _FIRST_RETRY_S
+        with link.scope:
+            while True:
+                try:
+                    async with connect_to(link.address, self.credentials) as (connection, _):
+                        link.connection = connection
+                        connection.is_spare = link.is_spare
+                        connection.on_silence = partial(self._on_silence, link, connection)
+                        connection.send((1, Op.WATCH, self._name))
+                        await self._read(link, connection)
+                except Redirect as redirect:
+                    link.problem = ConnectionLost(f"its address is {redirect}")
+                    self._link(str(redirect), seed=True)
+                except (ConnectionLost, ProtocolError, Refused) as error:
+                    link.problem = error
+                finally:
+                    retry_s = _FIRST_RETRY_S if link.view else min(retry_s * 1.5, _LONGEST_RETRY_S)
+                    self._lose(link)
+                with trio.move_on_after(retry_s) as link.pause:
+                    await trio.sleep_forever()
+
+    def _on_silence(self, link: Link, connection: Connection) -> None:
+        link.fell_silent = True
+        logger.warning("connecting to %s again, since the connection fell silent", link.address)
+        # A broker that still hears this connection would take its end for the client's, and drop its queues and the
+        # replies that wait for it. So the new connection gets there first.
+        with suppress(OSError):  # no descriptor is free
+            self.nursery.start_soon(_close_later, connection.hold_open())
+
+    def _lose(self, link: Link) -> None:
+        link.connection, link.view, link.tried = None, None, True
+        if link.group is not None:
+            link.directory = ()
+            link.group.choose_leader()
+        self.changed.fire()
+
+    async def _read(self, link: Link, connection: Connection) -> None:
+        while True:
+            (call_id, error, result), blob = await connection.receive()
+            if error is not None:
+                result = unpack_error(error)
+            if call_id:
+                if link.group is not None:
+                    link.group.answered(link, call_id, result, blob)
+            elif error is not None:
+                raise result
+            elif not self._closed:
+                self._on_view(link, View(*result))
+
+    def _on_view(self, link: Link, view: View) -> None:
+        if view.group_name:
+            self._on_broker_view(link, view)
+        link.view, link.tried, link.directory = view, True, tuple(map(Listing._make, view.directory))
+        if link.fell_silent:
+            link.fell_silent = False
+            logger.warning("connected to %s again", link.address)
+        self._stragglers_until = min(self._stragglers_until, trio.current_time() + _STRAGGLER_S)
+        for name, group_id, members in link.directory:
+            group = self.group(name)
+            if not group.met:  # nothing was done with the id so far, which may be from an outdated listing
+                group.id = group_id
+            # A group's own brokers know its members better.
+            for address in members if group.id == group_id and not group.reachable else ():
+                self._link(address, group=group)
+        self._compare_listings()
+        self.changed.fire()
+
+    def _compare_listings(self) -> None:
+        listed_ids: defaultdict[str, set[str]] = defaultdict(set)
+        for link in self.links.values():
+            for listing in link.directory:
+                listed_ids[listing.name].add(listing.id)
+        for name, group in self.groups.items():
+            group.listed_under_other_id = name in listed_ids and group.id not in listed_ids[name]
+
+    def _on_broker_view(self, link: Link, view: View) -> None:
+        group = link.group
+        # Until it has joined, a broker may not know the name of its group.
+        if group is None or not group.id:
+            group = self.group(view.group_name)
+        elif view.group_id and view.group_name != group.name:
+            group = self._group_moved_to(link, view)
+        group.id = group.id or view.group_id
+        _attach(link, group)
+        if view.group_id not in ("", group.id):
+            raise GroupReplaced(f"it now belongs to another group named {group.name!r}")
+        group.met = group.met or bool(view.group_id)
+        link.view = view
+        group.follow_clock(view.clock_lead_s)
+        for address in view.members:
+            self._link(address, group=group)
+        group.choose_leader()
+        if link is group.leader:
+            for address, other in list(group.links.items()):
+                if address not in view.members and not other.seed and other is not link:
+                    del group.links[address]
+                    self.links.pop(address).scope.cancel()
+        if view.layouts > group.layouts:
+            group.layouts = view.layouts
+            self.on_layouts_changed()
+
+    def _group_moved_to(self, link: Link, view: View) -> Group:
+        """An address may pass from one of the cluster's groups to another, but not to a stranger."""
+        group = self.groups.get(view.group_name)
+        if group is not None and group.id == view.group_id:
+            return group
+        # An address that the program did not give may have been given up long ago, along with its group.
+        kind = GroupReplaced if link.seed else ConnectionLost
+        raise kind(f"it is in another broker group, {view.group_name!r}")
+
+
+async def _close_later(sock: socket.socket) -> None:
+    with sock:
+        await trio.sleep(_OVERLAP_S)
+
+
+def _attach(link: Link, group: Group) -> None:
+    if link.group not in (None, group):
+        assert link.group is not None
+        del link.group.links[link.address]
+    link.group, group.links[link.address] = group, link
+
+
+async def on_each(groups: Iterable[Group], act: Callable[[Group], Awaitable[T]]) -> dict[str, T | Error]:
+    """Act on the groups together, and return each one's result or error, in their order."""
+    results: dict[str, T | Error] = {}
+
+    async def act_on(group: Group) -> None:
+        try:
+            results[group.name] = await act(group)
+        except Error as error:
+            results[group.name] = error
+
+    groups = list(groups)
+    if len(groups) == 1:
+        await act_on(groups[0])
+    else:
+        async with trio.open_nursery() as nursery:
+            for group in groups:
+                nursery.start_soon(act_on, group)
+    return {group.name: results[group.name] for group in groups}

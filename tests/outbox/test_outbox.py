@@ -16,7 +16,7 @@ from support import PATIENCE_S
 import mqcluster
 from mqcluster import blocking
 from mqcluster.outbox import Inbox, Outbox
-from mqcluster.outbox_store import EngineStore
+from mqcluster.outbox.store import EngineStore
 
 
 def test_a_message_is_sent_whole_if_and_only_if_its_transaction_commits(engine, outbox, client, mqcluster_broker):
@@ -134,7 +134,7 @@ def test_the_relay_outlasts_a_pool_that_runs_out(engine, outbox, client, monkeyp
             raise failure
         return oldest(*arguments, **options)
 
-    monkeypatch.setattr("mqcluster.outbox_relay._RETRY_S", 0)
+    monkeypatch.setattr("mqcluster.outbox.relay._RETRY_S", 0)
     monkeypatch.setattr(EngineStore, "oldest", attempt)
     outbox.relay(engine, client, stop=stop, poll=0)
     assert len(read(client)) == 1

@@ -8,8 +8,8 @@ from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from mqcluster.blocking import Client, Pending
-from mqcluster.outbox_holds import Holds
-from mqcluster.outbox_rows import Row, send_arguments
+from mqcluster.outbox.holds import Holds
+from mqcluster.outbox.rows import Row, send_arguments
 from mqcluster.protocol.errors import AccessDenied, Error, GroupReplaced, InvalidRequest, ProtocolError
 from mqcluster.protocol.limits import MIB
 

@@ -18,10 +18,10 @@ except ModuleNotFoundError as missing:
 from mqcluster.blocking import Client
 from mqcluster.client.message import Message
 from mqcluster.client.producer.records import Body, SendOptions
-from mqcluster.outbox_relay import Relay
-from mqcluster.outbox_rows import inbox_keys, make_row
-from mqcluster.outbox_store import EngineStore
-from mqcluster.outbox_transactions import TableAccess, Transactional
+from mqcluster.outbox.relay import Relay
+from mqcluster.outbox.rows import inbox_keys, make_row
+from mqcluster.outbox.store import EngineStore
+from mqcluster.outbox.transactions import TableAccess, Transactional
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.limits import MAX_BODY_BYTES
 from mqcluster.protocol.util.times import Duration, to_seconds

@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mqcluster.outbox_rows import Row, ordering_key
+from mqcluster.outbox.rows import Row, ordering_key
 
 
 class Refusal(NamedTuple):

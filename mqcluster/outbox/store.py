@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
-from mqcluster.outbox_rows import Row
-from mqcluster.outbox_transactions import is_mysql
+from mqcluster.outbox.rows import Row
+from mqcluster.outbox.transactions import is_mysql
 
 # No database chosen, an unknown column, access denied to a table or a column, and an unknown table.
 _MYSQL_MISTAKES = (1046, 1054, 1142, 1143, 1146)

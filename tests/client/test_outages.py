@@ -4,7 +4,6 @@ import shutil
 
 import pytest
 import trio
-from access.secured import Operator
 from support import embedded_group, find_leader, lone_broker, take, until
 
 import mqcluster
@@ -12,6 +11,7 @@ from mqcluster.client.routing import outage
 from mqcluster.cluster.nameserver import registry
 from mqcluster.protocol.errors import GroupReplaced
 from mqcluster.protocol.net.address import free_addresses
+from tests.cluster.auth.secured import Operator
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,6 @@ from functools import partial
 
 import pytest
 import trio
-from access.secured import Operator
 from support import PATIENCE_S, find_leader, read_bodies, take, until, until_all_follow
 from wires import DOWN, UP, open_wires
 
@@ -18,6 +17,7 @@ from mqcluster.protocol.net import connection, heartbeats
 from mqcluster.protocol.requests import Op
 from mqcluster.replication import transport
 from mqcluster.replication.proposer import Proposer
+from tests.cluster.auth.secured import Operator
 
 CHECK_S = 0.1
 LONGER_THAN_SILENCE_S = 20 * CHECK_S

@@ -9,7 +9,7 @@ import pytest
 from support import PATIENCE_S, find_leader, read_all, read_bodies, until, until_all_follow
 
 import mqcluster
-from tests.gateway.remoting import remote_at
+from tests.gateway.rocketmq.remoting import remote_at
 from tests.released import internals
 from tests.released.contents import describe
 from tests.released.opening import HERE, WallClock, gateway_of, running_brokers, unpack

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
-from access.secured import Operator
 from rocketmq_clients.programs import cases_of
 from rocketmq_clients.targets import REAL, mqadmin, mqcluster_brokers, real_rocketmq
+
+from tests.cluster.auth.secured import Operator
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.ids import format_id
 from mqcluster.protocol.rocketmq_groups import retry_topic
 from mqcluster.protocol.util.tasks import background
-from tests.gateway.remoting import batch_of, records, remote_at, send_fields
+from tests.gateway.rocketmq.remoting import batch_of, records, remote_at, send_fields
 
 _LONGEST_MS = 1000
 _HORIZON_S = 5

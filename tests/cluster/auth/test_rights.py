@@ -1,0 +1,363 @@
+"""What a user may and may not do, request by request."""
+
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+import pytest
+import trio
+from support import PATIENCE_S, read_bodies, take, until
+
+import mqcluster
+from mqcluster.client.client import open_client
+from mqcluster.cluster.auth import acl
+from mqcluster.cluster.auth.acl import LOGIN, PEERS, RULES
+from mqcluster.cluster.auth.users import ADMIN, ANONYMOUS, ANY_RIGHT, CONSUME, PRODUCE, User
+from mqcluster.cluster.handlers import topics
+from mqcluster.protocol.auth.credentials import load_credentials
+from mqcluster.protocol.batch import NO_COLUMNS, pack_payload
+from mqcluster.protocol.codec import checksum
+from mqcluster.protocol.errors import AccessDenied, ProtocolError
+from mqcluster.protocol.ids import parse_id
+from mqcluster.protocol.net.connection import Connection, dial, open_connection
+from mqcluster.protocol.net.handshake import Caller
+from mqcluster.protocol.net.tls import TlsConnection
+from mqcluster.protocol.reports import Hold
+from mqcluster.protocol.requests import ARGUMENTS, Op, View
+from mqcluster.protocol.transactions import ROLLED_BACK
+from mqcluster.protocol.util.tasks import background
+from tests.cluster.auth.secured import Operator, session
+
+NAMES = {number: name for name, number in vars(Op).items() if name.isupper()}
+PAYLOAD = pack_payload([b"x"], NO_COLUMNS).data
+# What a user whose rights are all on other topics may still ask. Their answers are tested below.
+WITHOUT_A_TOPIC = {"OPEN_PRODUCER", "CHECKS", "END_CHECKS", "REPLY", "LIST_TOPICS", "LIST_GROUPS", "LIST_TRANSACTIONS"}
+WITHOUT_A_TOPIC |= {"SUMMARY", "LIST_ROUTES", "DEPART"}
+ENOUGH = {PRODUCE: {PRODUCE, ANY_RIGHT}, CONSUME: {CONSUME, ANY_RIGHT}, ADMIN: {PRODUCE, CONSUME, ADMIN, ANY_RIGHT}}
+
+
+def send_head(producer_id, topic):
+    return producer_id, 1, 1, False, ((topic, 0, 1, 0, len(PAYLOAD), checksum(PAYLOAD), None, None),)
+
+
+async def undecided(client, topic):
+    async with client.transaction(topic, topic, producer_group="checkout") as txn:
+        txn.defer()
+    return txn.id
+
+
+@pytest.fixture
+async def requests(broker):
+    """For every op, arguments that concern the topic `private`. Unless listed here, each text is that name."""
+    client, name = broker.client, "private"
+    (status,) = await client.admin.status()
+    timer = await client.send(name, b"later", delay=3600)
+    await client.admin.update_group(name, topic=name, tags="*")
+    feed_id = broker._broker.service.machine.consuming.feeds.of_group(name)[0].id
+    async with session(broker, broker._broker.credentials) as connection:
+        producer_id, _ = await connection.call(Op.OPEN_PRODUCER)
+    listed = {
+        Op.SEND: send_head(producer_id, name),
+        Op.CANCEL: (timer.id,),
+        Op.SHOW_MESSAGE: (timer.id,),
+        Op.DECIDE: (((parse_id(status.id, await undecided(client, name)), ROLLED_BACK, 0),),),
+        Op.SYNC: ((name, name, "", "member", "tags", "*", 0, 0, 0), (), 0.0),
+        Op.POLL: (feed_id, "member", (), 1, 0.0),
+        Op.SETTLE: (feed_id, "member", (), (), (), ()),
+        Op.ADMIT: (status.id, "member", broker.address),
+        Op.READ_STATE: (status.id, 0, 0),
+        Op.READ_LOG: (status.id, 0, 1),
+    }
+    firsts = {op: [kind[0] if type(kind) is tuple else kind for kind in kinds] for op, kinds in ARGUMENTS.items()}
+    return {op: listed.get(op) or [name if kind is str else kind() for kind in firsts[op]] for op in ARGUMENTS}
+
+
+async def allowed_among(broker, credentials, requests):
+    """Return the names of the requests that are not refused for lack of a right."""
+    allowed = set()
+    async with session(broker, credentials) as connection:
+        for op, arguments in requests.items():
+            connection.send((1, op, *arguments))
+            error = (await connection.receive())[0][1]
+            if error is None or error[0] != "AccessDenied":
+                allowed.add(NAMES[op])
+    return allowed
+
+
+def test_every_request_has_a_rule():
+    assert [NAMES[op] for op in ARGUMENTS if op not in RULES] == []
+    assert {NAMES[op] for op in RULES if RULES[op].right == PEERS} >= {"ADMIT", "READ_STATE", "READ_LOG"}
+
+
+def test_a_request_without_a_rule_is_denied():
+    with pytest.raises(AccessDenied):
+        acl.check_request(User("root", admin=("*",)), 9999, ())
+
+
+async def test_no_request_is_read_without_credentials_or_with_wrong_ones(broker, operator, requests, tmp_path):
+    login = load_credentials(operator.file_of("admin")).current()
+
+    @asynccontextmanager
+    async def stranger(tls):
+        sock = await dial(broker.address)
+        async with open_connection(TlsConnection(sock, tls, "127.0.0.1") if tls else Connection(sock)) as connection:
+            yield connection
+
+    before = await broker.client.admin.status()
+    for op, arguments in requests.items():
+        for tls, error in ((None, AccessDenied), (login.tls, ProtocolError)):
+            async with stranger(tls) as connection:
+                with pytest.raises(error, match=r"only TLS|expected an array|wrong type"):
+                    await connection.call(op, *arguments)
+        for claim in (("admin", False), ("admin", True), ("", True), ("nobody", False)):
+            async with stranger(login.tls) as connection:
+                connection.send((bytes(16), broker.address))
+                await connection.receive()
+                connection.send(((bytes(32),), *claim, "", ""))
+                with pytest.raises(AccessDenied):
+                    await connection.call(op, *arguments)
+    assert await broker.client.admin.status() == before
+
+
+@pytest.mark.parametrize("right", ENOUGH)
+async def test_a_right_on_all_topics_allows_no_request_that_needs_another(broker, operator, requests, right):
+    credentials = operator.add("u", f"--{right} '*'")
+    beyond = {op: arguments for op, arguments in requests.items() if RULES[op].right not in {LOGIN, *ENOUGH[right]}}
+    assert await allowed_among(broker, credentials, beyond) == set()
+
+
+async def test_every_right_on_other_topics_allows_nothing_that_concerns_this_one(broker, operator, requests):
+    credentials = operator.add("u", "--admin 'public*' --admin privat --admin rivate --admin PRIVATE")
+    before = await broker.client.admin.status()
+    # The checks and the listings would wait, or be answered.
+    asked = {op: a for op, a in requests.items() if RULES[op].right != LOGIN and NAMES[op] not in WITHOUT_A_TOPIC}
+    assert await allowed_among(broker, credentials, asked) == set()
+    assert await broker.client.admin.status() == before
+
+
+def test_the_requests_that_need_only_a_login_are_few_and_chosen():
+    chosen = {"WATCH", "ABANDON", "PULSE", "STATUS", "WRITTEN_GROUPS", "DASHBOARD_LINK", "GATEWAY"}
+    assert {NAMES[op] for op, rule in RULES.items() if rule.right == LOGIN} == chosen
+
+
+async def test_what_each_right_allows_through_the_library(broker, operator):
+    for name, right in (("shop", PRODUCE), ("billing", CONSUME), ("lead", ADMIN)):
+        operator.add(name, f"--{right} 'orders.*'")
+    topic = "orders.eu"
+    async with (
+        operator.connect(broker, "shop") as shop,
+        operator.connect(broker, "billing") as billing,
+        operator.connect(broker, "lead") as lead,
+    ):
+        await lead.admin.create_topic(topic, 1)
+        await lead.admin.update_group("g", max_retries=0)
+        await shop.cancel((await shop.send(topic, b"never", delay=3600)).id)
+        async with shop.transaction(topic, b"paid", producer_group="checkout"):
+            pass
+        async with billing.subscribe(topic, group="g") as messages:
+            (message,) = await take(messages, 1)
+            message.retry()
+        assert await read_bodies(billing, topic) == [b"paid"]
+        assert [letter.message.body for letter in await billing.admin.dead_letters("g")] == [b"paid"]
+        assert await lead.admin.purge("g") == 1
+        async with background() as nursery:
+            nursery.start_soon(lambda: billing.respond("orders.price", lambda m: m.body * 2, group="pricing"))
+            assert await shop.request("orders.price", b"4", timeout=PATIENCE_S) == b"44"
+        for denied in (
+            lambda: shop.send("stock", b""),
+            lambda: billing.send(topic, b""),
+            lambda: read_bodies(shop, topic),
+            lambda: take_from_group(shop, topic),
+            lambda: billing.admin.purge("g"),
+            lambda: shop.admin.delete_topic(topic),
+            lambda: lead.admin.transfer(broker.address),
+            lambda: lead.admin.scrub(),
+        ):
+            with pytest.raises(AccessDenied, match=r"(lacks the \w+|has no) right.*mqcluster user grant"):
+                await denied()
+        await lead.admin.delete_topic(topic)
+
+
+async def take_from_group(client, topic):
+    async with client.subscribe(topic, group="g") as messages:
+        await take(messages, 1)
+
+
+async def test_listings_show_only_the_users_topics(broker, operator, monkeypatch):
+    monkeypatch.setattr(topics, "_QUEUES_PER_PAGE", 1)
+    client = broker.client
+    for topic in ("a", "b", "mine", "y", "z"):
+        await undecided(client, topic)
+        for group in (f"of-{topic}", "shared"):
+            await client.admin.update_group(group, topic=topic, tags="*")
+    operator.add("u", "--admin mine")
+    async with operator.connect(broker, "u") as user:
+        assert [info.name for info in await user.admin.topics()] == ["mine"]
+        assert [info.name for info in await user.admin.groups()] == ["of-mine", "shared"]
+        assert [feed.topic for feed in (await user.admin.group("shared")).feeds] == ["mine"]
+        assert [txn.message.topic for txn in await user.admin.transactions()] == ["mine"]
+        with pytest.raises(AccessDenied) as refusal:
+            await user.admin.update_group("shared", max_retries=1)
+        assert "'a'" not in str(refusal.value)
+
+
+async def test_status_names_what_holds_the_log_only_to_its_users(broker, operator, monkeypatch):
+    held = broker._broker.status()._replace(held_by=Hold("g", "private", None))
+    monkeypatch.setattr(broker._broker, "status", lambda: held)
+    for name, topic, expected in (("outsider", "mine", None), ("insider", "private", held.held_by)):
+        operator.add(name, f"--produce {topic}")
+        async with operator.connect(broker, name) as user:
+            assert (await user.admin.status())[0].held_by == expected
+
+
+async def test_a_refusal_at_the_size_limit_does_not_name_what_holds_the_log(broker, operator, monkeypatch):
+    retention = broker._broker.service.retention
+    monkeypatch.setattr(retention, "is_full", lambda: True)
+    monkeypatch.setattr(retention, "_limit_bytes", 1)
+    monkeypatch.setattr(retention, "hold", Hold("secret-group", "secret-topic", None))
+    with pytest.raises(mqcluster.DiskFull, match="mqcluster status") as refusal:
+        retention.check_room()
+    assert "secret" not in str(refusal.value)
+
+
+async def test_only_a_peer_registers_at_a_name_server(operator, tmp_path):
+    stranger = Operator(tmp_path / "other")
+    news = ("127.0.0.1:1", "DefaultCluster", "intruder", "0" * 32, 1, True, ("127.0.0.1:1",))
+    async with mqcluster.embed_name_server(listen="127.0.0.1:0", credentials=operator.server) as address:
+        server = SimpleNamespace(address=address)
+        for credentials in (None, stranger.server, operator.file_of("admin")):
+            for request in ((Op.REGISTER, news), (Op.REGISTER_ROWS, 0, True, (("t", (4, 4)),))):
+                with pytest.raises(AccessDenied):
+                    async with session(server, credentials) as connection:
+                        await connection.call(*request)
+        for registered in ([], ["intruder"]):
+            async with session(server, operator.server) as peer, session(server, operator.server) as watcher:
+                if registered:
+                    await peer.call(Op.REGISTER, news)
+                view, _ = await watcher.call(Op.WATCH, "watcher")
+                assert [listing[0] for listing in View(*view).directory] == registered
+
+
+async def test_a_checker_gets_only_the_transactions_of_its_topics(tmp_path, operator):
+    async with mqcluster.embed(
+        tmp_path / "b", listen="127.0.0.1:0", credentials=operator.server, transaction_timeout=0
+    ) as broker:
+        for topic in ("private", "mine"):
+            await undecided(broker.client, topic)
+        async with session(broker, operator.add("u", "--produce mine")) as connection:
+            rows, blob = await connection.call(Op.CHECKS, "checkout", "checker")
+    assert [row[1] for row in rows] == ["mine"] and b"private" not in bytes(blob)
+
+
+async def test_no_user_can_take_the_place_of_anothers_send_or_collect_its_replies(broker, operator):
+    await broker.client.admin.create_topic("t")
+    async with (
+        session(broker, operator.add("owner", "--produce t")) as owner,
+        session(broker, operator.add("other", "--produce '*'")) as other,
+    ):
+        producer_id, _ = await owner.call(Op.OPEN_PRODUCER)
+        other.send((1, Op.SEND, *send_head(producer_id, "t")), PAYLOAD)
+        with pytest.raises(AccessDenied):
+            await other.reply()
+        assert await read_bodies(broker.client, "t") == []
+        owner.send((1, Op.SEND, *send_head(producer_id, "t")), PAYLOAD)
+        await owner.reply()
+        assert await read_bodies(broker.client, "t") == [b"x"]
+        await owner.call(Op.AWAIT_REPLIES, "owner/1", False)
+        with pytest.raises(AccessDenied):
+            await other.call(Op.AWAIT_REPLIES, "owner/1", False)
+
+
+async def test_a_send_is_refused_whole_if_any_batch_is_for_another_topic(broker, operator):
+    for topic in ("mine", "private"):
+        await broker.client.admin.create_topic(topic)
+    async with session(broker, operator.add("u", "--produce mine")) as connection:
+        producer_id, _ = await connection.call(Op.OPEN_PRODUCER)
+        headers = send_head(0, "mine")[4] + send_head(0, "private")[4]
+        connection.send((1, Op.SEND, producer_id, 1, 1, False, headers), PAYLOAD * 2)
+        with pytest.raises(AccessDenied, match="topic 'private'"):
+            await connection.reply()
+    assert [info.messages for info in await broker.client.admin.topics()] == [0, 0]
+
+
+async def test_an_id_that_means_nothing_yet_gives_no_way_in(broker, operator):
+    (status,) = await broker.client.admin.status()
+    async with session(broker, operator.add("u", "--admin mine")) as connection:
+        for request in ((Op.CANCEL, f"{status.id[:8]}{2**40:016x}"), (Op.DECIDE, ((2**40, ROLLED_BACK, 0),))):
+            with pytest.raises(AccessDenied):
+                await connection.call(*request)
+
+
+async def test_changed_rights_reach_open_connections_and_waiting_reads(broker, operator):
+    await broker.client.admin.create_topic("t", 1)
+    async with session(broker, operator.add("u", "--consume t --consume other")) as reader:
+        (topic_id, _), _ = await reader.call(Op.SEEK, "t", None)
+        reader.send((2, Op.FETCH, "t", topic_id, 1, ((0, 0),), "tags", "*", 60.0))
+
+        async def may_read():
+            reader.send((1, Op.SEEK, "t", None))
+            return (await reader.receive())[0][1] is None
+
+        async def may_not_read():
+            return not await may_read()
+
+        assert await may_read()
+        operator.run("user revoke u --consume t")
+        await until(may_not_read)
+        await broker.client.send("t", b"after the change")
+        with pytest.raises(AccessDenied):
+            await reader.reply()
+        operator.run("user grant u --consume t")
+        await until(may_read)
+
+
+async def test_a_revoked_topic_does_not_go_on_failing_the_sends_that_travel_with_it(broker, operator):
+    operator.add("u", "--produce kept --produce lost")
+    async with operator.connect(broker, "u") as user:
+
+        async def refused():
+            try:
+                await user.send("lost", b"")
+            except AccessDenied:
+                return True
+
+        await user.send("kept", b"")
+        assert not await refused()
+        operator.run("user revoke u --produce lost")
+        await until(refused)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(refused)
+            nursery.start_soon(user.send, "kept", b"")
+    assert (await broker.client.admin.topic("kept")).messages == 2
+
+
+async def test_a_gateway_acts_with_the_users_rights_and_no_more(broker, operator):
+    operator.add("u", "--produce mine")
+    access = broker._broker.access
+    async with (
+        open_client([broker.address], access.acting_as(access.user("u")), PATIENCE_S, wait=True) as user,
+        open_client([broker.address], access.acting_as(ANONYMOUS), PATIENCE_S, wait=True) as anonymous,
+    ):
+        await user.send("mine", b"1")
+        await anonymous.send("any", b"2")
+        assert await read_bodies(anonymous, "mine") == [b"1"]
+        for denied in (lambda: user.send("any", b""), lambda: anonymous.admin.delete_topic("any")):
+            with pytest.raises(AccessDenied):
+                await denied()
+
+
+async def test_neither_a_user_nor_another_clusters_broker_can_be_a_peer(broker, operator, tmp_path):
+    (status,) = await broker.client.admin.status()
+    other = Operator(tmp_path / "other")
+    (other.server / "authorities.pem").write_text((operator.server / "authorities.pem").read_text())
+    access = broker._broker.access
+    for credentials, complaint in (
+        (operator.file_of("admin"), "is a user, not a broker"),
+        (access.acting_as(access.user("admin")), "is a user, not a broker"),
+        (other.server, "different peer secrets"),
+    ):
+        with pytest.raises(AccessDenied, match=complaint):
+            async with session(broker, credentials, Caller(status.id, "member")):
+                pass
+    with pytest.raises(AccessDenied, match="not a folder"):
+        async with mqcluster.embed(tmp_path / "b", listen="127.0.0.1:0", credentials=operator.file_of("admin")):
+            pass

@@ -1,0 +1,27 @@
+import pytest
+from support import until
+
+from mqcluster.replication.commands import Command
+from tests.cluster.retention.cutting import service_of
+
+
+@pytest.fixture(autouse=True)
+def small_tables(monkeypatch):
+    """So that even a few messages lie in several files and in memory."""
+    monkeypatch.setattr("mqcluster.cluster.lookup.indexer.TABLE_ENTRIES", 4)
+    monkeypatch.setattr("mqcluster.cluster.lookup.indexer._PERIOD_S", 0.02)
+
+
+@pytest.fixture
+async def forget(monkeypatch, broker, client):
+    """Gives a way to have the state forget the decisions and cancels so far, as it does after an hour."""
+    monkeypatch.setattr("mqcluster.scheduler.state.transactions.DECISION_MEMORY_MS", 1)
+    monkeypatch.setattr("mqcluster.scheduler.state.delays.CANCEL_MEMORY_MS", 1)
+    service = service_of(broker)
+    service.machine.expiry.paused = True
+
+    async def sweep():
+        await service.node.execute((Command.EXPIRE,))
+        return not any(service.node.store.table(table).first() for table in (b"h", b"c"))
+
+    return lambda: until(sweep)

@@ -1,0 +1,120 @@
+"""Routes, and what outlasts a change of leader."""
+
+import pytest
+import trio
+from support import find_leader, lone_broker, read_all, read_bodies, until
+
+import mqcluster
+from mqcluster.cluster.handlers import rocketmq_members
+from mqcluster.gateway.rocketmq.codes import Ask, Result
+from mqcluster.protocol.net.address import free_addresses
+from mqcluster.protocol.requests import Op
+from tests.gateway.rocketmq.remoting import address_of, pull_fields, records, remote_at
+
+WAITING = pull_fields("g", "t", sysFlag=6, suspendTimeoutMillis=20_000)
+
+
+async def roles(group):
+    """Return the leader, and then the followers."""
+    leader = await find_leader(next(iter(group.brokers.values())).client)
+    return sorted(group.brokers.values(), key=lambda broker: broker.address != leader)
+
+
+async def ids_at(remote):
+    main, standby = (await remote.call(Ask.ROUTE, {"topic": "t"})).json()["brokerDatas"]
+    return main["brokerAddrs"], standby["brokerAddrs"]["0"]
+
+
+async def test_a_follower_serves_through_the_leaders_death(group, monkeypatch):
+    monkeypatch.setattr(rocketmq_members, "_MUSTER_S", 0.3)
+    leader, follower, other = await roles(group)
+    async with remote_at(address_of(follower)) as remote, remote_at(address_of(other)) as second:
+        ids, standby = await ids_at(remote)
+        assert ids.pop("0") == address_of(leader)
+        assert standby in set(ids.values()) == {address_of(follower), address_of(other)}
+        await remote.join("a", "g", "t")
+        await second.join("b", "g", "t")
+        assert await remote.lock("a", "g", "t")
+        pulled = await remote.start(Ask.PULL, WAITING)
+        await group.stop(leader.address, abruptly=True)
+        assert (await remote.send("t", b"after")).code == Result.OK
+        answer = await pulled()  # it is cut short if this broker now leads
+        assert [r.body for r in records(answer.body) or await remote.take("g", "t")] == [b"after"]
+        assert await second.members("g") == ["a", "b"]
+        assert not await second.lock("b", "g", "t")
+        ids, standby = await ids_at(remote)
+        assert [ids["0"], standby] == list(map(address_of, await roles(group)))
+
+
+async def test_consumers_are_sent_away_from_the_leader_and_from_a_broker_that_stops(group):
+    leader, follower, other = await roles(group)
+    async with remote_at(address_of(leader)) as first, remote_at(address_of(follower)) as second:
+        ids, _ = await ids_at(first)
+        await first.join("a", "g", "t")
+        with trio.fail_after(10):
+            assert ids[(await first.call(Ask.PULL, WAITING)).fields["suggestWhichBrokerId"]] != address_of(leader)
+        pulled = await second.start(Ask.PULL, WAITING)
+        assert ids[(await second.pull("g", "t")).fields["suggestWhichBrokerId"]] == address_of(follower)
+        await group.stop(follower.address)
+        assert ids[(await pulled()).fields["suggestWhichBrokerId"]] == address_of(other)
+
+
+async def test_a_name_server_routes_to_each_broker_group_and_takes_no_sends(tmp_path):
+    (address,) = free_addresses(1)
+    anonymous = {"rocketmq_anonymous": True}
+    options = {"rocketmq": "127.0.0.1:0", **anonymous}
+    async with (
+        mqcluster.embed_name_server(listen="127.0.0.1:0", rocketmq=address, **anonymous) as namesrv,
+        lone_broker(tmp_path / "east", broker_group="east", namesrv=namesrv, **options) as east,
+        lone_broker(tmp_path / "west", broker_group="west", namesrv=namesrv, **options) as west,
+        remote_at(address) as remote,
+    ):
+
+        async def has_both():
+            return len((await remote.call(Ask.CLUSTER)).json()["brokerAddrTable"]) == 2
+
+        await until(has_both)
+        for broker, queues in ((east, 2), (west, 3)):
+            async with remote_at(address_of(broker)) as direct:
+                counts = {"topic": "t", "writeQueueNums": queues, "readQueueNums": queues}
+                assert (await direct.call(Ask.UPDATE_TOPIC, counts)).code == Result.OK
+        route = (await remote.call(Ask.ROUTE, {"topic": "t"})).json()
+        assert [(q["brokerName"], q["writeQueueNums"]) for q in route["queueDatas"]] == [("east", 2), ("west", 3)]
+        assert [b["brokerAddrs"] for b in route["brokerDatas"]] == [{"0": address_of(east)}, {"0": address_of(west)}]
+        assert (await remote.call(Ask.LIST_TOPICS)).json() == {"topicList": ["t"]}
+        assert (await remote.send("t", b"")).code == Result.NOT_SUPPORTED
+        async with remote_at(address_of(west)) as direct:
+            await direct.send("t", b"", e=2)
+        assert [(m.broker_group, m.queue) for m in await read_all(west.client, "t")] == [("west", 2)]
+
+
+@pytest.mark.parametrize(("level", "topic", "state"), [(1, "%RETRY%g", "retrying"), (-1, "%DLQ%g", "dead")])
+async def test_a_send_back_whose_answer_dies_with_the_leader_is_stored_once(group, level, topic, state):
+    leader, follower, _ = await roles(group)
+    requests, stored = leader._broker.service.blob_requests, trio.Event()
+
+    async def unanswered(*arguments, send_back=requests[Op.SEND_BACK]):
+        await send_back(*arguments)
+        stored.set()
+        await trio.sleep_forever()
+
+    async def kill_the_leader():
+        await stored.wait()
+        await group.stop(leader.address, abruptly=True)
+
+    async def is_released():
+        return not any(lane.waiting for lane in await follower.client.admin.schedule_status())
+
+    requests[Op.SEND_BACK] = unanswered
+    receipt = await follower.client.send("t", b"payment")
+    async with remote_at(address_of(follower)) as remote, trio.open_nursery() as nursery:
+        await remote.join("a", "g", "t")
+        (record,) = await remote.take("g", "t")
+        nursery.start_soon(kill_the_leader)
+        assert (await remote.send_back("g", record, level)).code == Result.OK
+        await until(is_released)
+        assert await read_bodies(follower.client, topic) == [b"payment"]
+        assert [progress.state for progress in (await follower.client.admin.show_message(receipt.id)).groups] == [state]
+        await remote.send_back("g", record, level)  # the consumer's own repeat is another failure
+        await until(is_released)
+        assert await read_bodies(follower.client, topic) == [b"payment"] * 2

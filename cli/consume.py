@@ -8,7 +8,7 @@ import trio
 
 from mqcluster.cli.allocator import reuse_blocks_up_to
 from mqcluster.cli.options import DURATION, GROUP, MEMBER, START, TOPIC, check_one_filter, examples, filter_options
-from mqcluster.cli.readers import Reader
+from mqcluster.cli.readers import ConsumeRun
 from mqcluster.cli.running import server_options, until_signalled
 from mqcluster.cli.terminal import counted
 from mqcluster.client.client import connect
@@ -88,7 +88,7 @@ def consume(
         raise click.UsageError("--concurrency runs commands for a group. Give --exec and --group too.")
     if options["broadcast"] is not None and group is None:
         raise click.UsageError("--broadcast names a member of a group. Give --group too.")
-    reader, jsonl = Reader(topic, cast(ReadOptions, options), count), output_format == "jsonl"
+    reader, jsonl = ConsumeRun(topic, cast(ReadOptions, options), count), output_format == "jsonl"
 
     async def run() -> None:
         async with until_signalled(reader.drain) as scope, connect(servers, timeout=options["timeout"]) as client:

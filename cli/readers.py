@@ -16,10 +16,10 @@ from mqcluster.cli.running import Drain
 from mqcluster.cli.streams import stdout_is_closed, writing_behind
 from mqcluster.cli.terminal import Progress, counted, say
 from mqcluster.client.client import Client
-from mqcluster.client.consumer.handler_loop import Consumer
-from mqcluster.client.consumer.membership import Membership
+from mqcluster.client.consumer.handler_loop import HandlerLoop
+from mqcluster.client.consumer.membership import GroupMembership
 from mqcluster.client.consumer.options import Reading, ReadOptions
-from mqcluster.client.consumer.reader import LoneSubscription
+from mqcluster.client.consumer.reader import Reader
 from mqcluster.client.consumer.subscription import Subscription
 from mqcluster.client.message import Message
 from mqcluster.protocol.errors import Error
@@ -29,7 +29,7 @@ _PER_WRITE = 2048  # messages
 
 
 @dataclass
-class Reader:
+class ConsumeRun:
     topic: str
     options: ReadOptions
     count: int | None
@@ -38,7 +38,7 @@ class Reader:
 
     async def print_alone(self, client: Client, *, jsonl: bool) -> None:
         async with self._subscribe(client, None) as subscription:
-            assert isinstance(subscription, LoneSubscription)
+            assert isinstance(subscription, Reader)
             async with writing_behind() as write:
                 if jsonl:
                     await self._print(subscription, lambda got: write(as_jsonl(got)))
@@ -82,7 +82,7 @@ class Reader:
             if self.count != 0:
                 with self.drain.allowed(member.stop):
                     async with background() as commands:
-                        await Consumer(member, partial(handle, commands), concurrency, drain_s=math.inf).run()
+                        await HandlerLoop(member, partial(handle, commands), concurrency, drain_s=math.inf).run()
 
     @asynccontextmanager
     async def _subscribe(self, client: Client, group: str | None) -> AsyncIterator[Subscription]:
@@ -96,7 +96,7 @@ class Reader:
         if not topic_exists:
             say(f"There is no topic {self.topic!r} yet. Waiting for it.")
 
-    async def _print_bodies(self, subscription: LoneSubscription, write: Callable[[bytes], Awaitable[None]]) -> None:
+    async def _print_bodies(self, subscription: Reader, write: Callable[[bytes], Awaitable[None]]) -> None:
         """It makes no message, and only one batch's bodies are alive at a time, so their memory is used again."""
         with _progress() as progress:
             while self.taken != self.count and (batches := await subscription.receive_batches()):
@@ -122,7 +122,7 @@ def _progress() -> Progress:
     return Progress(wanted=not sys.stdout.isatty() and sys.stdout.seekable())
 
 
-async def _settle(member: Membership, command: str, message: Message, settled: trio.Event) -> None:
+async def _settle(member: GroupMembership, command: str, message: Message, settled: trio.Event) -> None:
     try:
         if (failure := await run_for(command, message)) is None:
             message.ack()

@@ -29,7 +29,7 @@ from mqcluster.client.producer.records import (
     draft_message,
     read_options,
 )
-from mqcluster.client.producer.request_reply import Inbox, Reply, Responder, answer_request
+from mqcluster.client.producer.request_reply import Reply, ReplyMailbox, Responder, answer_request
 from mqcluster.client.producer.sender import Sender
 from mqcluster.client.producer.transactions import Deciders, Transaction
 from mqcluster.client.routing.cluster import Cluster
@@ -54,7 +54,7 @@ class Client:
         self._routes = Routes(cluster)
         self._sender = Sender(cluster, self._routes, cluster.nursery)
         self._deciders = Deciders(cluster, self._sender)
-        self._inboxes: dict[str, Inbox] = {}
+        self._inboxes: dict[str, ReplyMailbox] = {}
         self.admin = Admin(cluster, self._deciders, timeout_s)
 
     def _close(self) -> None:
@@ -177,7 +177,7 @@ class Client:
         name, queue = await self._sender.choose(topic, draft, deadline)
         if (inbox := self._inboxes.get(name)) is None:
             user = self._cluster.credentials.current().claim.user
-            inbox = self._inboxes[name] = Inbox(self._cluster.group(name), user)
+            inbox = self._inboxes[name] = ReplyMailbox(self._cluster.group(name), user)
         if not inbox.started:
             await inbox.start(deadline)
             timeout_s = max(0.0, deadline - trio.current_time())

@@ -14,7 +14,7 @@ from mqcluster.protocol.rocketmq_groups import ROCKETMQ_PROPERTY
 from mqcluster.protocol.util.times import from_epoch_ms
 
 if TYPE_CHECKING:
-    from mqcluster.client.consumer.ack_queue import Desk
+    from mqcluster.client.consumer.ack_queue import AckQueue
 
 # Holds a request's caller, correlation id and deadline. Programs neither set nor see it.
 REQUEST_PROPERTY = "mqcluster.request"
@@ -36,7 +36,7 @@ class ReceivedBatch:
     flags: bytearray | None = None
     watched = False
     # And these, if its messages go to other threads (see `desk`).
-    desk: "Desk | None" = None
+    desk: "AckQueue | None" = None
     marks: bytearray
     noted = False
 

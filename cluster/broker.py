@@ -10,7 +10,7 @@ import trio
 from mqcluster.cluster.auth.authentication import Access
 from mqcluster.cluster.auth.users import User
 from mqcluster.cluster.nameserver.registrar import Registrar
-from mqcluster.cluster.server.listener import Listener, Visitor, open_listener
+from mqcluster.cluster.server.listener import AuthenticatedConnection, Listener, open_listener
 from mqcluster.cluster.server.session import Session
 from mqcluster.cluster.settings import Settings
 from mqcluster.cluster.state.levels import LevelSetting
@@ -172,7 +172,7 @@ class Broker:
             self.address, me.member_id, me.group_name, me.group_id, me.peers, me.founders, applied_index
         )
 
-    async def _serve(self, visitor: Visitor) -> None:
+    async def _serve(self, visitor: AuthenticatedConnection) -> None:
         if not visitor.caller.member_id:
             await Session(self, visitor).serve()
         elif self.service is not None:

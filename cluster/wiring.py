@@ -8,29 +8,29 @@ from typing import Any
 import trio
 
 from mqcluster.cluster.auth.users import ADMIN, PRODUCE
-from mqcluster.cluster.handlers.acks import Settling
-from mqcluster.cluster.handlers.brokers import Admin
-from mqcluster.cluster.handlers.fetch import Reads
-from mqcluster.cluster.handlers.groups import GroupAdmin
-from mqcluster.cluster.handlers.lookups import Lookups
-from mqcluster.cluster.handlers.produce import Sends
-from mqcluster.cluster.handlers.request_reply import Replies
-from mqcluster.cluster.handlers.rocketmq_members import PullMembers
-from mqcluster.cluster.handlers.rocketmq_reads import Pulls
-from mqcluster.cluster.handlers.topics import TopicAdmin
-from mqcluster.cluster.leader.clients import Attendance
+from mqcluster.cluster.handlers.acks import AckHandlers
+from mqcluster.cluster.handlers.brokers import BrokerHandlers
+from mqcluster.cluster.handlers.fetch import FetchHandlers
+from mqcluster.cluster.handlers.groups import GroupHandlers
+from mqcluster.cluster.handlers.lookups import LookupHandlers
+from mqcluster.cluster.handlers.produce import ProduceHandlers
+from mqcluster.cluster.handlers.request_reply import ReplyMailboxes
+from mqcluster.cluster.handlers.rocketmq_members import RocketMQMemberHandlers
+from mqcluster.cluster.handlers.rocketmq_reads import RocketMQReadHandlers
+from mqcluster.cluster.handlers.topics import TopicHandlers
+from mqcluster.cluster.leader.clients import ConnectedClients
 from mqcluster.cluster.leader.coordinator import Coordinator
 from mqcluster.cluster.leader.feature_level import GroupFeatureLevel
-from mqcluster.cluster.leader.long_poll import Growth
+from mqcluster.cluster.leader.long_poll import LongPolls
 from mqcluster.cluster.leader.retention import Retention
 from mqcluster.cluster.leader.settings_sync import SettingsSync
 from mqcluster.cluster.lookup.indexer import Index
-from mqcluster.cluster.server.connection_context import Line, WithBlob
-from mqcluster.cluster.server.time_slices import Turns
+from mqcluster.cluster.server.connection_context import ConnectionContext, WithBlob
+from mqcluster.cluster.server.time_slices import TimeSlices
 from mqcluster.cluster.settings import Settings
 from mqcluster.cluster.state.levels import take_report
 from mqcluster.cluster.state.machine import Machine
-from mqcluster.cluster.stats.collector import Census
+from mqcluster.cluster.stats.collector import StatisticsCollector
 from mqcluster.cluster.stats.summary import summarise
 from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.errors import Deposed, NotLeader, Unavailable
@@ -58,27 +58,27 @@ class Service:
         self.timers = Timers(self.node, self.machine.schedule)
         self.retention = Retention(self.node, self.machine, settings)
         self.feature_level = GroupFeatureLevel(self.node)
-        self.sends = Sends(self.node, self.machine, self.timers, self.retention, settings)
-        self.admin = Admin(self.node, self.machine, self.retention, self.feature_level)
+        self.sends = ProduceHandlers(self.node, self.machine, self.timers, self.retention, settings)
+        self.admin = BrokerHandlers(self.node, self.machine, self.retention, self.feature_level)
         self.back_check = BackCheck(self.node, self.machine.transactions, self.timers, settings.check_policy)
-        growth, settling = Growth(), Settling(self.node, self.machine)
-        replies = Replies(self.node, settings.max_body_bytes)
+        growth, settling = LongPolls(), AckHandlers(self.node, self.machine)
+        replies = ReplyMailboxes(self.node, settings.max_body_bytes)
         self.machine.queues.on_growth = growth.notify
         self.settings_sync = SettingsSync(self.node, self.machine, credentials)
         self.coordinator = Coordinator(self.node, self.machine, settling, growth, self.settings_sync)
         reads, groups = (
-            Reads(self.node, self.machine, growth, self.sends.pacing),
-            GroupAdmin(self.node, self.machine, self.coordinator),
+            FetchHandlers(self.node, self.machine, growth, self.sends.pacing),
+            GroupHandlers(self.node, self.machine, self.coordinator),
         )
-        self.census = Census(self.node, self.machine, groups)
+        self.census = StatisticsCollector(self.node, self.machine, groups)
         self.index = Index(self.node, self.machine)
-        lookups = Lookups(self.node, self.machine, self.index, self.coordinator)
-        self.attendance = Attendance(self.coordinator, log.identity.group_name)
-        topics = TopicAdmin(
+        lookups = LookupHandlers(self.node, self.machine, self.index, self.coordinator)
+        self.attendance = ConnectedClients(self.coordinator, log.identity.group_name)
+        topics = TopicHandlers(
             self.node, self.machine, self.settings_sync, self.sends.check_room, auto_create=settings.auto_create_topics
         )
-        pullers = PullMembers(self.node, self.machine, self.coordinator)
-        pulls = Pulls(self.node, self.machine, growth, self.sends, pullers.check_group)
+        pullers = RocketMQMemberHandlers(self.node, self.machine, self.coordinator)
+        pulls = RocketMQReadHandlers(self.node, self.machine, growth, self.sends, pullers.check_group)
         # The requests that only the leader answers, each with one plain reply.
         self.leader_requests: dict[int, Callable[..., Awaitable[Any]]] = {
             Op.LIST_CLIENTS: self.attendance.page,
@@ -114,7 +114,7 @@ class Service:
             Op.FIND_PLACE: pulls.find_place,
             Op.STORED_AT: pulls.stored_at,
         }
-        # Those that also take the caller's `Line`.
+        # Those that also take the caller's `ConnectionContext`.
         self.line_requests: dict[int, Callable[..., Awaitable[Any]]] = {
             Op.OPEN_PRODUCER: self.sends.open_producer,
             Op.FETCH: reads.fetch,
@@ -149,7 +149,7 @@ class Service:
             self._layout_changes = self.machine.topics.layout_changes
             self.node.changed.fire()
 
-    async def _lend_checks(self, line: Line, producer_group: str, checker: str) -> WithBlob:
+    async def _lend_checks(self, line: ConnectionContext, producer_group: str, checker: str) -> WithBlob:
         """A checker asks again only when it has answered all that it was lent."""
         check_name("producer group", producer_group)
         check_name("checker", checker)
@@ -160,18 +160,18 @@ class Service:
         async with line.turn_to_read():
             return WithBlob(*await self.back_check.lend_due(producer_group, allowed, (line, checker)))
 
-    async def _end_checks(self, line: Line, checker: str) -> None:
+    async def _end_checks(self, line: ConnectionContext, checker: str) -> None:
         if (recall := line.on_close.pop((Op.CHECKS, checker), None)) is not None:
             recall()
 
-    async def _list_transactions(self, line: Line, from_id: int) -> WithBlob:
+    async def _list_transactions(self, line: ConnectionContext, from_id: int) -> WithBlob:
         async with line.turn_to_read():
             return WithBlob(*await self.back_check.list_open(from_id, partial(line.may, ADMIN)))
 
-    async def _summarise(self, line: Line, text: str) -> Summary:
+    async def _summarise(self, line: ConnectionContext, text: str) -> Summary:
         count = await self.census.recent()
         async with line.turn_to_read():
-            return await summarise(count, Turns(self.node), line.may, text)
+            return await summarise(count, TimeSlices(self.node), line.may, text)
 
     def view(self) -> View:
         replica = self.node.replica

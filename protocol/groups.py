@@ -50,7 +50,7 @@ def is_retries(stream: int) -> bool:
     return stream % 2 == 1
 
 
-class Application(NamedTuple):
+class JoinInfo(NamedTuple):
     """All that the leader needs to know of a member. Each heartbeat repeats it, so any leader can take it up."""
 
     group: str
@@ -64,10 +64,10 @@ class Application(NamedTuple):
     held_before: int = 0  # its queues of this topic in the broker groups whose names come before this one's
 
 
-APPLICATION: Types = (str, str, str, str, str, str, (int, NoneType), int, int)
+JOIN_INFO: Types = (str, str, str, str, str, str, (int, NoneType), int, int)
 
 
-class Grant(NamedTuple):
+class Assignment(NamedTuple):
     """A queue that a member owns. The pairs are for the queue and for its retries."""
 
     queue: int

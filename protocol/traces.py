@@ -17,7 +17,7 @@ DEAD: Final = "dead"
 PURGED: Final = "purged"
 
 
-class Progress(NamedTuple):
+class GroupTrace(NamedTuple):
     group: str
     broadcast: str
     state: str
@@ -28,7 +28,7 @@ class Progress(NamedTuple):
     member: str | None = None
 
 
-class Story(NamedTuple):
+class Trace(NamedTuple):
     """A reply's blob is a CBOR array of (story, size of the columns, a batch of that one message)."""
 
     id: int
@@ -40,7 +40,7 @@ class Story(NamedTuple):
     offset: int = -1
     sent_ms: int = 0
     producer_group: str | None = None
-    groups: tuple[Progress, ...] = ()
+    groups: tuple[GroupTrace, ...] = ()
 
 
 class Page(NamedTuple):

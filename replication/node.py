@@ -24,9 +24,9 @@ from mqcluster.replication.raft.membership import Roster, feature_level_in_use
 from mqcluster.replication.raft.messages import PING, PONG, Head
 from mqcluster.replication.raft.replica import Replica
 from mqcluster.replication.repair import FellBehind, Repairer
-from mqcluster.replication.segment_gc import Reclaimer
-from mqcluster.replication.snapshot_send import CopySource
-from mqcluster.replication.transport import Links
+from mqcluster.replication.segment_gc import SegmentCollector
+from mqcluster.replication.snapshot_send import SnapshotSender
+from mqcluster.replication.transport import Transport
 from mqcluster.storage.checkpoints import Checkpointer
 from mqcluster.storage.log import CommitLog
 from mqcluster.storage.queues import Extent, read_extents
@@ -59,14 +59,14 @@ class Node:
         min_free_bytes: int,
     ) -> None:
         self.log, self.store = log, store
-        self.links = Links(Caller(log.identity.group_id, log.identity.member_id), credentials, self)
+        self.links = Transport(Caller(log.identity.group_id, log.identity.member_id), credentials, self)
         self.replica = Replica(log, store, self.links, self, time.monotonic, Random())
         self.health = Health(self.replica, self.links, min_free_bytes)
         self.proposer = Proposer(self.replica)
         self.repairer = Repairer(self.replica, credentials)
         self.checkpointer = Checkpointer(log, store)
-        self.reclaimer = Reclaimer(log, store, self.repairer.files_lock)
-        self.copies = CopySource(log, self.reclaimer, self.damaged)
+        self.reclaimer = SegmentCollector(log, store, self.repairer.files_lock)
+        self.copies = SnapshotSender(log, self.reclaimer, self.damaged)
         self.leading = False  # leads, is up to date, and takes requests
         self.stopping = False
         self.changed = Signal()  # fired when `leading`, the term, a roster or a link changes

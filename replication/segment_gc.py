@@ -18,7 +18,7 @@ _PERIOD_S = 0.25
 _WIPE_BYTES_PER_S = 64 * MIB
 
 
-class Reclaimer:
+class SegmentCollector:
     def __init__(self, log: CommitLog, store: Store, files_lock: trio.Lock) -> None:
         self._log, self._store, self._files_lock = log, store, files_lock
         self._pins: Counter[int] = Counter()

@@ -18,7 +18,7 @@ from mqcluster.replication.raft.membership import Roster, load_roster
 from mqcluster.replication.snapshot_send import receive_copy
 from mqcluster.storage.identity import Identity
 from mqcluster.storage.segments import Segments
-from mqcluster.storage.snapshot_writer import Intake
+from mqcluster.storage.snapshot_writer import SnapshotWriter
 from mqcluster.storage.space import run_with_space
 from mqcluster.storage.state import Store
 
@@ -31,7 +31,7 @@ _REPORT_AFTER_TRIES = 20
 
 async def seed(segments: Segments, me: Identity, address: str, credentials: Credentials) -> Identity:
     """Copy from whichever peer is furthest on, until a copy is whole. Return the identity to save."""
-    intake = Intake(segments, me.seed_index)
+    intake = SnapshotWriter(segments, me.seed_index)
     tries = 0
     while True:
         answers = await survey([peer for peer in me.peers if peer != address], credentials)
@@ -58,7 +58,7 @@ def _can_seed(me: Identity, other: Introduction) -> bool:
     return other.applied_index > 0 and other.group_name == me.group_name and me.group_id in ("", other.group_id)
 
 
-async def _copy_from(source: Introduction, intake: Intake, credentials: Credentials) -> Roster:
+async def _copy_from(source: Introduction, intake: SnapshotWriter, credentials: Credentials) -> Roster:
     disk = intake.log.segments.disk
     async with connect_to(source.address, credentials) as (connection, _):
         request = (Op.READ_STATE, source.group_id, intake.log.start, intake.log.address)

@@ -12,7 +12,7 @@ from mqcluster.protocol.errors import Error, Unavailable
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.net.connection import STALL_TIMEOUT_S, Connection
 from mqcluster.protocol.util.tasks import background
-from mqcluster.replication.segment_gc import Reclaimer
+from mqcluster.replication.segment_gc import SegmentCollector
 from mqcluster.storage.leaves import END_KEY, STATE_FILE, Leaves
 from mqcluster.storage.log import CommitLog
 from mqcluster.storage.records import LogDamaged
@@ -26,8 +26,8 @@ _PATIENCE_S = STALL_TIMEOUT_S / 6
 Reply = Callable[[Any, Buffer], None]  # sends a result and a blob
 
 
-class CopySource:
-    def __init__(self, log: CommitLog, reclaimer: Reclaimer, on_damage: Callable[[LogDamaged], None]) -> None:
+class SnapshotSender:
+    def __init__(self, log: CommitLog, reclaimer: SegmentCollector, on_damage: Callable[[LogDamaged], None]) -> None:
         self._log, self._reclaimer, self._on_damage = log, reclaimer, on_damage
 
     async def send_all(self, connection: Connection, reply: Reply, has_from: int = 0, has_until: int = 0) -> None:

@@ -40,7 +40,7 @@ class _Quiet:
     checks: int = 0
 
 
-class Links:
+class Transport:
     def __init__(self, me: Caller, credentials: Credentials, listener: Listener) -> None:
         self._me, self._credentials, self._listener = me, credentials, listener
         self.feature_levels: dict[str, int] = {}  # of each member, when it was last reached

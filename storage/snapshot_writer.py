@@ -65,7 +65,7 @@ class LogCopy:
         settle_tail(self.segments, end, end)
 
 
-class Intake:
+class SnapshotWriter:
     """Takes the parts of a copy (see `protocol.copies`), in place of the directory's state store and log."""
 
     def __init__(self, segments: Segments, least_index: int = 0) -> None:

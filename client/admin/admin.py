@@ -16,7 +16,7 @@ from mqcluster.client.admin.dashboard import DashboardAdmin
 from mqcluster.client.admin.groups import GroupAdmin
 from mqcluster.client.admin.lookup import LookupAdmin
 from mqcluster.client.producer.transactions import Deciders, TransactionInfo, read_halves
-from mqcluster.client.routing.broker_group import Group
+from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.client.routing.cluster import Cluster
 from mqcluster.protocol.errors import (
     AccessDenied,
@@ -57,7 +57,7 @@ class Admin(LookupAdmin, GroupAdmin, DashboardAdmin):
             if trio.current_time() >= deadline:
                 raise cluster.unavailable()
 
-    async def _status(self, group: Group, deadline: float) -> GroupStatus | None:
+    async def _status(self, group: BrokerGroup, deadline: float) -> GroupStatus | None:
         with suppress(Unavailable):
             wait_until = min(deadline, trio.current_time() + _STATUS_WAIT_S * bool(group.id))
             return _group_status(await group.call(Op.STATUS, deadline=wait_until))
@@ -72,7 +72,7 @@ class Admin(LookupAdmin, GroupAdmin, DashboardAdmin):
         """Name the broker groups that topics are written in, but that no server lists, and so neither does `status`."""
         written: set[str] = set()
 
-        async def ask(group: Group) -> None:
+        async def ask(group: BrokerGroup) -> None:
             with suppress(Unavailable):  # it has no leader
                 written.update(await group.call(Op.WRITTEN_GROUPS, deadline=trio.current_time() + _STATUS_WAIT_S))
 
@@ -100,7 +100,7 @@ class Admin(LookupAdmin, GroupAdmin, DashboardAdmin):
     async def clients(self) -> list[ClientInfo]:
         """List the live producers and the members of consumer groups, from the same sources as `routes`."""
 
-        async def ask_leader(group: Group) -> list[Any]:
+        async def ask_leader(group: BrokerGroup) -> list[Any]:
             return await self._pages(group, Op.LIST_CLIENTS, itemgetter(0))
 
         rows = await self._ask_name_servers(Op.LIST_CLIENTS)
@@ -140,7 +140,7 @@ class Admin(LookupAdmin, GroupAdmin, DashboardAdmin):
             if before is None or all(member.address != address for member in before.members):
                 raise  # or else an earlier attempt removed it
 
-    async def _group_at(self, address: str) -> Group:
+    async def _group_at(self, address: str) -> BrokerGroup:
         """If no group has such a broker, the first says so."""
         groups = await self._groups()
         return next((group for group in groups if address in group.links), groups[0])
@@ -234,6 +234,6 @@ def _group_status(fields: Any) -> GroupStatus:
     return status._replace(members=tuple(map(MemberStatus._make, status.members)), held_by=held_by)
 
 
-def _unreachable(group: Group) -> GroupStatus:
+def _unreachable(group: BrokerGroup) -> GroupStatus:
     members = tuple(MemberStatus(address, "unreachable") for address in group.links)
     return GroupStatus(group.name, group.id, 0, None, 0, members)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import trio
 
-from mqcluster.client.routing.broker_group import Group
+from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.client.routing.cluster import Cluster, on_each
 from mqcluster.protocol.errors import Error, NotFound, UnknownOutcome
 
@@ -20,20 +20,20 @@ class AdminBase:
     def _deadline(self) -> float:
         return trio.current_time() + self._timeout_s
 
-    async def _groups(self) -> list[Group]:
+    async def _groups(self) -> list[BrokerGroup]:
         return await self._cluster.find_groups(self._deadline())
 
-    async def _call(self, group: Group, op: int, *arguments: Any, writes: bool = False) -> Any:
+    async def _call(self, group: BrokerGroup, op: int, *arguments: Any, writes: bool = False) -> Any:
         return await group.call(op, *arguments, deadline=self._deadline(), writes=writes)
 
-    async def _change(self, group: Group, op: int, *arguments: Any) -> Any:
+    async def _change(self, group: BrokerGroup, op: int, *arguments: Any) -> Any:
         """Make a request that takes effect once, though a failover may make the client repeat it."""
         return await self._call(group, op, *arguments, secrets.token_hex(16), writes=True)
 
-    async def _call_in_full(self, group: Group, op: int, *arguments: Any) -> tuple[Any, memoryview]:
+    async def _call_in_full(self, group: BrokerGroup, op: int, *arguments: Any) -> tuple[Any, memoryview]:
         return await group.call_in_full(op, *arguments, deadline=self._deadline())
 
-    async def _pages(self, group: Group, op: int, key: Callable[[Any], str]) -> list[Any]:
+    async def _pages(self, group: BrokerGroup, op: int, key: Callable[[Any], str]) -> list[Any]:
         rows: list[Any] = []
         while page := await self._call(group, op, key(rows[-1]) if rows else ""):
             rows += page
@@ -46,7 +46,9 @@ class AdminBase:
         return await on_all(await self._groups(), lambda group: self._change(group, op, *arguments), writes=True)
 
 
-async def on_all(groups: Iterable[Group], act: Callable[[Group], Awaitable[T]], *, writes: bool = False) -> list[T]:
+async def on_all(
+    groups: Iterable[BrokerGroup], act: Callable[[BrokerGroup], Awaitable[T]], *, writes: bool = False
+) -> list[T]:
     """Return the results. `NotFound` is an error only if every group says so."""
     results = await on_each(groups, act)
     done = {name: result for name, result in results.items() if not isinstance(result, Error)}

@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from mqcluster.client.message import Message, ReceivedBatch, split_reply
-from mqcluster.client.routing.broker_group import Group
+from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.protocol.util.times import from_epoch_ms
 
 
@@ -20,7 +20,9 @@ class _DeadBatch(ReceivedBatch):
         return super().attempt(position) - 1  # it is stored ready for an attempt that never came
 
 
-def read_dead_letters(group: Group, topic: str, broadcast: str, headers: Any, blob: memoryview) -> list[DeadLetter]:
+def read_dead_letters(
+    group: BrokerGroup, topic: str, broadcast: str, headers: Any, blob: memoryview
+) -> list[DeadLetter]:
     letters = []
     for (message_id, size_bytes, columns_bytes, queue, died_ms, error), payload in split_reply(headers, blob):
         header = (0, size_bytes, queue, 0, 1, columns_bytes, message_id, died_ms, None, None)

@@ -9,7 +9,7 @@ from mqcluster.client.admin.base import AdminBase, on_all
 from mqcluster.client.admin.dead_letters import DeadLetter, read_dead_letters
 from mqcluster.client.consumer.subscription import Start, read_start
 from mqcluster.client.producer.records import read_filter
-from mqcluster.client.routing.broker_group import Group
+from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.client.routing.routes import survey
 from mqcluster.protocol.errors import InvalidRequest, NotFound
 from mqcluster.protocol.layouts import no_such_topic
@@ -59,7 +59,7 @@ class GroupAdmin(AdminBase):
         if topic is not None and (await survey(self._cluster, topic, self._deadline(), certain=True)).layout is None:
             raise no_such_topic(topic)
 
-        async def update(group: Group) -> None:
+        async def update(group: BrokerGroup) -> None:
             try:
                 await self._change(group, Op.UPDATE_GROUP, name, max_retries, delays_ms, topic, filter_)
             except NotFound:  # the topic is in other broker groups
@@ -101,7 +101,7 @@ class GroupAdmin(AdminBase):
     async def dead_letter_pages(self, group: str) -> AsyncGenerator[list[DeadLetter], None]:
         check_name("group", group)
 
-        async def first_page(brokers: Group) -> tuple[Group, tuple[Any, memoryview]]:
+        async def first_page(brokers: BrokerGroup) -> tuple[BrokerGroup, tuple[Any, memoryview]]:
             return brokers, await self._call_in_full(brokers, Op.DEAD_LETTERS, group, 0, 0)
 
         for brokers, reply in await on_all(await self._groups(), first_page):

@@ -10,12 +10,12 @@ import trio
 from mqcluster.client.admin.base import on_all
 from mqcluster.client.admin.topics import TopicAdmin
 from mqcluster.client.message import Message, ReceivedBatch
-from mqcluster.client.routing.broker_group import Group
+from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.protocol.codec import decode
 from mqcluster.protocol.errors import InvalidRequest, LimitExceeded, NotFound, Unavailable
 from mqcluster.protocol.limits import KIB, MAX_ATTRIBUTE_BYTES, MIB, text_size
 from mqcluster.protocol.requests import Op
-from mqcluster.protocol.traces import Page, Progress, Story
+from mqcluster.protocol.traces import GroupTrace, Page, Trace
 from mqcluster.protocol.util.times import from_epoch_ms, to_epoch_ms
 
 _NO_LIMIT = 2**62
@@ -45,7 +45,7 @@ class MessageStory(NamedTuple):
 class _Search:
     """One broker group's part of a search."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: BrokerGroup) -> None:
         self.group = group
         self.cursor: tuple[int, int] | None = (0, 0)
         self.stories: list[MessageStory] = []
@@ -85,7 +85,7 @@ class LookupAdmin(TopicAdmin):
         since_ms, left = 0 if since is None else to_epoch_ms("since", since), min(limit or _NO_LIMIT, _NO_LIMIT)
         searches = {group: _Search(group) for group in self._holders(*await self._existing(topic))}
 
-        async def refill(group: Group) -> None:
+        async def refill(group: BrokerGroup) -> None:
             search = searches[group]
             while search.cursor is not None and not search.stories:
                 try:
@@ -105,7 +105,7 @@ class LookupAdmin(TopicAdmin):
             left -= len(page)
             yield page
 
-    async def _look_up(self, group: Group, op: int, *arguments: Any) -> tuple[Page, Any]:
+    async def _look_up(self, group: BrokerGroup, op: int, *arguments: Any) -> tuple[Page, Any]:
         deadline = self._deadline()
         while True:
             fields, blob = await self._call_in_full(group, op, *arguments)
@@ -129,8 +129,8 @@ def _merge(searches: list[_Search]) -> list[MessageStory]:
     return merged
 
 
-def _read_story(group: Group, fields: Any, columns_bytes: int, payload: bytes) -> MessageStory:
-    story = Story(*fields)
+def _read_story(group: BrokerGroup, fields: Any, columns_bytes: int, payload: bytes) -> MessageStory:
+    story = Trace(*fields)
     header = (
         0,
         len(payload),
@@ -144,11 +144,11 @@ def _read_story(group: Group, fields: Any, columns_bytes: int, payload: bytes) -
         None,
     )
     (message,) = ReceivedBatch((group.id, group.name), story.topic, header, memoryview(payload)).messages()
-    groups = tuple(_read_progress(Progress(*progress)) for progress in story.groups)
+    groups = tuple(_read_progress(GroupTrace(*progress)) for progress in story.groups)
     return MessageStory(message, story.state, from_epoch_ms(story.sent_ms), story.producer_group, groups)
 
 
-def _read_progress(progress: Progress) -> GroupProgress:
+def _read_progress(progress: GroupTrace) -> GroupProgress:
     group, broadcast, state, failures, error, *times_ms, member = progress
     failed_at, retry_at = (None if time_ms is None else from_epoch_ms(time_ms) for time_ms in times_ms)
     return GroupProgress(group, broadcast or None, state, failures, error, failed_at, retry_at, member)

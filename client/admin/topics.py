@@ -5,7 +5,7 @@ from contextlib import suppress
 from operator import itemgetter
 
 from mqcluster.client.admin.base import AdminBase, on_all
-from mqcluster.client.routing.broker_group import Group
+from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.client.routing.routes import Survey, survey
 from mqcluster.protocol.errors import Conflict, InvalidRequest, NotFound
 from mqcluster.protocol.layouts import Layout, check_layout, no_such_topic, read_whereabouts
@@ -110,7 +110,7 @@ class TopicAdmin(AdminBase):
         """Delete a topic with its offsets, timers, retries and dead letters."""
         found, layout = await self._existing(name)
 
-        async def delete(group: Group) -> None:
+        async def delete(group: BrokerGroup) -> None:
             topic_id, *_ = found.answers.get(group.name) or await self._call(group, Op.LOCATE, name)
             with suppress(NotFound):  # an earlier attempt deleted it
                 await self._call(group, Op.DELETE_TOPIC, name, topic_id, writes=True)
@@ -123,7 +123,7 @@ class TopicAdmin(AdminBase):
             raise no_such_topic(name)
         return found, found.layout
 
-    def _holders(self, found: Survey, layout: Layout) -> list[Group]:
+    def _holders(self, found: Survey, layout: Layout) -> list[BrokerGroup]:
         written = {group for group, count in layout.shares if count}
         return list(map(self._cluster.group, sorted(written | {g for g, a in found.answers.items() if a.queues})))
 
@@ -141,7 +141,7 @@ class TopicAdmin(AdminBase):
     async def _place(self, found: Survey, name: str, layout: Layout, reads: dict[str, int | None]) -> None:
         """Give the layout to its groups and to the others that are up, which then know where the topic is."""
 
-        async def place(group: Group) -> None:
+        async def place(group: BrokerGroup) -> None:
             reply = await self._change(group, Op.PLACE_TOPIC, name, layout, reads.get(group.name))
             if read_whereabouts(reply).layout != layout:
                 raise Conflict(f"someone else changed topic {name!r} meanwhile. Look at it, and try again.")

@@ -10,7 +10,7 @@ from mqcluster.client.bridge.jobs import INTERRUPTED_DRAIN_S, Bridge, Held, Job
 from mqcluster.client.bridge.puts import PendingBase, Puts, RunOutside
 from mqcluster.client.bridge.sends import send
 from mqcluster.client.client import Client
-from mqcluster.client.consumer.hand_off import Lending, Workshop, open_lending, open_workshop
+from mqcluster.client.consumer.hand_off import HandlerPool, Lending, open_lending, open_workshop
 from mqcluster.client.consumer.options import Reading, ReadOptions, check_handler
 from mqcluster.client.consumer.termination import draining_on_sigterm, end_now
 from mqcluster.client.message import Message
@@ -110,7 +110,9 @@ class Consumption:
     def __init__(self, bridge: Bridge, reading: Reading, group: str, drain_s: float) -> None:
         self.drain_s, self._bridge = drain_s, bridge
         self.error: BaseException | None = None
-        self.held: Held[Workshop] = Held(bridge, partial(open_workshop, reading, group, self._drain_s), handling=True)
+        self.held: Held[HandlerPool] = Held(
+            bridge, partial(open_workshop, reading, group, self._drain_s), handling=True
+        )
 
     def _drain_s(self) -> float:
         return min(self.drain_s, INTERRUPTED_DRAIN_S) if self._bridge.interrupted else self.drain_s

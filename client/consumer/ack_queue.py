@@ -57,7 +57,7 @@ def _read_marks(message: Message) -> None:
         batch.acknowledged(message)
 
 
-class Desk:
+class AckQueue:
     def __init__(self, *, ordered: bool) -> None:
         self.message_type = LentMessage if ordered else MarkedMessage
         self._notes: deque[Callable[[], None]] = deque()

@@ -9,9 +9,9 @@ from typing import Any
 import trio
 
 from mqcluster.client.consumer.in_flight import Claim, chunk_of
-from mqcluster.client.consumer.prefetch import Window
+from mqcluster.client.consumer.prefetch import PrefetchWindow
 from mqcluster.client.message import Message
-from mqcluster.client.routing.broker_group import Call, Group
+from mqcluster.client.routing.broker_group import BrokerGroup, Call
 from mqcluster.protocol.errors import Conflict, Error, UnknownOutcome
 from mqcluster.protocol.groups import FENCED, MAX_FAILURES_PER_REQUEST
 from mqcluster.protocol.requests import Op
@@ -28,8 +28,8 @@ _ABANDON_S = 5.0
 class Committer:
     def __init__(
         self,
-        group: Group,
-        window: Window,
+        group: BrokerGroup,
+        window: PrefetchWindow,
         member_id: str,
         wake: Callable[[], None],
         on_error: Callable[[Error], None],

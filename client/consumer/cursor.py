@@ -7,7 +7,7 @@ from typing import Any
 import trio
 
 from mqcluster.client.message import ReceivedBatch, split_reply
-from mqcluster.client.routing.broker_group import Call, Group
+from mqcluster.client.routing.broker_group import BrokerGroup, Call
 from mqcluster.protocol.errors import Error, InvalidRequest
 from mqcluster.protocol.limits import check_queue
 from mqcluster.protocol.requests import Op
@@ -15,15 +15,15 @@ from mqcluster.protocol.requests import Op
 _POLL_S = 60.0
 
 
-class Tail:
+class Cursor:
     def __init__(
         self,
         topic: str,
         queues: Collection[int] | None,
         filter_: tuple[str, str],
         idle_s: float,
-        on_reply: Callable[["Tail", list[ReceivedBatch] | Error | None], None],
-        group: Group,
+        on_reply: Callable[["Cursor", list[ReceivedBatch] | Error | None], None],
+        group: BrokerGroup,
         start_ms: int | None,
         timeout_s: float,
     ) -> None:

@@ -6,10 +6,10 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from mqcluster.client.consumer.prefetch import Window
-from mqcluster.client.routing.broker_group import Call, Group
+from mqcluster.client.consumer.prefetch import PrefetchWindow
+from mqcluster.client.routing.broker_group import BrokerGroup, Call
 from mqcluster.protocol.errors import Error
-from mqcluster.protocol.groups import Application, is_retries, stream_of
+from mqcluster.protocol.groups import JoinInfo, is_retries, stream_of
 from mqcluster.protocol.requests import Op
 
 _POLL_S = 60.0
@@ -19,9 +19,9 @@ _SHORTEST_RETRYING_POLL_S = 0.1
 class Fetcher:
     def __init__(
         self,
-        group: Group,
-        window: Window,
-        application: Application,
+        group: BrokerGroup,
+        window: PrefetchWindow,
+        application: JoinInfo,
         idle_s: float,
         on_reply: Callable[[bool], None],  # told whether the reply has messages that failed before
         on_error: Callable[[Error], None],

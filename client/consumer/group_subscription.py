@@ -4,13 +4,13 @@ from collections.abc import AsyncGenerator
 from time import monotonic
 
 from mqcluster.client.consumer.in_flight import chunk_of
-from mqcluster.client.consumer.membership import Membership
+from mqcluster.client.consumer.membership import GroupMembership
 from mqcluster.client.consumer.subscription import DEFAULT_RECEIVE_LIMIT, Subscription
 from mqcluster.client.message import Message
 
 
 class GroupSubscription(Subscription):
-    def __init__(self, membership: Membership, timeout_s: float) -> None:
+    def __init__(self, membership: GroupMembership, timeout_s: float) -> None:
         self._membership, self._timeout_s = membership, timeout_s
         self._kept: Message | None = None  # taken from the window, but not yet handed out
         self._waiting = False

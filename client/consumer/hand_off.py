@@ -13,9 +13,9 @@ import trio
 from mqcluster.client.consumer.group_subscription import GroupSubscription
 from mqcluster.client.consumer.in_flight import Chunk, chunk_of
 from mqcluster.client.consumer.member import Member
-from mqcluster.client.consumer.membership import Membership
+from mqcluster.client.consumer.membership import GroupMembership
 from mqcluster.client.consumer.options import Reading, check_no_queues
-from mqcluster.client.consumer.reader import LoneSubscription
+from mqcluster.client.consumer.reader import Reader
 from mqcluster.client.message import Message, ReceivedBatch, Unread
 
 # A loan should last about this long, so that a slow reader takes turns between broker groups.
@@ -42,8 +42,8 @@ def available(lending: "Lending", refill: Callable[[], bool] = lambda: False) ->
             return
 
 
-class LoneLending:
-    def __init__(self, subscription: LoneSubscription) -> None:
+class ReaderHandOff:
+    def __init__(self, subscription: Reader) -> None:
         self.subscription = subscription
         self._batches: deque[Turn] = deque()
 
@@ -62,10 +62,10 @@ class LoneLending:
         return bool(batches)
 
 
-class GroupLending(GroupSubscription):
+class GroupHandOff(GroupSubscription):
     """What is lent stays in the member's window, which takes it back if its queue must move."""
 
-    def __init__(self, membership: Membership, timeout_s: float) -> None:
+    def __init__(self, membership: GroupMembership, timeout_s: float) -> None:
         super().__init__(membership, timeout_s)
         self.subscription = self
         self._loan: tuple[Member, deque[tuple[Chunk, Unread]], float] = (membership.current, deque(), 0.0)
@@ -121,10 +121,10 @@ class GroupLending(GroupSubscription):
         self._loan = member, deque(shared), monotonic() + _LOAN_S
 
 
-class Workshop(GroupLending):
+class HandlerPool(GroupHandOff):
     """A lending to several workers, which settle each message before they take another."""
 
-    def __init__(self, membership: Membership, timeout_s: float) -> None:
+    def __init__(self, membership: GroupMembership, timeout_s: float) -> None:
         super().__init__(membership, timeout_s)
         membership.is_handling = lambda: True
         self._busy: set[object] = set()
@@ -167,25 +167,25 @@ class Workshop(GroupLending):
                 await trio.sleep(_POLL_S)
 
 
-Lending = LoneLending | GroupLending
+Lending = ReaderHandOff | GroupHandOff
 
 
 @asynccontextmanager
 async def open_lending(reading: Reading, group: str | None, queues: Collection[int] | None) -> AsyncIterator[Lending]:
     if group is None:
         async with aclosing(await reading.alone(queues)) as subscription:
-            yield LoneLending(subscription)
+            yield ReaderHandOff(subscription)
     else:
         check_no_queues(queues)
         async with reading.joined(reading.membership(group, for_threads=True)) as membership:
-            yield GroupLending(membership, reading.timeout_s)
+            yield GroupHandOff(membership, reading.timeout_s)
 
 
 @asynccontextmanager
-async def open_workshop(reading: Reading, group: str, drain_s: Callable[[], float]) -> AsyncIterator[Workshop]:
+async def open_workshop(reading: Reading, group: str, drain_s: Callable[[], float]) -> AsyncIterator[HandlerPool]:
     """However the block ends, running handlers get `drain_s()` to finish."""
     async with reading.joined(reading.membership(group, for_threads=True)) as membership:
-        workshop = Workshop(membership, reading.timeout_s)
+        workshop = HandlerPool(membership, reading.timeout_s)
         try:
             yield workshop
         finally:

@@ -8,7 +8,7 @@ import trio
 
 from mqcluster.client.consumer.in_flight import chunk_of
 from mqcluster.client.consumer.member import Member
-from mqcluster.client.consumer.membership import Membership
+from mqcluster.client.consumer.membership import GroupMembership
 from mqcluster.client.message import Message
 from mqcluster.protocol.errors import Error
 from mqcluster.protocol.util.tasks import background
@@ -23,8 +23,8 @@ def retry_failed(message: Message, error: BaseException) -> None:
     message.retry(error)
 
 
-class Consumer:
-    def __init__(self, membership: Membership, handler: Handler, concurrency: int, drain_s: float) -> None:
+class HandlerLoop:
+    def __init__(self, membership: GroupMembership, handler: Handler, concurrency: int, drain_s: float) -> None:
         self._membership, self._handler, self._drain_s = membership, handler, drain_s
         membership.reader_count = concurrency
         self._error: Error | None = None

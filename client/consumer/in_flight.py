@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from mqcluster.client.message import ACKED, Message, ReceivedBatch, Unread
 from mqcluster.protocol.compression import expanded_size
-from mqcluster.protocol.groups import Grant, is_retries
+from mqcluster.protocol.groups import Assignment, is_retries
 from mqcluster.protocol.util.ranges import add_range
 
 OPEN: Final = 0
@@ -21,7 +21,7 @@ _REPORTED = bytes.maketrans(bytes([ACKED]), bytes([DONE]))
 class Claim:
     """One queue, for one epoch."""
 
-    def __init__(self, grant: Grant) -> None:
+    def __init__(self, grant: Assignment) -> None:
         self.queue, self.epoch, self.suspect_ends = grant.queue, grant.epoch, grant.suspect_ends
         self.cursors = list(grant.starts)
         self.active = True  # false once it is being handed back, or is lost

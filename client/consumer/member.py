@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import trio
 
-from mqcluster.client.consumer.ack_queue import Desk
+from mqcluster.client.consumer.ack_queue import AckQueue
 from mqcluster.client.consumer.committer import Committer
 from mqcluster.client.consumer.fetcher import Fetcher
 from mqcluster.client.consumer.in_flight import Claim, chunk_of
-from mqcluster.client.consumer.prefetch import Window
+from mqcluster.client.consumer.prefetch import PrefetchWindow
 from mqcluster.client.message import Message
-from mqcluster.client.routing.broker_group import Call, Group
+from mqcluster.client.routing.broker_group import BrokerGroup, Call
 from mqcluster.protocol.errors import Error
 from mqcluster.protocol.groups import (
     CRASHED,
@@ -24,8 +24,8 @@ from mqcluster.protocol.groups import (
     MEMBER_LEASE_S,
     STAYING,
     SYNC_PERIOD_S,
-    Application,
-    Grant,
+    Assignment,
+    JoinInfo,
     is_retries,
 )
 from mqcluster.protocol.requests import Op
@@ -45,21 +45,21 @@ class Options(NamedTuple):
     prefetch: int
     ordered: bool
     idle_s: float
-    desk: Desk | None  # if its messages are handled on other threads
+    desk: AckQueue | None  # if its messages are handled on other threads
 
 
 class Member:
     def __init__(
         self,
-        group: Group,
-        application: Application,
+        group: BrokerGroup,
+        application: JoinInfo,
         options: Options,
         readers: trio.lowlevel.ParkingLot,
         on_synced: Callable[[], None],
     ) -> None:
         prefetch, ordered, idle_s, desk = options
         self.group, self.application = group, application
-        self.window = Window(prefetch, ordered=ordered, desk=desk, on_change=self.wake)
+        self.window = PrefetchWindow(prefetch, ordered=ordered, desk=desk, on_change=self.wake)
         self.committer = Committer(group, self.window, application.member_id, self.wake, self._fail, ordered=ordered)
         self.fetcher = Fetcher(group, self.window, application, idle_s, self._fetched, self._fail)
         self.stopping = self._crashed = False
@@ -210,7 +210,7 @@ class Member:
             else:
                 self._lease_ends_at, self._leadership = sent_at + MEMBER_LEASE_S, self.group.leadership
                 self.synced_at = sent_at
-                self._adopt(result[0], result[1], [Grant(*grant) for grant in result[2]])
+                self._adopt(result[0], result[1], [Assignment(*grant) for grant in result[2]])
                 if state == STAYING or (state == LEAVING and result[2]):
                     self.heartbeat(state)
             self._synced.fire()
@@ -232,7 +232,7 @@ class Member:
             if self._sync is not None and not self.stopping:
                 self.heartbeat(STAYING)
 
-    def _adopt(self, feed_id: int, settled: bool, grants: list[Grant]) -> None:
+    def _adopt(self, feed_id: int, settled: bool, grants: list[Assignment]) -> None:
         window = self.window
         known = (feed_id, settled, tuple(grant[:3] for grant in grants))
         if known != self._known:

@@ -11,27 +11,27 @@ import trio
 from mqcluster.client.consumer.lease_keeper import keeping_leases
 from mqcluster.client.consumer.member import Member, Options
 from mqcluster.client.message import Message
-from mqcluster.client.routing.broker_group import Group
+from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.client.routing.cluster import Cluster, on_each
-from mqcluster.client.routing.scope import Reach
+from mqcluster.client.routing.scope import ReadScope
 from mqcluster.protocol.errors import Error
-from mqcluster.protocol.groups import STAYING, Application
+from mqcluster.protocol.groups import STAYING, JoinInfo
 from mqcluster.protocol.util.tasks import Signal, sheltered
 
 _CANCELLED_EXIT_S = 0.7
 
 
-class Membership:
+class GroupMembership:
     current: Member  # the one that gave the last message, or is asked first for the next
 
-    def __init__(self, cluster: Cluster, application: Application, options: Options) -> None:
+    def __init__(self, cluster: Cluster, application: JoinInfo, options: Options) -> None:
         self.application = application
         self.members: dict[str, Member] = {}  # by broker group
         self.reader_count = 1  # it is idle only while all of them wait
         self.is_handling: Callable[[], bool] = lambda: True
         self.stopping = False
         self._cluster, self._options = cluster, options
-        self._reach = Reach(cluster, application.topic)
+        self._reach = ReadScope(cluster, application.topic)
         self._readers = trio.lowlevel.ParkingLot()
         self._turn = 0
         self._synced = Signal()
@@ -143,7 +143,7 @@ class Membership:
         self.stopping = True
         self.settle_notes()
 
-        async def leave_one(group: Group) -> None:
+        async def leave_one(group: BrokerGroup) -> None:
             await self.members[group.name].leave(crashed=crashed)
 
         await on_each([member.group for member in self.members.values()], leave_one)
@@ -157,8 +157,8 @@ def _is_crash(error: BaseException) -> bool:
 
 @asynccontextmanager
 async def open_membership(
-    cluster: Cluster, membership: Membership, timeout_s: float, outage_s: float
-) -> AsyncIterator[Membership]:
+    cluster: Cluster, membership: GroupMembership, timeout_s: float, outage_s: float
+) -> AsyncIterator[GroupMembership]:
     """Join, and at the end leave: with everything committed, if the groups can be reached in time."""
     async with sheltered() as nursery:
 

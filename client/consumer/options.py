@@ -8,17 +8,17 @@ from typing import TypedDict
 
 import trio
 
-from mqcluster.client.consumer.ack_queue import Desk
-from mqcluster.client.consumer.handler_loop import Consumer, Handler
+from mqcluster.client.consumer.ack_queue import AckQueue
+from mqcluster.client.consumer.handler_loop import Handler, HandlerLoop
 from mqcluster.client.consumer.member import Options
-from mqcluster.client.consumer.membership import Membership, open_membership
-from mqcluster.client.consumer.reader import LoneSubscription
+from mqcluster.client.consumer.membership import GroupMembership, open_membership
+from mqcluster.client.consumer.reader import Reader
 from mqcluster.client.consumer.subscription import Start, read_start
 from mqcluster.client.consumer.termination import draining_on_sigterm
 from mqcluster.client.producer.records import read_filter
 from mqcluster.client.routing.cluster import Cluster, new_client_name
 from mqcluster.protocol.errors import InvalidRequest, LimitExceeded
-from mqcluster.protocol.groups import DEFAULT_PREFETCH, MAX_PREFETCH, STAYING, Application
+from mqcluster.protocol.groups import DEFAULT_PREFETCH, MAX_PREFETCH, STAYING, JoinInfo
 from mqcluster.protocol.limits import check_name
 from mqcluster.protocol.util.times import Duration, to_seconds
 
@@ -64,30 +64,30 @@ class Reading:
         self._outage_s = math.inf if timeout is None else to_seconds("timeout", timeout)
         self.timeout_s = default_timeout_s if timeout is None else self._outage_s
 
-    async def alone(self, queues: Collection[int] | None) -> LoneSubscription:
+    async def alone(self, queues: Collection[int] | None) -> Reader:
         if self._broadcast is not None:
             raise InvalidRequest("a broadcast member belongs to a group. Give the group's name too.")
         if queues is not None and not (isinstance(queues, Collection) and queues):
             raise InvalidRequest(f"queues must be a list of one or more queue numbers, not {queues!r:.40}.")
-        subscription = LoneSubscription(self._cluster, self._topic, queues, self._filter, self._idle_s, self._outage_s)
+        subscription = Reader(self._cluster, self._topic, queues, self._filter, self._idle_s, self._outage_s)
         await subscription.seek(self._start_ms, trio.current_time() + self.timeout_s)
         return subscription
 
-    def membership(self, group: str, *, for_threads: bool = False) -> Membership:
+    def membership(self, group: str, *, for_threads: bool = False) -> GroupMembership:
         check_name("group", group)
-        desk = Desk(ordered=self._ordered) if for_threads else None
+        desk = AckQueue(ordered=self._ordered) if for_threads else None
         name = (group, self._topic, self._broadcast or "", new_client_name())
-        application = Application(*name, *self._filter, self._start_ms, STAYING)
-        return Membership(self._cluster, application, Options(self._prefetch, self._ordered, self._idle_s, desk))
+        application = JoinInfo(*name, *self._filter, self._start_ms, STAYING)
+        return GroupMembership(self._cluster, application, Options(self._prefetch, self._ordered, self._idle_s, desk))
 
-    def joined(self, membership: Membership) -> AbstractAsyncContextManager[Membership]:
+    def joined(self, membership: GroupMembership) -> AbstractAsyncContextManager[GroupMembership]:
         return open_membership(self._cluster, membership, self.timeout_s, self._outage_s)
 
     async def consume(
-        self, membership: Membership, handler: Handler, concurrency: int, drain_timeout: Duration
+        self, membership: GroupMembership, handler: Handler, concurrency: int, drain_timeout: Duration
     ) -> None:
         check_handler(handler, concurrency)
-        consumer = Consumer(membership, handler, concurrency, to_seconds("drain_timeout", drain_timeout))
+        consumer = HandlerLoop(membership, handler, concurrency, to_seconds("drain_timeout", drain_timeout))
         with draining_on_sigterm(partial(trio.lowlevel.current_trio_token().run_sync_soon, consumer.drain)):
             async with self.joined(membership):
                 await consumer.run()

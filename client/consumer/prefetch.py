@@ -9,7 +9,7 @@ from typing import Any
 
 import trio
 
-from mqcluster.client.consumer.ack_queue import Desk
+from mqcluster.client.consumer.ack_queue import AckQueue
 from mqcluster.client.consumer.in_flight import Chunk, Claim, Lanes, chunk_of
 from mqcluster.client.message import Message, Unread, split_reply
 from mqcluster.protocol.groups import FENCED, MAX_ERROR_CHARS, SETTLED, Failure, is_retries, queue_of
@@ -18,8 +18,8 @@ from mqcluster.protocol.limits import MIB
 _WINDOW_BYTES = 32 * MIB
 
 
-class Window:
-    def __init__(self, prefetch: int, *, ordered: bool, desk: Desk | None, on_change: Callable[[], None]) -> None:
+class PrefetchWindow:
+    def __init__(self, prefetch: int, *, ordered: bool, desk: AckQueue | None, on_change: Callable[[], None]) -> None:
         self.claims: dict[int, Claim] = {}
         self.failures: deque[tuple[Message, Failure]] = deque()  # not yet sent
         self.resting: list[tuple[float, int, Message]] = []  # a heap of those that wait for a retry in place

@@ -9,18 +9,18 @@ from itertools import islice
 
 import trio
 
-from mqcluster.client.consumer.cursor import Tail
+from mqcluster.client.consumer.cursor import Cursor
 from mqcluster.client.consumer.subscription import DEFAULT_RECEIVE_LIMIT, Subscription
 from mqcluster.client.message import Message, ReceivedBatch, Unread
 from mqcluster.client.routing.cluster import Cluster, on_each
-from mqcluster.client.routing.scope import Reach
+from mqcluster.client.routing.scope import ReadScope
 from mqcluster.protocol.errors import Error
 from mqcluster.protocol.util.tasks import Signal
 
 _PREFETCHED_REPLIES = 2
 
 
-class LoneSubscription(Subscription):
+class Reader(Subscription):
     def __init__(
         self,
         cluster: Cluster,
@@ -30,12 +30,12 @@ class LoneSubscription(Subscription):
         idle_s: float,
         timeout_s: float,
     ) -> None:
-        self._cluster, self._reach = cluster, Reach(cluster, topic)
-        self._new_tail = partial(Tail, topic, queues, filter_, idle_s, self._fetched)
+        self._cluster, self._reach = cluster, ReadScope(cluster, topic)
+        self._new_tail = partial(Cursor, topic, queues, filter_, idle_s, self._fetched)
         self._timeout_s = timeout_s
-        self._tails: dict[str, Tail] = {}
+        self._tails: dict[str, Cursor] = {}
         self._start_ms: int | None = 0
-        self._replies: deque[tuple[Tail, list[ReceivedBatch]]] = deque()
+        self._replies: deque[tuple[Cursor, list[ReceivedBatch]]] = deque()
         self._batches: Iterator[ReceivedBatch] = iter(())
         self._current: tuple[ReceivedBatch, Unread] | None = None
         self._error: Error | None = None
@@ -139,14 +139,14 @@ class LoneSubscription(Subscription):
         tails = self._tails.values()
         return all(t.is_idle for t in [t for t in tails if t.topic_exists or self._reach.expects(t.group)] or tails)
 
-    def _prefetch(self, tail: Tail) -> None:
+    def _prefetch(self, tail: Cursor) -> None:
         """A group with a backlog must not keep the reader from asking the others."""
         if tail.more and len(self._replies) < _PREFETCHED_REPLIES and not self._ended:
             self._add_tails()
             for each in self._tails.values():
                 each.fetch()
 
-    def _fetched(self, tail: Tail, result: list[ReceivedBatch] | Error | None) -> None:
+    def _fetched(self, tail: Cursor, result: list[ReceivedBatch] | Error | None) -> None:
         self._arrived.fire()
         if isinstance(result, Error):
             self._error = result

@@ -12,7 +12,7 @@ import trio
 
 from mqcluster.client.message import Message
 from mqcluster.client.producer.transactions import Deciders, Decision, TransactionInfo, read_halves
-from mqcluster.client.routing.broker_group import Call, Group
+from mqcluster.client.routing.broker_group import BrokerGroup, Call
 from mqcluster.client.routing.cluster import Cluster
 from mqcluster.protocol import transactions as states
 from mqcluster.protocol.errors import Error, InvalidRequest
@@ -32,7 +32,7 @@ Checker = Callable[[Message], Awaitable[Decision] | Decision]
 class _Checks:
     """Checks come in pages, each lent under a name. Asking under a name says that its last page is answered."""
 
-    def __init__(self, group: Group, deciders: Deciders, producer_group: str, check: Checker) -> None:
+    def __init__(self, group: BrokerGroup, deciders: Deciders, producer_group: str, check: Checker) -> None:
         self._group, self._deciders, self._producer_group, self._check = group, deciders, producer_group, check
         self._names: list[str] = []
         self._idle_names: list[str] = []

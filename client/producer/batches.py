@@ -8,7 +8,7 @@ from typing import Any
 import trio
 
 from mqcluster.client.producer.receipts import Receipt
-from mqcluster.client.routing.broker_group import Call, Group
+from mqcluster.client.routing.broker_group import BrokerGroup, Call
 from mqcluster.protocol import delays
 from mqcluster.protocol.batch import (
     NO_ATTRIBUTES,
@@ -123,7 +123,7 @@ class Batch:
 
 
 class Request:
-    def __init__(self, group: Group, timeout_s: float, deadline: float, *, chained: bool) -> None:
+    def __init__(self, group: BrokerGroup, timeout_s: float, deadline: float, *, chained: bool) -> None:
         self.group, self.timeout_s, self.deadline = group, timeout_s, deadline
         self.finished = trio.Event()
         self.joinable_until = math.inf if chained else monotonic() + timeout_s * _SHARED_DEADLINE_SLACK

@@ -15,7 +15,7 @@ import trio
 
 from mqcluster.client.message import REQUEST_PROPERTY, Message, describe_error
 from mqcluster.client.producer.records import Body, to_body
-from mqcluster.client.routing.broker_group import Call, Group
+from mqcluster.client.routing.broker_group import BrokerGroup, Call
 from mqcluster.client.routing.cluster import Cluster
 from mqcluster.protocol.errors import Error, LimitExceeded, RequestFailed, UnknownOutcome
 from mqcluster.protocol.groups import MAX_ERROR_CHARS
@@ -58,10 +58,10 @@ class Expected:
         return Reply(self.body)
 
 
-class Inbox:
+class ReplyMailbox:
     """A client's replies from one broker group. It polls for them from its first request on."""
 
-    def __init__(self, group: Group, user: str) -> None:
+    def __init__(self, group: BrokerGroup, user: str) -> None:
         # Responders see this name. The broker lets only the user at its start collect the replies.
         self._group, self._caller = group, f"{user}/{secrets.token_hex(8)}"
         self._expected: dict[int, Expected] = {}

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import trio
 
 from mqcluster.client.producer.batches import Request
-from mqcluster.client.routing.broker_group import Call, Group
+from mqcluster.client.routing.broker_group import BrokerGroup, Call
 from mqcluster.protocol.batch import Outcome
 from mqcluster.protocol.errors import (
     Error,
@@ -37,10 +37,10 @@ class Watcher(Protocol):
     def finished(self, request: Request, failure: Error | None) -> None: ...
 
 
-class Outbox:
+class SendPipeline:
     """In a chained outbox a failed request takes every later one with it. Otherwise each stands alone."""
 
-    def __init__(self, group: Group, watcher: Watcher, *, chained: bool) -> None:
+    def __init__(self, group: BrokerGroup, watcher: Watcher, *, chained: bool) -> None:
         self.group = group
         self.open: Request | None = None
         self.last_messages = 0  # how many the last request had

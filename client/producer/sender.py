@@ -8,8 +8,8 @@ import trio
 
 from mqcluster.client.producer.batches import MESSAGE_COST_BYTES, Batch, Request, Rule, can_share, lane_of
 from mqcluster.client.producer.records import Draft
-from mqcluster.client.producer.send_pipeline import Outbox
-from mqcluster.client.routing.broker_group import Group
+from mqcluster.client.producer.send_pipeline import SendPipeline
+from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.client.routing.cluster import Cluster
 from mqcluster.client.routing.routes import Place, Route, Routes, Slot
 from mqcluster.protocol.batch import Attributes, queue_for_key
@@ -26,15 +26,15 @@ Choice = tuple[Place, str | None, str | None]  # what picks a queue: the caller,
 class Sender:
     def __init__(self, cluster: Cluster, routes: Routes, nursery: trio.Nursery) -> None:
         self.turns: dict[Any, Batch] = {}  # by `lane_of`, the batch whose turn it is to take messages without a key
-        self.outboxes: dict[str, Outbox] = {}
+        self.outboxes: dict[str, SendPipeline] = {}
         self._cluster, self._routes, self._known, self._nursery = cluster, routes, routes.known, nursery
         self.callback_error: Exception | None = None
         self._chained = False
         self._refusal: str | None = None
 
-    def outbox(self, group: Group) -> Outbox:
+    def outbox(self, group: BrokerGroup) -> SendPipeline:
         if group.name not in self.outboxes:
-            self.outboxes[group.name] = Outbox(group, self, chained=self._chained)
+            self.outboxes[group.name] = SendPipeline(group, self, chained=self._chained)
             self._nursery.start_soon(self.outboxes[group.name].run)
         return self.outboxes[group.name]
 
@@ -134,7 +134,7 @@ class Sender:
 
     def _open(
         self, topic: str, choice: Choice, body_bytes: int, timeout_s: float, deadline: float
-    ) -> tuple[Outbox, Request, Route, int, bool] | None:
+    ) -> tuple[SendPipeline, Request, Route, int, bool] | None:
         """Return an empty request, with the queue and whether it has its turn, unless that needs a wait."""
         if self._refusal is not None:
             raise Refused(self._refusal)

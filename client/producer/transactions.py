@@ -11,9 +11,9 @@ import trio
 
 from mqcluster.client.message import Message, ReceivedBatch
 from mqcluster.client.producer.receipts import Receipt
-from mqcluster.client.producer.send_pipeline import Outbox
+from mqcluster.client.producer.send_pipeline import SendPipeline
 from mqcluster.client.producer.sender import Sender
-from mqcluster.client.routing.broker_group import Call, Group
+from mqcluster.client.routing.broker_group import BrokerGroup, Call
 from mqcluster.client.routing.cluster import Cluster
 from mqcluster.protocol import transactions as states
 from mqcluster.protocol.errors import Conflict, Error, InvalidRequest, NotFound
@@ -44,7 +44,7 @@ class _HalfBatch(ReceivedBatch):
         return -1
 
 
-def read_halves(group: Group, rows: Any, blob: memoryview) -> Iterator[TransactionInfo]:
+def read_halves(group: BrokerGroup, rows: Any, blob: memoryview) -> Iterator[TransactionInfo]:
     """Yield the transactions in a reply that have no decision."""
     start = 0
     for producer_group, topic, queue, first_id, stored_ms, state_of, checks, columns_bytes, size_bytes in rows:
@@ -67,7 +67,7 @@ class _Round:
 class Decider:
     """Verdicts for one broker group. Those that tasks reach together share a request."""
 
-    def __init__(self, group: Group, outbox: Outbox) -> None:
+    def __init__(self, group: BrokerGroup, outbox: SendPipeline) -> None:
         self._group, self._outbox = group, outbox
         self._round: _Round | None = None
         self._filling = Signal()

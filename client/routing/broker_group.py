@@ -71,7 +71,7 @@ class Link:
 
     def __init__(self, address: str, *, seed: bool) -> None:
         self.address, self.seed = address, seed
-        self.group: Group | None = None
+        self.group: BrokerGroup | None = None
         self.connection: Connection | None = None
         self.view: View | None = None
         self.directory: tuple[Listing, ...] = ()  # a name server's is kept while it is down
@@ -97,7 +97,7 @@ def describe_problems(links: Collection[Link]) -> str:
     return ", ".join(f"{address} ({problem})" for address, problem in problems.items())
 
 
-class Group:
+class BrokerGroup:
     def __init__(self, name: str, nursery: trio.Nursery, *, compress: bool = False) -> None:
         self.name, self.compress = name, compress
         self.id = ""

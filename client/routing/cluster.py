@@ -18,7 +18,7 @@ from typing import TypeVar
 
 import trio
 
-from mqcluster.client.routing.broker_group import Group, Link, client_closed, describe_problems
+from mqcluster.client.routing.broker_group import BrokerGroup, Link, client_closed, describe_problems
 from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.errors import (
     AccessDenied,
@@ -61,7 +61,7 @@ class Cluster:
         self, seeds: Sequence[str], credentials: Credentials, nursery: trio.Nursery, *, compress: bool = False
     ) -> None:
         self.credentials, self.nursery, self._compress = credentials, nursery, compress
-        self.groups: dict[str, Group] = {}  # each that it has ever heard of, in that order
+        self.groups: dict[str, BrokerGroup] = {}  # each that it has ever heard of, in that order
         self.links: dict[str, Link] = {}
         self.changed = Signal()
         self._watchers: list[Callable[[], None]] = []
@@ -73,11 +73,11 @@ class Cluster:
             self._link(address, seed=True)
         nursery.start_soon(self._pulse)
 
-    def group(self, name: str) -> Group:
+    def group(self, name: str) -> BrokerGroup:
         """Requests to a group whose brokers are not known wait until they are."""
         if name not in self.groups:
             self.check_open()
-            self.groups[name] = Group(name, self.nursery, compress=self._compress)
+            self.groups[name] = BrokerGroup(name, self.nursery, compress=self._compress)
             for watcher in list(self._watchers):
                 watcher()
             self.changed.fire()
@@ -91,7 +91,7 @@ class Cluster:
         finally:
             self._watchers.remove(on_new_group)
 
-    def is_current(self, group: Group) -> bool:
+    def is_current(self, group: BrokerGroup) -> bool:
         """Tell whether a group is in the cluster now, though it may be down."""
         if not group.id:
             return False
@@ -101,7 +101,7 @@ class Cluster:
             listing.id == group.id for link in self.links.values() for listing in link.directory
         )
 
-    def current_groups(self) -> list[Group]:
+    def current_groups(self) -> list[BrokerGroup]:
         return [group for _, group in sorted(self.groups.items()) if self.is_current(group)]
 
     @property
@@ -122,7 +122,7 @@ class Cluster:
             return
         raise self.unavailable()
 
-    async def find_groups(self, deadline: float) -> list[Group]:
+    async def find_groups(self, deadline: float) -> list[BrokerGroup]:
         """Return the cluster's groups by name, once there is one and each server has had its say."""
         with trio.move_on_at(deadline):
             while not (self._closed or self.current_groups()):
@@ -135,10 +135,10 @@ class Cluster:
             return groups
         raise self.unavailable()
 
-    def known_group_of(self, message_id: str) -> Group | None:
+    def known_group_of(self, message_id: str) -> BrokerGroup | None:
         return next((group for group in self.groups.values() if is_in_group(group.id, message_id)), None)
 
-    async def group_of(self, message_id: str, deadline: float) -> Group:
+    async def group_of(self, message_id: str, deadline: float) -> BrokerGroup:
         if self.known_group_of(message_id) is None:
             await self.find_groups(deadline)
         if (group := self.known_group_of(message_id)) is None:
@@ -172,7 +172,7 @@ class Cluster:
             for group in self.groups.values() if self.member_count else ():
                 group.tell(Op.PULSE)
 
-    def _link(self, address: str, *, seed: bool = False, group: Group | None = None) -> None:
+    def _link(self, address: str, *, seed: bool = False, group: BrokerGroup | None = None) -> None:
         if address not in self.links:
             self.links[address] = Link(address, seed=seed)
             self.nursery.start_soon(self._keep_connected, self.links[address])
@@ -281,7 +281,7 @@ class Cluster:
             group.layouts = view.layouts
             self.on_layouts_changed()
 
-    def _group_moved_to(self, link: Link, view: View) -> Group:
+    def _group_moved_to(self, link: Link, view: View) -> BrokerGroup:
         """An address may pass from one of the cluster's groups to another, but not to a stranger."""
         group = self.groups.get(view.group_name)
         if group is not None and group.id == view.group_id:
@@ -296,18 +296,18 @@ async def _close_later(sock: socket.socket) -> None:
         await trio.sleep(_OVERLAP_S)
 
 
-def _attach(link: Link, group: Group) -> None:
+def _attach(link: Link, group: BrokerGroup) -> None:
     if link.group not in (None, group):
         assert link.group is not None
         del link.group.links[link.address]
     link.group, group.links[link.address] = group, link
 
 
-async def on_each(groups: Iterable[Group], act: Callable[[Group], Awaitable[T]]) -> dict[str, T | Error]:
+async def on_each(groups: Iterable[BrokerGroup], act: Callable[[BrokerGroup], Awaitable[T]]) -> dict[str, T | Error]:
     """Act on the groups together, and return each one's result or error, in their order."""
     results: dict[str, T | Error] = {}
 
-    async def act_on(group: Group) -> None:
+    async def act_on(group: BrokerGroup) -> None:
         try:
             results[group.name] = await act(group)
         except Error as error:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import trio
 
-from mqcluster.client.routing.broker_group import Group
+from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.client.routing.cluster import Cluster, on_each
 from mqcluster.protocol.batch import queue_for_key
 from mqcluster.protocol.errors import Error, InvalidRequest
@@ -68,7 +68,7 @@ class Route:
 class Survey(NamedTuple):
     """What the groups have said of a topic."""
 
-    groups: list[Group]
+    groups: list[BrokerGroup]
     answers: dict[str, Whereabouts]
 
     @property
@@ -83,7 +83,7 @@ class Survey(NamedTuple):
         return None if gone else latest
 
     @property
-    def silent(self) -> list[Group]:
+    def silent(self) -> list[BrokerGroup]:
         return [group for group in self.groups if group.name not in self.answers]
 
     def new_layout(self, shares: dict[str, int]) -> Layout:
@@ -96,7 +96,7 @@ async def survey(cluster: Cluster, topic: str, deadline: float, *, certain: bool
     check_name("topic", topic)
     found, changed = Survey(await cluster.find_groups(deadline), {}), Signal()
 
-    async def ask(group: Group) -> None:
+    async def ask(group: BrokerGroup) -> None:
         found.answers[group.name] = read_whereabouts(await group.call(Op.LOCATE, topic, deadline=deadline))
         changed.fire()
 
@@ -105,7 +105,7 @@ async def survey(cluster: Cluster, topic: str, deadline: float, *, certain: bool
         return found
     errors: list[Error] = []
 
-    async def try_asking(group: Group) -> None:
+    async def try_asking(group: BrokerGroup) -> None:
         try:
             await ask(group)
         except Error as error:
@@ -182,5 +182,5 @@ class Routes:
         answers |= {name: answer for name, answer in offers.items() if not isinstance(answer, Error)}
         return Route(topic, layout, {name for name, a in answers.items() if a.topic_id and a.layout == layout})
 
-    async def _offer(self, group: Group, topic: str, layout: Layout, deadline: float) -> Whereabouts:
+    async def _offer(self, group: BrokerGroup, topic: str, layout: Layout, deadline: float) -> Whereabouts:
         return read_whereabouts(await group.call(Op.ROUTE, topic, layout, deadline=deadline))

@@ -2,19 +2,19 @@
 
 import logging
 
-from mqcluster.client.routing.broker_group import Group
+from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.client.routing.cluster import Cluster
 from mqcluster.client.routing.routes import survey
 
 logger = logging.getLogger("mqcluster.client")
 
 
-class Reach:
+class ReadScope:
     def __init__(self, cluster: Cluster, topic: str) -> None:
         self._cluster, self._topic = cluster, topic
         self._holders: set[str] = set()
 
-    def holds(self, group: Group) -> bool:
+    def holds(self, group: BrokerGroup) -> bool:
         """Whether it had queues of the topic at the survey."""
         return group.name in self._holders
 
@@ -27,10 +27,10 @@ class Reach:
             if group.name not in found.answers:
                 logger.warning("part of topic %r cannot be read yet: %s", self._topic, group.diagnosis())
 
-    def expects(self, group: Group) -> bool:
+    def expects(self, group: BrokerGroup) -> bool:
         return self.holds(group) if self._holders else self._cluster.is_current(group)
 
-    def awaited(self, answered: list[Group]) -> list[Group]:
+    def awaited(self, answered: list[BrokerGroup]) -> list[BrokerGroup]:
         """Return the groups that a new reader waits for: those with a leader, or any until one has answered."""
         groups = [group for group in self._cluster.groups.values() if group not in answered]
         return [group for group in groups if self.expects(group) and (group.leader or not answered)]

@@ -9,7 +9,7 @@ import trio
 from mqcluster.cluster.auth.users import ADMIN, ANY_RIGHT, CONSUME, EVERY_TOPIC, PRODUCE, User
 from mqcluster.cluster.wiring import Service
 from mqcluster.protocol.errors import AccessDenied, NotLeader
-from mqcluster.protocol.groups import APPLICATION
+from mqcluster.protocol.groups import JOIN_INFO
 from mqcluster.protocol.ids import parse_id
 from mqcluster.protocol.reports import GroupStatus
 from mqcluster.protocol.requests import Op, check_fields, check_number_rows
@@ -52,7 +52,7 @@ def _of_batches(leader: Leader, arguments: Arguments) -> Iterable[str]:
 
 
 def _of_application(leader: Leader, arguments: Arguments) -> Iterable[str]:
-    return (check_fields(arguments[0], APPLICATION)[1],)
+    return (check_fields(arguments[0], JOIN_INFO)[1],)
 
 
 def _of_feed(leader: Leader, arguments: Arguments) -> Iterable[str]:

@@ -5,7 +5,7 @@ from types import NoneType
 from typing import Any
 
 from mqcluster.cluster.state.machine import Machine
-from mqcluster.cluster.state.subscriptions import Feed
+from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.protocol.batch import Origin, Unpacked
 from mqcluster.protocol.codec import checksum
 from mqcluster.protocol.errors import ProtocolError
@@ -25,7 +25,7 @@ def copy_of(messages: Unpacked, index: int, origin: Origin) -> tuple[tuple[int, 
     return (messages.id_of(index), columns_bytes, len(payload), checksum(payload)), payload
 
 
-class Settling:
+class AckHandlers:
     def __init__(self, node: Node, machine: Machine) -> None:
         self._node, self._queues, self._feeds = node, machine.queues, machine.consuming.feeds
 
@@ -63,7 +63,7 @@ class Settling:
                 items, payloads = [], []
         return results
 
-    def _batch_of(self, feed: Feed, failure: Failure) -> IndexedBatch | None:
+    def _batch_of(self, feed: Subscription, failure: Failure) -> IndexedBatch | None:
         """Return None for a message that retention has dropped, which was therefore acknowledged."""
         if queue_of(failure.stream) >= feed.queues or failure.position >= self._queues.end(*feed.place(failure.stream)):
             raise ProtocolError("a failure names a message that does not exist")

@@ -25,7 +25,7 @@ _ROSTER_WAIT_S = 5.0
 _ANSWER_WAIT_S = 1.0
 
 
-class Admin:
+class BrokerHandlers:
     def __init__(self, node: Node, machine: Machine, retention: Retention, feature_level: GroupFeatureLevel) -> None:
         self._retention = retention
         self._feature_level = feature_level

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from mqcluster.cluster.filters.compiler import Filter
 from mqcluster.cluster.filters.properties import with_unique_keys
-from mqcluster.cluster.leader.throttle import PACED_REPLY_BYTES, Pace
+from mqcluster.cluster.leader.throttle import PACED_REPLY_BYTES, ReaderThrottle
 from mqcluster.protocol.batch import Unpacked
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.compression import expanded_size
@@ -41,7 +41,7 @@ class Delivery(NamedTuple):
     blob: Buffer
 
 
-async def deliver(node: Node, sources: Iterable[Source], credit: int, pace: Pace | None = None) -> Delivery:
+async def deliver(node: Node, sources: Iterable[Source], credit: int, pace: ReaderThrottle | None = None) -> Delivery:
     """Read the first few of `sources`, and return at most `credit` messages from them."""
     chosen: list[Source] = []
     size_bytes, count, more, most_bytes = 0, 0, False, _FETCH_BYTES

@@ -9,11 +9,11 @@ import trio
 
 from mqcluster.cluster.filters.compiler import Filter, compile_accepted, compile_filter
 from mqcluster.cluster.handlers.deliveries import Delivery, Source, deliver
-from mqcluster.cluster.leader.long_poll import ANY_NEW_TOPIC, Growth
-from mqcluster.cluster.leader.throttle import Pace, Pacing
-from mqcluster.cluster.server.connection_context import Line, WithBlob
+from mqcluster.cluster.leader.long_poll import ANY_NEW_TOPIC, LongPolls
+from mqcluster.cluster.leader.throttle import ReaderThrottle, Throttle
+from mqcluster.cluster.server.connection_context import ConnectionContext, WithBlob
 from mqcluster.cluster.state.machine import Machine
-from mqcluster.cluster.state.subscriptions import Feed
+from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.cluster.state.topics import Topic
 from mqcluster.protocol.errors import InvalidRequest, ProtocolError
 from mqcluster.protocol.groups import EVERYTHING, is_retries, queue_of
@@ -26,8 +26,8 @@ LONGEST_WAIT_S = 60.0
 _NO_TOPIC = Topic(ANY_NEW_TOPIC, 0)
 
 
-class Reads:
-    def __init__(self, node: Node, machine: Machine, growth: Growth, pacing: Pacing) -> None:
+class FetchHandlers:
+    def __init__(self, node: Node, machine: Machine, growth: LongPolls, pacing: Throttle) -> None:
         self._node, self._growth, self._pacing = node, growth, pacing
         self._topics, self._queues, self._consuming = machine.topics, machine.queues, machine.consuming
         self._pulled = machine.pulled
@@ -43,7 +43,15 @@ class Reads:
         return topic.id, offsets
 
     async def fetch(
-        self, line: Line, name: str, topic_id: int, queues: int, cursors: Any, kind: str, text: str, wait_s: float
+        self,
+        line: ConnectionContext,
+        name: str,
+        topic_id: int,
+        queues: int,
+        cursors: Any,
+        kind: str,
+        text: str,
+        wait_s: float,
     ) -> WithBlob:
         """Wait for messages, or for the topic or its queues to change. They come in the order of the log."""
         _check_poll(cursors, (int, int), wait_s)
@@ -62,7 +70,7 @@ class Reads:
         return WithBlob((*topic, *delivery[:3]), delivery.blob)
 
     async def poll(
-        self, line: Line, feed_id: int, member_id: str, cursors: Any, credit: int, wait_s: float
+        self, line: ConnectionContext, feed_id: int, member_id: str, cursors: Any, credit: int, wait_s: float
     ) -> WithBlob:
         """Wait for messages in the streams that a member owns. Retries come first, so no backlog delays them."""
         _check_poll(cursors, (int, int, int), wait_s)
@@ -94,8 +102,8 @@ class Reads:
         ended_ms = self._node.real_ms(self._node.earliest_ms())
         return WithBlob((*delivery[:3], in_place, began_ms, ended_ms), delivery.blob)
 
-    async def _deliver(self, line: Line, sources: Iterable[Source], credit: int) -> Delivery:
-        return await deliver(self._node, sources, credit, Pace(self._pacing, line))
+    async def _deliver(self, line: ConnectionContext, sources: Iterable[Source], credit: int) -> Delivery:
+        return await deliver(self._node, sources, credit, ReaderThrottle(self._pacing, line))
 
     def _sources(
         self, place: tuple[int, int], stream: int, cursor: int, acked: Bounds, filter_: Filter | None
@@ -117,7 +125,7 @@ class Reads:
                 behind.append((queue, offset))
         return behind
 
-    def _owed(self, feed: Feed, member_id: str, cursors: Any) -> list[tuple[int, int]]:
+    def _owed(self, feed: Subscription, member_id: str, cursors: Any) -> list[tuple[int, int]]:
         return [
             (stream, cursor)
             for stream, epoch, cursor in cursors

@@ -8,11 +8,11 @@ import trio
 from mqcluster.cluster.filters.compiler import compile_filter
 from mqcluster.cluster.handlers.acks import copy_of
 from mqcluster.cluster.leader.coordinator import Coordinator
-from mqcluster.cluster.server.connection_context import Line, WithBlob
+from mqcluster.cluster.server.connection_context import ConnectionContext, WithBlob
 from mqcluster.cluster.state.dead_letters import DeadLetter
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.redrives import RedriveProgress
-from mqcluster.cluster.state.subscriptions import Feed
+from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.cluster.state.tokens import execute_once
 from mqcluster.protocol.batch import Unpacked
 from mqcluster.protocol.delays import check_delay_list
@@ -35,7 +35,7 @@ _PAGE_BYTES = MIB
 _MAX_RETRIES = 1_000_000
 
 
-class GroupAdmin:
+class GroupHandlers:
     def __init__(self, node: Node, machine: Machine, coordinator: Coordinator) -> None:
         self._node, self._coordinator, self._queues = node, coordinator, machine.queues
         self._consuming, self._feeds = machine.consuming, machine.consuming.feeds
@@ -53,7 +53,7 @@ class GroupAdmin:
             await trio.lowlevel.checkpoint()
         return ConsumerGroupInfo(group, *self._feeds.settings(group), tuple(described))
 
-    def describe(self, feed: Feed) -> FeedInfo:
+    def describe(self, feed: Subscription) -> FeedInfo:
         consuming, members = self._consuming, self._coordinator.members(feed)
         queues, retrying, oldest_ms = [], consuming.retries_ever(feed), []
         for queue in range(feed.queues):
@@ -111,7 +111,7 @@ class GroupAdmin:
             raise Conflict(f"group {group!r} has {len(members)} live members, such as {members[0]}. Stop them first.")
         await execute_once(self._node, token, (Command.DELETE_GROUP, group, self._node.latest_ms()))
 
-    async def dead_letters(self, line: Line, group: str, feed_id: int, message_id: int) -> WithBlob:
+    async def dead_letters(self, line: ConnectionContext, group: str, feed_id: int, message_id: int) -> WithBlob:
         """Return a page from this (feed, message) on: the feed, its topic, its member, and the letters."""
         async with line.turn_to_read():
             for feed in sorted(self._feeds_of(group)):
@@ -133,7 +133,7 @@ class GroupAdmin:
                 await trio.lowlevel.checkpoint()
         return self._redrives.progress(token).redriven
 
-    async def _redrive_letters(self, kind: int, feed: Feed, letters: list[DeadLetter], token: str) -> None:
+    async def _redrive_letters(self, kind: int, feed: Subscription, letters: list[DeadLetter], token: str) -> None:
         items, payloads = [], []
         for letter, stored in zip(letters, await self._read(letters), strict=True):
             message = Unpacked(stored, letter.columns_bytes, letter.id)
@@ -154,12 +154,12 @@ class GroupAdmin:
     def _parse_id(self, message_id: str | None) -> int | None:
         return None if message_id is None else parse_id(self._node.log.identity.group_id, message_id)
 
-    def _feeds_of(self, group: str) -> list[Feed]:
+    def _feeds_of(self, group: str) -> list[Subscription]:
         check_name("group", group)
         self._feeds.settings(group)
         return self._feeds.of_group(group)
 
-    def _pages(self, feed: Feed, only_id: int | None) -> Iterator[list[DeadLetter]]:
+    def _pages(self, feed: Subscription, only_id: int | None) -> Iterator[list[DeadLetter]]:
         """Yield a feed's letters, or just one. The state may change between pages."""
         if only_id is None:
             next_id = 0
@@ -169,7 +169,7 @@ class GroupAdmin:
         elif (letter := self._consuming.dead_letters.find(feed.id, only_id)) is not None:
             yield [letter]
 
-    def _page(self, feed: Feed, message_id: int) -> list[DeadLetter]:
+    def _page(self, feed: Subscription, message_id: int) -> list[DeadLetter]:
         page, size_bytes = [], 0
         for letter in self._consuming.dead_letters.starting_at(feed.id, message_id):
             page.append(letter)

@@ -9,9 +9,9 @@ from mqcluster.cluster.auth.users import CONSUME
 from mqcluster.cluster.leader.coordinator import Coordinator
 from mqcluster.cluster.lookup.extract import Contents, Copy, hash_keys, may_hold, read_traces
 from mqcluster.cluster.lookup.indexer import Index
-from mqcluster.cluster.lookup.search import Case, Leads, read_entry
-from mqcluster.cluster.lookup.trace import Teller
-from mqcluster.cluster.server.connection_context import Line, WithBlob
+from mqcluster.cluster.lookup.search import Case, Search, read_entry
+from mqcluster.cluster.lookup.trace import Tracer
+from mqcluster.cluster.server.connection_context import ConnectionContext, WithBlob
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.batch import pack_payload
 from mqcluster.protocol.codec import encode
@@ -19,7 +19,7 @@ from mqcluster.protocol.errors import AccessDenied, NotLeader
 from mqcluster.protocol.ids import parse_id
 from mqcluster.protocol.limits import MIB, check_name
 from mqcluster.protocol.rocketmq_groups import DEAD_LETTER_PREFIX, RETRY_PREFIX
-from mqcluster.protocol.traces import Page, Story
+from mqcluster.protocol.traces import Page, Trace
 from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 from mqcluster.storage.lookup_index import KEYS, Span
@@ -34,15 +34,17 @@ _INDEX_WAIT_S = 1.0
 Cursor = tuple[int, int]  # a record's address, and the position in it to start at
 
 
-class Lookups:
+class LookupHandlers:
     def __init__(self, node: Node, machine: Machine, index: Index, coordinator: Coordinator) -> None:
         self._node, self._machine, self._index, self._coordinator = node, machine, index, coordinator
 
-    async def find(self, line: Line, topic: str, key: str, since_ms: int, limit: int, *cursor: int) -> WithBlob:
+    async def find(
+        self, line: ConnectionContext, topic: str, key: str, since_ms: int, limit: int, *cursor: int
+    ) -> WithBlob:
         """Return a page of the messages with a key, oldest first. One whose send is cut may be on several pages."""
         check_name("topic", topic)
 
-        async def search(leads: Leads, front: int) -> tuple[Cursor | None, list[Story]]:
+        async def search(leads: Search, front: int) -> tuple[Cursor | None, list[Trace]]:
             feeds = self._machine.consuming.feeds.of_topic(self._machine.topics.get(topic).id)
             most = max(1, min(limit, PAGE_MESSAGES, _PAGE_ROWS // (len(feeds) + 1)))
             start = max(front, self._machine.front.address_before(since_ms))
@@ -51,10 +53,10 @@ class Lookups:
 
         return await self._answer(line, search)
 
-    async def show(self, line: Line, message_id: str) -> WithBlob:
+    async def show(self, line: ConnectionContext, message_id: str) -> WithBlob:
         position = parse_id(self._node.log.identity.group_id, message_id)
 
-        async def search(leads: Leads, front: int) -> tuple[None, list[Story]]:
+        async def search(leads: Search, front: int) -> tuple[None, list[Trace]]:
             leads.cases[position] = Case(position)
             stories = await self._tell(leads, None)
             if stories and not line.may(CONSUME, stories[0].topic):
@@ -66,7 +68,9 @@ class Lookups:
 
         return await self._answer(line, search)
 
-    async def _answer(self, line: Line, search: Callable[[Leads, int], Awaitable[tuple[Any, list[Story]]]]) -> WithBlob:
+    async def _answer(
+        self, line: ConnectionContext, search: Callable[[Search, int], Awaitable[tuple[Any, list[Trace]]]]
+    ) -> WithBlob:
         node, term = self._node, self._node.replica.engine.term
         with trio.move_on_after(_INDEX_WAIT_S) as waiting:
             await self._index.cover(node.log.applied.end)
@@ -74,7 +78,7 @@ class Lookups:
             return WithBlob(Page(max(1, node.log.applied.end - self._index.covered)), b"")
         async with line.looking_up:
             with node.reclaimer.keeping(front := node.store.front):
-                leads = Leads(node, self._machine, self._index, front)
+                leads = Search(node, self._machine, self._index, front)
                 cursor, stories = await search(leads, front)
             # Once an entry commits in the same term, no other leader has acknowledged anything that this one lacked.
             await node.execute((Command.BARRIER,))
@@ -83,7 +87,7 @@ class Lookups:
             async with line.turn_to_read():
                 return WithBlob(Page(0, cursor), encode([_with_message(leads, story) for story in stories]))
 
-    async def _collect(self, leads: Leads, topic: str, key: str, most: int, start: int, at: Cursor) -> Cursor | None:
+    async def _collect(self, leads: Search, topic: str, key: str, most: int, start: int, at: Cursor) -> Cursor | None:
         """Open a case for each message from `at` on, until the page is full. Return where to go on, if anywhere."""
         (address, position), text = at, key.encode()
         of_copies = topic.startswith((RETRY_PREFIX, DEAD_LETTER_PREFIX))  # whose sends were to other topics
@@ -120,7 +124,7 @@ class Lookups:
             return topic == (self._machine.topics.name_of(copy.owner) if feed is None else feed.topic)
         return copy.owner in (topic, None)
 
-    async def _tell(self, leads: Leads, topic: str | None) -> list[Story]:
+    async def _tell(self, leads: Search, topic: str | None) -> list[Trace]:
         """The state moves on while the log is read. So the stories stand only if the log has nothing more by then."""
         if not leads.cases:
             return []
@@ -130,7 +134,7 @@ class Lookups:
         while True:
             stories = []
             for case in leads.cases.values():
-                stories.append(await Teller(self._machine, self._coordinator, leads, case, topic).tell())
+                stories.append(await Tracer(self._machine, self._coordinator, leads, case, topic).tell())
                 await leads.turns.give_way()
             if not await leads.gather():
                 return list(filter(None, stories))
@@ -142,7 +146,7 @@ def _places(copy: Copy, contents: Contents, key: str) -> list[tuple[int, int]]:
     return [(i, copy.address + (contents.ids[i] - copy.first_id if copy.is_sorted else i)) for i in places]
 
 
-def _with_message(leads: Leads, story: Story) -> tuple[Any, ...]:
+def _with_message(leads: Search, story: Trace) -> tuple[Any, ...]:
     message = leads.cases[story.id].message
     assert message is not None
     return story, *pack_payload([message[0]], message[1])

@@ -6,8 +6,8 @@ from types import NoneType
 from typing import Any
 
 from mqcluster.cluster.leader.retention import Retention
-from mqcluster.cluster.leader.throttle import SMALL_SEND_BYTES, Pacing
-from mqcluster.cluster.server.connection_context import Line
+from mqcluster.cluster.leader.throttle import SMALL_SEND_BYTES, Throttle
+from mqcluster.cluster.server.connection_context import ConnectionContext
 from mqcluster.cluster.settings import Settings
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.batch import NO_COLUMNS, SEND_HEADER, check_payload
@@ -26,16 +26,16 @@ from mqcluster.scheduler.leader.timers import Timers, fix_timing
 _MAX_BATCHES = 4096
 
 
-class Sends:
+class ProduceHandlers:
     def __init__(self, node: Node, machine: Machine, timers: Timers, retention: Retention, settings: Settings) -> None:
         self._node, self._machine, self._timers, self._retention = node, machine, timers, retention
-        self.pacing = Pacing(node.log)
+        self.pacing = Throttle(node.log)
         self.latency = Histogram()
         self._max_body_bytes = settings.max_body_bytes
         self._first_check_ms = settings.check_policy.first_ms
         self._dedup_ms = round(settings.dedup_window_s * 1000)
 
-    async def open_producer(self, line: Line) -> Any:
+    async def open_producer(self, line: ConnectionContext) -> Any:
         self.check_room()
         return await self._node.execute((Command.OPEN_PRODUCER, line.user.name))
 

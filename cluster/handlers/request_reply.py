@@ -7,7 +7,7 @@ from typing import Any
 
 import trio
 
-from mqcluster.cluster.server.connection_context import Line, WithBlob
+from mqcluster.cluster.server.connection_context import ConnectionContext, WithBlob
 from mqcluster.protocol.errors import LimitExceeded, NotLeader, ProtocolError
 from mqcluster.protocol.groups import MAX_ERROR_CHARS
 from mqcluster.protocol.limits import MIB, check_body_size
@@ -42,18 +42,18 @@ class _Reply:
 class _Mailbox:
     """It lasts while its caller is connected, or a responder waits for that caller."""
 
-    line: Line | None = None
+    line: ConnectionContext | None = None
     polls: int = 0
     size_bytes: int = 0
     replies: dict[_Reply, None] = field(default_factory=dict)
     changed: Signal = field(default_factory=Signal)
 
 
-class Replies:
+class ReplyMailboxes:
     def __init__(self, node: Node, max_body_bytes: int) -> None:
         self._node, self._max_body_bytes = node, max_body_bytes
         self._mailboxes: dict[str, _Mailbox] = {}
-        self._callers: dict[Line, str] = {}
+        self._callers: dict[ConnectionContext, str] = {}
         self._held_bytes = 0
 
     async def pass_on(self, body: memoryview, caller: str, correlation_id: int, error: str | None) -> None:
@@ -82,7 +82,7 @@ class Replies:
         if not (reply.received.is_set() or self._node.leading):
             raise NotLeader("this broker has lost the lead")
 
-    async def collect(self, line: Line, caller: str, wait: bool) -> WithBlob:
+    async def collect(self, line: ConnectionContext, caller: str, wait: bool) -> WithBlob:
         """Return the group's time when the call began and ended and, if it is to wait, the replies that have come."""
         began_ms = self._node.real_ms(self._node.earliest_ms())
         if not wait:
@@ -109,7 +109,7 @@ class Replies:
                 b"".join([reply.body for reply in page]),
             )
 
-    def _attach(self, line: Line, caller: str) -> _Mailbox:
+    def _attach(self, line: ConnectionContext, caller: str) -> _Mailbox:
         if self._callers.get(line) != caller:
             self._detach(line)
             self._callers[line] = caller
@@ -118,7 +118,7 @@ class Replies:
         mailbox.line = line
         return mailbox
 
-    def _detach(self, line: Line) -> None:
+    def _detach(self, line: ConnectionContext) -> None:
         caller = self._callers.pop(line, None)
         if caller in self._mailboxes and (mailbox := self._mailboxes[caller]).line is line:
             mailbox.line = None

@@ -9,7 +9,7 @@ import trio
 from mqcluster.cluster.filters.compiler import compile_filter
 from mqcluster.cluster.leader.coordinator import Coordinator
 from mqcluster.cluster.leader.rocketmq_registry import mixed_group
-from mqcluster.cluster.server.connection_context import Line
+from mqcluster.cluster.server.connection_context import ConnectionContext
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.errors import Deposed, LimitExceeded, NotFound
 from mqcluster.protocol.limits import MAX_QUEUES, check_name, text_size
@@ -22,7 +22,7 @@ from mqcluster.replication.node import Node
 _MUSTER_S = 0.3
 
 
-class PullMembers:
+class RocketMQMemberHandlers:
     def __init__(self, node: Node, machine: Machine, coordinator: Coordinator) -> None:
         self._node, self._coordinator, self._roll = node, coordinator, coordinator.roll
         self._topics, self._feeds, self._positions = (
@@ -38,7 +38,7 @@ class PullMembers:
             raise mixed_group(group)
 
     async def attend(
-        self, line: Line, group: str, way: int, name: str, subscriptions: Any, broadcast: bool, known: Any
+        self, line: ConnectionContext, group: str, way: int, name: str, subscriptions: Any, broadcast: bool, known: Any
     ) -> tuple[str, ...]:
         """A heartbeat. Return the group's members once they differ from `known`, or in time."""
         # Requests that arrive together start in any order. One that was withdrawn must not undo a departure.
@@ -65,7 +65,7 @@ class PullMembers:
             raise Deposed("the broker lost the lead")
         return self._roll.names(group)
 
-    async def depart(self, line: Line, group: str, way: int) -> None:
+    async def depart(self, line: ConnectionContext, group: str, way: int) -> None:
         self._roll.remove(group, line, way)
 
     async def names(self, group: str) -> tuple[str, ...]:

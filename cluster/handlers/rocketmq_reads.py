@@ -8,10 +8,10 @@ import trio
 from mqcluster.cluster.filters.compiler import compile_accepted, compile_filter
 from mqcluster.cluster.handlers.deliveries import Source, deliver
 from mqcluster.cluster.handlers.fetch import LONGEST_WAIT_S
-from mqcluster.cluster.handlers.produce import Sends
-from mqcluster.cluster.leader.long_poll import ANY_NEW_TOPIC, Growth
-from mqcluster.cluster.leader.throttle import Pace
-from mqcluster.cluster.server.connection_context import Line, WithBlob
+from mqcluster.cluster.handlers.produce import ProduceHandlers
+from mqcluster.cluster.leader.long_poll import ANY_NEW_TOPIC, LongPolls
+from mqcluster.cluster.leader.throttle import ReaderThrottle
+from mqcluster.cluster.server.connection_context import ConnectionContext, WithBlob
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.topic_tombstones import NO_SOURCE
 from mqcluster.cluster.state.topics import Topic
@@ -45,9 +45,14 @@ class _Span(NamedTuple):
     end: int
 
 
-class Pulls:
+class RocketMQReadHandlers:
     def __init__(
-        self, node: Node, machine: Machine, growth: Growth, sends: Sends, check_group: Callable[[str], None]
+        self,
+        node: Node,
+        machine: Machine,
+        growth: LongPolls,
+        sends: ProduceHandlers,
+        check_group: Callable[[str], None],
     ) -> None:
         self._node, self._growth, self._sends, self._check_group = node, growth, sends, check_group
         self._topics, self._queues, self._feeds = machine.topics, machine.queues, machine.consuming.feeds
@@ -55,7 +60,15 @@ class Pulls:
         self._sent_back: dict[tuple[int, ...], int] = {}  # by a group's feeds, while there is no room
 
     async def read(
-        self, line: Line, group: str, name: str, queue: int, offset: int, spelling: Any, credit: int, wait_s: float
+        self,
+        line: ConnectionContext,
+        group: str,
+        name: str,
+        queue: int,
+        offset: int,
+        spelling: Any,
+        credit: int,
+        wait_s: float,
     ) -> WithBlob:
         """Wait for messages. Return the queue's first offset and end, where to go on, and the batches."""
         self._check_group(group)
@@ -80,7 +93,7 @@ class Pulls:
             screened = self._pulled.screen(name, topic_id, filter_)
             sources = (Source(b, queue, offset, (), screened) for b in self._queues.batches(topic_id, queue, offset))
             credit = min(max(credit, 1), MAX_BATCH_MESSAGES)
-            delivery = await deliver(self._node, sources, credit, Pace(self._sends.pacing, line))
+            delivery = await deliver(self._node, sources, credit, ReaderThrottle(self._sends.pacing, line))
         return WithBlob((start, end, delivery.cursors[0][1], delivery.headers), delivery.blob)
 
     async def offset(self, group: str, name: str, queue: int) -> tuple[int | None, bool]:

@@ -9,7 +9,7 @@ from typing import Any
 import trio
 
 from mqcluster.cluster.leader.settings_sync import Scope, SettingsSync
-from mqcluster.cluster.server.time_slices import Turns
+from mqcluster.cluster.server.time_slices import TimeSlices
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.tokens import execute_once
 from mqcluster.cluster.state.topics import HERE, Topic
@@ -25,7 +25,7 @@ _TOPICS_PER_TURN = 5
 _ROWS_PER_TURN = 200
 
 
-class TopicAdmin:
+class TopicHandlers:
     def __init__(
         self,
         node: Node,
@@ -127,7 +127,7 @@ class TopicAdmin:
         """Name the other broker groups that some topic is written in."""
         async with self._reading_layouts:
             if (written := self._topics.layouts_written) != self._written_groups[0]:
-                layouts = Turns(self._node).paged(self._topics.layouts_after, "", itemgetter(0))
+                layouts = TimeSlices(self._node).paged(self._topics.layouts_after, "", itemgetter(0))
                 names = {name async for _, layout in layouts for name, count in layout.shares if count}
                 self._written_groups = written, sorted(names - {HERE})
             return self._written_groups[1]

@@ -5,25 +5,25 @@ from functools import partial
 from typing import Any
 
 from mqcluster.cluster.leader.coordinator import Coordinator
-from mqcluster.cluster.server.connection_context import Line
+from mqcluster.cluster.server.connection_context import ConnectionContext
 from mqcluster.protocol.registry import ROWS_PER_PAGE, client_key
 
 
-class Attendance:
+class ConnectedClients:
     def __init__(self, coordinator: Coordinator, group_name: str) -> None:
         self._coordinator, self._group_name = coordinator, group_name
-        self._producers: set[Line] = set()
+        self._producers: set[ConnectionContext] = set()
         self._keys: list[str] = []
         self._reviews = -1
 
-    def add_producer(self, line: Line) -> None:
+    def add_producer(self, line: ConnectionContext) -> None:
         """A client that has sent counts as a producer until it disconnects."""
         if line not in self._producers:
             self._producers.add(line)
             line.on_close[self] = partial(self._remove_producer, line)
             self._reviews = -1
 
-    def _remove_producer(self, line: Line) -> None:
+    def _remove_producer(self, line: ConnectionContext) -> None:
         self._producers.remove(line)
         self._reviews = -1
 

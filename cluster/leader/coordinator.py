@@ -14,27 +14,27 @@ from typing import Any
 import trio
 
 from mqcluster.cluster.filters.compiler import compile_filter
-from mqcluster.cluster.handlers.acks import Settling
+from mqcluster.cluster.handlers.acks import AckHandlers
 from mqcluster.cluster.leader.assignment import assign
-from mqcluster.cluster.leader.long_poll import ANY_NEW_TOPIC, Growth
-from mqcluster.cluster.leader.rocketmq_registry import Roll
+from mqcluster.cluster.leader.long_poll import ANY_NEW_TOPIC, LongPolls
+from mqcluster.cluster.leader.rocketmq_registry import RocketMQRegistry
 from mqcluster.cluster.leader.settings_sync import Scope, SettingsSync
-from mqcluster.cluster.server.connection_context import Line
+from mqcluster.cluster.server.connection_context import ConnectionContext
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.offsets import Ownership
-from mqcluster.cluster.state.subscriptions import Feed
+from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.protocol.errors import Deposed, NotFound, ProtocolError
 from mqcluster.protocol.groups import (
-    APPLICATION,
     BLOCKED,
     CRASHED,
     DOZE_S,
+    JOIN_INFO,
     LEASE_S,
     STAYING,
     SYNC_PERIOD_S,
-    Application,
+    Assignment,
     Failure,
-    Grant,
+    JoinInfo,
     queue_of,
     stream_of,
 )
@@ -53,13 +53,13 @@ _WORKER_DIED = "the worker died while it handled this message"
 
 
 @dataclass
-class Presence:
+class GroupMember:
     expires_at: float
-    line: Line | None = None  # None for an owner that this leader has not heard from yet
+    line: ConnectionContext | None = None  # None for an owner that this leader has not heard from yet
     staying: bool = True
     noted_absent: bool = False
     held_before: int = 0
-    keeper: Line | None = None  # of the thread that speaks for it while a handler blocks its own
+    keeper: ConnectionContext | None = None  # of the thread that speaks for it while a handler blocks its own
     asking: bool = False  # a heartbeat of its own is open
 
     def unhook(self, key: tuple[int, str]) -> None:
@@ -72,22 +72,22 @@ class Presence:
 
 
 @dataclass
-class Team:
+class GroupMembers:
     """The members of one feed."""
 
-    members: dict[str, Presence] = field(default_factory=dict)
+    members: dict[str, GroupMember] = field(default_factory=dict)
     targets: list[str | None] = field(default_factory=list)  # who should own each queue
     changed: Signal = field(default_factory=Signal)
 
 
 class Coordinator:
     def __init__(
-        self, node: Node, machine: Machine, settling: Settling, growth: Growth, settings_sync: SettingsSync
+        self, node: Node, machine: Machine, settling: AckHandlers, growth: LongPolls, settings_sync: SettingsSync
     ) -> None:
         self._settings_sync = settings_sync
         self._node, self._settling, self._growth, self._topics = node, settling, growth, machine.topics
         self._feeds, self._positions = machine.consuming.feeds, machine.consuming.positions
-        self._teams: dict[int, Team] = {}
+        self._teams: dict[int, GroupMembers] = {}
         self._unbalanced: set[int] = set()
         self._missed: set[int] = set()  # feeds with owners whose absence is to be logged
         self._moving = 0  # the feed whose queues are being given out
@@ -95,10 +95,10 @@ class Coordinator:
         self._grace_ends_at = 0.0
         self._alarm = Alarm()
         self._feeds.on_change = self._review
-        self.roll = Roll(node)
+        self.roll = RocketMQRegistry(node)
         self.reviews = 0  # grows whenever the members may have changed
 
-    def members(self, feed: Feed) -> list[str]:
+    def members(self, feed: Subscription) -> list[str]:
         pulling = {puller.name for puller in self.roll.pullers(feed.group) if feed.topic in puller.filters}
         return sorted(pulling) if pulling and not feed.broadcast else self._own_members(feed)
 
@@ -106,36 +106,36 @@ class Coordinator:
         """Tell whether a group has members that it is for this leader to give queues to."""
         return any(map(self._own_members, self._feeds.of_group(group)))
 
-    def _own_members(self, feed: Feed) -> list[str]:
+    def _own_members(self, feed: Subscription) -> list[str]:
         """Return the members that this leader has heard from, and that take or hold queues."""
         self._notice_term()
         owners = {own.owner for queue in range(feed.queues) if (own := self._positions.ownership(feed, queue)).held}
-        members = self._teams.get(feed.id, Team()).members
+        members = self._teams.get(feed.id, GroupMembers()).members
         return sorted(
             m
             for m, presence in members.items()
             if (presence.line or presence.keeper) and (presence.staying or m in owners)
         )
 
-    def holder(self, feed: Feed, stream: int, offset: int) -> str | None:
+    def holder(self, feed: Subscription, stream: int, offset: int) -> str | None:
         """Return the member that has been sent a message, if it still owns the queue."""
         owner, epoch, held, *_ = self._positions.ownership(feed, queue_of(stream))
-        presence = self._teams.get(feed.id, Team()).members.get(owner)
+        presence = self._teams.get(feed.id, GroupMembers()).members.get(owner)
         fetched = presence.line.fetched.get((feed.id, stream)) if presence and presence.line else None
         return owner if held and fetched is not None and fetched[0] == epoch and offset < fetched[1] else None
 
-    def consumers(self) -> Iterator[tuple[str, Feed]]:
+    def consumers(self) -> Iterator[tuple[str, Subscription]]:
         for feed_id, team in list(self._teams.items()):
             if (feed := self._feeds.get(feed_id)) is not None:
                 yield from (
                     (m, feed) for m, presence in list(team.members.items()) if presence.line and presence.staying
                 )
 
-    async def sync(self, line: Line, fields: Any, known: Any, wait_s: float) -> Any:
+    async def sync(self, line: ConnectionContext, fields: Any, known: Any, wait_s: float) -> Any:
         """A heartbeat. Return (feed, is the sharing settled, grants) once that differs from `known`, or in time."""
         # Requests that arrive together start in any order. One that was withdrawn must not undo its successor.
         await trio.lowlevel.checkpoint_if_cancelled()
-        application = Application(*check_fields(fields, APPLICATION))
+        application = JoinInfo(*check_fields(fields, JOIN_INFO))
         for kind, name in zip(("group", "topic", "broadcast member", "member"), application, strict=False):
             check_name(kind, name or ("-" if kind == "broadcast member" else name))
         wanted = compile_filter(application.filter_kind, application.filter_text).spelling
@@ -157,7 +157,13 @@ class Coordinator:
             presence.asking, presence.expires_at = False, max(presence.expires_at, line.pulsed_at + LEASE_S)
 
     async def _await_news(
-        self, feed: Feed, team: Team, application: Application, wanted: tuple[str, str], known: Any, deadline: float
+        self,
+        feed: Subscription,
+        team: GroupMembers,
+        application: JoinInfo,
+        wanted: tuple[str, str],
+        known: Any,
+        deadline: float,
     ) -> Any:
         while True:
             while (feed.id in self._unbalanced or self._moving == feed.id) and self._teams.get(feed.id) is team:
@@ -179,7 +185,7 @@ class Coordinator:
             with trio.move_on_at(deadline):
                 await team.changed.wait()
 
-    async def _keep(self, line: Line, application: Application) -> None:
+    async def _keep(self, line: ConnectionContext, application: JoinInfo) -> None:
         """Renew a lease that has not run out. It stands even if the member's own connection, unread, is cut off."""
         self._notice_term()
         feed, member_id = self._feeds.find(*application[:3]), application.member_id
@@ -189,7 +195,7 @@ class Coordinator:
             if self._is_noted_absent(feed, member_id):
                 await self._node.execute((Command.NOTE_ABSENCE, feed.id, (member_id,), False))
 
-    async def _feed_for(self, application: Application, wanted: tuple[str, str]) -> Feed | None:
+    async def _feed_for(self, application: JoinInfo, wanted: tuple[str, str]) -> Subscription | None:
         key = application[:3]
         feed = self._feeds.find(*key)
         if application.state != STAYING or self._topics.find(application.topic) is None:
@@ -204,14 +210,16 @@ class Coordinator:
                 await self._node.execute((Command.JOIN, *key, wanted, application.start_ms, self._node.latest_ms()))
         return self._feeds.find(*key)
 
-    def _note_presence(self, feed: Feed, application: Application, line: Line) -> tuple[Team, Presence, bool]:
+    def _note_presence(
+        self, feed: Subscription, application: JoinInfo, line: ConnectionContext
+    ) -> tuple[GroupMembers, GroupMember, bool]:
         if not self._node.leading:
             raise Deposed("the broker lost the lead")
         self._notice_term()
         team, member_id = self._team(feed), application.member_id
         before = team.members.get(member_id)
         staying, held_before = application.state == STAYING, application.held_before
-        presence = Presence(time.monotonic() + LEASE_S, line, staying, held_before=held_before, asking=True)
+        presence = GroupMember(time.monotonic() + LEASE_S, line, staying, held_before=held_before, asking=True)
         news = before is None or (before.line, before.staying, before.held_before) != (line, staying, held_before)
         team.members[member_id] = presence
         line.on_close[feed.id, member_id] = lambda: self._hang_up(feed.id, member_id, line)
@@ -221,26 +229,26 @@ class Coordinator:
             self._review(feed.id)
         return team, presence, news
 
-    def _team(self, feed: Feed) -> Team:
+    def _team(self, feed: Subscription) -> GroupMembers:
         """A new leader expects the stored owners to show up, so a failover moves nothing."""
         if feed.id not in self._teams:
             owners = [self._positions.ownership(feed, queue) for queue in range(feed.queues)]
             targets = [ownership.owner if ownership.held else None for ownership in owners]
             expected = {own.owner: self._expect(own) for own in owners if own.held}
-            self._teams[feed.id] = Team(expected if time.monotonic() < self._grace_ends_at else {}, targets)
+            self._teams[feed.id] = GroupMembers(expected if time.monotonic() < self._grace_ends_at else {}, targets)
         return self._teams[feed.id]
 
-    def _expect(self, ownership: Ownership) -> Presence:
+    def _expect(self, ownership: Ownership) -> GroupMember:
         if ownership.absent_since_ms is None:
-            return Presence(self._grace_ends_at)
+            return GroupMember(self._grace_ends_at)
         left_s = max(_RECONNECT_S, self._node.seconds_until(ownership.absent_since_ms) + LEASE_S)
-        return Presence(min(self._grace_ends_at, time.monotonic() + left_s), noted_absent=True)
+        return GroupMember(min(self._grace_ends_at, time.monotonic() + left_s), noted_absent=True)
 
-    def _is_noted_absent(self, feed: Feed, member_id: str) -> bool:
+    def _is_noted_absent(self, feed: Subscription, member_id: str) -> bool:
         owners = (self._positions.ownership(feed, queue) for queue in range(feed.queues))
         return any(own.absent_since_ms is not None and own.held and own.owner == member_id for own in owners)
 
-    def _grants(self, feed: Feed, team: Team, member_id: str) -> tuple[bool, list[Grant]]:
+    def _grants(self, feed: Subscription, team: GroupMembers, member_id: str) -> tuple[bool, list[Assignment]]:
         grants, settled = [], True
         for queue, target in enumerate(team.targets):
             owner, epoch, held, _, suspect_ends, _ = self._positions.ownership(feed, queue)
@@ -250,11 +258,11 @@ class Coordinator:
                     first_missing(self._positions.get(feed, stream_of(queue, retries=retries)).acked)
                     for retries in (False, True)
                 )
-                grants.append(Grant(queue, epoch, target != member_id, (queue_start, retry_start), suspect_ends))
+                grants.append(Assignment(queue, epoch, target != member_id, (queue_start, retry_start), suspect_ends))
         return settled, grants
 
-    def _hang_up(self, feed_id: int, member_id: str, line: Line) -> None:
-        presence = self._teams.get(feed_id, Team()).members.get(member_id)
+    def _hang_up(self, feed_id: int, member_id: str, line: ConnectionContext) -> None:
+        presence = self._teams.get(feed_id, GroupMembers()).members.get(member_id)
         if presence is not None and line in (presence.line, presence.keeper):
             presence.line, presence.keeper = (None if ln is line else ln for ln in (presence.line, presence.keeper))
             if presence.line is presence.keeper is None:
@@ -318,14 +326,14 @@ class Coordinator:
             if not team.members and now > self._grace_ends_at and feed_id not in self._unbalanced:
                 del self._teams[feed_id]
 
-    async def _note_absences(self, feed_id: int, team: Team) -> None:
+    async def _note_absences(self, feed_id: int, team: GroupMembers) -> None:
         """Heartbeats wait meanwhile, so an owner that turns up is not answered before the note is taken back."""
         if feed_id in self._missed:
             self._missed.remove(feed_id)
             if absent := [member_id for member_id, presence in team.members.items() if presence.noted_absent]:
                 await self._node.execute((Command.NOTE_ABSENCE, feed_id, absent, True))
 
-    async def _share(self, feed_id: int, team: Team) -> None:
+    async def _share(self, feed_id: int, team: GroupMembers) -> None:
         feed = self._feeds.get(feed_id)
         takers = {member_id: presence.held_before for member_id, presence in team.members.items() if presence.staying}
         if feed is not None:

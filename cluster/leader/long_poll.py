@@ -5,7 +5,7 @@ import trio
 ANY_NEW_TOPIC = 0
 
 
-class Growth:
+class LongPolls:
     def __init__(self) -> None:
         self._waiters: dict[int, set[trio.Event]] = {}
 

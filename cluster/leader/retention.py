@@ -14,7 +14,7 @@ from mqcluster.cluster.settings import Settings
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.relocation import build_move
 from mqcluster.cluster.state.retention import STRETCH_MS, TRIM_WORK
-from mqcluster.cluster.state.subscriptions import Feed
+from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.protocol.errors import DiskFull
 from mqcluster.protocol.groups import EVERYTHING, is_retries, queue_of
 from mqcluster.protocol.reports import Hold
@@ -158,15 +158,15 @@ class Retention:
         wanted = end - int(self._limit_bytes * _RELIEVED)
         return next((start for start, _ in self._front.stretches(wanted)), end)
 
-    def _note_hold(self, holder: Feed | None) -> None:
+    def _note_hold(self, holder: Subscription | None) -> None:
         hold = Hold(None, None, None) if self._crowded and self._lap is not None else None
         if holder is not None:
             hold = Hold(holder.group, holder.topic, holder.broadcast or None)
         self.hold = hold
 
-    async def _first_owed(self, address: int) -> tuple[int, Feed | None]:
+    async def _first_owed(self, address: int) -> tuple[int, Subscription | None]:
         """Return the first record before `address` that a group has yet to consume, and the feed; else `address`."""
-        holder: Feed | None = None
+        holder: Subscription | None = None
         after: Head | None = None
         looks = count(1)
         while heads := list(islice(self._queues.heads(address, after), TRIM_WORK)):
@@ -179,7 +179,7 @@ class Retention:
             await trio.lowlevel.checkpoint()
         return address, holder
 
-    async def _owed_to(self, feed: Feed, stream: int, address: int) -> int | None:
+    async def _owed_to(self, feed: Subscription, stream: int, address: int) -> int | None:
         """Return the first record before `address` that a feed is owed in a stream. Skip what its filter rejects."""
         positions, queue = self._machine.consuming.positions, queue_of(stream)
         spelling = feed.filter or EVERYTHING

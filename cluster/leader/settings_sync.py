@@ -14,7 +14,7 @@ import trio
 
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.shared_settings import Page, SharedFeed, read_page
-from mqcluster.cluster.state.subscriptions import Feed
+from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.errors import Conflict, Error
 from mqcluster.protocol.net.connection import Connection
@@ -102,7 +102,7 @@ class SettingsSync:
         following = Cursor(None, feeds[-1].topic_key) if len(feeds) == _ROWS_PER_PAGE else None
         return Answer(version, self._page({feed.group for feed in feeds}, feeds), following)
 
-    def _page(self, group_names: Collection[str], feeds: list[Feed]) -> Page:
+    def _page(self, group_names: Collection[str], feeds: list[Subscription]) -> Page:
         groups = tuple(map(self._shared.group, group_names))
         return Page(self._shared.levels(), groups, tuple(map(self._shared.feed, feeds)))
 

@@ -8,7 +8,7 @@ import math
 from time import monotonic
 from typing import NamedTuple
 
-from mqcluster.cluster.server.connection_context import Line
+from mqcluster.cluster.server.connection_context import ConnectionContext
 from mqcluster.protocol.limits import KIB, MIB
 from mqcluster.storage.log import CommitLog
 
@@ -21,7 +21,7 @@ _PACED_BYTES_PER_S = 48 * MIB
 _SAMPLE_S = 0.5
 
 
-class Pacing:
+class Throttle:
     def __init__(self, log: CommitLog) -> None:
         self.small_send_at = -math.inf
         self._log = log
@@ -37,11 +37,11 @@ class Pacing:
         return _PACED_BYTES_PER_S + 2 * self._growth_bytes_per_s
 
 
-class Pace(NamedTuple):
+class ReaderThrottle(NamedTuple):
     """One connection's."""
 
-    pacing: Pacing
-    line: Line
+    pacing: Throttle
+    line: ConnectionContext
 
     def applies_at(self, address: int) -> bool:
         return self.pacing.is_paced(address)

@@ -26,7 +26,7 @@ _GAP_BYTES = 16 * KIB
 _MOST_RANGES = 16_384
 
 
-class Traced:
+class IndexedRanges:
     """Ranges of whole records. They may hold too much, but never too little."""
 
     def __init__(self) -> None:

@@ -17,7 +17,7 @@ from time import monotonic
 import trio
 
 from mqcluster.cluster.lookup.extract import Contents, Event, hash_ids, hash_keys, hash_name, may_have_keys, read_traces
-from mqcluster.cluster.server.time_slices import TURN_S, Turns
+from mqcluster.cluster.server.time_slices import TURN_S, TimeSlices
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.errors import DiskFull, Unavailable
 from mqcluster.protocol.limits import MIB
@@ -72,7 +72,7 @@ class Index:
         self._wanted = 0  # how far a look-up needs the index
         self._failure: OSError | None = None
         self._alarm, self._progressed = Alarm(), Signal()
-        self._turns = Turns(node)  # they span steps, since a small read does not yield
+        self._turns = TimeSlices(node)  # they span steps, since a small read does not yield
 
     @property
     def covered(self) -> int:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from mqcluster.cluster.lookup.extract import Contents, Copy, Event, Name, hash_ids, hash_name, read_traces
 from mqcluster.cluster.lookup.indexer import Index, read_entries
-from mqcluster.cluster.server.time_slices import Turns
+from mqcluster.cluster.server.time_slices import TimeSlices
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.batch import Columns, Origin
 from mqcluster.protocol.limits import KIB
@@ -30,7 +30,7 @@ class Spot(NamedTuple):
     offset: int
 
 
-class Sighting(NamedTuple):
+class Candidate(NamedTuple):
     """One message in one copy."""
 
     copy: Copy
@@ -45,20 +45,20 @@ class Case:
     def __init__(self, message_id: int) -> None:
         self.id = message_id
         self.message: tuple[bytes, Columns] | None = None  # of the copy that its story rests on
-        self.sightings: dict[int, Sighting] = {}  # by the address of the copy
+        self.sightings: dict[int, Candidate] = {}  # by the address of the copy
 
 
 async def read_entry(node: Node, address: int) -> Entry:
     return (await read_entries(node, address, node.log.applied.end, _FIRST_READ_BYTES))[0]
 
 
-class Leads:
+class Search:
     """The log must be kept from `front` on for as long as this is used."""
 
     def __init__(self, node: Node, machine: Machine, index: Index, front: int) -> None:
         self.cases: dict[int, Case] = {}
         self.size_bytes = 0  # of their messages
-        self.turns = Turns(node)
+        self.turns = TimeSlices(node)
         self.group_id = node.log.identity.group_id
         self._node, self._machine, self._index, self._front = node, machine, index, front
         self._events: dict[Name, dict[int, Event]] = {}
@@ -100,7 +100,7 @@ class Leads:
             self._spots[copy.address] = await self._locate(copy, case)
         spot = self._spots.get(copy.address)
         place = message_id - copy.first_id if copy.is_sorted else index
-        case.sightings[copy.address] = Sighting(
+        case.sightings[copy.address] = Candidate(
             copy,
             spot and spot._replace(offset=spot.offset + index),
             copy.run_id and copy.run_id + place,

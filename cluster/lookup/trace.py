@@ -9,20 +9,22 @@ from mqcluster.cluster.filters.compiler import compile_accepted
 from mqcluster.cluster.filters.properties import with_unique_keys
 from mqcluster.cluster.leader.coordinator import Coordinator
 from mqcluster.cluster.lookup.extract import Copy, Event
-from mqcluster.cluster.lookup.search import Case, Leads, Sighting, Spot
+from mqcluster.cluster.lookup.search import Candidate, Case, Search, Spot
 from mqcluster.cluster.state.machine import Machine
-from mqcluster.cluster.state.subscriptions import Feed
+from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.protocol import traces as states
 from mqcluster.protocol.groups import EVERYTHING, Failure, is_retries, stream_of
 from mqcluster.protocol.rocketmq_groups import retry_topic
-from mqcluster.protocol.traces import Progress, Story
+from mqcluster.protocol.traces import GroupTrace, Trace
 from mqcluster.protocol.transactions import COMMITTED, ROLLED_BACK, STATE_NAMES
 from mqcluster.protocol.util.ranges import contains
 from mqcluster.replication.commands import Command
 
 
-class Teller:
-    def __init__(self, machine: Machine, coordinator: Coordinator, leads: Leads, case: Case, topic: str | None) -> None:
+class Tracer:
+    def __init__(
+        self, machine: Machine, coordinator: Coordinator, leads: Search, case: Case, topic: str | None
+    ) -> None:
         """With a `topic`, it tells only of the message in that one."""
         self._topic = topic
         self._machine, self._coordinator, self._leads, self._case = machine, coordinator, leads, case
@@ -31,7 +33,7 @@ class Teller:
         self._sightings = [sighting for _, sighting in sorted(case.sightings.items()) if not is_void(sighting.origin)]
         self._send = next((s.copy for s in self._sightings if s.copy.kind == Command.SEND), None)
 
-    async def tell(self) -> Story | None:
+    async def tell(self) -> Trace | None:
         """Return None for a message that was never stored, or that is gone."""
         self._case.message = next((s.message for s in self._sightings if s.origin is None), self._case.message)
         story = self._queued(again=False) or self._waiting(again=False) or self._half() or self._cancelled()
@@ -49,17 +51,17 @@ class Teller:
 
     # The message's own state
 
-    def _queued(self, *, again: bool) -> Story | None:
+    def _queued(self, *, again: bool) -> Trace | None:
         """A pulling group's retries and dead letters are queued `again`, in topics of its own."""
         for copy, spot, _, due_ms, origin, message in reversed(self._sightings):
             if spot is not None and (origin is not None) == again and self._is_kept(spot):
                 topic = self._topics.name_of(spot.owner)
                 if topic is not None and self._topic in (None, topic):
                     self._case.message = message
-                    return Story(self._case.id, states.STORED, topic, spot.queue, copy.time_ms, due_ms, spot.offset)
+                    return Trace(self._case.id, states.STORED, topic, spot.queue, copy.time_ms, due_ms, spot.offset)
         return None
 
-    def _outlived(self) -> Story | None:
+    def _outlived(self) -> Trace | None:
         """A retry or a dead letter may outlive the message's place in its queue."""
         feeds = self._consuming.feeds
         for copy, _, _, _, origin, message in self._sightings:
@@ -69,10 +71,10 @@ class Teller:
                 live = (self._due_if_waiting(s) or (s.spot and self._is_kept(s.spot)) for s in self._copies_of(feed))
                 if self._consuming.dead_letters.find(feed.id, self._case.id) or any(live):
                     self._case.message = message
-                    return Story(self._case.id, states.STORED, feed.topic, copy.queue, copy.time_ms, None, origin[0])
+                    return Trace(self._case.id, states.STORED, feed.topic, copy.queue, copy.time_ms, None, origin[0])
         return None
 
-    def _waiting(self, *, again: bool) -> Story | None:
+    def _waiting(self, *, again: bool) -> Trace | None:
         schedule = self._machine.schedule
         for sighting in (s for s in self._sightings if (s.origin is not None) == again):
             run = schedule.run_of(sighting.timer_id) if sighting.timer_id else None
@@ -81,16 +83,16 @@ class Teller:
                 if cancelled_ms or due_ms:
                     self._case.message = sighting.message
                     state, time_ms = states.SCHEDULED if due_ms else states.CANCELLED, self._sightings[0].copy.time_ms
-                    return Story(self._case.id, state, topic, run.queue, time_ms, cancelled_ms or due_ms)
+                    return Trace(self._case.id, state, topic, run.queue, time_ms, cancelled_ms or due_ms)
         return None
 
-    def _half(self) -> Story | None:
+    def _half(self) -> Trace | None:
         message_id, send = self._case.id, self._send
         if (halves := self._machine.transactions.find(message_id)) is not None:
             state = halves.states[message_id - halves.first_id]
             if state == COMMITTED or not self._machine.queues.exists(halves.topic_id):
                 return None
-            return Story(message_id, STATE_NAMES[state], halves.topic, halves.queue, halves.stored_ms)
+            return Trace(message_id, STATE_NAMES[state], halves.topic, halves.queue, halves.stored_ms)
         if send is not None and send.producer_group is not None:
             events = self._leads.events(Command.DECIDE, send.first_id + send.messages - 1)
             rollbacks = [event for event in events if message_id - send.first_id in event.value]
@@ -98,7 +100,7 @@ class Teller:
                 return self._as_sent(send, STATE_NAMES[ROLLED_BACK], None)
         return None
 
-    def _cancelled(self) -> Story | None:
+    def _cancelled(self) -> Trace | None:
         for sighting in self._sightings:
             if self._send is not None and sighting.timer_id and sighting.origin is None:
                 cancels = self._leads.events(Command.CANCEL, sighting.timer_id)
@@ -112,7 +114,7 @@ class Teller:
     def _came_before(self, kind: int, event: Event) -> bool:
         return any(s.copy.kind == kind and s.copy.address <= event.address for s in self._sightings)
 
-    def _as_sent(self, send: Copy, state: str, due_ms: int | None) -> Story | None:
+    def _as_sent(self, send: Copy, state: str, due_ms: int | None) -> Trace | None:
         """A send names its topic, so it may be of an earlier one. Only the first deletion of each id took effect."""
         assert isinstance(send.owner, str)
         deletions = {
@@ -120,12 +122,12 @@ class Teller:
         }
         if self._topics.find(send.owner) is None or max(deletions.values(), default=0) > send.address:
             return None
-        return Story(self._case.id, state, send.owner, send.queue, send.time_ms, due_ms)
+        return Trace(self._case.id, state, send.owner, send.queue, send.time_ms, due_ms)
 
     def _is_kept(self, spot: Spot) -> bool:
         return spot.offset in range(*self._machine.queues.span(spot.owner, spot.queue))
 
-    def _due_if_waiting(self, sighting: Sighting) -> int | None:
+    def _due_if_waiting(self, sighting: Candidate) -> int | None:
         schedule, timer_id = self._machine.schedule, sighting.timer_id
         if not timer_id or (run := schedule.run_of(timer_id)) is None or schedule.due_if_cancelled(timer_id):
             return None
@@ -134,23 +136,23 @@ class Teller:
 
     # A group's progress
 
-    def _copies_of(self, feed: Feed) -> list[Sighting]:
+    def _copies_of(self, feed: Subscription) -> list[Candidate]:
         """Return the sightings of a feed's retries and dead letters."""
         retries = self._retry_feed(feed)
         owners = (feed.id, retries.topic_id) if retries else (feed.id,)
         return [s for s in self._sightings if s.copy.owner in owners or s.copy.sent_back == (feed.group, feed.topic)]
 
-    def _retry_feed(self, feed: Feed) -> Feed | None:
+    def _retry_feed(self, feed: Subscription) -> Subscription | None:
         """Return the feed through which a pulling group reads its retry topic."""
         retries = None if feed.broadcast else self._consuming.feeds.find(feed.group, retry_topic(feed.group), "")
         return None if retries == feed else retries
 
-    def _progress(self, feed: Feed, story: Story) -> Progress:
+    def _progress(self, feed: Subscription, story: Trace) -> GroupTrace:
         own = self._copies_of(feed)
         spots = [sighting.spot for sighting in own if sighting.spot is not None]
         places = [(stream_of(story.queue, retries=False), story.offset)]
         places += [(stream_of(spot.queue, retries=True), spot.offset) for spot in spots if spot.owner == feed.id]
-        progress = Progress(feed.group, feed.broadcast, states.ACKNOWLEDGED)
+        progress = GroupTrace(feed.group, feed.broadcast, states.ACKNOWLEDGED)
         last = max(self._failures(feed, own, places), default=None)
         failed = [s for s in own if s.origin is not None and s.origin[1] > 1]
         if last is not None:
@@ -175,20 +177,20 @@ class Teller:
         return progress._replace(state=states.PURGED) if own and self._was_purged(feed, own[-1].copy) else progress
 
     def _failures(
-        self, feed: Feed, own: list[Sighting], places: list[tuple[int, int]]
+        self, feed: Subscription, own: list[Candidate], places: list[tuple[int, int]]
     ) -> Iterator[tuple[int, int, Failure]]:
         """Yield the address and time of each."""
         yield from ((s.copy.address, s.copy.time_ms, s.copy.failure) for s in own if s.copy.failure is not None)
         for place in places:
             yield from ((e.address, e.time_ms, e.value) for e in self._leads.events(Command.FAIL, feed.id, *place))
 
-    def _passes(self, feed: Feed) -> bool:
+    def _passes(self, feed: Subscription) -> bool:
         assert self._case.message is not None
         passes = compile_accepted(*feed.filter or EVERYTHING).passes
         columns = with_unique_keys(self._case.message[1], 1, self._leads.group_id, self._case.id)
         return passes is None or all(passes(columns, 1))
 
-    def _unsettled(self, feed: Feed, stream: int, offset: int, progress: Progress) -> Progress | None:
+    def _unsettled(self, feed: Subscription, stream: int, offset: int, progress: GroupTrace) -> GroupTrace | None:
         position = self._consuming.positions.get(feed, stream)
         if contains(position.acked, offset):
             return None
@@ -201,7 +203,7 @@ class Teller:
             return progress._replace(state=states.IN_FLIGHT, member=member)
         return progress._replace(state=states.RETRYING if is_retries(stream) else states.UNREAD)
 
-    def _was_purged(self, feed: Feed, last: Copy) -> bool:
+    def _was_purged(self, feed: Subscription, last: Copy) -> bool:
         """The feed's last copy is neither waiting nor dead. A retry would have left a later one, in a queue."""
         if last.failure is None and last.sent_back is None:
             return False

@@ -15,7 +15,7 @@ logger = logging.getLogger("mqcluster.cluster")
 
 
 @dataclass
-class Entry:
+class RegisteredGroup:
     latest: Registration  # the leader's, or else the one with the highest term
     heard_at: float
     leader: Hashable = None  # the leader's connection
@@ -32,7 +32,7 @@ class Entry:
 
 class Registry:
     def __init__(self) -> None:
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, RegisteredGroup] = {}
         self.directory: tuple[Listing, ...] = ()
         self.changed = Signal()  # fired when the directory does
 
@@ -42,7 +42,7 @@ class Registry:
         if entry is None:
             if len(self.entries) >= MAX_BROKER_GROUPS:
                 raise LimitExceeded(f"this name server has {MAX_BROKER_GROUPS:,} broker groups, which is the limit.")
-            entry = self.entries[news.group_name] = Entry(news, now)
+            entry = self.entries[news.group_name] = RegisteredGroup(news, now)
             logger.info("broker group %r has registered", news.group_name)
         if entry.latest.group_id != news.group_id:
             raise Conflict(

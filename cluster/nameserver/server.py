@@ -11,7 +11,7 @@ import trio
 from mqcluster.cluster.auth.acl import answer_request, check_request
 from mqcluster.cluster.auth.authentication import Access
 from mqcluster.cluster.nameserver.registry import Registry
-from mqcluster.cluster.server.listener import Listener, Visitor, open_listener
+from mqcluster.cluster.server.listener import AuthenticatedConnection, Listener, open_listener
 from mqcluster.protocol.auth.credentials import CredentialsPath
 from mqcluster.protocol.errors import InvalidRequest, Refused, pack_error
 from mqcluster.protocol.limits import check_name
@@ -41,7 +41,7 @@ class NameServer:
                 await trio.sleep(REGISTER_PERIOD_S)
                 self.registry.expire(trio.current_time())
 
-    async def _serve(self, visitor: Visitor) -> None:
+    async def _serve(self, visitor: AuthenticatedConnection) -> None:
         connection, watching = visitor.connection, False
         try:
             async with background() as nursery:
@@ -62,7 +62,7 @@ class NameServer:
         finally:
             self.registry.disconnected(visitor)
 
-    async def _answer(self, visitor: Visitor, op: int, arguments: tuple[Any, ...]) -> Any:
+    async def _answer(self, visitor: AuthenticatedConnection, op: int, arguments: tuple[Any, ...]) -> Any:
         if op not in (Op.REGISTER, Op.REGISTER_ROWS, Op.LIST_ROUTES, Op.LIST_CLIENTS):
             raise InvalidRequest(f"{self.address} is a name server, and this request is for a broker.")
         check_request(visitor.user, op, arguments)
@@ -81,7 +81,7 @@ class NameServer:
 
         return await answer_request(visitor.user, op, arguments, ask)
 
-    async def _tell_changes(self, visitor: Visitor) -> None:
+    async def _tell_changes(self, visitor: AuthenticatedConnection) -> None:
         while True:
             told = self.registry.directory
             visitor.connection.send((0, None, View("", "", 0, False, (), (), directory=told)))

@@ -12,7 +12,7 @@ from mqcluster.storage.directory import lock_directory
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.identity import IDENTITY_FILE, Identity, Standing, new_member_id, save_identity
 from mqcluster.storage.segments import Segments
-from mqcluster.storage.snapshot_writer import Intake
+from mqcluster.storage.snapshot_writer import SnapshotWriter
 from mqcluster.storage.state import Store
 from mqcluster.storage.verify import OnProgress
 
@@ -50,7 +50,7 @@ def _refuse_unless_empty(data_dir: Path) -> None:
 
 def _unpack(file: BinaryIO, disk: Disk, address: str, on_progress: OnProgress) -> Plan:
     with closing(Segments(disk)) as segments:
-        intake = Intake(segments)
+        intake = SnapshotWriter(segments)
         for kind, data in read_backup(file):
             intake.take(kind, data)
             on_progress("Restoring", file.tell())

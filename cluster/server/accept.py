@@ -43,7 +43,7 @@ def named_address(sock: socket.socket, address: str, server_address: str) -> str
     return join_address(host, split_address(bound_address(sock))[1])
 
 
-class Lobby:
+class UnauthenticatedConnections:
     """The callers that have not yet proved who they are. To make room, the host with the most loses its oldest."""
 
     def __init__(self) -> None:
@@ -83,7 +83,7 @@ async def accept_forever(
     listener: socket.socket,
     serve: Callable[[socket.socket, str], Awaitable[None]],
     max_connections: int,
-    lobby: Lobby | None = None,
+    lobby: UnauthenticatedConnections | None = None,
 ) -> None:
     """Past `max_connections`, a caller takes the place of one in the lobby, or waits in the kernel's backlog."""
     connections, one_closed = 0, Signal()

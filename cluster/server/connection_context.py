@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import trio
 
 from mqcluster.cluster.auth.users import User
-from mqcluster.cluster.server.listener import Visitor
+from mqcluster.cluster.server.listener import AuthenticatedConnection
 from mqcluster.protocol.codec import Buffer
 
 
@@ -20,8 +20,8 @@ class WithBlob(NamedTuple):
     blob: Buffer
 
 
-class Line:
-    def __init__(self, visitor: Visitor) -> None:
+class ConnectionContext:
+    def __init__(self, visitor: AuthenticatedConnection) -> None:
         self.on_close: dict[Hashable, Callable[[], None]] = {}
         self.client_name = "unnamed"
         self.fetched: dict[tuple[int, int], tuple[int, int]] = {}  # (feed, stream) -> (epoch, how far it was sent)

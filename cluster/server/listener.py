@@ -12,7 +12,7 @@ import trio
 
 from mqcluster.cluster.auth.authentication import Access, check_addresses
 from mqcluster.cluster.auth.users import User
-from mqcluster.cluster.server.accept import Lobby, accept_forever, bound_address, listen
+from mqcluster.cluster.server.accept import UnauthenticatedConnections, accept_forever, bound_address, listen
 from mqcluster.protocol.auth.credentials import Claim
 from mqcluster.protocol.errors import ConnectionLost, LimitExceeded, ProtocolError, Redirect, Refused, pack_error
 from mqcluster.protocol.net import heartbeats
@@ -34,7 +34,7 @@ _TAKE_OVER_S = 1.0
 
 
 @dataclass(eq=False)
-class Visitor:
+class AuthenticatedConnection:
     """A caller that has proved who it is."""
 
     connection: Connection
@@ -62,7 +62,7 @@ class LatestConnections:
                 connection.close("the client has dialled again")
 
     @contextmanager
-    def present(self, visitor: Visitor, client_name: str) -> Iterator[None]:
+    def present(self, visitor: AuthenticatedConnection, client_name: str) -> Iterator[None]:
         connection = visitor.connection
         # A client may know one server under two addresses, and has a connection to each.
         key = (visitor.user.name, client_name, connection.dialled_address)
@@ -77,7 +77,7 @@ class LatestConnections:
                 del self._latest[key]
 
 
-Handler = Callable[[Visitor], Awaitable[None]]
+Handler = Callable[[AuthenticatedConnection], Awaitable[None]]
 
 
 def max_clients() -> int:
@@ -91,9 +91,9 @@ class Listener:
         self.clients = 0
         self._sock, self._access = sock, access
         self._max_clients = max_clients()
-        self._lobby = Lobby()
+        self._lobby = UnauthenticatedConnections()
         self._latest = LatestConnections()
-        self._visitors: dict[Proven, set[Visitor]] = {}
+        self._visitors: dict[Proven, set[AuthenticatedConnection]] = {}
         self._warnings = 0
 
     async def serve(self, introduce: Callable[[], Introduction], handle: Handler) -> None:
@@ -126,7 +126,7 @@ class Listener:
                 if admitted is None:
                     self._warn("closed the connection from %s: %s", origin, "it had not logged in, and others wait")
                 elif (user := self._user_of(admitted[1])) is not None:
-                    visitor = Visitor(connection, origin, admitted[0], user, self._latest)
+                    visitor = AuthenticatedConnection(connection, origin, admitted[0], user, self._latest)
                     with self._visiting(visitor, admitted[1]):
                         await handle(visitor)
             except ConnectionLost as error:
@@ -138,7 +138,7 @@ class Listener:
                 connection.send((0, pack_error(error), None))
 
     @contextmanager
-    def _visiting(self, visitor: Visitor, proven: Proven) -> Iterator[None]:
+    def _visiting(self, visitor: AuthenticatedConnection, proven: Proven) -> Iterator[None]:
         # Without TLS every client holds the peers' secret, so only Raft links can be told from clients.
         is_client = not (visitor.caller.member_id or (visitor.user.peer and self._access.has_tls))
         if is_client and self.clients >= self._max_clients:

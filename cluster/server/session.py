@@ -10,8 +10,8 @@ import trio
 
 from mqcluster.cluster.auth.acl import answer_request, check_request, visible_status
 from mqcluster.cluster.auth.users import User
-from mqcluster.cluster.server.connection_context import Line, WithBlob
-from mqcluster.cluster.server.listener import Visitor
+from mqcluster.cluster.server.connection_context import ConnectionContext, WithBlob
+from mqcluster.cluster.server.listener import AuthenticatedConnection
 from mqcluster.cluster.wiring import Service
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import (
@@ -53,10 +53,10 @@ class Host(Protocol):
 
 
 class Session:
-    def __init__(self, host: Host, visitor: Visitor) -> None:
+    def __init__(self, host: Host, visitor: AuthenticatedConnection) -> None:
         self._host, self._visitor, self._connection = host, visitor, visitor.connection
         self._open: dict[int, trio.CancelScope] = {}
-        self._line = Line(visitor)
+        self._line = ConnectionContext(visitor)
         self._handlers: dict[int, Callable[..., Awaitable[None]]] = {
             Op.WATCH: self._watch,
             Op.STATUS: self._status,

@@ -17,7 +17,7 @@ PAGE_ROWS = 50
 _LONGEST_REST_S = 0.02
 
 
-class Turns:
+class TimeSlices:
     def __init__(self, node: Node) -> None:
         self.turn_s = TURN_S
         self.rest_factor = 0  # a rest is this many times as long as the turn before it

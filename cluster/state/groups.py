@@ -7,9 +7,9 @@ import struct
 from typing import Any
 
 from mqcluster.cluster.state.dead_letters import DeadLetter, DeadLetters
-from mqcluster.cluster.state.offsets import Ownership, Positions
+from mqcluster.cluster.state.offsets import Offsets, Ownership
 from mqcluster.cluster.state.stamps import Stamps, next_stamp
-from mqcluster.cluster.state.subscriptions import Feed, Feeds
+from mqcluster.cluster.state.subscriptions import Subscription, Subscriptions
 from mqcluster.cluster.state.topics import Topics
 from mqcluster.protocol.groups import FENCED, SETTLED, Failure, queue_of
 from mqcluster.protocol.util.ranges import contains, size
@@ -22,17 +22,17 @@ from mqcluster.storage.state import Store
 _ID = struct.Struct(">I")
 
 
-class Consuming:
+class ConsumerGroups:
     def __init__(self, store: Store, topics: Topics, queues: Queues, schedule: Schedule, stamps: Stamps) -> None:
         self.acknowledged_messages = self.failed_messages = 0  # since it was opened, for the metrics
-        self.feeds = Feeds(store, topics)
-        self.positions = Positions(store, queues)
+        self.feeds = Subscriptions(store, topics)
+        self.positions = Offsets(store, queues)
         self.dead_letters = DeadLetters(store)
         self._queues, self._schedule = queues, schedule
         self._stamps = stamps
         self._retry_counts = store.table(b"y")
 
-    def retries_ever(self, feed: Feed) -> int:
+    def retries_ever(self, feed: Subscription) -> int:
         """Return how many messages have been put in, or scheduled for, the retry streams of the feed's queues."""
         return self._retry_counts.get(_ID.pack(feed.id)) or 0
 
@@ -60,7 +60,7 @@ class Consuming:
                 self.positions.set_ownership(feed, queue, Ownership(member_id, epoch + 1, True, None, suspect_ends))
         self.feeds.on_change(feed_id)
 
-    def _ends(self, feed: Feed, queue: int) -> tuple[int, int]:
+    def _ends(self, feed: Subscription, queue: int) -> tuple[int, int]:
         return self._queues.end(feed.topic_id, queue), self._queues.end(feed.id, queue)
 
     def note_absence(self, context: Context, feed_id: int, member_ids: Any, absent: bool) -> None:
@@ -105,7 +105,14 @@ class Consuming:
         return tuple(results)
 
     def _fail(
-        self, context: Context, feed: Feed, member_id: str, killed: bool, failure: Failure, copy: Any, start: int
+        self,
+        context: Context,
+        feed: Subscription,
+        member_id: str,
+        killed: bool,
+        failure: Failure,
+        copy: Any,
+        start: int,
     ) -> int:
         stream, epoch, offset, attempt, in_place, error = failure
         queue, positions = queue_of(stream), self.positions
@@ -173,7 +180,7 @@ class Consuming:
         if stamp:
             self._stamps.delete_group(group, stamp)
 
-    def delete_feeds(self, context: Context, feeds: list[Feed]) -> None:
+    def delete_feeds(self, context: Context, feeds: list[Subscription]) -> None:
         for feed in feeds:
             self.positions.delete(feed)
             self.dead_letters.purge(feed.id)
@@ -183,7 +190,7 @@ class Consuming:
             self.feeds.delete(feed)
         self._schedule.drop_orphans(b"", context.earliest_ms)
 
-    def resize(self, feed: Feed, queues: int) -> None:
+    def resize(self, feed: Subscription, queues: int) -> None:
         """A queue that comes back was drained when it went. Either way, the new epoch fences its last owner."""
         for queue in range(min(queues, feed.queues), max(queues, feed.queues)):
             self.positions.vacate(feed, queue, self._queues.end(feed.topic_id, queue))
@@ -191,16 +198,16 @@ class Consuming:
                 self.count_retries(feed, retries if queue < queues else -retries)
         self.feeds.save(feed._replace(queues=queues))
 
-    def _stamp_start(self, feed: Feed, time_ms: int | None, stamp: int) -> None:
+    def _stamp_start(self, feed: Subscription, time_ms: int | None, stamp: int) -> None:
         if stamp:
             start_ms = stamp if time_ms is None else min(time_ms, stamp)
             self._stamps.set_feed(feed.id, self._stamps.of_feed(feed.id)._replace(started=stamp, start_ms=start_ms))
 
-    def start(self, feed: Feed, time_ms: int | None) -> None:
+    def start(self, feed: Subscription, time_ms: int | None) -> None:
         """Move a feed to the first messages that were stored at or after a time, or (None) to the end."""
         for queue in range(feed.queues):
             self.positions.move(feed, queue, self._queues.offset_at(feed.topic_id, queue, time_ms))
         self.feeds.save(feed._replace(started=True))
 
-    def count_retries(self, feed: Feed, count: int) -> None:
+    def count_retries(self, feed: Subscription, count: int) -> None:
         self._retry_counts.put(_ID.pack(feed.id), self.retries_ever(feed) + count)

@@ -30,7 +30,7 @@ _ASK_TIMEOUT_S = 5.0
 _RETRY_S = 0.5
 
 
-class Current(NamedTuple):
+class CurrentLevels(NamedTuple):
     changes: int  # how often the list has been set
     levels_ms: LevelsMs
 
@@ -44,8 +44,8 @@ class Levels:
         self._stamps = stamps
 
     @property
-    def current(self) -> Current:
-        return Current(self._table.get(b"level changes") or 0, self._schedule.levels_ms)
+    def current(self) -> CurrentLevels:
+        return CurrentLevels(self._table.get(b"level changes") or 0, self._schedule.levels_ms)
 
     @property
     def reports(self) -> dict[str, LevelsMs]:
@@ -61,7 +61,7 @@ class Levels:
 
     def report(
         self, context: Context, address: str, levels_ms: LevelsMs | None, is_new: bool, members: tuple[str, ...]
-    ) -> Current:
+    ) -> CurrentLevels:
         """A new broker's setting is no change of anything, so it counts only if nobody has set the list."""
         reports = {member: reported for member, reported in self.reports.items() if member in members}
         before = reports.pop(address, None)
@@ -110,17 +110,17 @@ class LevelSetting:
                     *(" ".join(map(format_duration_ms, each)) for each in (self._levels_ms, current.levels_ms)),
                 )
 
-    async def _report(self, node: Node) -> Current:
+    async def _report(self, node: Node) -> CurrentLevels:
         while True:
             arguments = (node.log.identity.group_id, self._address, self._levels_ms, self._is_new)
             leader = node.replica.follower and node.replica.membership.current.by_id(node.replica.follower.leader)
             try:
                 with trio.move_on_after(_ASK_TIMEOUT_S):
                     if node.leading:
-                        return Current(*await take_report(node, *arguments))
+                        return CurrentLevels(*await take_report(node, *arguments))
                     if leader:
                         async with connect_to(leader.address, self._credentials) as (connection, _):
-                            return Current(*(await connection.call(Op.REPORT_LEVELS, *arguments))[0])
+                            return CurrentLevels(*(await connection.call(Op.REPORT_LEVELS, *arguments))[0])
             except Error as error:
                 logger.debug("the delay levels were not reported: %s", error)
             # A broker that takes the lead reports at once, ahead of any send.

@@ -4,21 +4,21 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
-from mqcluster.cluster.lookup.indexed_ranges import TRACED_COMMANDS, Traced
+from mqcluster.cluster.lookup.indexed_ranges import TRACED_COMMANDS, IndexedRanges
 from mqcluster.cluster.state.dead_letters import LETTERS
 from mqcluster.cluster.state.dedup import DedupKeys
-from mqcluster.cluster.state.groups import Consuming
+from mqcluster.cluster.state.groups import ConsumerGroups
 from mqcluster.cluster.state.levels import Levels
 from mqcluster.cluster.state.producers import Producers, earlier_result
 from mqcluster.cluster.state.redrives import Redrives
-from mqcluster.cluster.state.relocation import Moving
-from mqcluster.cluster.state.retention import Front
-from mqcluster.cluster.state.rocketmq_groups import PullState
+from mqcluster.cluster.state.relocation import Relocation
+from mqcluster.cluster.state.retention import LogStart
+from mqcluster.cluster.state.rocketmq_groups import RocketMQGroups
 from mqcluster.cluster.state.shared_settings import SharedSettings
 from mqcluster.cluster.state.stamps import Stamps
 from mqcluster.cluster.state.tokens import Tokens
-from mqcluster.cluster.state.topic_changes import Shaping
-from mqcluster.cluster.state.topic_tombstones import Pulled
+from mqcluster.cluster.state.topic_changes import TopicChanges
+from mqcluster.cluster.state.topic_tombstones import TopicTombstones
 from mqcluster.cluster.state.topics import Topics
 from mqcluster.protocol.errors import Conflict, Refused, pack_error
 from mqcluster.protocol.limits import check_queue
@@ -27,7 +27,7 @@ from mqcluster.replication.raft.membership import use_feature_level
 from mqcluster.scheduler.leader.timers import schedule_batch
 from mqcluster.scheduler.state.delays import RUNS, Schedule
 from mqcluster.scheduler.state.expiry import Expiry
-from mqcluster.scheduler.state.transactions import OPEN, Halves, Transactions
+from mqcluster.scheduler.state.transactions import OPEN, HalfBatch, Transactions
 from mqcluster.storage.queues import Queues
 from mqcluster.storage.records import Entry
 from mqcluster.storage.state import Store
@@ -41,7 +41,7 @@ class Machine:
     def __init__(self, store: Store) -> None:
         self.stored_messages = self.stored_bytes = 0  # since it was opened, for the metrics
         self.on_pulse: Callable[[], None] = lambda: None  # called now and then during a long command
-        self.traced = Traced()
+        self.traced = IndexedRanges()
         self.expiry = Expiry(store)
         self.queues = Queues(store)
         self.topics = Topics(store, self.queues)
@@ -51,15 +51,17 @@ class Machine:
         stamps = Stamps(store, self.expiry)
         self.levels = Levels(store, self.schedule, stamps)
         self.transactions = Transactions(store, self.queues, self.schedule, self.expiry)
-        self.consuming = Consuming(store, self.topics, self.queues, self.schedule, stamps)
+        self.consuming = ConsumerGroups(store, self.topics, self.queues, self.schedule, stamps)
         self.shared_settings = SharedSettings(self.topics, self.queues, self.consuming, self.levels, stamps)
-        self.front = Front(store, self.queues, self.consuming)
-        self.moving = Moving(
+        self.front = LogStart(store, self.queues, self.consuming)
+        self.moving = Relocation(
             store, {RUNS: self.schedule, OPEN: self.transactions}, {LETTERS: self.consuming.dead_letters}
         )
-        self.pulled = Pulled(store, self.queues)
-        self.shaping = Shaping(self.topics, self.queues, self.schedule, self.transactions, self.consuming, self.pulled)
-        self.pull_state = PullState(
+        self.pulled = TopicTombstones(store, self.queues)
+        self.shaping = TopicChanges(
+            self.topics, self.queues, self.schedule, self.transactions, self.consuming, self.pulled
+        )
+        self.pull_state = RocketMQGroups(
             self.topics, self.queues, self.schedule, self.consuming, self.shaping, self.pulled, self.dedup_keys
         )
         self.tokens = Tokens(store, self.expiry)
@@ -207,7 +209,7 @@ class Machine:
             # A check does no harm by being early, and one clock that is ahead must not put it off.
             times_ms = (context.latest_ms, context.earliest_ms + first_check_ms)
             place, blank = (producer_group, name, topic_id, queue), bytes(count)
-            halves = Halves(*place, rule, *times_ms, blank, blank, columns_bytes, *extent)
+            halves = HalfBatch(*place, rule, *times_ms, blank, blank, columns_bytes, *extent)
             self.transactions.begin(context, halves)
         elif timing is None:
             offset = self.queues.append(

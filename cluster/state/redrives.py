@@ -8,9 +8,9 @@ only the letters of earlier rounds.
 from typing import Any, NamedTuple
 
 from mqcluster.cluster.state.dead_letters import DeadLetter
-from mqcluster.cluster.state.groups import Consuming
-from mqcluster.cluster.state.rocketmq_groups import PullState
-from mqcluster.cluster.state.subscriptions import Feed
+from mqcluster.cluster.state.groups import ConsumerGroups
+from mqcluster.cluster.state.rocketmq_groups import RocketMQGroups
+from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.cluster.state.tokens import Tokens
 from mqcluster.replication.commands import Command, Context
 from mqcluster.storage.queues import Queues
@@ -30,7 +30,7 @@ class RedriveProgress(NamedTuple):
 class Redrives:
     """Begins redrives, and applies their steps."""
 
-    def __init__(self, queues: Queues, consuming: Consuming, pull_state: PullState, tokens: Tokens) -> None:
+    def __init__(self, queues: Queues, consuming: ConsumerGroups, pull_state: RocketMQGroups, tokens: Tokens) -> None:
         self._queues = queues
         self._consuming = consuming
         self._letters = consuming.dead_letters
@@ -58,7 +58,7 @@ class Redrives:
             self._redrive(context, feed, letters, token, retry_topic_id)
 
     def _redrive(
-        self, context: Context, feed: Feed, letters: Any, token: str | None, retry_topic_id: int | None
+        self, context: Context, feed: Subscription, letters: Any, token: str | None, retry_topic_id: int | None
     ) -> None:
         """An entry that 0.1.0 wrote has no token, and takes every letter that it names."""
         progress = None if token is None else self.progress(token)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.limits import MIB
 from mqcluster.replication.commands import Command, Context
-from mqcluster.scheduler.state.delays import Run
+from mqcluster.scheduler.state.delays import DelayedBatch
 from mqcluster.scheduler.state.sorted_batches import rest_of_run
 from mqcluster.storage.anchors import ADDRESS, Anchors
 from mqcluster.storage.queues import Extent, read_extents
@@ -25,7 +25,7 @@ class Stored(Protocol):
     def extent(self) -> Extent: ...
 
 
-class Keeper(Protocol):
+class RelocatableTable(Protocol):
     """A table whose rows point into the log."""
 
     def owed(self, key: bytes) -> Stored | None:
@@ -38,26 +38,28 @@ class Keeper(Protocol):
         """Do without the row's bytes, which are lost."""
 
 
-class Cargo(NamedTuple):
+class OwedRow(NamedTuple):
     table: bytes
     key: bytes
     row: Stored
 
 
-class Moving:
-    def __init__(self, store: Store, by_id: dict[bytes, Keeper], anchored: dict[bytes, Keeper]) -> None:
+class Relocation:
+    def __init__(
+        self, store: Store, by_id: dict[bytes, RelocatableTable], anchored: dict[bytes, RelocatableTable]
+    ) -> None:
         """Until a row of a table in `by_id` is first moved, its key is an address in its bytes."""
         self.last_move = -1  # the address of the newest MOVE that was applied since it was opened
         self._keepers, self._anchors = by_id | anchored, Anchors(store)
         self._indexes = [*((store.table(table), table) for table in by_id), (self._anchors.rows, None)]
 
-    def pages(self, front: int, address: int) -> Iterator[list[Cargo]]:
+    def pages(self, front: int, address: int) -> Iterator[list[OwedRow]]:
         """Yield what is owed between two addresses. The state may change between pages, and some are empty."""
         for index, table in self._indexes:
             low: bytes | None = ADDRESS.pack(front)
             while low is not None:
                 rows, low = index.scan(low, ADDRESS.pack(address)), None
-                page: list[Cargo] = []
+                page: list[OwedRow] = []
                 size_bytes = 0
                 for count, (index_key, anchor) in enumerate(rows):
                     name, key = anchor if table is None else (table, index_key)
@@ -68,7 +70,7 @@ class Moving:
                         low = index_key
                         break
                     if row is not None and due:
-                        page.append(Cargo(name, key, row))
+                        page.append(OwedRow(name, key, row))
                 yield page
 
     def move(self, context: Context, items: Any) -> None:
@@ -87,7 +89,7 @@ class Moving:
         self._keepers[table].give_up(key, context.latest_ms)
 
 
-def build_move(segments: Segments, page: list[Cargo]) -> tuple[tuple[Any, ...], bytes]:
+def build_move(segments: Segments, page: list[OwedRow]) -> tuple[tuple[Any, ...], bytes]:
     """Read and check the bytes, and return the command with its blob. It blocks, and does not touch the state."""
     copies = [_copy(segments, cargo.row) for cargo in page]
     items = [(table, key, row.extent.address, len(copy)) for (table, key, row), copy in zip(page, copies, strict=True)]
@@ -95,6 +97,6 @@ def build_move(segments: Segments, page: list[Cargo]) -> tuple[tuple[Any, ...], 
 
 
 def _copy(segments: Segments, row: Stored) -> Buffer:
-    if isinstance(row, Run) and row.cursor is not None:
+    if isinstance(row, DelayedBatch) and row.cursor is not None:
         return rest_of_run(segments, row)
     return read_extents(segments, [row.extent])[0]

@@ -11,8 +11,8 @@ address, nothing ever will, and a CUT needs no check of its own.
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-from mqcluster.cluster.state.groups import Consuming
-from mqcluster.cluster.state.subscriptions import Feed
+from mqcluster.cluster.state.groups import ConsumerGroups
+from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.protocol.groups import stream_of
 from mqcluster.protocol.limits import KIB
 from mqcluster.protocol.util.ranges import first_missing
@@ -31,8 +31,8 @@ _CLOCK_SLACK_MS = 5 * STRETCH_MS
 TRIM_WORK = 128
 
 
-class Front:
-    def __init__(self, store: Store, queues: Queues, consuming: Consuming) -> None:
+class LogStart:
+    def __init__(self, store: Store, queues: Queues, consuming: ConsumerGroups) -> None:
         self.on_cut: list[Callable[[int], None]] = []  # called with the new front, as part of applying
         self._store, self._queues, self._anchors = store, queues, Anchors(store)
         self._feeds, self._positions = consuming.feeds, consuming.positions
@@ -70,14 +70,14 @@ class Front:
                 high = middle
         return found
 
-    def readers(self, topic_id: int, queue: int) -> list[tuple[Feed, int]]:
+    def readers(self, topic_id: int, queue: int) -> list[tuple[Subscription, int]]:
         """Return the (feed, stream) pairs that a queue of the index is owed to."""
         if (feed := self._feeds.get(topic_id)) is not None:
             return [(feed, stream_of(queue, retries=True))]
         stream = stream_of(queue, retries=False)
         return [(feed, stream) for feed in self._feeds.of_topic(topic_id) if queue < feed.queues]
 
-    def first_owed(self, feed: Feed, stream: int) -> int:
+    def first_owed(self, feed: Subscription, stream: int) -> int:
         return first_missing(self._positions.get(feed, stream).acked)
 
     def date(self, context: Context) -> None:

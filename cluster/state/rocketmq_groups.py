@@ -4,10 +4,10 @@ from typing import Any
 
 from mqcluster.cluster.state.dead_letters import DeadLetter
 from mqcluster.cluster.state.dedup import DedupKeys
-from mqcluster.cluster.state.groups import Consuming
-from mqcluster.cluster.state.subscriptions import Feed
-from mqcluster.cluster.state.topic_changes import Shaping
-from mqcluster.cluster.state.topic_tombstones import NO_SOURCE, Pulled
+from mqcluster.cluster.state.groups import ConsumerGroups
+from mqcluster.cluster.state.subscriptions import Subscription
+from mqcluster.cluster.state.topic_changes import TopicChanges
+from mqcluster.cluster.state.topic_tombstones import NO_SOURCE, TopicTombstones
 from mqcluster.cluster.state.topics import Topic, Topics
 from mqcluster.protocol.groups import stream_of
 from mqcluster.protocol.rocketmq_groups import dead_letter_topic, retry_topic
@@ -22,28 +22,28 @@ _TOKENS = 0
 _TOKEN_MEMORY_MS = 600_000  # a gateway repeats a send-back for 10 s
 
 
-class PullState:
+class RocketMQGroups:
     def __init__(
         self,
         topics: Topics,
         queues: Queues,
         schedule: Schedule,
-        consuming: Consuming,
-        shaping: Shaping,
-        pulled: Pulled,
+        consuming: ConsumerGroups,
+        shaping: TopicChanges,
+        pulled: TopicTombstones,
         dedup_keys: DedupKeys,
     ) -> None:
         self._topics, self._queues, self._schedule, self._shaping = topics, queues, schedule, shaping
         self._consuming, self._feeds, self._positions = consuming, consuming.feeds, consuming.positions
         self._pulled, self._dedup_keys = pulled, dedup_keys
 
-    def offset(self, feed: Feed | None, queue: int) -> int | None:
+    def offset(self, feed: Subscription | None, queue: int) -> int | None:
         """Return where the group goes on in a queue, or None if that was never set. Setting it starts an epoch."""
         if feed is None or not self._positions.ownership(feed, queue).epoch:
             return None
         return first_missing(self._positions.get(feed, stream_of(queue, retries=False)).acked)
 
-    def would_move(self, feed: Feed | None, queue: int, offset: int, only_forward: bool) -> bool:
+    def would_move(self, feed: Subscription | None, queue: int, offset: int, only_forward: bool) -> bool:
         before = self.offset(feed, queue)
         return before is None or (offset > before if only_forward else offset != before)
 
@@ -110,7 +110,7 @@ class PullState:
         self._pulled.add_source(topic_id, source_id)
         return topic_id
 
-    def _feed(self, context: Context, group: str, topic: str) -> Feed:
+    def _feed(self, context: Context, group: str, topic: str) -> Subscription:
         if topic == retry_topic(group):
             self._own_topic(context, topic)
         return self._feeds.ensure(group, topic, "")

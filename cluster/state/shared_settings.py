@@ -6,10 +6,10 @@ group has, and adopts what another has that is newer. `settings_sync` carries th
 
 from typing import Any, NamedTuple
 
-from mqcluster.cluster.state.groups import Consuming
+from mqcluster.cluster.state.groups import ConsumerGroups
 from mqcluster.cluster.state.levels import Levels
 from mqcluster.cluster.state.stamps import Stamps
-from mqcluster.cluster.state.subscriptions import Feed, GroupSettings
+from mqcluster.cluster.state.subscriptions import GroupSettings, Subscription
 from mqcluster.cluster.state.topics import Topics
 from mqcluster.protocol.rocketmq_groups import retry_topic
 from mqcluster.replication.commands import Context
@@ -67,7 +67,9 @@ def read_page(fields: Any) -> Page:
 class SharedSettings:
     """Describes this broker group's shared settings, and adopts another's."""
 
-    def __init__(self, topics: Topics, queues: Queues, consuming: Consuming, levels: Levels, stamps: Stamps) -> None:
+    def __init__(
+        self, topics: Topics, queues: Queues, consuming: ConsumerGroups, levels: Levels, stamps: Stamps
+    ) -> None:
         self._topics = topics
         self._queues = queues
         self._consuming = consuming
@@ -92,7 +94,7 @@ class SharedSettings:
             stamps.retry_delays or (_UNSET if settings.retry_delays_ms == default.retry_delays_ms else 0),
         )
 
-    def feed(self, feed: Feed) -> SharedFeed:
+    def feed(self, feed: Subscription) -> SharedFeed:
         stamps = self._stamps.of_feed(feed.id)
         # RocketMQ's consumers set their offsets queue by queue, so no one time says where they started.
         chooses_its_start = self._feeds.find(feed.group, retry_topic(feed.group), "") is not None and not stamps.started
@@ -148,12 +150,12 @@ class SharedSettings:
         is_gone = deleted > 0 and self._feeds.find_settings(theirs.group) is None
         return is_gone and max(theirs.filter_stamp, theirs.started_stamp) <= deleted
 
-    def _has_newer_filter(self, theirs: SharedFeed, ours: Feed) -> bool:
+    def _has_newer_filter(self, theirs: SharedFeed, ours: Subscription) -> bool:
         if theirs.filter is None:
             return False
         return ours.filter is None or theirs.filter_stamp > self._stamps.of_feed(ours.id).filter
 
-    def _start_for(self, theirs: SharedFeed, ours: Feed) -> int | None:
+    def _start_for(self, theirs: SharedFeed, ours: Subscription) -> int | None:
         """Return the time from which our feed is to read, or None to leave its position alone."""
         if ours.started or not theirs.has_offsets:
             return None

@@ -37,7 +37,7 @@ class GroupSettings(NamedTuple):
         return attempt > self.max_retries
 
 
-class Feed(NamedTuple):
+class Subscription(NamedTuple):
     id: int
     group: str
     topic: str
@@ -68,7 +68,7 @@ class Feed(NamedTuple):
             )
 
 
-class Feeds:
+class Subscriptions:
     def __init__(self, store: Store, topics: Topics) -> None:
         self.on_change: Callable[[int], None] = lambda feed_id: None
         self.changes = 0  # of any feed or group's settings, since it was opened
@@ -91,26 +91,26 @@ class Feeds:
         rows = self._groups.scan(name.encode() + b"\0")
         return [key.decode() for (key, _), _ in zip(rows, range(limit), strict=False)]
 
-    def get(self, feed_id: int) -> Feed | None:
+    def get(self, feed_id: int) -> Subscription | None:
         row = self._feeds.get(_ID.pack(feed_id)) if feed_id < 2**32 else None
-        return None if row is None else Feed(*row)
+        return None if row is None else Subscription(*row)
 
-    def find(self, group: str, topic: str, broadcast: str) -> Feed | None:
+    def find(self, group: str, topic: str, broadcast: str) -> Subscription | None:
         return self.get(self._by_name.get(_name(group, topic, broadcast)) or 0)
 
-    def of_group(self, group: str) -> list[Feed]:
+    def of_group(self, group: str) -> list[Subscription]:
         rows = self._by_name.scan(group.encode() + b"\0", group.encode() + b"\1")
-        return [Feed(*self._feeds.get(_ID.pack(feed_id))) for _, feed_id in rows]
+        return [Subscription(*self._feeds.get(_ID.pack(feed_id))) for _, feed_id in rows]
 
-    def of_topic(self, topic_id: int) -> list[Feed]:
+    def of_topic(self, topic_id: int) -> list[Subscription]:
         rows = self._by_topic.scan(_ID.pack(topic_id), _ID.pack(topic_id + 1))
-        return [Feed(*self._feeds.get(key[_ID.size :])) for key, _ in rows]
+        return [Subscription(*self._feeds.get(key[_ID.size :])) for key, _ in rows]
 
-    def feeds_after(self, topic_key: bytes, topic_id: int | None, limit: int) -> list[Feed]:
+    def feeds_after(self, topic_key: bytes, topic_id: int | None, limit: int) -> list[Subscription]:
         """Return a page of one topic's feeds, or of all."""
         low, high = (b"", None) if topic_id is None else (_ID.pack(topic_id), _ID.pack(topic_id + 1))
         rows = islice(self._by_topic.scan(max(low, topic_key + b"\0"), high), limit)
-        return [Feed(*self._feeds.get(key[_ID.size :])) for key, _ in rows]
+        return [Subscription(*self._feeds.get(key[_ID.size :])) for key, _ in rows]
 
     def configure(self, group: str, max_retries: int | None, retry_delays_ms: tuple[int, ...] | None) -> None:
         """Create the group if it is new, and change the settings that are given."""
@@ -119,24 +119,24 @@ class Feeds:
         self._groups.put(group.encode(), (max_retries, retry_delays_ms or before.retry_delays_ms))
         self.changes += 1
 
-    def ensure(self, group: str, topic_name: str, broadcast: str) -> Feed:
+    def ensure(self, group: str, topic_name: str, broadcast: str) -> Subscription:
         feed = self.find(group, topic_name, broadcast)
         if feed is None:
             topic = self._topics.get(topic_name)
-            feed = Feed(self._topics.new_id(), group, topic_name, broadcast, topic.id, topic.queues)
+            feed = Subscription(self._topics.new_id(), group, topic_name, broadcast, topic.id, topic.queues)
             self.configure(group, None, None)
             self._by_name.put(_name(group, topic_name, broadcast), feed.id)
             self._by_topic.put(feed.topic_key, True)
             self.save(feed)
         return feed
 
-    def save(self, feed: Feed) -> Feed:
+    def save(self, feed: Subscription) -> Subscription:
         self._feeds.put(_ID.pack(feed.id), tuple(feed))
         self.changes += 1
         self.on_change(feed.id)
         return feed
 
-    def delete(self, feed: Feed) -> None:
+    def delete(self, feed: Subscription) -> None:
         self._feeds.delete(_ID.pack(feed.id))
         self._by_name.delete(_name(feed.group, feed.topic, feed.broadcast))
         self._by_topic.delete(feed.topic_key)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mqcluster.cluster.leader.long_poll import ANY_NEW_TOPIC
-from mqcluster.cluster.state.groups import Consuming
-from mqcluster.cluster.state.subscriptions import Feed
-from mqcluster.cluster.state.topic_tombstones import Pulled
+from mqcluster.cluster.state.groups import ConsumerGroups
+from mqcluster.cluster.state.subscriptions import Subscription
+from mqcluster.cluster.state.topic_tombstones import TopicTombstones
 from mqcluster.cluster.state.topics import HERE, Topic, Topics
 from mqcluster.protocol.errors import Conflict, NotFound
 from mqcluster.protocol.groups import stream_of
@@ -19,15 +19,15 @@ from mqcluster.scheduler.state.transactions import Transactions
 from mqcluster.storage.queues import Queues
 
 
-class Shaping:
+class TopicChanges:
     def __init__(
         self,
         topics: Topics,
         queues: Queues,
         schedule: Schedule,
         transactions: Transactions,
-        consuming: Consuming,
-        pulled: Pulled,
+        consuming: ConsumerGroups,
+        pulled: TopicTombstones,
     ) -> None:
         self._topics, self._queues, self._schedule = topics, queues, schedule
         self._transactions, self._consuming, self._pulled = transactions, consuming, pulled
@@ -107,7 +107,7 @@ class Shaping:
         feeds, positions = self._consuming.feeds.of_topic(topic.id), self._consuming.positions
         start, end = self._queues.span(topic.id, queue)
 
-        def behind(feed: Feed, stream: int) -> int:
+        def behind(feed: Subscription, stream: int) -> int:
             return self._queues.end(*feed.place(stream)) - size(positions.get(feed, stream).acked)
 
         fresh, retries = stream_of(queue, retries=False), stream_of(queue, retries=True)

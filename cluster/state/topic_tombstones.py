@@ -31,7 +31,7 @@ class _Past(NamedTuple):
     ends: tuple[int, ...] = ()  # up to the last queue that had a message
 
 
-class Pulled:
+class TopicTombstones:
     def __init__(self, store: Store, queues: Queues) -> None:
         self._queues = queues
         self._names = store.table(b"P")

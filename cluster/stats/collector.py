@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import trio
 
-from mqcluster.cluster.handlers.groups import GroupAdmin
-from mqcluster.cluster.server.time_slices import PAGE_ROWS, Turns
+from mqcluster.cluster.handlers.groups import GroupHandlers
+from mqcluster.cluster.server.time_slices import PAGE_ROWS, TimeSlices
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.summary import FeedRow, TopicRow
 from mqcluster.protocol.transactions import PARKED, UNDECIDED
@@ -25,7 +25,7 @@ _PATIENCE_S = 0.5
 _SHORTEST_RATE_S, _LONGEST_RATE_S = 0.9, 120.0
 
 
-class Count(NamedTuple):
+class Statistics(NamedTuple):
     began_at: float
     topics: list[TopicRow]
     feeds: list[FeedRow]
@@ -50,15 +50,15 @@ class _Rates:
         self._marks, self._fresh = self._fresh, {}
 
 
-class Census:
-    def __init__(self, node: Node, machine: Machine, groups: GroupAdmin) -> None:
+class StatisticsCollector:
+    def __init__(self, node: Node, machine: Machine, groups: GroupHandlers) -> None:
         self._node, self._machine, self._groups = node, machine, groups
         self._rates = _Rates()
-        self._last: Count | None = None
+        self._last: Statistics | None = None
         self._rested_at = -math.inf
         self._wanted, self._counted = trio.Event(), Signal()
 
-    async def recent(self) -> Count:
+    async def recent(self) -> Statistics:
         if time.monotonic() >= self._rested_at:
             self._wanted.set()
             with trio.move_on_after(math.inf if self._last is None else _PATIENCE_S):
@@ -69,14 +69,14 @@ class Census:
     async def run(self) -> None:
         while True:
             await self._wanted.wait()
-            began_at, turns = time.monotonic(), Turns(self._node)
+            began_at, turns = time.monotonic(), TimeSlices(self._node)
             topics, feeds = await self._count_topics(turns), await self._count_feeds(turns)
             self._rates.forget_the_rest()
-            self._last = Count(began_at, topics, feeds)
+            self._last = Statistics(began_at, topics, feeds)
             self._wanted, self._rested_at = trio.Event(), time.monotonic() + turns.worked_s * _REST_FACTOR
             self._counted.fire()
 
-    async def _count_topics(self, turns: Turns) -> list[TopicRow]:
+    async def _count_topics(self, turns: TimeSlices) -> list[TopicRow]:
         machine, rows = self._machine, []
         undecided: Counter[int] = Counter()
         parked: Counter[int] = Counter()
@@ -90,7 +90,7 @@ class Census:
             rows.append(TopicRow(name, topic.queues, *figures, undecided[topic.id], parked[topic.id]))
         return rows
 
-    async def _count_feeds(self, turns: Turns) -> list[FeedRow]:
+    async def _count_feeds(self, turns: TimeSlices) -> list[FeedRow]:
         feeds, queues, rows = self._machine.consuming.feeds, self._machine.queues, []
         async for group in turns.paged(lambda after: feeds.groups_after(after, PAGE_ROWS), "", str):
             if not (listed := feeds.of_group(group)):

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from mqcluster.cluster.auth.users import ADMIN, ANY_RIGHT, EVERY_TOPIC
-from mqcluster.cluster.server.time_slices import Turns
-from mqcluster.cluster.stats.collector import Count
+from mqcluster.cluster.server.time_slices import TimeSlices
+from mqcluster.cluster.stats.collector import Statistics
 from mqcluster.protocol.summary import (
     MAX_SUMMARY_ROWS,
     FeedRow,
@@ -40,7 +40,7 @@ class _Firsts(Generic[T]):
         del self._ranked[MAX_SUMMARY_ROWS:]
 
 
-async def summarise(count: Count, turns: Turns, may: Callable[[str, str], bool], text: str = "") -> Summary:
+async def summarise(count: Statistics, turns: TimeSlices, may: Callable[[str, str], bool], text: str = "") -> Summary:
     """The totals are of all that `may(right, topic)` allows, and the rows of those with `text` in a name."""
     text = text.lower()
     topics: _Firsts[TopicRow] = _Firsts(topic_order)

@@ -9,7 +9,7 @@ import trio
 from prometheus_client import Metric, generate_latest
 
 from mqcluster.cluster.broker import Broker
-from mqcluster.cluster.server.time_slices import Turns
+from mqcluster.cluster.server.time_slices import TimeSlices
 from mqcluster.cluster.stats.summary import summarise
 from mqcluster.cluster.wiring import Service
 from mqcluster.gateway.http.health import why_not_ready
@@ -50,7 +50,7 @@ class Metrics:
         if (service := broker.service) is not None:
             with trio.move_on_after(_CENSUS_WAIT_S):
                 count = await service.census.recent()
-                summary = await summarise(count, Turns(service.node), lambda right, topic: True)
+                summary = await summarise(count, TimeSlices(service.node), lambda right, topic: True)
                 counted = [*_of_totals(summary), *_of_rows(summary)]
         families = [
             Family("ready", "1 if /readyz succeeds.", why_not_ready(broker) is None),

@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mqcluster.cluster.auth.authentication import Access
 from mqcluster.cluster.broker import Broker
-from mqcluster.cluster.server.accept import Lobby, accept_forever, listen, named_address
+from mqcluster.cluster.server.accept import UnauthenticatedConnections, accept_forever, listen, named_address
 from mqcluster.gateway.http.app import make_app
 from mqcluster.gateway.http.clients import Clients
 from mqcluster.gateway.http.logouts import Logouts
@@ -51,7 +51,7 @@ class _Server:
     """Hypercorn speaks on each connection. Its own listener has no limit, and would keep the first certificate."""
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
-        self.lobby = Lobby()
+        self.lobby = UnauthenticatedConnections()
         self._app, self._access = app, access
         self._config, self._context = Config(), WorkerContext(None)
         self._config.errorlog, self._config.include_server_header = logger, False

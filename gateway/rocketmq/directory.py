@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import trio
 
-from mqcluster.client.routing.broker_group import Group, Link
+from mqcluster.client.routing.broker_group import BrokerGroup, Link
 from mqcluster.client.routing.cluster import Cluster
 from mqcluster.protocol.errors import Error
 from mqcluster.protocol.net.connection import Connection
@@ -36,7 +36,7 @@ class Directory:
         self._answers: dict[str, _Answer] = {}
         self._asking = trio.Lock()
 
-    def known(self, group: Group) -> list[Gateway]:
+    def known(self, group: BrokerGroup) -> list[Gateway]:
         """List the live gateways: first the leader's, or else another in its place, and second the standby."""
         links = group.links
         view = group.leader.view if group.leader else next((link.view for link in links.values() if link.view), None)
@@ -51,7 +51,7 @@ class Directory:
         found.sort()
         return [found[0]._replace(id=0), *found[1:]] if found else []
 
-    async def gateways(self, group: Group) -> list[Gateway]:
+    async def gateways(self, group: BrokerGroup) -> list[Gateway]:
         """Like `known`, after asking the brokers that have not said."""
         if not group.links or any(map(self._is_unknown, group.links.values())):
             with trio.move_on_after(_ANSWER_WAIT_S):

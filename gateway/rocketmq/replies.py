@@ -7,7 +7,7 @@ from time import time
 import trio
 
 from mqcluster.client.message import REQUEST_PROPERTY
-from mqcluster.client.producer.request_reply import Inbox
+from mqcluster.client.producer.request_reply import ReplyMailbox
 from mqcluster.gateway.rocketmq.caller import Caller
 from mqcluster.gateway.rocketmq.codes import Ask
 from mqcluster.gateway.rocketmq.frames import Request, to_number
@@ -37,7 +37,7 @@ async def ask(
     request: Request,
 ) -> None:
     until = trio.current_time() + min(to_number("TTL", system.get("TTL", "3000")) / 1000, _LONGEST_WAIT_S)
-    inbox = upstream.inbox = upstream.inbox or Inbox(upstream.group, upstream.user.name)
+    inbox = upstream.inbox = upstream.inbox or ReplyMailbox(upstream.group, upstream.user.name)
     if not inbox.started:
         await inbox.start(deadline())
     with inbox.expect(until) as expected:

@@ -12,7 +12,13 @@ from mqcluster.cluster.auth.authentication import LOCAL_USER
 from mqcluster.cluster.auth.users import ANONYMOUS, User
 from mqcluster.cluster.broker import Broker
 from mqcluster.cluster.nameserver.server import NameServer
-from mqcluster.cluster.server.accept import Lobby, accept_forever, bound_address, listen, named_address
+from mqcluster.cluster.server.accept import (
+    UnauthenticatedConnections,
+    accept_forever,
+    bound_address,
+    listen,
+    named_address,
+)
 from mqcluster.cluster.server.listener import REVIEW_INTERVAL_S, max_clients
 from mqcluster.cluster.settings import Settings
 from mqcluster.gateway.rocketmq.caller import Caller
@@ -48,7 +54,7 @@ class Gateway:
         self._needs_tls = not is_loopback(address)
         self.pulls = Pulls(cluster_name)
         self._handlers = NAME_SERVER if self._broker is None else broker_handlers(self.pulls)
-        self._door, self._lobby = Door(self._access), Lobby()
+        self._door, self._lobby = Door(self._access), UnauthenticatedConnections()
         self._upstreams: dict[str, Upstream] = {}
         self._callers: dict[Caller, float] = {}  # when each was last heard
         self._warnings, self._leads = 0, False

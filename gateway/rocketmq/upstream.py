@@ -9,10 +9,10 @@ import trio
 
 from mqcluster.client.admin.admin import Admin
 from mqcluster.client.producer.batches import Request
-from mqcluster.client.producer.request_reply import Inbox
+from mqcluster.client.producer.request_reply import ReplyMailbox
 from mqcluster.client.producer.sender import Sender
 from mqcluster.client.producer.transactions import Deciders
-from mqcluster.client.routing.broker_group import Group
+from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.client.routing.cluster import Cluster
 from mqcluster.client.routing.routes import Routes
 from mqcluster.cluster.auth.users import User
@@ -62,12 +62,12 @@ class Upstream:
         self.pull_slots = trio.Semaphore(MAX_OPEN_PULLS)
         # In rising order, which keeps them together in the state store.
         self.tokens = map(f"{secrets.token_hex(8)}{{:08x}}".format, count())
-        self.inbox: Inbox | None = None
+        self.inbox: ReplyMailbox | None = None
         self._group_name = group_name
-        self._group: Group | None = None
+        self._group: BrokerGroup | None = None
 
     @property
-    def group(self) -> Group:
+    def group(self) -> BrokerGroup:
         """The group of the gateway's broker, which is the one that a client means by this address."""
         if self._group is None:
             if not (name := self._group_name()):

@@ -19,7 +19,7 @@ SPARE_DELAY_S = 0.02
 SPARE_BYTES = 256 * KIB
 
 
-class Progress:
+class FollowerProgress:
     """One follower, as its leader sees it."""
 
     def __init__(self, start: Mark) -> None:
@@ -45,9 +45,9 @@ class Leader:
     ) -> None:
         self.term = engine.term
         self.first_index = log.last.index  # the term's no-op
-        self.progress: dict[str, Progress] = {}
+        self.progress: dict[str, FollowerProgress] = {}
         self.held_until = math.inf  # when `send` must be called again, for what it has held back
-        self._other_voters: list[Progress] = []
+        self._other_voters: list[FollowerProgress] = []
         self._needed = 0  # how many of them a majority takes
         self._log, self._engine, self._network, self._on_damage = log, engine, network, on_damage
 
@@ -55,7 +55,7 @@ class Leader:
         # The last entry is the no-op or the new roster, which no follower has yet.
         start = self._log.entry(max(self._log.last.index - 1, self._log.applied.index)).mark
         peers = [member.id for member in roster.members if member.id != self._log.identity.member_id]
-        self.progress = {peer: self.progress.get(peer) or Progress(start) for peer in peers}
+        self.progress = {peer: self.progress.get(peer) or FollowerProgress(start) for peer in peers}
         self._other_voters = [self.progress[voter] for voter in roster.voters if voter in self.progress]
         self._needed = majority(len(roster.voters)) - 1
 
@@ -125,14 +125,14 @@ class Leader:
             if now - progress.sent_at >= HEARTBEAT_S * 0.8:
                 self._append(peer, progress, b"", now)
 
-    def _offer_front(self, peer: str, progress: Progress) -> None:
+    def _offer_front(self, peer: str, progress: FollowerProgress) -> None:
         """What the follower seems to need is cut. It goes on from the oldest record if it has that, or is reseeded."""
         log = self._log
         (first, *_), _ = log.segments.read_entries(log.front, log.applied.end, HEADER.size)
         progress.restart(first.mark)
         self._network.request(peer, (FRONT, *first.mark))
 
-    def _is_spare(self, progress: Progress, now: float) -> bool:
+    def _is_spare(self, progress: FollowerProgress, now: float) -> bool:
         """Tell whether a majority can be made of live followers that are further on, or as far and listed first."""
         ahead, needed = 0, progress.matched
         for other in self._other_voters:
@@ -142,7 +142,7 @@ class Leader:
                 ahead += 1
         return ahead >= self._needed
 
-    def _append(self, peer: str, progress: Progress, records: Buffer, now: float) -> None:
+    def _append(self, peer: str, progress: FollowerProgress, records: Buffer, now: float) -> None:
         progress.sent_at = now
         head = (APPEND, self.term, progress.epoch, *progress.sent, self._engine.commit_index, self._log.last.index)
         self._network.request(peer, head, records)

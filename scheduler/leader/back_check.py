@@ -36,7 +36,7 @@ from mqcluster.protocol.util.tasks import Alarm
 from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 from mqcluster.scheduler.leader.timers import Timers, fix_timing
-from mqcluster.scheduler.state.transactions import Halves, Transactions
+from mqcluster.scheduler.state.transactions import HalfBatch, Transactions
 from mqcluster.storage.queues import read_extents
 
 _PAGE_MESSAGES = 256
@@ -119,7 +119,7 @@ class BackCheck:
                 put_off[transaction_id] = (UNKNOWN, halves.checks[transaction_id - halves.first_id])
         return put_off
 
-    def _has_had_its_time(self, halves: Halves) -> bool:
+    def _has_had_its_time(self, halves: HalfBatch) -> bool:
         return halves.stored_ms + LOCAL_WORK_MS <= self._node.earliest_ms()
 
     async def _decide_all(self, pending: Verdicts, states: dict[int, int], policy: CheckPolicy) -> None:
@@ -127,7 +127,7 @@ class BackCheck:
             await self._decide_some(pending, states, policy)
 
     async def _decide_some(self, pending: Verdicts, states: dict[int, int], policy: CheckPolicy) -> None:
-        rows: list[tuple[Halves, Verdicts]] = []
+        rows: list[tuple[HalfBatch, Verdicts]] = []
         size_bytes = 0
         for transaction_id in sorted(pending):
             if not rows or transaction_id >= rows[-1][0].first_id + len(rows[-1][0].states):
@@ -152,7 +152,7 @@ class BackCheck:
             if result != AGAIN:
                 states.update({halves.first_id + p: result if result == FORGOTTEN else result[p] for p in verdicts})
 
-    def _change(self, halves: Halves, verdicts: Verdicts, stored: Buffer) -> tuple[tuple[Any, ...], Buffer]:
+    def _change(self, halves: HalfBatch, verdicts: Verdicts, stored: Buffer) -> tuple[tuple[Any, ...], Buffer]:
         def places(wanted: int) -> list[int]:
             return [place for place, (what, _) in verdicts.items() if what == wanted]
 
@@ -220,7 +220,7 @@ class BackCheck:
         page = _page(rows, lambda halves: True)
         return [describe(halves) for halves in page], b"".join(await self._read(page))
 
-    def _free_rows(self, producer_group: str, allowed: Allowed) -> Iterator[Halves]:
+    def _free_rows(self, producer_group: str, allowed: Allowed) -> Iterator[HalfBatch]:
         rows = self._transactions.by_next_check(producer_group, self._floors_ms.get(producer_group, 0))
         first = next(rows, None)
         if len(self._floors_ms) >= _REMEMBERED_GROUPS:
@@ -229,11 +229,11 @@ class BackCheck:
         rows = rows if first is None else chain([first], rows)
         return (halves for halves in rows if self._is_free(halves) and allowed(halves.topic))
 
-    def _is_free(self, halves: Halves) -> bool:
+    def _is_free(self, halves: HalfBatch) -> bool:
         loan = self._loans.get(halves.key)
         return loan is None or loan.lent_ms < halves.next_check_ms or loan.until <= time.monotonic()
 
-    async def _read(self, rows: list[Halves]) -> list[Buffer]:
+    async def _read(self, rows: list[HalfBatch]) -> list[Buffer]:
         # The bytes of a row that is decided are not needed, and retention may have cut them.
         extents = [halves.extent for halves in rows if halves.is_open]
         oldest = min([extent.address for extent in extents], default=self._node.log.applied.end)
@@ -247,7 +247,7 @@ class BackCheck:
             alarm.ring_by(trio.current_time() + self._node.seconds_until(due_ms))
 
 
-def describe(halves: Halves) -> tuple[Any, ...]:
+def describe(halves: HalfBatch) -> tuple[Any, ...]:
     """Return a row as a client reads it."""
     return (
         halves.producer_group,
@@ -262,13 +262,13 @@ def describe(halves: Halves) -> tuple[Any, ...]:
     )
 
 
-def _only_due(halves: Halves, now_ms: int) -> Halves:
+def _only_due(halves: HalfBatch, now_ms: int) -> HalfBatch:
     pairs = zip(halves.states, halves.next_checks_ms, strict=True)
     return halves._replace(states=bytes([s if s == UNDECIDED and ms <= now_ms else NOT_DUE for s, ms in pairs]))
 
 
-def _page(rows: Iterable[Halves], wanted: Callable[[Halves], bool]) -> list[Halves]:
-    page: list[Halves] = []
+def _page(rows: Iterable[HalfBatch], wanted: Callable[[HalfBatch], bool]) -> list[HalfBatch]:
+    page: list[HalfBatch] = []
     count = size_bytes = 0
     for halves in rows:
         if not wanted(halves) or count >= _PAGE_MESSAGES or size_bytes >= _PAGE_BYTES:

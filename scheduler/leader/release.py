@@ -14,7 +14,7 @@ from mqcluster.protocol.batch import Payload, Unpacked, pack_payload, to_columns
 from mqcluster.protocol.codec import Buffer, checksum
 from mqcluster.protocol.limits import MIB
 from mqcluster.replication.commands import Command
-from mqcluster.scheduler.state.delays import Run, Schedule, Version
+from mqcluster.scheduler.state.delays import DelayedBatch, Schedule, Version
 from mqcluster.scheduler.state.sorted_batches import decode_rows, read_run
 from mqcluster.storage.queues import read_extents
 from mqcluster.storage.segments import Segments
@@ -29,12 +29,12 @@ class Plan(NamedTuple):
     """What a release needs from the state, taken at one moment."""
 
     version: Version
-    runs: list[tuple[Run, set[int]]]  # each with its cancelled ids
+    runs: list[tuple[DelayedBatch, set[int]]]  # each with its cancelled ids
     stop: tuple[int, int]  # nothing at or after this (due time, id) may go out
 
 
 def plan_release(schedule: Schedule, horizon_ms: int) -> Plan:
-    runs: list[tuple[Run, set[int]]] = []
+    runs: list[tuple[DelayedBatch, set[int]]] = []
     stop, size_bytes = (horizon_ms + 1, 0), 0
     for run in schedule.runs_by_due():
         if run.head_due_ms > horizon_ms or len(runs) == _RELEASE_RUNS or size_bytes >= _RELEASE_BYTES:
@@ -48,7 +48,7 @@ def plan_release(schedule: Schedule, horizon_ms: int) -> Plan:
 class _Source:
     """A run, and how far this release has taken it."""
 
-    def __init__(self, run: Run, cancelled: set[int]) -> None:
+    def __init__(self, run: DelayedBatch, cancelled: set[int]) -> None:
         self.run, self.cancelled = run, cancelled
         self.released = 0
         self.messages: Iterator[tuple[int, int, int, bytes]] | None = None
@@ -63,10 +63,10 @@ class _Batches:
         self.payloads: list[Buffer] = []
         self._gathered: dict[tuple[int, int], list[tuple[int, int, int, bytes]]] = {}
 
-    def gathered(self, run: Run) -> list[tuple[int, int, int, bytes]]:
+    def gathered(self, run: DelayedBatch) -> list[tuple[int, int, int, bytes]]:
         return self._gathered.setdefault((run.topic_id, run.queue), [])
 
-    def add_whole(self, run: Run, payload: Buffer, cancelled: set[int]) -> int:
+    def add_whole(self, run: DelayedBatch, payload: Buffer, cancelled: set[int]) -> int:
         """Return the size of the copy. With a cancel it lists its ids, and may be several times the original's."""
         place = (run.topic_id, run.queue)
         self._close(place)

@@ -17,7 +17,7 @@ from mqcluster.protocol.util.tasks import Alarm
 from mqcluster.replication.commands import Command, Context
 from mqcluster.replication.node import Node
 from mqcluster.scheduler.leader.release import build_release, plan_release
-from mqcluster.scheduler.state.delays import EXACT_LANE, Run, Schedule
+from mqcluster.scheduler.state.delays import EXACT_LANE, DelayedBatch, Schedule
 from mqcluster.scheduler.state.sorted_batches import DUE, pack_run, read_due
 from mqcluster.storage.queues import Extent
 
@@ -67,7 +67,7 @@ def schedule_batch(
     cursor = None if first_place is None else count * DUE.size
     first_id = extent.address
     head_id = first_id + (first_place or 0)
-    schedule.add(Run(*place, lane, first_id, count, count, 0, due_ms, head_id, columns_bytes, cursor, *extent))
+    schedule.add(DelayedBatch(*place, lane, first_id, count, count, 0, due_ms, head_id, columns_bytes, cursor, *extent))
     return base_ms, due_ms
 
 

@@ -5,7 +5,7 @@ A cancelled message stays at the head of its run until its time comes, and only 
 
 from mqcluster.protocol.reports import LaneStatus
 from mqcluster.replication.node import Node
-from mqcluster.scheduler.state.delays import EXACT_LANE, Run, Schedule
+from mqcluster.scheduler.state.delays import EXACT_LANE, DelayedBatch, Schedule
 from mqcluster.scheduler.state.sorted_batches import read_run
 from mqcluster.storage.segments import Segments
 
@@ -16,7 +16,7 @@ _MOST_CANCELS = 10_000
 
 async def describe_lanes(node: Node, schedule: Schedule) -> list[LaneStatus]:
     exact, *levels = schedule.lanes()  # a level's run has one due time, so its head is never stale
-    stale: list[tuple[Run, set[int]]] = []
+    stale: list[tuple[DelayedBatch, set[int]]] = []
     dues_ms, cancels = [], 0
     for run in schedule.runs_in(EXACT_LANE):
         cancels += run.cancels
@@ -31,7 +31,7 @@ async def describe_lanes(node: Node, schedule: Schedule) -> list[LaneStatus]:
     return [exact._replace(next_due_ms=min(dues_ms, default=None)), *levels]
 
 
-def _first_dues_ms(segments: Segments, runs: list[tuple[Run, set[int]]]) -> list[int]:
+def _first_dues_ms(segments: Segments, runs: list[tuple[DelayedBatch, set[int]]]) -> list[int]:
     """A run is kept only while one of its messages waits, so each has one."""
     return [
         next(due_ms for due_ms, message_id, _, _ in read_run(segments, run) if message_id not in cancelled)

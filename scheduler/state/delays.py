@@ -29,7 +29,7 @@ _CANCELLED, _ALIASES, RUNS = b"c", b"A", b"r"
 _ORPHANS_PER_SWEEP = 2000
 
 
-class Run(NamedTuple):
+class DelayedBatch(NamedTuple):
     topic_id: int
     queue: int
     lane: int
@@ -99,36 +99,36 @@ class Schedule:
     def resolve(self, message_id: int) -> int:
         return self._aliases.get(_ID.pack(message_id)) or message_id
 
-    def run_of(self, message_id: int) -> Run | None:
+    def run_of(self, message_id: int) -> DelayedBatch | None:
         row = self._runs.first(_ID.pack(message_id))
-        run = None if row is None else Run(*row[1])
+        run = None if row is None else DelayedBatch(*row[1])
         return run if run is not None and run.first_id <= message_id else None
 
-    def owed(self, key: bytes) -> Run | None:
+    def owed(self, key: bytes) -> DelayedBatch | None:
         row = self._runs.get(key)
-        return None if row is None else Run(*row)
+        return None if row is None else DelayedBatch(*row)
 
-    def runs_from(self, message_id: int) -> Iterator[Run]:
-        return (Run(*row) for _, row in self._runs.scan(_ID.pack(message_id)))
+    def runs_from(self, message_id: int) -> Iterator[DelayedBatch]:
+        return (DelayedBatch(*row) for _, row in self._runs.scan(_ID.pack(message_id)))
 
     def due_if_cancelled(self, message_id: int) -> int | None:
         due_ms: int | None = self._cancelled.get(_ID.pack(message_id))
         return due_ms
 
-    def cancelled_in(self, run: Run) -> set[int]:
+    def cancelled_in(self, run: DelayedBatch) -> set[int]:
         rows = self._cancelled.scan(_ID.pack(run.first_id), _ID.pack(run.last_id + 1)) if run.cancels else ()
         return {_ID.unpack(key)[0] for key, _ in rows}
 
-    def runs_by_due(self) -> Iterator[Run]:
+    def runs_by_due(self) -> Iterator[DelayedBatch]:
         """Yield every run, in the order of its next message."""
         lanes = [key for key, (_, waiting) in self._offsets.scan() if waiting]
         heads = [((key[_LANE.size :], last) for key, last in self._lane_rows(lane)) for lane in lanes]
         for _, last_id in heapq.merge(*heads):
-            yield Run(*self._runs.get(_ID.pack(last_id)))
+            yield DelayedBatch(*self._runs.get(_ID.pack(last_id)))
 
-    def runs_in(self, lane: int) -> Iterator[Run]:
+    def runs_in(self, lane: int) -> Iterator[DelayedBatch]:
         """The same for one lane."""
-        return (Run(*self._runs.get(_ID.pack(last_id))) for _, last_id in self._lane_rows(_LANE.pack(lane)))
+        return (DelayedBatch(*self._runs.get(_ID.pack(last_id))) for _, last_id in self._lane_rows(_LANE.pack(lane)))
 
     def lanes(self) -> list[LaneStatus]:
         levels_ms = self.levels_ms
@@ -152,18 +152,18 @@ class Schedule:
         """Waiting messages keep their due times, and each lane is sorted by them, so none moves or is held up."""
         self._settings.put(b"levels", levels_ms)
 
-    def add(self, run: Run) -> None:
+    def add(self, run: DelayedBatch) -> None:
         self._save(run)
         self._count(run.lane, released=0, waiting=run.messages)
         self.on_added(run.head_due_ms)
 
     def relocate(self, key: bytes, extent: Extent) -> None:
-        run = Run(*self._runs.get(key))
+        run = DelayedBatch(*self._runs.get(key))
         moved = run._replace(address=extent.address, record_address=extent.record_address)
         self._runs.put(key, tuple(moved._replace(dropped_bytes=run.size_bytes - extent.size_bytes)))
 
     def give_up(self, key: bytes, now_ms: int) -> None:
-        run = Run(*self._runs.get(key))
+        run = DelayedBatch(*self._runs.get(key))
         self._by_due.delete(run.due_key)
         self._save(run._replace(waiting=0))
         self._count(run.lane, released=0, waiting=-run.waiting)
@@ -176,7 +176,7 @@ class Schedule:
         """Drop the runs of deleted topics and groups. It looks at some now, and leaves the rest to the expiry."""
         rows = list(islice(self._runs.scan(start), _ORPHANS_PER_SWEEP + 1))
         for key, row in rows[:_ORPHANS_PER_SWEEP]:
-            if not self._queues.exists(Run(*row).topic_id):
+            if not self._queues.exists(DelayedBatch(*row).topic_id):
                 self.give_up(key, now_ms)
         if len(rows) > _ORPHANS_PER_SWEEP:
             self._expiry.add(RUNS, rows[-1][0], now_ms)
@@ -222,7 +222,7 @@ class Schedule:
         for last_id, released, cursor, head_due_ms, head_id in steps:
             # A run is gone if its topic is, or if this step only skips and the rest was cancelled since.
             if (row := self._runs.get(_ID.pack(last_id))) is not None:
-                run = Run(*row)
+                run = DelayedBatch(*row)
                 self._by_due.delete(run.due_key)
                 waiting = run.waiting - released
                 self._save(run._replace(waiting=waiting, cursor=cursor, head_due_ms=head_due_ms, head_id=head_id))
@@ -234,7 +234,7 @@ class Schedule:
             head = next(self._lane_rows(prefix), None)
             self._by_due.clear(prefix, prefix + b"\xff" if head is None else head[0])
 
-    def _save(self, run: Run) -> None:
+    def _save(self, run: DelayedBatch) -> None:
         if run.waiting:
             self._runs.put(_ID.pack(run.last_id), tuple(run))
             self._by_due.put(run.due_key, run.last_id)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from mqcluster.protocol.batch import NO_ATTRIBUTES, Attributes, Columns, to_attributes
 from mqcluster.protocol.codec import Buffer, checksum, decode, encode
 from mqcluster.protocol.limits import KIB
-from mqcluster.scheduler.state.delays import Run
+from mqcluster.scheduler.state.delays import DelayedBatch
 from mqcluster.storage.queues import read_extents
 from mqcluster.storage.records import LogDamaged
 from mqcluster.storage.segments import Segments
@@ -25,14 +25,14 @@ _FIRST_READ_BYTES = 2 * KIB
 _LONGEST_READ_BYTES = 128 * KIB
 
 
-class SortedRun(NamedTuple):
+class SortedBatch(NamedTuple):
     data: bytes
     dues_crc: int
     first_due_ms: int
     first_place: int
 
 
-def pack_run(bodies: Sequence[bytes], columns: Columns, dues_ms: Sequence[int]) -> SortedRun:
+def pack_run(bodies: Sequence[bytes], columns: Columns, dues_ms: Sequence[int]) -> SortedBatch:
     count = len(bodies)
     dues = struct.pack(f"<{count}q", *dues_ms)
     order = sorted(range(count), key=dues_ms.__getitem__)
@@ -41,7 +41,7 @@ def pack_run(bodies: Sequence[bytes], columns: Columns, dues_ms: Sequence[int]) 
     parts = [dues]
     for place in order:
         parts += _pack_message(dues_ms[place], place, encode(rows[place]))
-    return SortedRun(b"".join(parts), checksum(dues), dues_ms[order[0]], order[0])
+    return SortedBatch(b"".join(parts), checksum(dues), dues_ms[order[0]], order[0])
 
 
 def has_attributes(data: Buffer, count: int) -> bool:
@@ -73,11 +73,11 @@ def _pack_message(due_ms: int, place: int, row: bytes) -> tuple[bytes, bytes]:
     return _CRC.pack(checksum(rest)), rest
 
 
-def _read_dues(segments: Segments, run: Run) -> memoryview:
+def _read_dues(segments: Segments, run: DelayedBatch) -> memoryview:
     return read_extents(segments, [run.extent._replace(size_bytes=run.messages * DUE.size)])[0]
 
 
-def rest_of_run(segments: Segments, run: Run) -> bytes:
+def rest_of_run(segments: Segments, run: DelayedBatch) -> bytes:
     """Return a sorted run without the messages that have been released."""
     parts = [bytes(_read_dues(segments, run))]
     for due_ms, message_id, _, row in read_run(segments, run):
@@ -85,14 +85,14 @@ def rest_of_run(segments: Segments, run: Run) -> bytes:
     return b"".join(parts)
 
 
-def read_due(segments: Segments, run: Run, message_id: int) -> int:
+def read_due(segments: Segments, run: DelayedBatch, message_id: int) -> int:
     if run.cursor is None:
         return run.head_due_ms
     due_ms: int = DUE.unpack_from(_read_dues(segments, run), (message_id - run.first_id) * DUE.size)[0]
     return due_ms
 
 
-def read_run(segments: Segments, run: Run) -> Iterator[tuple[int, int, int, bytes]]:
+def read_run(segments: Segments, run: DelayedBatch) -> Iterator[tuple[int, int, int, bytes]]:
     """Yield (due time, id, cursor, CBOR of the body or of (body, attributes)) for each message that is left."""
     assert run.cursor is not None
     cursor, read_bytes = run.cursor, _FIRST_READ_BYTES

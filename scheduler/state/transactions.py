@@ -27,7 +27,7 @@ _ORPHANS_PER_SWEEP = 2000
 _ID = struct.Struct(">Q")
 
 
-class Halves(NamedTuple):
+class HalfBatch(NamedTuple):
     """A batch of half messages. Each message is a transaction, whose id is the message's."""
 
     producer_group: str
@@ -83,35 +83,35 @@ class Transactions:
         expiry.register(_TABLE, self._forget)
         expiry.register(OPEN, self.drop_orphans)
 
-    def find(self, transaction_id: int) -> Halves | None:
+    def find(self, transaction_id: int) -> HalfBatch | None:
         if (key := self._recent.pop(transaction_id, None)) is not None and (found := self._rows.get(key)):
-            return Halves(*found)
+            return HalfBatch(*found)
         row = self._rows.first(_ID.pack(transaction_id))
-        halves = None if row is None else Halves(*row[1])
+        halves = None if row is None else HalfBatch(*row[1])
         return halves if halves is not None and halves.first_id <= transaction_id else None
 
-    def by_next_check(self, producer_group: str, from_ms: int = 0) -> Iterator[Halves]:
+    def by_next_check(self, producer_group: str, from_ms: int = 0) -> Iterator[HalfBatch]:
         name = producer_group.encode()
         keys = self._by_check.scan(name + b"\0" + _ID.pack(from_ms), name + b"\1")
-        return (Halves(*self._rows.get(key[-_ID.size :])) for key, _ in keys)
+        return (HalfBatch(*self._rows.get(key[-_ID.size :])) for key, _ in keys)
 
-    def open_from(self, transaction_id: int) -> Iterator[Halves]:
-        return (Halves(*self._rows.get(key)) for key, _ in self._open.scan(_ID.pack(transaction_id)))
+    def open_from(self, transaction_id: int) -> Iterator[HalfBatch]:
+        return (HalfBatch(*self._rows.get(key)) for key, _ in self._open.scan(_ID.pack(transaction_id)))
 
-    def owed(self, key: bytes) -> Halves | None:
+    def owed(self, key: bytes) -> HalfBatch | None:
         row = self._rows.get(key)
-        return halves if row is not None and (halves := Halves(*row)).is_open else None
+        return halves if row is not None and (halves := HalfBatch(*row)).is_open else None
 
     def relocate(self, key: bytes, extent: Extent) -> None:
-        halves = Halves(*self._rows.get(key))
+        halves = HalfBatch(*self._rows.get(key))
         moved = halves._replace(address=extent.address, record_address=extent.record_address)
         self._rows.put(key, tuple(moved._replace(moved_bytes=extent.address - halves.first_id)))
 
     def give_up(self, key: bytes, now_ms: int) -> None:
-        halves = Halves(*self._rows.get(key))
+        halves = HalfBatch(*self._rows.get(key))
         self._save(now_ms, halves, _orphaned(halves))
 
-    def begin(self, context: Context, halves: Halves) -> None:
+    def begin(self, context: Context, halves: HalfBatch) -> None:
         self._save(context.latest_ms, None, halves)
         if len(self._recent) >= _RECENT_ROWS:
             self._recent.clear()
@@ -121,7 +121,7 @@ class Transactions:
         """Roll back the transactions of deleted topics. It looks at some now, and leaves the rest to the expiry."""
         keys = [key for key, _ in islice(self._open.scan(start), _ORPHANS_PER_SWEEP + 1)]
         for key in keys[:_ORPHANS_PER_SWEEP]:
-            if not self._queues.exists(Halves(*self._rows.get(key)).topic_id):
+            if not self._queues.exists(HalfBatch(*self._rows.get(key)).topic_id):
                 self.give_up(key, now_ms)
         if len(keys) > _ORPHANS_PER_SWEEP:
             self._expiry.add(OPEN, keys[-1], now_ms)
@@ -137,7 +137,7 @@ class Transactions:
         start = 0
         for last_id, commits, copy, rollbacks, unknowns, resumes in changes:
             row = self._rows.get(_ID.pack(last_id))
-            halves = None if row is None else Halves(*row)
+            halves = None if row is None else HalfBatch(*row)
             if halves is None:
                 results.append(FORGOTTEN)
             elif not self._queues.exists(halves.topic_id):
@@ -156,7 +156,7 @@ class Transactions:
             start += copy[1] if copy else 0
         return tuple(results)
 
-    def _publish(self, context: Context, halves: Halves, commits: Any, start: int, copy: Any) -> None:
+    def _publish(self, context: Context, halves: HalfBatch, commits: Any, start: int, copy: Any) -> None:
         count, (columns_bytes, size_bytes, crc, timing) = len(commits), copy
         extent, place = context.extent(start, size_bytes, crc), (halves.topic_id, halves.queue)
         if timing is None:
@@ -166,7 +166,7 @@ class Transactions:
             for copy_id, index in enumerate(commits, extent.address):
                 self._schedule.alias(halves.first_id + index, copy_id, due_ms)
 
-    def _save(self, now_ms: int, before: Halves | None, after: Halves) -> None:
+    def _save(self, now_ms: int, before: HalfBatch | None, after: HalfBatch) -> None:
         if before == after:
             return
         self._rows.put(after.key, tuple(after))
@@ -185,7 +185,7 @@ class Transactions:
         self._rows.delete(key)
 
 
-def _decided(halves: Halves, commits: Any, rollbacks: Any) -> Halves:
+def _decided(halves: HalfBatch, commits: Any, rollbacks: Any) -> HalfBatch:
     states = bytearray(halves.states)
     for places, decision in ((commits, COMMITTED), (rollbacks, ROLLED_BACK)):
         for place in places:
@@ -194,11 +194,11 @@ def _decided(halves: Halves, commits: Any, rollbacks: Any) -> Halves:
     return halves._replace(states=bytes(states))
 
 
-def _orphaned(halves: Halves) -> Halves:
+def _orphaned(halves: HalfBatch) -> HalfBatch:
     return _decided(halves, (), range(len(halves.states)))
 
 
-def _checked(halves: Halves, unknowns: Any, max_checks: int, next_check_ms: int) -> Halves:
+def _checked(halves: HalfBatch, unknowns: Any, max_checks: int, next_check_ms: int) -> HalfBatch:
     """Count answers of "unknown". Each names the count that it saw, so a repeated one is not counted."""
     if not unknowns:
         return halves
@@ -210,7 +210,7 @@ def _checked(halves: Halves, unknowns: Any, max_checks: int, next_check_ms: int)
     return halves._replace(states=bytes(states), checks=bytes(checks), own_checks_ms=tuple(times_ms))
 
 
-def _resumed(halves: Halves, resumes: Any, now_ms: int) -> Halves:
+def _resumed(halves: HalfBatch, resumes: Any, now_ms: int) -> HalfBatch:
     if not resumes:
         return halves
     states, checks, times_ms = bytearray(halves.states), bytearray(halves.checks), list(halves.next_checks_ms)
@@ -220,7 +220,7 @@ def _resumed(halves: Halves, resumes: Any, now_ms: int) -> Halves:
     return halves._replace(states=bytes(states), checks=bytes(checks), own_checks_ms=tuple(times_ms))
 
 
-def _rescheduled(halves: Halves) -> Halves:
+def _rescheduled(halves: HalfBatch) -> HalfBatch:
     if not halves.own_checks_ms:
         return halves
     times_ms = {ms for ms, state in zip(halves.own_checks_ms, halves.states, strict=True) if state == UNDECIDED}

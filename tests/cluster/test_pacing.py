@@ -9,8 +9,8 @@ from mqcluster.cluster.leader import throttle
 
 async def test_a_cold_read_is_paced_only_while_small_sends_arrive(broker, client, monkeypatch):
     monkeypatch.setattr(throttle, "_COLD_BYTES", 0)
-    spent, spend = [], throttle.Pace.spend
-    monkeypatch.setattr(throttle.Pace, "spend", lambda pace, size: (spent.append(size), spend(pace, size)))
+    spent, spend = [], throttle.ReaderThrottle.spend
+    monkeypatch.setattr(throttle.ReaderThrottle, "spend", lambda pace, size: (spent.append(size), spend(pace, size)))
     bodies = [bytes([number]) * 100_000 for number in range(20)]
     for body in bodies:
         await client.send("t", body, queue=0)

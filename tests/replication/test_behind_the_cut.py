@@ -9,7 +9,7 @@ from mqcluster.protocol.codec import encode
 from mqcluster.protocol.errors import ProtocolError
 from mqcluster.replication.raft.messages import APPEND, FRONT
 from mqcluster.storage.segments import Segments
-from mqcluster.storage.snapshot_writer import Intake
+from mqcluster.storage.snapshot_writer import SnapshotWriter
 
 
 def record_giving_up(broker):
@@ -54,5 +54,5 @@ def test_a_checkpoint_that_is_too_old_is_refused_before_anything_is_removed():
     disk = MemoryDisk()
     disk.open("state.db", writable=True)
     with pytest.raises(ProtocolError, match="too old"):
-        Intake(Segments(disk), least_index=5).take(snapshots.HEAD, encode((0, (4, 1, 100))))
+        SnapshotWriter(Segments(disk), least_index=5).take(snapshots.HEAD, encode((0, (4, 1, 100))))
     assert disk.names() == ["state.db"]

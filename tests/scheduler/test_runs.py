@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from mqcluster.protocol.batch import NO_COLUMNS
 from mqcluster.protocol.codec import decode
-from mqcluster.scheduler.state.delays import Run
+from mqcluster.scheduler.state.delays import DelayedBatch
 from mqcluster.scheduler.state.sorted_batches import DUE, pack_run, read_due, read_run
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.records import LogDamaged
@@ -25,7 +25,10 @@ def stored(bodies, dues_ms):
     head = (packed.first_due_ms, FIRST_ID + packed.first_place, 0, count * DUE.size)
     with tempfile.TemporaryDirectory() as folder, closing(Segments(Disk(Path(folder)), 1024 * 1024)) as segments:
         segments.write(FIRST_ID, packed.data)
-        yield segments, Run(1, 0, 0, FIRST_ID, count, count, 0, *head, FIRST_ID, len(packed.data), packed.dues_crc, 0)
+        yield (
+            segments,
+            DelayedBatch(1, 0, 0, FIRST_ID, count, count, 0, *head, FIRST_ID, len(packed.data), packed.dues_crc, 0),
+        )
 
 
 # The sizes put the ends of messages around the ends of the reads.

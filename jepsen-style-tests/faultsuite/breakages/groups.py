@@ -3,14 +3,14 @@
 import trio
 
 from faultsuite.breakages.breakage import Breakage
-from mqcluster.cluster.handlers.acks import Settling
-from mqcluster.cluster.state.groups import Consuming
+from mqcluster.cluster.handlers.acks import AckHandlers
+from mqcluster.cluster.state.groups import ConsumerGroups
 from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 
 
 def former_owner_acks():
-    acknowledge = Consuming.acknowledge
+    acknowledge = ConsumerGroups.acknowledge
 
     def acknowledge_unfenced(self, context, feed_id, member_id, acks, *rest):
         feed, positions = self.feeds.get(feed_id), self.positions
@@ -18,7 +18,7 @@ def former_owner_acks():
             positions.set(feed, stream, positions.get(feed, stream).with_acks(bounds))
         return acknowledge(self, context, feed_id, member_id, (), *rest)
 
-    Consuming.acknowledge = acknowledge_unfenced
+    ConsumerGroups.acknowledge = acknowledge_unfenced
 
 
 def acks_not_replicated():
@@ -41,7 +41,7 @@ def acks_not_replicated():
 
 def separate_retry_entry():
     """One entry schedules a retry, and a later one acknowledges the original."""
-    apply_failure, fail = Consuming._fail, Settling.fail
+    apply_failure, fail = ConsumerGroups._fail, AckHandlers.fail
     gaps_s = iter([0.3] * 14)  # a young leader's are wide enough for nearly every kill to land in
 
     def leave_unacknowledged(self, context, feed, member_id, killed, failure, *copy):
@@ -57,7 +57,7 @@ def separate_retry_entry():
             await self._node.execute((Command.ACKNOWLEDGE, feed_id, member_id, acks, (), ()))
         return results
 
-    Consuming._fail, Settling.fail = leave_unacknowledged, fail_in_two
+    ConsumerGroups._fail, AckHandlers.fail = leave_unacknowledged, fail_in_two
 
 
 GROUP_BREAKAGES = (

@@ -3,17 +3,17 @@
 import secrets
 
 from faultsuite.breakages.breakage import Breakage
-from mqcluster.cluster.handlers.groups import GroupAdmin
+from mqcluster.cluster.handlers.groups import GroupHandlers
 
 
 def redrive_starts_again():
     """A leader takes the client's repeat of a redrive for a new request."""
-    redrive = GroupAdmin.redrive
+    redrive = GroupHandlers.redrive
 
     async def redrive_anew(self, group, only, token):
         return await redrive(self, group, only, secrets.token_hex(16))
 
-    GroupAdmin.redrive = redrive_anew
+    GroupHandlers.redrive = redrive_anew
 
 
 REDRIVE_BREAKAGES = (

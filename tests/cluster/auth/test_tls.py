@@ -12,7 +12,7 @@ import mqcluster
 from mqcluster.cluster.auth.authentication import Access, check_addresses
 from mqcluster.cluster.auth.certificates import Authority
 from mqcluster.cluster.server import accept, listener
-from mqcluster.cluster.server.accept import Lobby
+from mqcluster.cluster.server.accept import UnauthenticatedConnections
 from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.errors import AccessDenied, ConnectionLost, InvalidRequest, LimitExceeded
 from mqcluster.protocol.net import connection as connections
@@ -168,7 +168,7 @@ async def test_silent_callers_cannot_keep_a_user_out(operator, tmp_path, monkeyp
 
 
 async def test_the_host_with_the_most_strangers_loses_one():
-    lobby, evicted = Lobby(), []
+    lobby, evicted = UnauthenticatedConnections(), []
 
     async def wait(origin, task_status):
         with lobby.waiting(origin):

@@ -6,7 +6,7 @@ import trio
 from support import PATIENCE_S, until
 
 from mqcluster.protocol.auth.credentials import load_credentials
-from mqcluster.protocol.groups import STAYING, Application, Grant
+from mqcluster.protocol.groups import STAYING, Assignment, JoinInfo
 from mqcluster.protocol.net.handshake import connect_to
 from mqcluster.protocol.requests import Op
 
@@ -64,11 +64,11 @@ class BareMember:
             return (await self.connection.call(op, *arguments))[0]
 
     def application(self, state=STAYING):
-        return tuple(Application("g", "t", "", self.name, "tags", "*", 0, state))
+        return tuple(JoinInfo("g", "t", "", self.name, "tags", "*", 0, state))
 
     async def sync(self, state=STAYING):
         self.feed_id, _, grants = await self.call(Op.SYNC, self.application(state), (), 2.0)
-        self.grants = [Grant(*grant) for grant in grants]
+        self.grants = [Assignment(*grant) for grant in grants]
 
     async def settle(self, failures=(), acks=(), trials=(), releases=()):
         return await self.call(Op.SETTLE, self.feed_id, self.name, failures, acks, trials, releases)

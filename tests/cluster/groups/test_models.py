@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mqcluster.cluster.leader.assignment import assign
-from mqcluster.cluster.state.offsets import Position
+from mqcluster.cluster.state.offsets import StreamOffsets
 from mqcluster.protocol.util import ranges
 
 NAMES = st.sampled_from("abcdefg")
@@ -50,7 +50,7 @@ def test_ranges_behave_as_a_set(some, others, start, end):
 
 @given(st.lists(st.tuples(st.integers(0, 40), st.integers(2, 9)), max_size=20), SPANS, st.integers(0, 40))
 def test_attempts_in_place_are_kept_until_their_messages_are_acknowledged(failures, spans, cursor):
-    position, (bounds, acked) = Position(), build(spans)
+    position, (bounds, acked) = StreamOffsets(), build(spans)
     for offset, attempt in failures:
         position = position.with_failure(offset, attempt, killed=False)
     expected = [(offset, attempt, False) for offset, attempt in dict(failures).items() if offset not in acked]

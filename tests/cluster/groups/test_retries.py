@@ -7,7 +7,7 @@ import trio
 from support import take, until
 
 import mqcluster
-from mqcluster.cluster.handlers.acks import Settling
+from mqcluster.cluster.handlers.acks import AckHandlers
 from mqcluster.cluster.state.subscriptions import GroupSettings
 from mqcluster.protocol.groups import SETTLED
 from tests.cluster.groups.members import bare_member, feed, fill, numbers, owed
@@ -138,8 +138,8 @@ async def test_a_commit_that_the_broker_turns_down_is_an_error_and_strands_nothi
 
     await fill(client, 1)
     with monkeypatch.context() as patch, pytest.raises(mqcluster.LimitExceeded), trio.fail_after(10):
-        fail = Settling.fail
-        patch.setattr(Settling, "fail", lambda *a, killed: (busy if a[-1] else fail)(*a, killed=killed))
+        fail = AckHandlers.fail
+        patch.setattr(AckHandlers, "fail", lambda *a, killed: (busy if a[-1] else fail)(*a, killed=killed))
         await client.consume("t", refuse, group="g")
     assert await owed(client) == [0]
 

@@ -59,10 +59,10 @@ def _state(findings: Findings) -> str:
 def _log(findings: Findings) -> str:
     sound = findings.sound
     entries = f"{counted(sound.index, 'entry', 'entries')} ({format_size(sound.end)}, last term {sound.term})"
-    if findings.front is None:
+    if findings.log_start is None:
         return "not checked: its start is gone, and only the state store knows where retention cut it"
-    if findings.front:
-        entries = f"{format_size(sound.end - findings.front)} up to entry {sound.index:,} (last term {sound.term})"
+    if findings.log_start:
+        entries = f"{format_size(sound.end - findings.log_start)} up to entry {sound.index:,} (last term {sound.term})"
     if findings.hole is not None:
         return f"DAMAGED in the record at {_place(findings.hole)}, before the state store's checkpoint"
     if findings.log_damaged:
@@ -138,9 +138,12 @@ def _agreed() -> bool:
 
 def _describe(plan: recovery.Plan, findings: Findings) -> None:
     kept = plan.kept
-    say(f"The broker at {plan.address} will be the only member of group {plan.roster.group_name!r}.")
-    if plan.front:
-        say(f"  Kept: the state store, and the log up to entry {kept.index:,} ({format_size(kept.end - plan.front)}).")
+    say(f"The broker at {plan.address} will be the only member of group {plan.configuration.group_name!r}.")
+    if plan.log_start:
+        say(
+            f"  Kept: the state store, and the log up to entry {kept.index:,} "
+            f"({format_size(kept.end - plan.log_start)})."
+        )
     else:
         say(f"  Kept: {counted(kept.index, 'log entry', 'log entries')} ({format_size(kept.end)}).")
     if plan.hole is not None:

@@ -175,10 +175,17 @@ class Service:
 
     def view(self) -> View:
         replica = self.node.replica
-        roster = replica.membership.current
-        cut_off = tuple(m.address for m in roster.members if m.id != replica.id and m.id not in replica.linked)
-        members = tuple(member.address for member in roster.members)
-        state = (roster.group_name, roster.group_id, replica.engine.term, self.node.leading, members, cut_off)
+        configuration = replica.membership.current
+        cut_off = tuple(m.address for m in configuration.members if m.id != replica.id and m.id not in replica.linked)
+        members = tuple(member.address for member in configuration.members)
+        state = (
+            configuration.group_name,
+            configuration.group_id,
+            replica.engine.term,
+            self.node.leading,
+            members,
+            cut_off,
+        )
         return View(*state, self._max_body_bytes, self._layout_changes, clock_lead_s=self.node.health.clock.lead_s)
 
     def lead_clock(self, lead_s: float) -> None:

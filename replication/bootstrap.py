@@ -10,7 +10,7 @@ from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.codec import encode
 from mqcluster.protocol.errors import AccessDenied, BrokerFailed, Error
 from mqcluster.protocol.net.handshake import Introduction, connect_to
-from mqcluster.replication.raft.membership import Member, Roster, save_roster
+from mqcluster.replication.raft.membership import Configuration, Member, save_configuration
 from mqcluster.storage.identity import Identity, Standing
 from mqcluster.storage.records import MEMBERS, make_entry
 from mqcluster.storage.recovery import settle_tail
@@ -108,11 +108,11 @@ def _founder(me: Identity, founders: tuple[tuple[str, str], ...]) -> Identity:
 
 
 def write_first_entry(segments: Segments, store: Store, founder: Identity) -> None:
-    """Write the first roster to an empty log and store. Saving the identity afterwards completes the founding."""
+    """Write the first configuration to an empty log and store. Saving the identity then completes the founding."""
     members = tuple(Member(member_id, address, voter=True) for member_id, address in founder.founders)
-    entry = make_entry(0, 1, 0, MEMBERS, [Roster(1, founder.group_id, founder.group_name, members).pack()])
+    entry = make_entry(0, 1, 0, MEMBERS, [Configuration(1, founder.group_id, founder.group_name, members).pack()])
     segments.erase_from(0)
     segments.write(0, entry.record or b"")
     settle_tail(segments, 0, entry.end)
-    save_roster(store, entry)
+    save_configuration(store, entry)
     store.checkpoint(entry.mark)

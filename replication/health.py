@@ -17,7 +17,7 @@ class Health:
         self.clock = GroupClock()
         self.min_free_bytes = min_free_bytes
         self.has_room = self.majority_has_room = True
-        self.removed = trio.Event()  # set when a committed roster is known to leave this broker out
+        self.removed = trio.Event()  # set when a committed configuration is known to leave this broker out
         self._replica, self._network = replica, network
         self._full_peers: set[str] = set()
 
@@ -48,14 +48,16 @@ class Health:
         self._network.request(peer, (PING, time.monotonic()))
 
     def on_ping(self, peer: str, asked_at: float) -> None:
-        roster = self._replica.membership.applied
-        listed = roster.by_id(peer) is not None
-        self._network.reply(peer, (PONG, asked_at, time.time(), self.has_room, roster.log_index, listed))
+        configuration = self._replica.membership.applied
+        listed = configuration.by_id(peer) is not None
+        self._network.reply(peer, (PONG, asked_at, time.time(), self.has_room, configuration.log_index, listed))
 
-    def on_pong(self, peer: str, asked_at: float, wall: float, room: bool, roster_index: int, listed: bool) -> None:
+    def on_pong(
+        self, peer: str, asked_at: float, wall: float, room: bool, configuration_index: int, listed: bool
+    ) -> None:
         self.clock.observe(peer, wall, asked_at, time.monotonic())
         (self._full_peers.discard if room else self._full_peers.add)(peer)
         mine = self._replica.membership.applied
-        if not listed and roster_index > mine.log_index and mine.by_id(self._replica.id) is not None:
+        if not listed and configuration_index > mine.log_index and mine.by_id(self._replica.id) is not None:
             self.removed.set()
         self.refresh()

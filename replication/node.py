@@ -20,7 +20,7 @@ from mqcluster.replication.commands import Command
 from mqcluster.replication.health import PING_PERIOD_S, Health
 from mqcluster.replication.proposer import Done, Proposer
 from mqcluster.replication.raft.leader import HEARTBEAT_S, Leader
-from mqcluster.replication.raft.membership import Roster, feature_level_in_use
+from mqcluster.replication.raft.membership import Configuration, feature_level_in_use
 from mqcluster.replication.raft.messages import PING, PONG, Head
 from mqcluster.replication.raft.replica import Replica
 from mqcluster.replication.repair import FellBehind, Repairer
@@ -69,7 +69,7 @@ class Node:
         self.copies = SnapshotSender(log, self.reclaimer, self.damaged)
         self.leading = False  # leads, is up to date, and takes requests
         self.stopping = False
-        self.changed = Signal()  # fired when `leading`, the term, a roster or a link changes
+        self.changed = Signal()  # fired when `leading`, the term, a configuration or a link changes
         self.progressed = Signal()  # fired after every event
         self._apply = apply
         self._writer = LogWriter(log, self.settle)
@@ -81,7 +81,7 @@ class Node:
         self._nursery: trio.Nursery | None = None
         self._settling = False
         self._leader: Leader | None = None
-        self._rosters: tuple[Roster, Roster] | None = None
+        self._configurations: tuple[Configuration, Configuration] | None = None
         self._term = -1
         self.late_at = math.inf  # when the next heartbeat is overdue
 
@@ -132,10 +132,10 @@ class Node:
             try:
                 if size_bytes <= _INLINE_BYTES and self.log.applied.end - address <= _RECENT_BYTES:
                     return read(self.log.segments, *args)
-                with self.reclaimer.keeping(self.store.front):
+                with self.reclaimer.keeping(self.store.log_start):
                     return await trio.to_thread.run_sync(read, self.log.segments, *args)
             except LogDamaged as damage:
-                if damage.address < self.log.front:
+                if damage.address < self.log.log_start:
                     raise Unavailable("retention cut the log while a read waited for a repair. Try again.") from None
                 await self.repairer.mend(damage)
 
@@ -222,17 +222,17 @@ class Node:
         replica = self.replica
         membership = replica.membership
         leading = replica.ready and self.health.clock.known
-        rosters = (membership.current, membership.applied)
+        configurations = (membership.current, membership.applied)
         same = replica.leader is self._leader and leading == self.leading and replica.engine.term == self._term
-        if same and rosters == self._rosters:
+        if same and configurations == self._configurations:
             return
         if leading != self.leading:
             logger.info("leading in term %d" if leading else "no longer leading in term %d", replica.engine.term)
         deposed = self._leader is not None and replica.leader is not self._leader
         self._leader, self.leading, self._term = replica.leader, leading, replica.engine.term
-        if rosters != self._rosters:
-            self._rosters = rosters
-            self.links.follow_roster(membership.current, nursery)
+        if configurations != self._configurations:
+            self._configurations = configurations
+            self.links.follow_configuration(membership.current, nursery)
             peers = tuple(member.address for member in membership.applied.members)
             if peers != self.log.identity.peers:
                 logger.info("the group's brokers are now %s", ", ".join(peers))

@@ -21,7 +21,7 @@ from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.errors import BrokerFailed, Damaged
 from mqcluster.protocol.limits import DEFAULT_GROUP_NAME
 from mqcluster.replication.bootstrap import find_group, write_first_entry
-from mqcluster.replication.raft.membership import Membership, Roster, load_roster, unpack_roster
+from mqcluster.replication.raft.membership import Configuration, Membership, load_configuration, unpack_configuration
 from mqcluster.replication.repair import FellBehind
 from mqcluster.replication.snapshot_install import seed
 from mqcluster.storage.disk import Disk
@@ -71,20 +71,20 @@ def open_log(segments: Segments, store: Store, identity: Identity) -> CommitLog:
     if tail.verdict is not Verdict.CLEAN:
         save_identity(segments.disk, identity)
     settle_tail(segments, store.checkpointed.end, tail.end)
-    return CommitLog(segments, identity, store.checkpointed, tail.entries, store.front)
+    return CommitLog(segments, identity, store.checkpointed, tail.entries, store.log_start)
 
 
-def surviving_roster(segments: Segments) -> Roster | None:
+def surviving_configuration(segments: Segments) -> Configuration | None:
     """Find the group without the identity file: in the state store, or else in the sound part of the log."""
     with suppress(Damaged), closing(Store.open(segments.disk)) as store:
         if store.checkpointed.index:
-            return load_roster(store)
-    roster = None
+            return load_configuration(store)
+    configuration = None
     with suppress(Damaged):
         for entry in segments.scan(0, sys.maxsize):
             if entry.kind == MEMBERS:
-                roster = unpack_roster(entry.index, entry.payload)
-    return roster
+                configuration = unpack_configuration(entry.index, entry.payload)
+    return configuration
 
 
 class DataDirectory:
@@ -103,9 +103,11 @@ class DataDirectory:
             self.identity = empty
             segments = Segments(disk)
             if segments.starts() or STATE_FILE in disk.names():
-                if (roster := surviving_roster(segments)) is not None:
-                    known = tuple(member.address for member in roster.members)
-                    self.identity = empty._replace(group_id=roster.group_id, group_name=roster.group_name, peers=known)
+                if (configuration := surviving_configuration(segments)) is not None:
+                    known = tuple(member.address for member in configuration.members)
+                    self.identity = empty._replace(
+                        group_id=configuration.group_id, group_name=configuration.group_name, peers=known
+                    )
                 self._rejoin(damage)
         if self.identity.standing is Standing.RECOVERING:
             raise BrokerFailed(
@@ -194,7 +196,7 @@ class DataDirectory:
         try:
             if not store.checkpointed.index:
                 raise Damaged("the state store has no checkpoint")
-            self._check_address(load_roster(store))
+            self._check_address(load_configuration(store))
             # From the file, since an attempt that ran out of space may have recorded what it found.
             log = open_log(segments, store, load_identity(self.disk))
         except BaseException:
@@ -205,8 +207,8 @@ class DataDirectory:
         self.identity = log.identity
         return log, store
 
-    def _check_address(self, roster: Roster) -> None:
-        me = roster.by_id(self.identity.member_id)
+    def _check_address(self, configuration: Configuration) -> None:
+        me = configuration.by_id(self.identity.member_id)
         if me is not None and me.address != self._address:
             raise BrokerFailed(
                 f"{self.disk.path} belongs to the broker at {me.address}, but this one is at {self._address}. "

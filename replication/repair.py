@@ -87,7 +87,7 @@ class Repairer:
 
     async def _scrub_now_and_then(self) -> None:
         segments = self._log.segments
-        starts = range(self._log.front, self._log.applied.end, segments.segment_bytes)
+        starts = range(self._log.log_start, self._log.applied.end, segments.segment_bytes)
         whole = await trio.to_thread.run_sync(all, map(segments.is_whole, starts))
         await self.scrub(gently=whole)
         while True:
@@ -109,7 +109,7 @@ class Repairer:
                 checked_bytes += sum(map(len, sealed))
                 await trio.sleep(pause_s)
         address, end = 0, log.applied.end
-        while (address := max(address, log.front)) < end:
+        while (address := max(address, log.log_start)) < end:
             try:
                 _, records = await trio.to_thread.run_sync(segments.read_entries, address, end, step_bytes)
             except LogDamaged as damage:
@@ -141,7 +141,7 @@ class Repairer:
 
     async def _mend_from_peers(self, damage: LogDamaged) -> None:
         log, replica = self._log, self._replica
-        if damage.address < log.front:  # a reader was overtaken by a cut
+        if damage.address < log.log_start:  # a reader was overtaken by a cut
             return
         alone = len(replica.membership.current.members) == 1
         # Past what is applied, or in a file that the writer has lost, only recovery can say what is gone.
@@ -149,7 +149,7 @@ class Repairer:
             raise damage
         logger.warning("%s; copying it from a peer", damage)
         # If the peers have cut that record, so will this broker.
-        while damage.address >= log.front:
+        while damage.address >= log.log_start:
             async with self.files_lock:
                 with closing(Segments(log.segments.disk, log.segments.segment_bytes)) as segments:
                     copy = LogCopy(segments, damage.address)

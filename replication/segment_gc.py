@@ -39,19 +39,19 @@ class SegmentCollector:
         log, freed_files = self._log, -1
         async with trio.open_nursery() as nursery:
             while True:
-                log.front = max(log.front, min([self._store.checkpointed_front, *self._pins]))
-                if (files := log.front // log.segments.segment_bytes) > freed_files:
+                log.log_start = max(log.log_start, min([self._store.checkpointed_log_start, *self._pins]))
+                if (files := log.log_start // log.segments.segment_bytes) > freed_files:
                     freed_files = files
                     async with self._files_lock:
                         wiping = self._wiping
-                        spent = await trio.to_thread.run_sync(self._free, log.front, wiping)
+                        spent = await trio.to_thread.run_sync(self._free, log.log_start, wiping)
                     if spent and not wiping:
                         self._wiping = True
                         nursery.start_soon(self._wipe)
                 await trio.sleep(_PERIOD_S)
 
-    def _free(self, front: int, wiping: bool) -> bool:
-        return free_before(self._log.segments, front, keep_one=not wiping)
+    def _free(self, log_start: int, wiping: bool) -> bool:
+        return free_before(self._log.segments, log_start, keep_one=not wiping)
 
     async def _wipe(self) -> None:
         segments = self._log.segments

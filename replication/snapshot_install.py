@@ -14,7 +14,7 @@ from mqcluster.protocol.net.handshake import Introduction, connect_to
 from mqcluster.protocol.requests import Op
 from mqcluster.replication.bootstrap import survey
 from mqcluster.replication.node import Node
-from mqcluster.replication.raft.membership import Roster, load_roster
+from mqcluster.replication.raft.membership import Configuration, load_configuration
 from mqcluster.replication.snapshot_send import receive_copy
 from mqcluster.storage.identity import Identity
 from mqcluster.storage.segments import Segments
@@ -41,13 +41,13 @@ async def seed(segments: Segments, me: Identity, address: str, credentials: Cred
             logger.info("copying the data of group %r from %s", me.group_name, source.address)
             started = time.monotonic()
             try:
-                roster = await _copy_from(source, intake, credentials)
+                configuration = await _copy_from(source, intake, credentials)
             except Error as error:
                 logger.warning("the copy from %s failed: %s", source.address, error)
             else:
                 size_bytes = intake.checkpoint.end - intake.log.start
                 logger.info("copied %s bytes in %.2f s", f"{size_bytes:,}", time.monotonic() - started)
-                return me.seeded()._replace(peers=tuple(member.address for member in roster.members))
+                return me.seeded()._replace(peers=tuple(member.address for member in configuration.members))
         tries += 1
         if tries == _REPORT_AFTER_TRIES:
             logger.warning("waiting for one of %s to offer the group's data", ", ".join(answers))
@@ -58,17 +58,17 @@ def _can_seed(me: Identity, other: Introduction) -> bool:
     return other.applied_index > 0 and other.group_name == me.group_name and me.group_id in ("", other.group_id)
 
 
-async def _copy_from(source: Introduction, intake: SnapshotWriter, credentials: Credentials) -> Roster:
+async def _copy_from(source: Introduction, intake: SnapshotWriter, credentials: Credentials) -> Configuration:
     disk = intake.log.segments.disk
     async with connect_to(source.address, credentials) as (connection, _):
         request = (Op.READ_STATE, source.group_id, intake.log.start, intake.log.address)
         await receive_copy(connection, request, partial(run_with_space, disk, intake.take))
     with closing(Store.open(disk)) as store:
-        return load_roster(store)
+        return load_configuration(store)
 
 
 async def seek_admission(node: Node, address: str, peers: Iterable[str], credentials: Credentials) -> None:
-    """Ask the members in turn, until a roster in this broker's log lists it."""
+    """Ask the members in turn, until a configuration in this broker's log lists it."""
     replica, identity = node.replica, node.log.identity
     addresses = dict.fromkeys((*identity.peers, *peers))
     while replica.membership.applied.by_id(replica.id) is None:

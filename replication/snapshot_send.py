@@ -33,17 +33,17 @@ class SnapshotSender:
     async def send_all(self, connection: Connection, reply: Reply, has_from: int = 0, has_until: int = 0) -> None:
         """Send the last checkpoint and its log, less what the caller has from an earlier attempt."""
         parts = _Parts(connection, reply)
-        with self._reclaimer.keeping(self._log.front):
+        with self._reclaimer.keeping(self._log.log_start):
             with closing(Leaves(self._log.segments.disk.path / STATE_FILE)) as leaves:
                 leaves.freeze()
                 frozen, key = Store(leaves, leaves), b""
-                await parts.send(snapshots.HEAD, encode((frozen.front, frozen.checkpointed)))
+                await parts.send(snapshots.HEAD, encode((frozen.log_start, frozen.checkpointed)))
                 while key != END_KEY and not connection.closed:
                     sealed, key = await trio.to_thread.run_sync(leaves.sealed_from, key, _CHUNK_BYTES)
                     await parts.send(snapshots.STATE, encode(sealed))
-            address = has_until if has_from <= frozen.front <= has_until else frozen.front
+            address = has_until if has_from <= frozen.log_start <= has_until else frozen.log_start
             end = frozen.checkpointed.end
-            await self._send_log(parts, address, end, end, trusted=address == frozen.front)
+            await self._send_log(parts, address, end, end, trusted=address == frozen.log_start)
 
     async def send_log(self, connection: Connection, reply: Reply, address: int, until: int) -> None:
         """Send whole records from `address`, until they reach `until` or what is applied here runs out."""

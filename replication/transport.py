@@ -11,7 +11,7 @@ from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import AccessDenied, Conflict, ConnectionLost, ProtocolError, Refused
 from mqcluster.protocol.net.connection import Connection
 from mqcluster.protocol.net.handshake import Caller, connect_to
-from mqcluster.replication.raft.membership import Member, Roster
+from mqcluster.replication.raft.membership import Configuration, Member
 from mqcluster.replication.raft.messages import Head
 
 logger = logging.getLogger("mqcluster.replication")
@@ -58,8 +58,8 @@ class Transport:
         if (connection := self._accepted.get(peer)) is not None:
             connection.send(head)
 
-    def follow_roster(self, roster: Roster, nursery: trio.Nursery) -> None:
-        wanted = {member.id: member for member in roster.members if member.id != self._me.member_id}
+    def follow_configuration(self, configuration: Configuration, nursery: trio.Nursery) -> None:
+        wanted = {member.id: member for member in configuration.members if member.id != self._me.member_id}
         for peer in self._diallers.keys() - wanted.keys():
             self._diallers.pop(peer).cancel()
             self._pauses.pop(peer, None)

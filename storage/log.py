@@ -32,10 +32,10 @@ class Round(NamedTuple):
 
 class CommitLog:
     def __init__(
-        self, segments: Segments, identity: Identity, applied: Mark, tail: Iterable[Entry], front: int = 0
+        self, segments: Segments, identity: Identity, applied: Mark, tail: Iterable[Entry], log_start: int = 0
     ) -> None:
         self.segments = segments
-        self.front = front  # the first record that is kept here. It follows the checkpoint's front
+        self.log_start = log_start  # the first record that is kept here. It follows the checkpoint's front
         self.identity = self.durable_identity = identity
         # The last applied entry comes first.
         self.entries = [Entry(None, applied.index, applied.term, applied.end, applied.end, NO_OP), *tail]

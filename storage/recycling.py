@@ -13,11 +13,11 @@ SPENT_FILE = "spent"
 WIPE_STEP_BYTES = MIB
 
 
-def free_before(segments: Segments, front: int, *, keep_one: bool = True) -> bool:
+def free_before(segments: Segments, log_start: int, *, keep_one: bool = True) -> bool:
     """Take away the files that end at or before `front`. Return whether a spent one waits to be wiped."""
     disk = segments.disk
     kept = {SPENT_FILE, SPARE_FILE}.intersection(disk.names())
-    freed = [start for start in segments.starts() if start + segments.segment_bytes <= front]
+    freed = [start for start in segments.starts() if start + segments.segment_bytes <= log_start]
     for start in freed:
         if keep_one and not kept and segments.is_whole(start):
             disk.rename(segment_name(start), SPENT_FILE)

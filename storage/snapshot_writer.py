@@ -22,13 +22,13 @@ class LogCopy:
         self.segments = segments
         self._notes: set[str] = set()  # of the files that it has written to and not synced (see `rewriting`)
 
-    def begin_at(self, front: int) -> None:
-        if not self.start <= front <= self.address:
-            self.address = front
-        self.start = front
+    def begin_at(self, log_start: int) -> None:
+        if not self.start <= log_start <= self.address:
+            self.address = log_start
+        self.start = log_start
         self.sync()
         self.segments.close()
-        free_before(self.segments, front, keep_one=False)
+        free_before(self.segments, log_start, keep_one=False)
 
     def store(self, records: Buffer) -> None:
         end = max((entry.end for entry in parse_entries(records, self.address)), default=self.address)
@@ -75,13 +75,13 @@ class SnapshotWriter:
     def take(self, kind: int, data: Buffer) -> None:
         """It blocks. After `NoSpace` it may be called again with the same part."""
         if kind == snapshots.HEAD:
-            front, mark = decode(data)
+            log_start, mark = decode(data)
             self.checkpoint = Mark(*mark)
             if self.checkpoint.index < self._least_index:
                 raise ProtocolError("its checkpoint is too old")
             remove_state(self._disk)
             Leaves(self._disk.path / STATE_FILE, create=True).close()
-            self.log.begin_at(front)
+            self.log.begin_at(log_start)
         elif kind == snapshots.STATE:
             with closing(Leaves(self._disk.path / STATE_FILE)) as leaves:
                 leaves.copy_in(decode(data))

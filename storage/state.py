@@ -17,8 +17,8 @@ from mqcluster.storage.records import ORIGIN, Mark
 Row = tuple[bytes, Any]
 
 _APPLIED_KEY = b"\0applied"
-ROSTER_KEY = b"mroster"
-_FRONT_KEY = b"\0front"
+CONFIGURATION_KEY = b"mroster"
+_LOG_START_KEY = b"\0front"
 _CACHED_ROWS = 4096
 # For small rows that every send needs. It covers 16,384 busy topics of four queues.
 MANY_CACHED_ROWS = 65_536
@@ -51,8 +51,8 @@ class Store:
         self._tables: dict[bytes, Table] = {}
         self.checkpointed = Mark(*self.get(_APPLIED_KEY) or ORIGIN)
         # The address of the log's first record that any row may point to: now, and as of the checkpoint.
-        self.front: int = self.get(_FRONT_KEY) or 0
-        self.checkpointed_front = self.front
+        self.log_start: int = self.get(_LOG_START_KEY) or 0
+        self.checkpointed_log_start = self.log_start
 
     @classmethod
     def open(cls, disk: Disk, *, create: bool = False) -> "Store":
@@ -77,9 +77,9 @@ class Store:
     def unsaved_rows(self) -> int:
         return len(self._fresh.keys) + len(self._fresh.cleared)
 
-    def set_front(self, address: int) -> None:
-        self.front = address
-        self.put(_FRONT_KEY, address)
+    def set_log_start(self, address: int) -> None:
+        self.log_start = address
+        self.put(_LOG_START_KEY, address)
 
     def get(self, key: bytes) -> Any:
         for layer in self._layers:
@@ -162,7 +162,7 @@ class Store:
         rows = self._layers.pop().rows
         self._recent.clear()
         self.checkpointed = Mark(*rows[_APPLIED_KEY])
-        self.checkpointed_front = rows.get(_FRONT_KEY, self.checkpointed_front)
+        self.checkpointed_log_start = rows.get(_LOG_START_KEY, self.checkpointed_log_start)
 
     def checkpoint(self, applied: Mark) -> None:
         self.write_checkpoint(self.begin_checkpoint(applied))

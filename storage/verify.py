@@ -18,11 +18,11 @@ from mqcluster.storage.leaves import END_KEY, STATE_FILE, WAL_FILE, Leaves
 from mqcluster.storage.records import HEADER, MEMBERS, ORIGIN, LogDamaged, Mark
 from mqcluster.storage.recovery import Verdict, read_tail
 from mqcluster.storage.segments import Segments
-from mqcluster.storage.state import ROSTER_KEY, Store
+from mqcluster.storage.state import CONFIGURATION_KEY, Store
 from mqcluster.storage.watermark import read_watermark
 
 OnProgress = Callable[[str, int], None]  # what is being done, and how many bytes of it so far
-PackedRoster = tuple[int, bytes]  # its entry's index and payload
+PackedConfiguration = tuple[int, bytes]  # its entry's index and payload
 
 
 class Findings(NamedTuple):
@@ -33,8 +33,8 @@ class Findings(NamedTuple):
     sound: Mark  # the end of the entries before the first damage
     written_bytes: int  # how far the log is known to have reached
     tail: Verdict
-    last_roster: PackedRoster | None  # as of the sound entries
-    front: int | None = 0  # None if the log's start is gone, and no state store says where it was cut
+    last_configuration: PackedConfiguration | None  # as of the sound entries
+    log_start: int | None = 0  # None if the log's start is gone, and no state store says where it was cut
     hole: int | None = None  # the first damage before the checkpoint of a cut log. `sound` looks past it
 
     @property
@@ -89,22 +89,26 @@ def examine(disk: Disk, on_progress: OnProgress) -> Findings:
         state = _check_state(disk, on_progress)
     except Damaged as damage:
         state_damage = str(damage)
-    checkpoint, front, roster = state or (None, 0, None)
+    checkpoint, log_start, configuration = state or (None, 0, None)
     with closing(Segments(disk)) as segments:
-        log = _check_log(segments, front, checkpoint, on_progress)
+        log = _check_log(segments, log_start, checkpoint, on_progress)
         tail = read_tail(segments, log.sound).verdict
         headless = state is None and bool(segments.starts()) and not any(segments.read(0, HEADER.size))
     written_bytes = max(log.sound.end, read_watermark(disk) or 0, checkpoint.end if checkpoint else 0)
     if checkpoint is not None and checkpoint.end <= log.sound.end and not log.met_checkpoint:
         checkpoint, state_damage = None, "the state store belongs to another log"
-    if front and roster is not None and (log.roster is None or log.roster[0] < roster[0]):
-        log = log._replace(roster=roster)
+    if (
+        log_start
+        and configuration is not None
+        and (log.configuration is None or log.configuration[0] < configuration[0])
+    ):
+        log = log._replace(configuration=configuration)
     counts = copies.count(None), checkpoint, state_damage, log.sound, written_bytes
-    return Findings(identity, *counts, tail, log.roster, None if headless else front, log.hole)
+    return Findings(identity, *counts, tail, log.configuration, None if headless else log_start, log.hole)
 
 
-def _check_state(disk: Disk, on_progress: OnProgress) -> tuple[Mark, int, PackedRoster]:
-    """Return the checkpoint, with its front and its roster."""
+def _check_state(disk: Disk, on_progress: OnProgress) -> tuple[Mark, int, PackedConfiguration]:
+    """Return the checkpoint, with its front and its configuration."""
     # SQLite writes to a database that it opens after a crash, so it is given a copy.
     with tempfile.TemporaryDirectory(prefix="mqcluster-verify-") as folder:
         copy = Disk(Path(folder))
@@ -124,35 +128,35 @@ def _check_state(disk: Disk, on_progress: OnProgress) -> tuple[Mark, int, Packed
         with closing(Store.open(copy)) as store:
             if not store.checkpointed.index:
                 raise Damaged("the state store has no checkpoint")
-            return store.checkpointed, store.front, store.get(ROSTER_KEY)
+            return store.checkpointed, store.log_start, store.get(CONFIGURATION_KEY)
 
 
 class _Log(NamedTuple):
     sound: Mark
-    roster: PackedRoster | None = None
+    configuration: PackedConfiguration | None = None
     met_checkpoint: bool = False
     hole: int | None = None
 
 
-def _check_log(segments: Segments, front: int, checkpoint: Mark | None, on_progress: OnProgress) -> _Log:
+def _check_log(segments: Segments, log_start: int, checkpoint: Mark | None, on_progress: OnProgress) -> _Log:
     """Read up to the first damage. In a cut log, damage before the checkpoint is noted, and reading goes on there."""
-    log = _scan(segments, Mark(0, 0, front), checkpoint, on_progress)
-    if front and checkpoint is not None and log.sound.end < checkpoint.end:
+    log = _scan(segments, Mark(0, 0, log_start), checkpoint, on_progress)
+    if log_start and checkpoint is not None and log.sound.end < checkpoint.end:
         return _scan(segments, checkpoint, None, on_progress)._replace(met_checkpoint=True, hole=log.sound.end)
     return log
 
 
 def _scan(segments: Segments, sound: Mark, checkpoint: Mark | None, on_progress: OnProgress) -> _Log:
-    roster, met_checkpoint, start = None, False, sound.end
+    configuration, met_checkpoint, start = None, False, sound.end
     with suppress(LogDamaged):
         for entry in segments.scan(start, sys.maxsize):
             first_after_cut = sound.end and not sound.index
             if not first_after_cut and (entry.index != sound.index + 1 or entry.term < sound.term):
                 break
             if entry.kind == MEMBERS:
-                roster = entry.index, bytes(entry.payload)
+                configuration = entry.index, bytes(entry.payload)
             if entry.end // MIB != sound.end // MIB:
                 on_progress("Checking the log", entry.end - start)
             sound = entry.mark
             met_checkpoint |= sound == checkpoint
-    return _Log(sound, roster, met_checkpoint)
+    return _Log(sound, configuration, met_checkpoint)

@@ -56,16 +56,16 @@ def _of_application(leader: Leader, arguments: Arguments) -> Iterable[str]:
 
 
 def _of_feed(leader: Leader, arguments: Arguments) -> Iterable[str]:
-    feed = leader().machine.consuming.feeds.get(arguments[0])
+    feed = leader().machine.consumer_groups.feeds.get(arguments[0])
     return () if feed is None else (feed.topic,)
 
 
 def _of_group(leader: Leader, arguments: Arguments) -> list[str]:
     """A group's own retry topic needs no right, as long as the topics that its retries came from do, or have gone."""
     machine, retries = leader().machine, retry_topic(arguments[0])
-    feeds = machine.consuming.feeds.of_group(arguments[0])
+    feeds = machine.consumer_groups.feeds.of_group(arguments[0])
     return [feed.topic for feed in feeds if feed.topic != retries] or [
-        feed.topic for feed in feeds if not machine.pulled.knows_every_source(retries, feed.topic_id)
+        feed.topic for feed in feeds if not machine.tombstones.knows_every_source(retries, feed.topic_id)
     ]
 
 

@@ -27,7 +27,7 @@ def copy_of(messages: Unpacked, index: int, origin: Origin) -> tuple[tuple[int, 
 
 class AckHandlers:
     def __init__(self, node: Node, machine: Machine) -> None:
-        self._node, self._queues, self._feeds = node, machine.queues, machine.consuming.feeds
+        self._node, self._queues, self._feeds = node, machine.queues, machine.consumer_groups.feeds
 
     async def settle(self, feed_id: int, member_id: str, failures: Any, acks: Any, trials: Any, releases: Any) -> Any:
         """Return what became of each failure, and the queues whose acknowledgements were refused."""

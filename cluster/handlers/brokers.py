@@ -21,7 +21,7 @@ from mqcluster.replication.raft.membership import Member
 from mqcluster.replication.raft.membership_changes import member_at
 from mqcluster.scheduler.leader.upcoming import describe_lanes
 
-_ROSTER_WAIT_S = 5.0
+_CONFIGURATION_WAIT_S = 5.0
 _ANSWER_WAIT_S = 1.0
 
 
@@ -34,11 +34,13 @@ class BrokerHandlers:
     def status(self) -> GroupStatus:
         """Any broker answers, but only the leader knows how far behind the others are."""
         replica = self._replica
-        roster = replica.membership.current
-        members = tuple(self._member_status(member) for member in roster.members)
+        configuration = replica.membership.current
+        members = tuple(self._member_status(member) for member in configuration.members)
         leader = next((member.address for member in members if member.role == "leader"), None)
         size_bytes, hold = self._retention.size_bytes, self._retention.hold
-        return GroupStatus(roster.group_name, roster.group_id, replica.engine.term, leader, size_bytes, members, hold)
+        return GroupStatus(
+            configuration.group_name, configuration.group_id, replica.engine.term, leader, size_bytes, members, hold
+        )
 
     def _member_status(self, member: Member) -> MemberStatus:
         replica, health = self._replica, self._node.health
@@ -74,7 +76,7 @@ class BrokerHandlers:
 
     async def leave(self, address: str) -> None:
         await self._hear_from_followers()
-        await self._change_roster(lambda: self._replica.remove(address))
+        await self._change_configuration(lambda: self._replica.remove(address))
         if self._replica.successor is not None and self._replica.membership.current.by_address(address):
             await self._await_handover(f"{address} leads, and no other broker took over in time. Try again.")
 
@@ -86,7 +88,7 @@ class BrokerHandlers:
             self._feature_level.check_newcomer(level)
             self._replica.admit(member_id, address)
 
-        await self._change_roster(add)
+        await self._change_configuration(add)
 
     async def _hear_from_followers(self) -> None:
         """A leader that is new, or a link that is, has not had every follower's answer yet."""
@@ -95,9 +97,9 @@ class BrokerHandlers:
         with trio.move_on_after(_ANSWER_WAIT_S):
             await self._until(lambda: all(p.is_live(time.monotonic()) for p in leader.progress.values()))
 
-    async def _change_roster(self, change: Callable[[], None]) -> None:
-        with trio.move_on_after(_ROSTER_WAIT_S):
-            await self._until(lambda: self._replica.can_change_roster)
+    async def _change_configuration(self, change: Callable[[], None]) -> None:
+        with trio.move_on_after(_CONFIGURATION_WAIT_S):
+            await self._until(lambda: self._replica.can_change_configuration)
         if not self._node.leading:
             raise NotLeader("this broker does not lead")
         change()

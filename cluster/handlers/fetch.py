@@ -29,8 +29,8 @@ _NO_TOPIC = Topic(ANY_NEW_TOPIC, 0)
 class FetchHandlers:
     def __init__(self, node: Node, machine: Machine, growth: LongPolls, pacing: Throttle) -> None:
         self._node, self._growth, self._pacing = node, growth, pacing
-        self._topics, self._queues, self._consuming = machine.topics, machine.queues, machine.consuming
-        self._pulled = machine.pulled
+        self._topics, self._queues, self._consumer_groups = machine.topics, machine.queues, machine.consumer_groups
+        self._tombstones = machine.tombstones
 
     async def seek(self, name: str, time_ms: int | None) -> Any:
         """Return the topic's id, and each queue's first offset at or after a time (None: its end)."""
@@ -61,7 +61,7 @@ class FetchHandlers:
                 await self._growth.wait(topic_id)
         await self._node.give_way()
         async with line.turn_to_read():
-            topic, screened = self._find(name), self._pulled.screen(name, topic_id, filter_)
+            topic, screened = self._find(name), self._tombstones.screen(name, topic_id, filter_)
             sources = [
                 self._sources((topic_id, queue), queue, offset, (), screened)
                 for queue, offset in self._behind(name, known, cursors)
@@ -75,7 +75,7 @@ class FetchHandlers:
         """Wait for messages in the streams that a member owns. Retries come first, so no backlog delays them."""
         _check_poll(cursors, (int, int, int), wait_s)
         began_ms = self._node.real_ms(self._node.latest_ms())
-        feeds, positions = self._consuming.feeds, self._consuming.positions
+        feeds, positions = self._consumer_groups.feeds, self._consumer_groups.positions
         if (feed := feeds.get(feed_id)) is not None:
             line.fetched.update({(feed_id, c[0]): c[1:] for c in cursors if queue_of(c[0]) < feed.queues})
         with trio.move_on_after(min(wait_s, LONGEST_WAIT_S)):
@@ -91,7 +91,7 @@ class FetchHandlers:
                     position = positions.get(feed, stream)
                     in_place += [(stream, *row) for row in position.in_place_from(cursor)]
                     filter_ = None if is_retries(stream) else compile_accepted(*feed.filter or EVERYTHING)
-                    filter_ = self._pulled.screen(feed.topic, feed.topic_id, filter_)
+                    filter_ = self._tombstones.screen(feed.topic, feed.topic_id, filter_)
                     sources = self._sources(feed.place(stream), stream, cursor, position.acked, filter_)
                     (retries if is_retries(stream) else fresh).append(sources)
             owed = chain(heapq.merge(*retries), heapq.merge(*fresh))
@@ -131,7 +131,7 @@ class FetchHandlers:
             for stream, epoch, cursor in cursors
             if queue_of(stream) < feed.queues
             and self._queues.has_from(*feed.place(stream), cursor)
-            and self._consuming.positions.owned(feed, queue_of(stream), member_id, epoch)
+            and self._consumer_groups.positions.owned(feed, queue_of(stream), member_id, epoch)
         ]
 
 

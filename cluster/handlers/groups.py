@@ -38,7 +38,7 @@ _MAX_RETRIES = 1_000_000
 class GroupHandlers:
     def __init__(self, node: Node, machine: Machine, coordinator: Coordinator) -> None:
         self._node, self._coordinator, self._queues = node, coordinator, machine.queues
-        self._consuming, self._feeds = machine.consuming, machine.consuming.feeds
+        self._consumer_groups, self._feeds = machine.consumer_groups, machine.consumer_groups.feeds
         self._redrives = machine.redrives
         self._tokens = machine.tokens
 
@@ -54,21 +54,21 @@ class GroupHandlers:
         return ConsumerGroupInfo(group, *self._feeds.settings(group), tuple(described))
 
     def describe(self, feed: Subscription) -> FeedInfo:
-        consuming, members = self._consuming, self._coordinator.members(feed)
-        queues, retrying, oldest_ms = [], consuming.retries_ever(feed), []
+        consumer_groups, members = self._consumer_groups, self._coordinator.members(feed)
+        queues, retrying, oldest_ms = [], consumer_groups.retries_ever(feed), []
         for queue in range(feed.queues):
-            owner, _, held, *_ = consuming.positions.ownership(feed, queue)
-            acked = consuming.positions.get(feed, stream_of(queue, retries=False)).acked
+            owner, _, held, *_ = consumer_groups.positions.ownership(feed, queue)
+            acked = consumer_groups.positions.get(feed, stream_of(queue, retries=False)).acked
             offset, end = first_missing(acked), self._queues.end(feed.topic_id, queue)
             live_owner = owner if held and owner in members else None
             queues.append(
                 QueueProgress(queue, live_owner, offset, end - size(acked), self._node.log.identity.group_name)
             )
-            retrying -= size(consuming.positions.get(feed, stream_of(queue, retries=True)).acked)
+            retrying -= size(consumer_groups.positions.get(feed, stream_of(queue, retries=True)).acked)
             if offset < end:
                 oldest_ms.append(next(self._queues.batches(feed.topic_id, queue, offset)).stored_ms)
         age_ms = max(0, self._node.latest_ms() - min(oldest_ms)) if oldest_ms else None
-        dead = consuming.dead_letters.count(feed.id)
+        dead = consumer_groups.dead_letters.count(feed.id)
         kind, text = feed.filter or (None, None)
         return FeedInfo(
             feed.topic, feed.broadcast or None, kind, text, tuple(members), tuple(queues), retrying, dead, age_ms
@@ -166,12 +166,12 @@ class GroupHandlers:
             while page := self._page(feed, next_id):
                 yield page
                 next_id = page[-1].id + 1
-        elif (letter := self._consuming.dead_letters.find(feed.id, only_id)) is not None:
+        elif (letter := self._consumer_groups.dead_letters.find(feed.id, only_id)) is not None:
             yield [letter]
 
     def _page(self, feed: Subscription, message_id: int) -> list[DeadLetter]:
         page, size_bytes = [], 0
-        for letter in self._consuming.dead_letters.starting_at(feed.id, message_id):
+        for letter in self._consumer_groups.dead_letters.starting_at(feed.id, message_id):
             page.append(letter)
             size_bytes += letter.extent.size_bytes
             if len(page) == _LETTERS_PER_PAGE or size_bytes >= _PAGE_BYTES:

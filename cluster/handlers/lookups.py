@@ -44,10 +44,10 @@ class LookupHandlers:
         """Return a page of the messages with a key, oldest first. One whose send is cut may be on several pages."""
         check_name("topic", topic)
 
-        async def search(leads: Search, front: int) -> tuple[Cursor | None, list[Trace]]:
-            feeds = self._machine.consuming.feeds.of_topic(self._machine.topics.get(topic).id)
+        async def search(leads: Search, log_start: int) -> tuple[Cursor | None, list[Trace]]:
+            feeds = self._machine.consumer_groups.feeds.of_topic(self._machine.topics.get(topic).id)
             most = max(1, min(limit, PAGE_MESSAGES, _PAGE_ROWS // (len(feeds) + 1)))
-            start = max(front, self._machine.front.address_before(since_ms))
+            start = max(log_start, self._machine.log_start.address_before(since_ms))
             rest = await self._collect(leads, topic, key, most, start, max((start, 0), (cursor[0], cursor[1])))
             return rest, [s for s in await self._tell(leads, topic) if s.stored_ms >= since_ms]
 
@@ -56,7 +56,7 @@ class LookupHandlers:
     async def show(self, line: ConnectionContext, message_id: str) -> WithBlob:
         position = parse_id(self._node.log.identity.group_id, message_id)
 
-        async def search(leads: Search, front: int) -> tuple[None, list[Trace]]:
+        async def search(leads: Search, log_start: int) -> tuple[None, list[Trace]]:
             leads.cases[position] = Case(position)
             stories = await self._tell(leads, None)
             if stories and not line.may(CONSUME, stories[0].topic):
@@ -77,9 +77,9 @@ class LookupHandlers:
         if waiting.cancelled_caught:
             return WithBlob(Page(max(1, node.log.applied.end - self._index.covered)), b"")
         async with line.looking_up:
-            with node.reclaimer.keeping(front := node.store.front):
-                leads = Search(node, self._machine, self._index, front)
-                cursor, stories = await search(leads, front)
+            with node.reclaimer.keeping(log_start := node.store.log_start):
+                leads = Search(node, self._machine, self._index, log_start)
+                cursor, stories = await search(leads, log_start)
             # Once an entry commits in the same term, no other leader has acknowledged anything that this one lacked.
             await node.execute((Command.BARRIER,))
             if node.replica.engine.term != term:
@@ -120,7 +120,7 @@ class LookupHandlers:
         if copy.kind == Command.REDRIVE_TO_TOPIC or (copy.sent_back and copy.sent_back[1] == topic):
             return True
         if isinstance(copy.owner, int):
-            feed = self._machine.consuming.feeds.get(copy.owner)
+            feed = self._machine.consumer_groups.feeds.get(copy.owner)
             return topic == (self._machine.topics.name_of(copy.owner) if feed is None else feed.topic)
         return copy.owner in (topic, None)
 

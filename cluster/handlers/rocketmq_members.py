@@ -27,8 +27,8 @@ class RocketMQMemberHandlers:
         self._node, self._coordinator, self._roll = node, coordinator, coordinator.roll
         self._topics, self._feeds, self._positions = (
             machine.topics,
-            machine.consuming.feeds,
-            machine.consuming.positions,
+            machine.consumer_groups.feeds,
+            machine.consumer_groups.positions,
         )
 
     def check_group(self, group: str) -> None:

@@ -55,8 +55,8 @@ class RocketMQReadHandlers:
         check_group: Callable[[str], None],
     ) -> None:
         self._node, self._growth, self._sends, self._check_group = node, growth, sends, check_group
-        self._topics, self._queues, self._feeds = machine.topics, machine.queues, machine.consuming.feeds
-        self._state, self._pulled = machine.pull_state, machine.pulled
+        self._topics, self._queues, self._feeds = machine.topics, machine.queues, machine.consumer_groups.feeds
+        self._state, self._tombstones = machine.rocketmq_groups, machine.tombstones
         self._sent_back: dict[tuple[int, ...], int] = {}  # by a group's feeds, while there is no room
 
     async def read(
@@ -74,7 +74,7 @@ class RocketMQReadHandlers:
         self._check_group(group)
         if not wait_s >= 0:
             raise ProtocolError("a read has a negative wait")
-        if self._topic_id(group, name, queue) != ANY_NEW_TOPIC and not self._pulled.is_marked(name):
+        if self._topic_id(group, name, queue) != ANY_NEW_TOPIC and not self._tombstones.is_marked(name):
             await self._node.execute((Command.MARK_PULLED, name))
         with trio.move_on_after(min(wait_s, LONGEST_WAIT_S)):
             while (span := self._span(group, name, queue)).end == max(offset, span.head):
@@ -90,7 +90,7 @@ class RocketMQReadHandlers:
                 filter_ = compile_accepted(*self._stored_filter(group, name))
             else:
                 filter_ = compile_filter(*check_fields(spelling, (str, str)))
-            screened = self._pulled.screen(name, topic_id, filter_)
+            screened = self._tombstones.screen(name, topic_id, filter_)
             sources = (Source(b, queue, offset, (), screened) for b in self._queues.batches(topic_id, queue, offset))
             credit = min(max(credit, 1), MAX_BATCH_MESSAGES)
             delivery = await deliver(self._node, sources, credit, ReaderThrottle(self._sends.pacing, line))
@@ -130,7 +130,7 @@ class RocketMQReadHandlers:
         Return () if its topic has been deleted.
         """
         check_name("topic", name)
-        if self._pulled.was_deleted(name, position):
+        if self._tombstones.was_deleted(name, position):
             return ()
         topic = self._topics.get(name)
         for queue in range(topic.queues):
@@ -158,7 +158,7 @@ class RocketMQReadHandlers:
         check_key("a send-back's token", token)
         bodies, columns = check_payload(payload, 1, columns_bytes, checksum(payload))
         check_body_size(len(bodies[0]))
-        if self._pulled.was_deleted(name, message_id):
+        if self._tombstones.was_deleted(name, message_id):
             return
         self._check_room(group)
         if self._feeds.find(group, name, "") is not None:
@@ -190,7 +190,7 @@ class RocketMQReadHandlers:
             self._sent_back.clear()
 
     def _span(self, group: str, name: str, queue: int) -> _Span:
-        topic_id, head = self._topic_id(group, name, queue), self._pulled.head(name, queue)
+        topic_id, head = self._topic_id(group, name, queue), self._tombstones.head(name, queue)
         start, end = self._queues.span(topic_id, queue)
         return _Span(topic_id, head, max(start, head), max(end, head))
 

@@ -36,7 +36,7 @@ class TopicHandlers:
         auto_create: bool,
     ) -> None:
         self._node, self._check_room, self._auto_create = node, check_room, auto_create
-        self._topics, self._queues, self._shaping = machine.topics, machine.queues, machine.shaping
+        self._topics, self._queues, self._topic_changes = machine.topics, machine.queues, machine.topic_changes
         self._settings_sync = settings_sync
         self._tokens = machine.tokens
         self._group_name = node.log.identity.group_name
@@ -93,12 +93,12 @@ class TopicHandlers:
         if self._tokens.find(Command.SHRINK_TOPIC, token) is not None:
             return
         checked_to, waiting = self._node.log.applied.end, 0
-        for rows_from in self._shaping.waiting_beyond(self._topics.get(name), queues):
+        for rows_from in self._topic_changes.waiting_beyond(self._topics.get(name), queues):
             from_id = 0
             while page := list(islice(rows_from(from_id), _ROWS_PER_TURN)):
                 waiting, from_id = waiting + sum(count for _, count in page), page[-1][0]
                 await trio.lowlevel.checkpoint()
-        self._shaping.check_drained(name, queues, waiting)
+        self._topic_changes.check_drained(name, queues, waiting)
         if not only_check:
             await execute_once(self._node, token, (Command.SHRINK_TOPIC, name, queues, checked_to))
 

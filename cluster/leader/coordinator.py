@@ -86,7 +86,7 @@ class Coordinator:
     ) -> None:
         self._settings_sync = settings_sync
         self._node, self._settling, self._growth, self._topics = node, settling, growth, machine.topics
-        self._feeds, self._positions = machine.consuming.feeds, machine.consuming.positions
+        self._feeds, self._positions = machine.consumer_groups.feeds, machine.consumer_groups.positions
         self._teams: dict[int, GroupMembers] = {}
         self._unbalanced: set[int] = set()
         self._missed: set[int] = set()  # feeds with owners whose absence is to be logged

@@ -51,7 +51,7 @@ class Retention:
     def __init__(self, node: Node, machine: Machine, settings: Settings) -> None:
         self.hold: Hold | None = None  # what keeps the log from being cut as far as the settings say
         self._node, self._log, self._machine = node, node.log, machine
-        self._front, self._queues = machine.front, machine.queues
+        self._log_start, self._queues = machine.log_start, machine.queues
         self._age_ms, self._hours = round(settings.retention_s * 1000), settings.delete_hours
         self._limit_bytes = settings.retention_bytes or math.inf
         self._has_users = settings.credentials is not None
@@ -62,11 +62,11 @@ class Retention:
 
     @property
     def size_bytes(self) -> int:
-        return self._log.applied.end - self._front.address
+        return self._log.applied.end - self._log_start.address
 
     def is_full(self) -> bool:
         """Tell whether to refuse sends. A log that only waits for its next cut is not full."""
-        size_bytes = self._log.last.end - self._front.address
+        size_bytes = self._log.last.end - self._log_start.address
         if size_bytes < self._limit_bytes * _PRESSED:
             return False
         self._alarm.ring_by(0)
@@ -95,25 +95,25 @@ class Retention:
         by_age, by_size = await self._address_by_age(), self._address_by_size()
         address, holder = await self._first_owed(max(by_age, by_size))
         self._note_hold(holder)
-        front, segment_bytes = self._front.address, self._log.segments.segment_bytes
+        log_start, segment_bytes = self._log_start.address, self._log.segments.segment_bytes
         trims = next(self._queues.heads(address), None) is not None
         # A cut is itself an entry that grows old. So one that gains nothing is left out, and an idle log stays still.
-        if address <= front or not (trims or by_size or address // segment_bytes > front // segment_bytes):
+        if address <= log_start or not (trims or by_size or address // segment_bytes > log_start // segment_bytes):
             return
         while next(self._queues.heads(address), None) is not None:
             if not await self._node.execute((Command.TRIM, address)):
                 return  # a group has been created or reset since
-        self._crowded = 2 * await self._move(front, address) > address - front
+        self._crowded = 2 * await self._move(log_start, address) > address - log_start
         await self._node.execute((Command.CUT, address))
         logger.debug("cut the log at byte %s", f"{address:,}")
 
-    async def _move(self, front: int, address: int) -> int:
+    async def _move(self, log_start: int, address: int) -> int:
         """Carry forward what is owed between two addresses, and return how many bytes that took."""
         moved_bytes, started = 0, time.monotonic()
-        for page in self._machine.moving.pages(front, address):
+        for page in self._machine.moving.pages(log_start, address):
             if page:
                 size_bytes = sum(cargo.row.extent.size_bytes for cargo in page)
-                await self._node.execute(*await self._node.read(front, size_bytes, build_move, page))
+                await self._node.execute(*await self._node.read(log_start, size_bytes, build_move, page))
                 moved_bytes += size_bytes + len(page) * _MOVE_OVERHEAD_BYTES
             await trio.lowlevel.checkpoint()
         if self._lap is not None:
@@ -127,8 +127,8 @@ class Retention:
         if self._hours and time.localtime(now_ms / 1000).tm_hour not in self._hours:
             return 0
         horizon_ms = now_ms - now_ms % step_ms - self._age_ms - STRETCH_MS
-        address, after_old = max(self._expired, self._front.address), False
-        while page := list(islice(self._front.stretches(address), _STRETCHES_PER_TURN)):
+        address, after_old = max(self._expired, self._log_start.address), False
+        while page := list(islice(self._log_start.stretches(address), _STRETCHES_PER_TURN)):
             for start, time_ms in page:
                 if after_old:
                     self._expired = start
@@ -148,15 +148,15 @@ class Retention:
         if self.size_bytes < self._limit_bytes * _PRESSED:
             self._lap = None
             return 0
-        if lap is not None and self._front.address >= lap.end and lap.moved_bytes >= self._limit_bytes * _RELIEVED:
+        if lap is not None and self._log_start.address >= lap.end and lap.moved_bytes >= self._limit_bytes * _RELIEVED:
             lap.rest = lap.rest or (end, now + lap.moving_s * _FUTILE_REST)
             if end == lap.rest[0] or now < lap.rest[1]:
                 self._crowded = True
                 return 0
-        if lap is None or self._front.address >= lap.end:
+        if lap is None or self._log_start.address >= lap.end:
             self._lap = _Lap(end)
         wanted = end - int(self._limit_bytes * _RELIEVED)
-        return next((start for start, _ in self._front.stretches(wanted)), end)
+        return next((start for start, _ in self._log_start.stretches(wanted)), end)
 
     def _note_hold(self, holder: Subscription | None) -> None:
         hold = Hold(None, None, None) if self._crowded and self._lap is not None else None
@@ -171,7 +171,7 @@ class Retention:
         looks = count(1)
         while heads := list(islice(self._queues.heads(address, after), TRIM_WORK)):
             for after in heads:
-                for feed, stream in self._front.readers(after.topic_id, after.queue):
+                for feed, stream in self._log_start.readers(after.topic_id, after.queue):
                     if after.record_address < address and (owed := await self._owed_to(feed, stream, address)):
                         address, holder = owed, feed
                     if not next(looks) % TRIM_WORK:
@@ -181,16 +181,16 @@ class Retention:
 
     async def _owed_to(self, feed: Subscription, stream: int, address: int) -> int | None:
         """Return the first record before `address` that a feed is owed in a stream. Skip what its filter rejects."""
-        positions, queue = self._machine.consuming.positions, queue_of(stream)
+        positions, queue = self._machine.consumer_groups.positions, queue_of(stream)
         spelling = feed.filter or EVERYTHING
         filter_ = compile_accepted(*EVERYTHING if is_retries(stream) else spelling)
         while True:
-            offset, acked = self._front.first_owed(feed, stream), positions.get(feed, stream).acked
+            offset, acked = self._log_start.first_owed(feed, stream), positions.get(feed, stream).acked
             batches = self._queues.batches(*feed.place(stream), offset)
             first = next(batches, None)
             if first is None or first.extent.record_address >= address:
                 return None
-            if filter_.passes is None or self._machine.consuming.feeds.get(feed.id) != feed:
+            if filter_.passes is None or self._machine.consumer_groups.feeds.get(feed.id) != feed:
                 return first.extent.record_address
             old = takewhile(lambda batch: batch.extent.record_address < address, chain([first], batches))
             epoch = positions.ownership(feed, queue).epoch

@@ -75,7 +75,7 @@ class SettingsSync:
         self._node = node
         self._credentials = credentials
         self._shared = machine.shared_settings
-        self._feeds = machine.consuming.feeds
+        self._feeds = machine.consumer_groups.feeds
         self._topics = machine.topics
         self._levels = machine.levels
         self._run_id = secrets.token_hex(8)

@@ -211,7 +211,9 @@ def _moved(context: Context, machine: Machine, items: Any) -> Iterator[Copy]:
                 batch = (run.messages, run.columns_bytes, run.first_id, run.topic_id, run.queue)
                 yield Copy(*head, *batch, run_id=run.first_id, is_sorted=run.cursor is not None)
         elif table == LETTERS:
-            if (letter := machine.consuming.dead_letters.owed(key)) is not None and letter.extent.address == address:
+            if (
+                letter := machine.consumer_groups.dead_letters.owed(key)
+            ) is not None and letter.extent.address == address:
                 yield Copy(*head, 1, letter.columns_bytes, letter.id, feed_of_letter(key), letter.queue)
         elif (halves := machine.transactions.find(int.from_bytes(key))) is not None and halves.address == address:
             batch = (len(halves.states), halves.columns_bytes, halves.first_id, halves.topic_id, halves.queue)

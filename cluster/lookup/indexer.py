@@ -163,8 +163,8 @@ class Index:
 
     async def _advance(self, goal: int) -> None:
         await self._drop_files()
-        if self._table.end < self._node.store.front:
-            self._start_table(self._node.store.front)
+        if self._table.end < self._node.store.log_start:
+            self._start_table(self._node.store.log_start)
         self._pass_plain_sends()
         table = self._table
         if self._is_full(table) or table.end == self._next_file_start:
@@ -216,7 +216,7 @@ class Index:
 
     def _start_table(self, address: int) -> None:
         """Go on at the first record from `address` on that no file covers."""
-        address = max(address, self._node.store.front)
+        address = max(address, self._node.store.log_start)
         for span in self._spans:
             if span.start <= address < span.end:
                 address = span.end
@@ -225,7 +225,10 @@ class Index:
         self._next_file_start = next((span.start for span in self._spans if span.start > address), sys.maxsize)
 
     async def _drop_files(self) -> None:
-        dropped = {*self._damaged, *self._spans[: bisect_right(self._spans, self._log.front, key=attrgetter("end"))]}
+        dropped = {
+            *self._damaged,
+            *self._spans[: bisect_right(self._spans, self._log.log_start, key=attrgetter("end"))],
+        }
         if dropped:
             self._spans = [span for span in self._spans if span not in dropped]
             self._families = {span: self._families[span] for span in self._spans}

@@ -55,15 +55,15 @@ async def read_entry(node: Node, address: int) -> Entry:
 class Search:
     """The log must be kept from `front` on for as long as this is used."""
 
-    def __init__(self, node: Node, machine: Machine, index: Index, front: int) -> None:
+    def __init__(self, node: Node, machine: Machine, index: Index, log_start: int) -> None:
         self.cases: dict[int, Case] = {}
         self.size_bytes = 0  # of their messages
         self.turns = TimeSlices(node)
         self.group_id = node.log.identity.group_id
-        self._node, self._machine, self._index, self._front = node, machine, index, front
+        self._node, self._machine, self._index, self._log_start = node, machine, index, log_start
         self._events: dict[Name, dict[int, Event]] = {}
         self._new_names: set[Name] = set()
-        self._searched = front
+        self._searched = log_start
         self._spots: dict[int, Spot | None] = {}  # of the first message, by the copy's address
 
     def events(self, *name: object) -> list[Event]:
@@ -125,10 +125,10 @@ class Search:
         addresses: set[int] = set()
         for hashes, start, most in (
             ([*hash_ids(list(self.cases)), *map(hash_name, watched)], max(self._searched, min(self.cases)), 0),
-            ([hash_name(name) for name in new_names if name[0] != Command.FAIL], self._front, 0),
+            ([hash_name(name) for name in new_names if name[0] != Command.FAIL], self._log_start, 0),
             (
                 [hash_name(n) for n in new_names if n[0] == Command.FAIL],
-                max(self._front, min(self.cases)),
+                max(self._log_start, min(self.cases)),
                 _LAST_FAILURES,
             ),
         ):
@@ -160,7 +160,7 @@ class Search:
 
     async def _entry_around(self, address: int) -> Entry | None:
         node, end = self._node, self._node.log.applied.end
-        start = self._machine.front.stretch_around(address) if address < end else None
+        start = self._machine.log_start.stretch_around(address) if address < end else None
         while start is not None:
             for entry in await read_entries(node, start, end, _STRETCH_READ_BYTES):
                 if address < (start := entry.end):
@@ -184,7 +184,7 @@ class Search:
         elif copy.kind == Command.SEND_BACK:
             queue = 0
         elif copy.kind == Command.REDRIVE_TO_TOPIC and isinstance(owner, int):
-            feed = machine.consuming.feeds.get(owner)
+            feed = machine.consumer_groups.feeds.get(owner)
             owner, queue = feed and retry_topic(feed.group), 0
         if owner is None:  # nothing that is left says where it went
             return [(head.topic_id, head.queue) for head in machine.queues.heads(copy.address)]

@@ -28,8 +28,8 @@ class Tracer:
         """With a `topic`, it tells only of the message in that one."""
         self._topic = topic
         self._machine, self._coordinator, self._leads, self._case = machine, coordinator, leads, case
-        self._topics, self._consuming = machine.topics, machine.consuming
-        is_void = machine.pulled.is_void
+        self._topics, self._consumer_groups = machine.topics, machine.consumer_groups
+        is_void = machine.tombstones.is_void
         self._sightings = [sighting for _, sighting in sorted(case.sightings.items()) if not is_void(sighting.origin)]
         self._send = next((s.copy for s in self._sightings if s.copy.kind == Command.SEND), None)
 
@@ -42,8 +42,8 @@ class Tracer:
             return None
         groups = []
         if story.state == states.STORED:
-            for feed in self._consuming.feeds.of_topic(self._topics.get(story.topic).id):
-                if (current := self._consuming.feeds.get(feed.id)) is not None:
+            for feed in self._consumer_groups.feeds.of_topic(self._topics.get(story.topic).id):
+                if (current := self._consumer_groups.feeds.get(feed.id)) is not None:
                     groups.append(self._progress(current, story))
                 await self._leads.turns.give_way()
         first = self._sightings[0].copy
@@ -63,13 +63,13 @@ class Tracer:
 
     def _outlived(self) -> Trace | None:
         """A retry or a dead letter may outlive the message's place in its queue."""
-        feeds = self._consuming.feeds
+        feeds = self._consumer_groups.feeds
         for copy, _, _, _, origin, message in self._sightings:
             feed = feeds.get(copy.owner) if isinstance(copy.owner, int) else None
             feed = feeds.find(*copy.sent_back, "") if copy.sent_back else feed
             if origin is not None and feed is not None and self._topic in (None, feed.topic):
                 live = (self._due_if_waiting(s) or (s.spot and self._is_kept(s.spot)) for s in self._copies_of(feed))
-                if self._consuming.dead_letters.find(feed.id, self._case.id) or any(live):
+                if self._consumer_groups.dead_letters.find(feed.id, self._case.id) or any(live):
                     self._case.message = message
                     return Trace(self._case.id, states.STORED, feed.topic, copy.queue, copy.time_ms, None, origin[0])
         return None
@@ -144,7 +144,7 @@ class Tracer:
 
     def _retry_feed(self, feed: Subscription) -> Subscription | None:
         """Return the feed through which a pulling group reads its retry topic."""
-        retries = None if feed.broadcast else self._consuming.feeds.find(feed.group, retry_topic(feed.group), "")
+        retries = None if feed.broadcast else self._consumer_groups.feeds.find(feed.group, retry_topic(feed.group), "")
         return None if retries == feed else retries
 
     def _progress(self, feed: Subscription, story: Trace) -> GroupTrace:
@@ -167,12 +167,12 @@ class Tracer:
             if (unsettled := self._unsettled(feed, stream, offset, progress)) is not None:
                 return unsettled
         if (retries := self._retry_feed(feed)) is not None:
-            acked = self._consuming.positions.get(retries, stream_of(0, retries=False)).acked
+            acked = self._consumer_groups.positions.get(retries, stream_of(0, retries=False)).acked
             if any(spot.owner == retries.topic_id and not contains(acked, spot.offset) for spot in spots):
                 return progress._replace(state=states.RETRYING)
         if retry_ms := next(filter(None, map(self._due_if_waiting, own)), None):
             return progress._replace(state=states.RETRYING, retry_ms=retry_ms)
-        if (letter := self._consuming.dead_letters.find(feed.id, story.id)) is not None:
+        if (letter := self._consumer_groups.dead_letters.find(feed.id, story.id)) is not None:
             return progress._replace(state=states.DEAD, error=letter.error, failed_ms=letter.died_ms)
         return progress._replace(state=states.PURGED) if own and self._was_purged(feed, own[-1].copy) else progress
 
@@ -191,12 +191,12 @@ class Tracer:
         return passes is None or all(passes(columns, 1))
 
     def _unsettled(self, feed: Subscription, stream: int, offset: int, progress: GroupTrace) -> GroupTrace | None:
-        position = self._consuming.positions.get(feed, stream)
+        position = self._consumer_groups.positions.get(feed, stream)
         if contains(position.acked, offset):
             return None
         if (failed := position.in_place_from(offset)[:1]) and failed[0][0] == offset:
             failures = failed[0][1] - 1
-            delay_ms = self._consuming.feeds.settings(feed.group).delay_ms(failures)
+            delay_ms = self._consumer_groups.feeds.settings(feed.group).delay_ms(failures)
             retry_ms = progress.failed_ms and progress.failed_ms + delay_ms
             return progress._replace(state=states.RETRYING, failures=failures, retry_ms=retry_ms)
         if (member := self._coordinator.holder(feed, stream, offset)) is not None:

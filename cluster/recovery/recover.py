@@ -24,7 +24,7 @@ from mqcluster.protocol.ids import prefixes_of, successor_id
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.net.handshake import Introduction
 from mqcluster.replication.bootstrap import Denial, survey
-from mqcluster.replication.raft.membership import Member, Roster, save_roster, unpack_roster
+from mqcluster.replication.raft.membership import Configuration, Member, save_configuration, unpack_configuration
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.identity import Identity, Standing, new_member_id, save_identity
 from mqcluster.storage.leaves import remove_state
@@ -40,14 +40,14 @@ _ROWS_PER_CHECKPOINT = 10_000
 
 
 class Plan(NamedTuple):
-    roster: Roster  # the old group's, as the kept entries have it
+    configuration: Configuration  # the old group's, as the kept entries have it
     address: str
     others: tuple[str, ...]  # the addresses of the old members
     kept: Mark
     term: int
     cuts: bool  # something follows the kept entries
     rebuilds: bool  # the state store is made again from the log
-    front: int = 0
+    log_start: int = 0
     hole: int | None = None  # damage that the state store points into (see `salvage`)
 
 
@@ -55,40 +55,41 @@ def known_peers(findings: Findings) -> tuple[str, ...]:
     """Return the addresses of the group's brokers, this one included."""
     if findings.identity is not None:
         return findings.identity.peers
-    roster = roster_in(findings)
-    return () if roster is None else tuple(member.address for member in roster.members)
+    configuration = configuration_in(findings)
+    return () if configuration is None else tuple(member.address for member in configuration.members)
 
 
-def roster_in(findings: Findings) -> Roster | None:
-    return None if findings.last_roster is None else unpack_roster(*findings.last_roster)
+def configuration_in(findings: Findings) -> Configuration | None:
+    return None if findings.last_configuration is None else unpack_configuration(*findings.last_configuration)
 
 
 def make_plan(disk: Disk, findings: Findings, address: str | None) -> Plan:
-    roster, identity, peers = roster_in(findings), findings.identity, known_peers(findings)
-    if findings.front != 0 and findings.checkpoint is None:
+    configuration, identity, peers = configuration_in(findings), findings.identity, known_peers(findings)
+    if findings.log_start != 0 and findings.checkpoint is None:
         raise Damaged(
             f"the state store in {disk.path} is damaged, and a log whose front has been cut cannot rebuild it. "
             "Use another broker's data, or a backup: mqcluster restore"
         )
-    if roster is None:
+    if configuration is None:
         raise Damaged(f"the log in {disk.path} has no sound first entry, so nothing can be kept. Use another broker's.")
-    me = None if identity is None else roster.by_id(identity.member_id)
+    me = None if identity is None else configuration.by_id(identity.member_id)
     own_address = me.address if me else peers[0] if len(peers) == 1 else None
     address = address or own_address
     if address is None:
         raise InvalidRequest(f"the data does not say which of {', '.join(peers)} this broker was. Give --listen.")
     Settings(disk.path, address)  # refuses an address that `join` would refuse
     checkpoint = findings.checkpoint
-    members = dict.fromkeys((*peers, *(member.address for member in roster.members)))
+    members = dict.fromkeys((*peers, *(member.address for member in configuration.members)))
     return Plan(
-        roster,
+        configuration,
         address,
         others=tuple(peer for peer in members if peer != (own_address or address)),
         kept=findings.sound,
         term=max(findings.sound.term, identity.term if identity else 0) + _TERM_LEAP,
         cuts=findings.written_bytes > findings.sound.end or findings.tail is not Verdict.CLEAN,
-        rebuilds=not findings.front and (identity is None or checkpoint is None or checkpoint.end > findings.sound.end),
-        front=findings.front or 0,
+        rebuilds=not findings.log_start
+        and (identity is None or checkpoint is None or checkpoint.end > findings.sound.end),
+        log_start=findings.log_start or 0,
         hole=findings.hole,
     )
 
@@ -97,7 +98,7 @@ async def refuse_if_group_lives(plan: Plan) -> None:
     answers = (await survey(plan.others, load_credentials())).values()
     if denial := next((answer for answer in answers if isinstance(answer, Denial)), None):
         raise Conflict(f"cannot tell whether the group's other brokers are running: {denial}")
-    ours = prefixes_of(plan.roster.group_id)
+    ours = prefixes_of(plan.configuration.group_id)
     if running := [a.address for a in answers if isinstance(a, Introduction) and ours & prefixes_of(a.group_id)]:
         raise Conflict(
             f"brokers of this group are running, at {', '.join(running)}. If they make a majority, with this one or "
@@ -107,17 +108,19 @@ async def refuse_if_group_lives(plan: Plan) -> None:
 
 def recover(disk: Disk, plan: Plan, on_progress: OnProgress) -> Path | None:
     """Carry out the plan in a locked directory. Return the folder that holds the bytes that were cut, if any were."""
-    old, kept = plan.roster, plan.kept
+    old, kept = plan.configuration, plan.kept
     group_id = successor_id(old.group_id, kept.end)
-    standing = Standing.RECOVERING if plan.front else Standing.SEEDING
+    standing = Standing.RECOVERING if plan.log_start else Standing.SEEDING
     me = Identity(new_member_id(), standing, group_id, old.group_name, peers=(plan.address,), term=plan.term)
-    roster = Roster(kept.index + 1, group_id, old.group_name, (Member(me.member_id, plan.address, voter=True),))
-    entry = make_entry(kept.end, roster.log_index, plan.term, MEMBERS, [roster.pack()])
+    configuration = Configuration(
+        kept.index + 1, group_id, old.group_name, (Member(me.member_id, plan.address, voter=True),)
+    )
+    entry = make_entry(kept.end, configuration.log_index, plan.term, MEMBERS, [configuration.pack()])
     save_identity(disk, me)
     with closing(Segments(disk)) as segments:
         rewrite_unsynced(segments)
         aside = _save_aside(segments, kept.end) if plan.cuts else None
-        settle_tail(segments, plan.front if plan.hole is None else kept.end, kept.end)
+        settle_tail(segments, plan.log_start if plan.hole is None else kept.end, kept.end)
         segments.write(kept.end, entry.record or b"")
         settle_tail(segments, kept.end, entry.end)
         if plan.rebuilds:
@@ -162,7 +165,7 @@ def _replay(segments: Segments, store: Store, last: Mark, on_progress: OnProgres
         if entry.kind == COMMANDS:
             machine.apply(entry)
         elif entry.kind == MEMBERS:
-            save_roster(store, entry)
+            save_configuration(store, entry)
         if store.unsaved_rows >= _ROWS_PER_CHECKPOINT:
             store.checkpoint(entry.mark)
         on_progress("Replaying the log", entry.end)

@@ -7,7 +7,7 @@ from typing import BinaryIO
 from mqcluster.cluster.recovery.recover import Plan, recover
 from mqcluster.protocol.errors import Conflict
 from mqcluster.protocol.snapshots import read_backup
-from mqcluster.replication.raft.membership import load_roster
+from mqcluster.replication.raft.membership import load_configuration
 from mqcluster.storage.directory import lock_directory
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.identity import IDENTITY_FILE, Identity, Standing, new_member_id, save_identity
@@ -34,13 +34,15 @@ def restore(file: BinaryIO, data_dir: Path, address: str, on_progress: OnProgres
             # If this process is killed, no broker takes what it leaves for a group's data.
             save_identity(disk, Identity(new_member_id(), Standing.RECOVERING))
             plan = _unpack(file, disk, address, on_progress)
-            plan = plan._replace(roster=plan.roster._replace(group_name=name or plan.roster.group_name))
+            plan = plan._replace(
+                configuration=plan.configuration._replace(group_name=name or plan.configuration.group_name)
+            )
             recover(disk, plan, on_progress)
         except BaseException:
             for name in sorted(set(disk.names()) - _NOT_DATA, key=IDENTITY_FILE.__eq__):
                 disk.remove(name)
             raise
-    return plan.roster.group_name
+    return plan.configuration.group_name
 
 
 def _refuse_unless_empty(data_dir: Path) -> None:
@@ -56,4 +58,13 @@ def _unpack(file: BinaryIO, disk: Disk, address: str, on_progress: OnProgress) -
             on_progress("Restoring", file.tell())
     with closing(Store.open(disk)) as store:
         kept = store.checkpointed
-        return Plan(load_roster(store), address, (), kept, kept.term + 1, cuts=False, rebuilds=False, front=store.front)
+        return Plan(
+            load_configuration(store),
+            address,
+            (),
+            kept,
+            kept.term + 1,
+            cuts=False,
+            rebuilds=False,
+            log_start=store.log_start,
+        )

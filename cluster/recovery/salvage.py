@@ -49,11 +49,11 @@ class _Appender:
 def cut_past_damage(segments: Segments, store: Store, aside: Path, on_progress: OnProgress) -> None:
     """The store must be checkpointed at the log's end. The files that are freed go to the folder `aside`."""
     appender = _Appender(segments, store)
-    machine, front = appender.machine, store.front
+    machine, log_start = appender.machine, store.log_start
     address = _after_last_damage(segments, machine, store.checkpointed.end, on_progress)
     while next(machine.queues.heads(address), None) is not None:
         appender.execute((Command.TRIM, address, True))
-    for cargo in chain.from_iterable(machine.moving.pages(front, address)):
+    for cargo in chain.from_iterable(machine.moving.pages(log_start, address)):
         try:
             appender.execute(*build_move(segments, [cargo]))
         except LogDamaged:
@@ -68,12 +68,14 @@ def cut_past_damage(segments: Segments, store: Store, aside: Path, on_progress: 
 
 def _after_last_damage(segments: Segments, machine: Machine, end: int, on_progress: OnProgress) -> int:
     """The stretches say where records start, also behind one that cannot be read."""
-    front = address = machine.front.address
-    for start, stop in pairwise(chain([front], (start for start, _ in machine.front.stretches(front)), [end])):
+    log_start = address = machine.log_start.address
+    for start, stop in pairwise(
+        chain([log_start], (start for start, _ in machine.log_start.stretches(log_start)), [end])
+    ):
         try:
             for _ in segments.scan(start, stop):
                 pass
         except LogDamaged:
             address = stop
-        on_progress("Looking for damage", stop - front)
+        on_progress("Looking for damage", stop - log_start)
     return address

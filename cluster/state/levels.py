@@ -76,9 +76,9 @@ class Levels:
 
 async def take_report(node: Node, group_id: str, address: str, levels_ms: Any, is_new: bool) -> Any:
     """The leader's handling of a member's report."""
-    roster = node.replica.membership.current
-    members = tuple(member.address for member in roster.members)
-    if group_id != roster.group_id or address not in members:
+    configuration = node.replica.membership.current
+    members = tuple(member.address for member in configuration.members)
+    if group_id != configuration.group_id or address not in members:
         raise NotFound(f"{address:.300} is not a member of this group.")
     if levels_ms is not None:
         check_levels(levels_ms)

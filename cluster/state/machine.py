@@ -51,59 +51,65 @@ class Machine:
         stamps = Stamps(store, self.expiry)
         self.levels = Levels(store, self.schedule, stamps)
         self.transactions = Transactions(store, self.queues, self.schedule, self.expiry)
-        self.consuming = ConsumerGroups(store, self.topics, self.queues, self.schedule, stamps)
-        self.shared_settings = SharedSettings(self.topics, self.queues, self.consuming, self.levels, stamps)
-        self.front = LogStart(store, self.queues, self.consuming)
+        self.consumer_groups = ConsumerGroups(store, self.topics, self.queues, self.schedule, stamps)
+        self.shared_settings = SharedSettings(self.topics, self.queues, self.consumer_groups, self.levels, stamps)
+        self.log_start = LogStart(store, self.queues, self.consumer_groups)
         self.moving = Relocation(
-            store, {RUNS: self.schedule, OPEN: self.transactions}, {LETTERS: self.consuming.dead_letters}
+            store, {RUNS: self.schedule, OPEN: self.transactions}, {LETTERS: self.consumer_groups.dead_letters}
         )
-        self.pulled = TopicTombstones(store, self.queues)
-        self.shaping = TopicChanges(
-            self.topics, self.queues, self.schedule, self.transactions, self.consuming, self.pulled
+        self.tombstones = TopicTombstones(store, self.queues)
+        self.topic_changes = TopicChanges(
+            self.topics, self.queues, self.schedule, self.transactions, self.consumer_groups, self.tombstones
         )
-        self.pull_state = RocketMQGroups(
-            self.topics, self.queues, self.schedule, self.consuming, self.shaping, self.pulled, self.dedup_keys
+        self.rocketmq_groups = RocketMQGroups(
+            self.topics,
+            self.queues,
+            self.schedule,
+            self.consumer_groups,
+            self.topic_changes,
+            self.tombstones,
+            self.dedup_keys,
         )
         self.tokens = Tokens(store, self.expiry)
-        self.redrives = Redrives(self.queues, self.consuming, self.pull_state, self.tokens)
+        self.redrives = Redrives(self.queues, self.consumer_groups, self.rocketmq_groups, self.tokens)
         self._handlers: dict[int, Callable[..., Any]] = {
             Command.OPEN_PRODUCER: self.producers.open,
             Command.SEND: self._send,
-            Command.CREATE_TOPIC: self.shaping.place,
-            Command.SHRINK_TOPIC: self.shaping.shrink,
+            Command.CREATE_TOPIC: self.topic_changes.place,
+            Command.SHRINK_TOPIC: self.topic_changes.shrink,
             Command.EXPIRE: self.expiry.sweep,
             Command.RELEASE: self.schedule.release,
             Command.CANCEL: self.schedule.cancel,
             Command.SET_LEVELS: self.levels.set,
             Command.REPORT_LEVELS: self.levels.report,
-            Command.JOIN: self.consuming.join,
-            Command.ASSIGN: self.consuming.assign,
-            Command.NOTE_ABSENCE: self.consuming.note_absence,
-            Command.ACKNOWLEDGE: self.consuming.acknowledge,
-            Command.FAIL: self.consuming.fail,
-            Command.UPDATE_GROUP: self.consuming.update_group,
-            Command.RESET_GROUP: self.consuming.reset,
+            Command.JOIN: self.consumer_groups.join,
+            Command.ASSIGN: self.consumer_groups.assign,
+            Command.NOTE_ABSENCE: self.consumer_groups.note_absence,
+            Command.ACKNOWLEDGE: self.consumer_groups.acknowledge,
+            Command.FAIL: self.consumer_groups.fail,
+            Command.UPDATE_GROUP: self.consumer_groups.update_group,
+            Command.RESET_GROUP: self.consumer_groups.reset,
             Command.ADOPT: self.shared_settings.adopt,
             Command.ONCE: self._once,
             Command.BEGIN_REDRIVE: self.redrives.begin,
             Command.REDRIVE: self.redrives.to_feed,
-            Command.PURGE: self.consuming.purge,
-            Command.DELETE_GROUP: self.pull_state.delete_group,
-            Command.DELETE_TOPIC: self.shaping.delete,
+            Command.PURGE: self.consumer_groups.purge,
+            Command.DELETE_GROUP: self.rocketmq_groups.delete_group,
+            Command.DELETE_TOPIC: self.topic_changes.delete,
             Command.DECIDE: self.transactions.decide,
-            Command.SKIP: self.front.skip,
-            Command.TRIM: self.front.trim,
+            Command.SKIP: self.log_start.skip,
+            Command.TRIM: self.log_start.trim,
             Command.MOVE: self.moving.move,
-            Command.CUT: self.front.cut,
+            Command.CUT: self.log_start.cut,
             Command.BARRIER: lambda context: None,
             Command.USE_FEATURE_LEVEL: lambda context, level: use_feature_level(store, level),
             Command.GIVE_UP: self.moving.give_up,
-            Command.ENROL: self.pull_state.enrol,
-            Command.SET_OFFSETS: self.pull_state.set_offsets,
-            Command.LOCK: self.pull_state.lock,
-            Command.SEND_BACK: self.pull_state.send_back,
+            Command.ENROL: self.rocketmq_groups.enrol,
+            Command.SET_OFFSETS: self.rocketmq_groups.set_offsets,
+            Command.LOCK: self.rocketmq_groups.lock,
+            Command.SEND_BACK: self.rocketmq_groups.send_back,
             Command.REDRIVE_TO_TOPIC: self.redrives.to_retry_topic,
-            Command.MARK_PULLED: self.pulled.mark,
+            Command.MARK_PULLED: self.tombstones.mark,
         }
 
     def apply(self, entry: Entry) -> list[Any]:
@@ -111,7 +117,7 @@ class Machine:
         results: list[Any] = []
         for context, command in unpack_commands(entry):
             if not results:
-                self.front.date(context)
+                self.log_start.date(context)
             if command[0] in TRACED_COMMANDS or (command[0] == Command.SEND and any(map(_COLUMNS_BYTES, command[-1]))):
                 self.traced.add(entry.address, entry.end)
             try:

@@ -30,11 +30,13 @@ class RedriveProgress(NamedTuple):
 class Redrives:
     """Begins redrives, and applies their steps."""
 
-    def __init__(self, queues: Queues, consuming: ConsumerGroups, pull_state: RocketMQGroups, tokens: Tokens) -> None:
+    def __init__(
+        self, queues: Queues, consumer_groups: ConsumerGroups, rocketmq_groups: RocketMQGroups, tokens: Tokens
+    ) -> None:
         self._queues = queues
-        self._consuming = consuming
-        self._letters = consuming.dead_letters
-        self._pull_state = pull_state
+        self._consumer_groups = consumer_groups
+        self._letters = consumer_groups.dead_letters
+        self._rocketmq_groups = rocketmq_groups
         self._tokens = tokens
 
     def progress(self, token: str) -> RedriveProgress:
@@ -43,18 +45,18 @@ class Redrives:
         return RedriveProgress(round=0) if remembered is None else RedriveProgress(*remembered.result)
 
     def begin(self, context: Context, group: str) -> tuple[int, ...]:
-        self._consuming.feeds.settings(group)
+        self._consumer_groups.feeds.settings(group)
         return tuple(RedriveProgress(self._letters.begin_round()))
 
     def to_feed(self, context: Context, feed_id: int, letters: Any, token: str | None = None) -> None:
         """Put letters among the feed's retries."""
-        if (feed := self._consuming.feeds.get(feed_id)) is not None:
+        if (feed := self._consumer_groups.feeds.get(feed_id)) is not None:
             self._redrive(context, feed, letters, token, retry_topic_id=None)
 
     def to_retry_topic(self, context: Context, feed_id: int, letters: Any, token: str | None = None) -> None:
         """Put letters in the group's retry topic, which is where RocketMQ's consumers look."""
-        if (feed := self._consuming.feeds.get(feed_id)) is not None:
-            retry_topic_id = self._pull_state.retry_topic_for(context, feed.group, feed.topic_id)
+        if (feed := self._consumer_groups.feeds.get(feed_id)) is not None:
+            retry_topic_id = self._rocketmq_groups.retry_topic_for(context, feed.group, feed.topic_id)
             self._redrive(context, feed, letters, token, retry_topic_id)
 
     def _redrive(
@@ -71,7 +73,7 @@ class Redrives:
                 target, queue = (feed.id, queue % feed.queues) if retry_topic_id is None else (retry_topic_id, 0)
                 extent = context.extent(start, size_bytes, crc)
                 self._queues.append(target, queue, extent, 1, columns_bytes, message_id, context.latest_ms)
-                self._consuming.count_retries(feed, 1 if retry_topic_id is None else 0)
+                self._consumer_groups.count_retries(feed, 1 if retry_topic_id is None else 0)
                 count += 1
             start += size_bytes
         if token is not None and progress is not None and count:

@@ -53,10 +53,10 @@ class Relocation:
         self._keepers, self._anchors = by_id | anchored, Anchors(store)
         self._indexes = [*((store.table(table), table) for table in by_id), (self._anchors.rows, None)]
 
-    def pages(self, front: int, address: int) -> Iterator[list[OwedRow]]:
+    def pages(self, log_start: int, address: int) -> Iterator[list[OwedRow]]:
         """Yield what is owed between two addresses. The state may change between pages, and some are empty."""
         for index, table in self._indexes:
-            low: bytes | None = ADDRESS.pack(front)
+            low: bytes | None = ADDRESS.pack(log_start)
             while low is not None:
                 rows, low = index.scan(low, ADDRESS.pack(address)), None
                 page: list[OwedRow] = []

@@ -32,10 +32,10 @@ TRIM_WORK = 128
 
 
 class LogStart:
-    def __init__(self, store: Store, queues: Queues, consuming: ConsumerGroups) -> None:
+    def __init__(self, store: Store, queues: Queues, consumer_groups: ConsumerGroups) -> None:
         self.on_cut: list[Callable[[int], None]] = []  # called with the new front, as part of applying
         self._store, self._queues, self._anchors = store, queues, Anchors(store)
-        self._feeds, self._positions = consuming.feeds, consuming.positions
+        self._feeds, self._positions = consumer_groups.feeds, consumer_groups.positions
         self._stretches = store.table(b"i")  # first address -> time
         self._newest = store.table(b"j")
         newest: tuple[int, int] = self._newest.get(b"") or (-_STRETCH_BYTES, 0)
@@ -43,7 +43,7 @@ class LogStart:
 
     @property
     def address(self) -> int:
-        return self._store.front
+        return self._store.log_start
 
     def stretches(self, address: int) -> Iterator[tuple[int, int]]:
         """Yield (first address, time) of those that start at or after `address`."""
@@ -113,7 +113,7 @@ class LogStart:
                 self._stretches.put(ADDRESS.pack(address), self._date_of(address))
             self._stretches.clear(b"", ADDRESS.pack(address))
             self._anchors.drop_before(address)
-            self._store.set_front(address)
+            self._store.set_log_start(address)
             for listener in self.on_cut:
                 listener(address)
 

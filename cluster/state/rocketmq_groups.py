@@ -28,14 +28,18 @@ class RocketMQGroups:
         topics: Topics,
         queues: Queues,
         schedule: Schedule,
-        consuming: ConsumerGroups,
-        shaping: TopicChanges,
-        pulled: TopicTombstones,
+        consumer_groups: ConsumerGroups,
+        topic_changes: TopicChanges,
+        tombstones: TopicTombstones,
         dedup_keys: DedupKeys,
     ) -> None:
-        self._topics, self._queues, self._schedule, self._shaping = topics, queues, schedule, shaping
-        self._consuming, self._feeds, self._positions = consuming, consuming.feeds, consuming.positions
-        self._pulled, self._dedup_keys = pulled, dedup_keys
+        self._topics, self._queues, self._schedule, self._topic_changes = topics, queues, schedule, topic_changes
+        self._consumer_groups, self._feeds, self._positions = (
+            consumer_groups,
+            consumer_groups.feeds,
+            consumer_groups.positions,
+        )
+        self._tombstones, self._dedup_keys = tombstones, dedup_keys
 
     def offset(self, feed: Subscription | None, queue: int) -> int | None:
         """Return where the group goes on in a queue, or None if that was never set. Setting it starts an epoch."""
@@ -55,7 +59,7 @@ class RocketMQGroups:
         for queue, offset in offsets:
             if queue < feed.queues and self.would_move(feed, queue, offset, only_forward):
                 before, offset = self.offset(feed, queue), min(offset, self._queues.end(feed.topic_id, queue))
-                self._consuming.acknowledged_messages += max(offset - (before or 0), 0)
+                self._consumer_groups.acknowledged_messages += max(offset - (before or 0), 0)
                 self._positions.move(feed, queue, offset)
         if not feed.started:
             self._feeds.save(feed._replace(started=True))
@@ -80,18 +84,18 @@ class RocketMQGroups:
         self._dedup_keys.remember(_TOKENS, key, True, context.latest_ms + _TOKEN_MEMORY_MS)
         message_id, columns_bytes, size_bytes, crc = copy
         extent, now_ms = context.extent(0, size_bytes, crc), context.latest_ms
-        self._consuming.failed_messages += 1
+        self._consumer_groups.failed_messages += 1
         if level:
             place = (self.retry_topic_for(context, group, source_id), 0)
             schedule_batch(self._schedule, context, (level, now_ms, now_ms, None), place, extent, 1, columns_bytes)
             return
         message_id = message_id or extent.address
         letter = DeadLetter(message_id, extent, columns_bytes, queue, now_ms, "the consumer sent it back")
-        self._consuming.dead_letters.add(feed.id, letter)
+        self._consumer_groups.dead_letters.add(feed.id, letter)
         dead = self._own_topic(context, dead_letter_topic(group))
-        self._pulled.add_source(dead.id, source_id)
+        self._tombstones.add_source(dead.id, source_id)
         if source_id == NO_SOURCE:  # the letter is listed under the retry topic
-            self._pulled.add_source(feed.topic_id, NO_SOURCE)
+            self._tombstones.add_source(feed.topic_id, NO_SOURCE)
         self._queues.append(dead.id, 0, extent, 1, columns_bytes, message_id, now_ms)
 
     def delete_group(self, context: Context, group: str, stamp: int = 0) -> None:
@@ -100,14 +104,14 @@ class RocketMQGroups:
         One that no pulling member has used is a topic like any other.
         """
         retries = self._feeds.find(group, retry_topic(group), "")
-        self._consuming.delete_group(context, group, stamp)
-        if retries is not None and self._pulled.is_marked(retries.topic):
-            self._shaping.delete(context, retries.topic, retries.topic_id)
+        self._consumer_groups.delete_group(context, group, stamp)
+        if retries is not None and self._tombstones.is_marked(retries.topic):
+            self._topic_changes.delete(context, retries.topic, retries.topic_id)
 
     def retry_topic_for(self, context: Context, group: str, source_id: int) -> int:
         """Return the id of the group's retry topic, which is about to get a copy from that topic."""
         topic_id = self._feed(context, group, retry_topic(group)).topic_id
-        self._pulled.add_source(topic_id, source_id)
+        self._tombstones.add_source(topic_id, source_id)
         return topic_id
 
     def _feed(self, context: Context, group: str, topic: str) -> Subscription:
@@ -116,6 +120,6 @@ class RocketMQGroups:
         return self._feeds.ensure(group, topic, "")
 
     def _own_topic(self, context: Context, name: str) -> Topic:
-        self._pulled.mark(context, name)
-        self._shaping.place(context, name, 1)
+        self._tombstones.mark(context, name)
+        self._topic_changes.place(context, name, 1)
         return self._topics.get(name)

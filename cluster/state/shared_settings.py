@@ -68,12 +68,12 @@ class SharedSettings:
     """Describes this broker group's shared settings, and adopts another's."""
 
     def __init__(
-        self, topics: Topics, queues: Queues, consuming: ConsumerGroups, levels: Levels, stamps: Stamps
+        self, topics: Topics, queues: Queues, consumer_groups: ConsumerGroups, levels: Levels, stamps: Stamps
     ) -> None:
         self._topics = topics
         self._queues = queues
-        self._consuming = consuming
-        self._feeds = consuming.feeds
+        self._consumer_groups = consumer_groups
+        self._feeds = consumer_groups.feeds
         self._levels = levels
         self._stamps = stamps
 
@@ -171,6 +171,6 @@ class SharedSettings:
             ours = self._feeds.save(ours._replace(filter=theirs.filter))
             stamps = stamps._replace(filter=theirs.filter_stamp)
         if (start_ms := self._start_for(theirs, ours)) is not None:
-            self._consuming.start(ours, start_ms)
+            self._consumer_groups.start(ours, start_ms)
             stamps = stamps._replace(started=theirs.started_stamp, start_ms=start_ms)
         self._stamps.set_feed(ours.id, stamps)

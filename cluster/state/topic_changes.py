@@ -26,11 +26,11 @@ class TopicChanges:
         queues: Queues,
         schedule: Schedule,
         transactions: Transactions,
-        consuming: ConsumerGroups,
-        pulled: TopicTombstones,
+        consumer_groups: ConsumerGroups,
+        tombstones: TopicTombstones,
     ) -> None:
         self._topics, self._queues, self._schedule = topics, queues, schedule
-        self._transactions, self._consuming, self._pulled = transactions, consuming, pulled
+        self._transactions, self._consumer_groups, self._tombstones = transactions, consumer_groups, tombstones
 
     def place(
         self, context: Context, name: str, queues: int | None, layout: Any = None, only_if_new: bool = False
@@ -46,7 +46,7 @@ class TopicChanges:
         wanted = max(queues or 0, dict(known.shares).get(HERE, 0))
         if topic is None and wanted:
             topic = topics.set_queues(name, wanted)
-            self._pulled.created(name, topic.id)
+            self._tombstones.created(name, topic.id)
             self._queues.on_growth(ANY_NEW_TOPIC)
         elif topic is not None and wanted > topic.queues:
             topic = self._resize(name, topic, wanted)
@@ -68,10 +68,10 @@ class TopicChanges:
         if topic_id != (0 if topic is None else topic.id):
             raise NotFound(f"topic {name!r} was deleted, and may have been created again since.")
         if topic is not None:
-            self._pulled.deleting(context, name, topic_id)
+            self._tombstones.deleting(context, name, topic_id)
         self._topics.delete(name)
         if topic is not None:
-            self._consuming.delete_feeds(context, self._consuming.feeds.of_topic(topic_id))
+            self._consumer_groups.delete_feeds(context, self._consumer_groups.feeds.of_topic(topic_id))
             self._transactions.drop_orphans(b"", context.earliest_ms)
 
     def waiting_beyond(self, topic: Topic, queues: int) -> list[Callable[[int], Iterator[tuple[int, int]]]]:
@@ -79,7 +79,7 @@ class TopicChanges:
 
         They yield the id after each batch, and how many messages it has for the queues past these.
         """
-        ids = {topic.id, *(feed.id for feed in self._consuming.feeds.of_topic(topic.id))}
+        ids = {topic.id, *(feed.id for feed in self._consumer_groups.feeds.of_topic(topic.id))}
 
         def halves_from(from_id: int) -> Iterator[tuple[int, int]]:
             for halves in self._transactions.open_from(from_id):
@@ -104,7 +104,7 @@ class TopicChanges:
 
     def _unread(self, topic: Topic, queue: int) -> int:
         """Count for the group that is furthest behind. Without a group, all that is stored is unread."""
-        feeds, positions = self._consuming.feeds.of_topic(topic.id), self._consuming.positions
+        feeds, positions = self._consumer_groups.feeds.of_topic(topic.id), self._consumer_groups.positions
         start, end = self._queues.span(topic.id, queue)
 
         def behind(feed: Subscription, stream: int) -> int:
@@ -114,8 +114,8 @@ class TopicChanges:
         return max((behind(feed, fresh) + behind(feed, retries) for feed in feeds), default=end - start)
 
     def _resize(self, name: str, topic: Topic, queues: int) -> Topic:
-        for feed in self._consuming.feeds.of_topic(topic.id):
-            self._consuming.resize(feed, queues)
+        for feed in self._consumer_groups.feeds.of_topic(topic.id):
+            self._consumer_groups.resize(feed, queues)
         resized = self._topics.set_queues(name, queues)
         self._queues.on_growth(topic.id)
         return resized

@@ -91,7 +91,7 @@ class StatisticsCollector:
         return rows
 
     async def _count_feeds(self, turns: TimeSlices) -> list[FeedRow]:
-        feeds, queues, rows = self._machine.consuming.feeds, self._machine.queues, []
+        feeds, queues, rows = self._machine.consumer_groups.feeds, self._machine.queues, []
         async for group in turns.paged(lambda after: feeds.groups_after(after, PAGE_ROWS), "", str):
             if not (listed := feeds.of_group(group)):
                 rows.append(FeedRow(group, None))

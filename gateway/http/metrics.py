@@ -108,7 +108,7 @@ def _of_replication(service: Service) -> Iterator[Family]:
 
 
 def _of_traffic(service: Service) -> Iterator[Family]:
-    machine, consuming = service.machine, service.machine.consuming
+    machine, consuming = service.machine, service.machine.consumer_groups
     yield Family("stored_messages_total", "Messages stored, with delayed and half ones.", machine.stored_messages)
     yield Family("stored_bytes_total", "The size of those messages in the log.", machine.stored_bytes)
     yield Family("acknowledged_messages_total", "Messages that groups are done with.", consuming.acknowledged_messages)

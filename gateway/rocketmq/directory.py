@@ -19,7 +19,7 @@ _ASK_AGAIN_S = 5.0
 
 
 class Gateway(NamedTuple):
-    id: int  # 0 for the leader. A follower's is its place in the roster, so a client's old route still fits
+    id: int  # 0 for the leader. A follower's is its place in the configuration, so a client's old route still fits
     broker: str
     info: GatewayInfo
 

@@ -28,7 +28,7 @@ class Follower:
         return self._acked >= self._catch_up_index
 
     def append(self, epoch: int, previous: Mark, commit_index: int, records: Buffer) -> bool:
-        """Take the leader's entries. Return whether the roster may have changed."""
+        """Take the leader's entries. Return whether the configuration may have changed."""
         log = self._log
         if not log.holds(previous.index, previous.term):
             known = log.entry(self._matched)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.limits import KIB, MIB
 from mqcluster.replication.raft.engine import QUORUM_TIMEOUT_S, Engine
-from mqcluster.replication.raft.membership import Roster, majority
-from mqcluster.replication.raft.messages import APPEND, FRONT, Network
+from mqcluster.replication.raft.membership import Configuration, majority
+from mqcluster.replication.raft.messages import APPEND, LOG_START, Network
 from mqcluster.storage.log import CommitLog
 from mqcluster.storage.records import HEADER, LogDamaged, Mark
 
@@ -51,13 +51,13 @@ class Leader:
         self._needed = 0  # how many of them a majority takes
         self._log, self._engine, self._network, self._on_damage = log, engine, network, on_damage
 
-    def set_roster(self, roster: Roster) -> None:
-        # The last entry is the no-op or the new roster, which no follower has yet.
+    def set_configuration(self, configuration: Configuration) -> None:
+        # The last entry is the no-op or the new configuration, which no follower has yet.
         start = self._log.entry(max(self._log.last.index - 1, self._log.applied.index)).mark
-        peers = [member.id for member in roster.members if member.id != self._log.identity.member_id]
+        peers = [member.id for member in configuration.members if member.id != self._log.identity.member_id]
         self.progress = {peer: self.progress.get(peer) or FollowerProgress(start) for peer in peers}
-        self._other_voters = [self.progress[voter] for voter in roster.voters if voter in self.progress]
-        self._needed = majority(len(roster.voters)) - 1
+        self._other_voters = [self.progress[voter] for voter in configuration.voters if voter in self.progress]
+        self._needed = majority(len(configuration.voters)) - 1
 
     @property
     def alone(self) -> bool:
@@ -113,8 +113,8 @@ class Leader:
                 continue
             while progress.sent.index < last_index and progress.sent.end - progress.window_start < WINDOW_BYTES:
                 try:
-                    if progress.sent.end < self._log.front:
-                        self._offer_front(peer, progress)
+                    if progress.sent.end < self._log.log_start:
+                        self._offer_log_start(peer, progress)
                         break
                     records, mark = self._log.read_after(progress.sent, MESSAGE_BYTES)
                 except LogDamaged as damage:
@@ -125,12 +125,12 @@ class Leader:
             if now - progress.sent_at >= HEARTBEAT_S * 0.8:
                 self._append(peer, progress, b"", now)
 
-    def _offer_front(self, peer: str, progress: FollowerProgress) -> None:
+    def _offer_log_start(self, peer: str, progress: FollowerProgress) -> None:
         """What the follower seems to need is cut. It goes on from the oldest record if it has that, or is reseeded."""
         log = self._log
-        (first, *_), _ = log.segments.read_entries(log.front, log.applied.end, HEADER.size)
+        (first, *_), _ = log.segments.read_entries(log.log_start, log.applied.end, HEADER.size)
         progress.restart(first.mark)
-        self._network.request(peer, (FRONT, *first.mark))
+        self._network.request(peer, (LOG_START, *first.mark))
 
     def _is_spare(self, progress: FollowerProgress, now: float) -> bool:
         """Tell whether a majority can be made of live followers that are further on, or as far and listed first."""

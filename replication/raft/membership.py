@@ -1,11 +1,11 @@
-"""Who is in the group. A roster takes effect when it is appended, and is undone if it is truncated."""
+"""Who is in the group. A configuration takes effect when it is appended, and is undone if it is truncated."""
 
 from typing import NamedTuple
 
 from mqcluster.protocol.codec import Buffer, decode, encode
 from mqcluster.protocol.feature_levels import BASE_FEATURE_LEVEL
 from mqcluster.storage.records import MEMBERS, Entry
-from mqcluster.storage.state import ROSTER_KEY, Store
+from mqcluster.storage.state import CONFIGURATION_KEY, Store
 
 _FEATURE_LEVEL_KEY = b"medition"
 
@@ -16,7 +16,7 @@ class Member(NamedTuple):
     voter: bool
 
 
-class Roster(NamedTuple):
+class Configuration(NamedTuple):
     log_index: int
     group_id: str
     group_name: str
@@ -40,18 +40,18 @@ def majority(count: int) -> int:
     return count // 2 + 1
 
 
-def unpack_roster(log_index: int, payload: Buffer) -> Roster:
+def unpack_configuration(log_index: int, payload: Buffer) -> Configuration:
     group_id, group_name, members = decode(payload)
-    return Roster(log_index, group_id, group_name, tuple(Member(*member) for member in members))
+    return Configuration(log_index, group_id, group_name, tuple(Member(*member) for member in members))
 
 
-def save_roster(store: Store, entry: Entry) -> Roster:
-    store.put(ROSTER_KEY, (entry.index, bytes(entry.payload)))
-    return unpack_roster(entry.index, entry.payload)
+def save_configuration(store: Store, entry: Entry) -> Configuration:
+    store.put(CONFIGURATION_KEY, (entry.index, bytes(entry.payload)))
+    return unpack_configuration(entry.index, entry.payload)
 
 
-def load_roster(store: Store) -> Roster:
-    return unpack_roster(*store.get(ROSTER_KEY))
+def load_configuration(store: Store) -> Configuration:
+    return unpack_configuration(*store.get(CONFIGURATION_KEY))
 
 
 def feature_level_in_use(store: Store) -> int:
@@ -66,7 +66,7 @@ def use_feature_level(store: Store, level: int) -> None:
 class Membership:
     def __init__(self, store: Store, unapplied: list[Entry]) -> None:
         self._store = store
-        self.current = self.applied = load_roster(store)
+        self.current = self.applied = load_configuration(store)
         self.review(unapplied)
 
     @property
@@ -74,9 +74,9 @@ class Membership:
         return self.current.log_index != self.applied.log_index
 
     def review(self, unapplied: list[Entry]) -> None:
-        """Take the newest roster in the log, after an append or a truncation."""
+        """Take the newest configuration in the log, after an append or a truncation."""
         newest = next((entry for entry in reversed(unapplied) if entry.kind == MEMBERS), None)
-        self.current = self.applied if newest is None else unpack_roster(newest.index, newest.payload)
+        self.current = self.applied if newest is None else unpack_configuration(newest.index, newest.payload)
 
     def apply(self, entry: Entry) -> None:
-        self.applied = save_roster(self._store, entry)
+        self.applied = save_configuration(self._store, entry)

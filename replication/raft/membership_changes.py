@@ -1,18 +1,18 @@
-"""The leader's rules for changing the roster. Each change adds or removes at most one voter."""
+"""The leader's rules for changing the configuration. Each change adds or removes at most one voter."""
 
 from mqcluster.protocol.errors import Conflict, LimitExceeded, NotFound
 from mqcluster.protocol.limits import MAX_BROKERS
 from mqcluster.replication.raft.leader import WINDOW_BYTES, Leader
-from mqcluster.replication.raft.membership import Member, Roster, majority
+from mqcluster.replication.raft.membership import Configuration, Member, majority
 
 Members = tuple[Member, ...]
 
 
-def member_at(roster: Roster, address: str) -> Member:
-    member = roster.by_address(address)
+def member_at(configuration: Configuration, address: str) -> Member:
+    member = configuration.by_address(address)
     if member is None:
-        addresses = ", ".join(member.address for member in roster.members)
-        raise NotFound(f"{address} is not in broker group {roster.group_name!r}. Its brokers are {addresses}.")
+        addresses = ", ".join(member.address for member in configuration.members)
+        raise NotFound(f"{address} is not in broker group {configuration.group_name!r}. Its brokers are {addresses}.")
     return member
 
 
@@ -21,33 +21,33 @@ def _is_live(leader: Leader, member: Member, now: float) -> bool:
     return progress is None or progress.is_live(now)  # the leader has no progress of its own
 
 
-def with_learner(roster: Roster, leader: Leader, member_id: str, address: str, now: float) -> Members:
+def with_learner(configuration: Configuration, leader: Leader, member_id: str, address: str, now: float) -> Members:
     """Add a learner. It replaces a member at its address, which has lost its data."""
-    former = roster.by_address(address)
+    former = configuration.by_address(address)
     if former is not None and _is_live(leader, former, now):
         raise Conflict(f"another broker of the group answers at {address}. Give this one an address of its own.")
-    others = tuple(member for member in roster.members if member is not former)
+    others = tuple(member for member in configuration.members if member is not former)
     if len(others) >= MAX_BROKERS:
         raise LimitExceeded(f"the group has {MAX_BROKERS} brokers, which is the limit. Let one leave first.")
     return (*others, Member(member_id, address, voter=False))
 
 
-def with_promotion(roster: Roster, leader: Leader, applied_end: int, now: float) -> Members | None:
+def with_promotion(configuration: Configuration, leader: Leader, applied_end: int, now: float) -> Members | None:
     """Make a voter of a learner that has caught up, if there is one.
 
     It is measured against what is applied, since under full load even the voters are far from the log's end.
     """
-    for learner in roster.members:
+    for learner in configuration.members:
         if not learner.voter:
             progress = leader.progress[learner.id]
-            close = progress.matched >= roster.log_index and applied_end - progress.matched_end <= WINDOW_BYTES
+            close = progress.matched >= configuration.log_index and applied_end - progress.matched_end <= WINDOW_BYTES
             if close and progress.is_live(now):
-                return tuple(m._replace(voter=True) if m is learner else m for m in roster.members)
+                return tuple(m._replace(voter=True) if m is learner else m for m in configuration.members)
     return None
 
 
-def without(roster: Roster, leader: Leader, leaving: Member, now: float) -> Members:
-    others = tuple(member for member in roster.members if member is not leaving)
+def without(configuration: Configuration, leader: Leader, leaving: Member, now: float) -> Members:
+    others = tuple(member for member in configuration.members if member is not leaving)
     voters = [member for member in others if member.voter]
     if not voters:
         raise Conflict(f"{leaving.address} is the group's only voter. Add another broker first, or just stop it.")

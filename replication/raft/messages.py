@@ -6,7 +6,7 @@ from mqcluster.protocol.codec import Buffer
 
 Head = tuple[Any, ...]
 
-PRE_VOTE: Final = 1  # term, round, last term, last index, the (index, term) of an unapplied roster or None
+PRE_VOTE: Final = 1  # term, round, last term, last index, the (index, term) of an unapplied configuration or None
 PRE_GRANT: Final = 2  # round, unsure
 REQUEST_VOTE: Final = 3  # term, last term, last index
 VOTE: Final = 4  # term, unsure
@@ -16,9 +16,9 @@ REJECT: Final = 7  # term, epoch, the follower's last mark, the last mark known 
 NEWER_TERM: Final = 8  # term
 TIMEOUT_NOW: Final = 9  # term
 PING: Final = 10  # the sender's monotonic time
-PONG: Final = 11  # that time, wall clock, has room, applied roster's index, is the sender on it
-FRONT: Final = 12  # the mark after the leader's oldest record, which is committed
-SUPERSEDED: Final = 13  # round: a leader of a later term lacked that roster
+PONG: Final = 11  # that time, wall clock, has room, applied configuration's index, is the sender on it
+LOG_START: Final = 12  # the mark after the leader's oldest record, which is committed
+SUPERSEDED: Final = 13  # round: a leader of a later term lacked that configuration
 
 
 class Network(Protocol):

@@ -31,7 +31,8 @@ HANDOVER_TIMEOUT_S = 1.0
 _APPLY_BYTES = 4 * MIB
 _APPLY_ENTRIES = 200
 _APPLY_S = 0.02
-# The engine counts replicas after an ack, a sync or a new roster, and otherwise only to see that it has a majority.
+# The engine counts replicas after an ack, a sync or a new configuration, and otherwise only to see that it has a
+# majority.
 _RECOUNT_S = 0.02
 
 
@@ -78,10 +79,10 @@ class Replica:
             messages.REJECT: self._on_reject,
             messages.NEWER_TERM: voting.on_newer_term,
             messages.TIMEOUT_NOW: self._on_timeout_now,
-            messages.FRONT: self._on_front,
+            messages.LOG_START: self._on_log_start,
             messages.SUPERSEDED: self._on_superseded,
         }
-        self._adopt_roster()
+        self._adopt_configuration()
         if self._voters == [self.id]:
             self.timer.deadline = clock()
 
@@ -195,7 +196,7 @@ class Replica:
         elif self.engine.is_leader:
             self._voting.pre_votes = None
             self.leader = Leader(self.log, self.engine, self._network, self._host.damaged)
-            self.leader.set_roster(self.membership.current)
+            self.leader.set_configuration(self.membership.current)
             if self._unsure:
                 self._become_sound()
 
@@ -218,13 +219,13 @@ class Replica:
         self._voting.pre_votes = None
         self.timer.heard_leader(self._clock())
         if self.follower.append(epoch, Mark(index, previous_term, end), commit_index, records):
-            self._review_roster()
+            self._review_configuration()
 
-    def _on_front(self, peer: str, index: int, term: int, end: int) -> None:
+    def _on_log_start(self, peer: str, index: int, term: int, end: int) -> None:
         """A replica that lacks a committed entry may forget its log, and keep its id and its vote.
 
         Nothing that it holds from there on can commit, and all that comes before is on a majority without it.
-        It must only not fall back to an older roster, under which it could make up a second majority.
+        It must only not fall back to an older configuration, under which it could make up a second majority.
         """
         if not self.log.holds(index, term):
             self._behind = True
@@ -271,38 +272,40 @@ class Replica:
     # Membership
 
     @property
-    def can_change_roster(self) -> bool:
+    def can_change_configuration(self) -> bool:
         """One change at a time, and none before an entry of this term has committed."""
         return self.ready and self.successor is None and not self.membership.changing
 
     def admit(self, member_id: str, address: str) -> None:
         assert self.leader is not None
-        roster = self.membership.current
-        if roster.by_id(member_id) is None:
-            self._change_roster(changes.with_learner(roster, self.leader, member_id, address, self._clock()))
+        configuration = self.membership.current
+        if configuration.by_id(member_id) is None:
+            self._change_configuration(
+                changes.with_learner(configuration, self.leader, member_id, address, self._clock())
+            )
 
     def remove(self, address: str) -> None:
         """Remove a member. The leader hands over instead, and leaves the removal to its successor."""
         assert self.leader is not None
-        roster = self.membership.current
-        leaving = changes.member_at(roster, address)
-        members = changes.without(roster, self.leader, leaving, self._clock())
+        configuration = self.membership.current
+        leaving = changes.member_at(configuration, address)
+        members = changes.without(configuration, self.leader, leaving, self._clock())
         if leaving.id == self.id:
             self.hand_over()
         else:
-            self._change_roster(members)
+            self._change_configuration(members)
 
     def _promote(self, now: float) -> None:
-        if self.leader is not None and self.can_change_roster:
+        if self.leader is not None and self.can_change_configuration:
             members = changes.with_promotion(self.membership.current, self.leader, self.log.applied.end, now)
             if members is not None:
-                self._change_roster(members)
+                self._change_configuration(members)
 
-    def _change_roster(self, members: changes.Members) -> None:
-        if not self.can_change_roster:
+    def _change_configuration(self, members: changes.Members) -> None:
+        if not self.can_change_configuration:
             raise Conflict("another change of members or of leader is under way. Try again in a moment.")
         self.propose([self.membership.current._replace(members=members).pack()], MEMBERS)
-        self._review_roster()
+        self._review_configuration()
 
     def _on_superseded(self, peer: str, round_: int) -> None:
         """Drop a promotion that a later leader would have truncated, had it lived.
@@ -314,19 +317,19 @@ class Replica:
         if self._voting.is_asking(round_) and change is not None and change[0] > self.engine.commit_index:
             self._voting.pre_votes = self.follower = None
             self.log.truncate_after(change[0] - 1)
-            self._review_roster()
+            self._review_configuration()
 
-    def _review_roster(self) -> None:
+    def _review_configuration(self) -> None:
         self.membership.review(self.log.entries[1:])
-        self._adopt_roster()
+        self._adopt_configuration()
 
-    def _adopt_roster(self) -> None:
-        roster = self.membership.current
+    def _adopt_configuration(self) -> None:
+        configuration = self.membership.current
         self._recount_at = -math.inf
-        self._voters = self._voting.voters = roster.voters
-        index = roster.log_index
+        self._voters = self._voting.voters = configuration.voters
+        index = configuration.log_index
         self._voting.change = (index, self.log.entry(index).term) if self.membership.changing else None
-        self._has_learners = len(self._voters) < len(roster.members)
+        self._has_learners = len(self._voters) < len(configuration.members)
         self.engine.set_other_voters([voter for voter in self._voters if voter != self.id])
         if self.leader is not None:
-            self.leader.set_roster(roster)
+            self.leader.set_configuration(configuration)

@@ -25,7 +25,9 @@ class Voting:
     ) -> None:
         self.timer = ElectionTimer(clock(), rng)
         self.voters: list[str] = []
-        self.change: tuple[int, int] | None = None  # the index and term of the newest roster, if it was not applied
+        self.change: tuple[int, int] | None = (
+            None  # the index and term of the newest configuration, if it was not applied
+        )
         self.replaced: set[str] = set()  # members at whose address another one answers
         self.followed_term = -1  # the latest in which a leader was heard
         self.pre_votes: Tally | None = None  # while it is asking

@@ -4,7 +4,7 @@ from contextlib import closing
 
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.replication.commands import unpack_commands
-from mqcluster.replication.raft.membership import save_roster
+from mqcluster.replication.raft.membership import save_configuration
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.records import COMMANDS, MEMBERS
 from mqcluster.storage.recovery import read_tail
@@ -36,7 +36,7 @@ def replay(data_dir):
             if entry.kind == COMMANDS:
                 machine.apply(entry)
             elif entry.kind == MEMBERS:
-                save_roster(store, entry)
+                save_configuration(store, entry)
             applied = entry.mark
         store.checkpoint(applied)
 

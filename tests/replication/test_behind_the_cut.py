@@ -7,7 +7,7 @@ from simulation.script import append, applied_everywhere, elect, isolate, needs
 from mqcluster.protocol import snapshots
 from mqcluster.protocol.codec import encode
 from mqcluster.protocol.errors import ProtocolError
-from mqcluster.replication.raft.messages import APPEND, FRONT
+from mqcluster.replication.raft.messages import APPEND, LOG_START
 from mqcluster.storage.segments import Segments
 from mqcluster.storage.snapshot_writer import SnapshotWriter
 
@@ -24,19 +24,19 @@ def test_a_follower_that_has_the_oldest_entry_keeps_its_log(world, a, b, c):
     entry = append(a)
     world.wait_for(lambda: applied_everywhere(world, entry))
     seed_indexes = record_giving_up(c)
-    c.replica.receive(a.id, (FRONT, *entry.mark))
+    c.replica.receive(a.id, (LOG_START, *entry.mark))
     assert not seed_indexes, "reseeded"
 
 
-@needs("a seed reaches the roster", "older roster")
-def test_a_seed_must_reach_the_newest_roster_that_the_follower_has(world, a, b, c):
+@needs("a seed reaches the configuration", "older configuration")
+def test_a_seed_must_reach_the_newest_configuration_that_the_follower_has(world, a, b, c):
     elect(world, a)
     a.replica.admit("learner", world.add_broker().address)
-    world.wait_for(lambda: c.roster.by_id("learner"))
+    world.wait_for(lambda: c.configuration.by_id("learner"))
     isolate(world, c)
     seed_indexes = record_giving_up(c)
-    c.replica.receive(a.id, (FRONT, *append(a, 3).mark))
-    assert seed_indexes == [c.roster.log_index], "older roster"
+    c.replica.receive(a.id, (LOG_START, *append(a, 3).mark))
+    assert seed_indexes == [c.configuration.log_index], "older configuration"
 
 
 @needs("no promise before a reseeding", "took an entry")
@@ -45,7 +45,7 @@ def test_a_follower_that_will_forget_its_log_takes_nothing_more(world, a, b, c):
     isolate(world, c)
     record_giving_up(c)
     last, entry = c.log.last, append(a)
-    c.replica.receive(a.id, (FRONT, *entry.mark))
+    c.replica.receive(a.id, (LOG_START, *entry.mark))
     c.replica.receive(a.id, (APPEND, entry.term, 1, *last.mark, 0, entry.index), entry.record)
     assert c.log.last.mark == last.mark, "took an entry"
 

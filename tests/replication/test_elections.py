@@ -120,4 +120,4 @@ def test_torn_brokers_do_not_wait_for_one_that_is_known_to_be_wiped(world, a, b,
     tear(a, end)
     tear(b, end)
     c.start()
-    world.wait_for(lambda: c.id in world.checker.roster.voters)
+    world.wait_for(lambda: c.id in world.checker.configuration.voters)

@@ -12,7 +12,7 @@ from mqcluster.protocol.errors import BrokerFailed
 from mqcluster.protocol.net.handshake import Introduction
 from mqcluster.replication import bootstrap, opening
 from mqcluster.replication.bootstrap import decide, find_group
-from mqcluster.replication.raft.membership import load_roster, unpack_roster
+from mqcluster.replication.raft.membership import load_configuration, unpack_configuration
 from mqcluster.storage.identity import Identity, Standing
 from mqcluster.storage.segments import Segments
 from mqcluster.storage.state import Store
@@ -118,9 +118,11 @@ async def test_a_power_cut_at_any_step_of_founding_leaves_the_same_founder(monke
             break
         disk.lose_power(rng)
         log, store = await opening.DataDirectory(disk, "a:1", PEERS, None).open(b"")
-        me, roster = log.identity, load_roster(store)
+        me, configuration = log.identity, load_configuration(store)
         assert introduced in (None, me.member_id)
-        assert roster.voters == [me.member_id, "id of b:1", "id of c:1"]
-        assert me.standing >= Standing.UNSURE and me.group_id == roster.group_id
-        assert [unpack_roster(1, entry.payload) for entry in log.segments.scan(0, log.last.end)] == [roster]
+        assert configuration.voters == [me.member_id, "id of b:1", "id of c:1"]
+        assert me.standing >= Standing.UNSURE and me.group_id == configuration.group_id
+        assert [unpack_configuration(1, entry.payload) for entry in log.segments.scan(0, log.last.end)] == [
+            configuration
+        ]
     assert step > 20

@@ -1,4 +1,4 @@
-"""Changing the roster."""
+"""Changing the configuration."""
 
 from contextlib import suppress
 
@@ -15,12 +15,12 @@ def test_changes_do_not_overlap(world, a, b, c, d, e):
     with suppress(Conflict):
         a.replica.remove(d.address)
     assert d.id in a.replica.membership.current.voters, "overlapped"
-    world.wait_for(lambda: a.replica.can_change_roster)
+    world.wait_for(lambda: a.replica.can_change_configuration)
     a.replica.remove(d.address)
-    world.wait_for(lambda: world.checker.roster.voters == [a.id, b.id, c.id])
+    world.wait_for(lambda: world.checker.configuration.voters == [a.id, b.id, c.id])
 
 
-@needs("roster is read from the log", "forgot")
+@needs("configuration is read from the log", "forgot")
 def test_a_restart_remembers_a_change_that_is_in_no_checkpoint(world, a, b, c):
     elect(world, a)
     a.replica.remove(c.address)
@@ -29,7 +29,7 @@ def test_a_restart_remembers_a_change_that_is_in_no_checkpoint(world, a, b, c):
     assert b.replica.membership.current.voters == [a.id, b.id], "forgot"
 
 
-@needs("truncation undoes a roster", "still in force")
+@needs("truncation undoes a configuration", "still in force")
 def test_a_change_that_is_truncated_is_undone(world, a, b, c):
     elect(world, a)
     isolate(world, a)
@@ -51,8 +51,8 @@ def test_a_new_broker_that_never_catches_up_costs_no_availability(world, a, b, c
 
 @needs("learners chase what is applied", "only after the load")
 def test_a_learner_that_keeps_up_with_the_voters_is_promoted_under_full_load(world, a, b, c):
-    for limit in ("leader.WINDOW_BYTES", "leader.MESSAGE_BYTES", "changes.WINDOW_BYTES"):
-        world.replace(f"mqcluster.replication.{limit}", 1000)
+    for limit in ("leader.WINDOW_BYTES", "leader.MESSAGE_BYTES", "membership_changes.WINDOW_BYTES"):
+        world.replace(f"mqcluster.replication.raft.{limit}", 1000)
     elect(world, a)
     b.sync_s = c.sync_s = 0.05
     (d := world.add_broker()).start()
@@ -73,7 +73,7 @@ def test_an_interrupted_promotion_does_not_wait_for_the_learners_vote_for_ever(w
     world.wait_for(lambda: d.log.durable.term == b.replica.leader.term)
     b.crash()
     restart(c)
-    assert d.log.last.term > a.log.last.term == c.log.last.term and d.id not in d.roster.voters
+    assert d.log.last.term > a.log.last.term == c.log.last.term and d.id not in d.configuration.voters
     world.wait_for(lambda: a.replica.leader is None, seconds=2)
     world.heal()
     allow(world, a, c, d)
@@ -93,7 +93,7 @@ def test_a_leader_leaves_by_way_of_its_successor(world, a, b, c):
     world.run(0.1)
     b.replica.remove(a.address)
     world.wait_for(lambda: a.retired)
-    assert world.checker.roster.voters == [b.id, c.id]
+    assert world.checker.configuration.voters == [b.id, c.id]
 
 
 def test_a_group_of_one_grows_to_three_and_outlives_its_founder():
@@ -105,7 +105,7 @@ def test_a_group_of_one_grows_to_three_and_outlives_its_founder():
         world.run(0.1)
         for _ in range(2):
             world.add_broker().start()
-        world.wait_for(lambda: len(world.checker.roster.voters) == 3)
+        world.wait_for(lambda: len(world.checker.configuration.voters) == 3)
         world.run(0.1)
         a.crash()
         world.wait_for(world.leaders)

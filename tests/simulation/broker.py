@@ -26,7 +26,7 @@ class Broker:
     def __init__(self, world, address):
         self.world, self.address = world, address
         self.disk = MemoryDisk()
-        self.id = self.replica = self.work = self.roster = None
+        self.id = self.replica = self.work = self.configuration = None
         self.dialled, self.accepted = {}, {}  # by member id, the lane that this broker sends on
         self.paused = self.disk_stalled = self.retired = False
         self.sync_s = 0.003
@@ -76,7 +76,7 @@ class Broker:
     def _seed(self, identity, source):
         self.disk.leaves = MemoryLeaves(source.disk.leaves.rows)
         mark, copy = source.store.checkpointed, LogCopy(self.segments())
-        copy.begin_at(source.store.checkpointed_front)
+        copy.begin_at(source.store.checkpointed_log_start)
         while copy.address < mark.end:
             copy.store(source.log.segments.read_entries(copy.address, mark.end, 2000)[1])
         copy.finish(mark.end)
@@ -153,7 +153,7 @@ class Broker:
         for _, lane, message in self._outbox:
             self.world.network.send(lane, message)
         self._outbox.clear()
-        self.roster = replica.membership.current
+        self.configuration = replica.membership.current
         self.world.checker.observe(self)
 
     def submit(self, command, blob, done):
@@ -180,8 +180,8 @@ class Broker:
         self.log.watermark.sync()
         self.store.end_checkpoint()
         self._frozen = None
-        self.log.front = self.store.checkpointed_front
-        if free_before(self.log.segments, self.log.front):
+        self.log.log_start = self.store.checkpointed_log_start
+        if free_before(self.log.segments, self.log.log_start):
             list(wipe_spent(self.log.segments))
             self.world.totals["recycled segments"] += 1
 

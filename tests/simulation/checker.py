@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from mqcluster.replication.raft.membership import majority, unpack_roster
+from mqcluster.replication.raft.membership import majority, unpack_configuration
 from mqcluster.storage.identity import Standing, load_identity
 from mqcluster.storage.records import MEMBERS, Mark
 
@@ -25,7 +25,7 @@ class Committed(NamedTuple):
 class Checker:
     def __init__(self, world):
         self.committed = {}  # by index
-        self.roster = None  # the newest that is committed
+        self.configuration = None  # the newest that is committed
         self.wounded = set()  # the ids of members that have lost synced data, and not yet got it back
         self._world = world
         self._leaders, self._entries, self._results = {}, {}, {}
@@ -39,7 +39,7 @@ class Checker:
             mark_applied()
 
         log.mark_applied = checked
-        self.roster = self.roster or broker.replica.membership.applied
+        self.configuration = self.configuration or broker.replica.membership.applied
         self._seen[broker] = (None, None)
         self._world.totals["unsure starts"] += log.identity.standing is Standing.UNSURE
 
@@ -78,8 +78,8 @@ class Checker:
             self._check_synced(broker, entry)
             self.committed[entry.index] = Committed(entry.mark, bytes(entry.record), broker.replica.engine.term)
             if entry.kind == MEMBERS:
-                self.roster = unpack_roster(entry.index, entry.payload)
-                self._world.totals["roster changes"] += 1
+                self.configuration = unpack_configuration(entry.index, entry.payload)
+                self._world.totals["configuration changes"] += 1
         require(self.committed[entry.index].record == entry.record, "state machine safety", entry.mark)
 
     def _check_synced(self, broker, entry):

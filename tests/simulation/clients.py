@@ -134,15 +134,15 @@ class Clients:
     def _cut(self, broker):
         """Propose all of a cut at once, and the CUT itself when nothing is left before it."""
         machine, totals = broker.machine, self._world.totals
-        front = machine.front.address
-        stretches = machine.front.stretches(max(0, broker.log.applied.end - self._kept_bytes))
+        log_start = machine.log_start.address
+        stretches = machine.log_start.stretches(max(0, broker.log.applied.end - self._kept_bytes))
         address = next((start for start, _ in stretches), broker.log.applied.end)
         self._read_queues(broker)
-        moves = [build_move(broker.log.segments, page) for page in machine.moving.pages(front, address) if page]
+        moves = [build_move(broker.log.segments, page) for page in machine.moving.pages(log_start, address) if page]
 
         def finish(result):
             if not isinstance(result, Error) and not any(machine.queues.heads(address)):
-                require(not any(machine.moving.pages(front, address)), "moved", "something owed is still there")
+                require(not any(machine.moving.pages(log_start, address)), "moved", "something owed is still there")
                 broker.proposer.add((Command.CUT, address), b"", lambda result: None)
                 totals["cuts"] += 1
 

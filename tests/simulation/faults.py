@@ -5,7 +5,7 @@ from contextlib import suppress
 from simulation.disk import MemoryDisk
 
 from mqcluster.protocol.errors import Conflict
-from mqcluster.replication.raft.membership import load_roster
+from mqcluster.replication.raft.membership import load_configuration
 from mqcluster.storage.recovery import read_tail
 from mqcluster.storage.state import Store
 
@@ -181,7 +181,7 @@ class Faults:
     def remove_stopped_learners(self):
         """One that is removed before it hears of its admission asks again, and may then stop as a member."""
         for leader in self._world.leaders():
-            for member in leader.roster.members:
+            for member in leader.configuration.members:
                 if not member.voter and self._world.brokers[member.address].retired:
                     with suppress(Conflict):
                         leader.replica.remove(member.address)
@@ -190,17 +190,20 @@ class Faults:
     # Loss of synced data, which is survived only on a minority
 
     def _wounded(self):
-        return self._world.checker.wounded.intersection(self._world.checker.roster.voters)
+        return self._world.checker.wounded.intersection(self._world.checker.configuration.voters)
 
     def _may_wound(self, broker):
-        """Count against the smallest roster that is committed or may yet be."""
+        """Count against the smallest configuration that is committed or may yet be."""
         checker, brokers = self._world.checker, self._world.brokers.values()
-        rosters = [checker.roster, *(b.roster for b in brokers if b.roster and not b.retired)]
+        configurations = [
+            checker.configuration,
+            *(b.configuration for b in brokers if b.configuration and not b.retired),
+        ]
         wounded = checker.wounded | {broker.id}
         return all(
-            2 * len(wounded.intersection(roster.voters)) < len(roster.voters)
-            for roster in rosters
-            if roster.log_index >= checker.roster.log_index
+            2 * len(wounded.intersection(configuration.voters)) < len(configuration.voters)
+            for configuration in configurations
+            if configuration.log_index >= checker.configuration.log_index
         )
 
     def wipe(self, broker):
@@ -211,7 +214,9 @@ class Faults:
 
     def damage_tail(self, broker):
         # A broker whose checkpoint says that it is alone refuses to start past damage.
-        if self._may_wound(broker) and load_roster(Store(broker.disk.leaves, broker.disk.leaves)).voters != [broker.id]:
+        if self._may_wound(broker) and load_configuration(Store(broker.disk.leaves, broker.disk.leaves)).voters != [
+            broker.id
+        ]:
             broker.crash(power_cut=self._rng.random() < 0.8)
             checkpoint = Store(broker.disk.leaves, broker.disk.leaves).checkpointed
             end = read_tail(broker.segments(), checkpoint).end

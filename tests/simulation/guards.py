@@ -61,9 +61,9 @@ GUARDS = {
         '"""There',
         'super()._SyncObj__tryLogCompaction()\n    """',
     ),
-    "one change at a time": (Replica, "can_change_roster", " and not self.membership.changing", ""),
-    "roster is read from the log": (Membership, "__init__", "self.review(unapplied)", "pass"),
-    "truncation undoes a roster": (Follower, "append", "return truncating or", "return"),
+    "one change at a time": (Replica, "can_change_configuration", " and not self.membership.changing", ""),
+    "configuration is read from the log": (Membership, "__init__", "self.review(unapplied)", "pass"),
+    "truncation undoes a configuration": (Follower, "append", "return truncating or", "return"),
     "learners first": (membership_changes, "with_learner", "voter=False", "voter=True"),
     "learners chase what is applied": (Replica, "_promote", "log.applied.end", "log.last.end"),
     "superseded promotion is dropped": (Replica, "_on_superseded", "change is not None", "False"),
@@ -75,8 +75,8 @@ GUARDS = {
     "everyone is enough": (Tally, "wins", "return len(doubts) >= needed", "return False"),
     "replaced members are not awaited": (Tally, "wins", " or v in replaced", ""),
     "unsure until caught up": (Replica, "advance", " and self.follower.caught_up", ""),
-    "only what lacks the front is reseeded": (Replica, "_on_front", "not self.log.holds(index, term)", "True"),
-    "a seed reaches the roster": (Replica, "_on_front", "self.membership.current.log_index", "1"),
+    "only what lacks the front is reseeded": (Replica, "_on_log_start", "not self.log.holds(index, term)", "True"),
+    "a seed reaches the configuration": (Replica, "_on_log_start", "self.membership.current.log_index", "1"),
     "no promise before a reseeding": (Replica, "receive", "if self._behind", "if False"),
 }
 

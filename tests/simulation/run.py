@@ -53,11 +53,11 @@ def _converged(world):
     leaders = world.leaders()
     if len(leaders) != 1 or next(leaders[0].machine.schedule.runs_by_due(), None):
         return None
-    roster, last = leaders[0].roster, leaders[0].log.last.mark
-    members = [world.brokers[member.address] for member in roster.members]
+    configuration, last = leaders[0].configuration, leaders[0].log.last.mark
+    members = [world.brokers[member.address] for member in configuration.members]
     settled = all(
         broker.replica is not None
-        and broker.id in roster.voters
+        and broker.id in configuration.voters
         and broker.log.identity.standing is Standing.SOUND
         and broker.log.applied.mark == broker.log.last.mark == last
         for broker in members
@@ -70,7 +70,7 @@ def _compare(world, members):
     end = members[0].log.applied.end
     states = []
     for broker in members:
-        kept = history[-(end - broker.log.front) :]
+        kept = history[-(end - broker.log.log_start) :]
         on_disk = broker.disk.synced_log(end - len(kept), end, world.segment_bytes)
         require(on_disk == kept, "never lost", f"the log of {broker.address} is not the committed history")
         states.append(list(broker.store.scan(b"\1", END_KEY)))
@@ -80,6 +80,7 @@ def _compare(world, members):
 def describe(world):
     return "".join(
         f"\n  {b.address} {b.id} {b.log.identity.standing.name} term {b.log.identity.term}"
-        f"{' leading' * b.leading}, applied {b.log.applied.index}, last {b.log.last.mark}, voters {b.roster.voters}"
+        f"{' leading' * b.leading}, applied {b.log.applied.index}, last {b.log.last.mark}, "
+        f"voters {b.configuration.voters}"
         for b in world.running()
     )

@@ -23,7 +23,15 @@ def test_a_slice_of_seeds_passes_and_meets_every_kind_of_event():
         except Exception as error:
             error.add_note(f"Repeat it with: PYTHONPATH=tests python -m simulation {seed} {seed + 1}")
             raise
-    for event in ("elections", "crashes", "roster changes", "seedings", "wipes", "damaged tails", "unsure starts"):
+    for event in (
+        "elections",
+        "crashes",
+        "configuration changes",
+        "seedings",
+        "wipes",
+        "damaged tails",
+        "unsure starts",
+    ):
         assert totals[event] >= 10, event
     for event in ("cuts", "moved runs", "recycled segments", "seedings after a cut", "failed syncs"):
         assert totals[event] >= 10, event

@@ -66,7 +66,7 @@ def wiped_node_votes():
     async def seed_as_old_member(log, me, address, secret):
         identity = await seed(log, me, address, secret)
         with closing(state.Store.open(log.disk)) as store:
-            former = membership.load_roster(store).by_address(address)
+            former = membership.load_configuration(store).by_address(address)
         return identity if former is None else identity._replace(member_id=former.id)
 
     opening.seed = seed_as_old_member

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from faultsuite.seams.disk import SEGMENT_BYTES
 from mqcluster import Damaged
 from mqcluster.cluster.state.machine import Machine
-from mqcluster.replication.raft.membership import save_roster
+from mqcluster.replication.raft.membership import save_configuration
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.identity import identity_copies
 from mqcluster.storage.leaves import END_KEY
@@ -28,12 +28,12 @@ class _Replica:
             raise Damaged("its identity or watermark file is damaged")
         self.name, self.segments = data_dir.name, Segments(disk, SEGMENT_BYTES)
         self.store = cleanup.enter_context(closing(Store.open(disk)))
-        self.front, self.end = self.store.front, self.store.checkpointed.end
-        entries = self.segments.scan(self.front, self.end)
+        self.log_start, self.end = self.store.log_start, self.store.checkpointed.end
+        entries = self.segments.scan(self.log_start, self.end)
         self.digests = [(entry.address, hashlib.sha1(entry.record).digest()) for entry in entries]
         self.rows()
         machine = Machine(self.store)
-        if any(machine.queues.heads(self.front)) or any(machine.moving.pages(0, self.front)):
+        if any(machine.queues.heads(self.log_start)) or any(machine.moving.pages(0, self.log_start)):
             raise Damaged("its state points before the front of its log")
 
     def digests_from(self, address):
@@ -49,7 +49,7 @@ class _Replica:
             if entry.kind == COMMANDS:
                 machine.apply(entry)
             elif entry.kind == MEMBERS:
-                save_roster(self.store, entry)
+                save_configuration(self.store, entry)
 
 
 def replicas(data_dirs, *, cut=False):
@@ -61,7 +61,7 @@ def replicas(data_dirs, *, cut=False):
                 sound.append(_Replica(data_dir, cleanup))
             except Damaged as damage:
                 yield f"{data_dir.name} is still damaged: {damage}"
-        if cut and not all(replica.front for replica in sound):
+        if cut and not all(replica.log_start for replica in sound):
             yield "a log was never cut, so the run says nothing of retention"
         sound.sort(key=lambda replica: replica.end)
         for replica in sound[:-1]:
@@ -69,11 +69,11 @@ def replicas(data_dirs, *, cut=False):
 
 
 def _compare(replica, furthest):
-    if replica.end < furthest.front:
+    if replica.end < furthest.log_start:
         yield f"{replica.name} ends before the front of {furthest.name}, so they cannot be compared"
         return
-    front = max(replica.front, furthest.front)
-    for mine, theirs in zip(replica.digests_from(front), furthest.digests_from(front), strict=False):
+    log_start = max(replica.log_start, furthest.log_start)
+    for mine, theirs in zip(replica.digests_from(log_start), furthest.digests_from(log_start), strict=False):
         if mine != theirs:
             yield f"the logs of {replica.name} and {furthest.name} differ in the record at byte {mine[0]:,}"
             return

@@ -24,7 +24,7 @@ def written_end(group):
     return max(read_watermark(Disk(group.data_dir(address))) or 0 for address in group.members)
 
 
-async def find_front(group):
+async def find_log_start(group):
     """Return about where the log starts. Damage before that would test nothing."""
     if not group.cuts:
         return 0
@@ -32,16 +32,16 @@ async def find_front(group):
     return written_end(group) - size_bytes
 
 
-def _kept_segments(data_dir, front):
+def _kept_segments(data_dir, log_start):
     """Return the log's files from `front` on, each with the offset at which its kept part begins."""
     paths = sorted(data_dir.glob("*.log"))
-    kept = {path: max(0, front - int(path.stem, 16)) for path in paths}
+    kept = {path: max(0, log_start - int(path.stem, 16)) for path in paths}
     return {path: low for path, low in kept.items() if low < SEGMENT_BYTES} or dict.fromkeys(paths[-1:], 0)
 
 
-def pick_spot(data_dir, part, rng, front=0):
+def pick_spot(data_dir, part, rng, log_start=0):
     """Return a file and an offset in it, preferring bytes that are in use."""
-    kept = _kept_segments(data_dir, front)
+    kept = _kept_segments(data_dir, log_start)
     segments = list(kept) or [data_dir / STATE_FILE]
     path = {"cold log": rng.choice(segments[:-1] or segments), "log tail": segments[-1]}.get(part, data_dir / part)
     data = path.read_bytes().rstrip(b"\0") or b"\0"
@@ -60,7 +60,7 @@ def flip_bit(path, offset, bit=0):
 async def _damaged(scene, harm):
     group, rng, notes = scene.group, scene.rng, []
     await group.until_whole()
-    front = await find_front(group)
+    log_start = await find_log_start(group)
     for victim in scene.minority():
         state, part = rng.choice(["running", "running", "killed", "stopped"]), rng.choice(PARTS)
         if state == "stopped":
@@ -68,7 +68,7 @@ async def _damaged(scene, harm):
         elif state == "killed":
             group.kill(victim)
         try:
-            path, offset = pick_spot(group.data_dir(victim), part, rng, front)
+            path, offset = pick_spot(group.data_dir(victim), part, rng, log_start)
             harm(path, offset)
             notes.append(f"{scene.names([victim])}, {state}: {part} ({path.name}) at byte {offset:,}")
         except FileNotFoundError:
@@ -100,8 +100,8 @@ async def truncate(scene):
 @nemesis(Layer.DATA)
 async def flip_message(scene):
     """Change the bodies of old messages on the leader, which serves the reads."""
-    front, offsets = await find_front(scene.group), []
-    for path, low in list(_kept_segments(scene.group.data_dir(scene.leader), front).items())[:1]:
+    log_start, offsets = await find_log_start(scene.group), []
+    for path, low in list(_kept_segments(scene.group.data_dir(scene.leader), log_start).items())[:1]:
         with suppress(FileNotFoundError):  # it has just been cut
             bodies = [match.start() for match in re.compile(FILLER + b"{8,}").finditer(path.read_bytes(), low)]
             for offset in scene.rng.sample(bodies, min(5, len(bodies))):

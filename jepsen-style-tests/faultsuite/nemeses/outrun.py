@@ -2,7 +2,7 @@
 
 import trio
 
-from faultsuite.nemeses.damage import find_front, written_end
+from faultsuite.nemeses.damage import find_log_start, written_end
 from faultsuite.nemeses.processes import killed
 from faultsuite.nemeses.scene import Layer, nemesis
 
@@ -18,7 +18,7 @@ async def outrun(scene):
         end = written_end(group)
 
         async def is_cut():
-            return await find_front(group) > end
+            return await find_log_start(group) > end
 
         with trio.move_on_after(_LONGEST_WAIT_S) as waiting:
             await group.retry("a cut", is_cut)

@@ -11,7 +11,7 @@ from mqcluster.replication.commands import Command
 
 def test_the_entry_that_retries_a_dead_owners_message_also_fences_that_owner():
     with closing(Applier()) as applier:
-        consuming, stream = applier.machine.consuming, stream_of(0, retries=False)
+        consuming, stream = applier.machine.consumer_groups, stream_of(0, retries=False)
         applier.apply(Command.CREATE_TOPIC, "t", 1)
         applier.send_one("t", 0, [b"order"])
         applier.apply(Command.JOIN, "g", "t", "", compile_filter("tags", "*").spelling, 0)

@@ -3,8 +3,8 @@
 from contextlib import closing
 
 from mqcluster.replication.bootstrap import write_first_entry
-from mqcluster.replication.opening import DataDirectory, open_log, surviving_roster
-from mqcluster.replication.raft.membership import Member, Roster
+from mqcluster.replication.opening import DataDirectory, open_log, surviving_configuration
+from mqcluster.replication.raft.membership import Configuration, Member
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.identity import IDENTITY_FILE, Identity, Standing, identity_copies, save_identity
 from mqcluster.storage.records import MEMBERS, make_entry
@@ -34,11 +34,11 @@ def test_a_broker_with_only_its_log_looks_for_the_latest_group_in_it(tmp_path):
     address = 0
     with closing(Segments(Disk(tmp_path), 4096)) as segments:
         for index, group_id in enumerate(["lost", "recovered"], 1):
-            roster = Roster(index, group_id, "default", (Member("id", PEERS[index], voter=True),))
-            entry = make_entry(address, index, 1, MEMBERS, [roster.pack()])
+            configuration = Configuration(index, group_id, "default", (Member("id", PEERS[index], voter=True),))
+            entry = make_entry(address, index, 1, MEMBERS, [configuration.pack()])
             segments.write(address, entry.record)
             address = entry.end
-        assert surviving_roster(segments) == roster
+        assert surviving_configuration(segments) == configuration
 
 
 def test_a_founder_that_has_just_gained_peers_rejoins_them_after_losing_entries(tmp_path):
@@ -48,7 +48,9 @@ def test_a_founder_that_has_just_gained_peers_rejoins_them_after_losing_entries(
     members = tuple(Member(name, address, voter=True) for name, address in zip("abc", PEERS, strict=True))
     with closing(Segments(disk, 4096)) as segments, closing(Store.open(disk, create=True)) as store:
         write_first_entry(segments, store, me)
-        grown = make_entry(store.checkpointed.end, 2, 1, MEMBERS, [Roster(2, "group", "default", members).pack()])
+        grown = make_entry(
+            store.checkpointed.end, 2, 1, MEMBERS, [Configuration(2, "group", "default", members).pack()]
+        )
         segments.write(grown.address, grown.record)
         reset_watermark(disk, grown.end + 100)
         with closing(open_log(segments, store, me)) as log:

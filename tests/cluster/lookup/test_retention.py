@@ -120,4 +120,4 @@ async def test_waiting_messages_are_each_listed_once_while_they_are_moved(broker
         while len(fronts) < 25:
             assert sorted(await ids(client, "k")) == sent
             assert (await client.admin.show_message(chance.choice(sent))).state in ("scheduled", "undecided")
-            fronts.add(store.front)
+            fronts.add(store.log_start)

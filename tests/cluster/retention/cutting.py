@@ -13,10 +13,10 @@ SHORT_S = 0.1
 def quick_cuts(monkeypatch):
     """Small segments, and short waits between the steps of a cut."""
     monkeypatch.setattr(Segments.__init__, "__defaults__", (SEGMENT_BYTES,))
-    for module in ("cluster.front", "cluster.retention"):
+    for module in ("cluster.state.retention", "cluster.leader.retention"):
         monkeypatch.setattr(f"mqcluster.{module}.STRETCH_MS", 20)
     monkeypatch.setattr("mqcluster.cluster.state.retention._STRETCH_BYTES", 4096)
-    for module in ("cluster.retention", "storage.checkpoints", "replication.reclaiming"):
+    for module in ("cluster.leader.retention", "storage.checkpoints", "replication.segment_gc"):
         monkeypatch.setattr(f"mqcluster.{module}._PERIOD_S", 0.03)
 
 

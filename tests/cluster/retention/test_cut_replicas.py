@@ -79,7 +79,7 @@ async def test_a_damaged_broker_is_repaired_from_a_cut_log(group, damage):
         assert [report.address for report in reports if report.repairs] == [victim][damage == "wipe" :]
         await client.admin.transfer(victim)
         assert await read_bodies(client, "orders") == [b"first-message", b"second-message"]
-        assert await until(lambda: service_of(group.brokers[victim]).node.log.front)
+        assert await until(lambda: service_of(group.brokers[victim]).node.log.log_start)
 
 
 def invoke(*arguments, status=0):
@@ -129,7 +129,7 @@ def stopped(tmp_path, quick_cuts):  # noqa: F811
 
 
 @pytest.mark.parametrize("lost", [None, "identity"])
-def test_a_cut_log_verifies_and_recovers_without_its_first_roster(stopped, lost):
+def test_a_cut_log_verifies_and_recovers_without_its_first_configuration(stopped, lost):
     assert not json.loads(invoke("verify", stopped.path, "--json").stdout)["damaged"]
     if lost:
         (stopped.path / lost).unlink()

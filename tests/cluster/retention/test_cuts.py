@@ -70,7 +70,7 @@ async def test_offsets_go_on_after_the_log_is_emptied_and_every_broker_is_killed
 async def test_a_quiet_broker_expires_messages_in_a_segment_that_is_not_full_and_then_stays_still(broker, client):
     await client.send("orders", b"old")
     await until_empty(client, "orders")
-    await until(lambda: service_of(broker).machine.front.address)
+    await until(lambda: service_of(broker).machine.log_start.address)
     log = service_of(broker).node.log
     end = log.last.end
     await trio.sleep(5 * SHORT_S)
@@ -152,7 +152,7 @@ async def test_a_read_under_way_keeps_its_segment(limited, monkeypatch):
     async def cut_meanwhile():
         await until(reading.is_set)
         await fill(client, 12)
-        await until(lambda: service_of(limited).node.store.checkpointed_front > SEGMENT_BYTES)
+        await until(lambda: service_of(limited).node.store.checkpointed_log_start > SEGMENT_BYTES)
         await trio.sleep(0.2)
         go_on.set()
 

@@ -42,7 +42,7 @@ def end_of(applier):
 
 
 def moves(applier):
-    pages = applier.machine.moving.pages(applier.machine.front.address, end_of(applier))
+    pages = applier.machine.moving.pages(applier.machine.log_start.address, end_of(applier))
     return [build_move(applier.segments, page) for page in pages if page]
 
 
@@ -53,13 +53,13 @@ def run(applier, built):
 
 def cut(applier):
     """Cut all that there is, and overwrite it."""
-    front, address = applier.machine.front.address, end_of(applier)
+    log_start, address = applier.machine.log_start.address, end_of(applier)
     for move in moves(applier):
         run(applier, move)
     while any(applier.machine.queues.heads(address)):
         assert applier.apply(Command.TRIM, address)
     applier.apply(Command.CUT, address)
-    applier.segments.write(front, bytes(address - front))
+    applier.segments.write(log_start, bytes(address - log_start))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -95,7 +95,7 @@ def test_moved_timers_keep_their_ids_cancels_and_order_whatever_crosses_the_move
 
 
 def test_a_stale_move_does_not_replace_a_message_that_has_died_again(applier):
-    letters = applier.machine.consuming.dead_letters
+    letters = applier.machine.consumer_groups.dead_letters
 
     def bury(data):
         address = end_of(applier)
@@ -136,7 +136,7 @@ def test_a_group_that_appears_after_the_leader_looked_stops_the_trim(applier, ba
 def test_a_skip_is_void_after_a_reset_or_a_new_filter(applier, since):
     applier.apply(Command.JOIN, "g", "t", "", (TAGS, "a"), 0)
     applier.send_one("t", 0, [b"untagged"])
-    consuming = applier.machine.consuming
+    consuming = applier.machine.consumer_groups
     feed = consuming.feeds.find("g", "t", "")
     skip = (Command.SKIP, feed.id, 0, consuming.positions.ownership(feed, 0).epoch, feed.filter, 1)
     if since == "reset":
@@ -177,14 +177,14 @@ def test_no_table_grows_with_what_has_come_and_gone(applier):
     def churn(name):
         topic_id = create(applier, name)
         applier.apply(Command.JOIN, name, name, "", EVERYTHING, 0)
-        feed = applier.machine.consuming.feeds.find(name, name, "")
+        feed = applier.machine.consumer_groups.feeds.find(name, name, "")
         applier.apply(Command.ASSIGN, feed.id, [(0, 1, "member")])
         for topic in ("t", name):
             applier.send_one(topic, 0, [b"a", b"b"], dedup_key=name)
         for offset, attempt in enumerate((1, 100)):  # a retry, and a dead letter
             failure = ((0, 2, offset, attempt, False, "error"), (offset, 0, 1, 0))
             applier.apply(Command.FAIL, feed.id, "member", False, [failure], blob=b"x")
-        assert applier.machine.consuming.dead_letters.count(feed.id) == 1
+        assert applier.machine.consumer_groups.dead_letters.count(feed.id) == 1
         timer = applier.send_one(name, 0, [b"a", b"b"], rule=(delays.AFTER, HOUR_MS))
         applier.apply(Command.CANCEL, timer.first_id, timer.first_due_ms)
         header, payload = applier.batch(name, 0, [b"half"])

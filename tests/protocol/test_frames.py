@@ -97,4 +97,4 @@ def test_an_oversized_frame_is_refused_by_its_lengths_alone(head_bytes, blob_byt
 
 
 def test_the_wire_format_is_fixed():
-    assert stream_of([((1, "a"), b"xy")]) == b"MQCL\1\0\0\0" + b"\4\0\0\0\2\0\0\0" + b"\x82\1\x61a" + b"xy"
+    assert stream_of([((1, "a"), b"xy")]) == b"MQCL\2\0\0\0" + b"\4\0\0\0\2\0\0\0" + b"\x82\1\x61a" + b"xy"

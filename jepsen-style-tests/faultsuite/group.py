@@ -93,8 +93,13 @@ class Group(Servers):
         await self.retry("every broker to be a voter that the leader hears", is_whole)
 
     async def until_level(self):
+        """Wait until each broker has had the whole log. Under load, they seldom all have it at one moment."""
+        caught_up = set()
+
         async def is_level():
-            return all(member.lag == 0 for member in (await self.status()).members)
+            members = (await self.status()).members
+            caught_up.update(member.address for member in members if member.lag == 0)
+            return all(member.address in caught_up for member in members)
 
         await self.until_whole()
         await self.retry("every broker to have the whole log", is_level)

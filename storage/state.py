@@ -70,7 +70,7 @@ class Store:
         self._writer.close()
 
     def table(self, prefix: bytes, cached_rows: int = _CACHED_ROWS) -> "Table":
-        """Return the table whose keys start with this one byte. docs/formats.md lists them."""
+        """Return the table whose keys start with this one byte. docs/internals/formats.md lists them."""
         return self._tables.setdefault(prefix, Table(self, prefix, cached_rows))
 
     @property

@@ -11,7 +11,8 @@ import pytest
 from mqcluster.cli.main import main
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FOLDERS_WITH_PAGES = ["docs", "benchmarks", "jepsen-style-tests", "tests"]
+PAGES = sorted([*ROOT.glob("*.md"), *(page for name in FOLDERS_WITH_PAGES for page in (ROOT / name).rglob("*.md"))])
 
 
 def first_python_block(page):
@@ -19,11 +20,12 @@ def first_python_block(page):
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)  # a comment is no heading
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_link_leads_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
@@ -40,16 +42,17 @@ def commands(command=main, name=""):
 
 @pytest.mark.parametrize(("name", "command"), list(commands()))
 def test_the_cli_reference_has_every_command_and_long_option(name, command):
-    _index, conventions, *sections = (ROOT / "docs/cli.md").read_text().split("\n## ")
+    _index, conventions, *sections = (ROOT / "docs/reference/cli.md").read_text().split("\n## ")
     about = [section for section in sections if re.search(rf"(`|mqcluster ){name}[`\s]", section)]
-    assert about, f"no section of docs/cli.md is about `{name}`"
+    assert about, f"no section of docs/reference/cli.md is about `{name}`"
     named = set(re.findall(r"--[a-z][a-z-]*", " ".join([conventions, *about])))
     if name == "join":  # its settings are listed as keys
-        named |= {f"--{key}" for key in re.findall(r"`([a-z-]+)`", (ROOT / "docs/configuration.md").read_text())}
+        settings = (ROOT / "docs/reference/configuration.md").read_text()
+        named |= {f"--{key}" for key in re.findall(r"`([a-z-]+)`", settings)}
     assert {option for param in command.params for option in param.opts if option.startswith("--")} - named == set()
 
 
 def test_the_testing_page_passes_in_a_project_that_has_only_installed_the_package(tmp_path):
-    (tmp_path / "test_page.py").write_text(first_python_block("docs/testing.md"))
+    (tmp_path / "test_page.py").write_text(first_python_block("docs/reference/testing.md"))
     done = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True)
     assert "3 passed" in done.stdout, done.stdout

@@ -86,7 +86,7 @@ class Reader:
         return printed
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/guides/tutorial.md"])
 def test_a_reader_gets_what_is_shown(page, tmp_path):
     port, checked = free_ports_in_a_row(), 0  # the user may have a broker on the default one
     text = re.sub(r"\b940(\d)\b", lambda match: str(port + int(match[1])), (ROOT / page).read_text())

@@ -2,7 +2,7 @@
 
 The library keeps terms and votes, compares logs in elections, appends to and truncates a follower's
 log, counts replicas to commit, and steps down without a majority. Everything here either turns off a
-part that is unsafe (see docs/replication.md) or translates our messages into its own.
+part that is unsafe (see docs/internals/replication.md) or translates our messages into its own.
 """
 
 import math

@@ -100,7 +100,7 @@ async def test_a_parked_transaction_is_counted(visit, tmp_path):
 async def test_the_manual_names_every_metric_and_no_other(site):
     families = text_string_to_metric_families((await site.fetch("/metrics")).text)
     names = {family.name.removeprefix("mqcluster_") + "_total" * (family.type == "counter") for family in families}
-    page = (Path(__file__).parents[3] / "docs/monitoring.md").read_text().partition("## Metrics")[2]
+    page = (Path(__file__).parents[3] / "docs/reference/monitoring.md").read_text().partition("## Metrics")[2]
     cells = " ".join(re.findall(r"^\| (`.*?) \|", page, re.MULTILINE))
     assert set(re.findall(r"`([a-z_]+)", cells)) == names >= set(re.findall(r"mqcluster_([a-z_]+)", page))
 

@@ -142,7 +142,7 @@ async def test_the_client_that_holds_a_transaction_open_answers_unknown(start):
 
 @pytest.mark.parametrize("checked_first", [True, False])
 async def test_the_manuals_checker_never_rolls_back_work_that_commits(start, tmp_path, checked_first):
-    manual, example = (Path(__file__).parents[3] / "docs" / "transactions.md").read_text(), {}
+    manual, example = (Path(__file__).parents[3] / "docs/reference/transactions.md").read_text(), {}
     exec(next(code for code in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "def check" in code), example)
     example["DATABASE"] = tmp_path / "shop.db"
     example["create_tables"]()

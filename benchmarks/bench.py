@@ -8,7 +8,7 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from mqcluster.cli.bench_inputs import (
+from mqcluster.cli.bench.inputs import (
     CHUNK_MESSAGES,
     TAGS,
     bodies_for,

@@ -14,9 +14,9 @@ import mqcluster
 from benchmarks.bench import MB
 from benchmarks.ours.memory import memory_mb
 from benchmarks.soak_load import Load
-from mqcluster.cli.local_group import LocalGroup
+from mqcluster.cli.io.terminal import format_table
 from mqcluster.cli.options import DURATION
-from mqcluster.cli.terminal import format_table
+from mqcluster.cli.runtime.local_group import LocalGroup
 from mqcluster.protocol.limits import PRODUCER_MEMORY_MS
 from mqcluster.protocol.net.address import free_addresses
 from mqcluster.protocol.util.tasks import background

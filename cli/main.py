@@ -10,66 +10,66 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from mqcluster.cli.terminal import printable
+from mqcluster.cli.io.terminal import printable
 from mqcluster.protocol.errors import Error, InvalidRequest
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
-# For each command, its module and its summary. A module is imported only when its command runs,
+# Each command's summary, by the section of `--help`. A module in commands/ is imported only when its command runs,
 # so `--help` needs neither trio nor the broker.
 _SECTIONS = {
     "Run brokers": {
-        "demo": ("demo", "Send through three brokers, kill the leader, and check the result."),
-        "dev": ("dev", "Run a local group to develop against."),
-        "join": ("join", "Run one broker."),
-        "namesrv": ("namesrv", "Run a name server, for a cluster of several groups."),
+        "demo": "Send through three brokers, kill the leader, and check the result.",
+        "dev": "Run a local group to develop against.",
+        "join": "Run one broker.",
+        "namesrv": "Run a name server, for a cluster of several groups.",
     },
     "Send and read": {
-        "produce": ("produce", "Send messages from arguments, a file or stdin."),
-        "consume": ("consume", "Print a topic's messages, or run a command for each."),
-        "worker": ("worker", "Call a Python function for each message, in several processes."),
-        "relay": ("relay", "Send the messages in a database's outbox."),
-        "request": ("request", "Send a request, and print its reply."),
-        "topic": ("topics", "Create, resize, list, show and delete topics."),
-        "group": ("groups", "Show and change consumer groups."),
-        "dlq": ("dead_letters", "List, redrive and purge a group's dead letters."),
-        "txn": ("transactions", "List and decide open transactions."),
-        "message": ("messages", "Cancel a delayed message."),
-        "schedule": ("schedule", "Show delayed messages, and set the delay levels."),
+        "produce": "Send messages from arguments, a file or stdin.",
+        "consume": "Print a topic's messages, or run a command for each.",
+        "worker": "Call a Python function for each message, in several processes.",
+        "relay": "Send the messages in a database's outbox.",
+        "request": "Send a request, and print its reply.",
+        "topic": "Create, resize, list, show and delete topics.",
+        "group": "Show and change consumer groups.",
+        "dlq": "List, redrive and purge a group's dead letters.",
+        "txn": "List and decide open transactions.",
+        "message": "Cancel a delayed message.",
+        "schedule": "Show delayed messages, and set the delay levels.",
     },
     "Control access": {
-        "access": ("access", "Make and rotate a cluster's certificates."),
-        "user": ("users", "Add users, and change their rights and secrets."),
+        "access": "Make and rotate a cluster's certificates.",
+        "user": "Add users, and change their rights and secrets.",
     },
     "Look after brokers": {
-        "status": ("status", "Show or watch the leader and the brokers."),
-        "dashboard": ("dashboard", "Print a link that logs in to the dashboard."),
-        "routes": ("admin", "Show where each topic is."),
-        "clients": ("admin", "Show the live producers and consumers."),
-        "transfer": ("admin", "Make a broker the leader."),
-        "leave": ("admin", "Remove a broker from its group."),
-        "scrub": ("admin", "Have every broker check and repair its data."),
-        "bench": ("bench", "Time a cluster, on topics of its own."),
-        "backup": ("backup", "Save a running broker group to a file."),
-        "restore": ("backup", "Make a new broker group from a backup."),
-        "verify": ("offline", "Check a stopped broker's data directory."),
-        "recover": ("offline", "Start a group again from one broker's data."),
+        "status": "Show or watch the leader and the brokers.",
+        "dashboard": "Print a link that logs in to the dashboard.",
+        "routes": "Show where each topic is.",
+        "clients": "Show the live producers and consumers.",
+        "transfer": "Make a broker the leader.",
+        "leave": "Remove a broker from its group.",
+        "scrub": "Have every broker check and repair its data.",
+        "bench": "Time a cluster, on topics of its own.",
+        "backup": "Save a running broker group to a file.",
+        "restore": "Make a new broker group from a backup.",
+        "verify": "Check a stopped broker's data directory.",
+        "recover": "Start a group again from one broker's data.",
     },
 }
-_MODULES = {name: module for section in _SECTIONS.values() for name, (module, _) in section.items()}
+_SUMMARIES = {name: summary for section in _SECTIONS.values() for name, summary in section.items()}
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_MODULES)
+        return list(_SUMMARIES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _MODULES:
+        if cmd_name not in _SUMMARIES:
             return None
         # What modules define is never garbage, and searching it slows both the start and the exit.
         gc.disable()
-        command: click.Command = getattr(import_module(f"mqcluster.cli.{_MODULES[cmd_name]}"), cmd_name)
+        command: click.Command = getattr(import_module(f"mqcluster.cli.commands.{cmd_name}"), cmd_name)
         gc.freeze()
         gc.enable()
         return command
@@ -78,14 +78,13 @@ class _Commands(click.Group):
         """Unlike click's own, this imports no command."""
         from click.shell_completion import CompletionItem
 
-        summaries = {name: summary for section in _SECTIONS.values() for name, (_, summary) in section.items()}
-        names = [CompletionItem(name, help=text) for name, text in summaries.items() if name.startswith(incomplete)]
+        names = [CompletionItem(name, help=text) for name, text in _SUMMARIES.items() if name.startswith(incomplete)]
         return names + click.Command.shell_complete(self, ctx, incomplete)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, commands in _SECTIONS.items():
             with formatter.section(title):
-                formatter.write_dl([(name.ljust(8), summary) for name, (_, summary) in commands.items()])
+                formatter.write_dl([(name.ljust(8), summary) for name, summary in commands.items()])
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

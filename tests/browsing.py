@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from support import PATIENCE_S
 
 from mqcluster import blocking
-from mqcluster.cli.local_group import LocalGroup
+from mqcluster.cli.runtime.local_group import LocalGroup
 from mqcluster.protocol.net.address import free_addresses
 
 expect.set_options(timeout=PATIENCE_S * 1000)

@@ -6,8 +6,8 @@ import trio
 
 import mqcluster
 from benchmarks.bench import TOPIC, expect
-from mqcluster.cli import bench_workloads
-from mqcluster.cli.local_group import LocalGroup
+from mqcluster.cli.bench import workloads
+from mqcluster.cli.runtime.local_group import LocalGroup
 from mqcluster.protocol.net.address import free_addresses
 
 POLL_S = 0.01
@@ -55,4 +55,4 @@ async def expect_stored(client, count):
 
 async def put_all(client, chunks):
     """Pipeline plain messages. Return how many were acknowledged, and in how many seconds."""
-    return await bench_workloads.put_all(client, TOPIC, chunks)
+    return await workloads.put_all(client, TOPIC, chunks)

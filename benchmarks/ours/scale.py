@@ -13,7 +13,7 @@ from benchmarks.bench import MB, expect, once
 from benchmarks.ours.crowds import cpu_s, create_topics
 from benchmarks.ours.group import POLL_S
 from benchmarks.ours.memory import memory_mb
-from mqcluster.cli.local_group import LocalGroup
+from mqcluster.cli.runtime.local_group import LocalGroup
 from mqcluster.cluster.broker import open_broker
 from mqcluster.cluster.settings import Settings
 from mqcluster.protocol.net.address import free_addresses

@@ -4,7 +4,7 @@ from functools import partial
 
 from benchmarks.bench import LABELS, MB, TOPIC, bodies_for, chunks_for, percentiles_ms, time_each
 from benchmarks.ours.group import expect_stored, on_group, put_all
-from mqcluster.cli import bench_workloads
+from mqcluster.cli.bench import workloads
 
 _SEND_S = 1.5
 
@@ -20,7 +20,7 @@ async def pipelined(bench, group, client, size_bytes):
 async def keyed(bench, group, client):
     keys, tags = zip(*LABELS, strict=True)
     chunks = (zip(chunk, keys, tags, strict=True) for chunk in chunks_for(100, bench.seconds(_SEND_S)))
-    count, elapsed_s = await bench_workloads.put_records(client, TOPIC, chunks)
+    count, elapsed_s = await workloads.put_records(client, TOPIC, chunks)
     await expect_stored(client, count)
     return {"rate": count / elapsed_s}
 
@@ -34,7 +34,7 @@ async def one_at_a_time(bench, group, client):
 
 async def in_tasks(bench, tasks, send):
     """Have each task await `send(topic, body)` again and again. Return how many finished, and their rate."""
-    count, elapsed_s = await bench_workloads.in_tasks([send] * tasks, TOPIC, bench.seconds(_SEND_S))
+    count, elapsed_s = await workloads.in_tasks([send] * tasks, TOPIC, bench.seconds(_SEND_S))
     return count, count / elapsed_s
 
 

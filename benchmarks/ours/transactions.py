@@ -10,8 +10,8 @@ from benchmarks.bench import TOPIC, bodies_for, body_pool, expect, percentiles_m
 from benchmarks.ours.group import expect_stored, on_group, settled
 from benchmarks.ours.memory import largest_mb
 from benchmarks.ours.sending import in_tasks
-from mqcluster.cli import bench_workloads
-from mqcluster.cli.bench_workloads import commit
+from mqcluster.cli.bench import workloads
+from mqcluster.cli.bench.workloads import commit
 from mqcluster.protocol.util.tasks import background
 
 _TASKS = 64
@@ -23,7 +23,7 @@ async def committing(bench, group, client):
     """Transactions and plain sends take turns, since a machine's speed drifts over the length of a run."""
     rates, stored = {"commit": [], "send": []}, 0
     for name, send in (("commit", partial(commit, client)), ("send", client.send)) * _ROUNDS:
-        count, elapsed_s = await bench_workloads.in_tasks([send] * _TASKS, TOPIC, bench.seconds(0.5))
+        count, elapsed_s = await workloads.in_tasks([send] * _TASKS, TOPIC, bench.seconds(0.5))
         rates[name].append(count / elapsed_s)
         stored += count
     await expect_stored(client, stored)

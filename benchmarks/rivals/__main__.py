@@ -17,7 +17,7 @@ from benchmarks.rivals import table
 from benchmarks.rivals.contest import compete
 from benchmarks.rivals.ours import Machine, Ours
 from benchmarks.rivals.rows import GATEWAY, MACHINE, OURS, RIVALS, ROWS
-from mqcluster.cli.bench_inputs import made_up_orders
+from mqcluster.cli.bench.inputs import made_up_orders
 
 _ALL = (OURS, MACHINE, GATEWAY, *RIVALS)
 _ROWS = {row.name: row for row in ROWS}

@@ -5,7 +5,7 @@ from benchmarks.rivals.drivers.process import go_driver, java_driver, python_dri
 from benchmarks.rivals.gateway import Gateway
 from benchmarks.rivals.peer import Peer
 from benchmarks.rivals.rows import GATEWAY
-from mqcluster.cli.bench_workloads import TASKS
+from mqcluster.cli.bench.workloads import TASKS
 
 
 class Kafka(Peer):

@@ -12,8 +12,8 @@ from benchmarks.machine import disk, quorum
 from benchmarks.ours.failover import time_failover_ms
 from benchmarks.ours.group import settled
 from benchmarks.rivals.contestant import Contestant
-from mqcluster.cli import bench_workloads as workloads
-from mqcluster.cli.local_group import LocalGroup
+from mqcluster.cli.bench import workloads
+from mqcluster.cli.runtime.local_group import LocalGroup
 from mqcluster.protocol.net.address import free_addresses
 
 _GIVE_UP_S = 300

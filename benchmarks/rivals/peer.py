@@ -12,7 +12,7 @@ from benchmarks.peers.cluster import NODES
 from benchmarks.rivals.contestant import Contestant
 from benchmarks.rivals.drivers.process import Driver
 from benchmarks.rivals.rows import FAILOVER_LIMIT_S
-from mqcluster.cli.bench_inputs import percentiles_ms
+from mqcluster.cli.bench.inputs import percentiles_ms
 
 _PATIENCE_S = 120
 _POLL_S = 0.05

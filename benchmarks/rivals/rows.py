@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from mqcluster.cli.bench_workloads import TASKS
+from mqcluster.cli.bench.workloads import TASKS
 
 OURS, MACHINE, UNSYNCED = "mqcluster", "machine", "Kafka, no fsync"
 GATEWAY = "gateway"  # mqcluster, through RocketMQ's Java client

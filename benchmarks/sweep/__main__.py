@@ -14,8 +14,8 @@ from benchmarks.sweep import programs
 from benchmarks.sweep.features import FEATURES
 from benchmarks.sweep.interfaces import time_command, time_program
 from mqcluster import blocking
-from mqcluster.cli.bench_inputs import made_up_orders
-from mqcluster.cli.local_group import LocalGroup
+from mqcluster.cli.bench.inputs import made_up_orders
+from mqcluster.cli.runtime.local_group import LocalGroup
 from mqcluster.protocol.net.address import free_addresses
 
 _INTERFACES = ("trio", "asyncio", "blocking", "CLI")

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 from support import PATIENCE_S
 
-from mqcluster.cli.local_group import LocalGroup
+from mqcluster.cli.runtime.local_group import LocalGroup
 from mqcluster.protocol.net.address import free_addresses
 
 

@@ -7,8 +7,8 @@ import pytest
 import trio
 
 import mqcluster
-from mqcluster.cli.bench_inputs import time_on_timetable
-from mqcluster.cli.bench_workloads import Trial, pipelined
+from mqcluster.cli.bench.inputs import time_on_timetable
+from mqcluster.cli.bench.workloads import Trial, pipelined
 
 QUICK = ("--duration", "20ms")
 

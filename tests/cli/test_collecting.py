@@ -4,7 +4,7 @@ import sys
 import pytest
 import trio
 
-from mqcluster.cli.collecting import ration_full_collections
+from mqcluster.cli.runtime.garbage_collection import ration_full_collections
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from mqcluster.cli.lines import BadInput, LineReader
-from mqcluster.cli.templates import Template
+from mqcluster.cli.io.lines import BadInput, LineReader
+from mqcluster.cli.io.templates import Template
 from mqcluster.protocol.errors import InvalidRequest
 
 BOM = b"\xef\xbb\xbf"

@@ -8,7 +8,7 @@ import signal
 
 import pytest
 
-from mqcluster.cli.local_group import LocalGroup
+from mqcluster.cli.runtime.local_group import LocalGroup
 from mqcluster.protocol.net.address import free_addresses
 
 WATCH = ("status", "--watch", "--interval", "100ms")

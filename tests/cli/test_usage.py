@@ -90,7 +90,7 @@ def test_an_unreachable_broker_is_named():
 
 
 def test_a_bug_is_one_line(monkeypatch):
-    monkeypatch.setattr("mqcluster.cli.offline.hold_unchanged", lambda path: 1 / 0)
+    monkeypatch.setattr("mqcluster.cli.commands.verify.hold_unchanged", lambda path: 1 / 0)
     result = CliRunner().invoke(main, ["verify", "."], env={"MQCLUSTER_TRACEBACK": None})
     assert result.exit_code == 1
     assert result.stderr.startswith("Error: a bug in mqcluster: ZeroDivisionError")

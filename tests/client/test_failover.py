@@ -9,7 +9,7 @@ import trio
 from support import embedded_group, find_leader, read_all, read_bodies, take, until, until_all_follow
 
 import mqcluster
-from mqcluster.cli.local_group import LocalGroup
+from mqcluster.cli.runtime.local_group import LocalGroup
 from mqcluster.protocol.errors import GroupReplaced
 from mqcluster.protocol.net.address import free_addresses
 

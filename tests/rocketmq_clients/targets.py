@@ -11,7 +11,7 @@ from support import until, until_all_follow
 
 import mqcluster
 from benchmarks.peers import rocketmq_cluster
-from mqcluster.cli.local_group import LocalGroup
+from mqcluster.cli.runtime.local_group import LocalGroup
 from mqcluster.protocol.net.address import free_addresses
 
 REAL = os.environ.get("ROCKETMQ_TARGET") == "real"

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 from click.testing import CliRunner
 
-from mqcluster.cli.join import join
+from mqcluster.cli.commands.join import join
 
 
 @pytest.fixture
@@ -27,8 +27,8 @@ def configure(tmp_path, monkeypatch, root_logger):
         def serve(settings, until_done, stop_with_stdin):
             result.settings = settings
 
-        monkeypatch.setattr("mqcluster.cli.join.embed", dict)
-        monkeypatch.setattr("mqcluster.cli.join.serve_until_stopped", serve)
+        monkeypatch.setattr("mqcluster.cli.commands.join.embed", dict)
+        monkeypatch.setattr("mqcluster.cli.commands.join.serve_until_stopped", serve)
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         outcome = CliRunner().invoke(join, ["--config", str(path), *flags], env=variables, catch_exceptions=False)

@@ -5,9 +5,9 @@ import re
 import trio
 
 import mqcluster
-from mqcluster.cli.local_group import LocalGroup
-from mqcluster.cli.logs import start_logging
-from mqcluster.cli.supervision import supervise
+from mqcluster.cli.io.logs import start_logging
+from mqcluster.cli.runtime.local_group import LocalGroup
+from mqcluster.cli.runtime.supervision import supervise
 from mqcluster.protocol.net.address import free_addresses
 
 FORGED = "a\n2030-01-01T00:00:00.000Z INFO b\x1b[2J"

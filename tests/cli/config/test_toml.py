@@ -5,8 +5,8 @@ import pytest
 from click.testing import CliRunner
 
 import mqcluster
-from mqcluster.cli.config import configurable
-from mqcluster.cli.join import join
+from mqcluster.cli.commands.join import join
+from mqcluster.cli.config.option import configurable
 from mqcluster.cli.options import setting
 
 FILE = """\

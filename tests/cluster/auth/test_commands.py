@@ -108,5 +108,6 @@ async def test_a_client_command_takes_credentials(broker, operator):
 
 
 def test_clients_and_the_user_command_do_not_import_cryptography():
-    code = "import sys, mqcluster.cli.produce, mqcluster.cli.users; sys.exit('cryptography' in sys.modules)"
+    modules = "mqcluster.cli.commands.produce, mqcluster.cli.commands.user"
+    code = f"import sys, {modules}; sys.exit('cryptography' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

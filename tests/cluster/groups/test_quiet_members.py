@@ -10,7 +10,7 @@ import trio
 from support import PATIENCE_S, until
 
 import mqcluster
-from mqcluster.cli.local_group import LocalGroup
+from mqcluster.cli.runtime.local_group import LocalGroup
 from mqcluster.protocol.groups import LEASE_S
 from mqcluster.protocol.net.address import free_addresses
 from mqcluster.protocol.util.tasks import background

@@ -8,7 +8,7 @@ import trio
 from support import lone_broker
 
 import mqcluster
-from mqcluster.cli.formats import as_record
+from mqcluster.cli.io.message_formats import as_record
 from mqcluster.protocol.batch import NO_COLUMNS, pack_payload
 from mqcluster.protocol.requests import Op
 from tests.client.bridge.styles import in_each_style

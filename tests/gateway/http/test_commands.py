@@ -8,9 +8,9 @@ from contextlib import ExitStack, suppress
 from click.testing import CliRunner
 from support import running
 
-from mqcluster.cli import dev as dev_module
-from mqcluster.cli.local_group import LocalGroup
+from mqcluster.cli.commands import dev as dev_module
 from mqcluster.cli.main import main
+from mqcluster.cli.runtime.local_group import LocalGroup
 from mqcluster.protocol.net.address import free_addresses, split_address
 
 

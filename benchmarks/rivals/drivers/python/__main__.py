@@ -13,8 +13,8 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.bench import expect
-from mqcluster.cli.bench_inputs import BODY_BYTES, bodies_for, body_pool, during, in_chunks, time_on_timetable
-from mqcluster.cli.bench_workloads import TASKS
+from mqcluster.cli.bench.inputs import BODY_BYTES, bodies_for, body_pool, during, in_chunks, time_on_timetable
+from mqcluster.cli.bench.workloads import TASKS
 
 _BODY = bytes(BODY_BYTES)
 

@@ -1,0 +1,1 @@
+"""The inputs and workloads of `mqcluster bench`, which the benchmarks also use."""

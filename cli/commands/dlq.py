@@ -1,0 +1,58 @@
+"""`mqcluster dlq`."""
+
+from typing import Any
+
+import click
+
+from mqcluster.cli.commands.group import group_argument
+from mqcluster.cli.io.listing import show_pages
+from mqcluster.cli.io.message_formats import as_record
+from mqcluster.cli.io.terminal import counted, format_time, one_line, say
+from mqcluster.cli.options import examples, json_option, yes_option
+from mqcluster.cli.runtime.running import ask, client_command
+from mqcluster.client.admin.dead_letters import DeadLetter
+from mqcluster.client.client import Client
+
+_id_option = click.option("--id", "message_id", metavar="ID", help="Only this message. By default, all.")
+
+
+@click.group(epilog=examples("mqcluster dlq list billing", "mqcluster dlq redrive billing"))
+def dlq() -> None:
+    """Look after a group's dead letters: the messages that have used up their retries."""
+
+
+@dlq.command("list", epilog=examples("mqcluster dlq list billing --json > dead.jsonl"))
+@group_argument
+@json_option
+@client_command
+async def list_letters(client: Client, name: str, as_json: bool) -> None:
+    """List the dead letters, each with its last error. --json has their bodies too, one object a line."""
+    pages, columns = client.admin.dead_letter_pages(name), ("id", "topic", "attempt", "died_at", "error")
+    await show_pages(pages, _describe, columns, as_json=as_json, if_empty=f"Group {name} has no dead letters.")
+
+
+@dlq.command(epilog=examples("mqcluster dlq redrive billing --id 5f3a9c0e00000000000001b4"))
+@group_argument
+@_id_option
+@client_command
+async def redrive(client: Client, name: str, message_id: str | None) -> None:
+    """Deliver dead letters again, to this group alone, from attempt 1."""
+    say(f"Redrove {counted(await client.admin.redrive(name, message_id), 'dead letter')} to group {name}.")
+
+
+@dlq.command(epilog=examples("mqcluster dlq purge billing --yes"))
+@group_argument
+@_id_option
+@yes_option
+@client_command
+async def purge(client: Client, name: str, message_id: str | None, yes: bool) -> None:
+    """Delete dead letters."""
+    count = sum(feed.dead_letters for feed in (await client.admin.group(name)).feeds)
+    which = f"the {counted(count, 'dead letter')}" if message_id is None else f"dead letter {one_line(message_id)}"
+    await ask(f"Delete {which} of group {name}?", yes=yes)
+    say(f"Deleted {counted(await client.admin.purge(name, message_id), 'dead letter')} of group {name}.")
+
+
+def _describe(letter: DeadLetter) -> dict[str, Any]:
+    death = {"error": letter.error, "died_at": format_time(letter.died_at), "broadcast": letter.broadcast}
+    return as_record(letter.message) | death

@@ -1,0 +1,175 @@
+"""`mqcluster group`."""
+
+from typing import Any
+
+import click
+
+from mqcluster.cli.io.terminal import counted, one_line, say, show, show_json, show_table
+from mqcluster.cli.options import (
+    GROUP,
+    START,
+    TOPIC,
+    Parsed,
+    check_one_filter,
+    examples,
+    filter_options,
+    json_option,
+    yes_option,
+)
+from mqcluster.cli.runtime.running import ask, ask_at_terminal, client_command, run_with_client, server_options
+from mqcluster.client.client import Client
+from mqcluster.client.consumer.subscription import Start
+from mqcluster.protocol.errors import InvalidRequest
+from mqcluster.protocol.reports import ConsumerGroupInfo, FeedInfo, QueueProgress
+from mqcluster.protocol.util.times import format_duration_ms, parse_levels_ms
+
+group_argument = click.argument("name", metavar="GROUP", type=GROUP)
+
+
+def _parse_delays(text: str) -> list[float]:
+    if not (delays_ms := parse_levels_ms(text)):
+        raise InvalidRequest("the list of delays is empty. Write it like '1s 5s 2m'.")
+    return [delay_ms / 1000 for delay_ms in delays_ms]
+
+
+@click.group(epilog=examples("mqcluster group list", "mqcluster group show billing"))
+def group() -> None:
+    """Inspect and change consumer groups."""
+
+
+@group.command("list", epilog=examples("mqcluster group list --json"))
+@json_option
+@client_command
+async def list_groups(client: Client, as_json: bool) -> None:
+    """List the groups, with a row for each topic and broadcast member."""
+    groups = await client.admin.groups()
+    if as_json:
+        show_json({"groups": [_describe(info) for info in groups]})
+    elif groups:
+        headings = ("GROUP", "TOPIC", "BROADCAST", "MEMBERS", "LAG", "RETRYING", "DEAD", "OLDEST UNREAD")
+        rows: list[tuple[object, ...]] = []
+        for info in groups:
+            rows += [
+                (info.name, f.topic, f.broadcast, len(f.members), f.lag, f.retrying, f.dead_letters, _age(f))
+                for f in info.feeds
+            ] or [(info.name, None, None, 0, 0, 0, 0, None)]
+        show_table(headings, rows)
+    else:
+        say("There are no groups. Start one with: mqcluster consume TOPIC --group GROUP")
+
+
+@group.command("show", epilog=examples("mqcluster group show billing"))
+@group_argument
+@json_option
+@client_command
+async def show_group(client: Client, name: str, as_json: bool) -> None:
+    """Show a group's settings, its members with their queues, and how far behind it is."""
+    info = await client.admin.group(name)
+    if as_json:
+        show_json(_describe(info))
+        return
+    show(f"Group {info.name}: lag {info.lag:,}")
+    show(f"Max retries: {'the default' if info.max_retries is None else info.max_retries}")
+    show(f"Retry delays: {' '.join(map(format_duration_ms, info.retry_delays_ms))}")
+    for feed in info.feeds:
+        _show_feed(feed)
+
+
+@group.command(
+    epilog=examples(
+        "mqcluster group update billing --max-retries 3 --retry-delays '1s 5s'",
+        "mqcluster group update billing --topic orders --tags 'paid || refunded'",
+    )
+)
+@group_argument
+@click.option("--max-retries", type=click.IntRange(0), metavar="N", help="After this many, a message is a dead letter.")
+@click.option("--retry-delays", type=Parsed("delays", _parse_delays), help="Such as '1s 5s'. The last one repeats.")
+@click.option("--topic", type=TOPIC, help="The topic whose filter --tags or --where replaces.")
+@filter_options
+@server_options
+def update(name: str, servers: tuple[str, ...], timeout: float, **changes: Any) -> None:
+    """Change a group's settings or its filter, creating the group if it is new."""
+    check_one_filter(changes["tags"], changes["where"])
+    if (changes["topic"] is None) != (changes["tags"] is None and changes["where"] is None):
+        raise click.UsageError("a group has a filter for each topic. Give --topic together with --tags or --where.")
+    run_with_client(servers, timeout, lambda client: client.admin.update_group(name, **changes))
+    say(f"Group {name} is updated.")
+
+
+@group.command(epilog=examples("mqcluster group reset billing --topic orders --to 2030-01-31T09:00"))
+@group_argument
+@click.option("--topic", type=TOPIC, required=True, help="The topic to move in.")
+@click.option("--to", type=START, required=True, help="earliest, latest, or an ISO 8601 time.")
+@yes_option
+@client_command
+async def reset(client: Client, name: str, topic: str, to: Start, yes: bool) -> None:
+    """Move a group, with its broadcast members, to another place in a topic. It may be running."""
+    await ask_at_terminal(f"Move group {name} in {topic} to {to}, skipping or repeating messages?", yes=yes)
+    await client.admin.reset_group(name, topic, to)
+    say(f"Group {name} now reads {topic} from {to}.")
+
+
+@group.command(epilog=examples("mqcluster group delete billing --yes"))
+@group_argument
+@yes_option
+@client_command
+async def delete(client: Client, name: str, yes: bool) -> None:
+    """Delete a group that has no live members, with its positions, retries and dead letters."""
+    info = await client.admin.group(name)
+    dead = counted(sum(feed.dead_letters for feed in info.feeds), "dead letter")
+    await ask(f"Delete group {name}, which has a lag of {info.lag:,} and {dead}?", yes=yes)
+    await client.admin.delete_group(name)
+    say(f"Group {name} is deleted.")
+
+
+def _show_feed(feed: FeedInfo) -> None:
+    show(f"\nTopic {feed.topic}" + (f", broadcast member {feed.broadcast}" if feed.broadcast else ""))
+    if feed.filter is not None:
+        show(f"Filter ({feed.filter_kind}): {one_line(feed.filter)}")
+    oldest = f", oldest unread {age} ago" if (age := _age(feed)) else ""
+    show(f"Lag {feed.lag:,}, {feed.retrying:,} retrying, {counted(feed.dead_letters, 'dead letter')}{oldest}")
+    if feed.members:
+        owned = [
+            (member, " ".join(_label(feed, q) for q in feed.queues if q.owner == member) or None)
+            for member in feed.members
+        ]
+        show_table(("MEMBER", "QUEUES"), owned)
+    else:
+        show("No live members")
+    show_table(("QUEUE", "OFFSET", "LAG", "OWNER"), [(_label(feed, q), q.offset, q.lag, q.owner) for q in feed.queues])
+
+
+def _label(feed: FeedInfo, queue: QueueProgress) -> str:
+    spread = feed.queues[0].broker_group != feed.queues[-1].broker_group
+    return f"{queue.broker_group}/{queue.queue}" if spread else str(queue.queue)
+
+
+def _queues_of(feed: FeedInfo, member: str) -> list[int]:
+    return [queue.queue for queue in feed.queues if queue.owner == member]
+
+
+def _age(feed: FeedInfo) -> str | None:
+    age_ms = feed.oldest_unread_age_ms
+    return None if age_ms is None else format_duration_ms(max(age_ms, 0) if age_ms < 1000 else round(age_ms, -3))
+
+
+def _describe(info: ConsumerGroupInfo) -> dict[str, object]:
+    ages_ms = [feed.oldest_unread_age_ms for feed in info.feeds if feed.oldest_unread_age_ms is not None]
+    return {
+        "name": info.name,
+        "lag": info.lag,
+        "retrying": sum(feed.retrying for feed in info.feeds),
+        "dead_letters": sum(feed.dead_letters for feed in info.feeds),
+        "oldest_unread_age_ms": max(ages_ms, default=None),
+        "max_retries": info.max_retries,
+        "retry_delays_ms": info.retry_delays_ms,
+        "topics": [_describe_feed(feed) for feed in info.feeds],
+    }
+
+
+def _describe_feed(feed: FeedInfo) -> dict[str, object]:
+    return feed._asdict() | {
+        "lag": feed.lag,
+        "members": [{"id": member, "queues": _queues_of(feed, member)} for member in feed.members],
+        "queues": [queue._asdict() for queue in feed.queues],
+    }

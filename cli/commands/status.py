@@ -1,0 +1,130 @@
+"""`mqcluster status`, once or again and again."""
+
+import json
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from itertools import chain
+
+import click
+import trio
+
+from mqcluster.cli.io.streams import write_stdout
+from mqcluster.cli.io.terminal import format_size, format_table, format_time, one_line, show, show_json
+from mqcluster.cli.options import DURATION, examples, json_option
+from mqcluster.cli.runtime.running import run_with_client, server_options, until_signalled
+from mqcluster.client.client import Client, connect
+from mqcluster.protocol.errors import Unavailable
+from mqcluster.protocol.reports import GroupStatus, MemberStatus
+
+_INTERVAL_S, _SHORTEST_INTERVAL_S = 1.0, 0.1
+# A watch says this soon that nothing answers, or it would show a healthy group for the whole --timeout.
+_WATCH_TIMEOUT_S = 2.0
+_CLEAR_SCREEN = "\x1b[H\x1b[J"
+
+
+@click.command(
+    epilog=examples("mqcluster status --servers 127.0.0.1:9400,127.0.0.1:9401 --json", "mqcluster status --watch")
+)
+@json_option
+@click.option("--watch", is_flag=True, help="Keep showing it, through any outage, until Ctrl-C.")
+@click.option("--interval", type=DURATION, help="The pause between the reports of --watch.  [default: 1s]")
+@server_options
+def status(servers: tuple[str, ...], timeout: float, as_json: bool, watch: bool, interval: float | None) -> None:
+    """Show each group's leader and brokers. LAG counts the log entries by which a broker trails the leader."""
+
+    async def show_once(client: Client) -> None:
+        groups, missing = await client.admin._status_and_missing()
+        if as_json:
+            show_json({"groups": list(map(_as_json, groups)), "missing": missing})
+        else:
+            show("\n".join(_as_lines(groups, missing)))
+
+    if interval is not None and not watch:
+        raise click.UsageError("--interval is for --watch. Give that too.")
+    if interval is not None and interval < _SHORTEST_INTERVAL_S:
+        raise click.UsageError("--interval is too short. Give 100ms or more.")
+    if watch:
+        trio.run(_Watch(interval or _INTERVAL_S, as_json=as_json).run, servers, min(timeout, _WATCH_TIMEOUT_S))
+    else:
+        run_with_client(servers, timeout, show_once)
+
+
+class _Watch:
+    def __init__(self, interval_s: float, *, as_json: bool) -> None:
+        self._interval_s, self._as_json = interval_s, as_json
+        # Name servers forget a group that is down, which is the one that a watch must keep showing.
+        self._seen: dict[str, GroupStatus] = {}
+
+    async def run(self, servers: tuple[str, ...], timeout_s: float) -> None:
+        async with until_signalled():
+            with suppress(BrokenPipeError):
+                while True:
+                    await self._report([], [], await self._until_outage(servers, timeout_s))
+
+    async def _until_outage(self, servers: tuple[str, ...], timeout_s: float) -> str:
+        """Each outage ends the client, which would refuse a group that has been made anew, as `dev` does."""
+        known = [member.address for group in self._seen.values() for member in group.members]
+        try:
+            async with connect([*servers, *known], timeout=timeout_s) as client:
+                while True:
+                    await self._report(*await client.admin._status_and_missing(), None)
+        except Unavailable as error:
+            return str(error).removeprefix("the deadline passed, and nothing was done: ")
+
+    async def _report(self, answers: list[GroupStatus], missing: list[str], error: str | None) -> None:
+        self._seen = {name: _gone(group) for name, group in self._seen.items()} | {g.name: g for g in answers}
+        time, groups = format_time(datetime.now(UTC)), [group for _, group in sorted(self._seen.items())]
+        lines = chain([time], [f"No answer: {one_line(error)}"] if error else [], _as_lines(groups, missing))
+        if self._as_json:
+            text = json.dumps({"time": time, "groups": list(map(_as_json, groups)), "missing": missing, "error": error})
+        elif sys.stdout.isatty():
+            text = _CLEAR_SCREEN + "\n".join(_fit_to_screen(lines))
+        else:
+            text = "\n".join([*lines, ""])
+        await write_stdout(f"{text}\n".encode())
+        await trio.sleep(self._interval_s)
+
+
+def _gone(group: GroupStatus) -> GroupStatus:
+    members = tuple(MemberStatus(member.address, "unreachable") for member in group.members)
+    return GroupStatus(group.name, group.id, 0, None, 0, members)
+
+
+def _fit_to_screen(lines: Iterable[str]) -> list[str]:
+    """More than a screenful would scroll its own start away. The last row is the cursor's."""
+    width, height = shutil.get_terminal_size()
+    rows = [row for line in lines for row in textwrap.wrap(line, width)]
+    return rows if len(rows) < height else [*rows[: height - 2], f"({len(rows) - height + 2} more lines)"]
+
+
+def _as_json(group: GroupStatus) -> dict[str, object]:
+    members = [member._asdict() for member in group.members]
+    return group._asdict() | {"members": members, "held_by": group.held_by and group.held_by._asdict()}
+
+
+def _as_lines(groups: list[GroupStatus], missing: list[str]) -> Iterator[str]:
+    for group in groups:
+        yield one_line(f"Group {group.name}: {_state(group)}")
+        yield from format_table(("ADDRESS", "ROLE", "LAG", "CLOCK SKEW", "DISK"), map(_member_row, group.members))
+        if group.held_by is not None:
+            yield one_line(f"Retention cannot cut the log. {group.held_by.explain()}")
+    for name in missing:
+        yield one_line(f"Group {name}: missing. Topics are written there, but no server lists it. Start its brokers.")
+
+
+def _state(group: GroupStatus) -> str:
+    lead = f"led by {group.leader}" if group.leader else "no leader (a majority of its brokers must be running)"
+    if all(member.role == "unreachable" for member in group.members):
+        return lead  # nobody has told its term or its size
+    return f"{lead}, term {group.term}, {format_size(group.log_bytes)} of log"
+
+
+def _member_row(member: MemberStatus) -> tuple[object, ...]:
+    if member.role == "unreachable":
+        return member.address, member.role, member.lag, None, None
+    skew = None if member.clock_skew_ms is None else f"{member.clock_skew_ms:,} ms"
+    return member.address, member.role, member.lag, skew, "full" if member.disk_full else "ok"

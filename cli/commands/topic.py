@@ -1,0 +1,124 @@
+"""`mqcluster topic`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import click
+
+from mqcluster.cli.io.terminal import counted, say, show, show_json, show_table
+from mqcluster.cli.options import TOPIC, F, examples, json_option, name_of, yes_option
+from mqcluster.cli.runtime.running import ask, client_command
+from mqcluster.client.client import Client
+from mqcluster.protocol.limits import DEFAULT_GROUP_NAME, MAX_QUEUES
+from mqcluster.protocol.reports import TopicInfo
+
+
+@click.group(epilog=examples("mqcluster topic create orders --queues 8", "mqcluster topic show orders"))
+def topic() -> None:
+    """Create, resize, inspect and delete topics."""
+
+
+def _count_options(least: int) -> Callable[[F], F]:
+    count = partial(click.option, type=click.IntRange(least, MAX_QUEUES), metavar="N")
+    both = count("--queues", help="How many queues are written and read, in each broker group.")
+    write = count("-w", "--write-queues", help="How many are written.")
+    read = count("-r", "--read-queues", help="How many are read: at least as many.")
+    where = click.option("--broker-group", type=name_of("broker group"), metavar="NAME", help="Only in this group.")
+    return lambda callback: both(write(read(where(callback))))
+
+
+@topic.command(epilog=examples("mqcluster topic create orders --queues 8"))
+@click.argument("name", metavar="TOPIC", type=TOPIC)
+@_count_options(least=1)
+@json_option
+@client_command
+async def create(client: Client, name: str, as_json: bool, **counts: Any) -> None:
+    """Create a topic in every broker group, by default with 4 queues in each.
+
+    It succeeds if the topic exists, unless a count differs. Repeating it finishes a creation that was cut short.
+    """
+    _report(await client.admin.create_topic(name, **counts), as_json)
+
+
+@topic.command(epilog=examples("mqcluster topic update orders -w 2 --yes", "mqcluster topic update orders -r 2"))
+@click.argument("name", metavar="TOPIC", type=TOPIC)
+@_count_options(least=0)
+@json_option
+@yes_option
+@client_command
+async def update(client: Client, name: str, as_json: bool, yes: bool, **counts: Any) -> None:
+    """Change a topic's queue counts, or add it to a broker group.
+
+    To shrink it, lower the write count, let the groups drain the other queues, and then lower the read count.
+    """
+    write = counts["queues"] if counts["write_queues"] is None else counts["write_queues"]
+    written = {share.broker_group: share.write_queues for share in (await client.admin.topic(name)).shares}
+    chosen = [counts["broker_group"]] if counts["broker_group"] else filter(written.get, written)
+    joining = counts["read_queues"] if write is None else write
+    if any(write not in (None, written[group]) if group in written else joining for group in chosen):
+        say("Changing the write count moves shard keys: a key's new messages may overtake its unread ones.")
+        await ask(f"Change the write count of {name}?", yes=yes)
+    _report(await client.admin.update_topic(name, **counts), as_json)
+
+
+def _report(info: TopicInfo, as_json: bool) -> None:
+    if as_json:
+        show_json(_describe(info))
+    else:
+        written = "" if info.write_queues == info.queues else f", and writes to {info.write_queues:,}"
+        names = [share.broker_group for share in info.shares]
+        where = "" if names == [DEFAULT_GROUP_NAME] else f" in broker group{'s' * (len(names) > 1)} {', '.join(names)}"
+        say(f"Topic {info.name} has {counted(info.queues, 'queue')}{where}{written}.")
+
+
+@topic.command("list", epilog=examples("mqcluster topic list --json"))
+@json_option
+@client_command
+async def list_topics(client: Client, as_json: bool) -> None:
+    """List the topics, with a row for each broker group that they are in."""
+    topics = await client.admin.topics()
+    if as_json:
+        show_json({"topics": [_describe(info) for info in topics]})
+    elif topics:
+        rows = [(t.name, s.broker_group, s.read_queues, s.write_queues, s.messages) for t in topics for s in t.shares]
+        show_table(("TOPIC", "BROKER GROUP", "QUEUES", "WRITTEN", "MESSAGES"), rows)
+    else:
+        say("There are no topics. Create one with: mqcluster topic create TOPIC")
+
+
+@topic.command("show", epilog=examples("mqcluster topic show orders"))
+@click.argument("name", metavar="TOPIC", type=TOPIC)
+@json_option
+@client_command
+async def show_topic(client: Client, name: str, as_json: bool) -> None:
+    """Show a topic's queues."""
+    info = await client.admin.topic(name)
+    if as_json:
+        show_json(_describe(info))
+        return
+    show(f"Topic {info.name}: {counted(info.messages, 'message')}")
+    rows = [
+        (share.broker_group, queue, share.start_offsets[queue], end, "yes" if queue < share.write_queues else "no")
+        for share in info.shares
+        for queue, end in enumerate(share.end_offsets)
+    ]
+    show_table(("BROKER GROUP", "QUEUE", "OLDEST OFFSET", "NEXT OFFSET", "WRITTEN"), rows)
+
+
+@topic.command(epilog=examples("mqcluster topic delete orders --yes"))
+@click.argument("name", metavar="TOPIC", type=TOPIC)
+@yes_option
+@client_command
+async def delete(client: Client, name: str, yes: bool) -> None:
+    """Delete a topic with its messages, delayed ones too, and every group's positions and dead letters in it."""
+    info = await client.admin.topic(name)
+    await ask(f"Delete topic {name} and its {counted(info.messages, 'message')}?", yes=yes)
+    await client.admin.delete_topic(name)
+    say(f"Topic {name} is deleted.")
+
+
+def _describe(info: TopicInfo) -> dict[str, object]:
+    totals = {name: getattr(info, name) for name in ("name", "queues", "write_queues", "messages", "end_offsets")}
+    shares = [share._asdict() | {"read_queues": share.read_queues} for share in info.shares]
+    return totals | {"read_queues": info.queues, "broker_groups": shares}

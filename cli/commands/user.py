@@ -1,0 +1,155 @@
+"""`user`: adding users, changing their rights, and rotating their secrets."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+import trio
+
+from mqcluster.cli.io.terminal import say, show_json, show_table
+from mqcluster.cli.options import F, Parsed, examples, json_option, yes_option
+from mqcluster.cli.runtime.running import ask
+from mqcluster.cluster.auth.access_folder import folder_option, new_secret, open_folder
+from mqcluster.cluster.auth.users import ADMIN, CONSUME, PRODUCE, RIGHTS, User, check_pattern, check_user_name
+from mqcluster.protocol.errors import Conflict, NotFound
+
+Patterns = tuple[str, ...]
+
+_name_argument = click.argument("name", type=Parsed("name", check_user_name))
+_MEANINGS = {
+    PRODUCE: "Send to these topics.",
+    CONSUME: "Read these topics.",
+    ADMIN: "Both, and manage them and their groups; with '*', the brokers too.",
+}
+
+
+def _rights_options(callback: F) -> F:
+    pattern = Parsed("pattern", check_pattern)
+    for right, meaning in reversed(_MEANINGS.items()):
+        callback = click.option(f"--{right}", type=pattern, multiple=True, help=f"{meaning} May be repeated.")(callback)
+    return callback
+
+
+@click.group(epilog=examples("mqcluster user add shop --produce 'orders.*'", "mqcluster user list"))
+def user() -> None:
+    """Manage users, and their rights on patterns of topics. In a pattern, * stands for any characters.
+
+    These commands change only the files that `mqcluster access init` has made. Servers read their copy of the
+    folder `server` again when it changes.
+    """
+
+
+@user.command(epilog=examples("mqcluster user add shop --produce 'orders.*' --consume prices"))
+@_name_argument
+@_rights_options
+@folder_option
+def add(name: str, path: Path, **rights: Any) -> None:
+    """Add a user, and write the one file that its clients need."""
+    _check_some(rights)
+    with open_folder(path) as folder:
+        # Some file systems would give names that differ only in case the same file.
+        if taken := next((other for other in folder.users() if other.lower() == name.lower()), None):
+            raise Conflict(f"user {taken!r} already exists. To add rights, run: mqcluster user grant {taken}")
+        folder.save_user(User(name, (new_secret().encode(),), **rights))
+    say(f"{folder.copy_advice}\nClients connect as {name} with: --credentials {folder.file_of(name)}")
+
+
+@user.command(epilog=examples("mqcluster user grant shop --consume 'stock.*'"))
+@_name_argument
+@_rights_options
+@folder_option
+def grant(name: str, path: Path, **rights: Patterns) -> None:
+    """Give a user more rights."""
+    _check_some(rights)
+    with open_folder(path) as folder:
+        before = folder.user(name)
+        after: dict[str, Any] = {r: tuple(dict.fromkeys(getattr(before, r) + more)) for r, more in rights.items()}
+        folder.save_user(replace(before, **after))
+    say(folder.copy_advice)
+
+
+@user.command(epilog=examples("mqcluster user revoke shop --consume 'stock.*'"))
+@_name_argument
+@_rights_options
+@folder_option
+def revoke(name: str, path: Path, **rights: Patterns) -> None:
+    """Take rights away. Write each pattern as `user list` shows it."""
+    _check_some(rights)
+    with open_folder(path) as folder:
+        before = folder.user(name)
+        after: dict[str, Any] = {}
+        for right, patterns in rights.items():
+            held = getattr(before, right)
+            if missing := [pattern for pattern in patterns if pattern not in held]:
+                raise NotFound(
+                    f"user {name!r} has no {right} pattern {missing[0]!r}, so nothing was changed. "
+                    f"Its {right} patterns are: {' '.join(held) or 'none'}"
+                )
+            after[right] = tuple(pattern for pattern in held if pattern not in patterns)
+        folder.save_user(changed := replace(before, **after))
+    for right, patterns in rights.items():
+        for pattern in patterns:
+            if changed.may(right, pattern):
+                say(f"Another pattern still lets {name} {right} {pattern}. See: mqcluster user list")
+    say(folder.copy_advice)
+
+
+@user.command("list", epilog=examples("mqcluster user list"))
+@json_option
+@folder_option
+def list_users(as_json: bool, path: Path) -> None:
+    """List the users and their rights."""
+    with open_folder(path) as folder:
+        users = sorted(folder.users().items())
+    if as_json:
+        records = [{"name": n, **{r: getattr(u, r) for r in RIGHTS}, "rotating": len(u.secrets) > 1} for n, u in users]
+        show_json({"users": records})
+    else:
+        rows = [(n, *(" ".join(getattr(u, r)) or None for r in RIGHTS), len(u.secrets)) for n, u in users]
+        show_table(("USER", *map(str.upper, RIGHTS), "SECRETS"), rows)
+
+
+@user.command(epilog=examples("mqcluster user rotate shop"))
+@_name_argument
+@folder_option
+def rotate(name: str, path: Path) -> None:
+    """Give a user a new secret. The old one counts too, until `user retire`."""
+    with open_folder(path) as folder:
+        before = folder.user(name)
+        if len(before.secrets) > 1:
+            raise Conflict(f"the last rotation is not over. End it with: mqcluster user retire {name}")
+        folder.save_user(replace(before, secrets=(new_secret().encode(), *before.secrets)))
+    say(f"{folder.copy_advice}\nAfter that, give its clients {folder.file_of(name)}.")
+    say(f"When all have it, run: mqcluster user retire {name}")
+
+
+@user.command(epilog=examples("mqcluster user retire shop"))
+@_name_argument
+@folder_option
+def retire(name: str, path: Path) -> None:
+    """End a rotation. Clients that have only the old secret are cut off."""
+    with open_folder(path) as folder:
+        before = folder.user(name)
+        if len(before.secrets) == 1:
+            raise Conflict(f"user {name!r} has no old secret. Make a new one with: mqcluster user rotate {name}")
+        folder.save_user(replace(before, secrets=before.secrets[:1]))
+    say(folder.copy_advice)
+
+
+@user.command(epilog=examples("mqcluster user remove shop --yes"))
+@_name_argument
+@yes_option
+@folder_option
+def remove(name: str, yes: bool, path: Path) -> None:
+    """Remove a user. Its clients are cut off."""
+    with open_folder(path) as folder:
+        folder.user(name)
+        trio.run(lambda: ask(f"Remove user {name}, and cut off its clients?", yes=yes))
+        folder.remove_user(name)
+    say(folder.copy_advice)
+
+
+def _check_some(rights: dict[str, Patterns]) -> None:
+    if not any(rights.values()):
+        raise click.UsageError("no right was given. Give --produce, --consume or --admin, such as --produce 'orders.*'")

@@ -1,0 +1,97 @@
+"""`mqcluster worker`: the supervisor of a handler's processes."""
+
+import logging
+import multiprocessing
+import signal
+import time
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import click
+
+from mqcluster.cli.io.logs import log_options, start_logging
+from mqcluster.cli.options import DURATION, GROUP, MEMBER, START, TOPIC, check_one_filter, examples, filter_options
+from mqcluster.cli.runtime.running import STOP_SIGNALS, server_options
+from mqcluster.cli.runtime.worker_process import FAILED, MISUSED, serve
+
+logger = logging.getLogger("mqcluster.worker")
+
+_POLL_S = 0.1
+_RESTART_S = 1.0
+_INTERRUPTED_S = 0.7
+_LEAVING_S = 5.0
+
+
+@click.command(
+    epilog=examples(
+        "mqcluster worker shop.billing:handle --topic orders --group billing",
+        "mqcluster worker shipping:ship --topic orders --group shipping --ordered --processes 4 --concurrency 8",
+    )
+)
+@click.argument("handler", metavar="MODULE:HANDLER")
+@click.option("--topic", type=TOPIC, required=True, help="The topic to read.")
+@click.option("--group", type=GROUP, required=True, help="The consumer group, which shares out its queues.")
+@filter_options
+@click.option("--from", "start", type=START, default="earliest", help="For a new group: earliest, latest or a time.")
+@click.option("--ordered", is_flag=True, help="Take one message at a time for each shard key, and retry it in place.")
+@click.option("--broadcast", type=MEMBER, help="Get all of the group's messages, under this member's own position.")
+@click.option("--processes", type=click.IntRange(1, 1024), default=1, metavar="N", help="By default 1.")
+@click.option("--concurrency", type=click.IntRange(1, 4096), default=1, metavar="N", help="Handlers in each process.")
+@click.option("--drain-timeout", type=DURATION, default="10s", help="How long handlers may go on after SIGTERM: 10s.")
+@click.option("--idle", type=DURATION, help="Stop after this long connected and caught up.")
+@click.option("--trio", "on_trio", is_flag=True, help="Run an async handler on trio, not asyncio.")
+@server_options
+@log_options
+def worker(processes: int, **options: Any) -> None:
+    """Call a Python function for each message. Returning acknowledges it, and raising retries it.
+
+    The function takes the message, and may take a client as well. It may be async. Its module is looked for in
+    the working directory first. A process that dies is replaced.
+    """
+    check_one_filter(options["tags"], options["where"])
+    start_logging(options["log_level"], options["log_format"])
+    signals: list[int] = []
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda number, _: signals.append(number))
+    running: list[BaseProcess] = []
+    try:
+        status = _supervise(running, processes, options, signals)
+    finally:
+        _stop(running, options["drain_timeout"] + _LEAVING_S, signals)
+    raise click.exceptions.Exit(status)
+
+
+def _supervise(running: list[BaseProcess], wanted: int, options: dict[str, Any], signals: list[int]) -> int:
+    """The first process starts alone, so that a mistake is reported once."""
+    context, start_at = multiprocessing.get_context("spawn"), 0.0
+    proven = context.RawValue("b", False)
+    while wanted and not signals:
+        while len(running) < (wanted if proven.value else 1) and time.monotonic() >= start_at:
+            running.append(context.Process(target=serve, args=(proven,), kwargs=options))
+            running[-1].start()
+        wait([process.sentinel for process in running], _POLL_S)
+        for process in [process for process in running if process.exitcode is not None]:
+            running.remove(process)
+            if process.exitcode == 0 and options["idle"] is not None:
+                wanted -= 1
+            elif process.exitcode in (FAILED, MISUSED) or not (proven.value or signals):
+                return 2 if process.exitcode == MISUSED else 1
+            elif not signals:
+                logger.warning(
+                    "worker process %d ended with status %d; starting another", process.pid, process.exitcode
+                )
+                start_at = time.monotonic() + _RESTART_S
+    return 0
+
+
+def _stop(running: list[BaseProcess], patience_s: float, signals: list[int]) -> None:
+    began = time.monotonic()
+    for process in running:
+        process.terminate()
+    while alive := [process for process in running if process.is_alive()]:
+        hurried = signal.SIGINT in signals or len(signals) > 1
+        if time.monotonic() > began + (_INTERRUPTED_S if hurried else patience_s):
+            for process in alive:
+                process.kill()
+        wait([process.sentinel for process in alive], _POLL_S)

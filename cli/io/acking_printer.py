@@ -1,0 +1,63 @@
+"""Printing a group's messages, and acknowledging exactly those that have left the process."""
+
+import os
+import select
+import sys
+from bisect import bisect_right
+from contextlib import suppress
+from itertools import accumulate
+
+import trio
+
+from mqcluster.cli.io.message_formats import as_jsonl, for_stdout, join_lines
+from mqcluster.client.message import Message
+from mqcluster.protocol.errors import Error
+
+
+class Printer:
+    """It writes without a thread, so that a cancellation finds no write under way whose outcome is unknown."""
+
+    def __init__(self, *, jsonl: bool) -> None:
+        self._jsonl, self._fd = jsonl, sys.stdout.fileno()
+        # A pipe that is ready takes PIPE_BUF bytes without blocking. A file takes everything.
+        self._piece_bytes = sys.maxsize if sys.stdout.seekable() and not sys.stdout.isatty() else select.PIPE_BUF
+        self._messages: list[Message] = []
+        self._data = memoryview(b"")
+        self._bounds = [0]  # where each message's line starts, and where the last one ends
+        self._written_bytes = self._acknowledged = 0
+
+    async def print(self, messages: list[Message]) -> None:
+        lines = as_jsonl(messages).splitlines() if self._jsonl else for_stdout([message.body for message in messages])
+        self._messages, self._data = messages, memoryview(join_lines(lines))
+        self._bounds = [0, *accumulate([len(line) + 1 for line in lines])]
+        self._written_bytes = self._acknowledged = 0
+        await self._write_through(len(messages))
+
+    async def finish_line(self) -> None:
+        """Complete a line that a cancelled `print` has begun."""
+        if self._written_bytes > self._bounds[self._acknowledged]:
+            await self._write_through(self._acknowledged + 1)
+
+    async def _write_through(self, count: int) -> None:
+        bounds = self._bounds
+        while self._acknowledged < count:
+            if not select.select([], [self._fd], [], 0)[1]:
+                await trio.lowlevel.wait_writable(self._fd)
+            start = self._written_bytes
+            limit = min(start + self._piece_bytes, bounds[count])
+            line_end = bounds[bisect_right(bounds, limit) - 1]
+            self._write(self._data[start : line_end if line_end > start else limit])
+            whole = bisect_right(bounds, self._written_bytes) - 1
+            for message in self._messages[self._acknowledged : whole]:
+                message.ack()
+            self._acknowledged = whole
+
+    def _write(self, piece: memoryview) -> None:
+        try:
+            with suppress(BlockingIOError):  # another process that shares the pipe made it non-blocking
+                self._written_bytes += os.write(self._fd, piece)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            # Any other kind of exception would tell the group that a message has crashed this member.
+            raise Error(f"cannot write to stdout ({error.strerror}). What was not written stays unread.") from None

@@ -1,0 +1,1 @@
+"""What runs behind the commands: signals, clients, servers, child processes, and the send and read loops."""

@@ -1,0 +1,139 @@
+"""The ways in which `consume` reads: alone or in a group, printing or running a command."""
+
+import math
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+import trio
+
+from mqcluster.cli.io.acking_printer import Printer
+from mqcluster.cli.io.message_formats import as_jsonl, for_stdout, join_lines
+from mqcluster.cli.io.streams import stdout_is_closed, writing_behind
+from mqcluster.cli.io.terminal import Progress, counted, say
+from mqcluster.cli.runtime.running import Drain
+from mqcluster.cli.runtime.shell_command import run_for
+from mqcluster.client.client import Client
+from mqcluster.client.consumer.handler_loop import HandlerLoop
+from mqcluster.client.consumer.membership import GroupMembership
+from mqcluster.client.consumer.options import Reading, ReadOptions
+from mqcluster.client.consumer.reader import Reader
+from mqcluster.client.consumer.subscription import Subscription
+from mqcluster.client.message import Message
+from mqcluster.protocol.errors import Error
+from mqcluster.protocol.util.tasks import background
+
+_PER_WRITE = 2048  # messages
+
+
+@dataclass
+class ConsumeRun:
+    topic: str
+    options: ReadOptions
+    count: int | None
+    drain: Drain = field(default_factory=Drain)
+    taken: int = 0
+
+    async def print_alone(self, client: Client, *, jsonl: bool) -> None:
+        async with self._subscribe(client, None) as subscription:
+            assert isinstance(subscription, Reader)
+            async with writing_behind() as write:
+                if jsonl:
+                    await self._print(subscription, lambda got: write(as_jsonl(got)))
+                else:
+                    await self._print_bodies(subscription, write)
+
+    async def print_in_group(self, client: Client, group: str, *, jsonl: bool) -> None:
+        printer, taking = Printer(jsonl=jsonl), trio.CancelScope()
+        async with self._subscribe(client, group) as subscription:
+            with self.drain.allowed(taking.cancel):
+                with taking:
+                    await self._print(subscription, printer.print)
+                await printer.finish_line()
+
+    async def execute_alone(self, client: Client, command: str) -> None:
+        async with self._subscribe(client, None) as subscription:
+            while self.taken != self.count and not self.drain.begun and (message := await anext(subscription, None)):
+                self.taken += 1
+                with self.drain.allowed():
+                    if (failure := await run_for(command, message)) is not None:
+                        raise Error(
+                            f"the --exec command {failure.how} for message {message.id} (queue {message.queue}, "
+                            f"offset {message.offset}), so reading stopped there. To retry failures, give --group."
+                        )
+
+    async def execute_in_group(self, client: Client, group: str, command: str, concurrency: int) -> None:
+        # `client.consume` can be ended only by cancelling it, which does not wait to learn that the work committed.
+        reading = Reading(client._cluster, self.topic, client._timeout_s, **self.options)
+        member = reading.membership(group)
+
+        async def handle(commands: trio.Nursery, message: Message) -> None:
+            self.taken += 1
+            if self.taken == self.count:
+                member.stop()
+            # A handler is shielded from cancellation, so the command runs where Ctrl-C reaches it.
+            commands.start_soon(_settle, member, command, message, settled := trio.Event())
+            await settled.wait()
+
+        async with reading.joined(member):
+            self._say_if_missing(member.topic_exists)
+            if self.count != 0:
+                with self.drain.allowed(member.stop):
+                    async with background() as commands:
+                        await HandlerLoop(member, partial(handle, commands), concurrency, drain_s=math.inf).run()
+
+    @asynccontextmanager
+    async def _subscribe(self, client: Client, group: str | None) -> AsyncIterator[Subscription]:
+        async with client.subscribe(self.topic, group=group, **self.options) as subscription:
+            self._say_if_missing(subscription.topic_exists)
+            # If it left the subscription's block, the group would take it for a crash.
+            with suppress(BrokenPipeError):
+                yield subscription
+
+    def _say_if_missing(self, topic_exists: bool) -> None:
+        if not topic_exists:
+            say(f"There is no topic {self.topic!r} yet. Waiting for it.")
+
+    async def _print_bodies(self, subscription: Reader, write: Callable[[bytes], Awaitable[None]]) -> None:
+        """It makes no message, and only one batch's bodies are alive at a time, so their memory is used again."""
+        with _progress() as progress:
+            while self.taken != self.count and (batches := await subscription.receive_batches()):
+                pieces = []
+                for batch in batches:
+                    bodies = batch.bodies()[: None if self.count is None else self.count - self.taken]
+                    pieces.append(join_lines(for_stdout(bodies)))
+                    self.taken += len(bodies)
+                await write(b"".join(pieces))
+                progress.update(f"Read {counted(self.taken, 'message')}", now=True)
+
+    async def _print(self, subscription: Subscription, write: Callable[[list[Message]], Awaitable[None]]) -> None:
+        with _progress() as progress:
+            while self.taken != self.count and (received := await subscription.receive(_PER_WRITE)):
+                if self.count is not None:
+                    del received[self.count - self.taken :]
+                await write(received)
+                self.taken += len(received)
+                progress.update(f"Read {counted(self.taken, 'message')}", now=True)
+
+
+def _progress() -> Progress:
+    return Progress(wanted=not sys.stdout.isatty() and sys.stdout.seekable())
+
+
+async def _settle(member: GroupMembership, command: str, message: Message, settled: trio.Event) -> None:
+    try:
+        if (failure := await run_for(command, message)) is None:
+            message.ack()
+        elif stdout_is_closed():  # every message would fail, through no fault of its own
+            member.member_of(message).window.put_back(message)
+            member.stop()
+        else:
+            message.retry(": ".join(filter(None, (f"the command {failure.how}", failure.stderr_tail))))
+            say(f"The command {failure.how} for message {message.id}, on attempt {message.attempt}.")
+    except BaseException:
+        member.member_of(message).window.put_back(message)  # or the consumer would acknowledge it
+        raise
+    finally:
+        settled.set()

@@ -1,0 +1,131 @@
+"""Sending lines through a producer, and keeping account of which are stored."""
+
+import json
+import math
+from collections import deque
+from collections.abc import Sequence
+
+import trio
+
+from mqcluster.cli.io.lines import BadInput, GivenLines, LineReader, Lines
+from mqcluster.cli.io.streams import write_stdout
+from mqcluster.cli.io.templates import Template
+from mqcluster.cli.io.terminal import Progress, counted, format_time
+from mqcluster.client.client import Client
+from mqcluster.client.producer.producer import Producer
+from mqcluster.client.producer.receipts import Pending, Receipt
+from mqcluster.protocol.errors import InvalidRequest
+
+# When the input pauses for this long, receipts and failures are reported without waiting for more of it.
+_PAUSE_S = 0.05
+# After Ctrl-C, the receipts of what was stored have this long to be written.
+_LAST_RECEIPTS_S = 0.2
+
+
+class Upload:
+    def __init__(self, topic: str, source: LineReader | GivenLines, template: Template, print_receipts: bool) -> None:
+        self._topic, self._source, self._template, self._print_receipts = topic, source, template, print_receipts
+        self._unit = "line" if isinstance(source, LineReader) else "argument"
+        self._producer: Producer | None = None
+        self._last: Pending | None = None
+        self._unreported: deque[Pending] = deque()
+        self._duplicates = 0
+        # For each chunk from the last stored message on: how many messages came before it, and its line numbers.
+        self._chunks: deque[tuple[int, Sequence[int]]] = deque()
+        self._read = 0
+
+    async def run(self, client: Client, progress: Progress) -> None:
+        try:
+            async with client.producer() as self._producer:
+                while (lines := await self._next_lines(self._producer, progress)) is not None:
+                    self._remember(lines.numbers, self._producer.stored)
+                    await self._put(self._producer, lines)
+                    await self._report()
+                    progress.update(f"Stored {counted(self._producer.stored, 'message')}")
+        finally:
+            interrupted = trio.current_effective_deadline() == -math.inf
+            with trio.move_on_after(_LAST_RECEIPTS_S if interrupted else math.inf, shield=interrupted):
+                await self._report()
+
+    async def _next_lines(self, producer: Producer, progress: Progress) -> Lines | None:
+        with trio.move_on_after(_PAUSE_S) as waiting:
+            await self._source.wait()
+        if waiting.cancelled_caught:
+            await producer.flush()
+            await self._report()
+            progress.update(f"Stored {counted(producer.stored, 'message')}; waiting for input", now=True)
+            await self._source.wait()
+        return self._source.read()
+
+    async def _put(self, producer: Producer, lines: Lines) -> None:
+        put, topic, template = producer.put, self._topic, self._template
+        keep_receipts = self._print_receipts or template.deduplicates
+        last = self._last
+        if keep_receipts or template.reads_json:
+            for number, line in zip(*lines, strict=True):
+                try:
+                    body, arguments = template.fill(line)
+                    last = await put(topic, body, **arguments)
+                except InvalidRequest as error:
+                    raise BadInput(f"{self._unit} {number}: {error}") from None
+                if keep_receipts:
+                    self._unreported.append(last)
+        elif shared := template.shared:
+            for line in lines.texts:
+                last = await put(topic, line, **shared)
+        else:
+            last = await producer.put_many(topic, lines.texts) or last
+        self._last = last
+
+    async def _report(self) -> None:
+        """Pass on the receipts that have come, in the order of the input."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        receipts = []
+        while self._unreported and self._unreported[0].done and self._unreported[0].error is None:
+            receipts.append(self._unreported.popleft().result())
+        self._duplicates += sum(receipt.duplicate for receipt in receipts)
+        if receipts and self._print_receipts:
+            await write_stdout("".join(map(_format_receipt, receipts)).encode())
+
+    def _remember(self, numbers: Sequence[int], stored: int) -> None:
+        while len(self._chunks) > 1 and self._chunks[1][0] < stored:
+            self._chunks.popleft()
+        if numbers:
+            self._chunks.append((self._read, numbers))
+            self._read += len(numbers)
+
+    def _line_of(self, count: int) -> int:
+        """Return the line number of the message that makes `count`."""
+        return next(numbers[count - before - 1] for before, numbers in reversed(self._chunks) if before < count)
+
+    def _span(self, first: int, last: int) -> str:
+        unit = self._unit.capitalize()
+        return f"{unit} {first}" if first == last else f"{unit}s {first} to {last}"
+
+    def account(self) -> str:
+        """Say what became of the input, after a failure."""
+        stored, unknown = (self._producer.stored, self._producer.unknown) if self._producer else (0, 0)
+        if not stored and not unknown:
+            return "Nothing was stored."
+        sentences, line = [], 0
+        if stored:
+            line = self._line_of(stored)
+            sentences.append(f"{self._span(1, line)} {'was' if line == 1 else 'were'} stored.")
+        if unknown:
+            first, line = line + 1, self._line_of(stored + unknown)
+            sentences.append(f"{self._span(first, line)} may or may not be stored.")
+        return " ".join([*sentences, f"Nothing from {self._unit} {line + 1} on was stored."])
+
+    def summary(self) -> str:
+        """Say what was stored, after a success."""
+        text = f"Stored {counted(self._read - self._duplicates, 'message')} in {self._topic}"
+        if self._duplicates:
+            text += f", and skipped {self._duplicates:,} that --dedup-key shows to be stored already"
+        if self._read == 1 and self._last is not None:
+            receipt = self._last.result()
+            text += f": id {receipt.id}" + (f", due at {format_time(receipt.due_at)}" if receipt.due_at else "")
+        return text + "."
+
+
+def _format_receipt(receipt: Receipt) -> str:
+    return json.dumps(receipt._asdict() | {"due_at": receipt.due_at and format_time(receipt.due_at)}) + "\n"

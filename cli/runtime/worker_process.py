@@ -1,0 +1,109 @@
+"""One process of `mqcluster worker`."""
+
+import asyncio
+import inspect
+import multiprocessing
+import os
+import re
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, Final
+
+import click
+import trio
+
+from mqcluster.cli.io.logs import start_logging
+from mqcluster.cli.io.terminal import printable
+from mqcluster.client import client as core
+from mqcluster.client.bridge import aio, blocking
+from mqcluster.client.consumer import termination
+from mqcluster.protocol.errors import Error, InvalidRequest, Refused
+
+# Statuses after which another process would do no better. A handler is unlikely to exit with either.
+FAILED: Final = 113
+MISUSED: Final = 112
+
+
+def serve(
+    proven: Any,
+    *,
+    handler: str,
+    on_trio: bool,
+    servers: tuple[str, ...],
+    timeout: float,
+    log_level: str,
+    log_format: str,
+    **options: Any,
+) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the supervisor gets it too
+    termination.supervised.set()
+    threading.Thread(target=_end_with_supervisor, daemon=True).start()
+    start_logging(log_level, log_format)
+    try:
+        function = _load(handler)
+        is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+        if on_trio and not is_async:
+            raise InvalidRequest(f"--trio is for an async handler, and {handler} is not one. Leave it out.")
+
+        def consume(client: Any) -> Any:
+            proven.value = True
+            return client.consume(handler=_with_client(function, client), **options)
+
+        async def run(api: Any) -> None:
+            async with api.connect(servers, timeout=timeout) as client:
+                await consume(client)
+
+        if on_trio:
+            trio.run(run, core)
+        elif is_async:
+            asyncio.run(run(aio))
+        else:
+            with blocking.connect(servers, timeout=timeout) as client:
+                consume(client)
+    except Error as error:
+        click.echo(f"Error: {printable(str(error))}", err=True)
+        sys.exit(MISUSED if isinstance(error, InvalidRequest) else FAILED)
+
+
+def _end_with_supervisor() -> None:
+    if (supervisor := multiprocessing.parent_process()) is not None:
+        supervisor.join()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _load(name: str) -> Callable[..., Any]:
+    if not re.fullmatch(r"[\w.]+:[\w.]+", name):
+        raise InvalidRequest(
+            f"{name!r:.100} does not name a handler. Write MODULE:FUNCTION, as in shop.billing:handle."
+        )
+    sys.path.insert(0, os.getcwd())
+    module, _, attribute = name.partition(":")
+    try:
+        import_module(module)
+    except Exception as error:  # noqa: BLE001 - it is the program's own
+        if not (isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}.")):
+            traceback.print_exc()
+            raise Refused(f"importing {module} failed, as shown above.") from None
+        raise InvalidRequest(f"there is no module {module!r}. Run this in its directory, or install it.") from None
+    function: Any = sys.modules[module]
+    for part in attribute.split("."):
+        function = getattr(function, part, None)
+    if not callable(function):
+        raise InvalidRequest(f"module {module!r} has no function {attribute!r}. Check the name after the colon.")
+    if _required(function) > 2 or not inspect.signature(function).parameters:
+        raise InvalidRequest(f"{name} must take a message, or a message and a client.")
+    return function  # type: ignore[no-any-return]
+
+
+def _required(function: Callable[..., Any]) -> int:
+    parameters = inspect.signature(function).parameters.values()
+    return sum(p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
+
+
+def _with_client(function: Callable[..., Any], client: object) -> Callable[..., Any]:
+    wants_client = _required(function) == 2 or list(inspect.signature(function).parameters)[1:2] == ["client"]
+    return (lambda message: function(message, client)) if wants_client else function

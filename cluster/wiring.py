@@ -53,8 +53,7 @@ class Service:
     def __init__(self, log: CommitLog, store: Store, settings: Settings, credentials: Credentials) -> None:
         self._max_body_bytes = settings.max_body_bytes
         self.machine = Machine(store)
-        self.node = Node(log, store, self.machine.apply, credentials, settings.min_free_bytes)
-        self.machine.on_pulse = self.node.keep_lead
+        self.node = Node(log, store, self.machine.apply_in_pieces, credentials, settings.min_free_bytes)
         self.timers = Timers(self.node, self.machine.schedule)
         self.retention = Retention(self.node, self.machine, settings)
         self.feature_level = GroupFeatureLevel(self.node)

@@ -3,9 +3,9 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from random import Random
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import trio
 
@@ -16,9 +16,8 @@ from mqcluster.protocol.errors import Error, NotLeader, Unavailable
 from mqcluster.protocol.limits import KIB, MIB
 from mqcluster.protocol.net.handshake import Caller
 from mqcluster.protocol.util.tasks import Alarm, Signal
-from mqcluster.replication.commands import Command
 from mqcluster.replication.health import PING_PERIOD_S, Health
-from mqcluster.replication.proposer import Done, Proposer
+from mqcluster.replication.proposer import Done, Proposal, Proposer, Result
 from mqcluster.replication.raft.leader import HEARTBEAT_S, Leader
 from mqcluster.replication.raft.membership import Configuration, feature_level_in_use
 from mqcluster.replication.raft.messages import PING, PONG, Head
@@ -47,6 +46,8 @@ _INLINE_BYTES = 256 * KIB
 _RECENT_BYTES = 64 * MIB
 
 T = TypeVar("T")
+# Applies an entry, and returns the result of each command in it. It yields between bounded pieces of work.
+Apply = Callable[[Entry], Generator[None, None, Sequence[object]]]
 
 
 class Node:
@@ -54,7 +55,7 @@ class Node:
         self,
         log: CommitLog,
         store: Store,
-        apply: Callable[[Entry], Sequence[Any]],
+        apply: Apply,
         credentials: Credentials,
         min_free_bytes: int,
     ) -> None:
@@ -97,14 +98,14 @@ class Node:
             finally:
                 self._nursery, self.late_at = None, math.inf
 
-    def submit(self, command: tuple[Any, ...], blob: Buffer, done: Done) -> None:
+    def submit(self, command: Proposal[object], blob: Buffer, done: Done) -> None:
         if not self.leading:
             raise NotLeader("this broker does not lead")
         self.proposer.add(command, blob, done)
         if self.proposer.due:
             self.settle()
 
-    async def execute(self, command: tuple[Any, ...], blob: Buffer = b"") -> Any:
+    async def execute(self, command: Proposal[Result], blob: Buffer = b"") -> Result:
         """Replicate a command, and return its result or raise its refusal."""
         finished, results = trio.Event(), []
 
@@ -116,12 +117,7 @@ class Node:
         await finished.wait()
         if isinstance(results[0], Error):
             raise results[0]
-        return results[0]
-
-    async def checkpoint_all_acknowledged(self) -> None:
-        """An entry that commits proves that no other leader has acknowledged anything newer."""
-        await self.execute((Command.BARRIER,))
-        await self.checkpointer.catch_up()
+        return cast(Result, results[0])
 
     async def read(self, address: int, size_bytes: int, read: Callable[..., T], *args: Any) -> T:
         """Call `read(segments, *args)`, which reads about `size_bytes` from `address` on. Mend what it trips on.
@@ -147,11 +143,6 @@ class Node:
         """Trio runs every task that is ready before it looks at timers, so thousands of requests would stop Raft."""
         while time.monotonic() > self.late_at:
             await trio.lowlevel.checkpoint()
-
-    def keep_lead(self) -> None:
-        """Send the heartbeats that are due, from the middle of applying an entry."""
-        if self.replica.leader is not None:
-            self.replica.leader.send(time.monotonic(), self.replica.linked)
 
     def earliest_ms(self) -> int:
         return self.health.clock.earliest_ms(time.monotonic())
@@ -273,7 +264,17 @@ class Node:
     # What the replica asks of its host
 
     def apply(self, entry: Entry) -> None:
-        self.proposer.applied(entry.index, entry.term, self._apply(entry))
+        """Between the pieces of a long entry, send the heartbeats that are due, so that it cannot cost the lead."""
+        pieces = self._apply(entry)
+        while True:
+            try:
+                next(pieces)
+            except StopIteration as finished:
+                results = finished.value
+                break
+            if self.replica.leader is not None:
+                self.replica.leader.send(time.monotonic(), self.replica.linked)
+        self.proposer.applied(entry.index, entry.term, results)
 
     def can_apply(self) -> bool:
         return self.checkpointer.has_room()

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import Deposed, LimitExceeded, NotLeader
@@ -10,6 +10,14 @@ from mqcluster.protocol.limits import KIB, MIB
 from mqcluster.replication.commands import pack_command, pack_times
 from mqcluster.replication.raft.replica import Replica
 from mqcluster.storage.records import MAX_RECORD_BYTES
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    Result = typing_extensions.TypeVar("Result", default=Any)
+else:
+    Result = TypeVar("Result")
+Proposal = tuple[Result | Any, ...]
 
 # Called with the command's result, which is an Error if it was refused or its fate is unknown.
 Done = Callable[[Any], None]

@@ -32,6 +32,7 @@ from mqcluster.protocol.reports import GroupStatus, ScrubReport
 from mqcluster.protocol.requests import Op, View, read_request
 from mqcluster.protocol.rocketmq_groups import GatewayInfo
 from mqcluster.protocol.util.tasks import background
+from mqcluster.replication.commands import Command
 
 MAX_OPEN_REQUESTS = 4096
 
@@ -215,5 +216,7 @@ class Session:
 
     async def _backup(self, request_id: int) -> None:
         node = self._leader().node
-        await node.checkpoint_all_acknowledged()
+        # An entry that commits proves that no other leader has acknowledged anything newer.
+        await node.execute((Command.BARRIER,))
+        await node.checkpointer.catch_up()
         await node.copies.send_all(self._connection, partial(self._reply, request_id))

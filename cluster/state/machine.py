@@ -1,6 +1,6 @@
 """The replicated state machine. Applying depends only on the entry and the state, and never waits for the network."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator
 from operator import itemgetter
 from typing import Any
 
@@ -40,7 +40,6 @@ _AFTER_A_REFUSAL = Refused("an earlier send of this producer was refused, so thi
 class Machine:
     def __init__(self, store: Store) -> None:
         self.stored_messages = self.stored_bytes = 0  # since it was opened, for the metrics
-        self.on_pulse: Callable[[], None] = lambda: None  # called now and then during a long command
         self.traced = IndexedRanges()
         self.expiry = Expiry(store)
         self.queues = Queues(store)
@@ -113,6 +112,14 @@ class Machine:
         }
 
     def apply(self, entry: Entry) -> list[Any]:
+        pieces = self.apply_in_pieces(entry)
+        while True:
+            try:
+                next(pieces)
+            except StopIteration as finished:
+                return list(finished.value)
+
+    def apply_in_pieces(self, entry: Entry) -> Generator[None, None, list[Any]]:
         """Return each command's result. A handler refuses by raising before it changes anything."""
         results: list[Any] = []
         for context, command in unpack_commands(entry):
@@ -121,7 +128,8 @@ class Machine:
             if command[0] in TRACED_COMMANDS or (command[0] == Command.SEND and any(map(_COLUMNS_BYTES, command[-1]))):
                 self.traced.add(entry.address, entry.end)
             try:
-                results.append(self._handlers[command[0]](context, *command[1:]))
+                result = self._handlers[command[0]](context, *command[1:])
+                results.append((yield from result) if command[0] == Command.SEND else result)
             except Refused as refusal:
                 results.append(refusal)
         return results
@@ -144,9 +152,11 @@ class Machine:
             return result
         refusal = _AFTER_A_REFUSAL if producer.broken else None
         if chained and refusal is None:  # all of it or none, so that what is stored is a prefix of what was put
-            refusal = self._first_refusal(context, batches)
+            refusal = yield from self._first_refusal(context, batches)
         outcomes, start = [], 0
-        for batch in self._pulsing(batches):
+        for number, batch in enumerate(batches, 1):
+            if number % _BATCHES_PER_PULSE == 0:
+                yield
             try:
                 outcomes.append(pack_error(refusal) if refusal else self._store(context, start, dedup_ms, *batch))
             except Refused as error:
@@ -156,20 +166,12 @@ class Machine:
         self.producers.record(producer_id, producer, sequence, floor, result, refusal is not None, context.latest_ms)
         return result
 
-    def _pulsing(self, batches: Sequence[Any]) -> Iterable[Any]:
-        """Each batch may cost a read of the disk, and a request may have thousands."""
-
-        def with_pulses() -> Iterator[Any]:
-            for start in range(0, len(batches), _BATCHES_PER_PULSE):
-                self.on_pulse()
-                yield from batches[start : start + _BATCHES_PER_PULSE]
-
-        return batches if len(batches) <= _BATCHES_PER_PULSE else with_pulses()
-
-    def _first_refusal(self, context: Context, batches: Any) -> Refused | None:
+    def _first_refusal(self, context: Context, batches: Any) -> Generator[None, None, Refused | None]:
         counts: dict[tuple[str, str], int] = {}
         try:
-            for name, queue, count, _, _, _, dedup_key, *_ in self._pulsing(batches):
+            for number, (name, queue, count, _, _, _, dedup_key, *_) in enumerate(batches, 1):
+                if number % _BATCHES_PER_PULSE == 0:
+                    yield
                 topic_id = self._topic_id(name, queue)
                 if dedup_key is not None and self._first_send(context, topic_id, dedup_key, count) is None:
                     _check_repeat(dedup_key, counts.setdefault((name, dedup_key), count), count)

@@ -69,7 +69,7 @@ GUARDS = {
     "superseded promotion is dropped": (Replica, "_on_superseded", "change is not None", "False"),
     "leader hands over to leave": (Replica, "remove", "leaving.id == self.id", "False"),
     "open commands are answered": (Proposer, "abandon", "in in_flight.values()", "in ()"),
-    "refusal is a result": (Machine, "apply", "except Refused", "except ()"),
+    "refusal is a result": (Machine, "apply_in_pieces", "except Refused", "except ()"),
     "entries go at once": (Leader, "send", "if peer not in linked", "if now < progress.sent_at + HEARTBEAT_S"),
     "unsure votes need everyone": (Tally, "wins", "doubts.count(False)", "len(doubts)"),
     "everyone is enough": (Tally, "wins", "return len(doubts) >= needed", "return False"),

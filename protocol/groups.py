@@ -6,7 +6,10 @@ A group reads each queue as two streams: the queue itself, and the group's own r
 from types import NoneType
 from typing import Final, NamedTuple
 
+from mqcluster.protocol import limits
+from mqcluster.protocol.fields import Attempt, Epoch, ErrorText, Offset, StreamNumber, TimeMs
 from mqcluster.protocol.requests import Types
+from mqcluster.protocol.schema import UInt63
 
 # A member asks again as soon as it is answered, and is answered at least this often.
 SYNC_PERIOD_S = 2.0
@@ -22,7 +25,7 @@ MEMBER_LEASE_S = 6.0
 DEFAULT_PREFETCH = 16_384
 MAX_PREFETCH = 65_536
 MAX_FAILURES_PER_REQUEST = 256
-MAX_ERROR_CHARS = 1000
+MAX_ERROR_CHARS = limits.MAX_ERROR_CHARS
 
 TAGS: Final = "tags"
 SQL: Final = "sql"
@@ -50,6 +53,13 @@ def is_retries(stream: int) -> bool:
     return stream % 2 == 1
 
 
+class FilterSpec(NamedTuple):
+    """A filter as its user wrote it."""
+
+    kind: str  # `TAGS` or `SQL`
+    text: str
+
+
 class JoinInfo(NamedTuple):
     """All that the leader needs to know of a member. Each heartbeat repeats it, so any leader can take it up."""
 
@@ -59,9 +69,9 @@ class JoinInfo(NamedTuple):
     member_id: str
     filter_kind: str
     filter_text: str
-    start_ms: int | None  # for a new group; None is the end
-    state: int
-    held_before: int = 0  # its queues of this topic in the broker groups whose names come before this one's
+    start_ms: TimeMs | None  # for a new group; None is the end
+    state: UInt63
+    held_before: UInt63 = 0  # its queues of this topic in the broker groups whose names come before this one's
 
 
 JOIN_INFO: Types = (str, str, str, str, str, str, (int, NoneType), int, int)
@@ -78,12 +88,14 @@ class Assignment(NamedTuple):
 
 
 class Failure(NamedTuple):
-    stream: int
-    epoch: int
-    position: int
-    attempt: int
-    in_place: bool
-    error: str
+    """A message whose handler failed."""
+
+    stream: StreamNumber
+    epoch: Epoch
+    position: Offset
+    attempt: Attempt
+    in_place: bool  # it keeps its place in its queue, and holds up those behind it
+    error: ErrorText
 
 
 FAILURE: Types = (int, int, int, int, bool, str)

@@ -9,16 +9,14 @@ prefixes stay with the messages that were kept: `<32 digits>-<prefix>.<end posit
 """
 
 import re
-import secrets
 from functools import lru_cache
-from typing import NamedTuple
+from importlib import import_module
+from typing import Any, NamedTuple
 
 from mqcluster.protocol.errors import InvalidRequest, NotFound
 
-_PREFIX_CHARS = 8
+PREFIX_CHARS = 8
 _ID = re.compile(r"[0-9a-f]{8}[0-7][0-9a-f]{15}")
-# A group's id must fit in its identity file. Past this many, the oldest era's messages take the next one's prefix.
-_MAX_ERAS = 100
 
 
 class Era(NamedTuple):
@@ -29,30 +27,21 @@ class Era(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _eras(group_id: str) -> tuple[Era, ...]:
+def eras_of(group_id: str) -> tuple[Era, ...]:
     parts = (era.partition(".") for era in group_id.split("-")[1:])
     return tuple(Era(prefix, int(end, 16)) for prefix, _, end in parts)
 
 
-def successor_id(group_id: str, kept_until: int) -> str:
-    """Return the id of a new group that has this one's log up to a position."""
-    eras = [Era(era.prefix, min(era.end, kept_until)) for era in _eras(group_id)]
-    eras.append(Era(group_id[:_PREFIX_CHARS], kept_until))
-    while (own := secrets.token_hex(16))[:_PREFIX_CHARS] in prefixes_of(group_id):
-        pass
-    return "-".join([own, *(f"{era.prefix}.{era.end:x}" for era in eras[-_MAX_ERAS:])])
-
-
 def prefixes_of(group_id: str) -> set[str]:
     """Return each prefix that the ids of a group's messages can have."""
-    return {group_id[:_PREFIX_CHARS], *(era.prefix for era in _eras(group_id))}
+    return {group_id[:PREFIX_CHARS], *(era.prefix for era in eras_of(group_id))}
 
 
 def format_id(group_id: str, position: int) -> str:
-    for era in _eras(group_id):
+    for era in eras_of(group_id):
         if position < era.end:
             return f"{era.prefix}{position:016x}"
-    return f"{group_id[:_PREFIX_CHARS]}{position:016x}"
+    return f"{group_id[:PREFIX_CHARS]}{position:016x}"
 
 
 def _checked(message_id: str) -> str:
@@ -67,7 +56,7 @@ def _checked(message_id: str) -> str:
 def is_in_group(group_id: str, message_id: str) -> bool:
     """Tell whether an id is one that this group has given out, or will."""
     text = _checked(message_id)
-    return format_id(group_id, int(text[_PREFIX_CHARS:], 16)) == text
+    return format_id(group_id, int(text[PREFIX_CHARS:], 16)) == text
 
 
 def foreign_message(message_id: str) -> NotFound:
@@ -81,4 +70,11 @@ def parse_id(group_id: str, message_id: str) -> int:
     """Return the position that an id of this group names."""
     if not is_in_group(group_id, message_id):
         raise foreign_message(message_id)
-    return int(message_id.strip()[_PREFIX_CHARS:], 16)
+    return int(message_id.strip()[PREFIX_CHARS:], 16)
+
+
+def __getattr__(name: str) -> Any:
+    """Load `successor_id` only when it is asked for, since it needs randomness and the state machine must not."""
+    if name != "successor_id":
+        raise AttributeError(name)
+    return import_module("mqcluster.protocol.new_ids").successor_id

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from mqcluster.protocol.errors import InvalidRequest, LimitExceeded, NotFound
 from mqcluster.protocol.limits import MAX_BROKER_GROUPS, MAX_QUEUES, check_name
 from mqcluster.protocol.requests import check_fields
+from mqcluster.protocol.schema import UInt63
 
 # The version of a layout that was made while a group could not be asked. Any that the group has prevails.
 PROVISIONAL = 0
@@ -13,8 +14,8 @@ PROVISIONAL = 0
 class Layout(NamedTuple):
     """Of two layouts, the greater is the one in force."""
 
-    version: int
-    shares: tuple[tuple[str, int], ...]  # (broker group, how many of its queues are written), by name
+    version: UInt63
+    shares: tuple[tuple[str, UInt63], ...]  # (broker group, how many of its queues are written), by name
 
     def renamed(self, old: str, new: str) -> "Layout":
         return Layout(self.version, tuple(sorted((new if name == old else name, n) for name, n in self.shares)))

@@ -2,8 +2,6 @@
 
 from typing import Final, NamedTuple
 
-from mqcluster.protocol.requests import Types
-
 DEFAULT_NAMESRV_ADDRESS = "127.0.0.1:9876"
 REGISTER_PERIOD_S = 1.0
 EXPIRY_S = 10.0
@@ -24,7 +22,7 @@ class Registration(NamedTuple):
     members: tuple[str, ...]
 
 
-REGISTRATION: Types = (str, str, str, str, int, bool, tuple)
+REGISTRATION = (str, str, str, str, int, bool, tuple)
 
 
 class Listing(NamedTuple):

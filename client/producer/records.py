@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from mqcluster.client.message import REQUEST_PROPERTY
 from mqcluster.client.producer.batches import MESSAGE_COST_BYTES, Rule
+from mqcluster.client.producer.delay_rules import make_rule
 from mqcluster.client.routing.routes import Place
 from mqcluster.protocol import delays
 from mqcluster.protocol.batch import MAPPINGS, NO_ATTRIBUTES, Attributes, make_attributes
@@ -75,7 +76,7 @@ def read_options(
         raise InvalidRequest("dedup_key is empty, which would make all such sends one. Give a key, or None.")
     if properties is not None and isinstance(properties, MAPPINGS) and REQUEST_PROPERTY in properties:
         raise InvalidRequest(f"the property {REQUEST_PROPERTY!r} is mqcluster's own. Choose another name.")
-    rule = delays.make_rule(delay, delay_level, deliver_at)
+    rule = make_rule(delay, delay_level, deliver_at)
     if deliver_at is not None and rule is not None:
         delays.check_delay("deliver_at", rule[1] - int(time() * 1000))
     return properties, None if queue is None and broker_group is None else (broker_group, queue), dedup_key, rule

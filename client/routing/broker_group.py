@@ -9,11 +9,12 @@ import math
 from collections.abc import Callable, Collection
 from itertools import count
 from time import monotonic
-from typing import Any
+from typing import Any, overload
 
 import trio
 
 from mqcluster.client.routing import outage
+from mqcluster.client.routing.calls import Call as Call
 from mqcluster.client.routing.group_time import GroupTime
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import (
@@ -32,7 +33,9 @@ from mqcluster.protocol.limits import MAX_BODY_BYTES
 from mqcluster.protocol.net.connection import Connection
 from mqcluster.protocol.net.heartbeats import is_doubtful
 from mqcluster.protocol.registry import Listing
-from mqcluster.protocol.requests import Op, View
+from mqcluster.protocol.requests import View
+from mqcluster.protocol.requests.base import ReplyT, Request
+from mqcluster.protocol.requests.sessions import Abandon
 from mqcluster.protocol.util.tasks import Alarm, Signal
 
 logger = logging.getLogger("mqcluster.client")
@@ -40,30 +43,6 @@ logger = logging.getLogger("mqcluster.client")
 _NO_BLOB = memoryview(b"")
 # A deadline that is noticed this late passed while the program blocked its thread. Its answer may be waiting.
 _BLOCKED_S = 1.0
-
-
-class Call:
-    """A request that is sent again after each failover, until it is answered or its deadline passes."""
-
-    __slots__ = ("blob", "deadline", "done", "head", "id", "in_doubt", "outage_s", "sent", "sent_at", "writes")
-
-    def __init__(
-        self,
-        head: tuple[Any, ...],
-        blob: Buffer,
-        deadline: float,
-        done: Callable[[Any, memoryview], None],
-        *,
-        writes: bool,
-        outage_s: float = math.inf,
-    ) -> None:
-        self.head, self.blob, self.deadline, self.writes = head, blob, deadline, writes
-        self.done = done  # called with the result or an Error, and the reply's blob
-        self.outage_s = outage_s  # a long poll's deadline comes this soon after the leader is lost
-        self.id = 0
-        self.sent = False  # to the present leader, which has not answered
-        self.sent_at = 0.0
-        self.in_doubt = False  # an earlier attempt was never answered
 
 
 class Link:
@@ -112,7 +91,7 @@ class BrokerGroup:
         self.clock_watchers: set[Callable[[], None]] = set()
         self._clock_lead_s = 0.0
         self._term = 0
-        self._calls: dict[int, Call] = {}
+        self._calls: dict[int, Call[Any]] = {}
         self._ids = count(2)
         self._alarm = Alarm()
         self._outage: outage.Outage | None = outage.Outage(name, self.diagnosis)  # None while it has a leader
@@ -145,30 +124,59 @@ class BrokerGroup:
         if self._closed:
             raise client_closed()
 
-    def submit(self, call: Call) -> None:
+    def submit(self, call: Call[Any]) -> None:
         self.check_open()
         call.id = next(self._ids)
         self._calls[call.id] = call
         self._alarm.ring_by(call.deadline)
-        if self.leader is not None and self.leader.connection is not None:
-            call.sent, call.sent_at = True, monotonic()
-            self.leader.connection.send((call.id, *call.head), call.blob)
+        if self.leader is None or (connection := self.leader.connection) is None:
+            return
+        try:
+            if call.request is not None:
+                call.request.check_supported(self.leader.address, connection.feature_level)
+        except Refused as refusal:
+            self._nursery.start_soon(self._refuse_later, call, refusal)
+            return
+        call.sent = True
+        call.sent_at = monotonic()
+        connection.send((call.id, *call.head), call.blob)
 
-    def withdraw(self, call: Call) -> None:
+    async def _refuse_later(self, call: Call[Any], refusal: Refused) -> None:
+        """Callers do not expect their callback to run inside `submit`."""
+        self._give_up(call, str(refusal), refusal)
+
+    def withdraw(self, call: Call[Any]) -> None:
         if self._calls.pop(call.id, None) and call.sent:
-            self.tell(Op.ABANDON, call.id)
+            self.tell(Abandon(call.id))
 
-    def tell(self, op: int, *arguments: Any) -> None:
+    def tell(self, request: Request[None]) -> None:
         """Send the leader, if there is one, a request that has no reply."""
         if self.leader is not None and self.leader.connection is not None:
-            self.leader.connection.send((0, op, *arguments))
+            self.leader.connection.send_request(0, request)
 
-    async def call(self, op: int, *arguments: Any, deadline: float, writes: bool = False) -> Any:
-        return (await self.call_in_full(op, *arguments, deadline=deadline, writes=writes))[0]
+    @overload
+    async def call(self, request: Request[ReplyT], /, *, deadline: float, blob: Buffer = b"") -> ReplyT: ...
+    @overload
+    async def call(self, op: int, /, *arguments: Any, deadline: float, writes: bool = False) -> Any: ...
+    async def call(
+        self, request: Any, /, *arguments: Any, deadline: float, writes: bool = False, blob: Buffer = b""
+    ) -> Any:
+        """Make a request of the leader, and return its reply."""
+        reply, _ = await self.call_in_full(request, *arguments, deadline=deadline, writes=writes, blob=blob)
+        return reply
 
+    @overload
     async def call_in_full(
-        self, op: int, *arguments: Any, deadline: float, writes: bool = False, blob: Buffer = b""
+        self, request: Request[ReplyT], /, *, deadline: float, blob: Buffer = b""
+    ) -> tuple[ReplyT, memoryview]: ...
+    @overload
+    async def call_in_full(
+        self, op: int, /, *arguments: Any, deadline: float, writes: bool = False, blob: Buffer = b""
+    ) -> tuple[Any, memoryview]: ...
+    async def call_in_full(
+        self, request: Any, /, *arguments: Any, deadline: float, writes: bool = False, blob: Buffer = b""
     ) -> tuple[Any, memoryview]:
+        """Make a request of the leader, and return its reply and the reply's blob."""
         await trio.lowlevel.checkpoint_if_cancelled()
         answered, answers = trio.Event(), []
 
@@ -176,7 +184,10 @@ class BrokerGroup:
             answers.append((result, blob))
             answered.set()
 
-        call = Call((op, *arguments), blob, deadline, done, writes=writes)
+        if isinstance(request, Request):
+            call = Call(request, blob, deadline, done)
+        else:
+            call = Call((request, *arguments), blob, deadline, done, writes=writes)
         self.submit(call)
         try:
             await answered.wait()
@@ -249,7 +260,7 @@ class BrokerGroup:
             for call in overdue:
                 self._give_up(call, f"the deadline passed: {self.diagnosis()}")
 
-    def _give_up(self, call: Call, why: str, refusal: Error | None = None) -> None:
+    def _give_up(self, call: Call[Any], why: str, refusal: Error | None = None) -> None:
         if self._calls.get(call.id) is not call:
             return
         self.withdraw(call)
@@ -267,7 +278,7 @@ class BrokerGroup:
             self.choose_leader()
         else:
             del self._calls[call_id]
-            call.done(result, blob)
+            call.finish(result, blob)
 
     def choose_leader(self) -> None:
         """Follow the broker that leads in the latest term, and send it every open request, in order."""

@@ -37,6 +37,7 @@ from mqcluster.protocol.net.connection import Connection
 from mqcluster.protocol.net.handshake import connect_to
 from mqcluster.protocol.registry import Listing
 from mqcluster.protocol.requests import Op, View
+from mqcluster.protocol.requests.sessions import Ping
 from mqcluster.protocol.util.tasks import Signal
 
 logger = logging.getLogger("mqcluster.client")
@@ -170,7 +171,7 @@ class Cluster:
             # By the wall clock, so that a leader hears many clients in one wake-up.
             await trio.sleep(PULSE_PERIOD_S - time.time() % PULSE_PERIOD_S)
             for group in self.groups.values() if self.member_count else ():
-                group.tell(Op.PULSE)
+                group.tell(Ping())
 
     def _link(self, address: str, *, seed: bool = False, group: BrokerGroup | None = None) -> None:
         if address not in self.links:

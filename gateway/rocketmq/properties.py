@@ -9,6 +9,7 @@ from time import time
 from typing import NamedTuple
 
 from mqcluster.client.message import HIDDEN
+from mqcluster.client.producer.delay_rules import make_rule
 from mqcluster.gateway.rocketmq.frames import to_number
 from mqcluster.protocol import delays
 from mqcluster.protocol.batch import Attributes, make_attributes
@@ -85,7 +86,7 @@ def immunity_ms(own: Mapping[str, str]) -> int:
 
 def delay_rule(system: Mapping[str, str]) -> tuple[int, int] | None:
     if "DELAY" in system and (level := to_number("DELAY", system["DELAY"])) > 0:
-        return delays.make_rule(None, level, None)
+        return make_rule(None, level, None)
     name = next((name for name in TIMERS if name in system), None)
     if name is None:
         return None

@@ -19,6 +19,8 @@ from mqcluster.protocol.errors import ConnectionLost, ProtocolError, unpack_erro
 from mqcluster.protocol.limits import KIB, MIB
 from mqcluster.protocol.net.address import split_address
 from mqcluster.protocol.net.frames import PREAMBLE, Frame, FrameDecoder, frame_prefix
+from mqcluster.protocol.requests.base import ReplyT, Request
+from mqcluster.protocol.schema import to_plain
 from mqcluster.protocol.util.tasks import Signal, background
 
 STALL_TIMEOUT_S = 30.0
@@ -122,8 +124,19 @@ class Connection:
     def _take(self, data: bytes) -> None:
         self.decoder.feed(data)
 
-    async def call(self, op: int, *args: Any) -> tuple[Any, memoryview]:
+    def send_request(self, request_id: int, request: Request[Any], blob: Buffer = b"") -> None:
+        """Send a request, or refuse it if the server is too old to know it."""
+        request.check_supported("the server", self.feature_level)
+        self.send((request_id, *to_plain(request)), blob)
+
+    async def ask(self, request: Request[ReplyT]) -> ReplyT:
         """Make one request and wait for its reply, on a connection that carries nothing else."""
+        self.send_request(1, request)
+        result, _ = await self.reply()
+        return request.read_reply(result)
+
+    async def call(self, op: int, *args: Any) -> tuple[Any, memoryview]:
+        """The untyped form of `ask`."""
         self.send((1, op, *args))
         return await self.reply()
 

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mqcluster.client.producer.delay_rules import make_rule
 from mqcluster.protocol import delays
 from mqcluster.protocol.errors import InvalidRequest, LimitExceeded, NotFound
 from mqcluster.protocol.ids import format_id, parse_id
@@ -88,16 +89,16 @@ def test_a_naive_time_is_local(monkeypatch):
 
 @given(st.integers(1, delays.MAX_DELAY_MS))
 def test_a_delay_of_whole_milliseconds_is_kept_exactly(delay_ms):
-    assert delays.make_rule(timedelta(milliseconds=delay_ms), None, None) == (delays.AFTER, delay_ms)
-    assert delays.make_rule(delay_ms / 1000, None, None) == (delays.AFTER, delay_ms)
+    assert make_rule(timedelta(milliseconds=delay_ms), None, None) == (delays.AFTER, delay_ms)
+    assert make_rule(delay_ms / 1000, None, None) == (delays.AFTER, delay_ms)
 
 
 def test_a_delay_of_zero_is_none_and_a_longer_one_is_never_shortened():
-    assert delays.make_rule(0, None, None) is delays.make_rule(None, 0, None) is None
-    assert delays.make_rule(0.0011, None, None) == (delays.AFTER, 2)
+    assert make_rule(0, None, None) is make_rule(None, 0, None) is None
+    assert make_rule(0.0011, None, None) == (delays.AFTER, 2)
     for too_long in (delays.MAX_DELAY_MS / 1000 + 0.001, math.inf, 10**400, timedelta.max):
         with pytest.raises(LimitExceeded, match="10 years"):
-            delays.make_rule(too_long, None, None)
+            make_rule(too_long, None, None)
 
 
 @given(st.integers(0, 2**63 - 1))

@@ -1,15 +1,10 @@
-"""The requests that brokers and name servers answer.
-
-A request's head is (id, op, *arguments) and its reply's is (id, error or None, result). Replies
-come in any order. Id 0 is the broker's own: a `View`, or the error that ends the connection.
-"""
+"""The untyped form of the requests: tag numbers, and tuples that are checked by type."""
 
 from itertools import chain
 from types import NoneType
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 from mqcluster.protocol.errors import ProtocolError
-from mqcluster.protocol.limits import MAX_BODY_BYTES
 
 Types = tuple[type | tuple[type, ...], ...]
 
@@ -157,21 +152,6 @@ ARGUMENTS: dict[int, Types] = {
     Op.REGISTER_ROWS: (int, bool, tuple),  # which table, whether to empty it first, (key, row or None) pairs
     Op.LIST_ROUTES: (str,),  # the key to list after
 }
-
-
-class View(NamedTuple):
-    """What a broker or a name server tells its watchers whenever any of it changes."""
-
-    group_name: str  # empty from a name server
-    group_id: str
-    term: int
-    leading: bool  # this broker leads and takes requests
-    members: tuple[str, ...]
-    unreachable: tuple[str, ...]  # members that this broker has no link to
-    max_body_bytes: int = MAX_BODY_BYTES
-    layouts: int = 0  # counts the changes that make a client's routes stale
-    directory: tuple[Any, ...] = ()  # the other broker groups that it knows, each a `Listing`
-    clock_lead_s: float = 0.0  # how far a test has moved its clock on
 
 
 _INT_LIMIT = 2**63

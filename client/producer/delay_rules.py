@@ -1,0 +1,24 @@
+"""Turning a send's delay arguments into the rule that its batch carries."""
+
+import math
+
+from mqcluster.protocol.delays import AFTER, AT, LEVEL, MAX_LEVELS, check_delay
+from mqcluster.protocol.errors import InvalidRequest
+from mqcluster.protocol.util.times import to_epoch_ms, to_seconds
+
+
+def make_rule(delay: object, delay_level: object, deliver_at: object) -> tuple[int, int] | None:
+    """Read a send's delay arguments. None means no delay."""
+    if (delay is not None) + (delay_level is not None) + (deliver_at is not None) > 1:
+        given = {"delay": delay, "delay_level": delay_level, "deliver_at": deliver_at}
+        names = " and ".join(name for name, value in given.items() if value is not None)
+        raise InvalidRequest(f"{names} were given together, but a message has one due time. Give one of them.")
+    if delay is not None:
+        delay_ms = math.ceil(round(to_seconds("delay", delay) * 1000, 3))
+        check_delay("delay", delay_ms)
+        return (AFTER, delay_ms) if delay_ms else None
+    if delay_level is not None:
+        if type(delay_level) is not int or delay_level < 0:
+            raise InvalidRequest(f"delay_level must be a whole number, 0 or more, not {delay_level!r:.60}.")
+        return (LEVEL, min(delay_level, MAX_LEVELS)) if delay_level else None
+    return None if deliver_at is None else (AT, to_epoch_ms("deliver_at", deliver_at))

@@ -1,0 +1,72 @@
+"""An operator's requests about the brokers themselves: status, membership, delay levels and the dashboard."""
+
+from collections.abc import Collection
+
+from mqcluster.protocol.reports import GroupStatus, LaneStatus, ScrubReport
+from mqcluster.protocol.requests.base import EVERY_TOPIC, OperatorRequest, ReplyT, Request, Right
+from mqcluster.protocol.summary import Summary
+
+
+class BrokerAdminRequest(Request[ReplyT]):
+    """A request that concerns whole brokers, and so needs the admin right on every topic."""
+
+    right = Right.ADMIN
+
+    def named_topics(self) -> Collection[str]:
+        return (EVERY_TOPIC,)
+
+
+class ShowStatus(Request[GroupStatus], tag=10):
+    """Ask any broker for the state of its group. Only the leader knows how far behind the others are."""
+
+    right = Right.LOGIN
+
+
+class TransferLeadership(BrokerAdminRequest[None], tag=11):
+    """Make another broker the leader."""
+
+    writes = True
+
+    address: str
+
+
+class RemoveBroker(BrokerAdminRequest[None], tag=12):
+    """Take a broker out of its group."""
+
+    writes = True
+
+    address: str
+
+
+class Scrub(BrokerAdminRequest[ScrubReport], tag=13):
+    """Have one broker check all its data, and repair what is damaged."""
+
+
+class ShowSchedule(BrokerAdminRequest[tuple[LaneStatus, ...]], tag=21):
+    """Ask how many delayed messages wait in each lane."""
+
+
+class SetDelayLevels(OperatorRequest[None], tag=22):
+    """Replace the list of delay levels."""
+
+    levels_ms: tuple[int, ...]
+    token: str = ""
+
+    def named_topics(self) -> Collection[str]:
+        return (EVERY_TOPIC,)
+
+
+class Summarise(Request[Summary], tag=85):
+    """Ask for the totals, and the busiest topics and groups. Only the user's own topics are counted."""
+
+    right = Right.ANY
+
+    name_contains: str
+
+
+class MakeDashboardLink(Request[str | None], tag=86):
+    """Ask for a link that opens the dashboard with the user's own rights. None means that the broker serves none."""
+
+    right = Right.LOGIN
+
+    lifetime_s: float

@@ -1,0 +1,65 @@
+"""Every request, by its tag. A request is listed here by being declared in one of the modules below."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mqcluster.protocol.errors import ProtocolError
+from mqcluster.protocol.requests import (
+    brokers,
+    fetch,
+    groups,
+    lookups,
+    members,
+    name_server,
+    produce,
+    replication,
+    request_reply,
+    rocketmq,
+    sessions,
+    shared_settings,
+    topics,
+    transactions,
+)
+from mqcluster.protocol.requests.base import Request
+from mqcluster.protocol.schema import from_plain
+
+_SUBJECTS = (
+    brokers,
+    fetch,
+    groups,
+    lookups,
+    members,
+    name_server,
+    produce,
+    replication,
+    request_reply,
+    rocketmq,
+    sessions,
+    shared_settings,
+    topics,
+    transactions,
+)
+
+
+def _requests_by_tag() -> dict[int, type[Request[Any]]]:
+    by_tag: dict[int, type[Request[Any]]] = {}
+    for subject in _SUBJECTS:
+        for value in vars(subject).values():
+            if isinstance(value, type) and issubclass(value, Request):
+                tag = value.__struct_config__.tag
+                if isinstance(tag, int) and by_tag.setdefault(tag, value) is not value:
+                    raise TypeError(f"{value.__name__} and {by_tag[tag].__name__} both have tag {tag}")
+    return by_tag
+
+
+REQUESTS = _requests_by_tag()
+
+
+def parse_request(head: Sequence[Any]) -> tuple[int, Request[Any]]:
+    """Return the id and the request that a frame's head holds."""
+    match head:
+        case [int(request_id), int(tag), *_] if 0 <= request_id < 2**63:
+            if tag not in REQUESTS:
+                raise ProtocolError(f"request {tag} is unknown to this server. Upgrade it.")
+            return request_id, from_plain(head[1:], REQUESTS[tag])
+    raise ProtocolError(f"a request must start with its id and its tag, but got {head[:2]!r:.80}")

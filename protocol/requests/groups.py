@@ -1,0 +1,105 @@
+"""An operator's requests about consumer groups and their dead letters."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from mqcluster.protocol.fields import LogAddress, SubscriptionId, TimeMs
+from mqcluster.protocol.groups import FilterSpec
+from mqcluster.protocol.reports import ConsumerGroupInfo
+from mqcluster.protocol.requests.base import OperatorRequest, Request, Right
+from mqcluster.protocol.schema import Struct, UInt63
+
+
+class ListGroups(Request[tuple[str, ...]], tag=33):
+    """Ask for a page of the consumer groups' names, in order. An empty page is the last."""
+
+    right = Right.ANY
+
+    after: str
+
+
+class ShowGroup(Request[ConsumerGroupInfo], tag=34):
+    """Ask for a consumer group's settings, members and progress."""
+
+    right = Right.ANY
+
+    group: str
+
+
+class UpdateGroup(OperatorRequest[None], tag=35):
+    """Change a consumer group's retry settings, or its filter on one topic. None leaves a setting as it is."""
+
+    group: str
+    max_retries: UInt63 | None
+    retry_delays_ms: tuple[int, ...] | None
+    topic: str | None
+    filter: FilterSpec | None
+    token: str = ""
+
+    def named_topics(self) -> Collection[str]:
+        return () if self.topic is None else (self.topic,)
+
+
+class ResetGroup(OperatorRequest[None], tag=36):
+    """Move a consumer group's offsets in one topic to a time."""
+
+    group: str
+    topic: str
+    time_ms: TimeMs | None  # None: the end
+    token: str = ""
+
+    def named_topics(self) -> Collection[str]:
+        return (self.topic,)
+
+
+class DeleteGroup(OperatorRequest[None], tag=37):
+    """Delete a consumer group that has no live members."""
+
+    group: str
+    token: str = ""
+
+
+class DeadLetterHeader(NamedTuple):
+    """Describes one dead letter. Each is a batch of one message in the reply's blob."""
+
+    id: int
+    size_bytes: int
+    columns_bytes: int
+    queue: int
+    died_ms: int
+    error: str
+
+
+class DeadLetterPage(Struct):
+    """Some of the dead letters of one subscription."""
+
+    subscription_id: SubscriptionId
+    topic: str
+    broadcast: str  # the broadcast member's name, or empty
+    letters: tuple[DeadLetterHeader, ...]
+
+
+class ListDeadLetters(Request[DeadLetterPage | None], tag=38):
+    """Ask for a page of a group's dead letters, from a subscription and a message on. None means no more."""
+
+    right = Right.CONSUME
+
+    group: str
+    from_subscription_id: SubscriptionId
+    from_message_id: LogAddress
+
+
+class RedriveDeadLetters(OperatorRequest[int], tag=39):
+    """Deliver one dead letter of a group again, or all of them. The reply is how many."""
+
+    group: str
+    message_id: str | None
+    token: str = ""
+
+
+class PurgeDeadLetters(OperatorRequest[int], tag=40):
+    """Delete one dead letter of a group, or all of them. The reply is how many."""
+
+    group: str
+    message_id: str | None
+    token: str = ""

@@ -1,0 +1,48 @@
+"""The requests by which a broker joins its group, and by which brokers and backups copy a group's data."""
+
+from mqcluster.protocol.fields import LogAddress
+from mqcluster.protocol.requests.base import Request, Right
+from mqcluster.protocol.requests.brokers import BrokerAdminRequest
+from mqcluster.protocol.schema import Struct, UInt32
+
+
+class PartHeader(Struct):
+    """Describes one part of a snapshot, whose data is the reply's blob. One request gets a reply for each part."""
+
+    kind: int  # one of those in `protocol/snapshots.py`
+    crc: UInt32
+
+
+class AddBroker(Request[None], tag=100):
+    """Ask the leader to take the calling broker into the group."""
+
+    right = Right.PEERS
+    writes = True
+
+    group_id: str
+    member_id: str
+    address: str
+
+
+class ReadSnapshot(Request[PartHeader], tag=101):
+    """Ask for the state and the log, less the part of the log that the caller has."""
+
+    right = Right.PEERS
+
+    group_id: str
+    has_from: LogAddress
+    has_until: LogAddress
+
+
+class ReadLog(Request[PartHeader], tag=102):
+    """Ask for the log's records between two addresses."""
+
+    right = Right.PEERS
+
+    group_id: str
+    start: LogAddress
+    end: LogAddress
+
+
+class Backup(BrokerAdminRequest[PartHeader], tag=70):
+    """Ask the leader for a snapshot that has every acknowledged message."""

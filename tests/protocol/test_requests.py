@@ -1,0 +1,47 @@
+"""The declarations of the requests."""
+
+import pytest
+
+from mqcluster.protocol.codec import decode, encode
+from mqcluster.protocol.errors import ProtocolError
+from mqcluster.protocol.requests.base import OperatorRequest, reply_type
+from mqcluster.protocol.requests.catalog import REQUESTS, parse_request
+from mqcluster.protocol.requests.groups import PurgeDeadLetters
+from mqcluster.protocol.requests.members import Poll, StreamCursor
+from mqcluster.protocol.requests.topics import ShowTopic
+from mqcluster.protocol.schema import to_plain
+
+
+def over_the_wire(request, *added):
+    return parse_request(decode(encode((7, *to_plain(request), *added))))
+
+
+@pytest.mark.parametrize("declaration", REQUESTS.values(), ids=lambda declaration: declaration.__name__)
+def test_each_request_is_fully_declared(declaration):
+    assert declaration.__doc__
+    assert reply_type(declaration) is not None
+    if issubclass(declaration, OperatorRequest):
+        assert "token" in declaration.__struct_fields__
+
+
+def test_a_request_is_an_array_of_its_tag_and_its_fields():
+    assert encode(to_plain(PurgeDeadLetters("billing", None, "t"))) == encode((40, "billing", None, "t"))
+
+
+def test_a_request_and_a_reply_can_gain_a_field():
+    assert over_the_wire(ShowTopic("orders"), "new") == (7, ShowTopic("orders"))
+    assert ShowTopic("orders").read_reply(("a", 1, (5,), (2,), "new")).messages == 3
+
+
+def test_a_field_that_is_packed_into_a_key_is_bounded():
+    poll = Poll(2**32 - 1, "m", (StreamCursor(2**16 - 1, 1, 0),), 1, 1.0)
+    assert over_the_wire(poll) == (7, poll)
+    for too_large in (Poll(2**32, "m", (), 1, 1.0), Poll(1, "m", (StreamCursor(2**16, 1, 0),), 1, 1.0)):
+        with pytest.raises(ProtocolError, match="Poll is malformed"):
+            over_the_wire(too_large)
+
+
+@pytest.mark.parametrize("head", [(), (1,), ("1", 16, "orders"), (-1, 16, "orders"), (1, 16), (1, 999)])
+def test_a_malformed_head_is_refused(head):
+    with pytest.raises(ProtocolError):
+        parse_request(head)

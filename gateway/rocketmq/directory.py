@@ -18,7 +18,7 @@ _ANSWER_WAIT_S = 1.0
 _ASK_AGAIN_S = 5.0
 
 
-class Gateway(NamedTuple):
+class GatewayAddress(NamedTuple):
     id: int  # 0 for the leader. A follower's is its place in the configuration, so a client's old route still fits
     broker: str
     info: GatewayInfo
@@ -30,20 +30,20 @@ class _Answer(NamedTuple):
     until: float
 
 
-class Directory:
+class GatewayDirectory:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._answers: dict[str, _Answer] = {}
         self._asking = trio.Lock()
 
-    def known(self, group: BrokerGroup) -> list[Gateway]:
+    def known(self, group: BrokerGroup) -> list[GatewayAddress]:
         """List the live gateways: first the leader's, or else another in its place, and second the standby."""
         links = group.links
         view = group.leader.view if group.leader else next((link.view for link in links.values() if link.view), None)
         if view is None:
             return []
         found = [
-            Gateway(0 if links[broker] is group.leader else place, broker, info)
+            GatewayAddress(0 if links[broker] is group.leader else place, broker, info)
             for place, broker in enumerate(view.members, 1)
             if broker in links and links[broker].view and broker not in view.unreachable
             if broker in self._answers and (info := self._answers[broker].info)
@@ -51,7 +51,7 @@ class Directory:
         found.sort()
         return [found[0]._replace(id=0), *found[1:]] if found else []
 
-    async def gateways(self, group: BrokerGroup) -> list[Gateway]:
+    async def gateways(self, group: BrokerGroup) -> list[GatewayAddress]:
         """Like `known`, after asking the brokers that have not said."""
         if not group.links or any(map(self._is_unknown, group.links.values())):
             with trio.move_on_after(_ANSWER_WAIT_S):

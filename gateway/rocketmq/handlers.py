@@ -2,48 +2,64 @@
 
 from functools import partial
 
-from mqcluster.gateway.rocketmq import admin, lookups, members, offsets, replies, retries, routes, sends
-from mqcluster.gateway.rocketmq.caller import Handler
-from mqcluster.gateway.rocketmq.codes import SENDS, Ask
+from mqcluster.gateway.rocketmq import admin, heartbeats, offsets, queries, replies, retries, routes, sends
+from mqcluster.gateway.rocketmq.channel import Handler
+from mqcluster.gateway.rocketmq.codes import SENDS, RequestCode
 from mqcluster.gateway.rocketmq.pulls import Pulls
-from mqcluster.gateway.rocketmq.transactions import Checks
+from mqcluster.gateway.rocketmq.transactions import TransactionChecks
 
 # These run in their connection's own task, and so in order. Each of the others gets a task.
-IN_ORDER = SENDS | {Ask.PULL, Ask.LITE_PULL, Ask.SET_OFFSET, Ask.REPLY, Ask.REPLY_SHORT}
+IN_ORDER = SENDS | {
+    RequestCode.PULL_MESSAGE,
+    RequestCode.LITE_PULL_MESSAGE,
+    RequestCode.UPDATE_CONSUMER_OFFSET,
+    RequestCode.SEND_REPLY_MESSAGE,
+    RequestCode.SEND_REPLY_MESSAGE_V2,
+}
 
 NAME_SERVER: dict[int, Handler] = {
-    Ask.ROUTE: routes.route,
-    Ask.CLUSTER: routes.cluster,
-    Ask.LIST_TOPICS: routes.list_topics,
+    RequestCode.GET_ROUTEINFO_BY_TOPIC: routes.route,
+    RequestCode.GET_BROKER_CLUSTER_INFO: routes.cluster,
+    RequestCode.GET_ALL_TOPIC_LIST_FROM_NAMESERVER: routes.list_topics,
 }
 
 
 def broker_handlers(pulls: Pulls) -> dict[int, Handler]:
-    checks = Checks()
+    checks = TransactionChecks()
     return {
         **NAME_SERVER,
         # Producers
         **dict.fromkeys(SENDS, partial(sends.send, checks)),
-        **dict.fromkeys((Ask.REPLY, Ask.REPLY_SHORT), replies.reply),
-        Ask.END_TRANSACTION: checks.end,
-        Ask.HEARTBEAT: partial(members.heartbeat, checks),
-        Ask.UNREGISTER: partial(members.unregister, checks),
+        **dict.fromkeys((RequestCode.SEND_REPLY_MESSAGE, RequestCode.SEND_REPLY_MESSAGE_V2), replies.reply),
+        RequestCode.END_TRANSACTION: checks.end,
+        RequestCode.HEART_BEAT: partial(heartbeats.heartbeat, checks),
+        RequestCode.UNREGISTER_CLIENT: partial(heartbeats.unregister, checks),
         # Consumers
-        **dict.fromkeys((Ask.PULL, Ask.LITE_PULL), pulls.pull),
-        **dict.fromkeys((Ask.LIST_MEMBERS, Ask.LIST_CONNECTIONS), members.list_members),
-        **dict.fromkeys((Ask.LOCK, Ask.UNLOCK), members.lock),
-        **dict.fromkeys((Ask.START_OFFSET, Ask.END_OFFSET, Ask.OFFSET_AT, Ask.OLDEST_TIME), offsets.queue_offset),
-        Ask.CHECK_FILTER: members.check_filter,
-        Ask.GET_OFFSET: offsets.get_offset,
-        Ask.SET_OFFSET: offsets.set_offset,
-        Ask.SEND_BACK: retries.send_back,
+        **dict.fromkeys((RequestCode.PULL_MESSAGE, RequestCode.LITE_PULL_MESSAGE), pulls.pull),
+        **dict.fromkeys(
+            (RequestCode.GET_CONSUMER_LIST_BY_GROUP, RequestCode.GET_CONSUMER_CONNECTION_LIST), heartbeats.list_members
+        ),
+        **dict.fromkeys((RequestCode.LOCK_BATCH_MQ, RequestCode.UNLOCK_BATCH_MQ), heartbeats.lock),
+        **dict.fromkeys(
+            (
+                RequestCode.GET_MIN_OFFSET,
+                RequestCode.GET_MAX_OFFSET,
+                RequestCode.SEARCH_OFFSET_BY_TIMESTAMP,
+                RequestCode.GET_EARLIEST_MSG_STORETIME,
+            ),
+            offsets.queue_offset,
+        ),
+        RequestCode.CHECK_CLIENT_CONFIG: heartbeats.check_filter,
+        RequestCode.QUERY_CONSUMER_OFFSET: offsets.query_consumer_offset,
+        RequestCode.UPDATE_CONSUMER_OFFSET: offsets.update_consumer_offset,
+        RequestCode.CONSUMER_SEND_MSG_BACK: retries.send_back,
         # Operators
-        Ask.FIND_BY_ID: lookups.find_by_id,
-        Ask.FIND_BY_KEY: lookups.find_by_key,
-        Ask.UPDATE_TOPIC: admin.update_topic,
-        Ask.TOPIC_SETTINGS: admin.topic_settings,
-        Ask.TOPIC_STATUS: admin.topic_status,
-        Ask.GROUP_PROGRESS: admin.group_progress,
-        Ask.LIST_READERS: admin.list_readers,
-        Ask.BROKER_STATUS: admin.broker_status,
+        RequestCode.VIEW_MESSAGE_BY_ID: queries.view_message_by_id,
+        RequestCode.QUERY_MESSAGE: queries.query_message,
+        RequestCode.UPDATE_AND_CREATE_TOPIC: admin.update_topic,
+        RequestCode.GET_TOPIC_CONFIG: admin.topic_config,
+        RequestCode.GET_TOPIC_STATS_INFO: admin.topic_stats,
+        RequestCode.GET_CONSUME_STATS: admin.consume_stats,
+        RequestCode.QUERY_TOPIC_CONSUME_BY_WHO: admin.topic_consumers,
+        RequestCode.GET_BROKER_RUNTIME_INFO: admin.runtime_info,
     }

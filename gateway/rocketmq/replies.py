@@ -8,12 +8,12 @@ import trio
 
 from mqcluster.client.message import REQUEST_PROPERTY
 from mqcluster.client.producer.request_reply import ReplyMailbox
-from mqcluster.gateway.rocketmq.caller import Caller
-from mqcluster.gateway.rocketmq.codes import Ask
+from mqcluster.gateway.rocketmq.channel import ClientChannel
+from mqcluster.gateway.rocketmq.codes import RequestCode
 from mqcluster.gateway.rocketmq.frames import Request, to_number
-from mqcluster.gateway.rocketmq.incoming import Incoming, read_send
+from mqcluster.gateway.rocketmq.native_client import NativeClient, deadline
 from mqcluster.gateway.rocketmq.properties import join_properties
-from mqcluster.gateway.rocketmq.upstream import Upstream, deadline
+from mqcluster.gateway.rocketmq.send_request import SendRequest, read_send
 from mqcluster.protocol.batch import Attributes
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.requests import Op
@@ -32,12 +32,12 @@ async def ask(
     store: Callable[[Attributes], Awaitable[None]],
     attributes: Attributes,
     system: Mapping[str, str],
-    caller: Caller,
-    upstream: Upstream,
+    channel: ClientChannel,
+    native: NativeClient,
     request: Request,
 ) -> None:
     until = trio.current_time() + min(to_number("TTL", system.get("TTL", "3000")) / 1000, _LONGEST_WAIT_S)
-    inbox = upstream.inbox = upstream.inbox or ReplyMailbox(upstream.group, upstream.user.name)
+    inbox = native.inbox = native.inbox or ReplyMailbox(native.group, native.user.name)
     if not inbox.started:
         await inbox.start(deadline())
     with inbox.expect(until) as expected:
@@ -45,7 +45,7 @@ async def ask(
         with trio.move_on_at(until):
             await expected.arrived.wait()
     if expected.error is not None:
-        caller.warn(f"its request will time out, since the responder failed: {expected.error!r}")
+        channel.warn(f"its request will time out, since the responder failed: {expected.error!r}")
     elif expected.arrived.is_set():
         properties, body = _unwrap(expected.label.split(" ")[1], expected.body)
         properties |= {name: system[name] for name in ("CORRELATION_ID", "REPLY_TO_CLIENT", "TTL") if name in system}
@@ -53,24 +53,28 @@ async def ask(
         fields = {"producerGroup": "mqcluster", "topic": "REPLY_TOPIC", "defaultTopic": "TBW102"}
         fields |= dict.fromkeys(("defaultTopicQueueNums", "queueId", "sysFlag", "flag", "reconsumeTimes"), "0")
         fields |= dict.fromkeys(("bornTimestamp", "storeTimestamp"), str(now_ms))
-        fields |= dict.fromkeys(("bornHost", "storeHost"), caller.reached_at)
-        caller.tell(Ask.TAKE_REPLY, fields | {"properties": join_properties(properties | {"MSG_TYPE": "reply"})}, body)
+        fields |= dict.fromkeys(("bornHost", "storeHost"), channel.reached_at)
+        channel.send_oneway(
+            RequestCode.PUSH_REPLY_MESSAGE_TO_CLIENT,
+            fields | {"properties": join_properties(properties | {"MSG_TYPE": "reply"})},
+            body,
+        )
 
 
-async def reply(caller: Caller, upstream: Upstream, request: Request) -> None:
-    message = read_send(request, upstream.group.max_body_bytes)
-    caller.spawn(partial(_pass_on, message), upstream, request, len(message.body))
+async def reply(channel: ClientChannel, native: NativeClient, request: Request) -> None:
+    message = read_send(request, native.group.max_body_bytes)
+    channel.spawn(partial(_pass_on, message), native, request, len(message.body))
 
 
-async def _pass_on(message: Incoming, caller: Caller, upstream: Upstream, request: Request) -> None:
+async def _pass_on(message: SendRequest, channel: ClientChannel, native: NativeClient, request: Request) -> None:
     try:
         origin, group, mailbox, correlation, _ = split_properties(message.properties)["REPLY_TO_CLIENT"].split(" ")
-        brokers, correlation_id = upstream.cluster.groups[group], int(correlation) % 2**63
+        brokers, correlation_id = native.cluster.groups[group], int(correlation) % 2**63
     except (KeyError, ValueError):
         raise InvalidRequest("the reply names no request of this cluster. Make it with createReplyMessage.") from None
     body = _wrap(correlation, message.properties, message.body) if origin == "rocketmq" else message.body
     await brokers.call_in_full(Op.REPLY, mailbox, correlation_id, None, deadline=deadline(), blob=body)
-    caller.answer(request, {"msgId": "0", "queueId": message.queue, "queueOffset": 0})
+    channel.respond(request, {"msgId": "0", "queueId": message.queue, "queueOffset": 0})
 
 
 def _wrap(correlation: str, properties: str, body: bytes) -> bytes:

@@ -7,10 +7,10 @@ another name. So each group's queues are also offered to producers under a secon
 from typing import Any
 
 from mqcluster.client.routing.routes import survey
-from mqcluster.gateway.rocketmq.caller import Caller
-from mqcluster.gateway.rocketmq.directory import Gateway
+from mqcluster.gateway.rocketmq.channel import ClientChannel
+from mqcluster.gateway.rocketmq.directory import GatewayAddress
 from mqcluster.gateway.rocketmq.frames import Request
-from mqcluster.gateway.rocketmq.upstream import Upstream, deadline
+from mqcluster.gateway.rocketmq.native_client import NativeClient, deadline
 from mqcluster.protocol.errors import Unavailable
 from mqcluster.protocol.layouts import no_such_topic
 from mqcluster.protocol.limits import DEFAULT_QUEUES
@@ -26,9 +26,9 @@ _TEMPLATE_TOPIC = "TBW102"
 Counts = dict[str, tuple[int, int]]  # by broker group, the queues that are written and read
 
 
-async def route(caller: Caller, upstream: Upstream, request: Request) -> None:
-    topic, groups = request.text("topic"), await _all_gateways(upstream)
-    counts = await _counts(upstream, topic, groups)
+async def route(channel: ClientChannel, native: NativeClient, request: Request) -> None:
+    topic, groups = request.text("topic"), await _all_gateways(native)
+    counts = await _counts(native, topic, groups)
     if not counts:
         raise no_such_topic(topic)
     brokers, queues, written = [], [], []
@@ -44,33 +44,35 @@ async def route(caller: Caller, upstream: Upstream, request: Request) -> None:
         raise Unavailable(f"no running broker with queues of {topic!r} takes RocketMQ's protocol. Give it --rocketmq.")
     # Where this is given, producers take their queues from it. Consumers never do.
     for_producers = {"orderTopicConf": ";".join(written)} if len(brokers) > len(queues) else {}
-    caller.answer_json(request, {"brokerDatas": brokers, "queueDatas": queues, "filterServerTable": {}} | for_producers)
+    channel.respond_json(
+        request, {"brokerDatas": brokers, "queueDatas": queues, "filterServerTable": {}} | for_producers
+    )
 
 
-async def cluster(caller: Caller, upstream: Upstream, request: Request) -> None:
-    brokers = {name: _broker(name, gateways) for name, gateways in (await _all_gateways(upstream)).items()}
+async def cluster(channel: ClientChannel, native: NativeClient, request: Request) -> None:
+    brokers = {name: _broker(name, gateways) for name, gateways in (await _all_gateways(native)).items()}
     clusters: dict[str, list[str]] = {}
     for name, broker in brokers.items():
         clusters.setdefault(broker["cluster"], []).append(name)
-    caller.answer_json(request, {"brokerAddrTable": brokers, "clusterAddrTable": clusters})
+    channel.respond_json(request, {"brokerAddrTable": brokers, "clusterAddrTable": clusters})
 
 
-async def list_topics(caller: Caller, upstream: Upstream, request: Request) -> None:
-    caller.answer_json(request, {"topicList": sorted({route.topic for route in await upstream.admin.routes()})})
+async def list_topics(channel: ClientChannel, native: NativeClient, request: Request) -> None:
+    channel.respond_json(request, {"topicList": sorted({route.topic for route in await native.admin.routes()})})
 
 
-async def _all_gateways(upstream: Upstream) -> dict[str, list[Gateway]]:
-    groups = await upstream.cluster.find_groups(deadline())
-    return {group.name: found for group in groups if (found := await upstream.directory.gateways(group))}
+async def _all_gateways(native: NativeClient) -> dict[str, list[GatewayAddress]]:
+    groups = await native.cluster.find_groups(deadline())
+    return {group.name: found for group in groups if (found := await native.directory.gateways(group))}
 
 
-async def _counts(upstream: Upstream, topic: str, groups: dict[str, list[Gateway]]) -> Counts:
+async def _counts(native: NativeClient, topic: str, groups: dict[str, list[GatewayAddress]]) -> Counts:
     if topic == _TEMPLATE_TOPIC:
         return {name: (DEFAULT_QUEUES,) * 2 for name, gateways in groups.items() if gateways[0].info.creates_topics}
     # Clients ask for these before there is anything in them. Replies are not stored at all.
     if topic.startswith(RETRY_PREFIX) or any(topic == f"{g[0].info.cluster}_REPLY_TOPIC" for g in groups.values()):
         return dict.fromkeys(groups, (1, 1))
-    found = await survey(upstream.cluster, topic, deadline(), certain=False)
+    found = await survey(native.cluster, topic, deadline(), certain=False)
     if found.layout is None:
         return {}
     written = dict(found.layout.shares)
@@ -78,6 +80,6 @@ async def _counts(upstream: Upstream, topic: str, groups: dict[str, list[Gateway
     return {name: (written.get(name, 0), count) for name, count in read.items() if count}
 
 
-def _broker(name: str, gateways: list[Gateway]) -> dict[str, Any]:
+def _broker(name: str, gateways: list[GatewayAddress]) -> dict[str, Any]:
     addresses = {gateway.id: gateway.info.address for gateway in gateways}
     return {"brokerName": name, "cluster": gateways[0].info.cluster, "brokerAddrs": addresses}

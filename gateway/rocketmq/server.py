@@ -21,15 +21,15 @@ from mqcluster.cluster.server.accept import (
 )
 from mqcluster.cluster.server.listener import REVIEW_INTERVAL_S, max_clients
 from mqcluster.cluster.settings import Settings
-from mqcluster.gateway.rocketmq.caller import Caller
-from mqcluster.gateway.rocketmq.codes import Ask, Result
-from mqcluster.gateway.rocketmq.door import Door
+from mqcluster.gateway.rocketmq.acceptor import ChannelAcceptor
+from mqcluster.gateway.rocketmq.acl import identify
+from mqcluster.gateway.rocketmq.channel import ClientChannel
+from mqcluster.gateway.rocketmq.codes import RequestCode, ResponseCode
 from mqcluster.gateway.rocketmq.frames import ONE_WAY, RESPONSE, Request
 from mqcluster.gateway.rocketmq.handlers import IN_ORDER, NAME_SERVER, broker_handlers
-from mqcluster.gateway.rocketmq.members import leave
+from mqcluster.gateway.rocketmq.heartbeats import leave
+from mqcluster.gateway.rocketmq.native_client import NativeClient
 from mqcluster.gateway.rocketmq.pulls import Pulls
-from mqcluster.gateway.rocketmq.signatures import identify
-from mqcluster.gateway.rocketmq.upstream import Upstream
 from mqcluster.protocol.errors import AccessDenied, ConnectionLost, Error, ProtocolError, Refused
 from mqcluster.protocol.net.address import is_loopback
 from mqcluster.protocol.net.connection import Connection
@@ -54,127 +54,131 @@ class Gateway:
         self._needs_tls = not is_loopback(address)
         self.pulls = Pulls(cluster_name)
         self._handlers = NAME_SERVER if self._broker is None else broker_handlers(self.pulls)
-        self._door, self._lobby = Door(self._access), UnauthenticatedConnections()
-        self._upstreams: dict[str, Upstream] = {}
-        self._callers: dict[Caller, float] = {}  # when each was last heard
-        self._warnings, self._leads = 0, False
+        self._acceptor, self._unauthenticated = ChannelAcceptor(self._access), UnauthenticatedConnections()
+        self._native_clients: dict[str, NativeClient] = {}
+        self._channels: dict[ClientChannel, float] = {}  # when each was last heard
+        self._warnings, self._is_leader = 0, False
 
     async def run(self, sock: socket.socket) -> None:
-        self._nursery.start_soon(accept_forever, sock, self._serve_one, max_clients() // 2, self._lobby)
+        self._nursery.start_soon(accept_forever, sock, self._serve_one, max_clients() // 2, self._unauthenticated)
         while True:
             await trio.sleep(REVIEW_INTERVAL_S)
             self._review()
-            self._notice_the_lead()
+            self._check_leadership()
 
     async def _serve_one(self, sock: socket.socket, origin: str) -> None:
-        caller = first = None
+        channel = first = None
         try:
             async with background() as nursery:
-                with self._lobby.waiting(origin), trio.move_on_after(_FIRST_REQUEST_S):
+                with self._unauthenticated.waiting(origin), trio.move_on_after(_FIRST_REQUEST_S):
                     reached_at = bound_address(sock)
-                    caller = Caller(await self._door.open(sock), origin, reached_at, nursery)
-                    nursery.start_soon(caller.connection.drain_backlog)
-                    first = await self._first_request(caller)
-                self._door.forget(sock)
-                if caller is not None and first is not None:
-                    self._callers[caller] = trio.current_time()
-                    await self._serve(caller, first)
+                    channel = ClientChannel(await self._acceptor.open(sock), origin, reached_at, nursery)
+                    nursery.start_soon(channel.connection.drain_backlog)
+                    first = await self._first_request(channel)
+                self._acceptor.forget(sock)
+                if channel is not None and first is not None:
+                    self._channels[channel] = trio.current_time()
+                    await self._serve(channel, first)
         except (ConnectionLost, ProtocolError, Refused) as error:
-            if not isinstance(error, ConnectionLost) or (caller is not None and caller.connection.abnormal):
+            if not isinstance(error, ConnectionLost) or (channel is not None and channel.connection.abnormal):
                 self._warn(origin, error)
         finally:
-            self._door.forget(sock)
-            sock.close() if caller is None else self._close(caller)
+            self._acceptor.forget(sock)
+            sock.close() if channel is None else self._close(channel)
 
-    async def _first_request(self, caller: Caller) -> Request:
+    async def _first_request(self, channel: ClientChannel) -> Request:
         """Refuse requests until one shows that its sender may be here."""
         while True:
-            request = await _receive(caller.connection)
+            request = await _receive(channel.connection)
             try:
-                if self._needs_tls and not isinstance(caller.connection, TlsConnection):
+                if self._needs_tls and not isinstance(channel.connection, TlsConnection):
                     raise AccessDenied("this address takes only TLS. Turn it on in the client.")
                 identify(request, self._access, anonymous=self._anonymous)
             except AccessDenied as refusal:
-                self._warn(caller.origin, refusal)
+                self._warn(channel.origin, refusal)
                 if not request.flags & (RESPONSE | ONE_WAY):
-                    caller.fail(request, refusal)
-                await caller.connection.wait_for_room()
+                    channel.fail(request, refusal)
+                await channel.connection.wait_for_room()
             else:
                 return request
 
-    async def _serve(self, caller: Caller, request: Request) -> None:
-        connection = caller.connection
+    async def _serve(self, channel: ClientChannel, request: Request) -> None:
+        connection = channel.connection
         while True:
             # Before each request: one read can bring a thousand small bodies that each expand to the limit.
             if self._broker is not None and self._broker.service is not None:
                 await self._broker.service.node.give_way()
             if not request.flags & RESPONSE:
                 try:
-                    await self._dispatch(caller, request)
+                    await self._dispatch(channel, request)
                 except Error as error:
-                    caller.fail(request, error)
+                    channel.fail(request, error)
             if connection.decoder.frames:
                 request = cast(Request, connection.decoder.frames.popleft())
                 if connection.congested:
                     await connection.wait_for_room()
                 continue
             del request  # or every idle connection would keep its last body
-            caller.heard = True
+            channel.heard = True
             await connection.wait_for_room()
             request = await _receive(connection)
 
-    async def _dispatch(self, caller: Caller, request: Request) -> None:
+    async def _dispatch(self, channel: ClientChannel, request: Request) -> None:
         (user, secret), code = identify(request, self._access, anonymous=self._anonymous), request.code
         if secret:
-            caller.keys.add((user.name, secret))
+            channel.keys.add((user.name, secret))
         if (handler := self._handlers.get(code)) is None:
             where = "" if self._broker else " on a name server"
-            return caller.refuse(request, Result.NOT_SUPPORTED, f"request type {code} is not supported{where}.")
-        if code == Ask.UPDATE_TOPIC and user is ANONYMOUS and not self._access.has_tls:
+            return channel.refuse(
+                request, ResponseCode.REQUEST_CODE_NOT_SUPPORTED, f"request type {code} is not supported{where}."
+            )
+        if code == RequestCode.UPDATE_AND_CREATE_TOPIC and user is ANONYMOUS and not self._access.has_tls:
             user = self._access.user(LOCAL_USER) or user  # without a servers' folder, no admin can be added
-        upstream = self._upstreams.get(user.name) or self._connect(user)
-        upstream.user = user
+        native = self._native_clients.get(user.name) or self._connect(user)
+        native.user = user
         if code in IN_ORDER:
-            return await handler(caller, upstream, request)
-        return caller.spawn(handler, upstream, request)
+            return await handler(channel, native, request)
+        return channel.spawn(handler, native, request)
 
-    def _connect(self, user: User) -> Upstream:
+    def _connect(self, user: User) -> NativeClient:
         credentials, address = self._access.acting_as(user), self._server.address
-        upstream = self._upstreams[user.name] = Upstream(user, credentials, address, self._group_name, self._nursery)
-        return upstream
+        native = self._native_clients[user.name] = NativeClient(
+            user, credentials, address, self._group_name, self._nursery
+        )
+        return native
 
     def _group_name(self) -> str:
         view = self._broker and self._broker.view()
         return view.group_name if view and view.group_id else ""
 
-    def _close(self, caller: Caller) -> None:
-        caller.connection.close("the connection was closed")
-        self._callers.pop(caller, None)
-        self.pulls.forget(caller)
-        for group in list(caller.memberships):
-            leave(caller, group)
-        for callback in list(caller.on_close.values()):
+    def _close(self, channel: ClientChannel) -> None:
+        channel.connection.close("the connection was closed")
+        self._channels.pop(channel, None)
+        self.pulls.forget(channel)
+        for group in list(channel.consumers):
+            leave(channel, group)
+        for callback in list(channel.on_close.values()):
             callback()
 
     def _review(self) -> None:
         """Cut off the clients that have gone silent, and those whose keys no longer hold."""
         self._warnings, now = 0, trio.current_time()
-        removed = {name for name in self._upstreams if name != ANONYMOUS.name and self._access.user(name) is None}
-        for caller, heard_at in self._callers.items():
-            if caller.heard:
-                caller.heard, self._callers[caller] = False, now
-            if not all((user := self._access.user(name)) and secret in user.secrets for name, secret in caller.keys):
-                caller.connection.close("its user, or the secret that it used, was removed")
+        removed = {name for name in self._native_clients if name != ANONYMOUS.name and self._access.user(name) is None}
+        for channel, heard_at in self._channels.items():
+            if channel.heard:
+                channel.heard, self._channels[channel] = False, now
+            if not all((user := self._access.user(name)) and secret in user.secrets for name, secret in channel.keys):
+                channel.connection.close("its user, or the secret that it used, was removed")
             elif now > heard_at + SILENCE_S:
-                caller.connection.close(f"it sent nothing for {SILENCE_S:g} s")
+                channel.connection.close(f"it sent nothing for {SILENCE_S:g} s")
         # A client that knew a broker group before it was restored refuses it now. The next request opens another.
-        outdated = {name for name, upstream in self._upstreams.items() if upstream.cluster.outdated}
+        outdated = {name for name, native in self._native_clients.items() if native.cluster.outdated}
         for name in removed | outdated:
-            self._upstreams.pop(name).close()
+            self._native_clients.pop(name).close()
 
-    def _notice_the_lead(self) -> None:
-        led, self._leads = self._leads, self._broker is not None and self._broker.view().leading
-        if self._leads and not led:
+    def _check_leadership(self) -> None:
+        led, self._is_leader = self._is_leader, self._broker is not None and self._broker.view().leading
+        if self._is_leader and not led:
             self.pulls.end_waits()
 
     def _warn(self, origin: str, why: Error) -> None:

@@ -10,7 +10,7 @@ from support import lone_broker, read_bodies, until
 
 from tests.gateway.rocketmq.conftest import OPTIONS
 from tests.gateway.rocketmq.remoting import address_of, remote_at
-from tests.gateway.rocketmq.test_room import fill_the_disk
+from tests.gateway.rocketmq.test_backpressure import fill_the_disk
 
 SENT = ["sync", "squeeze me " * 1000, "batch 1", "batch 2", "delayed", "one-way", "async"]
 KEYS = ["o-1", "顾客-7"]

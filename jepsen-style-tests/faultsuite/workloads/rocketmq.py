@@ -13,7 +13,7 @@ from faultsuite.checkers.lookups import LOOK_UP_CHECKERS
 from faultsuite.history import OK, Placed
 from faultsuite.values import body_of, key_options, queue_name, value_of
 from faultsuite.workloads.messages import TopicWorkload
-from mqcluster.gateway.rocketmq.codes import Ask, Result
+from mqcluster.gateway.rocketmq.codes import RequestCode, ResponseCode
 from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.ids import format_id
 from mqcluster.protocol.rocketmq_groups import retry_topic
@@ -23,7 +23,13 @@ from tests.gateway.rocketmq.remoting import batch_of, records, remote_at, send_f
 _LONGEST_MS = 1000
 _HORIZON_S = 5
 _STEPS_PER_CONNECTION = 12
-_ANSWERS = (Result.OK, Result.NOTHING_NEW, Result.PULL_AGAIN, Result.OFFSET_MOVED, Result.NOT_FOUND)
+_ANSWERS = (
+    ResponseCode.SUCCESS,
+    ResponseCode.PULL_NOT_FOUND,
+    ResponseCode.PULL_RETRY_IMMEDIATELY,
+    ResponseCode.PULL_OFFSET_MOVED,
+    ResponseCode.QUERY_NOT_FOUND,
+)
 
 
 class RocketMqWorkload(TopicWorkload):
@@ -75,7 +81,7 @@ class RocketMqWorkload(TopicWorkload):
         with trio.move_on_after(self.some_timeout_s()):
             if (answer := await call).code in _ANSWERS:
                 return answer
-            is_refusal = answer.code in (Result.UNAVAILABLE, Result.BAD_MESSAGE)
+            is_refusal = answer.code in (ResponseCode.SERVICE_NOT_AVAILABLE, ResponseCode.MESSAGE_ILLEGAL)
             raise (mqcluster.Unavailable if is_refusal else mqcluster.UnknownOutcome)(answer.remark)
         raise mqcluster.UnknownOutcome("the gateway did not answer in time")
 
@@ -90,9 +96,9 @@ class RocketMqWorkload(TopicWorkload):
 
     async def _send(self, remote, group, process):
         values = [self.unique(self.name) for _ in range(self.rng.choice([1, 1, 1, 4]))]
-        code, body, details, properties = Ask.SEND_BATCH, batch_of(*map(body_of, values)), {}, {}
+        code, body, details, properties = RequestCode.SEND_BATCH_MESSAGE, batch_of(*map(body_of, values)), {}, {}
         if len(values) == 1:
-            code, body, details = Ask.SEND_SHORT, body_of(values[0]), key_options(values[0])
+            code, body, details = RequestCode.SEND_MESSAGE_V2, body_of(values[0]), key_options(values[0])
             properties = {"KEYS": " ".join(details["keys"])} if details else {}
             if self.rng.random() < 0.5:
                 now_ms, delay_ms = math.floor(time.time() * 1000), self.rng.randint(1, _LONGEST_MS)
@@ -117,14 +123,16 @@ class RocketMqWorkload(TopicWorkload):
         await self._ask(remote.join(self.unique("member"), self.name, self.name))
         for topic, queue in [*((self.name, n) for n in range(self._queues[group])), (retry_topic(self.name), 0)]:
             place, process = {"consumerGroup": self.name, "topic": topic, "queueId": queue}, self.unique("puller")
-            offset = int((await self._ask(remote.call(Ask.GET_OFFSET, place))).fields.get("offset", 0))
+            offset = int(
+                (await self._ask(remote.call(RequestCode.QUERY_CONSUMER_OFFSET, place))).fields.get("offset", 0)
+            )
             while (answer := await self._ask(remote.pull(self.name, topic, offset, queueId=queue))).code in (
-                Result.OK,
-                Result.OFFSET_MOVED,
+                ResponseCode.SUCCESS,
+                ResponseCode.PULL_OFFSET_MOVED,
             ):
                 await self._handle(remote, group, process, topic, records(answer.body))
                 offset = int(answer.fields["nextBeginOffset"])
-                await self._ask(remote.call(Ask.SET_OFFSET, place | {"commitOffset": offset}))
+                await self._ask(remote.call(RequestCode.UPDATE_CONSUMER_OFFSET, place | {"commitOffset": offset}))
         await trio.sleep(0 if self.stopping else self.rng.uniform(0, 0.4))
         return True
 

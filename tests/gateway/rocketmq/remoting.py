@@ -11,7 +11,7 @@ from typing import NamedTuple
 import trio
 from support import PATIENCE_S
 
-from mqcluster.gateway.rocketmq.codes import Ask
+from mqcluster.gateway.rocketmq.codes import RequestCode
 from mqcluster.protocol.net.address import split_address
 from mqcluster.protocol.util.tasks import background
 
@@ -145,10 +145,10 @@ class Remote:
         return await (await self.start(code, fields, body))()
 
     async def send(self, topic, body, properties=(), **more):
-        return await self.call(Ask.SEND_SHORT, send_fields(topic, properties, **more), body)
+        return await self.call(RequestCode.SEND_MESSAGE_V2, send_fields(topic, properties, **more), body)
 
     async def pull(self, group, topic, offset=0, **more):
-        return await self.call(Ask.PULL, pull_fields(group, topic, offset, **more))
+        return await self.call(RequestCode.PULL_MESSAGE, pull_fields(group, topic, offset, **more))
 
     async def take(self, group, topic, offset=0):
         """Wait for messages."""
@@ -157,19 +157,19 @@ class Remote:
         return records(answer.body)
 
     async def join(self, name, group, topic, tags="*"):
-        return await self.call(Ask.HEARTBEAT, body=heartbeat_body(name, group, topic, tags))
+        return await self.call(RequestCode.HEART_BEAT, body=heartbeat_body(name, group, topic, tags))
 
     async def members(self, group):
-        answer = await self.call(Ask.LIST_MEMBERS, {"consumerGroup": group})
+        answer = await self.call(RequestCode.GET_CONSUMER_LIST_BY_GROUP, {"consumerGroup": group})
         return answer.json()["consumerIdList"] if answer.body else []
 
-    async def lock(self, name, group, topic, code=Ask.LOCK):
+    async def lock(self, name, group, topic, code=RequestCode.LOCK_BATCH_MQ):
         queues = [{"topic": topic, "brokerName": "default", "queueId": 0}]
         answer = await self.call(code, body={"clientId": name, "consumerGroup": group, "mqSet": queues})
         return bool(answer.json()["lockOKMQSet"])
 
     async def send_back(self, group, record, level, limit=16, topic="t"):
-        return await self.call(Ask.SEND_BACK, send_back_fields(group, record, level, limit, topic))
+        return await self.call(RequestCode.CONSUMER_SEND_MSG_BACK, send_back_fields(group, record, level, limit, topic))
 
 
 def address_of(broker):

@@ -6,8 +6,8 @@ import trio
 from support import PATIENCE_S, lone_broker, read_bodies, until
 
 import mqcluster
-from mqcluster.gateway.rocketmq import door, server
-from mqcluster.gateway.rocketmq.codes import Ask, Result
+from mqcluster.gateway.rocketmq import acceptor, server
+from mqcluster.gateway.rocketmq.codes import RequestCode, ResponseCode
 from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.auth.secret import load_secret
 from tests.cluster.auth.secured import Operator
@@ -52,8 +52,10 @@ async def test_only_a_users_own_signature_over_the_whole_request_is_taken(broker
     ]
     async with remote_at(address_of(broker)) as remote:
         for _ in ("before a good request on this connection", "and after"):
-            assert {(await remote.call(Ask.SEND_SHORT, *forged)).code for forged in forgeries} == {Result.DENIED}
-            assert (await remote.call(Ask.SEND_SHORT, good, b"body")).code == Result.OK
+            assert {(await remote.call(RequestCode.SEND_MESSAGE_V2, *forged)).code for forged in forgeries} == {
+                ResponseCode.NO_PERMISSION
+            }
+            assert (await remote.call(RequestCode.SEND_MESSAGE_V2, good, b"body")).code == ResponseCode.SUCCESS
     assert await read_bodies(broker.client, "t") == [b"body"] * 2
 
 
@@ -63,7 +65,7 @@ async def test_without_a_servers_folder_the_key_is_the_local_secret(tmp_path):
         async with remote_at(address_of(broker)) as remote:
             assert "--rocketmq-anonymous" in (await remote.send("t", b"")).remark
             remote.keys = ("local", load_secret().decode())
-            assert (await remote.send("t", b"")).code == Result.OK
+            assert (await remote.send("t", b"")).code == ResponseCode.SUCCESS
 
 
 async def test_where_there_are_users_an_anonymous_client_is_no_admin(tmp_path, operator):
@@ -71,22 +73,22 @@ async def test_where_there_are_users_an_anonymous_client_is_no_admin(tmp_path, o
     async with secured(tmp_path, operator, rocketmq_anonymous=True) as broker:
         await broker.client.admin.topics()
         async with remote_at(address_of(broker)) as remote:
-            assert (await remote.send("t", b"")).code == Result.OK
-            assert (await remote.call(Ask.UPDATE_TOPIC, COUNTS)).code == Result.DENIED
+            assert (await remote.send("t", b"")).code == ResponseCode.SUCCESS
+            assert (await remote.call(RequestCode.UPDATE_AND_CREATE_TOPIC, COUNTS)).code == ResponseCode.NO_PERMISSION
             remote.keys = ("local", "wrong")
-            assert (await remote.send("t", b"")).code == Result.DENIED
+            assert (await remote.send("t", b"")).code == ResponseCode.NO_PERMISSION
 
 
 async def test_each_user_has_only_its_own_rights(broker, operator):
     await broker.client.send("t", b"secret", keys=["k"])
     await broker.client.admin.create_topic("mine", 1)
     async with remote_at(address_of(broker), keys_of(operator, "billing", "--consume t")) as remote:
-        assert (await remote.join("a", "g", "t")).code == Result.OK
+        assert (await remote.join("a", "g", "t")).code == ResponseCode.SUCCESS
         (record,) = await remote.take("g", "t")
         await remote.send_back("g", record, -1)
-        assert (await remote.pull("g", "%RETRY%g")).code == Result.NOTHING_NEW
-        assert (await remote.send("t", b"")).code == Result.DENIED
-        assert (await remote.call(Ask.UPDATE_TOPIC, COUNTS)).code == Result.DENIED
+        assert (await remote.pull("g", "%RETRY%g")).code == ResponseCode.PULL_NOT_FOUND
+        assert (await remote.send("t", b"")).code == ResponseCode.NO_PERMISSION
+        assert (await remote.call(RequestCode.UPDATE_AND_CREATE_TOPIC, COUNTS)).code == ResponseCode.NO_PERMISSION
         await broker.client.send_batch("t", [b"secret"] * 2)
         await remote.pull("g", "t", 1, maxMsgNums=1)  # the next one is now in the gateway's memory
 
@@ -98,25 +100,27 @@ async def test_each_user_has_only_its_own_rights(broker, operator):
             await remote.pull("g", "%DLQ%g"),
             await remote.send_back("h", record, 1),
             await remote.send("%RETRY%g", b"forged", {"RETRY_TOPIC": "mine"}),
-            await remote.call(Ask.SET_OFFSET, {**pull_fields("g", "t"), "commitOffset": 1}),
-            await remote.call(Ask.LIST_MEMBERS, {"consumerGroup": "g"}),
-            await remote.call(Ask.FIND_BY_ID, {"offset": record.position}),
-            await remote.call(Ask.FIND_BY_KEY, {"topic": "t", "key": "k", "maxNum": 1}),
-            await remote.call(Ask.TOPIC_STATUS, {"topic": "t"}),
-            await remote.call(Ask.ROUTE, {"topic": "t"}),
+            await remote.call(RequestCode.UPDATE_CONSUMER_OFFSET, {**pull_fields("g", "t"), "commitOffset": 1}),
+            await remote.call(RequestCode.GET_CONSUMER_LIST_BY_GROUP, {"consumerGroup": "g"}),
+            await remote.call(RequestCode.VIEW_MESSAGE_BY_ID, {"offset": record.position}),
+            await remote.call(RequestCode.QUERY_MESSAGE, {"topic": "t", "key": "k", "maxNum": 1}),
+            await remote.call(RequestCode.GET_TOPIC_STATS_INFO, {"topic": "t"}),
+            await remote.call(RequestCode.GET_ROUTEINFO_BY_TOPIC, {"topic": "t"}),
             await remote.join("b", "g", "mine"),
         ]
-        assert [refusal.code for refusal in refusals] == [Result.DENIED] * len(refusals)
-        assert (await remote.call(Ask.LIST_TOPICS)).json() == {"topicList": ["mine"]}
+        assert [refusal.code for refusal in refusals] == [ResponseCode.NO_PERMISSION] * len(refusals)
+        assert (await remote.call(RequestCode.GET_ALL_TOPIC_LIST_FROM_NAMESERVER)).json() == {"topicList": ["mine"]}
 
 
 async def test_a_consumer_may_start_before_its_topic_exists(broker, operator):
     keys = keys_of(operator, "billing", "--consume later")
     async with remote_at(address_of(broker), keys) as early, remote_at(address_of(broker), keys) as late:
-        assert (await early.join("a", "g", "later")).code == Result.OK
+        assert (await early.join("a", "g", "later")).code == ResponseCode.SUCCESS
         await broker.client.admin.create_topic("later", 1)
-        assert (await late.join("b", "g", "later")).code == Result.OK
-        assert (await early.call(Ask.SET_OFFSET, {**pull_fields("g", "later"), "commitOffset": 0})).code == Result.OK
+        assert (await late.join("b", "g", "later")).code == ResponseCode.SUCCESS
+        assert (
+            await early.call(RequestCode.UPDATE_CONSUMER_OFFSET, {**pull_fields("g", "later"), "commitOffset": 0})
+        ).code == ResponseCode.SUCCESS
         assert {feed.topic for feed in (await broker.client.admin.group("g")).feeds} == {"later", "%RETRY%g"}
 
 
@@ -128,23 +132,23 @@ async def test_a_consumer_goes_on_in_a_new_topic_of_the_same_name_and_gets_no_ol
         await remote.take("g", "%RETRY%g")
         await broker.client.admin.delete_topic("t")
         await broker.client.admin.create_topic("t", 1)
-        assert (await remote.join("b", "g", "t")).code == Result.OK
+        assert (await remote.join("b", "g", "t")).code == ResponseCode.SUCCESS
         answer = await remote.pull("g", "%RETRY%g")
-        assert (answer.code, answer.body) == (Result.PULL_AGAIN, b"")
+        assert (answer.code, answer.body) == (ResponseCode.PULL_RETRY_IMMEDIATELY, b"")
 
 
 async def test_a_retry_from_no_known_topic_keeps_its_group_closed_to_others(broker, operator):
     async with remote_at(address_of(broker), keys_of(operator, "all", "--consume '*'")) as remote:
-        assert (await remote.send("%RETRY%g", b"secret", {"RETRY_TOPIC": "elsewhere"})).code == Result.OK
+        assert (await remote.send("%RETRY%g", b"secret", {"RETRY_TOPIC": "elsewhere"})).code == ResponseCode.SUCCESS
         remote.keys = keys_of(operator, "billing", "--consume t")
-        assert (await remote.join("a", "g", "t")).code == Result.DENIED
+        assert (await remote.join("a", "g", "t")).code == ResponseCode.NO_PERMISSION
 
 
 async def test_a_denied_send_does_not_fail_those_beside_it(broker, operator):
     await broker.client.admin.create_topic("read", 1)
     async with remote_at(address_of(broker), keys_of(operator, "shop", "--produce t --consume read")) as remote:
-        answers = [await remote.start(Ask.SEND_SHORT, send_fields(topic)) for topic in ("t", "read") * 20]
-        assert [(await answer()).code for answer in answers] == [Result.OK, Result.DENIED] * 20
+        answers = [await remote.start(RequestCode.SEND_MESSAGE_V2, send_fields(topic)) for topic in ("t", "read") * 20]
+        assert [(await answer()).code for answer in answers] == [ResponseCode.SUCCESS, ResponseCode.NO_PERMISSION] * 20
 
 
 @pytest.mark.parametrize("commands", [["remove billing --yes"], ["rotate billing", "retire billing"]])
@@ -167,17 +171,17 @@ async def test_beyond_loopback_only_tls_is_taken(tmp_path, operator, monkeypatch
         async with remote_at(address_of(broker), keys) as plain:
             assert "only TLS" in (await plain.send("t", b"plain")).remark
         async with remote_at(address_of(broker), keys, load_credentials(operator.file_of("shop")).current().tls) as tls:
-            assert (await tls.send("t", bytes(300_000))).code == Result.OK
+            assert (await tls.send("t", bytes(300_000))).code == ResponseCode.SUCCESS
         assert await read_bodies(broker.client, "t") == [bytes(300_000)]
 
 
 async def test_strangers_cannot_make_it_hold_much_nor_stay_long(broker, monkeypatch):
-    monkeypatch.setattr(door, "STRANGERS_BYTES", 250_000)
+    monkeypatch.setattr(acceptor, "MAX_UNAUTHENTICATED_BYTES", 250_000)
     async with AsyncExitStack() as stack:
         strangers = [await stack.enter_async_context(remote_at(address_of(broker))) for _ in range(3)]
         for stranger in strangers:
             with suppress(trio.BrokenResourceError):
-                await stranger.stream.send_all(json_frame(Ask.SEND, 1, {}, bytes(100_000))[:1000])
+                await stranger.stream.send_all(json_frame(RequestCode.SEND_MESSAGE, 1, {}, bytes(100_000))[:1000])
         with trio.fail_after(PATIENCE_S / 3):
             await until(lambda: sum(stranger.closed.is_set() for stranger in strangers) == 1)
     monkeypatch.setattr(server, "_FIRST_REQUEST_S", 0.05)

@@ -6,7 +6,7 @@ import socket
 import pytest
 from support import PATIENCE_S, running
 
-from mqcluster.gateway.rocketmq.codes import Ask
+from mqcluster.gateway.rocketmq.codes import RequestCode
 from mqcluster.protocol.net.address import free_addresses, split_address
 from tests.gateway.rocketmq.remoting import json_frame
 
@@ -23,7 +23,9 @@ def test_dev_gives_its_broker_a_gateway():
     with running("dev", *options) as dev:
         assert any(line.strip().endswith(gateway) for line in dev.stderr)
         with socket.create_connection(split_address(gateway), PATIENCE_S) as sock:
-            assert json.loads(ask(sock, Ask.CLUSTER))["brokerAddrTable"]["default"]["brokerAddrs"] == {"0": gateway}
+            assert json.loads(ask(sock, RequestCode.GET_BROKER_CLUSTER_INFO))["brokerAddrTable"]["default"][
+                "brokerAddrs"
+            ] == {"0": gateway}
 
 
 def test_a_file_sets_it_and_a_killed_brokers_connections_are_reset(tmp_path):
@@ -33,7 +35,7 @@ def test_a_file_sets_it_and_a_killed_brokers_connections_are_reset(tmp_path):
     with running("join", "--config", tmp_path / "broker.toml") as broker:
         assert any(gateway in line for line in broker.stderr)
         with socket.create_connection(split_address(gateway), PATIENCE_S) as sock:
-            assert json.loads(ask(sock, Ask.LIST_TOPICS)) == {"topicList": []}
+            assert json.loads(ask(sock, RequestCode.GET_ALL_TOPIC_LIST_FROM_NAMESERVER)) == {"topicList": []}
             broker.kill()
             with pytest.raises(ConnectionResetError):
                 sock.recv(1)

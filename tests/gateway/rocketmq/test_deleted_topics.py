@@ -4,7 +4,7 @@ import pytest
 from support import read_all, read_bodies, until
 
 import mqcluster
-from mqcluster.gateway.rocketmq.codes import Ask, Result
+from mqcluster.gateway.rocketmq.codes import RequestCode, ResponseCode
 from tests.gateway.rocketmq.remoting import address_of, records, remote_at
 
 PLACE = {"consumerGroup": "g", "topic": "t", "queueId": 0}
@@ -18,8 +18,8 @@ async def recreate(client, queues=1):
 async def drain(remote, topic, offset=0):
     """Pull as a client does, and return the bodies."""
     bodies = []
-    while (answer := await remote.pull("g", topic, offset)).code != Result.NOTHING_NEW:
-        assert answer.code in (Result.OK, Result.PULL_AGAIN), answer
+    while (answer := await remote.pull("g", topic, offset)).code != ResponseCode.PULL_NOT_FOUND:
+        assert answer.code in (ResponseCode.SUCCESS, ResponseCode.PULL_RETRY_IMMEDIATELY), answer
         bodies += [record.body for record in records(answer.body)]
         offset = int(answer.fields["nextBeginOffset"])
     return bodies
@@ -35,8 +35,11 @@ async def test_an_old_offset_skips_nothing_in_the_new_topic(broker, client, remo
     await client.send_batch("t", bodies := [b"%d" % n for n in range(count)])
     async with remote_at(address_of(broker)) as other:
         assert await drain(other, "t", held) == bodies
-        assert await drain(other, "t", int((await other.call(Ask.GET_OFFSET, PLACE)).fields["offset"])) == bodies
-    await remote.call(Ask.SET_OFFSET, {**PLACE, "commitOffset": held})
+        assert (
+            await drain(other, "t", int((await other.call(RequestCode.QUERY_CONSUMER_OFFSET, PLACE)).fields["offset"]))
+            == bodies
+        )
+    await remote.call(RequestCode.UPDATE_CONSUMER_OFFSET, {**PLACE, "commitOffset": held})
     assert (await client.admin.topic("t")).messages == count
     assert await read_bodies(client, "t", group="g") == bodies
 
@@ -105,11 +108,11 @@ async def test_a_waiting_retry_never_comes_and_a_late_send_back_is_dropped(clien
     await remote.send_back("g", waits, 2)
     await client.admin.delete_topic("t")
     # After an error, a client would send the message to the retry topic by itself.
-    assert (await remote.send_back("g", held, -1)).code == Result.OK
+    assert (await remote.send_back("g", held, -1)).code == ResponseCode.SUCCESS
     await client.send("t", b"new", queue=0)
     (new,) = await remote.take("g", "t")
     for record in (held, retry, new):
-        assert (await remote.send_back("g", record, -1)).code == Result.OK
+        assert (await remote.send_back("g", record, -1)).code == ResponseCode.SUCCESS
 
     async def both_are_released():
         return (await client.admin.topic("%RETRY%g")).messages == 2
@@ -124,5 +127,5 @@ async def test_a_send_back_that_omits_its_namespace_is_kept_though_a_topic_of_th
     (record,) = await remote.take("g", "shop%t")
     await remote.pull("g", "t")
     await recreate(client)
-    assert (await remote.send_back("g", record, -1, topic="t")).code == Result.OK
+    assert (await remote.send_back("g", record, -1, topic="t")).code == ResponseCode.SUCCESS
     assert await read_bodies(client, "%DLQ%g") == [b"payment"]

@@ -6,7 +6,7 @@ from support import find_leader, lone_broker, read_all, read_bodies, until
 
 import mqcluster
 from mqcluster.cluster.handlers import rocketmq_members
-from mqcluster.gateway.rocketmq.codes import Ask, Result
+from mqcluster.gateway.rocketmq.codes import RequestCode, ResponseCode
 from mqcluster.protocol.net.address import free_addresses
 from mqcluster.protocol.requests import Op
 from tests.gateway.rocketmq.remoting import address_of, pull_fields, records, remote_at
@@ -21,7 +21,7 @@ async def roles(group):
 
 
 async def ids_at(remote):
-    main, standby = (await remote.call(Ask.ROUTE, {"topic": "t"})).json()["brokerDatas"]
+    main, standby = (await remote.call(RequestCode.GET_ROUTEINFO_BY_TOPIC, {"topic": "t"})).json()["brokerDatas"]
     return main["brokerAddrs"], standby["brokerAddrs"]["0"]
 
 
@@ -35,9 +35,9 @@ async def test_a_follower_serves_through_the_leaders_death(group, monkeypatch):
         await remote.join("a", "g", "t")
         await second.join("b", "g", "t")
         assert await remote.lock("a", "g", "t")
-        pulled = await remote.start(Ask.PULL, WAITING)
+        pulled = await remote.start(RequestCode.PULL_MESSAGE, WAITING)
         await group.stop(leader.address, abruptly=True)
-        assert (await remote.send("t", b"after")).code == Result.OK
+        assert (await remote.send("t", b"after")).code == ResponseCode.SUCCESS
         answer = await pulled()  # it is cut short if this broker now leads
         assert [r.body for r in records(answer.body) or await remote.take("g", "t")] == [b"after"]
         assert await second.members("g") == ["a", "b"]
@@ -52,8 +52,10 @@ async def test_consumers_are_sent_away_from_the_leader_and_from_a_broker_that_st
         ids, _ = await ids_at(first)
         await first.join("a", "g", "t")
         with trio.fail_after(10):
-            assert ids[(await first.call(Ask.PULL, WAITING)).fields["suggestWhichBrokerId"]] != address_of(leader)
-        pulled = await second.start(Ask.PULL, WAITING)
+            assert ids[
+                (await first.call(RequestCode.PULL_MESSAGE, WAITING)).fields["suggestWhichBrokerId"]
+            ] != address_of(leader)
+        pulled = await second.start(RequestCode.PULL_MESSAGE, WAITING)
         assert ids[(await second.pull("g", "t")).fields["suggestWhichBrokerId"]] == address_of(follower)
         await group.stop(follower.address)
         assert ids[(await pulled()).fields["suggestWhichBrokerId"]] == address_of(other)
@@ -71,18 +73,18 @@ async def test_a_name_server_routes_to_each_broker_group_and_takes_no_sends(tmp_
     ):
 
         async def has_both():
-            return len((await remote.call(Ask.CLUSTER)).json()["brokerAddrTable"]) == 2
+            return len((await remote.call(RequestCode.GET_BROKER_CLUSTER_INFO)).json()["brokerAddrTable"]) == 2
 
         await until(has_both)
         for broker, queues in ((east, 2), (west, 3)):
             async with remote_at(address_of(broker)) as direct:
                 counts = {"topic": "t", "writeQueueNums": queues, "readQueueNums": queues}
-                assert (await direct.call(Ask.UPDATE_TOPIC, counts)).code == Result.OK
-        route = (await remote.call(Ask.ROUTE, {"topic": "t"})).json()
+                assert (await direct.call(RequestCode.UPDATE_AND_CREATE_TOPIC, counts)).code == ResponseCode.SUCCESS
+        route = (await remote.call(RequestCode.GET_ROUTEINFO_BY_TOPIC, {"topic": "t"})).json()
         assert [(q["brokerName"], q["writeQueueNums"]) for q in route["queueDatas"]] == [("east", 2), ("west", 3)]
         assert [b["brokerAddrs"] for b in route["brokerDatas"]] == [{"0": address_of(east)}, {"0": address_of(west)}]
-        assert (await remote.call(Ask.LIST_TOPICS)).json() == {"topicList": ["t"]}
-        assert (await remote.send("t", b"")).code == Result.NOT_SUPPORTED
+        assert (await remote.call(RequestCode.GET_ALL_TOPIC_LIST_FROM_NAMESERVER)).json() == {"topicList": ["t"]}
+        assert (await remote.send("t", b"")).code == ResponseCode.REQUEST_CODE_NOT_SUPPORTED
         async with remote_at(address_of(west)) as direct:
             await direct.send("t", b"", e=2)
         assert [(m.broker_group, m.queue) for m in await read_all(west.client, "t")] == [("west", 2)]
@@ -111,7 +113,7 @@ async def test_a_send_back_whose_answer_dies_with_the_leader_is_stored_once(grou
         await remote.join("a", "g", "t")
         (record,) = await remote.take("g", "t")
         nursery.start_soon(kill_the_leader)
-        assert (await remote.send_back("g", record, level)).code == Result.OK
+        assert (await remote.send_back("g", record, level)).code == ResponseCode.SUCCESS
         await until(is_released)
         assert await read_bodies(follower.client, topic) == [b"payment"]
         assert [progress.state for progress in (await follower.client.admin.show_message(receipt.id)).groups] == [state]

@@ -3,13 +3,13 @@
 import pytest
 from support import read_bodies, until
 
-from mqcluster.gateway.rocketmq.codes import Ask, Result
+from mqcluster.gateway.rocketmq.codes import RequestCode, ResponseCode
 from tests.gateway.rocketmq.remoting import heartbeat_body, records
 
 
 async def passing(remote, condition):
     answer = await remote.pull("g", "t", expressionType="SQL92", subscription=condition)
-    assert answer.code in (Result.OK, Result.PULL_AGAIN), answer.remark
+    assert answer.code in (ResponseCode.SUCCESS, ResponseCode.PULL_RETRY_IMMEDIATELY), answer.remark
     return [record.body for record in records(answer.body)]
 
 
@@ -50,10 +50,10 @@ async def test_only_capitals_mean_the_tag(client, remote):
 @pytest.mark.parametrize("name", ["CLUSTER", "REAL_TOPIC", "WAIT"])
 async def test_a_filter_on_what_only_rocketmq_keeps_is_refused(client, remote, name):
     subscription = {"topic": "t", "expressionType": "SQL92", "subString": f"{name} IS NOT NULL"}
-    refusal = await remote.call(Ask.CHECK_FILTER, body={"subscriptionData": subscription})
-    assert refusal.code == Result.BAD_FILTER
+    refusal = await remote.call(RequestCode.CHECK_CLIENT_CONFIG, body={"subscriptionData": subscription})
+    assert refusal.code == ResponseCode.SUBSCRIPTION_PARSE_FAILED
     assert name in refusal.remark
     heartbeat = heartbeat_body("a", "sound", "t")
     heartbeat["consumerDataSet"].insert(0, {"groupName": "g", "subscriptionDataSet": [subscription]})
-    assert name in (await remote.call(Ask.HEARTBEAT, body=heartbeat)).remark
+    assert name in (await remote.call(RequestCode.HEART_BEAT, body=heartbeat)).remark
     assert (await remote.members("g"), await remote.members("sound")) == ([], ["a"])

@@ -3,7 +3,7 @@ from support import read_bodies, until
 
 import mqcluster
 from mqcluster.cluster.handlers import rocketmq_members
-from mqcluster.gateway.rocketmq.codes import Ask, Result
+from mqcluster.gateway.rocketmq.codes import RequestCode, ResponseCode
 from tests.gateway.rocketmq.remoting import address_of, records, remote_at
 
 PLACE = {"consumerGroup": "g", "topic": "t", "queueId": 0}
@@ -16,13 +16,13 @@ async def feed_of(client, topic="t"):
 async def test_pulls_go_through_a_queue_once_and_may_jump(client, remote):
     await client.send_batch("t", [b"%d" % n for n in range(600)])
     offset, bodies = 0, []
-    while (answer := await remote.pull("g", "t", offset)).code == Result.OK:
+    while (answer := await remote.pull("g", "t", offset)).code == ResponseCode.SUCCESS:
         bodies += [record.body for record in records(answer.body)]
         offset = int(answer.fields["nextBeginOffset"])
-    assert (answer.code, bodies) == (Result.NOTHING_NEW, [b"%d" % n for n in range(600)])
+    assert (answer.code, bodies) == (ResponseCode.PULL_NOT_FOUND, [b"%d" % n for n in range(600)])
     assert [(await remote.take("g", "t", offset))[0].offset for offset in (5, 100, 5)] == [5, 100, 5]
     moved = await remote.pull("g", "t", 601)
-    assert (moved.code, moved.fields["nextBeginOffset"]) == (Result.OFFSET_MOVED, "600")
+    assert (moved.code, moved.fields["nextBeginOffset"]) == (ResponseCode.PULL_OFFSET_MOVED, "600")
 
 
 async def test_what_was_read_ahead_is_not_served_to_another_filter(client, remote):
@@ -30,19 +30,21 @@ async def test_what_was_read_ahead_is_not_served_to_another_filter(client, remot
     await remote.pull("g", "t", 0, maxMsgNums=1)
     assert [record.offset for record in records((await remote.pull("g", "t", 1, subscription="b ||")).body)] == [2]
     none = await remote.pull("g", "t", 0, subscription="c")
-    assert (none.code, none.fields["nextBeginOffset"]) == (Result.PULL_AGAIN, "3")
+    assert (none.code, none.fields["nextBeginOffset"]) == (ResponseCode.PULL_RETRY_IMMEDIATELY, "3")
 
 
 async def test_offsets_are_the_groups_own_and_a_native_member_goes_on_from_them(client, remote):
-    assert (await remote.call(Ask.GET_OFFSET, {**PLACE, "setZeroIfNotFound": "false"})).code == Result.NOT_FOUND
-    assert (await remote.call(Ask.GET_OFFSET, PLACE)).fields == {
+    assert (
+        await remote.call(RequestCode.QUERY_CONSUMER_OFFSET, {**PLACE, "setZeroIfNotFound": "false"})
+    ).code == ResponseCode.QUERY_NOT_FOUND
+    assert (await remote.call(RequestCode.QUERY_CONSUMER_OFFSET, PLACE)).fields == {
         "offset": "0"
     }  # its end may have moved by the next request
     await client.send_batch("t", [b"0", b"1", b"2"])
     for offset in (3, 1, 2):
-        await remote.start(Ask.SET_OFFSET, {**PLACE, "commitOffset": offset}, flag=2)
+        await remote.start(RequestCode.UPDATE_CONSUMER_OFFSET, {**PLACE, "commitOffset": offset}, flag=2)
     await remote.pull("g", "t", 2, sysFlag=5, commitOffset=1)  # a pull's may be stale, so it moves nothing back
-    assert (await remote.call(Ask.GET_OFFSET, PLACE)).fields == {"offset": "2"}
+    assert (await remote.call(RequestCode.QUERY_CONSUMER_OFFSET, PLACE)).fields == {"offset": "2"}
     assert (await feed_of(client)).lag == 1
     assert await read_bodies(client, "t", group="g") == [b"2"]
 
@@ -58,7 +60,7 @@ async def test_members_hear_of_each_other_and_leave_with_their_connections(broke
             await client.admin.delete_group("g")
     await until(lambda: len(remote.told) == 3)
     assert await remote.members("g") == ["a"]
-    await remote.call(Ask.UNREGISTER, {"clientID": "a", "consumerGroup": "g"})
+    await remote.call(RequestCode.UNREGISTER_CLIENT, {"clientID": "a", "consumerGroup": "g"})
 
     async def is_empty():
         return not await remote.members("g")
@@ -68,10 +70,10 @@ async def test_members_hear_of_each_other_and_leave_with_their_connections(broke
 
 async def test_a_group_does_not_mix_the_two_kinds_of_member(client, remote):
     async with client.subscribe("t", group="g"):
-        commit = await remote.call(Ask.SET_OFFSET, {**PLACE, "commitOffset": 0})
+        commit = await remote.call(RequestCode.UPDATE_CONSUMER_OFFSET, {**PLACE, "commitOffset": 0})
         for refusal in (await remote.join("a", "g", "t"), await remote.pull("g", "t"), commit):
             assert "cannot have both" in refusal.remark
-    assert (await remote.join("a", "g", "t")).code == Result.OK
+    assert (await remote.join("a", "g", "t")).code == ResponseCode.SUCCESS
     with pytest.raises(mqcluster.Conflict, match="cannot have both"):
         await read_bodies(client, "t", group="g")
 
@@ -83,7 +85,7 @@ async def test_a_new_filter_is_refused_while_a_member_has_the_old(broker, client
         assert "'paid'" in refusal.remark
         assert "'refunded'" in refusal.remark
         assert await other.members("g") == ["a"]
-    assert (await remote.join("a", "g", "t", "refunded")).code == Result.OK
+    assert (await remote.join("a", "g", "t", "refunded")).code == ResponseCode.SUCCESS
     assert (await feed_of(client)).filter == "refunded"
 
 
@@ -91,9 +93,9 @@ async def test_a_lock_has_one_holder_until_it_is_given_back_or_lapses(client, re
     await remote.join("a", "g", "t")
     assert [await remote.lock(name, "g", "t") for name in "aba"] == [True, False, True]
     assert (await feed_of(client)).queues[0].owner == "a"
-    await remote.lock("b", "g", "t", Ask.UNLOCK)
+    await remote.lock("b", "g", "t", RequestCode.UNLOCK_BATCH_MQ)
     assert not await remote.lock("b", "g", "t")
-    await remote.lock("a", "g", "t", Ask.UNLOCK)
+    await remote.lock("a", "g", "t", RequestCode.UNLOCK_BATCH_MQ)
     assert [await remote.lock(name, "g", "t") for name in "ba"] == [True, False]
     monkeypatch.setattr(rocketmq_members, "LOCK_S", 0.0)
     assert await remote.lock("a", "g", "t")
@@ -105,7 +107,7 @@ async def test_a_message_is_retried_then_dead_then_redriven(client, remote):
     (record,) = await remote.take("g", "t")
     unique_id = record.properties["UNIQ_KEY"]
     for retries in (1, 2):
-        assert (await remote.send_back("g", record, 0, limit=2)).code == Result.OK
+        assert (await remote.send_back("g", record, 0, limit=2)).code == ResponseCode.SUCCESS
         (record,) = await remote.take("g", "%RETRY%g", retries - 1)
         assert (record.retries, record.properties["RETRY_TOPIC"]) == (retries, "t")
     await remote.send_back("g", record, 0, limit=2)
@@ -127,7 +129,7 @@ async def test_the_message_that_is_sent_back_is_found_however_it_reached_its_que
         found += await remote.take("g", "t", len(found))
     for topic in ("t", "unknown"):
         for record in found:
-            assert (await remote.send_back("g", record, -1, topic=topic)).code == Result.OK
+            assert (await remote.send_back("g", record, -1, topic=topic)).code == ResponseCode.SUCCESS
     assert await read_bodies(client, "%DLQ%g") == [record.body for record in found] * 2
 
 
@@ -137,7 +139,7 @@ async def test_a_deleted_group_takes_its_retries_with_it(client, remote):
     await remote.take("g", "%RETRY%g")
     await client.admin.delete_group("g")
     answer = await remote.pull("g", "%RETRY%g")
-    assert (answer.code, answer.body) == (Result.PULL_AGAIN, b"")
+    assert (answer.code, answer.body) == (ResponseCode.PULL_RETRY_IMMEDIATELY, b"")
 
 
 async def test_a_reset_is_refused_while_consumers_run_that_would_undo_it(client, remote):

@@ -7,8 +7,8 @@ import trio
 import zstandard
 from support import lone_broker, read_all, read_bodies, until
 
-from mqcluster.gateway.rocketmq import caller
-from mqcluster.gateway.rocketmq.codes import Ask, Result
+from mqcluster.gateway.rocketmq import channel
+from mqcluster.gateway.rocketmq.codes import RequestCode, ResponseCode
 from tests.gateway.rocketmq.remoting import address_of, batch_of, records, remote_at, send_fields
 
 MIB = 2**20
@@ -17,7 +17,7 @@ CODECS = {0x001: zlib.compress, 0x101: lz4.frame.compress, 0x201: zstandard.comp
 
 async def test_attributes_cross_both_ways(client, remote):
     sent = {"TAGS": "paid", "KEYS": "o-1 c-7", "__SHARDINGKEY": "o-1", "UNIQ_KEY": "AB", "größe": "大"}
-    assert (await remote.send("t", b"theirs", {**sent, "WAIT": "true"})).code == Result.OK
+    assert (await remote.send("t", b"theirs", {**sent, "WAIT": "true"})).code == ResponseCode.SUCCESS
     await client.send("t", b"ours", tag="paid", keys=["o-1", "c-7"], shard_key="o-1", properties={"größe": "大"})
     for message in await read_all(client, "t"):
         assert (message.tag, message.keys, message.shard_key) == ("paid", ["o-1", "c-7"], "o-1")
@@ -44,14 +44,14 @@ async def test_a_crowd_of_short_properties_does_not_push_out_the_tag_or_the_id(c
 
 
 async def test_sends_that_do_not_wait_keep_their_order_and_get_their_own_offsets(client, remote):
-    answers = [await remote.start(Ask.SEND_SHORT, send_fields("new"), b"%d" % n * 500) for n in range(600)]
+    answers = [await remote.start(RequestCode.SEND_MESSAGE_V2, send_fields("new"), b"%d" % n * 500) for n in range(600)]
     assert [int((await answer()).fields["queueOffset"]) for answer in answers] == list(range(600))
     assert await read_bodies(client, "new") == [b"%d" % n * 500 for n in range(600)]
 
 
 async def test_compressed_bodies_are_stored_plain_and_held_to_the_limit(client, remote):
     for flags, compress in CODECS.items():
-        assert (await remote.send("t", compress(bytes(MIB)), f=flags)).code == Result.OK
+        assert (await remote.send("t", compress(bytes(MIB)), f=flags)).code == ResponseCode.SUCCESS
         assert "over the limit" in (await remote.send("t", compress(bytes(8 * MIB)), f=flags)).remark
         assert "cut off" in (await remote.send("t", compress(b"body" * 99)[:-3], f=flags)).remark
     assert await read_bodies(client, "t") == [bytes(MIB)] * len(CODECS)
@@ -75,10 +75,10 @@ async def test_a_bad_send_is_refused_with_its_cause_and_takes_no_other_with_it(c
     }
     answers = {}
     for cause, request in bad.items():
-        answers[cause] = await remote.start(Ask.SEND_SHORT, *request)
-        await remote.start(Ask.SEND_SHORT, send_fields("t"), b"good", flag=2)
+        answers[cause] = await remote.start(RequestCode.SEND_MESSAGE_V2, *request)
+        await remote.start(RequestCode.SEND_MESSAGE_V2, send_fields("t"), b"good", flag=2)
     for cause, answer in answers.items():
-        assert (refusal := await answer()).code == Result.BAD_MESSAGE
+        assert (refusal := await answer()).code == ResponseCode.MESSAGE_ILLEGAL
         assert cause in refusal.remark
     await remote.send("t", b"good")
     assert await read_bodies(client, "t") == [b"good"] * (len(bad) + 1)
@@ -88,8 +88,10 @@ async def test_a_topic_is_not_created_where_that_is_turned_off(tmp_path):
     options = {"rocketmq": "127.0.0.1:0", "rocketmq_anonymous": True, "auto_create_topics": False}
     async with lone_broker(tmp_path / "b", **options) as broker, remote_at(address_of(broker)) as remote:
         await broker.client.admin.topics()
-        assert (await remote.call(Ask.ROUTE, {"topic": "TBW102"})).code == Result.NO_TOPIC
-        assert (await remote.send("new", b"")).code == Result.NO_TOPIC
+        assert (
+            await remote.call(RequestCode.GET_ROUTEINFO_BY_TOPIC, {"topic": "TBW102"})
+        ).code == ResponseCode.TOPIC_NOT_EXIST
+        assert (await remote.send("new", b"")).code == ResponseCode.TOPIC_NOT_EXIST
 
 
 async def test_a_timer_is_one_of_the_cores(client, remote):
@@ -103,7 +105,7 @@ async def test_a_committed_message_that_is_sent_on_begins_no_transaction(client,
     half = await remote.send("t", b"first", {"TRAN_MSG": "true", "PGROUP": "shop"})
     assert await read_bodies(client, "t") == []
     await remote.call(
-        Ask.END_TRANSACTION, {"commitOrRollback": 8, "commitLogOffset": int(half.fields["msgId"][16:], 16)}
+        RequestCode.END_TRANSACTION, {"commitOrRollback": 8, "commitLogOffset": int(half.fields["msgId"][16:], 16)}
     )
     (record,) = await remote.take("g", "t")
     await remote.send("t", b"second", record.properties, a="forwarder")
@@ -117,7 +119,9 @@ async def test_each_kind_of_client_answers_the_others_requests(client, remote, n
     async def answer_remotely():
         (request,) = await remote.take("theirs", "asked")
         properties = {name: request.properties[name] for name in ("REPLY_TO_CLIENT", "CORRELATION_ID", "TTL")}
-        await remote.call(Ask.REPLY_SHORT, send_fields("DefaultCluster_REPLY_TOPIC", properties), request.body * 2)
+        await remote.call(
+            RequestCode.SEND_REPLY_MESSAGE_V2, send_fields("DefaultCluster_REPLY_TOPIC", properties), request.body * 2
+        )
 
     await client.admin.create_topic("asked", 1)
     nursery.start_soon(answer_natively)
@@ -125,24 +129,26 @@ async def test_each_kind_of_client_answers_the_others_requests(client, remote, n
     assert await client.request("asked", b"ab") == b"abab"
     await remote.send("t", b"ab", {"CORRELATION_ID": "c-1", "REPLY_TO_CLIENT": "me", "TTL": 30_000})
     (reply,) = await until(lambda: remote.told)
-    assert (reply.code, reply.body) == (Ask.TAKE_REPLY, b"AB")
+    assert (reply.code, reply.body) == (RequestCode.PUSH_REPLY_MESSAGE_TO_CLIENT, b"AB")
     assert "CORRELATION_ID\x01c-1\x02" in reply.fields["properties"]
     nursery.cancel_scope.cancel()
 
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_OPEN_REQUESTS", 3), ("MAX_OPEN_BYTES", 3 * MIB)])
 async def test_what_a_connection_has_open_is_bounded(remote, monkeypatch, limit, value):
-    monkeypatch.setattr(caller, limit, value)
+    monkeypatch.setattr(channel, limit, value)
     asking = {"CORRELATION_ID": "c", "REPLY_TO_CLIENT": "me", "TTL": 600_000}
     codes = [(await remote.send("t", zlib.compress(bytes(MIB)), asking, f=1)).code for _ in range(4)]
-    assert codes == [Result.OK] * 3 + [Result.BUSY]
+    assert codes == [ResponseCode.SUCCESS] * 3 + [ResponseCode.SYSTEM_BUSY]
 
 
 async def test_a_native_message_is_found_by_the_ids_that_a_consumer_sees(client, remote):
     await client.send("t", b"native")
     (record,) = await remote.take("g", "t")
     query = {"topic": "t", "key": record.properties["UNIQ_KEY"], "maxNum": 1, "_UNIQUE_KEY_QUERY": "true"}
-    assert records((await remote.call(Ask.FIND_BY_KEY, query)).body) == [record]
-    assert records((await remote.call(Ask.FIND_BY_ID, {"offset": record.position})).body) == [record]
+    assert records((await remote.call(RequestCode.QUERY_MESSAGE, query)).body) == [record]
+    assert records((await remote.call(RequestCode.VIEW_MESSAGE_BY_ID, {"offset": record.position})).body) == [record]
     with trio.fail_after(10):
-        assert (await remote.call(Ask.FIND_BY_ID, {"offset": 2**62})).code == Result.NOT_FOUND
+        assert (
+            await remote.call(RequestCode.VIEW_MESSAGE_BY_ID, {"offset": 2**62})
+        ).code == ResponseCode.QUERY_NOT_FOUND

@@ -4,8 +4,8 @@ import pytest
 import trio
 from support import lone_broker, read_bodies, until
 
-from mqcluster.gateway.rocketmq.codes import Ask, Result
-from mqcluster.gateway.rocketmq.upstream import Upstream
+from mqcluster.gateway.rocketmq.codes import RequestCode, ResponseCode
+from mqcluster.gateway.rocketmq.native_client import NativeClient
 from tests.gateway.rocketmq.conftest import OPTIONS
 from tests.gateway.rocketmq.remoting import address_of, records, remote_at
 
@@ -28,19 +28,19 @@ def set_clock(broker, lead_s):
 async def begin(remote, body, properties=()):
     """Return the half message's position."""
     answer = await remote.send("t", body, {"TRAN_MSG": "true", "PGROUP": "shop", **dict(properties)})
-    assert answer.code == Result.OK, answer.remark
+    assert answer.code == ResponseCode.SUCCESS, answer.remark
     return int(answer.fields["msgId"][16:], 16)
 
 
 async def end(remote, position, outcome):
-    return await remote.call(Ask.END_TRANSACTION, {"commitOrRollback": outcome, "commitLogOffset": position})
+    return await remote.call(RequestCode.END_TRANSACTION, {"commitOrRollback": outcome, "commitLogOffset": position})
 
 
 async def answer_check(remote, outcome):
     """Answer the next check, and return the body that it asked about."""
     check = (await until(lambda: remote.told)).pop(0)
     await remote.call(
-        Ask.END_TRANSACTION, {**check.fields, "fromTransactionCheck": "true", "commitOrRollback": outcome}
+        RequestCode.END_TRANSACTION, {**check.fields, "fromTransactionCheck": "true", "commitOrRollback": outcome}
     )
     return records(check.body)[0].body
 
@@ -85,12 +85,12 @@ async def test_a_check_that_finds_nothing_does_not_discard_work_that_then_commit
     set_clock(broker, 301)
     await answer_check(remote, ROLLBACK)
     await until_open(client, [1])
-    assert (await end(remote, position, COMMIT)).code == Result.OK
+    assert (await end(remote, position, COMMIT)).code == ResponseCode.SUCCESS
     assert await read_bodies(client, "t") == [b"slow"]
 
 
 async def test_a_check_rolls_back_at_once_when_the_local_work_has_ended(broker, client, remote):
-    assert (await end(remote, await begin(remote, b""), UNKNOWN)).code == Result.OK
+    assert (await end(remote, await begin(remote, b""), UNKNOWN)).code == ResponseCode.SUCCESS
     await until_open(client, [0])
     set_clock(broker, 301)
     await answer_check(remote, ROLLBACK)
@@ -113,15 +113,15 @@ async def test_a_commit_that_is_not_marked_one_way_outlives_its_connection(broke
     """The Go client sends it so."""
     hung_up = trio.Event()
 
-    async def slow_message_id(upstream, position, message_id=Upstream.message_id):
+    async def slow_message_id(upstream, position, message_id=NativeClient.message_id):
         await hung_up.wait()
         return await message_id(upstream, position)
 
-    monkeypatch.setattr(Upstream, "message_id", slow_message_id)
+    monkeypatch.setattr(NativeClient, "message_id", slow_message_id)
     async with remote_at(address_of(broker)) as remote:
         await remote.join("a", "g", "t")
         position = await begin(remote, b"committed")
-        await remote.start(Ask.END_TRANSACTION, {"commitOrRollback": COMMIT, "commitLogOffset": position})
+        await remote.start(RequestCode.END_TRANSACTION, {"commitOrRollback": COMMIT, "commitLogOffset": position})
 
     async def has_left():
         return not any(feed.members for feed in (await client.admin.group("g")).feeds)
@@ -134,6 +134,6 @@ async def test_a_commit_that_is_not_marked_one_way_outlives_its_connection(broke
 async def test_the_first_decision_stands_and_the_broker_logs_the_second(client, remote, caplog):
     position = await begin(remote, b"")
     await end(remote, position, ROLLBACK)
-    assert (await end(remote, position, COMMIT)).code == Result.FAILED
+    assert (await end(remote, position, COMMIT)).code == ResponseCode.SYSTEM_ERROR
     assert "already rolled back" in caplog.text
     assert await read_bodies(client, "t") == []

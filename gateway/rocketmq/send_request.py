@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from mqcluster.gateway.rocketmq.bodies import COMPRESSED, expand
-from mqcluster.gateway.rocketmq.codes import Ask
+from mqcluster.gateway.rocketmq.codes import RequestCode
 from mqcluster.gateway.rocketmq.frames import Request
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.limits import MAX_QUEUES, check_body_size
@@ -22,7 +22,7 @@ _SHORT_NAMES = {
 }
 
 
-class Incoming(NamedTuple):
+class SendRequest(NamedTuple):
     topic: str
     queue: int
     born_ms: int
@@ -33,9 +33,9 @@ class Incoming(NamedTuple):
     fields: dict[str, str]  # under their short names
 
 
-def read_send(request: Request, max_body_bytes: int) -> Incoming:
+def read_send(request: Request, max_body_bytes: int) -> SendRequest:
     fields, body = request.fields, request.body
-    if request.code in (Ask.SEND, Ask.REPLY) or "b" not in fields:
+    if request.code in (RequestCode.SEND_MESSAGE, RequestCode.SEND_REPLY_MESSAGE) or "b" not in fields:
         fields = {short: fields[name] for name, short in _SHORT_NAMES.items() if name in fields}
     try:
         topic, queue, system_flags = fields["b"], int(fields["e"]), int(fields["f"])
@@ -48,4 +48,6 @@ def read_send(request: Request, max_body_bytes: int) -> Incoming:
         body = expand(body, system_flags, max_body_bytes)
     elif len(body) > max_body_bytes:
         check_body_size(len(body), max_body_bytes)
-    return Incoming(topic, max(queue, 0), born_ms, flag, fields.get("i", ""), body, fields.get("m") == "true", fields)
+    return SendRequest(
+        topic, max(queue, 0), born_ms, flag, fields.get("i", ""), body, fields.get("m") == "true", fields
+    )

@@ -4,7 +4,7 @@ import pytest
 from support import until
 
 import mqcluster
-from mqcluster.gateway.rocketmq.codes import Result
+from mqcluster.gateway.rocketmq.codes import ResponseCode
 
 
 async def fill_the_disk(broker):
@@ -28,7 +28,11 @@ async def test_without_room_a_group_sends_back_as_many_messages_as_it_is_owed(br
         return await remote.send_back("g", record, -1)
 
     answers = [await give_up(record) for record in (first, second, second)]
-    assert [answer.code for answer in answers] == [Result.OK, Result.OK, Result.UNAVAILABLE]
+    assert [answer.code for answer in answers] == [
+        ResponseCode.SUCCESS,
+        ResponseCode.SUCCESS,
+        ResponseCode.SERVICE_NOT_AVAILABLE,
+    ]
     assert "nearly full" in answers[-1].remark
     assert len(await client.admin.dead_letters("g")) == 2
 
@@ -39,5 +43,5 @@ async def test_without_room_a_retry_can_be_sent_back_in_its_turn(broker, client,
     (record,) = await remote.take("g", "t")
     await fill_the_disk(broker)
     for offset in range(3):
-        assert (await remote.send_back("g", record, 1)).code == Result.OK
+        assert (await remote.send_back("g", record, 1)).code == ResponseCode.SUCCESS
         (record,) = await remote.take("g", "%RETRY%g", offset)

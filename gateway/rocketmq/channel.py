@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from mqcluster.gateway.rocketmq.codes import SENDS, Ask, Result, result_of
+from mqcluster.gateway.rocketmq.client_quirks import would_misread
+from mqcluster.gateway.rocketmq.codes import SENDS, RequestCode, ResponseCode, response_code_of
 from mqcluster.gateway.rocketmq.frames import ONE_WAY, RESPONSE, Request, pack_frame, to_json
-from mqcluster.gateway.rocketmq.misreadings import would_misread
 from mqcluster.protocol.errors import Error
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.net.address import split_address
 from mqcluster.protocol.net.connection import Connection
 
 if TYPE_CHECKING:
-    from mqcluster.gateway.rocketmq.members import Membership
-    from mqcluster.gateway.rocketmq.upstream import Upstream
+    from mqcluster.gateway.rocketmq.heartbeats import ConsumerRegistration
+    from mqcluster.gateway.rocketmq.native_client import NativeClient
 
 logger = logging.getLogger("mqcluster.rocketmq")
 
@@ -27,14 +27,18 @@ MAX_OPEN_REQUESTS = 4096
 MAX_OPEN_BYTES = 32 * MIB
 _WARN_EVERY_S = 10.0
 # Clients do not wait for an answer to these, although the Go client marks no request as one-way.
-_UNAWAITED = frozenset((Ask.END_TRANSACTION, Ask.UNLOCK))
+_UNAWAITED = frozenset((RequestCode.END_TRANSACTION, RequestCode.UNLOCK_BATCH_MQ))
 # A client may hang up straight after sending one of these one-way. Any other request ends with its connection.
-_OUTLIVING = SENDS | _UNAWAITED | {Ask.REPLY, Ask.REPLY_SHORT, Ask.SEND_BACK}
+_OUTLIVING = (
+    SENDS
+    | _UNAWAITED
+    | {RequestCode.SEND_REPLY_MESSAGE, RequestCode.SEND_REPLY_MESSAGE_V2, RequestCode.CONSUMER_SEND_MSG_BACK}
+)
 
-Handler = Callable[["Caller", "Upstream", Request], Awaitable[None]]
+Handler = Callable[["ClientChannel", "NativeClient", Request], Awaitable[None]]
 
 
-class Caller:
+class ClientChannel:
     def __init__(self, connection: Connection, origin: str, reached_at: str, nursery: trio.Nursery) -> None:
         self.connection, self.origin, self.reached_at, self.nursery = connection, origin, reached_at, nursery
         self.host = _host_digits(reached_at)
@@ -43,20 +47,20 @@ class Caller:
         self.heard = True  # since the last look
         self.keys: set[tuple[str, bytes]] = set()  # each user and secret that it has signed with
         self.receipts: list[bytes] = []  # written together, once all of a batch's are here
-        self.memberships: dict[str, Membership] = {}  # by group
-        self.enrolling = trio.Lock()
+        self.consumers: dict[str, ConsumerRegistration] = {}  # by group
+        self.registration_lock = trio.Lock()
         self.on_close: dict[Hashable, Callable[[], None]] = {}
         self._open_requests = self._open_bytes = 0
         self._warned_at = -math.inf
 
-    def answer(
-        self, request: Request, fields: Mapping[str, object] = {}, body: bytes = b"", code: int = Result.OK
+    def respond(
+        self, request: Request, fields: Mapping[str, object] = {}, body: bytes = b"", code: int = ResponseCode.SUCCESS
     ) -> None:
         if not request.flags & ONE_WAY:
             self.connection.write(pack_frame(code, request.opaque, RESPONSE, request.binary, fields, body))
 
-    def answer_json(self, request: Request, document: object) -> None:
-        self.answer(request, body=to_json(document).encode())
+    def respond_json(self, request: Request, document: object) -> None:
+        self.respond(request, body=to_json(document).encode())
 
     def refuse(self, request: Request, code: int, why: str) -> None:
         if would_misread(request, code):
@@ -68,9 +72,9 @@ class Caller:
             self.connection.write(pack_frame(code, request.opaque, RESPONSE, request.binary, {}, remark=why))
 
     def fail(self, request: Request, error: Error) -> None:
-        self.refuse(request, result_of(error, request.code), str(error))
+        self.refuse(request, response_code_of(error, request.code), str(error))
 
-    def tell(self, code: int, fields: Mapping[str, object], body: bytes = b"") -> None:
+    def send_oneway(self, code: int, fields: Mapping[str, object], body: bytes = b"") -> None:
         self.connection.write(pack_frame(code, 0, ONE_WAY, self.binary, fields, body))
 
     def warn(self, what: str) -> None:
@@ -79,25 +83,31 @@ class Caller:
             self._warned_at = trio.current_time()
             logger.warning("RocketMQ client at %s: %s", self.origin, what)
 
-    def spawn(self, handler: Handler, upstream: "Upstream", request: Request, body_bytes: int = 0) -> None:
+    def spawn(self, handler: Handler, native: "NativeClient", request: Request, body_bytes: int = 0) -> None:
         """Answer in a task of its own."""
         if self._open_requests >= MAX_OPEN_REQUESTS or self._open_bytes >= MAX_OPEN_BYTES:
             limit = f"{MAX_OPEN_REQUESTS:,} requests or {MAX_OPEN_BYTES // MIB} MiB"
             self.refuse(
-                request, Result.BUSY, f"this connection has {limit} open, which is the limit. Use more clients."
+                request,
+                ResponseCode.SYSTEM_BUSY,
+                f"this connection has {limit} open, which is the limit. Use more clients.",
             )
         else:
             size_bytes = request.header_bytes + max(len(request.body), body_bytes)  # it may have been expanded
             self._open_requests += 1
             self._open_bytes += size_bytes
-            nursery = upstream.nursery if _is_unawaited(request) and request.code in _OUTLIVING else self.nursery
-            nursery.start_soon(self._handle, handler, upstream, request, size_bytes)
+            nursery = native.nursery if _is_unawaited(request) and request.code in _OUTLIVING else self.nursery
+            nursery.start_soon(self._handle, handler, native, request, size_bytes)
 
-    async def _handle(self, handler: Handler, upstream: "Upstream", request: Request, size_bytes: int) -> None:
+    async def _handle(self, handler: Handler, native: "NativeClient", request: Request, size_bytes: int) -> None:
         try:
             await self.connection.wait_for_room()
-            async with upstream.pull_slots if request.code in (Ask.PULL, Ask.LITE_PULL) else nullcontext():
-                await handler(self, upstream, request)
+            async with (
+                native.pull_slots
+                if request.code in (RequestCode.PULL_MESSAGE, RequestCode.LITE_PULL_MESSAGE)
+                else nullcontext()
+            ):
+                await handler(self, native, request)
         except Error as error:
             self.fail(request, error)
         finally:

@@ -17,9 +17,9 @@ from mqcluster.client.routing.cluster import Cluster
 from mqcluster.client.routing.routes import Routes
 from mqcluster.cluster.auth.users import User
 from mqcluster.cluster.server.session import MAX_OPEN_REQUESTS
-from mqcluster.gateway.rocketmq.caller import Caller
-from mqcluster.gateway.rocketmq.commits import Commits
-from mqcluster.gateway.rocketmq.directory import Directory
+from mqcluster.gateway.rocketmq.channel import ClientChannel
+from mqcluster.gateway.rocketmq.commits import OffsetCommitter
+from mqcluster.gateway.rocketmq.directory import GatewayDirectory
 from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import Error, Unavailable
@@ -36,17 +36,17 @@ class ReceiptSender(Sender):
 
     def __init__(self, cluster: Cluster, routes: Routes, nursery: trio.Nursery) -> None:
         super().__init__(cluster, routes, nursery)
-        self.owed: list[Caller] = []
+        self.owed: list[ClientChannel] = []
 
     def finished(self, request: Request, failure: Error | None) -> None:
         super().finished(request, failure)
-        for caller in self.owed:
-            caller.connection.write(b"".join(caller.receipts))
-            caller.receipts.clear()
+        for channel in self.owed:
+            channel.connection.write(b"".join(channel.receipts))
+            channel.receipts.clear()
         self.owed.clear()
 
 
-class Upstream:
+class NativeClient:
     def __init__(
         self, user: User, credentials: Credentials, server: str, group_name: Callable[[], str], nursery: trio.Nursery
     ) -> None:
@@ -57,8 +57,8 @@ class Upstream:
         self.sender = ReceiptSender(cluster, self.routes, nursery)
         self.deciders = Deciders(cluster, self.sender)
         self.admin = Admin(cluster, self.deciders, TIMEOUT_S)
-        self.directory = Directory(cluster)
-        self.commits = Commits(self.write, nursery)
+        self.directory = GatewayDirectory(cluster)
+        self.commits = OffsetCommitter(self.write, nursery)
         self.pull_slots = trio.Semaphore(MAX_OPEN_PULLS)
         # In rising order, which keeps them together in the state store.
         self.tokens = map(f"{secrets.token_hex(8)}{{:08x}}".format, count())

@@ -15,16 +15,16 @@ from mqcluster.protocol.net.connection import Connection
 from mqcluster.protocol.net.tls import TlsConnection
 
 # There is no login: the first signature comes with the first request, which may be a large send.
-STRANGERS_BYTES = 32 * MIB
+MAX_UNAUTHENTICATED_BYTES = 32 * MIB
 _SMALL_BYTES = 16 * KIB
 _TLS_START = b"\x16"
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
-class Door:
+class ChannelAcceptor:
     def __init__(self, access: Access) -> None:
         self._access = access
-        self._strangers: dict[socket.socket, int] = {}  # the size of each one's unfinished frame
+        self._unauthenticated: dict[socket.socket, int] = {}  # the size of each one's unfinished frame
 
     async def open(self, sock: socket.socket) -> Connection:
         """The first byte tells TLS from a frame."""
@@ -39,15 +39,15 @@ class Door:
                 first = sock.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
         connection = TlsConnection(sock, context) if context and first == _TLS_START else Connection(sock)
         connection.decoder = RequestDecoder(partial(self._check_room, sock))  # type: ignore[assignment]
-        self._strangers[sock] = 0
+        self._unauthenticated[sock] = 0
         return connection
 
     def forget(self, sock: socket.socket) -> None:
         """It has been let in, or has gone."""
-        self._strangers.pop(sock, None)
+        self._unauthenticated.pop(sock, None)
 
     def _check_room(self, sock: socket.socket, size_bytes: int) -> None:
-        if size_bytes > _SMALL_BYTES and sock in self._strangers:
-            self._strangers[sock] = size_bytes
-            if sum(self._strangers.values()) > STRANGERS_BYTES:
+        if size_bytes > _SMALL_BYTES and sock in self._unauthenticated:
+            self._unauthenticated[sock] = size_bytes
+            if sum(self._unauthenticated.values()) > MAX_UNAUTHENTICATED_BYTES:
                 raise LimitExceeded("too many connections are sending a large first request. Send it again.")

@@ -8,8 +8,8 @@ import trio
 from support import read_bodies, until
 
 from mqcluster.cluster.server import session
-from mqcluster.gateway.rocketmq import incoming, server, upstream
-from mqcluster.gateway.rocketmq.codes import Ask, Result
+from mqcluster.gateway.rocketmq import native_client, send_request, server
+from mqcluster.gateway.rocketmq.codes import RequestCode, ResponseCode
 from mqcluster.gateway.rocketmq.handlers import broker_handlers
 from mqcluster.gateway.rocketmq.pulls import Pulls
 from mqcluster.protocol.errors import InvalidRequest
@@ -69,14 +69,14 @@ def variants(value):
 
 
 async def check_unharmed(client, remote):
-    assert (await remote.send("after", b"after")).code == Result.OK
+    assert (await remote.send("after", b"after")).code == ResponseCode.SUCCESS
     assert await read_bodies(client, "after") == [b"after"]
 
 
 async def test_any_other_request_is_told_that_it_is_not_supported(client, remote):
     others = [code for code in (*range(-1, 520), 200_050, 2**70) if code not in HANDLED]
     answers = [await remote.start(code) for code in others]
-    assert {(await answer()).code for answer in answers} == {Result.NOT_SUPPORTED}
+    assert {(await answer()).code for answer in answers} == {ResponseCode.REQUEST_CODE_NOT_SUPPORTED}
     await check_unharmed(client, remote)
 
 
@@ -97,7 +97,7 @@ async def test_odd_fields_get_an_answer(client, remote):
 async def test_odd_properties_get_an_answer_and_can_be_sent_back(client, remote):
     for topic, more in (("t", {}), ("%RETRY%g", {}), ("t", {"CORRELATION_ID": "c", "REPLY_TO_CLIENT": "me"})):
         cases = [send_fields(topic, j=odd, i=packed({**more, name: odd})) for name in SYSTEM for odd in ODD]
-        for answer in [await remote.start(Ask.SEND_SHORT, fields) for fields in cases]:
+        for answer in [await remote.start(RequestCode.SEND_MESSAGE_V2, fields) for fields in cases]:
             assert "deadline" not in (await answer()).remark
     for topic in ("t", "%RETRY%g", "%DLQ%g"):
         for record in await remote.take("g", topic):
@@ -108,7 +108,7 @@ async def test_odd_properties_get_an_answer_and_can_be_sent_back(client, remote)
 
 async def test_odd_documents_get_an_answer(client, remote):
     bodies = [b"", b"\xff", b"[" * 100_000, bytes(600_000), *(json.dumps(odd).encode() for odd in variants(DOCUMENT))]
-    for code in (Ask.HEARTBEAT, Ask.LOCK, Ask.CHECK_FILTER):
+    for code in (RequestCode.HEART_BEAT, RequestCode.LOCK_BATCH_MQ, RequestCode.CHECK_CLIENT_CONFIG):
         for answer in [await remote.start(code, body=body) for body in bodies]:
             assert "deadline" not in (await answer()).remark
     await check_unharmed(client, remote)
@@ -125,7 +125,7 @@ async def test_garbage_and_silence_end_only_their_own_connections(broker, client
 
 async def test_a_one_way_heartbeat_ends_with_its_connection(broker, client, remote):
     async with remote_at(address_of(broker)) as other:
-        await other.start(Ask.HEARTBEAT, body=heartbeat_body("gone", "g", "t"), flag=2)
+        await other.start(RequestCode.HEART_BEAT, body=heartbeat_body("gone", "g", "t"), flag=2)
     await check_unharmed(client, remote)
     await remote.join("a", "g", "t")
 
@@ -137,20 +137,20 @@ async def test_a_one_way_heartbeat_ends_with_its_connection(broker, client, remo
 
 async def test_a_one_way_send_waits_for_no_reply(client, remote):
     asking = {"CORRELATION_ID": "c", "REPLY_TO_CLIENT": "me", "TTL": 3_600_000}
-    await remote.start(Ask.SEND_SHORT, send_fields("t", asking), flag=2)
+    await remote.start(RequestCode.SEND_MESSAGE_V2, send_fields("t", asking), flag=2)
     (record,) = await remote.take("g", "t")
     assert record.properties["REPLY_TO_CLIENT"] == "me"  # a request's would name the gateway's inbox
 
 
 async def test_long_polls_leave_room_for_the_same_users_other_requests(client, remote, monkeypatch):
     monkeypatch.setattr(session, "MAX_OPEN_REQUESTS", 16)
-    monkeypatch.setattr(upstream, "MAX_OPEN_PULLS", 8)
+    monkeypatch.setattr(native_client, "MAX_OPEN_PULLS", 8)
     fields = pull_fields("g", "t", sysFlag=6, suspendTimeoutMillis=20_000)
-    pulls = [await remote.start(Ask.PULL, fields) for _ in range(32)]
+    pulls = [await remote.start(RequestCode.PULL_MESSAGE, fields) for _ in range(32)]
     for _ in range(5):
-        assert (await remote.call(Ask.END_OFFSET, fields)).code == Result.OK
+        assert (await remote.call(RequestCode.GET_MAX_OFFSET, fields)).code == ResponseCode.SUCCESS
     await client.send("t", b"")
-    assert {(await pull()).code for pull in pulls} <= {Result.OK, Result.NOTHING_NEW}
+    assert {(await pull()).code for pull in pulls} <= {ResponseCode.SUCCESS, ResponseCode.PULL_NOT_FOUND}
 
 
 async def test_raft_gets_turns_between_bodies_that_are_slow_to_expand(remote, monkeypatch):
@@ -161,9 +161,9 @@ async def test_raft_gets_turns_between_bodies_that_are_slow_to_expand(remote, mo
         time.sleep(0.1)
         raise InvalidRequest("too large")
 
-    monkeypatch.setattr(incoming, "expand", expand_slowly)
+    monkeypatch.setattr(send_request, "expand", expand_slowly)
     fields = {name: str(value) for name, value in send_fields("t", f=1).items()}
-    await remote.stream.send_all(json_frame(Ask.SEND_SHORT, 1, fields, flag=2) * 10)
+    await remote.stream.send_all(json_frame(RequestCode.SEND_MESSAGE_V2, 1, fields, flag=2) * 10)
     while len(seen) < 10:
         turns += 1
         await trio.lowlevel.checkpoint()

@@ -3,10 +3,10 @@
 import pytest
 from support import lone_broker, until
 
-from mqcluster.gateway.rocketmq import caller, frames
-from mqcluster.gateway.rocketmq.codes import Ask, Result
+from mqcluster.gateway.rocketmq import channel, frames
+from mqcluster.gateway.rocketmq.codes import RequestCode, ResponseCode
 from tests.gateway.rocketmq.remoting import Record, address_of, binary_frame, remote_at, send_back_fields
-from tests.gateway.rocketmq.test_room import fill_the_disk
+from tests.gateway.rocketmq.test_backpressure import fill_the_disk
 
 PLACE = {"consumerGroup": "g", "topic": "t", "queueId": 0}
 UNKNOWN_RECORD = Record(queue=0, offset=0, position=2**50, retries=0, body=b"", properties={})
@@ -15,7 +15,7 @@ UNKNOWN_RECORD = Record(queue=0, offset=0, position=2**50, retries=0, body=b"", 
 async def expect_silence(remote, caplog, cause, code, fields):
     await remote.start(code, fields)
     await until(lambda: not remote.unanswered or "left to time out" in caplog.text)
-    await remote.call(Ask.CLUSTER)  # an answer would have come before this one's
+    await remote.call(RequestCode.GET_BROKER_CLUSTER_INFO)  # an answer would have come before this one's
     assert remote.unanswered == 1
     assert cause in caplog.text
 
@@ -26,16 +26,22 @@ async def test_go_hears_only_of_the_send_backs_that_there_was_room_for(broker, c
     await remote.join("a", "g", "t")
     (record,) = await remote.take("g", "t")
     await fill_the_disk(broker)
-    assert (await remote.send_back("g", record, -1)).code == Result.OK
-    await expect_silence(remote, caplog, "nearly full", Ask.SEND_BACK, send_back_fields("g", record, -1))
+    assert (await remote.send_back("g", record, -1)).code == ResponseCode.SUCCESS
+    await expect_silence(
+        remote, caplog, "nearly full", RequestCode.CONSUMER_SEND_MSG_BACK, send_back_fields("g", record, -1)
+    )
 
 
 async def test_go_hears_nothing_of_a_send_back_whose_message_is_not_found(client, remote, caplog):
     remote.language = "GO"
-    await expect_silence(remote, caplog, "no message", Ask.SEND_BACK, send_back_fields("g", UNKNOWN_RECORD, 1))
+    await expect_silence(
+        remote, caplog, "no message", RequestCode.CONSUMER_SEND_MSG_BACK, send_back_fields("g", UNKNOWN_RECORD, 1)
+    )
 
 
-@pytest.mark.parametrize(("language", "code"), [("GO", Ask.SEND_BACK), ("JAVA", Ask.GET_OFFSET)])
+@pytest.mark.parametrize(
+    ("language", "code"), [("GO", RequestCode.CONSUMER_SEND_MSG_BACK), ("JAVA", RequestCode.QUERY_CONSUMER_OFFSET)]
+)
 class TestEachKindOfRefusal:
     @pytest.fixture
     async def fields(self, client, remote, language):
@@ -45,7 +51,7 @@ class TestEachKindOfRefusal:
         return PLACE | send_back_fields("g", record, 1)
 
     async def test_too_many_requests(self, remote, caplog, monkeypatch, code, fields):
-        monkeypatch.setattr(caller, "MAX_OPEN_REQUESTS", 0)
+        monkeypatch.setattr(channel, "MAX_OPEN_REQUESTS", 0)
         await expect_silence(remote, caplog, "which is the limit", code, fields)
 
     async def test_a_group_with_native_members(self, client, remote, caplog, code, fields):
@@ -66,7 +72,11 @@ class TestEachKindOfRefusal:
 
 @pytest.mark.parametrize(
     ("code", "cause"),
-    [(Ask.UPDATE_TOPIC, "Leave out -p"), (Ask.DELETE_TOPIC, "not supported"), (Ask.DELETE_ROUTE, "not supported")],
+    [
+        (RequestCode.UPDATE_AND_CREATE_TOPIC, "Leave out -p"),
+        (RequestCode.DELETE_TOPIC_IN_BROKER, "not supported"),
+        (RequestCode.DELETE_TOPIC_IN_NAMESRV, "not supported"),
+    ],
 )
 async def test_go_hears_nothing_of_a_topic_that_was_not_changed(client, remote, caplog, code, cause):
     remote.language = "GO"
@@ -75,14 +85,18 @@ async def test_go_hears_nothing_of_a_topic_that_was_not_changed(client, remote, 
 
 async def test_refusals_that_are_understood_are_still_sent(client, remote):
     remote.language = "JAVA"
-    assert (await remote.call(Ask.GET_OFFSET, {**PLACE, "setZeroIfNotFound": "false"})).code == Result.NOT_FOUND
-    assert (await remote.send_back("g", UNKNOWN_RECORD, 1)).code == Result.NO_TOPIC
+    assert (
+        await remote.call(RequestCode.QUERY_CONSUMER_OFFSET, {**PLACE, "setZeroIfNotFound": "false"})
+    ).code == ResponseCode.QUERY_NOT_FOUND
+    assert (await remote.send_back("g", UNKNOWN_RECORD, 1)).code == ResponseCode.TOPIC_NOT_EXIST
     remote.language = "GO"
-    assert (await remote.call(Ask.GET_OFFSET, {**PLACE, "topic": "absent"})).code == Result.NO_TOPIC
+    assert (
+        await remote.call(RequestCode.QUERY_CONSUMER_OFFSET, {**PLACE, "topic": "absent"})
+    ).code == ResponseCode.TOPIC_NOT_EXIST
 
 
 @pytest.mark.parametrize(("number", "language"), [(0, "JAVA"), (9, "GO"), (1, None)])
 def test_a_binary_header_gives_the_language_by_number(number, language):
     decoder = frames.RequestDecoder()
-    decoder.feed(binary_frame(Ask.SEND_BACK, 1, {}, language=number))
+    decoder.feed(binary_frame(RequestCode.CONSUMER_SEND_MSG_BACK, 1, {}, language=number))
     assert decoder.frames[0].language == language

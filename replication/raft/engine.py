@@ -1,8 +1,10 @@
 """pysyncobj, the Raft engine. This is the only module that touches its private names.
 
-The library keeps terms and votes, compares logs in elections, appends to and truncates a follower's
-log, counts replicas to commit, and steps down without a majority. Everything here either turns off a
-part that is unsafe (see docs/internals/replication.md) or translates our messages into its own.
+The library keeps the term, grants votes, appends to and truncates a follower's log, decides what has committed, and
+steps down without a majority. Log matching (`follower`) and the count of votes (`election`) are ours. Everything here
+either turns off a part of the library that is unsafe, or translates our messages into its own.
+
+The library reads the monotonic clock itself, to see how long ago each follower answered. The simulation patches that.
 """
 
 import math
@@ -11,6 +13,7 @@ from typing import Any
 
 from pysyncobj import SyncObj, SyncObjConf
 from pysyncobj.node import Node
+from pysyncobj.syncobj import _RAFT_STATE
 from pysyncobj.transport import Transport
 
 from mqcluster.replication.raft.journal import Journal
@@ -20,12 +23,53 @@ from mqcluster.storage.records import Entry
 # A leader that no majority has answered for this long steps down.
 QUORUM_TIMEOUT_S = 1.0
 
-_CANDIDATE, _LEADER = 1, 2
+# The library's private names that this module relies on. If a release renamed one, an override of it or an assignment
+# to it would silently do nothing, and turn an unsafe part back on. So `check_private_names` runs at import.
+PRIVATE_METHODS = (
+    "_checkCommandsToApply",
+    "_onTick",
+    "_SyncObj__applyLogEntries",
+    "_SyncObj__connectedToAnyone",
+    "_SyncObj__doChangeCluster",
+    "_SyncObj__generateRaftTimeout",
+    "_SyncObj__getEntries",
+    "_SyncObj__onMessageReceived",
+    "_SyncObj__sendAppendEntries",
+    "_SyncObj__tryLogCompaction",
+)
+PRIVATE_ATTRIBUTES = (
+    "_poller",
+    "_SyncObj__raftCommitIndex",
+    "_SyncObj__raftCurrentTerm",
+    "_SyncObj__raftElectionDeadline",
+    "_SyncObj__raftLastApplied",
+    "_SyncObj__raftLog",
+    "_SyncObj__raftState",
+    "_SyncObj__votedForNodeId",
+)
 
 Outlet = Callable[[str, dict[str, Any]], None]
 
 
+def check_private_names() -> None:
+    """Refuse a pysyncobj that lacks a private name which this module overrides, calls, reads or sets."""
+    # An instance would open a poller, so the attributes are looked for among the names that the constructor uses.
+    constructor_names = SyncObj.__init__.__code__.co_names
+    missing = [name for name in PRIVATE_METHODS if not hasattr(SyncObj, name)]
+    missing += [name for name in PRIVATE_ATTRIBUTES if name not in constructor_names]
+    if missing:
+        raise ImportError(
+            f"the installed pysyncobj lacks {', '.join(missing)}, so mqcluster cannot replicate safely with it. "
+            "Install the version of pysyncobj that mqcluster requires."
+        )
+
+
+check_private_names()
+
+
 class _Outbox(Transport):  # type: ignore[misc]
+    """The library's transport, which passes each message on to a function."""
+
     outlet: Outlet
 
     def send(self, node: Any, message: dict[str, Any]) -> bool:
@@ -34,16 +78,20 @@ class _Outbox(Transport):  # type: ignore[misc]
 
 
 class _NoPoller:
+    """Stands in for the library's poller."""
+
     def poll(self, timeout: float) -> None:
         """Trio owns the sockets."""
 
 
 class _Guarded(SyncObj):  # type: ignore[misc]
+    """The library's class, over our log and with its unsafe parts overridden."""
+
     def __init__(self, log: CommitLog, outbox: _Outbox) -> None:
         self._log = log
         conf = SyncObjConf(autoTick=False, useFork=False, leaderFallbackTimeout=QUORUM_TIMEOUT_S)
         super().__init__(Node(log.identity.member_id), [], conf, transport=outbox)
-        # Swapped in afterwards, since the library's own hook for a journal is a process-wide global.
+        # The journal is swapped in afterwards, since the library's own hook for a journal is a process-wide global.
         self._SyncObj__raftLog = Journal(log)
         self._SyncObj__raftCurrentTerm = max(log.identity.term, log.last.term)
         self._SyncObj__votedForNodeId = log.identity.voted_for
@@ -62,7 +110,7 @@ class _Guarded(SyncObj):  # type: ignore[misc]
         position = index - self._log.entries[0].index
         if count is None:  # a follower asks for the previous entry, and whether any comes after it
             return self._log.entries[position : position + 2]
-        # The commit loop counts the leader without asking. Hiding what it has not synced makes that true.
+        # The library's commit loop takes it that the leader has every entry. So it is shown only the synced ones.
         return self._log.entries[position : position + 1] if index <= self._log.durable.index else ()
 
     def _SyncObj__sendAppendEntries(self) -> None:
@@ -76,10 +124,12 @@ class _Guarded(SyncObj):  # type: ignore[misc]
         """Nothing is queued or forwarded: the leader appends to the journal itself."""
 
     def _SyncObj__tryLogCompaction(self) -> None:
-        """There are no snapshots: a new replica is seeded outside Raft."""
+        """There are no snapshots by the library: a new replica gets ours, outside Raft."""
 
 
 class Engine:
+    """What the rest of Raft may ask of the library, under plain names and with types."""
+
     def __init__(self, log: CommitLog) -> None:
         self._outbox = _Outbox(None, None, None)
         self._raft: Any = _Guarded(log, self._outbox)
@@ -96,20 +146,22 @@ class Engine:
 
     @property
     def is_leader(self) -> bool:
-        return self._raft._SyncObj__raftState == _LEADER  # type: ignore[no-any-return]
+        return self._raft._SyncObj__raftState == _RAFT_STATE.LEADER  # type: ignore[no-any-return]
 
     @property
     def is_candidate(self) -> bool:
-        return self._raft._SyncObj__raftState == _CANDIDATE  # type: ignore[no-any-return]
+        return self._raft._SyncObj__raftState == _RAFT_STATE.CANDIDATE  # type: ignore[no-any-return]
 
     def listen(self, outlet: Outlet) -> None:
         """Have every message that the library sends passed to `outlet`."""
         self._outbox.outlet = outlet
 
     def tick(self) -> None:
+        """Have the library commit what a majority has, and step down if no majority answers."""
         self._raft._onTick()
 
     def campaign(self) -> None:
+        """Raise the term and ask for votes."""
         self._raft._SyncObj__raftElectionDeadline = -math.inf
         self.tick()
 

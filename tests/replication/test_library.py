@@ -1,5 +1,8 @@
-"""The parts of pysyncobj that must stay off: pickle and snapshots."""
+"""The private names of pysyncobj that the engine needs, and the parts that must stay off: pickle and snapshots."""
 
+import inspect
+import re
+import runpy
 from itertools import count
 from unittest.mock import Mock, NonCallableMock
 
@@ -9,6 +12,7 @@ from pysyncobj.node import Node
 from simulation.script import append, applied_everywhere, elect, needs, play
 
 from mqcluster.protocol.errors import ProtocolError
+from mqcluster.replication.raft import engine
 from mqcluster.storage.records import NO_OP, make_entry
 
 PICKLED_COMMAND_TYPES = (0, 2, 3)
@@ -22,6 +26,29 @@ class Unpickled(BaseException):
 def no_pickle(monkeypatch):
     for name in ("loads", "load", "dumps", "dump"):
         monkeypatch.setattr(f"pysyncobj.pickle.{name}", Mock(side_effect=Unpickled))
+
+
+@pytest.mark.parametrize("name", engine.PRIVATE_METHODS)
+def test_a_library_that_has_renamed_a_method_is_refused_at_import(monkeypatch, name):
+    monkeypatch.delattr(SyncObj, name)
+    with pytest.raises(ImportError, match=f"lacks {name}, so"):
+        runpy.run_path(engine.__file__)
+
+
+@pytest.mark.parametrize("name", engine.PRIVATE_ATTRIBUTES)
+def test_a_library_that_has_renamed_an_attribute_is_refused_at_import(monkeypatch, name):
+    code = SyncObj.__init__.__code__
+    renamed = tuple("renamed" if used == name else used for used in code.co_names)
+    monkeypatch.setattr(SyncObj.__init__, "__code__", code.replace(co_names=renamed))
+    with pytest.raises(ImportError, match=f"lacks {name}, so"):
+        runpy.run_path(engine.__file__)
+
+
+def test_every_private_name_that_the_engine_uses_is_checked():
+    subclass = inspect.getsource(engine._Guarded)
+    used = set(re.findall(r"(?:def |self\.)(_[a-zA-Z]\w+)", subclass)) - {"_log"}
+    used |= set(re.findall(r"_raft\.(_\w+)", inspect.getsource(engine.Engine)))
+    assert used == {*engine.PRIVATE_METHODS, *engine.PRIVATE_ATTRIBUTES}
 
 
 @pytest.mark.parametrize("command_type", PICKLED_COMMAND_TYPES)

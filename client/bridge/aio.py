@@ -19,11 +19,11 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from mqcluster.client import client as core
 from mqcluster.client.admin import admin as core_admin
-from mqcluster.client.bridge.aio_waiting import holding, last_outcome, outcome, run_on, until_done
-from mqcluster.client.bridge.jobs import Job
-from mqcluster.client.bridge.puts import PendingBase, Puts
-from mqcluster.client.bridge.session import Consumption, Session
-from mqcluster.client.bridge.shapes import SubscriptionBase, TransactionBase
+from mqcluster.client.bridge.aio_waiting import entered, last_outcome, outcome, run_on, until_done
+from mqcluster.client.bridge.base_classes import SubscriptionBase, TransactionBase
+from mqcluster.client.bridge.client_calls import ClientCalls, ConsumeCall
+from mqcluster.client.bridge.put_buffer import PendingBase, PutBuffer
+from mqcluster.client.bridge.trio_thread import Job
 from mqcluster.client.consumer.handler_loop import Handler, retry_failed
 from mqcluster.client.consumer.options import DEFAULT_DRAIN_S, ReadOptions
 from mqcluster.client.consumer.subscription import DEFAULT_RECEIVE_LIMIT
@@ -41,23 +41,23 @@ T = TypeVar("T")
 P = ParamSpec("P")
 
 
-def _crossing(
+def _bridged(
     method: Callable[Concatenate[Any, P], Awaitable[T]],
 ) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
     @wraps(method)
     async def call(self: Any, /, *args: P.args, **kw: P.kwargs) -> T:
-        job: Job[T] = self._session.call(method, self._part, *args, **kw)
+        job: Job[T] = self._calls.call(method, self._part, *args, **kw)
         return await outcome(job)
 
     return call
 
 
-def _paging(
+def _bridged_pages(
     method: Callable[Concatenate[Any, P], AsyncGenerator[T, None]],
 ) -> Callable[Concatenate[Any, P], AsyncGenerator[T, None]]:
     @wraps(method)
     async def pages(self: Any, /, *args: P.args, **kw: P.kwargs) -> AsyncGenerator[T, None]:
-        next_page = self._session.pages(method, *args, **kw)
+        next_page = self._calls.pages(method, *args, **kw)
         while (page := await outcome(next_page())) is not None:
             yield page
 
@@ -80,16 +80,16 @@ class Pending(PendingBase):
 class Producer:
     """Sends without waiting for acknowledgements. If a message fails, so does every one that was put after it."""
 
-    def __init__(self, puts: Puts[Pending]) -> None:
-        self._puts = puts
+    def __init__(self, buffer: PutBuffer[Pending]) -> None:
+        self._buffer = buffer
 
     @property
     def stored(self) -> int:
-        return self._puts.stored
+        return self._buffer.stored
 
     @property
     def unknown(self) -> int:
-        return self._puts.unknown
+        return self._buffer.unknown
 
     async def put(
         self,
@@ -103,11 +103,11 @@ class Producer:
         **options: Unpack[SendOptions],
     ) -> Pending:
         """Queue a message. It waits only for room in the buffer. `on_done` is called on the loop."""
-        puts = self._puts
+        buffer = self._buffer
         # The usual message, in line: a call would add a third to the time that it takes.
         if (
             shard_key is None
-            and (run := puts.run).plain_topic == topic
+            and (run := buffer.run).plain_topic == topic
             and tag is None
             and keys is None
             and on_done is None
@@ -118,18 +118,18 @@ class Producer:
             handle = Pending()
             run.room_bytes, handle.run, handle.index = room_bytes, run, len(run.items)
             run.items.append(body)
-            if run.open or puts.was_in_time(handle):
+            if run.open or buffer.was_in_time(handle):
                 return handle
         if keys is not None and type(keys) is not list and type(keys) is not tuple:
             keys = to_keys(keys)
-        while type(pending := puts.add(topic, body, tag, keys, shard_key, on_done, options)) is Job:
+        while type(pending := buffer.add(topic, body, tag, keys, shard_key, on_done, options)) is Job:
             await outcome(pending)
         return pending  # type: ignore[return-value]
 
     async def put_many(self, topic: str, bodies: Sequence[Body]) -> Pending | None:
         pending, position, all_bytes = None, 0, check_many(bodies)
         while position < len(bodies):
-            added, position = self._puts.add_many(topic, bodies, position, all_bytes=all_bytes)
+            added, position = self._buffer.add_many(topic, bodies, position, all_bytes=all_bytes)
             if isinstance(added, Job):
                 await outcome(added)
             else:
@@ -137,7 +137,7 @@ class Producer:
         return pending
 
     async def flush(self) -> None:
-        await outcome(self._puts.flush())
+        await outcome(self._buffer.flush())
 
 
 class Subscription(SubscriptionBase):
@@ -147,7 +147,7 @@ class Subscription(SubscriptionBase):
         message: Message
         while True:
             # `available`, in line: a second generator would add half to the time that each message takes.
-            for batch, unread, ends_at in self._lending.turns():
+            for batch, unread, ends_at in self._hand_off.slices():
                 for message, message.slot, message.body in unread:
                     message.batch = batch
                     yield message
@@ -172,8 +172,8 @@ class Subscription(SubscriptionBase):
 
 class Transaction(TransactionBase):
     async def __aenter__(self) -> Self:
-        self._block = holding(held := self._begin())
-        self.id, self._held = (await self._block.__aenter__()).id, held
+        self._block = entered(block := self._begin())
+        self.id, self._remote_block = (await self._block.__aenter__()).id, block
         return self
 
     async def __aexit__(self, *failure: Any) -> None:
@@ -188,67 +188,67 @@ class Transaction(TransactionBase):
 
 
 class Admin:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, calls: ClientCalls) -> None:
+        self._calls = calls
 
     def _part(self, client: core.Client) -> core_admin.Admin:
         return client.admin
 
-    create_topic = _crossing(core_admin.Admin.create_topic)
-    update_topic = _crossing(core_admin.Admin.update_topic)
-    topic = _crossing(core_admin.Admin.topic)
-    topics = _crossing(core_admin.Admin.topics)
-    delete_topic = _crossing(core_admin.Admin.delete_topic)
-    groups = _crossing(core_admin.Admin.groups)
-    group = _crossing(core_admin.Admin.group)
-    update_group = _crossing(core_admin.Admin.update_group)
-    reset_group = _crossing(core_admin.Admin.reset_group)
-    delete_group = _crossing(core_admin.Admin.delete_group)
-    dead_letters = _crossing(core_admin.Admin.dead_letters)
-    redrive = _crossing(core_admin.Admin.redrive)
-    purge = _crossing(core_admin.Admin.purge)
-    find_messages = _crossing(core_admin.Admin.find_messages)
-    show_message = _crossing(core_admin.Admin.show_message)
-    status = _crossing(core_admin.Admin.status)
-    missing_groups = _crossing(core_admin.Admin.missing_groups)
-    dashboard_links = _crossing(core_admin.Admin.dashboard_links)
-    routes = _crossing(core_admin.Admin.routes)
-    clients = _crossing(core_admin.Admin.clients)
-    transfer = _crossing(core_admin.Admin.transfer)
-    leave = _crossing(core_admin.Admin.leave)
-    backup = _crossing(core_admin.Admin.backup)
-    scrub = _crossing(core_admin.Admin.scrub)
-    schedule_status = _crossing(core_admin.Admin.schedule_status)
-    set_levels = _crossing(core_admin.Admin.set_levels)
-    transactions = _crossing(core_admin.Admin.transactions)
-    commit_transaction = _crossing(core_admin.Admin.commit_transaction)
-    rollback_transaction = _crossing(core_admin.Admin.rollback_transaction)
-    resume_transaction = _crossing(core_admin.Admin.resume_transaction)
-    dead_letter_pages = _paging(core_admin.Admin.dead_letter_pages)
-    message_pages = _paging(core_admin.Admin.message_pages)
-    transaction_pages = _paging(core_admin.Admin.transaction_pages)
+    create_topic = _bridged(core_admin.Admin.create_topic)
+    update_topic = _bridged(core_admin.Admin.update_topic)
+    topic = _bridged(core_admin.Admin.topic)
+    topics = _bridged(core_admin.Admin.topics)
+    delete_topic = _bridged(core_admin.Admin.delete_topic)
+    groups = _bridged(core_admin.Admin.groups)
+    group = _bridged(core_admin.Admin.group)
+    update_group = _bridged(core_admin.Admin.update_group)
+    reset_group = _bridged(core_admin.Admin.reset_group)
+    delete_group = _bridged(core_admin.Admin.delete_group)
+    dead_letters = _bridged(core_admin.Admin.dead_letters)
+    redrive = _bridged(core_admin.Admin.redrive)
+    purge = _bridged(core_admin.Admin.purge)
+    find_messages = _bridged(core_admin.Admin.find_messages)
+    show_message = _bridged(core_admin.Admin.show_message)
+    status = _bridged(core_admin.Admin.status)
+    missing_groups = _bridged(core_admin.Admin.missing_groups)
+    dashboard_links = _bridged(core_admin.Admin.dashboard_links)
+    routes = _bridged(core_admin.Admin.routes)
+    clients = _bridged(core_admin.Admin.clients)
+    transfer = _bridged(core_admin.Admin.transfer)
+    leave = _bridged(core_admin.Admin.leave)
+    backup = _bridged(core_admin.Admin.backup)
+    scrub = _bridged(core_admin.Admin.scrub)
+    schedule_status = _bridged(core_admin.Admin.schedule_status)
+    set_levels = _bridged(core_admin.Admin.set_levels)
+    transactions = _bridged(core_admin.Admin.transactions)
+    commit_transaction = _bridged(core_admin.Admin.commit_transaction)
+    rollback_transaction = _bridged(core_admin.Admin.rollback_transaction)
+    resume_transaction = _bridged(core_admin.Admin.resume_transaction)
+    dead_letter_pages = _bridged_pages(core_admin.Admin.dead_letter_pages)
+    message_pages = _bridged_pages(core_admin.Admin.message_pages)
+    transaction_pages = _bridged_pages(core_admin.Admin.transaction_pages)
 
 
 class Client:
     """A connection to a cluster, for any number of tasks. Its calls are those of `mqcluster.Client`."""
 
-    def __init__(self, session: Session) -> None:
-        self._session, self.admin = session, Admin(session)
+    def __init__(self, calls: ClientCalls) -> None:
+        self._calls, self.admin = calls, Admin(calls)
 
     def _part(self, client: core.Client) -> core.Client:
         return client
 
-    send = _crossing(core.Client.send)
-    send_batch = _crossing(core.Client.send_batch)
-    cancel = _crossing(core.Client.cancel)
-    request = _crossing(core.Client.request)
+    send = _bridged(core.Client.send)
+    send_batch = _bridged(core.Client.send_batch)
+    cancel = _bridged(core.Client.cancel)
+    request = _bridged(core.Client.request)
 
     @asynccontextmanager
     async def producer(self, *, timeout: Duration | None = None) -> AsyncIterator[Producer]:
-        puts = self._session.producer(timeout, Pending)
-        async with holding(puts.held):
-            yield Producer(puts)
-        puts.check_whole()
+        buffer = self._calls.producer(timeout, Pending)
+        async with entered(buffer.block):
+            yield Producer(buffer)
+        buffer.check_not_cut_short()
 
     def transaction(
         self,
@@ -263,11 +263,11 @@ class Client:
         **options: Unpack[SendOptions],
     ) -> Transaction:
         named = {"producer_group": producer_group, "tag": tag, "keys": keys, "shard_key": shard_key, "timeout": timeout}
-        return Transaction(self._session.transaction(topic, body, **named, **options))
+        return Transaction(self._calls.transaction(topic, body, **named, **options))
 
     async def answer_checks(self, producer_group: str, check: Checker) -> None:
         """Answer the back-check until cancelled, or until the client is closed."""
-        await last_outcome(self._session.answer_checks(producer_group, check))
+        await last_outcome(self._calls.answer_checks(producer_group, check))
 
     @asynccontextmanager
     async def subscribe(
@@ -278,9 +278,9 @@ class Client:
         queues: Collection[int] | None = None,
         **options: Unpack[ReadOptions],
     ) -> AsyncIterator[Subscription]:
-        held = self._session.subscribe(topic, group, queues, options)
-        async with holding(held):
-            yield Subscription(held)
+        block = self._calls.subscribe(topic, group, queues, options)
+        async with entered(block):
+            yield Subscription(block)
 
     async def consume(
         self,
@@ -293,17 +293,17 @@ class Client:
         **options: Unpack[ReadOptions],
     ) -> None:
         """Run the handler in tasks of this loop. If cancelled, running ones get `drain_timeout` to finish."""
-        with self._session.consuming(topic, handler, group, concurrency, drain_timeout, options) as consumption:
+        with self._calls.consuming(topic, handler, group, concurrency, drain_timeout, options) as consume_call:
             workers, turn = [], asyncio.Lock()
             try:
-                async with holding(consumption.held):
-                    workers += [asyncio.create_task(_work(consumption, handler, turn)) for _ in range(concurrency)]
-                    await until_done(consumption.held.closed)
+                async with entered(consume_call.block):
+                    workers += [asyncio.create_task(_work(consume_call, handler, turn)) for _ in range(concurrency)]
+                    await until_done(consume_call.block.closed)
             finally:
                 for worker in workers:
                     worker.cancel()
                 await asyncio.gather(*workers, return_exceptions=True)
-            consumption.raise_error()
+            consume_call.raise_error()
 
     async def respond(
         self,
@@ -315,19 +315,19 @@ class Client:
         drain_timeout: Duration = DEFAULT_DRAIN_S,
         **options: Unpack[ReadOptions],
     ) -> None:
-        with self._session.responding(topic, handler, group, concurrency, drain_timeout, options) as job:
+        with self._calls.responding(topic, handler, group, concurrency, drain_timeout, options) as job:
             await last_outcome(job)
 
 
-async def _work(consumption: Consumption, handler: Handler, turn: asyncio.Lock) -> None:
-    workshop, me = consumption.held.opened.value, asyncio.current_task()
+async def _work(consume_call: ConsumeCall, handler: Handler, turn: asyncio.Lock) -> None:
+    pool, me = consume_call.block.opened.value, asyncio.current_task()
     assert me is not None
     try:
         while True:
             async with turn:  # only one worker asks for more
-                if not workshop.has_available and not await outcome(consumption.refill()):
+                if not pool.has_available and not await outcome(consume_call.refill()):
                     break
-            with workshop.shift() as messages:
+            with pool.working() as messages:
                 for message in messages:
                     try:
                         result = handler(message)
@@ -341,22 +341,24 @@ async def _work(consumption: Consumption, handler: Handler, turn: asyncio.Lock) 
                         retry_failed(message, error)
                     else:
                         message.ack()
-            if workshop.has_available:  # a handler that never suspends must not keep the loop to itself
+            if pool.has_available:  # a handler that never suspends must not keep the loop to itself
                 await asyncio.sleep(0)
     except asyncio.CancelledError:
         raise
     except BaseException as error:  # noqa: BLE001 - `consume` raises it
-        consumption.stop(error)
+        consume_call.stop(error)
     finally:
-        consumption.stop()
+        consume_call.stop()
 
 
 @asynccontextmanager
-async def open_session(open_root: Callable[[], AbstractAsyncContextManager[Any]], *rest: Any) -> AsyncIterator[Session]:
-    session = Session(open_root, partial(run_on, asyncio.get_running_loop()), *rest)
-    async with holding(session.bridge.root, session.bridge.close):
-        await until_done(session.opened)
-        yield session
+async def open_bridge(
+    open_root: Callable[[], AbstractAsyncContextManager[Any]], *rest: Any
+) -> AsyncIterator[ClientCalls]:
+    calls = ClientCalls(open_root, partial(run_on, asyncio.get_running_loop()), *rest)
+    async with entered(calls.bridge.root, calls.bridge.close):
+        await until_done(calls.opened)
+        yield calls
 
 
 def _connecting(
@@ -365,8 +367,8 @@ def _connecting(
     @wraps(connect)
     @asynccontextmanager
     async def connected(*args: P.args, **kw: P.kwargs) -> AsyncIterator[Client]:
-        async with open_session(partial(connect, *args, **kw)) as session:
-            yield Client(session)
+        async with open_bridge(partial(connect, *args, **kw)) as calls:
+            yield Client(calls)
 
     return connected
 

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 import trio
 
-from mqcluster.client.bridge.jobs import Held, Job
+from mqcluster.client.bridge.trio_thread import Job, RemoteBlock
 
 T = TypeVar("T")
 
@@ -59,11 +59,13 @@ async def last_outcome(job: Job[T]) -> T:
 
 
 @asynccontextmanager
-async def holding(held: Held[T], leave: Callable[[BaseException | None], Job[None]] | None = None) -> AsyncIterator[T]:
-    leave = leave or held.release
+async def entered(
+    block: RemoteBlock[T], leave: Callable[[BaseException | None], Job[None]] | None = None
+) -> AsyncIterator[T]:
+    leave = leave or block.release
     try:
-        await until_done(held.opened)
-        yield held.opened.result()
+        await until_done(block.opened)
+        yield block.opened.result()
     except BaseException as error:
         await last_outcome(leave(error))
         raise

@@ -11,19 +11,19 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from mqcluster.client import client as core
 from mqcluster.client.admin import admin as core_admin
-from mqcluster.client.bridge.jobs import Job
-from mqcluster.client.bridge.puts import PendingBase, Puts
-from mqcluster.client.bridge.session import Consumption, Session
-from mqcluster.client.bridge.shapes import SubscriptionBase, TransactionBase
+from mqcluster.client.bridge.base_classes import SubscriptionBase, TransactionBase
+from mqcluster.client.bridge.client_calls import ClientCalls, ConsumeCall
+from mqcluster.client.bridge.put_buffer import PendingBase, PutBuffer
 from mqcluster.client.bridge.thread_waiting import (
     as_handler,
-    close_session,
+    close_bridge,
     enter,
     leave,
-    open_session,
+    open_bridge,
     outcome,
     until_done,
 )
+from mqcluster.client.bridge.trio_thread import Job
 from mqcluster.client.consumer.hand_off import available
 from mqcluster.client.consumer.handler_loop import retry_failed
 from mqcluster.client.consumer.options import DEFAULT_DRAIN_S, ReadOptions
@@ -45,21 +45,21 @@ _NOT_PLAIN = "nothing would await this handler. Give a plain function, or use mq
 _reopening_locks: dict[int, threading.RLock] = {}
 
 
-def _crossing(method: Callable[Concatenate[Any, P], Awaitable[T]]) -> Callable[Concatenate[Any, P], T]:
+def _bridged(method: Callable[Concatenate[Any, P], Awaitable[T]]) -> Callable[Concatenate[Any, P], T]:
     @wraps(method)
     def call(self: Any, /, *args: P.args, **kw: P.kwargs) -> T:
-        job: Job[T] = self._session.call(method, self._part, *args, **kw)
+        job: Job[T] = self._calls.call(method, self._part, *args, **kw)
         return outcome(job)
 
     return call
 
 
-def _paging(
+def _bridged_pages(
     method: Callable[Concatenate[Any, P], AsyncGenerator[T, None]],
 ) -> Callable[Concatenate[Any, P], Generator[T, None, None]]:
     @wraps(method)
     def pages(self: Any, /, *args: P.args, **kw: P.kwargs) -> Generator[T, None, None]:
-        next_page = self._session.pages(method, *args, **kw)
+        next_page = self._calls.pages(method, *args, **kw)
         while (page := outcome(next_page())) is not None:
             yield page
 
@@ -96,27 +96,27 @@ class Producer(Closing):
     """Sends without waiting for acknowledgements. If a message fails, so does every one that was put after it."""
 
     def __init__(self, client: "Client", timeout: Duration | None) -> None:
-        self._open: Callable[[], Puts[Pending]] = lambda: client._session.producer(timeout, Pending)
+        self._open: Callable[[], PutBuffer[Pending]] = lambda: client._calls.producer(timeout, Pending)
         self._last = self._open()
-        enter(self._last.held)
+        enter(self._last.block)
 
     @property
-    def _puts(self) -> Puts[Pending]:
+    def _buffer(self) -> PutBuffer[Pending]:
         """In a forked child it starts again, empty."""
         if self._last.bridge.forked:
             with _reopening():
                 if self._last.bridge.forked:
-                    enter((puts := self._open()).held)
-                    self._last = puts
+                    enter((buffer := self._open()).block)
+                    self._last = buffer
         return self._last
 
     @property
     def stored(self) -> int:
-        return self._puts.stored
+        return self._buffer.stored
 
     @property
     def unknown(self) -> int:
-        return self._puts.unknown
+        return self._buffer.unknown
 
     def put(
         self,
@@ -130,11 +130,11 @@ class Producer(Closing):
         **options: Unpack[SendOptions],
     ) -> Pending:
         """Queue a message. It waits only for room in the buffer. `on_done` is called on another thread."""
-        puts = self._puts if self._last.bridge.forked else self._last
+        buffer = self._buffer if self._last.bridge.forked else self._last
         # The usual message, in line: a call would add a third to the time that it takes.
         if (
             shard_key is None
-            and (run := puts.run).plain_topic == topic
+            and (run := buffer.run).plain_topic == topic
             and tag is None
             and keys is None
             and on_done is None
@@ -146,18 +146,18 @@ class Producer(Closing):
             handle = Pending()
             run.room_bytes, handle.run, handle.index = room_bytes, run, len(run.items)
             run.items.append(body)
-            if run.open or puts.was_in_time(handle):
+            if run.open or buffer.was_in_time(handle):
                 return handle
         if keys is not None and type(keys) is not list and type(keys) is not tuple:
             keys = to_keys(keys)
-        while type(pending := puts.add(topic, body, tag, keys, shard_key, on_done, options)) is Job:
+        while type(pending := buffer.add(topic, body, tag, keys, shard_key, on_done, options)) is Job:
             outcome(pending)
         return pending  # type: ignore[return-value]
 
     def put_many(self, topic: str, bodies: Sequence[Body]) -> Pending | None:
         pending, position, all_bytes = None, 0, check_many(bodies)
         while position < len(bodies):
-            added, position = self._puts.add_many(topic, bodies, position, all_bytes=all_bytes)
+            added, position = self._buffer.add_many(topic, bodies, position, all_bytes=all_bytes)
             if isinstance(added, Job):
                 outcome(added)
             else:
@@ -165,21 +165,21 @@ class Producer(Closing):
         return pending
 
     def flush(self) -> None:
-        outcome(self._puts.flush())
+        outcome(self._buffer.flush())
 
     def _close(self, error: BaseException | None) -> None:
-        leave(self._last.held.release(error), error)
+        leave(self._last.block.release(error), error)
         if error is None:
-            self._last.check_whole()
+            self._last.check_not_cut_short()
 
 
 class Subscription(SubscriptionBase, Closing):
     """An iterator of messages, in order within each queue."""
 
     def __iter__(self) -> Iterator[Message]:
-        if self._held.bridge.forked:
-            raise self._held.bridge.why_gone()
-        return available(self._lending, lambda: outcome(self._refill()))
+        if self._remote_block.bridge.forked:
+            raise self._remote_block.bridge.why_gone()
+        return available(self._hand_off, lambda: outcome(self._refill()))
 
     def __next__(self) -> Message:
         for message in self.receive(1):
@@ -195,12 +195,12 @@ class Subscription(SubscriptionBase, Closing):
         outcome(self._commit())
 
     def _close(self, error: BaseException | None) -> None:
-        leave(self._held.release(error), error)
+        leave(self._remote_block.release(error), error)
 
 
 class Transaction(TransactionBase):
     def __enter__(self) -> Self:
-        self.id, self._held = enter(held := self._begin()).id, held
+        self.id, self._remote_block = enter(block := self._begin()).id, block
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -219,60 +219,60 @@ class Admin:
         self._client = client
 
     @property
-    def _session(self) -> Session:
-        return self._client._session
+    def _calls(self) -> ClientCalls:
+        return self._client._calls
 
     def _part(self, client: core.Client) -> core_admin.Admin:
         return client.admin
 
-    create_topic = _crossing(core_admin.Admin.create_topic)
-    update_topic = _crossing(core_admin.Admin.update_topic)
-    topic = _crossing(core_admin.Admin.topic)
-    topics = _crossing(core_admin.Admin.topics)
-    delete_topic = _crossing(core_admin.Admin.delete_topic)
-    groups = _crossing(core_admin.Admin.groups)
-    group = _crossing(core_admin.Admin.group)
-    update_group = _crossing(core_admin.Admin.update_group)
-    reset_group = _crossing(core_admin.Admin.reset_group)
-    delete_group = _crossing(core_admin.Admin.delete_group)
-    dead_letters = _crossing(core_admin.Admin.dead_letters)
-    redrive = _crossing(core_admin.Admin.redrive)
-    purge = _crossing(core_admin.Admin.purge)
-    find_messages = _crossing(core_admin.Admin.find_messages)
-    show_message = _crossing(core_admin.Admin.show_message)
-    status = _crossing(core_admin.Admin.status)
-    missing_groups = _crossing(core_admin.Admin.missing_groups)
-    dashboard_links = _crossing(core_admin.Admin.dashboard_links)
-    routes = _crossing(core_admin.Admin.routes)
-    clients = _crossing(core_admin.Admin.clients)
-    transfer = _crossing(core_admin.Admin.transfer)
-    leave = _crossing(core_admin.Admin.leave)
-    backup = _crossing(core_admin.Admin.backup)
-    scrub = _crossing(core_admin.Admin.scrub)
-    schedule_status = _crossing(core_admin.Admin.schedule_status)
-    set_levels = _crossing(core_admin.Admin.set_levels)
-    transactions = _crossing(core_admin.Admin.transactions)
-    commit_transaction = _crossing(core_admin.Admin.commit_transaction)
-    rollback_transaction = _crossing(core_admin.Admin.rollback_transaction)
-    resume_transaction = _crossing(core_admin.Admin.resume_transaction)
-    dead_letter_pages = _paging(core_admin.Admin.dead_letter_pages)
-    message_pages = _paging(core_admin.Admin.message_pages)
-    transaction_pages = _paging(core_admin.Admin.transaction_pages)
+    create_topic = _bridged(core_admin.Admin.create_topic)
+    update_topic = _bridged(core_admin.Admin.update_topic)
+    topic = _bridged(core_admin.Admin.topic)
+    topics = _bridged(core_admin.Admin.topics)
+    delete_topic = _bridged(core_admin.Admin.delete_topic)
+    groups = _bridged(core_admin.Admin.groups)
+    group = _bridged(core_admin.Admin.group)
+    update_group = _bridged(core_admin.Admin.update_group)
+    reset_group = _bridged(core_admin.Admin.reset_group)
+    delete_group = _bridged(core_admin.Admin.delete_group)
+    dead_letters = _bridged(core_admin.Admin.dead_letters)
+    redrive = _bridged(core_admin.Admin.redrive)
+    purge = _bridged(core_admin.Admin.purge)
+    find_messages = _bridged(core_admin.Admin.find_messages)
+    show_message = _bridged(core_admin.Admin.show_message)
+    status = _bridged(core_admin.Admin.status)
+    missing_groups = _bridged(core_admin.Admin.missing_groups)
+    dashboard_links = _bridged(core_admin.Admin.dashboard_links)
+    routes = _bridged(core_admin.Admin.routes)
+    clients = _bridged(core_admin.Admin.clients)
+    transfer = _bridged(core_admin.Admin.transfer)
+    leave = _bridged(core_admin.Admin.leave)
+    backup = _bridged(core_admin.Admin.backup)
+    scrub = _bridged(core_admin.Admin.scrub)
+    schedule_status = _bridged(core_admin.Admin.schedule_status)
+    set_levels = _bridged(core_admin.Admin.set_levels)
+    transactions = _bridged(core_admin.Admin.transactions)
+    commit_transaction = _bridged(core_admin.Admin.commit_transaction)
+    rollback_transaction = _bridged(core_admin.Admin.rollback_transaction)
+    resume_transaction = _bridged(core_admin.Admin.resume_transaction)
+    dead_letter_pages = _bridged_pages(core_admin.Admin.dead_letter_pages)
+    message_pages = _bridged_pages(core_admin.Admin.message_pages)
+    transaction_pages = _bridged_pages(core_admin.Admin.transaction_pages)
 
 
 class Client(Closing):
     """A connection to a cluster, for any number of threads. Its calls are those of `mqcluster.Client`."""
 
-    def __init__(self, session: Session, reconnect: Callable[[], AbstractAsyncContextManager[core.Client]]) -> None:
-        self._last, self._reconnect, self.admin = session, reconnect, Admin(self)
+    def __init__(self, calls: ClientCalls, reconnect: Callable[[], AbstractAsyncContextManager[core.Client]]) -> None:
+        self._last, self._reconnect, self.admin = calls, reconnect, Admin(self)
 
     @property
-    def _session(self) -> Session:
+    def _calls(self) -> ClientCalls:
         """In a forked child it connects again."""
         if self._last.bridge.forked:
             with _reopening():
                 if self._last.bridge.forked:
-                    self._last = open_session(self._reconnect)
+                    self._last = open_bridge(self._reconnect)
         return self._last
 
     def _part(self, client: core.Client) -> core.Client:
@@ -283,12 +283,12 @@ class Client(Closing):
         return self._last.bridge.root.closed.done
 
     def _close(self, error: BaseException | None) -> None:
-        close_session(self._last, error)
+        close_bridge(self._last, error)
 
-    send = _crossing(core.Client.send)
-    send_batch = _crossing(core.Client.send_batch)
-    cancel = _crossing(core.Client.cancel)
-    request = _crossing(core.Client.request)
+    send = _bridged(core.Client.send)
+    send_batch = _bridged(core.Client.send_batch)
+    cancel = _bridged(core.Client.cancel)
+    request = _bridged(core.Client.request)
 
     def producer(self, *, timeout: Duration | None = None) -> Producer:
         return Producer(self, timeout)
@@ -306,11 +306,11 @@ class Client(Closing):
         **options: Unpack[SendOptions],
     ) -> Transaction:
         named = {"producer_group": producer_group, "tag": tag, "keys": keys, "shard_key": shard_key, "timeout": timeout}
-        return Transaction(self._session.transaction(topic, body, **named, **options))
+        return Transaction(self._calls.transaction(topic, body, **named, **options))
 
     def answer_checks(self, producer_group: str, check: Callable[[Message], Decision]) -> None:
         """Answer the back-check, on other threads, until the client is closed."""
-        outcome(self._session.answer_checks(producer_group, _plain(check)))
+        outcome(self._calls.answer_checks(producer_group, _plain(check)))
 
     def subscribe(
         self,
@@ -320,8 +320,8 @@ class Client(Closing):
         queues: Collection[int] | None = None,
         **options: Unpack[ReadOptions],
     ) -> Subscription:
-        enter(held := self._session.subscribe(topic, group, queues, options))
-        return Subscription(held)
+        enter(block := self._calls.subscribe(topic, group, queues, options))
+        return Subscription(block)
 
     def consume(
         self,
@@ -334,21 +334,21 @@ class Client(Closing):
         **options: Unpack[ReadOptions],
     ) -> None:
         """Run the handler on this thread, or on `concurrency` others, until the client is closed or SIGTERM comes."""
-        with self._session.consuming(topic, _plain(handler), group, concurrency, drain_timeout, options) as consumption:
+        with self._calls.consuming(topic, _plain(handler), group, concurrency, drain_timeout, options) as consume_call:
             work = partial(
-                as_handler, consumption.held.bridge.thread, partial(_work, consumption, handler, threading.Lock())
+                as_handler, consume_call.block.bridge.thread, partial(_work, consume_call, handler, threading.Lock())
             )
             try:
-                enter(consumption.held)
+                enter(consume_call.block)
                 if concurrency == 1:
                     work()
                 for _ in range(concurrency if concurrency > 1 else 0):
                     threading.Thread(target=work, name=f"mqcluster handler of {group}", daemon=True).start()
-                until_done(consumption.held.closed)
+                until_done(consume_call.block.closed)
             except BaseException as error:
-                leave(consumption.stop(error), error)
+                leave(consume_call.stop(error), error)
                 raise
-            consumption.raise_error()
+            consume_call.raise_error()
 
     def respond(
         self,
@@ -361,7 +361,7 @@ class Client(Closing):
         **options: Unpack[ReadOptions],
     ) -> None:
         """Run the handler on other threads, until the client is closed or SIGTERM comes."""
-        with self._session.responding(topic, _plain(handler), group, concurrency, drain_timeout, options) as job:
+        with self._calls.responding(topic, _plain(handler), group, concurrency, drain_timeout, options) as job:
             outcome(job)
 
 
@@ -371,14 +371,14 @@ def _plain(handler: Callable[[Message], T]) -> Callable[[Message], T]:
     return handler
 
 
-def _work(consumption: Consumption, handler: Callable[[Message], object], turn: threading.Lock) -> None:
-    workshop = consumption.held.opened.value
+def _work(consume_call: ConsumeCall, handler: Callable[[Message], object], turn: threading.Lock) -> None:
+    pool = consume_call.block.opened.value
     try:
         while True:
             with turn:  # only one worker asks for more
-                if not workshop.has_available and not outcome(consumption.refill()):
+                if not pool.has_available and not outcome(consume_call.refill()):
                     break
-            with workshop.shift() as messages:
+            with pool.working() as messages:
                 for message in messages:
                     try:
                         result = handler(message)
@@ -389,8 +389,8 @@ def _work(consumption: Consumption, handler: Callable[[Message], object], turn: 
                         raise InvalidRequest(_NOT_PLAIN)
                     message.ack()
     except BaseException as error:  # noqa: BLE001 - `consume` raises it
-        consumption.stop(error)
-    consumption.stop()
+        consume_call.stop(error)
+    consume_call.stop()
 
 
 def _reopening() -> threading.RLock:
@@ -402,7 +402,7 @@ def _connecting(connect: Callable[P, AbstractAsyncContextManager[core.Client]]) 
     @wraps(connect)
     def connected(*args: P.args, **kw: P.kwargs) -> Client:
         open_root = partial(connect, *args, **kw)
-        return Client(open_session(open_root), open_root)
+        return Client(open_bridge(open_root), open_root)
 
     return connected
 

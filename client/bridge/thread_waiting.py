@@ -13,16 +13,16 @@ from typing import Any, TypeVar
 
 import trio
 
-from mqcluster.client.bridge.jobs import Held, Job
-from mqcluster.client.bridge.session import Session
+from mqcluster.client.bridge.client_calls import ClientCalls
+from mqcluster.client.bridge.trio_thread import Job, RemoteBlock
 from mqcluster.client.consumer.termination import before_ending
 
 logger = logging.getLogger("mqcluster.client")
 
 T = TypeVar("T")
 
-_open: dict[Session, None] = {}
-_inherited: list[Session] = []  # never freed, since their tasks would clean up after the parent
+_open: dict[ClientCalls, None] = {}
+_inherited: list[ClientCalls] = []  # never freed, since their tasks would clean up after the parent
 _limiter = trio.lowlevel.RunVar[trio.CapacityLimiter | None]("limiter", None)
 _thread = threading.local()
 
@@ -47,13 +47,13 @@ def outcome(job: Job[T]) -> T:
     return job.result()
 
 
-def enter(held: Held[T]) -> T:
+def enter(block: RemoteBlock[T]) -> T:
     try:
-        until_done(held.opened)
+        until_done(block.opened)
     except BaseException as error:
-        held.release(KeyboardInterrupt(error))
+        block.release(KeyboardInterrupt(error))
         raise
-    return held.opened.result()
+    return block.opened.result()
 
 
 def leave(closed: Job[None], error: BaseException | None = None) -> None:
@@ -83,41 +83,41 @@ async def _run_in_thread(function: Callable[[], Any]) -> Any:
     return await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=_limiter.get())
 
 
-def open_session(open_root: Callable[[], AbstractAsyncContextManager[Any]], *rest: Any) -> Session:
-    session = Session(open_root, _run_in_thread, *rest)
-    _open[session] = None
-    session.bridge.root.closed.watch(lambda: _open.pop(session, None))
+def open_bridge(open_root: Callable[[], AbstractAsyncContextManager[Any]], *rest: Any) -> ClientCalls:
+    calls = ClientCalls(open_root, _run_in_thread, *rest)
+    _open[calls] = None
+    calls.bridge.root.closed.watch(lambda: _open.pop(calls, None))
     _close_at_exit_of_child()
     try:
-        outcome(session.opened)
+        outcome(calls.opened)
     except BaseException as error:
-        session.bridge.close(error)
+        calls.bridge.close(error)
         raise
-    return session
+    return calls
 
 
-def close_session(session: Session, error: BaseException | None = None) -> None:
-    if session.bridge.forked:
+def close_bridge(calls: ClientCalls, error: BaseException | None = None) -> None:
+    if calls.bridge.forked:
         return
     # It cannot wait in one of its own handlers, or in a signal handler that has interrupted a `put`.
-    may_wait = session.bridge.thread not in getattr(_thread, "handles_for", ())
-    may_wait = may_wait and not any(puts.is_stuck() for puts in list(session.producers))
-    closed = session.bridge.close(error)
+    may_wait = calls.bridge.thread not in getattr(_thread, "handles_for", ())
+    may_wait = may_wait and not any(buffer.is_stuck() for buffer in list(calls.producers))
+    closed = calls.bridge.close(error)
     if may_wait:
         try:
             until_done(closed)
         except BaseException as interrupt:
-            session.bridge.close(interrupt)
+            calls.bridge.close(interrupt)
             raise
-        session.bridge.thread.join()
+        calls.bridge.thread.join()
         closed.result()
 
 
 @atexit.register
 def _close_all() -> None:
-    for session in reversed(list(_open)):
+    for calls in reversed(list(_open)):
         try:
-            close_session(session, getattr(sys, "last_value", None))
+            close_bridge(calls, getattr(sys, "last_value", None))
         except Exception as error:  # noqa: BLE001 - there is nobody left to raise it to
             logger.error("a client was left open at exit, and closing it failed: %s", error)
 
@@ -131,10 +131,10 @@ def _close_at_exit_of_child() -> None:
 def _after_fork() -> None:
     _inherited.extend(_open)
     _open.clear()
-    for session in _inherited:
-        session.bridge.forked = True
-        if session.opened.done and session.opened.value is not None:
-            for link in session.opened.value._cluster.links.values():
+    for calls in _inherited:
+        calls.bridge.forked = True
+        if calls.opened.done and calls.opened.value is not None:
+            for link in calls.opened.value._cluster.links.values():
                 if link.connection is not None:
                     link.connection.disown()
 

@@ -16,7 +16,7 @@ _ACKED_RUNS = re.compile(bytes([ACKED]) + b"+")
 _OPEN_TO_ACKED = bytes.maketrans(b"\0", bytes([ACKED]))
 
 
-class LentMessage(Message):
+class HandedOffMessage(Message):
     __slots__ = ()
 
     def ack(self) -> None:
@@ -27,7 +27,7 @@ class LentMessage(Message):
         self.batch.desk.leave(partial(Message.retry, self, text))  # type: ignore[union-attr]
 
 
-class MarkedMessage(LentMessage):
+class MarkedMessage(HandedOffMessage):
     """If no message waits for another, an `ack` is a mark in the batch, and one note tells of many."""
 
     __slots__ = ()
@@ -59,7 +59,7 @@ def _read_marks(message: Message) -> None:
 
 class AckQueue:
     def __init__(self, *, ordered: bool) -> None:
-        self.message_type = LentMessage if ordered else MarkedMessage
+        self.message_type = HandedOffMessage if ordered else MarkedMessage
         self._notes: deque[Callable[[], None]] = deque()
         self._rung = False
         self._token = trio.lowlevel.current_trio_token()

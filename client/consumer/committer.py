@@ -8,8 +8,8 @@ from typing import Any
 
 import trio
 
-from mqcluster.client.consumer.in_flight import Claim, chunk_of
-from mqcluster.client.consumer.prefetch import PrefetchWindow
+from mqcluster.client.consumer.in_flight import OwnedQueue, batch_of
+from mqcluster.client.consumer.prefetch import PrefetchBuffer
 from mqcluster.client.message import Message
 from mqcluster.client.routing.broker_group import BrokerGroup, Call
 from mqcluster.protocol.errors import Conflict, Error, UnknownOutcome
@@ -29,7 +29,7 @@ class Committer:
     def __init__(
         self,
         group: BrokerGroup,
-        window: PrefetchWindow,
+        prefetched: PrefetchBuffer,
         member_id: str,
         wake: Callable[[], None],
         on_error: Callable[[Error], None],
@@ -38,12 +38,18 @@ class Committer:
     ) -> None:
         self.is_handling: Callable[[], bool] = lambda: True  # whether the reader may be at work on a message
         self.refusals = 0
-        self._group, self._window, self._member_id, self._wake, self._ordered = group, window, member_id, wake, ordered
+        self._group, self._prefetched, self._member_id, self._wake, self._ordered = (
+            group,
+            prefetched,
+            member_id,
+            wake,
+            ordered,
+        )
         self._on_error = on_error
         self._error: Error | None = None
         self._call: Call | None = None
-        self._trials: dict[Claim, tuple[int, int, int, bool] | None] = {}
-        self._on_trial: Claim | None = None
+        self._trials: dict[OwnedQueue, tuple[int, int, int, bool] | None] = {}
+        self._on_trial: OwnedQueue | None = None
         self._send_by = math.inf
         self._urgent = self._finishing = False
         self._hand_back = True
@@ -51,20 +57,22 @@ class Committer:
         self._answered = Signal()
 
     @property
-    def in_trial(self) -> bool:
+    def is_isolating(self) -> bool:
         return self._on_trial is not None
 
-    def advance(self, feed_id: int, now: float) -> float:
+    def advance(self, subscription_id: int, now: float) -> float:
         """Send what is due, and return when to look again."""
-        window = self._window
+        prefetched = self._prefetched
         if self._call is not None:
             return math.inf
-        stopped = [claim for claim in window.claims.values() if not claim.active and self._hand_back]
-        releases = [claim for claim in stopped if self._may_hand_back(claim, now)]
-        acking = [claim for claim in window.claims.values() if claim.acks]
+        stopped = [
+            owned_queue for owned_queue in prefetched.queues.values() if not owned_queue.active and self._hand_back
+        ]
+        releases = [owned_queue for owned_queue in stopped if self._may_hand_back(owned_queue, now)]
+        acking = [owned_queue for owned_queue in prefetched.queues.values() if owned_queue.acks]
         self._send_by = min(self._send_by, now + _LINGER_S) if acking else math.inf
-        if window.failures or releases or self._trials or (acking and (self._urgent or now >= self._send_by)):
-            self._send(feed_id, acking, releases)
+        if prefetched.failures or releases or self._trials or (acking and (self._urgent or now >= self._send_by)):
+            self._send(subscription_id, acking, releases)
             return math.inf
         if self._urgent:
             self._urgent = False
@@ -72,24 +80,31 @@ class Committer:
             self._answered.fire()
         return min(self._send_by, now + _ABANDON_S / 10 if stopped else math.inf)
 
-    def _may_hand_back(self, claim: Claim, now: float) -> bool:
-        if len(self._window.failures) > MAX_FAILURES_PER_REQUEST:
+    def _may_hand_back(self, owned_queue: OwnedQueue, now: float) -> bool:
+        if len(self._prefetched.failures) > MAX_FAILURES_PER_REQUEST:
             return False
-        abandoned = self._finishing or (now - claim.stopped_at > _ABANDON_S and not self.is_handling())
-        return not claim.chunks or abandoned
+        abandoned = self._finishing or (now - owned_queue.stopped_at > _ABANDON_S and not self.is_handling())
+        return not owned_queue.batches or abandoned
 
-    def _send(self, feed_id: int, acking: list[Claim], releases: list[Claim]) -> None:
-        window = self._window
-        failing = [window.failures.popleft() for _ in range(min(len(window.failures), MAX_FAILURES_PER_REQUEST))]
-        acks = [(stream, claim.epoch, bounds) for claim in acking for stream, bounds in claim.acks.items()]
-        trials = [(claim.queue, claim.epoch, trial) for claim, trial in self._trials.items()]
-        for claim in acking:
-            claim.acks = {}
-        for claim in releases:
-            window.drop(claim)
+    def _send(self, subscription_id: int, acking: list[OwnedQueue], releases: list[OwnedQueue]) -> None:
+        prefetched = self._prefetched
+        failing = [
+            prefetched.failures.popleft() for _ in range(min(len(prefetched.failures), MAX_FAILURES_PER_REQUEST))
+        ]
+        acks = [
+            (stream, owned_queue.epoch, bounds) for owned_queue in acking for stream, bounds in owned_queue.acks.items()
+        ]
+        trials = [(owned_queue.queue, owned_queue.epoch, trial) for owned_queue, trial in self._trials.items()]
+        for owned_queue in acking:
+            owned_queue.acks = {}
+        for owned_queue in releases:
+            prefetched.drop(owned_queue)
         self._trials, self._send_by = {}, math.inf
-        failures, handed_back = [tuple(f) for _, f in failing], [(claim.queue, claim.epoch) for claim in releases]
-        head = (Op.SETTLE, feed_id, self._member_id, failures, acks, trials, handed_back)
+        failures, handed_back = (
+            [tuple(f) for _, f in failing],
+            [(owned_queue.queue, owned_queue.epoch) for owned_queue in releases],
+        )
+        head = (Op.SETTLE, subscription_id, self._member_id, failures, acks, trials, handed_back)
         self._call = Call(head, b"", math.inf, partial(self._settled, [message for message, _ in failing]), writes=True)
         self._group.submit(self._call)
 
@@ -103,18 +118,18 @@ class Committer:
         if refused or FENCED in results:
             self._refuse()
         for message, outcome in zip(failed, results, strict=True):
-            self._window.failure_settled(message, outcome, self._group.now())
+            self._prefetched.failure_settled(message, outcome, self._group.now())
         self._rounds += 1
         self._answered.fire()
         self._wake()
 
-    def lose(self, claim: Claim) -> None:
+    def lose(self, owned_queue: OwnedQueue) -> None:
         """Forget a queue that the leader has taken away."""
-        self._window.collect()
-        if claim.acks:
+        self._prefetched.collect()
+        if owned_queue.acks:
             self._refuse()
-        self._trials.pop(claim, None)
-        self._window.drop(claim)
+        self._trials.pop(owned_queue, None)
+        self._prefetched.drop(owned_queue)
 
     def _refuse(self) -> None:
         self.refusals += 1
@@ -124,7 +139,7 @@ class Committer:
         """Wait until everything that was settled before this call is committed or refused."""
         # The request in flight, if there is one, was made too early to count.
         target = self._rounds + 1 + (self._call is not None)
-        while self._rounds < target or self._window.failures:
+        while self._rounds < target or self._prefetched.failures:
             self._urgent = True
             self._wake()
             await self._answered.wait()
@@ -135,7 +150,7 @@ class Committer:
         if waiting.cancelled_caught:
             raise self._uncommitted()
         self._check_not_turned_down()
-        refusals, self.refusals = self.refusals + self._window.take_late_acks(), 0
+        refusals, self.refusals = self.refusals + self._prefetched.take_late_acks(), 0
         if refusals:
             raise Conflict(
                 "a queue moved to another member before some acknowledgements committed, so those messages "
@@ -154,7 +169,11 @@ class Committer:
     @property
     def has_uncommitted(self) -> bool:
         sent = self._call is not None and (self._call.head[3] or self._call.head[4])
-        return bool(sent or self._window.failures or any(claim.acks for claim in self._window.claims.values()))
+        return bool(
+            sent
+            or self._prefetched.failures
+            or any(owned_queue.acks for owned_queue in self._prefetched.queues.values())
+        )
 
     def _uncommitted(self) -> UnknownOutcome:
         return UnknownOutcome(
@@ -162,15 +181,15 @@ class Committer:
             f"{self._group.diagnosis()}"
         )
 
-    async def begin_trial(self, message: Message) -> None:
+    async def begin_isolation(self, message: Message) -> None:
         """Record that this message is the one being handled, so that it is blamed if this process dies."""
-        self.end_trial()
-        chunk = chunk_of(message)
-        self._on_trial = chunk.claim
-        self._trials[chunk.claim] = (chunk.stream, message.position, message.attempt, self._ordered)
+        self.end_isolation()
+        chunk = batch_of(message)
+        self._on_trial = chunk.owned_queue
+        self._trials[chunk.owned_queue] = (chunk.stream, message.position, message.attempt, self._ordered)
         await self.flush()
 
-    def end_trial(self) -> None:
+    def end_isolation(self) -> None:
         if self._on_trial is not None:
             self._trials[self._on_trial], self._on_trial = None, None
             self._wake()

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator
 from time import monotonic
 
-from mqcluster.client.consumer.in_flight import chunk_of
+from mqcluster.client.consumer.in_flight import batch_of
 from mqcluster.client.consumer.membership import GroupMembership
 from mqcluster.client.consumer.subscription import DEFAULT_RECEIVE_LIMIT, Subscription
 from mqcluster.client.message import Message
@@ -18,7 +18,7 @@ class GroupSubscription(Subscription):
 
     @property
     def member_id(self) -> str:
-        return self._membership.application.member_id
+        return self._membership.join_info.member_id
 
     @property
     def topic_exists(self) -> bool:
@@ -33,19 +33,19 @@ class GroupSubscription(Subscription):
             yield message
             # The rest of a plain batch, without the calls that would double the time that each message takes.
             member = membership.current
-            if not member.has_suspects and monotonic() < member.turn_ends_at:
-                chunk, unread = member.window.rest_of_batch()
+            if not member.has_suspects and monotonic() < member.slice_ends_at:
+                chunk, unread = member.prefetched.rest_of_batch()
                 for message, message.slot, message.body in unread:
                     message.batch = chunk
                     yield message
-                    if monotonic() >= member.turn_ends_at:
+                    if monotonic() >= member.slice_ends_at:
                         break
 
     async def receive(self, limit: int = DEFAULT_RECEIVE_LIMIT) -> list[Message]:
         if (first := await self._next()) is None:
             return []
         member = self._membership.member_of(first)
-        return [first, *member.window.take_many(0 if member.has_suspects else limit - 1)]
+        return [first, *member.prefetched.take_many(0 if member.has_suspects else limit - 1)]
 
     async def commit(self) -> None:
         await self._membership.commit(self._timeout_s)
@@ -55,7 +55,7 @@ class GroupSubscription(Subscription):
 
     async def _next(self) -> Message | None:
         membership = self._membership
-        membership.current.committer.end_trial()
+        membership.current.committer.end_isolation()
         self._waiting = True
         try:
             while True:
@@ -64,12 +64,12 @@ class GroupSubscription(Subscription):
                     return None
                 member = membership.member_of(message)
                 if member.is_suspect(message):
-                    await member.committer.begin_trial(message)
+                    await member.committer.begin_isolation(message)
                 await member.until_leased()
                 self._kept = None
-                if chunk_of(message).claim.active:
+                if batch_of(message).owned_queue.active:
                     return message
-                member.window.put_back(message)
-                member.committer.end_trial()
+                member.prefetched.put_back(message)
+                member.committer.end_isolation()
         finally:
             self._waiting = False

@@ -11,7 +11,7 @@ from time import monotonic
 import trio
 
 from mqcluster.client.consumer.group_subscription import GroupSubscription
-from mqcluster.client.consumer.in_flight import Chunk, chunk_of
+from mqcluster.client.consumer.in_flight import InFlightBatch, batch_of
 from mqcluster.client.consumer.member import Member
 from mqcluster.client.consumer.membership import GroupMembership
 from mqcluster.client.consumer.options import Reading, check_no_queues
@@ -25,14 +25,14 @@ _SMALLEST_LOAN, _LARGEST_LOAN = 8, 512
 _SHARED_BATCHES = 256
 _POLL_S = 0.002
 
-Turn = tuple[ReceivedBatch, Unread, float | None]  # messages, and when to stop taking them
+Slice = tuple[ReceivedBatch, Unread, float | None]  # messages, and when to stop taking them
 
 
-def available(lending: "Lending", refill: Callable[[], bool] = lambda: False) -> Iterator[Message]:
+def available(hand_off: "HandOff", refill: Callable[[], bool] = lambda: False) -> Iterator[Message]:
     """Yield what is lent, for as long as `refill` then says that there is more."""
     message: Message
     while True:
-        for batch, unread, ends_at in lending.turns():
+        for batch, unread, ends_at in hand_off.slices():
             for message, message.slot, message.body in unread:
                 message.batch = batch
                 yield message
@@ -45,9 +45,9 @@ def available(lending: "Lending", refill: Callable[[], bool] = lambda: False) ->
 class ReaderHandOff:
     def __init__(self, subscription: Reader) -> None:
         self.subscription = subscription
-        self._batches: deque[Turn] = deque()
+        self._batches: deque[Slice] = deque()
 
-    def turns(self) -> Iterator[Turn]:
+    def slices(self) -> Iterator[Slice]:
         with suppress(IndexError, ValueError):  # another thread was first
             while self._batches:
                 yield (turn := self._batches[0])
@@ -68,20 +68,20 @@ class GroupHandOff(GroupSubscription):
     def __init__(self, membership: GroupMembership, timeout_s: float) -> None:
         super().__init__(membership, timeout_s)
         self.subscription = self
-        self._loan: tuple[Member, deque[tuple[Chunk, Unread]], float] = (membership.current, deque(), 0.0)
+        self._loan: tuple[Member, deque[tuple[InFlightBatch, Unread]], float] = (membership.current, deque(), 0.0)
         self._size, self._lent_at = _SMALLEST_LOAN, 0.0
         self._first: Message | None = None
         self._refilling = trio.Lock()
 
-    def turns(self) -> Iterator[Turn]:
+    def slices(self) -> Iterator[Slice]:
         (member, shared, shared_until), began = self._loan, monotonic()
         with suppress(IndexError, ValueError):  # it has run out, or another thread was first
             while (now := monotonic()) < began + _LOAN_S and member.has_lease(now):
-                if member.window.lent:
-                    message = member.window.lent.popleft()
+                if member.prefetched.handed_off:
+                    message = member.prefetched.handed_off.popleft()
                     yield message.batch, iter([(message, message.slot, message.body)]), None
                 elif now < shared_until:
-                    yield *(batch := shared[0]), (ends_at := member.turn_end(now))
+                    yield *(batch := shared[0]), (ends_at := member.slice_end(now))
                     if monotonic() < ends_at:
                         shared.remove(batch)
                 else:
@@ -90,7 +90,7 @@ class GroupHandOff(GroupSubscription):
     @property
     def has_available(self) -> bool:
         (member, shared, shared_until), now = self._loan, monotonic()
-        return bool(member.window.lent or (shared and now < shared_until)) and member.has_lease(now)
+        return bool(member.prefetched.handed_off or (shared and now < shared_until)) and member.has_lease(now)
 
     def _take(self) -> None:
         """Only the start of a turn looks at what was lent before."""
@@ -99,7 +99,7 @@ class GroupHandOff(GroupSubscription):
         async with self._refilling:
             if self.has_available:
                 return True
-            self._membership.settle_notes()
+            self._membership.apply_queued_acks()
             size = self._size * 2 if monotonic() - self._lent_at < _LOAN_S else self._size // 2
             self._size = min(max(size, _SMALLEST_LOAN), _LARGEST_LOAN)
             if (first := await self._next()) is not None:
@@ -109,15 +109,15 @@ class GroupHandOff(GroupSubscription):
     def _lend(self, first: Message) -> None:
         member = self._membership.member_of(first)
         self._first, self._lent_at = first, monotonic()
-        loan = [first, *member.window.recall()]
-        shared = [] if member.has_suspects else member.window.share(_SHARED_BATCHES)
-        size = 0 if shared or member.committer.in_trial else self._size
-        while len(loan) < size and (message := member.window.take()):
+        loan = [first, *member.prefetched.recall()]
+        shared = [] if member.has_suspects else member.prefetched.share(_SHARED_BATCHES)
+        size = 0 if shared or member.committer.is_isolating else self._size
+        while len(loan) < size and (message := member.prefetched.take()):
             if member.has_suspects and member.is_suspect(message):
                 self._kept = message
                 break
             loan.append(message)
-        member.window.lent += loan
+        member.prefetched.handed_off += loan
         self._loan = member, deque(shared), monotonic() + _LOAN_S
 
 
@@ -135,7 +135,7 @@ class HandlerPool(GroupHandOff):
         return bool(self._busy)
 
     @contextmanager
-    def shift(self) -> Iterator[Iterator[Message]]:
+    def working(self) -> Iterator[Iterator[Message]]:
         """Give a worker what is available. It counts as busy for the length of the block."""
         try:
             self._busy.add(token := object())
@@ -157,7 +157,7 @@ class HandlerPool(GroupHandOff):
 
     def _is_trying(self) -> bool:
         first, lender = self._first, self._loan[0]
-        return lender.committer.in_trial and first is not None and chunk_of(first).is_open(first)
+        return lender.committer.is_isolating and first is not None and batch_of(first).is_open(first)
 
     async def drain(self, drain_s: Callable[[], float]) -> None:
         self._membership.stop()
@@ -167,11 +167,11 @@ class HandlerPool(GroupHandOff):
                 await trio.sleep(_POLL_S)
 
 
-Lending = ReaderHandOff | GroupHandOff
+HandOff = ReaderHandOff | GroupHandOff
 
 
 @asynccontextmanager
-async def open_lending(reading: Reading, group: str | None, queues: Collection[int] | None) -> AsyncIterator[Lending]:
+async def open_hand_off(reading: Reading, group: str | None, queues: Collection[int] | None) -> AsyncIterator[HandOff]:
     if group is None:
         async with aclosing(await reading.alone(queues)) as subscription:
             yield ReaderHandOff(subscription)
@@ -182,11 +182,11 @@ async def open_lending(reading: Reading, group: str | None, queues: Collection[i
 
 
 @asynccontextmanager
-async def open_workshop(reading: Reading, group: str, drain_s: Callable[[], float]) -> AsyncIterator[HandlerPool]:
+async def open_handler_pool(reading: Reading, group: str, drain_s: Callable[[], float]) -> AsyncIterator[HandlerPool]:
     """However the block ends, running handlers get `drain_s()` to finish."""
     async with reading.joined(reading.membership(group, for_threads=True)) as membership:
-        workshop = HandlerPool(membership, reading.timeout_s)
+        pool = HandlerPool(membership, reading.timeout_s)
         try:
-            yield workshop
+            yield pool
         finally:
-            await workshop.drain(drain_s)
+            await pool.drain(drain_s)

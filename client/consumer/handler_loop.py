@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
-from mqcluster.client.consumer.in_flight import chunk_of
+from mqcluster.client.consumer.in_flight import batch_of
 from mqcluster.client.consumer.member import Member
 from mqcluster.client.consumer.membership import GroupMembership
 from mqcluster.client.message import Message
@@ -73,7 +73,7 @@ class HandlerLoop:
             member = membership.current
             on_trial = member.has_suspects and await self._await_turn(member, message)
             try:
-                if not on_trial or chunk_of(message).is_open(message):
+                if not on_trial or batch_of(message).is_open(message):
                     result = handler(message)
                     if result is not None and inspect.isawaitable(result):
                         await result
@@ -82,7 +82,7 @@ class HandlerLoop:
             else:
                 message.ack()
             if on_trial:
-                member.committer.end_trial()
+                member.committer.end_isolation()
                 self._trial.release()
 
     async def _await_turn(self, member: Member, message: Message) -> bool:
@@ -91,12 +91,12 @@ class HandlerLoop:
             return False
         await self._trial.acquire()
         await member.until_leased()
-        if chunk_of(message).claim.active and member.is_suspect(message):
-            await member.committer.begin_trial(message)
+        if batch_of(message).owned_queue.active and member.is_suspect(message):
+            await member.committer.begin_isolation(message)
             await member.until_leased()
-        elif chunk_of(message).claim.active:
+        elif batch_of(message).owned_queue.active:
             self._trial.release()
             return False
-        if not chunk_of(message).claim.active:
-            member.window.put_back(message)
+        if not batch_of(message).owned_queue.active:
+            member.prefetched.put_back(message)
         return True

@@ -18,15 +18,15 @@ _ACKED_RUNS = re.compile(bytes([ACKED]) + b"+")
 _REPORTED = bytes.maketrans(bytes([ACKED]), bytes([DONE]))
 
 
-class Claim:
+class OwnedQueue:
     """One queue, for one epoch."""
 
-    def __init__(self, grant: Assignment) -> None:
-        self.queue, self.epoch, self.suspect_ends = grant.queue, grant.epoch, grant.suspect_ends
-        self.cursors = list(grant.starts)
+    def __init__(self, assignment: Assignment) -> None:
+        self.queue, self.epoch, self.suspect_ends = assignment.queue, assignment.epoch, assignment.suspect_ends
+        self.cursors = list(assignment.starts)
         self.active = True  # false once it is being handed back, or is lost
         self.stopped_at = 0.0
-        self.chunks: set[Chunk] = set()  # those with open messages
+        self.batches: set[InFlightBatch] = set()  # those with open messages
         self.acks: dict[int, list[int]] = {}  # by stream: acknowledged, and not yet sent
 
     def acknowledge(self, stream: int, start: int, end: int) -> None:
@@ -34,7 +34,7 @@ class Claim:
             add_range(self.acks.setdefault(stream, []), start, end)
 
 
-class Chunk(ReceivedBatch):
+class InFlightBatch(ReceivedBatch):
     """A batch from a claim. It has a flag for each position up to its last message's."""
 
     flags: bytearray
@@ -45,12 +45,12 @@ class Chunk(ReceivedBatch):
         topic: str,
         header: Sequence[Any],
         payload: memoryview,
-        claim: Claim,
-        on_ack: Callable[["Chunk", Message], None],
-        on_fail: Callable[["Chunk", Message, str], None],
+        owned_queue: OwnedQueue,
+        on_ack: Callable[["InFlightBatch", Message], None],
+        on_fail: Callable[["InFlightBatch", Message, str], None],
     ) -> None:
         super().__init__(group, topic, header, payload)
-        self.claim, self.size_bytes, self.watched = claim, expanded_size(payload, self._columns_bytes), True
+        self.owned_queue, self.size_bytes, self.watched = owned_queue, expanded_size(payload, self._columns_bytes), True
         self.open_count = self.count
         self.in_place: dict[int, tuple[int, bool]] = {}  # position -> (attempt, did it kill a worker)
         self.unread: Unread | None = None
@@ -105,22 +105,22 @@ class Chunk(ReceivedBatch):
     def collect(self) -> int:
         """Move new acknowledgements to the claim. Return how many messages have closed since the last call."""
         for run in _ACKED_RUNS.finditer(self.flags):
-            self.claim.acknowledge(self.stream, self.start + run.start(), self.start + run.end())
+            self.owned_queue.acknowledge(self.stream, self.start + run.start(), self.start + run.end())
         self.flags[:] = self.flags.translate(_REPORTED)
         before, self.open_count = self.open_count, self.flags.count(OPEN) + self.flags.count(FAILING)
         return before - self.open_count
 
 
-class Lanes:
+class ShardKeyOrder:
     """For an ordered consumer: the messages that wait behind an earlier one with their shard key."""
 
     def __init__(self) -> None:
         self.ready: deque[Message] = deque()  # now first in their lanes
-        self._behind: dict[tuple[Claim, str | None], deque[Message] | None] = {}
+        self._behind: dict[tuple[OwnedQueue, str | None], deque[Message] | None] = {}
 
-    def enter(self, claim: Claim, message: Message) -> bool:
+    def enter(self, owned_queue: OwnedQueue, message: Message) -> bool:
         """Return whether the message is first in its lane. If not, it is kept."""
-        key = (claim, message.shard_key)
+        key = (owned_queue, message.shard_key)
         if key not in self._behind:
             self._behind[key] = None
             return True
@@ -129,24 +129,24 @@ class Lanes:
         behind.append(message)
         return False
 
-    def leave(self, claim: Claim, message: Message) -> None:
-        key = (claim, message.shard_key)
+    def leave(self, owned_queue: OwnedQueue, message: Message) -> None:
+        key = (owned_queue, message.shard_key)
         if behind := self._behind.get(key):
             self.ready.append(behind.popleft())
         else:
             self._behind.pop(key, None)
 
-    def remove(self, claim: Claim) -> list[Message]:
+    def remove(self, owned_queue: OwnedQueue) -> list[Message]:
         """Take out, and return, every message of a claim that has not been handed out."""
-        removed = [message for message in self.ready if chunk_of(message).claim is claim]
+        removed = [message for message in self.ready if batch_of(message).owned_queue is owned_queue]
         if removed:
-            kept = [message for message in self.ready if chunk_of(message).claim is not claim]
+            kept = [message for message in self.ready if batch_of(message).owned_queue is not owned_queue]
             self.ready.clear()
             self.ready += kept
-        for key in [key for key in self._behind if key[0] is claim]:
+        for key in [key for key in self._behind if key[0] is owned_queue]:
             removed += self._behind.pop(key) or ()
         return removed
 
 
-def chunk_of(message: Message) -> Chunk:
+def batch_of(message: Message) -> InFlightBatch:
     return message.batch  # type: ignore[return-value]

@@ -12,8 +12,8 @@ import trio
 from mqcluster.client.consumer.ack_queue import AckQueue
 from mqcluster.client.consumer.committer import Committer
 from mqcluster.client.consumer.fetcher import Fetcher
-from mqcluster.client.consumer.in_flight import Claim, chunk_of
-from mqcluster.client.consumer.prefetch import PrefetchWindow
+from mqcluster.client.consumer.in_flight import OwnedQueue, batch_of
+from mqcluster.client.consumer.prefetch import PrefetchBuffer
 from mqcluster.client.message import Message
 from mqcluster.client.routing.broker_group import BrokerGroup, Call
 from mqcluster.protocol.errors import Error
@@ -34,14 +34,14 @@ from mqcluster.protocol.util.tasks import Alarm, Signal
 logger = logging.getLogger("mqcluster.client")
 
 # A reader that always finds a message still lets other tasks, and this member's own, run this often.
-_TURN_S = 0.002
+_TIME_SLICE_S = 0.002
 # After a member has died, its successor handles what it may have been handling one message at a time, to
 # find out whether one of them killed it. It does so for this long: each death then clears some more.
-_TRIAL_S = 2.0
-_DOZE_AFTER_S = 10.0
+_ISOLATION_S = 2.0
+_IDLE_HEARTBEAT_AFTER_S = 10.0
 
 
-class Options(NamedTuple):
+class MemberOptions(NamedTuple):
     prefetch: int
     ordered: bool
     idle_s: float
@@ -52,33 +52,38 @@ class Member:
     def __init__(
         self,
         group: BrokerGroup,
-        application: JoinInfo,
-        options: Options,
+        join_info: JoinInfo,
+        options: MemberOptions,
         readers: trio.lowlevel.ParkingLot,
         on_synced: Callable[[], None],
     ) -> None:
         prefetch, ordered, idle_s, desk = options
-        self.group, self.application = group, application
-        self.window = PrefetchWindow(prefetch, ordered=ordered, desk=desk, on_change=self.wake)
-        self.committer = Committer(group, self.window, application.member_id, self.wake, self._fail, ordered=ordered)
-        self.fetcher = Fetcher(group, self.window, application, idle_s, self._fetched, self._fail)
+        self.group, self.join_info = group, join_info
+        self.prefetched = PrefetchBuffer(prefetch, ordered=ordered, desk=desk, on_change=self.wake)
+        self.committer = Committer(group, self.prefetched, join_info.member_id, self.wake, self._fail, ordered=ordered)
+        self.fetcher = Fetcher(group, self.prefetched, join_info, idle_s, self._fetched, self._fail)
         self.stopping = self._crashed = False
         self.unanswered_s = math.inf  # how long an outage may last before it is an error
         self.error: Error | None = None
-        self.synced_at = 0.0
-        self._feed_id, self._settled = 0, True
+        self.heartbeat_sent_at = 0.0
+        self._subscription_id, self._settled = 0, True
         self._known: tuple[Any, ...] = ()
         self._epochs: dict[int, int] = {}
-        self._sync: Call | None = None
-        self._lease_ends_at = self.turn_ends_at = 0.0
+        self._heartbeat_call: Call | None = None
+        self._lease_ends_at = self.slice_ends_at = 0.0
         self._fetched_at = monotonic()
-        self._dozing = False
+        self._heartbeat_is_idle = False
         self._leadership = -1
         self._trials_end_at: float | None = None
         self.has_suspects = False
         self._alarm, self._awake = Alarm(), False
         self._readers, self._on_synced = readers, on_synced
         self._synced = Signal()
+
+    @property
+    def window(self) -> PrefetchBuffer:
+        """The command line's name for `prefetched`."""
+        return self.prefetched
 
     @property
     def answered(self) -> bool:
@@ -91,25 +96,25 @@ class Member:
 
     @property
     def topic_exists(self) -> bool:
-        return self._feed_id != 0
+        return self._subscription_id != 0
 
     # Reading
 
     def take(self) -> Message | None:
         """Return the next message, if there is one and its turn has not ended."""
-        return self.window.take() if monotonic() < self.turn_ends_at else None
+        return self.prefetched.take() if monotonic() < self.slice_ends_at else None
 
-    def begin_turn(self, now: float) -> Message | None:
+    def begin_slice(self, now: float) -> Message | None:
         if not self.has_lease(now):
             return None
-        self.turn_ends_at = self.turn_end(now)
+        self.slice_ends_at = self.slice_end(now)
         with suppress(IndexError):
-            if self.window.lent:
-                return self.window.lent.popleft()
-        return self.window.take()
+            if self.prefetched.handed_off:
+                return self.prefetched.handed_off.popleft()
+        return self.prefetched.take()
 
-    def turn_end(self, now: float) -> float:
-        return min(now + _TURN_S, self._lease_ends_at)
+    def slice_end(self, now: float) -> float:
+        return min(now + _TIME_SLICE_S, self._lease_ends_at)
 
     def has_lease(self, now: float) -> bool:
         """Without it another member may own its queues, so what is fetched must not be handed out."""
@@ -125,27 +130,27 @@ class Member:
 
     def is_suspect(self, message: Message) -> bool:
         """Tell whether a message must be handled on trial, since it may have killed a worker."""
-        if chunk_of(message).has_killed(message.position):
+        if batch_of(message).has_killed(message.position):
             return True
         if not self.was_abandoned(message):
             return False
         if self._trials_end_at is None:
-            self._trials_end_at = monotonic() + _TRIAL_S
+            self._trials_end_at = monotonic() + _ISOLATION_S
         return monotonic() < self._trials_end_at
 
     def was_abandoned(self, message: Message) -> bool:
-        chunk = chunk_of(message)
-        return message.position < chunk.claim.suspect_ends[is_retries(chunk.stream)]
+        chunk = batch_of(message)
+        return message.position < chunk.owned_queue.suspect_ends[is_retries(chunk.stream)]
 
     def stop(self) -> None:
         """Hand out nothing more, and give each queue back as soon as its messages are settled."""
         if not self.stopping:
-            self.stopping, self.turn_ends_at = True, 0.0
-            for claim in self.window.claims.values():
-                if claim.active:
-                    self.window.stop(claim)
+            self.stopping, self.slice_ends_at = True, 0.0
+            for owned_queue in self.prefetched.queues.values():
+                if owned_queue.active:
+                    self.prefetched.stop(owned_queue)
             self.fetcher.cancel()
-            if (self._sync is not None or self._known) and not self._crashed:
+            if (self._heartbeat_call is not None or self._known) and not self._crashed:
                 self.heartbeat(LEAVING)
             self._readers.unpark_all()
             self.wake()
@@ -158,104 +163,111 @@ class Member:
             self._alarm.ring_by(0)
 
     async def run(self) -> None:
-        window = self.window
+        prefetched = self.prefetched
         self.group.clock_watchers.add(self.wake)
         while True:
             self._awake = False
             now = trio.current_time()
-            window.collect()
-            if window.resting:
-                window.wake_rested(self.group.now())
+            prefetched.collect()
+            if prefetched.resting:
+                prefetched.wake_rested(self.group.now())
             self.has_suspects = self.has_suspects and self._may_have_suspects()
-            next_commit_at = self.committer.advance(self._feed_id, now)
+            next_commit_at = self.committer.advance(self._subscription_id, now)
             if self._known and not self.stopping and self.error is None:
-                self.fetcher.advance(self._feed_id, settled=self._settled)
-            if window.has_more:
+                self.fetcher.advance(self._subscription_id, settled=self._settled)
+            if prefetched.has_more:
                 self._readers.unpark()
-            rest_s = window.resting[0][0] - self.group.now() if window.resting else math.inf
+            rest_s = prefetched.resting[0][0] - self.group.now() if prefetched.resting else math.inf
             await self._alarm.sleep_until(min(next_commit_at, now + rest_s))
 
     def _fetched(self, has_retries: bool) -> None:
         self.has_suspects |= has_retries
-        if self.window.has_more:
+        if self.prefetched.has_more:
             self._fetched_at = monotonic()
-            if self._dozing and self._sync is not None:
-                self.heartbeat(self.application.state)
+            if self._heartbeat_is_idle and self._heartbeat_call is not None:
+                self.heartbeat(self.join_info.state)
         self._readers.unpark()
         self.wake()
 
     def _fail(self, error: Error) -> None:
-        self.error, self.turn_ends_at = self.error or error, 0.0
+        self.error, self.slice_ends_at = self.error or error, 0.0
         self._readers.unpark_all()
         self._on_synced()
 
     def _may_have_suspects(self) -> bool:
-        claims = self.window.claims.values()
-        on_trial = self._trials_end_at is None or monotonic() < self._trials_end_at or self.committer.in_trial
-        if on_trial and any(claim.suspect_ends != (0, 0) for claim in claims):
+        queues = self.prefetched.queues.values()
+        on_trial = self._trials_end_at is None or monotonic() < self._trials_end_at or self.committer.is_isolating
+        if on_trial and any(owned_queue.suspect_ends != (0, 0) for owned_queue in queues):
             return True
-        return any(chunk.in_place or is_retries(chunk.stream) for claim in claims for chunk in claim.chunks)
+        return any(
+            chunk.in_place or is_retries(chunk.stream) for owned_queue in queues for chunk in owned_queue.batches
+        )
 
     # Heartbeats
 
     def heartbeat(self, state: int) -> None:
-        if self._sync is not None:
-            self.group.withdraw(self._sync)
-        self.application, sent_at = self.application._replace(state=state), monotonic()
+        if self._heartbeat_call is not None:
+            self.group.withdraw(self._heartbeat_call)
+        self.join_info, sent_at = self.join_info._replace(state=state), monotonic()
 
         def answered(result: Any, blob: memoryview) -> None:
-            self._sync = None
+            self._heartbeat_call = None
             if isinstance(result, Error):
                 self._fail(result)
             else:
                 self._lease_ends_at, self._leadership = sent_at + MEMBER_LEASE_S, self.group.leadership
-                self.synced_at = sent_at
-                self._adopt(result[0], result[1], [Assignment(*grant) for grant in result[2]])
+                self.heartbeat_sent_at = sent_at
+                self._adopt(result[0], result[1], [Assignment(*assignment) for assignment in result[2]])
                 if state == STAYING or (state == LEAVING and result[2]):
                     self.heartbeat(state)
             self._synced.fire()
             self._on_synced()
 
-        quiet = sent_at > self._fetched_at + _DOZE_AFTER_S and not any(c.chunks for c in self.window.claims.values())
-        self._dozing = quiet and state == STAYING and self.answered
+        quiet = sent_at > self._fetched_at + _IDLE_HEARTBEAT_AFTER_S and not any(
+            c.batches for c in self.prefetched.queues.values()
+        )
+        self._heartbeat_is_idle = quiet and state == STAYING and self.answered
         # The leader holds its answer while it has nothing new to say, which a lease that is running out cannot afford.
-        known = self._known if self._dozing or sent_at + SYNC_PERIOD_S < self._lease_ends_at else ()
-        wait_s = DOZE_S if self._dozing else SYNC_PERIOD_S
+        known = self._known if self._heartbeat_is_idle or sent_at + SYNC_PERIOD_S < self._lease_ends_at else ()
+        wait_s = DOZE_S if self._heartbeat_is_idle else SYNC_PERIOD_S
         deadline = trio.current_time() + self.unanswered_s + (wait_s if self._known else 0)
-        head = (Op.SYNC, tuple(self.application), known, wait_s)
-        self._sync = Call(head, b"", deadline, answered, writes=False, outage_s=self.unanswered_s)
-        self.group.submit(self._sync)
+        head = (Op.SYNC, tuple(self.join_info), known, wait_s)
+        self._heartbeat_call = Call(head, b"", deadline, answered, writes=False, outage_s=self.unanswered_s)
+        self.group.submit(self._heartbeat_call)
 
     def report_held_before(self, count: int) -> None:
-        if count != self.application.held_before:
-            self.application = self.application._replace(held_before=count)
-            if self._sync is not None and not self.stopping:
+        if count != self.join_info.held_before:
+            self.join_info = self.join_info._replace(held_before=count)
+            if self._heartbeat_call is not None and not self.stopping:
                 self.heartbeat(STAYING)
 
-    def _adopt(self, feed_id: int, settled: bool, grants: list[Assignment]) -> None:
-        window = self.window
-        known = (feed_id, settled, tuple(grant[:3] for grant in grants))
+    def _adopt(self, subscription_id: int, settled: bool, assignments: list[Assignment]) -> None:
+        prefetched = self.prefetched
+        known = (subscription_id, settled, tuple(assignment[:3] for assignment in assignments))
         if known != self._known:
             self._known, self._settled = known, settled
             self.fetcher.cancel()
             self.fetcher.restart_idle()
-        if feed_id != self._feed_id:
-            self._feed_id, self._epochs = feed_id, {}
-        if not feed_id:  # everything in a topic that is created from now on is new
-            self.application = self.application._replace(start_ms=0)
-        granted = {grant.queue: grant for grant in grants}
-        for claim in list(window.claims.values()):
-            if claim.queue not in granted or self._epochs.get(claim.queue) != granted[claim.queue].epoch:
-                self.committer.lose(claim)
-        for grant in grants:
-            if grant.epoch > self._epochs.get(grant.queue, 0):
-                self._epochs[grant.queue] = grant.epoch
-                window.claims[grant.queue] = Claim(grant)
-                if any(end > start for start, end in zip(grant.starts, grant.suspect_ends, strict=True)):
+        if subscription_id != self._subscription_id:
+            self._subscription_id, self._epochs = subscription_id, {}
+        if not subscription_id:  # everything in a topic that is created from now on is new
+            self.join_info = self.join_info._replace(start_ms=0)
+        granted = {assignment.queue: assignment for assignment in assignments}
+        for owned_queue in list(prefetched.queues.values()):
+            if (
+                owned_queue.queue not in granted
+                or self._epochs.get(owned_queue.queue) != granted[owned_queue.queue].epoch
+            ):
+                self.committer.lose(owned_queue)
+        for assignment in assignments:
+            if assignment.epoch > self._epochs.get(assignment.queue, 0):
+                self._epochs[assignment.queue] = assignment.epoch
+                prefetched.queues[assignment.queue] = OwnedQueue(assignment)
+                if any(end > start for start, end in zip(assignment.starts, assignment.suspect_ends, strict=True)):
                     self.has_suspects, self._trials_end_at = True, None
-            held = window.claims.get(grant.queue)
-            if held is not None and held.active and (grant.revoked or self.stopping):
-                window.stop(held)
+            held = prefetched.queues.get(assignment.queue)
+            if held is not None and held.active and (assignment.revoked or self.stopping):
+                prefetched.stop(held)
         self._readers.unpark()  # one may be waiting for the lease alone
         self.wake()
 
@@ -266,12 +278,12 @@ class Member:
         self.committer.finish(hand_back=not crashed)
         self._crashed = crashed
         self.stop()
-        self.window.collect()
+        self.prefetched.collect()
         if self.group.reachable or self.committer.has_uncommitted:
             await self.committer.flush()
         self.heartbeat(CRASHED if crashed else LEAVING)
         # A group that is down has nobody to tell, and its next leader lets the lease run out.
-        while self._sync is not None and self.group.reachable:
+        while self._heartbeat_call is not None and self.group.reachable:
             await self._synced.wait()
 
     def close(self) -> None:
@@ -279,5 +291,5 @@ class Member:
         self.group.clock_watchers.discard(self.wake)
         self.fetcher.cancel()
         self.committer.close()
-        if self._sync is not None:
-            self.group.withdraw(self._sync)
+        if self._heartbeat_call is not None:
+            self.group.withdraw(self._heartbeat_call)

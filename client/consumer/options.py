@@ -10,7 +10,7 @@ import trio
 
 from mqcluster.client.consumer.ack_queue import AckQueue
 from mqcluster.client.consumer.handler_loop import Handler, HandlerLoop
-from mqcluster.client.consumer.member import Options
+from mqcluster.client.consumer.member import MemberOptions
 from mqcluster.client.consumer.membership import GroupMembership, open_membership
 from mqcluster.client.consumer.reader import Reader
 from mqcluster.client.consumer.subscription import Start, read_start
@@ -77,8 +77,10 @@ class Reading:
         check_name("group", group)
         desk = AckQueue(ordered=self._ordered) if for_threads else None
         name = (group, self._topic, self._broadcast or "", new_client_name())
-        application = JoinInfo(*name, *self._filter, self._start_ms, STAYING)
-        return GroupMembership(self._cluster, application, Options(self._prefetch, self._ordered, self._idle_s, desk))
+        join_info = JoinInfo(*name, *self._filter, self._start_ms, STAYING)
+        return GroupMembership(
+            self._cluster, join_info, MemberOptions(self._prefetch, self._ordered, self._idle_s, desk)
+        )
 
     def joined(self, membership: GroupMembership) -> AbstractAsyncContextManager[GroupMembership]:
         return open_membership(self._cluster, membership, self.timeout_s, self._outage_s)

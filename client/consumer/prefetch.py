@@ -10,43 +10,45 @@ from typing import Any
 import trio
 
 from mqcluster.client.consumer.ack_queue import AckQueue
-from mqcluster.client.consumer.in_flight import Chunk, Claim, Lanes, chunk_of
+from mqcluster.client.consumer.in_flight import InFlightBatch, OwnedQueue, ShardKeyOrder, batch_of
 from mqcluster.client.message import Message, Unread, split_reply
 from mqcluster.protocol.groups import FENCED, MAX_ERROR_CHARS, SETTLED, Failure, is_retries, queue_of
 from mqcluster.protocol.limits import MIB
 
-_WINDOW_BYTES = 32 * MIB
+_BUFFER_BYTES = 32 * MIB
 
 
-class PrefetchWindow:
+class PrefetchBuffer:
     def __init__(self, prefetch: int, *, ordered: bool, desk: AckQueue | None, on_change: Callable[[], None]) -> None:
-        self.claims: dict[int, Claim] = {}
+        self.queues: dict[int, OwnedQueue] = {}
         self.failures: deque[tuple[Message, Failure]] = deque()  # not yet sent
         self.resting: list[tuple[float, int, Message]] = []  # a heap of those that wait for a retry in place
         # The next messages, for other threads to take from the left. It is the one thing here that they touch.
-        self.lent: deque[Message] = deque()
+        self.handed_off: deque[Message] = deque()
         self._prefetch, self._desk, self._on_change = prefetch, desk, on_change
-        self._lanes = Lanes() if ordered else None
+        self._key_order = ShardKeyOrder() if ordered else None
         self._open_count = self._open_bytes = 0
-        self._fresh: deque[Chunk] = deque()
-        self._chunk: Chunk | None = None
+        self._fresh: deque[InFlightBatch] = deque()
+        self._chunk: InFlightBatch | None = None
         self._unread: Unread = iter(())
         self._exhausted = True
         self._late_acks = 0
-        self._touched: set[Chunk] = set()
+        self._touched: set[InFlightBatch] = set()
         self._failing: set[Message] = set()
         self._order = count()
 
     @property
     def credit(self) -> int:
         """How many messages to fetch now. It waits for half the window, unless the reader has run out."""
-        room = self._prefetch - self._open_count if self._open_bytes < _WINDOW_BYTES else 0
+        room = self._prefetch - self._open_count if self._open_bytes < _BUFFER_BYTES else 0
         return room if room * 2 >= self._prefetch or not self._fresh else 0
 
     @property
     def has_more(self) -> bool:
         """Whether `take` may have a message."""
-        return bool(not self._exhausted or self._fresh or self.lent or (self._lanes and self._lanes.ready))
+        return bool(
+            not self._exhausted or self._fresh or self.handed_off or (self._key_order and self._key_order.ready)
+        )
 
     @property
     def is_retrying(self) -> bool:
@@ -59,36 +61,36 @@ class PrefetchWindow:
         for stream, position, attempt, killed in in_place:
             attempts[stream][position] = (attempt, killed)
         for header, payload in split_reply(headers, blob):
-            claim = self.claims[queue_of(header[0])]
-            chunk = Chunk(group, topic, header, payload, claim, self._acknowledged, self._failed)
-            self._skip(claim, chunk.stream, chunk.positions[0])
-            claim.cursors[is_retries(chunk.stream)] = chunk.positions[-1] + 1
+            owned_queue = self.queues[queue_of(header[0])]
+            chunk = InFlightBatch(group, topic, header, payload, owned_queue, self._acknowledged, self._failed)
+            self._skip(owned_queue, chunk.stream, chunk.positions[0])
+            owned_queue.cursors[is_retries(chunk.stream)] = chunk.positions[-1] + 1
             chunk.in_place = attempts[chunk.stream]
             if self._desk is not None:
                 chunk.desk, chunk.marks = self._desk, bytearray(len(chunk.flags))
-            claim.chunks.add(chunk)
+            owned_queue.batches.add(chunk)
             self._fresh.append(chunk)
             self._open_bytes += chunk.size_bytes
             added += chunk.count
         for stream, cursor in cursors:
-            self._skip(self.claims[queue_of(stream)], stream, cursor)
+            self._skip(self.queues[queue_of(stream)], stream, cursor)
         self._open_count += added
         return added
 
-    def _skip(self, claim: Claim, stream: int, end: int) -> None:
+    def _skip(self, owned_queue: OwnedQueue, stream: int, end: int) -> None:
         """What the broker passed over is filtered out, or was acknowledged before."""
-        claim.acknowledge(stream, claim.cursors[is_retries(stream)], end)
-        claim.cursors[is_retries(stream)] = end
+        owned_queue.acknowledge(stream, owned_queue.cursors[is_retries(stream)], end)
+        owned_queue.cursors[is_retries(stream)] = end
 
     def take(self) -> Message | None:
         message: Message
-        lanes = self._lanes
-        if lanes is not None and lanes.ready:
-            return lanes.ready.popleft()
+        key_order = self._key_order
+        if key_order is not None and key_order.ready:
+            return key_order.ready.popleft()
         while True:
             for message, message.slot, message.body in self._unread:
                 message.batch = chunk = self._chunk  # type: ignore[assignment]
-                if lanes is None or lanes.enter(chunk.claim, message):  # type: ignore[union-attr]
+                if key_order is None or key_order.enter(chunk.owned_queue, message):  # type: ignore[union-attr]
                     return message
             self._exhausted = not self._fresh
             if self._exhausted:
@@ -111,48 +113,48 @@ class PrefetchWindow:
                 taken.append(message)
         return taken
 
-    def share(self, limit: int) -> list[tuple[Chunk, Unread]]:
+    def share(self, limit: int) -> list[tuple[InFlightBatch, Unread]]:
         """Return the next batches, for other threads to read as far as they get. They stay here too."""
-        if self._lanes is not None:
+        if self._key_order is not None:
             return []
         for chunk in islice(self._fresh, limit):
             chunk.unread = chunk.unread or chunk.open()
-        chunks = [*filter(None, [self._chunk]), *islice(self._fresh, limit)]
-        return [(chunk, chunk.unread or iter(())) for chunk in chunks]
+        batches = [*filter(None, [self._chunk]), *islice(self._fresh, limit)]
+        return [(chunk, chunk.unread or iter(())) for chunk in batches]
 
     def recall(self) -> list[Message]:
         """Take back, in order, what is lent and no other thread has taken."""
         recalled = []
         with suppress(IndexError):
-            while self.lent:
-                recalled.append(self.lent.pop())
+            while self.handed_off:
+                recalled.append(self.handed_off.pop())
         return recalled[::-1]
 
     def rest_of_batch(self) -> tuple[Any, Unread]:
         """Return the batch that is being taken, and those of its messages that need no lane."""
-        return self._chunk, self._unread if self._lanes is None else iter(())
+        return self._chunk, self._unread if self._key_order is None else iter(())
 
     def put_back(self, message: Message) -> None:
         """Leave a message, which was taken but not handled, to its queue's next owner."""
-        chunk = chunk_of(message)
+        chunk = batch_of(message)
         chunk.close(message.position)
         self._touch(chunk)
 
-    def _touch(self, chunk: Chunk) -> None:
+    def _touch(self, chunk: InFlightBatch) -> None:
         if chunk not in self._touched:
             self._touched.add(chunk)
             self._on_change()
 
-    def _acknowledged(self, chunk: Chunk, message: Message) -> None:
-        if chunk not in chunk.claim.chunks:
+    def _acknowledged(self, chunk: InFlightBatch, message: Message) -> None:
+        if chunk not in chunk.owned_queue.batches:
             self._late_acks += 1
             return
         self._touch(chunk)
-        if self._lanes is None:
+        if self._key_order is None:
             chunk.watched = False  # one call is enough until the next `collect`
-        elif chunk.claim.active:
-            self._lanes.leave(chunk.claim, message)
-            if self._lanes.ready:
+        elif chunk.owned_queue.active:
+            self._key_order.leave(chunk.owned_queue, message)
+            if self._key_order.ready:
                 self._on_change()
 
     def take_late_acks(self) -> int:
@@ -160,77 +162,77 @@ class PrefetchWindow:
         late, self._late_acks = self._late_acks, 0
         return late
 
-    def _failed(self, chunk: Chunk, message: Message, error: str) -> None:
+    def _failed(self, chunk: InFlightBatch, message: Message, error: str) -> None:
         if not chunk.is_open(message):
             return
         chunk.hold(message.position)
-        if chunk not in chunk.claim.chunks:
+        if chunk not in chunk.owned_queue.batches:
             self._late_acks += 1
         else:
             text = error[:MAX_ERROR_CHARS].encode(errors="replace").decode()
-            in_place = self._lanes is not None
-            failure = Failure(chunk.stream, chunk.claim.epoch, message.position, message.attempt, in_place, text)
+            in_place = self._key_order is not None
+            failure = Failure(chunk.stream, chunk.owned_queue.epoch, message.position, message.attempt, in_place, text)
             self._failing.add(message)
             self.failures.append((message, failure))
             self._on_change()
 
     def failure_settled(self, message: Message, result: int, now: float) -> None:
-        chunk = chunk_of(message)
-        if result not in (SETTLED, FENCED) and chunk.claim.active:
+        chunk = batch_of(message)
+        if result not in (SETTLED, FENCED) and chunk.owned_queue.active:
             heapq.heappush(self.resting, (now + result / 1000, next(self._order), message))
             return
         self._failing.discard(message)
         self.put_back(message)
-        if result == SETTLED and self._lanes is not None and chunk.claim.active:
-            self._lanes.leave(chunk.claim, message)
+        if result == SETTLED and self._key_order is not None and chunk.owned_queue.active:
+            self._key_order.leave(chunk.owned_queue, message)
 
     def wake_rested(self, now: float) -> None:
         while self.resting and self.resting[0][0] <= now:
             failed = heapq.heappop(self.resting)[2]
-            assert self._lanes is not None
+            assert self._key_order is not None
             self._failing.discard(failed)
-            self._lanes.ready.append(chunk_of(failed).reopen(failed))
+            self._key_order.ready.append(batch_of(failed).reopen(failed))
 
     def collect(self) -> None:
         """Bring the claims' acknowledgements, and the room in the window, up to date."""
         touched, self._touched = self._touched, set()
         for chunk in touched:
             chunk.watched = True
-            if chunk in chunk.claim.chunks:
+            if chunk in chunk.owned_queue.batches:
                 self._open_count -= chunk.collect()
                 if not chunk.open_count:
                     self._forget(chunk)
 
-    def stop(self, claim: Claim) -> None:
+    def stop(self, owned_queue: OwnedQueue) -> None:
         """Hand out no more of a claim. Only what is being handled stays open."""
-        claim.active, claim.stopped_at = False, trio.current_time()
-        for chunk in claim.chunks:
+        owned_queue.active, owned_queue.stopped_at = False, trio.current_time()
+        for chunk in owned_queue.batches:
             chunk.close_unread()
             self._touch(chunk)
-        self._fresh = deque(chunk for chunk in self._fresh if chunk.claim is not claim)
+        self._fresh = deque(chunk for chunk in self._fresh if chunk.owned_queue is not owned_queue)
         for message in self.recall():
-            self.put_back(message) if chunk_of(message).claim is claim else self.lent.append(message)
-        rested = [row[2] for row in self.resting if chunk_of(row[2]).claim is claim]
-        self.resting = sorted(row for row in self.resting if chunk_of(row[2]).claim is not claim)
+            self.put_back(message) if batch_of(message).owned_queue is owned_queue else self.handed_off.append(message)
+        rested = [row[2] for row in self.resting if batch_of(row[2]).owned_queue is owned_queue]
+        self.resting = sorted(row for row in self.resting if batch_of(row[2]).owned_queue is not owned_queue)
         self._failing.difference_update(rested)
-        for message in rested + (self._lanes.remove(claim) if self._lanes else []):
+        for message in rested + (self._key_order.remove(owned_queue) if self._key_order else []):
             self.put_back(message)
 
-    def drop(self, claim: Claim) -> None:
+    def drop(self, owned_queue: OwnedQueue) -> None:
         """Forget a claim that has been handed back or lost."""
-        if claim.active:
-            self.stop(claim)
-        del self.claims[claim.queue]
+        if owned_queue.active:
+            self.stop(owned_queue)
+        del self.queues[owned_queue.queue]
         # Sent later, its failures could name other messages, in a new topic of the same name.
-        unsent = {message for message, _ in self.failures if chunk_of(message).claim is claim}
+        unsent = {message for message, _ in self.failures if batch_of(message).owned_queue is owned_queue}
         self.failures = deque(row for row in self.failures if row[0] not in unsent)
         self._failing -= unsent
         self._late_acks += len(unsent)
-        for chunk in list(claim.chunks):
+        for chunk in list(owned_queue.batches):
             chunk.watched = True
             self._open_count -= chunk.open_count
             self._forget(chunk)
 
-    def _forget(self, chunk: Chunk) -> None:
-        chunk.claim.chunks.remove(chunk)
+    def _forget(self, chunk: InFlightBatch) -> None:
+        chunk.owned_queue.batches.remove(chunk)
         self._open_bytes -= chunk.size_bytes

@@ -30,10 +30,10 @@ class Reader(Subscription):
         idle_s: float,
         timeout_s: float,
     ) -> None:
-        self._cluster, self._reach = cluster, ReadScope(cluster, topic)
-        self._new_tail = partial(Cursor, topic, queues, filter_, idle_s, self._fetched)
+        self._cluster, self._scope = cluster, ReadScope(cluster, topic)
+        self._new_cursor = partial(Cursor, topic, queues, filter_, idle_s, self._fetched)
         self._timeout_s = timeout_s
-        self._tails: dict[str, Cursor] = {}
+        self._cursors: dict[str, Cursor] = {}
         self._start_ms: int | None = 0
         self._replies: deque[tuple[Cursor, list[ReceivedBatch]]] = deque()
         self._batches: Iterator[ReceivedBatch] = iter(())
@@ -44,24 +44,24 @@ class Reader(Subscription):
 
     @property
     def topic_exists(self) -> bool:
-        return any(t.topic_exists if t.placed else self._reach.holds(t.group) for t in self._tails.values())
+        return any(t.topic_exists if t.placed else self._scope.holds(t.group) for t in self._cursors.values())
 
     async def seek(self, start_ms: int | None, deadline: float) -> None:
         """Find the start in each group that has a leader. The others are read when they can be."""
-        await self._reach.survey(deadline)
+        await self._scope.survey(deadline)
         self._start_ms = int(time.time() * 1000) if start_ms is None else start_ms
-        self._add_tails()
-        groups = [tail.group for tail in self._tails.values()]
+        self._add_cursors()
+        groups = [cursor.group for cursor in self._cursors.values()]
         awaited = [group for group in groups if group.leader] or groups
-        results = await on_each(awaited, lambda group: self._tails[group.name].seek(start_ms, deadline))
+        results = await on_each(awaited, lambda group: self._cursors[group.name].seek(start_ms, deadline))
         for error in filter(None, results.values()):
             raise error
 
-    def _add_tails(self) -> None:
+    def _add_cursors(self) -> None:
         for name, group in self._cluster.groups.items():
-            if name not in self._tails:
-                timeout_s = self._timeout_s if self._reach.expects(group) else math.inf
-                self._tails[name] = self._new_tail(group, self._start_ms, timeout_s)
+            if name not in self._cursors:
+                timeout_s = self._timeout_s if self._scope.expects(group) else math.inf
+                self._cursors[name] = self._new_cursor(group, self._start_ms, timeout_s)
 
     async def _iterate(self) -> AsyncGenerator[Message, None]:
         message: Message
@@ -99,8 +99,8 @@ class Reader(Subscription):
 
     async def aclose(self) -> None:
         self._ended = True
-        for tail in self._tails.values():
-            tail.close()
+        for cursor in self._cursors.values():
+            cursor.close()
         self._arrived.fire()
         await super().aclose()
 
@@ -125,31 +125,31 @@ class Reader(Subscription):
             if self._ended or self._is_idle():
                 self._ended = True
                 return False
-            self._add_tails()
-            for tail in self._tails.values():
-                tail.fetch()
+            self._add_cursors()
+            for cursor in self._cursors.values():
+                cursor.fetch()
             with self._cluster.watching(self._arrived.fire):
                 await self._arrived.wait()
-        tail, batches = self._replies.popleft()
+        cursor, batches = self._replies.popleft()
         self._batches = iter(batches)
-        self._prefetch(tail)
+        self._prefetch(cursor)
         return True
 
     def _is_idle(self) -> bool:
-        tails = self._tails.values()
-        return all(t.is_idle for t in [t for t in tails if t.topic_exists or self._reach.expects(t.group)] or tails)
+        cursors = self._cursors.values()
+        return all(t.is_idle for t in [t for t in cursors if t.topic_exists or self._scope.expects(t.group)] or cursors)
 
-    def _prefetch(self, tail: Cursor) -> None:
+    def _prefetch(self, cursor: Cursor) -> None:
         """A group with a backlog must not keep the reader from asking the others."""
-        if tail.more and len(self._replies) < _PREFETCHED_REPLIES and not self._ended:
-            self._add_tails()
-            for each in self._tails.values():
+        if cursor.more and len(self._replies) < _PREFETCHED_REPLIES and not self._ended:
+            self._add_cursors()
+            for each in self._cursors.values():
                 each.fetch()
 
-    def _fetched(self, tail: Cursor, result: list[ReceivedBatch] | Error | None) -> None:
+    def _fetched(self, cursor: Cursor, result: list[ReceivedBatch] | Error | None) -> None:
         self._arrived.fire()
         if isinstance(result, Error):
             self._error = result
         elif result is not None:
-            self._replies.append((tail, result))
-            self._prefetch(tail)
+            self._replies.append((cursor, result))
+            self._prefetch(cursor)

@@ -6,19 +6,19 @@ from functools import partial, wraps
 from operator import attrgetter
 from typing import ParamSpec
 
-from mqcluster.client.bridge.aio import Client, open_session
+from mqcluster.client.bridge.aio import Client, open_bridge
 from mqcluster.client.bridge.aio_waiting import outcome
-from mqcluster.client.bridge.session import Session
+from mqcluster.client.bridge.client_calls import ClientCalls
 from mqcluster.embedding import core
 
 P = ParamSpec("P")
 
 
 class EmbeddedBroker:
-    def __init__(self, session: Session) -> None:
-        self._bridge = session.bridge
-        self._broker: core.EmbeddedBroker = session.bridge.root.opened.value
-        self.address, self.client = self._broker.address, Client(session)
+    def __init__(self, calls: ClientCalls) -> None:
+        self._bridge = calls.bridge
+        self._broker: core.EmbeddedBroker = calls.bridge.root.opened.value
+        self.address, self.client = self._broker.address, Client(calls)
 
     async def wait_until_voting(self) -> None:
         await outcome(self._bridge.call(self._broker.wait_until_voting))
@@ -33,8 +33,8 @@ def _embedding(
     @wraps(embed)
     @asynccontextmanager
     async def embedded(*args: P.args, **kw: P.kwargs) -> AsyncIterator[EmbeddedBroker]:
-        async with open_session(partial(embed, *args, **kw), attrgetter("client")) as session:
-            yield EmbeddedBroker(session)
+        async with open_bridge(partial(embed, *args, **kw), attrgetter("client")) as calls:
+            yield EmbeddedBroker(calls)
 
     return embedded
 
@@ -43,8 +43,8 @@ def _naming(embed: Callable[P, AbstractAsyncContextManager[str]]) -> Callable[P,
     @wraps(embed)
     @asynccontextmanager
     async def embedded(*args: P.args, **kw: P.kwargs) -> AsyncIterator[str]:
-        async with open_session(partial(embed, *args, **kw), lambda _: None) as session:
-            yield session.bridge.root.opened.value
+        async with open_bridge(partial(embed, *args, **kw), lambda _: None) as calls:
+            yield calls.bridge.root.opened.value
 
     return embedded
 

@@ -7,8 +7,8 @@ from operator import attrgetter
 from typing import ParamSpec
 
 from mqcluster.client.bridge.blocking import Client, Closing
-from mqcluster.client.bridge.session import Session
-from mqcluster.client.bridge.thread_waiting import close_session, open_session, outcome
+from mqcluster.client.bridge.client_calls import ClientCalls
+from mqcluster.client.bridge.thread_waiting import close_bridge, open_bridge, outcome
 from mqcluster.embedding import core
 
 P = ParamSpec("P")
@@ -17,16 +17,16 @@ P = ParamSpec("P")
 class EmbeddedBroker(Closing):
     """After a fork the broker stays in the parent, and the child's `client` connects to it."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._broker: core.EmbeddedBroker = session.bridge.root.opened.value
-        self.address, self.client = self._broker.address, Client(session, self._broker._connect)
+    def __init__(self, calls: ClientCalls) -> None:
+        self._calls = calls
+        self._broker: core.EmbeddedBroker = calls.bridge.root.opened.value
+        self.address, self.client = self._broker.address, Client(calls, self._broker._connect)
 
     def wait_until_voting(self) -> None:
-        outcome(self._session.bridge.call(self._broker.wait_until_voting))
+        outcome(self._calls.bridge.call(self._broker.wait_until_voting))
 
     def wait_until_left(self) -> None:
-        outcome(self._session.bridge.call(self._broker.wait_until_left))
+        outcome(self._calls.bridge.call(self._broker.wait_until_left))
 
     def _close(self, error: BaseException | None) -> None:
         self.client._close(error)
@@ -35,7 +35,7 @@ class EmbeddedBroker(Closing):
 def _embedding(embed: Callable[P, AbstractAsyncContextManager[core.EmbeddedBroker]]) -> Callable[P, EmbeddedBroker]:
     @wraps(embed)
     def embedded(*args: P.args, **kw: P.kwargs) -> EmbeddedBroker:
-        return EmbeddedBroker(open_session(partial(embed, *args, **kw), attrgetter("client")))
+        return EmbeddedBroker(open_bridge(partial(embed, *args, **kw), attrgetter("client")))
 
     return embedded
 
@@ -44,11 +44,11 @@ def _naming(embed: Callable[P, AbstractAsyncContextManager[str]]) -> Callable[P,
     @wraps(embed)
     @contextmanager
     def embedded(*args: P.args, **kw: P.kwargs) -> Iterator[str]:
-        session = open_session(partial(embed, *args, **kw), lambda _: None)
+        calls = open_bridge(partial(embed, *args, **kw), lambda _: None)
         try:
-            yield session.bridge.root.opened.value
+            yield calls.bridge.root.opened.value
         finally:
-            close_session(session)
+            close_bridge(calls)
 
     return embedded
 

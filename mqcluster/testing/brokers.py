@@ -68,7 +68,7 @@ class Brokers:
         return leader
 
     def kill(self, address: str) -> None:
-        bridge = self._running.pop(address)._session.bridge
+        bridge = self._running.pop(address)._calls.bridge
         bridge.root.closed.cancel()
         until_done(bridge.root.closed)
         bridge.thread.join()
@@ -80,7 +80,7 @@ class Brokers:
             if address not in self._running:
                 data_dir = self._folder / f"broker-{address.rpartition(':')[2]}"
                 broker = self._running[address] = embed(data_dir, listen=address, peers=self.addresses, **self._options)
-                broker._session.bridge.serve(partial(self._attend, broker))
+                broker._calls.bridge.serve(partial(self._attend, broker))
         for broker in self._running.values():
             broker.wait_until_voting()
         _ = self.leader
@@ -94,7 +94,7 @@ class Brokers:
         self._move(parse_duration_ms(by) / 1000 if isinstance(by, str) else to_seconds("by", by))
         while len(self._running) > len(self.addresses) // 2:
             broker = self._running[self.leader]
-            if outcome(broker._session.bridge.call(partial(self._is_level, broker))):
+            if outcome(broker._calls.bridge.call(partial(self._is_level, broker))):
                 return
             time.sleep(_POLL_S)
 
@@ -124,7 +124,7 @@ class Brokers:
     def _move(self, by_s: float) -> None:
         self._lead_s += by_s
         for broker in list(self._running.values()):
-            broker._session.bridge.soon(self._set_clock, broker)
+            broker._calls.bridge.soon(self._set_clock, broker)
 
     # On a broker's thread
 

@@ -10,7 +10,7 @@ import mqcluster
 from faultsuite.children.child import die, run_child, until_dismissed
 from faultsuite.values import from_message, pick, value_of
 from mqcluster.client.consumer import options as reading
-from mqcluster.client.consumer.in_flight import chunk_of
+from mqcluster.client.consumer.in_flight import batch_of
 from mqcluster.protocol.util.tasks import background
 
 _WORK_S = 0.03
@@ -33,9 +33,9 @@ class Worker:
         trio.lowlevel.add_instrument(self._steps)
 
     def _record(self, kind, message, start=None):
-        chunk, placed = chunk_of(message), from_message(message)
-        details = {"attempt": message.attempt, "position": message.position, "epoch": chunk.claim.epoch}
-        details |= {"killer": chunk.has_killed(message.position), "in_place": message.position in chunk.in_place}
+        batch, placed = batch_of(message), from_message(message)
+        details = {"attempt": message.attempt, "position": message.position, "epoch": batch.owned_queue.epoch}
+        details |= {"killer": batch.has_killed(message.position), "in_place": message.position in batch.in_place}
         return self._journal.begin(kind, placed.value, placed=[placed], start=start, **details)
 
     def _handed(self, message):

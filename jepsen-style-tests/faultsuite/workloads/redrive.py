@@ -8,7 +8,7 @@ from faultsuite.checkers.redrive import PURGE, REDRIVE
 from faultsuite.nemeses.redrive import interrupt_purge, interrupt_redrive
 from faultsuite.values import body_of, value_of
 from faultsuite.workloads.workload import Workload
-from mqcluster.client.consumer.in_flight import chunk_of
+from mqcluster.client.consumer.in_flight import batch_of
 from mqcluster.protocol.groups import is_retries
 from mqcluster.protocol.util.tasks import background
 
@@ -63,7 +63,7 @@ class RedriveWorkload(Workload):
     async def _fail_most(self):
         async with self.cluster.client.subscribe(self.name, group=self.name) as subscription:
             async for message in subscription:
-                is_redriven = is_retries(chunk_of(message).stream)
+                is_redriven = is_retries(batch_of(message).stream)
                 if is_redriven:
                     self._note_redelivery(message)
                 if is_redriven and self.rng.random() < _CURE_ODDS:

@@ -213,7 +213,7 @@ def test_a_close_in_a_signal_handler_that_has_interrupted_a_put_still_flushes(mq
     program = """
         producer = client.producer()
         producer.put("t", b"x")
-        with producer._puts._lock:
+        with producer._buffer._lock:
             client.close()
     """
     finish(start(program))

@@ -39,21 +39,21 @@ async def test_a_member_whose_lease_ends_while_it_begins_a_trial_does_not_handle
             await take(messages, 1)
             raise RuntimeError("its worker dies")
 
-    switches, handled, begin_trial = Switches(tmp_path), [], committer.Committer.begin_trial
+    switches, handled, begin_isolation = Switches(tmp_path), [], committer.Committer.begin_isolation
     cut_off = trio.Event()
 
-    async def begin_trial_unanswered(self, message):
-        monkeypatch.setattr(committer.Committer, "begin_trial", begin_trial)
+    async def begin_isolation_unanswered(self, message):
+        monkeypatch.setattr(committer.Committer, "begin_isolation", begin_isolation)
         cut.enter_context(switches.throw({("cut", broker.address, "slow"): True}))
         cut_off.set()
-        await begin_trial(self, message)
+        await begin_isolation(self, message)
 
     async def slow_member():
         DIALLER.set("slow")
         async with mqcluster.connect(broker.address) as slow:
             await read(slow, lambda message: handled.append(message.body))
 
-    monkeypatch.setattr(committer.Committer, "begin_trial", begin_trial_unanswered)
+    monkeypatch.setattr(committer.Committer, "begin_isolation", begin_isolation_unanswered)
     with faulty_network(switches), ExitStack() as cut, trio.fail_after(PATIENCE_S):
         async with background() as nursery:
             nursery.start_soon(slow_member)

@@ -55,7 +55,7 @@ def test_a_handler_that_blocks_its_thread_keeps_its_lease_through_a_failover(tmp
 
 @pytest.fixture
 def hurried(monkeypatch):
-    monkeypatch.setattr("mqcluster.client.consumer.member._DOZE_AFTER_S", 0)
+    monkeypatch.setattr("mqcluster.client.consumer.member._IDLE_HEARTBEAT_AFTER_S", 0)
     monkeypatch.setattr("mqcluster.client.routing.cluster.PULSE_PERIOD_S", 0.1)
     monkeypatch.setattr("mqcluster.cluster.leader.coordinator.LEASE_S", 1.5)
     monkeypatch.setattr("mqcluster.client.consumer.member.MEMBER_LEASE_S", 1.0)
@@ -69,19 +69,22 @@ async def test_a_dozing_member_lives_by_pulses_and_wakes_for_a_message(hurried, 
 
     async with mqcluster.connect(broker.address) as other, other.subscribe("t", group="g") as messages:
         member = messages._membership.current
-        await until(lambda: member._dozing)
-        asked = member._sync
+        await until(lambda: member._heartbeat_is_idle)
+        asked = member._heartbeat_call
         await trio.sleep(2.5)
-        assert member._sync is asked
+        assert member._heartbeat_call is asked
         assert await members() == (messages.member_id,)
         await client.send("t", b"wake")
         with trio.fail_after(PATIENCE_S):
             (await anext(messages)).ack()
         await messages.commit()
 
-        member.heartbeat(member.application.state)
-        await until(lambda: member._dozing)
-        epoch, other._cluster.member_count = member.window.claims[0].epoch, 0  # its pulses stop, as if it were paused
+        member.heartbeat(member.join_info.state)
+        await until(lambda: member._heartbeat_is_idle)
+        epoch, other._cluster.member_count = (
+            member.prefetched.queues[0].epoch,
+            0,
+        )  # its pulses stop, as if it were paused
         async with background() as nursery:
             nursery.start_soon(partial(client.consume, "t", print, group="g"))
-            await until(lambda: 0 not in member.window.claims or member.window.claims[0].epoch > epoch)
+            await until(lambda: 0 not in member.prefetched.queues or member.prefetched.queues[0].epoch > epoch)

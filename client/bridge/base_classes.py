@@ -3,49 +3,49 @@
 from collections.abc import Callable
 from itertools import islice
 
-from mqcluster.client.bridge.jobs import Held, Job
-from mqcluster.client.consumer.hand_off import Lending, available
+from mqcluster.client.bridge.trio_thread import Job, RemoteBlock
+from mqcluster.client.consumer.hand_off import HandOff, available
 from mqcluster.client.message import Message
 from mqcluster.client.producer.transactions import Transaction
 from mqcluster.protocol.errors import InvalidRequest
 
 
 class SubscriptionBase:
-    def __init__(self, held: Held[Lending]) -> None:
-        self._held, self._lending = held, held.opened.result()
+    def __init__(self, block: RemoteBlock[HandOff]) -> None:
+        self._remote_block, self._hand_off = block, block.opened.result()
 
     @property
     def topic_exists(self) -> bool:
         """False while it waits for the topic to be created."""
-        return self._lending.subscription.topic_exists
+        return self._hand_off.subscription.topic_exists
 
     @property
     def member_id(self) -> str | None:
         """The name under which its group lists it."""
-        return self._lending.subscription.member_id
+        return self._hand_off.subscription.member_id
 
     def _take(self, limit: int) -> list[Message]:
-        return [] if self._held.bridge.forked else list(islice(available(self._lending), max(limit, 1)))
+        return [] if self._remote_block.bridge.forked else list(islice(available(self._hand_off), max(limit, 1)))
 
     def _refill(self) -> Job[bool]:
-        return self._held.bridge.call(self._lending.refill)
+        return self._remote_block.bridge.call(self._hand_off.refill)
 
     def _commit(self) -> Job[None]:
-        return self._held.bridge.call(self._lending.subscription.commit)
+        return self._remote_block.bridge.call(self._hand_off.subscription.commit)
 
 
 class TransactionBase:
     """A half message, and the decision on it. Leaving its block cleanly commits it."""
 
-    def __init__(self, begin: Callable[[], Held[Transaction]]) -> None:
+    def __init__(self, begin: Callable[[], RemoteBlock[Transaction]]) -> None:
         self.id = ""  # which is also the message's
         self._begin, self._left_alone = begin, False
-        self._held: Held[Transaction] | None = None
+        self._remote_block: RemoteBlock[Transaction] | None = None
 
-    def _begun(self) -> Held[Transaction]:
-        if self._held is None:
+    def _begun(self) -> RemoteBlock[Transaction]:
+        if self._remote_block is None:
             raise InvalidRequest("this transaction has not begun. Enter its `with` block first.")
-        return self._held
+        return self._remote_block
 
     def _decide(self, *, commit: bool) -> Job[None]:
         self.defer()  # so that leaving the block cannot commit it, even if this call is interrupted
@@ -59,4 +59,4 @@ class TransactionBase:
 
     def _check_committed(self, error: object) -> None:
         if error is None and not self._left_alone:
-            self._begun().check_whole("the transaction is left to the back-check")
+            self._begun().check_not_cut_short("the transaction is left to the back-check")

@@ -69,7 +69,7 @@ class Bridge:
         self.thread.start()
         self._started.wait()
         self.interrupted = False  # what is still open gets no time to finish
-        self.root = Held(self, partial(self._hold_root, open_root))
+        self.root = RemoteBlock(self, partial(self._hold_root, open_root))
         self.root.closed.watch(partial(self.soon, self._end))
 
     @asynccontextmanager
@@ -193,7 +193,7 @@ class Bridge:
         self._root_closed.set()
 
 
-class Held(Generic[T]):
+class RemoteBlock(Generic[T]):
     """An `async with` block on trio's thread, which another thread enters and leaves."""
 
     def __init__(
@@ -227,7 +227,7 @@ class Held(Generic[T]):
             self.bridge.soon(self._release, error)
         return self.closed
 
-    def check_whole(self, what: str) -> None:
+    def check_not_cut_short(self, what: str) -> None:
         """For a block that was left cleanly: raise if the closing of its client had cut it short."""
         if self.closed.scope is not None and self.closed.scope.cancelled_caught:
             raise UnknownOutcome(f"the client was closed before the end of the block, so {what}.")

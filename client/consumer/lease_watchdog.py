@@ -24,7 +24,7 @@ _HANDOVER_S = 30.0
 Members = dict[str, Member]
 
 
-class _Keeper:
+class _Watchdog:
     def __init__(self) -> None:
         self.wards: dict[object, tuple[Cluster, Members]] = {}
         self.done = threading.Event()
@@ -53,7 +53,7 @@ class _Keeper:
                 else:
                     # Its own connection may have been cut off, and closing this one too would end its lease.
                     resumed_at = min(resumed_at, monotonic())
-                    if all(m.synced_at > resumed_at or not m.window.claims for _, m in wards):
+                    if all(m.heartbeat_sent_at > resumed_at or not m.prefetched.queues for _, m in wards):
                         return
                     self._running.clear()
                     self._token.run_sync_soon(self._running.set)
@@ -63,26 +63,26 @@ class _Keeper:
                     group = stand_ins[cluster].group(member.group.name)
                     if member in calls:
                         group.withdraw(calls[member])
-                    head = (Op.SYNC, tuple(member.application._replace(state=BLOCKED)), (), 0.0)
+                    head = (Op.SYNC, tuple(member.join_info._replace(state=BLOCKED)), (), 0.0)
                     calls[member] = Call(head, b"", math.inf, lambda *_: None, writes=False)
                     group.submit(calls[member])
                 await trio.sleep(_CHECK_S)
 
 
-_keeper = trio.lowlevel.RunVar[_Keeper | None]("keeper", None)
+_watchdog = trio.lowlevel.RunVar[_Watchdog | None]("keeper", None)
 
 
 @contextmanager
-def keeping_leases(cluster: Cluster, members: Members) -> Iterator[None]:
-    keeper, key = _keeper.get() or _Keeper(), object()
-    _keeper.set(keeper)
-    keeper.wards[key] = cluster, members
+def watching_leases(cluster: Cluster, members: Members) -> Iterator[None]:
+    watchdog, key = _watchdog.get() or _Watchdog(), object()
+    _watchdog.set(watchdog)
+    watchdog.wards[key] = cluster, members
     cluster.member_count += 1
     try:
         yield
     finally:
         cluster.member_count -= 1
-        del keeper.wards[key]
-        if not keeper.wards:
-            keeper.done.set()
-            _keeper.set(None)
+        del watchdog.wards[key]
+        if not watchdog.wards:
+            watchdog.done.set()
+            _watchdog.set(None)

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import trio
 
-from mqcluster.client.bridge.jobs import Bridge, Held, Job
+from mqcluster.client.bridge.trio_thread import Bridge, Job, RemoteBlock
 from mqcluster.client.client import Client
 from mqcluster.client.producer.batches import MESSAGE_COST_BYTES, REQUEST_BYTES, Batch, fitting
 from mqcluster.client.producer.receipts import Receipt
@@ -27,14 +27,14 @@ _MOST_AT_ONCE = 1024
 _NO_TOPIC = object()
 
 # Calls a function where the program's own code runs.
-RunOutside = Callable[[Callable[[], Any]], Awaitable[Any]]
+RunInProgram = Callable[[Callable[[], Any]], Awaitable[Any]]
 
 
-class Run:
+class StagedBatch:
     """Messages that cross together: bare bodies for one topic, or ones with attributes for one topic, or any drafts.
 
     A lock would slow a bare body by a quarter. So its `owner`, and no other thread, may append one
-    without, if it then checks that the run is still `open`, or else asks `Puts.was_in_time`.
+    without, if it then checks that the run is still `open`, or else asks `PutBuffer.was_in_time`.
     """
 
     def __init__(self, bridge: Bridge, room_bytes: int, plain_topic: object, labelled_topic: object) -> None:
@@ -62,7 +62,7 @@ class Run:
 
 class PendingBase:
     __slots__ = ("index", "run")
-    run: Run
+    run: StagedBatch
     index: int
 
     @property
@@ -93,24 +93,24 @@ class PendingBase:
 P = TypeVar("P", bound=PendingBase)
 
 
-class Puts(Generic[P]):
+class PutBuffer(Generic[P]):
     def __init__(
-        self, bridge: Bridge, client: Client, timeout: Duration | None, handle: type[P], outside: RunOutside
+        self, bridge: Bridge, client: Client, timeout: Duration | None, handle: type[P], run_in_program: RunInProgram
     ) -> None:
         self.stored = self.unknown = 0
-        self.bridge, self._handle, self._outside = bridge, handle, outside
+        self.bridge, self._handle, self._run_in_program = bridge, handle, run_in_program
         self._lock = threading.Lock()  # over the next four
-        self.run = self._no_run = Run(bridge, _CROSSING_BYTES, _NO_TOPIC, _NO_TOPIC)
-        self._runs: list[Run] = []
+        self.run = self._no_run = StagedBatch(bridge, _CROSSING_BYTES, _NO_TOPIC, _NO_TOPIC)
+        self._runs: list[StagedBatch] = []
         self._taken: Job[None] = Job(bridge)
         self._refusal: str | None = None
         self._last = self._no_run
         self._last.placed = self._last.reported = True
         self._routed: set[tuple[str, Any]] = set()
         self._callback_error: Exception | None = None
-        self._unfinished: deque[Run] = deque()
+        self._unfinished: deque[StagedBatch] = deque()
         self._progressed, self._placing = Signal(), trio.CancelScope()
-        self.held = Held(bridge, partial(self._open, client, timeout))
+        self.block = RemoteBlock(bridge, partial(self._open, client, timeout))
 
     # On the program's threads
 
@@ -193,9 +193,9 @@ class Puts(Generic[P]):
         except TypeError:  # the check names what is wrong with it
             return False
 
-    def _begin(self, plain_topic: object, labelled_topic: object) -> Run:
+    def _begin(self, plain_topic: object, labelled_topic: object) -> StagedBatch:
         self.run.close()
-        self.run = self._last = Run(self.bridge, self.run.room_bytes, plain_topic, labelled_topic)
+        self.run = self._last = StagedBatch(self.bridge, self.run.room_bytes, plain_topic, labelled_topic)
         self._runs.append(self.run)
         if len(self._runs) == 1:
             self.bridge.soon(self._progressed.fire)
@@ -206,8 +206,8 @@ class Puts(Generic[P]):
         if error is not None:
             raise error
 
-    def check_whole(self) -> None:
-        self.held.check_whole(f"only the first {self.stored:,} messages are known to be stored")
+    def check_not_cut_short(self) -> None:
+        self.block.check_not_cut_short(f"only the first {self.stored:,} messages are known to be stored")
 
     def flush(self) -> Job[None]:
         return self.bridge.call(self._flush)
@@ -276,7 +276,7 @@ class Puts(Generic[P]):
                 self._unfinished.append(run)
                 self._progressed.fire()
 
-    async def _place(self, run: Run) -> None:
+    async def _place(self, run: StagedBatch) -> None:
         try:
             with trio.CancelScope() as self._placing:
                 await (self._place_any if run.labelled_topic is _NO_TOPIC else self._place_labelled)(run)
@@ -287,7 +287,7 @@ class Puts(Generic[P]):
         run.failure = run.starts[len(run.batches)], failure
         self._producer._sender.give_up(failure)
 
-    async def _place_any(self, run: Run) -> None:
+    async def _place_any(self, run: StagedBatch) -> None:
         producer, items, position = self._producer, run.items[: run.count], 0
         while position < len(items):
             run.starts.append(position)
@@ -300,7 +300,7 @@ class Puts(Generic[P]):
             run.indexes.append(index)
             position += count
 
-    async def _place_labelled(self, run: Run) -> None:
+    async def _place_labelled(self, run: StagedBatch) -> None:
         topic, join, batches, indexes = (
             run.labelled_topic,
             self._producer._sender.join_labelled,
@@ -326,18 +326,18 @@ class Puts(Generic[P]):
                     await batch.finished.wait()
             self._finish(run)
             if run.callbacks:
-                await self._outside(partial(self._call_back, run))
+                await self._run_in_program(partial(self._call_back, run))
             run.reported = True
             self._progressed.fire()
 
-    def _finish(self, run: Run) -> None:
+    def _finish(self, run: StagedBatch) -> None:
         producer = self._producer
         self.stored, self.unknown = producer.stored, producer.unknown
         if producer._sender.failure is not None:
             self._refuse(f"this message was not stored, since an earlier one failed: {producer._sender.failure}")
         run.finished.finish()
 
-    def _call_back(self, run: Run) -> None:
+    def _call_back(self, run: StagedBatch) -> None:
         callbacks, run.callbacks = run.callbacks, []
         for callback in callbacks:
             try:

@@ -6,7 +6,7 @@ from typing import Unpack
 
 import trio
 
-from mqcluster.client.bridge.jobs import Bridge, Job
+from mqcluster.client.bridge.trio_thread import Bridge, Job
 from mqcluster.client.client import Client
 from mqcluster.client.producer.batches import Batch
 from mqcluster.client.producer.receipts import Receipt

@@ -11,7 +11,7 @@ from mqcluster.protocol.codec import encode
 from mqcluster.protocol.errors import AccessDenied, BrokerFailed, Error
 from mqcluster.protocol.net.handshake import Introduction, connect_to
 from mqcluster.replication.raft.membership import Configuration, Member, save_configuration
-from mqcluster.storage.identity import Identity, Standing
+from mqcluster.storage.identity import Identity, InitialMember, Standing
 from mqcluster.storage.records import MEMBERS, make_entry
 from mqcluster.storage.recovery import settle_tail
 from mqcluster.storage.segments import Segments
@@ -83,8 +83,8 @@ def decide(me: Identity, address: str, answers: Survey) -> Identity | str:
         addresses = ", ".join(other.address for other in founded)
         raise BrokerFailed(f"{addresses} belong to different groups of one name. List only one group in --peers.")
     if founded:
-        founders = max((other.founders for other in founded), key=len)
-        if (me.member_id, address) in founders:
+        founders = max(map(initial_members_of, founded), key=len)
+        if InitialMember(me.member_id, address) in founders:
             return _founder(me, founders)
         peers = tuple(dict.fromkeys((*founded[0].peers, *me.peers)))
         return me._replace(standing=Standing.SEEDING, group_id=founded[0].group_id, founders=founders, peers=peers)
@@ -96,14 +96,19 @@ def decide(me: Identity, address: str, answers: Survey) -> Identity | str:
     ]
     if problems:
         return "every peer must answer and be empty, but not yet " + ", ".join(problems)
-    founders = ((me.member_id, address), *((other.member_id, other.address) for other in heard))
-    return _founder(me, tuple(sorted(founders, key=lambda founder: founder[1])))
+    everyone = [InitialMember(me.member_id, address)]
+    everyone += [InitialMember(other.member_id, other.address) for other in heard]
+    return _founder(me, tuple(sorted(everyone, key=lambda member: member.address)))
 
 
-def _founder(me: Identity, founders: tuple[tuple[str, str], ...]) -> Identity:
+def initial_members_of(other: Introduction) -> tuple[InitialMember, ...]:
+    return tuple(InitialMember(member_id, address) for member_id, address in other.founders)
+
+
+def _founder(me: Identity, founders: tuple[InitialMember, ...]) -> Identity:
     """Every founder works the group's id out from the same list, so they need no other agreement."""
     group_id = hashlib.sha256(encode(founders)).hexdigest()[:32]
-    peers = tuple(address for _, address in founders)
+    peers = tuple(member.address for member in founders)
     return me._replace(standing=Standing.SOUND, group_id=group_id, founders=founders, peers=peers)
 
 

@@ -12,7 +12,7 @@ from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.errors import BrokerFailed, Error, LimitExceeded
 from mqcluster.protocol.net.handshake import Introduction, connect_to
 from mqcluster.protocol.requests import Op
-from mqcluster.replication.bootstrap import survey
+from mqcluster.replication.bootstrap import initial_members_of, survey
 from mqcluster.replication.node import Node
 from mqcluster.replication.raft.membership import Configuration, load_configuration
 from mqcluster.replication.snapshot_send import receive_copy
@@ -37,7 +37,7 @@ async def seed(segments: Segments, me: Identity, address: str, credentials: Cred
         answers = await survey([peer for peer in me.peers if peer != address], credentials)
         sources = [a for a in answers.values() if isinstance(a, Introduction) and _can_seed(me, a)]
         for source in sorted(sources, key=lambda source: -source.applied_index):
-            me = me._replace(group_id=source.group_id, founders=source.founders)
+            me = me._replace(group_id=source.group_id, founders=initial_members_of(source))
             logger.info("copying the data of group %r from %s", me.group_name, source.address)
             started = time.monotonic()
             try:

@@ -11,11 +11,13 @@ from mqcluster.protocol.codec import Buffer, encode
 from mqcluster.protocol.errors import Error, Unavailable
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.net.connection import STALL_TIMEOUT_S, Connection
+from mqcluster.protocol.schema import to_plain
 from mqcluster.protocol.util.tasks import background
 from mqcluster.replication.segment_gc import SegmentCollector
 from mqcluster.storage.leaves import END_KEY, STATE_FILE, Leaves
 from mqcluster.storage.log import CommitLog
 from mqcluster.storage.records import LogDamaged
+from mqcluster.storage.snapshot_writer import SnapshotHead
 from mqcluster.storage.state import Store
 
 _CHUNK_BYTES = MIB
@@ -37,7 +39,7 @@ class SnapshotSender:
             with closing(Leaves(self._log.segments.disk.path / STATE_FILE)) as leaves:
                 leaves.freeze()
                 frozen, key = Store(leaves, leaves), b""
-                await parts.send(snapshots.HEAD, encode((frozen.log_start, frozen.checkpointed)))
+                await parts.send(snapshots.HEAD, encode(to_plain(SnapshotHead(frozen.log_start, frozen.checkpointed))))
                 while key != END_KEY and not connection.closed:
                     sealed, key = await trio.to_thread.run_sync(leaves.sealed_from, key, _CHUNK_BYTES)
                     await parts.send(snapshots.STATE, encode(sealed))

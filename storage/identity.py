@@ -5,10 +5,11 @@ import secrets
 from typing import NamedTuple
 
 from mqcluster.protocol.errors import BrokerFailed, Damaged
+from mqcluster.protocol.schema import Struct, UInt32, UInt63, from_plain, to_plain
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.sealed import seal, unseal
 
-FORMAT_VERSION = 2  # format 1 has the same files, with fewer tables and commands in them
+FORMAT_VERSION = 2  # of the whole data directory
 IDENTITY_FILE = "identity"
 _COPY_BYTES = 8192
 
@@ -21,17 +22,26 @@ class Standing(enum.IntEnum):
     RECOVERING = 4  # its state store is sound, but `recover` or `restore` has yet to make it a group of one
 
 
+class InitialMember(NamedTuple):
+    """One of the brokers that bootstrapped the group."""
+
+    member_id: str
+    address: str
+
+
 class Identity(NamedTuple):
+    """A member's id, its group, and its term and vote. It is stored in this order, so a new field goes last."""
+
     member_id: str
     standing: Standing = Standing.EMPTY
     group_id: str = ""
     group_name: str = ""
-    founders: tuple[tuple[str, str], ...] = ()  # (member id, address)
+    founders: tuple[InitialMember, ...] = ()
     peers: tuple[str, ...] = ()  # where to ask for a seed
-    term: int = 0
+    term: UInt63 = 0
     voted_for: str | None = None
     # Set while it is behind the group's cut: it keeps its id and vote, and needs a checkpoint that reaches this entry.
-    seed_index: int = 0
+    seed_index: UInt63 = 0
 
     @property
     def needs_seed(self) -> bool:
@@ -42,13 +52,25 @@ class Identity(NamedTuple):
         return self._replace(standing=self.standing if self.seed_index else Standing.SOUND, seed_index=0)
 
 
+class _Versioned(Struct):
+    """How the identity file starts in every format, so that a later format can be refused by name."""
+
+    format_version: UInt32
+
+
+class _StoredIdentity(_Versioned):
+    """What each copy in the identity file holds."""
+
+    identity: Identity
+
+
 def new_member_id() -> str:
     return secrets.token_hex(8)
 
 
 def save_identity(disk: Disk, identity: Identity) -> None:
     """Write two copies in turn, so that a tear or damage leaves one that is as new as any promise made."""
-    sealed = seal((FORMAT_VERSION, tuple(identity))).ljust(_COPY_BYTES, b"\0")
+    sealed = seal(to_plain(_StoredIdentity(FORMAT_VERSION, identity))).ljust(_COPY_BYTES, b"\0")
     with disk.open(IDENTITY_FILE, writable=True) as file:
         created = not file.size()
         for offset in (0, _COPY_BYTES):
@@ -78,10 +100,9 @@ def _parse(disk: Disk, sealed: bytes) -> Identity | None:
     value = unseal(sealed)
     if value is None:
         return None
-    version, fields = value
+    version = from_plain(value, _Versioned).format_version
     if version > FORMAT_VERSION:
         raise BrokerFailed(
             f"{disk.path} has data format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade mqcluster."
         )
-    identity = Identity(*fields)
-    return identity._replace(standing=Standing(identity.standing))
+    return from_plain(value, _StoredIdentity).identity

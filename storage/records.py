@@ -7,6 +7,7 @@ from typing import Final, NamedTuple
 from mqcluster.protocol.codec import Buffer, checksum
 from mqcluster.protocol.errors import Damaged
 from mqcluster.protocol.limits import MAX_REQUEST_BYTES, MIB
+from mqcluster.protocol.schema import UInt63
 
 # The kinds of entry.
 NO_OP: Final = 1
@@ -19,11 +20,11 @@ _CRC = struct.Struct("<I")
 
 
 class Mark(NamedTuple):
-    """The place just after an entry."""
+    """The place just after an entry. Checkpoints store it, and replicas send it to each other."""
 
-    index: int  # type: ignore[assignment]
-    term: int
-    end: int
+    index: UInt63  # type: ignore[assignment]
+    term: UInt63
+    end: UInt63  # the address at which the next record starts
 
 
 ORIGIN = Mark(0, 0, 0)
@@ -47,6 +48,13 @@ class Entry(NamedTuple):
     def payload(self) -> memoryview:
         assert self.record is not None
         return memoryview(self.record)[HEADER.size :]
+
+
+class StoredConfiguration(NamedTuple):
+    """A `MEMBERS` entry as the state store keeps it. `replication.raft.membership` declares its payload."""
+
+    log_index: UInt63
+    payload: bytes
 
 
 class LogDamaged(Damaged):

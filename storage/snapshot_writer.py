@@ -5,6 +5,7 @@ from contextlib import closing
 from mqcluster.protocol import snapshots
 from mqcluster.protocol.codec import Buffer, decode
 from mqcluster.protocol.errors import ProtocolError
+from mqcluster.protocol.schema import Struct, UInt63, from_plain
 from mqcluster.storage.disk import NoSpace
 from mqcluster.storage.leaves import STATE_FILE, Leaves, remove_state
 from mqcluster.storage.records import ORIGIN, Mark, parse_entries
@@ -12,6 +13,13 @@ from mqcluster.storage.recovery import settle_tail
 from mqcluster.storage.recycling import free_before
 from mqcluster.storage.rewriting import COPY_NOTE_SUFFIX
 from mqcluster.storage.segments import Segments, segment_name
+
+
+class SnapshotHead(Struct):
+    """The first part of a snapshot or a backup: which span of the log follows the state store."""
+
+    log_start: UInt63
+    checkpoint: Mark
 
 
 class LogCopy:
@@ -75,13 +83,13 @@ class SnapshotWriter:
     def take(self, kind: int, data: Buffer) -> None:
         """It blocks. After `NoSpace` it may be called again with the same part."""
         if kind == snapshots.HEAD:
-            log_start, mark = decode(data)
-            self.checkpoint = Mark(*mark)
+            head = from_plain(decode(data), SnapshotHead)
+            self.checkpoint = head.checkpoint
             if self.checkpoint.index < self._least_index:
                 raise ProtocolError("its checkpoint is too old")
             remove_state(self._disk)
             Leaves(self._disk.path / STATE_FILE, create=True).close()
-            self.log.begin_at(log_start)
+            self.log.begin_at(head.log_start)
         elif kind == snapshots.STATE:
             with closing(Leaves(self._disk.path / STATE_FILE)) as leaves:
                 leaves.copy_in(decode(data))

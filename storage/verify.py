@@ -12,17 +12,17 @@ from typing import NamedTuple
 
 from mqcluster.protocol.errors import Conflict, Damaged, NotFound
 from mqcluster.protocol.limits import MIB
+from mqcluster.protocol.schema import from_plain
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.identity import IDENTITY_FILE, Identity, Standing, identity_copies
 from mqcluster.storage.leaves import END_KEY, STATE_FILE, WAL_FILE, Leaves
-from mqcluster.storage.records import HEADER, MEMBERS, ORIGIN, LogDamaged, Mark
+from mqcluster.storage.records import HEADER, MEMBERS, ORIGIN, LogDamaged, Mark, StoredConfiguration
 from mqcluster.storage.recovery import Verdict, read_tail
 from mqcluster.storage.segments import Segments
 from mqcluster.storage.state import CONFIGURATION_KEY, Store
 from mqcluster.storage.watermark import read_watermark
 
 OnProgress = Callable[[str, int], None]  # what is being done, and how many bytes of it so far
-PackedConfiguration = tuple[int, bytes]  # its entry's index and payload
 
 
 class Findings(NamedTuple):
@@ -33,7 +33,7 @@ class Findings(NamedTuple):
     sound: Mark  # the end of the entries before the first damage
     written_bytes: int  # how far the log is known to have reached
     tail: Verdict
-    last_configuration: PackedConfiguration | None  # as of the sound entries
+    last_configuration: StoredConfiguration | None  # as of the sound entries
     log_start: int | None = 0  # None if the log's start is gone, and no state store says where it was cut
     hole: int | None = None  # the first damage before the checkpoint of a cut log. `sound` looks past it
 
@@ -82,33 +82,55 @@ def examine(disk: Disk, on_progress: OnProgress) -> Findings:
     standing = None if identity is None else identity.standing
     if standing is Standing.EMPTY:
         return Findings(identity, copies.count(None), None, None, ORIGIN, 0, Verdict.CLEAN, None)
-    state = state_damage = None
+    state = _State()
+    state_damage = None
     try:
         if identity is not None and identity.needs_seed:
             raise Damaged("the state store is incomplete, since a repair or a recovery did not finish")
         state = _check_state(disk, on_progress)
     except Damaged as damage:
         state_damage = str(damage)
-    checkpoint, log_start, configuration = state or (None, 0, None)
+    checkpoint = state.checkpoint
     with closing(Segments(disk)) as segments:
-        log = _check_log(segments, log_start, checkpoint, on_progress)
+        log = _check_log(segments, state.log_start, checkpoint, on_progress)
         tail = read_tail(segments, log.sound).verdict
-        headless = state is None and bool(segments.starts()) and not any(segments.read(0, HEADER.size))
+        start_is_unknown = checkpoint is None and bool(segments.starts()) and not any(segments.read(0, HEADER.size))
     written_bytes = max(log.sound.end, read_watermark(disk) or 0, checkpoint.end if checkpoint else 0)
     if checkpoint is not None and checkpoint.end <= log.sound.end and not log.met_checkpoint:
-        checkpoint, state_damage = None, "the state store belongs to another log"
-    if (
-        log_start
-        and configuration is not None
-        and (log.configuration is None or log.configuration[0] < configuration[0])
-    ):
-        log = log._replace(configuration=configuration)
-    counts = copies.count(None), checkpoint, state_damage, log.sound, written_bytes
-    return Findings(identity, *counts, tail, log.configuration, None if headless else log_start, log.hole)
+        checkpoint = None
+        state_damage = "the state store belongs to another log"
+    return Findings(
+        identity=identity,
+        damaged_identity_copies=copies.count(None),
+        checkpoint=checkpoint,
+        state_damage=state_damage,
+        sound=log.sound,
+        written_bytes=written_bytes,
+        tail=tail,
+        last_configuration=_last_configuration(state, log.configuration),
+        log_start=None if start_is_unknown else state.log_start,
+        hole=log.hole,
+    )
 
 
-def _check_state(disk: Disk, on_progress: OnProgress) -> tuple[Mark, int, PackedConfiguration]:
-    """Return the checkpoint, with its front and its configuration."""
+class _State(NamedTuple):
+    """What a sound state store says. The defaults stand for a damaged one."""
+
+    checkpoint: Mark | None = None
+    log_start: int = 0
+    configuration: StoredConfiguration | None = None
+
+
+def _last_configuration(state: _State, in_log: StoredConfiguration | None) -> StoredConfiguration | None:
+    """Once the log has been truncated, the newest configuration may be in the state store alone."""
+    if not state.log_start or state.configuration is None:
+        return in_log
+    if in_log is None or in_log.log_index < state.configuration.log_index:
+        return state.configuration
+    return in_log
+
+
+def _check_state(disk: Disk, on_progress: OnProgress) -> _State:
     # SQLite writes to a database that it opens after a crash, so it is given a copy.
     with tempfile.TemporaryDirectory(prefix="mqcluster-verify-") as folder:
         copy = Disk(Path(folder))
@@ -128,12 +150,14 @@ def _check_state(disk: Disk, on_progress: OnProgress) -> tuple[Mark, int, Packed
         with closing(Store.open(copy)) as store:
             if not store.checkpointed.index:
                 raise Damaged("the state store has no checkpoint")
-            return store.checkpointed, store.log_start, store.get(CONFIGURATION_KEY)
+            stored = store.get(CONFIGURATION_KEY)
+            configuration = None if stored is None else from_plain(stored, StoredConfiguration)
+            return _State(store.checkpointed, store.log_start, configuration)
 
 
 class _Log(NamedTuple):
     sound: Mark
-    configuration: PackedConfiguration | None = None
+    configuration: StoredConfiguration | None = None
     met_checkpoint: bool = False
     hole: int | None = None
 
@@ -154,7 +178,7 @@ def _scan(segments: Segments, sound: Mark, checkpoint: Mark | None, on_progress:
             if not first_after_cut and (entry.index != sound.index + 1 or entry.term < sound.term):
                 break
             if entry.kind == MEMBERS:
-                configuration = entry.index, bytes(entry.payload)
+                configuration = StoredConfiguration(entry.index, bytes(entry.payload))
             if entry.end // MIB != sound.end // MIB:
                 on_progress("Checking the log", entry.end - start)
             sound = entry.mark

@@ -4,20 +4,33 @@ from typing import NamedTuple
 
 from mqcluster.protocol.codec import Buffer, decode, encode
 from mqcluster.protocol.feature_levels import BASE_FEATURE_LEVEL
-from mqcluster.storage.records import MEMBERS, Entry
+from mqcluster.protocol.schema import Struct, from_plain, to_plain
+from mqcluster.storage.records import MEMBERS, Entry, StoredConfiguration
 from mqcluster.storage.state import CONFIGURATION_KEY, Store
 
 _FEATURE_LEVEL_KEY = b"medition"
 
 
 class Member(NamedTuple):
+    """A broker in the group. One that is not a voter is a learner: it gets the log, but does not count."""
+
     id: str
     address: str
     voter: bool
 
 
+class _Payload(Struct):
+    """What a `MEMBERS` entry holds."""
+
+    group_id: str
+    group_name: str
+    members: tuple[Member, ...]
+
+
 class Configuration(NamedTuple):
-    log_index: int
+    """The group's members, as one entry of the log gives them."""
+
+    log_index: int  # of the entry that holds it
     group_id: str
     group_name: str
     members: tuple[Member, ...]
@@ -33,7 +46,7 @@ class Configuration(NamedTuple):
         return next((member for member in self.members if member.address == address), None)
 
     def pack(self) -> bytes:
-        return encode((self.group_id, self.group_name, self.members))
+        return encode(to_plain(_Payload(self.group_id, self.group_name, self.members)))
 
 
 def majority(count: int) -> int:
@@ -41,17 +54,18 @@ def majority(count: int) -> int:
 
 
 def unpack_configuration(log_index: int, payload: Buffer) -> Configuration:
-    group_id, group_name, members = decode(payload)
-    return Configuration(log_index, group_id, group_name, tuple(Member(*member) for member in members))
+    stored = from_plain(decode(payload), _Payload)
+    return Configuration(log_index, stored.group_id, stored.group_name, stored.members)
 
 
 def save_configuration(store: Store, entry: Entry) -> Configuration:
-    store.put(CONFIGURATION_KEY, (entry.index, bytes(entry.payload)))
+    store.put(CONFIGURATION_KEY, tuple(StoredConfiguration(entry.index, bytes(entry.payload))))
     return unpack_configuration(entry.index, entry.payload)
 
 
 def load_configuration(store: Store) -> Configuration:
-    return unpack_configuration(*store.get(CONFIGURATION_KEY))
+    stored = from_plain(store.get(CONFIGURATION_KEY), StoredConfiguration)
+    return unpack_configuration(stored.log_index, stored.payload)
 
 
 def feature_level_in_use(store: Store) -> int:
@@ -64,6 +78,8 @@ def use_feature_level(store: Store, level: int) -> None:
 
 
 class Membership:
+    """A replica's two configurations: `current`, the newest in its log, and `applied`, the newest that it has applied."""
+
     def __init__(self, store: Store, unapplied: list[Entry]) -> None:
         self._store = store
         self.current = self.applied = load_configuration(store)
@@ -71,6 +87,7 @@ class Membership:
 
     @property
     def changing(self) -> bool:
+        """Whether a change is in the log, and not yet applied."""
         return self.current.log_index != self.applied.log_index
 
     def review(self, unapplied: list[Entry]) -> None:

@@ -1,1 +1,1 @@
-"""The replicated log: pysyncobj and its guards, membership, founding and seeding."""
+"""The replicated log: Raft, the node that drives it, bootstrapping, snapshots and repair."""

@@ -1,4 +1,4 @@
-"""How an empty broker comes to belong to a group: by founding it with its peers, or by finding it."""
+"""How an empty broker comes to belong to a group: by bootstrapping it with its peers, or by joining it."""
 
 import hashlib
 import logging
@@ -31,6 +31,7 @@ class Denial(str):
 
 
 async def survey(addresses: Collection[str], credentials: Credentials) -> Survey:
+    """Ask each address who it is, and wait a second at most."""
     answers: dict[str, Introduction | str] = dict.fromkeys(addresses, "no answer")
 
     async def ask(address: str) -> None:
@@ -48,21 +49,23 @@ async def survey(addresses: Collection[str], credentials: Credentials) -> Survey
 
 
 async def find_group(me: Identity, address: str, credentials: Credentials) -> Identity:
-    """Wait until this broker can found or join the group of `me.peers`, and return its identity there."""
+    """Wait until this broker can bootstrap or join the group of `me.peers`, and return its identity there."""
     others = [peer for peer in me.peers if peer != address]
     previous: Survey | None = None
-    tries, reported = 0, ""
+    tries = 0
+    reported = ""
     while True:
         answers = await survey(others, credentials)
         outcome = decide(me, address, answers)
         # Two equal surveys in a row show that there was one moment at which all were empty. So a broker
-        # that was wiped cannot found a second group beside one that it has served. A group that exists
-        # needs no such proof, and while it is busy no two of its answers are equal.
+        # that was wiped cannot bootstrap a second group beside one that it has served. A group that
+        # exists needs no such proof, and while it is busy no two of its answers are equal.
         exists = any(isinstance(answer, Introduction) and answer.group_id for answer in answers.values())
         if isinstance(outcome, str):
             tries += 1
             if tries >= _REPORT_AFTER_TRIES and outcome != reported:
-                logger.warning("waiting to found group %r: %s", me.group_name, reported := outcome)
+                reported = outcome
+                logger.warning("waiting to bootstrap group %r: %s", me.group_name, outcome)
             await trio.sleep(_RETRY_S)
         elif exists or answers == previous:
             return outcome
@@ -106,14 +109,14 @@ def initial_members_of(other: Introduction) -> tuple[InitialMember, ...]:
 
 
 def _founder(me: Identity, founders: tuple[InitialMember, ...]) -> Identity:
-    """Every founder works the group's id out from the same list, so they need no other agreement."""
+    """Return an initial member's identity. Each works the group's id out from the same list, so they all agree."""
     group_id = hashlib.sha256(encode(founders)).hexdigest()[:32]
     peers = tuple(member.address for member in founders)
     return me._replace(standing=Standing.SOUND, group_id=group_id, founders=founders, peers=peers)
 
 
 def write_first_entry(segments: Segments, store: Store, founder: Identity) -> None:
-    """Write the first configuration to an empty log and store. Saving the identity then completes the founding."""
+    """Write the first configuration to an empty log and store. Saving the identity completes the bootstrap."""
     members = tuple(Member(member_id, address, voter=True) for member_id, address in founder.founders)
     entry = make_entry(0, 1, 0, MEMBERS, [Configuration(1, founder.group_id, founder.group_name, members).pack()])
     segments.erase_from(0)

@@ -11,18 +11,22 @@ from typing import NamedTuple
 from mqcluster.replication.raft.membership import majority
 
 _DRIFT = 0.0002  # how fast two monotonic clocks may part, in seconds a second
-_SILENT_S = 1.0
-_WRONG_S = 0.1
-_FORGET_S = 600.0
+_WRONG_S = 0.1  # a clock that is this far from the group's time is wrong
+_SILENT_S = 1.0  # how long the sample of a wrong clock is kept
+_FORGET_S = 600.0  # how long any other is kept
 
 
 class Sample(NamedTuple):
+    """Bounds on how far a member's wall clock is ahead of this process's monotonic clock, in seconds."""
+
     low: float
     high: float
     taken_at: float
 
 
 class GroupClock:
+    """Keeps a sample of each member's clock, and gives the group's time as two bounds."""
+
     def __init__(self) -> None:
         self.known = False
         self.lead_s = 0.0  # how far `mqcluster.testing` has moved it on. No request or setting can.
@@ -31,11 +35,13 @@ class GroupClock:
 
     def observe(self, member: str, wall: float, asked_at: float, now: float) -> None:
         """Note that a member read its clock as `wall` between two of our monotonic times."""
-        low, high = wall - now, wall - asked_at
+        low = wall - now
+        high = wall - asked_at
         if (earlier := self._samples.get(member)) is not None:
             drift = (now - earlier.taken_at) * _DRIFT
             if earlier.low - drift <= high and low <= earlier.high + drift:
-                low, high = max(low, earlier.low - drift), min(high, earlier.high + drift)
+                low = max(low, earlier.low - drift)
+                high = min(high, earlier.high + drift)
         self._samples[member] = Sample(low, high, now)
 
     def settle(self, voters: Collection[str], now: float) -> None:
@@ -50,7 +56,9 @@ class GroupClock:
         if len(samples) >= needed:
             low = sorted(sample.low for sample in samples)[-needed]
             high = sorted(sample.high for sample in samples)[needed - 1]
-            self._low, self._high, self.known = low, high, True
+            self._low = low
+            self._high = high
+            self.known = True
 
     def earliest_ms(self, now: float) -> int:
         """A time that a majority's clocks have reached. Things fall due and expire by it."""
@@ -64,6 +72,7 @@ class GroupClock:
         return time_ms / 1000 - now - self._low - self.lead_s
 
     def skew_ms(self, member: str) -> int | None:
+        """Return how far a member's clock is certainly ahead of the group's time, or behind it, if that is known."""
         sample = self._samples.get(member)
         if sample is None or not self.known:
             return None

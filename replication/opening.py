@@ -1,12 +1,12 @@
 """Opening a data directory, and what a broker does about each kind of damage in it.
 
-| Found                            | A member of a larger group                          | A group of one |
-|----------------------------------|-----------------------------------------------------|----------------|
-| A torn end of the log            | Cuts it; is unsure in elections until it catches up | Cuts it        |
-| Synced entries gone from the end | Cuts the log there; joins as a new member           | Refuses        |
-| No identity, or no state store   | Joins as a new member, and is seeded                | Refuses        |
-| The group has cut what it lacks  | Is seeded again, under its own id and vote          |                |
-| Damage in the applied log        | Mends it in place (`repair`)                        | Stops          |
+| Damage                                | A member of a larger group                               | A group of one |
+|---------------------------------------|----------------------------------------------------------|----------------|
+| A torn end of the log                 | Truncates it; is unsure in elections until it catches up | Truncates it   |
+| Synced entries gone from the end      | Truncates the log there; joins as a new member           | Refuses        |
+| No identity, or no state store        | Installs a snapshot; joins as a new member               | Refuses        |
+| The group has truncated what it lacks | Installs a snapshot, and keeps its id and its vote       |                |
+| Damage in the applied log             | Mends it in place (`repair`)                             | Stops          |
 
 A new member counts only after a majority without it has committed its admission.
 """
@@ -66,7 +66,7 @@ def open_log(segments: Segments, store: Store, identity: Identity) -> CommitLog:
         logger.warning("%s; rejoining the group as a new member", LogDamaged(tail.end))
         identity = as_new_member(identity, Standing.SOUND)
     elif tail.verdict is Verdict.TORN:
-        logger.warning("the log ends in a torn write at byte %s; cutting it off", f"{tail.end:,}")
+        logger.warning("the log ends in a torn write at byte %s; truncating it", f"{tail.end:,}")
         identity = identity._replace(standing=Standing.UNSURE)
     if tail.verdict is not Verdict.CLEAN:
         save_identity(segments.disk, identity)
@@ -88,6 +88,8 @@ def surviving_configuration(segments: Segments) -> Configuration | None:
 
 
 class DataDirectory:
+    """A broker's data directory from start to stop: its identity, and the steps that make its log and state usable."""
+
     def __init__(self, disk: Disk, address: str, peers: tuple[str, ...], group_name: str | None) -> None:
         self.disk = disk
         self.repairs = 0
@@ -124,7 +126,7 @@ class DataDirectory:
             self._settle_identity()
 
     def _settle_identity(self) -> None:
-        """Save it again: after a kill it may be unsynced or in one copy only, and nothing must rest on that."""
+        """Save the identity again, since after a kill it may be unsynced, or in one copy only."""
         if None in identity_copies(self.disk):
             logger.warning("a copy in the identity file is damaged; writing it again")
             self.count_repair()
@@ -153,7 +155,7 @@ class DataDirectory:
         self._save(as_new_member(self.identity, Standing.SOUND))
 
     async def open(self, credentials: Credentials) -> tuple[CommitLog, Store]:
-        """Found, join or repair as needed, and return the log and the state store."""
+        """Bootstrap, join or repair as needed, and return the log and the state store."""
         while True:
             if self.identity.standing is Standing.EMPTY:
                 identity = await find_group(self.identity, self._address, credentials)
@@ -173,7 +175,8 @@ class DataDirectory:
 
     def close(self, *, checkpoint: bool) -> None:
         if self._opened is not None:
-            (log, store), self._opened = self._opened, None
+            log, store = self._opened
+            self._opened = None
             self.identity = log.durable_identity
             with closing(log), closing(store):
                 if checkpoint:
@@ -188,11 +191,12 @@ class DataDirectory:
             remove_state(self.disk)
             with closing(Segments(self.disk)) as segments, closing(Store.open(self.disk, create=True)) as store:
                 write_first_entry(segments, store, identity)
-            logger.info("founded group %r of %s", identity.group_name, ", ".join(identity.peers))
+            logger.info("bootstrapped group %r of %s", identity.group_name, ", ".join(identity.peers))
         self._save(identity)
 
     def _recover(self) -> tuple[CommitLog, Store]:
-        store, segments = Store.open(self.disk), Segments(self.disk)
+        store = Store.open(self.disk)
+        segments = Segments(self.disk)
         try:
             if not store.checkpointed.index:
                 raise Damaged("the state store has no checkpoint")
@@ -203,7 +207,8 @@ class DataDirectory:
             segments.close()
             store.close()
             raise
-        self.repairs += log.identity.member_id != self.identity.member_id
+        if log.identity.member_id != self.identity.member_id:
+            self.count_repair()
         self.identity = log.identity
         return log, store
 

@@ -37,15 +37,21 @@ _RETRY_S = 0.25
 
 
 class FellBehind(Damaged):
+    """The broker needs a snapshot that reaches an index. It has lost nothing, so it stays the same member."""
+
     def __init__(self, seed_index: int) -> None:
-        super().__init__("the group has cut entries that this broker lacks")
+        super().__init__("the group has truncated entries that this broker lacks")
         self.seed_index = seed_index
 
 
 class Repairer:
+    """Mends the damage that readers report, and scrubs the files for more."""
+
     def __init__(self, replica: Replica, credentials: Credentials) -> None:
         self.on_repair: Callable[[], None] = lambda: None
-        self._replica, self._log, self._credentials = replica, replica.log, credentials
+        self._replica = replica
+        self._log = replica.log
+        self._credentials = credentials
         self.files_lock = trio.Lock()  # a file that is being mended must not be recycled
         self._beyond_repair: Damaged | None = None
         self._damage: dict[int, LogDamaged] = {}
@@ -56,14 +62,17 @@ class Repairer:
         return bool(self._damage)
 
     def report(self, damage: LogDamaged) -> None:
+        """Have a record mended, without waiting for that."""
         self._damage[damage.address] = damage
         self._changed.fire()
 
     def give_up(self, damage: Damaged) -> None:
+        """Have `run` raise damage that cannot be mended in place."""
         self._beyond_repair = damage
         self._changed.fire()
 
     async def mend(self, damage: LogDamaged) -> None:
+        """Have a record mended, and wait for that."""
         self.report(damage)
         while damage.address in self._damage:
             await self._changed.wait()
@@ -96,7 +105,8 @@ class Repairer:
 
     async def scrub(self, *, gently: bool = False) -> int:
         """Check the identity and watermark files, the state store and the applied log. Return the bytes checked."""
-        log, segments = self._log, self._log.segments
+        log = self._log
+        segments = self._log.segments
         pause_s = _SCRUB_STEP_BYTES / _SCRUB_BYTES_PER_S if gently else 0
         step_bytes = _SCRUB_STEP_BYTES if gently else MIB
         await self._scrub_identity()
@@ -108,14 +118,16 @@ class Repairer:
                 sealed, key = await trio.to_thread.run_sync(leaves.sealed_from, key, step_bytes)
                 checked_bytes += sum(map(len, sealed))
                 await trio.sleep(pause_s)
-        address, end = 0, log.applied.end
+        address = 0
+        end = log.applied.end
         while (address := max(address, log.log_start)) < end:
             try:
                 _, records = await trio.to_thread.run_sync(segments.read_entries, address, end, step_bytes)
             except LogDamaged as damage:
                 await self.mend(damage)
             else:
-                address, checked_bytes = address + len(records), checked_bytes + len(records)
+                address += len(records)
+                checked_bytes += len(records)
                 await trio.sleep(len(records) / _SCRUB_BYTES_PER_S if gently else 0)
         return checked_bytes
 
@@ -125,7 +137,7 @@ class Repairer:
         saved = await trio.to_thread.run_sync(identity_copies, log.segments.disk)
         if None in saved and log.identity is before:
             logger.warning("a copy in the identity file is damaged; writing it again")
-            log.identity = log.identity._replace()
+            log.identity = log.identity._replace()  # a new object, so the next round saves it
             while log.durable_identity is before:  # noqa: ASYNC110 - rare, and the writer has no event for it
                 await trio.sleep(_RETRY_S / 10)
             self.on_repair()
@@ -140,15 +152,16 @@ class Repairer:
             await trio.to_thread.run_sync(log.watermark.sync)
 
     async def _mend_from_peers(self, damage: LogDamaged) -> None:
-        log, replica = self._log, self._replica
-        if damage.address < log.log_start:  # a reader was overtaken by a cut
+        log = self._log
+        replica = self._replica
+        if damage.address < log.log_start:  # a reader was overtaken by a truncation
             return
         alone = len(replica.membership.current.members) == 1
         # Past what is applied, or in a file that the writer has lost, only recovery can say what is gone.
         if alone or damage.address >= log.applied.end or not log.segments.is_whole(log.applied.end - 1):
             raise damage
         logger.warning("%s; copying it from a peer", damage)
-        # If the peers have cut that record, so will this broker.
+        # If the peers have truncated that record, so will this broker.
         while damage.address >= log.log_start:
             async with self.files_lock:
                 with closing(Segments(log.segments.disk, log.segments.segment_bytes)) as segments:
@@ -163,7 +176,9 @@ class Repairer:
 
     async def _copy_from_any(self, copy: LogCopy) -> str | None:
         """Return the address of the peer that had at least the first record."""
-        replica, start, limit = self._replica, copy.address, self._log.applied.end
+        replica = self._replica
+        start = copy.address
+        limit = self._log.applied.end
 
         async def take(kind: int, records: memoryview) -> None:
             if kind == snapshots.LOG:

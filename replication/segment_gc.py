@@ -1,4 +1,4 @@
-"""Gives a replica's disk space back once a cut is in its durable checkpoint, and no reader is left before it."""
+"""Gives a replica's disk space back once a new log start is in its checkpoint, and no reader is left before it."""
 
 import logging
 from collections import Counter
@@ -19,8 +19,12 @@ _WIPE_BYTES_PER_S = 64 * MIB
 
 
 class SegmentCollector:
+    """Frees the segment files before the log's start, and wipes one of them to be used again."""
+
     def __init__(self, log: CommitLog, store: Store, files_lock: trio.Lock) -> None:
-        self._log, self._store, self._files_lock = log, store, files_lock
+        self._log = log
+        self._store = store
+        self._files_lock = files_lock
         self._pins: Counter[int] = Counter()
         self._wiping = False
 
@@ -36,11 +40,13 @@ class SegmentCollector:
                 del self._pins[address]
 
     async def run(self) -> None:
-        log, freed_files = self._log, -1
+        log = self._log
+        freed_files = -1
         async with trio.open_nursery() as nursery:
             while True:
                 log.log_start = max(log.log_start, min([self._store.checkpointed_log_start, *self._pins]))
-                if (files := log.log_start // log.segments.segment_bytes) > freed_files:
+                files = log.log_start // log.segments.segment_bytes
+                if files > freed_files:
                     freed_files = files
                     async with self._files_lock:
                         wiping = self._wiping

@@ -1,4 +1,4 @@
-"""Filling a new, damaged or outrun broker with a peer's checkpoint and log, and having the leader admit it."""
+"""Installing a peer's snapshot in a broker that is new, damaged or too far behind, and having it admitted."""
 
 import logging
 import time
@@ -35,7 +35,8 @@ async def seed(segments: Segments, me: Identity, address: str, credentials: Cred
     tries = 0
     while True:
         answers = await survey([peer for peer in me.peers if peer != address], credentials)
-        sources = [a for a in answers.values() if isinstance(a, Introduction) and _can_seed(me, a)]
+        heard = [answer for answer in answers.values() if isinstance(answer, Introduction)]
+        sources = [other for other in heard if _can_seed(me, other)]
         for source in sorted(sources, key=lambda source: -source.applied_index):
             me = me._replace(group_id=source.group_id, founders=initial_members_of(source))
             logger.info("copying the data of group %r from %s", me.group_name, source.address)
@@ -69,7 +70,8 @@ async def _copy_from(source: Introduction, intake: SnapshotWriter, credentials: 
 
 async def seek_admission(node: Node, address: str, peers: Iterable[str], credentials: Credentials) -> None:
     """Ask the members in turn, until a configuration in this broker's log lists it."""
-    replica, identity = node.replica, node.log.identity
+    replica = node.replica
+    identity = node.log.identity
     addresses = dict.fromkeys((*identity.peers, *peers))
     while replica.membership.applied.by_id(replica.id) is None:
         for peer in [peer for peer in addresses if peer != address]:

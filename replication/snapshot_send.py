@@ -1,4 +1,4 @@
-"""Copying committed data out of a broker, outside Raft. Every checksum is checked, so damage never spreads."""
+"""Sending a snapshot or a range of the log, outside Raft. Every checksum is checked, so damage never spreads."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, closing
@@ -29,8 +29,12 @@ Reply = Callable[[Any, Buffer], None]  # sends a result and a blob
 
 
 class SnapshotSender:
+    """Answers requests for committed data: from a new member, from one that repairs its log, or for a backup."""
+
     def __init__(self, log: CommitLog, reclaimer: SegmentCollector, on_damage: Callable[[LogDamaged], None]) -> None:
-        self._log, self._reclaimer, self._on_damage = log, reclaimer, on_damage
+        self._log = log
+        self._reclaimer = reclaimer
+        self._on_damage = on_damage
 
     async def send_all(self, connection: Connection, reply: Reply, has_from: int = 0, has_until: int = 0) -> None:
         """Send the last checkpoint and its log, less what the caller has from an earlier attempt."""
@@ -38,7 +42,8 @@ class SnapshotSender:
         with self._reclaimer.keeping(self._log.log_start):
             with closing(Leaves(self._log.segments.disk.path / STATE_FILE)) as leaves:
                 leaves.freeze()
-                frozen, key = Store(leaves, leaves), b""
+                frozen = Store(leaves, leaves)
+                key = b""
                 await parts.send(snapshots.HEAD, encode(to_plain(SnapshotHead(frozen.log_start, frozen.checkpointed))))
                 while key != END_KEY and not connection.closed:
                     sealed, key = await trio.to_thread.run_sync(leaves.sealed_from, key, _CHUNK_BYTES)
@@ -57,17 +62,22 @@ class SnapshotSender:
             try:
                 _, records = await trio.to_thread.run_sync(read, address, end, _LOG_CHUNK_BYTES)
             except LogDamaged as damage:
-                if trusted:  # an address that a caller gave need not be a record's. The scrub will judge it
+                if trusted:  # if not, the caller may have given an address at which no record starts
                     self._on_damage(damage)
                 raise Unavailable(str(damage)) from None
             await parts.send(snapshots.LOG, records)
-            address, trusted = address + len(records), True
+            address = address + len(records)
+            trusted = True
         await parts.send(snapshots.END, b"")
 
 
 class _Parts:
+    """Sends the parts of one answer, each with a checksum that covers those before it."""
+
     def __init__(self, connection: Connection, reply: Reply) -> None:
-        self.connection, self._reply, self._crc = connection, reply, 0
+        self.connection = connection
+        self._reply = reply
+        self._crc = 0
 
     async def send(self, kind: int, data: Buffer) -> None:
         self._crc = snapshots.chained(self._crc, kind, data)
@@ -78,7 +88,10 @@ class _Parts:
 async def receive_copy(
     connection: Connection, request: tuple[Any, ...], take: Callable[[int, memoryview], Awaitable[None]]
 ) -> None:
-    """The next parts arrive while one is being taken. Those that came before a failure are all taken."""
+    """Make a request, and pass each part of the answer to `take`.
+
+    The next parts arrive while one is being taken. Those that came before a failure are all taken.
+    """
     sink, source = trio.open_memory_channel[tuple[int, memoryview] | Error](_PARTS_AHEAD)
 
     async def read_ahead() -> None:

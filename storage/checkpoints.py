@@ -16,8 +16,11 @@ _MAX_ROWS = 3 * _ROWS
 
 
 class Checkpointer:
+    """Writes a checkpoint every second, or sooner when many rows have changed or much of the log has been applied."""
+
     def __init__(self, log: CommitLog, store: Store) -> None:
-        self._log, self._store = log, store
+        self._log = log
+        self._store = store
         self._alarm = Alarm()
         self._saved = Signal()
 

@@ -1,4 +1,4 @@
-"""The one seam between the commit log and the file system. Fault tests replace it."""
+"""The only way from the commit log to the file system, so that tests can put a faulty disk in its place."""
 
 import errno
 import mmap
@@ -37,7 +37,8 @@ class DirectWriter:
 
     def write_pages(self, offset: int, data: memoryview) -> int:
         """Write the whole pages of `data`, and return their size: less, if the file system does not allow it."""
-        done_bytes, end = 0, len(data) - len(data) % mmap.PAGESIZE
+        done_bytes = 0
+        end = len(data) - len(data) % mmap.PAGESIZE
         try:
             while done_bytes < end and not self._refused:
                 if self._fd is None:
@@ -57,6 +58,8 @@ class DirectWriter:
 
 
 class File:
+    """One open file, which is read and written by offset."""
+
     def __init__(self, path: str, *, writable: bool) -> None:
         self.path = path
         self._fd = os.open(path, os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY, 0o600)
@@ -76,10 +79,12 @@ class File:
         """With `cached=False`, the whole pages of a large write go past the page cache. They still need a `sync`."""
         if not cached and len(data) >= _DIRECT_BYTES:
             self._direct = self._direct or DirectWriter(self.path)
-            view, head_bytes = memoryview(data), -offset % mmap.PAGESIZE
+            view = memoryview(data)
+            head_bytes = -offset % mmap.PAGESIZE  # up to the first page boundary
             done_bytes = head_bytes + self._direct.write_pages(offset + head_bytes, view[head_bytes:])
             _write_all(self._fd, offset, view[:head_bytes])
-            offset, data = offset + done_bytes, view[done_bytes:]
+            offset += done_bytes
+            data = view[done_bytes:]
         _write_all(self._fd, offset, data)
 
     def sync(self) -> None:

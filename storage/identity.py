@@ -9,12 +9,14 @@ from mqcluster.protocol.schema import Struct, UInt32, UInt63, from_plain, to_pla
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.sealed import seal, unseal
 
-FORMAT_VERSION = 2  # of the whole data directory
+FORMAT_VERSION = 2  # of the whole data directory. Format 1 has the same files, with fewer tables and commands
 IDENTITY_FILE = "identity"
 _COPY_BYTES = 8192
 
 
 class Standing(enum.IntEnum):
+    """How far a broker's data can be trusted. The numbers are stored."""
+
     EMPTY = 0  # in no group yet
     SEEDING = 1  # in a group, but its data cannot be used until it has been copied from a peer
     UNSURE = 2  # its log ended in a torn or damaged write, which it may have acknowledged
@@ -37,10 +39,11 @@ class Identity(NamedTuple):
     group_id: str = ""
     group_name: str = ""
     founders: tuple[InitialMember, ...] = ()
-    peers: tuple[str, ...] = ()  # where to ask for a seed
+    peers: tuple[str, ...] = ()  # where to ask for a snapshot
     term: UInt63 = 0
     voted_for: str | None = None
-    # Set while it is behind the group's cut: it keeps its id and vote, and needs a checkpoint that reaches this entry.
+    # Set while it lacks entries that the group has truncated. It keeps its id and its vote, and needs a snapshot that
+    # reaches this index.
     seed_index: UInt63 = 0
 
     @property
@@ -48,7 +51,7 @@ class Identity(NamedTuple):
         return self.standing is Standing.SEEDING or self.seed_index > 0
 
     def seeded(self) -> "Identity":
-        """One that was unsure stays so: the seed need not reach what it has lost."""
+        """Return the identity once a snapshot is in. One that was unsure stays so: that may not hold what it lost."""
         return self._replace(standing=self.standing if self.seed_index else Standing.SOUND, seed_index=0)
 
 
@@ -69,7 +72,7 @@ def new_member_id() -> str:
 
 
 def save_identity(disk: Disk, identity: Identity) -> None:
-    """Write two copies in turn, so that a tear or damage leaves one that is as new as any promise made."""
+    """Write two copies in turn, so that after a tear or damage one still holds every vote that was sent."""
     sealed = seal(to_plain(_StoredIdentity(FORMAT_VERSION, identity))).ljust(_COPY_BYTES, b"\0")
     with disk.open(IDENTITY_FILE, writable=True) as file:
         created = not file.size()

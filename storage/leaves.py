@@ -31,10 +31,19 @@ _NOT_DAMAGE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPE
 
 
 class Leaf(NamedTuple):
+    """All the rows whose keys are from `low` up to, but not including, `high`."""
+
     low: bytes
     high: bytes
     keys: Sequence[bytes]
     values: Sequence[Any]
+
+
+class _SealedLeaf(NamedTuple):
+    """A leaf with its checksum, as one row of SQLite's table."""
+
+    low: bytes
+    sealed: bytes
 
 
 def remove_state(disk: Disk) -> None:
@@ -58,7 +67,7 @@ class Leaves:
         try:
             with self._errors():
                 self._db.executescript("PRAGMA synchronous = FULL; PRAGMA cell_size_check = ON")
-                # An old version of a leaf has a sound checksum, so a damaged pointer must find none to lead to.
+                # Wipe old versions of leaves. Their checksums are sound, so a damaged pointer must not find one.
                 self._db.execute("PRAGMA secure_delete = ON")
                 # SQLite ignores a failed sync in a checkpoint of its own, and the next one would empty the WAL.
                 self._db.execute("PRAGMA wal_autocheckpoint = 0")
@@ -67,7 +76,7 @@ class Leaves:
                         f"PRAGMA page_size = {_PAGE_BYTES}; PRAGMA journal_mode = WAL;"
                         "CREATE TABLE leaves (low BLOB PRIMARY KEY, leaf BLOB) WITHOUT ROWID"
                     )
-                    self._insert([(b"", seal((b"", END_KEY, (), ())))])
+                    self._insert([_SealedLeaf(b"", seal((b"", END_KEY, (), ())))])
         except BrokerFailed:
             self._db.close()
             raise
@@ -85,7 +94,8 @@ class Leaves:
 
     def find(self, key: bytes) -> Leaf:
         """Return the leaf that covers `key`."""
-        return self._find(key)[0]
+        leaf, _ = self._find(key)
+        return leaf
 
     def sealed_from(self, key: bytes, about_bytes: int) -> tuple[list[bytes], bytes]:
         """Check and return leaves as stored, from the one that covers `key`; and the key after them."""
@@ -93,7 +103,8 @@ class Leaves:
         while key != END_KEY and about_bytes > 0:
             leaf, sealed = self._find(key)
             found.append(sealed)
-            key, about_bytes = leaf.high, about_bytes - len(sealed)
+            key = leaf.high
+            about_bytes -= len(sealed)
         return found, key
 
     def freeze(self) -> None:
@@ -105,14 +116,14 @@ class Leaves:
     def copy_in(self, sealed_leaves: Iterable[bytes]) -> None:
         """Add leaves from another replica's `sealed_from` to a new file."""
         with self._transaction():
-            self._insert([(self._unseal(sealed).low, sealed) for sealed in sealed_leaves])
+            self._insert([_SealedLeaf(self._unseal(sealed).low, sealed) for sealed in sealed_leaves])
 
     def write(self, cleared: Mapping[bytes, bytes], keys: Sequence[bytes], rows: Mapping[bytes, Any]) -> None:
         """In one durable transaction, clear ranges and then set rows. `keys` is sorted; None deletes."""
         with self._transaction():
             for low, high in cleared.items():
                 self._clear(low, high)
-            changed: list[tuple[bytes, bytes]] = []
+            changed: list[_SealedLeaf] = []
             start = 0
             while start < len(keys):
                 leaf = self.find(keys[start])
@@ -125,7 +136,7 @@ class Leaves:
                         merged[key] = value
                 start = stop
                 order = sorted(merged)
-                leaf = Leaf(leaf.low, leaf.high, order, [*map(merged.__getitem__, order)])
+                leaf = Leaf(leaf.low, leaf.high, order, list(map(merged.__getitem__, order)))
                 changed += _split(leaf)
                 if not order or len(changed) >= _LEAVES_PER_STATEMENT:
                     self._insert(changed)
@@ -134,8 +145,10 @@ class Leaves:
             self._insert(changed)
 
     def _clear(self, low: bytes, high: bytes) -> None:
-        first, last = self.find(low), self.find(high)
-        before, after = bisect_left(first.keys, low), bisect_left(last.keys, high)
+        first = self.find(low)
+        last = self.find(high)
+        before = bisect_left(first.keys, low)
+        after = bisect_left(last.keys, high)
         keys = [*first.keys[:before], *last.keys[after:]]
         leaf = Leaf(first.low, last.high, keys, [*first.values[:before], *last.values[after:]])
         self._db.execute("DELETE FROM leaves WHERE low > ? AND low <= ?", (first.low, last.low))
@@ -149,12 +162,13 @@ class Leaves:
             self._db.execute("DELETE FROM leaves WHERE low = ?", (leaf.high,))
             self._insert(_split(following._replace(low=leaf.low)))
 
-    def _insert(self, rows: Sequence[tuple[bytes, bytes]]) -> None:
+    def _insert(self, rows: Sequence[_SealedLeaf]) -> None:
         for start in range(0, len(rows), _LEAVES_PER_STATEMENT):
             some = rows[start : start + _LEAVES_PER_STATEMENT]
             # A few fixed sizes, padded with repeats, keep SQLite's statement cache small.
             count = 1 << (len(some) - 1).bit_length()
-            values = [*chain.from_iterable(some), *some[-1] * (count - len(some))]
+            padding = [some[-1]] * (count - len(some))
+            values = list(chain(*some, *padding))
             self._db.execute("INSERT OR REPLACE INTO leaves VALUES " + ",".join(["(?,?)"] * count), values)
 
     def _find(self, key: bytes) -> tuple[Leaf, bytes]:
@@ -201,13 +215,14 @@ class Leaves:
         return Damaged(f"the state store is damaged: {error}")
 
 
-def _split(leaf: Leaf) -> list[tuple[bytes, bytes]]:
+def _split(leaf: Leaf) -> list[_SealedLeaf]:
     """Seal a leaf, as several if it has grown too large."""
     sealed = seal(tuple(leaf))
     count = len(leaf.keys)
     if len(sealed) <= _LEAF_BYTES or count < 2:
-        return [(leaf.low, sealed)]
-    step = max(1, count // (len(sealed) * 5 // (_LEAF_BYTES * 4) + 1))
+        return [_SealedLeaf(leaf.low, sealed)]
+    piece_count = len(sealed) * 5 // (_LEAF_BYTES * 4) + 1  # so that each is at most four fifths full
+    step = max(1, count // piece_count)
     pieces = []
     for start in range(0, count, step):
         stop = start + step

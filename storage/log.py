@@ -22,8 +22,8 @@ _JOIN_BELOW_BYTES = 256 * KIB
 class Round(NamedTuple):
     """One group commit, in the order that it is carried out."""
 
-    identity: Identity | None
-    erase: bool
+    identity: Identity | None  # to be saved, if it has changed
+    erase: bool  # whether a truncated tail must be erased from `address` on
     address: int
     records: list[Buffer]
     last: Entry
@@ -31,15 +31,18 @@ class Round(NamedTuple):
 
 
 class CommitLog:
+    """The end of the log: what has been appended, how much of that is durable, and how much has been applied."""
+
     def __init__(
         self, segments: Segments, identity: Identity, applied: Mark, tail: Iterable[Entry], log_start: int = 0
     ) -> None:
         self.segments = segments
-        self.log_start = log_start  # the first record that is kept here. It follows the checkpoint's front
+        self.log_start = log_start  # the address of the first record that is kept. It follows the checkpoint's
         self.identity = self.durable_identity = identity
         # The last applied entry comes first.
         self.entries = [Entry(None, applied.index, applied.term, applied.end, applied.end, NO_OP), *tail]
-        self.durable = self._handed_out = self.entries[-1]
+        self.durable = self.entries[-1]  # the last entry that is synced
+        self._handed_out = self.entries[-1]  # the last entry that a round has taken
         self._handed_out_identity = identity
         self._erase = False
         self.watermark = Watermark(segments.disk)
@@ -74,17 +77,20 @@ class CommitLog:
         self.entries.append(entry)
 
     def truncate_after(self, index: int) -> None:
+        """Drop the entries after `index`. The next round erases those that were written."""
         kept = self.entry(index)
         del self.entries[index - self.applied.index + 1 :]
         if index < self._handed_out.index:
-            self._handed_out, self._erase = kept, True
+            self._handed_out = kept
+            self._erase = True
         if index < self.durable.index:
             self.durable = kept
 
     def first_unapplied(self) -> Entry:
         entry = self.entries[1]
         if entry.record is None:
-            return self.segments.read_entries(entry.address, entry.end, entry.end - entry.address)[0][0]
+            entries, _ = self.segments.read_entries(entry.address, entry.end, entry.end - entry.address)
+            return entries[0]
         return entry
 
     def mark_applied(self) -> None:
@@ -109,13 +115,16 @@ class CommitLog:
 
     def next_round(self, *, cached: bool = True) -> Round | None:
         """Take what waits to be written. Call it again only after `finish`."""
-        last, start = self.entries[-1], self._handed_out
+        last = self.entries[-1]
+        start = self._handed_out
         identity = None if self.identity is self._handed_out_identity else self.identity
         if last.index == start.index and identity is None and not self._erase:
             return None
         waiting = self.entries[start.index + 1 - self.entries[0].index :]
         work = Round(identity, self._erase, start.end, [entry.record or b"" for entry in waiting], last, cached)
-        self._handed_out, self._handed_out_identity, self._erase = last, self.identity, False
+        self._handed_out = last
+        self._handed_out_identity = self.identity
+        self._erase = False
         return work
 
     def perform(self, work: Round) -> None:
@@ -128,18 +137,22 @@ class CommitLog:
             self.segments.erase_from(work.address)
         if work.records:
             address = work.address
-            join = len(work.records) > 1 and work.last.end - address < _JOIN_BELOW_BYTES
-            for record in [b"".join(work.records)] if join else work.records:
+            records = work.records
+            if len(records) > 1 and work.last.end - address < _JOIN_BELOW_BYTES:
+                records = [b"".join(records)]  # one write costs less than many small ones
+            for record in records:
                 self.segments.write(address, record, cached=work.cached)
                 address += len(record)
             self.segments.sync()
             self.watermark.set(address)
 
     def finish(self, work: Round) -> None:
+        """Note that a round has been written and synced."""
         if work.identity is not None:
             self.durable_identity = work.identity
         # A truncation during the round has moved `_handed_out` back to what is left of it.
-        before, self.durable = self.durable, self._handed_out
+        before = self.durable
+        self.durable = self._handed_out
         if self.durable.end - self.applied.end > _CACHE_BYTES:
             first = self.applied.index
             for position in range(before.index + 1 - first, self.durable.index + 1 - first):

@@ -35,6 +35,8 @@ _NAME = re.compile(r"([0-9a-f]{16})-([0-9a-f]{16})\.index")
 
 
 class Span(NamedTuple):
+    """A range of addresses in the log."""
+
     start: int
     end: int
 
@@ -44,6 +46,8 @@ class Span(NamedTuple):
 
 
 class TableDamaged(Exception):
+    """An index file cannot be read, or fails its checksums."""
+
     def __init__(self, span: Span) -> None:
         super().__init__(f"the index file {span.file_name} is damaged")
         self.span = span
@@ -59,29 +63,33 @@ class Table:
         self.buckets = [array("Q") for _ in range(2 * _BUCKETS)]
 
     def add(self, address: int, family: int, hashes: Collection[int]) -> None:
-        buckets, high = self.buckets[family * _BUCKETS : (family + 1) * _BUCKETS], (address - self.start) << 32
+        buckets = self.buckets[family * _BUCKETS : (family + 1) * _BUCKETS]
+        high = (address - self.start) << 32
         for value in hashes:
             buckets[value & 255].append(high + value)
         self.entries += len(hashes)
         self.families |= {family}
 
     def search(self, terms: Iterable[Term], within: Span, limit: int) -> list[tuple[Term, int]]:
-        """It may run on another thread, while the table grows."""
+        """Find the records that hold the terms. It may run on another thread, while the table grows."""
         return list(_search(lambda bucket: self.buckets[bucket].tobytes(), self.start, terms, within, limit))
 
 
 class TableFiles:
-    """Every method blocks, and may run on any thread."""
+    """The tables that have been saved in a data directory. Every method blocks, and may run on any thread."""
 
     def __init__(self, disk: Disk, group_id: str) -> None:
-        self._disk, self._group_id = disk, group_id
+        self._disk = disk
+        self._group_id = group_id
 
     def survey(self) -> dict[Span, frozenset[int] | None]:
         """Return, in order, the families that each file has terms of; or None, if it is damaged or of another group."""
         found: dict[Span, frozenset[int] | None] = {}
         for match in filter(None, map(_NAME.fullmatch, self._disk.names())):
-            found[span := Span(int(match[1], 16), int(match[2], 16))] = None
+            span = Span(int(match[1], 16), int(match[2], 16))
+            found[span] = None
             with suppress(TableDamaged), self._opened(span) as (_, head):
+                # Where each family's buckets start, and then where the last family's end.
                 starts = [_WORD.unpack_from(head, 2 * family * _BUCKETS * _WORD.size) for family in range(3)]
                 found[span] = frozenset(family for family in (KEYS, EVENTS) if starts[family] < starts[family + 1])
         return found
@@ -91,7 +99,8 @@ class TableFiles:
             self._disk.remove(span.file_name)
 
     def save(self, table: Table) -> Span:
-        span, buckets = Span(table.start, table.end), [memoryview(bucket).cast("B") for bucket in table.buckets]
+        span = Span(table.start, table.end)
+        buckets = [memoryview(bucket).cast("B") for bucket in table.buckets]
         *starts, size_bytes = accumulate(map(len, buckets), initial=_HEAD_BYTES)
         rows = [word for start, data in zip(starts, buckets, strict=True) for word in (start, checksum(data))]
         head = struct.pack(f"<{len(rows) + 1}I", *rows, size_bytes)
@@ -105,6 +114,7 @@ class TableFiles:
         return span
 
     def check(self, span: Span) -> None:
+        """Read a whole file, and raise `TableDamaged` if it is not sound."""
         with self._opened(span) as (file, head):
             for number in range(2 * _BUCKETS):
                 _read_bucket(span, file, head, number)
@@ -121,7 +131,8 @@ class TableFiles:
         try:
             with self._disk.open(span.file_name) as file:
                 head = file.read(0, _HEAD_BYTES)
-                rows, crc = head[: _HEAD_BYTES - _WORD.size], head[_HEAD_BYTES - _WORD.size :]
+                rows = head[: _HEAD_BYTES - _WORD.size]
+                crc = head[_HEAD_BYTES - _WORD.size :]
                 if crc != _WORD.pack(checksum(rows, self._salt(span))):
                     raise TableDamaged(span)
                 yield file, head
@@ -146,8 +157,12 @@ def _search(
     for term in terms:
         family, value = term
         if data := read_bucket(family * _BUCKETS + (value & 255)):
-            entries, wanted, left = memoryview(data).cast("Q"), _WORD.pack(value), limit
-            place, stop = (bisect_left(entries, (address - start) << 32) * _ENTRY_BYTES for address in within)
+            entries = memoryview(data).cast("Q")
+            wanted = _WORD.pack(value)
+            left = limit
+            place = bisect_left(entries, (within.start - start) << 32) * _ENTRY_BYTES
+            stop = bisect_left(entries, (within.end - start) << 32) * _ENTRY_BYTES
+            # `find` is far faster than a loop over the entries. A match that is not at an entry's start is skipped.
             while left and (place := data.find(wanted, place, stop)) >= 0:
                 if place % _ENTRY_BYTES == 0:
                     yield term, start + (entries[place // _ENTRY_BYTES] >> 32)

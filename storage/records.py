@@ -58,13 +58,15 @@ class StoredConfiguration(NamedTuple):
 
 
 class LogDamaged(Damaged):
+    """The record at `address` is missing, or fails its checksum."""
+
     def __init__(self, address: int) -> None:
         super().__init__(f"the log is damaged in the record at byte {address:,}")
         self.address = address
 
 
 def _salt(address: int) -> int:
-    """No address is used for two places in a file, so a record that is misplaced or left over never passes."""
+    """A checksum starts from the record's address, so a record that is misplaced or left over never passes."""
     return (address ^ address >> 32) & 0xFFFFFFFF
 
 
@@ -83,7 +85,7 @@ def record_size(data: Buffer) -> int:
 
 
 def parse_entries(data: Buffer, address: int) -> Iterator[Entry]:
-    """Yield the records that `data` starts with, up to the first that is cut off or fails its checksum."""
+    """Yield the records that `data` starts with, up to the first that is incomplete or fails its checksum."""
     view = memoryview(data)
     while len(view) >= HEADER.size:
         crc, size_bytes, index, term, kind = HEADER.unpack_from(view)

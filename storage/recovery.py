@@ -3,7 +3,7 @@
 | After the last good record          | Verdict | Why                                                   |
 |-------------------------------------|---------|-------------------------------------------------------|
 | The watermark is further on         | LOST    | Synced entries are gone, and may have been promised.  |
-| Other bytes than zeros; a short,    | TORN    | Most likely a write that a crash cut off, but it      |
+| Other bytes than zeros; a short,    | TORN    | Most likely a write that a crash interrupted, but it  |
 | missing, unreadable or later file;  |         | could be damage to one that was synced.               |
 | or an unreadable watermark          |         |                                                       |
 | Zeros                               | CLEAN   |                                                       |
@@ -20,12 +20,16 @@ from mqcluster.storage.watermark import read_watermark, reset_watermark
 
 
 class Verdict(enum.Enum):
+    """How the log ends. The table above says what each means."""
+
     CLEAN = enum.auto()
     TORN = enum.auto()
     LOST = enum.auto()
 
 
 class Tail(NamedTuple):
+    """What recovery finds after the checkpoint."""
+
     entries: list[Entry]  # the good ones; only membership entries keep their bytes
     end: int
     verdict: Verdict
@@ -64,7 +68,7 @@ def _is_blank_from(segments: Segments, end: int) -> bool:
 
 
 def settle_tail(segments: Segments, checkpoint_end: int, end: int) -> None:
-    """Make the log end durably at `end`. Record any doubt first: this erases the evidence."""
+    """Make the log end durably at `end`. This erases any sign of a torn write, so save the standing first."""
     segments.sync_range(checkpoint_end, end)
     reset_watermark(segments.disk, end)
     segments.erase_from(end)

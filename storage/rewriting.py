@@ -40,7 +40,8 @@ def rewrite_unsynced(segments: Segments) -> None:
 
 
 def _rewrite_tail(segments: Segments) -> None:
-    disk, starts = segments.disk, segments.starts()
+    disk = segments.disk
+    starts = segments.starts()
     synced_end = read_watermark(disk)
     if synced_end is None:
         if starts:  # each file is synced before the next one is begun

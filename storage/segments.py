@@ -1,9 +1,10 @@
-"""The log's bytes: one stream, cut into preallocated files of equal size. Records may span files."""
+"""The log's bytes: one stream, split into preallocated files of equal size. Records may span files."""
 
 import errno
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.limits import MIB
@@ -15,8 +16,16 @@ SPARE_FILE = "spare"  # a freed segment, wiped to zeros
 _NAME = re.compile(r"[0-9a-f]{16}\.log")
 
 
+class FileSpan(NamedTuple):
+    """The part of a range of the log that lies in one file."""
+
+    file_start: int  # the address of the file's first byte
+    offset: int  # in the file
+    size_bytes: int
+
+
 class Segments:
-    """Reads may come from any thread. Writes come from one at a time."""
+    """The log's files, read and written by address. Any thread may read, and one at a time may write."""
 
     def __init__(self, disk: Disk, segment_bytes: int = SEGMENT_BYTES) -> None:
         self.disk = disk
@@ -26,6 +35,7 @@ class Segments:
         self._unsynced = False
 
     def starts(self) -> list[int]:
+        """Return the address at which each file starts, in order."""
         return [int(name[:16], 16) for name in self.disk.names() if _NAME.fullmatch(name)]
 
     def is_whole(self, address: int) -> bool:
@@ -92,13 +102,13 @@ class Segments:
 
     def sync_range(self, address: int, end: int) -> None:
         """Sync what an earlier process wrote. What it failed to sync needs `rewriting` first."""
-        for start, _, _ in self.spans(address, end - address):
-            self._open(start).sync()
+        for span in self.spans(address, end - address):
+            self._open(span.file_start).sync()
         self.disk.sync()
 
     def uncache(self, address: int, end: int) -> None:
-        for start, _, _ in self.spans(address, end - address):
-            with self.disk.open(segment_name(start)) as file:
+        for span in self.spans(address, end - address):
+            with self.disk.open(segment_name(span.file_start)) as file:
                 file.uncache()
 
     def erase_from(self, address: int) -> None:
@@ -115,7 +125,8 @@ class Segments:
             file.sync()
 
     def close(self) -> None:
-        file, self._file = self._file, None
+        file = self._file
+        self._file = None
         if file is not None:
             file.close()
 
@@ -124,7 +135,8 @@ class Segments:
             self.sync()
             self.close()
             self._take_spare(start)
-            self._file, self._file_start = self.disk.open(segment_name(start), writable=True), start
+            self._file = self.disk.open(segment_name(start), writable=True)
+            self._file_start = start
             if self._file.size() < self.segment_bytes:
                 self._file.allocate(self.segment_bytes)
                 self._file.sync()
@@ -132,6 +144,7 @@ class Segments:
         return self._file
 
     def _take_spare(self, start: int) -> None:
+        """Rename the spare to be the file at `start`, if there is a spare and no such file."""
         with suppress(FileNotFoundError):
             self.disk.open(segment_name(start)).close()
             return
@@ -139,13 +152,13 @@ class Segments:
             self.disk.rename(SPARE_FILE, segment_name(start))
             self.disk.sync()
 
-    def spans(self, address: int, size_bytes: int) -> Iterator[tuple[int, int, int]]:
-        """Yield (the file's first address, offset in it, length) for each file that a range touches."""
+    def spans(self, address: int, size_bytes: int) -> Iterator[FileSpan]:
+        """Split a range of the log among the files that it touches."""
         end = address + size_bytes
         while address < end:
             offset = address % self.segment_bytes
             length = min(end - address, self.segment_bytes - offset)
-            yield address - offset, offset, length
+            yield FileSpan(address - offset, offset, length)
             address += length
 
 

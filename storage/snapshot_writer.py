@@ -31,6 +31,7 @@ class LogCopy:
         self._notes: set[str] = set()  # of the files that it has written to and not synced (see `rewriting`)
 
     def begin_at(self, log_start: int) -> None:
+        """Start at a peer's log start, keeping what an earlier attempt has copied from there on."""
         if not self.start <= log_start <= self.address:
             self.address = log_start
         self.start = log_start
@@ -39,11 +40,12 @@ class LogCopy:
         free_before(self.segments, log_start, keep_one=False)
 
     def store(self, records: Buffer) -> None:
+        """Check whole records, and write them after what has been copied."""
         end = max((entry.end for entry in parse_entries(records, self.address)), default=self.address)
         if end != self.address + len(records):
             raise ProtocolError("a copied record does not match its checksum")
         spans = self.segments.spans(self.address, len(records))
-        notes = [segment_name(start) + COPY_NOTE_SUFFIX for start, _, _ in spans]
+        notes = [segment_name(span.file_start) + COPY_NOTE_SUFFIX for span in spans]
         for note in notes:
             if note not in self._notes:
                 self.segments.disk.open(note, writable=True).close()
@@ -74,14 +76,16 @@ class LogCopy:
 
 
 class SnapshotWriter:
-    """Takes the parts of a copy (see `protocol.copies`), in place of the directory's state store and log."""
+    """Takes the parts of a snapshot (see `protocol.snapshots`), in place of the directory's state store and log."""
 
     def __init__(self, segments: Segments, least_index: int = 0) -> None:
-        self.log, self.checkpoint = LogCopy(segments), ORIGIN
-        self._disk, self._least_index = segments.disk, least_index
+        self.log = LogCopy(segments)
+        self.checkpoint = ORIGIN
+        self._disk = segments.disk
+        self._least_index = least_index
 
     def take(self, kind: int, data: Buffer) -> None:
-        """It blocks. After `NoSpace` it may be called again with the same part."""
+        """Write one part. It blocks. After `NoSpace` it may be called again with the same part."""
         if kind == snapshots.HEAD:
             head = from_plain(decode(data), SnapshotHead)
             self.checkpoint = head.checkpoint

@@ -26,6 +26,8 @@ OnProgress = Callable[[str, int], None]  # what is being done, and how many byte
 
 
 class Findings(NamedTuple):
+    """What `examine` has learned about a data directory."""
+
     identity: Identity | None
     damaged_identity_copies: int
     checkpoint: Mark | None  # of the state store, if that can be trusted
@@ -34,8 +36,8 @@ class Findings(NamedTuple):
     written_bytes: int  # how far the log is known to have reached
     tail: Verdict
     last_configuration: StoredConfiguration | None  # as of the sound entries
-    log_start: int | None = 0  # None if the log's start is gone, and no state store says where it was cut
-    hole: int | None = None  # the first damage before the checkpoint of a cut log. `sound` looks past it
+    log_start: int | None = 0  # None if the log's start is gone, and no state store says where it was truncated
+    hole: int | None = None  # the first damage before the checkpoint of a truncated log. `sound` looks past it
 
     @property
     def unfinished(self) -> bool:
@@ -142,7 +144,8 @@ def _check_state(disk: Disk, on_progress: OnProgress) -> _State:
                     raise
                 raise Damaged(f"the state store cannot be read: {error.strerror}") from None
         with closing(Leaves(copy.path / STATE_FILE)) as leaves:
-            key, checked_bytes = b"", 0
+            key = b""
+            checked_bytes = 0
             while key != END_KEY:
                 sealed, key = leaves.sealed_from(key, MIB)
                 checked_bytes += sum(map(len, sealed))
@@ -156,6 +159,8 @@ def _check_state(disk: Disk, on_progress: OnProgress) -> _State:
 
 
 class _Log(NamedTuple):
+    """What a scan of the log has found."""
+
     sound: Mark
     configuration: StoredConfiguration | None = None
     met_checkpoint: bool = False
@@ -163,7 +168,7 @@ class _Log(NamedTuple):
 
 
 def _check_log(segments: Segments, log_start: int, checkpoint: Mark | None, on_progress: OnProgress) -> _Log:
-    """Read up to the first damage. In a cut log, damage before the checkpoint is noted, and reading goes on there."""
+    """Read up to the first damage. In a truncated log, note damage before the checkpoint, and go on from there."""
     log = _scan(segments, Mark(0, 0, log_start), checkpoint, on_progress)
     if log_start and checkpoint is not None and log.sound.end < checkpoint.end:
         return _scan(segments, checkpoint, None, on_progress)._replace(met_checkpoint=True, hole=log.sound.end)
@@ -171,11 +176,13 @@ def _check_log(segments: Segments, log_start: int, checkpoint: Mark | None, on_p
 
 
 def _scan(segments: Segments, sound: Mark, checkpoint: Mark | None, on_progress: OnProgress) -> _Log:
-    configuration, met_checkpoint, start = None, False, sound.end
+    configuration = None
+    met_checkpoint = False
+    start = sound.end
     with suppress(LogDamaged):
         for entry in segments.scan(start, sys.maxsize):
-            first_after_cut = sound.end and not sound.index
-            if not first_after_cut and (entry.index != sound.index + 1 or entry.term < sound.term):
+            is_log_start = sound.end and not sound.index  # whose index is not known
+            if not is_log_start and (entry.index != sound.index + 1 or entry.term < sound.term):
                 break
             if entry.kind == MEMBERS:
                 configuration = StoredConfiguration(entry.index, bytes(entry.payload))

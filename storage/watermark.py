@@ -26,6 +26,8 @@ def read_watermark(disk: Disk) -> int | None:
 
 
 class Watermark:
+    """The open watermark file."""
+
     def __init__(self, disk: Disk) -> None:
         self._file = disk.open(WATERMARK_FILE, writable=True)
 

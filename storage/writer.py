@@ -19,9 +19,12 @@ _FLOOR_BYTES = 64 * MIB
 
 
 class LogWriter:
+    """Performs one round at a time on its thread, and hands each back when it is synced."""
+
     def __init__(self, log: CommitLog, on_done: Callable[[], None]) -> None:
         self.sync_time = Histogram()
-        self._log, self._on_done = log, on_done
+        self._log = log
+        self._on_done = on_done
         self._rounds: queue.SimpleQueue[Round | None] = queue.SimpleQueue()
         self._finished: queue.SimpleQueue[Round] = queue.SimpleQueue()
         self._wake_wanted = False
@@ -66,7 +69,7 @@ class LogWriter:
         try:
             while (work := self._rounds.get()) is not None and self._perform(work):
                 self._finished.put(work)
-                del work
+                del work  # or its records would stay in memory until the next round
                 if self._wake_wanted:
                     self._token.run_sync_soon(self._wake)
         except OSError as error:

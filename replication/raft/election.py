@@ -28,7 +28,8 @@ class Tally:
         self.unsure_by_member: dict[str, bool] = {}
 
     def wins(self, voters: Collection[str], replaced: Collection[str]) -> bool:
-        doubts = [unsure for member, unsure in self.unsure_by_member.items() if member in voters]
+        """Tell whether enough have said yes. `replaced` are the voters that are known to have lost their data."""
+        doubts = [unsure for member, unsure in self.unsure_by_member.items() if member in voters]  # one for each yes
         needed = majority(len(voters))
         if doubts.count(False) >= needed:
             return True
@@ -36,24 +37,31 @@ class Tally:
 
 
 class ElectionTimer:
+    """Keeps the `deadline` at which a replica next stands for election."""
+
     def __init__(self, now: float, rng: Random) -> None:
         self._rng = rng
         self._heard_at = -math.inf
-        self._rounds = self._campaigns = 0
+        self._rounds = 0  # of pre-votes, since a leader was last heard
+        self._campaigns = 0
         self.deadline = now + rng.uniform(0, _FIRST_RETRY_S)
 
     def leader_is_alive(self, now: float) -> bool:
         return now - self._heard_at < ELECTION_TIMEOUT_S * 0.8
 
     def heard_leader(self, now: float) -> None:
-        self._heard_at, self._rounds, self._campaigns = now, 0, 0
+        self._heard_at = now
+        self._rounds = 0
+        self._campaigns = 0
         self.wait(now, ELECTION_TIMEOUT_S)
 
     def lost_leader(self, now: float, rank: int) -> None:
+        """Stand soon, after `rank` other followers have had their chance."""
         self._heard_at = -math.inf
         self.deadline = now + rank * _STAGGER_S
 
     def asked(self, now: float) -> None:
+        """Wait for answers to a round of pre-votes, longer each time."""
         self.wait(now, min(_FIRST_RETRY_S * 2**self._rounds, ELECTION_TIMEOUT_S))
         self._rounds = min(self._rounds + 1, 10)
 
@@ -63,6 +71,7 @@ class ElectionTimer:
         self._campaigns = min(self._campaigns + 1, 10)
 
     def give_way(self, now: float) -> None:
+        """Put off standing, so that another candidate has time to win."""
         self.deadline = max(self.deadline, now + _FIRST_CAMPAIGN_S * (1 + self._rng.random()))
 
     def wait(self, now: float, seconds: float) -> None:

@@ -8,6 +8,8 @@ from mqcluster.storage.records import NO_OP, Entry
 
 
 class Journal:
+    """Passes the library's reads and writes on to the commit log. The library chose the methods' names."""
+
     def __init__(self, log: CommitLog) -> None:
         self._log = log
         self._entries = log.entries
@@ -19,7 +21,7 @@ class Journal:
         return self._entries[item]
 
     def add(self, command: Buffer, index: int, term: int, *place: int) -> None:
-        if place:
+        if place:  # the rest of an `Entry` that a follower was sent
             self._log.append(Entry(command, index, term, *place))
         else:  # the only entry that the library writes itself: a new leader's no-op
             self._log.append_new(term, NO_OP)

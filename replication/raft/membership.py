@@ -78,7 +78,7 @@ def use_feature_level(store: Store, level: int) -> None:
 
 
 class Membership:
-    """A replica's two configurations: `current`, the newest in its log, and `applied`, the newest that it has applied."""
+    """A replica's two configurations: `current` is the newest in its log, and `applied` the newest applied."""
 
     def __init__(self, store: Store, unapplied: list[Entry]) -> None:
         self._store = store

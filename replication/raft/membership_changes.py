@@ -38,15 +38,18 @@ def with_promotion(configuration: Configuration, leader: Leader, applied_end: in
     It is measured against what is applied, since under full load even the voters are far from the log's end.
     """
     for learner in configuration.members:
-        if not learner.voter:
-            progress = leader.progress[learner.id]
-            close = progress.matched >= configuration.log_index and applied_end - progress.matched_end <= WINDOW_BYTES
-            if close and progress.is_live(now):
-                return tuple(m._replace(voter=True) if m is learner else m for m in configuration.members)
+        if learner.voter:
+            continue
+        progress = leader.progress[learner.id]
+        close = progress.matched >= configuration.log_index and applied_end - progress.matched_end <= WINDOW_BYTES
+        if close and progress.is_live(now):
+            promoted = learner._replace(voter=True)
+            return tuple(promoted if member is learner else member for member in configuration.members)
     return None
 
 
 def without(configuration: Configuration, leader: Leader, leaving: Member, now: float) -> Members:
+    """Remove a member, unless that would leave no live majority."""
     others = tuple(member for member in configuration.members if member is not leaving)
     voters = [member for member in others if member.voter]
     if not voters:

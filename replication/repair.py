@@ -15,7 +15,7 @@ from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.errors import Damaged, Error
 from mqcluster.protocol.limits import KIB, MIB
 from mqcluster.protocol.net.handshake import connect_to
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.replication import ReadLog
 from mqcluster.protocol.util.tasks import Signal
 from mqcluster.replication.raft.replica import Replica
 from mqcluster.replication.snapshot_send import receive_copy
@@ -184,7 +184,7 @@ class Repairer:
             if kind == snapshots.LOG:
                 await run_with_space(copy.segments.disk, copy.store, records[: max(0, limit - copy.address)])
 
-        request = (Op.READ_LOG, self._log.identity.group_id, start, min(limit, start + _MEND_BYTES))
+        request = ReadLog(self._log.identity.group_id, start, min(limit, start + _MEND_BYTES))
         peers = [member for member in replica.membership.current.members if member.id != replica.id]
         for member in sorted(peers, key=lambda member: member.id not in replica.linked):
             try:

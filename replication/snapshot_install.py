@@ -11,7 +11,7 @@ import trio
 from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.errors import BrokerFailed, Error, LimitExceeded
 from mqcluster.protocol.net.handshake import Introduction, connect_to
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.replication import AddBroker, ReadSnapshot
 from mqcluster.replication.bootstrap import initial_members_of, survey
 from mqcluster.replication.node import Node
 from mqcluster.replication.raft.membership import Configuration, load_configuration
@@ -62,7 +62,7 @@ def _can_seed(me: Identity, other: Introduction) -> bool:
 async def _copy_from(source: Introduction, intake: SnapshotWriter, credentials: Credentials) -> Configuration:
     disk = intake.log.segments.disk
     async with connect_to(source.address, credentials) as (connection, _):
-        request = (Op.READ_STATE, source.group_id, intake.log.start, intake.log.address)
+        request = ReadSnapshot(source.group_id, intake.log.start, intake.log.address)
         await receive_copy(connection, request, partial(run_with_space, disk, intake.take))
     with closing(Store.open(disk)) as store:
         return load_configuration(store)
@@ -80,7 +80,7 @@ async def seek_admission(node: Node, address: str, peers: Iterable[str], credent
                     async with connect_to(peer, credentials) as (connection, introduction):
                         if introduction.group_id == identity.group_id:
                             addresses.update(dict.fromkeys(introduction.peers))
-                        await connection.call(Op.ADMIT, identity.group_id, replica.id, address)
+                        await connection.ask(AddBroker(identity.group_id, replica.id, address))
                         break
             except LimitExceeded as error:
                 raise BrokerFailed(f"cannot join group {identity.group_name!r}: {error}") from None

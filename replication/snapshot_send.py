@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, closing
-from typing import Any
+from typing import Any, NamedTuple
 
 import trio
 
@@ -11,6 +11,8 @@ from mqcluster.protocol.codec import Buffer, encode
 from mqcluster.protocol.errors import Error, Unavailable
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.net.connection import STALL_TIMEOUT_S, Connection
+from mqcluster.protocol.requests.base import Request
+from mqcluster.protocol.requests.replication import PartHeader
 from mqcluster.protocol.schema import to_plain
 from mqcluster.protocol.util.tasks import background
 from mqcluster.replication.segment_gc import SegmentCollector
@@ -81,31 +83,38 @@ class _Parts:
 
     async def send(self, kind: int, data: Buffer) -> None:
         self._crc = snapshots.chained(self._crc, kind, data)
-        self._reply((kind, self._crc), data)
+        self._reply(to_plain(PartHeader(kind, self._crc)), data)
         await self.connection.wait_for_room()
 
 
+class _Part(NamedTuple):
+    """A part that has arrived, and waits to be taken."""
+
+    kind: int
+    data: memoryview
+
+
 async def receive_copy(
-    connection: Connection, request: tuple[Any, ...], take: Callable[[int, memoryview], Awaitable[None]]
+    connection: Connection, request: Request[PartHeader], take: Callable[[int, memoryview], Awaitable[None]]
 ) -> None:
     """Make a request, and pass each part of the answer to `take`.
 
     The next parts arrive while one is being taken. Those that came before a failure are all taken.
     """
-    sink, source = trio.open_memory_channel[tuple[int, memoryview] | Error](_PARTS_AHEAD)
+    sink, source = trio.open_memory_channel[_Part | Error](_PARTS_AHEAD)
 
     async def read_ahead() -> None:
         async with sink, aclosing(snapshots.receive_parts(connection, _PATIENCE_S)) as parts:
             try:
                 async for kind, _, data in parts:
-                    await sink.send((kind, data))
+                    await sink.send(_Part(kind, data))
             except Error as error:
                 await sink.send(error)
 
-    connection.send((1, *request))
+    connection.send_request(1, request)
     async with background() as nursery:
         nursery.start_soon(read_ahead)
         async for part in source:
             if isinstance(part, Error):
                 raise part
-            await take(*part)
+            await take(part.kind, part.data)

@@ -81,16 +81,16 @@ def decide(me: Identity, address: str, answers: Survey) -> Identity | str:
                 f"{other.address} is in broker group {other.group_name!r}, but this broker is for "
                 f"{me.group_name!r}. Give both the same --broker-group, or correct --peers."
             )
-    founded = [other for other in heard if other.group_id]
-    if len({other.group_id for other in founded}) > 1:
-        addresses = ", ".join(other.address for other in founded)
+    in_group = [other for other in heard if other.group_id]
+    if len({other.group_id for other in in_group}) > 1:
+        addresses = ", ".join(other.address for other in in_group)
         raise BrokerFailed(f"{addresses} belong to different groups of one name. List only one group in --peers.")
-    if founded:
-        founders = max(map(initial_members_of, founded), key=len)
+    if in_group:
+        founders = max(map(initial_members_of, in_group), key=len)
         if InitialMember(me.member_id, address) in founders:
-            return _founder(me, founders)
-        peers = tuple(dict.fromkeys((*founded[0].peers, *me.peers)))
-        return me._replace(standing=Standing.SEEDING, group_id=founded[0].group_id, founders=founders, peers=peers)
+            return _as_initial_member(me, founders)
+        peers = tuple(dict.fromkeys((*in_group[0].peers, *me.peers)))
+        return me._replace(standing=Standing.SEEDING, group_id=in_group[0].group_id, founders=founders, peers=peers)
     problems = [f"{peer} ({answer})" for peer, answer in answers.items() if isinstance(answer, str)]
     problems += [
         f"{other.address} (its --peers are {','.join(other.peers)}; give every broker the same list)"
@@ -101,24 +101,26 @@ def decide(me: Identity, address: str, answers: Survey) -> Identity | str:
         return "every peer must answer and be empty, but not yet " + ", ".join(problems)
     everyone = [InitialMember(me.member_id, address)]
     everyone += [InitialMember(other.member_id, other.address) for other in heard]
-    return _founder(me, tuple(sorted(everyone, key=lambda member: member.address)))
+    return _as_initial_member(me, tuple(sorted(everyone, key=lambda member: member.address)))
 
 
 def initial_members_of(other: Introduction) -> tuple[InitialMember, ...]:
     return tuple(InitialMember(member_id, address) for member_id, address in other.founders)
 
 
-def _founder(me: Identity, founders: tuple[InitialMember, ...]) -> Identity:
+def _as_initial_member(me: Identity, founders: tuple[InitialMember, ...]) -> Identity:
     """Return an initial member's identity. Each works the group's id out from the same list, so they all agree."""
     group_id = hashlib.sha256(encode(founders)).hexdigest()[:32]
     peers = tuple(member.address for member in founders)
     return me._replace(standing=Standing.SOUND, group_id=group_id, founders=founders, peers=peers)
 
 
-def write_first_entry(segments: Segments, store: Store, founder: Identity) -> None:
+def write_first_entry(segments: Segments, store: Store, initial_member: Identity) -> None:
     """Write the first configuration to an empty log and store. Saving the identity completes the bootstrap."""
-    members = tuple(Member(member_id, address, voter=True) for member_id, address in founder.founders)
-    entry = make_entry(0, 1, 0, MEMBERS, [Configuration(1, founder.group_id, founder.group_name, members).pack()])
+    members = tuple(Member(member_id, address, voter=True) for member_id, address in initial_member.founders)
+    entry = make_entry(
+        0, 1, 0, MEMBERS, [Configuration(1, initial_member.group_id, initial_member.group_name, members).pack()]
+    )
     segments.erase_from(0)
     segments.write(0, entry.record or b"")
     settle_tail(segments, 0, entry.end)

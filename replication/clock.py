@@ -44,7 +44,7 @@ class GroupClock:
                 high = min(high, earlier.high + drift)
         self._samples[member] = Sample(low, high, now)
 
-    def settle(self, voters: Collection[str], now: float) -> None:
+    def recompute(self, voters: Collection[str], now: float) -> None:
         """Work the group's time out again. Without a majority of samples, the last answer stands."""
         for member, sample in list(self._samples.items()):
             # A silent member's wrong clock may have been put right, and must not join another wrong one.

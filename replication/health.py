@@ -33,7 +33,7 @@ class Health:
         voters = replica.membership.current.voters
         before, wall, now = time.monotonic(), time.time(), time.monotonic()
         self.clock.observe(replica.id, wall, before, now)
-        self.clock.settle(voters, now)
+        self.clock.recompute(voters, now)
         self.has_room = replica.log.segments.disk.free_bytes() >= self.min_free_bytes
         # A member that is down is no help to one that is full, but alone it is no reason to refuse sends.
         full = [voter for voter in voters if self.is_full(voter)]

@@ -23,7 +23,7 @@ from mqcluster.protocol.limits import DEFAULT_GROUP_NAME
 from mqcluster.replication.bootstrap import find_group, write_first_entry
 from mqcluster.replication.raft.membership import Configuration, Membership, load_configuration, unpack_configuration
 from mqcluster.replication.repair import FellBehind
-from mqcluster.replication.snapshot_install import seed
+from mqcluster.replication.snapshot_install import install_snapshot
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.identity import (
     Identity,
@@ -46,7 +46,7 @@ logger = logging.getLogger("mqcluster.replication")
 
 
 def as_new_member(identity: Identity, standing: Standing) -> Identity:
-    return identity._replace(member_id=new_member_id(), standing=standing, voted_for=None, seed_index=0)
+    return identity._replace(member_id=new_member_id(), standing=standing, voted_for=None, snapshot_index=0)
 
 
 def no_peer_to_repair_from(disk: Disk, damage: Damaged) -> Damaged:
@@ -123,9 +123,9 @@ class DataDirectory:
                 "Correct --broker-group, or choose another --data-dir."
             )
         else:
-            self._settle_identity()
+            self._save_identity_again()
 
-    def _settle_identity(self) -> None:
+    def _save_identity_again(self) -> None:
         """Save the identity again, since after a kill it may be unsynced, or in one copy only."""
         if None in identity_copies(self.disk):
             logger.warning("a copy in the identity file is damaged; writing it again")
@@ -136,7 +136,7 @@ class DataDirectory:
         """Give up this member's place and state. Its log stays, to be overwritten with the same bytes."""
         if isinstance(damage, FellBehind):  # which has lost nothing, so it keeps its place
             logger.warning("%s; copying the data from a peer", damage)
-            self._save(self.identity._replace(seed_index=damage.seed_index))
+            self._save(self.identity._replace(snapshot_index=damage.snapshot_index))
             return
         if self.identity.peers == (self._address,):  # any others in --peers have left
             raise no_peer_to_repair_from(self.disk, damage) from None
@@ -160,10 +160,12 @@ class DataDirectory:
             if self.identity.standing is Standing.EMPTY:
                 identity = await find_group(self.identity, self._address, credentials)
                 await trio.to_thread.run_sync(self._enter_group, identity)
-            if self.identity.needs_seed:
+            if self.identity.needs_snapshot:
                 peers = tuple(dict.fromkeys((*self.identity.peers, *self._given_peers)))
                 with closing(Segments(self.disk)) as segments:
-                    identity = await seed(segments, self.identity._replace(peers=peers), self._address, credentials)
+                    identity = await install_snapshot(
+                        segments, self.identity._replace(peers=peers), self._address, credentials
+                    )
                 await trio.to_thread.run_sync(self._save, identity)
             try:
                 self._opened = await run_with_space(self.disk, self._recover)

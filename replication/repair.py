@@ -39,9 +39,9 @@ _RETRY_S = 0.25
 class FellBehind(Damaged):
     """The broker needs a snapshot that reaches an index. It has lost nothing, so it stays the same member."""
 
-    def __init__(self, seed_index: int) -> None:
+    def __init__(self, snapshot_index: int) -> None:
         super().__init__("the group has truncated entries that this broker lacks")
-        self.seed_index = seed_index
+        self.snapshot_index = snapshot_index
 
 
 class Repairer:

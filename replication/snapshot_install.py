@@ -29,41 +29,41 @@ _ASK_TIMEOUT_S = 1.0
 _REPORT_AFTER_TRIES = 20
 
 
-async def seed(segments: Segments, me: Identity, address: str, credentials: Credentials) -> Identity:
+async def install_snapshot(segments: Segments, me: Identity, address: str, credentials: Credentials) -> Identity:
     """Copy from whichever peer is furthest on, until a copy is whole. Return the identity to save."""
-    intake = SnapshotWriter(segments, me.seed_index)
+    writer = SnapshotWriter(segments, me.snapshot_index)
     tries = 0
     while True:
         answers = await survey([peer for peer in me.peers if peer != address], credentials)
         heard = [answer for answer in answers.values() if isinstance(answer, Introduction)]
-        sources = [other for other in heard if _can_seed(me, other)]
+        sources = [other for other in heard if _has_snapshot(me, other)]
         for source in sorted(sources, key=lambda source: -source.applied_index):
             me = me._replace(group_id=source.group_id, founders=initial_members_of(source))
             logger.info("copying the data of group %r from %s", me.group_name, source.address)
             started = time.monotonic()
             try:
-                configuration = await _copy_from(source, intake, credentials)
+                configuration = await _copy_from(source, writer, credentials)
             except Error as error:
                 logger.warning("the copy from %s failed: %s", source.address, error)
             else:
-                size_bytes = intake.checkpoint.end - intake.log.start
+                size_bytes = writer.checkpoint.end - writer.log.start
                 logger.info("copied %s bytes in %.2f s", f"{size_bytes:,}", time.monotonic() - started)
-                return me.seeded()._replace(peers=tuple(member.address for member in configuration.members))
+                return me.with_snapshot()._replace(peers=tuple(member.address for member in configuration.members))
         tries += 1
         if tries == _REPORT_AFTER_TRIES:
             logger.warning("waiting for one of %s to offer the group's data", ", ".join(answers))
         await trio.sleep(_RETRY_S)
 
 
-def _can_seed(me: Identity, other: Introduction) -> bool:
+def _has_snapshot(me: Identity, other: Introduction) -> bool:
     return other.applied_index > 0 and other.group_name == me.group_name and me.group_id in ("", other.group_id)
 
 
-async def _copy_from(source: Introduction, intake: SnapshotWriter, credentials: Credentials) -> Configuration:
-    disk = intake.log.segments.disk
+async def _copy_from(source: Introduction, writer: SnapshotWriter, credentials: Credentials) -> Configuration:
+    disk = writer.log.segments.disk
     async with connect_to(source.address, credentials) as (connection, _):
-        request = ReadSnapshot(source.group_id, intake.log.start, intake.log.address)
-        await receive_copy(connection, request, partial(run_with_space, disk, intake.take))
+        request = ReadSnapshot(source.group_id, writer.log.start, writer.log.address)
+        await receive_copy(connection, request, partial(run_with_space, disk, writer.take))
     with closing(Store.open(disk)) as store:
         return load_configuration(store)
 

@@ -33,15 +33,15 @@ Reply = Callable[[Any, Buffer], None]  # sends a result and a blob
 class SnapshotSender:
     """Answers requests for committed data: from a new member, from one that repairs its log, or for a backup."""
 
-    def __init__(self, log: CommitLog, reclaimer: SegmentCollector, on_damage: Callable[[LogDamaged], None]) -> None:
+    def __init__(self, log: CommitLog, segment_gc: SegmentCollector, on_damage: Callable[[LogDamaged], None]) -> None:
         self._log = log
-        self._reclaimer = reclaimer
+        self._segment_gc = segment_gc
         self._on_damage = on_damage
 
     async def send_all(self, connection: Connection, reply: Reply, has_from: int = 0, has_until: int = 0) -> None:
         """Send the last checkpoint and its log, less what the caller has from an earlier attempt."""
         parts = _Parts(connection, reply)
-        with self._reclaimer.keeping(self._log.log_start):
+        with self._segment_gc.keeping(self._log.log_start):
             with closing(Leaves(self._log.segments.disk.path / STATE_FILE)) as leaves:
                 leaves.freeze()
                 frozen = Store(leaves, leaves)

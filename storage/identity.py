@@ -44,15 +44,15 @@ class Identity(NamedTuple):
     voted_for: str | None = None
     # Set while it lacks entries that the group has truncated. It keeps its id and its vote, and needs a snapshot that
     # reaches this index.
-    seed_index: UInt63 = 0
+    snapshot_index: UInt63 = 0
 
     @property
-    def needs_seed(self) -> bool:
-        return self.standing is Standing.SEEDING or self.seed_index > 0
+    def needs_snapshot(self) -> bool:
+        return self.standing is Standing.SEEDING or self.snapshot_index > 0
 
-    def seeded(self) -> "Identity":
+    def with_snapshot(self) -> "Identity":
         """Return the identity once a snapshot is in. One that was unsure stays so: that may not hold what it lost."""
-        return self._replace(standing=self.standing if self.seed_index else Standing.SOUND, seed_index=0)
+        return self._replace(standing=self.standing if self.snapshot_index else Standing.SOUND, snapshot_index=0)
 
 
 class _Versioned(Struct):

@@ -87,7 +87,7 @@ def examine(disk: Disk, on_progress: OnProgress) -> Findings:
     state = _State()
     state_damage = None
     try:
-        if identity is not None and identity.needs_seed:
+        if identity is not None and identity.needs_snapshot:
             raise Damaged("the state store is incomplete, since a repair or a recovery did not finish")
         state = _check_state(disk, on_progress)
     except Damaged as damage:

@@ -70,7 +70,7 @@ class ElectionTimer:
         self.wait(now, min(_FIRST_CAMPAIGN_S * 2**self._campaigns, _LONGEST_CAMPAIGN_S))
         self._campaigns = min(self._campaigns + 1, 10)
 
-    def give_way(self, now: float) -> None:
+    def yield_to_candidate(self, now: float) -> None:
         """Put off standing, so that another candidate has time to win."""
         self.deadline = max(self.deadline, now + _FIRST_CAMPAIGN_S * (1 + self._rng.random()))
 

@@ -46,7 +46,7 @@ class Host(Protocol):
     def damaged(self, damage: LogDamaged) -> None:
         """Have a damaged record repaired."""
 
-    def fell_behind(self, seed_index: int) -> None:
+    def fell_behind(self, snapshot_index: int) -> None:
         """Have this replica's data replaced by a checkpoint that reaches an entry."""
 
 

@@ -85,7 +85,7 @@ class Voting:
             return
         if (theirs, peer) > (mine, self._id) or self.pre_votes is None:
             self.pre_votes = None
-            self.timer.give_way(now)
+            self.timer.yield_to_candidate(now)
         self._promises.reply(peer, (messages.PRE_GRANT, round_, self._unsure))
 
     def on_pre_grant(self, peer: str, round_: int, unsure: bool) -> None:

@@ -72,7 +72,7 @@ def test_an_ack_does_not_rewind_the_leader(world, a, b, c):
 
 
 @needs("only a conflict truncates", "lost its tail")
-def test_a_repeated_entry_does_not_cut_what_follows_it(world, a, b, c):
+def test_a_repeated_entry_does_not_truncate_what_follows_it(world, a, b, c):
     elect(world, a)
     isolate(world, c)
     world.network.blocked.add((b.address, a.address))

@@ -13,7 +13,7 @@ VOTERS = "abc"
 def hear(clock, now, round_trip_s=0.0, **errors_s):
     for member, error_s in errors_s.items():
         clock.observe(member, WALL + now - round_trip_s / 2 + error_s, now - round_trip_s, now)
-    clock.settle(VOTERS, now)
+    clock.recompute(VOTERS, now)
 
 
 def error_bounds_s(clock, now):
@@ -41,7 +41,7 @@ def test_a_minority_of_wrong_clocks_never_moves_the_bounds_past_the_true_time(si
         before_s, after_s = data.draw(st.tuples(*[st.floats(0, slowest_s)] * 2))
         if voter not in silent:
             clock.observe(voter, WALL + 10 - after_s + error_s, 10 - after_s - before_s, 10)
-    clock.settle(voters, 10)
+    clock.recompute(voters, 10)
     true_ms = (WALL + 10) * 1000
     assert clock.earliest_ms(10) <= true_ms <= clock.latest_ms(10)
     if not silent:

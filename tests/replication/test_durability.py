@@ -81,7 +81,7 @@ def test_a_group_of_one_commits_only_when_synced(world, a):
 
 @needs("vote waits for sync", "election safety")
 def test_a_vote_is_synced_before_it_is_sent(world, a, b, c):
-    world.checker.voted = lambda *vote: None  # let the story run on to its harm: two leaders in one term
+    world.checker.voted = lambda *vote: None  # let the scenario run on to its harm: two leaders in one term
     c.disk_stalled = True
     world.cut([a], [b])
     allow(world, a)
@@ -110,7 +110,7 @@ def test_a_candidate_syncs_its_own_vote_before_it_asks(world, a, b, c):
     world.wait_for(lambda: a.leading)
 
 
-@needs("cut tail is erased", "the old tail is still there")
+@needs("truncated tail is erased", "the old tail is still there")
 def test_a_truncated_tail_is_gone_from_the_disk(world, a, b, c):
     elect(world, a)
     isolate(world, a)

@@ -55,13 +55,13 @@ def test_a_repeated_vote_counts_once(world, a, b, c, d, e):
 
 
 def test_a_closed_socket_is_noticed_before_any_timeout():
-    def story(world, a, b, c):
+    def scenario(world, a, b, c):
         elect(world, a)
         allow(world, b, c)
         a.crash()
         assert world.run(ELECTION_TIMEOUT_S / 2, world.leaders)
 
-    play(story, 3)
+    play(scenario, 3)
 
 
 @needs("everyone is enough", "progress")

@@ -62,7 +62,7 @@ def test_the_plain_library_unpickles_what_a_peer_sends(no_pickle, command_type):
 
 
 def test_no_entry_reaches_pickle_whatever_its_first_byte_or_size(no_pickle):
-    def story(world, a, b, c):
+    def scenario(world, a, b, c):
         elect(world, a)
         for command_type in PICKLED_COMMAND_TYPES:
             # The library takes a record's first byte for a command type. That byte belongs to the checksum.
@@ -73,15 +73,15 @@ def test_no_entry_reaches_pickle_whatever_its_first_byte_or_size(no_pickle):
         entry = append(a, size_bytes=2 * SyncObjConf().appendEntriesBatchSizeBytes)
         world.wait_for(lambda: applied_everywhere(world, entry))
 
-    play(story, 3)
+    play(scenario, 3)
 
 
 def test_the_librarys_own_messages_are_refused(no_pickle):
-    def story(world, a, b, c):
+    def scenario(world, a, b, c):
         with pytest.raises(ProtocolError, match="unknown replication message"):
             a.replica.receive(b.id, ("append_entries", {"transmission": "finish", "data": b"."}))
 
-    play(story, 3)
+    play(scenario, 3)
 
 
 @needs("no snapshots", "took a snapshot", size=1)

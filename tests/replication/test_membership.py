@@ -96,8 +96,8 @@ def test_a_leader_leaves_by_way_of_its_successor(world, a, b, c):
     assert world.checker.configuration.voters == [b.id, c.id]
 
 
-def test_a_group_of_one_grows_to_three_and_outlives_its_founder():
-    def story(world, a):
+def test_a_group_of_one_grows_to_three_and_outlives_its_first_member():
+    def scenario(world, a):
         elect(world, a)
         entry = append(a, count=20, size_bytes=500)
         world.run(0.1)
@@ -111,15 +111,15 @@ def test_a_group_of_one_grows_to_three_and_outlives_its_founder():
         world.wait_for(world.leaders)
         assert world.leaders()[0].log.segments.read(entry.address, len(entry.record)) == entry.record
 
-    play(story, 1)
+    play(scenario, 1)
 
 
 def test_a_removal_that_would_leave_no_majority_is_refused():
-    def story(world, a, b, c):
+    def scenario(world, a, b, c):
         elect(world, a)
         c.crash()
         world.run(0.1)
         with pytest.raises(Conflict, match=f"no majority, since {c.address} cannot be reached"):
             a.replica.remove(b.address)
 
-    play(story, 3)
+    play(scenario, 3)

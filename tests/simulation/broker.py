@@ -55,13 +55,13 @@ class Broker:
             identity = Identity(self.world.new_member_id(), Standing.SEEDING)
             save_identity(self.disk, identity)
         self.id = identity.member_id
-        if identity.needs_seed:
+        if identity.needs_snapshot:
             sources = [other for other in self.world.running() if self.world.network.reaches(self, other)]
-            sources = [other for other in sources if other.store.checkpointed.index >= identity.seed_index]
+            sources = [other for other in sources if other.store.checkpointed.index >= identity.snapshot_index]
             if not sources:
                 self._later(HEARTBEAT_S, self._open)
                 return
-            identity = self._seed(identity, self.world.rng.choice(sources))
+            identity = self._install_snapshot(identity, self.world.rng.choice(sources))
         self.store = Store(self.disk.leaves, self.disk.leaves)
         self.log = open_log(self.segments(), self.store, identity)
         self.id = self.log.identity.member_id
@@ -73,15 +73,15 @@ class Broker:
         self.world.checker.started(self)
         self._tick()
 
-    def _seed(self, identity, source):
+    def _install_snapshot(self, identity, source):
         self.disk.leaves = MemoryLeaves(source.disk.leaves.rows)
         mark, copy = source.store.checkpointed, LogCopy(self.segments())
         copy.begin_at(source.store.checkpointed_log_start)
         while copy.address < mark.end:
             copy.store(source.log.segments.read_entries(copy.address, mark.end, 2000)[1])
         copy.finish(mark.end)
-        self.world.totals["seedings after a cut" if identity.seed_index else "seedings"] += 1
-        identity = identity.seeded()
+        self.world.totals["snapshots after a truncation" if identity.snapshot_index else "snapshots"] += 1
+        identity = identity.with_snapshot()
         save_identity(self.disk, identity)
         return identity
 
@@ -258,10 +258,10 @@ class Broker:
     def damaged(self, damage):
         raise damage
 
-    def fell_behind(self, seed_index):
-        self._later(self.world.rng.random() * 0.01, self._start_over, seed_index)
+    def fell_behind(self, snapshot_index):
+        self._later(self.world.rng.random() * 0.01, self._start_over, snapshot_index)
 
-    def _start_over(self, seed_index):
+    def _start_over(self, snapshot_index):
         self.crash(power_cut=False)
-        save_identity(self.disk, load_identity(self.disk)._replace(seed_index=seed_index))
+        save_identity(self.disk, load_identity(self.disk)._replace(snapshot_index=snapshot_index))
         self.start()

@@ -23,7 +23,7 @@ from mqcluster.storage.log import CommitLog
 GUARDS = {
     "log is synced": (CommitLog, "perform", "self.segments.sync()", "pass"),
     "term is synced": (CommitLog, "perform", "save_identity(self.segments.disk, work.identity)", "pass"),
-    "cut tail is erased": (CommitLog, "perform", "if work.erase", "if False"),
+    "truncated tail is erased": (CommitLog, "perform", "if work.erase", "if False"),
     "tail is written again": (rewriting, "rewrite_unsynced", "_rewrite_tail(segments)", "pass"),
     "vote waits for sync": (Promises, "reply", "self._log.identity is self._log.durable_identity", "True"),
     "candidate waits for sync": (Promises, "release", " and self._log.identity is self._log.durable_identity", ""),
@@ -75,9 +75,9 @@ GUARDS = {
     "everyone is enough": (Tally, "wins", "return len(doubts) >= needed", "return False"),
     "replaced members are not awaited": (Tally, "wins", " or v in replaced", ""),
     "unsure until caught up": (Replica, "advance", " and self.follower.caught_up", ""),
-    "only what lacks the front is reseeded": (Replica, "_on_log_start", "not self.log.holds(index, term)", "True"),
-    "a seed reaches the configuration": (Replica, "_on_log_start", "self.membership.current.log_index", "1"),
-    "no promise before a reseeding": (Replica, "receive", "if self._behind", "if False"),
+    "a snapshot only behind the log start": (Replica, "_on_log_start", "not self.log.holds(index, term)", "True"),
+    "a snapshot reaches the configuration": (Replica, "_on_log_start", "self.membership.current.log_index", "1"),
+    "no promise before a snapshot": (Replica, "receive", "if self._behind", "if False"),
 }
 
 

@@ -1,4 +1,4 @@
-"""Steps for tests that tell one story in a simulated group."""
+"""Steps for tests that play one scenario in a simulated group."""
 
 import pytest
 from simulation.guards import without
@@ -9,24 +9,24 @@ from mqcluster.storage.records import NO_OP
 from mqcluster.storage.watermark import WATERMARK_FILE
 
 
-def play(story, size):
+def play(scenario, size):
     with World(size, segment_bytes=4096) as world:
         world.run(0)
         allow(world)
-        story(world, *world.brokers.values())
+        scenario(world, *world.brokers.values())
 
 
 def needs(guard, failure, *, size=3, raises=AssertionError):
-    """Make two tests of a story: it must pass, and without the guard it must fail in the way named."""
+    """Make two tests of a scenario: it must pass, and without the guard it must fail in the way named."""
 
-    def decorate(story):
+    def decorate(scenario):
         @pytest.mark.parametrize("guarded", [True, False], ids=["guarded", "unguarded"])
         def test(guarded):
             if guarded:
-                play(story, size)
+                play(scenario, size)
             else:
                 with without(guard), pytest.raises(raises, match=failure):
-                    play(story, size)
+                    play(scenario, size)
 
         return test
 

@@ -27,13 +27,13 @@ def test_a_slice_of_seeds_passes_and_meets_every_kind_of_event():
         "elections",
         "crashes",
         "configuration changes",
-        "seedings",
+        "snapshots",
         "wipes",
         "damaged tails",
         "unsure starts",
     ):
         assert totals[event] >= 10, event
-    for event in ("cuts", "moved runs", "recycled segments", "seedings after a cut", "failed syncs"):
+    for event in ("cuts", "moved runs", "recycled segments", "snapshots after a truncation", "failed syncs"):
         assert totals[event] >= 10, event
     for event in ("acknowledged sends", "released messages", "cancels"):
         assert totals[event] >= 100, event

@@ -1,4 +1,4 @@
-"""How empty brokers found a group, or find one."""
+"""How empty brokers bootstrap a group, or join one."""
 
 from contextlib import suppress
 from functools import partial
@@ -33,7 +33,7 @@ def others_empty(address):
     return {peer: says(peer, empty(peer)) for peer in PEERS if peer != address}
 
 
-def founder(address):
+def initial_member(address):
     return decide(empty(address), address, others_empty(address))
 
 
@@ -44,41 +44,46 @@ def answer_with(monkeypatch, surveys):
     monkeypatch.setattr(bootstrap, "survey", survey)
 
 
-def test_every_founder_works_out_the_same_group_whatever_the_order_of_its_peers():
+def test_every_initial_member_works_out_the_same_group_whatever_the_order_of_its_peers():
     reordered = decide(empty("c:1", peers=PEERS[::-1]), "c:1", dict(reversed(others_empty("c:1").items())))
-    groups = {(me.standing, me.group_id, me.founders, me.peers) for me in (*map(founder, PEERS), reordered)}
+    groups = {(me.standing, me.group_id, me.founders, me.peers) for me in (*map(initial_member, PEERS), reordered)}
     assert len(groups) == 1
     assert (reordered.standing, reordered.peers) == (Standing.SOUND, PEERS)
 
 
-def test_other_brokers_at_the_same_addresses_found_another_group():
-    assert decide(empty("a:1", member_id="new"), "a:1", others_empty("a:1")).group_id != founder("a:1").group_id
+def test_other_brokers_at_the_same_addresses_bootstrap_another_group():
+    assert decide(empty("a:1", member_id="new"), "a:1", others_empty("a:1")).group_id != initial_member("a:1").group_id
 
 
-def test_a_majority_is_not_enough_to_found():
+def test_a_majority_is_not_enough_to_bootstrap():
     waiting = decide(empty("a:1"), "a:1", {**others_empty("a:1"), "c:1": "connection refused"})
     assert "c:1 (connection refused)" in waiting
 
 
 @pytest.mark.parametrize("peers", [PEERS[:2], (*PEERS, "d:1")])
-def test_differing_peer_lists_found_nothing(peers):
+def test_differing_peer_lists_bootstrap_nothing(peers):
     waiting = decide(empty("a:1"), "a:1", {**others_empty("a:1"), "b:1": says("b:1", empty("b:1", peers=peers))})
     assert f"b:1 (its --peers are {','.join(peers)}; give every broker the same list)" in waiting
 
 
-def test_a_late_founder_takes_its_place_from_one_peer():
-    assert decide(empty("c:1"), "c:1", {"a:1": says("a:1", founder("a:1")), "b:1": "no answer"}) == founder("c:1")
+def test_a_late_initial_member_takes_its_place_from_one_peer():
+    assert decide(
+        empty("c:1"), "c:1", {"a:1": says("a:1", initial_member("a:1")), "b:1": "no answer"}
+    ) == initial_member("c:1")
 
 
 @pytest.mark.parametrize(("address", "member_id"), [("c:1", "wiped"), ("d:1", "new"), ("d:1", "id of c:1")])
-def test_anyone_else_is_seeded_and_never_founds(address, member_id):
-    answers = {"a:1": says("a:1", founder("a:1")), "b:1": says("b:1", empty("b:1"))}
+def test_anyone_else_needs_a_snapshot_and_never_bootstraps(address, member_id):
+    answers = {"a:1": says("a:1", initial_member("a:1")), "b:1": says("b:1", empty("b:1"))}
     me = decide(empty(address, member_id=member_id), address, answers)
-    assert (me.standing, me.group_id) == (Standing.SEEDING, founder("a:1").group_id)
+    assert (me.standing, me.group_id) == (Standing.SEEDING, initial_member("a:1").group_id)
 
 
 def test_peers_of_two_groups_are_refused():
-    answers = {"a:1": says("a:1", founder("a:1")), "b:1": says("b:1", founder("b:1")._replace(group_id="other"))}
+    answers = {
+        "a:1": says("a:1", initial_member("a:1")),
+        "b:1": says("b:1", initial_member("b:1")._replace(group_id="other")),
+    }
     with pytest.raises(BrokerFailed, match="a:1, b:1 belong to different groups"):
         decide(empty("c:1"), "c:1", answers)
 
@@ -88,20 +93,20 @@ def test_a_peer_with_another_group_name_is_refused():
         decide(empty("a:1"), "a:1", {"b:1": says("b:1", empty("b:1", group_name="billing"))})
 
 
-async def test_one_survey_of_empty_peers_is_not_enough_to_found(monkeypatch):
-    founded = {peer: says(peer, founder(peer)) for peer in PEERS[:2]}
-    answer_with(monkeypatch, iter([others_empty("c:1"), founded]))
+async def test_one_survey_of_empty_peers_is_not_enough_to_bootstrap(monkeypatch):
+    in_group = {peer: says(peer, initial_member(peer)) for peer in PEERS[:2]}
+    answer_with(monkeypatch, iter([others_empty("c:1"), in_group]))
     me = await find_group(empty("c:1", member_id="wiped"), "c:1", b"")
     assert me.standing is Standing.SEEDING
 
 
-async def test_a_busy_group_is_found(monkeypatch):
-    answer_with(monkeypatch, ({"a:1": says("a:1", founder("a:1"), index)} for index in range(1, 4)))
+async def test_a_busy_group_is_joined(monkeypatch):
+    answer_with(monkeypatch, ({"a:1": says("a:1", initial_member("a:1"), index)} for index in range(1, 4)))
     assert (await find_group(empty("d:1"), "d:1", b"")).standing is Standing.SEEDING
 
 
 @pytest.mark.parametrize("seed", range(4))
-async def test_a_power_cut_at_any_step_of_founding_leaves_the_same_founder(monkeypatch, seed):
+async def test_a_power_cut_at_any_step_of_bootstrap_leaves_the_same_member(monkeypatch, seed):
     monkeypatch.setattr(opening, "Segments", partial(Segments, segment_bytes=128))
     monkeypatch.setattr(opening, "remove_state", lambda disk: setattr(disk, "leaves", MemoryLeaves()))
     monkeypatch.setattr(Store, "open", lambda disk, create=False: Store(disk.leaves, disk.leaves))

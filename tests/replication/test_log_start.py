@@ -1,4 +1,4 @@
-"""What a follower does when its leader has cut the entries that it seems to need."""
+"""What a follower does when its leader has truncated the entries that it seems to need."""
 
 import pytest
 from simulation.disk import MemoryDisk
@@ -13,33 +13,33 @@ from mqcluster.storage.snapshot_writer import SnapshotWriter
 
 
 def record_giving_up(broker):
-    seed_indexes = []
-    broker.fell_behind = seed_indexes.append
-    return seed_indexes
+    snapshot_indexes = []
+    broker.fell_behind = snapshot_indexes.append
+    return snapshot_indexes
 
 
-@needs("only what lacks the front is reseeded", "reseeded")
+@needs("a snapshot only behind the log start", "asked for a snapshot")
 def test_a_follower_that_has_the_oldest_entry_keeps_its_log(world, a, b, c):
     elect(world, a)
     entry = append(a)
     world.wait_for(lambda: applied_everywhere(world, entry))
-    seed_indexes = record_giving_up(c)
+    snapshot_indexes = record_giving_up(c)
     c.replica.receive(a.id, (LOG_START, *entry.mark))
-    assert not seed_indexes, "reseeded"
+    assert not snapshot_indexes, "asked for a snapshot"
 
 
-@needs("a seed reaches the configuration", "older configuration")
-def test_a_seed_must_reach_the_newest_configuration_that_the_follower_has(world, a, b, c):
+@needs("a snapshot reaches the configuration", "older configuration")
+def test_a_snapshot_must_reach_the_newest_configuration_that_the_follower_has(world, a, b, c):
     elect(world, a)
     a.replica.admit("learner", world.add_broker().address)
     world.wait_for(lambda: c.configuration.by_id("learner"))
     isolate(world, c)
-    seed_indexes = record_giving_up(c)
+    snapshot_indexes = record_giving_up(c)
     c.replica.receive(a.id, (LOG_START, *append(a, 3).mark))
-    assert seed_indexes == [c.configuration.log_index], "older configuration"
+    assert snapshot_indexes == [c.configuration.log_index], "older configuration"
 
 
-@needs("no promise before a reseeding", "took an entry")
+@needs("no promise before a snapshot", "took an entry")
 def test_a_follower_that_will_forget_its_log_takes_nothing_more(world, a, b, c):
     elect(world, a)
     isolate(world, c)

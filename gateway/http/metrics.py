@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import trio
 from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from mqcluster.cluster.broker import Broker
 from mqcluster.cluster.server.time_slices import TimeSlices
@@ -17,153 +18,174 @@ from mqcluster.protocol.summary import FeedRow, Summary
 from mqcluster.protocol.util.histogram import BOUNDS_S, Histogram
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_PREFIX = "mqcluster_"
 # Prometheus waits 10 s. If the first count of a huge state takes longer than this, a later scrape has it.
-_CENSUS_WAIT_S = 7.0
-
-Labels = dict[str, str]
-Series = Iterable[tuple[Labels, float | None]]
-
-
-class Family(NamedTuple):
-    """A name that ends in `_total` is a counter's."""
-
-    name: str
-    help: str
-    value: float | Histogram | Series
+_STATISTICS_WAIT_S = 7.0
 
 
 class Metrics:
+    """Collects one broker's metrics, and writes them in Prometheus's text format."""
+
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
         self._one_at_a_time = trio.Lock()  # anybody may ask, and many at once must not crowd out the broker
 
     async def render(self) -> bytes:
         async with self._one_at_a_time:
-            shared, parts = {"broker_group": self._broker.view().group_name}, []
-            for family in await self._families():
-                parts.append(generate_latest(_Exposed(family, shared)))
+            broker_group = self._broker.view().group_name
+            parts = []
+            for family in await self._collect():
+                for sample in family.samples:
+                    sample.labels["broker_group"] = broker_group
+                parts.append(generate_latest(_OneFamily(family)))
                 await trio.lowlevel.checkpoint()
             return b"".join(parts)
 
-    async def _families(self) -> list[Family]:
-        broker, counted = self._broker, []
-        if (service := broker.service) is not None:
-            with trio.move_on_after(_CENSUS_WAIT_S):
-                count = await service.census.recent()
-                summary = await summarise(count, TimeSlices(service.node), lambda right, topic: True)
-                counted = [*_of_totals(summary), *_of_rows(summary)]
-        families = [
-            Family("ready", "1 if /readyz succeeds.", why_not_ready(broker) is None),
-            Family("repairs_total", "Repairs of this broker's damaged data.", broker.repairs),
-            Family("cpu_seconds_total", "Processor time of the broker's process.", time.process_time()),
-        ]
-        if (service := broker.service) is not None:
-            families += [*_of_replication(service), *_of_traffic(service), *_of_disk(service), *_of_timers(service)]
-        return families + counted
+    async def _collect(self) -> list[Metric]:
+        summary = await self._summary()  # it may wait, so it goes before the figures that are read at once
+        families = list(_process_metrics(self._broker))
+        if (service := self._broker.service) is not None:
+            families += _replication_metrics(service)
+            families += _traffic_metrics(service)
+            families += _disk_metrics(service)
+            families += _timer_metrics(service)
+        if summary is not None:
+            families += _total_metrics(summary)
+            families += _topic_metrics(summary)
+            families += _subscription_metrics(summary)
+        return families
+
+    async def _summary(self) -> Summary | None:
+        if (service := self._broker.service) is not None:
+            with trio.move_on_after(_STATISTICS_WAIT_S):
+                statistics = await service.census.recent()
+                return await summarise(statistics, TimeSlices(service.node), lambda right, topic: True)
+        return None
 
 
-class _Exposed:
-    def __init__(self, family: Family, shared: Labels) -> None:
-        self._family, self._shared = family, shared
+class _OneFamily(NamedTuple):
+    """A collector of one family. Each is written separately, so that the broker's other work can run in between."""
+
+    family: Metric
 
     def collect(self) -> list[Metric]:
-        (short_name, text, value), shared = self._family, self._shared
-        name = f"mqcluster_{short_name}"
-        if isinstance(value, Histogram):
-            metric, totals = Metric(name, text, "histogram"), list(accumulate(value.counts))
-            for bound, total in zip((*map(str, BOUNDS_S), "+Inf"), totals, strict=True):
-                metric.add_sample(f"{name}_bucket", shared | {"le": bound}, total)
-            metric.add_sample(f"{name}_count", shared, totals[-1])
-            metric.add_sample(f"{name}_sum", shared, value.sum_s)
-            return [metric]
-        metric = Metric(name.removesuffix("_total"), text, "counter" if name.endswith("_total") else "gauge")
-        series: Series = [({}, value)] if isinstance(value, int | float) else value
-        for labels, number in series:
-            if number is not None:
-                metric.add_sample(name, shared | labels, number)
-        return [metric]
+        return [self.family]
 
 
-def _of_replication(service: Service) -> Iterator[Family]:
-    node, status = service.node, service.admin.status()
-    members = [({"member": member.address}, member) for member in status.members]
-    yield Family("leader", "1 if this broker leads its group.", node.leading)
-    yield Family("elections_total", "Elections in the group's life: its Raft term.", status.term)
-    yield Family("applied_entries_total", "Log entries of the group that are applied here.", node.log.applied.index)
-    yield Family(
-        "replication_lag_entries",
-        "Log entries that a member is behind. Only the leader reports it.",
-        [(labels, member.lag) for labels, member in members],
-    )
-    yield Family(
-        "member_up",
-        "1 if this broker reaches the member.",
-        [(labels, member.role != "unreachable") for labels, member in members],
-    )
-    yield Family(
-        "member_clock_skew_seconds",
-        "How far the member's clock is ahead of the group's time.",
-        [(labels, _seconds(member.clock_skew_ms)) for labels, member in members],
-    )
+def _gauge(name: str, description: str, value: float) -> Metric:
+    return GaugeMetricFamily(_PREFIX + name, description, value=value)
 
 
-def _of_traffic(service: Service) -> Iterator[Family]:
-    machine, consuming = service.machine, service.machine.consumer_groups
-    yield Family("stored_messages_total", "Messages stored, with delayed and half ones.", machine.stored_messages)
-    yield Family("stored_bytes_total", "The size of those messages in the log.", machine.stored_bytes)
-    yield Family("acknowledged_messages_total", "Messages that groups are done with.", consuming.acknowledged_messages)
-    yield Family("failed_messages_total", "Deliveries that failed.", consuming.failed_messages)
-    yield Family("send_latency_seconds", "From a send request's arrival to its answer.", service.sends.latency)
-    yield Family("sync_latency_seconds", "The time to write and sync the log.", service.node.sync_time)
-    yield Family("timer_lateness_seconds", "How late each release's earliest message was.", service.timers.lateness)
+def _counter(name: str, description: str, value: float) -> Metric:
+    return CounterMetricFamily(_PREFIX + name, description, value=value)
 
 
-def _of_disk(service: Service) -> Iterator[Family]:
-    node, retention = service.node, service.retention
-    yield Family("log_bytes", "The size of the log.", retention.size_bytes)
-    yield Family("log_held", "1 if what is owed keeps the leader from cutting the log.", retention.hold is not None)
-    yield Family("disk_free_bytes", "Free space on the data's disk.", node.log.segments.disk.free_bytes())
-    yield Family("disk_min_free_bytes", "Below this, the disk counts as full.", node.health.min_free_bytes)
+def _histogram(name: str, description: str, histogram: Histogram) -> Metric:
+    bounds = [*map(str, BOUNDS_S), "+Inf"]
+    buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+    return HistogramMetricFamily(_PREFIX + name, description, buckets=buckets, sum_value=histogram.sum_s)
 
 
-def _of_timers(service: Service) -> Iterator[Family]:
-    lanes, now_ms = service.machine.schedule.lanes(), service.node.earliest_ms()
+def _process_metrics(broker: Broker) -> Iterator[Metric]:
+    yield _gauge("ready", "1 if /readyz succeeds.", why_not_ready(broker) is None)
+    yield _counter("repairs_total", "Repairs of this broker's damaged data.", broker.repairs)
+    yield _counter("cpu_seconds_total", "Processor time of the broker's process.", time.process_time())
+
+
+def _replication_metrics(service: Service) -> Iterator[Metric]:
+    def by_member(name: str, description: str) -> GaugeMetricFamily:
+        return GaugeMetricFamily(_PREFIX + name, description, labels=["member"])
+
+    node = service.node
+    status = service.admin.status()
+    yield _gauge("leader", "1 if this broker leads its group.", node.leading)
+    yield _counter("elections_total", "Elections in the group's life: its Raft term.", status.term)
+    yield _counter("applied_entries_total", "Log entries of the group that are applied here.", node.log.applied.index)
+
+    lag = by_member("replication_lag_entries", "Log entries that a member is behind. Only the leader reports it.")
+    up = by_member("member_up", "1 if this broker reaches the member.")
+    skew = by_member("member_clock_skew_seconds", "How far the member's clock is ahead of the group's time.")
+    for member in status.members:
+        up.add_metric([member.address], member.role != "unreachable")
+        if member.lag is not None:
+            lag.add_metric([member.address], member.lag)
+        if member.clock_skew_ms is not None:
+            skew.add_metric([member.address], member.clock_skew_ms / 1000)
+    yield from (lag, up, skew)
+
+
+def _traffic_metrics(service: Service) -> Iterator[Metric]:
+    machine = service.machine
+    groups = machine.consumer_groups
+    yield _counter("stored_messages_total", "Messages stored, with delayed and half ones.", machine.stored_messages)
+    yield _counter("stored_bytes_total", "The size of those messages in the log.", machine.stored_bytes)
+    yield _counter("acknowledged_messages_total", "Messages that groups are done with.", groups.acknowledged_messages)
+    yield _counter("failed_messages_total", "Deliveries that failed.", groups.failed_messages)
+    yield _histogram("send_latency_seconds", "From a send request's arrival to its answer.", service.sends.latency)
+    yield _histogram("sync_latency_seconds", "The time to write and sync the log.", service.node.sync_time)
+    yield _histogram("timer_lateness_seconds", "How late each release's earliest message was.", service.timers.lateness)
+
+
+def _disk_metrics(service: Service) -> Iterator[Metric]:
+    node = service.node
+    retention = service.retention
+    yield _gauge("log_bytes", "The size of the log.", retention.size_bytes)
+    yield _gauge("log_held", "1 if what is owed keeps the leader from cutting the log.", retention.hold is not None)
+    yield _gauge("disk_free_bytes", "Free space on the data's disk.", node.log.segments.disk.free_bytes())
+    yield _gauge("disk_min_free_bytes", "Below this, the disk counts as full.", node.health.min_free_bytes)
+
+
+def _timer_metrics(service: Service) -> Iterator[Metric]:
+    lanes = service.machine.schedule.lanes()
+    now_ms = service.node.earliest_ms()
     first_due_ms = min([now_ms, *(lane.next_due_ms for lane in lanes if lane.next_due_ms)])
-    yield Family("timers_waiting", "Delayed messages and retries that wait.", sum(lane.waiting for lane in lanes))
-    yield Family("timer_overdue_seconds", "How long the first of them has been due.", (now_ms - first_due_ms) / 1000)
+    yield _gauge("timers_waiting", "Delayed messages and retries that wait.", sum(lane.waiting for lane in lanes))
+    yield _gauge("timer_overdue_seconds", "How long the first of them has been due.", (now_ms - first_due_ms) / 1000)
 
 
-def _of_totals(summary: Summary) -> Iterator[Family]:
+def _total_metrics(summary: Summary) -> Iterator[Metric]:
     totals = summary.totals
-    yield Family("census_age_seconds", "The age of the figures on topics and groups.", summary.age_ms / 1000)
-    yield Family("topics", "Topics.", totals.topics)
-    yield Family("consumer_groups", "Consumer groups.", totals.groups)
-    yield Family("kept_messages", "Messages in all topics.", totals.messages)
-    yield Family("lag_messages", "Messages owed to all groups: unread, in flight or retrying.", totals.lag)
-    yield Family("retrying_messages", "Messages that all groups are retrying.", totals.retrying)
-    yield Family("dead_letters", "Dead letters of all groups.", totals.dead_letters)
-    yield Family("undecided_transactions", "Transactions that wait for their producers.", totals.undecided)
-    yield Family("parked_transactions", "Transactions that wait for an operator.", totals.parked)
+    yield _gauge("census_age_seconds", "The age of the figures on topics and groups.", summary.age_ms / 1000)
+    yield _gauge("topics", "Topics.", totals.topics)
+    yield _gauge("consumer_groups", "Consumer groups.", totals.groups)
+    yield _gauge("kept_messages", "Messages in all topics.", totals.messages)
+    yield _gauge("lag_messages", "Messages owed to all groups: unread, in flight or retrying.", totals.lag)
+    yield _gauge("retrying_messages", "Messages that all groups are retrying.", totals.retrying)
+    yield _gauge("dead_letters", "Dead letters of all groups.", totals.dead_letters)
+    yield _gauge("undecided_transactions", "Transactions that wait for their producers.", totals.undecided)
+    yield _gauge("parked_transactions", "Transactions that wait for an operator.", totals.parked)
 
 
-def _of_rows(summary: Summary) -> Iterator[Family]:
-    topics = [({"topic": row.name}, row) for row in summary.topics]
-    feeds = [(_labels(row), row) for row in dict.fromkeys(summary.feeds + summary.dead) if row.topic]
-    yield Family("topic_messages_total", "Messages that have entered the topic.", ((k, r.appended) for k, r in topics))
-    yield Family("topic_kept_messages", "Messages in the topic.", ((k, r.messages) for k, r in topics))
-    yield Family("group_consumed_total", "Messages that the group is past.", ((k, r.consumed) for k, r in feeds))
-    yield Family("group_lag_messages", "Messages owed to the group.", ((k, r.lag) for k, r in feeds))
-    yield Family("group_dead_letters", "Dead letters of the group.", ((k, r.dead_letters) for k, r in feeds))
-    yield Family(
-        "group_oldest_unread_seconds",
-        "The age of the oldest message that the group has not acknowledged.",
-        ((labels, _seconds(row.oldest_unread_age_ms or 0)) for labels, row in feeds),
+def _topic_metrics(summary: Summary) -> Iterable[Metric]:
+    appended = CounterMetricFamily(
+        f"{_PREFIX}topic_messages_total", "Messages that have entered the topic.", labels=["topic"]
     )
+    kept = GaugeMetricFamily(f"{_PREFIX}topic_kept_messages", "Messages in the topic.", labels=["topic"])
+    for row in summary.topics:
+        appended.add_metric([row.name], row.appended)
+        kept.add_metric([row.name], row.messages)
+    return appended, kept
 
 
-def _labels(row: FeedRow) -> Labels:
-    return {"group": row.group, "topic": row.topic or ""} | ({"broadcast": row.broadcast} if row.broadcast else {})
+def _subscription_metrics(summary: Summary) -> Iterable[Metric]:
+    consumed = CounterMetricFamily(f"{_PREFIX}group_consumed_total", "Messages that the group is past.")
+    lag = GaugeMetricFamily(f"{_PREFIX}group_lag_messages", "Messages owed to the group.")
+    dead = GaugeMetricFamily(f"{_PREFIX}group_dead_letters", "Dead letters of the group.")
+    oldest = GaugeMetricFamily(
+        f"{_PREFIX}group_oldest_unread_seconds", "The age of the oldest message that the group has not acknowledged."
+    )
+    for row in dict.fromkeys(summary.feeds + summary.dead):
+        if row.topic:
+            # Only some rows have the label `broadcast`, and `add_metric` is for a fixed list of labels.
+            consumed.add_sample(f"{consumed.name}_total", _labels(row), row.consumed)
+            lag.add_sample(lag.name, _labels(row), row.lag)
+            dead.add_sample(dead.name, _labels(row), row.dead_letters)
+            oldest.add_sample(oldest.name, _labels(row), (row.oldest_unread_age_ms or 0) / 1000)
+    return consumed, lag, dead, oldest
 
 
-def _seconds(duration_ms: int | None) -> float | None:
-    return None if duration_ms is None else duration_ms / 1000
+def _labels(row: FeedRow) -> dict[str, str]:
+    labels = {"group": row.group, "topic": row.topic or ""}
+    if row.broadcast:
+        labels["broadcast"] = row.broadcast
+    return labels

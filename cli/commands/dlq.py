@@ -1,17 +1,14 @@
 """`mqcluster dlq`."""
 
-from typing import Any
-
 import click
 
 from mqcluster.cli.commands.group import group_argument
 from mqcluster.cli.io.listing import show_pages
-from mqcluster.cli.io.message_formats import as_record
-from mqcluster.cli.io.terminal import counted, format_time, one_line, say
+from mqcluster.cli.io.terminal import counted, one_line, say
 from mqcluster.cli.options import examples, json_option, yes_option
 from mqcluster.cli.runtime.running import ask, client_command
-from mqcluster.client.admin.dead_letters import DeadLetter
 from mqcluster.client.client import Client
+from mqcluster.client.json_forms import dead_letter_json
 
 _id_option = click.option("--id", "message_id", metavar="ID", help="Only this message. By default, all.")
 
@@ -28,7 +25,7 @@ def dlq() -> None:
 async def list_letters(client: Client, name: str, as_json: bool) -> None:
     """List the dead letters, each with its last error. --json has their bodies too, one object a line."""
     pages, columns = client.admin.dead_letter_pages(name), ("id", "topic", "attempt", "died_at", "error")
-    await show_pages(pages, _describe, columns, as_json=as_json, if_empty=f"Group {name} has no dead letters.")
+    await show_pages(pages, dead_letter_json, columns, as_json=as_json, if_empty=f"Group {name} has no dead letters.")
 
 
 @dlq.command(epilog=examples("mqcluster dlq redrive billing --id 5f3a9c0e00000000000001b4"))
@@ -51,8 +48,3 @@ async def purge(client: Client, name: str, message_id: str | None, yes: bool) ->
     which = f"the {counted(count, 'dead letter')}" if message_id is None else f"dead letter {one_line(message_id)}"
     await ask(f"Delete {which} of group {name}?", yes=yes)
     say(f"Deleted {counted(await client.admin.purge(name, message_id), 'dead letter')} of group {name}.")
-
-
-def _describe(letter: DeadLetter) -> dict[str, Any]:
-    death = {"error": letter.error, "died_at": format_time(letter.died_at), "broadcast": letter.broadcast}
-    return as_record(letter.message) | death

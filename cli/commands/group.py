@@ -19,8 +19,9 @@ from mqcluster.cli.options import (
 from mqcluster.cli.runtime.running import ask, ask_at_terminal, client_command, run_with_client, server_options
 from mqcluster.client.client import Client
 from mqcluster.client.consumer.subscription import Start
+from mqcluster.client.json_forms import consumer_group_json
 from mqcluster.protocol.errors import InvalidRequest
-from mqcluster.protocol.reports import ConsumerGroupInfo, FeedInfo, QueueProgress
+from mqcluster.protocol.reports import FeedInfo, QueueProgress
 from mqcluster.protocol.util.times import format_duration_ms, parse_levels_ms
 
 group_argument = click.argument("name", metavar="GROUP", type=GROUP)
@@ -44,7 +45,7 @@ async def list_groups(client: Client, as_json: bool) -> None:
     """List the groups, with a row for each topic and broadcast member."""
     groups = await client.admin.groups()
     if as_json:
-        show_json({"groups": [_describe(info) for info in groups]})
+        show_json({"groups": [consumer_group_json(info) for info in groups]})
     elif groups:
         headings = ("GROUP", "TOPIC", "BROADCAST", "MEMBERS", "LAG", "RETRYING", "DEAD", "OLDEST UNREAD")
         rows: list[tuple[object, ...]] = []
@@ -66,7 +67,7 @@ async def show_group(client: Client, name: str, as_json: bool) -> None:
     """Show a group's settings, its members with their queues, and how far behind it is."""
     info = await client.admin.group(name)
     if as_json:
-        show_json(_describe(info))
+        show_json(consumer_group_json(info))
         return
     show(f"Group {info.name}: lag {info.lag:,}")
     show(f"Max retries: {'the default' if info.max_retries is None else info.max_retries}")
@@ -144,32 +145,6 @@ def _label(feed: FeedInfo, queue: QueueProgress) -> str:
     return f"{queue.broker_group}/{queue.queue}" if spread else str(queue.queue)
 
 
-def _queues_of(feed: FeedInfo, member: str) -> list[int]:
-    return [queue.queue for queue in feed.queues if queue.owner == member]
-
-
 def _age(feed: FeedInfo) -> str | None:
     age_ms = feed.oldest_unread_age_ms
     return None if age_ms is None else format_duration_ms(max(age_ms, 0) if age_ms < 1000 else round(age_ms, -3))
-
-
-def _describe(info: ConsumerGroupInfo) -> dict[str, object]:
-    ages_ms = [feed.oldest_unread_age_ms for feed in info.feeds if feed.oldest_unread_age_ms is not None]
-    return {
-        "name": info.name,
-        "lag": info.lag,
-        "retrying": sum(feed.retrying for feed in info.feeds),
-        "dead_letters": sum(feed.dead_letters for feed in info.feeds),
-        "oldest_unread_age_ms": max(ages_ms, default=None),
-        "max_retries": info.max_retries,
-        "retry_delays_ms": info.retry_delays_ms,
-        "topics": [_describe_feed(feed) for feed in info.feeds],
-    }
-
-
-def _describe_feed(feed: FeedInfo) -> dict[str, object]:
-    return feed._asdict() | {
-        "lag": feed.lag,
-        "members": [{"id": member, "queues": _queues_of(feed, member)} for member in feed.members],
-        "queues": [queue._asdict() for queue in feed.queues],
-    }

@@ -7,13 +7,13 @@ from typing import Any
 
 import click
 
-from mqcluster.cli.io.message_formats import as_record
 from mqcluster.cli.io.streams import write_stdout
-from mqcluster.cli.io.terminal import counted, format_size, format_table, format_time, one_line, printable, say
+from mqcluster.cli.io.terminal import counted, format_size, format_table, one_line, printable, say
 from mqcluster.cli.options import TEXT, TIME, TOPIC, examples, json_option, yes_option
 from mqcluster.cli.runtime.running import ask_at_terminal, client_command
 from mqcluster.client.admin.lookup import GroupProgress, MessageStory
 from mqcluster.client.client import Client
+from mqcluster.client.json_forms import format_time, trace_json
 from mqcluster.protocol.traces import STORED
 
 _FIND = "mqcluster message find orders --key o-42"
@@ -80,9 +80,7 @@ async def cancel(client: Client, message_id: str, yes: bool) -> None:
 
 
 def _as_json(story: MessageStory) -> str:
-    groups = [progress._asdict() for progress in story.groups]
-    fate = {"state": story.state, "sent_at": story.sent_at, "producer_group": story.producer_group, "groups": groups}
-    return json.dumps(as_record(story.message) | fate, default=format_time) + "\n"
+    return json.dumps(trace_json(story)) + "\n"
 
 
 def _as_text(story: MessageStory) -> str:

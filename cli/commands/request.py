@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from mqcluster.cli.io.message_formats import for_stdout, join_lines
+from mqcluster.cli.io.bodies import for_stdout, join_lines
 from mqcluster.cli.io.streams import read_stdin, write_stdout
 from mqcluster.cli.io.terminal import say
 from mqcluster.cli.options import TOPIC, attribute_options, examples

@@ -2,14 +2,14 @@
 
 import click
 
-from mqcluster.cli.io.terminal import counted, format_time, say, show_json, show_table
+from mqcluster.cli.io.terminal import counted, say, show_json, show_table
 from mqcluster.cli.options import Parsed, examples, json_option
 from mqcluster.cli.runtime.running import client_command
 from mqcluster.client.client import Client
+from mqcluster.client.json_forms import delay_level_json
 from mqcluster.protocol.delays import check_delay
 from mqcluster.protocol.errors import InvalidRequest
-from mqcluster.protocol.reports import LaneStatus
-from mqcluster.protocol.util.times import format_duration_ms, from_epoch_ms, parse_levels_ms
+from mqcluster.protocol.util.times import parse_levels_ms
 
 
 def _parse_levels(text: str) -> tuple[int, ...]:
@@ -33,20 +33,15 @@ async def status(client: Client, as_json: bool) -> None:
 
     The row `exact` holds the messages that were sent with --delay or --at.
     """
-    lanes = await client.admin.schedule_status()
+    levels = [delay_level_json(lane) for lane in await client.admin.schedule_status()]
     if as_json:
-        show_json({"levels": [lane._asdict() | {"delay": _delay(lane), "next_due": _due(lane)} for lane in lanes]})
+        show_json({"levels": levels})
     else:
-        rows = [(lane.level or "exact", _delay(lane), lane.released, lane.waiting, _due(lane)) for lane in lanes]
+        rows = [
+            (level["level"] or "exact", level["delay"], level["released"], level["waiting"], level["next_due"])
+            for level in levels
+        ]
         show_table(("LEVEL", "DELAY", "RELEASED", "WAITING", "NEXT DUE"), rows)
-
-
-def _delay(lane: LaneStatus) -> str | None:
-    return None if lane.delay_ms is None else format_duration_ms(lane.delay_ms)
-
-
-def _due(lane: LaneStatus) -> str | None:
-    return None if lane.next_due_ms is None else format_time(from_epoch_ms(lane.next_due_ms))
 
 
 # Unknown options pass, so that '-1s' is refused as a negative delay.

@@ -13,10 +13,11 @@ import click
 import trio
 
 from mqcluster.cli.io.streams import write_stdout
-from mqcluster.cli.io.terminal import format_size, format_table, format_time, one_line, show, show_json
+from mqcluster.cli.io.terminal import format_size, format_table, one_line, show, show_json
 from mqcluster.cli.options import DURATION, examples, json_option
 from mqcluster.cli.runtime.running import run_with_client, server_options, until_signalled
 from mqcluster.client.client import Client, connect
+from mqcluster.client.json_forms import broker_group_json, format_time
 from mqcluster.protocol.errors import Unavailable
 from mqcluster.protocol.reports import GroupStatus, MemberStatus
 
@@ -39,7 +40,7 @@ def status(servers: tuple[str, ...], timeout: float, as_json: bool, watch: bool,
     async def show_once(client: Client) -> None:
         groups, missing = await client.admin._status_and_missing()
         if as_json:
-            show_json({"groups": list(map(_as_json, groups)), "missing": missing})
+            show_json({"groups": list(map(broker_group_json, groups)), "missing": missing})
         else:
             show("\n".join(_as_lines(groups, missing)))
 
@@ -80,7 +81,9 @@ class _Watch:
         time, groups = format_time(datetime.now(UTC)), [group for _, group in sorted(self._seen.items())]
         lines = chain([time], [f"No answer: {one_line(error)}"] if error else [], _as_lines(groups, missing))
         if self._as_json:
-            text = json.dumps({"time": time, "groups": list(map(_as_json, groups)), "missing": missing, "error": error})
+            text = json.dumps(
+                {"time": time, "groups": list(map(broker_group_json, groups)), "missing": missing, "error": error}
+            )
         elif sys.stdout.isatty():
             text = _CLEAR_SCREEN + "\n".join(_fit_to_screen(lines))
         else:
@@ -99,11 +102,6 @@ def _fit_to_screen(lines: Iterable[str]) -> list[str]:
     width, height = shutil.get_terminal_size()
     rows = [row for line in lines for row in textwrap.wrap(line, width)]
     return rows if len(rows) < height else [*rows[: height - 2], f"({len(rows) - height + 2} more lines)"]
-
-
-def _as_json(group: GroupStatus) -> dict[str, object]:
-    members = [member._asdict() for member in group.members]
-    return group._asdict() | {"members": members, "held_by": group.held_by and group.held_by._asdict()}
 
 
 def _as_lines(groups: list[GroupStatus], missing: list[str]) -> Iterator[str]:

@@ -10,6 +10,7 @@ from mqcluster.cli.io.terminal import counted, say, show, show_json, show_table
 from mqcluster.cli.options import TOPIC, F, examples, json_option, name_of, yes_option
 from mqcluster.cli.runtime.running import ask, client_command
 from mqcluster.client.client import Client
+from mqcluster.client.json_forms import topic_json
 from mqcluster.protocol.limits import DEFAULT_GROUP_NAME, MAX_QUEUES
 from mqcluster.protocol.reports import TopicInfo
 
@@ -64,7 +65,7 @@ async def update(client: Client, name: str, as_json: bool, yes: bool, **counts: 
 
 def _report(info: TopicInfo, as_json: bool) -> None:
     if as_json:
-        show_json(_describe(info))
+        show_json(topic_json(info))
     else:
         written = "" if info.write_queues == info.queues else f", and writes to {info.write_queues:,}"
         names = [share.broker_group for share in info.shares]
@@ -79,7 +80,7 @@ async def list_topics(client: Client, as_json: bool) -> None:
     """List the topics, with a row for each broker group that they are in."""
     topics = await client.admin.topics()
     if as_json:
-        show_json({"topics": [_describe(info) for info in topics]})
+        show_json({"topics": [topic_json(info) for info in topics]})
     elif topics:
         rows = [(t.name, s.broker_group, s.read_queues, s.write_queues, s.messages) for t in topics for s in t.shares]
         show_table(("TOPIC", "BROKER GROUP", "QUEUES", "WRITTEN", "MESSAGES"), rows)
@@ -95,7 +96,7 @@ async def show_topic(client: Client, name: str, as_json: bool) -> None:
     """Show a topic's queues."""
     info = await client.admin.topic(name)
     if as_json:
-        show_json(_describe(info))
+        show_json(topic_json(info))
         return
     show(f"Topic {info.name}: {counted(info.messages, 'message')}")
     rows = [
@@ -116,9 +117,3 @@ async def delete(client: Client, name: str, yes: bool) -> None:
     await ask(f"Delete topic {name} and its {counted(info.messages, 'message')}?", yes=yes)
     await client.admin.delete_topic(name)
     say(f"Topic {name} is deleted.")
-
-
-def _describe(info: TopicInfo) -> dict[str, object]:
-    totals = {name: getattr(info, name) for name in ("name", "queues", "write_queues", "messages", "end_offsets")}
-    shares = [share._asdict() | {"read_queues": share.read_queues} for share in info.shares]
-    return totals | {"read_queues": info.queues, "broker_groups": shares}

@@ -1,16 +1,13 @@
 """`mqcluster txn`."""
 
-from typing import Any
-
 import click
 
 from mqcluster.cli.io.listing import show_pages
-from mqcluster.cli.io.message_formats import as_record
 from mqcluster.cli.io.terminal import one_line, say
 from mqcluster.cli.options import examples, json_option, yes_option
 from mqcluster.cli.runtime.running import ask_at_terminal, client_command
 from mqcluster.client.client import Client
-from mqcluster.client.producer.transactions import TransactionInfo
+from mqcluster.client.json_forms import transaction_json
 
 _ID = "5f3a9c0e00000000000001b4"
 _id_argument = click.argument("transaction_id", metavar="ID")
@@ -28,7 +25,9 @@ async def list_transactions(client: Client, as_json: bool) -> None:
     """List the undecided and the parked transactions. --json has their messages too, one object a line."""
     pages = client.admin.transaction_pages()
     columns = ("id", "state", "checks", "producer_group", "topic", "stored_at")
-    await show_pages(pages, _describe, columns, as_json=as_json, if_empty="No transaction is undecided or parked.")
+    await show_pages(
+        pages, transaction_json, columns, as_json=as_json, if_empty="No transaction is undecided or parked."
+    )
 
 
 @txn.command(epilog=examples(f"mqcluster txn commit {_ID}"))
@@ -60,8 +59,3 @@ async def resume(client: Client, transaction_id: str) -> None:
     """Have a parked transaction's producers asked again, from a count of zero."""
     await client.admin.resume_transaction(transaction_id)
     say(f"Transaction {transaction_id} will be checked again.")
-
-
-def _describe(info: TransactionInfo) -> dict[str, Any]:
-    state = {"offset": None, "producer_group": info.producer_group, "state": info.state, "checks": info.checks}
-    return as_record(info.message) | state

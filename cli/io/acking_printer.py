@@ -9,7 +9,8 @@ from itertools import accumulate
 
 import trio
 
-from mqcluster.cli.io.message_formats import as_jsonl, for_stdout, join_lines
+from mqcluster.cli.io.bodies import for_stdout, join_lines
+from mqcluster.client.json_forms import messages_jsonl
 from mqcluster.client.message import Message
 from mqcluster.protocol.errors import Error
 
@@ -27,7 +28,9 @@ class Printer:
         self._written_bytes = self._acknowledged = 0
 
     async def print(self, messages: list[Message]) -> None:
-        lines = as_jsonl(messages).splitlines() if self._jsonl else for_stdout([message.body for message in messages])
+        lines = (
+            messages_jsonl(messages).splitlines() if self._jsonl else for_stdout([message.body for message in messages])
+        )
         self._messages, self._data = messages, memoryview(join_lines(lines))
         self._bounds = [0, *accumulate([len(line) + 1 for line in lines])]
         self._written_bytes = self._acknowledged = 0

@@ -9,8 +9,9 @@ from typing import Any
 
 import click
 
-from mqcluster.cli.io.terminal import format_time, one_line, printable
+from mqcluster.cli.io.terminal import one_line, printable
 from mqcluster.cli.options import setting
+from mqcluster.client.json_forms import format_time
 
 
 def _time_of(record: logging.LogRecord) -> str:

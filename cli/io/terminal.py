@@ -6,7 +6,6 @@ import shutil
 import sys
 import time
 from collections.abc import Iterable, Sequence
-from datetime import datetime
 from typing import Self
 
 import click
@@ -67,11 +66,6 @@ def format_size(size_bytes: int) -> str:
         if size_bytes >= KIB**power:
             return f"{size_bytes / KIB**power:.1f} {unit}"
     return counted(size_bytes, "byte")
-
-
-def format_time(moment: datetime) -> str:
-    """Format a time that is in UTC."""
-    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 class Progress:

@@ -10,7 +10,7 @@ from functools import partial
 import trio
 
 from mqcluster.cli.io.acking_printer import Printer
-from mqcluster.cli.io.message_formats import as_jsonl, for_stdout, join_lines
+from mqcluster.cli.io.bodies import for_stdout, join_lines
 from mqcluster.cli.io.streams import stdout_is_closed, writing_behind
 from mqcluster.cli.io.terminal import Progress, counted, say
 from mqcluster.cli.runtime.running import Drain
@@ -21,6 +21,7 @@ from mqcluster.client.consumer.membership import GroupMembership
 from mqcluster.client.consumer.options import Reading, ReadOptions
 from mqcluster.client.consumer.reader import Reader
 from mqcluster.client.consumer.subscription import Subscription
+from mqcluster.client.json_forms import messages_jsonl
 from mqcluster.client.message import Message
 from mqcluster.protocol.errors import Error
 from mqcluster.protocol.util.tasks import background
@@ -41,7 +42,7 @@ class ConsumeRun:
             assert isinstance(subscription, Reader)
             async with writing_behind() as write:
                 if jsonl:
-                    await self._print(subscription, lambda got: write(as_jsonl(got)))
+                    await self._print(subscription, lambda got: write(messages_jsonl(got)))
                 else:
                     await self._print_bodies(subscription, write)
 

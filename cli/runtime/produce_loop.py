@@ -10,8 +10,9 @@ import trio
 from mqcluster.cli.io.lines import BadInput, GivenLines, LineReader, Lines
 from mqcluster.cli.io.streams import write_stdout
 from mqcluster.cli.io.templates import Template
-from mqcluster.cli.io.terminal import Progress, counted, format_time
+from mqcluster.cli.io.terminal import Progress, counted
 from mqcluster.client.client import Client
+from mqcluster.client.json_forms import format_time, receipt_json
 from mqcluster.client.producer.producer import Producer
 from mqcluster.client.producer.receipts import Pending, Receipt
 from mqcluster.protocol.errors import InvalidRequest
@@ -128,4 +129,4 @@ class Upload:
 
 
 def _format_receipt(receipt: Receipt) -> str:
-    return json.dumps(receipt._asdict() | {"due_at": receipt.due_at and format_time(receipt.due_at)}) + "\n"
+    return json.dumps(receipt_json(receipt)) + "\n"

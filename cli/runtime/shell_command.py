@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import trio
 
-from mqcluster.cli.io.message_formats import as_record
 from mqcluster.cli.io.streams import write_to
+from mqcluster.client.json_forms import message_json
 from mqcluster.client.message import Message
 from mqcluster.protocol.limits import MIB
 
@@ -77,7 +77,7 @@ async def _relay_stderr(process: trio.Process) -> bytes:
 def _variables(message: Message) -> dict[bytes, bytes]:
     """The values are UTF-8, like `--format jsonl`, since the locale may have no way to spell them."""
     variables = {}
-    for name, value in as_record(message).items():
+    for name, value in message_json(message).items():
         if not name.startswith("body"):
             text = "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             text = text.replace("\0", "\\x00")  # no variable holds a NUL

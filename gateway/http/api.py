@@ -1,60 +1,77 @@
-"""What the dashboard's pages ask for. Every answer is bounded, and comes from the user's own client."""
+"""The calls under `/api/`, which the dashboard's pages make.
 
+Every answer is bounded, and comes from a client with the user's own rights. Objects have the JSON forms that the
+command line prints, except that a message has a preview of its body.
+"""
+
+import codecs
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import trio
 
+from mqcluster.client import json_forms
 from mqcluster.client.admin.admin import Admin
 from mqcluster.client.admin.dead_letters import DeadLetter
 from mqcluster.client.admin.lookup import MessageStory
+from mqcluster.client.json_forms import JsonObject
 from mqcluster.client.producer.transactions import TransactionInfo
-from mqcluster.gateway.http.records import as_plain, story_as_plain
 from mqcluster.gateway.http.tokens import Login
 from mqcluster.protocol.errors import Error, InvalidRequest
 from mqcluster.protocol.limits import KIB, MIB
+from mqcluster.protocol.reports import FeedInfo, GroupStatus
+from mqcluster.protocol.summary import Summary
 from mqcluster.protocol.util.tasks import background
 
-T = TypeVar("T", DeadLetter, MessageStory, TransactionInfo)
+Row = TypeVar("Row", DeadLetter, MessageStory, TransactionInfo)
 
 MAX_LISTED = 100
+_MAX_LISTED_QUEUES = 1000
 _MAX_SCANNED = 10_000
 _MAX_SCANNED_BYTES = 16 * MIB
-_SHOWN_BYTES = 64 * KIB
+_MAX_FILTER_LENGTH = 127  # no name is longer
+_BODY_BYTES_ALONE = 64 * KIB
+_BODY_BYTES_IN_A_LIST = 300
 _GROUPS_IN_A_LIST = 6
 
 
 class Call(NamedTuple):
+    """One request to the API: who makes it, at which broker and with what query, and their client."""
+
     login: Login
     broker: str
     query: Mapping[str, str]
     admin: Admin
 
-    def need(self, name: str) -> str:
+    def required(self, name: str) -> str:
         if name not in self.query:
             raise InvalidRequest(f"the request has no {name}. Add it to the query, as in ?{name}=VALUE.")
         return self.query[name]
 
 
-async def _login(call: Call) -> Any:
+Handler = Callable[[Call], Awaitable[object]]
+
+
+async def _login(call: Call) -> JsonObject:
     return {"user": call.login.user or None, "broker": call.broker}
 
 
-async def _links(call: Call) -> Any:
-    """The same login at the other brokers, for the page to move to."""
+async def _links(call: Call) -> Mapping[str, str]:
+    """Return links to the same login at the other brokers, for the page to move to."""
     return await call.admin._links_of_login(call.login.remaining_s(), call.login.id)
 
 
-async def _overview(call: Call) -> Any:
+async def _overview(call: Call) -> JsonObject:
     """A broker group that is down has an error in place of its summary, and the rest is still shown."""
-    summaries: dict[str, Any] = {}
+    name_filter = call.query.get("filter", "")[:_MAX_FILTER_LENGTH]
+    summaries: dict[str, JsonObject] = {}
     finished = trio.Event()
 
     async def summarise() -> None:
-        for name, summary in (await call.admin._summaries(call.query.get("filter", "")[:127])).items():
-            summaries[name] = {"error": str(summary)} if isinstance(summary, Error) else as_plain(summary)
+        for name, summary in (await call.admin._summaries(name_filter)).items():
+            summaries[name] = {"error": str(summary)} if isinstance(summary, Error) else _summary_json(summary)
             await trio.lowlevel.checkpoint()
         finished.set()
 
@@ -62,56 +79,102 @@ async def _overview(call: Call) -> Any:
         nursery.start_soon(summarise)
         statuses, missing = await call.admin._status_and_missing()
         await finished.wait()
-    holds = [status.held_by and status.held_by.explain() for status in statuses]
-    groups = [as_plain(status) | {"held_by": hold} for status, hold in zip(statuses, holds, strict=True)]
-    return {"groups": groups, "missing": missing, "summaries": summaries}
+    return {"groups": [_status_json(status) for status in statuses], "missing": missing, "summaries": summaries}
 
 
-async def _topic(call: Call) -> Any:
-    return as_plain(await call.admin.topic(call.need("name")))
+def _status_json(status: GroupStatus) -> JsonObject:
+    explanation = None if status.held_by is None else status.held_by.explain()
+    return json_forms.broker_group_json(status) | {"hold_explanation": explanation}
 
 
-async def _group(call: Call) -> Any:
-    info = await call.admin.group(call.need("name"))
-    feeds, queues = [], 0
-    for feed in sorted(info.feeds, key=lambda feed: -feed.lag)[:MAX_LISTED]:
-        feeds.append(as_plain(feed) | {"lag": feed.lag})
-        await trio.lowlevel.checkpoint()
-        if (queues := queues + len(feed.queues)) >= 10 * MAX_LISTED:
+def _summary_json(summary: Summary) -> JsonObject:
+    return {
+        "totals": summary.totals._asdict(),
+        "age_ms": summary.age_ms,
+        "topics": [row._asdict() for row in summary.topics],
+        "subscriptions": [row._asdict() for row in summary.feeds],
+        "dead": [row._asdict() for row in summary.dead],
+    }
+
+
+async def _topic(call: Call) -> JsonObject:
+    return json_forms.topic_json(await call.admin.topic(call.required("name")))
+
+
+async def _group(call: Call) -> JsonObject:
+    """Show a consumer group, with those of its subscriptions that are furthest behind."""
+    info = await call.admin.group(call.required("name"))
+    shown: list[FeedInfo] = []
+    queue_count = 0
+    for subscription in sorted(info.feeds, key=lambda each: -each.lag)[:MAX_LISTED]:
+        shown.append(subscription)
+        queue_count += len(subscription.queues)
+        if queue_count >= _MAX_LISTED_QUEUES:
             break
-    return as_plain(info._replace(feeds=())) | {"feeds": feeds, "more": len(feeds) < len(info.feeds)}
+    await trio.lowlevel.checkpoint()
+    return json_forms.consumer_group_json(info, shown) | {"more": len(shown) < len(info.feeds)}
 
 
-async def _timers(call: Call) -> Any:
-    return as_plain(await call.admin.schedule_status())
+async def _timers(call: Call) -> list[JsonObject]:
+    return [json_forms.delay_level_json(lane) for lane in await call.admin.schedule_status()]
 
 
-async def _transactions(call: Call) -> Any:
+async def _transactions(call: Call) -> JsonObject:
+    def describe(info: TransactionInfo) -> JsonObject:
+        return json_forms.transaction_json(info, with_body=False) | _preview(info.message.body, _BODY_BYTES_IN_A_LIST)
+
     state = call.query.get("state")
-    return await _first_rows(call.admin.transaction_pages(), lambda info: state in (None, info.state))
+    return await _first_rows(call.admin.transaction_pages(), describe, lambda info: state in (None, info.state))
 
 
-async def _dead_letters(call: Call) -> Any:
-    return await _first_rows(call.admin.dead_letter_pages(call.need("group")))
+async def _dead_letters(call: Call) -> JsonObject:
+    def describe(letter: DeadLetter) -> JsonObject:
+        preview = _preview(letter.message.body, _BODY_BYTES_IN_A_LIST)
+        return json_forms.dead_letter_json(letter, with_body=False) | preview
+
+    return await _first_rows(call.admin.dead_letter_pages(call.required("group")), describe)
 
 
-async def _find(call: Call) -> Any:
-    pages = call.admin.message_pages(call.need("topic"), call.need("key"), limit=MAX_LISTED + 1)
-    return await _first_rows(pages, describe=partial(story_as_plain, most_groups=_GROUPS_IN_A_LIST))
+async def _find(call: Call) -> JsonObject:
+    pages = call.admin.message_pages(call.required("topic"), call.required("key"), limit=MAX_LISTED + 1)
+    describe = partial(_trace_json, max_groups=_GROUPS_IN_A_LIST, body_bytes=_BODY_BYTES_IN_A_LIST)
+    return await _first_rows(pages, describe)
 
 
-async def _message(call: Call) -> Any:
-    return story_as_plain(await call.admin.show_message(call.need("id")), MAX_LISTED, _SHOWN_BYTES)
+async def _message(call: Call) -> JsonObject:
+    trace = await call.admin.show_message(call.required("id"))
+    return _trace_json(trace, max_groups=MAX_LISTED, body_bytes=_BODY_BYTES_ALONE)
+
+
+def _trace_json(trace: MessageStory, max_groups: int, body_bytes: int) -> JsonObject:
+    """The groups in which the message has failed most come first."""
+    groups = tuple(sorted(trace.groups, key=lambda progress: -progress.failures)[:max_groups])
+    fields = json_forms.trace_json(trace._replace(groups=groups), with_body=False)
+    return fields | _preview(trace.message.body, body_bytes) | {"more": len(groups) < len(trace.groups)}
+
+
+def _preview(body: bytes, limit_bytes: int) -> JsonObject:
+    """Return the start of a body as text, or in hexadecimal if it is not UTF-8."""
+    start = body[:limit_bytes]
+    is_truncated = len(body) > limit_bytes
+    size = {"truncated": is_truncated, "size_bytes": len(body)}
+    try:
+        # The incremental decoder leaves out a last character that the limit has split.
+        text = codecs.getincrementaldecoder("utf-8")().decode(start, final=not is_truncated)
+    except UnicodeDecodeError:
+        return {"body": start.hex(" "), "binary": True, **size}
+    return {"body": text, "binary": False, **size}
 
 
 async def _first_rows(
-    pages: AsyncGenerator[list[T], None],
-    wanted: Callable[[T], bool] = lambda row: True,
-    describe: Callable[[T], Any] = as_plain,
-) -> Any:
-    """Whole messages pass through the broker's own memory, so only their descriptions are kept."""
-    rows: list[Any] = []
-    scanned = scanned_bytes = 0
+    pages: AsyncGenerator[list[Row], None],
+    describe: Callable[[Row], JsonObject],
+    wanted: Callable[[Row], bool] = lambda row: True,
+) -> JsonObject:
+    """Return the start of a listing. It passes through the broker's own memory, so no whole message is kept."""
+    rows: list[JsonObject] = []
+    scanned = 0
+    scanned_bytes = 0
     async with aclosing(pages):
         async for page in pages:
             for row in filter(wanted, page):
@@ -126,12 +189,12 @@ async def _first_rows(
     return {"rows": rows, "more": False}
 
 
-async def _redrive(call: Call) -> Any:
-    return {"count": await call.admin.redrive(call.need("group"), call.query.get("id"))}
+async def _redrive(call: Call) -> JsonObject:
+    return {"count": await call.admin.redrive(call.required("group"), call.query.get("id"))}
 
 
-Handlers = dict[str, Callable[[Call], Awaitable[Any]]]
-READS: Handlers = {
+# Called with GET.
+READS: dict[str, Handler] = {
     "login": _login,
     "links": _links,
     "overview": _overview,
@@ -143,9 +206,10 @@ READS: Handlers = {
     "find": _find,
     "message": _message,
 }
-ACTIONS: Handlers = {
+# Called with POST.
+ACTIONS: dict[str, Handler] = {
     "redrive": _redrive,
-    "commit": lambda call: call.admin.commit_transaction(call.need("id")),
-    "rollback": lambda call: call.admin.rollback_transaction(call.need("id")),
-    "resume": lambda call: call.admin.resume_transaction(call.need("id")),
+    "commit": lambda call: call.admin.commit_transaction(call.required("id")),
+    "rollback": lambda call: call.admin.rollback_transaction(call.required("id")),
+    "resume": lambda call: call.admin.resume_transaction(call.required("id")),
 }

@@ -1,9 +1,7 @@
 """The routes."""
 
-from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from starlette.applications import Starlette
 from starlette.requests import Request
@@ -37,7 +35,7 @@ def make_app(broker: Broker, tokens: Tokens, clients: Clients, logouts: Logouts)
         why = why_not_ready(broker)
         return PlainTextResponse("ready\n") if why is None else PlainTextResponse(f"not ready: {why}\n", 503)
 
-    async def answer(handler: Callable[[api.Call], Awaitable[Any]], request: Request) -> Response:
+    async def answer(handler: api.Handler, request: Request) -> Response:
         login = tokens.read(_token_of(request))
         if login is None or tokens.is_ended(login):
             return _no_login()

@@ -41,12 +41,13 @@ export async function lookAtCluster(filter) {
   const parts = Object.values(summaries).filter((summary) => !summary.error);
   const errors = Object.values(summaries).flatMap((summary) => summary.error ?? []);
   const rows = (kind) => mergeRows(parts.flatMap((part) => part[kind]));
-  const [topics, feeds] = [rows("topics"), rows("feeds").sort((a, b) => b.lag - a.lag)];
+  const topics = rows("topics");
+  const subscriptions = rows("subscriptions").sort((a, b) => b.lag - a.lag);
   const totals = parts.length ? parts.map((part) => part.totals).reduce(merge) : {};
   if (parts.length > 1) {
     // A name may be in one broker group or in several, which only the rows tell.
     totals.topics = Math.max(totals.topics, topics.length);
-    totals.groups = Math.max(totals.groups, new Set(feeds.map((feed) => feed.group)).size);
+    totals.groups = Math.max(totals.groups, new Set(subscriptions.map((subscription) => subscription.group)).size);
   }
   return {
     at: Date.now(),
@@ -55,9 +56,9 @@ export async function lookAtCluster(filter) {
     totals,
     ageMs: Math.max(0, ...parts.map((part) => part.age_ms)),
     topics,
-    feeds,
+    subscriptions,
     dead: rows("dead").sort((a, b) => b.dead_letters - a.dead_letters),
-    isCut: (kind) => parts.some((part) => part[kind].length >= 200),
+    isTruncated: (kind) => parts.some((part) => part[kind].length >= 200),
   };
 }
 

@@ -8,8 +8,9 @@ export const compact = (value) => brief.format(value);
 export const rate = (value) => (value > 0 && value < 10 ? value.toFixed(1) : number(value));
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const sentence = (text) => text[0].toUpperCase() + text.slice(1);
-export const clock = (ms) => new Date(ms).toISOString().slice(11, 19);
-export const time = (ms) => (ms == null ? null : `${new Date(ms).toISOString().slice(0, 10)} ${clock(ms)} UTC`);
+// A time is an ISO 8601 string, or milliseconds since 1970.
+export const clock = (moment) => new Date(moment).toISOString().slice(11, 19);
+export const time = (moment) => (moment == null ? null : `${new Date(moment).toISOString().slice(0, 10)} ${clock(moment)} UTC`);
 export const sum = (rows, of) => rows.reduce((total, row) => total + of(row), 0);
 
 export function size(bytes) {

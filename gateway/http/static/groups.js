@@ -13,7 +13,7 @@ const STUCK_MS = 5000;
 const deadLetters = (group, count) => (count ? h("span.warn", null, link(number(count), "dead-letters", { group })) : "0");
 export const broadcastMember = (row) => row.broadcast && h("span.faint", null, ` as ${row.broadcast}`);
 
-export function feedTable(rows) {
+export function subscriptionTable(rows) {
   const columns = [
     ["Group", (row) => [groupLink(row.group), broadcastMember(row)], "name"],
     ["Topic", (row) => topicLink(row.topic), "name"],
@@ -36,9 +36,9 @@ export const groups = {
   controls: (query) => filterBox(query, "Filter by group or topic"),
   filter: (query) => query.filter,
   draw(cluster, query) {
-    if (cluster.feeds.length) {
-      const cut = cluster.isCut("feeds") && note("These are the furthest behind. Filter to see others.");
-      return panel(null, feedTable(cluster.feeds.toSorted(stuckFirst)), cut);
+    if (cluster.subscriptions.length) {
+      const truncated = cluster.isTruncated("subscriptions") && note("These are the furthest behind. Filter to see others.");
+      return panel(null, subscriptionTable(cluster.subscriptions.toSorted(stuckFirst)), truncated);
     }
     if (cluster.errors.length) return null;
     const hint = ["Start one with ", code("mqcluster consume TOPIC --group GROUP")];
@@ -46,7 +46,7 @@ export const groups = {
   },
 };
 
-function feedPanel(name, feed) {
+function subscriptionPanel(name, subscription) {
   const columns = [
     ["Broker group", (queue) => queue.broker_group],
     ["Queue", (queue) => number(queue.queue), "n"],
@@ -55,13 +55,13 @@ function feedPanel(name, feed) {
     ["Owner", (queue) => queue.owner, "mono"],
   ];
   const about = facts([
-    ["Filter", feed.filter && code(feed.filter)],
-    ["Members", feed.members.length ? number(feed.members.length) : h("span.warn", null, "none")],
-    ["Lag", `${number(feed.lag)}, with ${number(feed.retrying)} retrying`],
-    ["Oldest unread", duration(feed.oldest_unread_age_ms)],
-    ["Dead letters", deadLetters(name, feed.dead_letters)],
+    ["Filter", subscription.filter && code(subscription.filter)],
+    ["Members", subscription.members.length ? number(subscription.members.length) : h("span.warn", null, "none")],
+    ["Lag", `${number(subscription.lag)}, with ${number(subscription.retrying)} retrying`],
+    ["Oldest unread", duration(subscription.oldest_unread_age_ms)],
+    ["Dead letters", deadLetters(name, subscription.dead_letters)],
   ]);
-  return panel(h("span", null, "Reads ", topicLink(feed.topic), broadcastMember(feed)), about, table(columns, feed.queues));
+  return panel(h("span", null, "Reads ", topicLink(subscription.topic), broadcastMember(subscription)), about, table(columns, subscription.queues));
 }
 
 export const group = {
@@ -70,7 +70,7 @@ export const group = {
   filter: ({ name }) => name,
   load: ({ name }) => get("group", { name }),
   draw(cluster, { name }, info) {
-    const rows = cluster.feeds.filter((row) => row.group === name && row.topic);
+    const rows = cluster.subscriptions.filter((row) => row.group === name && row.topic);
     const series = (field) => record(`group ${name} ${field}`, cluster.at, rows.length ? total(rows, field) : null);
     const retries = facts([
       ["At most", info.max_retries == null ? "16, or no limit for ordered consumers" : number(info.max_retries)],
@@ -78,7 +78,7 @@ export const group = {
     ]);
     return [
       rateAndLag([null, series("rate"), series("lag")]),
-      info.feeds.map((feed) => feedPanel(name, feed)),
+      info.topics.map((subscription) => subscriptionPanel(name, subscription)),
       info.more && note("It reads more than is shown here. For all of it, run ", code("mqcluster group show")),
       panel("Retries", retries),
     ];

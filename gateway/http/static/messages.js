@@ -1,4 +1,4 @@
-// Finding a message, and telling its story.
+// Finding a message, and showing what became of it.
 
 import { badge, code, empty, facts, groupLink, h, messageLink, note, panel, table, topicLink } from "./dom.js";
 import { action, idSearch, keySearch } from "./forms.js";
@@ -10,7 +10,7 @@ const chip = (label, text) => text != null && h("span.chip", null, h("i", null, 
 
 export function preview(message) {
   const chips = [chip("tag", message.tag), message.keys.slice(0, 3).map((key) => chip("key", key)), message.binary && chip("body", "binary")];
-  return [h(".clamp.mono", null, message.body, message.cut && "…"), h(".chips", null, chips)];
+  return [h(".clamp.mono", null, message.body, message.truncated && "…"), h(".chips", null, chips)];
 }
 
 export function redrive(group, id) {
@@ -44,24 +44,24 @@ export const search = {
     if (!listing.rows.length) return panel(null, empty("No message found", "Nothing that ", topicLink(topic), " keeps has the key ", code(key)));
     const progress = (row) => h("div.progress", null, badge(row.state), groupLink(row.group), broadcastMember(row));
     const columns = [
-      ["Id", (story) => [messageLink(story.message.id), h("small", null, time(story.sent_at))], "nowrap"],
-      ["State", (story) => badge(story.state)],
-      ["Message", (story) => preview(story.message), "text"],
-      ["Groups", (story) => (story.groups.length ? [story.groups.map(progress), story.more && "…"] : null), "name"],
+      ["Id", (trace) => [messageLink(trace.id), h("small", null, time(trace.sent_at))], "nowrap"],
+      ["State", (trace) => badge(trace.state)],
+      ["Message", (trace) => preview(trace), "text"],
+      ["Groups", (trace) => (trace.groups.length ? [trace.groups.map(progress), trace.more && "…"] : null), "name"],
     ];
     const more = listing.more && note(`These are the oldest ${listing.rows.length}. For all, run `, code("mqcluster message find"));
     return panel(null, table(columns, listing.rows), more);
   },
 };
 
-function progressTable({ message, groups }) {
+function progressTable({ id, groups }) {
   const when = (row) => (row.retry_at ? `again at ${time(row.retry_at)}` : row.failed_at && `failed at ${time(row.failed_at)}`);
   const columns = [
     ["Group", (row) => [groupLink(row.group), broadcastMember(row)], "name"],
     ["State", (row) => [badge(row.state), h("small", null, row.member)]],
     ["Failures", (row) => number(row.failures), "n"],
     ["Last error", (row) => row.error && [h(".warn", null, row.error), h("small", null, when(row))], "text"],
-    ["", (row) => row.state === "dead" && redrive(row.group, message.id), "n"],
+    ["", (row) => row.state === "dead" && redrive(row.group, id), "n"],
   ];
   return table(columns, groups);
 }
@@ -72,26 +72,26 @@ export const message = {
   everyMs: 5000,
   controls,
   load: ({ id }) => get("message", { id }),
-  draw(cluster, query, story) {
-    const { message, state } = story;
+  draw(cluster, query, message) {
+    const { state } = message;
     const about = facts([
       ["Topic", topicLink(message.topic)],
       ["Place", `broker group ${message.broker_group}, queue ${message.queue}${message.offset < 0 ? "" : `, offset ${number(message.offset)}`}`],
-      ["Sent", time(story.sent_at)],
+      ["Sent", time(message.sent_at)],
       ["Due", time(message.due_at)],
       ["Entered its queue", state === "stored" ? time(message.stored_at) : null],
-      ["Producer group", story.producer_group],
+      ["Producer group", message.producer_group],
       ["Tag", message.tag == null ? null : code(message.tag)],
       ["Keys", message.keys.length ? message.keys.map(code) : null],
       ["Shard key", message.shard_key == null ? null : code(message.shard_key)],
     ]);
     const properties = Object.entries(message.properties);
-    const more = story.more && note("More groups read it. For all, run ", code("mqcluster message show"));
+    const more = message.more && note("More groups read it. For all, run ", code("mqcluster message show"));
     const isOpen = ["undecided", "parked"].includes(state);
-    const kind = `${size(message.size_bytes)}${message.binary ? ", in hexadecimal" : ""}${message.cut ? ", of which this is the start" : ""}`;
+    const kind = `${size(message.size_bytes)}${message.binary ? ", in hexadecimal" : ""}${message.truncated ? ", of which this is the start" : ""}`;
     return [
       panel([h("span.mono", null, message.id), badge(state), isOpen && decisions(message.id, state)], about),
-      state === "stored" && panel("Consumer groups", story.groups.length ? progressTable(story) : note("No group reads this topic."), more),
+      state === "stored" && panel("Consumer groups", message.groups.length ? progressTable(message) : note("No group reads this topic."), more),
       panel(["Body", h("span.faint", null, kind)], h("pre", null, message.body)),
       properties.length > 0 && panel("Properties", facts(properties.map(([name, value]) => [name, code(value)]))),
     ];

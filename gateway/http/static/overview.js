@@ -3,7 +3,7 @@
 import { chart, record } from "./chart.js";
 import { badge, code, empty, h, link, note, panel, table, tile } from "./dom.js";
 import { counted, duration, number, rate, size } from "./format.js";
-import { feedTable } from "./groups.js";
+import { subscriptionTable } from "./groups.js";
 
 const SKEW_WORTH_SHOWING_MS = 100;
 
@@ -29,14 +29,14 @@ function brokerGroup(group) {
   return panel(
     [`Broker group ${group.name}`, !group.leader && badge("no leader"), about],
     table(columns, group.members),
-    group.held_by && note("Retention cannot cut the log. ", group.held_by),
+    group.hold_explanation && note("Retention cannot cut the log. ", group.hold_explanation),
   );
 }
 
 export const overview = {
   title: () => "Overview",
   draw(cluster) {
-    const { totals, feeds } = cluster;
+    const { totals, subscriptions } = cluster;
     const about = (count, text) => (count == null ? null : text(count));
     const tiles = [
       tile("Topics", number(totals.topics), { page: "topics", detail: about(totals.messages, (n) => counted(n, "message")) }),
@@ -53,8 +53,8 @@ export const overview = {
         detail: about(totals.undecided, (n) => `${number(n)} undecided`),
       }),
     ];
-    const behind = feeds.length
-      ? panel(["Furthest behind", link("All groups", "groups")], feedTable(feeds.slice(0, 5)))
+    const behind = subscriptions.length
+      ? panel(["Furthest behind", link("All groups", "groups")], subscriptionTable(subscriptions.slice(0, 5)))
       : totals.topics === 0 && panel(null, empty("No messages yet", "Send one with ", code("mqcluster produce greetings hello")));
     return [h(".tiles", null, tiles), rateAndLag(recordTotals(cluster)), cluster.groups.map(brokerGroup), behind];
   },

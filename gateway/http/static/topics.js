@@ -5,7 +5,7 @@ import { total } from "./cluster.js";
 import { code, empty, note, panel, table, topicLink } from "./dom.js";
 import { filterBox, keySearch } from "./forms.js";
 import { number, rate } from "./format.js";
-import { feedTable } from "./groups.js";
+import { subscriptionTable } from "./groups.js";
 import { rateAndLag } from "./overview.js";
 import { get } from "./session.js";
 
@@ -24,7 +24,7 @@ export const topics = {
     if (cluster.topics.length) {
       // By name, since rows that moved with their rates would be hard to click.
       const rows = cluster.topics.toSorted((a, b) => a.name.localeCompare(b.name));
-      return panel(null, table(columns, rows), cluster.isCut("topics") && note("These are the busiest. Filter to see others."));
+      return panel(null, table(columns, rows), cluster.isTruncated("topics") && note("These are the busiest. Filter to see others."));
     }
     if (cluster.errors.length) return null;
     const hint = ["A topic's first message creates it: ", code("mqcluster produce TOPIC BODY")];
@@ -40,9 +40,9 @@ export const topic = {
   load: ({ name }) => get("topic", { name }),
   draw(cluster, { name }, info) {
     const own = cluster.topics.find((row) => row.name === name);
-    const feeds = cluster.feeds.filter((row) => row.topic === name);
+    const subscriptions = cluster.subscriptions.filter((row) => row.topic === name);
     const series = (what, value) => record(`topic ${name} ${what}`, cluster.at, own ? value : null);
-    const queues = info.shares.flatMap((share) =>
+    const queues = info.broker_groups.flatMap((share) =>
       share.end_offsets.map((end, queue) => ({ share, queue, end, start: share.start_offsets[queue] })),
     );
     const columns = [
@@ -54,8 +54,8 @@ export const topic = {
       ["Messages kept", (row) => number(row.end - row.start), "n"],
     ];
     return [
-      rateAndLag([series("in", own?.rate), series("out", total(feeds, "rate")), series("lag", total(feeds, "lag"))]),
-      panel("Consumer groups", feeds.length ? feedTable(feeds) : note("No group reads this topic.")),
+      rateAndLag([series("in", own?.rate), series("out", total(subscriptions, "rate")), series("lag", total(subscriptions, "lag"))]),
+      panel("Consumer groups", subscriptions.length ? subscriptionTable(subscriptions) : note("No group reads this topic.")),
       panel("Queues", table(columns, queues)),
     ];
   },

@@ -45,8 +45,8 @@ export const transactions = {
     const columns = [
       ["Transaction", (row) => [messageLink(row.id), h("small", null, time(row.stored_at))], "nowrap"],
       ["State", (row) => [badge(row.state), h("small", null, counted(row.checks, "check"))], "nowrap"],
-      ["Topic", (row) => [topicLink(row.message.topic), h("small", null, `from ${row.producer_group}`)], "name"],
-      ["Message", (row) => preview(row.message), "text"],
+      ["Topic", (row) => [topicLink(row.topic), h("small", null, `from ${row.producer_group}`)], "name"],
+      ["Message", (row) => preview(row), "text"],
       ["", (row) => decisions(row.id, row.state), "n"],
     ];
     const none = empty(`No ${state ?? "open"} transactions`, "One is listed here until it is committed or rolled back.");
@@ -67,7 +67,7 @@ function groupsWithLetters(cluster) {
     ["Retrying", (row) => number(row.retrying), "n"],
     ["", (row) => h(".actions", null, link("Inspect", "dead-letters", { group: row.group }), redriveAll(row.group)), "n"],
   ];
-  if (cluster.dead.length) return panel(null, table(columns, cluster.dead), cluster.isCut("dead") && note("These groups have the most."));
+  if (cluster.dead.length) return panel(null, table(columns, cluster.dead), cluster.isTruncated("dead") && note("These groups have the most."));
   return !cluster.errors.length && panel(null, empty("No dead letters", "A message becomes one when it has used up its retries."));
 }
 
@@ -79,11 +79,11 @@ export const deadLetters = {
     if (!group) return groupsWithLetters(cluster);
     if (!listing.rows.length) return panel(null, empty("No dead letters", "Group ", groupLink(group), " has none."));
     const columns = [
-      ["Id", (row) => [messageLink(row.message.id), h("small", null, `died ${time(row.died_at)}`)], "nowrap"],
-      ["Topic", (row) => [topicLink(row.message.topic), broadcastMember(row)], "name"],
-      ["Message", (row) => preview(row.message), "text"],
-      ["Last error", (row) => [h(".clamp.warn", { title: row.error }, row.error), h("small", null, `attempt ${row.message.attempt}`)], "text"],
-      ["", (row) => redrive(group, row.message.id), "n"],
+      ["Id", (row) => [messageLink(row.id), h("small", null, `died ${time(row.died_at)}`)], "nowrap"],
+      ["Topic", (row) => [topicLink(row.topic), broadcastMember(row)], "name"],
+      ["Message", (row) => preview(row), "text"],
+      ["Last error", (row) => [h(".clamp.warn", { title: row.error }, row.error), h("small", null, `attempt ${row.attempt}`)], "text"],
+      ["", (row) => redrive(group, row.id), "n"],
     ];
     const heading = [h("span", null, "Group ", groupLink(group)), redriveAll(group)];
     return panel(heading, table(columns, listing.rows), onlyTheFirst(listing, "mqcluster dlq list"));

@@ -8,7 +8,7 @@ import trio
 from support import lone_broker
 
 import mqcluster
-from mqcluster.cli.io.message_formats import as_record
+from mqcluster.client.json_forms import message_json
 from mqcluster.protocol.batch import NO_COLUMNS, pack_payload
 from mqcluster.protocol.requests import Op
 from tests.client.bridge.styles import in_each_style
@@ -37,7 +37,7 @@ async def test_json_has_the_fields_of_consume_and_the_story(run, client):
     dead, scheduled = map(json.loads, (await run("find", "orders", "--key", "k", "--json")).out.splitlines())
     assert json.loads((await run("show", receipt.id, "--json")).out) == dead
     async with client.subscribe("orders") as messages:
-        assert as_record(await anext(messages)).items() <= dead.items()
+        assert message_json(await anext(messages)).items() <= dead.items()
     assert [(g["group"], g["state"], g["error"]) for g in dead["groups"]] == [("billing", "dead", "declined")]
     assert (dead["state"], scheduled["state"], scheduled["body"]) == ("stored", "scheduled", "later")
 

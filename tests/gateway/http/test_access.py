@@ -128,10 +128,10 @@ async def test_bad_input_is_told_why(site):
 async def test_long_lists_and_bodies_are_cut(client, site):
     await client.send_batch("orders", ["é" * 1000] * 150, keys=["k"])
     found = (await site.api("find?topic=orders&key=k")).json
-    assert (len(found["rows"]), found["more"], found["rows"][0]["message"]["body"]) == (100, True, "é" * 150)
+    assert (len(found["rows"]), found["more"], found["rows"][0]["body"]) == (100, True, "é" * 150)
     receipt = await client.send("orders", b"\xff" * 2**20)
-    message = (await site.api(f"message?id={receipt.id}")).json["message"]
-    assert (message["body"].split(), message["cut"], message["size_bytes"]) == (["ff"] * 2**16, True, 2**20)
+    message = (await site.api(f"message?id={receipt.id}")).json
+    assert (message["body"].split(), message["truncated"], message["size_bytes"]) == (["ff"] * 2**16, True, 2**20)
 
 
 async def test_garbage_and_idle_callers_keep_nobody_out(site, client):

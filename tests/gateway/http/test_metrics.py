@@ -136,7 +136,7 @@ async def test_ten_thousand_topics_and_groups_give_a_bounded_answer_in_short_tur
     assert len((await site.fetch("/metrics")).text) < 150_000
     assert len((await site.api("overview")).text) < 100_000
     (summary,) = (await site.api("overview?filter=GROUP-7777")).json["summaries"].values()
-    assert [row["topic"] for row in summary["feeds"]] == ["topic-7777"]
+    assert [row["topic"] for row in summary["subscriptions"]] == ["topic-7777"]
 
 
 async def test_a_broker_that_waits_for_its_peers_is_alive_but_not_ready(visit, tmp_path):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from datetime import datetime
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -100,6 +101,16 @@ TOPIC = name_of("topic")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+folder_option = click.option(
+    "--dir",
+    "path",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="access",
+    envvar="MQCLUSTER_ACCESS_DIR",
+    show_default=True,
+    show_envvar=True,
+    help="The folder with the cluster's certificates and users.",
+)
 
 
 def setting(name: str, *names: str, **attributes: Any) -> Callable[[F], F]:

@@ -11,8 +11,8 @@ from pathlib import Path
 import click
 
 from mqcluster.cli.io.terminal import say, show, show_json
-from mqcluster.cli.options import Parsed, examples, json_option
-from mqcluster.cluster.auth.access_folder import AccessFolder, folder_option, new_secret, open_folder, write_private
+from mqcluster.cli.options import Parsed, examples, folder_option, json_option
+from mqcluster.cluster.auth.access_folder import AccessFolder, new_secret, open_folder, write_private
 from mqcluster.cluster.auth.certificates import AUTHORITY_DAYS, Authority, hosts_of, read_certificates, to_pem
 from mqcluster.cluster.auth.users import EVERY_TOPIC, User, check_user_name, format_users
 from mqcluster.protocol.auth.private_files import read_text

@@ -8,9 +8,9 @@ import click
 import trio
 
 from mqcluster.cli.io.terminal import say, show_json, show_table
-from mqcluster.cli.options import F, Parsed, examples, json_option, yes_option
+from mqcluster.cli.options import F, Parsed, examples, folder_option, json_option, yes_option
 from mqcluster.cli.runtime.running import ask
-from mqcluster.cluster.auth.access_folder import folder_option, new_secret, open_folder
+from mqcluster.cluster.auth.access_folder import new_secret, open_folder
 from mqcluster.cluster.auth.users import ADMIN, CONSUME, PRODUCE, RIGHTS, User, check_pattern, check_user_name
 from mqcluster.protocol.errors import Conflict, NotFound
 

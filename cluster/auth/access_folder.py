@@ -1,7 +1,6 @@
 """The operator's folder: the authority, the servers' credentials, and a file for each user."""
 
 import fcntl
-import json
 import os
 import secrets
 import shlex
@@ -10,24 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import click
+import tomli_w
 
 from mqcluster.cluster.auth.users import User, format_users, read_users
 from mqcluster.protocol.auth.credentials import AUTHORITIES_FILE, CERTIFICATE_FILE, PEER_SECRETS_FILE, USERS_FILE
 from mqcluster.protocol.auth.private_files import read_text
 from mqcluster.protocol.errors import NotFound
 from mqcluster.storage.disk import Disk
-
-folder_option = click.option(
-    "--dir",
-    "path",
-    type=click.Path(file_okay=False, path_type=Path),
-    default="access",
-    envvar="MQCLUSTER_ACCESS_DIR",
-    show_default=True,
-    show_envvar=True,
-    help="The folder with the cluster's certificates and users.",
-)
 
 
 def new_secret() -> str:
@@ -38,8 +26,8 @@ def write_private(path: Path, text: str) -> None:
     """Replace a file in one step, so that no server reads half of it. Only its owner can read it."""
     path.parent.mkdir(mode=0o700, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
-        draft = Path(scratch, path.name)
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "w", encoding="utf-8") as file:
+        temporary = Path(scratch, path.name)
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT, 0o600), "w", encoding="utf-8") as file:
             file.write(text)
             file.flush()
             # When root edits the folder, the servers' account must still be able to read it.
@@ -47,13 +35,16 @@ def write_private(path: Path, text: str) -> None:
                 owner = path.parent.stat()
                 os.fchown(file.fileno(), owner.st_uid, owner.st_gid)
             os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     Disk(path.parent).sync()
 
 
 class AccessFolder:
+    """The files that `mqcluster access` and `mqcluster user` keep, and the changes that they make to them."""
+
     def __init__(self, path: Path) -> None:
-        self.path, self.server = path, path / "server"
+        self.path = path
+        self.server = path / "server"
         self.authority = path / "authority.pem"
         self.authorities = self.server / AUTHORITIES_FILE
         self.certificate = self.server / CERTIFICATE_FILE
@@ -92,8 +83,8 @@ class AccessFolder:
 
     def _write_file_of(self, user: User) -> None:
         authorities = read_text(self.authorities, private=False)
-        fields = f'user = "{user.name}"\nsecret = {json.dumps(user.secrets[0].decode(), ensure_ascii=False)}\n'
-        write_private(self.file_of(user.name), f"{fields}authorities = '''\n{authorities}'''\n")
+        fields = {"user": user.name, "secret": user.secrets[0].decode(), "authorities": authorities}
+        write_private(self.file_of(user.name), tomli_w.dumps(fields, multiline_strings=True))
 
 
 @contextmanager

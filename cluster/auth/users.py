@@ -1,13 +1,14 @@
 """Users, their rights on patterns of topics, and the file that lists them."""
 
 import fnmatch
-import json
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Final
+
+import tomli_w
 
 from mqcluster.protocol.auth.credentials import MAX_SECRETS
 from mqcluster.protocol.auth.private_files import check_secret, read_toml
@@ -27,6 +28,8 @@ _USER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@-]{0,63}")
 
 @dataclass(frozen=True)
 class User:
+    """A name, the secrets that prove it, and the patterns of topics on which it has each right."""
+
     name: str
     secrets: tuple[bytes, ...] = field(default=(), repr=False)  # the newest first; all are valid
     produce: tuple[str, ...] = ()
@@ -40,7 +43,8 @@ class User:
     def patterns(self, right: str) -> tuple[str, ...]:
         """Return the patterns on which the user has a right, in itself or as an admin."""
         produce = self.produce if right in (PRODUCE, ANY_RIGHT) else ()
-        return self.admin + produce + (self.consume if right in (CONSUME, ANY_RIGHT) else ())
+        consume = self.consume if right in (CONSUME, ANY_RIGHT) else ()
+        return self.admin + produce + consume
 
     @cached_property
     def _matchers(self) -> dict[str, Callable[[str], object]]:
@@ -97,9 +101,10 @@ def _parse_user(name: str, table: Any, path: Path) -> User:
 
 
 def format_users(users: Iterable[User]) -> str:
-    tables = ["# Users, with their secrets and rights. `mqcluster user` rewrites this file.\n"]
+    """Return the text of the users file. It has a comment even with no users, since servers ignore an empty file."""
+    tables = {}
     for user in users:
-        lists = {"secrets": [secret.decode() for secret in user.secrets], **{r: getattr(user, r) for r in RIGHTS}}
-        lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in lists.items() if value]
-        tables.append(f'["{user.name}"]\n' + "".join(lines))
-    return "\n".join(tables)
+        secrets = tuple(secret.decode() for secret in user.secrets)
+        lists = {"secrets": secrets, PRODUCE: user.produce, CONSUME: user.consume, ADMIN: user.admin}
+        tables[user.name] = {key: values for key, values in lists.items() if values}
+    return "# Users, with their secrets and rights. `mqcluster user` rewrites this file.\n\n" + tomli_w.dumps(tables)

@@ -1,4 +1,4 @@
-"""The client."""
+"""The trio client: `connect`, and the `Client` that it gives."""
 
 import os
 from collections.abc import AsyncIterator, Collection, Iterable, Sequence
@@ -22,11 +22,12 @@ from mqcluster.client.producer.records import (
     Body,
     Draft,
     Outgoing,
+    QueueChoice,
     SendOptions,
     as_half,
     as_request,
-    draft_batch,
     draft_message,
+    make_whole_batch,
     read_options,
 )
 from mqcluster.client.producer.request_reply import Reply, ReplyMailbox, Responder, answer_request
@@ -39,7 +40,7 @@ from mqcluster.protocol.batch import make_attributes
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.limits import check_name, text_size
 from mqcluster.protocol.net.address import DEFAULT_ADDRESS, parse_addresses
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.produce import CancelMessage
 from mqcluster.protocol.util.tasks import sheltered
 from mqcluster.protocol.util.times import Duration, to_seconds
 
@@ -50,7 +51,8 @@ class Client:
     """A connection to a cluster, for any number of tasks. It finds each group's leader and follows it."""
 
     def __init__(self, cluster: Cluster, timeout_s: float) -> None:
-        self._cluster, self._timeout_s = cluster, timeout_s
+        self._cluster = cluster
+        self._timeout_s = timeout_s
         self._routes = Routes(cluster)
         self._sender = Sender(cluster, self._routes, cluster.nursery)
         self._deciders = Deciders(cluster, self._sender)
@@ -82,25 +84,29 @@ class Client:
         """
         await checkpoint_if_cancelled()
         batch = None
+        # The common cases join an open batch here, without the calls that the general way needs.
         if timeout is None and not options and type(body) is bytes:
             if shard_key is not None or tag is not None or keys is not None:
                 labels = make_attributes(tag, keys, shard_key, None)
-                batch, keys = self._sender.join_labelled(topic, body, labels, self._timeout_s), labels[0][1]
-            elif (turn := self._sender.turns.get(topic)) is not None:
+                (_, keys, _, _), _ = labels  # an iterator of keys has been used up, so go on with the copy
+                batch = self._sender.join_labelled(topic, body, labels, self._timeout_s)
+            elif (open_batch := self._sender.turns.get(topic)) is not None:
                 size_bytes = len(body) + MESSAGE_COST_BYTES
-                if len(turn.bodies) < turn.limit and turn.request.takes(body, size_bytes, self._timeout_s):
-                    turn.request.room_bytes -= size_bytes
-                    turn.bodies.append(body)
-                    batch = turn
+                if len(open_batch.bodies) < open_batch.limit and open_batch.request.takes(
+                    body, size_bytes, self._timeout_s
+                ):
+                    open_batch.request.room_bytes -= size_bytes
+                    open_batch.bodies.append(body)
+                    batch = open_batch
         if batch is None:
             return await self._store(topic, draft_message(body, tag, keys, shard_key, options), self._seconds(timeout))
         index = len(batch.bodies) - 1
         await batch.finished.wait()
         return batch.receipt(index)
 
-    async def _store(self, topic: str, draft: Draft, timeout_s: float) -> Receipt:
+    async def _store(self, topic: str, record: Draft, timeout_s: float) -> Receipt:
         await checkpoint_if_cancelled()
-        batch, index = await self._sender.add(topic, draft, timeout_s)
+        batch, index = await self._sender.add(topic, record, timeout_s)
         await batch.finished.wait()
         return batch.receipt(index)
 
@@ -117,12 +123,12 @@ class Client:
     ) -> list[Receipt]:
         """Store messages next to each other in one queue: all of them, or none."""
         properties, place, dedup_key, rule = read_options(**options)
-        contents = draft_batch(bodies, tag, keys, shard_key, properties)
+        contents = make_whole_batch(bodies, tag, keys, shard_key, properties)
         await trio.lowlevel.checkpoint()
-        if not contents[0]:
+        if not contents.bodies:
             return []
         batch = await self._sender.add_whole(
-            topic, contents, (place, shard_key, dedup_key), rule, self._seconds(timeout)
+            topic, contents, QueueChoice(place, shard_key, dedup_key), rule, self._seconds(timeout)
         )
         await batch.finished.wait()
         return [batch.receipt(index) for index in range(batch.count or 1)]
@@ -136,7 +142,7 @@ class Client:
         text_size("a message id", message_id)
         deadline = trio.current_time() + self._seconds(timeout)
         group = await self._cluster.group_of(message_id, deadline)
-        await group.call(Op.CANCEL, message_id[:100], deadline=deadline, writes=True)
+        await group.call(CancelMessage(message_id[:100]), deadline=deadline)
 
     def transaction(
         self,
@@ -151,9 +157,9 @@ class Client:
         **options: Unpack[SendOptions],
     ) -> Transaction:
         """Store a half message on entering the block. A clean exit commits; an exception leaves it undecided."""
-        draft = as_half(draft_message(body, tag, keys, shard_key, options), producer_group)
+        record = as_half(draft_message(body, tag, keys, shard_key, options), producer_group)
         timeout_s = self._seconds(timeout)
-        return Transaction(self._deciders, partial(self._store, topic, draft, timeout_s), timeout_s)
+        return Transaction(self._deciders, partial(self._store, topic, record, timeout_s), timeout_s)
 
     async def answer_checks(self, producer_group: str, check: Checker) -> NoReturn:
         """Answer the back-check for a producer group until cancelled. `check(message)` returns a `Decision`."""
@@ -172,17 +178,18 @@ class Client:
         **options: Unpack[SendOptions],
     ) -> Reply:
         """Send a request and return the reply. Raises `RequestFailed` with the responder's error."""
-        draft, timeout_s = draft_message(body, tag, keys, shard_key, options), self._seconds(timeout)
+        record = draft_message(body, tag, keys, shard_key, options)
+        timeout_s = self._seconds(timeout)
         deadline = trio.current_time() + timeout_s
-        name, queue = await self._sender.choose(topic, draft, deadline)
-        if (inbox := self._inboxes.get(name)) is None:
+        name, queue = await self._sender.choose(topic, record, deadline)
+        if (mailbox := self._inboxes.get(name)) is None:
             user = self._cluster.credentials.current().claim.user
-            inbox = self._inboxes[name] = ReplyMailbox(self._cluster.group(name), user)
-        if not inbox.started:
-            await inbox.start(deadline)
+            mailbox = self._inboxes[name] = ReplyMailbox(self._cluster.group(name), user)
+        if not mailbox.started:
+            await mailbox.start(deadline)
             timeout_s = max(0.0, deadline - trio.current_time())
-        with inbox.expect(deadline) as expected:
-            await self._store(topic, as_request(draft, expected.label, (name, queue)), timeout_s)
+        with mailbox.expect(deadline) as expected:
+            await self._store(topic, as_request(record, expected.label, (name, queue)), timeout_s)
             return await expected.wait(topic, deadline)
 
     @asynccontextmanager
@@ -246,11 +253,11 @@ class Client:
 
 @asynccontextmanager
 async def open_client(
-    seeds: Sequence[str], credentials: Credentials, timeout_s: float, *, wait: bool, compress: bool = False
+    addresses: Sequence[str], credentials: Credentials, timeout_s: float, *, wait: bool, compress: bool = False
 ) -> AsyncIterator[Client]:
     # The connections outlive a cancellation of the block, so that a producer in it can still flush.
     async with sheltered() as nursery:
-        cluster = Cluster(seeds, credentials, nursery, compress=compress)
+        cluster = Cluster(addresses, credentials, nursery, compress=compress)
         client = Client(cluster, timeout_s)
         try:
             if wait:
@@ -274,9 +281,9 @@ def connect(
     """
     if servers is None:
         servers = os.environ.get("MQCLUSTER_SERVERS") or DEFAULT_ADDRESS
-    seeds = parse_addresses(servers)
-    if not seeds:
+    addresses = parse_addresses(servers)
+    if not addresses:
         raise InvalidRequest(f"no servers were given. Give HOST:PORT, such as {DEFAULT_ADDRESS}.")
     return open_client(
-        seeds, load_credentials(credentials), to_seconds("timeout", timeout), wait=True, compress=compress
+        addresses, load_credentials(credentials), to_seconds("timeout", timeout), wait=True, compress=compress
     )

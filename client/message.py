@@ -1,11 +1,11 @@
 """A message as a consumer gets it."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from itertools import repeat, starmap
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 from mqcluster.protocol.batch import Columns, unpack_bodies, unpack_columns
 from mqcluster.protocol.errors import InvalidRequest
@@ -24,6 +24,8 @@ HIDDEN = frozenset((REQUEST_PROPERTY, OUTBOX_PROPERTY, ROCKETMQ_PROPERTY))
 
 ACKED: Final = 1
 
+Header = TypeVar("Header", bound=Sequence[Any])
+# For each message of a batch: a blank `Message`, its slot and its body.
 Unread = Iterator[tuple["Message", int, bytes]]
 # Making each message's number anew would be a tenth of the time that reading it takes.
 _SLOTS = tuple(range(4096))
@@ -32,26 +34,28 @@ _SLOTS = tuple(range(4096))
 class ReceivedBatch:
     """What the messages of one batch share. Its attributes are decoded when one is first asked for."""
 
-    # A group's batches have these (see `holdings`).
+    # A consumer group's batches have these (see `consumer/in_flight.py`).
     flags: bytearray | None = None
     watched = False
-    # And these, if its messages go to other threads (see `desk`).
+    # And these, if its messages go to other threads (see `consumer/ack_queue.py`).
     desk: "AckQueue | None" = None
     marks: bytearray
     noted = False
 
     def __init__(self, group: tuple[str, str], topic: str, header: Sequence[Any], payload: memoryview) -> None:
+        """`group` is the broker group's id and name, and `header` has the fields of a `DeliveredBatch`."""
         self.group_id, self.group_name = group
         self.topic = topic
-        self.stream: int = header[0]
-        self.queue: int = header[2]
-        self.start: int = header[3]
-        self.count: int = header[4]
-        self._columns_bytes: int = header[5]
-        self.first_id: int = header[6]
-        self.stored_ms: int = header[7]
-        self.due_ms: int | None = header[8]
-        self.positions: Sequence[int] = header[9] or range(self.start, self.start + self.count)
+        stream, _, queue, first_offset, count, columns_bytes, first_id, stored_ms, due_ms, offsets = header
+        self.stream: int = stream
+        self.queue: int = queue
+        self.start: int = first_offset
+        self.count: int = count
+        self._columns_bytes: int = columns_bytes
+        self.first_id: int = first_id
+        self.stored_ms: int = stored_ms
+        self.due_ms: int | None = due_ms
+        self.positions: Sequence[int] = offsets or range(first_offset, first_offset + count)
         self._packed_columns = bytes(payload[: self._columns_bytes])
         self._payload = payload
 
@@ -85,6 +89,7 @@ class ReceivedBatch:
             yield message
 
     def value(self, column: Sequence[Any] | None, slot: int) -> Any:
+        """Return one message's value in a column. A filtered batch has values only for the messages that came."""
         if column is None:
             return None
         positions = self.positions
@@ -95,7 +100,10 @@ class ReceivedBatch:
 
     def attempt(self, position: int) -> int:
         origin = self.value(self.columns.origins, position - self.start)
-        return 1 if origin is None else origin[1]
+        if origin is None:
+            return 1
+        _, attempt, *_ = origin
+        return int(attempt)
 
     def acknowledged(self, message: "Message") -> None:
         """Called by `ack` while the batch is watched."""
@@ -104,14 +112,18 @@ class ReceivedBatch:
         raise InvalidRequest("only a consumer group can retry a message. Subscribe with group=.")
 
 
-def split_reply(headers: Sequence[Any], blob: memoryview) -> Iterator[tuple[Any, memoryview]]:
+def split_reply(headers: Iterable[Header], blob: memoryview) -> Iterator[tuple[Header, memoryview]]:
+    """Pair each header with its part of the blob. A header's second field is that part's size."""
     start = 0
     for header in headers:
-        yield header, blob[start : start + header[1]]
-        start += header[1]
+        end = start + header[1]
+        yield header, blob[start:end]
+        start = end
 
 
 class Message:
+    """A message that was received. Only its body is its own: all else is read from its batch when it is asked for."""
+
     __slots__ = ("batch", "body", "slot")
     body: bytes
     slot: int  # its position, from the start of its batch

@@ -1,1 +1,1 @@
-"""What brokers and clients agree on: frames, requests, batches, errors and limits."""
+"""What brokers and clients agree on: frames, requests and replies, batches, errors and limits."""

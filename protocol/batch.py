@@ -32,8 +32,8 @@ MAPPINGS = (dict, Mapping)  # the first is found in a tenth of the time
 Attributes = tuple[str | None, tuple[str, ...] | None, str | None, Mapping[str, str] | None]
 NO_ATTRIBUTES: Attributes = (None, None, None, None)
 
-# (offset in its queue, which attempt this is, did it kill a worker in the last one)
-# A pulling group's copy adds the id of the topic that it came from.
+# Where a retry came from: its offset in its queue, which attempt this is, and whether the last one killed a worker.
+# A RocketMQ group's copy adds the id of the topic that it came from.
 Origin = tuple[int, int, bool] | tuple[int, int, bool, int]
 
 # topic, queue, count, columns_bytes, size_bytes, crc, dedup key, delay rule
@@ -72,19 +72,24 @@ class Outcome(NamedTuple):
 
 
 class Payload(NamedTuple):
+    """A packed batch, and how many of its bytes are the columns."""
+
     columns_bytes: int
     data: bytes
 
 
 def to_keys(keys: Any) -> tuple[Any, ...]:
-    """Read them once, since they may come from an iterator."""
+    """Copy a message's keys into a tuple. They are read only once, since they may come from an iterator."""
     if isinstance(keys, bytes) or not isinstance(keys, Iterable):
         raise InvalidRequest(f"keys must be a list of str, not {type(keys).__name__}.")
     return (keys,) if isinstance(keys, str) else tuple(keys)
 
 
 def make_attributes(tag: Any, keys: Any, shard_key: Any, properties: Any) -> tuple[Attributes, int]:
-    """Check and copy one message's attributes. Return them with a bound on their encoded size."""
+    """Check and copy one message's attributes. Return them with a bound on their encoded size.
+
+    It runs for each message, so ASCII text is measured in line, and only other text costs a call.
+    """
     size_bytes = items = 0
     if tag is not None:
         size_bytes = len(tag) if type(tag) is str and tag.isascii() else text_size("a tag", tag)
@@ -120,14 +125,20 @@ def queue_for_key(key: str, queues: int) -> int:
 
 
 def to_columns(attributes: Sequence[Attributes], dues: Column = None, ids: Column = None) -> Columns:
-    columns = [list(map(field, attributes)) for field in _FIELDS]
-    return Columns._make((*(c if any(c) or c.count(None) < len(c) else None for c in columns), dues, ids, None))
+    """Turn each message's attributes into a column for each attribute."""
+    tags, keys, shard_keys, properties = [_unless_blank(list(map(field, attributes))) for field in _FIELDS]
+    return Columns(tags, keys, shard_keys, properties, dues, ids)
+
+
+def _unless_blank(column: list[Any]) -> Column:
+    """Return None for a column in which no message has a value. `any` finds most others at their first."""
+    return column if any(column) or column.count(None) < len(column) else None
 
 
 def to_attributes(columns: Columns, count: int) -> list[Attributes]:
     blank = (None,) * count
-    tags, keys, shard_keys, properties = (column or blank for column in columns[:4])
-    return list(zip(tags, keys, shard_keys, properties, strict=True))
+    wanted = (columns.tags, columns.keys, columns.shard_keys, columns.properties)
+    return list(zip(*[column or blank for column in wanted], strict=True))
 
 
 def pack_payload(bodies: Sequence[bytes], columns: Columns, *, compressed: bool = False) -> Payload:
@@ -152,7 +163,9 @@ class Unpacked:
 
     def __init__(self, payload: Buffer, columns_bytes: int, first_id: int) -> None:
         self.columns = unpack_columns(payload, columns_bytes)
-        self._payload, self._columns_bytes, self._first_id = payload, columns_bytes, first_id
+        self._payload = payload
+        self._columns_bytes = columns_bytes
+        self._first_id = first_id
 
     @cached_property
     def bodies(self) -> tuple[bytes, ...]:
@@ -162,6 +175,7 @@ class Unpacked:
         return self._first_id + index if self.columns.ids is None else self.columns.ids[index]
 
     def select(self, indexes: Sequence[int], origins: Sequence[Origin] | None = None) -> Payload:
+        """Pack some of the messages as a batch of their own, in which they keep their ids."""
         columns = Columns._make(column and [column[index] for index in indexes] for column in self.columns)
         ids = columns.ids or [self._first_id + index for index in indexes]
         columns = columns._replace(ids=ids, origins=origins or columns.origins)
@@ -200,7 +214,7 @@ def _all_of(values: Iterable[Any], *types: type) -> bool:
 
 
 def _well_formed(columns: Columns, count: int) -> bool:
-    if any(c is not None and (type(c) is not tuple or len(c) != count) for c in columns):
+    if any(column is not None and (type(column) is not tuple or len(column) != count) for column in columns):
         return False
     tags, keys, shard_keys, properties, dues, ids, origins = (column or () for column in columns)
     return (

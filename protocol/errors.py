@@ -1,6 +1,6 @@
 """Every error of mqcluster, and how a refusal crosses the wire."""
 
-from typing import Any
+from typing import NamedTuple
 
 
 class Error(Exception):
@@ -87,7 +87,7 @@ class ProducerExpired(Refused):
 
 
 class Redirect(Refused):
-    """The broker was reached under another address than its own. The text is its own."""
+    """The broker was reached under another address than its own. The error's text is its own address."""
 
 
 _BY_NAME: dict[str, type[Error]] = {
@@ -95,10 +95,20 @@ _BY_NAME: dict[str, type[Error]] = {
 }
 
 
+class PackedError(NamedTuple):
+    """An error as it crosses the wire."""
+
+    name: str  # of its class
+    text: str
+
+
 def pack_error(error: Error) -> tuple[str, str]:
-    return type(error).__name__, str(error)
+    return PackedError(type(error).__name__, str(error))
 
 
-def unpack_error(packed: Any) -> Error:
-    name, text = packed
-    return _BY_NAME.get(name, Error)(text)
+def unpack_error(packed: object) -> Error:
+    """Return the error that was packed. One of a class that this release lacks becomes a plain `Error`."""
+    match packed:
+        case (str(name), str(text), *_):
+            return _BY_NAME.get(name, Error)(text)
+    return ProtocolError(f"an error is malformed: {packed!r:.80}")

@@ -11,10 +11,10 @@ from mqcluster.protocol.fields import Attempt, Epoch, ErrorText, Offset, StreamN
 from mqcluster.protocol.requests import Types
 from mqcluster.protocol.schema import UInt63
 
-# A member asks again as soon as it is answered, and is answered at least this often.
+# A member sends its next heartbeat as soon as the last is answered, which is at least this often.
 SYNC_PERIOD_S = 2.0
-# One that has had no message for a while needs no lease, and lets the leader hold its question this long.
-# Meanwhile its connection's pulses show that it is alive.
+# One that has had no message for a while needs no lease, and lets the leader hold its heartbeat this long.
+# Meanwhile its connection's pings show that it is alive.
 DOZE_S = 60.0
 PULSE_PERIOD_S = 5.0
 # The leader gives a silent member's queues away after LEASE_S. The member itself stops well before,
@@ -31,6 +31,7 @@ TAGS: Final = "tags"
 SQL: Final = "sql"
 EVERYTHING = (TAGS, "*")
 
+# A member's state, in its heartbeat.
 STAYING: Final = 0
 LEAVING: Final = 1  # it hands back its queues and takes no more
 CRASHED: Final = 2  # an exception ended it, and counts as if its process had died
@@ -82,8 +83,8 @@ class Assignment(NamedTuple):
 
     queue: int
     epoch: int
-    revoked: bool
-    starts: tuple[int, int]
+    revoked: bool  # the member is to hand it back
+    starts: tuple[int, int]  # the offsets to read from
     suspect_ends: tuple[int, int]  # an earlier owner died, and may have been handling a message before these
 
 

@@ -3,7 +3,7 @@
 A message's id is an 8-digit prefix, then the position in the log at which the message was first stored. The prefix is
 the start of the group's id.
 
-`restore` and `recover` cut the log back, so later messages get positions that lost ones had. They must not get their
+`restore` and `recover` truncate the log, so later messages get positions that lost ones had. They must not get their
 ids too. So the group gets a new id, and with it a new prefix. Its id also lists the *eras* of its ancestors, whose
 prefixes stay with the messages that were kept: `<32 digits>-<prefix>.<end position>-...`, oldest first.
 """

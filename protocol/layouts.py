@@ -12,13 +12,18 @@ PROVISIONAL = 0
 
 
 class Layout(NamedTuple):
-    """Of two layouts, the greater is the one in force."""
+    """How many queues of a topic each broker group has written. Of two layouts, the greater is in force."""
 
     version: UInt63
     shares: tuple[tuple[str, UInt63], ...]  # (broker group, how many of its queues are written), by name
 
     def renamed(self, old: str, new: str) -> "Layout":
-        return Layout(self.version, tuple(sorted((new if name == old else name, n) for name, n in self.shares)))
+        shares = [(new if name == old else name, count) for name, count in self.shares]
+        return Layout(self.version, tuple(sorted(shares)))
+
+    def written_groups(self) -> list[str]:
+        """Name the broker groups that have a queue that is written."""
+        return [name for name, count in self.shares if count]
 
     def slots(self) -> list[tuple[str, int]]:
         """Return each queue that is written, in the order that shard keys are hashed over."""
@@ -31,11 +36,6 @@ class Whereabouts(NamedTuple):
     topic_id: int  # 0 if it has no queues of that topic
     queues: int  # how many are read
     layout: Layout | None
-
-
-def read_whereabouts(fields: Any) -> Whereabouts:
-    topic_id, queues, layout = fields
-    return Whereabouts(topic_id, queues, layout and Layout(*layout))
 
 
 def check_layout(fields: Any) -> Layout:

@@ -13,6 +13,8 @@ CLIENTS: Final = 1  # a key of `client_key` -> True
 
 
 class Registration(NamedTuple):
+    """What a broker tells a name server about itself and its group, every `REGISTER_PERIOD_S`."""
+
     address: str
     cluster: str
     group_name: str
@@ -34,5 +36,5 @@ class Listing(NamedTuple):
 
 
 def client_key(kind: str, name: str, group: str = "", topic: str = "") -> str:
-    """Spaces are in no name, so they can part them."""
+    """Join the names with spaces, which no name contains."""
     return f"{kind} {name} {group} {topic}"

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class MemberStatus(NamedTuple):
+    """One broker, as the broker that was asked sees it."""
+
     address: str
     role: str  # leader, follower, learner or unreachable
     lag: int | None = None  # log entries behind the leader; None if that is not known
@@ -12,7 +14,7 @@ class MemberStatus(NamedTuple):
 
 
 class Hold(NamedTuple):
-    """What keeps retention from cutting the log. Without a group, it is messages that wait, and fill it."""
+    """What keeps retention from truncating the log. Without a group, it is the waiting messages that fill it."""
 
     group: str | None
     topic: str | None
@@ -32,6 +34,8 @@ class Hold(NamedTuple):
 
 
 class GroupStatus(NamedTuple):
+    """A broker group: its leader, its members and the size of its log."""
+
     name: str
     id: str
     term: int
@@ -59,6 +63,8 @@ class TopicShare(NamedTuple):
 
 
 class TopicInfo(NamedTuple):
+    """A topic, with its queues in each broker group that has any."""
+
     name: str
     shares: tuple[TopicShare, ...]
 
@@ -102,12 +108,16 @@ class RouteInfo(NamedTuple):
 
 
 class ScrubReport(NamedTuple):
+    """What one broker checked in a scrub."""
+
     address: str
     checked_bytes: int
     repairs: int  # since that broker started
 
 
 class LaneStatus(NamedTuple):
+    """The delayed messages of one delay level, or those that have an exact time."""
+
     level: int | None  # None for the lane of exact times
     delay_ms: int | None  # None for that lane, and for a level that is no longer on the list
     released: int  # the lane's offset: how many messages it has released
@@ -116,6 +126,8 @@ class LaneStatus(NamedTuple):
 
 
 class QueueProgress(NamedTuple):
+    """How far a consumer group has got in one queue."""
+
     queue: int
     owner: str | None
     offset: int  # of the first message that is not acknowledged
@@ -124,7 +136,7 @@ class QueueProgress(NamedTuple):
 
 
 class FeedInfo(NamedTuple):
-    """A group's reading of one topic, or one broadcast member's."""
+    """A subscription: a group's reading of one topic, or one broadcast member's."""
 
     topic: str
     broadcast: str | None
@@ -143,6 +155,8 @@ class FeedInfo(NamedTuple):
 
 
 class ConsumerGroupInfo(NamedTuple):
+    """A consumer group's retry settings, and its subscriptions."""
+
     name: str
     max_retries: int | None  # None: 16, or no limit for ordered consumers
     retry_delays_ms: tuple[int, ...]

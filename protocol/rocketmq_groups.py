@@ -1,4 +1,4 @@
-"""Pulling groups, whose members share the queues among themselves and keep one offset for each, as RocketMQ's do.
+"""RocketMQ's consumer groups, whose members share the queues among themselves and keep one offset for each.
 
 Their retries go through a topic of the group's own, and their dead letters are also put in one.
 """
@@ -55,6 +55,7 @@ def dead_letter_topic(group: str) -> str:
     return DEAD_LETTER_PREFIX + group
 
 
+# The producer's id for the message, when it was made in ms, its flag, its two hosts, and its system properties.
 StampFields = tuple[str, int, int, bytes, str]
 
 
@@ -64,7 +65,9 @@ def read_stamp(properties: Mapping[str, str]) -> StampFields | None:
         return None
     try:
         unique_id, born, flags, digits, system = text.split("\x02", 4)
-        born_ms, flag, hosts = int(born), int(flags), bytes.fromhex(digits)
+        born_ms = int(born)
+        flag = int(flags)
+        hosts = bytes.fromhex(digits)
     except ValueError:
         return None
     sound = len(hosts) == 16 and 0 <= born_ms < 2**63 and -(2**31) <= flag < 2**31
@@ -72,7 +75,9 @@ def read_stamp(properties: Mapping[str, str]) -> StampFields | None:
 
 
 def split_properties(text: str) -> dict[str, str]:
-    return {name: value for name, _, value in [item.partition("\x01") for item in text.split("\x02")] if value}
+    """Read RocketMQ's form of properties, leaving out those that are empty."""
+    items = [item.partition("\x01") for item in text.split("\x02")]
+    return {name: value for name, _, value in items if value}
 
 
 def native_unique_key(group_id: str, position: int) -> str:
@@ -83,4 +88,7 @@ def native_unique_key(group_id: str, position: int) -> str:
 
 def rocketmq_id(properties: Mapping[str, str] | None) -> str | None:
     """Return the id that a RocketMQ producer gave a message."""
-    return (properties and properties.get(ROCKETMQ_PROPERTY, "").partition("\x02")[0]) or None
+    if not properties:
+        return None
+    unique_id, _, _ = properties.get(ROCKETMQ_PROPERTY, "").partition("\x02")
+    return unique_id or None

@@ -1,12 +1,12 @@
-"""A copy of a broker group's data: the stream that seeds a new broker, and the backup file that holds it.
+"""A snapshot of a broker group's data: the stream that fills a new broker, and the backup file that holds it.
 
-A copy is a run of parts: one HEAD, the state store's leaves, the log's records up to the store's checkpoint, and
-END. On the wire each is a reply to one request, whose result is (kind, checksum).
+A snapshot is a run of parts: one HEAD, the state store's leaves, the log's records up to the store's checkpoint, and
+END. On the wire each is a reply to one request, whose result is a `PartHeader`.
 """
 
 import struct
 from collections.abc import AsyncGenerator, Iterator
-from typing import Any, BinaryIO, Final
+from typing import BinaryIO, Final, NamedTuple
 
 import trio
 
@@ -14,8 +14,10 @@ from mqcluster.protocol.codec import Buffer, checksum
 from mqcluster.protocol.errors import ConnectionLost, Damaged, InvalidRequest, ProtocolError
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.net.connection import Connection
+from mqcluster.protocol.requests.replication import PartHeader
+from mqcluster.protocol.schema import from_plain
 
-HEAD: Final = 1  # CBOR: the log's front, and the checkpoint's (index, term, end)
+HEAD: Final = 1  # CBOR: the log start, and the checkpoint's (index, term, end)
 STATE: Final = 2  # CBOR: sealed leaves
 LOG: Final = 3  # whole records
 END: Final = 4
@@ -27,22 +29,33 @@ _PART = struct.Struct("<IIB")  # checksum, size, kind
 _MAX_PART_BYTES = 32 * MIB
 
 
+class Part(NamedTuple):
+    """One part of a snapshot."""
+
+    kind: int
+    crc: int
+    data: memoryview
+
+
 def chained(previous_crc: int, kind: int, data: Buffer) -> int:
     """Each part's checksum covers all that came before, so none can be left out, repeated or swapped."""
     return checksum(data, checksum(bytes([kind]), previous_crc))
 
 
-async def receive_parts(connection: Connection, patience_s: float) -> AsyncGenerator[tuple[int, int, memoryview], None]:
-    """Yield each part's kind, checksum and data, END included."""
+async def receive_parts(connection: Connection, patience_s: float) -> AsyncGenerator[Part, None]:
+    """Yield each part, END included."""
     kind = crc = 0
     while kind != END:
-        (kind, claimed), data = await _next_part(connection, patience_s)
-        if (crc := chained(crc, kind, data)) != claimed:
+        result, data = await _next_reply(connection, patience_s)
+        header = from_plain(result, PartHeader)
+        kind = header.kind
+        crc = chained(crc, kind, data)
+        if crc != header.crc:
             raise ProtocolError("a part of the copy does not match its checksum")
-        yield kind, crc, data
+        yield Part(kind, crc, data)
 
 
-async def _next_part(connection: Connection, patience_s: float) -> tuple[Any, memoryview]:
+async def _next_reply(connection: Connection, patience_s: float) -> tuple[object, memoryview]:
     """A part may take any time over a slow link, while more of it keeps coming."""
     while True:
         missing_bytes = connection.decoder.missing_bytes
@@ -67,7 +80,8 @@ def read_backup(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
     preamble = file.read(_PREAMBLE.size)
     if len(preamble) < _PREAMBLE.size or not preamble.startswith(_MAGIC):
         raise InvalidRequest(f"{file.name} is not a backup. Give a file that `mqcluster backup` wrote.")
-    if not 1 <= (version := _PREAMBLE.unpack(preamble)[1]) <= BACKUP_VERSION:
+    _, version = _PREAMBLE.unpack(preamble)
+    if not 1 <= version <= BACKUP_VERSION:
         raise InvalidRequest(
             f"{file.name} has backup format {version}, and this release reads up to {BACKUP_VERSION}. "
             "Upgrade mqcluster."

@@ -6,6 +6,8 @@ MAX_SUMMARY_ROWS = 200
 
 
 class TopicRow(NamedTuple):
+    """A topic's counts in one broker group."""
+
     name: str
     queues: int
     messages: int  # that are kept
@@ -16,7 +18,7 @@ class TopicRow(NamedTuple):
 
 
 class FeedRow(NamedTuple):
-    """A group's reading of one topic, or one broadcast member's."""
+    """A subscription's counts in one broker group."""
 
     group: str
     topic: str | None  # None for a group that reads nothing yet
@@ -31,6 +33,8 @@ class FeedRow(NamedTuple):
 
 
 class Totals(NamedTuple):
+    """The sums over all that the user may see."""
+
     topics: int
     groups: int
     messages: int
@@ -44,6 +48,8 @@ class Totals(NamedTuple):
 
 
 class Summary(NamedTuple):
+    """The totals, and at most `MAX_SUMMARY_ROWS` rows of each kind."""
+
     totals: Totals
     age_ms: int  # since the counting began
     topics: tuple[TopicRow, ...]  # the busiest first

@@ -18,6 +18,8 @@ PURGED: Final = "purged"
 
 
 class GroupTrace(NamedTuple):
+    """How far one consumer group, or one broadcast member, has got with a message."""
+
     group: str
     broadcast: str
     state: str
@@ -29,7 +31,7 @@ class GroupTrace(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """A reply's blob is a CBOR array of (story, size of the columns, a batch of that one message)."""
+    """Where a message is, and what became of it."""
 
     id: int
     state: str

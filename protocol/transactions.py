@@ -7,11 +7,11 @@ COMMITTED: Final = 1
 ROLLED_BACK: Final = 2
 PARKED: Final = 3
 # Results that are not states.
-FORGOTTEN: Final = 4
-AGAIN: Final = 5
-NOT_DUE: Final = 8  # in a check, a message whose turn it is not
+FORGOTTEN: Final = 4  # there is no such transaction, or its decision is no longer remembered
+AGAIN: Final = 5  # its batch changed while the verdict was on its way, so the leader tries again
+NOT_DUE: Final = 8  # in a check, a message whose own check is not due yet
 
-# A verdict is (transaction id, what to do, the number of checks seen). What to do is a decision, or one of these.
+# A verdict's action is `COMMITTED`, `ROLLED_BACK`, or one of these.
 UNKNOWN: Final = 6
 RESUME: Final = 7
 # RocketMQ's clients answer a check even while the local work is running, and are not told if their commit then
@@ -21,6 +21,6 @@ ENDED: Final = 10  # the local work has ended without a decision
 
 STATE_NAMES = {UNDECIDED: "undecided", COMMITTED: "committed", ROLLED_BACK: "rolled back", PARKED: "parked"}
 
-LOCAL_WORK_MS = 600_000  # the time that it gets
+LOCAL_WORK_MS = 600_000  # the time that a RocketMQ producer's local work gets
 DECISION_MEMORY_MS = 3_600_000
 MAX_VERDICTS_PER_REQUEST = 4096

@@ -1,1 +1,1 @@
-"""`client.admin`."""
+"""An operator's calls, which programs reach as `client.admin`."""

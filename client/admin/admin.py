@@ -4,14 +4,14 @@ import os
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
-from operator import itemgetter
+from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import trio
 
 from mqcluster.client.admin.backup import BackupInfo, save_backup
-from mqcluster.client.admin.base import on_all
+from mqcluster.client.admin.base import PageRequest, on_all
 from mqcluster.client.admin.dashboard import DashboardAdmin
 from mqcluster.client.admin.groups import GroupAdmin
 from mqcluster.client.admin.lookup import LookupAdmin
@@ -28,8 +28,18 @@ from mqcluster.protocol.errors import (
 from mqcluster.protocol.limits import text_size
 from mqcluster.protocol.net.address import parse_address
 from mqcluster.protocol.net.handshake import connect_to
-from mqcluster.protocol.reports import ClientInfo, GroupStatus, Hold, LaneStatus, MemberStatus, RouteInfo, ScrubReport
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.reports import ClientInfo, GroupStatus, LaneStatus, MemberStatus, RouteInfo, ScrubReport
+from mqcluster.protocol.requests.brokers import (
+    RemoveBroker,
+    Scrub,
+    SetDelayLevels,
+    ShowSchedule,
+    ShowStatus,
+    TransferLeadership,
+)
+from mqcluster.protocol.requests.name_server import ClientRow, ListClients, ListRoutes, RouteRow
+from mqcluster.protocol.requests.topics import ListWrittenGroups
+from mqcluster.protocol.requests.transactions import ListTransactions
 from mqcluster.protocol.transactions import COMMITTED, RESUME, ROLLED_BACK
 from mqcluster.protocol.util.times import Duration, to_delays_ms
 
@@ -37,19 +47,24 @@ from mqcluster.protocol.util.times import Duration, to_delays_ms
 _STATUS_WAIT_S = 1.5
 _RETRY_S = 0.1
 
+Row = TypeVar("Row", RouteRow, ClientRow)
+
 
 class Admin(LookupAdmin, GroupAdmin, DashboardAdmin):
+    """An operator's calls: topics, consumer groups, messages, transactions and the brokers themselves."""
+
     def __init__(self, cluster: Cluster, deciders: Deciders, timeout_s: float) -> None:
         super().__init__(cluster, timeout_s)
         self._deciders = deciders
 
     async def status(self) -> list[GroupStatus]:
         """Describe each broker group. Without a leader, `leader` is None and any broker's view is given."""
-        cluster, deadline = self._cluster, self._deadline()
+        cluster = self._cluster
+        deadline = self._deadline()
         while True:
             try:
                 groups = await cluster.find_groups(min(deadline, trio.current_time() + _STATUS_WAIT_S))
-            except Unavailable:  # none is founded yet
+            except Unavailable:  # none is bootstrapped yet
                 groups = [group for group in cluster.groups.values() if group.reachable]
             statuses = await on_all(groups, lambda group: self._status(group, deadline))
             if any(statuses) or (statuses and cluster.name_servers()):
@@ -58,14 +73,15 @@ class Admin(LookupAdmin, GroupAdmin, DashboardAdmin):
                 raise cluster.unavailable()
 
     async def _status(self, group: BrokerGroup, deadline: float) -> GroupStatus | None:
+        """Ask the leader, or else any broker that answers, starting with the one in the latest term."""
+        wait_s = _STATUS_WAIT_S if group.id else 0.0  # a group that is not bootstrapped has no leader to wait for
         with suppress(Unavailable):
-            wait_until = min(deadline, trio.current_time() + _STATUS_WAIT_S * bool(group.id))
-            return _group_status(await group.call(Op.STATUS, deadline=wait_until))
-        for link in sorted(group.links.values(), key=lambda link: -link.view.term if link.view else 1):
+            return await group.call(ShowStatus(), deadline=min(deadline, trio.current_time() + wait_s))
+        for link in sorted(group.links.values(), key=lambda link: link.view.term if link.view else -1, reverse=True):
             with suppress(ConnectionLost), trio.move_on_after(_STATUS_WAIT_S):
                 if link.view is not None:
                     async with connect_to(link.address, self._cluster.credentials) as (connection, _):
-                        return _group_status((await connection.call(Op.STATUS))[0])
+                        return await connection.ask(ShowStatus())
         return None
 
     async def missing_groups(self) -> list[str]:
@@ -74,74 +90,82 @@ class Admin(LookupAdmin, GroupAdmin, DashboardAdmin):
 
         async def ask(group: BrokerGroup) -> None:
             with suppress(Unavailable):  # it has no leader
-                written.update(await group.call(Op.WRITTEN_GROUPS, deadline=trio.current_time() + _STATUS_WAIT_S))
+                written.update(await group.call(ListWrittenGroups(), deadline=trio.current_time() + _STATUS_WAIT_S))
 
         groups = await self._groups()
         await on_all([group for group in groups if group.reachable], ask)
         return sorted(written - {group.name for group in groups})
 
     async def _status_and_missing(self) -> tuple[list[GroupStatus], list[str]]:
-        """Only a leader can tell what is missing, so without one this waits no longer than `status`."""
+        """Only a leader can tell action is missing, so without one this waits no longer than `status`."""
         statuses = await self.status()
-        return statuses, await self.missing_groups() if any(status.leader for status in statuses) else []
+        if not any(status.leader for status in statuses):
+            return statuses, []
+        return statuses, await self.missing_groups()
 
     async def routes(self) -> list[RouteInfo]:
         """List where each topic is, as the name servers have it, or else as the leaders do."""
-        if rows := await self._ask_name_servers(Op.LIST_ROUTES):
-            return [RouteInfo(key.split()[0], group, leader, *counts) for key, group, leader, counts in rows]
-        topics, groups = await self.topics(), self._cluster.groups
-        leaders = {name: group.leader.address for name, group in groups.items() if group.leader}
+        if rows := await self._ask_name_servers(ListRoutes):
+            return [RouteInfo(row.topic, row.broker_group, row.leader, *row.queues) for row in rows]
+        topics = await self.topics()
+        leaders = {name: group.leader.address for name, group in self._cluster.groups.items() if group.leader}
         return [
-            RouteInfo(t.name, s.broker_group, leaders.get(s.broker_group), s.write_queues, s.read_queues)
-            for t in topics
-            for s in t.shares
+            RouteInfo(
+                topic.name, share.broker_group, leaders.get(share.broker_group), share.write_queues, share.read_queues
+            )
+            for topic in topics
+            for share in topic.shares
         ]
 
     async def clients(self) -> list[ClientInfo]:
         """List the live producers and the members of consumer groups, from the same sources as `routes`."""
 
-        async def ask_leader(group: BrokerGroup) -> list[Any]:
-            return await self._pages(group, Op.LIST_CLIENTS, itemgetter(0))
+        async def ask_leader(group: BrokerGroup) -> list[ClientRow]:
+            return await self._pages(group, ListClients, attrgetter("key"))
 
-        rows = await self._ask_name_servers(Op.LIST_CLIENTS)
-        places: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
-        for key, group, *_ in rows or [row for part in await on_all(await self._groups(), ask_leader) for row in part]:
-            places[tuple(key.split(" ")[:4])].append(group)
+        rows = await self._ask_name_servers(ListClients)
+        if not rows:
+            rows = [row for listing in await on_all(await self._groups(), ask_leader) for row in listing]
+        broker_groups: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
+        for row in rows:
+            kind, name, group, topic, _ = row.key.split(" ")
+            broker_groups[kind, name, group, topic].append(row.broker_group)
         return [
-            ClientInfo(kind, name, group or None, topic or None, tuple(where))
-            for (kind, name, group, topic), where in sorted(places.items())
+            ClientInfo(kind, name, group or None, topic or None, tuple(names))
+            for (kind, name, group, topic), names in sorted(broker_groups.items())
         ]
 
-    async def _ask_name_servers(self, op: int) -> list[Any]:
+    async def _ask_name_servers(self, page_after: PageRequest[Row]) -> list[Row]:
         """Merge their listings, since each may know only some groups."""
         await self._groups()
-        rows: dict[str, Any] = {}
+        rows: dict[str, Row] = {}
         for address in self._cluster.name_servers():
             with suppress(ConnectionLost), trio.move_on_at(self._deadline()):
                 async with connect_to(address, self._cluster.credentials) as (connection, _):
                     after = ""
-                    while page := (await connection.call(op, after))[0]:
-                        rows |= {row[0]: row for row in page}
-                        after = page[-1][0]
+                    while page := await connection.ask(page_after(after)):
+                        rows |= {row.key: row for row in page}
+                        after = page[-1].key
         return [rows[key] for key in sorted(rows)]
 
     async def transfer(self, address: str) -> None:
         """Make the broker at `address` the leader of its group."""
         address = parse_address(address)
-        await self._call(await self._group_at(address), Op.TRANSFER, address, writes=True)
+        await self._call(await self._group_at(address), TransferLeadership(address))
 
     async def leave(self, address: str) -> None:
         """Remove a broker from its group. If it is running, it stops."""
-        group = await self._group_at(address := parse_address(address))
+        address = parse_address(address)
+        group = await self._group_at(address)
         before = await self._status(group, self._deadline())
         try:
-            await self._call(group, Op.LEAVE, address, writes=True)
+            await self._call(group, RemoveBroker(address))
         except NotFound:
             if before is None or all(member.address != address for member in before.members):
                 raise  # or else an earlier attempt removed it
 
     async def _group_at(self, address: str) -> BrokerGroup:
-        """If no group has such a broker, the first says so."""
+        """Return the group with this broker. If there is none, return any: it will refuse the request by name."""
         groups = await self._groups()
         return next((group for group in groups if address in group.links), groups[0])
 
@@ -154,8 +178,9 @@ class Admin(LookupAdmin, GroupAdmin, DashboardAdmin):
         on_progress: Callable[[int], None] = lambda size_bytes: None,
     ) -> BackupInfo:
         """Save a broker group to a file, with all that it acknowledged before this call."""
-        credentials, timeout_s = self._cluster.credentials, self._timeout_s
-        return await save_backup(self.status, credentials, Path(path), broker_group, overwrite, timeout_s, on_progress)
+        return await save_backup(
+            self.status, self._cluster.credentials, Path(path), broker_group, overwrite, self._timeout_s, on_progress
+        )
 
     async def scrub(self) -> list[ScrubReport]:
         """Have every broker check its data now, and return when all damage is repaired."""
@@ -169,7 +194,7 @@ class Admin(LookupAdmin, GroupAdmin, DashboardAdmin):
                 try:
                     async with connect_to(address, self._cluster.credentials) as (connection, _):
                         give_up_at = None
-                        reports[address] = ScrubReport(*(await connection.call(Op.SCRUB))[0])
+                        reports[address] = await connection.ask(Scrub())
                         return
                 except Error as error:
                     reports[address] = error
@@ -183,23 +208,22 @@ class Admin(LookupAdmin, GroupAdmin, DashboardAdmin):
                 nursery.start_soon(scrub_one, member.address)
         if denied := next((report for report in reports.values() if isinstance(report, AccessDenied)), None):
             raise denied
-        if missed := [f"{a} ({report})" for a, report in reports.items() if isinstance(report, Error)]:
+        if missed := [f"{address} ({report})" for address, report in reports.items() if isinstance(report, Error)]:
             raise Unavailable(f"cannot scrub {', '.join(missed)}. Start it, or let it leave; the rest are sound.")
         return [report for _, report in sorted(reports.items()) if isinstance(report, ScrubReport)]
 
     async def schedule_status(self) -> list[LaneStatus]:
         """Describe the lane of exact times, and then each delay level, summed over the broker groups."""
         lanes: dict[tuple[int, int], LaneStatus] = {}
-        for lane in (LaneStatus(*row) for rows in await self._everywhere(Op.SCHEDULE_STATUS) for row in rows):
-            if (other := lanes.get(key := (lane.level or 0, lane.delay_ms or 0))) is not None:
-                next_due_ms = min(filter(None, (lane.next_due_ms, other.next_due_ms)), default=None)
-                lane = LaneStatus(*lane[:2], lane.released + other.released, lane.waiting + other.waiting, next_due_ms)
-            lanes[key] = lane
+        for listing in await self._everywhere(ShowSchedule()):
+            for lane in listing:
+                key = (lane.level or 0, lane.delay_ms or 0)
+                lanes[key] = _sum_lanes(lanes[key], lane) if key in lanes else lane
         return [lanes[key] for key in sorted(lanes)]
 
     async def set_levels(self, levels: str | Sequence[Duration]) -> None:
         """Replace the list of delay levels, given as durations or as text such as '1s 5s 2d'."""
-        await self._change_everywhere(Op.SET_LEVELS, to_delays_ms("a level", levels))
+        await self._everywhere(SetDelayLevels(to_delays_ms("a level", levels)))
 
     async def transactions(self) -> list[TransactionInfo]:
         """List the undecided and the parked transactions. `transaction_pages` does so in bounded memory."""
@@ -208,9 +232,12 @@ class Admin(LookupAdmin, GroupAdmin, DashboardAdmin):
     async def transaction_pages(self) -> AsyncGenerator[list[TransactionInfo], None]:
         for group in await self._groups():
             next_id = 0
-            while (reply := await self._call_in_full(group, Op.LIST_TRANSACTIONS, next_id))[0]:
-                yield list(read_halves(group, *reply))
-                next_id = reply[0][-1][3] + len(reply[0][-1][5])
+            while True:
+                page, blob = await self._call_in_full(group, ListTransactions(next_id))
+                if not page:
+                    break
+                yield list(read_halves(group, page, blob))
+                next_id = page[-1].first_id + len(page[-1].states)
 
     async def commit_transaction(self, transaction_id: str) -> None:
         await self._decide(transaction_id, COMMITTED)
@@ -222,16 +249,18 @@ class Admin(LookupAdmin, GroupAdmin, DashboardAdmin):
         """Have a parked transaction checked again, from a count of zero."""
         await self._decide(transaction_id, RESUME)
 
-    async def _decide(self, transaction_id: str, what: int) -> None:
+    async def _decide(self, transaction_id: str, action: int) -> None:
         text_size("a transaction id", transaction_id)
         group = await self._cluster.group_of(transaction_id, self._deadline())
-        await self._deciders.of(group.name).decide(transaction_id, what, self._timeout_s)
+        await self._deciders.of(group.name).decide(transaction_id, action, self._timeout_s)
 
 
-def _group_status(fields: Any) -> GroupStatus:
-    status = GroupStatus(*fields)
-    held_by = None if status.held_by is None else Hold(*status.held_by)
-    return status._replace(members=tuple(map(MemberStatus._make, status.members)), held_by=held_by)
+def _sum_lanes(first: LaneStatus, second: LaneStatus) -> LaneStatus:
+    return first._replace(
+        released=first.released + second.released,
+        waiting=first.waiting + second.waiting,
+        next_due_ms=min(filter(None, (first.next_due_ms, second.next_due_ms)), default=None),
+    )
 
 
 def _unreachable(group: BrokerGroup) -> GroupStatus:

@@ -23,12 +23,14 @@ from mqcluster.protocol.errors import (
 )
 from mqcluster.protocol.net.handshake import connect_to
 from mqcluster.protocol.reports import GroupStatus
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.replication import Backup
 
 _RETRY_S = 0.1
 
 
 class BackupInfo(NamedTuple):
+    """Which broker group a backup holds, and the size of its file."""
+
     broker_group: str
     size_bytes: int
 
@@ -76,7 +78,7 @@ async def _copy(
     await trio.to_thread.run_sync(file.truncate)
     snapshots.write_preamble(file)
     async with connect_to(leader, credentials) as (connection, _):
-        connection.send((1, Op.BACKUP))
+        connection.send_request(1, Backup())
         async with aclosing(snapshots.receive_parts(connection, patience_s)) as parts:
             async for part in parts:
                 await trio.to_thread.run_sync(snapshots.write_part, file, *part)
@@ -93,13 +95,13 @@ def _replacing(path: Path, overwrite: bool) -> Iterator[BinaryIO]:
             raise InvalidRequest(f"{path} is not a regular file. Give the name of the backup file to write.")
         if path.exists() and not overwrite:
             raise Conflict(f"{path} exists. Choose another name, or give --overwrite.")
-        fd, draft = tempfile.mkstemp(prefix=".mqcluster-backup-", suffix=".partial", dir=path.parent)
+        fd, partial_path = tempfile.mkstemp(prefix=".mqcluster-backup-", suffix=".partial", dir=path.parent)
         try:
             with open(fd, "wb") as file:
                 yield file
-            os.replace(draft, path)
+            os.replace(partial_path, path)
         finally:
-            Path(draft).unlink(missing_ok=True)
+            Path(partial_path).unlink(missing_ok=True)
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)

@@ -1,21 +1,26 @@
 """Making an admin request of every broker group."""
 
-import secrets
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import trio
 
 from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.client.routing.cluster import Cluster, on_each
 from mqcluster.protocol.errors import Error, NotFound, UnknownOutcome
+from mqcluster.protocol.requests.base import Request
 
 T = TypeVar("T")
+# Makes the request for the page that follows a key.
+PageRequest = Callable[[str], Request[tuple[T, ...]]]
 
 
 class AdminBase:
+    """What each part of `Admin` needs: the cluster, the timeout, and ways to ask its broker groups."""
+
     def __init__(self, cluster: Cluster, timeout_s: float) -> None:
-        self._cluster, self._timeout_s = cluster, timeout_s
+        self._cluster = cluster
+        self._timeout_s = timeout_s
 
     def _deadline(self) -> float:
         return trio.current_time() + self._timeout_s
@@ -23,27 +28,24 @@ class AdminBase:
     async def _groups(self) -> list[BrokerGroup]:
         return await self._cluster.find_groups(self._deadline())
 
-    async def _call(self, group: BrokerGroup, op: int, *arguments: Any, writes: bool = False) -> Any:
-        return await group.call(op, *arguments, deadline=self._deadline(), writes=writes)
+    async def _call(self, group: BrokerGroup, request: Request[T]) -> T:
+        return await group.call(request, deadline=self._deadline())
 
-    async def _change(self, group: BrokerGroup, op: int, *arguments: Any) -> Any:
-        """Make a request that takes effect once, though a failover may make the client repeat it."""
-        return await self._call(group, op, *arguments, secrets.token_hex(16), writes=True)
+    async def _call_in_full(self, group: BrokerGroup, request: Request[T]) -> tuple[T, memoryview]:
+        return await group.call_in_full(request, deadline=self._deadline())
 
-    async def _call_in_full(self, group: BrokerGroup, op: int, *arguments: Any) -> tuple[Any, memoryview]:
-        return await group.call_in_full(op, *arguments, deadline=self._deadline())
-
-    async def _pages(self, group: BrokerGroup, op: int, key: Callable[[Any], str]) -> list[Any]:
-        rows: list[Any] = []
-        while page := await self._call(group, op, key(rows[-1]) if rows else ""):
+    async def _pages(self, group: BrokerGroup, page_after: PageRequest[T], key: Callable[[T], str]) -> list[T]:
+        """Return every row of a listing that comes in pages."""
+        rows: list[T] = []
+        after = ""
+        while page := await self._call(group, page_after(after)):
             rows += page
+            after = key(page[-1])
         return rows
 
-    async def _everywhere(self, op: int, *arguments: Any) -> list[Any]:
-        return await on_all(await self._groups(), lambda group: self._call(group, op, *arguments))
-
-    async def _change_everywhere(self, op: int, *arguments: Any) -> list[Any]:
-        return await on_all(await self._groups(), lambda group: self._change(group, op, *arguments), writes=True)
+    async def _everywhere(self, request: Request[T]) -> list[T]:
+        """Make a request of every broker group."""
+        return await on_all(await self._groups(), lambda group: self._call(group, request), writes=request.is_write())
 
 
 async def on_all(

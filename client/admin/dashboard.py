@@ -10,8 +10,8 @@ from mqcluster.protocol.auth.dashboard_links import bind_to_login, new_login_id
 from mqcluster.protocol.errors import ConnectionLost, Error, ProtocolError
 from mqcluster.protocol.limits import check_link_lifetime
 from mqcluster.protocol.net.handshake import connect_to
-from mqcluster.protocol.requests import Op
-from mqcluster.protocol.summary import FeedRow, Summary, TopicRow, Totals
+from mqcluster.protocol.requests.brokers import MakeDashboardLink, Summarise
+from mqcluster.protocol.summary import Summary
 from mqcluster.protocol.util.times import Duration, to_seconds
 
 DEFAULT_LINK_LIFETIME_S = 12 * 3600.0
@@ -19,12 +19,15 @@ _LINK_WAIT_S = 2.0
 
 
 class DashboardAdmin(AdminBase):
+    """The part of `Admin` that makes the dashboard's links and reads its summaries."""
+
     async def dashboard_links(self, valid_for: Duration = DEFAULT_LINK_LIFETIME_S) -> dict[str, str]:
-        """Return, by broker, a link that logs in to its dashboard as this user. It has those that answer.
+        """Return, by broker, a link that logs in to its dashboard as this user. Silent brokers are left out.
 
         The links are one login, so logging out with one ends them all.
         """
-        check_link_lifetime(lifetime_s := to_seconds("valid_for", valid_for))
+        lifetime_s = to_seconds("valid_for", valid_for)
+        check_link_lifetime(lifetime_s)
         return await self._links_of_login(lifetime_s, new_login_id())
 
     async def _links_of_login(self, lifetime_s: float, login_id: str) -> dict[str, str]:
@@ -49,19 +52,11 @@ class DashboardAdmin(AdminBase):
         """Return one broker's link, or None if it serves no dashboard."""
         with trio.move_on_after(_LINK_WAIT_S):
             async with connect_to(address, self._cluster.credentials) as (connection, _):
-                link, _ = await connection.call(Op.DASHBOARD_LINK, float(lifetime_s))
+                link = await connection.ask(MakeDashboardLink(float(lifetime_s)))
                 return bind_to_login(link, login_id) if link else None
         raise ConnectionLost(f"{address} did not answer within {_LINK_WAIT_S:g} s")
 
     async def _summaries(self, text: str) -> dict[str, Summary | Error]:
-        """Return each broker group's, or why it gave none."""
+        """Return each broker group's summary, or why it gave none."""
         deadline = self._deadline()
-        replies = await on_each(await self._groups(), lambda group: group.call(Op.SUMMARY, text, deadline=deadline))
-        return {
-            name: reply if isinstance(reply, Error) else _summary(Summary(*reply)) for name, reply in replies.items()
-        }
-
-
-def _summary(plain: Summary) -> Summary:
-    feeds, dead = (tuple(map(FeedRow._make, rows)) for rows in (plain.feeds, plain.dead))
-    return Summary(Totals(*plain.totals), plain.age_ms, tuple(map(TopicRow._make, plain.topics)), feeds, dead)
+        return await on_each(await self._groups(), lambda group: group.call(Summarise(text), deadline=deadline))

@@ -1,14 +1,18 @@
 """Dead letters as an operator sees them."""
 
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mqcluster.client.message import Message, ReceivedBatch, split_reply
 from mqcluster.client.routing.broker_group import BrokerGroup
+from mqcluster.protocol.requests.fetch import DeliveredBatch
+from mqcluster.protocol.requests.groups import DeadLetterPage
 from mqcluster.protocol.util.times import from_epoch_ms
 
 
 class DeadLetter(NamedTuple):
+    """A message that a consumer group has given up on, and why."""
+
     message: Message  # its `attempt` is the last one
     error: str
     died_at: datetime
@@ -16,16 +20,27 @@ class DeadLetter(NamedTuple):
 
 
 class _DeadBatch(ReceivedBatch):
+    """The batch that holds one dead letter."""
+
     def attempt(self, position: int) -> int:
         return super().attempt(position) - 1  # it is stored ready for an attempt that never came
 
 
-def read_dead_letters(
-    group: BrokerGroup, topic: str, broadcast: str, headers: Any, blob: memoryview
-) -> list[DeadLetter]:
+def read_dead_letters(group: BrokerGroup, page: DeadLetterPage, blob: memoryview) -> list[DeadLetter]:
     letters = []
-    for (message_id, size_bytes, columns_bytes, queue, died_ms, error), payload in split_reply(headers, blob):
-        header = (0, size_bytes, queue, 0, 1, columns_bytes, message_id, died_ms, None, None)
-        (message,) = _DeadBatch((group.id, group.name), topic, header, payload).messages()
-        letters.append(DeadLetter(message, error, from_epoch_ms(died_ms), broadcast or None))
+    for letter, payload in split_reply(page.letters, blob):
+        header = DeliveredBatch(
+            stream=0,
+            size_bytes=letter.size_bytes,
+            queue=letter.queue,
+            first_offset=0,
+            messages=1,
+            columns_bytes=letter.columns_bytes,
+            first_id=letter.id,
+            stored_ms=letter.died_ms,
+            due_ms=None,
+            offsets=None,
+        )
+        (message,) = _DeadBatch((group.id, group.name), page.topic, header, payload).messages()
+        letters.append(DeadLetter(message, letter.error, from_epoch_ms(letter.died_ms), page.broadcast or None))
     return letters

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing, suppress
-from typing import Any
 
 from mqcluster.client.admin.base import AdminBase, on_all
 from mqcluster.client.admin.dead_letters import DeadLetter, read_dead_letters
@@ -14,14 +13,27 @@ from mqcluster.client.routing.routes import survey
 from mqcluster.protocol.errors import InvalidRequest, NotFound
 from mqcluster.protocol.layouts import no_such_topic
 from mqcluster.protocol.limits import check_name, text_size
-from mqcluster.protocol.reports import ConsumerGroupInfo, FeedInfo, QueueProgress
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.reports import ConsumerGroupInfo, FeedInfo
+from mqcluster.protocol.requests.base import OperatorRequest
+from mqcluster.protocol.requests.groups import (
+    DeadLetterPage,
+    DeleteGroup,
+    ListDeadLetters,
+    ListGroups,
+    PurgeDeadLetters,
+    RedriveDeadLetters,
+    ResetGroup,
+    ShowGroup,
+    UpdateGroup,
+)
 from mqcluster.protocol.util.times import Duration, to_delays_ms
 
 
 class GroupAdmin(AdminBase):
+    """The part of `Admin` that looks after consumer groups."""
+
     async def groups(self) -> list[ConsumerGroupInfo]:
-        listings = await on_all(await self._groups(), lambda group: self._pages(group, Op.LIST_GROUPS, str))
+        listings = await on_all(await self._groups(), lambda group: self._pages(group, ListGroups, str))
         groups = []
         for name in sorted(set().union(*listings)):
             with suppress(NotFound):
@@ -30,10 +42,11 @@ class GroupAdmin(AdminBase):
 
     async def group(self, name: str) -> ConsumerGroupInfo:
         check_name("group", name)
-        infos = list(map(ConsumerGroupInfo._make, await self._everywhere(Op.SHOW_GROUP, name)))
+        infos = await self._everywhere(ShowGroup(name))
         parts: defaultdict[tuple[str, str], list[FeedInfo]] = defaultdict(list)
-        for feed in (FeedInfo(*fields) for info in infos for fields in info.feeds):
-            parts[feed.topic, feed.broadcast or ""].append(feed)
+        for info in infos:
+            for subscription in info.feeds:
+                parts[subscription.topic, subscription.broadcast or ""].append(subscription)
         return infos[0]._replace(feeds=tuple(_merged(parts[key]) for key in sorted(parts)))
 
     async def update_group(
@@ -61,9 +74,9 @@ class GroupAdmin(AdminBase):
 
         async def update(group: BrokerGroup) -> None:
             try:
-                await self._change(group, Op.UPDATE_GROUP, name, max_retries, delays_ms, topic, filter_)
+                await self._call(group, UpdateGroup(name, max_retries, delays_ms, topic, filter_))
             except NotFound:  # the topic is in other broker groups
-                await self._change(group, Op.UPDATE_GROUP, name, max_retries, delays_ms, None, None)
+                await self._call(group, UpdateGroup(name, max_retries, delays_ms, topic=None, filter=None))
 
         await on_all(await self._groups(), update, writes=True)
 
@@ -71,22 +84,22 @@ class GroupAdmin(AdminBase):
         """Move a group, with its broadcast members, to `earliest`, `latest` or a time. It may be running."""
         check_name("group", name)
         check_name("topic", topic)
-        await self._change_with_holders([topic], Op.RESET_GROUP, name, topic, read_start("to", to))
+        await self._change_with_holders([topic], ResetGroup(name, topic, read_start("to", to)))
 
     async def delete_group(self, name: str) -> None:
         """Delete a group that has no live members, with its offsets, retries and dead letters."""
-        topics = {feed.topic for feed in (await self.group(name)).feeds}
+        topics = {subscription.topic for subscription in (await self.group(name)).feeds}
         with suppress(NotFound):
-            await self._change_with_holders(topics, Op.DELETE_GROUP, name)
+            await self._change_with_holders(topics, DeleteGroup(name))
 
-    async def _change_with_holders(self, topics: Iterable[str], op: int, *arguments: Any) -> None:
+    async def _change_with_holders(self, topics: Iterable[str], request: OperatorRequest[None]) -> None:
         """Make a change in every broker group, and fail if one that has these topics is down, even if none lists it."""
         groups = await self._groups()
         for topic in topics:
             layout = (await survey(self._cluster, topic, self._deadline(), certain=False)).layout
-            written = [self._cluster.group(name) for name, count in (layout.shares if layout else ()) if count]
+            written = map(self._cluster.group, layout.written_groups() if layout else ())
             groups += [group for group in written if group not in groups]
-        await on_all(groups, lambda group: self._change(group, op, *arguments), writes=True)
+        await on_all(groups, lambda group: self._call(group, request), writes=True)
 
     async def dead_letters(self, group: str, *, limit: int | None = None) -> list[DeadLetter]:
         """List a group's dead letters. `dead_letter_pages` does so in bounded memory."""
@@ -101,38 +114,39 @@ class GroupAdmin(AdminBase):
     async def dead_letter_pages(self, group: str) -> AsyncGenerator[list[DeadLetter], None]:
         check_name("group", group)
 
-        async def first_page(brokers: BrokerGroup) -> tuple[BrokerGroup, tuple[Any, memoryview]]:
-            return brokers, await self._call_in_full(brokers, Op.DEAD_LETTERS, group, 0, 0)
+        async def first_page(brokers: BrokerGroup) -> tuple[BrokerGroup, DeadLetterPage | None, memoryview]:
+            page, blob = await self._call_in_full(brokers, ListDeadLetters(group, 0, 0))
+            return brokers, page, blob
 
-        for brokers, reply in await on_all(await self._groups(), first_page):
-            while reply[0] is not None:
-                feed_id, topic, broadcast, headers = reply[0]
-                yield read_dead_letters(brokers, topic, broadcast, headers, reply[1])
-                reply = await self._call_in_full(brokers, Op.DEAD_LETTERS, group, feed_id, headers[-1][0] + 1)
+        for brokers, page, blob in await on_all(await self._groups(), first_page):
+            while page is not None:
+                yield read_dead_letters(brokers, page, blob)
+                next_page = ListDeadLetters(group, page.subscription_id, page.letters[-1].id + 1)
+                page, blob = await self._call_in_full(brokers, next_page)
 
     async def redrive(self, group: str, message_id: str | None = None) -> int:
         """Deliver dead letters again, to this group alone, from attempt 1. Return how many."""
-        return await self._settle_letters(Op.REDRIVE, group, message_id)
+        return await self._change_dead_letters(RedriveDeadLetters(group, message_id))
 
     async def purge(self, group: str, message_id: str | None = None) -> int:
         """Delete dead letters, and return how many."""
-        return await self._settle_letters(Op.PURGE, group, message_id)
+        return await self._change_dead_letters(PurgeDeadLetters(group, message_id))
 
-    async def _settle_letters(self, op: int, group: str, message_id: str | None) -> int:
-        check_name("group", group)
-        if message_id is None:
-            return sum(await self._change_everywhere(op, group, None))
-        text_size("a message id", message_id)
-        brokers = await self._cluster.group_of(message_id, self._deadline())
-        return int(await self._change(brokers, op, group, message_id))
+    async def _change_dead_letters(self, request: RedriveDeadLetters | PurgeDeadLetters) -> int:
+        check_name("group", request.group)
+        if request.message_id is None:
+            return sum(await self._everywhere(request))
+        text_size("a message id", request.message_id)
+        brokers = await self._cluster.group_of(request.message_id, self._deadline())
+        return await self._call(brokers, request)
 
 
 def _merged(parts: list[FeedInfo]) -> FeedInfo:
-    """Join what the broker groups say of one feed."""
+    """Join what the broker groups say of one subscription."""
     ages_ms = [part.oldest_unread_age_ms for part in parts if part.oldest_unread_age_ms is not None]
     return parts[0]._replace(
         members=tuple(sorted({member for part in parts for member in part.members})),
-        queues=tuple(QueueProgress(*queue) for part in parts for queue in part.queues),
+        queues=tuple(queue for part in parts for queue in part.queues),
         retrying=sum(part.retrying for part in parts),
         dead_letters=sum(part.dead_letters for part in parts),
         oldest_unread_age_ms=max(ages_ms, default=None),

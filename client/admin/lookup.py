@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import trio
 
@@ -14,8 +14,10 @@ from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.protocol.codec import decode
 from mqcluster.protocol.errors import InvalidRequest, LimitExceeded, NotFound, Unavailable
 from mqcluster.protocol.limits import KIB, MAX_ATTRIBUTE_BYTES, MIB, text_size
-from mqcluster.protocol.requests import Op
-from mqcluster.protocol.traces import GroupTrace, Page, Trace
+from mqcluster.protocol.requests.fetch import DeliveredBatch
+from mqcluster.protocol.requests.lookups import FindMessages, ShowMessage, TracedMessage
+from mqcluster.protocol.schema import from_plain
+from mqcluster.protocol.traces import GroupTrace, Page
 from mqcluster.protocol.util.times import from_epoch_ms, to_epoch_ms
 
 _NO_LIMIT = 2**62
@@ -35,6 +37,8 @@ class GroupProgress(NamedTuple):
 
 
 class MessageStory(NamedTuple):
+    """A message, and what became of it."""
+
     message: Message  # its `offset` is -1 until it is stored
     state: str  # undecided, parked, rolled back, scheduled, cancelled or stored
     sent_at: datetime
@@ -48,22 +52,24 @@ class _Search:
     def __init__(self, group: BrokerGroup) -> None:
         self.group = group
         self.cursor: tuple[int, int] | None = (0, 0)
-        self.stories: list[MessageStory] = []
+        self.traces: list[MessageStory] = []
         self.seen: set[int] = set()
 
 
 class LookupAdmin(TopicAdmin):
+    """The part of `Admin` that finds messages."""
+
     async def show_message(self, message_id: str) -> MessageStory:
         """Return the message with this id, and what became of it."""
         text_size("a message id", message_id)
         group = await self._cluster.group_of(message_id, self._deadline())
-        _, rows = await self._look_up(group, Op.SHOW_MESSAGE, message_id)
+        _, rows = await self._look_up(group, ShowMessage(message_id))
         if not rows:
             raise NotFound(
                 f"there is no message {message_id.strip().lower()}. Check the id; "
                 "or else retention has removed the message, or its topic was deleted."
             )
-        return _read_story(group, *rows[0])
+        return _read_trace(group, rows[0])
 
     async def find_messages(
         self, topic: str, key: str, *, since: datetime | None = None, limit: int | None = None
@@ -73,7 +79,7 @@ class LookupAdmin(TopicAdmin):
         `since` leaves out those whose `stored_at` is earlier. `message_pages` gives them a page at a time.
         """
         async with aclosing(self.message_pages(topic, key, since=since, limit=limit)) as pages:
-            return [story async for page in pages for story in page]
+            return [trace async for page in pages for trace in page]
 
     async def message_pages(
         self, topic: str, key: str, *, since: datetime | None = None, limit: int | None = None
@@ -82,20 +88,20 @@ class LookupAdmin(TopicAdmin):
             raise LimitExceeded(f"the key is over the limit of {MAX_ATTRIBUTE_BYTES // KIB} KiB, so no message has it.")
         if limit is not None and (type(limit) is not int or limit < 1):
             raise InvalidRequest(f"limit must be a whole number, 1 or more, not {limit!r:.40}.")
-        since_ms, left = 0 if since is None else to_epoch_ms("since", since), min(limit or _NO_LIMIT, _NO_LIMIT)
+        since_ms = 0 if since is None else to_epoch_ms("since", since)
+        left = min(limit or _NO_LIMIT, _NO_LIMIT)
         searches = {group: _Search(group) for group in self._holders(*await self._existing(topic))}
 
         async def refill(group: BrokerGroup) -> None:
             search = searches[group]
-            while search.cursor is not None and not search.stories:
+            while search.cursor is not None and not search.traces:
                 try:
-                    page, rows = await self._look_up(
-                        group, Op.FIND_MESSAGES, topic, key, since_ms, left, *search.cursor
-                    )
+                    page, rows = await self._look_up(group, FindMessages(topic, key, since_ms, left, *search.cursor))
                 except NotFound:  # this group has yet to make its queues, or the topic has just been deleted
-                    page, rows = Page(), ()
-                search.stories = [_read_story(group, *row) for row in rows if row[0][0] not in search.seen]
-                search.seen.update(row[0][0] for row in rows)
+                    search.cursor = None
+                    return
+                search.traces = [_read_trace(group, row) for row in rows if row.trace.id not in search.seen]
+                search.seen.update(row.trace.id for row in rows)
                 search.cursor = page.cursor
 
         while left:
@@ -105,12 +111,15 @@ class LookupAdmin(TopicAdmin):
             left -= len(page)
             yield page
 
-    async def _look_up(self, group: BrokerGroup, op: int, *arguments: Any) -> tuple[Page, Any]:
+    async def _look_up(
+        self, group: BrokerGroup, request: FindMessages | ShowMessage
+    ) -> tuple[Page, tuple[TracedMessage, ...]]:
+        """Ask again for as long as the leader's index is behind its log."""
         deadline = self._deadline()
         while True:
-            fields, blob = await self._call_in_full(group, op, *arguments)
-            if not (page := Page(*fields)).unindexed_bytes:
-                return page, decode(blob)
+            page, blob = await self._call_in_full(group, request)
+            if not page.unindexed_bytes:
+                return page, from_plain(decode(blob), tuple[TracedMessage, ...])
             if trio.current_time() >= deadline:
                 raise Unavailable(
                     f"the leader of broker group {group.name!r} is building its look-up index, and has "
@@ -119,36 +128,43 @@ class LookupAdmin(TopicAdmin):
 
 
 def _merge(searches: list[_Search]) -> list[MessageStory]:
-    """Take the oldest stories, until a group that has more must be asked for them."""
+    """Take the oldest traces, until a group that has more must be asked for them."""
     merged = []
-    while waiting := [search for search in searches if search.stories]:
-        oldest = min(waiting, key=lambda search: search.stories[0].sent_at)
-        merged.append(oldest.stories.pop(0))
-        if not oldest.stories and oldest.cursor is not None:
+    while waiting := [search for search in searches if search.traces]:
+        oldest = min(waiting, key=lambda search: search.traces[0].sent_at)
+        merged.append(oldest.traces.pop(0))
+        if not oldest.traces and oldest.cursor is not None:
             break
     return merged
 
 
-def _read_story(group: BrokerGroup, fields: Any, columns_bytes: int, payload: bytes) -> MessageStory:
-    story = Trace(*fields)
-    header = (
-        0,
-        len(payload),
-        story.queue,
-        story.offset,
-        1,
-        columns_bytes,
-        story.id,
-        story.stored_ms,
-        story.due_ms,
-        None,
+def _read_trace(group: BrokerGroup, traced: TracedMessage) -> MessageStory:
+    trace = traced.trace
+    header = DeliveredBatch(
+        stream=0,
+        size_bytes=len(traced.payload),
+        queue=trace.queue,
+        first_offset=trace.offset,
+        messages=1,
+        columns_bytes=traced.columns_bytes,
+        first_id=trace.id,
+        stored_ms=trace.stored_ms,
+        due_ms=trace.due_ms,
+        offsets=None,
     )
-    (message,) = ReceivedBatch((group.id, group.name), story.topic, header, memoryview(payload)).messages()
-    groups = tuple(_read_progress(GroupTrace(*progress)) for progress in story.groups)
-    return MessageStory(message, story.state, from_epoch_ms(story.sent_ms), story.producer_group, groups)
+    (message,) = ReceivedBatch((group.id, group.name), trace.topic, header, memoryview(traced.payload)).messages()
+    groups = tuple(map(_read_progress, trace.groups))
+    return MessageStory(message, trace.state, from_epoch_ms(trace.sent_ms), trace.producer_group, groups)
 
 
-def _read_progress(progress: GroupTrace) -> GroupProgress:
-    group, broadcast, state, failures, error, *times_ms, member = progress
-    failed_at, retry_at = (None if time_ms is None else from_epoch_ms(time_ms) for time_ms in times_ms)
-    return GroupProgress(group, broadcast or None, state, failures, error, failed_at, retry_at, member)
+def _read_progress(trace: GroupTrace) -> GroupProgress:
+    return GroupProgress(
+        group=trace.group,
+        broadcast=trace.broadcast or None,
+        state=trace.state,
+        failures=trace.failures,
+        error=trace.error,
+        failed_at=None if trace.failed_ms is None else from_epoch_ms(trace.failed_ms),
+        retry_at=None if trace.retry_ms is None else from_epoch_ms(trace.retry_ms),
+        member=trace.member,
+    )

@@ -1,4 +1,4 @@
-"""The producer's side of the back-check."""
+"""The producer's side of the back-check: answering the leader's questions about undecided transactions."""
 
 import inspect
 import logging
@@ -16,7 +16,7 @@ from mqcluster.client.routing.broker_group import BrokerGroup, Call
 from mqcluster.client.routing.cluster import Cluster
 from mqcluster.protocol import transactions as states
 from mqcluster.protocol.errors import Error, InvalidRequest
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.transactions import EndChecks, PollChecks
 from mqcluster.protocol.util.tasks import background
 
 logger = logging.getLogger("mqcluster.client")
@@ -30,13 +30,20 @@ Checker = Callable[[Message], Awaitable[Decision] | Decision]
 
 
 class _Checks:
-    """Checks come in pages, each lent under a name. Asking under a name says that its last page is answered."""
+    """Answers the checks of one broker group.
+
+    Checks come in pages, each lent to a checker's name. Asking under a name says that its last page is answered.
+    """
 
     def __init__(self, group: BrokerGroup, deciders: Deciders, producer_group: str, check: Checker) -> None:
-        self._group, self._deciders, self._producer_group, self._check = group, deciders, producer_group, check
+        self._group = group
+        self._deciders = deciders
+        self._producer_group = producer_group
+        self._check = check
         self._names: list[str] = []
         self._idle_names: list[str] = []
-        self._page_slots, self._check_slots = trio.Semaphore(_CHECKS_AT_ONCE), trio.Semaphore(_CHECKS_AT_ONCE)
+        self._page_slots = trio.Semaphore(_CHECKS_AT_ONCE)
+        self._check_slots = trio.Semaphore(_CHECKS_AT_ONCE)
         self._checking: set[str] = set()
 
     async def run(self, nursery: trio.Nursery) -> NoReturn:
@@ -46,15 +53,15 @@ class _Checks:
                 self._names.append(secrets.token_hex(8))
                 self._idle_names.append(self._names[-1])
             name = self._idle_names.pop()
-            page = await self._group.call_in_full(Op.CHECKS, self._producer_group, name, deadline=math.inf)
-            await nursery.start(self._answer_page, name, list(read_halves(self._group, *page)))
+            page, blob = await self._group.call_in_full(PollChecks(self._producer_group, name), deadline=math.inf)
+            await nursery.start(self._answer_page, name, list(read_halves(self._group, page, blob)))
 
     def give_back(self) -> None:
         """Let other producers have what is not answered, at once."""
         with suppress(Error):  # a closed client has lost its loans with its connection
             for name in self._names:
                 deadline = trio.current_time() + _CHECK_TIMEOUT_S
-                self._group.submit(Call((Op.END_CHECKS, name), b"", deadline, lambda *_: None, writes=False))
+                self._group.submit(Call(EndChecks(name), b"", deadline, lambda *_: None))
 
     async def _answer_page(self, name: str, page: list[TransactionInfo], task_status: trio.TaskStatus[None]) -> None:
         """The next page is asked for once each check of this one has begun, so a slow one holds up no other."""

@@ -22,6 +22,7 @@ from mqcluster.protocol.codec import checksum
 from mqcluster.protocol.errors import Error, InvalidRequest
 from mqcluster.protocol.ids import format_id
 from mqcluster.protocol.limits import KIB
+from mqcluster.protocol.requests.produce import BatchHeader, DelayRule, PackedOutcome
 from mqcluster.protocol.util.times import from_epoch_ms
 
 REQUEST_BYTES = 512 * KIB
@@ -36,10 +37,14 @@ _DEDUP_KEYS_PER_REQUEST = 128
 # Awaited sends that share a request share its deadline, which may cost the later ones this part of their timeout.
 _SHARED_DEADLINE_SLACK = 0.01
 
-Rule = tuple[int, Any] | None
+Rule = DelayRule | None
+# Which messages of a topic keep their order among themselves. `lane_of` makes one.
+Lane = str | tuple[str, bool]
 
 
 class Batch:
+    """Messages for one queue that are sent together, and later what became of them."""
+
     __slots__ = (
         "attributes",
         "bodies",
@@ -58,8 +63,13 @@ class Batch:
     )
 
     def __init__(self, request: "Request", topic: str, queue: int, rule: Rule, dedup_key: str | None) -> None:
-        self.request, self.group, self.finished = request, request.group, request.finished
-        self.topic, self.queue, self.rule, self.dedup_key = topic, queue, rule, dedup_key
+        self.request = request
+        self.group = request.group
+        self.finished = request.finished
+        self.topic = topic
+        self.queue = queue
+        self.rule = rule
+        self.dedup_key = dedup_key
         self.bodies: list[bytes] = []
         self.attributes: list[Attributes] = []  # it stops at the last message that has any
         self.dues: list[int] = []  # each message's value for the rule
@@ -79,29 +89,34 @@ class Batch:
         self.request.room_bytes -= size_bytes
 
     def fill_turn(self, bodies: Sequence[bytes], start: int) -> int:
-        """Add plain bodies from `start` on, as far as its turn and the room go. Return how many."""
+        """Add plain bodies from `start` on, as far as its limit and the room go. Return how many."""
         more = bodies[start : start + max(0, self.limit - len(self.bodies))]
         more, size_bytes = fitting(more, self.request.room_bytes)
         self.request.room_bytes -= size_bytes
         self.bodies += more
         return len(more)
 
-    def seal(self) -> tuple[tuple[Any, ...], bytes]:
+    def seal(self) -> tuple[BatchHeader, bytes]:
         """Return the header and the payload, and let go of the messages."""
-        self.count, self.limit = len(self.bodies), 0
-        rule: Any = self.rule
+        self.count = len(self.bodies)
+        self.limit = 0
+        rule = self.rule
         if self.dues and self.dues.count(self.dues[0]) == self.count:
-            self.dues = []
-        elif self.dues:
-            rule = (rule[0], None)
+            self.dues = []  # they are all the same, so the rule says it for every message
+        elif self.dues and rule is not None:
+            kind, _ = rule
+            rule = (kind, None)
         columns = NO_COLUMNS
         if self.attributes or self.dues:
             self.attributes += [NO_ATTRIBUTES] * (self.count - len(self.attributes))
             columns = to_columns(self.attributes, self.dues or None)
         columns_bytes, payload = pack_payload(self.bodies, columns, compressed=self.group.compress and not rule)
-        self.bodies, self.attributes = [], []
-        header = (self.topic, self.queue, self.count, columns_bytes, len(payload), checksum(payload))
-        return (*header, self.dedup_key, rule), payload
+        self.bodies = []
+        self.attributes = []
+        header = BatchHeader(
+            self.topic, self.queue, self.count, columns_bytes, len(payload), checksum(payload), self.dedup_key, rule
+        )
+        return header, payload
 
     def receipt(self, index: int) -> Receipt:
         outcome = self.outcome
@@ -119,20 +134,24 @@ class Batch:
             offset += index
         group = self.group
         fields = (format_id(group.id, first_id + index), self.topic, group.name, queue, offset, due_at, duplicate)
-        return tuple.__new__(Receipt, fields)
+        return tuple.__new__(Receipt, fields)  # which skips a call in Python for each message
 
 
 class Request:
+    """The batches that go to one broker group in one `Send`."""
+
     def __init__(self, group: BrokerGroup, timeout_s: float, deadline: float, *, chained: bool) -> None:
-        self.group, self.timeout_s, self.deadline = group, timeout_s, deadline
+        self.group = group
+        self.timeout_s = timeout_s
+        self.deadline = deadline
         self.finished = trio.Event()
         self.joinable_until = math.inf if chained else monotonic() + timeout_s * _SHARED_DEADLINE_SLACK
         self.batches: list[Batch] = []
-        self.last: dict[Any, dict[int, Batch]] = {}  # by `lane_of` and queue, the batch that may take more
+        self.last: dict[Lane, dict[int, Batch]] = {}  # by lane and queue, the batch that may take more
         self.room_bytes = self._capacity_bytes = self._header_room_bytes = REQUEST_BYTES
         self._largest_bytes = _LARGEST_REQUEST_BYTES if chained else REQUEST_BYTES
         self.sequence = self.messages = 0
-        self.call: Call | None = None
+        self.call: Call[tuple[PackedOutcome, ...]] | None = None
 
     @property
     def size_bytes(self) -> int:
@@ -143,6 +162,7 @@ class Request:
         self.room_bytes += by_bytes
 
     def takes(self, body: bytes, size_bytes: int, timeout_s: float) -> bool:
+        """Tell whether a message has room here, and can share this request's deadline."""
         return (
             size_bytes <= self.room_bytes
             and timeout_s == self.timeout_s
@@ -169,7 +189,7 @@ class Request:
         if shared:
             by_queue[queue] = batch
         if self._header_room_bytes <= 0:
-            self._grow(-max(0, self.room_bytes))
+            self._grow(-max(0, self.room_bytes))  # it has as many batches as it may, so it is full
         elif shared and previous is None and self._capacity_bytes < self._largest_bytes:
             self._grow(_QUEUE_ROOM_BYTES)
         return batch
@@ -182,11 +202,16 @@ def fitting(bodies: Sequence[bytes], room_bytes: int) -> tuple[Sequence[bytes], 
     return bodies, size_bytes
 
 
-def lane_of(topic: str, rule: Rule) -> Any:
+def lane_of(topic: str, rule: Rule) -> Lane:
     """Undelayed, delayed and half messages each keep their own order in a queue."""
     return topic if rule is None else (topic, rule[0] == delays.HALF)
 
 
 def can_share(first: Rule, second: Rule) -> bool:
     """Messages share a batch if they have the same rule, or are both delayed by a time, or both until one."""
-    return first == second or bool(first and second and first[0] == second[0] in (delays.AFTER, delays.AT))
+    if first == second:
+        return True
+    if first is None or second is None:
+        return False
+    kind = first[0]
+    return kind == second[0] and kind in (delays.AFTER, delays.AT)

@@ -12,7 +12,7 @@ from mqcluster.client.routing.routes import Place
 from mqcluster.protocol import delays
 from mqcluster.protocol.batch import MAPPINGS, NO_ATTRIBUTES, Attributes, make_attributes
 from mqcluster.protocol.errors import InvalidRequest, LimitExceeded
-from mqcluster.protocol.groups import SQL, TAGS
+from mqcluster.protocol.groups import SQL, TAGS, FilterSpec
 from mqcluster.protocol.limits import (
     MAX_BATCH_BYTES,
     MAX_BATCH_MESSAGES,
@@ -51,6 +51,22 @@ class Outgoing(NamedTuple):
     properties: Mapping[str, str] | None = None
 
 
+class QueueChoice(NamedTuple):
+    """What decides a message's queue. The first that is given counts."""
+
+    place: Place
+    shard_key: str | None
+    dedup_key: str | None
+
+
+class WholeBatch(NamedTuple):
+    """Messages that are stored together or not at all."""
+
+    bodies: list[bytes]
+    attributes: list[Attributes]  # empty if no message has any
+    size_bytes: int
+
+
 def to_body(body: Any) -> bytes:
     if isinstance(body, str):
         data = encode_text("the body", body)
@@ -72,6 +88,7 @@ def read_options(
     delay_level: Any = None,
     deliver_at: Any = None,
 ) -> tuple[Any, Place, str | None, Rule]:
+    """Check a send's options. Return its properties, its choice of queue, its deduplication key and its delay rule."""
     if dedup_key is not None and not check_key("a deduplication key", dedup_key):
         raise InvalidRequest("dedup_key is empty, which would make all such sends one. Give a key, or None.")
     if properties is not None and isinstance(properties, MAPPINGS) and REQUEST_PROPERTY in properties:
@@ -79,10 +96,12 @@ def read_options(
     rule = make_rule(delay, delay_level, deliver_at)
     if deliver_at is not None and rule is not None:
         delays.check_delay("deliver_at", rule[1] - int(time() * 1000))
-    return properties, None if queue is None and broker_group is None else (broker_group, queue), dedup_key, rule
+    place = None if queue is None and broker_group is None else (broker_group, queue)
+    return properties, place, dedup_key, rule
 
 
-# Body, attributes, size, the caller's choice of queue, deduplication key, rule.
+# A checked message: its body, attributes, size, the caller's choice of queue, deduplication key and delay rule.
+# One is made for each send, so it is a plain tuple: a named one takes several times as long to make.
 Draft = tuple[bytes, Attributes, int, Place, str | None, Rule]
 
 
@@ -90,28 +109,39 @@ def draft_message(body: Any, tag: Any, keys: Any, shard_key: Any, options: SendO
     if type(body) is not bytes or len(body) > MAX_BODY_BYTES:
         body = to_body(body)
     properties, place, dedup_key, rule = read_options(**options) if options else (None, None, None, None)
-    attributes, size_bytes = NO_ATTRIBUTES, 0
     if tag is not None or keys is not None or shard_key is not None or properties is not None:
         attributes, size_bytes = make_attributes(tag, keys, shard_key, properties)
+    else:
+        attributes = NO_ATTRIBUTES
+        size_bytes = 0
     return body, attributes, len(body) + size_bytes + MESSAGE_COST_BYTES, place, dedup_key, rule
 
 
-def draft_batch(
+def make_whole_batch(
     messages: Iterable[Body | Outgoing], tag: Any, keys: Any, shard_key: Any, properties: Any
-) -> tuple[list[bytes], list[Attributes], int]:
-    """Return a batch's bodies, attributes and size."""
+) -> WholeBatch:
+    """Check and copy the arguments of `send_batch`."""
     if isinstance(messages, Body | Outgoing) or not isinstance(messages, Iterable):
         raise InvalidRequest("send_batch takes a list of bodies. To send one, use send.")
     shared, shared_bytes = make_attributes(tag, keys, shard_key, properties)
-    shared_bytes = 0 if shared == NO_ATTRIBUTES else shared_bytes
-    bodies, attributes, size_bytes = [], [], 0
+    if shared == NO_ATTRIBUTES:
+        shared_bytes = 0
+    shared_tag, shared_keys, _, shared_properties = shared
+    bodies = []
+    attributes = []
+    size_bytes = 0
     for message in messages:
-        own, own_bytes = shared, shared_bytes
         if isinstance(message, Outgoing):
-            given = zip(message[1:], (shared[0], shared[1], shared[3]), strict=True)
-            own_tag, own_keys, own_properties = (ours if theirs is None else theirs for theirs, ours in given)
-            own, own_bytes = make_attributes(own_tag, own_keys, shard_key, own_properties)
+            own, own_bytes = make_attributes(
+                shared_tag if message.tag is None else message.tag,
+                shared_keys if message.keys is None else message.keys,
+                shard_key,
+                shared_properties if message.properties is None else message.properties,
+            )
             message = message.body
+        else:
+            own = shared
+            own_bytes = shared_bytes
         body = message if type(message) is bytes and len(message) <= MAX_BODY_BYTES else to_body(message)
         bodies.append(body)
         attributes.append(own)
@@ -122,28 +152,41 @@ def draft_batch(
                 f"{MAX_BATCH_MESSAGES:,} messages. Split it, or use client.producer()."
             )
     plain = attributes.count(NO_ATTRIBUTES) == len(attributes)
-    return bodies, [] if plain else attributes, size_bytes + len(bodies) * MESSAGE_COST_BYTES
+    return WholeBatch(bodies, [] if plain else attributes, size_bytes + len(bodies) * MESSAGE_COST_BYTES)
 
 
-def as_half(draft: Draft, producer_group: str) -> Draft:
+def as_half(record: Draft, producer_group: str) -> Draft:
+    """Make a message the half message of a transaction."""
     check_name("producer group", producer_group)
-    if draft[4] is not None:
+    body, attributes, size_bytes, place, dedup_key, rule = record
+    if dedup_key is not None:
         raise InvalidRequest("a transaction takes no dedup_key: its own id tells it from any other. Leave it out.")
-    return (*draft[:5], (delays.HALF, (producer_group, draft[5])))
+    return body, attributes, size_bytes, place, None, (delays.HALF, (producer_group, rule))
 
 
-def as_request(draft: Draft, label: str, place: Place) -> Draft:
-    tag, keys, shard_key, properties = draft[1]
+def as_request(record: Draft, label: str, place: Place) -> Draft:
+    """Give a message the label that tells a responder where to send its reply, and pin it to a queue."""
+    body, (tag, keys, shard_key, properties), size_bytes, _, dedup_key, rule = record
     attributes = (tag, keys, shard_key, {**(properties or {}), REQUEST_PROPERTY: label})
-    return draft[0], attributes, draft[2] + len(REQUEST_PROPERTY) + len(label), place, *draft[4:]
+    return body, attributes, size_bytes + len(REQUEST_PROPERTY) + len(label), place, dedup_key, rule
 
 
-def read_filter(tags: Any, where: Any) -> tuple[str, str]:
+def queue_choice(record: Draft) -> QueueChoice:
+    _, (_, _, shard_key, _), _, place, dedup_key, _ = record
+    return QueueChoice(place, shard_key, dedup_key)
+
+
+def read_filter(tags: Any, where: Any) -> FilterSpec:
     if tags is not None and where is not None:
         raise InvalidRequest("tags and where were given together. Give one; a condition can test TAGS too.")
-    kind, text = (TAGS, "*" if tags is None else tags) if where is None else (SQL, where)
+    if where is not None:
+        kind = SQL
+        text = where
+    else:
+        kind = TAGS
+        text = "*" if tags is None else tags
     if kind == TAGS and isinstance(text, list | tuple | set | frozenset):
         text = " || ".join(text)
     if text_size("a filter", text) > MAX_FILTER_BYTES:
         raise LimitExceeded(f"the filter is over the limit of {MAX_FILTER_BYTES:,} bytes. Shorten it.")
-    return kind, text
+    return FilterSpec(kind, text)

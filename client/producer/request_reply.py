@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
-from typing import Any
 
 import trio
 
@@ -18,8 +17,8 @@ from mqcluster.client.producer.records import Body, to_body
 from mqcluster.client.routing.broker_group import BrokerGroup, Call
 from mqcluster.client.routing.cluster import Cluster
 from mqcluster.protocol.errors import Error, LimitExceeded, RequestFailed, UnknownOutcome
-from mqcluster.protocol.groups import MAX_ERROR_CHARS
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.limits import MAX_ERROR_CHARS
+from mqcluster.protocol.requests.request_reply import AwaitReplies, ReplyPage, SendReply
 
 logger = logging.getLogger("mqcluster.client")
 
@@ -63,14 +62,15 @@ class ReplyMailbox:
 
     def __init__(self, group: BrokerGroup, user: str) -> None:
         # Responders see this name. The broker lets only the user at its start collect the replies.
-        self._group, self._caller = group, f"{user}/{secrets.token_hex(8)}"
+        self._caller = f"{user}/{secrets.token_hex(8)}"
+        self._group = group
         self._expected: dict[int, Expected] = {}
         self.started = False
 
     async def start(self, deadline: float) -> None:
         asked_at = monotonic()
-        began_ms, ended_ms, _ = await self._group.call(Op.AWAIT_REPLIES, self._caller, False, deadline=deadline)
-        self._group.time.observe(asked_at, began_ms, ended_ms)
+        page = await self._group.call(AwaitReplies(self._caller, wait=False), deadline=deadline)
+        self._group.time.observe(asked_at, page.began_ms, page.ended_ms)
         if not self.started:
             self.started = True
             self._poll()
@@ -87,36 +87,40 @@ class ReplyMailbox:
 
     def _poll(self) -> None:
         done = partial(self._receive, monotonic())
-        self._group.submit(Call((Op.AWAIT_REPLIES, self._caller, True), b"", math.inf, done, writes=False))
+        self._group.submit(Call(AwaitReplies(self._caller, wait=True), b"", math.inf, done))
 
-    def _receive(self, asked_at: float, result: Any, blob: memoryview) -> None:
+    def _receive(self, asked_at: float, result: ReplyPage | Error, blob: memoryview) -> None:
         if isinstance(result, Error):
             self.started = False  # so the next request starts again
             return
-        began_ms, ended_ms, headers = result
-        self._group.time.observe(asked_at, began_ms, ended_ms)
+        self._group.time.observe(asked_at, result.began_ms, result.ended_ms)
         start = 0
-        for correlation_id, error, size_bytes in headers:
+        for correlation_id, error, size_bytes in result.replies:
             expected = self._expected.get(correlation_id)
             if expected is not None and not expected.arrived.is_set():
-                expected.error, expected.body = error, bytes(blob[start : start + size_bytes])
+                expected.error = error
+                expected.body = bytes(blob[start : start + size_bytes])
                 expected.arrived.set()
             start += size_bytes
         self._poll()
 
 
 async def answer_request(cluster: Cluster, responder: Responder, message: Message) -> None:
+    """Run the responder on a request, and send the caller what it returns or raises."""
     group = cluster.groups[message.broker_group]
     try:
         caller, correlation, deadline_text = message.all_properties[REQUEST_PROPERTY].split(" ")
-        correlation_id, deadline_ms = int(correlation) % 2**63, int(deadline_text) % 2**63
+        correlation_id = int(correlation) % 2**63
+        deadline_ms = int(deadline_text) % 2**63
     except (KeyError, ValueError):
         logger.warning("message %s is not a request, so nobody waits for a reply; skipping it", message.id)
         return
     left_s = (deadline_ms - group.time.now_ms()) / 1000
     if left_s <= 0:
         return
-    deadline, body, error = trio.current_time() + left_s, b"", None
+    deadline = trio.current_time() + left_s
+    body = b""
+    error = None
     try:
         result = responder(message)
         if inspect.isawaitable(result):
@@ -127,7 +131,7 @@ async def answer_request(cluster: Cluster, responder: Responder, message: Messag
         error = describe_error(failure)[:MAX_ERROR_CHARS].encode(errors="replace").decode()
     while trio.current_time() < deadline:
         try:
-            await group.call_in_full(Op.REPLY, caller, correlation_id, error, deadline=deadline, blob=body)
+            await group.call(SendReply(caller, correlation_id, error), deadline=deadline, blob=body)
         except LimitExceeded:
             await trio.sleep(_NO_ROOM_PAUSE_S)
         except Error:  # the caller's deadline has passed, and a retry would help nobody

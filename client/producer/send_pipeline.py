@@ -3,23 +3,22 @@
 import math
 from functools import partial
 from time import monotonic
-from typing import Any, Protocol
+from typing import Protocol
 
 import trio
+from msgspec.structs import replace
 
 from mqcluster.client.producer.batches import Request
 from mqcluster.client.routing.broker_group import BrokerGroup, Call
-from mqcluster.protocol.batch import Outcome
 from mqcluster.protocol.errors import (
     Error,
     OutOfSequence,
     ProducerExpired,
     Refused,
     UnknownOutcome,
-    unpack_error,
 )
 from mqcluster.protocol.limits import MAX_SENDS_IN_FLIGHT, MIB, PRODUCER_MEMORY_MS
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.produce import OpenProducer, PackedOutcome, Send, read_outcome
 from mqcluster.protocol.util.tasks import Signal
 
 BUFFER_BYTES = 8 * MIB
@@ -30,21 +29,29 @@ _STALLED_S = 1.0
 # An idle producer takes a new id well before the group forgets its old one.
 _RENEW_AFTER_S = PRODUCER_MEMORY_MS / 1000 / 4
 
+SendResult = tuple[PackedOutcome, ...] | Error
+
 
 class Watcher(Protocol):
+    """What is told of each request's progress."""
+
     def opened(self, request: Request) -> None: ...
     def sealed(self, request: Request) -> None: ...
     def finished(self, request: Request, failure: Error | None) -> None: ...
 
 
 class SendPipeline:
-    """In a chained outbox a failed request takes every later one with it. Otherwise each stands alone."""
+    """The requests that are being filled and in flight.
+
+    In a chained pipeline a failed request takes every later one with it. Otherwise each stands alone.
+    """
 
     def __init__(self, group: BrokerGroup, watcher: Watcher, *, chained: bool) -> None:
         self.group = group
         self.open: Request | None = None
         self.last_messages = 0  # how many the last request had
-        self._watcher, self._chained = watcher, chained
+        self._watcher = watcher
+        self._chained = chained
         self._depth = _PIPELINE_DEPTH if chained else 1
         self._failure: Error | None = None
         self._producer_id = self._sequence = 0
@@ -52,7 +59,8 @@ class SendPipeline:
         self._in_flight: dict[int, Request] = {}
         self._in_flight_bytes = 0
         self._renewing = trio.Lock()
-        self._filling, self._drained = Signal(), Signal()
+        self._filling = Signal()
+        self._drained = Signal()
 
     @property
     def idle(self) -> bool:
@@ -67,7 +75,7 @@ class SendPipeline:
         return [*self._in_flight.values(), *filter(None, [self.open])]
 
     async def run(self) -> None:
-        """Send the open request once its senders have had their turn, and the pipeline has room."""
+        """Send the open request once the tasks that fill it have run, and the pipeline has room."""
         while True:
             request = self.open
             if request is None:
@@ -104,7 +112,7 @@ class SendPipeline:
             return
         async with self._renewing:
             if self._needs_id():
-                self._producer_id = await self.group.call(Op.OPEN_PRODUCER, deadline=math.inf)
+                self._producer_id = await self.group.call(OpenProducer(), deadline=math.inf)
                 self._used_at = trio.current_time()
 
     async def flush(self) -> None:
@@ -125,7 +133,9 @@ class SendPipeline:
         self._drained.fire()
 
     def seal(self) -> None:
-        request, self.open = self.open, None
+        """Send the open request."""
+        request = self.open
+        self.open = None
         assert request is not None
         headers, payloads = zip(*[batch.seal() for batch in request.batches], strict=True)
         request.messages = self.last_messages = sum([batch.count for batch in request.batches])
@@ -133,9 +143,13 @@ class SendPipeline:
         self._sequence = request.sequence = self._sequence + 1
         self._in_flight[request.sequence] = request
         self._in_flight_bytes += request.size_bytes
-        head = (Op.SEND, self._producer_id, request.sequence, next(iter(self._in_flight)), self._chained, headers)
-        request.call = Call(head, b"".join(payloads), request.deadline, partial(self._answered, request), writes=True)
+        send = Send(self._producer_id, request.sequence, self._floor(), self._chained, headers)
+        request.call = Call(send, b"".join(payloads), request.deadline, partial(self._answered, request))
         self.group.submit(request.call)
+
+    def _floor(self) -> int:
+        """Return the sequence of the oldest request in flight."""
+        return next(iter(self._in_flight))
 
     def _has_window(self) -> bool:
         return self._sequence + 1 - next(iter(self._in_flight), self._sequence) < MAX_SENDS_IN_FLIGHT
@@ -146,12 +160,13 @@ class SendPipeline:
     def _needs_id(self) -> bool:
         return not self._in_flight and trio.current_time() - self._used_at > _RENEW_AFTER_S
 
-    def _answered(self, request: Request, result: Any, blob: memoryview) -> None:
+    def _answered(self, request: Request, result: SendResult, blob: memoryview) -> None:
         call = request.call
         assert call is not None
         if isinstance(result, OutOfSequence):
             # An earlier request was refused or given up, so this one goes again with the floor past it.
-            call.head = (*call.head[:3], next(iter(self._in_flight)), *call.head[4:])
+            assert call.request is not None
+            call.set_request(replace(call.request, floor=self._floor()))
             self.group.submit(call)
             return
         if isinstance(result, ProducerExpired):
@@ -171,23 +186,22 @@ class SendPipeline:
             else:
                 self._finish(request, Refused(f"the message was not stored, since {why}"))
 
-    def _finish(self, request: Request, result: Any) -> None:
+    def _finish(self, request: Request, result: SendResult) -> None:
         if self._in_flight.pop(request.sequence, None) is not None:
             self._in_flight_bytes -= request.size_bytes
         request.call = None
         failure = None
         for position, batch in enumerate(request.batches):
-            packed = result if isinstance(result, Error) else result[position]
-            if isinstance(packed, Error) or len(packed) == 2:
-                failure = batch.outcome = packed if isinstance(packed, Error) else unpack_error(packed)
+            batch.outcome = result if isinstance(result, Error) else read_outcome(result[position])
+            if isinstance(batch.outcome, Error):
+                failure = batch.outcome
                 batch.limit = 0
-            else:
-                batch.outcome = Outcome._make(packed)
         request.finished.set()
         self._drained.fire()
         self._failure = self._failure or failure
         self._watcher.finished(request, failure)
-        request.batches, request.last = [], {}
+        request.batches = []
+        request.last = {}
         if failure is not None and self._chained:
             self._fail_successors(request, failure)
 

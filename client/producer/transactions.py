@@ -1,11 +1,10 @@
 """The producer's side of transactions: beginning and deciding them."""
 
 import enum
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import trio
 
@@ -18,19 +17,25 @@ from mqcluster.client.routing.cluster import Cluster
 from mqcluster.protocol import transactions as states
 from mqcluster.protocol.errors import Conflict, Error, InvalidRequest, NotFound
 from mqcluster.protocol.ids import parse_id
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.fetch import DeliveredBatch
+from mqcluster.protocol.requests.transactions import DecideTransactions, HalfBatchHeader, Verdict
 from mqcluster.protocol.util.tasks import Signal
 
+# The longest that verdicts wait for the half messages in flight, whose own verdicts can then share their request.
 _GATHER_S = 0.005
 
 
 class Decision(enum.Enum):
+    """A checker's answer: what is to become of a transaction."""
+
     COMMIT = states.COMMITTED
     ROLLBACK = states.ROLLED_BACK
     UNKNOWN = states.UNKNOWN
 
 
 class TransactionInfo(NamedTuple):
+    """A transaction that has no decision yet."""
+
     id: str
     producer_group: str
     state: str  # undecided or parked
@@ -40,35 +45,58 @@ class TransactionInfo(NamedTuple):
 
 
 class _HalfBatch(ReceivedBatch):
+    """A batch of half messages, which have no offsets yet."""
+
     def offset_of(self, position: int) -> int:
         return -1
 
 
-def read_halves(group: BrokerGroup, rows: Any, blob: memoryview) -> Iterator[TransactionInfo]:
+def read_halves(group: BrokerGroup, page: Iterable[HalfBatchHeader], blob: memoryview) -> Iterator[TransactionInfo]:
     """Yield the transactions in a reply that have no decision."""
     start = 0
-    for producer_group, topic, queue, first_id, stored_ms, state_of, checks, columns_bytes, size_bytes in rows:
-        header = (0, size_bytes, queue, 0, len(state_of), columns_bytes, first_id, stored_ms, None, None)
-        for message in _HalfBatch((group.id, group.name), topic, header, blob[start : start + size_bytes]).messages():
-            if (state := state_of[message.position]) in (states.UNDECIDED, states.PARKED):
-                name, count = states.STATE_NAMES[state], checks[message.position]
-                yield TransactionInfo(message.id, producer_group, name, count, message.stored_at, message)
-        start += size_bytes
+    for halves in page:
+        header = DeliveredBatch(
+            stream=0,
+            size_bytes=halves.size_bytes,
+            queue=halves.queue,
+            first_offset=0,
+            messages=len(halves.states),
+            columns_bytes=halves.columns_bytes,
+            first_id=halves.first_id,
+            stored_ms=halves.stored_ms,
+            due_ms=None,
+            offsets=None,
+        )
+        payload = blob[start : start + halves.size_bytes]
+        start += halves.size_bytes
+        for message in _HalfBatch((group.id, group.name), halves.topic, header, payload).messages():
+            state = halves.states[message.position]
+            if state in (states.UNDECIDED, states.PARKED):
+                name = states.STATE_NAMES[state]
+                checks = halves.checks[message.position]
+                yield TransactionInfo(message.id, halves.producer_group, name, checks, message.stored_at, message)
 
 
 @dataclass
 class _Round:
+    """The verdicts that share one request, and its result."""
+
     timeout_s: float
-    verdicts: list[tuple[int, int, int]] = field(default_factory=list)
+    verdicts: list[Verdict] = field(default_factory=list)
     answered: trio.Event = field(default_factory=trio.Event)
-    result: Any = None
+    result: tuple[int, ...] | Error = ()
+
+    def finish(self, result: tuple[int, ...] | Error, blob: memoryview) -> None:
+        self.result = result
+        self.answered.set()
 
 
 class Decider:
     """Verdicts for one broker group. Those that tasks reach together share a request."""
 
-    def __init__(self, group: BrokerGroup, outbox: SendPipeline) -> None:
-        self._group, self._outbox = group, outbox
+    def __init__(self, group: BrokerGroup, pipeline: SendPipeline) -> None:
+        self._group = group
+        self._pipeline = pipeline
         self._round: _Round | None = None
         self._filling = Signal()
 
@@ -77,22 +105,22 @@ class Decider:
             while self._round is None:
                 await self._filling.wait()
             # The leader would hold it behind the half messages in flight anyway. Their verdicts can then join it.
-            if not self._outbox.idle:
+            if not self._pipeline.idle:
                 with trio.move_on_after(_GATHER_S):
-                    await self._outbox.flush()
+                    await self._pipeline.flush()
                 await trio.lowlevel.checkpoint()
             self._send()
 
     def _send(self) -> None:
-        round_, self._round = self._round, None
+        round_ = self._round
+        self._round = None
         if round_ is not None:
             deadline = trio.current_time() + round_.timeout_s
-            done = partial(_answered, round_)
-            self._group.submit(Call((Op.DECIDE, round_.verdicts), b"", deadline, done, writes=True))
+            self._group.submit(Call(DecideTransactions(tuple(round_.verdicts)), b"", deadline, round_.finish))
 
-    async def submit(self, transaction_id: str, what: int, seen: int, timeout_s: float) -> int:
+    async def submit(self, transaction_id: str, action: int, checks_seen: int, timeout_s: float) -> int:
         """Return the transaction's state after the verdict."""
-        verdict = (parse_id(self._group.id, transaction_id), what, seen)
+        verdict = Verdict(parse_id(self._group.id, transaction_id), action, checks_seen)
         await trio.lowlevel.checkpoint_if_cancelled()
         self._group.check_open()
         round_ = self._round
@@ -105,18 +133,17 @@ class Decider:
         await round_.answered.wait()
         if isinstance(round_.result, Error):
             raise type(round_.result)(*round_.result.args)
-        state: int = round_.result[place]
-        return state
+        return round_.result[place]
 
-    async def decide(self, transaction_id: str, what: int, timeout_s: float) -> None:
+    async def decide(self, transaction_id: str, action: int, timeout_s: float) -> None:
         """Commit, roll back or resume. Repeating a decision succeeds; contradicting one raises `Conflict`."""
-        state = await self.submit(transaction_id, what, 0, timeout_s)
+        state = await self.submit(transaction_id, action, 0, timeout_s)
         if state == states.FORGOTTEN:
             raise NotFound(
                 f"there is no transaction {transaction_id}, or it was decided over an hour ago. "
                 "To see those that are open, run: mqcluster txn list"
             )
-        if state != (states.UNDECIDED if what == states.RESUME else what):
+        if state != (states.UNDECIDED if action == states.RESUME else action):
             hint = " Deleting its topic rolls one back too." if state == states.ROLLED_BACK else ""
             name = states.STATE_NAMES[state]
             raise Conflict(f"transaction {transaction_id} is already {name}, and that stands.{hint}")
@@ -132,7 +159,8 @@ class Deciders:
         self.open_ids: set[str] = set()  # of the transactions whose local work is running in this client
         self.beginning: set[Transaction] = set()  # those whose ids are not known yet
         self.began = Signal()
-        self._cluster, self._sender = cluster, sender
+        self._cluster = cluster
+        self._sender = sender
         self._by_name: dict[str, Decider] = {}
 
     def of(self, broker_group: str) -> Decider:
@@ -148,19 +176,16 @@ class Deciders:
             decider.close()
 
 
-def _answered(round_: _Round, result: Any, blob: memoryview) -> None:
-    round_.result = result
-    round_.answered.set()
-
-
 class Transaction:
     """A half message, and the decision on it. Leaving its block cleanly commits it."""
 
     def __init__(self, deciders: Deciders, begin: Callable[[], Awaitable[Receipt]], timeout_s: float) -> None:
         self.id = ""  # which is also the message's
-        self._deciders, self._begin, self._timeout_s = deciders, begin, timeout_s
+        self._deciders = deciders
+        self._begin = begin
+        self._timeout_s = timeout_s
         self._broker_group = ""
-        self._left_alone = False
+        self._skip_commit_on_exit = False
 
     async def __aenter__(self) -> Self:
         if self.id:
@@ -169,7 +194,8 @@ class Transaction:
         deciders.beginning.add(self)
         try:
             receipt = await self._begin()
-            self.id, self._broker_group = receipt.id, receipt.broker_group
+            self.id = receipt.id
+            self._broker_group = receipt.broker_group
             deciders.open_ids.add(self.id)
         finally:
             deciders.beginning.discard(self)
@@ -179,7 +205,7 @@ class Transaction:
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         # An exception does not say whether the local work committed, so the back-check must ask.
         try:
-            if kind is None and not self._left_alone:
+            if kind is None and not self._skip_commit_on_exit:
                 await self.commit()
         finally:
             self._deciders.open_ids.discard(self.id)
@@ -190,12 +216,12 @@ class Transaction:
     async def rollback(self) -> None:
         await self._decide(states.ROLLED_BACK)
 
-    async def _decide(self, what: int) -> None:
+    async def _decide(self, action: int) -> None:
         if not self.id:
             raise InvalidRequest("this transaction has not begun. Enter it with `async with` first.")
-        self._left_alone = True
-        await self._deciders.of(self._broker_group).decide(self.id, what, self._timeout_s)
+        self._skip_commit_on_exit = True
+        await self._deciders.of(self._broker_group).decide(self.id, action, self._timeout_s)
 
     def defer(self) -> None:
         """Leave the decision to the back-check, or to a later `commit` or `rollback`."""
-        self._left_alone = True
+        self._skip_commit_on_exit = True

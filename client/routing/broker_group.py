@@ -33,10 +33,10 @@ from mqcluster.protocol.limits import MAX_BODY_BYTES
 from mqcluster.protocol.net.connection import Connection
 from mqcluster.protocol.net.heartbeats import is_doubtful
 from mqcluster.protocol.registry import Listing
-from mqcluster.protocol.requests import View
 from mqcluster.protocol.requests.base import ReplyT, Request
 from mqcluster.protocol.requests.sessions import Abandon
 from mqcluster.protocol.util.tasks import Alarm, Signal
+from mqcluster.protocol.views import View
 
 logger = logging.getLogger("mqcluster.client")
 
@@ -48,13 +48,14 @@ _BLOCKED_S = 1.0
 class Link:
     """The connection to one broker or name server."""
 
-    def __init__(self, address: str, *, seed: bool) -> None:
-        self.address, self.seed = address, seed
+    def __init__(self, address: str, *, is_bootstrap: bool) -> None:
+        self.address = address
+        self.is_bootstrap = is_bootstrap  # the program gave this address, so it is never forgotten
         self.group: BrokerGroup | None = None
         self.connection: Connection | None = None
         self.view: View | None = None
         self.directory: tuple[Listing, ...] = ()  # a name server's is kept while it is down
-        self.tried = False
+        self.tried = False  # an attempt to connect has ended, well or badly
         self.fell_silent = False  # that was logged, and it has not answered since
         self.problem: Error = ConnectionLost("no answer")
         self.scope = trio.CancelScope()
@@ -77,8 +78,11 @@ def describe_problems(links: Collection[Link]) -> str:
 
 
 class BrokerGroup:
+    """One broker group as a client sees it: its links, its leader, and the calls that await an answer."""
+
     def __init__(self, name: str, nursery: trio.Nursery, *, compress: bool = False) -> None:
-        self.name, self.compress = name, compress
+        self.name = name
+        self.compress = compress
         self.id = ""
         self.met = False  # one of its own brokers has given that id, and not only a name server
         self.listed_under_other_id = False  # the name servers know its name only as another group's
@@ -92,7 +96,7 @@ class BrokerGroup:
         self._clock_lead_s = 0.0
         self._term = 0
         self._calls: dict[int, Call[Any]] = {}
-        self._ids = count(2)
+        self._ids = count(2)  # 0 is the server's own, and 1 is the `Watch`
         self._alarm = Alarm()
         self._outage: outage.Outage | None = outage.Outage(name, self.diagnosis)  # None while it has a leader
         self._leader_lost = Signal()
@@ -125,6 +129,7 @@ class BrokerGroup:
             raise client_closed()
 
     def submit(self, call: Call[Any]) -> None:
+        """Send a call to the leader, now or as soon as there is one."""
         self.check_open()
         call.id = next(self._ids)
         self._calls[call.id] = call
@@ -146,6 +151,7 @@ class BrokerGroup:
         self._give_up(call, str(refusal), refusal)
 
     def withdraw(self, call: Call[Any]) -> None:
+        """Forget a call, without running its callback."""
         if self._calls.pop(call.id, None) and call.sent:
             self.tell(Abandon(call.id))
 
@@ -178,7 +184,8 @@ class BrokerGroup:
     ) -> tuple[Any, memoryview]:
         """Make a request of the leader, and return its reply and the reply's blob."""
         await trio.lowlevel.checkpoint_if_cancelled()
-        answered, answers = trio.Event(), []
+        answered = trio.Event()
+        answers = []
 
         def done(result: Any, blob: memoryview) -> None:
             answers.append((result, blob))
@@ -193,9 +200,10 @@ class BrokerGroup:
             await answered.wait()
         finally:
             self.withdraw(call)
-        if isinstance(answers[0][0], Error):
-            raise answers[0][0]
-        return answers[0]
+        result, reply_blob = answers[0]
+        if isinstance(result, Error):
+            raise result
+        return result, reply_blob
 
     def close(self) -> None:
         self._closed = True
@@ -206,7 +214,9 @@ class BrokerGroup:
         return Unavailable(f"the deadline passed, and nothing was done: {self.diagnosis()}")
 
     def diagnosis(self) -> str:
-        problems, group = describe_problems(self.links.values()), f"broker group {self.name!r}"
+        """Say why a request is not being answered, and what to do about it."""
+        problems = describe_problems(self.links.values())
+        group = f"broker group {self.name!r}"
         if self.leader is None and (replacement := self._replacement()) is not None:
             return str(replacement)
         if not self.links:
@@ -272,7 +282,7 @@ class BrokerGroup:
     def answered(self, link: Link, call_id: int, result: Any, blob: memoryview) -> None:
         if link is not self.leader or (call := self._calls.get(call_id)) is None:
             return
-        call.sent = type(result) is Deposed
+        call.sent = type(result) is Deposed  # a deposed leader may have stored it, so it stays in doubt
         if isinstance(result, NotLeader | Deposed) and link.view is not None:
             link.view = link.view._replace(leading=False)
             self.choose_leader()
@@ -282,14 +292,17 @@ class BrokerGroup:
 
     def choose_leader(self) -> None:
         """Follow the broker that leads in the latest term, and send it every open request, in order."""
-        leader, term = None, self._term
+        leader = None
+        term = self._term
         for link in self.links.values():
             if link.view is not None and link.view.leading and link.view.term >= term:
-                leader, term = link, link.view.term
+                leader = link
+                term = link.view.term
         if (leader, term) == (self.leader, self._term) or self._closed:
             return
         logger.debug("the leader of %r is now %s", self.name, leader and leader.address)
-        self.leader, self._term = leader, term
+        self.leader = leader
+        self._term = term
         self.leadership += 1
         self._note_outage()
         if leader is not None and leader.view is not None:
@@ -297,10 +310,12 @@ class BrokerGroup:
         else:  # the next may be a broker that has just come back
             for link in self.links.values():
                 link.pause.cancel()
-        calls, self._calls = self._calls, {}
+        calls = self._calls
+        self._calls = {}
         for call in calls.values():
             call.in_doubt |= call.sent
-            call.sent, call.deadline = False, min(call.deadline, trio.current_time() + call.outage_s)
+            call.sent = False
+            call.deadline = min(call.deadline, trio.current_time() + call.outage_s)
             self.submit(call)
 
     def _note_outage(self) -> None:

@@ -29,16 +29,16 @@ from mqcluster.protocol.errors import (
     Redirect,
     Refused,
     Unavailable,
-    unpack_error,
 )
 from mqcluster.protocol.groups import PULSE_PERIOD_S
 from mqcluster.protocol.ids import foreign_message, is_in_group
 from mqcluster.protocol.net.connection import Connection
 from mqcluster.protocol.net.handshake import connect_to
-from mqcluster.protocol.registry import Listing
-from mqcluster.protocol.requests import Op, View
-from mqcluster.protocol.requests.sessions import Ping
+from mqcluster.protocol.replies import read_reply_head
+from mqcluster.protocol.requests.sessions import Ping, Watch
+from mqcluster.protocol.schema import from_plain
 from mqcluster.protocol.util.tasks import Signal
+from mqcluster.protocol.views import View
 
 logger = logging.getLogger("mqcluster.client")
 
@@ -48,6 +48,7 @@ _FIRST_RETRY_S = 0.01
 _LONGEST_RETRY_S = 0.25
 # A server that has not answered yet may know of more groups. It is waited for this long.
 _STRAGGLER_S = 1.0
+# A connection that fell silent is held open this long, while its successor is made.
 _OVERLAP_S = 2.0
 
 
@@ -58,21 +59,26 @@ def new_client_name() -> str:
 
 
 class Cluster:
+    """Keeps a link to every server that it knows of, and passes what each says to its `BrokerGroup`."""
+
     def __init__(
-        self, seeds: Sequence[str], credentials: Credentials, nursery: trio.Nursery, *, compress: bool = False
+        self, servers: Sequence[str], credentials: Credentials, nursery: trio.Nursery, *, compress: bool = False
     ) -> None:
-        self.credentials, self.nursery, self._compress = credentials, nursery, compress
+        self.credentials = credentials
+        self.nursery = nursery
+        self._compress = compress
         self.groups: dict[str, BrokerGroup] = {}  # each that it has ever heard of, in that order
         self.links: dict[str, Link] = {}
         self.changed = Signal()
         self._watchers: list[Callable[[], None]] = []
         self.on_layouts_changed: Callable[[], None] = lambda: None
-        self.member_count = 0  # it sends pulses while it has members of consumer groups
-        self._name, self._closed = new_client_name(), False
+        self.member_count = 0  # it sends pings while it has members of consumer groups
+        self._name = new_client_name()
+        self._closed = False
         self._stragglers_until = math.inf
-        for address in seeds:
-            self._link(address, seed=True)
-        nursery.start_soon(self._pulse)
+        for address in servers:
+            self._link(address, is_bootstrap=True)
+        nursery.start_soon(self._keep_pinging)
 
     def group(self, name: str) -> BrokerGroup:
         """Requests to a group whose brokers are not known wait until they are."""
@@ -98,7 +104,7 @@ class Cluster:
             return False
         if group.replaced:  # so that whoever needs it is told
             return True
-        return any(link.view or link.seed for link in group.links.values()) or any(
+        return any(link.view or link.is_bootstrap for link in group.links.values()) or any(
             listing.id == group.id for link in self.links.values() for listing in link.directory
         )
 
@@ -124,7 +130,7 @@ class Cluster:
         raise self.unavailable()
 
     async def find_groups(self, deadline: float) -> list[BrokerGroup]:
-        """Return the cluster's groups by name, once there is one and each server has had its say."""
+        """Return the cluster's groups by name, once there is one and each server has answered or failed."""
         with trio.move_on_at(deadline):
             while not (self._closed or self.current_groups()):
                 await self.changed.wait()
@@ -166,16 +172,18 @@ class Cluster:
             why = f"cannot reach {problems}. Check the address, or start a broker with: mqcluster dev"
         return Unavailable(f"the deadline passed, and nothing was done: {why}")
 
-    async def _pulse(self) -> None:
+    async def _keep_pinging(self) -> None:
+        """Show the leaders that this client is alive, which keeps the leases of its idle members."""
         while True:
             # By the wall clock, so that a leader hears many clients in one wake-up.
             await trio.sleep(PULSE_PERIOD_S - time.time() % PULSE_PERIOD_S)
-            for group in self.groups.values() if self.member_count else ():
-                group.tell(Ping())
+            if self.member_count:
+                for group in self.groups.values():
+                    group.tell(Ping())
 
-    def _link(self, address: str, *, seed: bool = False, group: BrokerGroup | None = None) -> None:
+    def _link(self, address: str, *, is_bootstrap: bool = False, group: BrokerGroup | None = None) -> None:
         if address not in self.links:
-            self.links[address] = Link(address, seed=seed)
+            self.links[address] = Link(address, is_bootstrap=is_bootstrap)
             self.nursery.start_soon(self._keep_connected, self.links[address])
         if group is not None and self.links[address].group is None:
             _attach(self.links[address], group)
@@ -189,11 +197,11 @@ class Cluster:
                         link.connection = connection
                         connection.is_spare = link.is_spare
                         connection.on_silence = partial(self._on_silence, link, connection)
-                        connection.send((1, Op.WATCH, self._name))
+                        connection.send_request(1, Watch(self._name))
                         await self._read(link, connection)
                 except Redirect as redirect:
                     link.problem = ConnectionLost(f"its address is {redirect}")
-                    self._link(str(redirect), seed=True)
+                    self._link(str(redirect), is_bootstrap=True)
                 except (ConnectionLost, ProtocolError, Refused) as error:
                     link.problem = error
                 finally:
@@ -211,7 +219,9 @@ class Cluster:
             self.nursery.start_soon(_close_later, connection.hold_open())
 
     def _lose(self, link: Link) -> None:
-        link.connection, link.view, link.tried = None, None, True
+        link.connection = None
+        link.view = None
+        link.tried = True
         if link.group is not None:
             link.directory = ()
             link.group.choose_leader()
@@ -219,21 +229,22 @@ class Cluster:
 
     async def _read(self, link: Link, connection: Connection) -> None:
         while True:
-            (call_id, error, result), blob = await connection.receive()
-            if error is not None:
-                result = unpack_error(error)
+            head, blob = await connection.receive()
+            call_id, result = read_reply_head(head)
             if call_id:
                 if link.group is not None:
                     link.group.answered(link, call_id, result, blob)
-            elif error is not None:
+            elif isinstance(result, Error):
                 raise result
             elif not self._closed:
-                self._on_view(link, View(*result))
+                self._on_view(link, from_plain(result, View))
 
     def _on_view(self, link: Link, view: View) -> None:
         if view.group_name:
             self._on_broker_view(link, view)
-        link.view, link.tried, link.directory = view, True, tuple(map(Listing._make, view.directory))
+        link.view = view
+        link.tried = True
+        link.directory = view.directory
         if link.fell_silent:
             link.fell_silent = False
             logger.warning("connected to %s again", link.address)
@@ -243,8 +254,9 @@ class Cluster:
             if not group.met:  # nothing was done with the id so far, which may be from an outdated listing
                 group.id = group_id
             # A group's own brokers know its members better.
-            for address in members if group.id == group_id and not group.reachable else ():
-                self._link(address, group=group)
+            if group.id == group_id and not group.reachable:
+                for address in members:
+                    self._link(address, group=group)
         self._compare_listings()
         self.changed.fire()
 
@@ -275,7 +287,7 @@ class Cluster:
         group.choose_leader()
         if link is group.leader:
             for address, other in list(group.links.items()):
-                if address not in view.members and not other.seed and other is not link:
+                if address not in view.members and not other.is_bootstrap and other is not link:
                     del group.links[address]
                     self.links.pop(address).scope.cancel()
         if view.layouts > group.layouts:
@@ -288,7 +300,7 @@ class Cluster:
         if group is not None and group.id == view.group_id:
             return group
         # An address that the program did not give may have been given up long ago, along with its group.
-        kind = GroupReplaced if link.seed else ConnectionLost
+        kind = GroupReplaced if link.is_bootstrap else ConnectionLost
         raise kind(f"it is in another broker group, {view.group_name!r}")
 
 
@@ -298,10 +310,10 @@ async def _close_later(sock: socket.socket) -> None:
 
 
 def _attach(link: Link, group: BrokerGroup) -> None:
-    if link.group not in (None, group):
-        assert link.group is not None
+    if link.group is not None and link.group is not group:
         del link.group.links[link.address]
-    link.group, group.links[link.address] = group, link
+    link.group = group
+    group.links[link.address] = link
 
 
 async def on_each(groups: Iterable[BrokerGroup], act: Callable[[BrokerGroup], Awaitable[T]]) -> dict[str, T | Error]:

@@ -4,6 +4,8 @@ from time import monotonic
 
 
 class GroupTime:
+    """The difference between a broker group's time and this process's, learned from the replies to long polls."""
+
     def __init__(self) -> None:
         self._offset_ms: float | None = None  # from this process's monotonic time
 
@@ -12,7 +14,8 @@ class GroupTime:
 
         An answer that was read late says little about the time, so the estimate moves only as far as it must.
         """
-        lowest_ms, highest_ms = ended_ms - monotonic() * 1000, began_ms - asked_at * 1000
+        lowest_ms = ended_ms - monotonic() * 1000
+        highest_ms = began_ms - asked_at * 1000
         self._offset_ms = max(lowest_ms, min(self._offset_ms or lowest_ms, highest_ms))
 
     def now_ms(self) -> float:

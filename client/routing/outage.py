@@ -18,7 +18,7 @@ _SHUT_OUT_AFTER_CHECKS = 60
 
 
 class Outage:
-    """It counts its checks, not seconds, so that a pause of the client's own process is no outage."""
+    """One outage. It counts checks, not seconds, so that a pause of the client's own process does not lengthen it."""
 
     def __init__(self, group_name: str, diagnose: Callable[[], str]) -> None:
         self.fatal_error: Error | None = None  # while it is set, requests fail with it and do not wait

@@ -10,46 +10,50 @@ from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.client.routing.cluster import Cluster, on_each
 from mqcluster.protocol.batch import queue_for_key
 from mqcluster.protocol.errors import Error, InvalidRequest
-from mqcluster.protocol.layouts import PROVISIONAL, Layout, Whereabouts, no_such_topic, read_whereabouts
+from mqcluster.protocol.layouts import PROVISIONAL, Layout, Whereabouts, no_such_topic
 from mqcluster.protocol.limits import DEFAULT_QUEUES, check_name, check_queue
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.topics import EnsureTopic, LocateTopic
 from mqcluster.protocol.util.tasks import Signal, background
 
-_LONGEST_TURN = 1024
+_LONGEST_RUN = 1024
 # Once one group has given a topic's layout, the others have this long to give a later one.
 _SECOND_OPINION_S = 0.5
 
 Slot = tuple[str, int]  # (broker group, queue)
-Place = tuple[str | None, int | None] | None  # what the caller has chosen of those
+Place = tuple[str | None, int | None] | None  # the broker group and the queue, as far as the caller chose
 
 
 class Route:
-    """A topic's written queues, and whose turn it is to take messages that have no key."""
+    """A topic's written queues, and the round robin over them for messages that have no key."""
 
     def __init__(self, topic: str, layout: Layout, confirmed: set[str]) -> None:
-        self.topic, self.layout, self.slots = topic, layout, layout.slots()
+        self.topic = topic
+        self.layout = layout
+        self.slots = layout.slots()
         self.confirmed = confirmed  # the groups that are known to have their queues
-        self.spread = 0  # messages sent so far
-        self._turn = random.randrange(len(self.slots))
+        self.unkeyed_sent = 0  # how many messages the round robin has placed
+        self._next_index = random.randrange(len(self.slots))
 
     def next_slot(self, is_up: Callable[[str], bool]) -> Slot:
-        """Return the slot whose turn is next, passing over groups that are down unless all are."""
+        """Return the next slot of the round robin, passing over groups that are down unless all are."""
         if len(self.layout.shares) > 1:
             for _ in self.slots:
-                if is_up(self.slots[self._turn][0]):
+                if is_up(self.slots[self._next_index][0]):
                     break
-                self._turn = (self._turn + 1) % len(self.slots)
-        return self.slots[self._turn]
+                self._next_index = (self._next_index + 1) % len(self.slots)
+        return self.slots[self._next_index]
 
-    def take_turn(self) -> int:
-        """Return how many messages that slot takes. Turns start short, so that even a few messages spread."""
+    def advance(self) -> int:
+        """Move past that slot, and return how many messages it takes. Runs start short, so that a few spread too."""
         if len(self.slots) == 1:
-            return _LONGEST_TURN
-        self._turn = (self._turn + 1) % len(self.slots)
-        return min(self.spread // (2 * len(self.slots)) + 1, _LONGEST_TURN)
+            return _LONGEST_RUN
+        self._next_index = (self._next_index + 1) % len(self.slots)
+        return min(self.unkeyed_sent // (2 * len(self.slots)) + 1, _LONGEST_RUN)
 
     def pinned(self, place: Place, shard_key: str | None, dedup_key: str | None) -> Slot | None:
-        slots, key = self.slots, dedup_key if shard_key is None else shard_key
+        """Return the slot that the caller's choice or a key decides, or None if any will do."""
+        slots = self.slots
+        key = dedup_key if shard_key is None else shard_key
         if place is not None:
             name, queue = place
             if name is not None and not (slots := [slot for slot in slots if slot[0] == name]):
@@ -78,7 +82,8 @@ class Survey(NamedTuple):
     @property
     def layout(self) -> Layout | None:
         """The layout in force. One whose groups all say that they have no queues is left from a deleted topic."""
-        latest, answers = self.latest, self.answers
+        latest = self.latest
+        answers = self.answers
         gone = latest is None or all(name in answers and not answers[name].topic_id for name, _ in latest.shares)
         return None if gone else latest
 
@@ -86,23 +91,33 @@ class Survey(NamedTuple):
     def silent(self) -> list[BrokerGroup]:
         return [group for group in self.groups if group.name not in self.answers]
 
+    def holders(self, layout: Layout) -> set[str]:
+        """Name the broker groups in which the topic is written or read."""
+        return {*layout.written_groups(), *(name for name, answer in self.answers.items() if answer.queues)}
+
     def new_layout(self, shares: dict[str, int]) -> Layout:
-        first = PROVISIONAL if self.silent else 1
-        return Layout(first if self.latest is None else self.latest.version + 1, tuple(sorted(shares.items())))
+        if self.latest is not None:
+            version = self.latest.version + 1
+        elif self.silent:
+            version = PROVISIONAL
+        else:
+            version = 1
+        return Layout(version, tuple(sorted(shares.items())))
 
 
 async def survey(cluster: Cluster, topic: str, deadline: float, *, certain: bool) -> Survey:
     """Ask every group. It waits for those that are down only to be `certain` that there is no such topic."""
     check_name("topic", topic)
-    found, changed = Survey(await cluster.find_groups(deadline), {}), Signal()
+    result = Survey(await cluster.find_groups(deadline), {})
+    changed = Signal()
 
     async def ask(group: BrokerGroup) -> None:
-        found.answers[group.name] = read_whereabouts(await group.call(Op.LOCATE, topic, deadline=deadline))
+        result.answers[group.name] = await group.call(LocateTopic(topic), deadline=deadline)
         changed.fire()
 
-    if len(found.groups) == 1:
-        await ask(found.groups[0])
-        return found
+    if len(result.groups) == 1:
+        await ask(result.groups[0])
+        return result
     errors: list[Error] = []
 
     async def try_asking(group: BrokerGroup) -> None:
@@ -113,16 +128,16 @@ async def survey(cluster: Cluster, topic: str, deadline: float, *, certain: bool
             changed.fire()
 
     async with background() as nursery:
-        for group in found.groups:
+        for group in result.groups:
             nursery.start_soon(try_asking, group)
-        while found.silent and not (found.layout if certain else found.answers):
+        while result.silent and not (result.layout if certain else result.answers):
             if errors:
                 raise errors[0]
             await changed.wait()
         with trio.move_on_after(_SECOND_OPINION_S):
-            while any(group.leader or not all(link.tried for link in group.links.values()) for group in found.silent):
+            while any(group.leader or not all(link.tried for link in group.links.values()) for group in result.silent):
                 await changed.wait()
-    return found
+    return result
 
 
 class Routes:
@@ -149,7 +164,8 @@ class Routes:
                 if waiting.cancelled_caught:
                     raise self._cluster.unavailable()
                 continue
-            generation, self._looking_up[topic] = self._generation, trio.Event()
+            generation = self._generation
+            self._looking_up[topic] = trio.Event()
             try:
                 route = await self._look_up(topic, deadline)
             finally:
@@ -169,18 +185,25 @@ class Routes:
             route.confirmed.add(name)
 
     async def _look_up(self, topic: str, deadline: float) -> Route:
-        found = await survey(self._cluster, topic, deadline, certain=True)
-        answers, layout = found.answers, found.layout
+        result = await survey(self._cluster, topic, deadline, certain=True)
+        answers = result.answers
+        layout = result.layout
         if layout is None:
             # Of producers that race to create it, the first to reach the first group decides its layout.
-            first, offered = found.groups[0], found.new_layout({group.name: DEFAULT_QUEUES for group in found.groups})
+            first = result.groups[0]
+            offered = result.new_layout({group.name: DEFAULT_QUEUES for group in result.groups})
             answers[first.name] = await self._offer(first, topic, offered, deadline)
             layout = answers[first.name].layout or offered
-        behind = [self._cluster.group(name) for name, a in answers.items() if not a.topic_id and a.layout != layout]
+        behind = [
+            self._cluster.group(name)
+            for name, answer in answers.items()
+            if not answer.topic_id and answer.layout != layout
+        ]
         soon = min(deadline, trio.current_time() + _SECOND_OPINION_S)
         offers = await on_each(behind, lambda group: self._offer(group, topic, layout, soon))
         answers |= {name: answer for name, answer in offers.items() if not isinstance(answer, Error)}
-        return Route(topic, layout, {name for name, a in answers.items() if a.topic_id and a.layout == layout})
+        confirmed = {name for name, answer in answers.items() if answer.topic_id and answer.layout == layout}
+        return Route(topic, layout, confirmed)
 
     async def _offer(self, group: BrokerGroup, topic: str, layout: Layout, deadline: float) -> Whereabouts:
-        return read_whereabouts(await group.call(Op.ROUTE, topic, layout, deadline=deadline))
+        return await group.call(EnsureTopic(topic, layout), deadline=deadline)

@@ -10,8 +10,11 @@ logger = logging.getLogger("mqcluster.client")
 
 
 class ReadScope:
+    """The broker groups that had queues of a topic when a reader started."""
+
     def __init__(self, cluster: Cluster, topic: str) -> None:
-        self._cluster, self._topic = cluster, topic
+        self._cluster = cluster
+        self._topic = topic
         self._holders: set[str] = set()
 
     def holds(self, group: BrokerGroup) -> bool:
@@ -19,12 +22,11 @@ class ReadScope:
         return group.name in self._holders
 
     async def survey(self, deadline: float) -> None:
-        found = await survey(self._cluster, self._topic, deadline, certain=False)
-        if found.layout is not None:
-            self._holders = {name for name, written in found.layout.shares if written}
-            self._holders |= {name for name, answer in found.answers.items() if answer.queues}
+        result = await survey(self._cluster, self._topic, deadline, certain=False)
+        if result.layout is not None:
+            self._holders = result.holders(result.layout)
         for group in map(self._cluster.group, sorted(self._holders)):
-            if group.name not in found.answers:
+            if group.name not in result.answers:
                 logger.warning("part of topic %r cannot be read yet: %s", self._topic, group.diagnosis())
 
     def expects(self, group: BrokerGroup) -> bool:

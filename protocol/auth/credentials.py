@@ -32,6 +32,8 @@ class Claim(NamedTuple):
 
 @dataclass(frozen=True)
 class Login:
+    """What a caller presents in one handshake."""
+
     claim: Claim
     secrets: tuple[bytes, ...] = field(repr=False)  # the newest first
     tls: ssl.SSLContext | None
@@ -39,6 +41,8 @@ class Login:
 
 @dataclass(frozen=True)
 class Credentials:
+    """Where a login comes from, and a way to read its latest version."""
+
     source: Path
     current: Callable[[], Login] = field(repr=False)  # follows changes to the files
 
@@ -67,14 +71,16 @@ def local_credentials() -> Credentials:
 
 def _read_file(path: Path) -> Login:
     fields = {key.lower(): value for key, value in read_toml(path).items()}
-    user, authorities = fields.get("user"), fields.get("authorities")
+    user = fields.get("user")
+    authorities = fields.get("authorities")
     if not (user and isinstance(user, str) and isinstance(authorities, str)):
         raise AccessDenied(f"{path} is not a user's credentials. Give a file that `mqcluster user add` has made.")
     return Login(Claim(user, by_peer=False), (check_secret(fields.get("secret"), path),), _trusting(authorities, path))
 
 
 def _read_folder(folder: Path) -> Login:
-    path, authorities = folder / PEER_SECRETS_FILE, folder / AUTHORITIES_FILE
+    path = folder / PEER_SECRETS_FILE
+    authorities = folder / AUTHORITIES_FILE
     if not os.path.lexists(path):
         raise AccessDenied(
             f"{folder} has no {PEER_SECRETS_FILE}. Give a user's file, or the folder `server` "

@@ -22,7 +22,8 @@ T = TypeVar("T")
 def read_text(path: Path, *, private: bool = True) -> str:
     try:
         with path.open("rb") as file:
-            mode, data = os.fstat(file.fileno()).st_mode, file.read(_MAX_FILE_BYTES + 1)
+            mode = os.fstat(file.fileno()).st_mode
+            data = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
         raise AccessDenied(f"cannot read {path}: {error.strerror}. Check the path and its owner.") from None
     if private and os.name == "posix" and mode & 0o077:
@@ -58,12 +59,13 @@ class Watched(Generic[T]):
     """What `read` makes of some files. After a bad edit it keeps the last good value, and logs the fault once."""
 
     def __init__(self, read: Callable[[], T], *paths: Path) -> None:
-        self._read, self._paths = read, [os.fspath(path) for path in paths]
-        self._stamps = self._look()
+        self._read = read
+        self._paths = [os.fspath(path) for path in paths]
+        self._stamps = self._read_stamps()
         self._value = read()
 
     def current(self) -> T:
-        if (stamps := self._look()) != self._stamps:
+        if (stamps := self._read_stamps()) != self._stamps:
             self._stamps = stamps
             try:
                 self._value = self._read()
@@ -73,7 +75,7 @@ class Watched(Generic[T]):
                 logger.info("read %s again", ", ".join(self._paths))
         return self._value
 
-    def _look(self) -> list[object]:
+    def _read_stamps(self) -> list[object]:
         stamps: list[object] = []
         for path in self._paths:
             try:

@@ -31,10 +31,10 @@ def load_secret() -> bytes:
 
 def _create(path: Path) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
-        draft.write(secrets.token_hex(32) + "\n")
-        draft.flush()
-        os.fsync(draft.fileno())
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as temporary:
+        temporary.write(secrets.token_hex(32) + "\n")
+        temporary.flush()
+        os.fsync(temporary.fileno())
         # Of processes that start together, the first to link wins, and none sees half a file.
         with suppress(FileExistsError):
-            os.link(draft.name, path)
+            os.link(temporary.name, path)

@@ -15,10 +15,11 @@ import trio
 from trio.lowlevel import notify_closing, wait_readable, wait_writable
 
 from mqcluster.protocol.codec import Buffer
-from mqcluster.protocol.errors import ConnectionLost, ProtocolError, unpack_error
+from mqcluster.protocol.errors import ConnectionLost, Error
 from mqcluster.protocol.limits import KIB, MIB
 from mqcluster.protocol.net.address import split_address
 from mqcluster.protocol.net.frames import PREAMBLE, Frame, FrameDecoder, frame_prefix
+from mqcluster.protocol.replies import read_reply_head
 from mqcluster.protocol.requests.base import ReplyT, Request
 from mqcluster.protocol.schema import to_plain
 from mqcluster.protocol.util.tasks import Signal, background
@@ -32,6 +33,8 @@ HEARTBEAT = ()  # the head of a frame that only shows a caller that its connecti
 
 
 class Connection:
+    """One TCP connection, over which either side sends frames."""
+
     def __init__(self, sock: socket.socket) -> None:
         self.decoder = FrameDecoder()
         self.closed = False
@@ -43,7 +46,7 @@ class Connection:
         self.takes_heartbeats = False  # `receive` counts them, and does not return them
         self.heartbeats = 0
         self.missed_checks = 0  # how many in a row have found no new heartbeat
-        self.is_spare: Callable[[], bool] = lambda: False  # while nothing depends on it, it is not worth a pulse
+        self.is_spare: Callable[[], bool] = lambda: False  # while nothing depends on it, it is not worth a ping
         self.acknowledged_bytes = 0  # how many had arrived when this side last sent a heartbeat
         self.on_silence: Callable[[], None] = lambda: None  # called before it is closed for lack of heartbeats
         self._received_bytes = 0
@@ -141,12 +144,12 @@ class Connection:
         return await self.reply()
 
     async def reply(self) -> tuple[Any, memoryview]:
+        """Wait for the next reply. Return its result, unchecked, and its blob, or raise its error."""
         head, blob = await self.receive()
-        if len(head) != 3:
-            raise ProtocolError("a reply does not have three fields")
-        if head[1] is not None:
-            raise unpack_error(head[1])
-        return head[2], blob
+        _, result = read_reply_head(head)
+        if isinstance(result, Error):
+            raise result
+        return result, blob
 
     async def wait_for_room(self) -> None:
         while self.congested:
@@ -154,7 +157,8 @@ class Connection:
 
     def close(self, why: str) -> None:
         if not self.closed:
-            self.closed, self._why_closed = True, why
+            self.closed = True
+            self._why_closed = why
             self._backlog.clear()
             self._backlog_bytes = 0
             self._changed.fire()
@@ -179,6 +183,7 @@ class Connection:
             return 0
 
     async def drain_backlog(self) -> None:
+        """Write what the socket would not take at once, until the connection closes or its reader stalls."""
         while not self.closed:
             if not self._backlog:
                 await self._changed.wait()

@@ -58,9 +58,10 @@ class FrameDecoder(Decoder):
         super().__init__()
         self.frames: deque[Frame] = deque()
         self.limit_bytes = MAX_HANDSHAKE_BYTES
-        self._greeted = False
+        self._greeted = False  # the preamble has come; it is as long as a frame's two lengths
 
     def feed(self, data: bytes) -> None:
+        """Take the next bytes, and add the frames that they complete to `frames`."""
         if self._pieces:
             self._pieces.append(data)
             self.missing_bytes -= len(data)
@@ -69,7 +70,8 @@ class FrameDecoder(Decoder):
             data = b"".join(self._pieces)
             self._pieces = []
         view = memoryview(data)
-        start, size = 0, len(data)
+        start = 0
+        size = len(data)
         while True:
             end = start + _LENGTHS.size
             if end > size:

@@ -15,21 +15,22 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import trio
+from msgspec import Meta
 
 from mqcluster.protocol import feature_levels
 from mqcluster.protocol.auth.credentials import MAX_SECRETS, Claim, Credentials
 from mqcluster.protocol.codec import encode
-from mqcluster.protocol.errors import AccessDenied, ConnectionLost, ProtocolError, Redirect
+from mqcluster.protocol.errors import AccessDenied, ConnectionLost, PackedError, ProtocolError, Redirect
 from mqcluster.protocol.net import connection as connections
 from mqcluster.protocol.net.address import is_loopback, split_address
 from mqcluster.protocol.net.connection import Connection, open_connection
 from mqcluster.protocol.net.frames import MAX_FRAME_BYTES
 from mqcluster.protocol.net.heartbeats import close_when_silent
 from mqcluster.protocol.net.tls import TlsConnection
-from mqcluster.protocol.requests import check_fields
+from mqcluster.protocol.schema import Struct, from_plain, to_plain
 from mqcluster.protocol.util.tasks import background
 
 HANDSHAKE_TIMEOUT_S = 5.0
@@ -54,14 +55,54 @@ class Introduction(NamedTuple):
     group_name: str
     group_id: str  # empty until the broker belongs to a group
     peers: tuple[str, ...]
-    founders: tuple[tuple[str, str], ...]  # (member id, address)
+    founders: tuple[tuple[str, str], ...]  # the (member id, address) of each broker that bootstrapped the group
     applied_index: int  # 0 while the broker has no data to offer
 
 
 @dataclass(frozen=True)
 class Proven:
+    """Who a caller has proved to be, and with which secret."""
+
     claim: Claim
     secret: bytes = field(repr=False)
+
+
+class Hello(Struct):
+    """The caller's first frame."""
+
+    nonce: bytes
+    dialled_address: str
+
+
+class Challenge(Struct):
+    """The server's first frame."""
+
+    nonce: bytes
+
+
+class CallerProof(Struct):
+    """The caller's last frame: a proof for each of its secrets, its `Claim`, and its `Caller`."""
+
+    proofs: Annotated[tuple[bytes, ...], Meta(max_length=MAX_SECRETS)]
+    user: str
+    by_peer: bool
+    group_id: str
+    member_id: str
+
+
+class ServerProof(Struct):
+    """The server's last frame."""
+
+    proof: bytes
+    # An `Introduction`, which is read only once the proof is checked. A redirect has only the server's own address.
+    introduction: tuple[Any, ...]
+
+    def redirect(self) -> tuple[str, ...]:
+        """Return the address to dial instead, if there is one, as the proof covers it."""
+        return from_plain(self.introduction, tuple[str]) if len(self.introduction) == 1 else ()
+
+
+_Frame = TypeVar("_Frame", bound=Struct)
 
 
 def _proof(secret: bytes, side: str, *transcript: Any) -> bytes:
@@ -89,9 +130,13 @@ def _denied(connection: Connection, claim: Claim) -> AccessDenied:
     )
 
 
-def _send_last(connection: Connection, head: tuple[Any, ...]) -> None:
+def _send(connection: Connection, frame: Struct) -> None:
+    connection.send(tuple(to_plain(frame)))
+
+
+def _send_last(connection: Connection, frame: Struct) -> None:
     """Each side's last frame has its feature level as the blob."""
-    connection.send(head, bytes([feature_levels.FEATURE_LEVEL]))
+    connection.send(tuple(to_plain(frame)), bytes([feature_levels.FEATURE_LEVEL]))
 
 
 async def _receive(connection: Connection) -> tuple[Any, ...]:
@@ -100,20 +145,23 @@ async def _receive(connection: Connection) -> tuple[Any, ...]:
     return head
 
 
-async def _reply(connection: Connection, *types: type) -> tuple[Any, ...]:
+async def _receive_from_server(connection: Connection, declaration: type[_Frame]) -> _Frame:
+    """Return the server's next frame, or raise its refusal."""
     head = await _receive(connection)
-    if len(head) == 3 and type(head[1]) is tuple and head[0] == 0:
-        # Anyone may be listening there, so it picks neither the caller's error nor what a terminal does.
-        name, text = check_fields(head[1], (str, str))
-        kind = AccessDenied if name == AccessDenied.__name__ else ProtocolError
-        raise kind(text if text.isprintable() else repr(text))
-    return check_fields(head, types)
+    match head:
+        case (0, tuple(packed), _, *_):
+            # Anyone may be listening there, so it picks neither the caller's error nor what a terminal does.
+            error = from_plain(packed, PackedError)
+            kind = AccessDenied if error.name == AccessDenied.__name__ else ProtocolError
+            raise kind(error.text if error.text.isprintable() else repr(error.text))
+    return from_plain(head, declaration)
 
 
 @asynccontextmanager
 async def connect_to(
     address: str, credentials: Credentials, caller: Caller = CLIENT
 ) -> AsyncIterator[tuple[Connection, Introduction]]:
+    """Dial a server and shake hands with it. The connection lasts for the block."""
     login = credentials.current()
     if login.tls is None and not is_loopback(address):
         raise AccessDenied(
@@ -129,26 +177,27 @@ async def connect_to(
     host = split_address(address)[0]
     async with open_connection(TlsConnection(sock, login.tls, host) if login.tls else Connection(sock)) as connection:
         with trio.move_on_at(deadline) as greeting:
-            mine = secrets.token_bytes(_NONCE_BYTES)
-            connection.send((mine, address))
-            (theirs,) = await _reply(connection, bytes)
-            transcript = (mine, theirs, address, *login.claim, *caller)
-            proofs = [_proof(key, "caller", *transcript) for key in login.secrets]
-            _send_last(connection, (proofs, *login.claim, *caller))
-            proof, introduction = await _reply(connection, bytes, tuple)
+            hello = Hello(secrets.token_bytes(_NONCE_BYTES), address)
+            _send(connection, hello)
+            challenge = await _receive_from_server(connection, Challenge)
+            transcript = (hello.nonce, challenge.nonce, address, *login.claim, *caller)
+            proofs = tuple(_proof(key, "caller", *transcript) for key in login.secrets)
+            _send_last(connection, CallerProof(proofs, *login.claim, *caller))
+            answer = await _receive_from_server(connection, ServerProof)
         if greeting.cancelled_caught:
             raise silent
-        elsewhere = check_fields(introduction, (str,)) if len(introduction) == 1 else ()
-        if _secret_behind([proof], login.secrets, "server", *transcript, *elsewhere) is None:
+        elsewhere = answer.redirect()
+        if _secret_behind([answer.proof], login.secrets, "server", *transcript, *elsewhere) is None:
             raise AccessDenied(f"{address} does not hold the secret in {credentials.source}. Check the address.")
         if elsewhere:
             raise Redirect(*elsewhere)
         connection.decoder.limit_bytes = MAX_FRAME_BYTES
         connection.takes_heartbeats = True
+        introduction = from_plain(answer.introduction, Introduction)
         async with background() as nursery:
             if caller == CLIENT:  # Raft links are watched more closely, by their owner
                 nursery.start_soon(close_when_silent, connection)
-            yield connection, Introduction(*introduction)
+            yield connection, introduction
 
 
 async def admit_caller(
@@ -157,23 +206,26 @@ async def admit_caller(
     own_addresses: Collection[str],
     introduce: Callable[[], Introduction],
 ) -> tuple[Caller, Proven]:
+    """The server's side of the handshake."""
     with trio.move_on_after(HANDSHAKE_TIMEOUT_S):
-        theirs, address = check_fields((await connection.receive())[0], (bytes, str))
-        mine = secrets.token_bytes(_NONCE_BYTES)
-        connection.send((mine,))
-        proofs, *fields = check_fields(await _receive(connection), (tuple, str, bool, str, str))
-        check_fields(proofs, (bytes,) * min(len(proofs), MAX_SECRETS))
-        claim, caller, transcript = Claim(*fields[:2]), Caller(*fields[2:]), (theirs, mine, address, *fields)
-        if (secret := _secret_behind(proofs, secrets_of(claim), "caller", *transcript)) is None:
+        hello = from_plain(await _receive(connection), Hello)
+        address = hello.dialled_address
+        challenge = Challenge(secrets.token_bytes(_NONCE_BYTES))
+        _send(connection, challenge)
+        offered = from_plain(await _receive(connection), CallerProof)
+        claim = Claim(offered.user, offered.by_peer)
+        caller = Caller(offered.group_id, offered.member_id)
+        transcript = (hello.nonce, challenge.nonce, address, *claim, *caller)
+        if (secret := _secret_behind(offered.proofs, secrets_of(claim), "caller", *transcript)) is None:
             raise _denied(connection, claim)
         if claim.user and caller != CLIENT:
             raise AccessDenied(f"{claim.user!r} is a user, not a broker. Give brokers the servers' folder.")
         introduction = introduce()
         if address not in own_addresses:
             elsewhere = (introduction.address,)
-            connection.send((_proof(secret, "server", *transcript, *elsewhere), elsewhere))
+            _send(connection, ServerProof(_proof(secret, "server", *transcript, *elsewhere), elsewhere))
             raise Redirect(*elsewhere)
-        _send_last(connection, (_proof(secret, "server", *transcript), tuple(introduction)))
+        _send_last(connection, ServerProof(_proof(secret, "server", *transcript), introduction))
         connection.decoder.limit_bytes = MAX_FRAME_BYTES
         connection.dialled_address = address
         return caller, Proven(claim, secret)

@@ -2,7 +2,7 @@
 
 About once a second, a server sends a heartbeat to each caller that it has heard from or is not reading on purpose.
 So a heartbeat shows that both directions work, even while the caller's request is still on its way or held back. A
-caller that has had none for a while sends a pulse to be heard, and gives the connection up if that brings none.
+caller that has had none for a while sends a ping to be heard, and gives the connection up if that brings none.
 
 The caller counts its checks, not seconds, so the time for which its own process stood still is not held against
 the server. The server does not judge silence: it cannot tell a lost caller from one that is paused.
@@ -13,15 +13,15 @@ import time
 import trio
 
 from mqcluster.protocol.net.connection import HEARTBEAT, Connection
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.sessions import Ping
 
 CHECK_PERIOD_S = 1.0
-_PULSE_AFTER_CHECKS = 4
+_PING_AFTER_CHECKS = 4
 _GIVE_UP_AFTER_CHECKS = 7
 
 
 def send_heartbeat_if_due(connection: Connection) -> None:
-    """The server's side. Call it every `CHECK_PERIOD_S`, and on a pulse."""
+    """The server's side. Call it every `CHECK_PERIOD_S`, and on a ping."""
     arrived_bytes = connection.arrived_bytes()
     if arrived_bytes != connection.acknowledged_bytes or not connection.reading:
         connection.acknowledged_bytes = arrived_bytes
@@ -29,8 +29,8 @@ def send_heartbeat_if_due(connection: Connection) -> None:
 
 
 def is_doubtful(connection: Connection) -> bool:
-    """Tell whether a pulse has gone unanswered."""
-    return connection.missed_checks > _PULSE_AFTER_CHECKS
+    """Tell whether a ping has gone unanswered."""
+    return connection.missed_checks > _PING_AFTER_CHECKS
 
 
 async def close_when_silent(connection: Connection) -> None:
@@ -48,7 +48,7 @@ async def close_when_silent(connection: Connection) -> None:
         if held_up or connection.heartbeats != heartbeats_before:
             connection.missed_checks = 0
         elif connection.is_spare():
-            connection.missed_checks = _PULSE_AFTER_CHECKS - 1  # it is tried as soon as it is needed
+            connection.missed_checks = _PING_AFTER_CHECKS - 1  # it is tried as soon as it is needed
         else:
             _note_miss(connection, bytes_came=bytes_came)
 
@@ -58,5 +58,5 @@ def _note_miss(connection: Connection, *, bytes_came: bool) -> None:
     if connection.missed_checks >= _GIVE_UP_AFTER_CHECKS and not bytes_came:
         connection.on_silence()
         connection.close("the connection fell silent")
-    elif connection.missed_checks >= _PULSE_AFTER_CHECKS:
-        connection.send((0, Op.PULSE))
+    elif connection.missed_checks >= _PING_AFTER_CHECKS:
+        connection.send_request(0, Ping())

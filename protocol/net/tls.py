@@ -30,12 +30,16 @@ _PIECE_BYTES = 256 * KIB
 
 
 class TlsConnection(Connection):
+    """A connection that encrypts what it writes and decrypts what it reads."""
+
     def __init__(self, sock: socket.socket, context: ssl.SSLContext, host: str | None = None) -> None:
         """The side that dialled gives the `host` that the certificate must name."""
         super().__init__(sock)
-        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._incoming = ssl.MemoryBIO()
+        self._outgoing = ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, host is None, host)
-        self._host, self._heard = host, False
+        self._host = host
+        self._heard = False  # whether any bytes have come
         self._awaited_bytes = 1
         self._held: list[Buffer] | None = []  # None once the handshake is over
         if host is not None:
@@ -62,7 +66,10 @@ class TlsConnection(Connection):
 
     def _write_pair(self, prefix: bytes, blob: Buffer) -> None:
         """The prefix goes out with the blob's first piece, and not in a system call and a wake-up of its own."""
-        self._encrypt(prefix) if self._held is None else self.write(prefix)
+        if self._held is None:
+            self._encrypt(prefix)
+        else:
+            self.write(prefix)
         self.write(blob)
 
     def _encrypt(self, data: Buffer) -> None:
@@ -92,7 +99,9 @@ class TlsConnection(Connection):
             self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, awaited_bytes)
 
     def _take_piece(self, data: Buffer) -> None:
-        incoming, read, decoder = self._incoming, self._tls.read, self.decoder
+        incoming = self._incoming
+        read = self._tls.read
+        decoder = self.decoder
         incoming.write(data)
         if self._held is not None:
             self._check_start(data)
@@ -116,7 +125,9 @@ class TlsConnection(Connection):
         self.close(f"TLS failed: {_reason(error)}")
 
     def _check_start(self, data: Buffer) -> None:
-        heard, self._heard = self._heard, True
+        """Refuse, by name, a side whose first byte shows that it does not use TLS."""
+        heard = self._heard
+        self._heard = True
         if heard or data[:1] != PREAMBLE[:1]:
             return
         if self._host is not None:
@@ -147,12 +158,14 @@ class TlsConnection(Connection):
             super().write(self._outgoing.read())
         if self._host is not None:
             _check_expiry(self._host, self._tls.getpeercert())
-        held, self._held = self._held or (), None
+        held = self._held or ()
+        self._held = None
         self.write(b"".join(held))
 
 
 def _check_expiry(host: str, certificate: Any) -> None:
-    if (days := int(ssl.cert_time_to_seconds(certificate["notAfter"]) - time.time()) // _DAY_S) < _WARN_BEFORE_DAYS:
+    days = int(ssl.cert_time_to_seconds(certificate["notAfter"]) - time.time()) // _DAY_S
+    if days < _WARN_BEFORE_DAYS:
         _warn_once(host, days + 1)
 
 

@@ -47,6 +47,10 @@ class RouteRow(NamedTuple):
     leader: str | None
     queues: QueueCounts
 
+    @property
+    def topic(self) -> str:
+        return self.key.partition(" ")[0]
+
 
 class ListRoutes(Request[tuple[RouteRow, ...]], tag=112):
     """Ask a name server for a page of its topics, in order of key. An empty page is the last."""

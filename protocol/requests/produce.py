@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from mqcluster.protocol.batch import Outcome
-from mqcluster.protocol.errors import Error, unpack_error
+from mqcluster.protocol.errors import Error, PackedError, unpack_error
 from mqcluster.protocol.requests.base import Request, Right
 from mqcluster.protocol.schema import Struct, UInt32, UInt63
 
@@ -13,7 +13,8 @@ DelayRule = tuple[UInt63, Any]
 # An `Outcome`, or an error. Read it with `read_outcome`.
 PackedOutcome = tuple[Any, ...]
 
-_ERROR_FIELDS = 2
+_ERROR_FIELDS = len(PackedError._fields)
+_OUTCOME_FIELDS = len(Outcome._fields)
 
 
 class OpenProducer(Request[int], tag=2):
@@ -55,7 +56,7 @@ def read_outcome(packed: PackedOutcome) -> Outcome | Error:
     """Return what became of one batch. On the wire, only its length tells an error from an outcome."""
     if len(packed) == _ERROR_FIELDS:
         return unpack_error(packed)
-    return Outcome._make(packed[: len(Outcome._fields)])
+    return Outcome._make(packed[:_OUTCOME_FIELDS])
 
 
 class CancelMessage(Request[None], tag=20):

@@ -29,5 +29,6 @@ def format_duration_ms(duration_ms: int) -> str:
     text = ""
     for unit, unit_ms in _UNITS_MS.items():
         count, duration_ms = divmod(duration_ms, unit_ms)
-        text += f"{count}{unit}" if count else ""
+        if count:
+            text += f"{count}{unit}"
     return text or "0s"

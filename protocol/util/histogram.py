@@ -6,6 +6,8 @@ BOUNDS_S = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25,
 
 
 class Histogram:
+    """How many durations fell in each bucket, and their sum."""
+
     def __init__(self) -> None:
         self.counts = [0] * (len(BOUNDS_S) + 1)  # up to each bound from the one before, and then past the last
         self.sum_s = 0.0

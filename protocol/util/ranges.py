@@ -9,9 +9,15 @@ Key = TypeVar("Key", int, bytes)
 
 
 def add_range(bounds: list[Key], start: Key, end: Key) -> None:
-    if start < end:
-        low, high = bisect_left(bounds, start), bisect_right(bounds, end)
-        bounds[low:high] = [start][low % 2 :] + [end][high % 2 :]
+    """Add `start` up to `end` to the set, in place."""
+    if start >= end:
+        return
+    low = bisect_left(bounds, start)
+    high = bisect_right(bounds, end)
+    # An odd index lies inside an existing range, whose own bound then stands.
+    new_start = [] if low % 2 else [start]
+    new_end = [] if high % 2 else [end]
+    bounds[low:high] = new_start + new_end
 
 
 def union(bounds: Bounds, more: Bounds) -> tuple[int, ...]:
@@ -41,4 +47,5 @@ def missing(bounds: Bounds, start: int, end: int) -> Iterator[range]:
 
 
 def size(bounds: Bounds) -> int:
+    """Count the offsets in the set."""
     return sum(bounds[1::2]) - sum(bounds[::2])

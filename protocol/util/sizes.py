@@ -14,7 +14,9 @@ def parse_size_bytes(text: str) -> int:
     match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,9})?) ?(?:([kmgt])i?)?b?", text.strip().lower())
     if match is None:
         raise InvalidRequest(f"{text!r:.60} is not a size. Write it like 512MiB or 2GiB.")
-    return round(float(match[1]) * (1 << 10 * _UNITS.index(match[2] or " ")))
+    number, unit = match.groups()
+    unit_bytes: int = 1024 ** _UNITS.index(unit or " ")
+    return round(float(number) * unit_bytes)
 
 
 def to_bytes(name: str, size: object) -> int:

@@ -8,7 +8,7 @@ import trio
 
 @asynccontextmanager
 async def background() -> AsyncIterator[trio.Nursery]:
-    """Open a nursery whose tasks end with the block. A lone exception comes out bare, not in a group."""
+    """Open a nursery whose tasks end with the block. A single exception comes out bare, not in a group."""
     try:
         async with trio.open_nursery() as nursery:
             yield nursery
@@ -17,10 +17,10 @@ async def background() -> AsyncIterator[trio.Nursery]:
         errors = [error for error in group.exceptions if not isinstance(error, trio.Cancelled)]
         if len(errors) > 1:
             raise
-        lone = errors[0] if errors else group.exceptions[0]
+        only_error = errors[0] if errors else group.exceptions[0]
     else:
         return
-    raise lone
+    raise only_error
 
 
 @asynccontextmanager

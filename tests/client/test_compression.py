@@ -12,7 +12,7 @@ from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.codec import encode
 from mqcluster.protocol.compression import compress, expand
 from mqcluster.protocol.net.handshake import connect_to
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.fetch import Fetch, QueueOffset, Seek
 
 MIB = 1024 * 1024
 ORDERS = [
@@ -69,9 +69,9 @@ async def test_a_reply_is_bounded_by_what_it_expands_to(broker):
         assert len(await read_all(client, "t")) == 20
     with trio.fail_after(PATIENCE_S):
         async with connect_to(broker.address, load_credentials()) as (connection, _):
-            (topic_id, _), _ = await connection.call(Op.SEEK, "t", None)
-            (*_, more, _, headers), _ = await connection.call(Op.FETCH, "t", topic_id, 4, [(0, 0)], "tags", "*", 1.0)
-    assert more and len(headers) == 2
+            topic_id = (await connection.ask(Seek("t", None))).topic_id
+            reply = await connection.ask(Fetch("t", topic_id, 4, (QueueOffset(0, 0),), "tags", "*", 1.0))
+    assert reply.more and len(reply.batches) == 2
 
 
 async def test_a_member_prefetches_by_what_its_messages_expand_to(broker):

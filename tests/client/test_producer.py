@@ -88,7 +88,7 @@ async def test_an_exception_in_a_callback_is_raised_in_the_program_and_loses_not
     assert await read_bodies(client, "t") == [b"a", b"b"]
 
 
-async def test_a_cancelled_block_settles_every_handle(client):
+async def test_a_cancelled_block_finishes_every_handle(client):
     with trio.CancelScope() as scope:
         async with client.producer() as producer:
             handle = await producer.put("t", b"a")

@@ -14,7 +14,7 @@ import mqcluster
 from mqcluster.cluster.handlers import request_reply
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.net import connection, heartbeats
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.sessions import Ping
 from mqcluster.replication import transport
 from mqcluster.replication.proposer import Proposer
 from tests.cluster.auth.secured import Operator
@@ -188,7 +188,7 @@ async def test_a_sender_that_the_leader_holds_back_is_not_cut_off(hurried, tmp_p
             congestion.setattr(Proposer, "congested", True)
             await client.send("t", b"the last that is read")
             for _ in range(32):  # more than the sockets hold
-                before.send((0, Op.PULSE), bytes(MIB))
+                before.send_request(0, Ping(), bytes(MIB))
             await trio.sleep(LONGER_THAN_SILENCE_S)
             assert before.congested
         await broker.client.send("t", b"progress")

@@ -9,16 +9,25 @@ from support import relay_to, serving
 import mqcluster
 from mqcluster.protocol.auth.credentials import local_credentials
 from mqcluster.protocol.errors import AccessDenied, ConnectionLost, ProtocolError, Redirect
+from mqcluster.protocol.layouts import Layout
 from mqcluster.protocol.net import handshake
 from mqcluster.protocol.net.connection import Connection, dial, open_connection
 from mqcluster.protocol.net.frames import PREAMBLE, frame_prefix
 from mqcluster.protocol.net.handshake import connect_to
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.brokers import ShowStatus
+from mqcluster.protocol.requests.topics import EnsureTopic
+from mqcluster.protocol.schema import to_plain
 
 
 async def shake_hands(address):
     async with connect_to(address, local_credentials()) as (_, introduction):
         return introduction
+
+
+async def create_topic_unchecked(connection):
+    """Send a request without the client's own check of the handshake, and wait for the reply."""
+    connection.send((1, *to_plain(EnsureTopic("t", Layout(1, (("default", 4),))))))
+    await connection.reply()
 
 
 def stranger(*heads):
@@ -51,13 +60,13 @@ async def test_another_secret_is_refused_at_once_and_logged(broker, tmp_path, mo
 async def test_no_request_is_read_before_the_proof(broker):
     async with unproven(broker.address) as connection:
         with pytest.raises(ProtocolError):
-            await connection.call(Op.ROUTE, "t", (1, (("default", 4),)))
+            await create_topic_unchecked(connection)
     async with unproven(broker.address) as connection:
         connection.send((bytes(16), broker.address))
         await connection.receive()
         connection.send(((b"",), "", True, "", ""))
         with pytest.raises(AccessDenied):
-            await connection.call(Op.ROUTE, "t", (1, (("default", 4),)))
+            await create_topic_unchecked(connection)
     assert await broker.client.admin.topics() == []
 
 
@@ -98,3 +107,17 @@ async def test_a_listener_without_the_secret_cannot_choose_the_callers_error(kin
         with pytest.raises(ProtocolError, match="text") as refusal:
             await shake_hands(address)
     assert str(refusal.value).isprintable()
+
+
+async def test_the_handshake_and_the_replies_can_gain_fields(broker, monkeypatch):
+    def send_with_more(connection, head, blob=b"", send=Connection.send):
+        send(connection, head and (*head, "new"), blob)
+
+    def send_request_as_it_is(connection, request_id, request, send=Connection.send):
+        send(connection, (request_id, *to_plain(request)))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Connection, "send", send_with_more)
+        patch.setattr(Connection, "send_request", send_request_as_it_is)
+        async with connect_to(broker.address, local_credentials()) as (connection, _):
+            assert (await connection.ask(ShowStatus())).members[0].address == broker.address

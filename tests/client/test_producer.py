@@ -257,7 +257,7 @@ async def test_an_entry_holds_few_dedup_keys_since_all_else_waits_while_it_is_ap
     node, batches_in_each = broker._broker.service.node, []
 
     def counted(entry, apply=node._apply):
-        results = apply(entry)
+        results = yield from apply(entry)
         batches_in_each.append(sum(len(result) for result in results if type(result) is tuple))
         return results
 

@@ -106,7 +106,7 @@ async def test_no_request_is_read_without_credentials_or_with_wrong_ones(broker,
     for op, arguments in requests.items():
         for tls, error in ((None, AccessDenied), (login.tls, ProtocolError)):
             async with stranger(tls) as connection:
-                with pytest.raises(error, match=r"only TLS|expected an array|wrong type"):
+                with pytest.raises(error, match=r"only TLS|a Hello is malformed"):
                     await connection.call(op, *arguments)
         for claim in (("admin", False), ("admin", True), ("", True), ("nobody", False)):
             async with stranger(login.tls) as connection:

@@ -7,7 +7,7 @@ from support import read_bodies, until
 import mqcluster
 from mqcluster.cluster.nameserver.registry import Registry
 from mqcluster.protocol.registry import CLIENTS, EXPIRY_S, TOPICS, Registration
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.name_server import ListRoutes
 from tests.cluster.nameserver.clusters import until_led
 
 
@@ -48,7 +48,7 @@ async def test_a_name_server_that_comes_up_learns_routes_and_clients_and_follows
         await until(holds)
 
     async with cluster.connect("ns1") as asking:
-        await until(lambda: asking.admin._ask_name_servers(Op.LIST_ROUTES))
+        await until(lambda: asking.admin._ask_name_servers(ListRoutes))
         await shows(asking.admin.routes, [("early", "b", cluster.addresses["b"], 2, 2)])
         await wide.admin.update_topic("early", read_queues=3)
         await shows(asking.admin.routes, [("early", "b", cluster.addresses["b"], 2, 3)])

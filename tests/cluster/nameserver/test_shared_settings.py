@@ -8,7 +8,9 @@ from support import take, until
 
 import mqcluster
 from mqcluster.cluster.leader.settings_sync import SettingsSync
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.brokers import SetDelayLevels
+from mqcluster.protocol.requests.groups import DeleteGroup
+from mqcluster.protocol.requests.rocketmq import GetOffset, GroupOffset
 from mqcluster.replication.commands import Command
 from tests.cluster.nameserver.clusters import until_led
 
@@ -132,10 +134,10 @@ async def test_a_deleted_group_is_not_copied_back(cluster, wide):
     await cluster.stop("b")
     async with cluster.connect("a") as client:
         group = client._cluster.group("a")
-        await client.admin._change(group, Op.DELETE_GROUP, "g")
+        await client.admin._call(group, DeleteGroup("g"))
     await add_group(cluster, wide, "b", "a")
     async with cluster.connect("b") as client:
-        await client.admin._change(client._cluster.group("b"), Op.SET_LEVELS, (9,))
+        await client.admin._call(client._cluster.group("b"), SetDelayLevels((9,)))
     service = cluster.brokers["a"]._broker.service
     await until(lambda: service.machine.schedule.levels_ms == (9,))
     await service.settings_sync.catch_up_with(["b"], "t")
@@ -151,7 +153,7 @@ async def test_a_group_of_rocketmq_consumers_has_offsets_in_a_new_broker_group(n
     await add_group(cluster, wide, "c", "a", "b")
     await extend_by_update(wide)
     await wide.send("t", "0", broker_group="c", queue=3)
-    assert await wide.admin._call(wide._cluster.group("c"), Op.GET_OFFSET, "g", "t", 3) == (0, True)
+    assert await wide.admin._call(wide._cluster.group("c"), GetOffset("g", "t", 3)) == GroupOffset(0, True)
 
 
 async def test_many_groups_come_in_pages(no_duty, cluster, wide):

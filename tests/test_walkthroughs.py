@@ -1,4 +1,4 @@
-"""The README and the tutorial, run block by block as a reader would.
+"""The README and the guides, run block by block as a reader would.
 
 A `python` block is saved under the name in its first line. An `sh` block's commands must succeed. In a `console`
 block they must also print what is shown, where a line of `...` stands for any lines.
@@ -19,6 +19,7 @@ from mqcluster.protocol.net.address import free_addresses, split_address
 
 ROOT = Path(__file__).parent.parent
 BROKERS = 3
+GUIDES = ["tutorial", "sending", "consuming", "delays-and-transactions"]  # production.md needs three machines
 # Message ids, times, and in `status` who leads, since when, and how far behind the others are.
 VARYING = re.compile(r"\b[0-9a-f]{24}\b|\d{4}-\d\d-\d\dT[\d:.]+Z|led by .* of log|(leader|follower) .* ms")
 
@@ -28,7 +29,9 @@ def steps(page):
     for language, block in re.findall(r"^```(\w*)\n(.*?)^```", page, re.DOTALL | re.MULTILINE):
         if language == "python":
             name = re.match(r"# (\w+\.py)\n", block)[1]
-            assert f"$ python {name}" in page, f"nothing runs {name}"
+            assert f"$ python {name}" in page or f"$ mqcluster worker {Path(name).stem}:" in page, (
+                f"nothing runs {name}"
+            )
             yield Path(name), block
         elif language == "console":
             yield from re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block, re.MULTILINE)
@@ -86,7 +89,7 @@ class Reader:
         return printed
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guides/tutorial.md"])
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/guides/{name}.md" for name in GUIDES)])
 def test_a_reader_gets_what_is_shown(page, tmp_path):
     port, checked = free_ports_in_a_row(), 0  # the user may have a broker on the default one
     text = re.sub(r"\b940(\d)\b", lambda match: str(port + int(match[1])), (ROOT / page).read_text())

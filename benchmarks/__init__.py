@@ -1,1 +1,1 @@
-"""Speed and memory, measured beside other brokers and the limits of the machine. See docs/benchmarks.md."""
+"""Speed and memory, measured beside other brokers and the limits of the machine. See README.md here."""

@@ -1,1 +1,1 @@
-"""Runs real brokers under faults, records what clients see, and judges it. See docs/fault-suite.md."""
+"""Runs real brokers under faults, records what clients see, and judges it. See ../README.md."""

@@ -69,7 +69,8 @@ class ReceivedBatch:
 
     def bodies(self) -> tuple[bytes, ...]:
         """Decode the bodies, once, and let go of the reply that they came in."""
-        payload, self._payload = self._payload, memoryview(b"")
+        payload = self._payload
+        self._payload = memoryview(b"")
         return unpack_bodies(payload, self._columns_bytes)
 
     def open(self) -> Unread:

@@ -22,7 +22,10 @@ def by_key(messages):
 
 
 async def test_killed_leaders_under_load_leave_each_message_once_and_in_order_for_its_key(tmp_path):
-    counts, receipts, seen, stop = {"put": 0, "send": 0}, [], [], trio.Event()
+    counts = {"put": 0, "send": 0}
+    receipts = []
+    seen = []
+    stop = trio.Event()
 
     async def put(client):
         async with client.producer() as producer:
@@ -181,8 +184,10 @@ async def test_a_leader_sends_heartbeats_while_it_applies_a_long_request(group, 
     async with mqcluster.connect(group.addresses) as client:
         await client.admin.create_topic("orders", 200)
         await client.send("orders", b"")
-        service, steps = group.brokers[await find_leader(client)]._broker.service, []
-        store, request = service.machine._store, service.node.links.request
+        service = group.brokers[await find_leader(client)]._broker.service
+        steps = []
+        store = service.machine._store
+        request = service.node.links.request
 
         def slowly(*arguments):
             steps.append("store")

@@ -16,7 +16,8 @@ def numbered(number, size_bytes=0):
 
 
 async def test_leaving_the_block_stores_everything_where_the_handles_say(client):
-    handles, called = {}, []
+    handles = {}
+    called = []
     async with client.producer() as producer:
         for number in range(3000):
             options = {"shard_key": f"k{number % 7}", "tag": "keyed"} if number % 5 < 2 else {}
@@ -58,10 +59,14 @@ async def test_a_handle_is_awaited_and_flush_waits_for_all(client):
 
 
 async def test_a_body_that_is_changed_after_put_is_stored_as_it_was(client):
-    body, keys, properties = bytearray(b"old"), ["old"], {"a": "old"}
+    body = bytearray(b"old")
+    keys = ["old"]
+    properties = {"a": "old"}
     async with client.producer() as producer:
         await producer.put("t", body, keys=keys, properties=properties)
-        body[:], keys[0], properties["a"] = b"new", "new", "new"
+        body[:] = b"new"
+        keys[0] = "new"
+        properties["a"] = "new"
     (message,) = await read_all(client, "t")
     assert (message.body, message.keys, message.properties) == (b"old", ["old"], {"a": "old"})
 
@@ -189,7 +194,8 @@ async def test_a_refusal_takes_its_successors_even_if_they_could_be_stored(clien
 
 
 async def test_a_refusal_takes_the_successors_that_are_already_on_their_way(client, monkeypatch):
-    send, held = ProduceHandlers.send, []
+    send = ProduceHandlers.send
+    held = []
     with pytest.raises(mqcluster.DiskFull, match="the first 1 messages are stored and the rest are not"):
         async with client.producer() as producer:
             await (await producer.put("t", numbered(0), queue=0))
@@ -254,7 +260,8 @@ async def test_a_request_over_many_queues_grows_and_stays_within_the_brokers_lim
 
 
 async def test_an_entry_holds_few_dedup_keys_since_all_else_waits_while_it_is_applied(broker, client, monkeypatch):
-    node, batches_in_each = broker._broker.service.node, []
+    node = broker._broker.service.node
+    batches_in_each = []
 
     def counted(entry, apply=node._apply):
         results = yield from apply(entry)

@@ -1,3 +1,5 @@
+"""`put_many`, which queues many bare bodies at once."""
+
 import pytest
 
 import mqcluster

@@ -12,7 +12,8 @@ import mqcluster
 from mqcluster import Outgoing
 from mqcluster.protocol.batch import queue_for_key
 
-KIB, MIB = 1024, 1024 * 1024
+KIB = 1024
+MIB = 1024 * 1024
 FULL_ATTRIBUTES = {"tag": "t" * KIB, "keys": ["k" * KIB], "properties": {"p": "v" * (30 * KIB - 1)}}
 
 
@@ -104,7 +105,8 @@ async def test_bad_arguments_are_refused_by_name_and_nothing_is_stored(client):
     ]
     for case, complaint in cases:
         options = {"topic": "t", "body": b"", **case}
-        topic, body = options.pop("topic"), options.pop("body")
+        topic = options.pop("topic")
+        body = options.pop("body")
         with pytest.raises(mqcluster.InvalidRequest, match=complaint):
             await client.send(topic, body, **options)
         with pytest.raises(mqcluster.InvalidRequest, match=complaint):
@@ -114,7 +116,8 @@ async def test_bad_arguments_are_refused_by_name_and_nothing_is_stored(client):
 
 
 async def test_a_message_at_every_limit_is_stored_also_when_delayed(client):
-    topic, body = "aZ09._-%|".ljust(127, "x"), bytes(range(256)) * (16 * KIB)
+    topic = "aZ09._-%|".ljust(127, "x")
+    body = bytes(range(256)) * (16 * KIB)
     options = {**FULL_ATTRIBUTES, "shard_key": "s" * KIB}
     await client.send(topic, body, dedup_key="d" * KIB, **options)
     await client.send(topic, body, delay=0.001, **options)
@@ -160,7 +163,8 @@ async def test_an_outgoing_replaces_the_attributes_that_it_gives(client):
 
 
 async def test_a_batch_is_stored_up_to_its_limits_and_refused_whole_past_them(client):
-    largest, longest = [bytes(4 * MIB)] * 4, [b""] * 100_000
+    largest = [bytes(4 * MIB)] * 4
+    longest = [b""] * 100_000
     for bodies in ([*largest, b"x"], [*longest, b""]):
         with pytest.raises(mqcluster.LimitExceeded, match="16 MiB and 100,000 messages"):
             await client.send_batch("t", bodies)

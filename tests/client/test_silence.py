@@ -154,7 +154,8 @@ async def test_a_failover_to_a_broker_whose_connection_is_silent(hurried, tmp_pa
 async def test_a_large_frame_on_a_slow_link_is_not_cut_off(hurried, tmp_path, tls):
     credentials = Operator(tmp_path / "access").server if tls else None
     async with wired(tmp_path, credentials) as (client, wires, _):
-        before, body = connection_of(client), os.urandom(200_000)
+        before = connection_of(client)
+        body = os.urandom(200_000)
         wires.bytes_per_s = len(body) / LONGER_THAN_SILENCE_S
         await client.send("t", body)
         assert await read_bodies(client, "t") == [body]
@@ -167,7 +168,8 @@ async def test_a_large_entry_on_slow_links_between_brokers_is_replicated(hurried
         await client.send("t", b"first")
         leader = await find_leader(client)
         slow = all_wires[min(all_wires.keys() - {leader})]
-        connections, body = len(slow.connections), os.urandom(300_000)
+        connections = len(slow.connections)
+        body = os.urandom(300_000)
         slow.bytes_per_s = len(body) / 3
         await client.send("t", body)
 

@@ -12,11 +12,14 @@ import trio
 from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.batch import Unpacked
 from mqcluster.protocol.codec import Buffer
-from mqcluster.protocol.errors import Error, NotLeader, Unavailable
-from mqcluster.protocol.limits import KIB, MIB
+from mqcluster.protocol.errors import Error, NotLeader
+from mqcluster.protocol.limits import KIB
 from mqcluster.protocol.net.handshake import Caller
 from mqcluster.protocol.util.tasks import Alarm, Signal
+from mqcluster.replication.group_time import GroupTime
 from mqcluster.replication.health import PING_PERIOD_S, Health
+from mqcluster.replication.heartbeat_priority import HeartbeatPriority
+from mqcluster.replication.log_reader import LogReader
 from mqcluster.replication.proposer import Done, Proposal, Proposer, Result
 from mqcluster.replication.raft.leader import HEARTBEAT_S, Leader
 from mqcluster.replication.raft.membership import Configuration, feature_level_in_use
@@ -28,7 +31,7 @@ from mqcluster.replication.snapshot_send import SnapshotSender
 from mqcluster.replication.transport import Transport
 from mqcluster.storage.checkpoints import Checkpointer
 from mqcluster.storage.log import CommitLog
-from mqcluster.storage.queues import Extent, read_extents
+from mqcluster.storage.queues import Extent
 from mqcluster.storage.records import Entry, LogDamaged
 from mqcluster.storage.state import Store
 from mqcluster.storage.writer import LogWriter
@@ -41,9 +44,6 @@ _LATE_S = 0.02
 # Where syncs are this fast, the event loop waits that long for a small one instead of being woken for it.
 _FAST_SYNC_S = 0.001
 _SMALL_ROUND_BYTES = 64 * KIB
-# Small reads of what was just written come from the page cache, and cost less than a hop to a thread.
-_INLINE_BYTES = 256 * KIB
-_RECENT_BYTES = 64 * MIB
 
 T = TypeVar("T")
 # Applies an entry, and returns the result of each command in it. It yields between bounded pieces of work.
@@ -68,6 +68,9 @@ class Node:
         self.checkpointer = Checkpointer(log, store)
         self.reclaimer = SegmentCollector(log, store, self.repairer.files_lock)
         self.copies = SnapshotSender(log, self.reclaimer, self.damaged)
+        self.reader = LogReader(log, store, self.reclaimer, self.repairer)
+        self.time = GroupTime(self.health.clock)
+        self.heartbeat_priority = HeartbeatPriority()
         self.leading = False  # leads, is up to date, and takes requests
         self.stopping = False
         self.changed = Signal()  # fired when `leading`, the term, a configuration or a link changes
@@ -84,7 +87,6 @@ class Node:
         self._leader: Leader | None = None
         self._configurations: tuple[Configuration, Configuration] | None = None
         self._term = -1
-        self.late_at = math.inf  # when the next heartbeat is overdue
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -96,7 +98,8 @@ class Node:
                 nursery.start_soon(self.reclaimer.run)
                 await self._keep_time()
             finally:
-                self._nursery, self.late_at = None, math.inf
+                self._nursery = None
+                self.heartbeat_priority.late_at = math.inf
 
     def submit(self, command: Proposal[object], blob: Buffer, done: Done) -> None:
         if not self.leading:
@@ -120,42 +123,25 @@ class Node:
         return cast(Result, results[0])
 
     async def read(self, address: int, size_bytes: int, read: Callable[..., T], *args: Any) -> T:
-        """Call `read(segments, *args)`, which reads about `size_bytes` from `address` on. Mend what it trips on.
-
-        Call it without yielding after the look-up in the state, so that no cut comes between.
-        """
-        while True:
-            try:
-                if size_bytes <= _INLINE_BYTES and self.log.applied.end - address <= _RECENT_BYTES:
-                    return read(self.log.segments, *args)
-                with self.reclaimer.keeping(self.store.log_start):
-                    return await trio.to_thread.run_sync(read, self.log.segments, *args)
-            except LogDamaged as damage:
-                if damage.address < self.log.log_start:
-                    raise Unavailable("retention cut the log while a read waited for a repair. Try again.") from None
-                await self.repairer.mend(damage)
+        return await self.reader.read(address, size_bytes, read, *args)
 
     async def unpack(self, extent: Extent, columns_bytes: int, first_id: int) -> Unpacked:
-        (payload,) = await self.read(extent.address, extent.size_bytes, read_extents, [extent])
-        return Unpacked(payload, columns_bytes, first_id)
+        return await self.reader.unpack(extent, columns_bytes, first_id)
 
     async def give_way(self) -> None:
-        """Trio runs every task that is ready before it looks at timers, so thousands of requests would stop Raft."""
-        while time.monotonic() > self.late_at:
-            await trio.lowlevel.checkpoint()
+        await self.heartbeat_priority.yield_to_heartbeats()
 
     def earliest_ms(self) -> int:
-        return self.health.clock.earliest_ms(time.monotonic())
+        return self.time.earliest_ms()
 
     def latest_ms(self) -> int:
-        return self.health.clock.latest_ms(time.monotonic())
+        return self.time.latest_ms()
 
     def real_ms(self, time_ms: int) -> int:
-        """Undo a test's move of the clock, for deadlines that a caller waits out in real time."""
-        return time_ms - round(self.health.clock.lead_s * 1000)
+        return self.time.real_ms(time_ms)
 
     def seconds_until(self, time_ms: float) -> float:
-        return self.health.clock.seconds_until(time_ms, time.monotonic())
+        return self.time.seconds_until(time_ms)
 
     def settle(self) -> None:
         """Do all that is now possible. Every event ends here."""
@@ -246,7 +232,7 @@ class Node:
                 self._give_way_if_unfit(now)
             self.settle()
             wait_s = HEARTBEAT_S if self.replica.leader else min(HEARTBEAT_S, self.replica.timer.deadline - now)
-            self.late_at = time.monotonic() + HEARTBEAT_S + _LATE_S
+            self.heartbeat_priority.late_at = time.monotonic() + HEARTBEAT_S + _LATE_S
             await self._alarm.sleep_until(trio.current_time() + wait_s)
 
     def _give_way_if_unfit(self, now: float) -> None:

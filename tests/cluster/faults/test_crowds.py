@@ -15,7 +15,7 @@ async def test_the_heartbeat_runs_in_the_middle_of_a_crowd(broker, client, monke
 
     def slowly(*arguments):
         time.sleep(0.005)
-        beats.append(node.late_at)
+        beats.append(node.heartbeat_priority.late_at)
         return describe(*arguments)
 
     monkeypatch.setattr(TopicHandlers, "_describe", slowly)

@@ -145,7 +145,7 @@ async def test_a_read_under_way_keeps_its_segment(limited, monkeypatch):
         go_on.wait(30)
         return real_read(*arguments)
 
-    monkeypatch.setattr("mqcluster.replication.node._INLINE_BYTES", 0)
+    monkeypatch.setattr("mqcluster.replication.log_reader._INLINE_BYTES", 0)
     monkeypatch.setattr(deliveries, "read_extents", slow_read)
     await client.send("orders", b"racing")
 

@@ -1,0 +1,57 @@
+"""Reading stored messages from the log, and having any damage that a read meets repaired."""
+
+from collections.abc import Callable
+from typing import TypeVar, TypeVarTuple
+
+import trio
+
+from mqcluster.protocol.batch import Unpacked
+from mqcluster.protocol.errors import Unavailable
+from mqcluster.protocol.limits import KIB, MIB
+from mqcluster.replication.repair import Repairer
+from mqcluster.replication.segment_gc import SegmentCollector
+from mqcluster.storage.log import CommitLog
+from mqcluster.storage.queues import Extent, read_extents
+from mqcluster.storage.records import LogDamaged
+from mqcluster.storage.segments import Segments
+from mqcluster.storage.state import Store
+
+# Small reads of what was just written come from the page cache, and cost less than a hop to a thread.
+_INLINE_BYTES = 256 * KIB
+_RECENT_BYTES = 64 * MIB
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+
+class LogReader:
+    """Reads applied parts of the log. A read that meets damage waits for the repair, and then tries again."""
+
+    def __init__(self, log: CommitLog, store: Store, segment_gc: SegmentCollector, repairer: Repairer) -> None:
+        self._log = log
+        self._store = store
+        self._segment_gc = segment_gc
+        self._repairer = repairer
+
+    async def read(self, address: int, size_bytes: int, read: Callable[[Segments, *Args], T], *args: *Args) -> T:
+        """Call `read(segments, *args)`, which reads about `size_bytes` from `address` on.
+
+        Do not await anything between looking the address up in the state and this call. Retention could truncate the
+        log in between.
+        """
+        log = self._log
+        while True:
+            try:
+                if size_bytes <= _INLINE_BYTES and log.applied.end - address <= _RECENT_BYTES:
+                    return read(log.segments, *args)
+                with self._segment_gc.keeping(self._store.log_start):
+                    return await trio.to_thread.run_sync(read, log.segments, *args)
+            except LogDamaged as damage:
+                if damage.address < log.log_start:
+                    raise Unavailable("retention cut the log while a read waited for a repair. Try again.") from None
+                await self._repairer.mend(damage)
+
+    async def unpack(self, extent: Extent, columns_bytes: int, first_id: int) -> Unpacked:
+        """Read one batch of messages."""
+        (payload,) = await self.read(extent.address, extent.size_bytes, read_extents, [extent])
+        return Unpacked(payload, columns_bytes, first_id)

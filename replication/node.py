@@ -3,7 +3,8 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import AsyncIterator, Callable, Generator, Sequence
+from contextlib import asynccontextmanager
 from random import Random
 from typing import Any, TypeVar, cast
 
@@ -19,6 +20,7 @@ from mqcluster.protocol.util.tasks import Alarm, Signal
 from mqcluster.replication.group_time import GroupTime
 from mqcluster.replication.health import PING_PERIOD_S, Health
 from mqcluster.replication.heartbeat_priority import HeartbeatPriority
+from mqcluster.replication.leadership import Term
 from mqcluster.replication.log_reader import LogReader
 from mqcluster.replication.proposer import Done, Proposal, Proposer, Result
 from mqcluster.replication.raft.leader import HEARTBEAT_S, Leader
@@ -87,6 +89,7 @@ class Node:
         self._leader: Leader | None = None
         self._configurations: tuple[Configuration, Configuration] | None = None
         self._term = -1
+        self._leading_term: Term | None = None
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -100,6 +103,19 @@ class Node:
             finally:
                 self._nursery = None
                 self.heartbeat_priority.late_at = math.inf
+                self._end_leading_term()
+
+    @asynccontextmanager
+    async def leadership(self) -> AsyncIterator[Term]:
+        """Wait until this broker leads, and then run the block until that term ends or the node stops.
+
+        The block is cancelled then, and the code after it runs as usual. To serve every term, put it in a loop.
+        """
+        await trio.lowlevel.checkpoint()
+        while (term := self._leading_term) is None:
+            await self.changed.wait()
+        with term.until_ended():
+            yield term
 
     def submit(self, command: Proposal[object], blob: Buffer, done: Done) -> None:
         if not self.leading:
@@ -215,8 +231,17 @@ class Node:
                 logger.info("the group's brokers are now %s", ", ".join(peers))
                 self.log.identity = self.log.identity._replace(peers=peers)
         if deposed:
+            # In this order, so that a task in the term's block is cancelled, and is not woken with an error.
+            self._end_leading_term()
             self.proposer.abandon()
+        if leading and self._leading_term is None:
+            self._leading_term = Term(self._term, self)
         self.changed.fire()
+
+    def _end_leading_term(self) -> None:
+        if self._leading_term is not None:
+            self._leading_term.end()
+            self._leading_term = None
 
     async def _keep_time(self) -> None:
         next_ping = next_check = 0.0

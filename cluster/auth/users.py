@@ -46,6 +46,19 @@ class User:
         consume = self.consume if right in (CONSUME, ANY_RIGHT) else ()
         return self.admin + produce + consume
 
+    def refusal(self, right: str, where: str) -> AccessDenied:
+        """Return the error for a right that the user lacks. `where` names the topics, as in "topic 'orders'"."""
+        if right == ANY_RIGHT:
+            lacks = "has no right"
+            option = f"{PRODUCE} PATTERN, or --{CONSUME}"
+        else:
+            lacks = f"lacks the {right} right"
+            option = right
+        return AccessDenied(
+            f"user {self.name!r} {lacks} on {where}. An operator can grant it with: "
+            f"mqcluster user grant {self.name} --{option} PATTERN"
+        )
+
     @cached_property
     def _matchers(self) -> dict[str, Callable[[str], object]]:
         return {

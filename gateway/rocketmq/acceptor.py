@@ -1,4 +1,4 @@
-"""Letting a connection in: TLS, and a bound on what those who have signed nothing can make the gateway hold."""
+"""Opening a new connection: choosing TLS, and bounding the memory that unauthenticated connections hold."""
 
 import socket
 import struct
@@ -22,17 +22,20 @@ _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 class ChannelAcceptor:
+    """Turns sockets into connections, and counts their large frames until they have authenticated."""
+
     def __init__(self, access: Access) -> None:
         self._access = access
         self._unauthenticated: dict[socket.socket, int] = {}  # the size of each one's unfinished frame
 
     async def open(self, sock: socket.socket) -> Connection:
-        """The first byte tells TLS from a frame."""
+        """Return a plain or a TLS connection, as the first byte shows."""
         # If the process dies, the kernel then resets the connection. After a plain close, a 4.9 client would wait out
         # the timeout of a send, and not try it again.
         with suppress(OSError):
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
-        first, context = b"", self._access.tls_context()
+        first = b""
+        context = self._access.tls_context()
         if context is not None:
             await trio.lowlevel.wait_readable(sock)
             with suppress(OSError):  # the connection reports it
@@ -43,7 +46,7 @@ class ChannelAcceptor:
         return connection
 
     def forget(self, sock: socket.socket) -> None:
-        """It has been let in, or has gone."""
+        """Stop counting a connection that has authenticated or closed."""
         self._unauthenticated.pop(sock, None)
 
     def _check_room(self, sock: socket.socket, size_bytes: int) -> None:

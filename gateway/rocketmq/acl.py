@@ -1,4 +1,4 @@
-"""Who made a request. Its access key is a user's name, and it is signed with that user's secret."""
+"""RocketMQ's ACL signatures. A request's access key is a user's name, and it is signed with that user's secret."""
 
 import base64
 import hmac
@@ -19,7 +19,8 @@ def identify(request: Request, access: Access, *, anonymous: bool) -> tuple[User
             "the request is not signed. Give the client a user's name as its access key and the user's secret as "
             "its secret key, or start the server with --rocketmq-anonymous."
         )
-    user, claimed = access.user(fields["AccessKey"]), fields.get("Signature", "").encode()
+    user = access.user(fields["AccessKey"])
+    claimed = fields.get("Signature", "").encode()
     signed = "".join([fields[name] for name in sorted(fields) if name != "Signature"]).encode() + request.body
     # An unknown user costs as much as a known one, so the time taken does not tell which names exist.
     for secret in (b"",) if user is None else user.secrets:

@@ -1,22 +1,25 @@
 """What `mqadmin` asks of a broker."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Any
 
 from mqcluster.gateway.rocketmq.channel import ClientChannel
 from mqcluster.gateway.rocketmq.frames import Request, to_json
 from mqcluster.gateway.rocketmq.native_client import NativeClient
 from mqcluster.gateway.rocketmq.routes import READ_AND_WRITE
 from mqcluster.protocol.errors import InvalidRequest, NotFound
-from mqcluster.protocol.reports import ConsumerGroupInfo, FeedInfo, QueueProgress, TopicShare
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.fetch import QueueOffset
+from mqcluster.protocol.requests.groups import ShowGroup
+from mqcluster.protocol.requests.rocketmq import GetStoredTimes
+from mqcluster.protocol.requests.topics import ShowTopic
 
 
 async def update_topic(channel: ClientChannel, native: NativeClient, request: Request) -> None:
     if request.number("perm", READ_AND_WRITE) & READ_AND_WRITE != READ_AND_WRITE:
         raise InvalidRequest("a topic is always both read and written. Leave out -p, and limit users' rights instead.")
-    topic, write, read = request.text("topic"), request.number("writeQueueNums"), request.number("readQueueNums")
+    topic = request.text("topic")
+    write = request.number("writeQueueNums")
+    read = request.number("readQueueNums")
     try:
         await native.admin.update_topic(topic, write_queues=write, read_queues=read, broker_group=native.group.name)
     except NotFound:
@@ -25,41 +28,48 @@ async def update_topic(channel: ClientChannel, native: NativeClient, request: Re
 
 
 async def topic_config(channel: ClientChannel, native: NativeClient, request: Request) -> None:
-    share = await _share(native, topic := request.text("topic"))
+    topic = request.text("topic")
+    share = await native.call(ShowTopic(topic))
     counts = {"readQueueNums": share.read_queues, "writeQueueNums": share.write_queues}
     channel.respond_json(request, {"topicName": topic, "perm": READ_AND_WRITE, **counts})
 
 
 async def topic_stats(channel: ClientChannel, native: NativeClient, request: Request) -> None:
-    share = await _share(native, topic := request.text("topic"))
-    spans = zip(share.start_offsets, share.end_offsets, await _last_ms(native, topic, share.end_offsets), strict=True)
-    rows = [{"minOffset": start, "maxOffset": end, "lastUpdateTimestamp": last_ms} for start, end, last_ms in spans]
+    topic = request.text("topic")
+    share = await native.call(ShowTopic(topic))
+    times_ms = await _last_stored_ms(native, topic, share.end_offsets)
+    rows = [
+        {"minOffset": start, "maxOffset": end, "lastUpdateTimestamp": last_ms}
+        for start, end, last_ms in zip(share.start_offsets, share.end_offsets, times_ms, strict=True)
+    ]
     channel.respond(request, body=_offset_table(native, {topic: rows}))
 
 
 async def consume_stats(channel: ClientChannel, native: NativeClient, request: Request) -> None:
     try:
-        feeds = ConsumerGroupInfo(*await native.read(Op.SHOW_GROUP, request.text("consumerGroup"))).feeds
+        subscriptions = (await native.call(ShowGroup(request.text("consumerGroup")))).feeds
     except NotFound:
-        feeds = ()
+        subscriptions = ()
     table = {}
-    for feed in map(FeedInfo._make, feeds):
-        if not feed.broadcast and request.fields.get("topic") in (None, "", feed.topic):
-            offsets = [QueueProgress(*queue).offset for queue in feed.queues]
-            ends, times_ms = (
-                (await _share(native, feed.topic)).end_offsets,
-                await _last_ms(native, feed.topic, offsets),
-            )
-            table[feed.topic] = [
-                {"brokerOffset": end, "consumerOffset": offset, "pullOffset": offset, "lastTimestamp": last_ms}
-                for offset, end, last_ms in zip(offsets, ends, times_ms, strict=False)
-            ]
+    for subscription in subscriptions:
+        topic = subscription.topic
+        if subscription.broadcast or request.fields.get("topic") not in (None, "", topic):
+            continue
+        offsets = [queue.offset for queue in subscription.queues]
+        share = await native.call(ShowTopic(topic))
+        times_ms = await _last_stored_ms(native, topic, offsets)
+        table[topic] = [
+            {"brokerOffset": end, "consumerOffset": offset, "pullOffset": offset, "lastTimestamp": last_ms}
+            for offset, end, last_ms in zip(offsets, share.end_offsets, times_ms, strict=False)
+        ]
     channel.respond(request, body=_offset_table(native, table))
 
 
 async def topic_consumers(channel: ClientChannel, native: NativeClient, request: Request) -> None:
-    topic, groups = request.text("topic"), await native.admin.groups()
-    channel.respond_json(request, {"groupList": [g.name for g in groups if any(f.topic == topic for f in g.feeds)]})
+    topic = request.text("topic")
+    groups = await native.admin.groups()
+    names = [group.name for group in groups if any(subscription.topic == topic for subscription in group.feeds)]
+    channel.respond_json(request, {"groupList": names})
 
 
 async def runtime_info(channel: ClientChannel, native: NativeClient, request: Request) -> None:
@@ -72,19 +82,15 @@ async def runtime_info(channel: ClientChannel, native: NativeClient, request: Re
     channel.respond_json(request, {"table": dict.fromkeys(zeros, "0") | table})
 
 
-async def _share(native: NativeClient, topic: str) -> TopicShare:
-    return TopicShare(*await native.read(Op.SHOW_TOPIC, topic))
+async def _last_stored_ms(native: NativeClient, topic: str, offsets: Sequence[int]) -> list[int]:
+    """Given an offset for each queue, return when the message before it was stored, or 0."""
+    places = tuple(QueueOffset(queue, max(offset - 1, 0)) for queue, offset in enumerate(offsets))
+    times_ms = await native.call(GetStoredTimes(topic, places))
+    return [time_ms if offset else 0 for offset, time_ms in zip(offsets, times_ms, strict=True)]
 
 
-async def _last_ms(native: NativeClient, topic: str, offsets: Iterable[int]) -> list[int]:
-    """Return when the message before each queue's offset was stored, or 0."""
-    places = list(enumerate(offsets))
-    times_ms = await native.read(Op.STORED_AT, topic, [(queue, max(offset - 1, 0)) for queue, offset in places])
-    return [time_ms if offset else 0 for (_, offset), time_ms in zip(places, times_ms, strict=True)]
-
-
-def _offset_table(native: NativeClient, table: dict[str, list[dict[str, Any]]]) -> bytes:
-    """This is not JSON: its keys are objects."""
+def _offset_table(native: NativeClient, table: dict[str, list[dict[str, int]]]) -> bytes:
+    """Write a table whose keys are `MessageQueue` objects, as RocketMQ's fastjson does. That is not valid JSON."""
     entries = [
         to_json({"brokerName": native.group.name, "queueId": queue, "topic": topic}) + ":" + to_json(row)
         for topic, rows in table.items()

@@ -7,16 +7,19 @@ from collections.abc import Iterator
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.limits import check_body_size
 
-COMPRESSED = 1
+COMPRESSED = 1  # a bit of a send's sysFlag
 
-_LZ4, _ZSTANDARD = 1, 2
+# Compression types, in bits 8 to 10 of sysFlag. Any other is zlib.
+_LZ4 = 1
+_ZSTANDARD = 2
+
 _ENTRY = struct.Struct(">I8xiI")  # its size, the program's flag, the body's size
 _PROPERTIES = struct.Struct(">H")
 
 
 def expand(body: bytes, system_flags: int, limit_bytes: int) -> bytes:
-    """Stop as soon as the limit is passed, however much more the body would give."""
-    method = system_flags >> 8 & 7
+    """Decompress a body. Stop as soon as the limit is passed, however much more the body would give."""
+    method = (system_flags >> 8) & 0b111
     expanded = {_LZ4: _lz4, _ZSTANDARD: _zstandard}.get(method, _zlib)(body, limit_bytes + 1)
     if expanded is None:
         raise InvalidRequest("the body is marked as compressed, but is damaged or cut off. Send it again.")
@@ -24,32 +27,32 @@ def expand(body: bytes, system_flags: int, limit_bytes: int) -> bytes:
     return expanded
 
 
-def _zlib(body: bytes, most_bytes: int) -> bytes | None:
+def _zlib(body: bytes, max_bytes: int) -> bytes | None:
     stream = zlib.decompressobj()
     try:
-        expanded = stream.decompress(body, most_bytes)
+        expanded = stream.decompress(body, max_bytes)
     except zlib.error:
         return None
-    return expanded if stream.eof or len(expanded) == most_bytes else None
+    return expanded if stream.eof or len(expanded) == max_bytes else None
 
 
-def _lz4(body: bytes, most_bytes: int) -> bytes | None:
+def _lz4(body: bytes, max_bytes: int) -> bytes | None:
     import lz4.frame
 
     stream = lz4.frame.LZ4FrameDecompressor()
     try:
-        expanded: bytes = stream.decompress(body, most_bytes)
+        expanded: bytes = stream.decompress(body, max_bytes)
     except RuntimeError:
         return None
-    return expanded if stream.eof or len(expanded) == most_bytes else None
+    return expanded if stream.eof or len(expanded) == max_bytes else None
 
 
-def _zstandard(body: bytes, most_bytes: int) -> bytes | None:
+def _zstandard(body: bytes, max_bytes: int) -> bytes | None:
     import zstandard
 
     try:
         # Only the first way of reading can stop at a size, and only the second tells whether the frame was whole.
-        if len(expanded := zstandard.ZstdDecompressor().stream_reader(body).read(most_bytes)) == most_bytes:
+        if len(expanded := zstandard.ZstdDecompressor().stream_reader(body).read(max_bytes)) == max_bytes:
             return expanded
         stream = zstandard.ZstdDecompressor().decompressobj()
         expanded = stream.decompress(body)

@@ -29,7 +29,7 @@ _WARN_EVERY_S = 10.0
 # Clients do not wait for an answer to these, although the Go client marks no request as one-way.
 _UNAWAITED = frozenset((RequestCode.END_TRANSACTION, RequestCode.UNLOCK_BATCH_MQ))
 # A client may hang up straight after sending one of these one-way. Any other request ends with its connection.
-_OUTLIVING = (
+_OUTLIVE_THE_CONNECTION = (
     SENDS
     | _UNAWAITED
     | {RequestCode.SEND_REPLY_MESSAGE, RequestCode.SEND_REPLY_MESSAGE_V2, RequestCode.CONSUMER_SEND_MSG_BACK}
@@ -39,18 +39,24 @@ Handler = Callable[["ClientChannel", "NativeClient", Request], Awaitable[None]]
 
 
 class ClientChannel:
+    """What the gateway knows of one connection, and the ways to respond on it."""
+
     def __init__(self, connection: Connection, origin: str, reached_at: str, nursery: trio.Nursery) -> None:
-        self.connection, self.origin, self.reached_at, self.nursery = connection, origin, reached_at, nursery
-        self.host = _host_digits(reached_at)
-        self.hosts = _host_digits(origin) + self.host
-        self.binary = False  # the form of its last heartbeat
-        self.heard = True  # since the last look
+        self.connection = connection
+        self.origin = origin  # the client's address
+        self.reached_at = reached_at  # the gateway's
+        self.nursery = nursery  # it ends with the connection
+        self.host = _host_digits(reached_at)  # RocketMQ's store host, in hexadecimal
+        self.hosts = _host_digits(origin) + self.host  # its born host, and then that
+        self.binary = False  # whether its last heartbeat had a binary header, and not JSON
+        self.heard = True  # whether it has sent anything since the gateway's last review
         self.keys: set[tuple[str, bytes]] = set()  # each user and secret that it has signed with
         self.receipts: list[bytes] = []  # written together, once all of a batch's are here
         self.consumers: dict[str, ConsumerRegistration] = {}  # by group
         self.registration_lock = trio.Lock()
         self.on_close: dict[Hashable, Callable[[], None]] = {}
-        self._open_requests = self._open_bytes = 0
+        self._open_requests = 0
+        self._open_bytes = 0
         self._warned_at = -math.inf
 
     def respond(
@@ -78,7 +84,7 @@ class ClientChannel:
         self.connection.write(pack_frame(code, 0, ONE_WAY, self.binary, fields, body))
 
     def warn(self, what: str) -> None:
-        """For what its program would not otherwise hear of."""
+        """Log a failure that the client's program will not be told of, but not too often."""
         if trio.current_time() > self._warned_at + _WARN_EVERY_S:
             self._warned_at = trio.current_time()
             logger.warning("RocketMQ client at %s: %s", self.origin, what)
@@ -96,7 +102,9 @@ class ClientChannel:
             size_bytes = request.header_bytes + max(len(request.body), body_bytes)  # it may have been expanded
             self._open_requests += 1
             self._open_bytes += size_bytes
-            nursery = native.nursery if _is_unawaited(request) and request.code in _OUTLIVING else self.nursery
+            nursery = (
+                native.nursery if _is_unawaited(request) and request.code in _OUTLIVE_THE_CONNECTION else self.nursery
+            )
             nursery.start_soon(self._handle, handler, native, request, size_bytes)
 
     async def _handle(self, handler: Handler, native: "NativeClient", request: Request, size_bytes: int) -> None:

@@ -17,12 +17,12 @@ _GO_TAKES_FOR_SUCCESS = frozenset(
 )
 
 
-def would_misread(request: Request, result: int) -> bool:
+def would_misread(request: Request, response_code: int) -> bool:
     if request.language == GO:
         return request.code in _GO_TAKES_FOR_SUCCESS
     # Java 4.9 takes any refusal here for "the group has no offset", and by default skips to the end of the queue.
     return (
         request.language == JAVA
         and request.code == RequestCode.QUERY_CONSUMER_OFFSET
-        and result != ResponseCode.QUERY_NOT_FOUND
+        and response_code != ResponseCode.QUERY_NOT_FOUND
     )

@@ -1,4 +1,4 @@
-"""The numbers of RocketMQ's requests and results."""
+"""The codes of RocketMQ's requests and responses, under the names that RocketMQ gives them."""
 
 from typing import Final
 
@@ -6,6 +6,8 @@ from mqcluster.protocol.errors import AccessDenied, DiskFull, Error, InvalidRequ
 
 
 class RequestCode:
+    """What a request asks for."""
+
     SEND_MESSAGE: Final = 10
     PULL_MESSAGE: Final = 11
     QUERY_MESSAGE: Final = 12
@@ -48,6 +50,8 @@ class RequestCode:
 
 
 class ResponseCode:
+    """How a request ended."""
+
     SUCCESS: Final = 0
     SYSTEM_ERROR: Final = 1
     SYSTEM_BUSY: Final = 2
@@ -67,19 +71,15 @@ class ResponseCode:
 SENDS: Final = frozenset((RequestCode.SEND_MESSAGE, RequestCode.SEND_MESSAGE_V2, RequestCode.SEND_BATCH_MESSAGE))
 
 
-def response_code_of(error: Error, ask: int) -> int:
+def response_code_of(error: Error, request_code: int) -> int:
     if isinstance(error, AccessDenied):
         return ResponseCode.NO_PERMISSION
     if isinstance(error, NotFound):
         return ResponseCode.TOPIC_NOT_EXIST
     if isinstance(error, DiskFull | Unavailable):
         return ResponseCode.SERVICE_NOT_AVAILABLE
-    if isinstance(error, InvalidRequest):  # a producer does not try these again
-        return (
-            ResponseCode.MESSAGE_ILLEGAL
-            if ask in SENDS
-            else ResponseCode.SUBSCRIPTION_PARSE_FAILED
-            if ask == RequestCode.CHECK_CLIENT_CONFIG
-            else ResponseCode.SYSTEM_ERROR
-        )
+    if isinstance(error, InvalidRequest) and request_code in SENDS:
+        return ResponseCode.MESSAGE_ILLEGAL  # a producer does not try these again
+    if isinstance(error, InvalidRequest) and request_code == RequestCode.CHECK_CLIENT_CONFIG:
+        return ResponseCode.SUBSCRIPTION_PARSE_FAILED
     return ResponseCode.SYSTEM_ERROR

@@ -1,4 +1,4 @@
-"""The gateways of each broker group, under RocketMQ's broker ids."""
+"""Finding out which brokers run a gateway, and giving each one of RocketMQ's broker ids."""
 
 import math
 from contextlib import suppress
@@ -11,7 +11,7 @@ from mqcluster.client.routing.cluster import Cluster
 from mqcluster.protocol.errors import Error
 from mqcluster.protocol.net.connection import Connection
 from mqcluster.protocol.net.handshake import connect_to
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.rocketmq import ShowGateway
 from mqcluster.protocol.rocketmq_groups import GatewayInfo
 
 _ANSWER_WAIT_S = 1.0
@@ -19,37 +19,46 @@ _ASK_AGAIN_S = 5.0
 
 
 class GatewayAddress(NamedTuple):
+    """A live broker's gateway, and the broker id under which routes list it."""
+
     id: int  # 0 for the leader. A follower's is its place in the configuration, so a client's old route still fits
     broker: str
     info: GatewayInfo
 
 
-class _Answer(NamedTuple):
-    over: Connection | None  # it holds for as long as this connection, and so the broker's process, lasts
+class _CachedInfo(NamedTuple):
+    """What a broker last said of its gateway."""
+
+    connection: Connection | None  # it holds for as long as this connection, and so the broker's process, lasts
     info: GatewayInfo | None
-    until: float
+    expires_at: float
 
 
 class GatewayDirectory:
+    """Asks each broker where its gateway is, and remembers the answers."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._answers: dict[str, _Answer] = {}
+        self._cache: dict[str, _CachedInfo] = {}
         self._asking = trio.Lock()
 
     def known(self, group: BrokerGroup) -> list[GatewayAddress]:
         """List the live gateways: first the leader's, or else another in its place, and second the standby."""
-        links = group.links
-        view = group.leader.view if group.leader else next((link.view for link in links.values() if link.view), None)
+        view = group.leader.view if group.leader else None
+        if group.leader is None:
+            view = next((link.view for link in group.links.values() if link.view), None)
         if view is None:
             return []
-        found = [
-            GatewayAddress(0 if links[broker] is group.leader else place, broker, info)
-            for place, broker in enumerate(view.members, 1)
-            if broker in links and links[broker].view and broker not in view.unreachable
-            if broker in self._answers and (info := self._answers[broker].info)
-        ]
-        found.sort()
-        return [found[0]._replace(id=0), *found[1:]] if found else []
+        gateways = []
+        for number, broker in enumerate(view.members, 1):
+            link = group.links.get(broker)
+            cached = self._cache.get(broker)
+            if link and link.view and broker not in view.unreachable and cached and cached.info:
+                gateways.append(GatewayAddress(0 if link is group.leader else number, broker, cached.info))
+        gateways.sort()
+        if gateways:
+            gateways[0] = gateways[0]._replace(id=0)
+        return gateways
 
     async def gateways(self, group: BrokerGroup) -> list[GatewayAddress]:
         """Like `known`, after asking the brokers that have not said."""
@@ -63,15 +72,18 @@ class GatewayDirectory:
         return self.known(group)
 
     def _is_unknown(self, link: Link) -> bool:
-        answer = self._answers.get(link.address)
-        if answer is None:
+        cached = self._cache.get(link.address)
+        if cached is None:
             return link.view is not None or not link.tried
-        return link.view is not None and (answer.over is not link.connection or answer.until < trio.current_time())
+        return link.view is not None and (
+            cached.connection is not link.connection or cached.expires_at < trio.current_time()
+        )
 
     async def _ask(self, link: Link) -> None:
-        over, info = link.connection, None
+        links_connection = link.connection
+        info = None
         with suppress(Error), trio.move_on_after(_ANSWER_WAIT_S):
             async with connect_to(link.address, self._cluster.credentials) as (connection, _):
-                fields, _ = await connection.call(Op.GATEWAY)
-                info = fields and GatewayInfo(*fields)
-        self._answers[link.address] = _Answer(over, info, math.inf if info else trio.current_time() + _ASK_AGAIN_S)
+                info = await connection.ask(ShowGateway())
+        expires_at = math.inf if info else trio.current_time() + _ASK_AGAIN_S
+        self._cache[link.address] = _CachedInfo(links_connection, info, expires_at)

@@ -16,7 +16,10 @@ MAX_HEADER_BYTES = 256 * KIB
 MAX_FRAME_BYTES = 4 * MAX_BODY_BYTES
 MAX_DOCUMENT_BYTES = 512 * KIB
 
-RESPONSE, ONE_WAY = 1, 2
+# The bits of a frame's flags.
+RESPONSE = 1
+ONE_WAY = 2
+
 JAVA = "JAVA"
 GO = "GO"
 
@@ -24,10 +27,11 @@ GO = "GO"
 _VERSION = 409
 _OTHER_LANGUAGE = 7
 _LANGUAGES = {0: JAVA, 9: GO}  # by their numbers in a binary header
-_LENGTHS = struct.Struct(">II")
+_LENGTHS = struct.Struct(">II")  # the size of all after this field; one byte of header form, and three of header size
 _BINARY = 1
 _FIXED = struct.Struct(">HBhiiI")  # code, language, version, opaque, flags, the remark's length
-_SHORT, _INT = struct.Struct(">H"), struct.Struct(">I")
+_SHORT = struct.Struct(">H")
+_INT = struct.Struct(">I")
 _JSON_START = f'{{"language":"OTHER","version":{_VERSION},"code":%d,"opaque":%d,"flag":%d'
 _JSON_RECEIPT = _JSON_START + ',"extFields":{"msgId":"%s","queueId":"%d","queueOffset":"%d"}}'
 
@@ -36,11 +40,13 @@ to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Request(NamedTuple):
+    """A frame from a client: RocketMQ's `RemotingCommand`. Its methods read the header's fields, and check them."""
+
     code: int
-    opaque: int  # its answer has the same
+    opaque: int  # the request's id, which its response repeats
     flags: int
-    binary: bool
-    fields: dict[str, str]
+    binary: bool  # whether the header was binary, and not JSON
+    fields: dict[str, str]  # RocketMQ's extFields
     body: bytes
     header_bytes: int
     language: object  # of the client, as it gives it
@@ -125,16 +131,19 @@ class RequestDecoder(Decoder):
         self.missing_bytes -= len(data)
         if self.missing_bytes > 0:
             return
-        data, start = b"".join(self._pieces), 0
+        data = b"".join(self._pieces)
+        start = 0
         while (end := start + _LENGTHS.size) <= len(data):
-            size_bytes, mark = _LENGTHS.unpack_from(data, start)
-            form, header_bytes = mark >> 24, mark & 0xFFFFFF
+            size_bytes, form_and_size = _LENGTHS.unpack_from(data, start)
+            form = form_and_size >> 24
+            header_bytes = form_and_size & 0xFFFFFF
             if size_bytes > MAX_FRAME_BYTES or form > _BINARY or header_bytes > min(size_bytes - 4, MAX_HEADER_BYTES):
                 raise ProtocolError(
                     f"a frame starts with {data[start:end]!r}, so it is not RocketMQ's protocol, or is over the limit "
                     f"of {MAX_FRAME_BYTES:,} bytes ({MAX_HEADER_BYTES:,} in its header). TLS needs --credentials."
                 )
-            body_start, end = end + header_bytes, start + 4 + size_bytes
+            body_start = end + header_bytes
+            end = start + 4 + size_bytes
             if end > len(data):
                 self._on_partial(size_bytes)
                 break
@@ -144,14 +153,21 @@ class RequestDecoder(Decoder):
             except (ValueError, RecursionError, struct.error) as error:
                 raise ProtocolError(f"a frame's header is malformed: {error!s:.100}") from None
             start = end
-        self._pieces, self.missing_bytes = ([data[start:]], end - len(data)) if start < len(data) else ([], 0)
+        if start < len(data):
+            self._pieces = [data[start:]]
+            self.missing_bytes = end - len(data)
+        else:
+            self._pieces = []
+            self.missing_bytes = 0
 
 
 def _json_request(header: bytes, body: bytes) -> Request:
     text = header.decode()
     if type(head := _read_json(text)) is not dict:
         raise ValueError("it is not an object")
-    code, opaque, flags = head.get("code"), head.get("opaque", 0), head.get("flag", 0)
+    code = head.get("code")
+    opaque = head.get("opaque", 0)
+    flags = head.get("flag", 0)
     fields = head.get("extFields") or {}
     if not (type(code) is type(opaque) is type(flags) is int and type(fields) is dict and -(2**31) <= opaque < 2**31):
         raise ValueError("a field has the wrong type")

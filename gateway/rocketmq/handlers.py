@@ -30,25 +30,22 @@ def broker_handlers(pulls: Pulls) -> dict[int, Handler]:
         **NAME_SERVER,
         # Producers
         **dict.fromkeys(SENDS, partial(sends.send, checks)),
-        **dict.fromkeys((RequestCode.SEND_REPLY_MESSAGE, RequestCode.SEND_REPLY_MESSAGE_V2), replies.reply),
+        RequestCode.SEND_REPLY_MESSAGE: replies.reply,
+        RequestCode.SEND_REPLY_MESSAGE_V2: replies.reply,
         RequestCode.END_TRANSACTION: checks.end,
         RequestCode.HEART_BEAT: partial(heartbeats.heartbeat, checks),
         RequestCode.UNREGISTER_CLIENT: partial(heartbeats.unregister, checks),
         # Consumers
-        **dict.fromkeys((RequestCode.PULL_MESSAGE, RequestCode.LITE_PULL_MESSAGE), pulls.pull),
-        **dict.fromkeys(
-            (RequestCode.GET_CONSUMER_LIST_BY_GROUP, RequestCode.GET_CONSUMER_CONNECTION_LIST), heartbeats.list_members
-        ),
-        **dict.fromkeys((RequestCode.LOCK_BATCH_MQ, RequestCode.UNLOCK_BATCH_MQ), heartbeats.lock),
-        **dict.fromkeys(
-            (
-                RequestCode.GET_MIN_OFFSET,
-                RequestCode.GET_MAX_OFFSET,
-                RequestCode.SEARCH_OFFSET_BY_TIMESTAMP,
-                RequestCode.GET_EARLIEST_MSG_STORETIME,
-            ),
-            offsets.queue_offset,
-        ),
+        RequestCode.PULL_MESSAGE: pulls.pull,
+        RequestCode.LITE_PULL_MESSAGE: pulls.pull,
+        RequestCode.GET_CONSUMER_LIST_BY_GROUP: heartbeats.list_members,
+        RequestCode.GET_CONSUMER_CONNECTION_LIST: heartbeats.list_members,
+        RequestCode.LOCK_BATCH_MQ: heartbeats.lock,
+        RequestCode.UNLOCK_BATCH_MQ: heartbeats.lock,
+        RequestCode.GET_MIN_OFFSET: offsets.queue_offset,
+        RequestCode.GET_MAX_OFFSET: offsets.queue_offset,
+        RequestCode.SEARCH_OFFSET_BY_TIMESTAMP: offsets.queue_offset,
+        RequestCode.GET_EARLIEST_MSG_STORETIME: offsets.queue_offset,
         RequestCode.CHECK_CLIENT_CONFIG: heartbeats.check_filter,
         RequestCode.QUERY_CONSUMER_OFFSET: offsets.query_consumer_offset,
         RequestCode.UPDATE_CONSUMER_OFFSET: offsets.update_consumer_offset,

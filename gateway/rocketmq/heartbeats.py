@@ -17,40 +17,52 @@ from mqcluster.gateway.rocketmq.native_client import NativeClient, deadline
 from mqcluster.gateway.rocketmq.selectors import to_filter
 from mqcluster.gateway.rocketmq.transactions import TransactionChecks
 from mqcluster.protocol.errors import Error, LimitExceeded, NotFound, Refused
+from mqcluster.protocol.groups import FilterSpec
 from mqcluster.protocol.limits import check_name
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.rocketmq import (
+    LeaveRocketMQGroup,
+    ListRocketMQMembers,
+    LockQueues,
+    RocketMQHeartbeat,
+    TopicFilter,
+)
 
 MAX_GROUPS = 1024
 
 # Every Java client has this producer, which begins no transactions.
 _INNER_PRODUCER = "CLIENT_INNER_PRODUCER"
-_channel_ids = count(1)
+_member_numbers = count(1)
 
 
 @dataclass
 class ConsumerRegistration:
+    """One client's place in one consumer group, as its heartbeats describe it (RocketMQ's `ConsumerData`)."""
+
     native: NativeClient
     name: str
-    filters: dict[str, tuple[str, str]]  # by topic
+    filters: dict[str, FilterSpec]  # by topic
     broadcast: bool
-    pushed: bool  # the client pulls by itself, all the time
-    channel_id: int = field(default=0, compare=False)  # tells it from the gateway's other members, at the leader
+    pushed: bool  # it is a push consumer, whose library pulls all the time
+    member_number: int = field(default=0, compare=False)  # tells it from the gateway's other members, at the leader
     scope: trio.CancelScope = field(default_factory=trio.CancelScope, compare=False)
 
-    async def heartbeat(self, group: str, known: tuple[str, ...], until: float) -> tuple[str, ...]:
-        subscriptions = [(topic, *filter_) for topic, filter_ in self.filters.items()]
-        head = (Op.ATTEND, group, self.channel_id, self.name, subscriptions, self.broadcast, known)
-        return tuple(await self.native.group.call(*head, deadline=until))
+    async def heartbeat(self, group: str, known_members: tuple[str, ...], until: float) -> tuple[str, ...]:
+        """Tell the leader of this member, and return the members' names once they differ from `known_members`."""
+        subscriptions = tuple(TopicFilter(topic, spec.kind, spec.text) for topic, spec in self.filters.items())
+        request = RocketMQHeartbeat(group, self.member_number, self.name, subscriptions, self.broadcast, known_members)
+        return await self.native.group.call(request, deadline=until)
 
 
-def _filter_in(subscription: Document) -> tuple[str, str]:
+def _filter_in(subscription: Document) -> FilterSpec:
     return to_filter(subscription.text("expressionType", "TAG"), subscription.text("subString", "*"))
 
 
 async def heartbeat(checks: TransactionChecks, channel: ClientChannel, native: NativeClient, request: Request) -> None:
-    document, refusal = request.document(), None
+    document = request.document()
+    refusal = None
     channel.binary = request.binary
-    for producer in document.parts("producerDataSet") if native.user.patterns(PRODUCE) else ():
+    producers = document.parts("producerDataSet") if native.user.patterns(PRODUCE) else []
+    for producer in producers:
         if (group := producer.text("groupName")) != _INNER_PRODUCER:
             check_name("producer group", group)
             checks.add_producer(channel, native, group)
@@ -80,29 +92,31 @@ async def _join(channel: ClientChannel, group: str, registration: ConsumerRegist
         raise LimitExceeded(f"a connection can be in {MAX_GROUPS:,} groups. Use more clients.")
     if before is not None and before.native is registration.native:
         before.scope.cancel()
-        registration.channel_id = before.channel_id
+        registration.member_number = before.member_number
     else:
         leave(channel, group)
-        registration.channel_id = next(_channel_ids)
+        registration.member_number = next(_member_numbers)
     channel.consumers[group] = registration
     try:
         names = await registration.heartbeat(group, (), deadline())
     except Error:
         leave(channel, group)
         raise
-    channel.nursery.start_soon(_keep_alive, channel, group, registration, names)
+    channel.nursery.start_soon(_watch_members, channel, group, registration, names)
 
 
-async def _keep_alive(
+async def _watch_members(
     channel: ClientChannel, group: str, registration: ConsumerRegistration, names: tuple[str, ...]
 ) -> None:
-    told = None
+    """Keep the member in its group, and notify the client whenever the list of members changes."""
+    notified_of = None
     with registration.scope:
         try:
             while True:
-                if names != told:
+                if names != notified_of:
                     channel.send_oneway(RequestCode.NOTIFY_CONSUMER_IDS_CHANGED, {"consumerGroup": group})
-                told, names = names, await registration.heartbeat(group, names, math.inf)
+                notified_of = names
+                names = await registration.heartbeat(group, names, math.inf)
         except Error as error:
             channel.warn(f"it is out of group {group!r}: {error}")
             if channel.consumers.get(group) is registration:
@@ -118,13 +132,14 @@ def leave(channel: ClientChannel, group: str) -> None:
 async def _tell_leader_of_leaving(registration: ConsumerRegistration, group: str) -> None:
     await trio.lowlevel.checkpoint()  # its open heartbeat is withdrawn first
     with suppress(Error):
-        head = (Op.DEPART, group, registration.channel_id)
-        registration.native.group.submit(Call(head, b"", deadline(), lambda *_: None, writes=False))
+        request = LeaveRocketMQGroup(group, registration.member_number)
+        registration.native.group.submit(Call(request, b"", deadline(), lambda reply, blob: None))
 
 
 async def unregister(checks: TransactionChecks, channel: ClientChannel, native: NativeClient, request: Request) -> None:
     checks.remove_producer(channel, native, request.fields.get("producerGroup", ""))
-    await native.commits.flush(group := request.fields.get("consumerGroup", ""))
+    group = request.fields.get("consumerGroup", "")
+    await native.commits.flush(group)
     async with channel.registration_lock:
         leave(channel, group)
     channel.respond(request)
@@ -132,7 +147,7 @@ async def unregister(checks: TransactionChecks, channel: ClientChannel, native: 
 
 async def list_members(channel: ClientChannel, native: NativeClient, request: Request) -> None:
     group = request.text("consumerGroup")
-    if not (names := await native.read(Op.LIST_MEMBERS, group)):
+    if not (names := await native.call(ListRocketMQMembers(group))):
         channel.refuse(request, ResponseCode.CONSUMER_NOT_ONLINE, f"group {group!r} has no RocketMQ consumers now.")
     elif request.code == RequestCode.GET_CONSUMER_LIST_BY_GROUP:
         channel.respond_json(request, {"consumerIdList": names})
@@ -148,16 +163,17 @@ async def check_filter(channel: ClientChannel, native: NativeClient, request: Re
 
 async def lock(channel: ClientChannel, native: NativeClient, request: Request) -> None:
     """Take queues' locks or give them back."""
-    document, held = request.document(), []
-    group, name = document.text("consumerGroup"), document.text("clientId")
+    document = request.document()
+    held = []
+    group = document.text("consumerGroup")
+    name = document.text("clientId")
     queues: dict[tuple[str, str], list[int]] = {}
     for queue in document.parts("mqSet"):
         queues.setdefault((queue.text("topic"), queue.text("brokerName")), []).append(queue.natural("queueId"))
+    is_locking = request.code == RequestCode.LOCK_BATCH_MQ
     await native.commits.flush(group)
     for (topic, broker), wanted in queues.items():
         with suppress(NotFound):
-            granted = await native.write(
-                Op.LOCK_QUEUES, group, topic, name, wanted, request.code == RequestCode.LOCK_BATCH_MQ
-            )
+            granted = await native.call(LockQueues(group, topic, name, tuple(wanted), is_locking))
             held += [{"topic": topic, "brokerName": broker, "queueId": queue} for queue in granted]
     channel.respond_json(request, {"lockOKMQSet": held})

@@ -1,4 +1,4 @@
-"""Messages in the form that RocketMQ's clients read, and the ids that they know them by."""
+"""Messages as RocketMQ's consumers read them (`MessageExt` records), and the ids that they know them by."""
 
 import struct
 from collections.abc import Iterable, Mapping
@@ -20,9 +20,10 @@ from mqcluster.protocol.rocketmq_groups import (
     read_stamp,
 )
 
-# A client sends a message back by its position alone. A copy shares that with its original, so it gets one of
-# these marks and its offset instead.
-IN_RETRIES, IN_DEAD_LETTERS = 1 << 62, 1 << 61
+# A client names a message that it sends back only by its position (RocketMQ's commit log offset). A retry or a dead
+# letter has the same position as its original, so it is given one of these bits and its queue offset instead.
+IN_RETRIES = 1 << 62
+IN_DEAD_LETTERS = 1 << 61
 
 _MAGIC = 0xDAA320A7
 # Size, magic, the body's checksum, queue, flag, offset, position, system flags, when and where it was born, when and
@@ -43,15 +44,15 @@ def _native_stamp(batch: ReceivedBatch, position: int, host: str) -> StampFields
 
 
 def native_id(group_id: str, unique_id: str) -> str | None:
-    """Undo `stamp_of`."""
+    """Return the id of a native producer's message, from the unique id that `stamp_of` made up for it."""
     starts = tuple(prefix.upper() + NATIVE_MARK for prefix in prefixes_of(group_id))
     return unique_id[:8] + unique_id[16:] if len(unique_id) == 32 and unique_id.startswith(starts) else None
 
 
-def pack_record(message: Message, offset: int, host: str, more: str = "") -> bytes:
+def pack_record(message: Message, offset: int, host: str, extra_properties: str = "") -> bytes:
     attributes = (message.tag, message.keys, message.shard_key, message.all_properties)
     row = (message.body, *attributes, position_of(message), (0, message.attempt), offset)
-    return _pack(message.batch, [row], host, "", more)[0]
+    return _pack(message.batch, [row], host, "", extra_properties)[0]
 
 
 def pack_records(batch: ReceivedBatch, host: str, cluster: str) -> list[bytes]:
@@ -61,19 +62,28 @@ def pack_records(batch: ReceivedBatch, host: str, cluster: str) -> list[bytes]:
     return _pack(batch, rows, host, cluster, "")
 
 
-def _pack(batch: ReceivedBatch, rows: Iterable[tuple[Any, ...]], host: str, cluster: str, more: str) -> list[bytes]:
+def _pack(
+    batch: ReceivedBatch, rows: Iterable[tuple[Any, ...]], host: str, cluster: str, extra_properties: str
+) -> list[bytes]:
     """All that consumers get passes through this loop, so it makes few calls."""
-    records, topic, queue, stored_ms = [], batch.topic, batch.queue, batch.stored_ms
-    mark = IN_RETRIES * topic.startswith(RETRY_PREFIX) or IN_DEAD_LETTERS * topic.startswith(DEAD_LETTER_PREFIX)
-    named = b"%c%b" % (len(topic), topic.encode())
-    fixed_bytes = _HEAD.size + len(named) + 2
+    records = []
+    topic = batch.topic
+    queue = batch.queue
+    stored_ms = batch.stored_ms
+    mark = 0
+    if topic.startswith(RETRY_PREFIX):
+        mark = IN_RETRIES
+    elif topic.startswith(DEAD_LETTER_PREFIX):
+        mark = IN_DEAD_LETTERS
+    packed_topic = b"%c%b" % (len(topic), topic.encode())
+    fixed_bytes = _HEAD.size + len(packed_topic) + 2
     for body, tag, keys, shard_key, stored, position, origin, offset in rows:
         stamp = read_stamp(stored) if stored else None
         unique_id, born_ms, flag, hosts, system = stamp or _native_stamp(batch, position, host)
         # Of two properties with one name, a client keeps the later.
-        if stored and len(stored) > (stamp is not None):
+        if stored and len(stored) > (0 if stamp is None else 1):  # it has properties besides the stamp
             system = _with_own(stored, system, batch.group_name, cluster)
-        text = f"{system}{more}UNIQ_KEY\x01{unique_id}\x02"
+        text = f"{system}{extra_properties}UNIQ_KEY\x01{unique_id}\x02"
         if tag or keys or shard_key:
             labels = {"TAGS": tag, "KEYS": keys and " ".join(keys), SHARD_KEY: shard_key}
             text += join_properties({name: value for name, value in labels.items() if value})
@@ -91,10 +101,10 @@ def _pack(batch: ReceivedBatch, rows: Iterable[tuple[Any, ...]], host: str, clus
             hosts,
             stored_ms,
             hosts[8:],
-            (origin[1] - 1) % 2**31 if origin else 0,
+            (origin[1] - 1) % 2**31 if origin else 0,  # an origin's second field is the attempt
             len(body),
         )
-        records.append(b"".join((head, body, named, len(properties).to_bytes(2), properties)))
+        records.append(b"".join((head, body, packed_topic, len(properties).to_bytes(2), properties)))
     return records
 
 
@@ -109,14 +119,15 @@ def _with_own(stored: Mapping[str, str], system: str, broker_group: str, cluster
 
 
 def _is_essential(item: bytes) -> bool:
-    """A tag that is too long for any filter is not."""
+    """Tell whether clients act on a property. They cannot on a tag that is too long for any filter."""
     return item.startswith(_ESSENTIAL) and len(item.partition(b"\x01")[2]) <= MAX_FILTER_BYTES
 
 
 def _fitted(packed: bytes) -> bytes:
     """Leave out the longest properties, since the length of all has 15 bits. The essential ones go last."""
     items = packed.split(b"\x02")
-    excess_bytes, dropped = len(packed) - _MAX_PROPERTIES_BYTES, set()
+    excess_bytes = len(packed) - _MAX_PROPERTIES_BYTES
+    dropped = set()
     for place in sorted(range(len(items)), key=lambda place: (_is_essential(items[place]), -len(items[place]))):
         if excess_bytes <= 0:
             break

@@ -1,14 +1,13 @@
-"""One user's client of the cluster. Brokers grant it only that user's rights, and it follows their leader."""
+"""The gateway's side towards the brokers: one of mqcluster's own clients for each user."""
 
 import secrets
 from collections.abc import Callable
 from itertools import count
-from typing import Any
 
 import trio
 
 from mqcluster.client.admin.admin import Admin
-from mqcluster.client.producer.batches import Request
+from mqcluster.client.producer.batches import Request as SendRequest
 from mqcluster.client.producer.request_reply import ReplyMailbox
 from mqcluster.client.producer.sender import Sender
 from mqcluster.client.producer.transactions import Deciders
@@ -24,6 +23,7 @@ from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import Error, Unavailable
 from mqcluster.protocol.ids import format_id
+from mqcluster.protocol.requests.base import ReplyT, Request
 
 # Longer than a failover, and than clients wait by default.
 TIMEOUT_S = 10.0
@@ -32,13 +32,13 @@ MAX_OPEN_PULLS = MAX_OPEN_REQUESTS * 3 // 4
 
 
 class ReceiptSender(Sender):
-    """Writes each caller the receipts of one request together."""
+    """A sender that, when the leader answers a request, writes each channel all of its receipts at once."""
 
     def __init__(self, cluster: Cluster, routes: Routes, nursery: trio.Nursery) -> None:
         super().__init__(cluster, routes, nursery)
-        self.owed: list[ClientChannel] = []
+        self.owed: list[ClientChannel] = []  # those that have receipts waiting
 
-    def finished(self, request: Request, failure: Error | None) -> None:
+    def finished(self, request: SendRequest, failure: Error | None) -> None:
         super().finished(request, failure)
         for channel in self.owed:
             channel.connection.write(b"".join(channel.receipts))
@@ -47,22 +47,27 @@ class ReceiptSender(Sender):
 
 
 class NativeClient:
+    """Carries out one user's requests. Brokers grant it only that user's rights, and it follows their leader."""
+
     def __init__(
         self, user: User, credentials: Credentials, server: str, group_name: Callable[[], str], nursery: trio.Nursery
     ) -> None:
         """`server` is the broker or name server that the gateway is part of."""
-        self.user, self.server, self.nursery = user, server, nursery
-        self.cluster = cluster = Cluster([server], credentials, nursery)
+        self.user = user
+        self.server = server
+        self.nursery = nursery
+        cluster = Cluster([server], credentials, nursery)
+        self.cluster = cluster
         self.routes = Routes(cluster)
         self.sender = ReceiptSender(cluster, self.routes, nursery)
         self.deciders = Deciders(cluster, self.sender)
         self.admin = Admin(cluster, self.deciders, TIMEOUT_S)
         self.directory = GatewayDirectory(cluster)
-        self.commits = OffsetCommitter(self.write, nursery)
+        self.commits = OffsetCommitter(self.call, nursery)
         self.pull_slots = trio.Semaphore(MAX_OPEN_PULLS)
-        # In rising order, which keeps them together in the state store.
-        self.tokens = map(f"{secrets.token_hex(8)}{{:08x}}".format, count())
-        self.inbox: ReplyMailbox | None = None
+        self._token_prefix = secrets.token_hex(8)
+        self._token_numbers = count()
+        self.mailbox: ReplyMailbox | None = None
         self._group_name = group_name
         self._group: BrokerGroup | None = None
 
@@ -85,11 +90,13 @@ class NativeClient:
         await self.cluster.find_groups(deadline())  # a new client has yet to hear the group's id
         return format_id(self.group.id, position)
 
-    async def read(self, op: int, *arguments: Any) -> Any:
-        return await self.group.call(op, *arguments, deadline=deadline())
+    def new_token(self) -> str:
+        """Return a token by which the leader knows a repeat. They rise, which keeps them together in its store."""
+        return f"{self._token_prefix}{next(self._token_numbers):08x}"
 
-    async def write(self, op: int, *arguments: Any, blob: Buffer = b"") -> Any:
-        return (await self.group.call_in_full(op, *arguments, deadline=deadline(), writes=True, blob=blob))[0]
+    async def call(self, request: Request[ReplyT], blob: Buffer = b"") -> ReplyT:
+        """Make a request of the group's leader, within the usual timeout."""
+        return await self.group.call(request, deadline=deadline(), blob=blob)
 
 
 def deadline() -> float:

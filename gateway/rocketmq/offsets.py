@@ -1,4 +1,4 @@
-"""A group's offsets, and a queue's."""
+"""The requests for a consumer group's offsets, and for a queue's own."""
 
 import math
 from functools import partial
@@ -10,21 +10,23 @@ from mqcluster.gateway.rocketmq.frames import Request
 from mqcluster.gateway.rocketmq.native_client import NativeClient
 from mqcluster.gateway.rocketmq.pulls import read_group_queue
 from mqcluster.protocol.errors import NotFound
-from mqcluster.protocol.reports import TopicShare
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.fetch import QueueOffset, Seek
+from mqcluster.protocol.requests.rocketmq import GetOffset, GetStoredTimes
+from mqcluster.protocol.requests.topics import ShowTopic
 
 
 async def query_consumer_offset(channel: ClientChannel, native: NativeClient, request: Request) -> None:
     group, topic, queue = read_group_queue(request)
     await native.commits.flush(group)
     # It waits out any outage, since some clients take an error for "no offset" and skip to the end.
-    offset, young = await native.group.call(Op.GET_OFFSET, group, topic, queue, deadline=math.inf)
-    if offset is None and not (young and request.fields.get("setZeroIfNotFound") != "false"):
+    stored = await native.group.call(GetOffset(group, topic, queue), deadline=math.inf)
+    starts_at_zero = stored.queue_is_young and request.fields.get("setZeroIfNotFound") != "false"
+    if stored.offset is None and not starts_at_zero:
         channel.refuse(
             request, ResponseCode.QUERY_NOT_FOUND, f"group {group!r} has no offset in queue {queue} of {topic!r} yet."
         )
     else:
-        channel.respond(request, {"offset": offset or 0})
+        channel.respond(request, {"offset": stored.offset or 0})
 
 
 async def update_consumer_offset(channel: ClientChannel, native: NativeClient, request: Request) -> None:
@@ -34,23 +36,27 @@ async def update_consumer_offset(channel: ClientChannel, native: NativeClient, r
 
 async def _confirm(batch: OffsetBatch, channel: ClientChannel, native: NativeClient, request: Request) -> None:
     await batch.done.wait()
-    channel.respond(request) if batch.error is None else channel.fail(request, batch.error)
+    if batch.error is None:
+        channel.respond(request)
+    else:
+        channel.fail(request, batch.error)
 
 
 async def queue_offset(channel: ClientChannel, native: NativeClient, request: Request) -> None:
     """Answer with a queue's first offset, its end, or the first from a time on. A queue that is not there is empty."""
-    topic, queue = request.text("topic"), request.natural("queueId")
+    topic = request.text("topic")
+    queue = request.natural("queueId")
     try:
         if request.code == RequestCode.SEARCH_OFFSET_BY_TIMESTAMP:
-            _, offsets = await native.read(Op.SEEK, topic, max(request.number("timestamp"), 0))
+            offsets = (await native.call(Seek(topic, max(request.number("timestamp"), 0)))).offsets
         else:
-            share = TopicShare(*await native.read(Op.SHOW_TOPIC, topic))
+            share = await native.call(ShowTopic(topic))
             offsets = share.end_offsets if request.code == RequestCode.GET_MAX_OFFSET else share.start_offsets
     except NotFound:
         offsets = ()
     offset = offsets[queue] if queue < len(offsets) else 0
     if request.code == RequestCode.GET_EARLIEST_MSG_STORETIME:
-        (stored_ms,) = await native.read(Op.STORED_AT, topic, [(queue, offset)])
+        (stored_ms,) = await native.call(GetStoredTimes(topic, (QueueOffset(queue, offset),)))
         channel.respond(request, {"timestamp": stored_ms or -1})
     else:
         channel.respond(request, {"offset": offset})

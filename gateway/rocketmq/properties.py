@@ -29,12 +29,14 @@ DROPPED = ("WAIT", "MIN_OFFSET", "MAX_OFFSET", "CONSUME_START_TIME", "RECONSUME_
 # With this a message is not for consumers: it asks RocketMQ to cancel a timer.
 _RECALL = "TIMER_DEL_UNIQKEY"
 _IMMUNITY = "CHECK_IMMUNITY_TIME_IN_SECONDS"
-_NOT_THE_PROGRAMS = frozenset(("TAGS", KEYS, UNIQUE_KEY, SHARD_KEY, _RECALL, *STAMPED_PROPERTIES, *DROPPED, *HIDDEN))
+_SYSTEM_PROPERTIES = frozenset(("TAGS", KEYS, UNIQUE_KEY, SHARD_KEY, _RECALL, *STAMPED_PROPERTIES, *DROPPED, *HIDDEN))
 _STAMP = "%s\x02%d\x02%d\x02%s\x02%s"
 _SEPARATORS = {1: "\ufffd", 2: "\ufffd"}
 
 
 class Stamp(NamedTuple):
+    """What RocketMQ keeps with a message and mqcluster has no field for. It is stored as one hidden property."""
+
     unique_id: str
     born_ms: int
     flag: int
@@ -42,7 +44,7 @@ class Stamp(NamedTuple):
     system: str  # RocketMQ's other properties
 
     def __str__(self) -> str:
-        return _STAMP % (*self[:3], self.hosts.hex(), self.system)
+        return _STAMP % (self.unique_id, self.born_ms, self.flag, self.hosts.hex(), self.system)
 
 
 def join_properties(properties: Mapping[str, str]) -> str:
@@ -50,7 +52,9 @@ def join_properties(properties: Mapping[str, str]) -> str:
     text = "".join([f"{name}\x01{value}\x02" for name, value in properties.items()])
     if text.count("\x01") == text.count("\x02") == len(properties):
         return text
-    return "".join([f"{n.translate(_SEPARATORS)}\x01{v.translate(_SEPARATORS)}\x02" for n, v in properties.items()])
+    return "".join(
+        f"{name.translate(_SEPARATORS)}\x01{value.translate(_SEPARATORS)}\x02" for name, value in properties.items()
+    )
 
 
 def to_attributes(text: str, born_ms: int, flag: int, hosts: str) -> tuple[Attributes, dict[str, str]]:
@@ -59,13 +63,20 @@ def to_attributes(text: str, born_ms: int, flag: int, hosts: str) -> tuple[Attri
     system: dict[str, str] = {}
     for item in text.split("\x02"):
         name, _, value = item.partition("\x01")
-        if value:
-            (system if name in _NOT_THE_PROGRAMS else own)[name] = value
-    tag, keys, shard_key = system.pop("TAGS", None), system.pop(KEYS, None), system.pop(SHARD_KEY, None)
+        if not value:
+            continue
+        if name in _SYSTEM_PROPERTIES:
+            system[name] = value
+        else:
+            own[name] = value
+    tag = system.pop("TAGS", None)
+    keys = system.pop(KEYS, None)
+    shard_key = system.pop(SHARD_KEY, None)
     key_list = (tuple(filter(None, keys.split(" "))) or None) if keys else None
     if len(text) * 4 > MAX_KEY_BYTES:  # anything shorter is within every limit
         make_attributes(tag, key_list, shard_key, own | system)
-    unique_id, rest = system.pop(UNIQUE_KEY, ""), ""
+    unique_id = system.pop(UNIQUE_KEY, "")
+    rest = ""
     system.pop("WAIT", None)
     if system:
         if hidden := HIDDEN.intersection(system):
@@ -91,6 +102,8 @@ def delay_rule(system: Mapping[str, str]) -> tuple[int, int] | None:
     if name is None:
         return None
     value_ms = to_number(name, system[name]) * (1000 if name == "TIMER_DELAY_SEC" else 1)
-    kind, now_ms = (delays.AT, int(time() * 1000)) if name == "TIMER_DELIVER_MS" else (delays.AFTER, 0)
-    delays.check_delay(name, value_ms - now_ms)
-    return (kind, value_ms) if value_ms > 0 else None
+    if name == "TIMER_DELIVER_MS":
+        delays.check_delay(name, value_ms - int(time() * 1000))
+        return (delays.AT, value_ms) if value_ms > 0 else None
+    delays.check_delay(name, value_ms)
+    return (delays.AFTER, value_ms) if value_ms > 0 else None

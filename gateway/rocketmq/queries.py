@@ -34,7 +34,8 @@ async def view_message_by_id(channel: ClientChannel, native: NativeClient, reque
 
 async def query_message(channel: ClientChannel, native: NativeClient, request: Request) -> None:
     """A client asks under every broker name of a route, and joins the answers. So the standby finds nothing."""
-    is_standby = [g.broker for g in (await native.directory.gateways(native.group))[1:2]] == [native.server]
+    gateways = await native.directory.gateways(native.group)
+    is_standby = len(gateways) > 1 and gateways[1].broker == native.server
     records = () if is_standby else await _newest(channel, native, request)
     if records:
         channel.respond(request, {"indexLastUpdateTimestamp": 0, "indexLastUpdatePhyoffset": 0}, b"".join(records))
@@ -43,8 +44,11 @@ async def query_message(channel: ClientChannel, native: NativeClient, request: R
 
 
 async def _newest(channel: ClientChannel, native: NativeClient, request: Request) -> deque[bytes]:
-    topic, key, group = request.text("topic"), request.text("key"), native.group
-    since_ms, until_ms = request.number("beginTimestamp", 0), request.number("endTimestamp", _LATEST_MS)
+    topic = request.text("topic")
+    key = request.text("key")
+    group = native.group
+    since_ms = request.number("beginTimestamp", 0)
+    until_ms = request.number("endTimestamp", _LATEST_MS)
     records: deque[bytes] = deque(maxlen=min(max(request.number("maxNum"), 1), _MOST_MESSAGES))
     if request.fields.get("_UNIQUE_KEY_QUERY") == "true":
         since_ms = 0  # the client guesses this from the id
@@ -53,8 +57,10 @@ async def _newest(channel: ClientChannel, native: NativeClient, request: Request
     since = from_epoch_ms(min(max(since_ms, 0), _LATEST_MS))
     async with aclosing(native.admin.message_pages(topic, key, since=since)) as pages:
         async for page in pages:
-            for message, state, *_ in page:
-                if state == STORED and message.broker_group == group.name and message.batch.stored_ms <= until_ms:
+            for trace in page:
+                message = trace.message
+                is_here = trace.state == STORED and message.broker_group == group.name
+                if is_here and message.batch.stored_ms <= until_ms:
                     records.append(_record(channel, message))
             while sum(map(len, records)) > _ANSWER_BYTES:
                 records.popleft()

@@ -16,7 +16,7 @@ from mqcluster.gateway.rocketmq.properties import join_properties
 from mqcluster.gateway.rocketmq.send_request import SendRequest, read_send
 from mqcluster.protocol.batch import Attributes
 from mqcluster.protocol.errors import InvalidRequest
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.request_reply import SendReply
 from mqcluster.protocol.rocketmq_groups import split_properties
 
 _LONGEST_WAIT_S = 3600.0
@@ -24,11 +24,11 @@ _ORIGINS = ("rocketmq ", "native ")
 
 
 def is_request(system: Mapping[str, str]) -> bool:
-    """One that a consumer has received and sends on already says where its reply goes."""
+    """Tell whether a send is a new request. One that a consumer only sends on already says where its reply goes."""
     return "CORRELATION_ID" in system and not system.get("REPLY_TO_CLIENT", _ORIGINS[0]).startswith(_ORIGINS)
 
 
-async def ask(
+async def send_and_await_reply(
     store: Callable[[Attributes], Awaitable[None]],
     attributes: Attributes,
     system: Mapping[str, str],
@@ -37,17 +37,21 @@ async def ask(
     request: Request,
 ) -> None:
     until = trio.current_time() + min(to_number("TTL", system.get("TTL", "3000")) / 1000, _LONGEST_WAIT_S)
-    inbox = native.inbox = native.inbox or ReplyMailbox(native.group, native.user.name)
-    if not inbox.started:
-        await inbox.start(deadline())
-    with inbox.expect(until) as expected:
-        await store((*attributes[:3], {**(attributes[3] or {}), REQUEST_PROPERTY: expected.label}))
+    if native.mailbox is None:
+        native.mailbox = ReplyMailbox(native.group, native.user.name)
+    mailbox = native.mailbox
+    if not mailbox.started:
+        await mailbox.start(deadline())
+    with mailbox.expect(until) as expected:
+        tag, keys, shard_key, own = attributes
+        await store((tag, keys, shard_key, {**(own or {}), REQUEST_PROPERTY: expected.label}))
         with trio.move_on_at(until):
             await expected.arrived.wait()
     if expected.error is not None:
         channel.warn(f"its request will time out, since the responder failed: {expected.error!r}")
     elif expected.arrived.is_set():
-        properties, body = _unwrap(expected.label.split(" ")[1], expected.body)
+        _, correlation, *_ = expected.label.split(" ")
+        properties, body = _unwrap(correlation, expected.body)
         properties |= {name: system[name] for name in ("CORRELATION_ID", "REPLY_TO_CLIENT", "TTL") if name in system}
         now_ms = int(time() * 1000)
         fields = {"producerGroup": "mqcluster", "topic": "REPLY_TOPIC", "defaultTopic": "TBW102"}
@@ -63,22 +67,26 @@ async def ask(
 
 async def reply(channel: ClientChannel, native: NativeClient, request: Request) -> None:
     message = read_send(request, native.group.max_body_bytes)
-    channel.spawn(partial(_pass_on, message), native, request, len(message.body))
+    channel.spawn(partial(_forward_reply, message), native, request, len(message.body))
 
 
-async def _pass_on(message: SendRequest, channel: ClientChannel, native: NativeClient, request: Request) -> None:
+async def _forward_reply(message: SendRequest, channel: ClientChannel, native: NativeClient, request: Request) -> None:
     try:
-        origin, group, mailbox, correlation, _ = split_properties(message.properties)["REPLY_TO_CLIENT"].split(" ")
-        brokers, correlation_id = native.cluster.groups[group], int(correlation) % 2**63
+        origin, group, mailbox_name, correlation, _ = split_properties(message.properties)["REPLY_TO_CLIENT"].split(" ")
+        brokers = native.cluster.groups[group]
+        correlation_id = int(correlation) % 2**63
     except (KeyError, ValueError):
         raise InvalidRequest("the reply names no request of this cluster. Make it with createReplyMessage.") from None
     body = _wrap(correlation, message.properties, message.body) if origin == "rocketmq" else message.body
-    await brokers.call_in_full(Op.REPLY, mailbox, correlation_id, None, deadline=deadline(), blob=body)
+    await brokers.call(SendReply(mailbox_name, correlation_id, None), deadline=deadline(), blob=body)
     channel.respond(request, {"msgId": "0", "queueId": message.queue, "queueOffset": 0})
 
 
 def _wrap(correlation: str, properties: str, body: bytes) -> bytes:
-    """mqcluster's replies have only a body. The request's random number tells one with properties from a native one."""
+    """Put a reply's properties in its body, which is all that mqcluster's replies have.
+
+    It starts with the request's random correlation id, by which `_unwrap` tells it from a native responder's body.
+    """
     packed = properties.encode()
     return b"%b %b%b%b" % (correlation.encode(), len(packed).to_bytes(4), packed, body)
 

@@ -16,18 +16,19 @@ from mqcluster.gateway.rocketmq.send_request import SendRequest
 from mqcluster.protocol.batch import Attributes, pack_payload, to_columns
 from mqcluster.protocol.delays import MAX_LEVELS
 from mqcluster.protocol.errors import NotFound, Refused
-from mqcluster.protocol.groups import EVERYTHING
+from mqcluster.protocol.groups import EVERYTHING, FilterSpec
 from mqcluster.protocol.limits import MAX_QUEUES
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.rocketmq import FailedMessage, FindOffset, SendBack
 from mqcluster.protocol.rocketmq_groups import RETRY_PREFIX, ROCKETMQ_PROPERTY, retry_topic, split_properties
 
 # Unless the consumer chooses, the first retry waits for this delay level, and each later one for the next.
 _FIRST_LEVEL = 3
-_DEAD = 0
+_DEAD = 0  # the level that makes a dead letter
 
 
 async def send_back(channel: ClientChannel, native: NativeClient, request: Request) -> None:
-    group, level = request.text("group"), request.number("delayLevel")
+    group = request.text("group")
+    level = request.number("delayLevel")
     if (message := await _find(native, request, group)) is None:
         return channel.respond(request)  # after an error, the client would send it to the retry topic by itself
     stamp = stamp_of(message, channel.host)
@@ -37,34 +38,40 @@ async def send_back(channel: ClientChannel, native: NativeClient, request: Reque
     system.setdefault("ORIGIN_MESSAGE_ID", stamp.unique_id)
     properties = {**message.all_properties, ROCKETMQ_PROPERTY: str(stamp._replace(system=join_properties(system)))}
     attributes = (message.tag, tuple(message.keys) or None, message.shard_key, properties)
-    level = _DEAD if level < 0 else level or _FIRST_LEVEL + message.attempt - 1
-    origin = (position_of(message), message.offset, message.attempt)
+    if level < 0:
+        level = _DEAD
+    elif level == 0:
+        level = _FIRST_LEVEL + message.attempt - 1
+    failed = FailedMessage(position_of(message), _origin_queue(system), message.offset, message.attempt)
     limit = request.number("maxReconsumeTimes", -1)
-    await _store(native, group, (message.body, attributes), system, origin, level, limit)
+    await _store(native, group, _origin_topic(system, group), failed, message.body, attributes, level, limit)
     return channel.respond(request)
 
 
 async def send_as_message(message: SendRequest, channel: ClientChannel, native: NativeClient, request: Request) -> None:
-    """A send to a retry topic. An orderly consumer gives a message up so, and others do when a send-back fails."""
+    """Take a send to a retry topic. Orderly consumers give up a message so, and others if a send-back fails."""
     attributes, system = to_attributes(message.properties, message.born_ms, message.flag, channel.hosts)
-    attempt = min(max(to_number("reconsumeTimes", message.fields.get("j", "0")), 0), 2**31)
-    limit = to_number("maxReconsumeTimes", message.fields.get("l", str(DEFAULT_MAX_RETRIES)))
+    attempt = min(max(to_number("reconsumeTimes", message.field("reconsumeTimes", "0")), 0), 2**31)
+    limit = to_number("maxReconsumeTimes", message.field("maxReconsumeTimes", str(DEFAULT_MAX_RETRIES)))
     level = _DEAD if attempt >= limit >= 0 else max(to_number("DELAY", system.get("DELAY", "1")), 1)
     group = message.topic.removeprefix(RETRY_PREFIX)
-    await _store(native, group, (message.body, attributes), system, (0, 0, attempt), level, limit)
+    failed = FailedMessage(id=0, queue=_origin_queue(system), offset=0, attempt=attempt)  # the original is not known
+    await _store(native, group, _origin_topic(system, group), failed, message.body, attributes, level, limit)
     channel.respond(request, {"msgId": channel.host + "0" * 16, "queueId": 0, "queueOffset": 0})
 
 
 async def _find(native: NativeClient, request: Request, group: str) -> Message | None:
     """Return None if the message has gone with its topic."""
-    position, topic = request.natural("offset"), request.fields.get("originTopic", "")
+    position = request.natural("offset")
+    topic = request.fields.get("originTopic", "")
     if position & (IN_RETRIES | IN_DEAD_LETTERS):
         place = GroupQueue(group, retry_topic(group) if position & IN_RETRIES else topic, 0)
         return await _read(native, place, position & ~(IN_RETRIES | IN_DEAD_LETTERS))
     found = None
     with suppress(Refused):  # a client may not name the topic, or not in full
-        if found := await native.read(Op.FIND_PLACE, topic, position):
-            return await _read(native, GroupQueue(group, topic, found[0]), found[1])
+        if found := await native.call(FindOffset(topic, position)):
+            queue, offset = found
+            return await _read(native, GroupQueue(group, topic, queue), offset)
     try:
         return await message_at(native, position)
     except NotFound:
@@ -74,25 +81,32 @@ async def _find(native: NativeClient, request: Request, group: str) -> Message |
 
 
 async def _read(native: NativeClient, place: GroupQueue, offset: int) -> Message | None:
-    page = await read_page(native, place, offset, EVERYTHING, 1)
+    page = await read_page(native, place, offset, FilterSpec(*EVERYTHING), 1)
     if not page.start <= offset < page.end:
         raise NotFound(f"topic {place.topic!r} has no message at offset {offset}.")
     message = next(page.batches[0].messages()) if page.batches else None
     return message if message is not None and message.position == offset else None
 
 
+def _origin_topic(system: Mapping[str, str], group: str) -> str:
+    return system.get("RETRY_TOPIC", retry_topic(group))
+
+
+def _origin_queue(system: Mapping[str, str]) -> int:
+    return to_number("queue", system.get("ORIGIN_QUEUE", "0")) % MAX_QUEUES
+
+
 async def _store(
     native: NativeClient,
     group: str,
-    contents: tuple[bytes, Attributes],
-    system: Mapping[str, str],
-    origin: tuple[int, int, int],
+    topic: str,
+    failed: FailedMessage,
+    body: bytes,
+    attributes: Attributes,
     level: int,
     limit: int,
 ) -> None:
-    """`origin` is the position and offset of the original, or zeros, and which attempt has failed."""
-    topic, queue = system.get("RETRY_TOPIC", retry_topic(group)), to_number("queue", system.get("ORIGIN_QUEUE", "0"))
-    columns_bytes, payload = pack_payload([contents[0]], to_columns([contents[1]]))
-    limit = DEFAULT_MAX_RETRIES if limit < 0 else limit
-    head = (group, topic, (origin[0], queue % MAX_QUEUES, *origin[1:]), columns_bytes, min(level, MAX_LEVELS), limit)
-    await native.write(Op.SEND_BACK, *head, next(native.tokens), blob=payload)
+    columns_bytes, payload = pack_payload([body], to_columns([attributes]))
+    max_retries = DEFAULT_MAX_RETRIES if limit < 0 else limit
+    request = SendBack(group, topic, failed, columns_bytes, min(level, MAX_LEVELS), max_retries, native.new_token())
+    await native.call(request, payload)

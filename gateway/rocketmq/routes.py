@@ -4,7 +4,7 @@ Clients ask for a route every 30 s, and meanwhile send only to a broker name's i
 another name. So each group's queues are also offered to producers under a second name, whose id 0 is a follower.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from mqcluster.client.routing.routes import survey
 from mqcluster.gateway.rocketmq.channel import ClientChannel
@@ -16,33 +16,42 @@ from mqcluster.protocol.layouts import no_such_topic
 from mqcluster.protocol.limits import DEFAULT_QUEUES
 from mqcluster.protocol.rocketmq_groups import RETRY_PREFIX
 
-READ_AND_WRITE = 6
+READ_AND_WRITE = 6  # a topic's `perm`
 
 # No broker group's name has a tilde.
 _STANDBY_SUFFIX = "~standby"
 # A producer uses this topic's route for one that does not exist yet.
 _TEMPLATE_TOPIC = "TBW102"
 
-Counts = dict[str, tuple[int, int]]  # by broker group, the queues that are written and read
+
+class _QueueCounts(NamedTuple):
+    """How many of a topic's queues are written and read in one broker group."""
+
+    write: int
+    read: int
 
 
 async def route(channel: ClientChannel, native: NativeClient, request: Request) -> None:
-    topic, groups = request.text("topic"), await _all_gateways(native)
+    topic = request.text("topic")
+    groups = await _all_gateways(native)
     counts = await _counts(native, topic, groups)
     if not counts:
         raise no_such_topic(topic)
-    brokers, queues, written = [], [], []
+    brokers = []
+    queues = []
+    written = []
     for name in sorted(counts.keys() & groups.keys()):
-        gateways, (write, read) = groups[name], counts[name]
-        brokers.append(_broker(name, gateways))
+        gateways = groups[name]
+        write, read = counts[name]
+        brokers.append(_broker_data(name, gateways))
         queues.append({"brokerName": name, "perm": READ_AND_WRITE, "readQueueNums": read, "writeQueueNums": write})
         written.append(f"{name}:{write}")
         if len(gateways) > 1:
-            brokers.append(_broker(name + _STANDBY_SUFFIX, [gateways[1]._replace(id=0)]))
+            brokers.append(_broker_data(name + _STANDBY_SUFFIX, [gateways[1]._replace(id=0)]))
             written.append(f"{name}{_STANDBY_SUFFIX}:{write}")
     if not brokers:
         raise Unavailable(f"no running broker with queues of {topic!r} takes RocketMQ's protocol. Give it --rocketmq.")
-    # Where this is given, producers take their queues from it. Consumers never do.
+    # Producers take their queues from orderTopicConf if it is given. Consumers ignore it, so they see no standby.
     for_producers = {"orderTopicConf": ";".join(written)} if len(brokers) > len(queues) else {}
     channel.respond_json(
         request, {"brokerDatas": brokers, "queueDatas": queues, "filterServerTable": {}} | for_producers
@@ -50,7 +59,7 @@ async def route(channel: ClientChannel, native: NativeClient, request: Request) 
 
 
 async def cluster(channel: ClientChannel, native: NativeClient, request: Request) -> None:
-    brokers = {name: _broker(name, gateways) for name, gateways in (await _all_gateways(native)).items()}
+    brokers = {name: _broker_data(name, gateways) for name, gateways in (await _all_gateways(native)).items()}
     clusters: dict[str, list[str]] = {}
     for name, broker in brokers.items():
         clusters.setdefault(broker["cluster"], []).append(name)
@@ -66,20 +75,22 @@ async def _all_gateways(native: NativeClient) -> dict[str, list[GatewayAddress]]
     return {group.name: found for group in groups if (found := await native.directory.gateways(group))}
 
 
-async def _counts(native: NativeClient, topic: str, groups: dict[str, list[GatewayAddress]]) -> Counts:
+async def _counts(native: NativeClient, topic: str, groups: dict[str, list[GatewayAddress]]) -> dict[str, _QueueCounts]:
     if topic == _TEMPLATE_TOPIC:
-        return {name: (DEFAULT_QUEUES,) * 2 for name, gateways in groups.items() if gateways[0].info.creates_topics}
+        default = _QueueCounts(DEFAULT_QUEUES, DEFAULT_QUEUES)
+        return {name: default for name, gateways in groups.items() if gateways[0].info.creates_topics}
     # Clients ask for these before there is anything in them. Replies are not stored at all.
-    if topic.startswith(RETRY_PREFIX) or any(topic == f"{g[0].info.cluster}_REPLY_TOPIC" for g in groups.values()):
-        return dict.fromkeys(groups, (1, 1))
+    reply_topics = {f"{gateways[0].info.cluster}_REPLY_TOPIC" for gateways in groups.values()}
+    if topic.startswith(RETRY_PREFIX) or topic in reply_topics:
+        return dict.fromkeys(groups, _QueueCounts(write=1, read=1))
     found = await survey(native.cluster, topic, deadline(), certain=False)
     if found.layout is None:
         return {}
     written = dict(found.layout.shares)
     read = written | {name: answer.queues for name, answer in found.answers.items() if answer.topic_id}
-    return {name: (written.get(name, 0), count) for name, count in read.items() if count}
+    return {name: _QueueCounts(written.get(name, 0), count) for name, count in read.items() if count}
 
 
-def _broker(name: str, gateways: list[GatewayAddress]) -> dict[str, Any]:
+def _broker_data(name: str, gateways: list[GatewayAddress]) -> dict[str, Any]:
     addresses = {gateway.id: gateway.info.address for gateway in gateways}
     return {"brokerName": name, "cluster": gateways[0].info.cluster, "brokerAddrs": addresses}

@@ -1,4 +1,4 @@
-"""Reading a send request, in either of its two spellings."""
+"""Reading the header of a send. In its V2 form, each field's name is one letter."""
 
 from typing import NamedTuple
 
@@ -23,6 +23,8 @@ _SHORT_NAMES = {
 
 
 class SendRequest(NamedTuple):
+    """A message that a producer has sent, or a batch of them, with the body decompressed."""
+
     topic: str
     queue: int
     born_ms: int
@@ -32,14 +34,22 @@ class SendRequest(NamedTuple):
     is_batch: bool
     fields: dict[str, str]  # under their short names
 
+    def field(self, name: str, default: str) -> str:
+        """Return another field of the header, by its long name."""
+        return self.fields.get(_SHORT_NAMES[name], default)
+
 
 def read_send(request: Request, max_body_bytes: int) -> SendRequest:
-    fields, body = request.fields, request.body
+    fields = request.fields
+    body = request.body
     if request.code in (RequestCode.SEND_MESSAGE, RequestCode.SEND_REPLY_MESSAGE) or "b" not in fields:
         fields = {short: fields[name] for name, short in _SHORT_NAMES.items() if name in fields}
-    try:
-        topic, queue, system_flags = fields["b"], int(fields["e"]), int(fields["f"])
-        born_ms, flag = int(fields["g"]), int(fields["h"])
+    try:  # every send passes here, so the short names are written out
+        topic = fields["b"]
+        queue = int(fields["e"])
+        system_flags = int(fields["f"])
+        born_ms = int(fields["g"])
+        flag = int(fields["h"])
     except (KeyError, ValueError):
         raise InvalidRequest("a send lacks its topic, queue, flags or time, or one is not a number.") from None
     if not (queue < MAX_QUEUES and 0 <= born_ms < 2**63 and -(2**31) <= flag < 2**31):

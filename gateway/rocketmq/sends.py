@@ -1,4 +1,4 @@
-"""Sends. They join the request that is being filled for the leader, and no task waits for them."""
+"""Sends. Each joins the request that is being filled for the leader, and a callback writes its receipt."""
 
 import math
 from functools import partial
@@ -7,7 +7,6 @@ import trio
 
 from mqcluster.client.producer.batches import Batch, Rule
 from mqcluster.client.producer.batches import Request as NativeRequest
-from mqcluster.cluster.auth.acl import check_request
 from mqcluster.cluster.auth.users import PRODUCE
 from mqcluster.gateway.rocketmq import replies, retries
 from mqcluster.gateway.rocketmq.bodies import split_batch
@@ -22,7 +21,6 @@ from mqcluster.protocol import delays
 from mqcluster.protocol.batch import Attributes, Outcome
 from mqcluster.protocol.errors import Error, InvalidRequest, LimitExceeded
 from mqcluster.protocol.limits import MAX_BATCH_MESSAGES, check_name
-from mqcluster.protocol.requests import Op
 from mqcluster.protocol.rocketmq_groups import RETRY_PREFIX
 
 # What a message counts as, besides its body and its properties' text.
@@ -31,7 +29,7 @@ _MESSAGES_PER_TIME_SLICE = 256
 
 
 async def send(checks: TransactionChecks, channel: ClientChannel, native: NativeClient, request: Request) -> None:
-    """It waits only for a new topic or for room, and holds the connection up meanwhile, which keeps sends in order."""
+    """Take a send. This waits only for a new topic or for room, and holds up the connection, to keep sends in order."""
     message = read_send(request, native.group.max_body_bytes)
     if request.code == RequestCode.SEND_BATCH_MESSAGE or message.is_batch:
         return await _send_batch(channel, native, request, message)
@@ -42,19 +40,22 @@ async def send(checks: TransactionChecks, channel: ClientChannel, native: Native
     if system:
         rule = delay_rule(system)
         if _is_half(message, system):
-            check_name("producer group", producer_group := system["PGROUP"])
+            producer_group = system["PGROUP"]
+            check_name("producer group", producer_group)
             *_, own = attributes
             rule = (delays.HALF, (producer_group, rule, immunity_ms(own or {})))
             checks.add_producer(channel, native, producer_group)
         elif replies.is_request(system) and not request.flags & ONE_WAY:
             store = partial(_store, channel, native, request, message, rule)
-            return channel.spawn(partial(replies.ask, store, attributes, system), native, request, len(message.body))
+            return channel.spawn(
+                partial(replies.send_and_await_reply, store, attributes, system), native, request, len(message.body)
+            )
     return await _store(channel, native, request, message, rule, attributes)
 
 
 def _is_half(message: SendRequest, system: dict[str, str]) -> bool:
     """A committed message keeps these properties. Another producer that sends it on begins no transaction."""
-    return system.get("TRAN_MSG") == "true" and system.get("PGROUP") == message.fields.get("a", "")
+    return system.get("TRAN_MSG") == "true" and system.get("PGROUP") == message.field("producerGroup", "")
 
 
 async def _store(
@@ -74,7 +75,8 @@ async def _store(
 
 
 async def _send_batch(channel: ClientChannel, native: NativeClient, request: Request, message: SendRequest) -> None:
-    bodies, all_attributes = [], []
+    bodies = []
+    all_attributes = []
     for flag, body, properties in split_batch(message.body):
         attributes, system = to_attributes(properties, message.born_ms, flag, channel.hosts)
         if system and (delay_rule(system) or _is_half(message, system)):
@@ -89,26 +91,30 @@ async def _send_batch(channel: ClientChannel, native: NativeClient, request: Req
     native_request = await _request_for(native, message.topic, size_bytes)
     batch = native_request.open_batch(message.topic, message.queue, None, None, shared=False)
     _expect_receipt(channel, native, request, batch, len(bodies))
-    batch.bodies, batch.attributes = bodies, all_attributes
+    batch.bodies = bodies
+    batch.attributes = all_attributes
     native_request.room_bytes -= size_bytes
     _wake_pipeline(native)
 
 
 async def _request_for(native: NativeClient, topic: str, size_bytes: int) -> NativeRequest:
     """Return a request with room, once the topic exists."""
-    group, routes = native.group, native.routes
+    group = native.group
+    routes = native.routes
     if not native.user.may(PRODUCE, topic):  # the leader would refuse the whole request, with others' sends in it
-        check_request(native.user, Op.ROUTE, (topic, ()))
+        raise native.user.refusal(PRODUCE, f"topic {topic!r:.140}")
     if topic not in routes.known or group.name not in routes.known[topic].confirmed:
         route = await routes.find(topic, deadline())
         if group.name not in route.confirmed:
             await routes.confirm(route, group.name, deadline())
-    outbox, give_up_at = native.sender.outbox(group), math.inf
-    while (native_request := outbox.open) is None or not native_request.takes(b"", size_bytes, TIMEOUT_S):
-        if (native_request := outbox.new_request(TIMEOUT_S, deadline())) is not None:
+    pipeline = native.sender.outbox(group)
+    give_up_at = math.inf
+    while (native_request := pipeline.open) is None or not native_request.takes(b"", size_bytes, TIMEOUT_S):
+        if (native_request := pipeline.new_request(TIMEOUT_S, deadline())) is not None:
             break
-        with trio.move_on_at(give_up_at := min(give_up_at, deadline())) as waiting:
-            await outbox.wait()
+        give_up_at = min(give_up_at, deadline())
+        with trio.move_on_at(give_up_at) as waiting:
+            await pipeline.wait()
         if waiting.cancelled_caught:
             raise group.unavailable()
     return native_request
@@ -119,10 +125,11 @@ def _wake_pipeline(native: NativeClient) -> None:
 
 
 def _expect_receipt(channel: ClientChannel, native: NativeClient, request: Request, batch: Batch, count: int) -> None:
-    batch.callbacks.append((_answer, (channel, native.sender.owed, request, batch, len(batch.bodies), count)))
+    """Have the next `count` messages of the batch answered. The callback's argument is a plain tuple, for speed."""
+    batch.callbacks.append((_write_receipt, (channel, native.sender.owed, request, batch, len(batch.bodies), count)))
 
 
-def _answer(sent: tuple[ClientChannel, list[ClientChannel], Request, Batch, int, int]) -> None:
+def _write_receipt(sent: tuple[ClientChannel, list[ClientChannel], Request, Batch, int, int]) -> None:
     channel, owed, request, batch, index, count = sent
     outcome = batch.outcome
     if isinstance(outcome, Error):

@@ -46,18 +46,25 @@ _WARNINGS_PER_REVIEW = 20
 
 
 class Gateway:
+    """Serves RocketMQ's clients on one port, for a broker or for a name server."""
+
     def __init__(
         self, server: Broker | NameServer, address: str, cluster_name: str, anonymous: bool, nursery: trio.Nursery
     ) -> None:
-        self._server, self._access, self._anonymous, self._nursery = server, server.access, anonymous, nursery
+        self._server = server
+        self._access = server.access
+        self._anonymous = anonymous
+        self._nursery = nursery
         self._broker = server if isinstance(server, Broker) else None
         self._needs_tls = not is_loopback(address)
         self.pulls = Pulls(cluster_name)
         self._handlers = NAME_SERVER if self._broker is None else broker_handlers(self.pulls)
-        self._acceptor, self._unauthenticated = ChannelAcceptor(self._access), UnauthenticatedConnections()
+        self._acceptor = ChannelAcceptor(self._access)
+        self._unauthenticated = UnauthenticatedConnections()
         self._native_clients: dict[str, NativeClient] = {}
         self._channels: dict[ClientChannel, float] = {}  # when each was last heard
-        self._warnings, self._is_leader = 0, False
+        self._warnings = 0
+        self._is_leader = False
 
     async def run(self, sock: socket.socket) -> None:
         self._nursery.start_soon(accept_forever, sock, self._serve_one, max_clients() // 2, self._unauthenticated)
@@ -84,7 +91,10 @@ class Gateway:
                 self._warn(origin, error)
         finally:
             self._acceptor.forget(sock)
-            sock.close() if channel is None else self._close(channel)
+            if channel is None:
+                sock.close()
+            else:
+                self._close(channel)
 
     async def _first_request(self, channel: ClientChannel) -> Request:
         """Refuse requests until one shows that its sender may be here."""
@@ -124,7 +134,8 @@ class Gateway:
             request = await _receive(connection)
 
     async def _dispatch(self, channel: ClientChannel, request: Request) -> None:
-        (user, secret), code = identify(request, self._access, anonymous=self._anonymous), request.code
+        user, secret = identify(request, self._access, anonymous=self._anonymous)
+        code = request.code
         if secret:
             channel.keys.add((user.name, secret))
         if (handler := self._handlers.get(code)) is None:
@@ -141,7 +152,8 @@ class Gateway:
         return channel.spawn(handler, native, request)
 
     def _connect(self, user: User) -> NativeClient:
-        credentials, address = self._access.acting_as(user), self._server.address
+        credentials = self._access.acting_as(user)
+        address = self._server.address
         native = self._native_clients[user.name] = NativeClient(
             user, credentials, address, self._group_name, self._nursery
         )
@@ -161,13 +173,15 @@ class Gateway:
             callback()
 
     def _review(self) -> None:
-        """Cut off the clients that have gone silent, and those whose keys no longer hold."""
-        self._warnings, now = 0, trio.current_time()
+        """Disconnect the clients that have gone silent, and those whose keys no longer hold."""
+        self._warnings = 0
+        now = trio.current_time()
         removed = {name for name in self._native_clients if name != ANONYMOUS.name and self._access.user(name) is None}
         for channel, heard_at in self._channels.items():
             if channel.heard:
-                channel.heard, self._channels[channel] = False, now
-            if not all((user := self._access.user(name)) and secret in user.secrets for name, secret in channel.keys):
+                channel.heard = False
+                self._channels[channel] = now
+            if not all(self._is_valid_key(name, secret) for name, secret in channel.keys):
                 channel.connection.close("its user, or the secret that it used, was removed")
             elif now > heard_at + SILENCE_S:
                 channel.connection.close(f"it sent nothing for {SILENCE_S:g} s")
@@ -176,13 +190,19 @@ class Gateway:
         for name in removed | outdated:
             self._native_clients.pop(name).close()
 
+    def _is_valid_key(self, name: str, secret: bytes) -> bool:
+        user = self._access.user(name)
+        return user is not None and secret in user.secrets
+
     def _check_leadership(self) -> None:
-        led, self._is_leader = self._is_leader, self._broker is not None and self._broker.view().leading
-        if self._is_leader and not led:
+        """A broker that has become the leader sends its consumers to a follower's gateway."""
+        was_leader = self._is_leader
+        self._is_leader = self._broker is not None and self._broker.view().leading
+        if self._is_leader and not was_leader:
             self.pulls.end_waits()
 
     def _warn(self, origin: str, why: Error) -> None:
-        """Strangers must not be able to fill the disk with these."""
+        """Log a refusal. There is a limit, or anybody could fill the disk with them."""
         self._warnings += 1
         if self._warnings <= _WARNINGS_PER_REVIEW:
             logger.warning("refused the RocketMQ client at %s: %s", origin, why)

@@ -20,24 +20,29 @@ from mqcluster.protocol.transactions import ENDED, ROLL_BACK_IF_ENDED
 
 MAX_PRODUCER_GROUPS = 1024
 
+# By the value of commitOrRollback. Any other means that the producer does not know yet.
 _DECISIONS = {8: Decision.COMMIT, 12: Decision.ROLLBACK}
 
 
 @dataclass
 class _Producers:
+    """The connected producers of one producer group."""
+
     channels: list[ClientChannel] = field(default_factory=list)
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
 
 
 @dataclass
 class _PendingCheck:
+    """A back-check that a producer has been sent, and has not answered."""
+
     native: NativeClient
     answered: trio.Event = field(default_factory=trio.Event)
     decision: Decision | None = None  # None if the producer hung up
 
 
 class TransactionChecks:
-    """The gateway answers checks for a producer group while one of its producers is connected."""
+    """Ends transactions, and answers a producer group's back-checks while one of its producers is connected."""
 
     def __init__(self) -> None:
         self._producers: dict[tuple[NativeClient, str], _Producers] = {}
@@ -88,16 +93,19 @@ class TransactionChecks:
     async def _check(
         self, native: NativeClient, group: str, channels: list[ClientChannel], message: Message
     ) -> Decision:
-        """Ask the producers in turn, until one answers before it hangs up."""
+        """Ask one producer after another, until one answers before it hangs up."""
         while True:
             await trio.lowlevel.checkpoint()
-            channels.append(channel := channels.pop(0))
-            # The answer repeats this number, which tells it from that for another broker group's position.
-            number, pending = secrets.randbits(62), _PendingCheck(native)
-            self._pending[number], channel.on_close[number] = pending, pending.answered.set
+            channel = channels.pop(0)
+            channels.append(channel)
+            # The answer repeats this number. The message's position would not do: another broker group may have it too.
+            number = secrets.randbits(62)
+            pending = _PendingCheck(native)
+            self._pending[number] = pending
+            channel.on_close[number] = pending.answered.set
             try:
                 await channel.connection.wait_for_room()
-                _ask(channel, group, message, number)
+                _send_check(channel, group, message, number)
                 await pending.answered.wait()
             finally:
                 del self._pending[number], channel.on_close[number]
@@ -109,8 +117,9 @@ class TransactionChecks:
                 return pending.decision
 
 
-def _ask(channel: ClientChannel, group: str, message: Message, number: int) -> None:
-    stamp, position = stamp_of(message, channel.host), position_of(message)
+def _send_check(channel: ClientChannel, group: str, message: Message, number: int) -> None:
+    stamp = stamp_of(message, channel.host)
+    position = position_of(message)
     fields = {"tranStateTableOffset": number, "commitLogOffset": position, "topic": message.topic}
     fields |= {"msgId": stamp.unique_id, "transactionId": stamp.unique_id}
     fields["offsetMsgId"] = f"{channel.host}{position:016X}"

@@ -8,7 +8,8 @@ import mqcluster
 from mqcluster.cluster.handlers import rocketmq_members
 from mqcluster.gateway.rocketmq.codes import RequestCode, ResponseCode
 from mqcluster.protocol.net.address import free_addresses
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.rocketmq import SendBack
+from mqcluster.protocol.schema import tag_of
 from tests.gateway.rocketmq.remoting import address_of, pull_fields, records, remote_at
 
 WAITING = pull_fields("g", "t", sysFlag=6, suspendTimeoutMillis=20_000)
@@ -95,7 +96,9 @@ async def test_a_send_back_whose_answer_dies_with_the_leader_is_stored_once(grou
     leader, follower, _ = await roles(group)
     requests, stored = leader._broker.service.blob_requests, trio.Event()
 
-    async def unanswered(*arguments, send_back=requests[Op.SEND_BACK]):
+    send_back = requests[tag_of(SendBack)]
+
+    async def unanswered(*arguments):
         await send_back(*arguments)
         stored.set()
         await trio.sleep_forever()
@@ -107,7 +110,7 @@ async def test_a_send_back_whose_answer_dies_with_the_leader_is_stored_once(grou
     async def is_released():
         return not any(lane.waiting for lane in await follower.client.admin.schedule_status())
 
-    requests[Op.SEND_BACK] = unanswered
+    requests[tag_of(SendBack)] = unanswered
     receipt = await follower.client.send("t", b"payment")
     async with remote_at(address_of(follower)) as remote, trio.open_nursery() as nursery:
         await remote.join("a", "g", "t")

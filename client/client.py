@@ -37,7 +37,7 @@ from mqcluster.client.routing.cluster import Cluster
 from mqcluster.client.routing.routes import Routes
 from mqcluster.protocol.auth.credentials import Credentials, CredentialsPath, load_credentials
 from mqcluster.protocol.batch import make_attributes
-from mqcluster.protocol.errors import InvalidRequest
+from mqcluster.protocol.errors import Conflict, InvalidRequest
 from mqcluster.protocol.limits import check_name, text_size
 from mqcluster.protocol.net.address import DEFAULT_ADDRESS, parse_addresses
 from mqcluster.protocol.requests.produce import CancelMessage
@@ -189,7 +189,12 @@ class Client:
             await mailbox.start(deadline)
             timeout_s = max(0.0, deadline - trio.current_time())
         with mailbox.expect(deadline) as expected:
-            await self._store(topic, as_request(record, expected.label, (name, queue)), timeout_s)
+            receipt = await self._store(topic, as_request(record, expected.label, (name, queue)), timeout_s)
+            if receipt.duplicate:
+                raise Conflict(
+                    f"this dedup_key was used for the request {receipt.id}, so this one was not stored and would get "
+                    "no reply. Give each request its own key."
+                )
             return await expected.wait(topic, deadline)
 
     @asynccontextmanager

@@ -13,6 +13,7 @@ from mqcluster.protocol.requests.base import Request
 T = TypeVar("T")
 # Makes the request for the page that follows a key.
 PageRequest = Callable[[str], Request[tuple[T, ...]]]
+_REPEAT = "It is safe to repeat, which finishes it."
 
 
 class AdminBase:
@@ -43,13 +44,19 @@ class AdminBase:
             after = key(page[-1])
         return rows
 
-    async def _everywhere(self, request: Request[T]) -> list[T]:
+    async def _everywhere(self, request: Request[T], remedy: str = _REPEAT) -> list[T]:
         """Make a request of every broker group."""
-        return await on_all(await self._groups(), lambda group: self._call(group, request), writes=request.is_write())
+        return await on_all(
+            await self._groups(), lambda group: self._call(group, request), writes=request.is_write(), remedy=remedy
+        )
 
 
 async def on_all(
-    groups: Iterable[BrokerGroup], act: Callable[[BrokerGroup], Awaitable[T]], *, writes: bool = False
+    groups: Iterable[BrokerGroup],
+    act: Callable[[BrokerGroup], Awaitable[T]],
+    *,
+    writes: bool = False,
+    remedy: str = _REPEAT,
 ) -> list[T]:
     """Return the results. `NotFound` is an error only if every group says so."""
     results = await on_each(groups, act)
@@ -59,8 +66,7 @@ async def on_all(
     if failed and done and writes:
         reasons = " ".join(f"In {name}: {error}" for name, error in failed.items())
         raise UnknownOutcome(
-            f"it was done in broker group {', '.join(done)}, but not in {', '.join(failed)}. "
-            f"It is safe to repeat, which finishes it. {reasons}"
+            f"it was done in broker group {', '.join(done)}, but not in {', '.join(failed)}. {remedy} {reasons}"
         )
     if failed or (errors and not done):
         raise next(iter((failed or errors).values()))

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing, suppress
+from datetime import UTC, datetime
 
 from mqcluster.client.admin.base import AdminBase, on_all
 from mqcluster.client.admin.dead_letters import DeadLetter, read_dead_letters
@@ -84,22 +85,27 @@ class GroupAdmin(AdminBase):
         """Move a group, with its broadcast members, to `earliest`, `latest` or a time. It may be running."""
         check_name("group", name)
         check_name("topic", topic)
-        await self._change_with_holders([topic], ResetGroup(name, topic, read_start("to", to)))
+        time_ms = read_start("to", to)
+        remedy = "Repeating it finishes it, and delivers again what the group has read meanwhile."
+        if time_ms is None:
+            now = datetime.now(UTC).isoformat(timespec="milliseconds")
+            remedy = f"To finish it without skipping what is sent meanwhile, reset the group to the time {now}."
+        await self._change_with_holders([topic], ResetGroup(name, topic, time_ms), remedy)
 
     async def delete_group(self, name: str) -> None:
         """Delete a group that has no live members, with its offsets, retries and dead letters."""
         topics = {subscription.topic for subscription in (await self.group(name)).feeds}
         with suppress(NotFound):
-            await self._change_with_holders(topics, DeleteGroup(name))
+            await self._change_with_holders(topics, DeleteGroup(name), "Repeating it finishes it.")
 
-    async def _change_with_holders(self, topics: Iterable[str], request: OperatorRequest[None]) -> None:
+    async def _change_with_holders(self, topics: Iterable[str], request: OperatorRequest[None], remedy: str) -> None:
         """Make a change in every broker group, and fail if one that has these topics is down, even if none lists it."""
         groups = await self._groups()
         for topic in topics:
             layout = (await survey(self._cluster, topic, self._deadline(), certain=False)).layout
             written = map(self._cluster.group, layout.written_groups() if layout else ())
             groups += [group for group in written if group not in groups]
-        await on_all(groups, lambda group: self._call(group, request), writes=True)
+        await on_all(groups, lambda group: self._call(group, request), writes=True, remedy=remedy)
 
     async def dead_letters(self, group: str, *, limit: int | None = None) -> list[DeadLetter]:
         """List a group's dead letters. `dead_letter_pages` does so in bounded memory."""
@@ -135,7 +141,8 @@ class GroupAdmin(AdminBase):
     async def _change_dead_letters(self, request: RedriveDeadLetters | PurgeDeadLetters) -> int:
         check_name("group", request.group)
         if request.message_id is None:
-            return sum(await self._everywhere(request))
+            remedy = "Repeating it finishes it, but also takes the letters that have died since."
+            return sum(await self._everywhere(request, remedy))
         text_size("a message id", request.message_id)
         brokers = await self._cluster.group_of(request.message_id, self._deadline())
         return await self._call(brokers, request)

@@ -18,6 +18,8 @@ from mqcluster.protocol.util.tasks import Signal, background
 _LONGEST_RUN = 1024
 # Once one group has given a topic's layout, the others have this long to give a later one.
 _SECOND_OPINION_S = 0.5
+# Before a topic is taken to be new, a group whose brokers are up has this long to elect a leader and answer.
+_ELECTION_S = 5.0
 
 Slot = tuple[str, int]  # (broker group, queue)
 Place = tuple[str | None, int | None] | None  # the broker group and the queue, as far as the caller chose
@@ -134,6 +136,9 @@ async def survey(cluster: Cluster, topic: str, deadline: float, *, certain: bool
             if errors:
                 raise errors[0]
             await changed.wait()
+        with trio.move_on_after(min(_ELECTION_S, (deadline - trio.current_time()) / 2)):
+            while result.layout is None and any(group.reachable for group in result.silent):
+                await changed.wait()
         with trio.move_on_after(_SECOND_OPINION_S):
             while any(group.leader or not all(link.tried for link in group.links.values()) for group in result.silent):
                 await changed.wait()

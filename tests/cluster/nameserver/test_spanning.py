@@ -1,6 +1,8 @@
 """Every feature, on a topic that lies in two broker groups."""
 
+import re
 from collections import Counter
+from datetime import datetime
 from functools import partial
 
 import pytest
@@ -174,3 +176,42 @@ async def test_requests_are_answered_through_both(wide):
     async with background() as nursery:
         nursery.start_soon(partial(wide.respond, "t", lambda message: message.broker_group, group="g"))
         assert {bytes(await wide.request("t", b"?")) for _ in range(8)} == {b"a", b"b"}
+
+
+async def test_a_slow_group_is_waited_for_before_its_topic_is_taken_to_be_new(cluster, wide):
+    await wide.admin.create_topic("t", broker_group="a")
+    await cluster.start("c")
+    await until_led(wide, "a", "b", "c")
+
+    def answer_late(group):
+        answered = group.answered
+
+        async def answer(*reply):
+            await trio.sleep(1)
+            group.answered = answered
+            answered(*reply)
+
+        group.answered = lambda *reply: nursery.start_soon(answer, *reply)
+
+    async with trio.open_nursery() as nursery:
+        answer_late(wide._cluster.group("a"))
+        answer_late(wide._cluster.group("b"))
+        await wide.admin.create_topic("t", broker_group="c")
+    for group in "ac":
+        assert (await wide.send("t", b"x", broker_group=group)).broker_group == group
+
+
+async def test_finishing_a_half_done_reset_as_its_error_advises_skips_nothing_that_was_sent_since(cluster, wide):
+    await wide.send("t", b"skipped", broker_group="b")
+    await wide.admin.update_group("g")
+    await trio.sleep(0.01)  # times have whole milliseconds
+    await cluster.stop("b")
+    async with cluster.connect(timeout=1) as hasty:
+        with pytest.raises(mqcluster.UnknownOutcome) as failure:
+            await hasty.admin.reset_group("g", "t", "latest")
+    await wide.send("t", b"sent since", broker_group="a")
+    await cluster.start("b")
+    await until_led(wide, "a", "b")
+    advised = re.search(r"to the time (\S+)\. ", str(failure.value))[1]
+    await wide.admin.reset_group("g", "t", datetime.fromisoformat(advised))
+    assert await read_bodies(wide, "t", group="g") == [b"sent since"]

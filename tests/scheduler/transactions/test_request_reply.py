@@ -218,3 +218,9 @@ async def test_replies_arrive_after_the_lead_has_gone_and_come_back(group):
         await client.admin.transfer(first)
         for body in (b"first", b"second", b"third"):
             assert await client.request("t", body) == body
+
+
+async def test_a_request_that_repeats_a_dedup_key_fails_at_once_since_no_reply_would_come(client):
+    await client.send("rpc", b"first", dedup_key="k")
+    with pytest.raises(mqcluster.Conflict, match="would get no reply"):
+        await client.request("rpc", b"again", dedup_key="k", timeout=5)

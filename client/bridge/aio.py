@@ -1,7 +1,6 @@
 """The client for asyncio."""
 
 import asyncio
-import inspect
 from collections.abc import (
     AsyncGenerator,
     AsyncIterator,
@@ -15,26 +14,26 @@ from collections.abc import (
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial, wraps
 from time import monotonic
+from types import TracebackType
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from mqcluster.client import client as core
 from mqcluster.client.admin import admin as core_admin
-from mqcluster.client.bridge.aio_waiting import entered, last_outcome, outcome, run_on, until_done
+from mqcluster.client.bridge.aio_waiting import entered, outcome, outcome_after_cleanup, run_on_loop, until_done
 from mqcluster.client.bridge.base_classes import SubscriptionBase, TransactionBase
-from mqcluster.client.bridge.client_calls import ClientCalls, ConsumeCall
-from mqcluster.client.bridge.put_buffer import PendingBase, PutBuffer
-from mqcluster.client.bridge.trio_thread import Job
-from mqcluster.client.consumer.handler_loop import Handler, retry_failed
+from mqcluster.client.bridge.client_calls import ClientCalls, ClientOf
+from mqcluster.client.bridge.consume_call import ConsumeCall
+from mqcluster.client.bridge.put_buffer import MustWait, PutBuffer
+from mqcluster.client.bridge.staged_batch import PendingBase
+from mqcluster.client.bridge.trio_thread import Job, OpenRoot
+from mqcluster.client.consumer.handler_loop import Handler, handle_each
 from mqcluster.client.consumer.options import DEFAULT_DRAIN_S, ReadOptions
 from mqcluster.client.consumer.subscription import DEFAULT_RECEIVE_LIMIT
 from mqcluster.client.message import Message
 from mqcluster.client.producer.back_check import Checker
-from mqcluster.client.producer.batches import MESSAGE_COST_BYTES
-from mqcluster.client.producer.producer import check_many
 from mqcluster.client.producer.receipts import Receipt
 from mqcluster.client.producer.records import Body, SendOptions
 from mqcluster.client.producer.request_reply import Responder
-from mqcluster.protocol.batch import to_keys
 from mqcluster.protocol.util.times import Duration
 
 T = TypeVar("T")
@@ -44,9 +43,11 @@ P = ParamSpec("P")
 def _bridged(
     method: Callable[Concatenate[Any, P], Awaitable[T]],
 ) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
+    """Make a method that has trio's thread run the trio client's, and has the same signature."""
+
     @wraps(method)
     async def call(self: Any, /, *args: P.args, **kw: P.kwargs) -> T:
-        job: Job[T] = self._calls.call(method, self._part, *args, **kw)
+        job: Job[T] = self._calls.call(method, self._target_of, *args, **kw)
         return await outcome(job)
 
     return call
@@ -55,6 +56,8 @@ def _bridged(
 def _bridged_pages(
     method: Callable[Concatenate[Any, P], AsyncGenerator[T, None]],
 ) -> Callable[Concatenate[Any, P], AsyncGenerator[T, None]]:
+    """Like `_bridged`, for an admin method that yields pages."""
+
     @wraps(method)
     async def pages(self: Any, /, *args: P.args, **kw: P.kwargs) -> AsyncGenerator[T, None]:
         next_page = self._calls.pages(method, *args, **kw)
@@ -70,7 +73,7 @@ class Pending(PendingBase):
     __slots__ = ()
 
     async def wait(self) -> Receipt:
-        await until_done(self.run.finished)
+        await until_done(self.batch.finished)
         return self.result()
 
     def __await__(self) -> Generator[Any, None, Receipt]:
@@ -103,37 +106,24 @@ class Producer:
         **options: Unpack[SendOptions],
     ) -> Pending:
         """Queue a message. It waits only for room in the buffer. `on_done` is called on the loop."""
-        buffer = self._buffer
-        # The usual message, in line: a call would add a third to the time that it takes.
-        if (
-            shard_key is None
-            and (run := buffer.run).plain_topic == topic
-            and tag is None
-            and keys is None
-            and on_done is None
-            and not options
-            and type(body) is bytes
-            and (room_bytes := run.room_bytes - len(body) - MESSAGE_COST_BYTES) >= 0
-        ):
-            handle = Pending()
-            run.room_bytes, handle.run, handle.index = room_bytes, run, len(run.items)
-            run.items.append(body)
-            if run.open or buffer.was_in_time(handle):
-                return handle
-        if keys is not None and type(keys) is not list and type(keys) is not tuple:
-            keys = to_keys(keys)
-        while type(pending := buffer.add(topic, body, tag, keys, shard_key, on_done, options)) is Job:
-            await outcome(pending)
-        return pending  # type: ignore[return-value]
+        if shard_key is None and tag is None and keys is None and on_done is None and not options:
+            pending = Pending()
+            if self._buffer.put_plain(pending, topic, body):
+                return pending
+        result = self._buffer.put(topic, body, tag, keys, shard_key, on_done, options)
+        while type(result) is MustWait:
+            await outcome(result.job)
+            result = result.try_again()
+        return result  # type: ignore[return-value]
 
     async def put_many(self, topic: str, bodies: Sequence[Body]) -> Pending | None:
-        pending, position, all_bytes = None, 0, check_many(bodies)
-        while position < len(bodies):
-            added, position = self._buffer.add_many(topic, bodies, position, all_bytes=all_bytes)
-            if isinstance(added, Job):
-                await outcome(added)
+        """Queue messages that have only a body, faster than a `put` for each. Return the last one's handle."""
+        pending = None
+        for step in self._buffer.put_many(topic, bodies):
+            if isinstance(step, Job):
+                await outcome(step)
             else:
-                pending = added
+                pending = step
         return pending
 
     async def flush(self) -> None:
@@ -146,7 +136,7 @@ class Subscription(SubscriptionBase):
     async def __aiter__(self) -> AsyncGenerator[Message, None]:
         message: Message
         while True:
-            # `available`, in line: a second generator would add half to the time that each message takes.
+            # This is `available`, in line: a second generator would add half to the time that each message takes.
             for batch, unread, ends_at in self._hand_off.slices():
                 for message, message.slot, message.body in unread:
                     message.batch = batch
@@ -171,14 +161,20 @@ class Subscription(SubscriptionBase):
 
 
 class Transaction(TransactionBase):
+    """A half message, and the decision on it. Leaving its block cleanly commits it."""
+
     async def __aenter__(self) -> Self:
-        self._block = entered(block := self._begin())
-        self.id, self._remote_block = (await self._block.__aenter__()).id, block
+        block = self._begin()
+        self._entered = entered(block)
+        self.id = (await self._entered.__aenter__()).id
+        self._remote_block = block
         return self
 
-    async def __aexit__(self, *failure: Any) -> None:
-        await self._block.__aexit__(*failure)
-        self._check_committed(failure[0])
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        await self._entered.__aexit__(kind, error, traceback)
+        self._check_committed(error)
 
     async def commit(self) -> None:
         await outcome(self._decide(commit=True))
@@ -188,10 +184,12 @@ class Transaction(TransactionBase):
 
 
 class Admin:
+    """Topics, consumer groups, messages and brokers. Its calls are those of `mqcluster.Admin`."""
+
     def __init__(self, calls: ClientCalls) -> None:
         self._calls = calls
 
-    def _part(self, client: core.Client) -> core_admin.Admin:
+    def _target_of(self, client: core.Client) -> core_admin.Admin:
         return client.admin
 
     create_topic = _bridged(core_admin.Admin.create_topic)
@@ -233,9 +231,10 @@ class Client:
     """A connection to a cluster, for any number of tasks. Its calls are those of `mqcluster.Client`."""
 
     def __init__(self, calls: ClientCalls) -> None:
-        self._calls, self.admin = calls, Admin(calls)
+        self._calls = calls
+        self.admin = Admin(calls)
 
-    def _part(self, client: core.Client) -> core.Client:
+    def _target_of(self, client: core.Client) -> core.Client:
         return client
 
     send = _bridged(core.Client.send)
@@ -245,7 +244,7 @@ class Client:
 
     @asynccontextmanager
     async def producer(self, *, timeout: Duration | None = None) -> AsyncIterator[Producer]:
-        buffer = self._calls.producer(timeout, Pending)
+        buffer = self._calls.producer(timeout, Pending, one_thread=True)
         async with entered(buffer.block):
             yield Producer(buffer)
         buffer.check_not_cut_short()
@@ -267,7 +266,7 @@ class Client:
 
     async def answer_checks(self, producer_group: str, check: Checker) -> None:
         """Answer the back-check until cancelled, or until the client is closed."""
-        await last_outcome(self._calls.answer_checks(producer_group, check))
+        await outcome_after_cleanup(self._calls.answer_checks(producer_group, check))
 
     @asynccontextmanager
     async def subscribe(
@@ -294,10 +293,12 @@ class Client:
     ) -> None:
         """Run the handler in tasks of this loop. If cancelled, running ones get `drain_timeout` to finish."""
         with self._calls.consuming(topic, handler, group, concurrency, drain_timeout, options) as consume_call:
-            workers, turn = [], asyncio.Lock()
+            workers = []
+            refill_lock = asyncio.Lock()
             try:
                 async with entered(consume_call.block):
-                    workers += [asyncio.create_task(_work(consume_call, handler, turn)) for _ in range(concurrency)]
+                    for _ in range(concurrency):
+                        workers.append(asyncio.create_task(_run_worker(consume_call, handler, refill_lock)))
                     await until_done(consume_call.block.closed)
             finally:
                 for worker in workers:
@@ -316,31 +317,18 @@ class Client:
         **options: Unpack[ReadOptions],
     ) -> None:
         with self._calls.responding(topic, handler, group, concurrency, drain_timeout, options) as job:
-            await last_outcome(job)
+            await outcome_after_cleanup(job)
 
 
-async def _work(consume_call: ConsumeCall, handler: Handler, turn: asyncio.Lock) -> None:
-    pool, me = consume_call.block.opened.value, asyncio.current_task()
-    assert me is not None
+async def _run_worker(consume_call: ConsumeCall, handler: Handler, refill_lock: asyncio.Lock) -> None:
+    pool = consume_call.pool
     try:
         while True:
-            async with turn:  # only one worker asks for more
+            async with refill_lock:  # only one worker asks for more
                 if not pool.has_available and not await outcome(consume_call.refill()):
                     break
             with pool.working() as messages:
-                for message in messages:
-                    try:
-                        result = handler(message)
-                        if result is not None and inspect.isawaitable(result):
-                            await result
-                    except (Exception, asyncio.CancelledError) as error:
-                        if me.cancelling() and not isinstance(error, Exception):
-                            raise
-                        while me.cancelling():  # a task group that fails can leave its own cancellation counted
-                            me.uncancel()
-                        retry_failed(message, error)
-                    else:
-                        message.ack()
+                await handle_each(messages, handler, is_failure=_is_handler_failure)
             if pool.has_available:  # a handler that never suspends must not keep the loop to itself
                 await asyncio.sleep(0)
     except asyncio.CancelledError:
@@ -351,19 +339,32 @@ async def _work(consume_call: ConsumeCall, handler: Handler, turn: asyncio.Lock)
         consume_call.stop()
 
 
+def _is_handler_failure(error: BaseException) -> bool:
+    """A `CancelledError` is a failure too if this task was not cancelled: the handler awaited another that was."""
+    task = asyncio.current_task()
+    assert task is not None
+    from_another_task = isinstance(error, asyncio.CancelledError) and not task.cancelling()
+    if not (isinstance(error, Exception) or from_another_task):
+        return False
+    while task.cancelling():  # a task group that fails can leave its own cancellation counted
+        task.uncancel()
+    return True
+
+
 @asynccontextmanager
-async def open_bridge(
-    open_root: Callable[[], AbstractAsyncContextManager[Any]], *rest: Any
-) -> AsyncIterator[ClientCalls]:
-    calls = ClientCalls(open_root, partial(run_on, asyncio.get_running_loop()), *rest)
+async def open_bridge(open_root: OpenRoot, client_of: ClientOf = lambda client: client) -> AsyncIterator[ClientCalls]:
+    """Run trio's thread, with the root block open on it, for the length of this block."""
+    calls = ClientCalls(open_root, partial(run_on_loop, asyncio.get_running_loop()), client_of)
     async with entered(calls.bridge.root, calls.bridge.close):
         await until_done(calls.opened)
         yield calls
 
 
-def _connecting(
+def _bridged_connect(
     connect: Callable[P, AbstractAsyncContextManager[core.Client]],
 ) -> Callable[P, AbstractAsyncContextManager[Client]]:
+    """Make this API's `connect`, with the signature of trio's."""
+
     @wraps(connect)
     @asynccontextmanager
     async def connected(*args: P.args, **kw: P.kwargs) -> AsyncIterator[Client]:
@@ -373,4 +374,4 @@ def _connecting(
     return connected
 
 
-connect = _connecting(core.connect)
+connect = _bridged_connect(core.connect)

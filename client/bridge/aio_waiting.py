@@ -19,7 +19,8 @@ T = TypeVar("T")
 _finished: WeakKeyDictionary[asyncio.AbstractEventLoop, deque[asyncio.Future[None]]] = WeakKeyDictionary()
 
 
-def _report(finished: deque[asyncio.Future[None]], future: asyncio.Future[None]) -> None:
+def _wake_soon(finished: deque[asyncio.Future[None]], future: asyncio.Future[None]) -> None:
+    """On any thread: queue the future, and call the loop only if it is the first in the queue."""
     finished.append(future)
     with suppress(IndexError, RuntimeError):  # the loop has taken it, or is closed
         if finished[0] is future:
@@ -36,12 +37,12 @@ async def until_done(job: Job[Any]) -> None:
     if not job.done:
         loop = asyncio.get_running_loop()
         future = loop.create_future()
-        job.watch(partial(_report, _finished.setdefault(loop, deque()), future))
+        job.watch(partial(_wake_soon, _finished.setdefault(loop, deque()), future))
         await future
 
 
 async def outcome(job: Job[T]) -> T:
-    """A cancellation cancels the job, if it is a call."""
+    """Wait for the job's result. A cancellation cancels the job."""
     try:
         await until_done(job)
     except asyncio.CancelledError:
@@ -50,8 +51,8 @@ async def outcome(job: Job[T]) -> T:
     return job.result()
 
 
-async def last_outcome(job: Job[T]) -> T:
-    """A cancellation cancels the job, and waits while it cleans up."""
+async def outcome_after_cleanup(job: Job[T]) -> T:
+    """Like `outcome`, but a cancellation also waits until the job has ended."""
     try:
         return await outcome(job)
     finally:
@@ -62,30 +63,32 @@ async def last_outcome(job: Job[T]) -> T:
 async def entered(
     block: RemoteBlock[T], leave: Callable[[BaseException | None], Job[None]] | None = None
 ) -> AsyncIterator[T]:
+    """Wait until a block on trio's thread is open, and leave it as this block is left."""
     leave = leave or block.release
     try:
         await until_done(block.opened)
         yield block.opened.result()
     except BaseException as error:
-        await last_outcome(leave(error))
+        await outcome_after_cleanup(leave(error))
         raise
-    await last_outcome(leave(None))
+    await outcome_after_cleanup(leave(None))
 
 
-async def run_on(loop: asyncio.AbstractEventLoop, function: Callable[[], Any]) -> Any:
+async def run_on_loop(loop: asyncio.AbstractEventLoop, function: Callable[[], Any]) -> Any:
     """For trio's thread: call a function in a task of the loop, and await what it returns."""
 
     async def call() -> Any:
         result = function()
         return await result if inspect.isawaitable(result) else result
 
-    def tell(_: object) -> None:
+    def wake_trio(_: object) -> None:
         with suppress(trio.RunFinishedError):
             token.run_sync_soon(ended.set)
 
-    token, ended = trio.lowlevel.current_trio_token(), trio.Event()
+    token = trio.lowlevel.current_trio_token()
+    ended = trio.Event()
     future = asyncio.run_coroutine_threadsafe(call(), loop)
-    future.add_done_callback(tell)
+    future.add_done_callback(wake_trio)
     try:
         await ended.wait()
     finally:

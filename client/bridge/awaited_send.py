@@ -1,4 +1,4 @@
-"""An awaited send from another thread. Most need no task of their own, which halves what crossing costs."""
+"""`send` from another thread. Most need no task on trio's thread, which halves the cost of the bridge."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -28,26 +28,28 @@ def send(
     timeout: Duration | None = None,
     **options: Unpack[SendOptions],
 ) -> Job[Receipt]:
+    """Start a send. It takes the arguments of `Client.send`."""
     job: Job[Receipt] = Job(bridge)
-    draft = draft_message(body, tag, keys, shard_key, options)
-    if not bridge.soon(_start, job, client, topic, draft, client._seconds(timeout)):
+    record = draft_message(body, tag, keys, shard_key, options)
+    if not bridge.soon(_start, job, client, topic, record, client._seconds(timeout)):
         job.finish(error=bridge.why_gone())
     return job
 
 
-def _start(job: Job[Receipt], client: Client, topic: str, draft: Draft, timeout_s: float) -> None:
+def _start(job: Job[Receipt], client: Client, topic: str, record: Draft, timeout_s: float) -> None:
+    """On trio's thread: add the message to a request at once, or else start a task that waits until it can."""
     try:
-        added = client._sender.add_now(topic, draft, timeout_s, trio.current_time() + timeout_s)
+        added = client._sender.add_now(topic, record, timeout_s, trio.current_time() + timeout_s)
     except Exception:  # noqa: BLE001 - the task meets it again, and raises it to the caller
         added = None
     if added is None:
-        job.bridge.start(job, partial(client._store, topic, draft, timeout_s))
+        job.bridge.start(job, partial(client._store, topic, record, timeout_s))
     else:
-        added[0].callbacks.append((_finish, (job, *added)))
+        batch, index = added
+        batch.callbacks.append((partial(_finish, job, batch), index))
 
 
-def _finish(sent: tuple[Job[Receipt], Batch, int]) -> None:
-    job, batch, index = sent
+def _finish(job: Job[Receipt], batch: Batch, index: int) -> None:
     try:
         receipt = batch.receipt(index)
     except Error as error:

@@ -1,4 +1,4 @@
-"""The parts of a bridged subscription and transaction that never wait."""
+"""What the asyncio and blocking `Subscription` and `Transaction` share: everything but the waiting."""
 
 from collections.abc import Callable
 from itertools import islice
@@ -11,8 +11,11 @@ from mqcluster.protocol.errors import InvalidRequest
 
 
 class SubscriptionBase:
+    """A subscription on trio's thread, and the hand-off through which its messages reach the program."""
+
     def __init__(self, block: RemoteBlock[HandOff]) -> None:
-        self._remote_block, self._hand_off = block, block.opened.result()
+        self._remote_block = block
+        self._hand_off = block.opened.result()
 
     @property
     def topic_exists(self) -> bool:
@@ -25,7 +28,9 @@ class SubscriptionBase:
         return self._hand_off.subscription.member_id
 
     def _take(self, limit: int) -> list[Message]:
-        return [] if self._remote_block.bridge.forked else list(islice(available(self._hand_off), max(limit, 1)))
+        if self._remote_block.bridge.forked:  # what was handed off belongs to the parent
+            return []
+        return list(islice(available(self._hand_off), max(limit, 1)))
 
     def _refill(self) -> Job[bool]:
         return self._remote_block.bridge.call(self._hand_off.refill)
@@ -39,7 +44,8 @@ class TransactionBase:
 
     def __init__(self, begin: Callable[[], RemoteBlock[Transaction]]) -> None:
         self.id = ""  # which is also the message's
-        self._begin, self._left_alone = begin, False
+        self._begin = begin
+        self._deferred = False  # leaving the block is not to commit it
         self._remote_block: RemoteBlock[Transaction] | None = None
 
     def _begun(self) -> RemoteBlock[Transaction]:
@@ -55,8 +61,8 @@ class TransactionBase:
     def defer(self) -> None:
         """Leave the decision to the back-check, or to a later `commit` or `rollback`."""
         self._begun().opened.value.defer()
-        self._left_alone = True
+        self._deferred = True
 
     def _check_committed(self, error: object) -> None:
-        if error is None and not self._left_alone:
+        if error is None and not self._deferred:
             self._begun().check_not_cut_short("the transaction is left to the back-check")

@@ -6,14 +6,15 @@ import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Generator, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import partial, wraps
-from threading import get_ident
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from mqcluster.client import client as core
 from mqcluster.client.admin import admin as core_admin
 from mqcluster.client.bridge.base_classes import SubscriptionBase, TransactionBase
-from mqcluster.client.bridge.client_calls import ClientCalls, ConsumeCall
-from mqcluster.client.bridge.put_buffer import PendingBase, PutBuffer
+from mqcluster.client.bridge.client_calls import ClientCalls
+from mqcluster.client.bridge.consume_call import ConsumeCall
+from mqcluster.client.bridge.put_buffer import MustWait, PutBuffer
+from mqcluster.client.bridge.staged_batch import PendingBase
 from mqcluster.client.bridge.thread_waiting import (
     as_handler,
     close_bridge,
@@ -25,30 +26,28 @@ from mqcluster.client.bridge.thread_waiting import (
 )
 from mqcluster.client.bridge.trio_thread import Job
 from mqcluster.client.consumer.hand_off import available
-from mqcluster.client.consumer.handler_loop import retry_failed
+from mqcluster.client.consumer.handler_loop import NOT_AWAITED, handle_each_blocking
 from mqcluster.client.consumer.options import DEFAULT_DRAIN_S, ReadOptions
 from mqcluster.client.consumer.subscription import DEFAULT_RECEIVE_LIMIT
 from mqcluster.client.message import Message
-from mqcluster.client.producer.batches import MESSAGE_COST_BYTES
-from mqcluster.client.producer.producer import check_many
 from mqcluster.client.producer.receipts import Receipt
 from mqcluster.client.producer.records import Body, SendOptions
 from mqcluster.client.producer.transactions import Decision
-from mqcluster.protocol.batch import to_keys
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.util.times import Duration
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
-_NOT_PLAIN = "nothing would await this handler. Give a plain function, or use mqcluster.aio."
 _reopening_locks: dict[int, threading.RLock] = {}
 
 
 def _bridged(method: Callable[Concatenate[Any, P], Awaitable[T]]) -> Callable[Concatenate[Any, P], T]:
+    """Make a method that has trio's thread run the trio client's, and has the same signature."""
+
     @wraps(method)
     def call(self: Any, /, *args: P.args, **kw: P.kwargs) -> T:
-        job: Job[T] = self._calls.call(method, self._part, *args, **kw)
+        job: Job[T] = self._calls.call(method, self._target_of, *args, **kw)
         return outcome(job)
 
     return call
@@ -57,6 +56,8 @@ def _bridged(method: Callable[Concatenate[Any, P], Awaitable[T]]) -> Callable[Co
 def _bridged_pages(
     method: Callable[Concatenate[Any, P], AsyncGenerator[T, None]],
 ) -> Callable[Concatenate[Any, P], Generator[T, None, None]]:
+    """Like `_bridged`, for an admin method that yields pages."""
+
     @wraps(method)
     def pages(self: Any, /, *args: P.args, **kw: P.kwargs) -> Generator[T, None, None]:
         next_page = self._calls.pages(method, *args, **kw)
@@ -67,7 +68,7 @@ def _bridged_pages(
 
 
 class Closing:
-    """Use it in a `with` block, or call `close`. What is still open at exit is closed then."""
+    """Something to close: use it in a `with` block, or call `close`. What is still open at exit is closed then."""
 
     def __enter__(self) -> Self:
         return self
@@ -88,7 +89,7 @@ class Pending(PendingBase):
     __slots__ = ()
 
     def wait(self) -> Receipt:
-        until_done(self.run.finished)
+        until_done(self.batch.finished)
         return self.result()
 
 
@@ -96,19 +97,20 @@ class Producer(Closing):
     """Sends without waiting for acknowledgements. If a message fails, so does every one that was put after it."""
 
     def __init__(self, client: "Client", timeout: Duration | None) -> None:
-        self._open: Callable[[], PutBuffer[Pending]] = lambda: client._calls.producer(timeout, Pending)
-        self._last = self._open()
-        enter(self._last.block)
+        self._open: Callable[[], PutBuffer[Pending]] = lambda: client._calls.producer(timeout, Pending, one_thread=False)
+        self._latest = self._open()
+        enter(self._latest.block)
 
     @property
     def _buffer(self) -> PutBuffer[Pending]:
-        """In a forked child it starts again, empty."""
-        if self._last.bridge.forked:
-            with _reopening():
-                if self._last.bridge.forked:
-                    enter((buffer := self._open()).block)
-                    self._last = buffer
-        return self._last
+        """The buffer for this process. A forked child opens a new one, which is empty."""
+        if self._latest.bridge.forked:
+            with _reopening_lock():
+                if self._latest.bridge.forked:
+                    buffer = self._open()
+                    enter(buffer.block)
+                    self._latest = buffer
+        return self._latest
 
     @property
     def stored(self) -> int:
@@ -130,47 +132,34 @@ class Producer(Closing):
         **options: Unpack[SendOptions],
     ) -> Pending:
         """Queue a message. It waits only for room in the buffer. `on_done` is called on another thread."""
-        buffer = self._buffer if self._last.bridge.forked else self._last
-        # The usual message, in line: a call would add a third to the time that it takes.
-        if (
-            shard_key is None
-            and (run := buffer.run).plain_topic == topic
-            and tag is None
-            and keys is None
-            and on_done is None
-            and not options
-            and type(body) is bytes
-            and run.owner == get_ident()
-            and (room_bytes := run.room_bytes - len(body) - MESSAGE_COST_BYTES) >= 0
-        ):
-            handle = Pending()
-            run.room_bytes, handle.run, handle.index = room_bytes, run, len(run.items)
-            run.items.append(body)
-            if run.open or buffer.was_in_time(handle):
-                return handle
-        if keys is not None and type(keys) is not list and type(keys) is not tuple:
-            keys = to_keys(keys)
-        while type(pending := buffer.add(topic, body, tag, keys, shard_key, on_done, options)) is Job:
-            outcome(pending)
-        return pending  # type: ignore[return-value]
+        buffer = self._buffer if self._latest.bridge.forked else self._latest  # spares the call of a property
+        if shard_key is None and tag is None and keys is None and on_done is None and not options:
+            pending = Pending()
+            if buffer.put_plain(pending, topic, body):
+                return pending
+        result = buffer.put(topic, body, tag, keys, shard_key, on_done, options)
+        while type(result) is MustWait:
+            outcome(result.job)
+            result = result.try_again()
+        return result  # type: ignore[return-value]
 
     def put_many(self, topic: str, bodies: Sequence[Body]) -> Pending | None:
-        pending, position, all_bytes = None, 0, check_many(bodies)
-        while position < len(bodies):
-            added, position = self._buffer.add_many(topic, bodies, position, all_bytes=all_bytes)
-            if isinstance(added, Job):
-                outcome(added)
+        """Queue messages that have only a body, faster than a `put` for each. Return the last one's handle."""
+        pending = None
+        for step in self._buffer.put_many(topic, bodies):
+            if isinstance(step, Job):
+                outcome(step)
             else:
-                pending = added
+                pending = step
         return pending
 
     def flush(self) -> None:
         outcome(self._buffer.flush())
 
     def _close(self, error: BaseException | None) -> None:
-        leave(self._last.block.release(error), error)
+        leave(self._latest.block.release(error), error)
         if error is None:
-            self._last.check_not_cut_short()
+            self._latest.check_not_cut_short()
 
 
 class Subscription(SubscriptionBase, Closing):
@@ -199,8 +188,12 @@ class Subscription(SubscriptionBase, Closing):
 
 
 class Transaction(TransactionBase):
+    """A half message, and the decision on it. Leaving its block cleanly commits it."""
+
     def __enter__(self) -> Self:
-        self.id, self._remote_block = enter(block := self._begin()).id, block
+        block = self._begin()
+        self.id = enter(block).id
+        self._remote_block = block
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -215,6 +208,8 @@ class Transaction(TransactionBase):
 
 
 class Admin:
+    """Topics, consumer groups, messages and brokers. Its calls are those of `mqcluster.Admin`."""
+
     def __init__(self, client: "Client") -> None:
         self._client = client
 
@@ -222,7 +217,7 @@ class Admin:
     def _calls(self) -> ClientCalls:
         return self._client._calls
 
-    def _part(self, client: core.Client) -> core_admin.Admin:
+    def _target_of(self, client: core.Client) -> core_admin.Admin:
         return client.admin
 
     create_topic = _bridged(core_admin.Admin.create_topic)
@@ -264,26 +259,28 @@ class Client(Closing):
     """A connection to a cluster, for any number of threads. Its calls are those of `mqcluster.Client`."""
 
     def __init__(self, calls: ClientCalls, reconnect: Callable[[], AbstractAsyncContextManager[core.Client]]) -> None:
-        self._last, self._reconnect, self.admin = calls, reconnect, Admin(self)
+        self._latest = calls
+        self._reconnect = reconnect
+        self.admin = Admin(self)
 
     @property
     def _calls(self) -> ClientCalls:
-        """In a forked child it connects again."""
-        if self._last.bridge.forked:
-            with _reopening():
-                if self._last.bridge.forked:
-                    self._last = open_bridge(self._reconnect)
-        return self._last
+        """The bridge for this process. A forked child connects again."""
+        if self._latest.bridge.forked:
+            with _reopening_lock():
+                if self._latest.bridge.forked:
+                    self._latest = open_bridge(self._reconnect)
+        return self._latest
 
-    def _part(self, client: core.Client) -> core.Client:
+    def _target_of(self, client: core.Client) -> core.Client:
         return client
 
     @property
     def closed(self) -> bool:
-        return self._last.bridge.root.closed.done
+        return self._latest.bridge.root.closed.done
 
     def _close(self, error: BaseException | None) -> None:
-        close_bridge(self._last, error)
+        close_bridge(self._latest, error)
 
     send = _bridged(core.Client.send)
     send_batch = _bridged(core.Client.send_batch)
@@ -310,7 +307,7 @@ class Client(Closing):
 
     def answer_checks(self, producer_group: str, check: Callable[[Message], Decision]) -> None:
         """Answer the back-check, on other threads, until the client is closed."""
-        outcome(self._calls.answer_checks(producer_group, _plain(check)))
+        outcome(self._calls.answer_checks(producer_group, _not_async(check)))
 
     def subscribe(
         self,
@@ -320,7 +317,8 @@ class Client(Closing):
         queues: Collection[int] | None = None,
         **options: Unpack[ReadOptions],
     ) -> Subscription:
-        enter(block := self._calls.subscribe(topic, group, queues, options))
+        block = self._calls.subscribe(topic, group, queues, options)
+        enter(block)
         return Subscription(block)
 
     def consume(
@@ -334,16 +332,18 @@ class Client(Closing):
         **options: Unpack[ReadOptions],
     ) -> None:
         """Run the handler on this thread, or on `concurrency` others, until the client is closed or SIGTERM comes."""
-        with self._calls.consuming(topic, _plain(handler), group, concurrency, drain_timeout, options) as consume_call:
-            work = partial(
-                as_handler, consume_call.block.bridge.thread, partial(_work, consume_call, handler, threading.Lock())
-            )
+        with self._calls.consuming(
+            topic, _not_async(handler), group, concurrency, drain_timeout, options
+        ) as consume_call:
+            worker = partial(_run_worker, consume_call, handler, threading.Lock())
+            work = partial(as_handler, consume_call.block.bridge.thread, worker)
             try:
                 enter(consume_call.block)
                 if concurrency == 1:
                     work()
-                for _ in range(concurrency if concurrency > 1 else 0):
-                    threading.Thread(target=work, name=f"mqcluster handler of {group}", daemon=True).start()
+                else:
+                    for _ in range(concurrency):
+                        threading.Thread(target=work, name=f"mqcluster handler of {group}", daemon=True).start()
                 until_done(consume_call.block.closed)
             except BaseException as error:
                 leave(consume_call.stop(error), error)
@@ -361,44 +361,38 @@ class Client(Closing):
         **options: Unpack[ReadOptions],
     ) -> None:
         """Run the handler on other threads, until the client is closed or SIGTERM comes."""
-        with self._calls.responding(topic, _plain(handler), group, concurrency, drain_timeout, options) as job:
+        with self._calls.responding(topic, _not_async(handler), group, concurrency, drain_timeout, options) as job:
             outcome(job)
 
 
-def _plain(handler: Callable[[Message], T]) -> Callable[[Message], T]:
+def _not_async(handler: Callable[[Message], T]) -> Callable[[Message], T]:
     if inspect.iscoroutinefunction(handler):
-        raise InvalidRequest(_NOT_PLAIN)
+        raise InvalidRequest(NOT_AWAITED)
     return handler
 
 
-def _work(consume_call: ConsumeCall, handler: Callable[[Message], object], turn: threading.Lock) -> None:
-    pool = consume_call.block.opened.value
+def _run_worker(consume_call: ConsumeCall, handler: Callable[[Message], object], refill_lock: threading.Lock) -> None:
+    pool = consume_call.pool
     try:
         while True:
-            with turn:  # only one worker asks for more
+            with refill_lock:  # only one worker asks for more
                 if not pool.has_available and not outcome(consume_call.refill()):
                     break
             with pool.working() as messages:
-                for message in messages:
-                    try:
-                        result = handler(message)
-                    except Exception as error:  # noqa: BLE001
-                        retry_failed(message, error)
-                        continue
-                    if result is not None and inspect.isawaitable(result):
-                        raise InvalidRequest(_NOT_PLAIN)
-                    message.ack()
+                handle_each_blocking(messages, handler)
     except BaseException as error:  # noqa: BLE001 - `consume` raises it
         consume_call.stop(error)
     consume_call.stop()
 
 
-def _reopening() -> threading.RLock:
+def _reopening_lock() -> threading.RLock:
     """Each process has its own, since a lock that was held at a fork stays held."""
     return _reopening_locks.setdefault(os.getpid(), threading.RLock())
 
 
-def _connecting(connect: Callable[P, AbstractAsyncContextManager[core.Client]]) -> Callable[P, Client]:
+def _bridged_connect(connect: Callable[P, AbstractAsyncContextManager[core.Client]]) -> Callable[P, Client]:
+    """Make this API's `connect`, with the signature of trio's."""
+
     @wraps(connect)
     def connected(*args: P.args, **kw: P.kwargs) -> Client:
         open_root = partial(connect, *args, **kw)
@@ -407,4 +401,4 @@ def _connecting(connect: Callable[P, AbstractAsyncContextManager[core.Client]]) 
     return connected
 
 
-connect = _connecting(core.connect)
+connect = _bridged_connect(core.connect)

@@ -1,346 +1,351 @@
-"""A producer's messages on their way to trio's thread. They cross in runs, and so do their outcomes."""
+"""`put` for asyncio and for threads: a buffer that the program fills and trio's thread empties into the producer.
+
+Waking another thread costs far more than one message does. So messages go over in batches, and so do their outcomes.
+"""
 
 import threading
-from bisect import bisect_right
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any, Generic, TypeVar
+from threading import get_ident
+from typing import Generic, NamedTuple, TypeVar
 
 import trio
 
-from mqcluster.client.bridge.trio_thread import Bridge, Job, RemoteBlock
+from mqcluster.client.bridge.staged_batch import PendingBase, StagedBatch
+from mqcluster.client.bridge.trio_thread import Bridge, Job, RemoteBlock, RunInProgram
 from mqcluster.client.client import Client
-from mqcluster.client.producer.batches import MESSAGE_COST_BYTES, REQUEST_BYTES, Batch, fitting
-from mqcluster.client.producer.receipts import Receipt
+from mqcluster.client.producer.batches import MESSAGE_COST_BYTES, REQUEST_BYTES, fitting
+from mqcluster.client.producer.producer import check_many
 from mqcluster.client.producer.records import Body, Draft, SendOptions, draft_message
-from mqcluster.protocol.batch import NO_ATTRIBUTES, Attributes, make_attributes
-from mqcluster.protocol.errors import Error, InvalidRequest, Refused
+from mqcluster.client.routing.routes import Place
+from mqcluster.protocol.batch import NO_ATTRIBUTES, make_attributes, to_keys
+from mqcluster.protocol.errors import Error, Refused
 from mqcluster.protocol.util.tasks import Signal, sheltered
 from mqcluster.protocol.util.times import Duration
 
-_CROSSING_BYTES = 6 * REQUEST_BYTES
+P = TypeVar("P", bound=PendingBase)
+
+_BUFFER_BYTES = 6 * REQUEST_BYTES
 _CANCEL_GRACE_S = 0.1
 _STUCK_S = 0.5
-_MOST_AT_ONCE = 1024
-_NO_TOPIC = object()
-
-# Calls a function where the program's own code runs.
-RunInProgram = Callable[[Callable[[], Any]], Awaitable[Any]]
+_BODIES_PER_LOCK = 1024
 
 
-class StagedBatch:
-    """Messages that cross together: bare bodies for one topic, or ones with attributes for one topic, or any drafts.
+class MustWait(NamedTuple, Generic[P]):
+    """A `put` that was not taken yet. Wait for the job, and then call `try_again`."""
 
-    A lock would slow a bare body by a quarter. So its `owner`, and no other thread, may append one
-    without, if it then checks that the run is still `open`, or else asks `PutBuffer.was_in_time`.
-    """
-
-    def __init__(self, bridge: Bridge, room_bytes: int, plain_topic: object, labelled_topic: object) -> None:
-        self.owner, self.open, self.count = threading.get_ident(), True, 0
-        self.room_bytes = room_bytes  # until the next crossing
-        self.plain_topic: Any = plain_topic
-        self.labelled_topic: Any = labelled_topic
-        self.items: list[Any] = []  # bodies, or else (topic, draft)
-        # Lists side by side, since a tuple for each message would keep the garbage collector busy.
-        self.attributes: list[Attributes] = []
-        self.label_bytes: list[int] = []
-        self.callbacks: list[Callable[[], object]] = []
-        # From which item on they are in which batch, and where in it.
-        self.starts: list[int] = []
-        self.batches: list[Batch] = []
-        self.indexes: list[int] = []
-        self.failure: tuple[int, Error] | None = None  # from which item on they got into no batch, and why
-        self.finished: Job[None] = Job(bridge)
-        self.placed = self.reported = False
-
-    def close(self) -> None:
-        self.open = False
-        self.count = len(self.items)
-
-
-class PendingBase:
-    __slots__ = ("index", "run")
-    run: StagedBatch
-    index: int
-
-    @property
-    def done(self) -> bool:
-        return self.run.finished.done
-
-    @property
-    def error(self) -> Error | None:
-        """Why it failed, once it is done."""
-        try:
-            if self.done:
-                self.result()
-        except Error as error:
-            return error
-        return None
-
-    def result(self) -> Receipt:
-        """Return the receipt, or raise the error, of a send that is done."""
-        if not self.done:
-            raise InvalidRequest("the send is not done yet. Wait for it first.")
-        run = self.run
-        if run.failure is not None and self.index >= run.failure[0]:
-            raise type(run.failure[1])(*run.failure[1].args)
-        place = bisect_right(run.starts, self.index) - 1
-        return run.batches[place].receipt(run.indexes[place] + self.index - run.starts[place])
-
-
-P = TypeVar("P", bound=PendingBase)
+    job: Job[None]
+    try_again: Callable[[], "P | MustWait[P]"]
 
 
 class PutBuffer(Generic[P]):
+    """The messages of one producer that trio's thread has not taken yet. It gives handles of `pending_type`."""
+
     def __init__(
-        self, bridge: Bridge, client: Client, timeout: Duration | None, handle: type[P], run_in_program: RunInProgram
+        self,
+        bridge: Bridge,
+        client: Client,
+        timeout: Duration | None,
+        pending_type: type[P],
+        run_in_program: RunInProgram,
+        *,
+        one_thread: bool,
     ) -> None:
-        self.stored = self.unknown = 0
-        self.bridge, self._handle, self._run_in_program = bridge, handle, run_in_program
-        self._lock = threading.Lock()  # over the next four
-        self.run = self._no_run = StagedBatch(bridge, _CROSSING_BYTES, _NO_TOPIC, _NO_TOPIC)
-        self._runs: list[StagedBatch] = []
-        self._taken: Job[None] = Job(bridge)
-        self._refusal: str | None = None
-        self._last = self._no_run
-        self._last.placed = self._last.reported = True
-        self._routed: set[tuple[str, Any]] = set()
+        """`one_thread` promises that only one thread puts, as with asyncio, which spares each `put` a check."""
+        self.bridge = bridge
+        self.stored = 0
+        self.unknown = 0
+        self._pending_type = pending_type
+        self._one_thread = one_thread
+        self._run_in_program = run_in_program
+        self._no_batch = StagedBatch(bridge, _BUFFER_BYTES)  # stands in while there is none, and is never filled
+        self._no_batch.mark_forwarded()
+        self._no_batch.is_reported = True
+
+        self._lock = threading.Lock()  # guards the rest of this paragraph
+        self._filling = self._no_batch
+        self._newest = self._no_batch
+        self._staged: list[StagedBatch] = []
+        self._emptied: Job[None] = Job(bridge)  # done when trio's thread next takes what is staged
+        self._refusal: str | None = None  # why it takes no more messages
+
+        self._checked_routes: set[tuple[str, Place]] = set()
         self._callback_error: Exception | None = None
         self._unfinished: deque[StagedBatch] = deque()
-        self._progressed, self._placing = Signal(), trio.CancelScope()
+        self._progressed = Signal()
+        self._forwarding = trio.CancelScope()
         self.block = RemoteBlock(bridge, partial(self._open, client, timeout))
 
     # On the program's threads
 
-    def add(
-        self, topic: str, body: Body, tag: Any, keys: Any, shard_key: Any, on_done: Any, options: SendOptions
-    ) -> P | Job[None]:
-        """Queue a message, or else return what to wait for before trying again."""
-        pending = self._handle()
-        if self.run.labelled_topic == topic and on_done is None and not options and type(body) is bytes:
-            attributes, label_bytes = make_attributes(tag, keys, shard_key, None)
-            with self._lock:
-                run = self.run
-                room_bytes = run.room_bytes - len(body) - label_bytes - MESSAGE_COST_BYTES
-                if run.labelled_topic == topic and room_bytes >= 0:
-                    run.room_bytes, pending.run, pending.index = room_bytes, run, len(run.items)
-                    run.attributes.append(attributes)
-                    run.label_bytes.append(label_bytes)
-                    run.items.append(body)
-                    return pending
-        return self._add_draft(pending, topic, draft_message(body, tag, keys, shard_key, options), on_done)
+    def put_plain(self, pending: P, topic: str, body: Body) -> bool:
+        """Stage a bare body without the lock, and fill its blank handle in. False means that it needs `put`.
 
-    def _add_draft(self, pending: P, topic: str, draft: Draft, on_done: Any) -> P | Job[None]:
-        if not self._is_routed(topic, draft):
-            return self.bridge.call(partial(self._check_route, topic, draft))
-        body, attributes, size_bytes, place, dedup_key, rule = draft
-        simple = place is None and dedup_key is None and rule is None
-        plain = simple and attributes is NO_ATTRIBUTES
+        Most messages come this way. It is apart from `put`, whose many arguments would add a fifth to their time.
+        """
+        batch = self._filling
+        if batch.plain_topic == topic and type(body) is bytes and (self._one_thread or batch.owner == get_ident()):
+            room_bytes = batch.room_bytes - (len(body) + MESSAGE_COST_BYTES)
+            if room_bytes >= 0:
+                batch.room_bytes = room_bytes
+                bodies = batch.bodies
+                pending.batch = batch
+                pending.index = len(bodies)
+                bodies.append(body)
+                return batch.is_open or self._was_in_time(pending)
+        return False
+
+    def put(
+        self,
+        topic: str,
+        body: Body,
+        tag: str | None,
+        keys: Sequence[str] | None,
+        shard_key: str | None,
+        on_done: Callable[[P], object] | None,
+        options: SendOptions,
+    ) -> P | MustWait[P]:
+        """Stage any message. One that can join a labelled batch does so at once, without becoming a record."""
+        pending = self._pending_type()
+        if self._filling.labelled_topic == topic and on_done is None and not options and type(body) is bytes:
+            if keys is not None and type(keys) is not list and type(keys) is not tuple:
+                keys = to_keys(keys)  # they may be read again below, which an iterator would not survive
+            attributes, attribute_bytes = make_attributes(tag, keys, shard_key, None)
+            with self._lock:
+                batch = self._filling
+                room_bytes = batch.room_bytes - len(body) - attribute_bytes - MESSAGE_COST_BYTES
+                if batch.labelled_topic == topic and room_bytes >= 0:
+                    batch.room_bytes = room_bytes
+                    pending.batch = batch
+                    pending.index = len(batch.bodies)
+                    batch.attributes.append(attributes)
+                    batch.attribute_bytes.append(attribute_bytes)
+                    batch.bodies.append(body)
+                    return pending
+        return self._put_record(pending, topic, draft_message(body, tag, keys, shard_key, options), on_done)
+
+    def _was_in_time(self, pending: P) -> bool:
+        """Tell whether a body that was appended without the lock got in before its batch closed."""
+        with self._lock:
+            return pending.index < pending.batch.count
+
+    def _put_record(
+        self, pending: P, topic: str, record: Draft, on_done: Callable[[P], object] | None
+    ) -> P | MustWait[P]:
+        """Stage a message that has been checked, in a new batch if it needs one."""
+        body, attributes, size_bytes, place, dedup_key, rule = record
+        if not self._is_route_checked(topic, place):
+            check = self.bridge.call(partial(self._check_route, topic, place, record))
+            return MustWait(check, partial(self._put_record, pending, topic, record, on_done))
+        has_options = place is not None or dedup_key is not None or rule is not None
         with self._lock:
             if self._refusal is not None or self._callback_error is not None:
                 self._raise_from_callback()
                 raise Refused(self._refusal)
-            if self._runs and self.run.room_bytes < size_bytes:
-                return self._taken
-            if (run := self.run) is self._no_run:
-                run = self._begin(topic if plain else _NO_TOPIC, topic if simple and not plain else _NO_TOPIC)
-            plain, labelled = plain and self._owns_run_of(topic), simple and run.labelled_topic == topic
-            if not (plain or labelled or run.plain_topic is run.labelled_topic):
-                run = self._begin(_NO_TOPIC, _NO_TOPIC)
-            run.room_bytes, pending.run, pending.index = run.room_bytes - size_bytes, run, len(run.items)
-            if labelled:
-                run.attributes.append(attributes)
-                run.label_bytes.append(size_bytes - len(body) - MESSAGE_COST_BYTES)
-            run.items.append(body if plain or labelled else (topic, draft))
+            if self._staged and self._filling.room_bytes < size_bytes:
+                return MustWait(self._emptied, partial(self._put_record, pending, topic, record, on_done))
+            batch = self._batch_for(topic, has_options, attributes is not NO_ATTRIBUTES)
+            batch.room_bytes -= size_bytes
+            pending.batch = batch
+            if batch.is_mixed:
+                pending.index = len(batch.records)
+                batch.topics.append(topic)
+                batch.records.append(record)
+            else:
+                pending.index = len(batch.bodies)
+                batch.bodies.append(body)
+                if batch.labelled_topic == topic:
+                    batch.attributes.append(attributes)
+                    batch.attribute_bytes.append(size_bytes - len(body) - MESSAGE_COST_BYTES)
             if on_done is not None:
-                run.callbacks.append(partial(on_done, pending))
+                batch.callbacks.append(partial(on_done, pending))
         return pending
 
-    def add_many(
-        self, topic: str, bodies: Sequence[Any], position: int, *, all_bytes: bool
-    ) -> tuple[P | Job[None], int]:
-        """Queue some bodies from `position` on. Return the last one's handle, and the position after it."""
-        pending = self.add(topic, bodies[position], None, None, None, None, {})
-        if isinstance(pending, Job):
-            return pending, position
-        with self._lock:
-            if all_bytes and pending.run is self.run and self._owns_run_of(topic):
-                more, size_bytes = fitting(bodies[position + 1 : position + _MOST_AT_ONCE], self.run.room_bytes)
-                self.run.room_bytes -= size_bytes
-                pending.run.items += more
-                pending.index, position = len(pending.run.items) - 1, position + len(more)
-        return pending, position + 1
-
-    def was_in_time(self, pending: P) -> bool:
-        """Tell whether a body that was appended without the lock got in before its run closed."""
-        with self._lock:
-            return pending.index < pending.run.count
-
-    def is_stuck(self) -> bool:
-        """Nobody holds the lock for long, unless a signal handler has interrupted them."""
-        if is_free := self._lock.acquire(timeout=_STUCK_S):
-            self._lock.release()
-        return not is_free
-
-    def _owns_run_of(self, topic: str) -> bool:
-        return bool(self.run.plain_topic == topic and self.run.owner == threading.get_ident())
-
-    def _is_routed(self, topic: str, draft: Draft) -> bool:
+    def _is_route_checked(self, topic: str, place: Place) -> bool:
         try:
-            return (topic, draft[3]) in self._routed
-        except TypeError:  # the check names what is wrong with it
+            return (topic, place) in self._checked_routes
+        except TypeError:  # it cannot be hashed, and the check will say what is wrong with it
             return False
 
-    def _begin(self, plain_topic: object, labelled_topic: object) -> StagedBatch:
-        self.run.close()
-        self.run = self._last = StagedBatch(self.bridge, self.run.room_bytes, plain_topic, labelled_topic)
-        self._runs.append(self.run)
-        if len(self._runs) == 1:
+    def _batch_for(self, topic: str, has_options: bool, has_attributes: bool) -> StagedBatch:
+        """Return the batch that takes this message. The first decides the kind; one that differs starts a mixed one."""
+        batch = self._filling
+        if batch is self._no_batch:
+            if has_options:
+                return self._start(StagedBatch(self.bridge, batch.room_bytes))
+            if has_attributes:
+                return self._start(StagedBatch(self.bridge, batch.room_bytes, labelled_topic=topic))
+            return self._start(StagedBatch(self.bridge, batch.room_bytes, plain_topic=topic))
+        if batch.is_mixed:
+            return batch
+        if not has_options and (batch.labelled_topic == topic or (not has_attributes and self._owns_plain(topic))):
+            return batch
+        return self._start(StagedBatch(self.bridge, batch.room_bytes))
+
+    def _owns_plain(self, topic: str) -> bool:
+        """Tell whether this thread is filling a plain batch for the topic."""
+        return self._filling.plain_topic == topic and self._filling.owner == get_ident()
+
+    def _start(self, batch: StagedBatch) -> StagedBatch:
+        self._filling.close()
+        self._filling = batch
+        self._newest = batch
+        self._staged.append(batch)
+        if len(self._staged) == 1:
             self.bridge.soon(self._progressed.fire)
-        return self.run
+        return batch
+
+    def put_many(self, topic: str, bodies: Sequence[Body]) -> Iterator[P | Job[None]]:
+        """Stage bare bodies. Yield each job that must be waited for, and now and then the latest body's handle."""
+        all_bytes = check_many(bodies)
+        position = 0
+        while position < len(bodies):
+            pending = self.put(topic, bodies[position], None, None, None, None, {})
+            while isinstance(pending, MustWait):
+                yield pending.job
+                pending = pending.try_again()
+            position += 1
+            if all_bytes:
+                more = bodies[position : position + _BODIES_PER_LOCK]
+                position += self._extend(pending, topic, more)  # type: ignore[arg-type]
+            yield pending
+
+    def _extend(self, pending: P, topic: str, bodies: Sequence[bytes]) -> int:
+        """Add some of the first bodies to the handle's batch, and move the handle to the last. Return how many."""
+        with self._lock:
+            batch = self._filling
+            if pending.batch is not batch or not self._owns_plain(topic):
+                return 0
+            bodies, size_bytes = fitting(bodies, batch.room_bytes)
+            batch.room_bytes -= size_bytes
+            batch.bodies += bodies
+            pending.index = len(batch.bodies) - 1
+        return len(bodies)
+
+    def flush(self) -> Job[None]:
+        return self.bridge.call(self._flush)
+
+    def is_stuck(self) -> bool:
+        """Tell whether a signal handler has interrupted the lock's holder. Nobody else holds it for long."""
+        if not self._lock.acquire(timeout=_STUCK_S):
+            return True
+        self._lock.release()
+        return False
+
+    def check_not_cut_short(self) -> None:
+        self.block.check_not_cut_short(f"only the first {self.stored:,} messages are known to be stored")
 
     def _raise_from_callback(self) -> None:
         error, self._callback_error = self._callback_error, None
         if error is not None:
             raise error
 
-    def check_not_cut_short(self) -> None:
-        self.block.check_not_cut_short(f"only the first {self.stored:,} messages are known to be stored")
-
-    def flush(self) -> Job[None]:
-        return self.bridge.call(self._flush)
+    def _run_callbacks(self, batch: StagedBatch) -> None:
+        callbacks, batch.callbacks = batch.callbacks, []
+        for callback in callbacks:
+            try:
+                callback()
+            except Exception as error:  # noqa: BLE001 - raised by the next put or flush instead
+                self._callback_error = self._callback_error or error
 
     # On trio's thread
-
-    async def _check_route(self, topic: str, draft: Draft) -> None:
-        """A wrong topic or queue then fails its own `put`, and not the producer."""
-        await self._producer._sender.choose(topic, draft, trio.current_time() + self._producer._timeout_s)
-        self._routed.add((topic, draft[3]))
 
     @asynccontextmanager
     async def _open(self, client: Client, timeout: Duration | None) -> AsyncIterator[None]:
         async with sheltered() as nursery:
-            nursery.start_soon(self._cross)
-            nursery.start_soon(self._report)
+            nursery.start_soon(self._forward_batches)
+            nursery.start_soon(self._report_outcomes)
             try:
                 async with client.producer(timeout=timeout) as self._producer:
                     try:
                         yield
                     finally:
                         self._refuse("the producer is closed. Use it inside its `with` block.")
-                        await self._wait_even_if_cancelled(lambda: self._last.placed)
+                        await self._wait_even_if_cancelled(lambda: self._newest.is_forwarded)
             finally:
-                self._placing.cancel()
+                self._forwarding.cancel()
                 try:
-                    await self._wait_even_if_cancelled(lambda: self._last.reported)
+                    await self._wait_even_if_cancelled(lambda: self._newest.is_reported)
                 finally:  # a slow callback must not leave handles waiting
-                    for run in self._unfinished:
-                        self._finish(run)
+                    for batch in self._unfinished:
+                        self._finish(batch)
         self._raise_from_callback()
+
+    async def _check_route(self, topic: str, place: Place, record: Draft) -> None:
+        """Look the topic and queue up first, so that a wrong one fails its own `put` and not the whole producer."""
+        await self._producer._check_route(topic, record)
+        self._checked_routes.add((topic, place))
+
+    async def _flush(self) -> None:
+        newest = self._newest
+        await self._wait_until(lambda: newest.is_reported)
+        if self._producer._sender.failure is not None:
+            await self._producer.flush()  # which raises it
+        self._raise_from_callback()
+
+    async def _forward_batches(self) -> None:
+        while True:
+            await self._wait_until(lambda: bool(self._staged))
+            for batch in self._take_staged():
+                await self._forward(batch)
+                batch.mark_forwarded()
+                self._unfinished.append(batch)
+                self._progressed.fire()
+
+    def _take_staged(self) -> list[StagedBatch]:
+        with self._lock:
+            self._filling.close()
+            self._filling = self._no_batch
+            staged, self._staged = self._staged, []
+            emptied, self._emptied = self._emptied, Job(self.bridge)
+        emptied.finish()
+        return staged
+
+    async def _forward(self, batch: StagedBatch) -> None:
+        try:
+            with trio.CancelScope() as self._forwarding:
+                await batch.forward(self._producer)
+                return
+            failure: Error = Refused("the message was not stored, since the producer was closed")
+        except Error as error:
+            failure = error
+        batch.fail_the_rest(failure)
+        self._producer._sender.give_up(failure)
+
+    async def _report_outcomes(self) -> None:
+        while True:
+            await self._wait_until(lambda: bool(self._unfinished))
+            batch = self._unfinished.popleft()
+            for sent in set(batch.sent_batches):
+                if sent.outcome is None:
+                    await sent.finished.wait()
+            self._finish(batch)
+            if batch.callbacks:
+                await self._run_in_program(partial(self._run_callbacks, batch))
+            batch.is_reported = True
+            self._progressed.fire()
+
+    def _finish(self, batch: StagedBatch) -> None:
+        self.stored = self._producer.stored
+        self.unknown = self._producer.unknown
+        if (failure := self._producer._sender.failure) is not None:
+            self._refuse(f"this message was not stored, since an earlier one failed: {failure}")
+        batch.finished.finish()
 
     def _refuse(self, why: str) -> None:
         with self._lock:
-            self.run.close()
-            self._refusal, self.run = self._refusal or why, self._no_run
+            self._filling.close()
+            self._refusal = self._refusal or why
+            self._filling = self._no_batch
 
     async def _wait_until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             await self._progressed.wait()
 
     async def _wait_even_if_cancelled(self, condition: Callable[[], bool]) -> None:
+        """Wait, and if cancelled give the condition a moment first."""
         with trio.move_on_after(_CANCEL_GRACE_S, shield=True):
             await self._wait_until(condition)
         await self._wait_until(condition)
-
-    async def _flush(self) -> None:
-        last = self._last
-        await self._wait_until(lambda: last.reported)
-        if self._producer._sender.failure is not None:
-            await self._producer.flush()
-        self._raise_from_callback()
-
-    async def _cross(self) -> None:
-        while True:
-            await self._wait_until(lambda: bool(self._runs))
-            with self._lock:
-                self.run.close()
-                runs, self._runs, self.run = self._runs, [], self._no_run
-                taken, self._taken = self._taken, Job(self.bridge)
-            taken.finish()
-            for run in runs:
-                await self._place(run)
-                # Its length stays, since the owner may be about to take an index from it.
-                run.items[: run.count], run.attributes, run.placed = [None] * run.count, [], True
-                self._unfinished.append(run)
-                self._progressed.fire()
-
-    async def _place(self, run: StagedBatch) -> None:
-        try:
-            with trio.CancelScope() as self._placing:
-                await (self._place_any if run.labelled_topic is _NO_TOPIC else self._place_labelled)(run)
-                return
-            failure: Error = Refused("the message was not stored, since the producer was closed")
-        except Error as error:
-            failure = error
-        run.failure = run.starts[len(run.batches)], failure
-        self._producer._sender.give_up(failure)
-
-    async def _place_any(self, run: StagedBatch) -> None:
-        producer, items, position = self._producer, run.items[: run.count], 0
-        while position < len(items):
-            run.starts.append(position)
-            if run.plain_topic is not _NO_TOPIC:
-                pending, count = await producer._put_from(run.plain_topic, items, position, all_bytes=True)
-                batch, index = pending.batch, pending.index
-            else:
-                (batch, index), count = await producer._put_draft(*items[position]), 1
-            run.batches.append(batch)
-            run.indexes.append(index)
-            position += count
-
-    async def _place_labelled(self, run: StagedBatch) -> None:
-        topic, join, batches, indexes = (
-            run.labelled_topic,
-            self._producer._sender.join_labelled,
-            run.batches,
-            run.indexes,
-        )
-        run.starts += range(run.count)
-        for body, labels in zip(run.items, zip(run.attributes, run.label_bytes, strict=True), strict=True):
-            if (batch := join(topic, body, labels, 0)) is not None:
-                indexes.append(len(batch.bodies) - 1)
-            else:
-                draft = (body, labels[0], len(body) + labels[1] + MESSAGE_COST_BYTES, None, None, None)
-                batch, index = await self._producer._put_draft(topic, draft)
-                indexes.append(index)
-            batches.append(batch)
-
-    async def _report(self) -> None:
-        while True:
-            await self._wait_until(lambda: bool(self._unfinished))
-            run = self._unfinished.popleft()
-            for batch in set(run.batches):
-                if batch.outcome is None:
-                    await batch.finished.wait()
-            self._finish(run)
-            if run.callbacks:
-                await self._run_in_program(partial(self._call_back, run))
-            run.reported = True
-            self._progressed.fire()
-
-    def _finish(self, run: StagedBatch) -> None:
-        producer = self._producer
-        self.stored, self.unknown = producer.stored, producer.unknown
-        if producer._sender.failure is not None:
-            self._refuse(f"this message was not stored, since an earlier one failed: {producer._sender.failure}")
-        run.finished.finish()
-
-    def _call_back(self, run: StagedBatch) -> None:
-        callbacks, run.callbacks = run.callbacks, []
-        for callback in callbacks:
-            try:
-                callback()
-            except Exception as error:  # noqa: BLE001 - raised by the next put or flush instead
-                self._callback_error = self._callback_error or error

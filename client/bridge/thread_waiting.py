@@ -1,4 +1,4 @@
-"""Waiting for trio's thread on another, and what a process's fork and exit do to the bridges that it has open."""
+"""Waiting for trio's thread on a plain thread, and what a fork or an exit does to the bridges that are open."""
 
 import atexit
 import logging
@@ -7,24 +7,31 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any, TypeVar
 
 import trio
 
-from mqcluster.client.bridge.client_calls import ClientCalls
-from mqcluster.client.bridge.trio_thread import Job, RemoteBlock
+from mqcluster.client.bridge.client_calls import ClientCalls, ClientOf
+from mqcluster.client.bridge.trio_thread import Job, OpenRoot, RemoteBlock
 from mqcluster.client.consumer.termination import before_ending
 
 logger = logging.getLogger("mqcluster.client")
 
 T = TypeVar("T")
 
-_open: dict[ClientCalls, None] = {}
-_inherited: list[ClientCalls] = []  # never freed, since their tasks would clean up after the parent
+_open: dict[ClientCalls, None] = {}  # in the order of opening
+_inherited: list[ClientCalls] = []  # from before a fork; never freed, since their tasks would clean up after the parent
 _limiter = trio.lowlevel.RunVar[trio.CapacityLimiter | None]("limiter", None)
-_thread = threading.local()
+
+
+class _ThreadState(threading.local):
+    """For each thread, the threads of the bridges whose handlers it is running."""
+
+    handles_for: tuple[threading.Thread, ...] = ()
+
+
+_this_thread = _ThreadState()
 
 
 def until_done(job: Job[Any]) -> None:
@@ -38,7 +45,7 @@ def until_done(job: Job[Any]) -> None:
 
 
 def outcome(job: Job[T]) -> T:
-    """An interrupt cancels the job, if it is a call."""
+    """Wait for the job's result. An interrupt cancels the job."""
     try:
         until_done(job)
     except BaseException:
@@ -48,6 +55,7 @@ def outcome(job: Job[T]) -> T:
 
 
 def enter(block: RemoteBlock[T]) -> T:
+    """Wait until a block on trio's thread is open. An interrupt cancels it."""
     try:
         until_done(block.opened)
     except BaseException as error:
@@ -67,13 +75,13 @@ def leave(closed: Job[None], error: BaseException | None = None) -> None:
 
 
 def as_handler(bridge_thread: threading.Thread, function: Callable[[], T]) -> T:
-    """Mark the thread meanwhile, so that closing that client from it does not wait for itself."""
-    before = getattr(_thread, "handles_for", ())
-    _thread.handles_for = (*before, bridge_thread)
+    """Call the function as a handler of that bridge, so that it can close the client without waiting for itself."""
+    before = _this_thread.handles_for
+    _this_thread.handles_for = (*before, bridge_thread)
     try:
         return function()
     finally:
-        _thread.handles_for = before
+        _this_thread.handles_for = before
 
 
 async def _run_in_thread(function: Callable[[], Any]) -> Any:
@@ -83,8 +91,9 @@ async def _run_in_thread(function: Callable[[], Any]) -> Any:
     return await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=_limiter.get())
 
 
-def open_bridge(open_root: Callable[[], AbstractAsyncContextManager[Any]], *rest: Any) -> ClientCalls:
-    calls = ClientCalls(open_root, _run_in_thread, *rest)
+def open_bridge(open_root: OpenRoot, client_of: ClientOf = lambda client: client) -> ClientCalls:
+    """Start trio's thread, and wait until the root block is open. It is closed at exit, if not before."""
+    calls = ClientCalls(open_root, _run_in_thread, client_of)
     _open[calls] = None
     calls.bridge.root.closed.watch(lambda: _open.pop(calls, None))
     _close_at_exit_of_child()
@@ -99,9 +108,9 @@ def open_bridge(open_root: Callable[[], AbstractAsyncContextManager[Any]], *rest
 def close_bridge(calls: ClientCalls, error: BaseException | None = None) -> None:
     if calls.bridge.forked:
         return
-    # It cannot wait in one of its own handlers, or in a signal handler that has interrupted a `put`.
-    may_wait = calls.bridge.thread not in getattr(_thread, "handles_for", ())
-    may_wait = may_wait and not any(buffer.is_stuck() for buffer in list(calls.producers))
+    # It would wait for itself in one of its own handlers, or in a signal handler that has interrupted a `put`.
+    in_own_handler = calls.bridge.thread in _this_thread.handles_for
+    may_wait = not in_own_handler and not any(buffer.is_stuck() for buffer in list(calls.put_buffers))
     closed = calls.bridge.close(error)
     if may_wait:
         try:
@@ -129,6 +138,7 @@ def _close_at_exit_of_child() -> None:
 
 
 def _after_fork() -> None:
+    """In the child: mark each bridge as having no thread, and leave its connections to the parent."""
     _inherited.extend(_open)
     _open.clear()
     for calls in _inherited:

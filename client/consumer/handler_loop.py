@@ -1,8 +1,10 @@
-"""Running a handler over a group member's messages."""
+"""Calling a handler for each message, in all three APIs, and the trio tasks that do so for `consume`."""
 
 import inspect
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import suppress
+from time import monotonic
 
 import trio
 
@@ -10,27 +12,63 @@ from mqcluster.client.consumer.in_flight import batch_of
 from mqcluster.client.consumer.member import Member
 from mqcluster.client.consumer.membership import GroupMembership
 from mqcluster.client.message import Message
-from mqcluster.protocol.errors import Error
+from mqcluster.protocol.errors import Error, InvalidRequest
 from mqcluster.protocol.util.tasks import background
 
 logger = logging.getLogger("mqcluster.client")
 
 Handler = Callable[[Message], Awaitable[object] | object]
 
+NOT_AWAITED = "nothing would await this handler. Give a plain function, or use mqcluster.aio."
 
-def retry_failed(message: Message, error: BaseException) -> None:
-    logger.warning("the handler failed on %s, attempt %d", message.id, message.attempt, exc_info=error)
-    message.retry(error)
+
+async def handle_each(
+    messages: Iterable[Message],
+    handler: Handler,
+    *,
+    is_failure: Callable[[BaseException], bool] = lambda error: isinstance(error, Exception),
+    can_await: bool = True,
+) -> None:
+    """Call the handler on each message. Acknowledge the message if it returns, and retry the message if it fails.
+
+    What `is_failure` rejects, such as a cancellation, is raised, and leaves the message unsettled.
+    This awaits nothing but the handler, so it runs under trio, under asyncio, or with no event loop at all.
+    """
+    for message in messages:
+        try:
+            result = handler(message)
+            is_async = result is not None and inspect.isawaitable(result)
+            if is_async and can_await:
+                await result  # type: ignore[misc]
+        except BaseException as error:
+            if not is_failure(error):
+                raise
+            logger.warning("the handler failed on %s, attempt %d", message.id, message.attempt, exc_info=error)
+            message.retry(error)
+        else:
+            if is_async and not can_await:
+                raise InvalidRequest(NOT_AWAITED)
+            message.ack()
+
+
+def handle_each_blocking(messages: Iterable[Message], handler: Handler) -> None:
+    """Run `handle_each` on a plain thread. It never suspends there, so one step takes it to its end."""
+    with suppress(StopIteration):
+        handle_each(messages, handler, can_await=False).send(None)
 
 
 class HandlerLoop:
+    """Runs a handler over a group's messages in `concurrency` trio tasks."""
+
     def __init__(self, membership: GroupMembership, handler: Handler, concurrency: int, drain_s: float) -> None:
-        self._membership, self._handler, self._drain_s = membership, handler, drain_s
         membership.reader_count = concurrency
+        self._membership = membership
+        self._handler = handler
+        self._drain_s = drain_s
         self._error: Error | None = None
         self._draining = trio.CancelScope(shield=True)
         self._finished = trio.Event()
-        self._trial = trio.Lock()
+        self._isolation_lock = trio.Lock()
 
     async def run(self) -> None:
         """Handle messages until told to drain, or idle. If cancelled, drain first."""
@@ -68,35 +106,46 @@ class HandlerLoop:
             self._finished.set()
 
     async def _work(self) -> None:
-        membership, handler = self._membership, self._handler
+        membership = self._membership
         while (message := membership.current.take() or await membership.wait()) is not None:
             member = membership.current
-            on_trial = member.has_suspects and await self._await_turn(member, message)
-            try:
-                if not on_trial or batch_of(message).is_open(message):
-                    result = handler(message)
-                    if result is not None and inspect.isawaitable(result):
-                        await result
-            except Exception as error:  # noqa: BLE001 - it is logged
-                retry_failed(message, error)
-            else:
-                message.ack()
-            if on_trial:
+            if member.has_suspects and await self._isolate_if_suspect(member, message):
+                if batch_of(message).is_open(message):
+                    await handle_each([message], self._handler)
                 member.committer.end_isolation()
-                self._trial.release()
+                self._isolation_lock.release()
+            else:
+                await handle_each(self._rest_of_slice(message), self._handler)
 
-    async def _await_turn(self, member: Member, message: Message) -> bool:
-        """Return whether the message now holds the trial lock. No suspect may run beside one that is on trial."""
-        if not (member.is_suspect(message) or (self._trial.locked() and member.was_abandoned(message))):
+    def _rest_of_slice(self, first: Message) -> Iterator[Message]:
+        """Yield `first`, and then the messages that need no wait and cannot be suspects."""
+        membership = self._membership
+        message: Message | None = first
+        while message is not None:
+            yield message
+            # This is `Member.take` in line, since it runs for each message.
+            member = membership.current
+            if member.has_suspects or monotonic() >= member.slice_ends_at:
+                return
+            message = member.prefetched.take()
+
+    async def _isolate_if_suspect(self, member: Member, message: Message) -> bool:
+        """Return whether the message now holds the isolation lock, which keeps two suspects from running at once.
+
+        If its queue has moved meanwhile, the message is put back, and so is no longer open.
+        """
+        must_wait = self._isolation_lock.locked() and member.was_abandoned(message)
+        if not (member.is_suspect(message) or must_wait):
             return False
-        await self._trial.acquire()
+        await self._isolation_lock.acquire()
         await member.until_leased()
-        if batch_of(message).owned_queue.active and member.is_suspect(message):
+        owned_queue = batch_of(message).owned_queue
+        if owned_queue.active:
+            if not member.is_suspect(message):
+                self._isolation_lock.release()
+                return False
             await member.committer.begin_isolation(message)
             await member.until_leased()
-        elif batch_of(message).owned_queue.active:
-            self._trial.release()
-            return False
-        if not batch_of(message).owned_queue.active:
+        if not owned_queue.active:
             member.prefetched.put_back(message)
         return True

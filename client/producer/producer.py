@@ -1,4 +1,4 @@
-"""Pipelined sending."""
+"""The pipelined producer, which sends many messages without waiting for each acknowledgement."""
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -24,8 +24,9 @@ class Producer:
     """Sends without waiting for acknowledgements. If a message fails, so does every one that was put after it."""
 
     def __init__(self, cluster: Cluster, routes: Routes, nursery: trio.Nursery, timeout_s: float) -> None:
-        self._sender, self._timeout_s = ChainedSender(cluster, routes, nursery), timeout_s
-        self._turns = self._sender.turns
+        self._sender = ChainedSender(cluster, routes, nursery)
+        self._timeout_s = timeout_s
+        self._keyless_batches = self._sender.turns  # by topic, the batch that takes messages without a key
 
     @property
     def stored(self) -> int:
@@ -35,7 +36,9 @@ class Producer:
     @property
     def unknown(self) -> int:
         """After a failure, the next this many may be. Any after those are not."""
-        return 0 if self._sender.failure is None else max(0, self._sender.possibly_stored - self.stored)
+        if self._sender.failure is None:
+            return 0
+        return max(0, self._sender.possibly_stored - self.stored)
 
     async def put(
         self,
@@ -53,15 +56,15 @@ class Producer:
         `on_done` is called with the handle when the message is stored or has failed.
         """
         if keys is not None and type(keys) is not list and type(keys) is not tuple:
-            keys = to_keys(keys)
-        # `Sender.join` for a plain message, in line: the calls would double the time that it takes.
+            keys = to_keys(keys)  # they may be read twice, which an iterator would not survive
+        # The first branch is `Sender.join` for a plain message, in line: calls would double the time that it takes.
         if (
             tag is None
             and keys is None
             and shard_key is None
             and not options
             and type(body) is bytes
-            and (batch := self._turns.get(topic)) is not None
+            and (batch := self._keyless_batches.get(topic)) is not None
             and (index := len(batch.bodies)) < batch.limit
             and (room_bytes := batch.request.room_bytes - len(body) - MESSAGE_COST_BYTES) >= 0
         ):
@@ -76,9 +79,9 @@ class Producer:
         ):
             index = len(batch.bodies) - 1
         else:
-            draft = draft_message(body, tag, keys, shard_key, options)
-            if (batch := self._sender.join(topic, draft, self._timeout_s)) is None:
-                batch, index = await self._put_draft(topic, draft)
+            record = draft_message(body, tag, keys, shard_key, options)
+            if (batch := self._sender.join(topic, record, self._timeout_s)) is None:
+                batch, index = await self._put_record(topic, record)
             else:
                 index = len(batch.bodies) - 1
         pending = Pending()
@@ -90,28 +93,14 @@ class Producer:
 
     async def put_many(self, topic: str, bodies: Sequence[Body]) -> Pending | None:
         """Queue messages that have only a body, faster than a `put` for each. Return the last one's handle."""
-        pending, position, all_bytes = None, 0, check_many(bodies)
+        all_bytes = check_many(bodies)
+        pending = None
+        position = 0
         while position < len(bodies):
             pending, added = await self._put_from(topic, bodies, position, all_bytes=all_bytes)
             pending.index += added - 1
             position += added
         return pending
-
-    async def _put_from(
-        self, topic: str, bodies: Sequence[Body], position: int, *, all_bytes: bool
-    ) -> tuple[Pending, int]:
-        """Queue the bodies from `position` on that go in one batch. Return the first one's handle, and how many."""
-        pending = await self.put(topic, bodies[position])
-        return pending, 1 + (pending.batch.fill_turn(bodies, position + 1) if all_bytes else 0)  # type: ignore[arg-type]
-
-    async def _put_draft(self, topic: str, draft: Draft) -> tuple[Batch, int]:
-        sender = self._sender
-        if (batch := sender.join(topic, draft, self._timeout_s)) is not None:
-            return batch, len(batch.bodies) - 1
-        if any(outbox.open is not None and outbox.open.room_bytes < draft[2] for outbox in sender.outboxes.values()):
-            await trio.lowlevel.checkpoint()  # acknowledgements come in, and the full request goes out
-        self._raise_from_callback()
-        return await sender.add(topic, draft, self._timeout_s)
 
     async def flush(self) -> None:
         """Wait until everything that was put is stored, or raise why some of it is not."""
@@ -127,9 +116,36 @@ class Producer:
         if error is not None:
             raise error
 
+    # The asyncio and blocking producers use these too, to pass on what they have buffered.
+
+    async def _put_from(
+        self, topic: str, bodies: Sequence[Body], position: int, *, all_bytes: bool
+    ) -> tuple[Pending, int]:
+        """Queue the bodies from `position` on that go in one batch. Return the first one's handle, and how many."""
+        pending = await self.put(topic, bodies[position])
+        if not all_bytes:
+            return pending, 1
+        return pending, 1 + pending.batch.fill_turn(bodies, position + 1)  # type: ignore[arg-type]
+
+    async def _put_record(self, topic: str, record: Draft) -> tuple[Batch, int]:
+        """Queue any message, waiting for room if it must. Return its batch, and its index there."""
+        sender = self._sender
+        if (batch := sender.join(topic, record, self._timeout_s)) is not None:
+            return batch, len(batch.bodies) - 1
+        _, _, size_bytes, *_ = record
+        open_requests = [pipeline.open for pipeline in sender.outboxes.values() if pipeline.open is not None]
+        if any(request.room_bytes < size_bytes for request in open_requests):
+            await trio.lowlevel.checkpoint()  # acknowledgements come in, and the full request goes out
+        self._raise_from_callback()
+        return await sender.add(topic, record, self._timeout_s)
+
+    async def _check_route(self, topic: str, record: Draft) -> None:
+        """Raise if the message's topic or queue is wrong."""
+        await self._sender.choose(topic, record, trio.current_time() + self._timeout_s)
+
 
 def check_many(bodies: Sequence[Body]) -> bool:
-    """Return whether they are all `bytes`."""
+    """Check the argument of `put_many`, and return whether the bodies are all `bytes`."""
     if isinstance(bodies, Body) or not isinstance(bodies, Sequence):
         raise InvalidRequest("put_many takes a list of bodies. To send one, use put.")
     return set(map(type, bodies)) == {bytes}
@@ -137,6 +153,7 @@ def check_many(bodies: Sequence[Body]) -> bool:
 
 @asynccontextmanager
 async def open_producer(cluster: Cluster, routes: Routes, timeout_s: float) -> AsyncIterator[Producer]:
+    """Give a producer, and flush it however the block ends."""
     async with sheltered() as nursery:
         producer = Producer(cluster, routes, nursery, timeout_s)
         sender = producer._sender
@@ -148,10 +165,12 @@ async def open_producer(cluster: Cluster, routes: Routes, timeout_s: float) -> A
                 raise
             except Exception as error:
                 await sender.flush()
-                if sender.failure is not None and not isinstance(error, Error):
-                    error.add_note(f"Only the first {producer.stored:,} messages are known to be stored.")
-                if sender.failure is None or not isinstance(error, Error):
+                if sender.failure is None:
                     raise
+                if not isinstance(error, Error):
+                    error.add_note(f"Only the first {producer.stored:,} messages are known to be stored.")
+                    raise
+                # One of our own errors gives way to that of `flush`, which also says how much is stored.
             await producer.flush()
         finally:
             with trio.move_on_after(_CANCEL_GRACE_S, shield=True):

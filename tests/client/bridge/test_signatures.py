@@ -12,7 +12,7 @@ from mqcluster import aio, blocking
 CLASSES = ["Admin", "Client", "EmbeddedBroker", "Pending", "Producer", "Subscription", "Transaction"]
 # Leaving a block closes these in every API. A blocking program may have no block to leave.
 ONLY_BLOCKING = {"close", "closed"}
-INTERNAL = {"aclose", "batch", "index", "run"}
+INTERNAL = {"aclose", "batch", "index"}
 
 
 def parameters(function):

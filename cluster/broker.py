@@ -13,7 +13,6 @@ from mqcluster.cluster.nameserver.registrar import Registrar
 from mqcluster.cluster.server.listener import AuthenticatedConnection, Listener, open_listener
 from mqcluster.cluster.server.session import Session
 from mqcluster.cluster.settings import Settings
-from mqcluster.cluster.state.levels import LevelSetting
 from mqcluster.cluster.wiring import Service
 from mqcluster.protocol.errors import BrokerFailed, Damaged
 from mqcluster.protocol.net.handshake import Introduction
@@ -24,6 +23,7 @@ from mqcluster.protocol.rocketmq_groups import GatewayInfo
 from mqcluster.protocol.util.tasks import Signal, background
 from mqcluster.replication.opening import DataDirectory, no_peer_to_repair_from
 from mqcluster.replication.snapshot_install import seek_admission
+from mqcluster.scheduler.leader.level_sync import LevelSetting
 from mqcluster.storage.directory import lock_directory
 from mqcluster.storage.identity import Standing
 from mqcluster.storage.records import LogDamaged
@@ -135,7 +135,7 @@ class Broker:
         nursery.start_soon(service.census.run)
         nursery.start_soon(service.index.run)
         nursery.start_soon(self._become_voter, service)
-        nursery.start_soon(self._level_setting.run, node, service.machine.levels)
+        nursery.start_soon(self._level_setting.run, node, service.machine.levels, service.levels_changed)
         registrars: list[Registrar] = []
         merge = partial(self._merge_directories, service, registrars)
         for name_server in self._settings.namesrv:

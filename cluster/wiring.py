@@ -1,13 +1,14 @@
 """A broker's parts while its data is open, wired together."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Generator
 from functools import partial
 from typing import Any
 
 import trio
 
 from mqcluster.cluster.auth.users import ADMIN, PRODUCE
+from mqcluster.cluster.effects import EffectDispatcher
 from mqcluster.cluster.handlers.acks import AckHandlers
 from mqcluster.cluster.handlers.brokers import BrokerHandlers
 from mqcluster.cluster.handlers.fetch import FetchHandlers
@@ -21,15 +22,19 @@ from mqcluster.cluster.handlers.topics import TopicHandlers
 from mqcluster.cluster.leader.clients import ConnectedClients
 from mqcluster.cluster.leader.coordinator import Coordinator
 from mqcluster.cluster.leader.feature_level import GroupFeatureLevel
-from mqcluster.cluster.leader.long_poll import LongPolls
+from mqcluster.cluster.leader.long_poll import ANY_NEW_TOPIC, LongPolls
 from mqcluster.cluster.leader.retention import Retention
 from mqcluster.cluster.leader.settings_sync import SettingsSync
 from mqcluster.cluster.lookup.indexer import Index
 from mqcluster.cluster.server.connection_context import ConnectionContext, WithBlob
 from mqcluster.cluster.server.time_slices import TimeSlices
 from mqcluster.cluster.settings import Settings
-from mqcluster.cluster.state.levels import take_report
-from mqcluster.cluster.state.machine import Machine
+from mqcluster.cluster.state.groups import DeliveryFailed, MessagesAcknowledged
+from mqcluster.cluster.state.machine import EntryNeedsIndexing, Machine
+from mqcluster.cluster.state.relocation import RowsRelocated
+from mqcluster.cluster.state.sends import MessagesStored
+from mqcluster.cluster.state.subscriptions import GroupSettingsChanged, SubscriptionChanged
+from mqcluster.cluster.state.topics import LayoutWritten, TopicChanged, TopicCreated
 from mqcluster.cluster.stats.collector import StatisticsCollector
 from mqcluster.cluster.stats.summary import summarise
 from mqcluster.protocol.auth.credentials import Credentials
@@ -38,12 +43,19 @@ from mqcluster.protocol.ids import parse_id
 from mqcluster.protocol.limits import check_name
 from mqcluster.protocol.requests import Op, View
 from mqcluster.protocol.summary import Summary
+from mqcluster.protocol.util.tasks import Signal
 from mqcluster.replication.node import Node
 from mqcluster.replication.raft.replica import HANDOVER_TIMEOUT_S
 from mqcluster.scheduler.leader.back_check import BackCheck
+from mqcluster.scheduler.leader.expiry import expire_rows
+from mqcluster.scheduler.leader.level_sync import take_report
 from mqcluster.scheduler.leader.timers import Timers
-from mqcluster.scheduler.state.expiry import expire_rows
+from mqcluster.scheduler.state.delays import TimerAdded
+from mqcluster.scheduler.state.levels import LevelsChanged
+from mqcluster.scheduler.state.transactions import CheckScheduled
 from mqcluster.storage.log import CommitLog
+from mqcluster.storage.queues import QueuesChanged
+from mqcluster.storage.records import Entry
 from mqcluster.storage.state import Store
 
 logger = logging.getLogger("mqcluster.cluster")
@@ -53,7 +65,7 @@ class Service:
     def __init__(self, log: CommitLog, store: Store, settings: Settings, credentials: Credentials) -> None:
         self._max_body_bytes = settings.max_body_bytes
         self.machine = Machine(store)
-        self.node = Node(log, store, self.machine.apply_in_pieces, credentials, settings.min_free_bytes)
+        self.node = Node(log, store, self._apply, credentials, settings.min_free_bytes)
         self.timers = Timers(self.node, self.machine.schedule)
         self.retention = Retention(self.node, self.machine, settings)
         self.feature_level = GroupFeatureLevel(self.node)
@@ -62,7 +74,6 @@ class Service:
         self.back_check = BackCheck(self.node, self.machine.transactions, self.timers, settings.check_policy)
         growth, settling = LongPolls(), AckHandlers(self.node, self.machine)
         replies = ReplyMailboxes(self.node, settings.max_body_bytes)
-        self.machine.queues.on_growth = growth.notify
         self.settings_sync = SettingsSync(self.node, self.machine, credentials)
         self.coordinator = Coordinator(self.node, self.machine, settling, growth, self.settings_sync)
         reads, groups = (
@@ -139,7 +150,42 @@ class Service:
         self.replies = replies
         self.topic_watchers: list[Callable[[str], None]] = []
         self._layout_changes = self.machine.topics.layout_changes
-        self.machine.topics.on_change = self._topic_changed
+        self.levels_changed = Signal()
+        self._effects = EffectDispatcher()
+        self._listen_for_effects(growth, topics)
+
+    def _listen_for_effects(self, long_polls: LongPolls, topics: TopicHandlers) -> None:
+        on = self._effects.on
+        on(QueuesChanged, lambda effect: long_polls.notify(effect.topic_id))
+        on(TopicCreated, lambda _: long_polls.notify(ANY_NEW_TOPIC))
+        on(TopicCreated, lambda _: self.settings_sync.note_topic_created())
+        on(TopicChanged, lambda effect: self._topic_changed(effect.name))
+        on(LayoutWritten, lambda _: topics.note_layout_written())
+        on(SubscriptionChanged, lambda effect: self.coordinator.review(effect.feed_id))
+        on(GroupSettingsChanged, lambda _: self.settings_sync.note_settings_changed())
+        on(TimerAdded, lambda effect: self.timers.wake_by(effect.due_ms))
+        on(CheckScheduled, lambda effect: self.back_check.wake_by(effect.producer_group, effect.due_ms))
+        on(LevelsChanged, lambda _: self.levels_changed.fire())
+        on(EntryNeedsIndexing, lambda effect: self.index.ranges.add(effect.address, effect.end))
+        on(RowsRelocated, lambda effect: self.index.note_relocation(effect.record_address))
+        on(MessagesStored, self._count_stored)
+        on(MessagesAcknowledged, self._count_acknowledged)
+        on(DeliveryFailed, self._count_failed)
+
+    def _apply(self, entry: Entry) -> Generator[None, None, list[object]]:
+        applied = yield from self.machine.apply_in_pieces(entry)
+        self._effects.dispatch(applied.effects)
+        return applied.results
+
+    def _count_stored(self, effect: MessagesStored) -> None:
+        self.machine.stored_messages += effect.messages
+        self.machine.stored_bytes += effect.size_bytes
+
+    def _count_acknowledged(self, effect: MessagesAcknowledged) -> None:
+        self.machine.consumer_groups.acknowledged_messages += effect.messages
+
+    def _count_failed(self, effect: DeliveryFailed) -> None:
+        self.machine.consumer_groups.failed_messages += 1
 
     def _topic_changed(self, name: str) -> None:
         for watcher in self.topic_watchers:

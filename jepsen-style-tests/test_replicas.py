@@ -48,7 +48,7 @@ def test_logs_that_parted_are_flagged(twins):
 def test_a_row_that_differs_is_flagged(twins):
     a, b, _ = twins
     with closing(Store.open(Disk(b))) as store:
-        store.table(b"e").put(b"stray", 1)
+        store.table(b"e", object).put(b"stray", 1)
         store.checkpoint(store.checkpointed)
     (violation,) = replicas([a, b])
     assert "the states differ" in violation

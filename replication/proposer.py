@@ -2,22 +2,26 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import Deposed, LimitExceeded, NotLeader
 from mqcluster.protocol.limits import KIB, MIB
-from mqcluster.replication.commands import pack_command, pack_times
 from mqcluster.replication.raft.replica import Replica
+from mqcluster.storage.command_framing import pack_command, pack_times
 from mqcluster.storage.records import MAX_RECORD_BYTES
 
-if TYPE_CHECKING:
-    import typing_extensions
+Result = TypeVar("Result", covariant=True)
 
-    Result = typing_extensions.TypeVar("Result", default=Any)
-else:
-    Result = TypeVar("Result")
-Proposal = tuple[Result | Any, ...]
+
+class Proposal(Protocol[Result]):
+    """A command, as replication sees it: some bytes, and the type of what applying them returns."""
+
+    def encode(self) -> bytes: ...
+
+    @classmethod
+    def result_type(cls) -> type[Result]: ...
+
 
 # Called with the command's result, which is an Error if it was refused or its fate is unknown.
 Done = Callable[[Any], None]
@@ -60,8 +64,8 @@ class Proposer:
         worth_it = len(self._in_flight) < _SMALL_ENTRIES_IN_FLIGHT or self._waiting_bytes >= _SMALL_BYTES
         return worth_it and log.last.end - log.applied.end < _IN_FLIGHT_BYTES
 
-    def add(self, command: tuple[Any, ...], blob: Buffer, done: Done) -> None:
-        parts = pack_command(command, blob)
+    def add(self, command: Proposal[object], blob: Buffer, done: Done) -> None:
+        parts = pack_command(command.encode(), blob)
         size_bytes = len(parts[0]) + len(blob)
         if size_bytes > MAX_COMMAND_BYTES:
             raise LimitExceeded(f"a request is over the limit of {MAX_COMMAND_BYTES:,} bytes. Send less at a time.")

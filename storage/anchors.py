@@ -1,21 +1,31 @@
 """Finds, by address, the rows whose keys do not say where in the log their bytes lie.
 
-An anchor may outlive its row. It goes when the log is cut past it.
+An anchor may outlive its row. It goes when the log is truncated past it.
 """
 
 import struct
+from typing import NamedTuple
 
 from mqcluster.storage.state import Store
 
 ADDRESS = struct.Struct(">Q")
 
 
+class Anchor(NamedTuple):
+    """Names the row that points to an address."""
+
+    table: bytes
+    key: bytes
+
+
 class Anchors:
+    """The table of anchors, by address."""
+
     def __init__(self, store: Store) -> None:
-        self.rows = store.table(b"u")  # address -> (table, key)
+        self.rows = store.table(b"u", Anchor)
 
     def add(self, address: int, table: bytes, key: bytes) -> None:
-        self.rows.put(ADDRESS.pack(address), (table, key))
+        self.rows.put(ADDRESS.pack(address), Anchor(table, key))
 
     def drop_before(self, address: int) -> None:
         self.rows.clear(b"", ADDRESS.pack(address))

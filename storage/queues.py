@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from mqcluster.protocol.codec import checksum
 from mqcluster.protocol.limits import KIB
+from mqcluster.protocol.schema import Struct
+from mqcluster.storage.effects import Effect, Effects
 from mqcluster.storage.records import LogDamaged
 from mqcluster.storage.segments import Segments
 from mqcluster.storage.state import MANY_CACHED_ROWS, Store
@@ -14,7 +16,7 @@ from mqcluster.storage.state import MANY_CACHED_ROWS, Store
 _TOPIC = struct.Struct(">I")
 _QUEUE = struct.Struct(">IH")  # topic id, queue
 _BATCH = struct.Struct(">IHQ")  # topic id, queue, the offset after the batch
-_HEAD = struct.Struct(">QIH")
+_HEAD = struct.Struct(">QIH")  # the fields of a `Head`
 # Deleting up to this many rows one by one is cheaper than clearing their range.
 _FEW_ROWS = 16
 # Reading across a gap this small is cheaper than another system call.
@@ -31,6 +33,8 @@ class Extent(NamedTuple):
 
 
 class IndexedBatch(NamedTuple):
+    """A batch in a queue."""
+
     extent: Extent
     queue: int
     offset: int
@@ -49,13 +53,45 @@ class Head(NamedTuple):
     queue: int
 
 
+class QueueSpan(NamedTuple):
+    """The offsets that a queue has."""
+
+    start: int  # of its oldest message that is kept
+    end: int  # which its next message will get
+
+
+class _BatchRow(Struct):
+    """An `IndexedBatch` as it is stored. Its key has the rest."""
+
+    address: int
+    size_bytes: int
+    crc: int
+    record_address: int
+    messages: int
+    columns_bytes: int
+    first_id: int
+    stored_ms: int
+    due_ms: int | None
+
+
+class QueuesChanged(Effect):
+    """A topic's queues got new messages, or were resized or deleted."""
+
+    topic_id: int
+
+
+_EMPTY = QueueSpan(0, 0)
+
+
 class Queues:
-    def __init__(self, store: Store) -> None:
-        self.on_growth: Callable[[int], None] = lambda topic_id: None
-        self._live = store.table(b"z")
-        self._ends = store.table(b"e", MANY_CACHED_ROWS)  # (first offset, next offset)
-        self._heads = store.table(b"b")  # those of a deleted topic stay until they are trimmed
-        self._batches = store.table(b"q")
+    """The index of every queue. A subscription's retries are queues too, under its id in place of a topic's."""
+
+    def __init__(self, store: Store, effects: Effects) -> None:
+        self._effects = effects
+        self._live = store.table(b"z", bool)
+        self._spans = store.table(b"e", QueueSpan, MANY_CACHED_ROWS)
+        self._heads = store.table(b"b", bool)  # those of a deleted topic stay until they are trimmed
+        self._batches = store.table(b"q", _BatchRow)
 
     def create(self, topic_id: int) -> None:
         self._live.put(_TOPIC.pack(topic_id), True)
@@ -65,17 +101,16 @@ class Queues:
 
     def drop(self, topic_id: int) -> None:
         self._live.delete(_TOPIC.pack(topic_id))
-        for table in (self._ends, self._batches):
+        for table in (self._spans, self._batches):
             table.clear(_TOPIC.pack(topic_id), _TOPIC.pack(topic_id + 1))
-        self.on_growth(topic_id)
+        self._effects.append(QueuesChanged(topic_id))
 
     def start_at(self, topic_id: int, queue: int, offset: int) -> None:
         """Give a new queue its first offset."""
-        self._ends.put(_QUEUE.pack(topic_id, queue), (offset, offset))
+        self._spans.put(_QUEUE.pack(topic_id, queue), QueueSpan(offset, offset))
 
-    def span(self, topic_id: int, queue: int) -> tuple[int, int]:
-        """Return the offset of the queue's oldest message that is kept, and its end."""
-        return self._ends.get(_QUEUE.pack(topic_id, queue)) or (0, 0)
+    def span(self, topic_id: int, queue: int) -> QueueSpan:
+        return self._spans.get(_QUEUE.pack(topic_id, queue)) or _EMPTY
 
     def has_from(self, topic_id: int, queue: int, offset: int) -> bool:
         start, end = self.span(topic_id, queue)
@@ -83,11 +118,11 @@ class Queues:
 
     def end(self, topic_id: int, queue: int) -> int:
         """Return the offset that the queue's next message will get."""
-        return self.span(topic_id, queue)[1]
+        return self.span(topic_id, queue).end
 
     def ends(self, topic_id: int, queues: int) -> tuple[int, ...]:
-        found = dict(self._ends.scan(_QUEUE.pack(topic_id, 0), _QUEUE.pack(topic_id, queues)))
-        return tuple(found.get(_QUEUE.pack(topic_id, queue), (0, 0))[1] for queue in range(queues))
+        found = dict(self._spans.scan(_QUEUE.pack(topic_id, 0), _QUEUE.pack(topic_id, queues)))
+        return tuple(found.get(_QUEUE.pack(topic_id, queue), _EMPTY).end for queue in range(queues))
 
     def append(
         self,
@@ -102,19 +137,30 @@ class Queues:
     ) -> int:
         """Add a batch, and return the offset of its first message."""
         key = _QUEUE.pack(topic_id, queue)
-        start, offset = self._ends.get(key) or (0, 0)
+        start, offset = self._spans.get(key) or _EMPTY
         if start == offset:
             self._heads.put(_HEAD.pack(extent.record_address, topic_id, queue), True)
-        self._ends.put(key, (start, offset + count))
-        row = (*extent, count, columns_bytes, first_id, stored_ms, due_ms)
+        self._spans.put(key, QueueSpan(start, offset + count))
+        row = _BatchRow(*extent, count, columns_bytes, first_id, stored_ms, due_ms)
         self._batches.put(_BATCH.pack(topic_id, queue, offset + count), row)
-        self.on_growth(topic_id)
-        return int(offset)
+        self._effects.append(QueuesChanged(topic_id))
+        return offset
 
     def batches(self, topic_id: int, queue: int, offset: int) -> Iterator[IndexedBatch]:
         """Yield the queue's batches, from the one that holds `offset`, or else the oldest that is kept."""
         for key, row in self._batches.scan(_BATCH.pack(topic_id, queue, offset + 1), _QUEUE.pack(topic_id, queue + 1)):
-            yield IndexedBatch(Extent(*row[:4]), queue, _BATCH.unpack(key)[2] - row[4], *row[4:])
+            _, _, end = _BATCH.unpack(key)
+            extent = Extent(row.address, row.size_bytes, row.crc, row.record_address)
+            yield IndexedBatch(
+                extent,
+                queue,
+                end - row.messages,
+                row.messages,
+                row.columns_bytes,
+                row.first_id,
+                row.stored_ms,
+                row.due_ms,
+            )
 
     def offset_at(self, topic_id: int, queue: int, time_ms: int | None) -> int:
         """Return the offset of the first message stored at or after a time, or else (also for None) the end."""
@@ -152,7 +198,7 @@ class Queues:
             for batch_end in ends:
                 self._batches.delete(_BATCH.pack(*place, batch_end))
         if ends:
-            self._ends.put(_QUEUE.pack(*place), (offset, end))
+            self._spans.put(_QUEUE.pack(*place), QueueSpan(offset, end))
         # Unlike deleted rows, a cleared range costs later scans nothing.
         self._heads.clear(b"", _HEAD.pack(*head) + b"\0")
         if offset < end:

@@ -6,15 +6,17 @@ memory stays flat and a restart replays only the entries since. Values are tuple
 
 from bisect import bisect_left, bisect_right, insort
 from collections import deque
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
 
 from mqcluster.protocol.util.ranges import add_range
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.leaves import STATE_FILE, Leaf, Leaves
 from mqcluster.storage.records import ORIGIN, Mark
+from mqcluster.storage.rows import RowCodec, codec_of
 
-Row = tuple[bytes, Any]
+StoredRow = tuple[bytes, Any]
+Row = TypeVar("Row")
 
 _APPLIED_KEY = b"\0applied"
 CONFIGURATION_KEY = b"mroster"
@@ -23,7 +25,7 @@ _CACHED_ROWS = 4096
 # For small rows that every send needs. It covers 16,384 busy topics of four queues.
 MANY_CACHED_ROWS = 65_536
 _CACHED_LEAVES = 8
-_ABSENT = object()
+_ABSENT: Any = object()
 
 
 class Changes:
@@ -32,7 +34,7 @@ class Changes:
     def __init__(self) -> None:
         self.rows: dict[bytes, Any] = {}
         self.keys: list[bytes] = []
-        self.cleared: list[bytes] = []  # sorted bounds, as in `protocol.ranges`
+        self.cleared: list[bytes] = []  # sorted bounds, as in `protocol.util.ranges`
 
     def clear(self, low: bytes, high: bytes) -> None:
         start, stop = bisect_left(self.keys, low), bisect_left(self.keys, high)
@@ -43,12 +45,14 @@ class Changes:
 
 
 class Store:
+    """All the tables' rows, as plain values under whole keys."""
+
     def __init__(self, reader: Leaves, writer: Leaves) -> None:
         self._reader, self._writer = reader, writer
         self._recent: deque[Leaf] = deque(maxlen=_CACHED_LEAVES)
         self._fresh = Changes()
         self._layers = [self._fresh]  # newest first; a second one is being written
-        self._tables: dict[bytes, Table] = {}
+        self._tables: dict[bytes, Table[Any]] = {}
         self.checkpointed = Mark(*self.get(_APPLIED_KEY) or ORIGIN)
         # The address of the log's first record that any row may point to: now, and as of the checkpoint.
         self.log_start: int = self.get(_LOG_START_KEY) or 0
@@ -69,9 +73,18 @@ class Store:
         self._reader.close()
         self._writer.close()
 
-    def table(self, prefix: bytes, cached_rows: int = _CACHED_ROWS) -> "Table":
-        """Return the table whose keys start with this one byte. docs/internals/formats.md lists them."""
-        return self._tables.setdefault(prefix, Table(self, prefix, cached_rows))
+    def table(
+        self, prefix: bytes, row_type: type[Row], cached_rows: int = _CACHED_ROWS, codec: RowCodec | None = None
+    ) -> "Table[Row]":
+        """Return the table whose keys start with `prefix`. It needs a `codec` only if its type does not say enough."""
+        if prefix not in self._tables:
+            declared: Any = row_type
+            self._tables[prefix] = Table(self, prefix, cached_rows, codec or codec_of(declared))
+        return self._tables[prefix]
+
+    def cell(self, key: bytes, row_type: type[Row], default: Row) -> "Cell[Row]":
+        """Return the single row that has this key."""
+        return Cell(self.table(key, row_type), default)
 
     @property
     def unsaved_rows(self) -> int:
@@ -109,11 +122,11 @@ class Store:
         if low < high:
             self._fresh.clear(low, high)
 
-    def scan(self, low: bytes, high: bytes) -> Iterator[Row]:
+    def scan(self, low: bytes, high: bytes) -> Iterator[StoredRow]:
         """Yield the rows from `low` up to `high`. Do not change the store, or yield to trio, meanwhile."""
         return self._scan(0, low, high)
 
-    def _scan(self, depth: int, low: bytes, high: bytes) -> Iterator[Row]:
+    def _scan(self, depth: int, low: bytes, high: bytes) -> Iterator[StoredRow]:
         if depth == len(self._layers):
             while low < high:
                 leaf = self._leaf(low)
@@ -135,7 +148,7 @@ class Store:
             if (value := rows[keys[index]]) is not None:
                 yield keys[index], value
 
-    def _scan_beneath(self, depth: int, low: bytes, high: bytes) -> Iterator[Row]:
+    def _scan_beneath(self, depth: int, low: bytes, high: bytes) -> Iterator[StoredRow]:
         """Scan the older layers, around the ranges that this one has cleared."""
         cleared = self._layers[depth].cleared
         for place in range(bisect_right(cleared, low) // 2 * 2, len(cleared), 2):
@@ -169,39 +182,68 @@ class Store:
         self.end_checkpoint()
 
 
-class Table:
-    """The rows under one prefix, with a cache of those that were looked up."""
+class Table(Generic[Row]):
+    """The rows under one prefix, with a cache of those that were looked up. Rows are never changed in place."""
 
-    def __init__(self, store: Store, prefix: bytes, cached_rows: int) -> None:
-        self._store, self._prefix, self._cached_rows = store, prefix, cached_rows
-        self._end = bytes([prefix[0] + 1])
-        self._cache: dict[bytes, Any] = {}
+    def __init__(self, store: Store, prefix: bytes, cached_rows: int, codec: RowCodec) -> None:
+        self.read_row: Callable[[Any], Row] = codec.read
+        self._write_row = codec.write
+        self._store = store
+        self._prefix = prefix
+        self._end = prefix[:-1] + bytes([prefix[-1] + 1])
+        self._cached_rows = cached_rows
+        self._cache: dict[bytes, Row | None] = {}
 
-    def get(self, key: bytes) -> Any:
-        value = self._cache.get(key, _ABSENT)
-        if value is _ABSENT:
+    def get(self, key: bytes) -> Row | None:
+        row = self._cache.get(key, _ABSENT)
+        if row is _ABSENT:
             if len(self._cache) >= self._cached_rows:
                 self._cache.clear()
-            value = self._cache[key] = self._store.get(self._prefix + key)
-        return value
+            plain = self._store.get(self._prefix + key)
+            row = self._cache[key] = None if plain is None else self.read_row(plain)
+        return row
 
-    def put(self, key: bytes, value: Any) -> None:
+    def __getitem__(self, key: bytes) -> Row:
+        """Return a row that must exist, because another row refers to it."""
+        if (row := self.get(key)) is None:
+            raise KeyError(self._prefix + key)
+        return row
+
+    def put(self, key: bytes, row: Row) -> None:
         if key in self._cache:
-            self._cache[key] = value
-        self._store.put(self._prefix + key, value)
+            self._cache[key] = row
+        self._store.put(self._prefix + key, self._write_row(row))
 
     def delete(self, key: bytes) -> None:
-        self.put(key, None)
+        if key in self._cache:
+            self._cache[key] = None
+        self._store.put(self._prefix + key, None)
 
     def clear(self, low: bytes, high: bytes) -> None:
         """Delete the rows from `low` up to `high`, at a cost that does not depend on how many there are."""
         self._cache.clear()
         self._store.clear(self._prefix + low, self._prefix + high)
 
-    def scan(self, low: bytes = b"", high: bytes | None = None) -> Iterator[Row]:
+    def scan(self, low: bytes = b"", high: bytes | None = None) -> Iterator[tuple[bytes, Row]]:
         end = self._end if high is None else self._prefix + high
-        for key, value in self._store.scan(self._prefix + low, end):
-            yield key[1:], value
+        prefix_bytes = len(self._prefix)
+        for key, plain in self._store.scan(self._prefix + low, end):
+            yield key[prefix_bytes:], self.read_row(plain)
 
-    def first(self, low: bytes = b"", high: bytes | None = None) -> Row | None:
+    def first(self, low: bytes = b"", high: bytes | None = None) -> tuple[bytes, Row] | None:
         return next(self.scan(low, high), None)
+
+
+class Cell(Generic[Row]):
+    """A table of one row, which has a default until it is first set."""
+
+    def __init__(self, table: Table[Row], default: Row) -> None:
+        self._table = table
+        self._default = default
+
+    def get(self) -> Row:
+        row = self._table.get(b"")
+        return self._default if row is None else row
+
+    def set(self, row: Row) -> None:
+        self._table.put(b"", row)

@@ -4,11 +4,13 @@ import tempfile
 from collections import namedtuple
 from pathlib import Path
 
+from mqcluster.cluster.effects import EffectDispatcher
+from mqcluster.cluster.state.commands import OpenProducer, Send, SendBatch
 from mqcluster.cluster.state.machine import Machine
-from mqcluster.protocol.batch import Outcome, pack_payload, to_columns, unpack_bodies, unpack_columns
+from mqcluster.protocol.batch import pack_payload, to_columns, unpack_bodies, unpack_columns
 from mqcluster.protocol.codec import checksum
-from mqcluster.replication.commands import Command, pack_command, pack_times
 from mqcluster.scheduler.leader.timers import fix_timing
+from mqcluster.storage.command_framing import pack_command, pack_times
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.queues import read_extents
 from mqcluster.storage.records import COMMANDS, ORIGIN, make_entry
@@ -27,6 +29,7 @@ class Applier:
         self.segments = Segments(Disk(Path(self._folder.name)), 1024 * 1024)
         self.store = Store.open(self.segments.disk, create=True)
         self.machine = Machine(self.store)
+        self.effects = EffectDispatcher()
         self._last = ORIGIN
 
     def close(self):
@@ -34,12 +37,14 @@ class Applier:
         self.segments.close()
         self._folder.cleanup()
 
-    def apply(self, *command, blob=b""):
-        parts = [pack_times(self.now_ms, self.now_ms), *pack_command(command, blob)]
+    def apply(self, command, blob=b""):
+        parts = [pack_times(self.now_ms, self.now_ms), *pack_command(command.encode(), blob)]
         entry = make_entry(self._last.end, self._last.index + 1, 1, COMMANDS, parts)
         self.segments.write(entry.address, entry.record)
         self._last = entry.mark
-        (result,) = self.machine.apply(entry)
+        applied = self.machine.apply(entry)
+        self.effects.dispatch(applied.effects)
+        (result,) = applied.results
         return result
 
     def checkpoint(self, *, reopen):
@@ -56,17 +61,17 @@ class Applier:
         timing, crc = None, checksum(payload)
         if rule is not None:
             timing, payload, crc = fix_timing(rule, payload, crc, bodies, columns, self.now_ms)
-        return (topic, queue, len(bodies), columns_bytes, len(payload), crc, dedup_key, timing), payload
+        return SendBatch(topic, queue, len(bodies), columns_bytes, len(payload), crc, dedup_key, timing), payload
 
     def send(self, producer_id, sequence, floor, batches, *, chained=False):
         headers, payloads = zip(*batches, strict=True)
-        command = (Command.SEND, producer_id, sequence, floor, chained, DEDUP_MS, headers)
-        return self.apply(*command, blob=b"".join(payloads))
+        command = Send(producer_id, sequence, floor, chained, DEDUP_MS, headers)
+        return self.apply(command, blob=b"".join(payloads))
 
     def send_one(self, *arguments, **options):
         """Send one batch, from a new producer."""
-        (outcome,) = self.send(self.apply(Command.OPEN_PRODUCER), 1, 1, [self.batch(*arguments, **options)])
-        return Outcome(*outcome)
+        (outcome,) = self.send(self.apply(OpenProducer()), 1, 1, [self.batch(*arguments, **options)])
+        return outcome
 
     def read(self, topic, queue, from_offset=0):
         messages = []

@@ -18,11 +18,6 @@ class Filter(NamedTuple):
     passes: Callable[[Columns, int], Iterable[bool | None]] | None
 
 
-def describe(spelling: tuple[str, str]) -> str:
-    kind, text = spelling
-    return f"tags {text!r}" if kind == TAGS else f"the condition {text!r}"
-
-
 def compile_filter(kind: str, text: str) -> Filter:
     if len(text.encode()) > MAX_FILTER_BYTES:
         raise LimitExceeded(f"the filter is over the limit of {MAX_FILTER_BYTES // KIB} KiB. Shorten it.")

@@ -4,7 +4,17 @@ from collections.abc import Sequence
 from types import NoneType
 from typing import Any
 
+from mqcluster.cluster.state.commands_groups import (
+    Acknowledge,
+    FailedMessage,
+    FailMessages,
+    MessageCopy,
+    QueueRelease,
+    StreamAck,
+    TrialChange,
+)
 from mqcluster.cluster.state.machine import Machine
+from mqcluster.cluster.state.offsets import Trial
 from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.protocol.batch import Origin, Unpacked
 from mqcluster.protocol.codec import checksum
@@ -12,17 +22,16 @@ from mqcluster.protocol.errors import ProtocolError
 from mqcluster.protocol.groups import FAILURE, FENCED, MAX_ERROR_CHARS, MAX_FAILURES_PER_REQUEST, Failure, queue_of
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.requests import check_fields
-from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 from mqcluster.storage.queues import IndexedBatch
 
 _COMMAND_BYTES = MIB
 
 
-def copy_of(messages: Unpacked, index: int, origin: Origin) -> tuple[tuple[int, int, int, int], bytes]:
-    """Return one message as a batch of its own: (id, columns' size, size, checksum), and the payload."""
+def copy_of(messages: Unpacked, index: int, origin: Origin) -> tuple[MessageCopy, bytes]:
+    """Return one message as a batch of its own, and its payload."""
     columns_bytes, payload = messages.select([index], [origin])
-    return (messages.id_of(index), columns_bytes, len(payload), checksum(payload)), payload
+    return MessageCopy(messages.id_of(index), columns_bytes, len(payload), checksum(payload)), payload
 
 
 class AckHandlers:
@@ -35,11 +44,18 @@ class AckHandlers:
         results = await self.fail(feed_id, member_id, [Failure(*failure) for failure in failures], killed=False)
         if not (acks or trials or releases):
             return results, ()
-        return results, await self._node.execute((Command.ACKNOWLEDGE, feed_id, member_id, acks, trials, releases))
+        command = Acknowledge(
+            feed_id,
+            member_id,
+            [StreamAck(*ack) for ack in acks],
+            [TrialChange(queue, epoch, trial and Trial(*trial)) for queue, epoch, trial in trials],
+            [QueueRelease(*release) for release in releases],
+        )
+        return results, await self._node.execute(command)
 
     async def fail(self, feed_id: int, member_id: str, failures: Sequence[Failure], *, killed: bool) -> list[int]:
         results: list[int] = []
-        items: list[Any] = []
+        items: list[FailedMessage] = []
         payloads: list[bytes] = []
         loaded: tuple[IndexedBatch, Unpacked] | None = None
         for count, failure in enumerate(failures, 1):
@@ -56,9 +72,9 @@ class AckHandlers:
                 offset = failure.position if origins is None else origins[index][0]
                 copy, payload = copy_of(messages, index, (offset, failure.attempt + 1, killed))
                 payloads.append(payload)
-            items.append((tuple(failure), copy))
+            items.append(FailedMessage(failure, copy))
             if count == len(failures) or sum(map(len, payloads)) >= _COMMAND_BYTES:
-                command = (Command.FAIL, feed_id, member_id, killed, items)
+                command = FailMessages(feed_id, member_id, killed, items)
                 results += await self._node.execute(command, b"".join(payloads))
                 items, payloads = [], []
         return results

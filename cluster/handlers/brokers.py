@@ -8,18 +8,18 @@ import trio
 
 from mqcluster.cluster.leader.feature_level import GroupFeatureLevel
 from mqcluster.cluster.leader.retention import Retention
+from mqcluster.cluster.state.commands import once
 from mqcluster.cluster.state.machine import Machine
-from mqcluster.cluster.state.tokens import execute_once
 from mqcluster.protocol.delays import check_delay_list
 from mqcluster.protocol.errors import Conflict, Deposed, NotLeader
 from mqcluster.protocol.limits import check_name
 from mqcluster.protocol.net.address import parse_address
 from mqcluster.protocol.reports import GroupStatus, MemberStatus
-from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 from mqcluster.replication.raft.membership import Member
 from mqcluster.replication.raft.membership_changes import member_at
 from mqcluster.scheduler.leader.upcoming import describe_lanes
+from mqcluster.scheduler.state.commands import SetLevels
 
 _CONFIGURATION_WAIT_S = 5.0
 _ANSWER_WAIT_S = 1.0
@@ -60,7 +60,7 @@ class BrokerHandlers:
 
     async def set_levels(self, levels_ms: Any, token: str) -> None:
         check_delay_list("levels", levels_ms, shortest_ms=1)
-        await execute_once(self._node, token, (Command.SET_LEVELS, levels_ms, self._node.latest_ms()))
+        await self._node.execute(once(token, SetLevels(levels_ms, self._node.latest_ms())))
 
     async def transfer(self, address: str) -> None:
         """Hand over. The client then repeats the request at the new leader, where it has nothing left to do."""

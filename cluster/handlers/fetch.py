@@ -8,6 +8,7 @@ from typing import Any
 import trio
 
 from mqcluster.cluster.filters.compiler import Filter, compile_accepted, compile_filter
+from mqcluster.cluster.filters.deleted_sources import without_deleted_sources
 from mqcluster.cluster.handlers.deliveries import Delivery, Source, deliver
 from mqcluster.cluster.leader.long_poll import ANY_NEW_TOPIC, LongPolls
 from mqcluster.cluster.leader.throttle import ReaderThrottle, Throttle
@@ -61,7 +62,7 @@ class FetchHandlers:
                 await self._growth.wait(topic_id)
         await self._node.give_way()
         async with line.turn_to_read():
-            topic, screened = self._find(name), self._tombstones.screen(name, topic_id, filter_)
+            topic, screened = self._find(name), without_deleted_sources(self._tombstones, name, topic_id, filter_)
             sources = [
                 self._sources((topic_id, queue), queue, offset, (), screened)
                 for queue, offset in self._behind(name, known, cursors)
@@ -91,7 +92,7 @@ class FetchHandlers:
                     position = positions.get(feed, stream)
                     in_place += [(stream, *row) for row in position.in_place_from(cursor)]
                     filter_ = None if is_retries(stream) else compile_accepted(*feed.filter or EVERYTHING)
-                    filter_ = self._tombstones.screen(feed.topic, feed.topic_id, filter_)
+                    filter_ = without_deleted_sources(self._tombstones, feed.topic, feed.topic_id, filter_)
                     sources = self._sources(feed.place(stream), stream, cursor, position.acked, filter_)
                     (retries if is_retries(stream) else fresh).append(sources)
             owed = chain(heapq.merge(*retries), heapq.merge(*fresh))

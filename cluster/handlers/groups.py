@@ -9,11 +9,20 @@ from mqcluster.cluster.filters.compiler import compile_filter
 from mqcluster.cluster.handlers.acks import copy_of
 from mqcluster.cluster.leader.coordinator import Coordinator
 from mqcluster.cluster.server.connection_context import ConnectionContext, WithBlob
+from mqcluster.cluster.state.commands import once
+from mqcluster.cluster.state.commands_groups import (
+    BeginRedrive,
+    DeleteGroup,
+    PurgeDeadLetters,
+    Redrive,
+    RedrivenLetter,
+    RedriveToTopic,
+    ResetGroup,
+    UpdateGroup,
+)
 from mqcluster.cluster.state.dead_letters import DeadLetter
 from mqcluster.cluster.state.machine import Machine
-from mqcluster.cluster.state.redrives import RedriveProgress
 from mqcluster.cluster.state.subscriptions import Subscription
-from mqcluster.cluster.state.tokens import execute_once
 from mqcluster.protocol.batch import Unpacked
 from mqcluster.protocol.delays import check_delay_list
 from mqcluster.protocol.errors import Conflict, InvalidRequest
@@ -24,7 +33,6 @@ from mqcluster.protocol.reports import ConsumerGroupInfo, FeedInfo, QueueProgres
 from mqcluster.protocol.requests import check_fields
 from mqcluster.protocol.rocketmq_groups import retry_topic
 from mqcluster.protocol.util.ranges import first_missing, size
-from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 from mqcluster.storage.queues import read_extents
 from mqcluster.storage.segments import Segments
@@ -83,33 +91,25 @@ class GroupHandlers:
         if topic is not None:
             check_name("topic", topic)
             filter_ = compile_filter(*check_fields(filter_, (str, str))).spelling
-        command = (
-            Command.UPDATE_GROUP,
-            group,
-            max_retries,
-            delays_ms,
-            topic,
-            topic and filter_,
-            self._node.latest_ms(),
-        )
-        await execute_once(self._node, token, command)
+        command = UpdateGroup(group, max_retries, delays_ms, topic, filter_ if topic else None, self._node.latest_ms())
+        await self._node.execute(once(token, command))
 
     async def reset(self, group: str, topic: str, time_ms: int | None, token: str) -> None:
         check_name("group", group)
         check_name("topic", topic)
-        if self._coordinator.roll.pullers(group) and self._tokens.find(Command.RESET_GROUP, token) is None:
+        if self._coordinator.roll.pullers(group) and not self._tokens.is_used(ResetGroup, token):
             raise Conflict(
                 f"group {group!r} has live RocketMQ consumers, which would commit their own offsets again and so undo "
                 "the reset. Stop them first."
             )
-        await execute_once(self._node, token, (Command.RESET_GROUP, group, topic, time_ms, self._node.latest_ms()))
+        await self._node.execute(once(token, ResetGroup(group, topic, time_ms, self._node.latest_ms())))
 
     async def delete(self, group: str, token: str) -> None:
-        if self._tokens.find(Command.DELETE_GROUP, token) is not None:
+        if self._tokens.is_used(DeleteGroup, token):
             return
         if members := sorted({member for feed in self._feeds_of(group) for member in self._coordinator.members(feed)}):
             raise Conflict(f"group {group!r} has {len(members)} live members, such as {members[0]}. Stop them first.")
-        await execute_once(self._node, token, (Command.DELETE_GROUP, group, self._node.latest_ms()))
+        await self._node.execute(once(token, DeleteGroup(group, self._node.latest_ms())))
 
     async def dead_letters(self, line: ConnectionContext, group: str, feed_id: int, message_id: int) -> WithBlob:
         """Return a page from this (feed, message) on: the feed, its topic, its member, and the letters."""
@@ -124,8 +124,8 @@ class GroupHandlers:
         """Return how many letters the request has redriven, under this leader and earlier ones."""
         check_name("group", group)
         only_id = self._parse_id(only)
-        progress = RedriveProgress(*await execute_once(self._node, token, (Command.BEGIN_REDRIVE, group)))
-        kind = Command.REDRIVE_TO_TOPIC if self._is_pulling(group) else Command.REDRIVE
+        progress = await self._node.execute(once(token, BeginRedrive(group)))
+        kind: type[Redrive | RedriveToTopic] = RedriveToTopic if self._is_pulling(group) else Redrive
         for feed in self._feeds.of_group(group):
             for page in self._pages(feed, only_id):
                 if letters := list(filter(progress.covers, page)):
@@ -133,20 +133,22 @@ class GroupHandlers:
                 await trio.lowlevel.checkpoint()
         return self._redrives.progress(token).redriven
 
-    async def _redrive_letters(self, kind: int, feed: Subscription, letters: list[DeadLetter], token: str) -> None:
+    async def _redrive_letters(
+        self, kind: type[Redrive | RedriveToTopic], feed: Subscription, letters: list[DeadLetter], token: str
+    ) -> None:
         items, payloads = [], []
         for letter, stored in zip(letters, await self._read(letters), strict=True):
             message = Unpacked(stored, letter.columns_bytes, letter.id)
             assert message.columns.origins is not None
             origin = (message.columns.origins[0][0], 1, False)
-            copy, payload = copy_of(message, 0, origin if kind == Command.REDRIVE else (*origin, feed.topic_id))
-            items.append((letter.queue, copy))
+            copy, payload = copy_of(message, 0, origin if kind is Redrive else (*origin, feed.topic_id))
+            items.append(RedrivenLetter(letter.queue, copy))
             payloads.append(payload)
-        await self._node.execute((kind, feed.id, items, token), b"".join(payloads))
+        await self._node.execute(kind(feed.id, items, token), b"".join(payloads))
 
-    async def purge(self, group: str, only: str | None, token: str) -> Any:
+    async def purge(self, group: str, only: str | None, token: str) -> int:
         check_name("group", group)
-        return await execute_once(self._node, token, (Command.PURGE, group, self._parse_id(only)))
+        return await self._node.execute(once(token, PurgeDeadLetters(group, self._parse_id(only))))
 
     def _is_pulling(self, group: str) -> bool:
         return self._feeds.find(group, retry_topic(group), "") is not None and not self._coordinator.has_own(group)

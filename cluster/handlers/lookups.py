@@ -7,11 +7,13 @@ import trio
 
 from mqcluster.cluster.auth.users import CONSUME
 from mqcluster.cluster.leader.coordinator import Coordinator
-from mqcluster.cluster.lookup.extract import Contents, Copy, hash_keys, may_hold, read_traces
+from mqcluster.cluster.lookup.extract import Contents, Copy, hash_keys, may_hold, read_mentions
 from mqcluster.cluster.lookup.indexer import Index
 from mqcluster.cluster.lookup.search import Case, Search, read_entry
 from mqcluster.cluster.lookup.trace import Tracer
 from mqcluster.cluster.server.connection_context import ConnectionContext, WithBlob
+from mqcluster.cluster.state.commands import Barrier, Send
+from mqcluster.cluster.state.commands_groups import RedriveToTopic
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.batch import pack_payload
 from mqcluster.protocol.codec import encode
@@ -20,7 +22,6 @@ from mqcluster.protocol.ids import parse_id
 from mqcluster.protocol.limits import MIB, check_name
 from mqcluster.protocol.rocketmq_groups import DEAD_LETTER_PREFIX, RETRY_PREFIX
 from mqcluster.protocol.traces import Page, Trace
-from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 from mqcluster.storage.lookup_index import KEYS, Span
 
@@ -81,7 +82,7 @@ class LookupHandlers:
                 leads = Search(node, self._machine, self._index, log_start)
                 cursor, stories = await search(leads, log_start)
             # Once an entry commits in the same term, no other leader has acknowledged anything that this one lacked.
-            await node.execute((Command.BARRIER,))
+            await node.execute(Barrier())
             if node.replica.engine.term != term:
                 raise NotLeader("this broker lost the lead during the look-up")
             async with line.turn_to_read():
@@ -96,7 +97,7 @@ class LookupHandlers:
             (found,) = (await self._index.search(KEYS, hash_keys([key]), Span(address, end), _PAGE_RECORDS)).values()
             for address in found:
                 entry = await read_entry(self._node, address)
-                for copy in read_traces(entry, self._machine):
+                for copy in read_mentions(entry, self._machine):
                     await leads.turns.give_way()
                     if not (isinstance(copy, Copy) and self._may_be_of(copy, topic) and may_hold(entry, copy, text)):
                         continue
@@ -105,9 +106,7 @@ class LookupHandlers:
                     contents = Contents(entry, copy)
                     for index, place in sorted(_places(copy, contents, key), key=lambda pair: pair[1]):
                         # A later copy of a message whose send is searched too would only repeat it.
-                        if place >= position and (
-                            copy.kind == Command.SEND or contents.ids[index] < start or of_copies
-                        ):
+                        if place >= position and (copy.kind is Send or contents.ids[index] < start or of_copies):
                             if len(leads.cases) >= most or leads.size_bytes >= _PAGE_BYTES:
                                 return address, place
                             await leads.add(copy, contents, index)
@@ -117,7 +116,7 @@ class LookupHandlers:
         return None
 
     def _may_be_of(self, copy: Copy, topic: str) -> bool:
-        if copy.kind == Command.REDRIVE_TO_TOPIC or (copy.sent_back and copy.sent_back[1] == topic):
+        if copy.kind is RedriveToTopic or (copy.sent_back and copy.sent_back[1] == topic):
             return True
         if isinstance(copy.owner, int):
             feed = self._machine.consumer_groups.feeds.get(copy.owner)

@@ -10,12 +10,12 @@ from mqcluster.cluster.filters.compiler import compile_filter
 from mqcluster.cluster.leader.coordinator import Coordinator
 from mqcluster.cluster.leader.rocketmq_registry import mixed_group
 from mqcluster.cluster.server.connection_context import ConnectionContext
+from mqcluster.cluster.state.commands_groups import Enrol, LockChange, LockQueues
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.errors import Deposed, LimitExceeded, NotFound
 from mqcluster.protocol.limits import MAX_QUEUES, check_name, text_size
 from mqcluster.protocol.requests import check_fields
 from mqcluster.protocol.rocketmq_groups import ATTEND_S, LOCK_S, MAX_MEMBER_NAME_BYTES, MAX_SUBSCRIPTIONS, retry_topic
-from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 
 # A new leader lists no members until those of the last one have had time to come, or they would share out anew.
@@ -56,7 +56,7 @@ class RocketMQMemberHandlers:
             feed = self._feeds.find(group, topic, "")
             if (feed is None or feed.filter != wanted) and self._has_topic(group, topic):
                 with suppress(NotFound):
-                    await self._node.execute((Command.ENROL, group, topic, wanted))
+                    await self._node.execute(Enrol(group, topic, wanted))
         if known:
             with trio.move_on_after(ATTEND_S):
                 while await self.names(group) == known:
@@ -85,11 +85,11 @@ class RocketMQMemberHandlers:
         for queue in queues:
             holder = self._holder(group, topic, queue)
             if holder == name:
-                moves += [] if wanted else [(queue, name, "")]
+                moves += [] if wanted else [LockChange(queue, name, "")]
             elif wanted and self._has_lapsed(group, topic, queue, holder in members):
-                moves.append((queue, holder, name))
+                moves.append(LockChange(queue, holder, name))
         if moves:
-            await self._node.execute((Command.LOCK, group, topic, moves))
+            await self._node.execute(LockQueues(group, topic, moves))
         held = [queue for queue in queues if self._holder(group, topic, queue) == name]
         self._roll.renewals(group).update({(topic, queue): monotonic() for queue in held})
         return held

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import trio
 
 from mqcluster.cluster.filters.compiler import compile_accepted, compile_filter
+from mqcluster.cluster.filters.deleted_sources import without_deleted_sources
 from mqcluster.cluster.handlers.deliveries import Source, deliver
 from mqcluster.cluster.handlers.fetch import LONGEST_WAIT_S
 from mqcluster.cluster.handlers.produce import ProduceHandlers
 from mqcluster.cluster.leader.long_poll import ANY_NEW_TOPIC, LongPolls
 from mqcluster.cluster.leader.throttle import ReaderThrottle
 from mqcluster.cluster.server.connection_context import ConnectionContext, WithBlob
+from mqcluster.cluster.state.commands_groups import MarkPulled, MessageCopy, QueueOffset, SendBack, SetOffsets
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.topic_tombstones import NO_SOURCE
 from mqcluster.cluster.state.topics import Topic
@@ -31,7 +33,6 @@ from mqcluster.protocol.limits import (
 )
 from mqcluster.protocol.requests import check_fields, check_number_rows
 from mqcluster.protocol.rocketmq_groups import retry_topic
-from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 
 # RocketMQ starts a new group at the head of a queue that is whole and still in memory, wherever it asks to start.
@@ -75,7 +76,7 @@ class RocketMQReadHandlers:
         if not wait_s >= 0:
             raise ProtocolError("a read has a negative wait")
         if self._topic_id(group, name, queue) != ANY_NEW_TOPIC and not self._tombstones.is_marked(name):
-            await self._node.execute((Command.MARK_PULLED, name))
+            await self._node.execute(MarkPulled(name))
         with trio.move_on_after(min(wait_s, LONGEST_WAIT_S)):
             while (span := self._span(group, name, queue)).end == max(offset, span.head):
                 await self._growth.wait(span.topic_id)
@@ -90,7 +91,7 @@ class RocketMQReadHandlers:
                 filter_ = compile_accepted(*self._stored_filter(group, name))
             else:
                 filter_ = compile_filter(*check_fields(spelling, (str, str)))
-            screened = self._tombstones.screen(name, topic_id, filter_)
+            screened = without_deleted_sources(self._tombstones, name, topic_id, filter_)
             sources = (Source(b, queue, offset, (), screened) for b in self._queues.batches(topic_id, queue, offset))
             credit = min(max(credit, 1), MAX_BATCH_MESSAGES)
             delivery = await deliver(self._node, sources, credit, ReaderThrottle(self._sends.pacing, line))
@@ -111,8 +112,12 @@ class RocketMQReadHandlers:
         if len(check_number_rows(offsets, 2)) > MAX_QUEUES or any(queue >= MAX_QUEUES for queue, _ in offsets):
             raise ProtocolError("offsets are given for queues that no topic has")
         feed = self._feeds.find(group, name, "")
-        if moved := [pair for pair in offsets if self._state.would_move(feed, pair[0], pair[1], only_forward)]:
-            await self._node.execute((Command.SET_OFFSETS, group, name, moved, only_forward))
+        if moved := [
+            QueueOffset(queue, offset)
+            for queue, offset in offsets
+            if self._state.would_move(feed, queue, offset, only_forward)
+        ]:
+            await self._node.execute(SetOffsets(group, name, moved, only_forward))
 
     async def stored_at(self, name: str, places: Any) -> list[int]:
         """Return when the message at each (queue, offset) was stored, or 0 if there is none."""
@@ -168,9 +173,9 @@ class RocketMQReadHandlers:
         name, source_id = (name, topic.id) if topic else (retry_topic(group), NO_SOURCE)
         columns = columns._replace(dues=None, ids=[message_id] if message_id else None)
         columns_bytes, data = pack_payload(bodies, columns._replace(origins=[(offset, attempt + 1, False, source_id)]))
-        copy = (message_id, columns_bytes, len(data), checksum(data))
+        copy = MessageCopy(message_id, columns_bytes, len(data), checksum(data))
         level = 0 if attempt > limit else min(level, MAX_LEVELS)
-        await self._node.execute((Command.SEND_BACK, group, name, source_id, queue, level, copy, token), data)
+        await self._node.execute(SendBack(group, name, source_id, queue, level, copy, token), data)
 
     def _check_room(self, group: str) -> None:
         """A send-back is how a member gets past a message, so it may use the room that is kept for acknowledging.

@@ -10,13 +10,12 @@ import trio
 
 from mqcluster.cluster.leader.settings_sync import Scope, SettingsSync
 from mqcluster.cluster.server.time_slices import TimeSlices
+from mqcluster.cluster.state.commands import CreateTopic, DeleteTopic, ShrinkTopic, once
 from mqcluster.cluster.state.machine import Machine
-from mqcluster.cluster.state.tokens import execute_once
 from mqcluster.cluster.state.topics import HERE, Topic
 from mqcluster.protocol.layouts import Layout, Whereabouts, check_layout, no_such_topic
 from mqcluster.protocol.limits import check_name, check_queue_count
 from mqcluster.protocol.reports import TopicShare
-from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 
 # A turn takes a fraction of a millisecond, so a long listing holds up nobody.
@@ -40,8 +39,12 @@ class TopicHandlers:
         self._settings_sync = settings_sync
         self._tokens = machine.tokens
         self._group_name = node.log.identity.group_name
-        self._written_groups: tuple[int, list[str]] = (-1, [])  # with the `layouts_written` that it is from
+        self._written_groups: tuple[int, list[str]] = (-1, [])  # with the `_layouts_written` that it is from
         self._reading_layouts = trio.Lock()
+        self._layouts_written = 0
+
+    def note_layout_written(self) -> None:
+        self._layouts_written += 1
 
     async def locate(self, name: str) -> Whereabouts:
         check_name("topic", name)
@@ -57,7 +60,7 @@ class TopicHandlers:
             self._check_room()
             layout = layout.renamed(self._group_name, HERE)
             async with self._adopting_settings(name, layout, 0):
-                await self._node.execute((Command.CREATE_TOPIC, name, None, layout, True))
+                await self._node.execute(CreateTopic(name, None, layout, True))
         return await self.locate(name)
 
     async def place(self, name: str, fields: Any, queues: int | None, token: str) -> Whereabouts:
@@ -65,7 +68,7 @@ class TopicHandlers:
         check_queue_count(queues or 0, least=0)
         layout = check_layout(fields).renamed(self._group_name, HERE)
         async with self._adopting_settings(name, layout, queues or 0):
-            await execute_once(self._node, token, (Command.CREATE_TOPIC, name, queues, layout))
+            await self._node.execute(once(token, CreateTopic(name, queues, layout)))
         return await self.locate(name)
 
     @asynccontextmanager
@@ -90,7 +93,7 @@ class TopicHandlers:
 
     async def shrink(self, name: str, queues: int, only_check: bool, token: str) -> None:
         check_name("topic", name)
-        if self._tokens.find(Command.SHRINK_TOPIC, token) is not None:
+        if self._tokens.is_used(ShrinkTopic, token):
             return
         checked_to, waiting = self._node.log.applied.end, 0
         for rows_from in self._topic_changes.waiting_beyond(self._topics.get(name), queues):
@@ -100,11 +103,11 @@ class TopicHandlers:
                 await trio.lowlevel.checkpoint()
         self._topic_changes.check_drained(name, queues, waiting)
         if not only_check:
-            await execute_once(self._node, token, (Command.SHRINK_TOPIC, name, queues, checked_to))
+            await self._node.execute(once(token, ShrinkTopic(name, queues, checked_to)))
 
     async def delete(self, name: str, topic_id: int) -> None:
         check_name("topic", name)
-        await self._node.execute((Command.DELETE_TOPIC, name, topic_id))
+        await self._node.execute(DeleteTopic(name, topic_id))
 
     async def show(self, name: str) -> TopicShare:
         check_name("topic", name)
@@ -126,7 +129,7 @@ class TopicHandlers:
     async def written_groups(self) -> list[str]:
         """Name the other broker groups that some topic is written in."""
         async with self._reading_layouts:
-            if (written := self._topics.layouts_written) != self._written_groups[0]:
+            if (written := self._layouts_written) != self._written_groups[0]:
                 layouts = TimeSlices(self._node).paged(self._topics.layouts_after, "", itemgetter(0))
                 names = {name async for _, layout in layouts for name, count in layout.shares if count}
                 self._written_groups = written, sorted(names - {HERE})

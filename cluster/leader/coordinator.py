@@ -20,6 +20,7 @@ from mqcluster.cluster.leader.long_poll import ANY_NEW_TOPIC, LongPolls
 from mqcluster.cluster.leader.rocketmq_registry import RocketMQRegistry
 from mqcluster.cluster.leader.settings_sync import Scope, SettingsSync
 from mqcluster.cluster.server.connection_context import ConnectionContext
+from mqcluster.cluster.state.commands_groups import AssignQueues, JoinGroup, NoteAbsence, QueueMove
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.offsets import Ownership
 from mqcluster.cluster.state.subscriptions import Subscription
@@ -42,7 +43,6 @@ from mqcluster.protocol.limits import check_name
 from mqcluster.protocol.requests import check_fields
 from mqcluster.protocol.util.ranges import first_missing
 from mqcluster.protocol.util.tasks import Alarm, Signal
-from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 
 logger = logging.getLogger("mqcluster.cluster")
@@ -94,7 +94,6 @@ class Coordinator:
         self._term = -1
         self._grace_ends_at = 0.0
         self._alarm = Alarm()
-        self._feeds.on_change = self._review
         self.roll = RocketMQRegistry(node)
         self.reviews = 0  # grows whenever the members may have changed
 
@@ -173,7 +172,7 @@ class Coordinator:
             if (current := self._feeds.get(feed.id)) is None:
                 return 0, True, ()
             if self._is_noted_absent(feed, application.member_id):
-                await self._node.execute((Command.NOTE_ABSENCE, feed.id, (application.member_id,), False))
+                await self._node.execute(NoteAbsence(feed.id, (application.member_id,), False))
                 continue
             if application.state == STAYING:
                 current.check_filter(wanted)
@@ -193,10 +192,10 @@ class Coordinator:
             presence.expires_at, presence.keeper, presence.noted_absent = time.monotonic() + LEASE_S, line, False
             line.on_close[feed.id, member_id] = lambda: self._hang_up(feed.id, member_id, line)
             if self._is_noted_absent(feed, member_id):
-                await self._node.execute((Command.NOTE_ABSENCE, feed.id, (member_id,), False))
+                await self._node.execute(NoteAbsence(feed.id, (member_id,), False))
 
     async def _feed_for(self, application: JoinInfo, wanted: tuple[str, str]) -> Subscription | None:
-        key = application[:3]
+        key = (application.group, application.topic, application.broadcast)
         feed = self._feeds.find(*key)
         if application.state != STAYING or self._topics.find(application.topic) is None:
             return feed
@@ -207,7 +206,7 @@ class Coordinator:
             if feed is not None and not application.broadcast:
                 feed.check_filter(wanted)
             with suppress(NotFound):
-                await self._node.execute((Command.JOIN, *key, wanted, application.start_ms, self._node.latest_ms()))
+                await self._node.execute(JoinGroup(*key, wanted, application.start_ms, self._node.latest_ms()))
         return self._feeds.find(*key)
 
     def _note_presence(
@@ -226,7 +225,7 @@ class Coordinator:
         if application.state == CRASHED:
             self._drop(feed.id, member_id)
         elif news:
-            self._review(feed.id)
+            self.review(feed.id)
         return team, presence, news
 
     def _team(self, feed: Subscription) -> GroupMembers:
@@ -270,9 +269,9 @@ class Coordinator:
 
     def _drop(self, feed_id: int, member_id: str) -> None:
         self._teams[feed_id].members.pop(member_id).unhook((feed_id, member_id))
-        self._review(feed_id)
+        self.review(feed_id)
 
-    def _review(self, feed_id: int) -> None:
+    def review(self, feed_id: int) -> None:
         if feed_id in self._teams:
             self.reviews += 1
             self._unbalanced.add(feed_id)
@@ -322,7 +321,7 @@ class Coordinator:
                 elif presence.line is presence.keeper is None and not presence.noted_absent:
                     presence.noted_absent = True
                     self._missed.add(feed_id)
-                    self._review(feed_id)
+                    self.review(feed_id)
             if not team.members and now > self._grace_ends_at and feed_id not in self._unbalanced:
                 del self._teams[feed_id]
 
@@ -331,7 +330,7 @@ class Coordinator:
         if feed_id in self._missed:
             self._missed.remove(feed_id)
             if absent := [member_id for member_id, presence in team.members.items() if presence.noted_absent]:
-                await self._node.execute((Command.NOTE_ABSENCE, feed_id, absent, True))
+                await self._node.execute(NoteAbsence(feed_id, absent, True))
 
     async def _share(self, feed_id: int, team: GroupMembers) -> None:
         feed = self._feeds.get(feed_id)
@@ -352,7 +351,7 @@ class Coordinator:
                 failure = Failure(stream, epoch, position, attempt, in_place, _WORKER_DIED)
                 with suppress(ProtocolError):
                     await self._settling.fail(feed_id, owner, [failure], killed=True)
-            moves.append((queue, epoch, target))
+            moves.append(QueueMove(queue, epoch, target))
         if moves:
             logger.debug("group %r: queues of %r move: %s", feed.group, feed.topic, moves)
-            await self._node.execute((Command.ASSIGN, feed_id, moves))
+            await self._node.execute(AssignQueues(feed_id, moves))

@@ -4,9 +4,9 @@ While one broker runs the older version, the log and the state stay as that vers
 be undone. Once all have a level, the leader puts it in the state. From then on an older broker is kept out.
 """
 
+from mqcluster.cluster.state.commands import UseFeatureLevel
 from mqcluster.protocol import feature_levels
 from mqcluster.protocol.errors import Conflict, LimitExceeded
-from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 from mqcluster.replication.raft.membership import feature_level_in_use
 
@@ -25,7 +25,7 @@ class GroupFeatureLevel:
             lowest = min(self._levels().values())
             if lowest > feature_level_in_use(self._node.store):
                 self._proposed = lowest
-                await self._node.execute((Command.USE_FEATURE_LEVEL, lowest))
+                await self._node.execute(UseFeatureLevel(lowest))
             else:
                 await self._node.changed.wait()
 

@@ -10,17 +10,17 @@ import trio
 
 from mqcluster.cluster.filters.compiler import compile_accepted
 from mqcluster.cluster.handlers.deliveries import Source, first_wanted
+from mqcluster.cluster.leader.relocation import build_move
 from mqcluster.cluster.settings import Settings
+from mqcluster.cluster.state.commands import SkipFiltered, TrimQueues, TruncateLog
 from mqcluster.cluster.state.machine import Machine
-from mqcluster.cluster.state.relocation import build_move
-from mqcluster.cluster.state.retention import STRETCH_MS, TRIM_WORK
 from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.protocol.errors import DiskFull
 from mqcluster.protocol.groups import EVERYTHING, is_retries, queue_of
 from mqcluster.protocol.reports import Hold
 from mqcluster.protocol.util.tasks import Alarm
-from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
+from mqcluster.scheduler.state.format_constants import STRETCH_MS, TRIM_WORK
 from mqcluster.storage.queues import Head
 
 logger = logging.getLogger("mqcluster.cluster")
@@ -101,10 +101,10 @@ class Retention:
         if address <= log_start or not (trims or by_size or address // segment_bytes > log_start // segment_bytes):
             return
         while next(self._queues.heads(address), None) is not None:
-            if not await self._node.execute((Command.TRIM, address)):
+            if not await self._node.execute(TrimQueues(address)):
                 return  # a group has been created or reset since
         self._crowded = 2 * await self._move(log_start, address) > address - log_start
-        await self._node.execute((Command.CUT, address))
+        await self._node.execute(TruncateLog(address))
         logger.debug("cut the log at byte %s", f"{address:,}")
 
     async def _move(self, log_start: int, address: int) -> int:
@@ -197,4 +197,4 @@ class Retention:
             wanted = await first_wanted(self._node, (Source(batch, stream, offset, acked, filter_) for batch in old))
             if wanted == offset:
                 return first.extent.record_address
-            await self._node.execute((Command.SKIP, feed.id, queue, epoch, spelling, wanted))
+            await self._node.execute(SkipFiltered(feed.id, queue, epoch, spelling, wanted))

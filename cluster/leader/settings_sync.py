@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import trio
 
+from mqcluster.cluster.state.commands_groups import AdoptSettings
 from mqcluster.cluster.state.machine import Machine
-from mqcluster.cluster.state.shared_settings import Page, SharedFeed, read_page
 from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.errors import Conflict, Error
@@ -21,7 +21,8 @@ from mqcluster.protocol.net.connection import Connection
 from mqcluster.protocol.net.handshake import connect_to
 from mqcluster.protocol.registry import Listing
 from mqcluster.protocol.requests import Op, check_fields
-from mqcluster.replication.commands import Command
+from mqcluster.protocol.requests.shared_settings import SettingsPage, SharedSubscription
+from mqcluster.protocol.schema import from_plain
 from mqcluster.replication.node import Node
 
 logger = logging.getLogger("mqcluster.cluster")
@@ -56,7 +57,7 @@ class Answer(NamedTuple):
     """One page of a listing."""
 
     version: str  # it differs whenever any shared setting may have changed
-    page: Page
+    page: SettingsPage
     next: Cursor | None
 
 
@@ -80,15 +81,23 @@ class SettingsSync:
         self._levels = machine.levels
         self._run_id = secrets.token_hex(8)
         self._down_until: dict[str, float] = {}
+        self._settings_changes = 0
+        self._topics_created = 0
+
+    def note_settings_changed(self) -> None:
+        self._settings_changes += 1
+
+    def note_topic_created(self) -> None:
+        self._topics_created += 1
 
     # Answering
 
     async def answer(self, scope_fields: Any, cursor_fields: Any, known_version: str) -> Answer:
         scope = Scope(*check_fields(scope_fields, (str, str, str)))
         cursor = Cursor(*check_fields(cursor_fields, ((str, type(None)), bytes)))
-        version = f"{self._run_id} {self._feeds.changes} {self._levels.current.changes}"
+        version = f"{self._run_id} {self._settings_changes} {self._levels.current.changes}"
         if version == known_version:
-            return Answer(version, Page(None, (), ()), None)
+            return Answer(version, SettingsPage(None, (), ()), None)
         if scope.group:
             feed = self._feeds.find(scope.group, scope.topic, scope.broadcast)
             return Answer(version, self._page([scope.group], [] if feed is None else [feed]), None)
@@ -102,9 +111,9 @@ class SettingsSync:
         following = Cursor(None, feeds[-1].topic_key) if len(feeds) == _ROWS_PER_PAGE else None
         return Answer(version, self._page({feed.group for feed in feeds}, feeds), following)
 
-    def _page(self, group_names: Collection[str], feeds: list[Subscription]) -> Page:
+    def _page(self, group_names: Collection[str], feeds: list[Subscription]) -> SettingsPage:
         groups = tuple(map(self._shared.group, group_names))
-        return Page(self._shared.levels(), groups, tuple(map(self._shared.feed, feeds)))
+        return SettingsPage(self._shared.levels(), groups, tuple(map(self._shared.feed, feeds)))
 
     # Asking
 
@@ -162,7 +171,7 @@ class SettingsSync:
 
     async def _adopt_all(self, listing: Listing, before: _Adopted) -> _Adopted:
         """Feeds of topics that are not here are passed over, so a new topic calls for the whole listing again."""
-        topics_created = self._topics.created
+        topics_created = self._topics_created
         known_version = before.version if before.topics_created == topics_created else ""
         answers = await self._ask_group(listing, Scope(), known_version)
         await self._adopt(answers)
@@ -192,17 +201,17 @@ class SettingsSync:
         for answer in answers:
             await self._adopt_page(answer.page)
 
-    async def _adopt_page(self, page: Page) -> None:
+    async def _adopt_page(self, page: SettingsPage) -> None:
         news = self._shared.news_in(page)
         if news.levels is not None or news.groups:
-            await self._node.execute((Command.ADOPT, news._replace(feeds=())))
-        for feeds in self._in_portions(news.feeds):
-            await self._node.execute((Command.ADOPT, Page(None, (), tuple(feeds))))
+            await self._node.execute(AdoptSettings(news._replace(subscriptions=())))
+        for feeds in self._in_portions(news.subscriptions):
+            await self._node.execute(AdoptSettings(SettingsPage(None, (), tuple(feeds))))
         await trio.lowlevel.checkpoint()
 
-    def _in_portions(self, feeds: tuple[SharedFeed, ...]) -> list[list[SharedFeed]]:
+    def _in_portions(self, feeds: tuple[SharedSubscription, ...]) -> list[list[SharedSubscription]]:
         """Starting a feed costs a write for each queue."""
-        portions: list[list[SharedFeed]] = []
+        portions: list[list[SharedSubscription]] = []
         queues = _QUEUES_PER_COMMAND
         for feed in feeds:
             if queues >= _QUEUES_PER_COMMAND:
@@ -222,6 +231,6 @@ async def _read_listing(
     while cursor is not None:
         (version, page, following), _ = await connection.call(Op.SHARED_SETTINGS, scope, cursor, known_version)
         cursor = following and Cursor(*following)
-        answers.append(Answer(version, read_page(page), cursor))
+        answers.append(Answer(version, from_plain(page, SettingsPage), cursor))
         patience.relative_deadline = _ANSWER_S
     return answers

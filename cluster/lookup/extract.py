@@ -1,7 +1,7 @@
 """What a log record says of messages: the copies that it carries, and the events that it notes.
 
 A record does not tell whether its commands took effect. A send may be a repeat, and a release may be stale. So these
-are only leads, which `stories` checks against the state.
+are only candidates, which `trace` checks against the state.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,18 +10,28 @@ from itertools import chain
 from typing import Any, NamedTuple
 from zlib import crc32
 
+from mqcluster.cluster.state.commands import DeleteTopic, Once, Relocate, Send
+from mqcluster.cluster.state.commands_groups import (
+    FailMessages,
+    MessageCopy,
+    PurgeDeadLetters,
+    Redrive,
+    RedriveToTopic,
+    SendBack,
+)
 from mqcluster.cluster.state.dead_letters import LETTERS, feed_of_letter
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.batch import Attributes, Columns, to_columns, unpack_bodies, unpack_columns
 from mqcluster.protocol.codec import encode
 from mqcluster.protocol.groups import Failure, queue_of
 from mqcluster.protocol.rocketmq_groups import ROCKETMQ_PROPERTY, dead_letter_topic, retry_topic, rocketmq_id
-from mqcluster.replication.commands import Command, Context, unpack_commands
+from mqcluster.protocol.schema import tag_of
+from mqcluster.scheduler.sorted_batches import has_attributes, unpack_run
+from mqcluster.scheduler.state.applying import Command, decode_command
+from mqcluster.scheduler.state.commands import Cancel, Decide, Release
 from mqcluster.scheduler.state.delays import RUNS
-from mqcluster.scheduler.state.sorted_batches import has_attributes, unpack_run
+from mqcluster.storage.command_framing import Context, unpack_commands
 from mqcluster.storage.records import COMMANDS, Entry
-
-Name = tuple[Any, ...]  # a kind of command, and what it concerns
 
 _HASH_MASK = 2**32 - 1
 
@@ -29,7 +39,7 @@ _HASH_MASK = 2**32 - 1
 class Copy(NamedTuple):
     """A batch in a record."""
 
-    kind: int  # of its command
+    kind: type[Command[Any]]  # of its command
     time_ms: int
     address: int
     size_bytes: int
@@ -44,14 +54,23 @@ class Copy(NamedTuple):
     due_ms: int | None = None
     producer_group: str | None = None
     failure: Failure | None = None
-    sent_back: tuple[str, str] | None = None  # by this pulling group, from this topic
+    sent_back: tuple[str, str] | None = None  # by this RocketMQ group, from this topic
+
+
+class EventName(NamedTuple):
+    """What an event is found by."""
+
+    kind: type[Command[Any]]
+    subject: tuple[int | str | None, ...]
 
 
 class Event(NamedTuple):
-    name: Name
+    """A rollback, failure in place, cancel, purge or deletion in a record. It carries no copy of a message."""
+
+    name: EventName
     time_ms: int
     address: int
-    value: Any
+    value: Any  # in that order: the indexes, the `Failure`, the due time, None, or the topic's id
 
 
 class Contents:
@@ -76,8 +95,9 @@ class Contents:
 
     def _rocketmq_ids(self) -> Iterable[str | None]:
         properties = self.columns.properties
-        marked = properties and _may_have(self._data, self._copy, ROCKETMQ_PROPERTY.encode())
-        return map(rocketmq_id, properties) if properties and marked else ()
+        if properties and _may_have(self._data, self._copy, ROCKETMQ_PROPERTY.encode()):
+            return map(rocketmq_id, properties)
+        return ()
 
     def with_key(self, key: str) -> list[int]:
         indexes = {index for index, keys in enumerate(self.columns.keys or ()) if keys and key in keys}
@@ -120,122 +140,181 @@ def hash_ids(ids: Sequence[int]) -> Iterator[int]:
     return map(_HASH_MASK.__and__, ids)
 
 
-def hash_name(name: Name) -> int:
-    return crc32(encode(name))
+def hash_name(name: EventName) -> int:
+    return crc32(encode((tag_of(name.kind), *name.subject)))
 
 
-def read_traces(entry: Entry, machine: Machine) -> Iterator[Copy | Event]:
-    """Yield them in the order of the log. A moved copy is left out once its row has gone, or has moved on."""
+def read_mentions(entry: Entry, machine: Machine) -> Iterator[Copy | Event]:
+    """Yield a record's copies and events in order. A relocated copy counts only while its row points to it."""
     if entry.kind == COMMANDS:
-        for context, (kind, *arguments) in unpack_commands(entry):
-            if kind == Command.MOVE:
-                yield from _moved(context, machine, *arguments)
-            elif kind in _READERS:
-                yield from _READERS[kind](context, *arguments)
+        for context, encoded in unpack_commands(entry):
+            yield from _mentions(context, decode_command(encoded), machine)
 
 
-def _event(context: Context, name: Name, value: Any = None) -> Event:
+def _mentions(context: Context, command: Command[Any], machine: Machine) -> Iterable[Copy | Event]:
+    """Each command here must also say that it `needs_indexing`."""
+    match command:
+        case Send():
+            return _sent(context, command)
+        case Release():
+            return _released(context, command)
+        case Decide():
+            return _decided(context, command)
+        case FailMessages():
+            return _failed(context, command)
+        case Redrive() | RedriveToTopic():
+            return _redriven(context, command)
+        case SendBack():
+            return [_sent_back(context, command)]
+        case Relocate():
+            return _relocated(context, command, machine)
+        case Cancel():
+            return [_event(context, EventName(Cancel, (command.message_id,)), command.due_ms)]
+        case PurgeDeadLetters():
+            return [_event(context, EventName(PurgeDeadLetters, (command.group, command.message_id)), None)]
+        case DeleteTopic():
+            return [_event(context, EventName(DeleteTopic, (command.name,)), command.topic_id)]
+        case Once():
+            return _mentions(context, command.unwrap(), machine)
+    return ()
+
+
+def _event(context: Context, name: EventName, value: object) -> Event:
     return Event(name, context.latest_ms, context.blob_address, value)
 
 
-def _sent(context: Context, *arguments: Any) -> Iterator[Copy]:
+def _sent(context: Context, command: Send) -> Iterator[Copy]:
     address = context.blob_address
-    for topic, queue, count, columns_bytes, size_bytes, _, _, timing, *half in arguments[-1]:
+    for batch in command.batches:
         copy = Copy(
-            Command.SEND, context.latest_ms, address, size_bytes, count, columns_bytes, address, topic, queue, True
+            Send,
+            context.latest_ms,
+            address,
+            batch.size_bytes,
+            batch.messages,
+            batch.columns_bytes,
+            first_id=address,
+            owner=batch.topic,
+            queue=batch.queue,
+            queued=True,
         )
-        if half:
-            copy = copy._replace(queued=False, producer_group=half[0][0])
-        elif timing is not None:
-            copy = copy._replace(queued=False, run_id=address, is_sorted=timing[3] is not None)
+        if batch.half is not None:
+            copy = copy._replace(queued=False, producer_group=batch.half.producer_group)
+        elif batch.timing is not None:
+            copy = copy._replace(queued=False, run_id=address, is_sorted=batch.timing.first_index is not None)
         yield copy
-        address += size_bytes
+        address += batch.size_bytes
 
 
-def _released(context: Context, *arguments: Any) -> Iterator[Copy]:
+def _released(context: Context, command: Release) -> Iterator[Copy]:
     address = context.blob_address
-    for owner, queue, count, columns_bytes, size_bytes, _, first_id, due_ms in arguments[-1]:
-        batch = (address, size_bytes, count, columns_bytes, first_id)
-        yield Copy(Command.RELEASE, context.latest_ms, *batch, owner, queue, queued=True, due_ms=due_ms)
-        address += size_bytes
+    for batch in command.batches:
+        yield Copy(
+            Release,
+            context.latest_ms,
+            address,
+            batch.size_bytes,
+            batch.messages,
+            batch.columns_bytes,
+            batch.first_id,
+            owner=batch.topic_id,
+            queue=batch.queue,
+            queued=True,
+            due_ms=batch.due_ms,
+        )
+        address += batch.size_bytes
 
 
-def _decided(context: Context, *arguments: Any) -> Iterator[Copy | Event]:
+def _decided(context: Context, command: Decide) -> Iterator[Copy | Event]:
     address = context.blob_address
-    for last_id, commits, copy, rollbacks, _, _ in arguments[-1]:
-        if rollbacks:
-            yield _event(context, (Command.DECIDE, last_id), rollbacks)
-        if copy:
-            columns_bytes, size_bytes, _, timing = copy
-            batch = (address, size_bytes, len(commits), columns_bytes, last_id + 1 - len(commits))
-            yield Copy(Command.DECIDE, context.latest_ms, *batch, None, queued=not timing, run_id=timing and address)
-            address += size_bytes
+    for change in command.changes:
+        if change.rollbacks:
+            yield _event(context, EventName(Decide, (change.last_id,)), change.rollbacks)
+        if (copy := change.copy) is not None:
+            count = len(change.commits)
+            is_delayed = copy.timing is not None
+            yield Copy(
+                Decide,
+                context.latest_ms,
+                address,
+                copy.size_bytes,
+                count,
+                copy.columns_bytes,
+                first_id=change.last_id + 1 - count,
+                owner=None,
+                queued=not is_delayed,
+                run_id=address if is_delayed else None,
+            )
+            address += copy.size_bytes
 
 
-def _failed(context: Context, feed_id: int, member_id: str, killed: bool, items: Any) -> Iterator[Copy | Event]:
+def _failed(context: Context, command: FailMessages) -> Iterator[Copy | Event]:
     address = context.blob_address
-    for fields, copy in items:
-        failure = Failure(*fields)
-        if copy is None:
-            yield _event(context, (Command.FAIL, feed_id, failure.stream, failure.position), failure)
+    for failed in command.messages:
+        failure = failed.failure
+        if failed.copy is None:
+            name = EventName(FailMessages, (command.feed_id, failure.stream, failure.position))
+            yield _event(context, name, failure)
         else:
-            message_id, columns_bytes, size_bytes, _ = copy
-            batch = (address, size_bytes, 1, columns_bytes, message_id, feed_id, queue_of(failure.stream))
-            yield Copy(Command.FAIL, context.latest_ms, *batch, run_id=address, failure=failure)
-            address += size_bytes
+            copy = _of_one(context, FailMessages, address, failed.copy, command.feed_id, queue_of(failure.stream))
+            yield copy._replace(run_id=address, failure=failure)
+            address += copy.size_bytes
 
 
-def _redriven(kind: int, context: Context, feed_id: int, letters: Any, *token: str) -> Iterator[Copy]:
+def _redriven(context: Context, command: Redrive | RedriveToTopic) -> Iterator[Copy]:
     address = context.blob_address
-    for queue, (message_id, columns_bytes, size_bytes, _) in letters:
-        batch = (address, size_bytes, 1, columns_bytes, message_id)
-        yield Copy(kind, context.latest_ms, *batch, feed_id, queue, queued=True)
-        address += size_bytes
+    for letter in command.letters:
+        copy = _of_one(context, type(command), address, letter.copy, command.feed_id, letter.queue)
+        yield copy._replace(queued=True)
+        address += copy.size_bytes
 
 
-def _sent_back(
-    context: Context, group: str, topic: str, _: int, queue: int, level: int, copy: Any, token: str
-) -> Iterator[Copy]:
-    address, (message_id, columns_bytes, size_bytes, _) = context.blob_address, copy
-    batch = (context.latest_ms, address, size_bytes, 1, columns_bytes, message_id or address)
-    owner, source = (retry_topic if level else dead_letter_topic)(group), (group, topic) if message_id else None
-    yield Copy(Command.SEND_BACK, *batch, owner, queue, not level, address if level else None, sent_back=source)
-
-
-def _moved(context: Context, machine: Machine, items: Any) -> Iterator[Copy]:
+def _sent_back(context: Context, command: SendBack) -> Copy:
     address = context.blob_address
-    for table, key, _, size_bytes in items:
-        head = (Command.MOVE, context.latest_ms, address, size_bytes)
-        if table == RUNS:
-            if (run := machine.schedule.owed(key)) is not None and run.address == address:
-                batch = (run.messages, run.columns_bytes, run.first_id, run.topic_id, run.queue)
-                yield Copy(*head, *batch, run_id=run.first_id, is_sorted=run.cursor is not None)
-        elif table == LETTERS:
-            if (
-                letter := machine.consumer_groups.dead_letters.owed(key)
-            ) is not None and letter.extent.address == address:
-                yield Copy(*head, 1, letter.columns_bytes, letter.id, feed_of_letter(key), letter.queue)
-        elif (halves := machine.transactions.find(int.from_bytes(key))) is not None and halves.address == address:
-            batch = (len(halves.states), halves.columns_bytes, halves.first_id, halves.topic_id, halves.queue)
-            yield Copy(*head, *batch, producer_group=halves.producer_group)
-        address += size_bytes
+    topic = retry_topic(command.group) if command.level else dead_letter_topic(command.group)
+    copy = _of_one(context, SendBack, address, command.copy, topic, command.queue)
+    if command.copy.message_id:
+        copy = copy._replace(sent_back=(command.group, command.topic))
+    else:
+        copy = copy._replace(first_id=address)
+    return copy._replace(run_id=address) if command.level else copy._replace(queued=True)
 
 
-def _once(context: Context, token: str, command: tuple[Any, ...]) -> Iterable[Copy | Event]:
-    kind, *arguments = command
-    return _READERS[kind](context, *arguments) if kind in _READERS else ()
+def _of_one(
+    context: Context, kind: type[Command[Any]], address: int, copy: MessageCopy, owner: str | int, queue: int
+) -> Copy:
+    return Copy(kind, context.latest_ms, address, copy.size_bytes, 1, copy.columns_bytes, copy.message_id, owner, queue)
 
 
-_READERS: dict[int, Any] = {
-    Command.ONCE: _once,
-    Command.SEND: _sent,
-    Command.RELEASE: _released,
-    Command.DECIDE: _decided,
-    Command.FAIL: _failed,
-    Command.REDRIVE: partial(_redriven, Command.REDRIVE),
-    Command.REDRIVE_TO_TOPIC: partial(_redriven, Command.REDRIVE_TO_TOPIC),
-    Command.SEND_BACK: _sent_back,
-    Command.CANCEL: lambda context, message_id, due_ms: [_event(context, (Command.CANCEL, message_id), due_ms)],
-    Command.PURGE: lambda context, group, message_id: [_event(context, (Command.PURGE, group, message_id))],
-    Command.DELETE_TOPIC: lambda context, name, topic_id: [_event(context, (Command.DELETE_TOPIC, name), topic_id)],
-}
+def _relocated(context: Context, command: Relocate, machine: Machine) -> Iterator[Copy]:
+    address = context.blob_address
+    for row in command.rows:
+        copy_of = partial(Copy, Relocate, context.latest_ms, address, row.size_bytes)
+        if row.table == RUNS:
+            run = machine.schedule.owed(row.key)
+            if run is not None and run.address == address:
+                yield copy_of(
+                    run.messages,
+                    run.columns_bytes,
+                    run.first_id,
+                    run.topic_id,
+                    run.queue,
+                    run_id=run.first_id,
+                    is_sorted=run.cursor is not None,
+                )
+        elif row.table == LETTERS:
+            letter = machine.consumer_groups.dead_letters.owed(row.key)
+            if letter is not None and letter.extent.address == address:
+                yield copy_of(1, letter.columns_bytes, letter.id, feed_of_letter(row.key), letter.queue)
+        else:
+            halves = machine.transactions.find(int.from_bytes(row.key))
+            if halves is not None and halves.address == address:
+                yield copy_of(
+                    len(halves.states),
+                    halves.columns_bytes,
+                    halves.first_id,
+                    halves.topic_id,
+                    halves.queue,
+                    producer_group=halves.producer_group,
+                )
+        address += row.size_bytes

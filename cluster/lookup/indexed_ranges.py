@@ -1,25 +1,9 @@
-"""Which parts of the log the look-up index has to read. Applying notes them, so plain sends are never read again."""
+"""Which parts of the log the look-up index has to read. Plain sends are never read again."""
 
 from bisect import bisect_right
 
 from mqcluster.protocol.limits import KIB
 from mqcluster.protocol.util.ranges import add_range
-from mqcluster.replication.commands import Command
-
-# Besides sends with attributes, the commands that `traces` reads.
-TRACED_COMMANDS = {
-    Command.RELEASE,
-    Command.DECIDE,
-    Command.FAIL,
-    Command.REDRIVE,
-    Command.SEND_BACK,
-    Command.REDRIVE_TO_TOPIC,
-    Command.MOVE,
-    Command.CANCEL,
-    Command.PURGE,
-    Command.ONCE,
-    Command.DELETE_TOPIC,
-}
 
 # Reading across a gap this small is cheaper than another read.
 _GAP_BYTES = 16 * KIB
@@ -39,12 +23,12 @@ class IndexedRanges:
         else:
             bounds += address, end
 
-    def blur_before(self, address: int) -> None:
+    def include_all_before(self, address: int) -> None:
         """Count everything before an address in, since it is not known or no longer needed."""
         add_range(self._bounds, 0, address)
 
     def next_from(self, address: int, stop: int) -> tuple[int, int]:
         """Return the first range between two addresses. If there is none, it starts at `stop`."""
-        place = bisect_right(self._bounds, address) // 2 * 2
-        start, end = self._bounds[place : place + 2] or (stop, stop)
+        index = bisect_right(self._bounds, address) // 2 * 2
+        start, end = self._bounds[index : index + 2] or (stop, stop)
         return min(max(start, address), stop), min(end, stop)

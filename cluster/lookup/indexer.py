@@ -16,13 +16,22 @@ from time import monotonic
 
 import trio
 
-from mqcluster.cluster.lookup.extract import Contents, Event, hash_ids, hash_keys, hash_name, may_have_keys, read_traces
+from mqcluster.cluster.lookup.extract import (
+    Contents,
+    Event,
+    hash_ids,
+    hash_keys,
+    hash_name,
+    may_have_keys,
+    read_mentions,
+)
+from mqcluster.cluster.lookup.indexed_ranges import IndexedRanges
 from mqcluster.cluster.server.time_slices import TURN_S, TimeSlices
+from mqcluster.cluster.state.commands import Send
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.errors import DiskFull, Unavailable
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.util.tasks import Alarm, Signal
-from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 from mqcluster.storage.disk import NoSpace
 from mqcluster.storage.lookup_index import EVENTS, KEYS, Span, Table, TableDamaged, TableFiles, Term
@@ -41,14 +50,14 @@ _STEP_BYTES = MIB
 _BURST_BYTES_PER_S = 8 * MIB
 _LEADER_LAG_BYTES = 256 * MIB
 _FOLLOWER_LAG_BYTES = 1024 * MIB
-# Once it must work during a burst, its turns are as long as those of the sends, or it would never keep up.
+# Once it must work during a burst, its slices are as long as those of the sends, or it would never keep up.
 _BURST_TURN_S = 0.005
-# While nobody waits for it, it rests between turns, or each step of a send would follow one. It does so only for a
-# while after it was last level, so that it keeps up with any steady load.
+# While nobody waits for it, it rests between slices, or each step of a send would follow one. It does so only for a
+# while after it was last up to date, so that it keeps up with any steady load.
 _REST_FACTOR = 2
 _UNHURRIED_S = 5.0
 _INLINE_TERMS = 16
-_PART_TERMS = 8192  # a record may have millions, so it takes several turns
+_PART_TERMS = 8192  # a record may have millions, so it takes several time slices
 
 Found = dict[int, list[int]]
 
@@ -59,6 +68,8 @@ async def read_entries(node: Node, address: int, end: int, about_bytes: int) -> 
 
 
 class Index:
+    """Builds the index in the background, and searches it."""
+
     def __init__(self, node: Node, machine: Machine) -> None:
         self._node, self._log, self._machine = node, node.log, machine
         self._files = TableFiles(node.log.segments.disk, node.log.identity.group_id)
@@ -67,12 +78,14 @@ class Index:
         self._table = Table(0)  # all of the log before its start is in files
         self._next_file_start = sys.maxsize  # if the table fills a gap between files, it ends there
         self._opened_at = node.log.applied.end
-        machine.traced.blur_before(self._opened_at)
+        self.ranges = IndexedRanges()
+        self.last_relocation = -1  # the address of the newest entry with a `Relocate`, since the broker started
+        self.ranges.include_all_before(self._opened_at)
         self._damaged: set[Span] = set()
         self._wanted = 0  # how far a look-up needs the index
         self._failure: OSError | None = None
         self._alarm, self._progressed = Alarm(), Signal()
-        self._turns = TimeSlices(node)  # they span steps, since a small read does not yield
+        self._slices = TimeSlices(node)  # they span steps, since a small read does not yield
 
     @property
     def covered(self) -> int:
@@ -80,14 +93,17 @@ class Index:
         return min(self._damaged).start if self._damaged else self._table.end
 
     @property
-    def _next_traced(self) -> tuple[int, int]:
-        return self._machine.traced.next_from(self._table.end, min(self._log.applied.end, self._next_file_start))
+    def _next_range(self) -> tuple[int, int]:
+        return self.ranges.next_from(self._table.end, min(self._log.applied.end, self._next_file_start))
+
+    def note_relocation(self, record_address: int) -> None:
+        self.last_relocation = record_address
 
     async def cover(self, end: int) -> None:
         self._wanted = max(self._wanted, end)
         self._pass_plain_sends()
         while self.covered < end:
-            self._turns.rest_factor = 0
+            self._slices.rest_factor = 0
             self._alarm.ring_by(0)
             await self._progressed.wait()
             if self._failure is not None:
@@ -127,26 +143,26 @@ class Index:
     async def run(self) -> None:
         await self._open()
         log, bursting = self._log, True  # a broker that has just started has better things to do
-        looked_at, looked_end, level_at = monotonic() + _START_S, log.applied.end, monotonic()
+        looked_at, looked_end, caught_up_at = monotonic() + _START_S, log.applied.end, monotonic()
         while True:
             if (now := monotonic()) >= looked_at + _PERIOD_S:
                 bursting = log.applied.end - looked_end > _BURST_BYTES_PER_S * (now - looked_at)
                 looked_at, looked_end = now, log.applied.end
             lag_bytes = _LEADER_LAG_BYTES if self._node.leading else _FOLLOWER_LAG_BYTES
             goal = max(self._wanted, log.applied.end - lag_bytes if bursting else looked_end)
-            hurried = bursting or self._wanted > self.covered or now > level_at + _UNHURRIED_S
-            self._turns.turn_s = _BURST_TURN_S if bursting else TURN_S
-            self._turns.rest_factor = 0 if hurried else _REST_FACTOR
+            hurried = bursting or self._wanted > self.covered or now > caught_up_at + _UNHURRIED_S
+            self._slices.turn_s = _BURST_TURN_S if bursting else TURN_S
+            self._slices.rest_factor = 0 if hurried else _REST_FACTOR
             try:
                 self._failure = None
                 await self._advance(goal)
             except OSError as error:
                 self._failure = error
             except Unavailable:
-                continue  # retention has cut what it was reading
+                continue  # retention has truncated what it was reading
             self._progressed.fire()
             if self._failure is not None or self.covered >= max(goal, self._wanted):
-                level_at = monotonic()
+                caught_up_at = monotonic()
                 await self._alarm.sleep_until(trio.current_time() + _PERIOD_S)
 
     async def _open(self) -> None:
@@ -171,7 +187,7 @@ class Index:
             self._keep(span := await trio.to_thread.run_sync(self._save, table), table.families)
             self._start_table(span.end)
         elif table.end < goal:
-            for entry in await read_entries(self._node, *self._next_traced, _STEP_BYTES):
+            for entry in await read_entries(self._node, *self._next_range, _STEP_BYTES):
                 if table.end == entry.address and not self._is_full(table):
                     await self._add(table, entry)
 
@@ -190,20 +206,20 @@ class Index:
         return table.entries >= TABLE_ENTRIES or table.end - table.start >= _TABLE_SPAN_BYTES
 
     def _pass_plain_sends(self) -> None:
-        self._table.end = self._next_traced[0]
+        self._table.end = self._next_range[0]
 
     async def _add(self, table: Table, entry: Entry) -> None:
         keys: set[int] = set()
         events: set[int] = set()
-        for trace in read_traces(entry, self._machine):
-            if isinstance(trace, Event):
-                events.add(hash_name(trace.name))
-            elif trace.kind != Command.SEND or may_have_keys(entry, trace):
-                contents = Contents(entry, trace)
+        for mention in read_mentions(entry, self._machine):
+            if isinstance(mention, Event):
+                events.add(hash_name(mention.name))
+            elif mention.kind is not Send or may_have_keys(entry, mention):
+                contents = Contents(entry, mention)
                 await self._in_parts(keys.update, hash_keys(contents.keys()))
-                if trace.kind != Command.SEND:  # whose ids are its address
+                if mention.kind is not Send:  # whose ids are its address
                     events.update(hash_ids(contents.ids))
-            await self._turns.give_way()
+            await self._slices.give_way()
         for family, hashes in ((KEYS, keys), (EVENTS, events)):
             await self._in_parts(partial(table.add, entry.address, family), hashes)
         table.end = entry.end
@@ -212,7 +228,7 @@ class Index:
         left = iter(hashes)
         while part := list(islice(left, _PART_TERMS)):
             take(part)
-            await self._turns.give_way()
+            await self._slices.give_way()
 
     def _start_table(self, address: int) -> None:
         """Go on at the first record from `address` on that no file covers."""
@@ -221,7 +237,7 @@ class Index:
             if span.start <= address < span.end:
                 address = span.end
         self._table = Table(address)
-        self._machine.traced.blur_before(address)
+        self.ranges.include_all_before(address)
         self._next_file_start = next((span.start for span in self._spans if span.start > address), sys.maxsize)
 
     async def _drop_files(self) -> None:

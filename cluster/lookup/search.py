@@ -1,17 +1,20 @@
 """Gathering from the log all that concerns some messages."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from mqcluster.cluster.lookup.extract import Contents, Copy, Event, Name, hash_ids, hash_name, read_traces
+from mqcluster.cluster.lookup.extract import Contents, Copy, Event, EventName, hash_ids, hash_name, read_mentions
 from mqcluster.cluster.lookup.indexer import Index, read_entries
 from mqcluster.cluster.server.time_slices import TimeSlices
+from mqcluster.cluster.state.commands import Send
+from mqcluster.cluster.state.commands_groups import FailMessages, Redrive, RedriveToTopic, SendBack
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.batch import Columns, Origin
 from mqcluster.protocol.limits import KIB
 from mqcluster.protocol.rocketmq_groups import retry_topic
-from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
+from mqcluster.scheduler.state.applying import Command
+from mqcluster.scheduler.state.commands import Decide
 from mqcluster.storage.lookup_index import EVENTS, Span
 from mqcluster.storage.records import Entry
 
@@ -42,6 +45,8 @@ class Candidate(NamedTuple):
 
 
 class Case:
+    """A message that is being traced, and the candidates that have been found for it."""
+
     def __init__(self, message_id: int) -> None:
         self.id = message_id
         self.message: tuple[bytes, Columns] | None = None  # of the copy that its story rests on
@@ -53,7 +58,7 @@ async def read_entry(node: Node, address: int) -> Entry:
 
 
 class Search:
-    """The log must be kept from `front` on for as long as this is used."""
+    """One look-up's reading of the log. The log must be kept from `log_start` on for as long as this is used."""
 
     def __init__(self, node: Node, machine: Machine, index: Index, log_start: int) -> None:
         self.cases: dict[int, Case] = {}
@@ -61,13 +66,14 @@ class Search:
         self.turns = TimeSlices(node)
         self.group_id = node.log.identity.group_id
         self._node, self._machine, self._index, self._log_start = node, machine, index, log_start
-        self._events: dict[Name, dict[int, Event]] = {}
-        self._new_names: set[Name] = set()
+        self._events: dict[EventName, dict[int, Event]] = {}
+        self._new_names: set[EventName] = set()
         self._searched = log_start
         self._spots: dict[int, Spot | None] = {}  # of the first message, by the copy's address
 
-    def events(self, *name: object) -> list[Event]:
+    def events(self, kind: type[Command[Any]], *subject: int | str | None) -> list[Event]:
         """Return the events of this name that are known, in order. If it is new, the next `gather` finds them."""
+        name = EventName(kind, subject)
         if name not in self._events:
             self._events[name] = {}
             self._new_names.add(name)
@@ -83,7 +89,7 @@ class Search:
         for _ in range(_MOST_PASSES):
             end = self._node.log.applied.end
             yield
-            if self._machine.moving.last_move < start:
+            if self._index.last_relocation < start:
                 return
             start = end
 
@@ -99,12 +105,15 @@ class Search:
         if copy.queued and copy.address not in self._spots:
             self._spots[copy.address] = await self._locate(copy, case)
         spot = self._spots.get(copy.address)
-        place = message_id - copy.first_id if copy.is_sorted else index
+        index_as_sent = message_id - copy.first_id if copy.is_sorted else index
+        due_ms = copy.due_ms
+        if not due_ms and columns.dues and (copy.is_sorted or columns.ids):
+            due_ms = columns.dues[index]
         case.sightings[copy.address] = Candidate(
             copy,
             spot and spot._replace(offset=spot.offset + index),
-            copy.run_id and copy.run_id + place,
-            copy.due_ms or (columns.dues[index] if columns.dues and (copy.is_sorted or columns.ids) else None),
+            copy.run_id and copy.run_id + index_as_sent,
+            due_ms or None,
             columns.origins[index] if columns.origins else None,
             case.message,
         )
@@ -113,48 +122,53 @@ class Search:
     async def find_sends(self) -> None:
         """Read the first copy of each message, which its id points to."""
         for case in list(self.cases.values()):
-            seen = any(sighting.copy.kind == Command.SEND for sighting in case.sightings.values())
+            seen = any(sighting.copy.kind is Send for sighting in case.sightings.values())
             if not seen and (entry := await self._entry_around(case.id)) is not None:
                 await self._read(entry)
 
     async def gather(self) -> bool:
         """Catch up with what is applied now. Tell whether there was anything new."""
-        end, news = self._node.log.applied.end, False
-        new_names, self._new_names = self._new_names, set()
-        watched = [name for name in self._events if name[0] != Command.FAIL and name not in new_names]
-        addresses: set[int] = set()
-        for hashes, start, most in (
-            ([*hash_ids(list(self.cases)), *map(hash_name, watched)], max(self._searched, min(self.cases)), 0),
-            ([hash_name(name) for name in new_names if name[0] != Command.FAIL], self._log_start, 0),
-            (
-                [hash_name(n) for n in new_names if n[0] == Command.FAIL],
-                max(self._log_start, min(self.cases)),
-                _LAST_FAILURES,
-            ),
-        ):
-            if hashes and start < end:
-                found = await self._index.search(EVENTS, hashes, Span(start, end))
-                addresses.update(*(some[-most:] for some in found.values()))
+        end = self._node.log.applied.end
+        new_names = self._new_names
+        self._new_names = set()
+        # A name that was searched for before needs only what the log has gained. A new one needs all of it.
+        watched = [name for name in self._events if name.kind is not FailMessages and name not in new_names]
+        known = [*hash_ids(list(self.cases)), *map(hash_name, watched)]
+        new_failures = [hash_name(name) for name in new_names if name.kind is FailMessages]
+        new_others = [hash_name(name) for name in new_names if name.kind is not FailMessages]
+        first_id = min(self.cases)
+        addresses = await self._records_with(known, Span(max(self._searched, first_id), end))
+        addresses |= await self._records_with(new_others, Span(self._log_start, end))
+        addresses |= await self._records_with(new_failures, Span(max(self._log_start, first_id), end), _LAST_FAILURES)
         self._searched = end
+        news = False
         for address in sorted(addresses):
             news |= await self._read(await read_entry(self._node, address))
         return news
 
+    async def _records_with(self, hashes: list[int], within: Span, only_last: int | None = None) -> set[int]:
+        """Return the addresses of the records that have these hashes, or of the last few for each."""
+        addresses: set[int] = set()
+        if hashes and within.start < within.end:
+            for matches in (await self._index.search(EVENTS, hashes, within)).values():
+                addresses.update(matches if only_last is None else matches[-only_last:])
+        return addresses
+
     async def _read(self, entry: Entry) -> bool:
         news, cases = False, self.cases
-        for trace in read_traces(entry, self._machine):
-            if isinstance(trace, Event):
-                if (known := self._events.get(trace.name)) is not None and trace.address not in known:
-                    known[trace.address], news = trace, True
-            elif self._may_concern(trace):
-                contents = Contents(entry, trace)
+        for mention in read_mentions(entry, self._machine):
+            if isinstance(mention, Event):
+                if (known := self._events.get(mention.name)) is not None and mention.address not in known:
+                    known[mention.address], news = mention, True
+            elif self._may_concern(mention):
+                contents = Contents(entry, mention)
                 for index in [index for index, message_id in enumerate(contents.ids) if message_id in cases]:
-                    news |= await self.add(trace, contents, index)
+                    news |= await self.add(mention, contents, index)
             await self.turns.give_way()
         return news
 
     def _may_concern(self, copy: Copy) -> bool:
-        if copy.kind in (Command.SEND, Command.FAIL, Command.REDRIVE):  # whose ids need no decoding
+        if copy.kind in (Send, FailMessages, Redrive):  # whose ids need no decoding
             return any(0 <= message_id - copy.first_id < copy.messages for message_id in self.cases)
         return True
 
@@ -176,14 +190,14 @@ class Search:
 
     def _likely_queues(self, copy: Copy, case: Case) -> Iterable[tuple[int, int]]:
         machine, owner, queue = self._machine, copy.owner, copy.queue
-        if copy.kind == Command.DECIDE:
+        if copy.kind is Decide:
             if (halves := machine.transactions.find(case.id)) is not None:
                 return [(halves.topic_id, halves.queue)]
             earlier = (sighting.copy for sighting in case.sightings.values() if sighting.copy.producer_group)
             owner, queue = next(((half.owner, half.queue) for half in earlier), (None, 0))
-        elif copy.kind == Command.SEND_BACK:
+        elif copy.kind is SendBack:
             queue = 0
-        elif copy.kind == Command.REDRIVE_TO_TOPIC and isinstance(owner, int):
+        elif copy.kind is RedriveToTopic and isinstance(owner, int):
             feed = machine.consumer_groups.feeds.get(owner)
             owner, queue = feed and retry_topic(feed.group), 0
         if owner is None:  # nothing that is left says where it went
@@ -192,4 +206,5 @@ class Search:
             topic = machine.topics.find(owner)
             return [] if topic is None else [(topic.id, queue)]
         # A letter whose queue had gone was redriven to one with a lower number.
-        return [(owner, number) for number in (queue, *(range(queue) if copy.kind == Command.REDRIVE else ()))]
+        lower_queues = range(queue) if copy.kind is Redrive else ()
+        return [(owner, number) for number in (queue, *lower_queues)]

@@ -1,15 +1,18 @@
-"""Telling what became of a message, from the leads in the log and from the state.
+"""Tracing what became of a message, from the candidates in the log and from the state.
 
 The state decides wherever it still knows. It forgets cancels, rollbacks and purges, so for those the log's word counts.
 """
 
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from mqcluster.cluster.filters.compiler import compile_accepted
 from mqcluster.cluster.filters.properties import with_unique_keys
 from mqcluster.cluster.leader.coordinator import Coordinator
 from mqcluster.cluster.lookup.extract import Copy, Event
 from mqcluster.cluster.lookup.search import Candidate, Case, Search, Spot
+from mqcluster.cluster.state.commands import DeleteTopic, Send
+from mqcluster.cluster.state.commands_groups import FailMessages, PurgeDeadLetters
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.protocol import traces as states
@@ -18,24 +21,35 @@ from mqcluster.protocol.rocketmq_groups import retry_topic
 from mqcluster.protocol.traces import GroupTrace, Trace
 from mqcluster.protocol.transactions import COMMITTED, ROLLED_BACK, STATE_NAMES
 from mqcluster.protocol.util.ranges import contains
-from mqcluster.replication.commands import Command
+from mqcluster.scheduler.state.applying import Command
+from mqcluster.scheduler.state.commands import Cancel, Decide, Release
+
+
+class _PastFailure(NamedTuple):
+    """A failure in the log. Of two, the greater is the later."""
+
+    address: int
+    time_ms: int
+    failure: Failure
 
 
 class Tracer:
+    """Works out one message's state, and each consumer group's progress with it."""
+
     def __init__(
         self, machine: Machine, coordinator: Coordinator, leads: Search, case: Case, topic: str | None
     ) -> None:
-        """With a `topic`, it tells only of the message in that one."""
+        """With a `topic`, it traces only the message in that one."""
         self._topic = topic
         self._machine, self._coordinator, self._leads, self._case = machine, coordinator, leads, case
         self._topics, self._consumer_groups = machine.topics, machine.consumer_groups
         is_void = machine.tombstones.is_void
         self._sightings = [sighting for _, sighting in sorted(case.sightings.items()) if not is_void(sighting.origin)]
-        self._send = next((s.copy for s in self._sightings if s.copy.kind == Command.SEND), None)
+        self._send = next((seen.copy for seen in self._sightings if seen.copy.kind is Send), None)
 
     async def tell(self) -> Trace | None:
         """Return None for a message that was never stored, or that is gone."""
-        self._case.message = next((s.message for s in self._sightings if s.origin is None), self._case.message)
+        self._case.message = next((seen.message for seen in self._sightings if seen.origin is None), self._case.message)
         story = self._queued(again=False) or self._waiting(again=False) or self._half() or self._cancelled()
         story = story or self._outlived() or self._queued(again=True) or self._waiting(again=True)
         if story is None or not self._sightings or self._topic not in (None, story.topic):
@@ -52,7 +66,7 @@ class Tracer:
     # The message's own state
 
     def _queued(self, *, again: bool) -> Trace | None:
-        """A pulling group's retries and dead letters are queued `again`, in topics of its own."""
+        """A RocketMQ group's retries and dead letters are queued `again`, in topics of its own."""
         for copy, spot, _, due_ms, origin, message in reversed(self._sightings):
             if spot is not None and (origin is not None) == again and self._is_kept(spot):
                 topic = self._topics.name_of(spot.owner)
@@ -65,10 +79,16 @@ class Tracer:
         """A retry or a dead letter may outlive the message's place in its queue."""
         feeds = self._consumer_groups.feeds
         for copy, _, _, _, origin, message in self._sightings:
-            feed = feeds.get(copy.owner) if isinstance(copy.owner, int) else None
-            feed = feeds.find(*copy.sent_back, "") if copy.sent_back else feed
+            feed = None
+            if copy.sent_back:
+                feed = feeds.find(*copy.sent_back, "")
+            elif isinstance(copy.owner, int):
+                feed = feeds.get(copy.owner)
             if origin is not None and feed is not None and self._topic in (None, feed.topic):
-                live = (self._due_if_waiting(s) or (s.spot and self._is_kept(s.spot)) for s in self._copies_of(feed))
+                live = (
+                    self._due_if_waiting(seen) or (seen.spot and self._is_kept(seen.spot))
+                    for seen in self._copies_of(feed)
+                )
                 if self._consumer_groups.dead_letters.find(feed.id, self._case.id) or any(live):
                     self._case.message = message
                     return Trace(self._case.id, states.STORED, feed.topic, copy.queue, copy.time_ms, None, origin[0])
@@ -76,7 +96,7 @@ class Tracer:
 
     def _waiting(self, *, again: bool) -> Trace | None:
         schedule = self._machine.schedule
-        for sighting in (s for s in self._sightings if (s.origin is not None) == again):
+        for sighting in (seen for seen in self._sightings if (seen.origin is not None) == again):
             run = schedule.run_of(sighting.timer_id) if sighting.timer_id else None
             if sighting.timer_id and run is not None and (topic := self._topics.name_of(run.topic_id)) is not None:
                 cancelled_ms, due_ms = schedule.due_if_cancelled(sighting.timer_id), self._due_if_waiting(sighting)
@@ -94,31 +114,31 @@ class Tracer:
                 return None
             return Trace(message_id, STATE_NAMES[state], halves.topic, halves.queue, halves.stored_ms)
         if send is not None and send.producer_group is not None:
-            events = self._leads.events(Command.DECIDE, send.first_id + send.messages - 1)
+            events = self._leads.events(Decide, send.first_id + send.messages - 1)
             rollbacks = [event for event in events if message_id - send.first_id in event.value]
-            if rollbacks and not self._came_before(Command.DECIDE, rollbacks[0]):
+            if rollbacks and not self._came_before(Decide, rollbacks[0]):
                 return self._as_sent(send, STATE_NAMES[ROLLED_BACK], None)
         return None
 
     def _cancelled(self) -> Trace | None:
         for sighting in self._sightings:
             if self._send is not None and sighting.timer_id and sighting.origin is None:
-                cancels = self._leads.events(Command.CANCEL, sighting.timer_id)
-                kept = self._machine.schedule.due_if_cancelled(sighting.timer_id)
-                if due_ms := kept or (
-                    cancels and not self._came_before(Command.RELEASE, cancels[0]) and cancels[0].value
-                ):
+                cancels = self._leads.events(Cancel, sighting.timer_id)
+                due_ms = self._machine.schedule.due_if_cancelled(sighting.timer_id)
+                if not due_ms and cancels and not self._came_before(Release, cancels[0]):
+                    due_ms = cancels[0].value
+                if due_ms:
                     return self._as_sent(self._send, states.CANCELLED, due_ms)
         return None
 
-    def _came_before(self, kind: int, event: Event) -> bool:
-        return any(s.copy.kind == kind and s.copy.address <= event.address for s in self._sightings)
+    def _came_before(self, kind: type[Command[Any]], event: Event) -> bool:
+        return any(seen.copy.kind is kind and seen.copy.address <= event.address for seen in self._sightings)
 
     def _as_sent(self, send: Copy, state: str, due_ms: int | None) -> Trace | None:
         """A send names its topic, so it may be of an earlier one. Only the first deletion of each id took effect."""
         assert isinstance(send.owner, str)
         deletions = {
-            e.value: e.address for e in reversed(self._leads.events(Command.DELETE_TOPIC, send.owner)) if e.value
+            event.value: event.address for event in reversed(self._leads.events(DeleteTopic, send.owner)) if event.value
         }
         if self._topics.find(send.owner) is None or max(deletions.values(), default=0) > send.address:
             return None
@@ -140,10 +160,14 @@ class Tracer:
         """Return the sightings of a feed's retries and dead letters."""
         retries = self._retry_feed(feed)
         owners = (feed.id, retries.topic_id) if retries else (feed.id,)
-        return [s for s in self._sightings if s.copy.owner in owners or s.copy.sent_back == (feed.group, feed.topic)]
+        return [
+            seen
+            for seen in self._sightings
+            if seen.copy.owner in owners or seen.copy.sent_back == (feed.group, feed.topic)
+        ]
 
     def _retry_feed(self, feed: Subscription) -> Subscription | None:
-        """Return the feed through which a pulling group reads its retry topic."""
+        """Return the feed through which a RocketMQ group reads its retry topic."""
         retries = None if feed.broadcast else self._consumer_groups.feeds.find(feed.group, retry_topic(feed.group), "")
         return None if retries == feed else retries
 
@@ -151,16 +175,21 @@ class Tracer:
         own = self._copies_of(feed)
         spots = [sighting.spot for sighting in own if sighting.spot is not None]
         places = [(stream_of(story.queue, retries=False), story.offset)]
+        # The first place is the message's own. The rest are those of its retries.
         places += [(stream_of(spot.queue, retries=True), spot.offset) for spot in spots if spot.owner == feed.id]
         progress = GroupTrace(feed.group, feed.broadcast, states.ACKNOWLEDGED)
         last = max(self._failures(feed, own, places), default=None)
-        failed = [s for s in own if s.origin is not None and s.origin[1] > 1]
+        failed = [seen for seen in own if seen.origin is not None and seen.origin[1] > 1]
         if last is not None:
-            progress = progress._replace(failures=last[2].attempt, error=last[2].error, failed_ms=last[1])
-        elif failed and failed[-1].origin is not None:  # it was sent back, or retention has cut the failure
+            progress = progress._replace(
+                failures=last.failure.attempt, error=last.failure.error, failed_ms=last.time_ms
+            )
+        elif failed and failed[-1].origin is not None:  # it was sent back, or retention has dropped the failure
             progress = progress._replace(failures=failed[-1].origin[1] - 1)
         if not self._passes(feed):
-            places, progress = places[1:], progress if own or last else progress._replace(state=states.FILTERED_OUT)
+            places = places[1:]
+            if not own and last is None:
+                progress = progress._replace(state=states.FILTERED_OUT)
         elif any(sighting.copy.sent_back for sighting in own):  # the group's offset passes it only later
             places = places[1:]
         for stream, offset in places:
@@ -178,11 +207,17 @@ class Tracer:
 
     def _failures(
         self, feed: Subscription, own: list[Candidate], places: list[tuple[int, int]]
-    ) -> Iterator[tuple[int, int, Failure]]:
-        """Yield the address and time of each."""
-        yield from ((s.copy.address, s.copy.time_ms, s.copy.failure) for s in own if s.copy.failure is not None)
+    ) -> Iterator[_PastFailure]:
+        yield from (
+            _PastFailure(seen.copy.address, seen.copy.time_ms, seen.copy.failure)
+            for seen in own
+            if seen.copy.failure is not None
+        )
         for place in places:
-            yield from ((e.address, e.time_ms, e.value) for e in self._leads.events(Command.FAIL, feed.id, *place))
+            yield from (
+                _PastFailure(event.address, event.time_ms, event.value)
+                for event in self._leads.events(FailMessages, feed.id, *place)
+            )
 
     def _passes(self, feed: Subscription) -> bool:
         assert self._case.message is not None
@@ -191,11 +226,12 @@ class Tracer:
         return passes is None or all(passes(columns, 1))
 
     def _unsettled(self, feed: Subscription, stream: int, offset: int, progress: GroupTrace) -> GroupTrace | None:
-        position = self._consumer_groups.positions.get(feed, stream)
-        if contains(position.acked, offset):
+        offsets = self._consumer_groups.positions.get(feed, stream)
+        if contains(offsets.acked, offset):
             return None
-        if (failed := position.in_place_from(offset)[:1]) and failed[0][0] == offset:
-            failures = failed[0][1] - 1
+        retries = offsets.in_place_from(offset)
+        if retries and retries[0].offset == offset:
+            failures = retries[0].next_attempt - 1
             delay_ms = self._consumer_groups.feeds.settings(feed.group).delay_ms(failures)
             retry_ms = progress.failed_ms and progress.failed_ms + delay_ms
             return progress._replace(state=states.RETRYING, failures=failures, retry_ms=retry_ms)
@@ -207,5 +243,5 @@ class Tracer:
         """The feed's last copy is neither waiting nor dead. A retry would have left a later one, in a queue."""
         if last.failure is None and last.sent_back is None:
             return False
-        purges = [self._leads.events(Command.PURGE, feed.group, which) for which in (None, self._case.id)]
+        purges = [self._leads.events(PurgeDeadLetters, feed.group, which) for which in (None, self._case.id)]
         return any(events and events[-1].address > last.address for events in purges)

@@ -5,8 +5,8 @@ that clients would take for this one, or "repair" this log with other bytes at t
 keeps new messages from getting the ids of lost ones (see `protocol.ids`).
 
 From the first write to the last, the identity says SEEDING under the new id. A broker that is started in
-between therefore serves nothing, and a second recovery trusts only the log. A log that retention has cut cannot
-rebuild the state store, so there the store is kept sound at every step, and the identity says RECOVERING.
+between therefore serves nothing, and a second recovery trusts only the log. A log that retention has truncated
+cannot rebuild the state store, so there the store is kept sound at every step, and the identity says RECOVERING.
 """
 
 import os
@@ -40,6 +40,8 @@ _ROWS_PER_CHECKPOINT = 10_000
 
 
 class Plan(NamedTuple):
+    """What a recovery will keep, and what it will do. The operator sees it before anything is written."""
+
     configuration: Configuration  # the old group's, as the kept entries have it
     address: str
     others: tuple[str, ...]  # the addresses of the old members
@@ -73,12 +75,15 @@ def make_plan(disk: Disk, findings: Findings, address: str | None) -> Plan:
     if configuration is None:
         raise Damaged(f"the log in {disk.path} has no sound first entry, so nothing can be kept. Use another broker's.")
     me = None if identity is None else configuration.by_id(identity.member_id)
-    own_address = me.address if me else peers[0] if len(peers) == 1 else None
+    own_address = peers[0] if len(peers) == 1 else None
+    if me is not None:
+        own_address = me.address
     address = address or own_address
     if address is None:
         raise InvalidRequest(f"the data does not say which of {', '.join(peers)} this broker was. Give --listen.")
     Settings(disk.path, address)  # refuses an address that `join` would refuse
     checkpoint = findings.checkpoint
+    store_is_unusable = identity is None or checkpoint is None or checkpoint.end > findings.sound.end
     members = dict.fromkeys((*peers, *(member.address for member in configuration.members)))
     return Plan(
         configuration,
@@ -87,8 +92,7 @@ def make_plan(disk: Disk, findings: Findings, address: str | None) -> Plan:
         kept=findings.sound,
         term=max(findings.sound.term, identity.term if identity else 0) + _TERM_LEAP,
         cuts=findings.written_bytes > findings.sound.end or findings.tail is not Verdict.CLEAN,
-        rebuilds=not findings.log_start
-        and (identity is None or checkpoint is None or checkpoint.end > findings.sound.end),
+        rebuilds=not findings.log_start and store_is_unusable,
         log_start=findings.log_start or 0,
         hole=findings.hole,
     )
@@ -99,7 +103,9 @@ async def refuse_if_group_lives(plan: Plan) -> None:
     if denial := next((answer for answer in answers if isinstance(answer, Denial)), None):
         raise Conflict(f"cannot tell whether the group's other brokers are running: {denial}")
     ours = prefixes_of(plan.configuration.group_id)
-    if running := [a.address for a in answers if isinstance(a, Introduction) and ours & prefixes_of(a.group_id)]:
+    if running := [
+        answer.address for answer in answers if isinstance(answer, Introduction) and ours & prefixes_of(answer.group_id)
+    ]:
         raise Conflict(
             f"brokers of this group are running, at {', '.join(running)}. If they make a majority, with this one or "
             "without it, just start it. Otherwise stop them, and recover the one whose log `verify` shows furthest on."

@@ -52,9 +52,9 @@ def _refuse_unless_empty(data_dir: Path) -> None:
 
 def _unpack(file: BinaryIO, disk: Disk, address: str, on_progress: OnProgress) -> Plan:
     with closing(Segments(disk)) as segments:
-        intake = SnapshotWriter(segments)
+        writer = SnapshotWriter(segments)
         for kind, data in read_backup(file):
-            intake.take(kind, data)
+            writer.take(kind, data)
             on_progress("Restoring", file.tell())
     with closing(Store.open(disk)) as store:
         kept = store.checkpointed

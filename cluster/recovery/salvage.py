@@ -1,4 +1,4 @@
-"""The last resort for a cut log that is damaged before its checkpoint: a cut just past the damage.
+"""The last resort for a truncated log that is damaged before its checkpoint: truncating it past the damage.
 
 The state store cannot be rebuilt, and it points into the damaged records. So it is made to point past them, by the
 entries that retention uses. Queues lose their oldest messages, and their offsets go on.
@@ -8,11 +8,12 @@ import os
 import time
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any
 
+from mqcluster.cluster.leader.relocation import build_move
+from mqcluster.cluster.state.commands import GiveUp, TrimQueues, TruncateLog
 from mqcluster.cluster.state.machine import Machine
-from mqcluster.cluster.state.relocation import build_move
-from mqcluster.replication.commands import Command, pack_command, pack_times
+from mqcluster.scheduler.state.applying import Command
+from mqcluster.storage.command_framing import pack_command, pack_times
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.records import COMMANDS, LogDamaged, make_entry
 from mqcluster.storage.recovery import settle_tail
@@ -30,9 +31,9 @@ class _Appender:
         self.machine = Machine(store)
         self._segments, self._store, self._last = segments, store, store.checkpointed
 
-    def execute(self, command: tuple[Any, ...], blob: bytes = b"") -> None:
+    def execute(self, command: Command[object], blob: bytes = b"") -> None:
         last, now_ms = self._last, int(time.time() * 1000)
-        parts = [pack_times(now_ms, now_ms), *pack_command(command, blob)]
+        parts = [pack_times(now_ms, now_ms), *pack_command(command.encode(), blob)]
         entry = make_entry(last.end, last.index + 1, last.term, COMMANDS, parts)
         self._segments.write(entry.address, entry.record or b"")
         self.machine.apply(entry)
@@ -52,13 +53,13 @@ def cut_past_damage(segments: Segments, store: Store, aside: Path, on_progress: 
     machine, log_start = appender.machine, store.log_start
     address = _after_last_damage(segments, machine, store.checkpointed.end, on_progress)
     while next(machine.queues.heads(address), None) is not None:
-        appender.execute((Command.TRIM, address, True))
-    for cargo in chain.from_iterable(machine.moving.pages(log_start, address)):
+        appender.execute(TrimQueues(address, True))
+    for owed in chain.from_iterable(machine.moving.pages(log_start, address)):
         try:
-            appender.execute(*build_move(segments, [cargo]))
+            appender.execute(*build_move(segments, [owed]))
         except LogDamaged:
-            appender.execute((Command.GIVE_UP, cargo.table, cargo.key))
-    appender.execute((Command.CUT, address))
+            appender.execute(GiveUp(owed.table, owed.key))
+    appender.execute(TruncateLog(address))
     appender.checkpoint()
     for start in segments.starts():
         if start + segments.segment_bytes <= address:
@@ -69,9 +70,8 @@ def cut_past_damage(segments: Segments, store: Store, aside: Path, on_progress: 
 def _after_last_damage(segments: Segments, machine: Machine, end: int, on_progress: OnProgress) -> int:
     """The stretches say where records start, also behind one that cannot be read."""
     log_start = address = machine.log_start.address
-    for start, stop in pairwise(
-        chain([log_start], (start for start, _ in machine.log_start.stretches(log_start)), [end])
-    ):
+    starts = (stretch.address for stretch in machine.log_start.stretches(log_start))
+    for start, stop in pairwise(chain([log_start], starts, [end])):
         try:
             for _ in segments.scan(start, stop):
                 pass

@@ -12,6 +12,7 @@ from mqcluster.cluster.auth.acl import answer_request, check_request, visible_st
 from mqcluster.cluster.auth.users import User
 from mqcluster.cluster.server.connection_context import ConnectionContext, WithBlob
 from mqcluster.cluster.server.listener import AuthenticatedConnection
+from mqcluster.cluster.state.commands import Barrier
 from mqcluster.cluster.wiring import Service
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import (
@@ -32,7 +33,6 @@ from mqcluster.protocol.reports import GroupStatus, ScrubReport
 from mqcluster.protocol.requests import Op, View, read_request
 from mqcluster.protocol.rocketmq_groups import GatewayInfo
 from mqcluster.protocol.util.tasks import background
-from mqcluster.replication.commands import Command
 
 MAX_OPEN_REQUESTS = 4096
 
@@ -217,6 +217,6 @@ class Session:
     async def _backup(self, request_id: int) -> None:
         node = self._leader().node
         # An entry that commits proves that no other leader has acknowledged anything newer.
-        await node.execute((Command.BARRIER,))
+        await node.execute(Barrier())
         await node.checkpointer.catch_up()
         await node.copies.send_all(self._connection, partial(self._reply, request_id))

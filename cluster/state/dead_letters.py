@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Iterator
 from itertools import starmap
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mqcluster.storage.anchors import Anchors
 from mqcluster.storage.queues import Extent
@@ -11,11 +11,12 @@ from mqcluster.storage.state import Store
 
 LETTERS = b"l"
 _FEED = struct.Struct(">I")
-_KEY = struct.Struct(">IQ")
-_ROUND_KEY = b"round"
+_KEY = struct.Struct(">IQ")  # subscription id, message id
 
 
 class DeadLetter(NamedTuple):
+    """A message that a subscription has given up on."""
+
     id: int
     extent: Extent  # of a batch of this one message
     columns_bytes: int
@@ -25,23 +26,36 @@ class DeadLetter(NamedTuple):
     round: int = 0  # how many redrives had begun when it died
 
 
+class _LetterRow(NamedTuple):
+    """A `DeadLetter` as it is stored. Its key has the id."""
+
+    address: int
+    size_bytes: int
+    crc: int
+    record_address: int
+    columns_bytes: int
+    queue: int
+    died_ms: int
+    error: str
+    round: int = 0
+
+
 class DeadLetters:
+    """The table of dead letters, and how many each subscription has."""
+
     def __init__(self, store: Store) -> None:
-        self._letters = store.table(LETTERS)
+        self._letters = store.table(LETTERS, _LetterRow)
         self._anchors = Anchors(store)
-        self._counts = store.table(b"L")
+        self._counts = store.table(b"L", int)
+        self._round = store.cell(b"Lround", int, 0)
 
     def count(self, feed_id: int) -> int:
         return self._counts.get(_FEED.pack(feed_id)) or 0
 
     def begin_round(self) -> int:
         """Return the number that the letters which die from now on will have."""
-        self._counts.put(_ROUND_KEY, self._round + 1)
-        return self._round
-
-    @property
-    def _round(self) -> int:
-        return self._counts.get(_ROUND_KEY) or 0
+        self._round.set(self._round.get() + 1)
+        return self._round.get()
 
     def starting_at(self, feed_id: int, message_id: int) -> Iterator[DeadLetter]:
         return starmap(_letter, self._letters.scan(_KEY.pack(feed_id, message_id), _FEED.pack(feed_id + 1)))
@@ -54,15 +68,19 @@ class DeadLetters:
         return None if row is None else _letter(key, row)
 
     def relocate(self, key: bytes, extent: Extent) -> None:
-        self._letters.put(key, (*extent, *self._letters.get(key)[len(extent) :]))
+        self._letters.put(
+            key, self._letters[key]._replace(address=extent.address, record_address=extent.record_address)
+        )
 
     def give_up(self, key: bytes, now_ms: int) -> None:
         self.remove(*_KEY.unpack(key))
 
     def add(self, feed_id: int, letter: DeadLetter) -> None:
         self.remove(feed_id, letter.id)
-        row = (*letter.extent, letter.columns_bytes, letter.queue, letter.died_ms, letter.error)
-        self._letters.put(_KEY.pack(feed_id, letter.id), (*row, self._round) if self._round else row)
+        row = _LetterRow(
+            *letter.extent, letter.columns_bytes, letter.queue, letter.died_ms, letter.error, self._round.get()
+        )
+        self._letters.put(_KEY.pack(feed_id, letter.id), row)
         self._anchors.add(letter.extent.address, LETTERS, _KEY.pack(feed_id, letter.id))
         self._counts.put(_FEED.pack(feed_id), self.count(feed_id) + 1)
 
@@ -85,5 +103,7 @@ def feed_of_letter(key: bytes) -> int:
     return int(_KEY.unpack(key)[0])
 
 
-def _letter(key: bytes, row: Any) -> DeadLetter:
-    return DeadLetter(_KEY.unpack(key)[1], Extent(*row[:4]), *row[4:])
+def _letter(key: bytes, row: _LetterRow) -> DeadLetter:
+    _, message_id = _KEY.unpack(key)
+    extent = Extent(row.address, row.size_bytes, row.crc, row.record_address)
+    return DeadLetter(message_id, extent, row.columns_bytes, row.queue, row.died_ms, row.error, row.round)

@@ -13,73 +13,95 @@ from mqcluster.storage.state import Store
 _KEY = struct.Struct(">IH")  # feed, queue or stream
 
 
+class Trial(NamedTuple):
+    """The message that an owner is handling on its own. If the owner dies now, that message counts as failed."""
+
+    stream: int
+    offset: int
+    attempt: int
+    in_place: bool
+
+
+class InPlaceRetry(NamedTuple):
+    """A message that an ordered consumer retries without moving past it."""
+
+    offset: int
+    next_attempt: int
+    killed: bool  # a worker died while it handled the message
+
+
 class Ownership(NamedTuple):
+    """Which member has a queue. The epoch grows whenever what the last owner fetched becomes void."""
+
     owner: str = ""
     epoch: int = 0
     held: bool = False  # false once the owner has handed it back
-    # The message that the owner is handling on its own: (stream, position, attempt, in place).
-    # If the owner dies now, that message counts as failed.
-    trial: tuple[int, int, int, bool] | None = None
+    trial: Trial | None = None
+    # The ends of the queue and of its retries when an owner died. It may have been handling a message before them.
     suspect_ends: tuple[int, int] = (0, 0)
     # Since when no leader has heard from the owner, so that a run of failovers does not renew its lease.
     absent_since_ms: int | None = None
 
 
 class StreamOffsets(NamedTuple):
-    acked: Bounds = ()
-    # (position, next attempt, did it kill a worker), for messages that an ordered consumer retries in place.
-    # They are sorted, since an outage behind the handler can put a whole prefetch window here.
-    in_place: tuple[tuple[int, int, bool], ...] = ()
+    """What a subscription has done with one stream's messages."""
+
+    acked: tuple[int, ...] = ()  # as in `protocol.util.ranges`
+    # These are sorted, since an outage behind the handler can put a whole prefetch window here.
+    in_place: tuple[InPlaceRetry, ...] = ()
 
     def with_acks(self, bounds: Bounds) -> "StreamOffsets":
-        places = [0, *map(self._place, bounds), len(self.in_place)] if self.in_place else []
-        kept: list[tuple[int, int, bool]] = []
-        for start, end in zip(places[::2], places[1::2], strict=True):
+        # Keep the retries that lie in the gaps between the acknowledged ranges.
+        gaps = [0, *map(self._index_of, bounds), len(self.in_place)] if self.in_place else []
+        kept: list[InPlaceRetry] = []
+        for start, end in zip(gaps[::2], gaps[1::2], strict=True):
             kept += self.in_place[start:end]
         return StreamOffsets(union(self.acked, bounds), tuple(kept))
 
-    def with_failure(self, position: int, next_attempt: int, *, killed: bool) -> "StreamOffsets":
-        before, after = self.in_place[: self._place(position)], self.in_place_from(position + 1)
-        return StreamOffsets(self.acked, (*before, (position, next_attempt, killed), *after))
+    def with_failure(self, offset: int, next_attempt: int, *, killed: bool) -> "StreamOffsets":
+        before, after = self.in_place[: self._index_of(offset)], self.in_place_from(offset + 1)
+        return StreamOffsets(self.acked, (*before, InPlaceRetry(offset, next_attempt, killed), *after))
 
-    def in_place_from(self, position: int) -> tuple[tuple[int, int, bool], ...]:
-        return self.in_place[self._place(position) :]
+    def in_place_from(self, offset: int) -> tuple[InPlaceRetry, ...]:
+        return self.in_place[self._index_of(offset) :]
 
-    def _place(self, position: int) -> int:
-        return bisect_left(self.in_place, (position,))
+    def _index_of(self, offset: int) -> int:
+        return bisect_left(self.in_place, (offset,))
 
 
 class Offsets:
+    """The tables of owners and of acknowledged offsets."""
+
     def __init__(self, store: Store, queues: Queues) -> None:
         self._queues = queues
-        self._owners = store.table(b"w")
-        self._positions = store.table(b"a")
+        self._owners = store.table(b"w", Ownership)
+        self._positions = store.table(b"a", StreamOffsets)
 
     def ownership(self, feed: Subscription, queue: int) -> Ownership:
-        return Ownership(*self._owners.get(_KEY.pack(feed.id, queue)) or ())
+        return self._owners.get(_KEY.pack(feed.id, queue)) or Ownership()
 
     def owned(self, feed: Subscription, queue: int, member_id: str, epoch: int) -> Ownership | None:
         """The fence: return the queue's ownership only if it is this member's, in this epoch."""
         ownership = self.ownership(feed, queue) if queue < feed.queues else None
-        return ownership if ownership is not None and ownership[:2] == (member_id, epoch) else None
+        return ownership if ownership is not None and (ownership.owner, ownership.epoch) == (member_id, epoch) else None
 
     def set_ownership(self, feed: Subscription, queue: int, ownership: Ownership) -> None:
-        self._owners.put(_KEY.pack(feed.id, queue), tuple(ownership))
+        self._owners.put(_KEY.pack(feed.id, queue), ownership)
 
     def get(self, feed: Subscription, stream: int) -> StreamOffsets:
         """What retention dropped before the feed came to it counts as acknowledged."""
-        position = StreamOffsets(*self._positions.get(_KEY.pack(feed.id, stream)) or ())
+        offsets = self._positions.get(_KEY.pack(feed.id, stream)) or StreamOffsets()
         start, _ = self._queues.span(*feed.place(stream))
-        return position.with_acks((0, start)) if first_missing(position.acked) < start else position
+        return offsets.with_acks((0, start)) if first_missing(offsets.acked) < start else offsets
 
-    def set(self, feed: Subscription, stream: int, position: StreamOffsets) -> None:
-        self._positions.put(_KEY.pack(feed.id, stream), tuple(position))
+    def set(self, feed: Subscription, stream: int, offsets: StreamOffsets) -> None:
+        self._positions.put(_KEY.pack(feed.id, stream), offsets)
 
     def move(self, feed: Subscription, queue: int, offset: int) -> None:
         """Start a queue again at `offset`. The new epoch voids whatever its owner has fetched."""
         self.set(feed, stream_of(queue, retries=False), StreamOffsets((0, offset) if offset else ()))
-        owner, epoch, held, *_ = self.ownership(feed, queue)
-        self.set_ownership(feed, queue, Ownership(owner, epoch + 1, held))
+        before = self.ownership(feed, queue)
+        self.set_ownership(feed, queue, Ownership(before.owner, before.epoch + 1, before.held))
 
     def vacate(self, feed: Subscription, queue: int, offset: int) -> None:
         self.move(feed, queue, offset)

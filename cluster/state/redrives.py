@@ -5,26 +5,14 @@ second time. So each redrive begins a numbered round, each letter notes the roun
 only the letters of earlier rounds.
 """
 
-from typing import Any, NamedTuple
-
-from mqcluster.cluster.state.dead_letters import DeadLetter
+from mqcluster.cluster.state.commands_groups import BeginRedrive, Redrive, RedriveProgress, RedriveToTopic
 from mqcluster.cluster.state.groups import ConsumerGroups
 from mqcluster.cluster.state.rocketmq_groups import RocketMQGroups
 from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.cluster.state.tokens import Tokens
-from mqcluster.replication.commands import Command, Context
+from mqcluster.scheduler.state.applying import applies
+from mqcluster.storage.command_framing import Context
 from mqcluster.storage.queues import Queues
-
-
-class RedriveProgress(NamedTuple):
-    """How far one request has come. It is stored under the request's token."""
-
-    round: int
-    redriven: int = 0
-
-    def covers(self, letter: DeadLetter) -> bool:
-        """Tell whether a letter was there when the request began."""
-        return letter.round < self.round
 
 
 class Redrives:
@@ -41,41 +29,42 @@ class Redrives:
 
     def progress(self, token: str) -> RedriveProgress:
         """A token that is not known covers no letter."""
-        remembered = self._tokens.find(Command.BEGIN_REDRIVE, token)
-        return RedriveProgress(round=0) if remembered is None else RedriveProgress(*remembered.result)
+        if self._tokens.is_used(BeginRedrive, token):
+            return self._tokens.result(BeginRedrive, token)
+        return RedriveProgress(round=0)
 
-    def begin(self, context: Context, group: str) -> tuple[int, ...]:
-        self._consumer_groups.feeds.settings(group)
-        return tuple(RedriveProgress(self._letters.begin_round()))
+    @applies
+    def begin(self, context: Context, command: BeginRedrive) -> RedriveProgress:
+        self._consumer_groups.feeds.settings(command.group)  # refuses a group that does not exist
+        return RedriveProgress(self._letters.begin_round())
 
-    def to_feed(self, context: Context, feed_id: int, letters: Any, token: str | None = None) -> None:
-        """Put letters among the feed's retries."""
-        if (feed := self._consumer_groups.feeds.get(feed_id)) is not None:
-            self._redrive(context, feed, letters, token, retry_topic_id=None)
+    @applies
+    def to_feed(self, context: Context, command: Redrive) -> None:
+        if (feed := self._consumer_groups.feeds.get(command.feed_id)) is not None:
+            self._redrive(context, feed, command, retry_topic_id=None)
 
-    def to_retry_topic(self, context: Context, feed_id: int, letters: Any, token: str | None = None) -> None:
-        """Put letters in the group's retry topic, which is where RocketMQ's consumers look."""
-        if (feed := self._consumer_groups.feeds.get(feed_id)) is not None:
-            retry_topic_id = self._rocketmq_groups.retry_topic_for(context, feed.group, feed.topic_id)
-            self._redrive(context, feed, letters, token, retry_topic_id)
+    @applies
+    def to_retry_topic(self, context: Context, command: RedriveToTopic) -> None:
+        if (feed := self._consumer_groups.feeds.get(command.feed_id)) is not None:
+            self._redrive(context, feed, command, self._rocketmq_groups.retry_topic_for(feed.group, feed.topic_id))
 
     def _redrive(
-        self, context: Context, feed: Subscription, letters: Any, token: str | None, retry_topic_id: int | None
+        self, context: Context, feed: Subscription, command: Redrive | RedriveToTopic, retry_topic_id: int | None
     ) -> None:
-        """An entry that 0.1.0 wrote has no token, and takes every letter that it names."""
-        progress = None if token is None else self.progress(token)
+        progress = None if command.token is None else self.progress(command.token)
         start = count = 0
-        for queue, (message_id, columns_bytes, size_bytes, crc) in letters:
-            letter = self._letters.find(feed.id, message_id)
+        for redriven in command.letters:
+            copy = redriven.copy
+            letter = self._letters.find(feed.id, copy.message_id)
             if feed.queues and letter is not None and (progress is None or progress.covers(letter)):
-                self._letters.remove(feed.id, message_id)
-                # Its own queue may have gone since.
-                target, queue = (feed.id, queue % feed.queues) if retry_topic_id is None else (retry_topic_id, 0)
-                extent = context.extent(start, size_bytes, crc)
-                self._queues.append(target, queue, extent, 1, columns_bytes, message_id, context.latest_ms)
+                self._letters.remove(feed.id, copy.message_id)
+                own_queue = redriven.queue % feed.queues  # the one that it came from may have gone since
+                target = (feed.id, own_queue) if retry_topic_id is None else (retry_topic_id, 0)
+                extent = context.extent(start, copy.size_bytes, copy.crc)
+                self._queues.append(*target, extent, 1, copy.columns_bytes, copy.message_id, context.latest_ms)
                 self._consumer_groups.count_retries(feed, 1 if retry_topic_id is None else 0)
                 count += 1
-            start += size_bytes
-        if token is not None and progress is not None and count:
+            start += copy.size_bytes
+        if command.token is not None and progress is not None and count:
             advanced = progress._replace(redriven=progress.redriven + count)
-            self._tokens.remember(Command.BEGIN_REDRIVE, token, tuple(advanced), context.latest_ms)
+            self._tokens.remember(BeginRedrive, command.token, advanced, context.latest_ms)

@@ -6,21 +6,25 @@ Only a row's place changes. Its key stays, and with it the ids, the cancels and 
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
-from mqcluster.protocol.codec import Buffer
+from mqcluster.cluster.state.commands import GiveUp, Relocate
+from mqcluster.cluster.state.dead_letters import LETTERS, DeadLetters
 from mqcluster.protocol.limits import MIB
-from mqcluster.replication.commands import Command, Context
-from mqcluster.scheduler.state.delays import DelayedBatch
-from mqcluster.scheduler.state.sorted_batches import rest_of_run
-from mqcluster.storage.anchors import ADDRESS, Anchors
-from mqcluster.storage.queues import Extent, read_extents
-from mqcluster.storage.segments import Segments
-from mqcluster.storage.state import Store
+from mqcluster.scheduler.state.applying import applies
+from mqcluster.scheduler.state.delays import RUNS, DelayedBatch, Schedule
+from mqcluster.scheduler.state.transactions import OPEN, Transactions
+from mqcluster.storage.anchors import ADDRESS, Anchor, Anchors
+from mqcluster.storage.command_framing import Context
+from mqcluster.storage.effects import Effect, Effects
+from mqcluster.storage.queues import Extent
+from mqcluster.storage.state import Store, Table
 
 _PAGE_ROWS = 256
 _PAGE_BYTES = MIB
 
 
 class Stored(Protocol):
+    """A row that points into the log."""
+
     @property
     def extent(self) -> Extent: ...
 
@@ -39,64 +43,74 @@ class RelocatableTable(Protocol):
 
 
 class OwedRow(NamedTuple):
+    """A row whose bytes are still needed."""
+
     table: bytes
     key: bytes
     row: Stored
 
 
+class RowsRelocated(Effect):
+    """A `Relocate` command was applied."""
+
+    record_address: int
+
+
 class Relocation:
+    """Finds the rows that hold the log back, and points them at copies."""
+
     def __init__(
-        self, store: Store, by_id: dict[bytes, RelocatableTable], anchored: dict[bytes, RelocatableTable]
+        self, store: Store, schedule: Schedule, transactions: Transactions, letters: DeadLetters, effects: Effects
     ) -> None:
-        """Until a row of a table in `by_id` is first moved, its key is an address in its bytes."""
-        self.last_move = -1  # the address of the newest MOVE that was applied since it was opened
-        self._keepers, self._anchors = by_id | anchored, Anchors(store)
-        self._indexes = [*((store.table(table), table) for table in by_id), (self._anchors.rows, None)]
+        self._effects = effects
+        self._tables: dict[bytes, RelocatableTable] = {RUNS: schedule, OPEN: transactions, LETTERS: letters}
+        self._anchors = Anchors(store)
+        # Until a delayed or half batch is first moved, its key is an address in its bytes. Other rows have anchors.
+        self._indexes: list[tuple[Table[Any], bytes | None]] = [
+            (store.table(RUNS, DelayedBatch), RUNS),
+            (store.table(OPEN, bool), OPEN),
+            (self._anchors.rows, None),
+        ]
 
     def pages(self, log_start: int, address: int) -> Iterator[list[OwedRow]]:
         """Yield what is owed between two addresses. The state may change between pages, and some are empty."""
         for index, table in self._indexes:
             low: bytes | None = ADDRESS.pack(log_start)
             while low is not None:
-                rows, low = index.scan(low, ADDRESS.pack(address)), None
-                page: list[OwedRow] = []
-                size_bytes = 0
-                for count, (index_key, anchor) in enumerate(rows):
-                    name, key = anchor if table is None else (table, index_key)
-                    row = self._keepers[name].owed(key)
-                    due = row is not None and row.extent.address < address
-                    size_bytes += row.extent.size_bytes if row is not None and due else 0
-                    if count == _PAGE_ROWS or (page and size_bytes > _PAGE_BYTES):
-                        low = index_key
-                        break
-                    if row is not None and due:
-                        page.append(OwedRow(name, key, row))
+                page, low = self._page(index, table, low, address)
                 yield page
 
-    def move(self, context: Context, items: Any) -> None:
-        """Each item names the address that it was copied from, so a stale or repeated one does nothing."""
-        start, self.last_move = 0, context.record_address
-        for table, key, from_address, size_bytes in items:
-            keeper = self._keepers[table]
-            if (row := keeper.owed(key)) is not None and row.extent.address == from_address:
-                extent = context.extent(start, size_bytes, row.extent.crc)
-                keeper.relocate(key, extent)
-                self._anchors.add(extent.address, table, key)
-            start += size_bytes
+    def _page(
+        self, index: Table[Any], table: bytes | None, low: bytes, address: int
+    ) -> tuple[list[OwedRow], bytes | None]:
+        """Return a page, and the key that the next one starts at."""
+        page: list[OwedRow] = []
+        size_bytes = 0
+        for count, (index_key, value) in enumerate(index.scan(low, ADDRESS.pack(address))):
+            if count == _PAGE_ROWS:
+                return page, index_key
+            anchor = value if table is None else Anchor(table, index_key)
+            row = self._tables[anchor.table].owed(anchor.key)
+            if row is not None and row.extent.address < address:
+                size_bytes += row.extent.size_bytes
+                if page and size_bytes > _PAGE_BYTES:
+                    return page, index_key
+                page.append(OwedRow(anchor.table, anchor.key, row))
+        return page, None
 
-    def give_up(self, context: Context, table: bytes, key: bytes) -> None:
-        """Only `recover` proposes it."""
-        self._keepers[table].give_up(key, context.latest_ms)
+    @applies
+    def relocate(self, context: Context, command: Relocate) -> None:
+        self._effects.append(RowsRelocated(context.record_address))
+        start = 0
+        for copied in command.rows:
+            table = self._tables[copied.table]
+            row = table.owed(copied.key)
+            if row is not None and row.extent.address == copied.from_address:
+                extent = context.extent(start, copied.size_bytes, row.extent.crc)
+                table.relocate(copied.key, extent)
+                self._anchors.add(extent.address, copied.table, copied.key)
+            start += copied.size_bytes
 
-
-def build_move(segments: Segments, page: list[OwedRow]) -> tuple[tuple[Any, ...], bytes]:
-    """Read and check the bytes, and return the command with its blob. It blocks, and does not touch the state."""
-    copies = [_copy(segments, cargo.row) for cargo in page]
-    items = [(table, key, row.extent.address, len(copy)) for (table, key, row), copy in zip(page, copies, strict=True)]
-    return (Command.MOVE, items), b"".join(copies)
-
-
-def _copy(segments: Segments, row: Stored) -> Buffer:
-    if isinstance(row, DelayedBatch) and row.cursor is not None:
-        return rest_of_run(segments, row)
-    return read_extents(segments, [row.extent])[0]
+    @applies
+    def give_up(self, context: Context, command: GiveUp) -> None:
+        self._tables[command.table].give_up(command.key, context.latest_ms)

@@ -4,64 +4,21 @@ Each broker group stores its own copy. This is the state machine's half of keepi
 group has, and adopts what another has that is newer. `settings_sync` carries the lists between the leaders.
 """
 
-from typing import Any, NamedTuple
-
+from mqcluster.cluster.state.commands_groups import AdoptSettings
 from mqcluster.cluster.state.groups import ConsumerGroups
-from mqcluster.cluster.state.levels import Levels
 from mqcluster.cluster.state.stamps import Stamps
 from mqcluster.cluster.state.subscriptions import GroupSettings, Subscription
 from mqcluster.cluster.state.topics import Topics
-from mqcluster.protocol.rocketmq_groups import retry_topic
-from mqcluster.replication.commands import Context
+from mqcluster.protocol.groups import FilterSpec
+from mqcluster.protocol.requests.shared_settings import SettingsPage, SharedGroup, SharedLevels, SharedSubscription
+from mqcluster.scheduler.state.applying import applies
+from mqcluster.scheduler.state.format_constants import RETRY_TOPIC_PREFIX
+from mqcluster.scheduler.state.levels import Levels
+from mqcluster.storage.command_framing import Context
 from mqcluster.storage.queues import Queues
 
 # In place of a stamp: the value was never set, so any other prevails.
 _UNSET = -1
-
-
-class SharedLevels(NamedTuple):
-    """The delay levels."""
-
-    levels_ms: tuple[int, ...]
-    stamp: int
-
-
-class SharedGroup(NamedTuple):
-    """A consumer group's retry settings."""
-
-    name: str
-    max_retries: int | None
-    max_retries_stamp: int
-    retry_delays_ms: tuple[int, ...]
-    retry_delays_stamp: int
-
-
-class SharedFeed(NamedTuple):
-    """That a consumer group reads a topic, with which filter, and from when on."""
-
-    group: str
-    topic: str
-    broadcast: str
-    filter: tuple[str, str] | None
-    filter_stamp: int
-    started_stamp: int
-    start_ms: int | None  # None if it has no position yet, or if its members choose their own
-    has_offsets: bool
-
-
-class Page(NamedTuple):
-    """Some of one broker group's shared settings."""
-
-    levels: SharedLevels | None
-    groups: tuple[SharedGroup, ...]
-    feeds: tuple[SharedFeed, ...]
-
-
-def read_page(fields: Any) -> Page:
-    levels, groups, feeds = fields
-    return Page(
-        levels and SharedLevels(*levels), tuple(map(SharedGroup._make, groups)), tuple(map(SharedFeed._make, feeds))
-    )
 
 
 class SharedSettings:
@@ -81,7 +38,7 @@ class SharedSettings:
 
     def levels(self) -> SharedLevels:
         current = self._levels.current
-        return SharedLevels(current.levels_ms, self._stamps.of_levels if current.changes else _UNSET)
+        return SharedLevels(current.levels_ms, self._levels.stamp if current.changes else _UNSET)
 
     def group(self, name: str) -> SharedGroup:
         default, stamps = GroupSettings(), self._stamps.of_group(name)
@@ -94,30 +51,33 @@ class SharedSettings:
             stamps.retry_delays or (_UNSET if settings.retry_delays_ms == default.retry_delays_ms else 0),
         )
 
-    def feed(self, feed: Subscription) -> SharedFeed:
+    def feed(self, feed: Subscription) -> SharedSubscription:
         stamps = self._stamps.of_feed(feed.id)
         # RocketMQ's consumers set their offsets queue by queue, so no one time says where they started.
-        chooses_its_start = self._feeds.find(feed.group, retry_topic(feed.group), "") is not None and not stamps.started
+        chooses_its_start = (
+            self._feeds.find(feed.group, RETRY_TOPIC_PREFIX + feed.group, "") is not None and not stamps.started
+        )
         start_ms = stamps.start_ms if feed.started and not chooses_its_start else None
+        filter_ = None if feed.filter is None else FilterSpec(*feed.filter)
         name = (feed.group, feed.topic, feed.broadcast)
-        return SharedFeed(*name, feed.filter, stamps.filter, stamps.started, start_ms, has_offsets=feed.started)
+        return SharedSubscription(*name, filter_, stamps.filter, stamps.started, start_ms, has_offsets=feed.started)
 
     # Adopting
 
-    def news_in(self, page: Page) -> Page:
+    def news_in(self, page: SettingsPage) -> SettingsPage:
         """Return the part of a page that adopting would change."""
         levels = page.levels if page.levels is not None and page.levels.stamp > self.levels().stamp else None
         groups = [group for group in page.groups if self._merged_group(group) != self.group(group.name)]
-        return Page(levels, tuple(groups), tuple(filter(self._is_news, page.feeds)))
+        return SettingsPage(levels, tuple(groups), tuple(filter(self._is_news, page.subscriptions)))
 
-    def adopt(self, context: Context, fields: Any) -> None:
-        news = self.news_in(read_page(fields))
+    @applies
+    def adopt(self, context: Context, command: AdoptSettings) -> None:
+        news = self.news_in(command.page)
         if news.levels is not None:
-            self._levels.set(context, news.levels.levels_ms)
-            self._stamps.set_levels(news.levels.stamp)
+            self._levels.replace(news.levels.levels_ms, news.levels.stamp)
         for group in news.groups:
             self._adopt_group(self._merged_group(group))
-        for feed in news.feeds:
+        for feed in news.subscriptions:
             self._adopt_feed(feed)
 
     def _merged_group(self, theirs: SharedGroup) -> SharedGroup:
@@ -138,25 +98,25 @@ class SharedSettings:
         )
         self._stamps.set_group(group.name, stamps)
 
-    def _is_news(self, theirs: SharedFeed) -> bool:
+    def _is_news(self, theirs: SharedSubscription) -> bool:
         topic = self._topics.find(theirs.topic)
         if topic is None or self._was_deleted(theirs):
             return False
         ours = self._feeds.find(theirs.group, theirs.topic, theirs.broadcast)
         return ours is None or self._has_newer_filter(theirs, ours) or self._start_for(theirs, ours) is not None
 
-    def _was_deleted(self, theirs: SharedFeed) -> bool:
+    def _was_deleted(self, theirs: SharedSubscription) -> bool:
         deleted = self._stamps.of_group(theirs.group).deleted
         is_gone = deleted > 0 and self._feeds.find_settings(theirs.group) is None
         return is_gone and max(theirs.filter_stamp, theirs.started_stamp) <= deleted
 
-    def _has_newer_filter(self, theirs: SharedFeed, ours: Subscription) -> bool:
+    def _has_newer_filter(self, theirs: SharedSubscription, ours: Subscription) -> bool:
         if theirs.filter is None:
             return False
         return ours.filter is None or theirs.filter_stamp > self._stamps.of_feed(ours.id).filter
 
-    def _start_for(self, theirs: SharedFeed, ours: Subscription) -> int | None:
-        """Return the time from which our feed is to read, or None to leave its position alone."""
+    def _start_for(self, theirs: SharedSubscription, ours: Subscription) -> int | None:
+        """Return the time from which our feed is to read, or None to leave its offsets alone."""
         if ours.started or not theirs.has_offsets:
             return None
         if theirs.start_ms is not None:
@@ -164,7 +124,7 @@ class SharedSettings:
         is_empty = not any(self._queues.ends(ours.topic_id, ours.queues))
         return 0 if is_empty else None
 
-    def _adopt_feed(self, theirs: SharedFeed) -> None:
+    def _adopt_feed(self, theirs: SharedSubscription) -> None:
         ours = self._feeds.ensure(theirs.group, theirs.topic, theirs.broadcast)
         stamps = self._stamps.of_feed(ours.id)
         if self._has_newer_filter(theirs, ours):

@@ -1,29 +1,30 @@
-"""Consumer groups and their feeds.
+"""Consumer groups and their subscriptions.
 
-A feed is one reading of a topic: a clustering group's, or one broadcast member's. Its id comes from the
-same counter as topic ids, because its retries are queues in the same index.
+A subscription is one reading of a topic: a whole group's, or one broadcast member's. Its id comes from the same counter
+as topic ids, because its retries are queues in the same index.
 """
 
 import shlex
 import struct
-from collections.abc import Callable
 from itertools import islice
 from typing import NamedTuple
 
-from mqcluster.cluster.filters.compiler import describe
 from mqcluster.cluster.state.topics import Topics
 from mqcluster.protocol.errors import Conflict, NotFound
 from mqcluster.protocol.groups import TAGS, is_retries, queue_of
-from mqcluster.protocol.util.times import parse_levels_ms
+from mqcluster.scheduler.state.format_constants import DEFAULT_MAX_RETRIES as DEFAULT_MAX_RETRIES
+from mqcluster.scheduler.state.format_constants import DEFAULT_RETRY_DELAYS_MS
+from mqcluster.storage.effects import Effect, Effects
 from mqcluster.storage.state import Store
 
-DEFAULT_MAX_RETRIES = 16
-DEFAULT_RETRY_DELAYS_MS = parse_levels_ms("1s 5s 10s 30s 1m 2m 3m 4m 5m 6m 7m 8m 9m 10m 20m 30m 2h")
+FilterSpelling = tuple[str, str]  # the kind of filter, and its text
 
 _ID = struct.Struct(">I")
 
 
 class GroupSettings(NamedTuple):
+    """How a consumer group retries."""
+
     max_retries: int | None = None  # None: 16, or no limit for an ordered consumer
     retry_delays_ms: tuple[int, ...] = DEFAULT_RETRY_DELAYS_MS
 
@@ -38,14 +39,16 @@ class GroupSettings(NamedTuple):
 
 
 class Subscription(NamedTuple):
+    """That a group, or one broadcast member of it, reads a topic."""
+
     id: int
     group: str
     topic: str
     broadcast: str
     topic_id: int
     queues: int
-    filter: tuple[str, str] | None = None  # None until a member or an operator gives one
-    started: bool = False  # whether it has a position
+    filter: FilterSpelling | None = None  # None until a member or an operator gives one
+    started: bool = False  # whether it has offsets
 
     @property
     def topic_key(self) -> bytes:
@@ -56,31 +59,42 @@ class Subscription(NamedTuple):
         """Return the (topic id, queue) that a stream is indexed under."""
         return self.id if is_retries(stream) else self.topic_id, queue_of(stream)
 
-    def check_filter(self, wanted: tuple[str, str]) -> None:
+    def check_filter(self, wanted: FilterSpelling) -> None:
         if self.filter not in (None, wanted):
             assert self.filter is not None
-            option = "--tags" if wanted[0] == TAGS else "--where"
-            command = shlex.join(["mqcluster", "group", "update", self.group, "--topic", self.topic, option, wanted[1]])
+            kind, text = wanted
+            option = "--tags" if kind == TAGS else "--where"
+            command = shlex.join(["mqcluster", "group", "update", self.group, "--topic", self.topic, option, text])
             raise Conflict(
-                f"group {self.group!r} reads {self.topic!r} with {describe(self.filter)}, but this member asks for "
-                f"{describe(wanted)}. Members of a group share its messages, so they need the same filter. Use "
+                f"group {self.group!r} reads {self.topic!r} with {_describe(self.filter)}, but this member asks for "
+                f"{_describe(wanted)}. Members of a group share its messages, so they need the same filter. Use "
                 f"another group, or change this one: {command}"
             )
 
 
+class SubscriptionChanged(Effect):
+    """A subscription was saved or deleted, or one of its queues changed hands."""
+
+    feed_id: int
+
+
+class GroupSettingsChanged(Effect):
+    """A group's settings, or one of its subscriptions, were saved."""
+
+
 class Subscriptions:
-    def __init__(self, store: Store, topics: Topics) -> None:
-        self.on_change: Callable[[int], None] = lambda feed_id: None
-        self.changes = 0  # of any feed or group's settings, since it was opened
+    """The tables of groups and of subscriptions."""
+
+    def __init__(self, store: Store, topics: Topics, effects: Effects) -> None:
+        self._effects = effects
         self._topics = topics
-        self._groups = store.table(b"g")
-        self._feeds = store.table(b"f")
-        self._by_name = store.table(b"F")  # group, topic, broadcast member -> id
-        self._by_topic = store.table(b"T")  # topic id, feed id
+        self._groups = store.table(b"g", GroupSettings)
+        self._feeds = store.table(b"f", Subscription)
+        self._by_name = store.table(b"F", int)  # group, topic, broadcast member -> id
+        self._by_topic = store.table(b"T", bool)  # topic id, feed id
 
     def find_settings(self, group: str) -> GroupSettings | None:
-        row = self._groups.get(group.encode())
-        return None if row is None else GroupSettings(*row)
+        return self._groups.get(group.encode())
 
     def settings(self, group: str) -> GroupSettings:
         if (settings := self.find_settings(group)) is None:
@@ -89,35 +103,34 @@ class Subscriptions:
 
     def groups_after(self, name: str, limit: int) -> list[str]:
         rows = self._groups.scan(name.encode() + b"\0")
-        return [key.decode() for (key, _), _ in zip(rows, range(limit), strict=False)]
+        return [key.decode() for key, _ in islice(rows, limit)]
 
     def get(self, feed_id: int) -> Subscription | None:
-        row = self._feeds.get(_ID.pack(feed_id)) if feed_id < 2**32 else None
-        return None if row is None else Subscription(*row)
+        return self._feeds.get(_ID.pack(feed_id)) if feed_id < 2**32 else None
 
     def find(self, group: str, topic: str, broadcast: str) -> Subscription | None:
-        return self.get(self._by_name.get(_name(group, topic, broadcast)) or 0)
+        return self.get(self._by_name.get(_name_key(group, topic, broadcast)) or 0)
 
     def of_group(self, group: str) -> list[Subscription]:
         rows = self._by_name.scan(group.encode() + b"\0", group.encode() + b"\1")
-        return [Subscription(*self._feeds.get(_ID.pack(feed_id))) for _, feed_id in rows]
+        return [self._feeds[_ID.pack(feed_id)] for _, feed_id in rows]
 
     def of_topic(self, topic_id: int) -> list[Subscription]:
         rows = self._by_topic.scan(_ID.pack(topic_id), _ID.pack(topic_id + 1))
-        return [Subscription(*self._feeds.get(key[_ID.size :])) for key, _ in rows]
+        return [self._feeds[key[_ID.size :]] for key, _ in rows]
 
     def feeds_after(self, topic_key: bytes, topic_id: int | None, limit: int) -> list[Subscription]:
         """Return a page of one topic's feeds, or of all."""
         low, high = (b"", None) if topic_id is None else (_ID.pack(topic_id), _ID.pack(topic_id + 1))
         rows = islice(self._by_topic.scan(max(low, topic_key + b"\0"), high), limit)
-        return [Subscription(*self._feeds.get(key[_ID.size :])) for key, _ in rows]
+        return [self._feeds[key[_ID.size :]] for key, _ in rows]
 
     def configure(self, group: str, max_retries: int | None, retry_delays_ms: tuple[int, ...] | None) -> None:
         """Create the group if it is new, and change the settings that are given."""
-        before = GroupSettings(*self._groups.get(group.encode()) or ())
+        before = self.find_settings(group) or GroupSettings()
         max_retries = before.max_retries if max_retries is None else max_retries
-        self._groups.put(group.encode(), (max_retries, retry_delays_ms or before.retry_delays_ms))
-        self.changes += 1
+        self._groups.put(group.encode(), GroupSettings(max_retries, retry_delays_ms or before.retry_delays_ms))
+        self._effects.append(GroupSettingsChanged())
 
     def ensure(self, group: str, topic_name: str, broadcast: str) -> Subscription:
         feed = self.find(group, topic_name, broadcast)
@@ -125,26 +138,31 @@ class Subscriptions:
             topic = self._topics.get(topic_name)
             feed = Subscription(self._topics.new_id(), group, topic_name, broadcast, topic.id, topic.queues)
             self.configure(group, None, None)
-            self._by_name.put(_name(group, topic_name, broadcast), feed.id)
+            self._by_name.put(_name_key(group, topic_name, broadcast), feed.id)
             self._by_topic.put(feed.topic_key, True)
             self.save(feed)
         return feed
 
     def save(self, feed: Subscription) -> Subscription:
-        self._feeds.put(_ID.pack(feed.id), tuple(feed))
-        self.changes += 1
-        self.on_change(feed.id)
+        self._feeds.put(_ID.pack(feed.id), feed)
+        self._effects.append(GroupSettingsChanged())
+        self._effects.append(SubscriptionChanged(feed.id))
         return feed
 
     def delete(self, feed: Subscription) -> None:
         self._feeds.delete(_ID.pack(feed.id))
-        self._by_name.delete(_name(feed.group, feed.topic, feed.broadcast))
+        self._by_name.delete(_name_key(feed.group, feed.topic, feed.broadcast))
         self._by_topic.delete(feed.topic_key)
-        self.on_change(feed.id)
+        self._effects.append(SubscriptionChanged(feed.id))
 
     def delete_group(self, group: str) -> None:
         self._groups.delete(group.encode())
 
 
-def _name(group: str, topic: str, broadcast: str) -> bytes:
+def _name_key(group: str, topic: str, broadcast: str) -> bytes:
     return f"{group}\0{topic}\0{broadcast}".encode()
+
+
+def _describe(spelling: FilterSpelling) -> str:
+    kind, text = spelling
+    return f"tags {text!r}" if kind == TAGS else f"the condition {text!r}"

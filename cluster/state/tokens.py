@@ -4,22 +4,23 @@ The client gives each such request a random token. The entry that carries the re
 that token, and a repeat only gets that result.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from mqcluster.protocol.limits import check_key
-from mqcluster.replication.commands import Command
-from mqcluster.replication.node import Node
+from mqcluster.protocol.schema import from_plain, tag_of, to_plain
+from mqcluster.scheduler.state.applying import Command
 from mqcluster.scheduler.state.expiry import Expiry
+from mqcluster.scheduler.state.format_constants import REQUEST_TOKEN_MEMORY_MS
 from mqcluster.storage.state import Store
 
 _TABLE = b"R"
-_MEMORY_MS = 3_600_000
+
+Result = TypeVar("Result")
 
 
 class Remembered(NamedTuple):
     """The result of a request that has taken effect."""
 
-    result: Any
+    result: Any  # as plain values
     until_ms: int
 
 
@@ -27,34 +28,31 @@ class Tokens:
     """The replicated table of the tokens that have been used within the last hour."""
 
     def __init__(self, store: Store, expiry: Expiry) -> None:
-        self._rows = store.table(_TABLE)
+        self._rows = store.table(_TABLE, Remembered)
         self._expiry = expiry
         expiry.register(_TABLE, self._forget)
 
-    def find(self, kind: int, token: str) -> Remembered | None:
-        row = self._rows.get(_key(kind, token))
-        return None if row is None else Remembered(*row)
+    def is_used(self, kind: type[Command[Any]], token: str) -> bool:
+        return self._rows.get(_key(kind, token)) is not None
 
-    def remember(self, kind: int, token: str, result: Any, now_ms: int) -> None:
-        until_ms = now_ms + _MEMORY_MS
-        if self.find(kind, token) is None:
+    def result(self, kind: type[Command[Result]], token: str) -> Result:
+        """Return the result that was stored under a token that is used."""
+        return from_plain(self._rows[_key(kind, token)].result, kind.result_type())
+
+    def remember(self, kind: type[Command[Result]], token: str, result: Result, now_ms: int) -> None:
+        until_ms = now_ms + REQUEST_TOKEN_MEMORY_MS
+        if not self.is_used(kind, token):
             self._expiry.add(_TABLE, _key(kind, token), until_ms)
-        self._rows.put(_key(kind, token), (result, until_ms))
+        self._rows.put(_key(kind, token), Remembered(to_plain(result), until_ms))
 
     def _forget(self, key: bytes, now_ms: int) -> int | None:
-        until_ms = Remembered(*self._rows.get(key)).until_ms
+        until_ms = self._rows[key].until_ms
         if until_ms >= now_ms:
             return until_ms
         self._rows.delete(key)
         return None
 
 
-def _key(kind: int, token: str) -> bytes:
+def _key(kind: type[Command[Any]], token: str) -> bytes:
     """With the kind of command in the key, a result always has the shape that its reader expects."""
-    return bytes([kind]) + token.encode()
-
-
-async def execute_once(node: Node, token: str, command: tuple[Any, ...]) -> Any:
-    """Replicate a command and return its result, or the result that it had when this token was first used."""
-    check_key("a request's token", token)
-    return await node.execute((Command.ONCE, token, command))
+    return bytes([tag_of(kind)]) + token.encode()

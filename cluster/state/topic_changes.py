@@ -1,9 +1,8 @@
 """The state machine that creates, grows, shrinks and deletes topics."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
-from mqcluster.cluster.leader.long_poll import ANY_NEW_TOPIC
+from mqcluster.cluster.state.commands import CreateTopic, DeleteTopic, ShrinkTopic
 from mqcluster.cluster.state.groups import ConsumerGroups
 from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.cluster.state.topic_tombstones import TopicTombstones
@@ -13,13 +12,17 @@ from mqcluster.protocol.groups import stream_of
 from mqcluster.protocol.layouts import Layout
 from mqcluster.protocol.transactions import PARKED, UNDECIDED
 from mqcluster.protocol.util.ranges import size
-from mqcluster.replication.commands import Context
+from mqcluster.scheduler.state.applying import applies
 from mqcluster.scheduler.state.delays import Schedule
 from mqcluster.scheduler.state.transactions import Transactions
-from mqcluster.storage.queues import Queues
+from mqcluster.storage.command_framing import Context
+from mqcluster.storage.effects import Effects
+from mqcluster.storage.queues import Queues, QueuesChanged
 
 
 class TopicChanges:
+    """Changes a topic together with all that refers to it."""
+
     def __init__(
         self,
         topics: Topics,
@@ -28,42 +31,55 @@ class TopicChanges:
         transactions: Transactions,
         consumer_groups: ConsumerGroups,
         tombstones: TopicTombstones,
+        effects: Effects,
     ) -> None:
+        self._effects = effects
         self._topics, self._queues, self._schedule = topics, queues, schedule
         self._transactions, self._consumer_groups, self._tombstones = transactions, consumer_groups, tombstones
 
-    def place(
-        self, context: Context, name: str, queues: int | None, layout: Any = None, only_if_new: bool = False
-    ) -> Topic | None:
+    @applies
+    def create(self, context: Context, command: CreateTopic) -> Topic | None:
+        existing = self._topics.find(command.name)
+        if existing is not None and command.only_if_new:
+            return existing
+        return self.place(command.name, command.queues, command.layout)
+
+    def place(self, name: str, queues: int | None, layout: Layout | None = None) -> Topic | None:
         """Take a layout unless a later one is known, and read at least `queues` and all that it writes here."""
         topics = self._topics
         topic, known = topics.find(name), topics.layout(name)
-        if topic is not None and only_if_new:
-            return topic
-        offered = Layout(1, ((HERE, queues or 1),)) if layout is None else Layout(*layout)
+        offered = Layout(1, ((HERE, queues or 1),)) if layout is None else layout
         if known is None or offered.version > known.version:
-            topics.set_layout(name, known := offered)
+            topics.set_layout(name, offered)
+            known = offered
         wanted = max(queues or 0, dict(known.shares).get(HERE, 0))
         if topic is None and wanted:
             topic = topics.set_queues(name, wanted)
             self._tombstones.created(name, topic.id)
-            self._queues.on_growth(ANY_NEW_TOPIC)
         elif topic is not None and wanted > topic.queues:
             topic = self._resize(name, topic, wanted)
         return topic
 
-    def shrink(self, context: Context, name: str, queues: int, checked_to: int) -> None:
-        """Read fewer queues. The leader has found nothing waiting for them among the ids before `checked_to`."""
-        topic = self._topics.get(name)
-        if queues < topic.queues:
-            if queues < (written := self._topics.write_queues(name)):
-                raise Conflict(f"topic {name!r} writes to {written} queues, so it must read as many. Lower -w first.")
-            scans = self.waiting_beyond(topic, queues)
-            self.check_drained(name, queues, sum(count for rows_from in scans for _, count in rows_from(checked_to)))
-            self._resize(name, topic, queues)
+    @applies
+    def shrink(self, context: Context, command: ShrinkTopic) -> None:
+        topic = self._topics.get(command.name)
+        if command.queues < topic.queues:
+            if command.queues < (written := self._topics.write_queues(command.name)):
+                raise Conflict(
+                    f"topic {command.name!r} writes to {written} queues, so it must read as many. Lower -w first."
+                )
+            scans = self.waiting_beyond(topic, command.queues)
+            self.check_drained(
+                command.name,
+                command.queues,
+                sum(count for rows_from in scans for _, count in rows_from(command.checked_to)),
+            )
+            self._resize(command.name, topic, command.queues)
 
-    def delete(self, context: Context, name: str, topic_id: int) -> None:
-        """The id keeps a repeated request from deleting a newer topic of the same name."""
+    @applies
+    def delete(self, context: Context, command: DeleteTopic) -> None:
+        name = command.name
+        topic_id = command.topic_id
         topic = self._topics.find(name)
         if topic_id != (0 if topic is None else topic.id):
             raise NotFound(f"topic {name!r} was deleted, and may have been created again since.")
@@ -84,11 +100,13 @@ class TopicChanges:
         def halves_from(from_id: int) -> Iterator[tuple[int, int]]:
             for halves in self._transactions.open_from(from_id):
                 count = halves.states.count(UNDECIDED) + halves.states.count(PARKED)
-                yield halves.first_id + len(halves.states), count * (halves.queue >= queues and halves.topic_id in ids)
+                is_beyond = halves.queue >= queues and halves.topic_id in ids
+                yield halves.last_id + 1, count if is_beyond else 0
 
         def runs_from(from_id: int) -> Iterator[tuple[int, int]]:
             for run in self._schedule.runs_from(from_id):
-                yield run.last_id + 1, run.waiting * (run.queue >= queues and run.topic_id in ids)
+                is_beyond = run.queue >= queues and run.topic_id in ids
+                yield run.last_id + 1, run.waiting if is_beyond else 0
 
         return [halves_from, runs_from]
 
@@ -117,5 +135,5 @@ class TopicChanges:
         for feed in self._consumer_groups.feeds.of_topic(topic.id):
             self._consumer_groups.resize(feed, queues)
         resized = self._topics.set_queues(name, queues)
-        self._queues.on_growth(topic.id)
+        self._effects.append(QueuesChanged(topic.id))
         return resized

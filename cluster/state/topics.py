@@ -1,10 +1,11 @@
 """The table of topics, and of their layouts over the cluster."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from mqcluster.protocol.layouts import Layout, no_such_topic
 from mqcluster.protocol.limits import DEFAULT_QUEUES
+from mqcluster.storage.effects import Effect, Effects
 from mqcluster.storage.queues import Queues
 from mqcluster.storage.state import MANY_CACHED_ROWS, Store
 
@@ -13,29 +14,45 @@ HERE = ""
 
 
 class Topic(NamedTuple):
+    """A topic's queues in this broker group."""
+
     id: int  # from 1, and never reused
     # How many are read. A send is taken for any of them, since a producer may hear late that fewer are written.
     queues: int
 
 
+class TopicCreated(Effect):
+    """A topic got its first queues in this broker group."""
+
+
+class TopicChanged(Effect):
+    """A topic was created, resized or deleted, or got a new layout."""
+
+    name: str
+
+
+class LayoutWritten(Effect):
+    """Some topic's layout was stored or deleted."""
+
+
 class Topics:
-    def __init__(self, store: Store, queues: Queues) -> None:
-        self.on_change: Callable[[str], None] = lambda name: None
-        self.layouts_written = 0  # since it was opened, new and deleted ones too
-        self.created = 0  # topics, since it was opened
+    """The tables of topics and of layouts, by name."""
+
+    def __init__(self, store: Store, queues: Queues, effects: Effects) -> None:
+        self._effects = effects
         self._queues = queues
-        self._topics = store.table(b"t", MANY_CACHED_ROWS // DEFAULT_QUEUES)
-        self._layouts = store.table(b"U")  # also of the topics that have queues only in other groups
-        self._names = store.table(b"I")  # by id
-        self._counters = store.table(b"n")
+        self._topics = store.table(b"t", Topic, MANY_CACHED_ROWS // DEFAULT_QUEUES)
+        self._layouts = store.table(b"U", Layout)  # also of the topics that have queues only in other groups
+        self._names = store.table(b"I", str)  # by id
+        self._last_id = store.cell(b"ntopic", int, 0)
+        self._layout_changes = store.cell(b"nlayouts", int, 0)
 
     @property
     def layout_changes(self) -> int:
-        return self._counters.get(b"layouts") or 0
+        return self._layout_changes.get()
 
     def find(self, name: str) -> Topic | None:
-        row = self._topics.get(name.encode())
-        return None if row is None else Topic(*row)
+        return self._topics.get(name.encode())
 
     def get(self, name: str) -> Topic:
         topic = self.find(name)
@@ -44,57 +61,56 @@ class Topics:
         return topic
 
     def name_of(self, topic_id: int) -> str | None:
-        name: str | None = self._names.get(topic_id.to_bytes(4))
-        return name
+        return self._names.get(_id_key(topic_id))
 
     def layout(self, name: str) -> Layout | None:
-        row = self._layouts.get(name.encode())
-        return None if row is None else Layout(*row)
+        return self._layouts.get(name.encode())
 
     def write_queues(self, name: str) -> int:
         layout = self.layout(name)
         return 0 if layout is None else dict(layout.shares).get(HERE, 0)
 
     def after(self, name: str) -> Iterator[tuple[str, Topic]]:
-        return ((key.decode(), Topic(*row)) for key, row in self._topics.scan(name.encode() + b"\0"))
+        return ((key.decode(), row) for key, row in self._topics.scan(name.encode() + b"\0"))
 
     def layouts_after(self, name: str) -> Iterator[tuple[str, Layout]]:
-        return ((key.decode(), Layout(*row)) for key, row in self._layouts.scan(name.encode() + b"\0"))
+        return ((key.decode(), row) for key, row in self._layouts.scan(name.encode() + b"\0"))
 
     def set_layout(self, name: str, layout: Layout) -> None:
         if self.layout(name) is not None:
-            self._count(b"layouts")
-        self._layouts.put(name.encode(), tuple(layout))
-        self.layouts_written += 1
-        self.on_change(name)
+            self._layout_changes.set(self.layout_changes + 1)
+        self._layouts.put(name.encode(), layout)
+        self._effects.append(LayoutWritten())
+        self._effects.append(TopicChanged(name))
 
     def set_queues(self, name: str, queues: int) -> Topic:
         """Create the topic if it is new."""
         before = self.find(name)
-        self.created += before is None
+        if before is None:
+            self._effects.append(TopicCreated())
         topic = Topic(self.new_id() if before is None else before.id, queues)
-        self._topics.put(name.encode(), tuple(topic))
-        self._names.put(topic.id.to_bytes(4), name)
-        self.on_change(name)
+        self._topics.put(name.encode(), topic)
+        self._names.put(_id_key(topic.id), name)
+        self._effects.append(TopicChanged(name))
         return topic
 
     def delete(self, name: str) -> None:
         if (topic := self.find(name)) is not None:
             self._queues.drop(topic.id)
-            self._names.delete(topic.id.to_bytes(4))
+            self._names.delete(_id_key(topic.id))
         self._topics.delete(name.encode())
         self._layouts.delete(name.encode())
-        self.layouts_written += 1
-        self._count(b"layouts")
-        self.on_change(name)
+        self._effects.append(LayoutWritten())
+        self._layout_changes.set(self.layout_changes + 1)
+        self._effects.append(TopicChanged(name))
 
     def new_id(self) -> int:
         """Open a new set of queues in the index."""
-        topic_id = self._count(b"topic")
+        topic_id = self._last_id.get() + 1
+        self._last_id.set(topic_id)
         self._queues.create(topic_id)
         return topic_id
 
-    def _count(self, counter: bytes) -> int:
-        count: int = (self._counters.get(counter) or 0) + 1
-        self._counters.put(counter, count)
-        return count
+
+def _id_key(topic_id: int) -> bytes:
+    return topic_id.to_bytes(4)

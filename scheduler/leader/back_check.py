@@ -18,7 +18,6 @@ from mqcluster.protocol.errors import NotLeader, ProtocolError
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.requests import check_number_rows
 from mqcluster.protocol.transactions import (
-    AGAIN,
     COMMITTED,
     ENDED,
     FORGOTTEN,
@@ -33,9 +32,9 @@ from mqcluster.protocol.transactions import (
     UNKNOWN,
 )
 from mqcluster.protocol.util.tasks import Alarm
-from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 from mqcluster.scheduler.leader.timers import Timers, fix_timing
+from mqcluster.scheduler.state.commands import CommittedCopy, Decide, HalfBatchChange, UnknownAnswer
 from mqcluster.scheduler.state.transactions import HalfBatch, Transactions
 from mqcluster.storage.queues import read_extents
 
@@ -53,6 +52,8 @@ _WEIGHTS = {ENDED: 0, UNKNOWN: 1, RESUME: 2, ROLL_BACK_IF_ENDED: 3, COMMITTED: 4
 
 
 class CheckPolicy(NamedTuple):
+    """When an undecided transaction is checked, and how often before it is parked."""
+
     first_ms: int
     interval_ms: int
     max_checks: int
@@ -72,6 +73,8 @@ Verdicts = dict[int, tuple[int, int]]  # by id, or by place in a row: (what to d
 
 
 class BackCheck:
+    """Proposes verdicts, and lends producers the transactions that are due for a check."""
+
     def __init__(self, node: Node, transactions: Transactions, timers: Timers, policy: CheckPolicy) -> None:
         self._node, self._transactions, self._timers, self._policy = node, transactions, timers, policy
         self._loans: dict[bytes, Loan] = {}
@@ -80,7 +83,6 @@ class BackCheck:
         self._floors_ms: dict[str, int] = {}
         # The transactions whose local work has ended undecided. Forgetting one only puts its rollback off.
         self._ended: OrderedDict[int, None] = OrderedDict()
-        transactions.on_check_due = self._wake_by
 
     async def decide(self, verdicts: Any) -> list[int]:
         """Return each transaction's state after its verdict."""
@@ -144,15 +146,16 @@ class BackCheck:
         stored = await self._read([halves for halves, _ in rows])
         built = [self._change(halves, verdicts, data) for (halves, verdicts), data in zip(rows, stored, strict=True)]
         changes, payloads = zip(*built, strict=True)
-        dues_ms = [change[2][3][2] for change in changes if change[2] and change[2][3]]
+        dues_ms = [change.copy.timing.first_due_ms for change in changes if change.copy and change.copy.timing]
         with self._timers.holding_back(dues_ms):
-            command = (Command.DECIDE, policy.interval_ms, policy.max_checks, changes)
+            command = Decide(policy.interval_ms, policy.max_checks, changes)
             results = await self._node.execute(command, b"".join(payloads))
         for (halves, verdicts), result in zip(rows, results, strict=True):
-            if result != AGAIN:
-                states.update({halves.first_id + p: result if result == FORGOTTEN else result[p] for p in verdicts})
+            if not result.is_stale:
+                for index in verdicts:
+                    states[halves.first_id + index] = FORGOTTEN if result.states is None else result.states[index]
 
-    def _change(self, halves: HalfBatch, verdicts: Verdicts, stored: Buffer) -> tuple[tuple[Any, ...], Buffer]:
+    def _change(self, halves: HalfBatch, verdicts: Verdicts, stored: Buffer) -> tuple[HalfBatchChange, Buffer]:
         def places(wanted: int) -> list[int]:
             return [place for place, (what, _) in verdicts.items() if what == wanted]
 
@@ -165,11 +168,10 @@ class BackCheck:
                 columns_bytes, payload = Unpacked(stored, columns_bytes, halves.first_id).select(commits)
                 crc = checksum(payload)
             if halves.rule is not None:
-                timing = fix_timing(halves.rule, payload, crc, (), NO_COLUMNS, self._node.latest_ms())[0]
-            copy = (columns_bytes, len(payload), crc, timing)
-        unknowns = [(place, verdicts[place][1]) for place in places(UNKNOWN)]
-        last_id = halves.first_id + len(halves.states) - 1
-        return (last_id, commits, copy, places(ROLLED_BACK), unknowns, places(RESUME)), payload
+                timing = fix_timing(tuple(halves.rule), payload, crc, (), NO_COLUMNS, self._node.latest_ms())[0]
+            copy = CommittedCopy(columns_bytes, len(payload), crc, timing)
+        unknowns = [UnknownAnswer(place, verdicts[place][1]) for place in places(UNKNOWN)]
+        return HalfBatchChange(halves.last_id, commits, copy, places(ROLLED_BACK), unknowns, places(RESUME)), payload
 
     def wake_all(self) -> None:
         for alarm in chain.from_iterable(self._alarms.values()):
@@ -240,7 +242,7 @@ class BackCheck:
         stored = iter(await self._node.read(oldest, sum([e.size_bytes for e in extents]), read_extents, extents))
         return [next(stored) if halves.is_open else b"" for halves in rows]
 
-    def _wake_by(self, producer_group: str, due_ms: int) -> None:
+    def wake_by(self, producer_group: str, due_ms: int) -> None:
         if due_ms < self._floors_ms.get(producer_group, 0):
             self._floors_ms[producer_group] = due_ms
         for alarm in self._alarms.get(producer_group, ()):

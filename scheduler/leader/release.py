@@ -8,14 +8,14 @@ has room for that.
 
 import heapq
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mqcluster.protocol.batch import Payload, Unpacked, pack_payload, to_columns
 from mqcluster.protocol.codec import Buffer, checksum
 from mqcluster.protocol.limits import MIB
-from mqcluster.replication.commands import Command
+from mqcluster.scheduler.sorted_batches import SortedMessage, decode_rows, read_run
+from mqcluster.scheduler.state.commands import BuiltFrom, Release, ReleasedBatch, ReleaseStep
 from mqcluster.scheduler.state.delays import DelayedBatch, Schedule, Version
-from mqcluster.scheduler.state.sorted_batches import decode_rows, read_run
 from mqcluster.storage.queues import read_extents
 from mqcluster.storage.segments import Segments
 
@@ -51,19 +51,19 @@ class _Source:
     def __init__(self, run: DelayedBatch, cancelled: set[int]) -> None:
         self.run, self.cancelled = run, cancelled
         self.released = 0
-        self.messages: Iterator[tuple[int, int, int, bytes]] | None = None
-        self.head: tuple[int, int, int, bytes] | None = None
+        self.messages: Iterator[SortedMessage] | None = None
+        self.head: SortedMessage | None = None
 
 
 class _Batches:
     """The batches of a release. Single messages for one queue are gathered into one."""
 
     def __init__(self) -> None:
-        self.headers: list[tuple[Any, ...]] = []
+        self.headers: list[ReleasedBatch] = []
         self.payloads: list[Buffer] = []
-        self._gathered: dict[tuple[int, int], list[tuple[int, int, int, bytes]]] = {}
+        self._gathered: dict[tuple[int, int], list[SortedMessage]] = {}
 
-    def gathered(self, run: DelayedBatch) -> list[tuple[int, int, int, bytes]]:
+    def gathered(self, run: DelayedBatch) -> list[SortedMessage]:
         return self._gathered.setdefault((run.topic_id, run.queue), [])
 
     def add_whole(self, run: DelayedBatch, payload: Buffer, cancelled: set[int]) -> int:
@@ -71,8 +71,11 @@ class _Batches:
         place = (run.topic_id, run.queue)
         self._close(place)
         if not cancelled:
-            header = (run.messages, run.columns_bytes, run.size_bytes, run.crc, run.first_id, run.head_due_ms)
-            self.headers.append((*place, *header))
+            self.headers.append(
+                ReleasedBatch(
+                    *place, run.messages, run.columns_bytes, run.size_bytes, run.crc, run.first_id, run.head_due_ms
+                )
+            )
             self.payloads.append(payload)
             return len(payload)
         kept = [index for index in range(run.messages) if run.first_id + index not in cancelled]
@@ -86,17 +89,18 @@ class _Batches:
 
     def _close(self, place: tuple[int, int]) -> None:
         if messages := self._gathered.pop(place, None):
-            dues, ids, _, encoded = zip(*messages, strict=True)
-            bodies, attributes = decode_rows(encoded)
+            dues = [message.due_ms for message in messages]
+            ids = [message.id for message in messages]
+            bodies, attributes = decode_rows([message.encoded for message in messages])
             self._add(place, len(bodies), pack_payload(bodies, to_columns(attributes, dues, ids)), None)
 
     def _add(self, place: tuple[int, int], count: int, payload: Payload, due_ms: int | None) -> None:
         columns_bytes, data = payload
-        self.headers.append((*place, count, columns_bytes, len(data), checksum(data), 0, due_ms))
+        self.headers.append(ReleasedBatch(*place, count, columns_bytes, len(data), checksum(data), 0, due_ms))
         self.payloads.append(data)
 
 
-def build_release(segments: Segments, plan: Plan) -> tuple[tuple[Any, ...], bytes]:
+def build_release(segments: Segments, plan: Plan) -> tuple[Release, bytes]:
     """Read the messages and return the command with its blob. It blocks, and does not touch the state."""
     heap = [(run.head_due_ms, run.head_id, _Source(run, cancelled)) for run, cancelled in plan.runs]
     batches = _Batches()
@@ -108,7 +112,7 @@ def build_release(segments: Segments, plan: Plan) -> tuple[tuple[Any, ...], byte
         if source.messages is None and run.cursor is not None:
             source.messages = read_run(segments, run)
             source.head = next(source.messages)
-        piece_bytes = run.size_bytes if source.head is None else len(source.head[3])
+        piece_bytes = run.size_bytes if source.head is None else len(source.head.encoded)
         if size_bytes and piece_bytes > _RELEASE_BYTES:
             break
         last_due_ms = due_ms
@@ -119,7 +123,7 @@ def build_release(segments: Segments, plan: Plan) -> tuple[tuple[Any, ...], byte
             heapq.heappop(heap)
             continue
         assert source.head is not None
-        if source.head[1] not in source.cancelled:
+        if source.head.id not in source.cancelled:
             batches.gathered(run).append(source.head)
             source.released += 1
             size_bytes += piece_bytes
@@ -128,13 +132,15 @@ def build_release(segments: Segments, plan: Plan) -> tuple[tuple[Any, ...], byte
         if head is None:
             heapq.heappop(heap)
         else:
-            heapq.heapreplace(heap, (head[0], head[1], source))
+            heapq.heapreplace(heap, (head.due_ms, head.id, source))
     batches.close()
     steps = [_step(source) for source in touched]
-    command = (Command.RELEASE, plan.version[:2], last_due_ms, steps, batches.headers)
+    command = Release(BuiltFrom(plan.version.releases, plan.version.cancels), last_due_ms, steps, batches.headers)
     return command, b"".join(batches.payloads)
 
 
-def _step(source: _Source) -> tuple[int, int, int, int, int]:
-    due_ms, message_id, cursor, _ = source.head or (0, 0, 0, b"")
-    return source.run.last_id, source.released, cursor, due_ms, message_id
+def _step(source: _Source) -> ReleaseStep:
+    head = source.head
+    if head is None:
+        return ReleaseStep(source.run.last_id, source.released)
+    return ReleaseStep(source.run.last_id, source.released, head.cursor, head.due_ms, head.id)

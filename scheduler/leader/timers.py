@@ -14,21 +14,16 @@ from mqcluster.protocol.errors import ProtocolError
 from mqcluster.protocol.requests import check_fields
 from mqcluster.protocol.util.histogram import Histogram
 from mqcluster.protocol.util.tasks import Alarm
-from mqcluster.replication.commands import Command, Context
 from mqcluster.replication.node import Node
 from mqcluster.scheduler.leader.release import build_release, plan_release
-from mqcluster.scheduler.state.delays import EXACT_LANE, DelayedBatch, Schedule
-from mqcluster.scheduler.state.sorted_batches import DUE, pack_run, read_due
-from mqcluster.storage.queues import Extent
+from mqcluster.scheduler.sorted_batches import pack_run, read_due
+from mqcluster.scheduler.state.commands import Cancel, Timing
+from mqcluster.scheduler.state.delays import EXACT_LANE, Schedule
 
 # The group's time can step, so no sleep is longer.
 _LONGEST_SLEEP_S = 1.0
 # A client checks `deliver_at` by its own clock, which may be a little ahead.
 _CLOCK_SLACK_MS = 60_000
-
-# A batch's rule once the leader has fixed it: (level or 0, when it was received, first due time, place of
-# the first message in a sorted run or None). A level's due time is left to the replicated list.
-Timing = tuple[int, int, int, int | None]
 
 
 def fix_timing(
@@ -37,48 +32,27 @@ def fix_timing(
     """Return a delayed batch's timing, and the payload and checksum to store for it."""
     kind, value = check_fields(rule, (int, (int, type(None))))
     if kind == delays.LEVEL and value and not columns.dues:
-        return (value, now_ms, now_ms, None), payload, crc
+        return Timing(value, now_ms, now_ms), payload, crc
     values = columns.dues or (value,)
     if kind not in (delays.AFTER, delays.AT) or (value is None) != bool(columns.dues) or min(values) < 0:
         raise ProtocolError(f"a batch has a malformed delay: {rule!r:.60}")
     delays.check_delay("the due time", delays.due_time(kind, max(values), now_ms) - now_ms - _CLOCK_SLACK_MS)
     dues_ms = [delays.due_time(kind, value, now_ms) for value in values]
     if value is not None:
-        return (EXACT_LANE, now_ms, dues_ms[0], None), payload, crc
+        return Timing(EXACT_LANE, now_ms, dues_ms[0]), payload, crc
     run = pack_run(bodies, columns, dues_ms)
-    return (EXACT_LANE, now_ms, run.first_due_ms, run.first_place), run.data, run.dues_crc
-
-
-def schedule_batch(
-    schedule: Schedule,
-    context: Context,
-    timing: Timing,
-    place: tuple[int, int],
-    extent: Extent,
-    count: int,
-    columns_bytes: int,
-) -> tuple[int, int]:
-    """Apply a delayed batch. Return when it was received, and its first due time."""
-    lane, base_ms, due_ms, first_place = timing
-    if lane != EXACT_LANE:
-        levels_ms = schedule.levels_ms
-        lane = min(lane, len(levels_ms))
-        due_ms = max(base_ms, context.latest_ms) + levels_ms[lane - 1]
-    cursor = None if first_place is None else count * DUE.size
-    first_id = extent.address
-    head_id = first_id + (first_place or 0)
-    schedule.add(DelayedBatch(*place, lane, first_id, count, count, 0, due_ms, head_id, columns_bytes, cursor, *extent))
-    return base_ms, due_ms
+    return Timing(EXACT_LANE, now_ms, run.first_due_ms, run.first_index), run.data, run.dues_crc
 
 
 class Timers:
+    """Releases delayed messages when they are due, and cancels them."""
+
     def __init__(self, node: Node, schedule: Schedule) -> None:
         # For each delayed send that is not applied yet, its first due time. No release may pass one.
         self.unapplied_dues_ms: list[int] = []
         self.lateness = Histogram()  # of each release's earliest message
         self._node, self._schedule = node, schedule
         self._alarm = Alarm()
-        schedule.on_added = self._wake_by
 
     @contextmanager
     def holding_back(self, dues_ms: list[int]) -> Iterator[None]:
@@ -97,7 +71,7 @@ class Timers:
             first = next(schedule.runs_by_due(), None)
             horizon_ms = min([now_ms, *self.unapplied_dues_ms])
             if first is None or first.head_due_ms > now_ms:
-                self._wake_by(math.inf if first is None else first.head_due_ms)
+                self.wake_by(math.inf if first is None else first.head_due_ms)
                 await self._alarm.sleep_until(trio.current_time() + _LONGEST_SLEEP_S)
             elif first.head_due_ms > horizon_ms:
                 await node.progressed.wait()
@@ -112,11 +86,11 @@ class Timers:
         message_id = self._schedule.resolve(message_id)
         node, run = self._node, self._schedule.run_of(message_id)
         due_ms = 0 if run is None else await node.read(run.address, 0, read_due, run, message_id)
-        await node.execute((Command.CANCEL, message_id, due_ms))
+        await node.execute(Cancel(message_id, due_ms))
 
     def wake(self) -> None:
         self._alarm.ring_by(0)
 
-    def _wake_by(self, due_ms: float) -> None:
+    def wake_by(self, due_ms: float) -> None:
         if self._node.leading:
             self._alarm.ring_by(trio.current_time() + self._node.seconds_until(due_ms))

@@ -5,8 +5,8 @@ A cancelled message stays at the head of its run until its time comes, and only 
 
 from mqcluster.protocol.reports import LaneStatus
 from mqcluster.replication.node import Node
+from mqcluster.scheduler.sorted_batches import read_run
 from mqcluster.scheduler.state.delays import EXACT_LANE, DelayedBatch, Schedule
-from mqcluster.scheduler.state.sorted_batches import read_run
 from mqcluster.storage.segments import Segments
 
 # Past either, the answer is a time before which nothing is due.
@@ -34,6 +34,6 @@ async def describe_lanes(node: Node, schedule: Schedule) -> list[LaneStatus]:
 def _first_dues_ms(segments: Segments, runs: list[tuple[DelayedBatch, set[int]]]) -> list[int]:
     """A run is kept only while one of its messages waits, so each has one."""
     return [
-        next(due_ms for due_ms, message_id, _, _ in read_run(segments, run) if message_id not in cancelled)
+        next(message.due_ms for message in read_run(segments, run) if message.id not in cancelled)
         for run, cancelled in runs
     ]

@@ -4,24 +4,23 @@ import struct
 from collections.abc import Callable
 from itertools import islice
 
-import trio
-
-from mqcluster.replication.commands import Command, Context
-from mqcluster.replication.node import Node
+from mqcluster.scheduler.state.applying import applies
+from mqcluster.scheduler.state.commands import Expire
+from mqcluster.storage.command_framing import Context
 from mqcluster.storage.state import Store
 
 # Given a key and the time, forgets its row or returns when to ask again.
 Forget = Callable[[bytes, int], int | None]
 
 _KEY = struct.Struct(">Qc")  # when, which table; then the row's key
-_ROWS_PER_SWEEP = 500
-_PERIOD_S = 1.0
 
 
 class Expiry:
+    """The rows of other tables that are to be forgotten, in order of time."""
+
     def __init__(self, store: Store) -> None:
-        self.paused = False
-        self._rows = store.table(b"x")
+        self.paused = False  # tells the leader to propose no sweep; applying does not read it
+        self._rows = store.table(b"x", bool)
         self._forgetters: dict[bytes, Forget] = {}
 
     def register(self, table: bytes, forget: Forget) -> None:
@@ -33,20 +32,13 @@ class Expiry:
     def is_due(self, now_ms: int) -> bool:
         return self._rows.first(b"", _KEY.pack(now_ms, b"\0")) is not None
 
-    def sweep(self, context: Context) -> None:
+    @applies
+    def sweep(self, context: Context, command: Expire) -> None:
         now_ms = context.earliest_ms
-        due = [key for key, _ in islice(self._rows.scan(b"", _KEY.pack(now_ms, b"\0")), _ROWS_PER_SWEEP)]
+        due = [key for key, _ in islice(self._rows.scan(b"", _KEY.pack(now_ms, b"\0")), command.max_rows)]
         if due:
             self._rows.clear(b"", due[-1] + b"\0")
         for row in due:
             table, key = _KEY.unpack_from(row)[1], row[_KEY.size :]
             if (again_ms := self._forgetters[table](key, now_ms)) is not None:
                 self.add(table, key, again_ms)
-
-
-async def expire_rows(node: Node, expiry: Expiry) -> None:
-    """The leader's duty."""
-    while True:
-        await trio.sleep(_PERIOD_S)
-        while not expiry.paused and expiry.is_due(node.earliest_ms()):
-            await node.execute((Command.EXPIRE,))

@@ -186,7 +186,7 @@ async def test_a_leader_sends_heartbeats_while_it_applies_a_long_request(group, 
         await client.send("orders", b"")
         service = group.brokers[await find_leader(client)]._broker.service
         steps = []
-        store = service.machine._store
+        store = service.machine.sends._store
         request = service.node.links.request
 
         def slowly(*arguments):
@@ -194,7 +194,7 @@ async def test_a_leader_sends_heartbeats_while_it_applies_a_long_request(group, 
             time.sleep(0.001)
             return store(*arguments)
 
-        monkeypatch.setattr(service.machine, "_store", slowly)
+        monkeypatch.setattr(service.machine.sends, "_store", slowly)
         monkeypatch.setattr(service.node.links, "request", lambda *frame: (steps.append("send"), request(*frame)))
         async with client.producer() as producer:
             await (await producer.put("orders", b"", queue=0))

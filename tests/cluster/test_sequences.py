@@ -8,10 +8,12 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
+from mqcluster.cluster.state.commands import CreateTopic, OpenProducer
+from mqcluster.cluster.state.send_results import BatchRefusal
 from mqcluster.protocol.batch import Outcome
 from mqcluster.protocol.errors import OutOfSequence, ProducerExpired
 from mqcluster.protocol.limits import MAX_SENDS_IN_FLIGHT, PRODUCER_MEMORY_MS
-from mqcluster.replication.commands import Command
+from mqcluster.scheduler.state.commands import Expire
 
 
 class SequencesAgainstModel(RuleBasedStateMachine):
@@ -19,8 +21,8 @@ class SequencesAgainstModel(RuleBasedStateMachine):
 
     @initialize(chained=st.booleans())
     def open(self, chained):
-        self.applier.apply(Command.CREATE_TOPIC, "t", 1)
-        self.producer_id, self.chained = self.applier.apply(Command.OPEN_PRODUCER), chained
+        self.applier.apply(CreateTopic("t", 1))
+        self.producer_id, self.chained = self.applier.apply(OpenProducer()), chained
         self.used_ms, self.forgotten = self.applier.now_ms, False
 
     def __init__(self):
@@ -52,7 +54,7 @@ class SequencesAgainstModel(RuleBasedStateMachine):
             self.broken |= flawed and self.chained
             taken = 0 if self.broken else 1 if flawed else 2
             assert [Outcome(*packed).offset - len(self.bodies) for packed in result[:taken]] == list(range(taken))
-            assert [len(packed) for packed in result[taken:]] == [2] * (2 - taken)
+            assert [type(each) for each in result[taken:]] == [BatchRefusal] * (2 - taken)
             self.bodies += bodies[:taken]
             self.results[sequence], self.last, self.floor = result, sequence, max(floor, self.floor)
             self.used_ms = self.applier.now_ms
@@ -60,7 +62,7 @@ class SequencesAgainstModel(RuleBasedStateMachine):
     @rule(span_ms=st.sampled_from([1, 1, PRODUCER_MEMORY_MS // 3, PRODUCER_MEMORY_MS // 2]))
     def pass_time(self, span_ms):
         self.applier.now_ms += span_ms
-        self.applier.apply(Command.EXPIRE)
+        self.applier.apply(Expire())
         self.forgotten |= self.applier.now_ms - self.used_ms > PRODUCER_MEMORY_MS
 
     @rule()
@@ -79,12 +81,12 @@ TestSequencesAgainstModel.settings = settings(max_examples=50, stateful_step_cou
 @pytest.fixture
 def applier():
     with closing(Applier()) as applier:
-        applier.apply(Command.CREATE_TOPIC, "t", 1)
+        applier.apply(CreateTopic("t", 1))
         yield applier
 
 
 def test_a_whole_window_is_remembered_and_no_more_is_taken(applier):
-    producer_id, batches = applier.apply(Command.OPEN_PRODUCER), [applier.batch("t", 0, [b""])]
+    producer_id, batches = applier.apply(OpenProducer()), [applier.batch("t", 0, [b""])]
     window = range(1, MAX_SENDS_IN_FLIGHT + 1)
     results = [applier.send(producer_id, sequence, 1, batches) for sequence in window]
     assert [applier.send(producer_id, sequence, 1, batches) for sequence in window] == results
@@ -97,7 +99,7 @@ def test_a_dedup_key_holds_to_the_end_of_its_window_and_a_new_use_gets_a_whole_o
     for span_ms, sweep in [(0, True), (DEDUP_MS, True), (1, False), (DEDUP_MS, True), (1, True)]:
         applier.now_ms += span_ms
         if sweep:
-            applier.apply(Command.EXPIRE)
+            applier.apply(Expire())
         duplicates.append(applier.send_one("t", 0, [b""], dedup_key="k").duplicate)
     assert duplicates == [False, True, False, True, False]
 
@@ -112,5 +114,5 @@ def test_producers_and_keys_leave_no_rows_behind(applier):
         applier.send_one("t", 0, [b""], dedup_key=str(number))
     applier.now_ms += PRODUCER_MEMORY_MS + 1
     while applier.machine.expiry.is_due(applier.now_ms):
-        applier.apply(Command.EXPIRE)
+        applier.apply(Expire())
     assert count_rows() <= before + 400  # the queue's index has a row for each batch

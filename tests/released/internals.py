@@ -3,8 +3,13 @@
 from contextlib import closing
 
 from mqcluster.cluster.state.machine import Machine
-from mqcluster.replication.commands import unpack_commands
+from mqcluster.cluster.state.producers import Producer
+from mqcluster.cluster.state.send_results import BatchRefusal
+from mqcluster.protocol.errors import pack_error
+from mqcluster.protocol.schema import tag_of
 from mqcluster.replication.raft.membership import save_configuration
+from mqcluster.scheduler.state.applying import decode_command
+from mqcluster.storage.command_framing import unpack_commands
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.records import COMMANDS, MEMBERS
 from mqcluster.storage.recovery import read_tail
@@ -13,9 +18,21 @@ from mqcluster.storage.state import Store
 
 
 def checkpointed_rows(data_dir):
-    """Return a stopped broker's state store, as a dict. A key's first byte names its table."""
+    """Return a stopped broker's state store, as a dict of declared rows. A key's first byte names its table."""
     with closing(Store.open(Disk(data_dir))) as store:
-        return dict(store.scan(b"", b"\xff"))
+        Machine(store)  # which declares the tables
+        return {key: _declared_row(store, key, plain) for key, plain in store.scan(b"", b"\xff")}
+
+
+def _declared_row(store, key, plain):
+    prefix = max((prefix for prefix in store._tables if key.startswith(prefix)), key=len, default=None)
+    row = plain if prefix is None else store._tables[prefix].read_row(plain)
+    if isinstance(row, Producer):  # the release remembered a refusal's text, where there is now a code
+        row.results = [
+            [pack_error(each.to_error()) if isinstance(each, BatchRefusal) else each for each in result]
+            for result in row.results
+        ]
+    return row
 
 
 def commands_after_checkpoint(data_dir):
@@ -23,7 +40,7 @@ def commands_after_checkpoint(data_dir):
     disk = Disk(data_dir)
     with closing(Store.open(disk)) as store, closing(Segments(disk)) as segments:
         entries = (entry for entry in _entries_after_checkpoint(store, segments) if entry.kind == COMMANDS)
-        return {command[0] for entry in entries for _, command in unpack_commands(entry)}
+        return {tag_of(type(decode_command(command))) for entry in entries for _, command in unpack_commands(entry)}
 
 
 def replay(data_dir):

@@ -4,8 +4,8 @@ from unittest.mock import Mock
 
 from simulation.script import append, applied_everywhere, create_topic, elect, isolate, needs
 
+from mqcluster.cluster.state.commands import DeleteTopic
 from mqcluster.protocol.errors import Deposed, NotFound
-from mqcluster.replication.commands import Command
 from mqcluster.replication.raft.leader import HEARTBEAT_S, MESSAGE_BYTES, WINDOW_BYTES
 from mqcluster.replication.raft.messages import APPEND
 
@@ -155,7 +155,7 @@ def test_a_deposed_leader_answers_unknown_and_never_with_anothers_result(world, 
 def test_a_refused_command_is_applied_once_and_the_log_goes_on(world, a, b, c):
     elect(world, a)
     first, refused = create_topic(a, "t", 1), []
-    a.submit((Command.DELETE_TOPIC, "t", 99), b"", refused.append)
+    a.submit(DeleteTopic("t", 99), b"", refused.append)
     after = create_topic(a, "u")
     world.run(0.2)
     assert (first, [type(result) for result in refused], after) == ([(1, 1)], [NotFound], [(2, 1)])

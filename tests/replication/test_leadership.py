@@ -4,11 +4,11 @@ import pytest
 import trio
 from support import PATIENCE_S, until
 
+from mqcluster.cluster.state.commands import Barrier
 from mqcluster.protocol.errors import Deposed, NotLeader
 from mqcluster.protocol.util.tasks import background
-from mqcluster.replication.commands import Command
 
-BARRIER = (Command.BARRIER,)
+BARRIER = Barrier()
 
 
 @pytest.fixture

@@ -5,13 +5,15 @@ from contextlib import closing
 import pytest
 from applying import Applier
 
-from mqcluster.cluster.state.relocation import build_move
+from mqcluster.cluster.leader.relocation import build_move
+from mqcluster.cluster.state.commands import CreateTopic, OpenProducer, Send
 from mqcluster.protocol import delays
 from mqcluster.protocol.limits import KIB, MAX_BATCH_MESSAGES, MAX_BODY_BYTES, MAX_REQUEST_BYTES, MIB
-from mqcluster.replication.commands import Command, pack_command
 from mqcluster.replication.proposer import MAX_COMMAND_BYTES
 from mqcluster.scheduler.leader.release import build_release, plan_release
-from mqcluster.scheduler.state.sorted_batches import read_due
+from mqcluster.scheduler.sorted_batches import read_due
+from mqcluster.scheduler.state.commands import Cancel
+from mqcluster.storage.command_framing import pack_command
 
 DELAY_MS = 1000
 TINY = [b""] * MAX_BATCH_MESSAGES
@@ -22,7 +24,7 @@ LARGEST = [bytes(MAX_REQUEST_BYTES // MAX_BATCH_MESSAGES - 2)] * MAX_BATCH_MESSA
 @pytest.fixture
 def applier():
     with closing(Applier()) as applier:
-        applier.apply(Command.CREATE_TOPIC, "t", 1)
+        applier.apply(CreateTopic("t", 1))
         yield applier
 
 
@@ -34,14 +36,14 @@ def send(applier, bodies, *, cancel_first=False, own_dues=False, attributes=()):
     ids = list(range(first_id, first_id + len(bodies)))
     if cancel_first:
         due_ms = read_due(applier.segments, applier.machine.schedule.run_of(first_id), first_id)
-        applier.apply(Command.CANCEL, ids.pop(0), due_ms)
+        applier.apply(Cancel(ids.pop(0), due_ms))
     return ids
 
 
 def apply_measured(applier, command, blob):
-    size_bytes = sum(map(len, pack_command(command, blob)))
+    size_bytes = sum(map(len, pack_command(command.encode(), blob)))
     assert size_bytes <= MAX_COMMAND_BYTES
-    applier.apply(*command, blob=blob)
+    applier.apply(command, blob=blob)
     return size_bytes
 
 
@@ -83,15 +85,16 @@ def test_a_large_message_of_a_sorted_run_does_not_share_a_release(applier):
 
 def test_retention_can_move_a_sorted_run_that_only_just_fitted_when_it_was_sent(applier):
     """Its rows make a sorted run larger than the request that brought it, so no other limit is reached first."""
-    producer_id = applier.apply(Command.OPEN_PRODUCER)
+    producer_id = applier.apply(OpenProducer())
     ids = send(applier, [bytes(MIB - KIB)])
 
     def sorted_run(padding_bytes):
         bodies = [bytes(MIB + padding_bytes), *[bytes(170)] * (MAX_BATCH_MESSAGES - 1)]
         header, payload = applier.batch("t", 0, bodies, rule=(delays.AFTER, None), dues=[DELAY_MS] * len(bodies))
-        return (Command.SEND, producer_id, 1, 1, False, 0, [header]), payload
+        return Send(producer_id, 1, 1, False, 0, [header]), payload
 
-    spare_bytes = MAX_COMMAND_BYTES - sum(map(len, pack_command(*sorted_run(0))))
+    command, blob = sorted_run(0)
+    spare_bytes = MAX_COMMAND_BYTES - sum(map(len, pack_command(command.encode(), blob)))
     assert apply_measured(applier, *sorted_run(spare_bytes)) == MAX_COMMAND_BYTES
     _, run = applier.machine.schedule.runs_by_due()
     ids += range(run.first_id, run.last_id + 1)

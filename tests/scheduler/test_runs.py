@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from mqcluster.protocol.batch import NO_COLUMNS
 from mqcluster.protocol.codec import decode
+from mqcluster.scheduler.sorted_batches import DUE, pack_run, read_due, read_run
 from mqcluster.scheduler.state.delays import DelayedBatch
-from mqcluster.scheduler.state.sorted_batches import DUE, pack_run, read_due, read_run
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.records import LogDamaged
 from mqcluster.storage.segments import Segments
@@ -22,7 +22,7 @@ FIRST_ID = 100
 @contextmanager
 def stored(bodies, dues_ms):
     packed, count = pack_run(bodies, NO_COLUMNS, dues_ms), len(bodies)
-    head = (packed.first_due_ms, FIRST_ID + packed.first_place, 0, count * DUE.size)
+    head = (packed.first_due_ms, FIRST_ID + packed.first_index, 0, count * DUE.size)
     with tempfile.TemporaryDirectory() as folder, closing(Segments(Disk(Path(folder)), 1024 * 1024)) as segments:
         segments.write(FIRST_ID, packed.data)
         yield (
@@ -43,11 +43,11 @@ def test_a_run_reads_back_in_order_of_due_time_and_then_of_sending_from_any_curs
     expected = sorted(zip(dues_ms, range(FIRST_ID, FIRST_ID + len(bodies)), bodies, strict=True))
     with stored(bodies, dues_ms) as (segments, run):
         rows = list(read_run(segments, run))
-        assert [(due_ms, id_, decode(row)) for due_ms, id_, _, row in rows] == expected
+        assert [(row.due_ms, row.id, decode(row.encoded)) for row in rows] == expected
         assert (run.head_due_ms, run.head_id) == expected[0][:2]
-        for position, (due_ms, id_, cursor, _) in enumerate(rows):
-            assert list(read_run(segments, run._replace(cursor=cursor))) == rows[position:]
-            assert read_due(segments, run, id_) == due_ms
+        for position, row in enumerate(rows):
+            assert list(read_run(segments, run._replace(cursor=row.cursor))) == rows[position:]
+            assert read_due(segments, run, row.id) == row.due_ms
 
 
 def test_every_flipped_bit_of_a_run_is_noticed():

@@ -8,13 +8,14 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
+from mqcluster.cluster.state.commands import CreateTopic
 from mqcluster.protocol import delays
 from mqcluster.protocol.batch import NO_ATTRIBUTES
 from mqcluster.protocol.errors import Conflict
-from mqcluster.replication.commands import Command
 from mqcluster.scheduler.leader import release
-from mqcluster.scheduler.state.delays import CANCEL_MEMORY_MS
-from mqcluster.scheduler.state.sorted_batches import read_due
+from mqcluster.scheduler.sorted_batches import read_due
+from mqcluster.scheduler.state.commands import Cancel, Expire, SetLevels
+from mqcluster.scheduler.state.format_constants import CANCEL_MEMORY_MS
 
 QUEUES = 2
 queues = st.integers(0, QUEUES - 1)
@@ -37,7 +38,7 @@ class ScheduleAgainstList(RuleBasedStateMachine):
         super().__init__()
         self.applier = Applier()
         self.patch = pytest.MonkeyPatch()
-        self.applier.apply(Command.CREATE_TOPIC, "t", QUEUES)
+        self.applier.apply(CreateTopic("t", QUEUES))
         self.timers = {}
         self.built = []  # releases, of which the last may not have been applied yet
         self.set_levels([3, 9, 1])
@@ -70,7 +71,7 @@ class ScheduleAgainstList(RuleBasedStateMachine):
     @rule(levels_ms=st.lists(st.integers(1, 12), min_size=1, max_size=4))
     def set_levels(self, levels_ms):
         self.levels_ms = levels_ms
-        self.applier.apply(Command.SET_LEVELS, levels_ms)
+        self.applier.apply(SetLevels(levels_ms))
 
     @rule(queue=queues, level=st.integers(1, 5), count=st.integers(1, 3), tagged=st.booleans())
     def send_with_a_level(self, queue, level, count, tagged):
@@ -89,7 +90,7 @@ class ScheduleAgainstList(RuleBasedStateMachine):
     @rule(span_ms=spans_ms | st.just(CANCEL_MEMORY_MS // 3))
     def pass_time(self, span_ms):
         self.applier.now_ms += span_ms
-        self.applier.apply(Command.EXPIRE)
+        self.applier.apply(Expire())
 
     @precondition(lambda self: self.timers)
     @rule(picks=st.lists(st.integers(0, 1000), min_size=1, max_size=3))
@@ -98,7 +99,7 @@ class ScheduleAgainstList(RuleBasedStateMachine):
             timer = list(self.timers.values())[-1 - pick % len(self.timers)]
             run = self.schedule.run_of(timer.id)
             due_ms = 0 if run is None else read_due(self.applier.segments, run, timer.id)
-            refusal = self.applier.apply(Command.CANCEL, timer.id, due_ms)
+            refusal = self.applier.apply(Cancel(timer.id, due_ms))
             if timer.state == "waiting":
                 assert refusal is None
                 timer.state = "cancelled"
@@ -131,7 +132,7 @@ class ScheduleAgainstList(RuleBasedStateMachine):
     @rule(age=st.sampled_from([0, 0, 1, 2]))
     def apply_a_release(self, age):
         command, blob = self.built[-1 - age % len(self.built)]
-        self.applier.apply(*command, blob=blob)
+        self.applier.apply(command, blob=blob)
         self.check_queues()
 
     @rule()

@@ -248,7 +248,7 @@ class Broker:
             self._outbox.append((peer, self.accepted[peer], (head, b"")))
 
     def apply(self, entry):
-        results = self.machine.apply(entry)
+        results = self.machine.apply(entry).results
         self.world.checker.computed(entry, results)
         self.proposer.applied(entry.index, entry.term, results)
 

@@ -5,14 +5,15 @@ from functools import partial
 
 from simulation.checker import require
 
-from mqcluster.cluster.state.relocation import build_move
+from mqcluster.cluster.leader.relocation import build_move
+from mqcluster.cluster.state.commands import CreateTopic, OpenProducer, Send, SendBatch, TrimQueues, TruncateLog
 from mqcluster.protocol import delays
 from mqcluster.protocol.batch import Columns, Outcome, pack_payload, unpack_bodies
 from mqcluster.protocol.codec import checksum
 from mqcluster.protocol.errors import Conflict, Deposed, Error, NotLeader, OutOfSequence, ProducerExpired
-from mqcluster.replication.commands import Command
 from mqcluster.scheduler.leader.release import build_release, plan_release
 from mqcluster.scheduler.leader.timers import fix_timing
+from mqcluster.scheduler.state.commands import Cancel
 from mqcluster.storage.queues import read_extents
 
 TOPIC, TOPIC_ID = "orders", 1
@@ -50,12 +51,12 @@ class Producer:
 
     def _repeat(self, broker):
         if self.id is None:
-            self._ask(broker, (Command.CREATE_TOPIC, TOPIC, 2), b"", lambda topic: None)
-            self._ask(broker, (Command.OPEN_PRODUCER,), b"", self._opened)
+            self._ask(broker, CreateTopic(TOPIC, 2), b"", lambda topic: None)
+            self._ask(broker, OpenProducer(), b"", self._opened)
         for sequence in list(self.open):
             self._send(broker, sequence)
         for body, place in list(self.cancelling.items()):
-            self._ask(broker, (Command.CANCEL, *place), b"", partial(self._cancel_answered, body))
+            self._ask(broker, Cancel(*place), b"", partial(self._cancel_answered, body))
 
     def _ask(self, broker, command, blob, answered):
         def done(result):
@@ -76,8 +77,10 @@ class Producer:
         if delays_ms:
             rule = (delays.AFTER, None if columns.dues else delays_ms[0])
             timing, payload, crc = fix_timing(rule, payload, crc, bodies, columns, self._world.now_ms)
-        header = (TOPIC, DELAYED if delays_ms else PLAIN, len(bodies), columns_bytes, len(payload), crc, None, timing)
-        command = (Command.SEND, self.id, sequence, min([sequence, *self.open]), False, 0, [header])
+        header = SendBatch(
+            TOPIC, DELAYED if delays_ms else PLAIN, len(bodies), columns_bytes, len(payload), crc, None, timing
+        )
+        command = Send(self.id, sequence, min([sequence, *self.open]), False, 0, [header])
         self._ask(broker, command, payload, partial(self._send_answered, sequence))
 
     def _send_answered(self, sequence, result):
@@ -143,13 +146,13 @@ class Clients:
         def finish(result):
             if not isinstance(result, Error) and not any(machine.queues.heads(address)):
                 require(not any(machine.moving.pages(log_start, address)), "moved", "something owed is still there")
-                broker.proposer.add((Command.CUT, address), b"", lambda result: None)
+                broker.proposer.add(TruncateLog(address), b"", lambda result: None)
                 totals["cuts"] += 1
 
         for command, blob in moves:
             broker.proposer.add(command, blob, lambda result: None)
-            totals["moved runs"] += len(command[1])
-        broker.submit((Command.TRIM, address), b"", finish)
+            totals["moved runs"] += len(command.rows)
+        broker.submit(TrimQueues(address), b"", finish)
 
     def _read_queues(self, broker):
         for queue, read in self._read.items():

@@ -44,7 +44,7 @@ def _shrink_limits(world):
     world.replace("mqcluster.replication.proposer._SMALL_BYTES", rng.choice((0, 500, MIB)))
     world.replace("mqcluster.storage.log._CACHE_BYTES", rng.choice((0, 500, MIB)))
     world.replace("mqcluster.storage.log._JOIN_BELOW_BYTES", rng.choice((0, MIB)))
-    world.replace("mqcluster.cluster.state.retention._STRETCH_BYTES", 500)
+    world.replace("mqcluster.cluster.state.retention.STRETCH_BYTES", 500)
     world.network.latency_s = rng.choice((0.0005, 0.005, 0.03))
 
 

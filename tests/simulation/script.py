@@ -4,7 +4,7 @@ import pytest
 from simulation.guards import without
 from simulation.world import World
 
-from mqcluster.replication.commands import Command
+from mqcluster.cluster.state.commands import CreateTopic
 from mqcluster.storage.records import NO_OP
 from mqcluster.storage.watermark import WATERMARK_FILE
 
@@ -69,7 +69,7 @@ def append(leader, count=1, size_bytes=10):
 def create_topic(leader, name, queues=1):
     """Submit a command, and return the list that will receive its result."""
     results = []
-    leader.submit((Command.CREATE_TOPIC, name, queues), b"", results.append)
+    leader.submit(CreateTopic(name, queues), b"", results.append)
     return results
 
 

@@ -42,24 +42,24 @@ class StoreAgainstDict(RuleBasedStateMachine):
         for key in some:
             self.counter += 1
             self.rows[prefix, key] = value = (self.counter, bytes(size)) if size else 0
-            self.store.table(prefix).put(key, value)
+            self.store.table(prefix, object).put(key, value)
 
     @rule(prefix=prefixes, first=st.integers(0, len(KEYS)), count=st.integers(1, 20))
     def delete(self, prefix, first, count):
         for key in KEYS[first : first + count]:
             self.rows.pop((prefix, key), None)
-            self.store.table(prefix).delete(key)
+            self.store.table(prefix, object).delete(key)
 
     @rule(prefix=prefixes, low=keys, high=keys)
     def clear(self, prefix, low, high):
         self.rows = {key: value for key, value in self.rows.items() if not (prefix, low) <= key < (prefix, high)}
-        self.store.table(prefix).clear(low, high)
+        self.store.table(prefix, object).clear(low, high)
 
     @rule(prefix=prefixes, low=keys, high=keys)
     def scan(self, prefix, low, high):
         expected = [row for row in self.expected(prefix) if low <= row[0] < high]
-        assert list(self.store.table(prefix).scan(low, high)) == expected
-        assert self.store.table(prefix).first(low, high) == next(iter(expected), None)
+        assert list(self.store.table(prefix, object).scan(low, high)) == expected
+        assert self.store.table(prefix, object).first(low, high) == next(iter(expected), None)
 
     @rule(steps=st.integers(1, 3))
     def move_the_checkpoint_on(self, steps):
@@ -87,7 +87,7 @@ class StoreAgainstDict(RuleBasedStateMachine):
     @invariant()
     def agrees(self):
         for prefix in PREFIXES:
-            table = self.store.table(prefix)
+            table = self.store.table(prefix, object)
             assert list(table.scan()) == self.expected(prefix)
             assert [table.get(key) for key in KEYS] == [self.rows.get((prefix, key)) for key in KEYS]
 
@@ -104,13 +104,13 @@ def store(tmp_path):
     """A store with more leaves than one statement inserts."""
     with closing(Store.open(Disk(tmp_path), create=True)) as store:
         for number in range(2000):
-            store.table(b"a").put(number.to_bytes(2), bytes(900))
+            store.table(b"a", object).put(number.to_bytes(2), bytes(900))
         store.checkpoint(Mark(1, 1, 1))
         yield store
 
 
 def test_a_checkpoint_that_touches_every_leaf_keeps_every_row(store):
-    table = store.table(b"a")
+    table = store.table(b"a", object)
     expected = [(number.to_bytes(2), number) for number in range(2000) if number % 1500 > 20]
     for number in range(2000):
         table.put(number.to_bytes(2), number if number % 1500 > 20 else None)
@@ -120,7 +120,7 @@ def test_a_checkpoint_that_touches_every_leaf_keeps_every_row(store):
 
 
 def test_a_copy_is_of_one_checkpoint_whatever_is_written_meanwhile(store, tmp_path):
-    expected = list(store.table(b"a").scan())
+    expected = list(store.table(b"a", object).scan())
     (tmp_path / "copy").mkdir()
     with (
         closing(Leaves(tmp_path / STATE_FILE)) as source,
@@ -131,14 +131,14 @@ def test_a_copy_is_of_one_checkpoint_whatever_is_written_meanwhile(store, tmp_pa
         while key != END_KEY:
             sealed, key = source.sealed_from(key, 1_000_000)
             target.copy_in(sealed)
-            store.table(b"a").clear(b"", b"\xff")
+            store.table(b"a", object).clear(b"", b"\xff")
             store.checkpoint(Mark(2, 1, 2))
     with closing(Store.open(Disk(tmp_path / "copy"))) as copy:
-        assert (copy.checkpointed, list(copy.table(b"a").scan())) == (Mark(1, 1, 1), expected)
+        assert (copy.checkpointed, list(copy.table(b"a", object).scan())) == (Mark(1, 1, 1), expected)
 
 
 def test_clearing_a_reversed_range_changes_nothing(store):
-    table = store.table(b"a")
+    table = store.table(b"a", object)
     expected = list(table.scan())
     table.clear(b"\5", b"\1")
     assert list(table.scan()) == expected

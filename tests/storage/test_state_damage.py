@@ -29,7 +29,7 @@ class Specimen:
                 for key in rng.sample(KEYS, 100):
                     size_bytes = rng.randrange(1500 if version < 7 else 400) if key != b"\7" else 20_000
                     self.rows[key] = None if rng.random() < 0.1 else (version, bytes(size_bytes))
-                    store.table(b"a").put(key, self.rows[key])
+                    store.table(b"a", object).put(key, self.rows[key])
                 store.checkpoint(Mark(version, 1, version))
         self.data = self.path.read_bytes()
 
@@ -41,9 +41,9 @@ class Specimen:
                 assert store.checkpointed == Mark(8, 1, 8)
                 for key in KEYS[::4]:
                     with suppress(Damaged):
-                        assert store.table(b"a").get(key) == self.rows.get(key)
+                        assert store.table(b"a", object).get(key) == self.rows.get(key)
                 expected = iter(sorted(row for row in self.rows.items() if row[1]))
-                for row in store.table(b"a").scan():
+                for row in store.table(b"a", object).scan():
                     assert row == next(expected)
                 assert next(expected, None) is None
         except Damaged:

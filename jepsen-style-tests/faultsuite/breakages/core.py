@@ -3,7 +3,7 @@
 from contextlib import closing
 
 from faultsuite.breakages.breakage import Breakage
-from mqcluster.cluster.state import dedup, machine
+from mqcluster.cluster.state import dedup, sends
 from mqcluster.protocol.codec import checksum
 from mqcluster.replication import opening
 from mqcluster.replication.raft import engine, membership
@@ -42,7 +42,7 @@ def ack_before_majority():
 
 
 def no_retry_deduplication():
-    machine.earlier_result = lambda *request: None
+    sends.earlier_result = lambda *request: None
 
 
 def no_key_deduplication():

@@ -1,22 +1,26 @@
 """Breakages of consumer groups."""
 
+from functools import wraps
+
 import trio
+from msgspec.structs import replace
 
 from faultsuite.breakages.breakage import Breakage
 from mqcluster.cluster.handlers.acks import AckHandlers
+from mqcluster.cluster.state.commands_groups import Acknowledge, StreamAck
 from mqcluster.cluster.state.groups import ConsumerGroups
-from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
 
 
 def former_owner_acks():
     acknowledge = ConsumerGroups.acknowledge
 
-    def acknowledge_unfenced(self, context, feed_id, member_id, acks, *rest):
-        feed, positions = self.feeds.get(feed_id), self.positions
-        for stream, _, bounds in acks:
-            positions.set(feed, stream, positions.get(feed, stream).with_acks(bounds))
-        return acknowledge(self, context, feed_id, member_id, (), *rest)
+    @wraps(acknowledge)
+    def acknowledge_unfenced(self, context, command):
+        feed, positions = self.feeds.get(command.feed_id), self.positions
+        for ack in command.acks:
+            positions.set(feed, ack.stream, positions.get(feed, ack.stream).with_acks(ack.bounds))
+        return acknowledge(self, context, replace(command, acks=()))
 
     ConsumerGroups.acknowledge = acknowledge_unfenced
 
@@ -31,7 +35,7 @@ def acks_not_replicated():
             node.submit(command, b"", lambda result: None)
 
     async def confirm_at_once(self, command, blob=b""):
-        if command[0] != Command.ACKNOWLEDGE or any(command[4:]):  # with trials, or queues handed back
+        if not isinstance(command, Acknowledge) or command.trials or command.releases:
             return await execute(self, command, blob)
         trio.lowlevel.spawn_system_task(replicate_later, self, command)
         return ()
@@ -52,9 +56,9 @@ def separate_retry_entry():
 
     async def fail_in_two(self, feed_id, member_id, failures, *, killed):
         results = await fail(self, feed_id, member_id, failures, killed=killed)
-        if acks := [(f.stream, f.epoch, (f.position, f.position + 1)) for f in failures]:
+        if acks := [StreamAck(f.stream, f.epoch, (f.position, f.position + 1)) for f in failures]:
             await trio.sleep(next(gaps_s, 0))
-            await self._node.execute((Command.ACKNOWLEDGE, feed_id, member_id, acks, (), ()))
+            await self._node.execute(Acknowledge(feed_id, member_id, acks, (), ()))
         return results
 
     ConsumerGroups._fail, AckHandlers.fail = leave_unacknowledged, fail_in_two

@@ -1,10 +1,11 @@
 """Breakages of the scheduler."""
 
 import trio
+from msgspec.structs import replace
 
 from faultsuite.breakages.breakage import Breakage
-from mqcluster.replication.commands import Command
 from mqcluster.replication.node import Node
+from mqcluster.scheduler.state.commands import Release
 from mqcluster.scheduler.state.delays import Schedule
 
 
@@ -20,14 +21,14 @@ def separate_offset_entry():
 
     async def execute_in_two(self, command, blob=b""):
         async with turn:
-            if command[0] != Command.RELEASE:
+            if not isinstance(command, Release):
                 return await execute(self, command, blob)
-            kind, (releases, cancels), last_due_ms, steps, batches = command
+            after_it = replace(command.built_from, releases=command.built_from.releases + 1)
             applied.clear()
-            await execute(self, (kind, (releases, cancels), last_due_ms, (), batches), blob)
+            await execute(self, replace(command, steps=()), blob)
             if applied:
                 await trio.sleep(0.2)  # wide enough for nearly every kill to land in
-                await execute(self, (kind, (releases + 1, cancels), last_due_ms, steps, ()))
+                await execute(self, replace(command, built_from=after_it, batches=()))
             return None
 
     Node.execute, Schedule._advance = execute_in_two, advance_and_tell

@@ -7,9 +7,9 @@ import pytest
 from support import EmbeddedGroup, find_leader, until, until_all_follow
 
 import mqcluster
-from mqcluster.cluster.state.levels import LevelSetting
 from mqcluster.protocol.net.address import free_addresses
 from mqcluster.protocol.util.tasks import background
+from mqcluster.scheduler.leader.level_sync import LevelSetting
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import pytest
 from support import until
 
-from mqcluster.replication.commands import Command
+from mqcluster.scheduler.state.commands import Expire
 from tests.cluster.retention.cutting import service_of
 
 
@@ -21,7 +21,7 @@ async def forget(monkeypatch, broker, client):
     service.machine.expiry.paused = True
 
     async def sweep():
-        await service.node.execute((Command.EXPIRE,))
-        return not any(service.node.store.table(table).first() for table in (b"h", b"c"))
+        await service.node.execute(Expire())
+        return not any(service.node.store.table(table, object).first() for table in (b"h", b"c"))
 
     return lambda: until(sweep)

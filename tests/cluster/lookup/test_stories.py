@@ -7,11 +7,11 @@ import trio
 from support import lone_broker, read_all, take, until
 
 import mqcluster
+from mqcluster.cluster.state.commands import TrimQueues
 from mqcluster.protocol.batch import pack_payload, to_columns
 from mqcluster.protocol.requests import Op
 from mqcluster.protocol.rocketmq_groups import ROCKETMQ_PROPERTY
 from mqcluster.protocol.util.tasks import background
-from mqcluster.replication.commands import Command
 from tests.cluster.auth.secured import session
 from tests.cluster.lookup.asking import fail_next, ids, progress, states, undecided, until_progress
 from tests.cluster.retention.cutting import service_of
@@ -134,7 +134,7 @@ async def test_a_refused_cancel_or_rollback_is_not_believed_once_the_message_is_
             await refused()
     await forget()
     node = service_of(broker).node
-    await node.execute((Command.TRIM, node.log.applied.end))  # retention's first step, which leaves the log whole
+    await node.execute(TrimQueues(node.log.applied.end))  # retention's first step, which leaves the log whole
     assert await states(client, "k") == []
 
 

@@ -8,8 +8,8 @@ import trio.lowlevel
 from support import read_all, take, until
 
 import mqcluster
+from mqcluster.cluster.state.commands import ShrinkTopic
 from mqcluster.protocol.util.tasks import background
-from mqcluster.replication.commands import Command
 
 
 async def test_growing_and_shrinking_under_load_loses_nothing_and_fails_no_send(cluster, wide):
@@ -99,7 +99,7 @@ async def test_a_timer_that_comes_after_the_leaders_check_still_stops_the_shrink
     await send_delayed(client)
     await client.admin.update_topic("t", write_queues=3)
     with pytest.raises(mqcluster.Conflict, match="and 1 scheduled"):
-        await service.node.execute((Command.SHRINK_TOPIC, "t", 3, checked_to))
+        await service.node.execute(ShrinkTopic("t", 3, checked_to))
 
 
 async def test_counts_that_would_hide_messages_are_refused(client):

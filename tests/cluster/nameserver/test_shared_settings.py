@@ -8,10 +8,10 @@ from support import take, until
 
 import mqcluster
 from mqcluster.cluster.leader.settings_sync import SettingsSync
+from mqcluster.cluster.state.commands_groups import Enrol, SetOffsets
 from mqcluster.protocol.requests.brokers import SetDelayLevels
 from mqcluster.protocol.requests.groups import DeleteGroup
 from mqcluster.protocol.requests.rocketmq import GetOffset, GroupOffset
-from mqcluster.replication.commands import Command
 from tests.cluster.nameserver.clusters import until_led
 
 
@@ -148,8 +148,8 @@ async def test_a_group_of_rocketmq_consumers_has_offsets_in_a_new_broker_group(n
     await wide.admin.create_topic("t", broker_group="a")
     node = cluster.brokers["a"]._broker.service.node
     for topic in ("t", "%RETRY%g"):
-        await node.execute((Command.ENROL, "g", topic, ("tags", "*")))
-    await node.execute((Command.SET_OFFSETS, "g", "t", ((0, 0),), False))
+        await node.execute(Enrol("g", topic, ("tags", "*")))
+    await node.execute(SetOffsets("g", "t", ((0, 0),), False))
     await add_group(cluster, wide, "c", "a", "b")
     await extend_by_update(wide)
     await wide.send("t", "0", broker_group="c", queue=3)

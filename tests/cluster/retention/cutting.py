@@ -15,7 +15,7 @@ def quick_cuts(monkeypatch):
     monkeypatch.setattr(Segments.__init__, "__defaults__", (SEGMENT_BYTES,))
     for module in ("cluster.state.retention", "cluster.leader.retention"):
         monkeypatch.setattr(f"mqcluster.{module}.STRETCH_MS", 20)
-    monkeypatch.setattr("mqcluster.cluster.state.retention._STRETCH_BYTES", 4096)
+    monkeypatch.setattr("mqcluster.cluster.state.retention.STRETCH_BYTES", 4096)
     for module in ("cluster.leader.retention", "storage.checkpoints", "replication.segment_gc"):
         monkeypatch.setattr(f"mqcluster.{module}._PERIOD_S", 0.03)
 

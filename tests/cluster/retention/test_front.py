@@ -7,18 +7,37 @@ from types import SimpleNamespace
 
 import pytest
 from applying import Applier
+from msgspec.structs import replace
 
+from mqcluster.cluster.leader.relocation import build_move
 from mqcluster.cluster.leader.retention import Retention
 from mqcluster.cluster.settings import Settings
+from mqcluster.cluster.state.commands import (
+    Barrier,
+    CreateTopic,
+    DeleteTopic,
+    HalfRule,
+    OpenProducer,
+    SkipFiltered,
+    TrimQueues,
+    TruncateLog,
+)
+from mqcluster.cluster.state.commands_groups import (
+    AssignQueues,
+    DeleteGroup,
+    FailMessages,
+    JoinGroup,
+    ResetGroup,
+    UpdateGroup,
+)
 from mqcluster.cluster.state.dead_letters import DeadLetter
-from mqcluster.cluster.state.relocation import build_move
-from mqcluster.cluster.state.retention import TRIM_WORK
 from mqcluster.protocol import delays
 from mqcluster.protocol.codec import checksum
 from mqcluster.protocol.groups import EVERYTHING, TAGS
-from mqcluster.replication.commands import Command
 from mqcluster.scheduler.leader.release import build_release, plan_release
-from mqcluster.scheduler.state.sorted_batches import read_due
+from mqcluster.scheduler.sorted_batches import read_due
+from mqcluster.scheduler.state.commands import Cancel, Expire
+from mqcluster.scheduler.state.format_constants import TRIM_WORK
 from mqcluster.storage.leaves import END_KEY, STATE_FILE
 from mqcluster.storage.queues import Extent, read_extents
 
@@ -33,7 +52,7 @@ def applier():
 
 
 def create(applier, name):
-    applier.apply(Command.CREATE_TOPIC, name, 1)
+    applier.apply(CreateTopic(name, 1))
     return applier.machine.topics.get(name).id
 
 
@@ -48,7 +67,7 @@ def moves(applier):
 
 def run(applier, built):
     command, blob = built
-    applier.apply(*command, blob=blob)
+    applier.apply(command, blob=blob)
 
 
 def cut(applier):
@@ -57,8 +76,8 @@ def cut(applier):
     for move in moves(applier):
         run(applier, move)
     while any(applier.machine.queues.heads(address)):
-        assert applier.apply(Command.TRIM, address)
-    applier.apply(Command.CUT, address)
+        assert applier.apply(TrimQueues(address))
+    applier.apply(TruncateLog(address))
     applier.segments.write(log_start, bytes(address - log_start))
 
 
@@ -79,7 +98,7 @@ def test_moved_timers_keep_their_ids_cancels_and_order_whatever_crosses_the_move
             victim = rng.choice(pending)
             due_ms = read_due(applier.segments, schedule.run_of(victim), victim)
             assert due_ms == waiting.pop(victim)[0]
-            applier.apply(Command.CANCEL, victim, due_ms)
+            applier.apply(Cancel(victim, due_ms))
         release = build_release(applier.segments, plan_release(schedule, applier.now_ms))
         if rng.random() < 0.5:
             cut(applier)
@@ -99,7 +118,7 @@ def test_a_stale_move_does_not_replace_a_message_that_has_died_again(applier):
 
     def bury(data):
         address = end_of(applier)
-        applier.apply(Command.BARRIER, blob=data)
+        applier.apply(Barrier(), blob=data)
         extent = Extent(end_of(applier) - len(data), len(data), checksum(data), address)
         letters.add(7, DeadLetter(1, extent, 0, 0, 0, "error"))
 
@@ -123,35 +142,35 @@ def test_a_group_that_appears_after_the_leader_looked_stops_the_trim(applier, ba
         applier.send_one("t", 0, [b"old"])
     address = end_of(applier)
     applier.send_one("t", 0, [b"new"])
-    applier.apply(Command.JOIN, "g", "t", "", EVERYTHING, 0)
-    assert applier.apply(Command.TRIM, address) is False
+    applier.apply(JoinGroup("g", "t", "", EVERYTHING, 0))
+    assert applier.apply(TrimQueues(address)) is False
     assert len(applier.read("t", 0)) == batches + 1
-    applier.apply(Command.RESET_GROUP, "g", "t", None)
-    assert applier.apply(Command.TRIM, address) is True
+    applier.apply(ResetGroup("g", "t", None))
+    assert applier.apply(TrimQueues(address)) is True
     assert [message.body for message in applier.read("t", 0)] == [b"new"]
     assert applier.machine.queues.span(1, 0) == (batches, batches + 1)
 
 
 @pytest.mark.parametrize("since", ["nothing", "reset", "filter"])
 def test_a_skip_is_void_after_a_reset_or_a_new_filter(applier, since):
-    applier.apply(Command.JOIN, "g", "t", "", (TAGS, "a"), 0)
+    applier.apply(JoinGroup("g", "t", "", (TAGS, "a"), 0))
     applier.send_one("t", 0, [b"untagged"])
     consuming = applier.machine.consumer_groups
     feed = consuming.feeds.find("g", "t", "")
-    skip = (Command.SKIP, feed.id, 0, consuming.positions.ownership(feed, 0).epoch, feed.filter, 1)
+    skip = SkipFiltered(feed.id, 0, consuming.positions.ownership(feed, 0).epoch, feed.filter, 1)
     if since == "reset":
-        applier.apply(Command.RESET_GROUP, "g", "t", 0)
+        applier.apply(ResetGroup("g", "t", 0))
     elif since == "filter":
-        applier.apply(Command.UPDATE_GROUP, "g", None, None, "t", EVERYTHING)
-    applier.apply(*skip)
-    assert applier.apply(Command.TRIM, end_of(applier)) == (since == "nothing")
+        applier.apply(UpdateGroup("g", None, None, "t", EVERYTHING))
+    applier.apply(skip)
+    assert applier.apply(TrimQueues(end_of(applier))) == (since == "nothing")
 
 
 def test_one_trim_takes_a_bounded_share_of_many_topics(applier):
     for number in range(3 * TRIM_WORK):
         create(applier, f"t{number}")
         applier.send_one(f"t{number}", 0, [b""])
-    applier.apply(Command.TRIM, end_of(applier))
+    applier.apply(TrimQueues(end_of(applier)))
     assert len(list(applier.machine.queues.heads(end_of(applier)))) == 2 * TRIM_WORK
 
 
@@ -176,21 +195,21 @@ async def test_a_clock_that_is_ahead_neither_expires_messages_nor_keeps_them_for
 def test_no_table_grows_with_what_has_come_and_gone(applier):
     def churn(name):
         topic_id = create(applier, name)
-        applier.apply(Command.JOIN, name, name, "", EVERYTHING, 0)
+        applier.apply(JoinGroup(name, name, "", EVERYTHING, 0))
         feed = applier.machine.consumer_groups.feeds.find(name, name, "")
-        applier.apply(Command.ASSIGN, feed.id, [(0, 1, "member")])
+        applier.apply(AssignQueues(feed.id, [(0, 1, "member")]))
         for topic in ("t", name):
             applier.send_one(topic, 0, [b"a", b"b"], dedup_key=name)
         for offset, attempt in enumerate((1, 100)):  # a retry, and a dead letter
             failure = ((0, 2, offset, attempt, False, "error"), (offset, 0, 1, 0))
-            applier.apply(Command.FAIL, feed.id, "member", False, [failure], blob=b"x")
+            applier.apply(FailMessages(feed.id, "member", False, [failure]), blob=b"x")
         assert applier.machine.consumer_groups.dead_letters.count(feed.id) == 1
         timer = applier.send_one(name, 0, [b"a", b"b"], rule=(delays.AFTER, HOUR_MS))
-        applier.apply(Command.CANCEL, timer.first_id, timer.first_due_ms)
+        applier.apply(Cancel(timer.first_id, timer.first_due_ms))
         header, payload = applier.batch(name, 0, [b"half"])
-        applier.send(applier.apply(Command.OPEN_PRODUCER), 1, 1, [((*header, (name, None, 0)), payload)])
-        applier.apply(Command.DELETE_TOPIC, name, topic_id)
-        applier.apply(Command.DELETE_GROUP, name)
+        applier.send(applier.apply(OpenProducer()), 1, 1, [(replace(header, half=HalfRule(name, None, 0)), payload)])
+        applier.apply(DeleteTopic(name, topic_id))
+        applier.apply(DeleteGroup(name))
 
     rows, sizes = [], []
     for hour in range(8):
@@ -199,7 +218,7 @@ def test_no_table_grows_with_what_has_come_and_gone(applier):
         applier.checkpoint(reopen=False)
         applier.now_ms += 3 * HOUR_MS
         while applier.machine.expiry.is_due(applier.now_ms):
-            applier.apply(Command.EXPIRE)
+            applier.apply(Expire())
         cut(applier)
         applier.checkpoint(reopen=False)
         rows.append(Counter(key[:1] for key, _ in applier.store.scan(b"", END_KEY)))

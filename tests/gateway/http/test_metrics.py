@@ -9,12 +9,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from support import embedded_group, find_leader, take, until
 
 import mqcluster
+from mqcluster.cluster.state.commands import Barrier, CreateTopic
+from mqcluster.cluster.state.commands_groups import UpdateGroup
 from mqcluster.cluster.state.topics import HERE
 from mqcluster.protocol.layouts import Layout
 from mqcluster.protocol.net.address import free_addresses
 from mqcluster.protocol.summary import MAX_SUMMARY_ROWS
 from mqcluster.protocol.util.tasks import background
-from mqcluster.replication.commands import Command
 
 
 async def metrics_with(site, wanted):
@@ -109,10 +110,10 @@ async def test_ten_thousand_topics_and_groups_give_a_bounded_answer_in_short_tur
     node = broker._broker.service.node
     for number in range(10_000):
         topic = f"topic-{number}"
-        node.submit((Command.CREATE_TOPIC, topic, 4, Layout(1, ((HERE, 4),))), b"", id)
-        node.submit((Command.UPDATE_GROUP, f"group-{number}", None, None, topic, ("tags", "*")), b"", id)
+        node.submit(CreateTopic(topic, 4, Layout(1, ((HERE, 4),))), b"", id)
+        node.submit(UpdateGroup(f"group-{number}", None, None, topic, ("tags", "*")), b"", id)
         if number % 500 == 499:
-            await node.execute((Command.BARRIER,))
+            await node.execute(Barrier())
     await client.send_batch("topic-9876", [b"x"] * 3)
     lengths, queues = [0], broker._broker.service.machine.queues
     span = queues.span

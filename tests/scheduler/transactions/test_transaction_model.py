@@ -9,7 +9,9 @@ from applying import Applier
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from msgspec.structs import replace
 
+from mqcluster.cluster.state.commands import CreateTopic, DeleteTopic, HalfRule, OpenProducer
 from mqcluster.protocol.batch import Outcome
 from mqcluster.protocol.transactions import (
     COMMITTED,
@@ -21,9 +23,10 @@ from mqcluster.protocol.transactions import (
     UNDECIDED,
     UNKNOWN,
 )
-from mqcluster.replication.commands import Command
 from mqcluster.scheduler.leader.back_check import BackCheck, CheckPolicy
 from mqcluster.scheduler.state import transactions
+from mqcluster.scheduler.state.commands import Expire
+from mqcluster.scheduler.state.transactions import CheckScheduled
 
 POLICY = CheckPolicy(first_ms=6, interval_ms=10, max_checks=2)
 OPEN = (UNDECIDED, PARKED)
@@ -61,7 +64,9 @@ class Leader:
 
 def back_check_of(applier):
     leader = Leader(applier)
-    return BackCheck(leader, applier.machine.transactions, leader, POLICY)
+    back_check = BackCheck(leader, applier.machine.transactions, leader, POLICY)
+    applier.effects.on(CheckScheduled, lambda effect: back_check.wake_by(effect.producer_group, effect.due_ms))
+    return back_check
 
 
 def advance(coroutine, value=None):
@@ -75,8 +80,8 @@ def advance(coroutine, value=None):
 def store_halves(applier, topic, group, bodies):
     attributes = [(body.decode(), None, None, None) for body in bodies]
     header, payload = applier.batch(topic, 0, bodies, attributes=attributes)
-    batch = (*header, (group, None, POLICY.first_ms)), payload
-    (outcome,) = applier.send(applier.apply(Command.OPEN_PRODUCER), 1, 1, [batch])
+    batch = replace(header, half=HalfRule(group, None, POLICY.first_ms)), payload
+    (outcome,) = applier.send(applier.apply(OpenProducer()), 1, 1, [batch])
     return Outcome(*outcome).first_id
 
 
@@ -109,7 +114,7 @@ class TransactionsAgainstList(RuleBasedStateMachine):
         super().__init__()
         self.applier = Applier()
         self.back_check = back_check_of(self.applier)
-        self.applier.apply(Command.CREATE_TOPIC, "t", 1)
+        self.applier.apply(CreateTopic("t", 1))
         self.halves = []
         self.requests = []  # (coroutine, its verdicts, its proposal)
         self.applied = []
@@ -177,12 +182,13 @@ class TransactionsAgainstList(RuleBasedStateMachine):
         self.apply(*self.applied[-1 - index % len(self.applied)])
 
     def apply(self, asked, proposal):
-        for last_id, commits, *_ in proposal.command[3]:
+        for change in proposal.command.changes:
+            last_id, commits = change.last_id, change.commits
             row = next(self.row_of(half) for half in self.halves if half.id == last_id)
             if all(row[place].state in OPEN for place in commits):  # or else its copy is stale, and nothing changes
                 for half in row:
                     self.expect(half, [(what, seen) for other, what, seen in asked if other is half])
-        return self.applier.apply(*proposal.command, blob=proposal.blob)
+        return self.applier.apply(proposal.command, blob=proposal.blob)
 
     def expect(self, half, asked):
         whats, now_ms = [what for what, _ in asked], self.applier.now_ms
@@ -199,8 +205,8 @@ class TransactionsAgainstList(RuleBasedStateMachine):
     @precondition(lambda self: len(self.halves) > 6)
     @rule()
     def replace_the_topic(self):
-        self.applier.apply(Command.DELETE_TOPIC, "t", self.applier.machine.topics.get("t").id)
-        self.applier.apply(Command.CREATE_TOPIC, "t", 1)
+        self.applier.apply(DeleteTopic("t", self.applier.machine.topics.get("t").id))
+        self.applier.apply(CreateTopic("t", 1))
         for half in self.halves:
             half.visible = False
             self.expect(half, [(ROLLED_BACK, 0)])
@@ -208,7 +214,7 @@ class TransactionsAgainstList(RuleBasedStateMachine):
     @rule(span_ms=st.sampled_from([DECISION_MEMORY_MS - 20, DECISION_MEMORY_MS, DECISION_MEMORY_MS + 1]))
     def expire(self, span_ms):
         self.applier.now_ms += span_ms
-        self.applier.apply(Command.EXPIRE)
+        self.applier.apply(Expire())
         old_ms = self.applier.now_ms - DECISION_MEMORY_MS
         for half in self.halves:
             if all(other.state not in OPEN and other.decided_ms < old_ms for other in self.row_of(half)):
@@ -262,15 +268,15 @@ def applier():
 
 
 def test_a_deleted_topic_loses_more_transactions_than_one_sweep_takes(applier, monkeypatch):
-    monkeypatch.setattr(transactions, "_ORPHANS_PER_SWEEP", 2)
-    gone, _ = (applier.apply(Command.CREATE_TOPIC, name, 1) for name in ("gone", "kept"))
+    monkeypatch.setattr(transactions, "ORPHANS_PER_SWEEP", 2)
+    gone, _ = (applier.apply(CreateTopic(name, 1)) for name in ("gone", "kept"))
     ids = [store_halves(applier, topic, "g", [b"m"]) for topic in ("gone", "kept") * 4]
-    applier.apply(Command.DELETE_TOPIC, "gone", gone.id)
+    applier.apply(DeleteTopic("gone", gone.id))
     request = back_check_of(applier).decide(((ids[-2], COMMITTED, 0),))
     proposal = advance(request)
-    assert advance(request, applier.apply(*proposal.command, blob=proposal.blob)) == [ROLLED_BACK]
+    assert advance(request, applier.apply(proposal.command, blob=proposal.blob)) == [ROLLED_BACK]
     for _ in ids:
         applier.now_ms += 1
-        applier.apply(Command.EXPIRE)
+        applier.apply(Expire())
     assert [halves.address for halves in applier.machine.transactions.open_from(0)] == ids[1::2]
     assert [halves.address for halves in applier.machine.transactions.by_next_check("g")] == ids[1::2]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from mqcluster.protocol.batch import NO_ATTRIBUTES, Attributes, Columns, to_attributes
 from mqcluster.protocol.codec import Buffer, checksum, decode, encode
 from mqcluster.protocol.limits import KIB
+from mqcluster.protocol.schema import Struct
 from mqcluster.scheduler.state.delays import DelayedBatch
 from mqcluster.storage.queues import read_extents
 from mqcluster.storage.records import LogDamaged
@@ -26,10 +27,21 @@ _LONGEST_READ_BYTES = 128 * KIB
 
 
 class SortedBatch(NamedTuple):
+    """A batch in this layout, with what the schedule needs to know of it."""
+
     data: bytes
     dues_crc: int
     first_due_ms: int
-    first_place: int
+    first_index: int
+
+
+class SortedMessage(Struct):
+    """One message of a sorted batch, as it is read back."""
+
+    due_ms: int
+    id: int
+    cursor: int  # where it starts in the batch
+    encoded: bytes  # the CBOR of its body, or of its body and attributes
 
 
 def pack_run(bodies: Sequence[bytes], columns: Columns, dues_ms: Sequence[int]) -> SortedBatch:
@@ -80,8 +92,8 @@ def _read_dues(segments: Segments, run: DelayedBatch) -> memoryview:
 def rest_of_run(segments: Segments, run: DelayedBatch) -> bytes:
     """Return a sorted run without the messages that have been released."""
     parts = [bytes(_read_dues(segments, run))]
-    for due_ms, message_id, _, row in read_run(segments, run):
-        parts += _pack_message(due_ms, message_id - run.first_id, row)
+    for message in read_run(segments, run):
+        parts += _pack_message(message.due_ms, message.id - run.first_id, message.encoded)
     return b"".join(parts)
 
 
@@ -92,8 +104,8 @@ def read_due(segments: Segments, run: DelayedBatch, message_id: int) -> int:
     return due_ms
 
 
-def read_run(segments: Segments, run: DelayedBatch) -> Iterator[tuple[int, int, int, bytes]]:
-    """Yield (due time, id, cursor, CBOR of the body or of (body, attributes)) for each message that is left."""
+def read_run(segments: Segments, run: DelayedBatch) -> Iterator[SortedMessage]:
+    """Yield the messages that have not been released."""
     assert run.cursor is not None
     cursor, read_bytes = run.cursor, _FIRST_READ_BYTES
     while cursor < run.size_bytes:
@@ -113,5 +125,5 @@ def read_run(segments: Segments, run: DelayedBatch) -> Iterator[tuple[int, int, 
                 break
             if checksum(data[start + _CRC.size : end]) != crc:
                 raise LogDamaged(run.record_address)
-            yield due_ms, run.first_id + place, cursor, data[start + _HEADER.size : end]
+            yield SortedMessage(due_ms, run.first_id + place, cursor, data[start + _HEADER.size : end])
             start, cursor = end, cursor + size_bytes

@@ -1,0 +1,175 @@
+"""The log commands of sending, topics and retention. Tags are stored in the log, so one is never reused.
+
+`commands_groups` has those of consumer groups, and `scheduler.state.commands` those of delays and transactions.
+"""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import TypeVar
+
+from mqcluster.cluster.state.send_results import SendResult
+from mqcluster.cluster.state.subscriptions import FilterSpelling
+from mqcluster.cluster.state.topics import Topic
+from mqcluster.protocol.layouts import Layout
+from mqcluster.protocol.limits import check_key
+from mqcluster.protocol.schema import Struct, UInt16, UInt32, UInt63
+from mqcluster.scheduler.state.applying import Command, MessageId, decode_command
+from mqcluster.scheduler.state.commands import DelayRule, Timing
+from mqcluster.scheduler.state.format_constants import TRIM_WORK
+
+Result = TypeVar("Result")
+_COLUMNS_BYTES = attrgetter("columns_bytes")
+
+
+class Barrier(Command[None], tag=34):
+    """Change nothing. That it commits proves that its proposer still leads."""
+
+
+class UseFeatureLevel(Command[None], tag=41):
+    """Note that every broker has a feature level, which keeps older ones out from now on."""
+
+    level: UInt63
+
+
+class Once(Command[Result], tag=21):
+    """Apply another command, unless one of its type with this token has been applied. See `tokens`."""
+
+    is_traced = True
+
+    token: str
+    encoded_command: bytes
+
+    def unwrap(self) -> Command[Result]:
+        return decode_command(self.encoded_command)
+
+
+def once(token: str, command: Command[Result]) -> Once[Result]:
+    """Wrap a command, so that a repeat only gets the result that it had when this token was first used."""
+    check_key("a request's token", token)
+    return Once(token, command.encode())
+
+
+# Sending
+
+
+class OpenProducer(Command[int], tag=1):
+    """Start a producer's sequence of sends. The result is the producer's id."""
+
+    user: str = ""
+
+
+class HalfRule(Struct):
+    """What makes a batch one of transactions."""
+
+    producer_group: str
+    delay: DelayRule | None  # it counts from the commit
+    first_check_ms: UInt63  # how long after the send
+
+
+class SendBatch(Struct):
+    """A batch in a send's blob, and where it goes."""
+
+    topic: str
+    queue: UInt63
+    messages: UInt32
+    columns_bytes: UInt63
+    size_bytes: UInt63
+    crc: UInt32
+    dedup_key: str | None = None
+    timing: Timing | None = None
+    half: HalfRule | None = None
+
+
+class Send(Command[SendResult], tag=2):
+    """Store a producer's batches. `producers` explains the sequence and the floor."""
+
+    producer_id: UInt63
+    sequence: UInt63
+    floor: UInt63
+    chained: bool  # store all the batches or none, and after a refusal nothing more from this producer
+    dedup_ms: int  # how long a deduplication key is remembered
+    batches: Sequence[SendBatch]
+
+    def needs_indexing(self) -> bool:
+        """Only a batch with attributes can have keys."""
+        return any(map(_COLUMNS_BYTES, self.batches))
+
+
+# Topics
+
+
+class CreateTopic(Command[Topic | None], tag=3):
+    """Create a topic, grow it, or note its layout. The result is None if it has no queues in this broker group."""
+
+    name: str
+    queues: UInt63 | None  # read at least this many
+    layout: Layout | None = None  # None: all its queues are here
+    only_if_new: bool = False
+
+
+class ShrinkTopic(Command[None], tag=20):
+    """Read fewer of a topic's queues."""
+
+    name: str
+    queues: UInt63
+    checked_to: MessageId  # the leader found nothing waiting for the other queues among the ids before this
+
+
+class DeleteTopic(Command[None], tag=17):
+    """Delete a topic, with its subscriptions, timers and transactions."""
+
+    is_traced = True
+
+    name: str
+    topic_id: UInt63  # so that a repeated request does not delete a newer topic of the same name
+
+
+# Retention
+
+
+class SkipFiltered(Command[None], tag=30):
+    """Acknowledge a queue up to `end`, for a subscription whose filter rejects all that it is owed there."""
+
+    feed_id: UInt32
+    queue: UInt16
+    epoch: UInt63  # this and the filter are as the leader saw them. If either has changed, nothing is skipped
+    filter: FilterSpelling
+    end: UInt63
+
+
+class TrimQueues(Command[bool], tag=31):
+    """Drop some queues' batches before an address. The result is False if a consumer group holds one back."""
+
+    address: UInt63
+    even_if_owed: bool = False
+    max_work: UInt32 = TRIM_WORK  # counted in queues and their readers
+
+
+class RelocatedRow(Struct):
+    """A row whose bytes have been copied into the blob."""
+
+    table: bytes
+    key: bytes
+    from_address: UInt63  # if the row no longer points there, the copy is stale and is ignored
+    size_bytes: UInt32
+
+
+class Relocate(Command[None], tag=32):
+    """Point rows at new copies of their bytes."""
+
+    is_traced = True
+
+    rows: Sequence[RelocatedRow]
+
+
+class TruncateLog(Command[None], tag=33):
+    """Make an address the start of the log."""
+
+    address: UInt63
+
+
+class GiveUp(Command[None], tag=35):
+    """Drop a row whose bytes are lost. Only `mqcluster recover` proposes it."""
+
+    table: bytes
+    key: bytes

@@ -1,0 +1,273 @@
+"""The log commands of consumer groups. Tags are stored in the log, so one is never reused.
+
+A change that other broker groups must learn of has a `stamp`: the leader's time. An entry that 0.1.0 wrote has none.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta
+
+from mqcluster.cluster.state.dead_letters import DeadLetter
+from mqcluster.cluster.state.offsets import Trial
+from mqcluster.cluster.state.subscriptions import FilterSpelling
+from mqcluster.protocol.groups import Failure
+from mqcluster.protocol.requests.shared_settings import SettingsPage
+from mqcluster.protocol.schema import Struct, UInt16, UInt32, UInt63
+from mqcluster.scheduler.state.applying import Command, MessageId
+from mqcluster.scheduler.state.format_constants import SENT_BACK_ERROR
+
+Offset = Annotated[int, Meta(ge=0)]
+
+
+class MessageCopy(Struct):
+    """One message, copied into the blob as a batch of its own."""
+
+    message_id: MessageId
+    columns_bytes: UInt32
+    size_bytes: UInt32
+    crc: UInt32
+
+
+# Members
+
+
+class JoinGroup(Command[None], tag=8):
+    """Subscribe a group, or one broadcast member of it, to a topic."""
+
+    group: str
+    topic: str
+    broadcast: str  # the broadcast member's name, or empty
+    filter: FilterSpelling
+    start_ms: UInt63 | None  # where a new subscription starts; None is the end
+    stamp: UInt63 = 0
+
+
+class QueueMove(Struct):
+    """A queue's new owner."""
+
+    queue: UInt16
+    epoch: UInt63  # which this move ends, so that a stale one does nothing
+    member_id: str
+
+
+class AssignQueues(Command[None], tag=9):
+    """Give queues new owners."""
+
+    feed_id: UInt63
+    moves: Sequence[QueueMove]
+
+
+class NoteAbsence(Command[None], tag=19):
+    """Note that the leader has not heard from some owners, or that it has again."""
+
+    feed_id: UInt63
+    member_ids: Sequence[str]
+    absent: bool
+
+
+class StreamAck(Struct):
+    """The offsets that a member has finished with in one stream."""
+
+    stream: UInt63
+    epoch: UInt63
+    bounds: tuple[Offset, ...]  # as in `protocol.util.ranges`
+
+
+class TrialChange(Struct):
+    """The message that a member is now handling on its own in a queue, if any."""
+
+    queue: UInt63
+    epoch: UInt63
+    trial: Trial | None
+
+
+class QueueRelease(Struct):
+    """A queue that its owner hands back."""
+
+    queue: UInt63
+    epoch: UInt63
+
+
+class Acknowledge(Command[tuple[int, ...]], tag=10):
+    """Note a member's progress. The result is the queues whose acks are refused, since it no longer owns them."""
+
+    feed_id: UInt63
+    member_id: str
+    acks: Sequence[StreamAck]
+    trials: Sequence[TrialChange]
+    releases: Sequence[QueueRelease]
+
+
+class FailedMessage(Struct):
+    """A delivery that failed."""
+
+    failure: Failure
+    copy: MessageCopy | None  # None if it is retried in place
+
+
+class FailMessages(Command[tuple[int, ...]], tag=11):
+    """Retry messages, or make them dead letters. Each result is SETTLED, FENCED, or a retry in place's delay in ms."""
+
+    is_traced = True
+
+    feed_id: UInt63
+    member_id: str
+    killed: bool  # the member died while it handled them
+    messages: Sequence[FailedMessage]
+
+
+# Operators
+
+
+class UpdateGroup(Command[None], tag=12):
+    """Create a group if it is new, and change the settings that are not None."""
+
+    group: str
+    max_retries: UInt63 | None
+    retry_delays_ms: tuple[UInt63, ...] | None
+    topic: str | None  # whose subscription gets the filter
+    filter: FilterSpelling | None
+    stamp: UInt63 = 0
+
+
+class ResetGroup(Command[None], tag=13):
+    """Move a group's subscriptions to a topic to a point in time."""
+
+    group: str
+    topic: str
+    time_ms: UInt63 | None  # None is the end
+    stamp: UInt63 = 0
+
+
+class DeleteGroup(Command[None], tag=16):
+    """Delete a group, with its offsets, retries and dead letters."""
+
+    group: str
+    stamp: UInt63 = 0
+
+
+class AdoptSettings(Command[None], tag=23):
+    """Take those of another broker group's shared settings that are newer."""
+
+    page: SettingsPage
+
+
+# Dead letters
+
+
+class PurgeDeadLetters(Command[int], tag=15):
+    """Delete one dead letter of a group, or all of them. The result is how many went."""
+
+    is_traced = True
+
+    group: str
+    message_id: MessageId | None = None
+
+
+class RedriveProgress(NamedTuple):
+    """How far one request to redrive has come. It is stored under the request's token."""
+
+    round: int
+    redriven: int = 0
+
+    def covers(self, letter: DeadLetter) -> bool:
+        """Tell whether a letter was there when the request began."""
+        return letter.round < self.round
+
+
+class BeginRedrive(Command[RedriveProgress], tag=22):
+    """Begin a round of redriving. See `redrives`."""
+
+    group: str
+
+
+class RedrivenLetter(Struct):
+    """A dead letter that goes back to a queue."""
+
+    queue: UInt16
+    copy: MessageCopy
+
+
+class Redrive(Command[None], tag=14):
+    """Put dead letters among their subscription's retries."""
+
+    is_traced = True
+
+    feed_id: UInt32
+    letters: Sequence[RedrivenLetter]
+    token: str | None = None  # of its `BeginRedrive`. Without one, every letter that is named is taken
+
+
+class RedriveToTopic(Command[None], tag=64):
+    """As `Redrive`, but to the group's retry topic, which is where RocketMQ's consumers look."""
+
+    is_traced = True
+
+    feed_id: UInt32
+    letters: Sequence[RedrivenLetter]
+    token: str | None = None
+
+
+# RocketMQ's consumers
+
+
+class Enrol(Command[None], tag=60):
+    """Subscribe a RocketMQ group to a topic, or change its filter."""
+
+    group: str
+    topic: str
+    filter: FilterSpelling
+
+
+class QueueOffset(Struct):
+    """Where a group goes on in a queue."""
+
+    queue: UInt16
+    offset: UInt63
+
+
+class SetOffsets(Command[None], tag=61):
+    """Commit a RocketMQ group's offsets."""
+
+    group: str
+    topic: str
+    offsets: Sequence[QueueOffset]
+    only_forward: bool
+
+
+class LockChange(Struct):
+    """A queue's lock changes hands. An empty name is nobody."""
+
+    queue: UInt16
+    before: str  # it must still be the holder, so that only one of two members that ask together gets the queue
+    after: str
+
+
+class LockQueues(Command[None], tag=62):
+    """Take or give back the locks with which RocketMQ's consumers keep order."""
+
+    group: str
+    topic: str
+    changes: Sequence[LockChange]
+
+
+class SendBack(Command[None], tag=63):
+    """Schedule a copy of a message for the group's retry topic, or make it a dead letter."""
+
+    is_traced = True
+
+    group: str
+    topic: str
+    source_id: UInt32  # the id of the topic that it came from, or NO_SOURCE
+    queue: UInt16
+    level: UInt63  # its delay level, or 0 for a dead letter
+    copy: MessageCopy
+    token: str
+    error: str = SENT_BACK_ERROR  # what a dead letter is listed with
+
+
+class MarkPulled(Command[None], tag=65):
+    """Note that RocketMQ's consumers read a topic, so that it gets a tombstone if it is deleted."""
+
+    topic: str

@@ -161,7 +161,7 @@ class Service:
         on(TopicCreated, lambda _: self.settings_sync.note_topic_created())
         on(TopicChanged, lambda effect: self._topic_changed(effect.name))
         on(LayoutWritten, lambda _: topics.note_layout_written())
-        on(SubscriptionChanged, lambda effect: self.coordinator.review(effect.feed_id))
+        on(SubscriptionChanged, lambda effect: self.coordinator.review(effect.subscription_id))
         on(GroupSettingsChanged, lambda _: self.settings_sync.note_settings_changed())
         on(TimerAdded, lambda effect: self.timers.wake_by(effect.due_ms))
         on(CheckScheduled, lambda effect: self.back_check.wake_by(effect.producer_group, effect.due_ms))

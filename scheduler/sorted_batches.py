@@ -44,7 +44,7 @@ class SortedMessage(Struct):
     encoded: bytes  # the CBOR of its body, or of its body and attributes
 
 
-def pack_run(bodies: Sequence[bytes], columns: Columns, dues_ms: Sequence[int]) -> SortedBatch:
+def pack_sorted_batch(bodies: Sequence[bytes], columns: Columns, dues_ms: Sequence[int]) -> SortedBatch:
     count = len(bodies)
     dues = struct.pack(f"<{count}q", *dues_ms)
     order = sorted(range(count), key=dues_ms.__getitem__)
@@ -57,12 +57,12 @@ def pack_run(bodies: Sequence[bytes], columns: Columns, dues_ms: Sequence[int]) 
 
 
 def has_attributes(data: Buffer, count: int) -> bool:
-    """Tell by a run's first row, since they are all bodies or all pairs."""
+    """Tell by a batch's first row, since they are all bodies or all pairs."""
     return data[count * DUE.size + _HEADER.size] == _CBOR_PAIR
 
 
-def unpack_run(data: Buffer, count: int) -> tuple[list[int], list[int], list[bytes], list[Attributes]]:
-    """Return the places, due times, bodies and attributes in a run whose record has been checked."""
+def unpack_sorted_batch(data: Buffer, count: int) -> tuple[list[int], list[int], list[bytes], list[Attributes]]:
+    """Return the places, due times, bodies and attributes in a batch whose record has been checked."""
     places, dues_ms, encoded = [], [], []
     start = count * DUE.size
     while start < len(data):
@@ -85,45 +85,45 @@ def _pack_message(due_ms: int, place: int, row: bytes) -> tuple[bytes, bytes]:
     return _CRC.pack(checksum(rest)), rest
 
 
-def _read_dues(segments: Segments, run: DelayedBatch) -> memoryview:
-    return read_extents(segments, [run.extent._replace(size_bytes=run.messages * DUE.size)])[0]
+def _read_dues(segments: Segments, delayed: DelayedBatch) -> memoryview:
+    return read_extents(segments, [delayed.extent._replace(size_bytes=delayed.messages * DUE.size)])[0]
 
 
-def rest_of_run(segments: Segments, run: DelayedBatch) -> bytes:
-    """Return a sorted run without the messages that have been released."""
-    parts = [bytes(_read_dues(segments, run))]
-    for message in read_run(segments, run):
-        parts += _pack_message(message.due_ms, message.id - run.first_id, message.encoded)
+def rest_of_sorted_batch(segments: Segments, delayed: DelayedBatch) -> bytes:
+    """Return a sorted batch without the messages that have been released."""
+    parts = [bytes(_read_dues(segments, delayed))]
+    for message in read_sorted_batch(segments, delayed):
+        parts += _pack_message(message.due_ms, message.id - delayed.first_id, message.encoded)
     return b"".join(parts)
 
 
-def read_due(segments: Segments, run: DelayedBatch, message_id: int) -> int:
-    if run.cursor is None:
-        return run.head_due_ms
-    due_ms: int = DUE.unpack_from(_read_dues(segments, run), (message_id - run.first_id) * DUE.size)[0]
+def read_due(segments: Segments, delayed: DelayedBatch, message_id: int) -> int:
+    if delayed.cursor is None:
+        return delayed.head_due_ms
+    due_ms: int = DUE.unpack_from(_read_dues(segments, delayed), (message_id - delayed.first_id) * DUE.size)[0]
     return due_ms
 
 
-def read_run(segments: Segments, run: DelayedBatch) -> Iterator[SortedMessage]:
+def read_sorted_batch(segments: Segments, delayed: DelayedBatch) -> Iterator[SortedMessage]:
     """Yield the messages that have not been released."""
-    assert run.cursor is not None
-    cursor, read_bytes = run.cursor, _FIRST_READ_BYTES
-    while cursor < run.size_bytes:
-        wanted_bytes = min(read_bytes, run.size_bytes - cursor)
-        data = segments.read(run.address + cursor - run.dropped_bytes, wanted_bytes)
+    assert delayed.cursor is not None
+    cursor, read_bytes = delayed.cursor, _FIRST_READ_BYTES
+    while cursor < delayed.size_bytes:
+        wanted_bytes = min(read_bytes, delayed.size_bytes - cursor)
+        data = segments.read(delayed.address + cursor - delayed.dropped_bytes, wanted_bytes)
         if len(data) < max(wanted_bytes, _HEADER.size):
-            raise LogDamaged(run.record_address)
+            raise LogDamaged(delayed.record_address)
         read_bytes = min(read_bytes * 4, _LONGEST_READ_BYTES)
         start = 0
         while start + _HEADER.size <= wanted_bytes:
             crc, size_bytes, due_ms, place = _HEADER.unpack_from(data, start)
             end = start + size_bytes
-            if not _HEADER.size < size_bytes <= run.size_bytes - cursor:
-                raise LogDamaged(run.record_address)
+            if not _HEADER.size < size_bytes <= delayed.size_bytes - cursor:
+                raise LogDamaged(delayed.record_address)
             if end > wanted_bytes:
                 read_bytes = max(read_bytes, size_bytes)
                 break
             if checksum(data[start + _CRC.size : end]) != crc:
-                raise LogDamaged(run.record_address)
-            yield SortedMessage(due_ms, run.first_id + place, cursor, data[start + _HEADER.size : end])
+                raise LogDamaged(delayed.record_address)
+            yield SortedMessage(due_ms, delayed.first_id + place, cursor, data[start + _HEADER.size : end])
             start, cursor = end, cursor + size_bytes

@@ -55,17 +55,19 @@ def _of_application(leader: Leader, arguments: Arguments) -> Iterable[str]:
     return (check_fields(arguments[0], JOIN_INFO)[1],)
 
 
-def _of_feed(leader: Leader, arguments: Arguments) -> Iterable[str]:
-    feed = leader().machine.consumer_groups.feeds.get(arguments[0])
-    return () if feed is None else (feed.topic,)
+def _of_subscription(leader: Leader, arguments: Arguments) -> Iterable[str]:
+    subscription = leader().machine.consumer_groups.subscriptions.get(arguments[0])
+    return () if subscription is None else (subscription.topic,)
 
 
 def _of_group(leader: Leader, arguments: Arguments) -> list[str]:
     """A group's own retry topic needs no right, as long as the topics that its retries came from do, or have gone."""
     machine, retries = leader().machine, retry_topic(arguments[0])
-    feeds = machine.consumer_groups.feeds.of_group(arguments[0])
-    return [feed.topic for feed in feeds if feed.topic != retries] or [
-        feed.topic for feed in feeds if not machine.tombstones.knows_every_source(retries, feed.topic_id)
+    subscriptions = machine.consumer_groups.subscriptions.of_group(arguments[0])
+    return [subscription.topic for subscription in subscriptions if subscription.topic != retries] or [
+        subscription.topic
+        for subscription in subscriptions
+        if not machine.tombstones.knows_every_source(retries, subscription.topic_id)
     ]
 
 
@@ -93,9 +95,9 @@ def _of_waiting_message(leader: Leader, arguments: Arguments) -> Iterable[str]:
     message_id = parse_id(log.identity.group_id, arguments[0])
     if message_id >= log.applied.end:
         return (EVERY_TOPIC,)  # it could be anybody's by the time that the request is applied
-    if (run := schedule.run_of(schedule.resolve(message_id))) is None:
+    if (delayed := schedule.batch_of(schedule.resolve(message_id))) is None:
         return ()
-    return (service.machine.topics.name_of(run.topic_id) or EVERY_TOPIC,)  # a group's retry has no such name
+    return (service.machine.topics.name_of(delayed.topic_id) or EVERY_TOPIC,)  # a group's retry has no such name
 
 
 def _of_transactions(leader: Leader, arguments: Arguments) -> Iterable[str]:
@@ -104,9 +106,9 @@ def _of_transactions(leader: Leader, arguments: Arguments) -> Iterable[str]:
     for transaction_id in sorted(verdict[0] for verdict in verdicts):
         if transaction_id >= service.node.log.applied.end:
             yield EVERY_TOPIC
-        elif transaction_id >= end and (halves := service.machine.transactions.find(transaction_id)):
-            end = halves.first_id + len(halves.states)
-            yield halves.topic
+        elif transaction_id >= end and (half_batch := service.machine.transactions.find(transaction_id)):
+            end = half_batch.first_id + len(half_batch.states)
+            yield half_batch.topic
 
 
 def _user_of_producer(leader: Leader, arguments: Arguments) -> str:
@@ -143,7 +145,9 @@ async def _show_group(user: User, leader: Leader, ask: Ask, arguments: Arguments
     info = await ask(arguments)
     if not _sees_group(user, leader, info.name):
         raise _refusal(user, ANY_RIGHT, "a topic of this group")
-    return info._replace(feeds=tuple(feed for feed in info.feeds if user.may(ANY_RIGHT, feed.topic)))
+    return info._replace(
+        feeds=tuple(subscription for subscription in info.feeds if user.may(ANY_RIGHT, subscription.topic))
+    )
 
 
 def visible_status(user: User, status: GroupStatus) -> GroupStatus:
@@ -177,8 +181,8 @@ RULES: dict[int, Rule] = {
     Op.SEEK: Rule(CONSUME, named_at(0)),
     Op.FETCH: Rule(CONSUME, named_at(0)),
     Op.SYNC: Rule(CONSUME, _of_application),
-    Op.POLL: Rule(CONSUME, implies=_of_feed),
-    Op.SETTLE: Rule(CONSUME, implies=_of_feed),
+    Op.POLL: Rule(CONSUME, implies=_of_subscription),
+    Op.SETTLE: Rule(CONSUME, implies=_of_subscription),
     Op.DEAD_LETTERS: Rule(CONSUME, implies=_of_group),
     Op.FIND_MESSAGES: Rule(CONSUME, named_at(0)),
     Op.SHOW_MESSAGE: Rule(CONSUME),  # the handler checks the message's topic

@@ -30,11 +30,11 @@ def visible_properties(columns: Columns, count: int, names: frozenset[str]) -> l
 
 def with_unique_keys(columns: Columns, count: int, group_id: str, first_id: int) -> Columns:
     """Give native producers' messages the id that RocketMQ's consumers know them by, which is not stored."""
-    positions = columns.ids or range(first_id, first_id + count)
+    offsets = columns.ids or range(first_id, first_id + count)
     rows = [row or {} for row in columns.properties or repeat(None, count)]
     named = [
         row if ROCKETMQ_PROPERTY in row else {UNIQUE_KEY: native_unique_key(group_id, position), **row}
-        for row, position in zip(rows, positions, strict=True)
+        for row, position in zip(rows, offsets, strict=True)
     ]
     return columns._replace(properties=named)
 

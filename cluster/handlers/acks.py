@@ -36,16 +36,18 @@ def copy_of(messages: Unpacked, index: int, origin: Origin) -> tuple[MessageCopy
 
 class AckHandlers:
     def __init__(self, node: Node, machine: Machine) -> None:
-        self._node, self._queues, self._feeds = node, machine.queues, machine.consumer_groups.feeds
+        self._node, self._queues, self._subscriptions = node, machine.queues, machine.consumer_groups.subscriptions
 
-    async def settle(self, feed_id: int, member_id: str, failures: Any, acks: Any, trials: Any, releases: Any) -> Any:
+    async def settle(
+        self, subscription_id: int, member_id: str, failures: Any, acks: Any, trials: Any, releases: Any
+    ) -> Any:
         """Return what became of each failure, and the queues whose acknowledgements were refused."""
         _check(failures, acks, trials, releases)
-        results = await self.fail(feed_id, member_id, [Failure(*failure) for failure in failures], killed=False)
+        results = await self.fail(subscription_id, member_id, [Failure(*failure) for failure in failures], killed=False)
         if not (acks or trials or releases):
             return results, ()
         command = Acknowledge(
-            feed_id,
+            subscription_id,
             member_id,
             [StreamAck(*ack) for ack in acks],
             [TrialChange(queue, epoch, trial and Trial(*trial)) for queue, epoch, trial in trials],
@@ -53,17 +55,21 @@ class AckHandlers:
         )
         return results, await self._node.execute(command)
 
-    async def fail(self, feed_id: int, member_id: str, failures: Sequence[Failure], *, killed: bool) -> list[int]:
+    async def fail(
+        self, subscription_id: int, member_id: str, failures: Sequence[Failure], *, killed: bool
+    ) -> list[int]:
         results: list[int] = []
         items: list[FailedMessage] = []
         payloads: list[bytes] = []
         loaded: tuple[IndexedBatch, Unpacked] | None = None
         for count, failure in enumerate(failures, 1):
-            feed = self._feeds.get(feed_id)
-            if feed is None:
+            subscription = self._subscriptions.get(subscription_id)
+            if subscription is None:
                 return [FENCED] * len(failures)
-            batch, copy = self._batch_of(feed, failure), None
-            leaves = not failure.in_place or self._feeds.settings(feed.group).is_last(failure.attempt, in_place=True)
+            batch, copy = self._batch_of(subscription, failure), None
+            leaves = not failure.in_place or self._subscriptions.settings(subscription.group).is_last(
+                failure.attempt, in_place=True
+            )
             if leaves and batch is not None:
                 if loaded is None or loaded[0] != batch:
                     loaded = batch, await self._node.unpack(batch.extent, batch.columns_bytes, batch.first_id)
@@ -74,16 +80,18 @@ class AckHandlers:
                 payloads.append(payload)
             items.append(FailedMessage(failure, copy))
             if count == len(failures) or sum(map(len, payloads)) >= _COMMAND_BYTES:
-                command = FailMessages(feed_id, member_id, killed, items)
+                command = FailMessages(subscription_id, member_id, killed, items)
                 results += await self._node.execute(command, b"".join(payloads))
                 items, payloads = [], []
         return results
 
-    def _batch_of(self, feed: Subscription, failure: Failure) -> IndexedBatch | None:
+    def _batch_of(self, subscription: Subscription, failure: Failure) -> IndexedBatch | None:
         """Return None for a message that retention has dropped, which was therefore acknowledged."""
-        if queue_of(failure.stream) >= feed.queues or failure.position >= self._queues.end(*feed.place(failure.stream)):
+        if queue_of(failure.stream) >= subscription.queues or failure.position >= self._queues.end(
+            *subscription.place(failure.stream)
+        ):
             raise ProtocolError("a failure names a message that does not exist")
-        batch = next(self._queues.batches(*feed.place(failure.stream), failure.position), None)
+        batch = next(self._queues.batches(*subscription.place(failure.stream), failure.position), None)
         return batch if batch is not None and batch.offset <= failure.position else None
 
 

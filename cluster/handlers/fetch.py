@@ -71,35 +71,41 @@ class FetchHandlers:
         return WithBlob((*topic, *delivery[:3]), delivery.blob)
 
     async def poll(
-        self, line: ConnectionContext, feed_id: int, member_id: str, cursors: Any, credit: int, wait_s: float
+        self, line: ConnectionContext, subscription_id: int, member_id: str, cursors: Any, credit: int, wait_s: float
     ) -> WithBlob:
         """Wait for messages in the streams that a member owns. Retries come first, so no backlog delays them."""
         _check_poll(cursors, (int, int, int), wait_s)
         began_ms = self._node.real_ms(self._node.latest_ms())
-        feeds, positions = self._consumer_groups.feeds, self._consumer_groups.positions
-        if (feed := feeds.get(feed_id)) is not None:
-            line.fetched.update({(feed_id, c[0]): c[1:] for c in cursors if queue_of(c[0]) < feed.queues})
+        subscriptions, offsets = self._consumer_groups.subscriptions, self._consumer_groups.offsets
+        if (subscription := subscriptions.get(subscription_id)) is not None:
+            line.fetched.update(
+                {(subscription_id, c[0]): c[1:] for c in cursors if queue_of(c[0]) < subscription.queues}
+            )
         with trio.move_on_after(min(wait_s, LONGEST_WAIT_S)):
-            while (feed := feeds.get(feed_id)) is None or not self._owed(feed, member_id, cursors):
-                await self._growth.wait(*(() if feed is None else (feed.id, feed.topic_id)))
+            while (subscription := subscriptions.get(subscription_id)) is None or not self._owed(
+                subscription, member_id, cursors
+            ):
+                await self._growth.wait(*(() if subscription is None else (subscription.id, subscription.topic_id)))
         await self._node.give_way()
         async with line.turn_to_read():
             retries: list[Iterator[Source]] = []
             fresh: list[Iterator[Source]] = []
             in_place: list[Any] = []
-            if (feed := feeds.get(feed_id)) is not None:
-                for stream, cursor in self._owed(feed, member_id, cursors):
-                    position = positions.get(feed, stream)
+            if (subscription := subscriptions.get(subscription_id)) is not None:
+                for stream, cursor in self._owed(subscription, member_id, cursors):
+                    position = offsets.get(subscription, stream)
                     in_place += [(stream, *row) for row in position.in_place_from(cursor)]
-                    filter_ = None if is_retries(stream) else compile_accepted(*feed.filter or EVERYTHING)
-                    filter_ = without_deleted_sources(self._tombstones, feed.topic, feed.topic_id, filter_)
-                    sources = self._sources(feed.place(stream), stream, cursor, position.acked, filter_)
+                    filter_ = None if is_retries(stream) else compile_accepted(*subscription.filter or EVERYTHING)
+                    filter_ = without_deleted_sources(
+                        self._tombstones, subscription.topic, subscription.topic_id, filter_
+                    )
+                    sources = self._sources(subscription.place(stream), stream, cursor, position.acked, filter_)
                     (retries if is_retries(stream) else fresh).append(sources)
             owed = chain(heapq.merge(*retries), heapq.merge(*fresh))
             delivery = await self._deliver(line, owed, max(credit, 1))
         for stream, cursor in delivery.cursors:
-            if (fetched := line.fetched.get((feed_id, stream))) is not None:
-                line.fetched[feed_id, stream] = fetched[0], cursor
+            if (fetched := line.fetched.get((subscription_id, stream))) is not None:
+                line.fetched[subscription_id, stream] = fetched[0], cursor
         ended_ms = self._node.real_ms(self._node.earliest_ms())
         return WithBlob((*delivery[:3], in_place, began_ms, ended_ms), delivery.blob)
 
@@ -126,13 +132,13 @@ class FetchHandlers:
                 behind.append((queue, offset))
         return behind
 
-    def _owed(self, feed: Subscription, member_id: str, cursors: Any) -> list[tuple[int, int]]:
+    def _owed(self, subscription: Subscription, member_id: str, cursors: Any) -> list[tuple[int, int]]:
         return [
             (stream, cursor)
             for stream, epoch, cursor in cursors
-            if queue_of(stream) < feed.queues
-            and self._queues.has_from(*feed.place(stream), cursor)
-            and self._consumer_groups.positions.owned(feed, queue_of(stream), member_id, epoch)
+            if queue_of(stream) < subscription.queues
+            and self._queues.has_from(*subscription.place(stream), cursor)
+            and self._consumer_groups.offsets.owned(subscription, queue_of(stream), member_id, epoch)
         ]
 
 

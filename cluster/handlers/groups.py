@@ -46,40 +46,48 @@ _MAX_RETRIES = 1_000_000
 class GroupHandlers:
     def __init__(self, node: Node, machine: Machine, coordinator: Coordinator) -> None:
         self._node, self._coordinator, self._queues = node, coordinator, machine.queues
-        self._consumer_groups, self._feeds = machine.consumer_groups, machine.consumer_groups.feeds
+        self._consumer_groups, self._subscriptions = machine.consumer_groups, machine.consumer_groups.subscriptions
         self._redrives = machine.redrives
         self._tokens = machine.tokens
 
     async def list_groups(self, after: str) -> list[str]:
-        return self._feeds.groups_after(after, _GROUPS_PER_PAGE)
+        return self._subscriptions.groups_after(after, _GROUPS_PER_PAGE)
 
     async def show(self, group: str) -> ConsumerGroupInfo:
         described = []
-        for listed in self._feeds_of(group):
-            if (feed := self._feeds.get(listed.id)) is not None:
-                described.append(self.describe(feed))
+        for listed in self._subscriptions_of(group):
+            if (subscription := self._subscriptions.get(listed.id)) is not None:
+                described.append(self.describe(subscription))
             await trio.lowlevel.checkpoint()
-        return ConsumerGroupInfo(group, *self._feeds.settings(group), tuple(described))
+        return ConsumerGroupInfo(group, *self._subscriptions.settings(group), tuple(described))
 
-    def describe(self, feed: Subscription) -> FeedInfo:
-        consumer_groups, members = self._consumer_groups, self._coordinator.members(feed)
-        queues, retrying, oldest_ms = [], consumer_groups.retries_ever(feed), []
-        for queue in range(feed.queues):
-            owner, _, held, *_ = consumer_groups.positions.ownership(feed, queue)
-            acked = consumer_groups.positions.get(feed, stream_of(queue, retries=False)).acked
-            offset, end = first_missing(acked), self._queues.end(feed.topic_id, queue)
+    def describe(self, subscription: Subscription) -> FeedInfo:
+        consumer_groups, members = self._consumer_groups, self._coordinator.members(subscription)
+        queues, retrying, oldest_ms = [], consumer_groups.retries_ever(subscription), []
+        for queue in range(subscription.queues):
+            owner, _, held, *_ = consumer_groups.offsets.ownership(subscription, queue)
+            acked = consumer_groups.offsets.get(subscription, stream_of(queue, retries=False)).acked
+            offset, end = first_missing(acked), self._queues.end(subscription.topic_id, queue)
             live_owner = owner if held and owner in members else None
             queues.append(
                 QueueProgress(queue, live_owner, offset, end - size(acked), self._node.log.identity.group_name)
             )
-            retrying -= size(consumer_groups.positions.get(feed, stream_of(queue, retries=True)).acked)
+            retrying -= size(consumer_groups.offsets.get(subscription, stream_of(queue, retries=True)).acked)
             if offset < end:
-                oldest_ms.append(next(self._queues.batches(feed.topic_id, queue, offset)).stored_ms)
+                oldest_ms.append(next(self._queues.batches(subscription.topic_id, queue, offset)).stored_ms)
         age_ms = max(0, self._node.latest_ms() - min(oldest_ms)) if oldest_ms else None
-        dead = consumer_groups.dead_letters.count(feed.id)
-        kind, text = feed.filter or (None, None)
+        dead = consumer_groups.dead_letters.count(subscription.id)
+        kind, text = subscription.filter or (None, None)
         return FeedInfo(
-            feed.topic, feed.broadcast or None, kind, text, tuple(members), tuple(queues), retrying, dead, age_ms
+            subscription.topic,
+            subscription.broadcast or None,
+            kind,
+            text,
+            tuple(members),
+            tuple(queues),
+            retrying,
+            dead,
+            age_ms,
         )
 
     async def update(self, group: str, max_retries: Any, delays_ms: Any, topic: Any, filter_: Any, token: str) -> None:
@@ -107,17 +115,30 @@ class GroupHandlers:
     async def delete(self, group: str, token: str) -> None:
         if self._tokens.is_used(DeleteGroup, token):
             return
-        if members := sorted({member for feed in self._feeds_of(group) for member in self._coordinator.members(feed)}):
+        if members := sorted(
+            {
+                member
+                for subscription in self._subscriptions_of(group)
+                for member in self._coordinator.members(subscription)
+            }
+        ):
             raise Conflict(f"group {group!r} has {len(members)} live members, such as {members[0]}. Stop them first.")
         await self._node.execute(once(token, DeleteGroup(group, self._node.latest_ms())))
 
-    async def dead_letters(self, line: ConnectionContext, group: str, feed_id: int, message_id: int) -> WithBlob:
-        """Return a page from this (feed, message) on: the feed, its topic, its member, and the letters."""
+    async def dead_letters(
+        self, line: ConnectionContext, group: str, subscription_id: int, message_id: int
+    ) -> WithBlob:
+        """Return a page from this (subscription, message) on: its id, topic and member, and the letters."""
         async with line.turn_to_read():
-            for feed in sorted(self._feeds_of(group)):
-                if feed.id >= feed_id and (page := self._page(feed, message_id if feed.id == feed_id else 0)):
+            for subscription in sorted(self._subscriptions_of(group)):
+                if subscription.id >= subscription_id and (
+                    page := self._page(subscription, message_id if subscription.id == subscription_id else 0)
+                ):
                     headers = list(map(_header, page))
-                    return WithBlob((feed.id, feed.topic, feed.broadcast, headers), b"".join(await self._read(page)))
+                    return WithBlob(
+                        (subscription.id, subscription.topic, subscription.broadcast, headers),
+                        b"".join(await self._read(page)),
+                    )
         return WithBlob(None, b"")
 
     async def redrive(self, group: str, only: str | None, token: str) -> int:
@@ -126,54 +147,56 @@ class GroupHandlers:
         only_id = self._parse_id(only)
         progress = await self._node.execute(once(token, BeginRedrive(group)))
         kind: type[Redrive | RedriveToTopic] = RedriveToTopic if self._is_pulling(group) else Redrive
-        for feed in self._feeds.of_group(group):
-            for page in self._pages(feed, only_id):
+        for subscription in self._subscriptions.of_group(group):
+            for page in self._pages(subscription, only_id):
                 if letters := list(filter(progress.covers, page)):
-                    await self._redrive_letters(kind, feed, letters, token)
+                    await self._redrive_letters(kind, subscription, letters, token)
                 await trio.lowlevel.checkpoint()
         return self._redrives.progress(token).redriven
 
     async def _redrive_letters(
-        self, kind: type[Redrive | RedriveToTopic], feed: Subscription, letters: list[DeadLetter], token: str
+        self, kind: type[Redrive | RedriveToTopic], subscription: Subscription, letters: list[DeadLetter], token: str
     ) -> None:
         items, payloads = [], []
         for letter, stored in zip(letters, await self._read(letters), strict=True):
             message = Unpacked(stored, letter.columns_bytes, letter.id)
             assert message.columns.origins is not None
             origin = (message.columns.origins[0][0], 1, False)
-            copy, payload = copy_of(message, 0, origin if kind is Redrive else (*origin, feed.topic_id))
+            copy, payload = copy_of(message, 0, origin if kind is Redrive else (*origin, subscription.topic_id))
             items.append(RedrivenLetter(letter.queue, copy))
             payloads.append(payload)
-        await self._node.execute(kind(feed.id, items, token), b"".join(payloads))
+        await self._node.execute(kind(subscription.id, items, token), b"".join(payloads))
 
     async def purge(self, group: str, only: str | None, token: str) -> int:
         check_name("group", group)
         return await self._node.execute(once(token, PurgeDeadLetters(group, self._parse_id(only))))
 
     def _is_pulling(self, group: str) -> bool:
-        return self._feeds.find(group, retry_topic(group), "") is not None and not self._coordinator.has_own(group)
+        return self._subscriptions.find(group, retry_topic(group), "") is not None and not self._coordinator.has_own(
+            group
+        )
 
     def _parse_id(self, message_id: str | None) -> int | None:
         return None if message_id is None else parse_id(self._node.log.identity.group_id, message_id)
 
-    def _feeds_of(self, group: str) -> list[Subscription]:
+    def _subscriptions_of(self, group: str) -> list[Subscription]:
         check_name("group", group)
-        self._feeds.settings(group)
-        return self._feeds.of_group(group)
+        self._subscriptions.settings(group)
+        return self._subscriptions.of_group(group)
 
-    def _pages(self, feed: Subscription, only_id: int | None) -> Iterator[list[DeadLetter]]:
-        """Yield a feed's letters, or just one. The state may change between pages."""
+    def _pages(self, subscription: Subscription, only_id: int | None) -> Iterator[list[DeadLetter]]:
+        """Yield a subscription's letters, or just one. The state may change between pages."""
         if only_id is None:
             next_id = 0
-            while page := self._page(feed, next_id):
+            while page := self._page(subscription, next_id):
                 yield page
                 next_id = page[-1].id + 1
-        elif (letter := self._consumer_groups.dead_letters.find(feed.id, only_id)) is not None:
+        elif (letter := self._consumer_groups.dead_letters.find(subscription.id, only_id)) is not None:
             yield [letter]
 
-    def _page(self, feed: Subscription, message_id: int) -> list[DeadLetter]:
+    def _page(self, subscription: Subscription, message_id: int) -> list[DeadLetter]:
         page, size_bytes = [], 0
-        for letter in self._consumer_groups.dead_letters.starting_at(feed.id, message_id):
+        for letter in self._consumer_groups.dead_letters.starting_at(subscription.id, message_id):
             page.append(letter)
             size_bytes += letter.extent.size_bytes
             if len(page) == _LETTERS_PER_PAGE or size_bytes >= _PAGE_BYTES:

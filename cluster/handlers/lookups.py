@@ -46,8 +46,8 @@ class LookupHandlers:
         check_name("topic", topic)
 
         async def search(leads: Search, log_start: int) -> tuple[Cursor | None, list[Trace]]:
-            feeds = self._machine.consumer_groups.feeds.of_topic(self._machine.topics.get(topic).id)
-            most = max(1, min(limit, PAGE_MESSAGES, _PAGE_ROWS // (len(feeds) + 1)))
+            subscriptions = self._machine.consumer_groups.subscriptions.of_topic(self._machine.topics.get(topic).id)
+            most = max(1, min(limit, PAGE_MESSAGES, _PAGE_ROWS // (len(subscriptions) + 1)))
             start = max(log_start, self._machine.log_start.address_before(since_ms))
             rest = await self._collect(leads, topic, key, most, start, max((start, 0), (cursor[0], cursor[1])))
             return rest, [s for s in await self._tell(leads, topic) if s.stored_ms >= since_ms]
@@ -98,7 +98,7 @@ class LookupHandlers:
             for address in found:
                 entry = await read_entry(self._node, address)
                 for copy in read_mentions(entry, self._machine):
-                    await leads.turns.give_way()
+                    await leads.slices.give_way()
                     if not (isinstance(copy, Copy) and self._may_be_of(copy, topic) and may_hold(entry, copy, text)):
                         continue
                     if copy.address + copy.messages <= position:
@@ -119,8 +119,8 @@ class LookupHandlers:
         if copy.kind is RedriveToTopic or (copy.sent_back and copy.sent_back[1] == topic):
             return True
         if isinstance(copy.owner, int):
-            feed = self._machine.consumer_groups.feeds.get(copy.owner)
-            return topic == (self._machine.topics.name_of(copy.owner) if feed is None else feed.topic)
+            subscription = self._machine.consumer_groups.subscriptions.get(copy.owner)
+            return topic == (self._machine.topics.name_of(copy.owner) if subscription is None else subscription.topic)
         return copy.owner in (topic, None)
 
     async def _tell(self, leads: Search, topic: str | None) -> list[Trace]:
@@ -133,8 +133,8 @@ class LookupHandlers:
         while True:
             stories = []
             for case in leads.cases.values():
-                stories.append(await Tracer(self._machine, self._coordinator, leads, case, topic).tell())
-                await leads.turns.give_way()
+                stories.append(await Tracer(self._machine, self._coordinator, leads, case, topic).trace())
+                await leads.slices.give_way()
             if not await leads.gather():
                 return list(filter(None, stories))
 

@@ -25,10 +25,10 @@ _MUSTER_S = 0.3
 class RocketMQMemberHandlers:
     def __init__(self, node: Node, machine: Machine, coordinator: Coordinator) -> None:
         self._node, self._coordinator, self._roll = node, coordinator, coordinator.roll
-        self._topics, self._feeds, self._positions = (
+        self._topics, self._subscriptions, self._offsets = (
             machine.topics,
-            machine.consumer_groups.feeds,
-            machine.consumer_groups.positions,
+            machine.consumer_groups.subscriptions,
+            machine.consumer_groups.offsets,
         )
 
     def check_group(self, group: str) -> None:
@@ -53,8 +53,8 @@ class RocketMQMemberHandlers:
         topics = filters.keys() - {retry_topic(group)}
         too_early = bool(topics) and not any(map(self._topics.find, topics))
         for topic, wanted in () if too_early else sorted(filters.items(), key=lambda item: item[0] not in topics):
-            feed = self._feeds.find(group, topic, "")
-            if (feed is None or feed.filter != wanted) and self._has_topic(group, topic):
+            subscription = self._subscriptions.find(group, topic, "")
+            if (subscription is None or subscription.filter != wanted) and self._has_topic(group, topic):
                 with suppress(NotFound):
                     await self._node.execute(Enrol(group, topic, wanted))
         if known:
@@ -95,8 +95,8 @@ class RocketMQMemberHandlers:
         return held
 
     def _holder(self, group: str, topic: str, queue: int) -> str:
-        feed = self._feeds.find(group, topic, "")
-        ownership = feed and self._positions.ownership(feed, queue)
+        subscription = self._subscriptions.find(group, topic, "")
+        ownership = subscription and self._offsets.ownership(subscription, queue)
         return ownership.owner if ownership and ownership.held else ""
 
     def _has_lapsed(self, group: str, topic: str, queue: int, is_member: bool) -> bool:
@@ -111,8 +111,10 @@ class RocketMQMemberHandlers:
         """These members state their filter only in code, so a new one stands once no other member has the old."""
         for other in self._roll.pullers(group):
             for topic in filters.keys() & other.filters.keys() if other.name != name else ():
-                if other.filters[topic] != filters[topic] and (feed := self._feeds.find(group, topic, "")):
-                    feed.check_filter(filters[topic])
+                if other.filters[topic] != filters[topic] and (
+                    subscription := self._subscriptions.find(group, topic, "")
+                ):
+                    subscription.check_filter(filters[topic])
 
 
 def _check_member(name: str) -> None:

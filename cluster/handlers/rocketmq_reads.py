@@ -56,9 +56,13 @@ class RocketMQReadHandlers:
         check_group: Callable[[str], None],
     ) -> None:
         self._node, self._growth, self._sends, self._check_group = node, growth, sends, check_group
-        self._topics, self._queues, self._feeds = machine.topics, machine.queues, machine.consumer_groups.feeds
+        self._topics, self._queues, self._subscriptions = (
+            machine.topics,
+            machine.queues,
+            machine.consumer_groups.subscriptions,
+        )
         self._state, self._tombstones = machine.rocketmq_groups, machine.tombstones
-        self._sent_back: dict[tuple[int, ...], int] = {}  # by a group's feeds, while there is no room
+        self._sent_back: dict[tuple[int, ...], int] = {}  # by a group's subscriptions, while there is no room
 
     async def read(
         self,
@@ -104,18 +108,18 @@ class RocketMQReadHandlers:
         first = next(self._queues.batches(topic_id, queue, 0), None)
         recent = self._node.log.applied.end - _RECENT_BYTES
         young = start == head and (first is None or first.extent.address > recent)
-        return self._state.offset(self._feeds.find(group, name, ""), queue), young
+        return self._state.offset(self._subscriptions.find(group, name, ""), queue), young
 
     async def set_offsets(self, group: str, name: str, offsets: Any, only_forward: bool) -> None:
         self._check_group(group)
         check_name("topic", name)
         if len(check_number_rows(offsets, 2)) > MAX_QUEUES or any(queue >= MAX_QUEUES for queue, _ in offsets):
             raise ProtocolError("offsets are given for queues that no topic has")
-        feed = self._feeds.find(group, name, "")
+        subscription = self._subscriptions.find(group, name, "")
         if moved := [
             QueueOffset(queue, offset)
             for queue, offset in offsets
-            if self._state.would_move(feed, queue, offset, only_forward)
+            if self._state.would_move(subscription, queue, offset, only_forward)
         ]:
             await self._node.execute(SetOffsets(group, name, moved, only_forward))
 
@@ -166,8 +170,8 @@ class RocketMQReadHandlers:
         if self._tombstones.was_deleted(name, message_id):
             return
         self._check_room(group)
-        if self._feeds.find(group, name, "") is not None:
-            own_limit = self._feeds.settings(group).max_retries
+        if self._subscriptions.find(group, name, "") is not None:
+            own_limit = self._subscriptions.settings(group).max_retries
             limit = limit if own_limit is None else own_limit
         topic = self._topics.find(name) if name != retry_topic(group) else None  # it may be in another broker group
         name, source_id = (name, topic.id) if topic else (retry_topic(group), NO_SOURCE)
@@ -185,10 +189,20 @@ class RocketMQReadHandlers:
         try:
             self._sends.check_room()
         except DiskFull:
-            feeds = [feed for feed in self._feeds.of_group(group) if not feed.broadcast]
-            offsets = sum(self._state.offset(feed, queue) or 0 for feed in feeds for queue in range(feed.queues))
-            reached = max(offsets, self._sent_back.get(key := tuple(feed.id for feed in feeds), 0))
-            if reached >= sum(sum(self._queues.ends(feed.topic_id, feed.queues)) for feed in feeds):
+            subscriptions = [
+                subscription for subscription in self._subscriptions.of_group(group) if not subscription.broadcast
+            ]
+            offsets = sum(
+                self._state.offset(subscription, queue) or 0
+                for subscription in subscriptions
+                for queue in range(subscription.queues)
+            )
+            reached = max(
+                offsets, self._sent_back.get(key := tuple(subscription.id for subscription in subscriptions), 0)
+            )
+            if reached >= sum(
+                sum(self._queues.ends(subscription.topic_id, subscription.queues)) for subscription in subscriptions
+            ):
                 raise
             self._sent_back[key] = reached + 1
         else:
@@ -210,7 +224,7 @@ class RocketMQReadHandlers:
     def _stored_filter(self, group: str, name: str) -> tuple[str, str]:
         if name == retry_topic(group):
             return EVERYTHING
-        feed = self._feeds.find(group, name, "")
-        if feed is None or feed.filter is None:
+        subscription = self._subscriptions.find(group, name, "")
+        if subscription is None or subscription.filter is None:
             raise Conflict(f"group {group!r} has not said what it reads of {name!r}. Its next heartbeat will.")
-        return feed.filter
+        return subscription.filter

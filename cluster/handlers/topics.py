@@ -75,7 +75,7 @@ class TopicHandlers:
     async def _adopting_settings(self, name: str, layout: Layout, read_queues: int) -> AsyncIterator[None]:
         """Around giving this group a topic, adopt the cluster's settings.
 
-        The levels must come before the topic, which can take messages at once. Its feeds can come only after it.
+        The levels must come before the topic, which can take messages at once. Subscriptions must follow it.
         """
         written = {group for group, count in layout.shares if count}
         topic = self._topics.find(name)

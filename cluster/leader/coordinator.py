@@ -73,7 +73,7 @@ class GroupMember:
 
 @dataclass
 class GroupMembers:
-    """The members of one feed."""
+    """The members of one subscription."""
 
     members: dict[str, GroupMember] = field(default_factory=dict)
     targets: list[str | None] = field(default_factory=list)  # who should own each queue
@@ -86,52 +86,60 @@ class Coordinator:
     ) -> None:
         self._settings_sync = settings_sync
         self._node, self._settling, self._growth, self._topics = node, settling, growth, machine.topics
-        self._feeds, self._positions = machine.consumer_groups.feeds, machine.consumer_groups.positions
+        self._subscriptions, self._offsets = machine.consumer_groups.subscriptions, machine.consumer_groups.offsets
         self._teams: dict[int, GroupMembers] = {}
         self._unbalanced: set[int] = set()
-        self._missed: set[int] = set()  # feeds with owners whose absence is to be logged
-        self._moving = 0  # the feed whose queues are being given out
+        self._missed: set[int] = set()  # subscriptions with owners whose absence is to be logged
+        self._moving = 0  # the subscription whose queues are being given out
         self._term = -1
         self._grace_ends_at = 0.0
         self._alarm = Alarm()
         self.roll = RocketMQRegistry(node)
         self.reviews = 0  # grows whenever the members may have changed
 
-    def members(self, feed: Subscription) -> list[str]:
-        pulling = {puller.name for puller in self.roll.pullers(feed.group) if feed.topic in puller.filters}
-        return sorted(pulling) if pulling and not feed.broadcast else self._own_members(feed)
+    def members(self, subscription: Subscription) -> list[str]:
+        pulling = {
+            puller.name for puller in self.roll.pullers(subscription.group) if subscription.topic in puller.filters
+        }
+        return sorted(pulling) if pulling and not subscription.broadcast else self._own_members(subscription)
 
     def has_own(self, group: str) -> bool:
         """Tell whether a group has members that it is for this leader to give queues to."""
-        return any(map(self._own_members, self._feeds.of_group(group)))
+        return any(map(self._own_members, self._subscriptions.of_group(group)))
 
-    def _own_members(self, feed: Subscription) -> list[str]:
+    def _own_members(self, subscription: Subscription) -> list[str]:
         """Return the members that this leader has heard from, and that take or hold queues."""
         self._notice_term()
-        owners = {own.owner for queue in range(feed.queues) if (own := self._positions.ownership(feed, queue)).held}
-        members = self._teams.get(feed.id, GroupMembers()).members
+        owners = {
+            own.owner
+            for queue in range(subscription.queues)
+            if (own := self._offsets.ownership(subscription, queue)).held
+        }
+        members = self._teams.get(subscription.id, GroupMembers()).members
         return sorted(
             m
             for m, presence in members.items()
             if (presence.line or presence.keeper) and (presence.staying or m in owners)
         )
 
-    def holder(self, feed: Subscription, stream: int, offset: int) -> str | None:
+    def holder(self, subscription: Subscription, stream: int, offset: int) -> str | None:
         """Return the member that has been sent a message, if it still owns the queue."""
-        owner, epoch, held, *_ = self._positions.ownership(feed, queue_of(stream))
-        presence = self._teams.get(feed.id, GroupMembers()).members.get(owner)
-        fetched = presence.line.fetched.get((feed.id, stream)) if presence and presence.line else None
+        owner, epoch, held, *_ = self._offsets.ownership(subscription, queue_of(stream))
+        presence = self._teams.get(subscription.id, GroupMembers()).members.get(owner)
+        fetched = presence.line.fetched.get((subscription.id, stream)) if presence and presence.line else None
         return owner if held and fetched is not None and fetched[0] == epoch and offset < fetched[1] else None
 
     def consumers(self) -> Iterator[tuple[str, Subscription]]:
-        for feed_id, team in list(self._teams.items()):
-            if (feed := self._feeds.get(feed_id)) is not None:
+        for subscription_id, team in list(self._teams.items()):
+            if (subscription := self._subscriptions.get(subscription_id)) is not None:
                 yield from (
-                    (m, feed) for m, presence in list(team.members.items()) if presence.line and presence.staying
+                    (m, subscription)
+                    for m, presence in list(team.members.items())
+                    if presence.line and presence.staying
                 )
 
     async def sync(self, line: ConnectionContext, fields: Any, known: Any, wait_s: float) -> Any:
-        """A heartbeat. Return (feed, is the sharing settled, grants) once that differs from `known`, or in time."""
+        """A heartbeat. Return (subscription, is the sharing settled, grants) once that is not `known`, or in time."""
         # Requests that arrive together start in any order. One that was withdrawn must not undo its successor.
         await trio.lowlevel.checkpoint_if_cancelled()
         application = JoinInfo(*check_fields(fields, JOIN_INFO))
@@ -145,19 +153,19 @@ class Coordinator:
             while self._topics.find(application.topic) is None and known == (0, True, ()):
                 await self._growth.wait(ANY_NEW_TOPIC)
         self.roll.refuse_others(application.group)
-        feed = await self._feed_for(application, wanted)
+        subscription = await self._subscription_for(application, wanted)
         self.roll.refuse_others(application.group)
-        if feed is None:
+        if subscription is None:
             return 0, True, ()
-        team, presence, news = self._note_presence(feed, application, line)
+        team, presence, news = self._note_presence(subscription, application, line)
         try:
-            return await self._await_news(feed, team, application, wanted, () if news else known, deadline)
+            return await self._await_news(subscription, team, application, wanted, () if news else known, deadline)
         finally:
             presence.asking, presence.expires_at = False, max(presence.expires_at, line.pulsed_at + LEASE_S)
 
     async def _await_news(
         self,
-        feed: Subscription,
+        subscription: Subscription,
         team: GroupMembers,
         application: JoinInfo,
         wanted: tuple[str, str],
@@ -165,77 +173,81 @@ class Coordinator:
         deadline: float,
     ) -> Any:
         while True:
-            while (feed.id in self._unbalanced or self._moving == feed.id) and self._teams.get(feed.id) is team:
+            while (subscription.id in self._unbalanced or self._moving == subscription.id) and self._teams.get(
+                subscription.id
+            ) is team:
                 await team.changed.wait()
-            if not self._node.leading or self._teams.get(feed.id, team) is not team:
+            if not self._node.leading or self._teams.get(subscription.id, team) is not team:
                 raise Deposed("the broker lost the lead")
-            if (current := self._feeds.get(feed.id)) is None:
+            if (current := self._subscriptions.get(subscription.id)) is None:
                 return 0, True, ()
-            if self._is_noted_absent(feed, application.member_id):
-                await self._node.execute(NoteAbsence(feed.id, (application.member_id,), False))
+            if self._is_noted_absent(subscription, application.member_id):
+                await self._node.execute(NoteAbsence(subscription.id, (application.member_id,), False))
                 continue
             if application.state == STAYING:
                 current.check_filter(wanted)
-            settled, grants = self._grants(feed, team, application.member_id)
-            summary = (feed.id, settled, tuple(grant[:3] for grant in grants))
+            settled, grants = self._grants(subscription, team, application.member_id)
+            summary = (subscription.id, settled, tuple(grant[:3] for grant in grants))
             gone = application.state == CRASHED or (application.state != STAYING and not grants)
             if gone or application.member_id not in team.members or summary != known or trio.current_time() >= deadline:
-                return feed.id, settled, grants
+                return subscription.id, settled, grants
             with trio.move_on_at(deadline):
                 await team.changed.wait()
 
     async def _keep(self, line: ConnectionContext, application: JoinInfo) -> None:
         """Renew a lease that has not run out. It stands even if the member's own connection, unread, is cut off."""
         self._notice_term()
-        feed, member_id = self._feeds.find(*application[:3]), application.member_id
-        if feed is not None and (presence := self._team(feed).members.get(member_id)) is not None:
+        subscription, member_id = self._subscriptions.find(*application[:3]), application.member_id
+        if subscription is not None and (presence := self._team(subscription).members.get(member_id)) is not None:
             presence.expires_at, presence.keeper, presence.noted_absent = time.monotonic() + LEASE_S, line, False
-            line.on_close[feed.id, member_id] = lambda: self._hang_up(feed.id, member_id, line)
-            if self._is_noted_absent(feed, member_id):
-                await self._node.execute(NoteAbsence(feed.id, (member_id,), False))
+            line.on_close[subscription.id, member_id] = lambda: self._hang_up(subscription.id, member_id, line)
+            if self._is_noted_absent(subscription, member_id):
+                await self._node.execute(NoteAbsence(subscription.id, (member_id,), False))
 
-    async def _feed_for(self, application: JoinInfo, wanted: tuple[str, str]) -> Subscription | None:
+    async def _subscription_for(self, application: JoinInfo, wanted: tuple[str, str]) -> Subscription | None:
         key = (application.group, application.topic, application.broadcast)
-        feed = self._feeds.find(*key)
+        subscription = self._subscriptions.find(*key)
         if application.state != STAYING or self._topics.find(application.topic) is None:
-            return feed
-        if feed is None or not feed.started:  # it may have started in another broker group
+            return subscription
+        if subscription is None or not subscription.started:  # it may have started in another broker group
             await self._settings_sync.catch_up(Scope(application.topic, application.group, application.broadcast))
-            feed = self._feeds.find(*key)
-        if feed is None or not feed.started or feed.filter != wanted:
-            if feed is not None and not application.broadcast:
-                feed.check_filter(wanted)
+            subscription = self._subscriptions.find(*key)
+        if subscription is None or not subscription.started or subscription.filter != wanted:
+            if subscription is not None and not application.broadcast:
+                subscription.check_filter(wanted)
             with suppress(NotFound):
                 await self._node.execute(JoinGroup(*key, wanted, application.start_ms, self._node.latest_ms()))
-        return self._feeds.find(*key)
+        return self._subscriptions.find(*key)
 
     def _note_presence(
-        self, feed: Subscription, application: JoinInfo, line: ConnectionContext
+        self, subscription: Subscription, application: JoinInfo, line: ConnectionContext
     ) -> tuple[GroupMembers, GroupMember, bool]:
         if not self._node.leading:
             raise Deposed("the broker lost the lead")
         self._notice_term()
-        team, member_id = self._team(feed), application.member_id
+        team, member_id = self._team(subscription), application.member_id
         before = team.members.get(member_id)
         staying, held_before = application.state == STAYING, application.held_before
         presence = GroupMember(time.monotonic() + LEASE_S, line, staying, held_before=held_before, asking=True)
         news = before is None or (before.line, before.staying, before.held_before) != (line, staying, held_before)
         team.members[member_id] = presence
-        line.on_close[feed.id, member_id] = lambda: self._hang_up(feed.id, member_id, line)
+        line.on_close[subscription.id, member_id] = lambda: self._hang_up(subscription.id, member_id, line)
         if application.state == CRASHED:
-            self._drop(feed.id, member_id)
+            self._drop(subscription.id, member_id)
         elif news:
-            self.review(feed.id)
+            self.review(subscription.id)
         return team, presence, news
 
-    def _team(self, feed: Subscription) -> GroupMembers:
+    def _team(self, subscription: Subscription) -> GroupMembers:
         """A new leader expects the stored owners to show up, so a failover moves nothing."""
-        if feed.id not in self._teams:
-            owners = [self._positions.ownership(feed, queue) for queue in range(feed.queues)]
+        if subscription.id not in self._teams:
+            owners = [self._offsets.ownership(subscription, queue) for queue in range(subscription.queues)]
             targets = [ownership.owner if ownership.held else None for ownership in owners]
             expected = {own.owner: self._expect(own) for own in owners if own.held}
-            self._teams[feed.id] = GroupMembers(expected if time.monotonic() < self._grace_ends_at else {}, targets)
-        return self._teams[feed.id]
+            self._teams[subscription.id] = GroupMembers(
+                expected if time.monotonic() < self._grace_ends_at else {}, targets
+            )
+        return self._teams[subscription.id]
 
     def _expect(self, ownership: Ownership) -> GroupMember:
         if ownership.absent_since_ms is None:
@@ -243,38 +255,38 @@ class Coordinator:
         left_s = max(_RECONNECT_S, self._node.seconds_until(ownership.absent_since_ms) + LEASE_S)
         return GroupMember(min(self._grace_ends_at, time.monotonic() + left_s), noted_absent=True)
 
-    def _is_noted_absent(self, feed: Subscription, member_id: str) -> bool:
-        owners = (self._positions.ownership(feed, queue) for queue in range(feed.queues))
+    def _is_noted_absent(self, subscription: Subscription, member_id: str) -> bool:
+        owners = (self._offsets.ownership(subscription, queue) for queue in range(subscription.queues))
         return any(own.absent_since_ms is not None and own.held and own.owner == member_id for own in owners)
 
-    def _grants(self, feed: Subscription, team: GroupMembers, member_id: str) -> tuple[bool, list[Assignment]]:
+    def _grants(self, subscription: Subscription, team: GroupMembers, member_id: str) -> tuple[bool, list[Assignment]]:
         grants, settled = [], True
         for queue, target in enumerate(team.targets):
-            owner, epoch, held, _, suspect_ends, _ = self._positions.ownership(feed, queue)
+            owner, epoch, held, _, suspect_ends, _ = self._offsets.ownership(subscription, queue)
             settled &= held and owner == target and owner in team.members and team.members[owner].line is not None
             if held and owner == member_id:
                 queue_start, retry_start = (
-                    first_missing(self._positions.get(feed, stream_of(queue, retries=retries)).acked)
+                    first_missing(self._offsets.get(subscription, stream_of(queue, retries=retries)).acked)
                     for retries in (False, True)
                 )
                 grants.append(Assignment(queue, epoch, target != member_id, (queue_start, retry_start), suspect_ends))
         return settled, grants
 
-    def _hang_up(self, feed_id: int, member_id: str, line: ConnectionContext) -> None:
-        presence = self._teams.get(feed_id, GroupMembers()).members.get(member_id)
+    def _hang_up(self, subscription_id: int, member_id: str, line: ConnectionContext) -> None:
+        presence = self._teams.get(subscription_id, GroupMembers()).members.get(member_id)
         if presence is not None and line in (presence.line, presence.keeper):
             presence.line, presence.keeper = (None if ln is line else ln for ln in (presence.line, presence.keeper))
             if presence.line is presence.keeper is None:
-                self._drop(feed_id, member_id)
+                self._drop(subscription_id, member_id)
 
-    def _drop(self, feed_id: int, member_id: str) -> None:
-        self._teams[feed_id].members.pop(member_id).unhook((feed_id, member_id))
-        self.review(feed_id)
+    def _drop(self, subscription_id: int, member_id: str) -> None:
+        self._teams[subscription_id].members.pop(member_id).unhook((subscription_id, member_id))
+        self.review(subscription_id)
 
-    def review(self, feed_id: int) -> None:
-        if feed_id in self._teams:
+    def review(self, subscription_id: int) -> None:
+        if subscription_id in self._teams:
             self.reviews += 1
-            self._unbalanced.add(feed_id)
+            self._unbalanced.add(subscription_id)
             self._alarm.ring_by(0)
 
     def _notice_term(self) -> None:
@@ -284,9 +296,9 @@ class Coordinator:
 
     def _forget_teams(self) -> None:
         teams, self._teams, self._unbalanced = self._teams, {}, set()
-        for feed_id, team in teams.items():
+        for subscription_id, team in teams.items():
             for member_id, presence in team.members.items():
-                presence.unhook((feed_id, member_id))
+                presence.unhook((subscription_id, member_id))
             team.changed.fire()
 
     async def keep_queues_shared(self) -> None:
@@ -314,44 +326,44 @@ class Coordinator:
                 self._forget_teams()
 
     def _end_leases(self, now: float) -> None:
-        for feed_id, team in list(self._teams.items()):
+        for subscription_id, team in list(self._teams.items()):
             for member_id, presence in list(team.members.items()):
                 if presence.is_silent(now):
-                    self._drop(feed_id, member_id)
+                    self._drop(subscription_id, member_id)
                 elif presence.line is presence.keeper is None and not presence.noted_absent:
                     presence.noted_absent = True
-                    self._missed.add(feed_id)
-                    self.review(feed_id)
-            if not team.members and now > self._grace_ends_at and feed_id not in self._unbalanced:
-                del self._teams[feed_id]
+                    self._missed.add(subscription_id)
+                    self.review(subscription_id)
+            if not team.members and now > self._grace_ends_at and subscription_id not in self._unbalanced:
+                del self._teams[subscription_id]
 
-    async def _note_absences(self, feed_id: int, team: GroupMembers) -> None:
+    async def _note_absences(self, subscription_id: int, team: GroupMembers) -> None:
         """Heartbeats wait meanwhile, so an owner that turns up is not answered before the note is taken back."""
-        if feed_id in self._missed:
-            self._missed.remove(feed_id)
+        if subscription_id in self._missed:
+            self._missed.remove(subscription_id)
             if absent := [member_id for member_id, presence in team.members.items() if presence.noted_absent]:
-                await self._node.execute(NoteAbsence(feed_id, absent, True))
+                await self._node.execute(NoteAbsence(subscription_id, absent, True))
 
-    async def _share(self, feed_id: int, team: GroupMembers) -> None:
-        feed = self._feeds.get(feed_id)
+    async def _share(self, subscription_id: int, team: GroupMembers) -> None:
+        subscription = self._subscriptions.get(subscription_id)
         takers = {member_id: presence.held_before for member_id, presence in team.members.items() if presence.staying}
-        if feed is not None:
-            team.targets = [*team.targets, *[None] * feed.queues][: feed.queues]
-        if feed is None or not takers:
+        if subscription is not None:
+            team.targets = [*team.targets, *[None] * subscription.queues][: subscription.queues]
+        if subscription is None or not takers:
             team.targets = [None if target in team.members else target for target in team.targets]
             return
         targets = assign(team.targets, takers)
         team.targets, moves = list(targets), []
         for queue, target in enumerate(targets):
-            owner, epoch, held, trial, *_ = self._positions.ownership(feed, queue)
+            owner, epoch, held, trial, *_ = self._offsets.ownership(subscription, queue)
             if held and owner in team.members:
                 continue
             if trial is not None:
                 stream, position, attempt, in_place = trial
                 failure = Failure(stream, epoch, position, attempt, in_place, _WORKER_DIED)
                 with suppress(ProtocolError):
-                    await self._settling.fail(feed_id, owner, [failure], killed=True)
+                    await self._settling.fail(subscription_id, owner, [failure], killed=True)
             moves.append(QueueMove(queue, epoch, target))
         if moves:
-            logger.debug("group %r: queues of %r move: %s", feed.group, feed.topic, moves)
-            await self._node.execute(AssignQueues(feed_id, moves))
+            logger.debug("group %r: queues of %r move: %s", subscription.group, subscription.topic, moves)
+            await self._node.execute(AssignQueues(subscription_id, moves))

@@ -3,13 +3,13 @@
 from mqcluster.cluster.state.commands import Relocate, RelocatedRow
 from mqcluster.cluster.state.relocation import OwedRow, Stored
 from mqcluster.protocol.codec import Buffer
-from mqcluster.scheduler.sorted_batches import rest_of_run
+from mqcluster.scheduler.sorted_batches import rest_of_sorted_batch
 from mqcluster.scheduler.state.delays import DelayedBatch
 from mqcluster.storage.queues import read_extents
 from mqcluster.storage.segments import Segments
 
 
-def build_move(segments: Segments, page: list[OwedRow]) -> tuple[Relocate, bytes]:
+def build_relocation(segments: Segments, page: list[OwedRow]) -> tuple[Relocate, bytes]:
     """Read and check the bytes, and return the command with its blob. It blocks, and does not touch the state."""
     copies = [_copy(segments, owed.row) for owed in page]
     rows = [
@@ -21,5 +21,5 @@ def build_move(segments: Segments, page: list[OwedRow]) -> tuple[Relocate, bytes
 
 def _copy(segments: Segments, row: Stored) -> Buffer:
     if isinstance(row, DelayedBatch) and row.cursor is not None:
-        return rest_of_run(segments, row)
+        return rest_of_sorted_batch(segments, row)
     return read_extents(segments, [row.extent])[0]

@@ -10,7 +10,7 @@ import trio
 
 from mqcluster.cluster.filters.compiler import compile_accepted
 from mqcluster.cluster.handlers.deliveries import Source, first_wanted
-from mqcluster.cluster.leader.relocation import build_move
+from mqcluster.cluster.leader.relocation import build_relocation
 from mqcluster.cluster.settings import Settings
 from mqcluster.cluster.state.commands import SkipFiltered, TrimQueues, TruncateLog
 from mqcluster.cluster.state.machine import Machine
@@ -110,10 +110,10 @@ class Retention:
     async def _move(self, log_start: int, address: int) -> int:
         """Carry forward what is owed between two addresses, and return how many bytes that took."""
         moved_bytes, started = 0, time.monotonic()
-        for page in self._machine.moving.pages(log_start, address):
+        for page in self._machine.relocation.pages(log_start, address):
             if page:
                 size_bytes = sum(cargo.row.extent.size_bytes for cargo in page)
-                await self._node.execute(*await self._node.read(log_start, size_bytes, build_move, page))
+                await self._node.execute(*await self._node.read(log_start, size_bytes, build_relocation, page))
                 moved_bytes += size_bytes + len(page) * _MOVE_OVERHEAD_BYTES
             await trio.lowlevel.checkpoint()
         if self._lap is not None:
@@ -165,36 +165,39 @@ class Retention:
         self.hold = hold
 
     async def _first_owed(self, address: int) -> tuple[int, Subscription | None]:
-        """Return the first record before `address` that a group has yet to consume, and the feed; else `address`."""
+        """Return the first record before `address` that a group is owed, and its subscription; else `address`."""
         holder: Subscription | None = None
         after: Head | None = None
         looks = count(1)
         while heads := list(islice(self._queues.heads(address, after), TRIM_WORK)):
             for after in heads:
-                for feed, stream in self._log_start.readers(after.topic_id, after.queue):
-                    if after.record_address < address and (owed := await self._owed_to(feed, stream, address)):
-                        address, holder = owed, feed
+                for subscription, stream in self._log_start.readers(after.topic_id, after.queue):
+                    if after.record_address < address and (owed := await self._owed_to(subscription, stream, address)):
+                        address, holder = owed, subscription
                     if not next(looks) % TRIM_WORK:
                         await trio.lowlevel.checkpoint()
             await trio.lowlevel.checkpoint()
         return address, holder
 
-    async def _owed_to(self, feed: Subscription, stream: int, address: int) -> int | None:
-        """Return the first record before `address` that a feed is owed in a stream. Skip what its filter rejects."""
-        positions, queue = self._machine.consumer_groups.positions, queue_of(stream)
-        spelling = feed.filter or EVERYTHING
+    async def _owed_to(self, subscription: Subscription, stream: int, address: int) -> int | None:
+        """Return the first record before `address` that a subscription is owed. Skip what its filter rejects."""
+        offsets, queue = self._machine.consumer_groups.offsets, queue_of(stream)
+        spelling = subscription.filter or EVERYTHING
         filter_ = compile_accepted(*EVERYTHING if is_retries(stream) else spelling)
         while True:
-            offset, acked = self._log_start.first_owed(feed, stream), positions.get(feed, stream).acked
-            batches = self._queues.batches(*feed.place(stream), offset)
+            offset, acked = self._log_start.first_owed(subscription, stream), offsets.get(subscription, stream).acked
+            batches = self._queues.batches(*subscription.place(stream), offset)
             first = next(batches, None)
             if first is None or first.extent.record_address >= address:
                 return None
-            if filter_.passes is None or self._machine.consumer_groups.feeds.get(feed.id) != feed:
+            if (
+                filter_.passes is None
+                or self._machine.consumer_groups.subscriptions.get(subscription.id) != subscription
+            ):
                 return first.extent.record_address
             old = takewhile(lambda batch: batch.extent.record_address < address, chain([first], batches))
-            epoch = positions.ownership(feed, queue).epoch
+            epoch = offsets.ownership(subscription, queue).epoch
             wanted = await first_wanted(self._node, (Source(batch, stream, offset, acked, filter_) for batch in old))
             if wanted == offset:
                 return first.extent.record_address
-            await self._node.execute(SkipFiltered(feed.id, queue, epoch, spelling, wanted))
+            await self._node.execute(SkipFiltered(subscription.id, queue, epoch, spelling, wanted))

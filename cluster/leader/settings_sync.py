@@ -39,7 +39,7 @@ _RETRY_S = 0.1
 
 
 class Scope(NamedTuple):
-    """What is asked for besides the levels: everything, one topic's feeds, or one feed. Each comes with its group."""
+    """What is asked for besides the levels: all subscriptions, one topic's, or one. Each comes with its group."""
 
     topic: str = ""
     group: str = ""
@@ -47,10 +47,10 @@ class Scope(NamedTuple):
 
 
 class Cursor(NamedTuple):
-    """Where a page starts. A full listing has the consumer groups first, and then the feeds."""
+    """Where a page starts. A full listing has the consumer groups first, and then the subscriptions."""
 
     after_group: str | None = ""  # None: the groups are done
-    after_feed: bytes = b""
+    after_subscription: bytes = b""
 
 
 class Answer(NamedTuple):
@@ -76,7 +76,7 @@ class SettingsSync:
         self._node = node
         self._credentials = credentials
         self._shared = machine.shared_settings
-        self._feeds = machine.consumer_groups.feeds
+        self._subscriptions = machine.consumer_groups.subscriptions
         self._topics = machine.topics
         self._levels = machine.levels
         self._run_id = secrets.token_hex(8)
@@ -99,21 +99,25 @@ class SettingsSync:
         if version == known_version:
             return Answer(version, SettingsPage(None, (), ()), None)
         if scope.group:
-            feed = self._feeds.find(scope.group, scope.topic, scope.broadcast)
-            return Answer(version, self._page([scope.group], [] if feed is None else [feed]), None)
+            subscription = self._subscriptions.find(scope.group, scope.topic, scope.broadcast)
+            return Answer(version, self._page([scope.group], [] if subscription is None else [subscription]), None)
         if not scope.topic and cursor.after_group is not None:
-            names = self._feeds.groups_after(cursor.after_group, _ROWS_PER_PAGE)
+            names = self._subscriptions.groups_after(cursor.after_group, _ROWS_PER_PAGE)
             return Answer(version, self._page(names, []), Cursor(names[-1] if names else None))
         topic = self._topics.find(scope.topic)
         if scope.topic and topic is None:
             return Answer(version, self._page([], []), None)
-        feeds = self._feeds.feeds_after(cursor.after_feed, None if topic is None else topic.id, _ROWS_PER_PAGE)
-        following = Cursor(None, feeds[-1].topic_key) if len(feeds) == _ROWS_PER_PAGE else None
-        return Answer(version, self._page({feed.group for feed in feeds}, feeds), following)
+        subscriptions = self._subscriptions.subscriptions_after(
+            cursor.after_subscription, None if topic is None else topic.id, _ROWS_PER_PAGE
+        )
+        following = Cursor(None, subscriptions[-1].topic_key) if len(subscriptions) == _ROWS_PER_PAGE else None
+        return Answer(
+            version, self._page({subscription.group for subscription in subscriptions}, subscriptions), following
+        )
 
-    def _page(self, group_names: Collection[str], feeds: list[Subscription]) -> SettingsPage:
+    def _page(self, group_names: Collection[str], subscriptions: list[Subscription]) -> SettingsPage:
         groups = tuple(map(self._shared.group, group_names))
-        return SettingsPage(self._shared.levels(), groups, tuple(map(self._shared.feed, feeds)))
+        return SettingsPage(self._shared.levels(), groups, tuple(map(self._shared.subscription, subscriptions)))
 
     # Asking
 
@@ -170,7 +174,7 @@ class SettingsSync:
                     await self._node.changed.wait()
 
     async def _adopt_all(self, listing: Listing, before: _Adopted) -> _Adopted:
-        """Feeds of topics that are not here are passed over, so a new topic calls for the whole listing again."""
+        """Subscriptions of topics that are not here are passed over, so a new topic calls for a new listing."""
         topics_created = self._topics_created
         known_version = before.version if before.topics_created == topics_created else ""
         answers = await self._ask_group(listing, Scope(), known_version)
@@ -205,20 +209,20 @@ class SettingsSync:
         news = self._shared.news_in(page)
         if news.levels is not None or news.groups:
             await self._node.execute(AdoptSettings(news._replace(subscriptions=())))
-        for feeds in self._in_portions(news.subscriptions):
-            await self._node.execute(AdoptSettings(SettingsPage(None, (), tuple(feeds))))
+        for subscriptions in self._in_portions(news.subscriptions):
+            await self._node.execute(AdoptSettings(SettingsPage(None, (), tuple(subscriptions))))
         await trio.lowlevel.checkpoint()
 
-    def _in_portions(self, feeds: tuple[SharedSubscription, ...]) -> list[list[SharedSubscription]]:
-        """Starting a feed costs a write for each queue."""
+    def _in_portions(self, subscriptions: tuple[SharedSubscription, ...]) -> list[list[SharedSubscription]]:
+        """Starting a subscription costs a write for each queue."""
         portions: list[list[SharedSubscription]] = []
         queues = _QUEUES_PER_COMMAND
-        for feed in feeds:
+        for subscription in subscriptions:
             if queues >= _QUEUES_PER_COMMAND:
                 portions.append([])
                 queues = 0
-            topic = self._topics.find(feed.topic)
-            portions[-1].append(feed)
+            topic = self._topics.find(subscription.topic)
+            portions[-1].append(subscription)
             queues += 0 if topic is None else topic.queues
         return portions
 

@@ -19,17 +19,17 @@ from mqcluster.cluster.state.commands_groups import (
     RedriveToTopic,
     SendBack,
 )
-from mqcluster.cluster.state.dead_letters import LETTERS, feed_of_letter
+from mqcluster.cluster.state.dead_letters import LETTERS, subscription_of_letter
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.batch import Attributes, Columns, to_columns, unpack_bodies, unpack_columns
 from mqcluster.protocol.codec import encode
 from mqcluster.protocol.groups import Failure, queue_of
 from mqcluster.protocol.rocketmq_groups import ROCKETMQ_PROPERTY, dead_letter_topic, retry_topic, rocketmq_id
 from mqcluster.protocol.schema import tag_of
-from mqcluster.scheduler.sorted_batches import has_attributes, unpack_run
+from mqcluster.scheduler.sorted_batches import has_attributes, unpack_sorted_batch
 from mqcluster.scheduler.state.applying import Command, decode_command
 from mqcluster.scheduler.state.commands import Cancel, Decide, Release
-from mqcluster.scheduler.state.delays import RUNS
+from mqcluster.scheduler.state.delays import DELAYED_BATCHES
 from mqcluster.storage.command_framing import Context, unpack_commands
 from mqcluster.storage.records import COMMANDS, Entry
 
@@ -46,10 +46,10 @@ class Copy(NamedTuple):
     messages: int
     columns_bytes: int
     first_id: int  # unless it lists its ids
-    owner: str | int | None  # a topic's name, or the id of a topic or a feed. A commit names none
+    owner: str | int | None  # a topic's name, or the id of a topic or a subscription. A commit names none
     queue: int = 0
     queued: bool = False  # it is meant for a queue
-    run_id: int | None = None  # its first id in the schedule, if it may wait there
+    schedule_id: int | None = None  # its first id in the schedule, if it may wait there
     is_sorted: bool = False
     due_ms: int | None = None
     producer_group: str | None = None
@@ -81,7 +81,7 @@ class Contents:
         self._bodies: Sequence[bytes] | None = None
         self.ids: Sequence[int] = range(copy.first_id, copy.first_id + copy.messages)
         if copy.is_sorted:  # a moved one has only the messages that were left
-            places, dues_ms, self._bodies, attributes = unpack_run(self._data, copy.messages)
+            places, dues_ms, self._bodies, attributes = unpack_sorted_batch(self._data, copy.messages)
             self.columns = to_columns(attributes, dues_ms, [copy.first_id + place for place in places])
         else:
             self.columns = unpack_columns(self._data, copy.columns_bytes)
@@ -201,7 +201,7 @@ def _sent(context: Context, command: Send) -> Iterator[Copy]:
         if batch.half is not None:
             copy = copy._replace(queued=False, producer_group=batch.half.producer_group)
         elif batch.timing is not None:
-            copy = copy._replace(queued=False, run_id=address, is_sorted=batch.timing.first_index is not None)
+            copy = copy._replace(queued=False, schedule_id=address, is_sorted=batch.timing.first_index is not None)
         yield copy
         address += batch.size_bytes
 
@@ -243,7 +243,7 @@ def _decided(context: Context, command: Decide) -> Iterator[Copy | Event]:
                 first_id=change.last_id + 1 - count,
                 owner=None,
                 queued=not is_delayed,
-                run_id=address if is_delayed else None,
+                schedule_id=address if is_delayed else None,
             )
             address += copy.size_bytes
 
@@ -253,18 +253,20 @@ def _failed(context: Context, command: FailMessages) -> Iterator[Copy | Event]:
     for failed in command.messages:
         failure = failed.failure
         if failed.copy is None:
-            name = EventName(FailMessages, (command.feed_id, failure.stream, failure.position))
+            name = EventName(FailMessages, (command.subscription_id, failure.stream, failure.position))
             yield _event(context, name, failure)
         else:
-            copy = _of_one(context, FailMessages, address, failed.copy, command.feed_id, queue_of(failure.stream))
-            yield copy._replace(run_id=address, failure=failure)
+            copy = _of_one(
+                context, FailMessages, address, failed.copy, command.subscription_id, queue_of(failure.stream)
+            )
+            yield copy._replace(schedule_id=address, failure=failure)
             address += copy.size_bytes
 
 
 def _redriven(context: Context, command: Redrive | RedriveToTopic) -> Iterator[Copy]:
     address = context.blob_address
     for letter in command.letters:
-        copy = _of_one(context, type(command), address, letter.copy, command.feed_id, letter.queue)
+        copy = _of_one(context, type(command), address, letter.copy, command.subscription_id, letter.queue)
         yield copy._replace(queued=True)
         address += copy.size_bytes
 
@@ -277,7 +279,7 @@ def _sent_back(context: Context, command: SendBack) -> Copy:
         copy = copy._replace(sent_back=(command.group, command.topic))
     else:
         copy = copy._replace(first_id=address)
-    return copy._replace(run_id=address) if command.level else copy._replace(queued=True)
+    return copy._replace(schedule_id=address) if command.level else copy._replace(queued=True)
 
 
 def _of_one(
@@ -290,31 +292,31 @@ def _relocated(context: Context, command: Relocate, machine: Machine) -> Iterato
     address = context.blob_address
     for row in command.rows:
         copy_of = partial(Copy, Relocate, context.latest_ms, address, row.size_bytes)
-        if row.table == RUNS:
-            run = machine.schedule.owed(row.key)
-            if run is not None and run.address == address:
+        if row.table == DELAYED_BATCHES:
+            delayed = machine.schedule.owed(row.key)
+            if delayed is not None and delayed.address == address:
                 yield copy_of(
-                    run.messages,
-                    run.columns_bytes,
-                    run.first_id,
-                    run.topic_id,
-                    run.queue,
-                    run_id=run.first_id,
-                    is_sorted=run.cursor is not None,
+                    delayed.messages,
+                    delayed.columns_bytes,
+                    delayed.first_id,
+                    delayed.topic_id,
+                    delayed.queue,
+                    schedule_id=delayed.first_id,
+                    is_sorted=delayed.cursor is not None,
                 )
         elif row.table == LETTERS:
             letter = machine.consumer_groups.dead_letters.owed(row.key)
             if letter is not None and letter.extent.address == address:
-                yield copy_of(1, letter.columns_bytes, letter.id, feed_of_letter(row.key), letter.queue)
+                yield copy_of(1, letter.columns_bytes, letter.id, subscription_of_letter(row.key), letter.queue)
         else:
-            halves = machine.transactions.find(int.from_bytes(row.key))
-            if halves is not None and halves.address == address:
+            half_batch = machine.transactions.find(int.from_bytes(row.key))
+            if half_batch is not None and half_batch.address == address:
                 yield copy_of(
-                    len(halves.states),
-                    halves.columns_bytes,
-                    halves.first_id,
-                    halves.topic_id,
-                    halves.queue,
-                    producer_group=halves.producer_group,
+                    len(half_batch.states),
+                    half_batch.columns_bytes,
+                    half_batch.first_id,
+                    half_batch.topic_id,
+                    half_batch.queue,
+                    producer_group=half_batch.producer_group,
                 )
         address += row.size_bytes

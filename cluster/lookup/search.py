@@ -25,10 +25,10 @@ _LAST_FAILURES = 4
 _MOST_PASSES = 8
 
 
-class Spot(NamedTuple):
+class QueuePosition(NamedTuple):
     """A place in the queue index."""
 
-    owner: int  # a topic, or a feed for its retries
+    owner: int  # a topic, or a subscription for its retries
     queue: int
     offset: int
 
@@ -37,7 +37,7 @@ class Candidate(NamedTuple):
     """One message in one copy."""
 
     copy: Copy
-    spot: Spot | None  # if the copy was put in a queue
+    position: QueuePosition | None  # if the copy was put in a queue
     timer_id: int | None  # its id in the schedule, if it may wait there
     due_ms: int | None
     origin: Origin | None
@@ -49,8 +49,8 @@ class Case:
 
     def __init__(self, message_id: int) -> None:
         self.id = message_id
-        self.message: tuple[bytes, Columns] | None = None  # of the copy that its story rests on
-        self.sightings: dict[int, Candidate] = {}  # by the address of the copy
+        self.message: tuple[bytes, Columns] | None = None  # of the copy that its trace rests on
+        self.candidates: dict[int, Candidate] = {}  # by the address of the copy
 
 
 async def read_entry(node: Node, address: int) -> Entry:
@@ -63,13 +63,13 @@ class Search:
     def __init__(self, node: Node, machine: Machine, index: Index, log_start: int) -> None:
         self.cases: dict[int, Case] = {}
         self.size_bytes = 0  # of their messages
-        self.turns = TimeSlices(node)
+        self.slices = TimeSlices(node)
         self.group_id = node.log.identity.group_id
         self._node, self._machine, self._index, self._log_start = node, machine, index, log_start
         self._events: dict[EventName, dict[int, Event]] = {}
         self._new_names: set[EventName] = set()
         self._searched = log_start
-        self._spots: dict[int, Spot | None] = {}  # of the first message, by the copy's address
+        self._positions: dict[int, QueuePosition | None] = {}  # of the first message, by the copy's address
 
     def events(self, kind: type[Command[Any]], *subject: int | str | None) -> list[Event]:
         """Return the events of this name that are known, in order. If it is new, the next `gather` finds them."""
@@ -94,25 +94,25 @@ class Search:
             start = end
 
     async def add(self, copy: Copy, contents: Contents, index: int) -> bool:
-        """Note a sighting, and tell whether it is new."""
+        """Note a candidate, and tell whether it is new."""
         message_id, columns = contents.ids[index], contents.columns
         case = self.cases.setdefault(message_id, Case(message_id))
-        if copy.address in case.sightings:
+        if copy.address in case.candidates:
             return False
         if (message := contents.message(index)) != case.message:
             case.message = message
             self.size_bytes += len(message[0]) + copy.columns_bytes // copy.messages
-        if copy.queued and copy.address not in self._spots:
-            self._spots[copy.address] = await self._locate(copy, case)
-        spot = self._spots.get(copy.address)
+        if copy.queued and copy.address not in self._positions:
+            self._positions[copy.address] = await self._locate(copy, case)
+        position = self._positions.get(copy.address)
         index_as_sent = message_id - copy.first_id if copy.is_sorted else index
         due_ms = copy.due_ms
         if not due_ms and columns.dues and (copy.is_sorted or columns.ids):
             due_ms = columns.dues[index]
-        case.sightings[copy.address] = Candidate(
+        case.candidates[copy.address] = Candidate(
             copy,
-            spot and spot._replace(offset=spot.offset + index),
-            copy.run_id and copy.run_id + index_as_sent,
+            position and position._replace(offset=position.offset + index),
+            copy.schedule_id and copy.schedule_id + index_as_sent,
             due_ms or None,
             columns.origins[index] if columns.origins else None,
             case.message,
@@ -122,7 +122,7 @@ class Search:
     async def find_sends(self) -> None:
         """Read the first copy of each message, which its id points to."""
         for case in list(self.cases.values()):
-            seen = any(sighting.copy.kind is Send for sighting in case.sightings.values())
+            seen = any(candidate.copy.kind is Send for candidate in case.candidates.values())
             if not seen and (entry := await self._entry_around(case.id)) is not None:
                 await self._read(entry)
 
@@ -164,7 +164,7 @@ class Search:
                 contents = Contents(entry, mention)
                 for index in [index for index, message_id in enumerate(contents.ids) if message_id in cases]:
                     news |= await self.add(mention, contents, index)
-            await self.turns.give_way()
+            await self.slices.give_way()
         return news
 
     def _may_concern(self, copy: Copy) -> bool:
@@ -181,25 +181,25 @@ class Search:
                     return entry
         return None
 
-    async def _locate(self, copy: Copy, case: Case) -> Spot | None:
+    async def _locate(self, copy: Copy, case: Case) -> QueuePosition | None:
         for owner, queue in self._likely_queues(copy, case):
             if (offset := self._machine.queues.offset_of(owner, queue, copy.address)) is not None:
-                return Spot(owner, queue, offset)
-            await self.turns.give_way()
+                return QueuePosition(owner, queue, offset)
+            await self.slices.give_way()
         return None
 
     def _likely_queues(self, copy: Copy, case: Case) -> Iterable[tuple[int, int]]:
         machine, owner, queue = self._machine, copy.owner, copy.queue
         if copy.kind is Decide:
-            if (halves := machine.transactions.find(case.id)) is not None:
-                return [(halves.topic_id, halves.queue)]
-            earlier = (sighting.copy for sighting in case.sightings.values() if sighting.copy.producer_group)
+            if (half_batch := machine.transactions.find(case.id)) is not None:
+                return [(half_batch.topic_id, half_batch.queue)]
+            earlier = (candidate.copy for candidate in case.candidates.values() if candidate.copy.producer_group)
             owner, queue = next(((half.owner, half.queue) for half in earlier), (None, 0))
         elif copy.kind is SendBack:
             queue = 0
         elif copy.kind is RedriveToTopic and isinstance(owner, int):
-            feed = machine.consumer_groups.feeds.get(owner)
-            owner, queue = feed and retry_topic(feed.group), 0
+            subscription = machine.consumer_groups.subscriptions.get(owner)
+            owner, queue = subscription and retry_topic(subscription.group), 0
         if owner is None:  # nothing that is left says where it went
             return [(head.topic_id, head.queue) for head in machine.queues.heads(copy.address)]
         if isinstance(owner, str):

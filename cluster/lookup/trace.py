@@ -10,7 +10,7 @@ from mqcluster.cluster.filters.compiler import compile_accepted
 from mqcluster.cluster.filters.properties import with_unique_keys
 from mqcluster.cluster.leader.coordinator import Coordinator
 from mqcluster.cluster.lookup.extract import Copy, Event
-from mqcluster.cluster.lookup.search import Candidate, Case, Search, Spot
+from mqcluster.cluster.lookup.search import Candidate, Case, QueuePosition, Search
 from mqcluster.cluster.state.commands import DeleteTopic, Send
 from mqcluster.cluster.state.commands_groups import FailMessages, PurgeDeadLetters
 from mqcluster.cluster.state.machine import Machine
@@ -37,94 +37,106 @@ class Tracer:
     """Works out one message's state, and each consumer group's progress with it."""
 
     def __init__(
-        self, machine: Machine, coordinator: Coordinator, leads: Search, case: Case, topic: str | None
+        self, machine: Machine, coordinator: Coordinator, search: Search, case: Case, topic: str | None
     ) -> None:
         """With a `topic`, it traces only the message in that one."""
         self._topic = topic
-        self._machine, self._coordinator, self._leads, self._case = machine, coordinator, leads, case
+        self._machine, self._coordinator, self._search, self._case = machine, coordinator, search, case
         self._topics, self._consumer_groups = machine.topics, machine.consumer_groups
         is_void = machine.tombstones.is_void
-        self._sightings = [sighting for _, sighting in sorted(case.sightings.items()) if not is_void(sighting.origin)]
-        self._send = next((seen.copy for seen in self._sightings if seen.copy.kind is Send), None)
+        self._candidates = [
+            candidate for _, candidate in sorted(case.candidates.items()) if not is_void(candidate.origin)
+        ]
+        self._send = next((seen.copy for seen in self._candidates if seen.copy.kind is Send), None)
 
-    async def tell(self) -> Trace | None:
+    async def trace(self) -> Trace | None:
         """Return None for a message that was never stored, or that is gone."""
-        self._case.message = next((seen.message for seen in self._sightings if seen.origin is None), self._case.message)
-        story = self._queued(again=False) or self._waiting(again=False) or self._half() or self._cancelled()
-        story = story or self._outlived() or self._queued(again=True) or self._waiting(again=True)
-        if story is None or not self._sightings or self._topic not in (None, story.topic):
+        self._case.message = next(
+            (seen.message for seen in self._candidates if seen.origin is None), self._case.message
+        )
+        trace = self._queued(again=False) or self._waiting(again=False) or self._half() or self._cancelled()
+        trace = trace or self._outlived() or self._queued(again=True) or self._waiting(again=True)
+        if trace is None or not self._candidates or self._topic not in (None, trace.topic):
             return None
         groups = []
-        if story.state == states.STORED:
-            for feed in self._consumer_groups.feeds.of_topic(self._topics.get(story.topic).id):
-                if (current := self._consumer_groups.feeds.get(feed.id)) is not None:
-                    groups.append(self._progress(current, story))
-                await self._leads.turns.give_way()
-        first = self._sightings[0].copy
-        return story._replace(sent_ms=first.time_ms, producer_group=first.producer_group, groups=tuple(sorted(groups)))
+        if trace.state == states.STORED:
+            for subscription in self._consumer_groups.subscriptions.of_topic(self._topics.get(trace.topic).id):
+                if (current := self._consumer_groups.subscriptions.get(subscription.id)) is not None:
+                    groups.append(self._progress(current, trace))
+                await self._search.slices.give_way()
+        first = self._candidates[0].copy
+        return trace._replace(sent_ms=first.time_ms, producer_group=first.producer_group, groups=tuple(sorted(groups)))
 
     # The message's own state
 
     def _queued(self, *, again: bool) -> Trace | None:
         """A RocketMQ group's retries and dead letters are queued `again`, in topics of its own."""
-        for copy, spot, _, due_ms, origin, message in reversed(self._sightings):
-            if spot is not None and (origin is not None) == again and self._is_kept(spot):
-                topic = self._topics.name_of(spot.owner)
+        for copy, position, _, due_ms, origin, message in reversed(self._candidates):
+            if position is not None and (origin is not None) == again and self._is_kept(position):
+                topic = self._topics.name_of(position.owner)
                 if topic is not None and self._topic in (None, topic):
                     self._case.message = message
-                    return Trace(self._case.id, states.STORED, topic, spot.queue, copy.time_ms, due_ms, spot.offset)
+                    return Trace(
+                        self._case.id, states.STORED, topic, position.queue, copy.time_ms, due_ms, position.offset
+                    )
         return None
 
     def _outlived(self) -> Trace | None:
         """A retry or a dead letter may outlive the message's place in its queue."""
-        feeds = self._consumer_groups.feeds
-        for copy, _, _, _, origin, message in self._sightings:
-            feed = None
+        subscriptions = self._consumer_groups.subscriptions
+        for copy, _, _, _, origin, message in self._candidates:
+            subscription = None
             if copy.sent_back:
-                feed = feeds.find(*copy.sent_back, "")
+                subscription = subscriptions.find(*copy.sent_back, "")
             elif isinstance(copy.owner, int):
-                feed = feeds.get(copy.owner)
-            if origin is not None and feed is not None and self._topic in (None, feed.topic):
+                subscription = subscriptions.get(copy.owner)
+            if origin is not None and subscription is not None and self._topic in (None, subscription.topic):
                 live = (
-                    self._due_if_waiting(seen) or (seen.spot and self._is_kept(seen.spot))
-                    for seen in self._copies_of(feed)
+                    self._due_if_waiting(seen) or (seen.position and self._is_kept(seen.position))
+                    for seen in self._copies_of(subscription)
                 )
-                if self._consumer_groups.dead_letters.find(feed.id, self._case.id) or any(live):
+                if self._consumer_groups.dead_letters.find(subscription.id, self._case.id) or any(live):
                     self._case.message = message
-                    return Trace(self._case.id, states.STORED, feed.topic, copy.queue, copy.time_ms, None, origin[0])
+                    return Trace(
+                        self._case.id, states.STORED, subscription.topic, copy.queue, copy.time_ms, None, origin[0]
+                    )
         return None
 
     def _waiting(self, *, again: bool) -> Trace | None:
         schedule = self._machine.schedule
-        for sighting in (seen for seen in self._sightings if (seen.origin is not None) == again):
-            run = schedule.run_of(sighting.timer_id) if sighting.timer_id else None
-            if sighting.timer_id and run is not None and (topic := self._topics.name_of(run.topic_id)) is not None:
-                cancelled_ms, due_ms = schedule.due_if_cancelled(sighting.timer_id), self._due_if_waiting(sighting)
+        for candidate in (seen for seen in self._candidates if (seen.origin is not None) == again):
+            delayed = schedule.batch_of(candidate.timer_id) if candidate.timer_id else None
+            if (
+                candidate.timer_id
+                and delayed is not None
+                and (topic := self._topics.name_of(delayed.topic_id)) is not None
+            ):
+                cancelled_ms, due_ms = schedule.due_if_cancelled(candidate.timer_id), self._due_if_waiting(candidate)
                 if cancelled_ms or due_ms:
-                    self._case.message = sighting.message
-                    state, time_ms = states.SCHEDULED if due_ms else states.CANCELLED, self._sightings[0].copy.time_ms
-                    return Trace(self._case.id, state, topic, run.queue, time_ms, cancelled_ms or due_ms)
+                    self._case.message = candidate.message
+                    state, time_ms = states.SCHEDULED if due_ms else states.CANCELLED, self._candidates[0].copy.time_ms
+                    return Trace(self._case.id, state, topic, delayed.queue, time_ms, cancelled_ms or due_ms)
         return None
 
     def _half(self) -> Trace | None:
         message_id, send = self._case.id, self._send
-        if (halves := self._machine.transactions.find(message_id)) is not None:
-            state = halves.states[message_id - halves.first_id]
-            if state == COMMITTED or not self._machine.queues.exists(halves.topic_id):
+        if (half_batch := self._machine.transactions.find(message_id)) is not None:
+            state = half_batch.states[message_id - half_batch.first_id]
+            if state == COMMITTED or not self._machine.queues.exists(half_batch.topic_id):
                 return None
-            return Trace(message_id, STATE_NAMES[state], halves.topic, halves.queue, halves.stored_ms)
+            return Trace(message_id, STATE_NAMES[state], half_batch.topic, half_batch.queue, half_batch.stored_ms)
         if send is not None and send.producer_group is not None:
-            events = self._leads.events(Decide, send.first_id + send.messages - 1)
+            events = self._search.events(Decide, send.first_id + send.messages - 1)
             rollbacks = [event for event in events if message_id - send.first_id in event.value]
             if rollbacks and not self._came_before(Decide, rollbacks[0]):
                 return self._as_sent(send, STATE_NAMES[ROLLED_BACK], None)
         return None
 
     def _cancelled(self) -> Trace | None:
-        for sighting in self._sightings:
-            if self._send is not None and sighting.timer_id and sighting.origin is None:
-                cancels = self._leads.events(Cancel, sighting.timer_id)
-                due_ms = self._machine.schedule.due_if_cancelled(sighting.timer_id)
+        for candidate in self._candidates:
+            if self._send is not None and candidate.timer_id and candidate.origin is None:
+                cancels = self._search.events(Cancel, candidate.timer_id)
+                due_ms = self._machine.schedule.due_if_cancelled(candidate.timer_id)
                 if not due_ms and cancels and not self._came_before(Release, cancels[0]):
                     due_ms = cancels[0].value
                 if due_ms:
@@ -132,53 +144,63 @@ class Tracer:
         return None
 
     def _came_before(self, kind: type[Command[Any]], event: Event) -> bool:
-        return any(seen.copy.kind is kind and seen.copy.address <= event.address for seen in self._sightings)
+        return any(seen.copy.kind is kind and seen.copy.address <= event.address for seen in self._candidates)
 
     def _as_sent(self, send: Copy, state: str, due_ms: int | None) -> Trace | None:
         """A send names its topic, so it may be of an earlier one. Only the first deletion of each id took effect."""
         assert isinstance(send.owner, str)
         deletions = {
-            event.value: event.address for event in reversed(self._leads.events(DeleteTopic, send.owner)) if event.value
+            event.value: event.address
+            for event in reversed(self._search.events(DeleteTopic, send.owner))
+            if event.value
         }
         if self._topics.find(send.owner) is None or max(deletions.values(), default=0) > send.address:
             return None
         return Trace(self._case.id, state, send.owner, send.queue, send.time_ms, due_ms)
 
-    def _is_kept(self, spot: Spot) -> bool:
-        return spot.offset in range(*self._machine.queues.span(spot.owner, spot.queue))
+    def _is_kept(self, position: QueuePosition) -> bool:
+        return position.offset in range(*self._machine.queues.span(position.owner, position.queue))
 
-    def _due_if_waiting(self, sighting: Candidate) -> int | None:
-        schedule, timer_id = self._machine.schedule, sighting.timer_id
-        if not timer_id or (run := schedule.run_of(timer_id)) is None or schedule.due_if_cancelled(timer_id):
+    def _due_if_waiting(self, candidate: Candidate) -> int | None:
+        schedule, timer_id = self._machine.schedule, candidate.timer_id
+        if not timer_id or (delayed := schedule.batch_of(timer_id)) is None or schedule.due_if_cancelled(timer_id):
             return None
-        due_ms = run.head_due_ms if run.cursor is None else sighting.due_ms or 0
-        return due_ms if (due_ms, timer_id) >= (run.head_due_ms, run.head_id) else None
+        due_ms = delayed.head_due_ms if delayed.cursor is None else candidate.due_ms or 0
+        return due_ms if (due_ms, timer_id) >= (delayed.head_due_ms, delayed.head_id) else None
 
     # A group's progress
 
-    def _copies_of(self, feed: Subscription) -> list[Candidate]:
-        """Return the sightings of a feed's retries and dead letters."""
-        retries = self._retry_feed(feed)
-        owners = (feed.id, retries.topic_id) if retries else (feed.id,)
+    def _copies_of(self, subscription: Subscription) -> list[Candidate]:
+        """Return the candidates of a subscription's retries and dead letters."""
+        retries = self._retry_subscription(subscription)
+        owners = (subscription.id, retries.topic_id) if retries else (subscription.id,)
         return [
             seen
-            for seen in self._sightings
-            if seen.copy.owner in owners or seen.copy.sent_back == (feed.group, feed.topic)
+            for seen in self._candidates
+            if seen.copy.owner in owners or seen.copy.sent_back == (subscription.group, subscription.topic)
         ]
 
-    def _retry_feed(self, feed: Subscription) -> Subscription | None:
-        """Return the feed through which a RocketMQ group reads its retry topic."""
-        retries = None if feed.broadcast else self._consumer_groups.feeds.find(feed.group, retry_topic(feed.group), "")
-        return None if retries == feed else retries
+    def _retry_subscription(self, subscription: Subscription) -> Subscription | None:
+        """Return the subscription through which a RocketMQ group reads its retry topic."""
+        retries = (
+            None
+            if subscription.broadcast
+            else self._consumer_groups.subscriptions.find(subscription.group, retry_topic(subscription.group), "")
+        )
+        return None if retries == subscription else retries
 
-    def _progress(self, feed: Subscription, story: Trace) -> GroupTrace:
-        own = self._copies_of(feed)
-        spots = [sighting.spot for sighting in own if sighting.spot is not None]
-        places = [(stream_of(story.queue, retries=False), story.offset)]
+    def _progress(self, subscription: Subscription, trace: Trace) -> GroupTrace:
+        own = self._copies_of(subscription)
+        positions = [candidate.position for candidate in own if candidate.position is not None]
+        places = [(stream_of(trace.queue, retries=False), trace.offset)]
         # The first place is the message's own. The rest are those of its retries.
-        places += [(stream_of(spot.queue, retries=True), spot.offset) for spot in spots if spot.owner == feed.id]
-        progress = GroupTrace(feed.group, feed.broadcast, states.ACKNOWLEDGED)
-        last = max(self._failures(feed, own, places), default=None)
+        places += [
+            (stream_of(position.queue, retries=True), position.offset)
+            for position in positions
+            if position.owner == subscription.id
+        ]
+        progress = GroupTrace(subscription.group, subscription.broadcast, states.ACKNOWLEDGED)
+        last = max(self._failures(subscription, own, places), default=None)
         failed = [seen for seen in own if seen.origin is not None and seen.origin[1] > 1]
         if last is not None:
             progress = progress._replace(
@@ -186,27 +208,31 @@ class Tracer:
             )
         elif failed and failed[-1].origin is not None:  # it was sent back, or retention has dropped the failure
             progress = progress._replace(failures=failed[-1].origin[1] - 1)
-        if not self._passes(feed):
+        if not self._passes(subscription):
             places = places[1:]
             if not own and last is None:
                 progress = progress._replace(state=states.FILTERED_OUT)
-        elif any(sighting.copy.sent_back for sighting in own):  # the group's offset passes it only later
+        elif any(candidate.copy.sent_back for candidate in own):  # the group's offset passes it only later
             places = places[1:]
         for stream, offset in places:
-            if (unsettled := self._unsettled(feed, stream, offset, progress)) is not None:
+            if (unsettled := self._unsettled(subscription, stream, offset, progress)) is not None:
                 return unsettled
-        if (retries := self._retry_feed(feed)) is not None:
-            acked = self._consumer_groups.positions.get(retries, stream_of(0, retries=False)).acked
-            if any(spot.owner == retries.topic_id and not contains(acked, spot.offset) for spot in spots):
+        if (retries := self._retry_subscription(subscription)) is not None:
+            acked = self._consumer_groups.offsets.get(retries, stream_of(0, retries=False)).acked
+            if any(
+                position.owner == retries.topic_id and not contains(acked, position.offset) for position in positions
+            ):
                 return progress._replace(state=states.RETRYING)
         if retry_ms := next(filter(None, map(self._due_if_waiting, own)), None):
             return progress._replace(state=states.RETRYING, retry_ms=retry_ms)
-        if (letter := self._consumer_groups.dead_letters.find(feed.id, story.id)) is not None:
+        if (letter := self._consumer_groups.dead_letters.find(subscription.id, trace.id)) is not None:
             return progress._replace(state=states.DEAD, error=letter.error, failed_ms=letter.died_ms)
-        return progress._replace(state=states.PURGED) if own and self._was_purged(feed, own[-1].copy) else progress
+        return (
+            progress._replace(state=states.PURGED) if own and self._was_purged(subscription, own[-1].copy) else progress
+        )
 
     def _failures(
-        self, feed: Subscription, own: list[Candidate], places: list[tuple[int, int]]
+        self, subscription: Subscription, own: list[Candidate], places: list[tuple[int, int]]
     ) -> Iterator[_PastFailure]:
         yield from (
             _PastFailure(seen.copy.address, seen.copy.time_ms, seen.copy.failure)
@@ -216,32 +242,34 @@ class Tracer:
         for place in places:
             yield from (
                 _PastFailure(event.address, event.time_ms, event.value)
-                for event in self._leads.events(FailMessages, feed.id, *place)
+                for event in self._search.events(FailMessages, subscription.id, *place)
             )
 
-    def _passes(self, feed: Subscription) -> bool:
+    def _passes(self, subscription: Subscription) -> bool:
         assert self._case.message is not None
-        passes = compile_accepted(*feed.filter or EVERYTHING).passes
-        columns = with_unique_keys(self._case.message[1], 1, self._leads.group_id, self._case.id)
+        passes = compile_accepted(*subscription.filter or EVERYTHING).passes
+        columns = with_unique_keys(self._case.message[1], 1, self._search.group_id, self._case.id)
         return passes is None or all(passes(columns, 1))
 
-    def _unsettled(self, feed: Subscription, stream: int, offset: int, progress: GroupTrace) -> GroupTrace | None:
-        offsets = self._consumer_groups.positions.get(feed, stream)
+    def _unsettled(
+        self, subscription: Subscription, stream: int, offset: int, progress: GroupTrace
+    ) -> GroupTrace | None:
+        offsets = self._consumer_groups.offsets.get(subscription, stream)
         if contains(offsets.acked, offset):
             return None
         retries = offsets.in_place_from(offset)
         if retries and retries[0].offset == offset:
             failures = retries[0].next_attempt - 1
-            delay_ms = self._consumer_groups.feeds.settings(feed.group).delay_ms(failures)
+            delay_ms = self._consumer_groups.subscriptions.settings(subscription.group).delay_ms(failures)
             retry_ms = progress.failed_ms and progress.failed_ms + delay_ms
             return progress._replace(state=states.RETRYING, failures=failures, retry_ms=retry_ms)
-        if (member := self._coordinator.holder(feed, stream, offset)) is not None:
+        if (member := self._coordinator.holder(subscription, stream, offset)) is not None:
             return progress._replace(state=states.IN_FLIGHT, member=member)
         return progress._replace(state=states.RETRYING if is_retries(stream) else states.UNREAD)
 
-    def _was_purged(self, feed: Subscription, last: Copy) -> bool:
-        """The feed's last copy is neither waiting nor dead. A retry would have left a later one, in a queue."""
+    def _was_purged(self, subscription: Subscription, last: Copy) -> bool:
+        """The subscription's last copy is neither waiting nor dead. A retry would have left a later one, in a queue."""
         if last.failure is None and last.sent_back is None:
             return False
-        purges = [self._leads.events(PurgeDeadLetters, feed.group, which) for which in (None, self._case.id)]
+        purges = [self._search.events(PurgeDeadLetters, subscription.group, which) for which in (None, self._case.id)]
         return any(events and events[-1].address > last.address for events in purges)

@@ -9,7 +9,7 @@ import time
 from itertools import chain, pairwise
 from pathlib import Path
 
-from mqcluster.cluster.leader.relocation import build_move
+from mqcluster.cluster.leader.relocation import build_relocation
 from mqcluster.cluster.state.commands import GiveUp, TrimQueues, TruncateLog
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.scheduler.state.applying import Command
@@ -54,9 +54,9 @@ def cut_past_damage(segments: Segments, store: Store, aside: Path, on_progress: 
     address = _after_last_damage(segments, machine, store.checkpointed.end, on_progress)
     while next(machine.queues.heads(address), None) is not None:
         appender.execute(TrimQueues(address, True))
-    for owed in chain.from_iterable(machine.moving.pages(log_start, address)):
+    for owed in chain.from_iterable(machine.relocation.pages(log_start, address)):
         try:
-            appender.execute(*build_move(segments, [owed]))
+            appender.execute(*build_relocation(segments, [owed]))
         except LogDamaged:
             appender.execute(GiveUp(owed.table, owed.key))
     appender.execute(TruncateLog(address))

@@ -24,7 +24,9 @@ class ConnectionContext:
     def __init__(self, visitor: AuthenticatedConnection) -> None:
         self.on_close: dict[Hashable, Callable[[], None]] = {}
         self.client_name = "unnamed"
-        self.fetched: dict[tuple[int, int], tuple[int, int]] = {}  # (feed, stream) -> (epoch, how far it was sent)
+        self.fetched: dict[
+            tuple[int, int], tuple[int, int]
+        ] = {}  # (subscription, stream) -> (epoch, how far it was sent)
         self.pulsed_at = self.next_read_at = -math.inf
         self._visitor, self._connection = visitor, visitor.connection
         self._reading = trio.Lock()

@@ -130,7 +130,7 @@ class DeleteTopic(Command[None], tag=17):
 class SkipFiltered(Command[None], tag=30):
     """Acknowledge a queue up to `end`, for a subscription whose filter rejects all that it is owed there."""
 
-    feed_id: UInt32
+    subscription_id: UInt32
     queue: UInt16
     epoch: UInt63  # this and the filter are as the leader saw them. If either has changed, nothing is skipped
     filter: FilterSpelling

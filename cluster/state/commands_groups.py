@@ -54,14 +54,14 @@ class QueueMove(Struct):
 class AssignQueues(Command[None], tag=9):
     """Give queues new owners."""
 
-    feed_id: UInt63
+    subscription_id: UInt63
     moves: Sequence[QueueMove]
 
 
 class NoteAbsence(Command[None], tag=19):
     """Note that the leader has not heard from some owners, or that it has again."""
 
-    feed_id: UInt63
+    subscription_id: UInt63
     member_ids: Sequence[str]
     absent: bool
 
@@ -92,7 +92,7 @@ class QueueRelease(Struct):
 class Acknowledge(Command[tuple[int, ...]], tag=10):
     """Note a member's progress. The result is the queues whose acks are refused, since it no longer owns them."""
 
-    feed_id: UInt63
+    subscription_id: UInt63
     member_id: str
     acks: Sequence[StreamAck]
     trials: Sequence[TrialChange]
@@ -111,7 +111,7 @@ class FailMessages(Command[tuple[int, ...]], tag=11):
 
     is_traced = True
 
-    feed_id: UInt63
+    subscription_id: UInt63
     member_id: str
     killed: bool  # the member died while it handled them
     messages: Sequence[FailedMessage]
@@ -194,7 +194,7 @@ class Redrive(Command[None], tag=14):
 
     is_traced = True
 
-    feed_id: UInt32
+    subscription_id: UInt32
     letters: Sequence[RedrivenLetter]
     token: str | None = None  # of its `BeginRedrive`. Without one, every letter that is named is taken
 
@@ -204,7 +204,7 @@ class RedriveToTopic(Command[None], tag=64):
 
     is_traced = True
 
-    feed_id: UInt32
+    subscription_id: UInt32
     letters: Sequence[RedrivenLetter]
     token: str | None = None
 

@@ -1,4 +1,4 @@
-"""Dead letters: for each feed, the messages that have failed for the last time, by id."""
+"""Dead letters: for each subscription, the messages that have failed for the last time, by id."""
 
 import struct
 from collections.abc import Iterator
@@ -49,19 +49,21 @@ class DeadLetters:
         self._counts = store.table(b"L", int)
         self._round = store.cell(b"Lround", int, 0)
 
-    def count(self, feed_id: int) -> int:
-        return self._counts.get(_FEED.pack(feed_id)) or 0
+    def count(self, subscription_id: int) -> int:
+        return self._counts.get(_FEED.pack(subscription_id)) or 0
 
     def begin_round(self) -> int:
         """Return the number that the letters which die from now on will have."""
         self._round.set(self._round.get() + 1)
         return self._round.get()
 
-    def starting_at(self, feed_id: int, message_id: int) -> Iterator[DeadLetter]:
-        return starmap(_letter, self._letters.scan(_KEY.pack(feed_id, message_id), _FEED.pack(feed_id + 1)))
+    def starting_at(self, subscription_id: int, message_id: int) -> Iterator[DeadLetter]:
+        return starmap(
+            _letter, self._letters.scan(_KEY.pack(subscription_id, message_id), _FEED.pack(subscription_id + 1))
+        )
 
-    def find(self, feed_id: int, message_id: int) -> DeadLetter | None:
-        return self.owed(_KEY.pack(feed_id, message_id))
+    def find(self, subscription_id: int, message_id: int) -> DeadLetter | None:
+        return self.owed(_KEY.pack(subscription_id, message_id))
 
     def owed(self, key: bytes) -> DeadLetter | None:
         row = self._letters.get(key)
@@ -75,31 +77,31 @@ class DeadLetters:
     def give_up(self, key: bytes, now_ms: int) -> None:
         self.remove(*_KEY.unpack(key))
 
-    def add(self, feed_id: int, letter: DeadLetter) -> None:
-        self.remove(feed_id, letter.id)
+    def add(self, subscription_id: int, letter: DeadLetter) -> None:
+        self.remove(subscription_id, letter.id)
         row = _LetterRow(
             *letter.extent, letter.columns_bytes, letter.queue, letter.died_ms, letter.error, self._round.get()
         )
-        self._letters.put(_KEY.pack(feed_id, letter.id), row)
-        self._anchors.add(letter.extent.address, LETTERS, _KEY.pack(feed_id, letter.id))
-        self._counts.put(_FEED.pack(feed_id), self.count(feed_id) + 1)
+        self._letters.put(_KEY.pack(subscription_id, letter.id), row)
+        self._anchors.add(letter.extent.address, LETTERS, _KEY.pack(subscription_id, letter.id))
+        self._counts.put(_FEED.pack(subscription_id), self.count(subscription_id) + 1)
 
-    def remove(self, feed_id: int, message_id: int) -> bool:
-        key = _KEY.pack(feed_id, message_id)
+    def remove(self, subscription_id: int, message_id: int) -> bool:
+        key = _KEY.pack(subscription_id, message_id)
         if self._letters.get(key) is None:
             return False
         self._letters.delete(key)
-        self._counts.put(_FEED.pack(feed_id), self.count(feed_id) - 1)
+        self._counts.put(_FEED.pack(subscription_id), self.count(subscription_id) - 1)
         return True
 
-    def purge(self, feed_id: int) -> int:
-        count = self.count(feed_id)
-        self._letters.clear(_FEED.pack(feed_id), _FEED.pack(feed_id + 1))
-        self._counts.delete(_FEED.pack(feed_id))
+    def purge(self, subscription_id: int) -> int:
+        count = self.count(subscription_id)
+        self._letters.clear(_FEED.pack(subscription_id), _FEED.pack(subscription_id + 1))
+        self._counts.delete(_FEED.pack(subscription_id))
         return count
 
 
-def feed_of_letter(key: bytes) -> int:
+def subscription_of_letter(key: bytes) -> int:
     return int(_KEY.unpack(key)[0])
 
 

@@ -49,86 +49,86 @@ class ConsumerGroups:
     ) -> None:
         self.acknowledged_messages = self.failed_messages = 0  # for the metrics. The wiring counts them
         self._effects = effects
-        self.feeds = Subscriptions(store, topics, effects)
-        self.positions = Offsets(store, queues)
+        self.subscriptions = Subscriptions(store, topics, effects)
+        self.offsets = Offsets(store, queues)
         self.dead_letters = DeadLetters(store)
         self._queues, self._schedule = queues, schedule
         self._stamps = stamps
         self._retry_counts = store.table(b"y", int)
 
-    def retries_ever(self, feed: Subscription) -> int:
-        """Return how many messages have been put in, or scheduled for, the retry streams of the feed's queues."""
-        return self._retry_counts.get(_ID.pack(feed.id)) or 0
+    def retries_ever(self, subscription: Subscription) -> int:
+        """Return how many messages have been put in, or scheduled for, the subscription's retry streams."""
+        return self._retry_counts.get(_ID.pack(subscription.id)) or 0
 
     # Members
 
     @applies
     def join(self, context: Context, command: JoinGroup) -> None:
-        feed = self.feeds.ensure(command.group, command.topic, command.broadcast)
+        subscription = self.subscriptions.ensure(command.group, command.topic, command.broadcast)
         if not command.broadcast:
-            feed.check_filter(command.filter)
-        feed = self.feeds.save(feed._replace(filter=command.filter))
-        if not feed.started:
-            self.start(feed, command.start_ms)
-            self._stamp_start(feed, command.start_ms, command.stamp)
+            subscription.check_filter(command.filter)
+        subscription = self.subscriptions.save(subscription._replace(filter=command.filter))
+        if not subscription.started:
+            self.start(subscription, command.start_ms)
+            self._stamp_start(subscription, command.start_ms, command.stamp)
 
     @applies
     def assign(self, context: Context, command: AssignQueues) -> None:
-        if (feed := self.feeds.get(command.feed_id)) is None:
+        if (subscription := self.subscriptions.get(command.subscription_id)) is None:
             return
         for move in command.moves:
-            before = self.positions.ownership(feed, move.queue)
+            before = self.offsets.ownership(subscription, move.queue)
             if before.epoch == move.epoch:
-                suspect_ends = self._ends(feed, move.queue) if before.held else before.suspect_ends
+                suspect_ends = self._ends(subscription, move.queue) if before.held else before.suspect_ends
                 after = Ownership(move.member_id, move.epoch + 1, held=True, suspect_ends=suspect_ends)
-                self.positions.set_ownership(feed, move.queue, after)
-        self._effects.append(SubscriptionChanged(feed.id))
+                self.offsets.set_ownership(subscription, move.queue, after)
+        self._effects.append(SubscriptionChanged(subscription.id))
 
-    def _ends(self, feed: Subscription, queue: int) -> tuple[int, int]:
-        return self._queues.end(feed.topic_id, queue), self._queues.end(feed.id, queue)
+    def _ends(self, subscription: Subscription, queue: int) -> tuple[int, int]:
+        return self._queues.end(subscription.topic_id, queue), self._queues.end(subscription.id, queue)
 
     @applies
     def note_absence(self, context: Context, command: NoteAbsence) -> None:
-        if (feed := self.feeds.get(command.feed_id)) is None:
+        if (subscription := self.subscriptions.get(command.subscription_id)) is None:
             return
-        for queue in range(feed.queues):
-            ownership = self.positions.ownership(feed, queue)
+        for queue in range(subscription.queues):
+            ownership = self.offsets.ownership(subscription, queue)
             if ownership.held and ownership.owner in command.member_ids:
                 since_ms = (ownership.absent_since_ms or context.latest_ms) if command.absent else None
-                self.positions.set_ownership(feed, queue, ownership._replace(absent_since_ms=since_ms))
+                self.offsets.set_ownership(subscription, queue, ownership._replace(absent_since_ms=since_ms))
 
     @applies
     def acknowledge(self, context: Context, command: Acknowledge) -> tuple[int, ...]:
-        feed = self.feeds.get(command.feed_id)
-        if feed is None:
+        subscription = self.subscriptions.get(command.subscription_id)
+        if subscription is None:
             return tuple(queue_of(ack.stream) for ack in command.acks)
-        positions, member_id, refused = self.positions, command.member_id, []
+        offsets, member_id, refused = self.offsets, command.member_id, []
         for ack in command.acks:
-            if positions.owned(feed, queue_of(ack.stream), member_id, ack.epoch) is None:
+            if offsets.owned(subscription, queue_of(ack.stream), member_id, ack.epoch) is None:
                 refused.append(queue_of(ack.stream))
-            elif ack.bounds[-1] <= self._queues.end(*feed.place(ack.stream)):
-                before = positions.get(feed, ack.stream)
+            elif ack.bounds[-1] <= self._queues.end(*subscription.place(ack.stream)):
+                before = offsets.get(subscription, ack.stream)
                 after = before.with_acks(ack.bounds)
-                positions.set(feed, ack.stream, after)
+                offsets.set(subscription, ack.stream, after)
                 self._effects.append(MessagesAcknowledged(size(after.acked) - size(before.acked)))
         for change in command.trials:
-            if (ownership := positions.owned(feed, change.queue, member_id, change.epoch)) is not None:
-                positions.set_ownership(feed, change.queue, ownership._replace(trial=change.trial))
+            if (ownership := offsets.owned(subscription, change.queue, member_id, change.epoch)) is not None:
+                offsets.set_ownership(subscription, change.queue, ownership._replace(trial=change.trial))
         for release in command.releases:
-            if positions.owned(feed, release.queue, member_id, release.epoch) is not None:
-                positions.set_ownership(feed, release.queue, Ownership(member_id, release.epoch))
-                self._effects.append(SubscriptionChanged(feed.id))
+            if offsets.owned(subscription, release.queue, member_id, release.epoch) is not None:
+                offsets.set_ownership(subscription, release.queue, Ownership(member_id, release.epoch))
+                self._effects.append(SubscriptionChanged(subscription.id))
         return tuple(refused)
 
     @applies
     def fail(self, context: Context, command: FailMessages) -> tuple[int, ...]:
-        feed = self.feeds.get(command.feed_id)
-        if feed is None:
+        subscription = self.subscriptions.get(command.subscription_id)
+        if subscription is None:
             return (FENCED,) * len(command.messages)
         results, start = [], 0
         for failed in command.messages:
             results.append(
-                self._fail(context, feed, command.member_id, command.killed, failed.failure, failed.copy, start)
+                self._fail(context, subscription, command.member_id, command.killed, failed.failure, failed.copy, start)
             )
             if failed.copy is not None:
                 start += failed.copy.size_bytes
@@ -137,7 +137,7 @@ class ConsumerGroups:
     def _fail(
         self,
         context: Context,
-        feed: Subscription,
+        subscription: Subscription,
         member_id: str,
         killed: bool,
         failure: Failure,
@@ -145,30 +145,32 @@ class ConsumerGroups:
         start: int,
     ) -> int:
         stream, epoch, offset, attempt, in_place, error = failure
-        queue, positions = queue_of(stream), self.positions
-        if (ownership := positions.owned(feed, queue, member_id, epoch)) is None:
+        queue, offsets = queue_of(stream), self.offsets
+        if (ownership := offsets.owned(subscription, queue, member_id, epoch)) is None:
             return FENCED
         if killed:  # it may be alive after all, and must not be told that it acknowledged what is now retried
-            positions.set_ownership(feed, queue, Ownership(epoch=epoch, suspect_ends=self._ends(feed, queue)))
+            offsets.set_ownership(
+                subscription, queue, Ownership(epoch=epoch, suspect_ends=self._ends(subscription, queue))
+            )
         elif ownership.trial is not None and (ownership.trial.stream, ownership.trial.offset) == (stream, offset):
-            positions.set_ownership(feed, queue, ownership._replace(trial=None))
-        progress, settings = positions.get(feed, stream), self.feeds.settings(feed.group)
+            offsets.set_ownership(subscription, queue, ownership._replace(trial=None))
+        progress, settings = offsets.get(subscription, stream), self.subscriptions.settings(subscription.group)
         if contains(progress.acked, offset):
             return SETTLED
         self._effects.append(DeliveryFailed())
         if copy is None:
-            positions.set(feed, stream, progress.with_failure(offset, attempt + 1, killed=killed))
+            offsets.set(subscription, stream, progress.with_failure(offset, attempt + 1, killed=killed))
             return settings.delay_ms(attempt)
         # The original is acknowledged by the same entry that stores its successor, so there is always just one.
-        positions.set(feed, stream, progress.with_acks((offset, offset + 1)))
+        offsets.set(subscription, stream, progress.with_acks((offset, offset + 1)))
         extent = context.extent(start, copy.size_bytes, copy.crc)
         if in_place or settings.is_last(attempt, in_place=False):
             letter = DeadLetter(copy.message_id, extent, copy.columns_bytes, queue, context.latest_ms, error)
-            self.dead_letters.add(feed.id, letter)
+            self.dead_letters.add(subscription.id, letter)
         else:
             timing = Timing(EXACT_LANE, context.latest_ms, context.latest_ms + settings.delay_ms(attempt))
-            self._schedule.add(context, timing, feed.id, queue, extent, 1, copy.columns_bytes)
-            self.count_retries(feed, 1)
+            self._schedule.add(context, timing, subscription.id, queue, extent, 1, copy.columns_bytes)
+            self.count_retries(subscription, 1)
         return SETTLED
 
     # Operators
@@ -176,11 +178,15 @@ class ConsumerGroups:
     @applies
     def update_group(self, context: Context, command: UpdateGroup) -> None:
         if command.topic is not None:
-            feed = self.feeds.save(self.feeds.ensure(command.group, command.topic, "")._replace(filter=command.filter))
+            subscription = self.subscriptions.save(
+                self.subscriptions.ensure(command.group, command.topic, "")._replace(filter=command.filter)
+            )
             if command.stamp:
-                before = self._stamps.of_feed(feed.id)
-                self._stamps.set_feed(feed.id, before._replace(filter=next_stamp(before.filter, command.stamp)))
-        self.feeds.configure(command.group, command.max_retries, command.retry_delays_ms)
+                before = self._stamps.of_subscription(subscription.id)
+                self._stamps.set_subscription(
+                    subscription.id, before._replace(filter=next_stamp(before.filter, command.stamp))
+                )
+        self.subscriptions.configure(command.group, command.max_retries, command.retry_delays_ms)
         if command.stamp:
             stamps = self._stamps.of_group(command.group)
             if command.max_retries is not None:
@@ -191,55 +197,62 @@ class ConsumerGroups:
 
     @applies
     def reset(self, context: Context, command: ResetGroup) -> None:
-        self.feeds.settings(command.group)  # refuses a group that does not exist
-        feeds = [feed for feed in self.feeds.of_group(command.group) if feed.topic == command.topic]
-        for feed in feeds or [self.feeds.ensure(command.group, command.topic, "")]:
-            self.start(feed, command.time_ms)
-            self._stamp_start(feed, command.time_ms, command.stamp)
+        self.subscriptions.settings(command.group)  # refuses a group that does not exist
+        subscriptions = [
+            subscription
+            for subscription in self.subscriptions.of_group(command.group)
+            if subscription.topic == command.topic
+        ]
+        for subscription in subscriptions or [self.subscriptions.ensure(command.group, command.topic, "")]:
+            self.start(subscription, command.time_ms)
+            self._stamp_start(subscription, command.time_ms, command.stamp)
 
     @applies
     def purge(self, context: Context, command: PurgeDeadLetters) -> int:
-        self.feeds.settings(command.group)  # refuses a group that does not exist
-        feeds = self.feeds.of_group(command.group)
+        self.subscriptions.settings(command.group)  # refuses a group that does not exist
+        subscriptions = self.subscriptions.of_group(command.group)
         if command.message_id is None:
-            return sum(self.dead_letters.purge(feed.id) for feed in feeds)
-        return sum(self.dead_letters.remove(feed.id, command.message_id) for feed in feeds)
+            return sum(self.dead_letters.purge(subscription.id) for subscription in subscriptions)
+        return sum(self.dead_letters.remove(subscription.id, command.message_id) for subscription in subscriptions)
 
     def delete_group(self, context: Context, group: str, stamp: int) -> None:
-        self.feeds.settings(group)  # refuses a group that does not exist
-        self.delete_feeds(context, self.feeds.of_group(group))
-        self.feeds.delete_group(group)
+        self.subscriptions.settings(group)  # refuses a group that does not exist
+        self.delete_subscriptions(context, self.subscriptions.of_group(group))
+        self.subscriptions.delete_group(group)
         if stamp:
             self._stamps.delete_group(group, stamp)
 
-    def delete_feeds(self, context: Context, feeds: list[Subscription]) -> None:
-        for feed in feeds:
-            self.positions.delete(feed)
-            self.dead_letters.purge(feed.id)
-            self._retry_counts.delete(_ID.pack(feed.id))
-            self._stamps.delete_feed(feed.id)
-            self._queues.drop(feed.id)
-            self.feeds.delete(feed)
+    def delete_subscriptions(self, context: Context, subscriptions: list[Subscription]) -> None:
+        for subscription in subscriptions:
+            self.offsets.delete(subscription)
+            self.dead_letters.purge(subscription.id)
+            self._retry_counts.delete(_ID.pack(subscription.id))
+            self._stamps.delete_subscription(subscription.id)
+            self._queues.drop(subscription.id)
+            self.subscriptions.delete(subscription)
         self._schedule.drop_orphans(b"", context.earliest_ms)
 
-    def resize(self, feed: Subscription, queues: int) -> None:
+    def resize(self, subscription: Subscription, queues: int) -> None:
         """A queue that comes back was drained when it went. Either way, the new epoch fences its last owner."""
-        for queue in range(min(queues, feed.queues), max(queues, feed.queues)):
-            self.positions.vacate(feed, queue, self._queues.end(feed.topic_id, queue))
-            if retries := self._queues.end(feed.id, queue):
-                self.count_retries(feed, retries if queue < queues else -retries)
-        self.feeds.save(feed._replace(queues=queues))
+        for queue in range(min(queues, subscription.queues), max(queues, subscription.queues)):
+            self.offsets.vacate(subscription, queue, self._queues.end(subscription.topic_id, queue))
+            if retries := self._queues.end(subscription.id, queue):
+                self.count_retries(subscription, retries if queue < queues else -retries)
+        self.subscriptions.save(subscription._replace(queues=queues))
 
-    def _stamp_start(self, feed: Subscription, time_ms: int | None, stamp: int) -> None:
+    def _stamp_start(self, subscription: Subscription, time_ms: int | None, stamp: int) -> None:
         if stamp:
             start_ms = stamp if time_ms is None else min(time_ms, stamp)
-            self._stamps.set_feed(feed.id, self._stamps.of_feed(feed.id)._replace(started=stamp, start_ms=start_ms))
+            self._stamps.set_subscription(
+                subscription.id,
+                self._stamps.of_subscription(subscription.id)._replace(started=stamp, start_ms=start_ms),
+            )
 
-    def start(self, feed: Subscription, time_ms: int | None) -> None:
-        """Move a feed to the first messages that were stored at or after a time, or (None) to the end."""
-        for queue in range(feed.queues):
-            self.positions.move(feed, queue, self._queues.offset_at(feed.topic_id, queue, time_ms))
-        self.feeds.save(feed._replace(started=True))
+    def start(self, subscription: Subscription, time_ms: int | None) -> None:
+        """Move a subscription to the first messages that were stored at or after a time, or (None) to the end."""
+        for queue in range(subscription.queues):
+            self.offsets.move(subscription, queue, self._queues.offset_at(subscription.topic_id, queue, time_ms))
+        self.subscriptions.save(subscription._replace(started=True))
 
-    def count_retries(self, feed: Subscription, count: int) -> None:
-        self._retry_counts.put(_ID.pack(feed.id), self.retries_ever(feed) + count)
+    def count_retries(self, subscription: Subscription, count: int) -> None:
+        self._retry_counts.put(_ID.pack(subscription.id), self.retries_ever(subscription) + count)

@@ -70,7 +70,9 @@ class Machine:
         self.consumer_groups = ConsumerGroups(store, self.topics, self.queues, self.schedule, stamps, effects)
         self.shared_settings = SharedSettings(self.topics, self.queues, self.consumer_groups, self.levels, stamps)
         self.log_start = LogStart(store, self.queues, self.consumer_groups)
-        self.moving = Relocation(store, self.schedule, self.transactions, self.consumer_groups.dead_letters, effects)
+        self.relocation = Relocation(
+            store, self.schedule, self.transactions, self.consumer_groups.dead_letters, effects
+        )
         self.tombstones = TopicTombstones(store, self.queues)
         self.topic_changes = TopicChanges(
             self.topics, self.queues, self.schedule, self.transactions, self.consumer_groups, self.tombstones, effects

@@ -1,4 +1,4 @@
-"""For each feed: who owns each queue, and what has been acknowledged in each stream."""
+"""For each subscription: who owns each queue, and what has been acknowledged in each stream."""
 
 import struct
 from bisect import bisect_left
@@ -10,7 +10,7 @@ from mqcluster.protocol.util.ranges import Bounds, first_missing, union
 from mqcluster.storage.queues import Queues
 from mqcluster.storage.state import Store
 
-_KEY = struct.Struct(">IH")  # feed, queue or stream
+_KEY = struct.Struct(">IH")  # subscription, queue or stream
 
 
 class Trial(NamedTuple):
@@ -75,38 +75,38 @@ class Offsets:
     def __init__(self, store: Store, queues: Queues) -> None:
         self._queues = queues
         self._owners = store.table(b"w", Ownership)
-        self._positions = store.table(b"a", StreamOffsets)
+        self._offsets = store.table(b"a", StreamOffsets)
 
-    def ownership(self, feed: Subscription, queue: int) -> Ownership:
-        return self._owners.get(_KEY.pack(feed.id, queue)) or Ownership()
+    def ownership(self, subscription: Subscription, queue: int) -> Ownership:
+        return self._owners.get(_KEY.pack(subscription.id, queue)) or Ownership()
 
-    def owned(self, feed: Subscription, queue: int, member_id: str, epoch: int) -> Ownership | None:
+    def owned(self, subscription: Subscription, queue: int, member_id: str, epoch: int) -> Ownership | None:
         """The fence: return the queue's ownership only if it is this member's, in this epoch."""
-        ownership = self.ownership(feed, queue) if queue < feed.queues else None
+        ownership = self.ownership(subscription, queue) if queue < subscription.queues else None
         return ownership if ownership is not None and (ownership.owner, ownership.epoch) == (member_id, epoch) else None
 
-    def set_ownership(self, feed: Subscription, queue: int, ownership: Ownership) -> None:
-        self._owners.put(_KEY.pack(feed.id, queue), ownership)
+    def set_ownership(self, subscription: Subscription, queue: int, ownership: Ownership) -> None:
+        self._owners.put(_KEY.pack(subscription.id, queue), ownership)
 
-    def get(self, feed: Subscription, stream: int) -> StreamOffsets:
-        """What retention dropped before the feed came to it counts as acknowledged."""
-        offsets = self._positions.get(_KEY.pack(feed.id, stream)) or StreamOffsets()
-        start, _ = self._queues.span(*feed.place(stream))
+    def get(self, subscription: Subscription, stream: int) -> StreamOffsets:
+        """What retention dropped before the subscription came to it counts as acknowledged."""
+        offsets = self._offsets.get(_KEY.pack(subscription.id, stream)) or StreamOffsets()
+        start, _ = self._queues.span(*subscription.place(stream))
         return offsets.with_acks((0, start)) if first_missing(offsets.acked) < start else offsets
 
-    def set(self, feed: Subscription, stream: int, offsets: StreamOffsets) -> None:
-        self._positions.put(_KEY.pack(feed.id, stream), offsets)
+    def set(self, subscription: Subscription, stream: int, offsets: StreamOffsets) -> None:
+        self._offsets.put(_KEY.pack(subscription.id, stream), offsets)
 
-    def move(self, feed: Subscription, queue: int, offset: int) -> None:
+    def move(self, subscription: Subscription, queue: int, offset: int) -> None:
         """Start a queue again at `offset`. The new epoch voids whatever its owner has fetched."""
-        self.set(feed, stream_of(queue, retries=False), StreamOffsets((0, offset) if offset else ()))
-        before = self.ownership(feed, queue)
-        self.set_ownership(feed, queue, Ownership(before.owner, before.epoch + 1, before.held))
+        self.set(subscription, stream_of(queue, retries=False), StreamOffsets((0, offset) if offset else ()))
+        before = self.ownership(subscription, queue)
+        self.set_ownership(subscription, queue, Ownership(before.owner, before.epoch + 1, before.held))
 
-    def vacate(self, feed: Subscription, queue: int, offset: int) -> None:
-        self.move(feed, queue, offset)
-        self.set_ownership(feed, queue, Ownership(epoch=self.ownership(feed, queue).epoch))
+    def vacate(self, subscription: Subscription, queue: int, offset: int) -> None:
+        self.move(subscription, queue, offset)
+        self.set_ownership(subscription, queue, Ownership(epoch=self.ownership(subscription, queue).epoch))
 
-    def delete(self, feed: Subscription) -> None:
-        for table in (self._owners, self._positions):
-            table.clear(_KEY.pack(feed.id, 0), _KEY.pack(feed.id + 1, 0))
+    def delete(self, subscription: Subscription) -> None:
+        for table in (self._owners, self._offsets):
+            table.clear(_KEY.pack(subscription.id, 0), _KEY.pack(subscription.id + 1, 0))

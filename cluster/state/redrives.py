@@ -35,34 +35,43 @@ class Redrives:
 
     @applies
     def begin(self, context: Context, command: BeginRedrive) -> RedriveProgress:
-        self._consumer_groups.feeds.settings(command.group)  # refuses a group that does not exist
+        self._consumer_groups.subscriptions.settings(command.group)  # refuses a group that does not exist
         return RedriveProgress(self._letters.begin_round())
 
     @applies
-    def to_feed(self, context: Context, command: Redrive) -> None:
-        if (feed := self._consumer_groups.feeds.get(command.feed_id)) is not None:
-            self._redrive(context, feed, command, retry_topic_id=None)
+    def to_subscription(self, context: Context, command: Redrive) -> None:
+        if (subscription := self._consumer_groups.subscriptions.get(command.subscription_id)) is not None:
+            self._redrive(context, subscription, command, retry_topic_id=None)
 
     @applies
     def to_retry_topic(self, context: Context, command: RedriveToTopic) -> None:
-        if (feed := self._consumer_groups.feeds.get(command.feed_id)) is not None:
-            self._redrive(context, feed, command, self._rocketmq_groups.retry_topic_for(feed.group, feed.topic_id))
+        if (subscription := self._consumer_groups.subscriptions.get(command.subscription_id)) is not None:
+            self._redrive(
+                context,
+                subscription,
+                command,
+                self._rocketmq_groups.retry_topic_for(subscription.group, subscription.topic_id),
+            )
 
     def _redrive(
-        self, context: Context, feed: Subscription, command: Redrive | RedriveToTopic, retry_topic_id: int | None
+        self,
+        context: Context,
+        subscription: Subscription,
+        command: Redrive | RedriveToTopic,
+        retry_topic_id: int | None,
     ) -> None:
         progress = None if command.token is None else self.progress(command.token)
         start = count = 0
         for redriven in command.letters:
             copy = redriven.copy
-            letter = self._letters.find(feed.id, copy.message_id)
-            if feed.queues and letter is not None and (progress is None or progress.covers(letter)):
-                self._letters.remove(feed.id, copy.message_id)
-                own_queue = redriven.queue % feed.queues  # the one that it came from may have gone since
-                target = (feed.id, own_queue) if retry_topic_id is None else (retry_topic_id, 0)
+            letter = self._letters.find(subscription.id, copy.message_id)
+            if subscription.queues and letter is not None and (progress is None or progress.covers(letter)):
+                self._letters.remove(subscription.id, copy.message_id)
+                own_queue = redriven.queue % subscription.queues  # the one that it came from may have gone since
+                target = (subscription.id, own_queue) if retry_topic_id is None else (retry_topic_id, 0)
                 extent = context.extent(start, copy.size_bytes, copy.crc)
                 self._queues.append(*target, extent, 1, copy.columns_bytes, copy.message_id, context.latest_ms)
-                self._consumer_groups.count_retries(feed, 1 if retry_topic_id is None else 0)
+                self._consumer_groups.count_retries(subscription, 1 if retry_topic_id is None else 0)
                 count += 1
             start += copy.size_bytes
         if command.token is not None and progress is not None and count:

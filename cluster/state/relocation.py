@@ -10,7 +10,7 @@ from mqcluster.cluster.state.commands import GiveUp, Relocate
 from mqcluster.cluster.state.dead_letters import LETTERS, DeadLetters
 from mqcluster.protocol.limits import MIB
 from mqcluster.scheduler.state.applying import applies
-from mqcluster.scheduler.state.delays import RUNS, DelayedBatch, Schedule
+from mqcluster.scheduler.state.delays import DELAYED_BATCHES, DelayedBatch, Schedule
 from mqcluster.scheduler.state.transactions import OPEN, Transactions
 from mqcluster.storage.anchors import ADDRESS, Anchor, Anchors
 from mqcluster.storage.command_framing import Context
@@ -63,11 +63,11 @@ class Relocation:
         self, store: Store, schedule: Schedule, transactions: Transactions, letters: DeadLetters, effects: Effects
     ) -> None:
         self._effects = effects
-        self._tables: dict[bytes, RelocatableTable] = {RUNS: schedule, OPEN: transactions, LETTERS: letters}
+        self._tables: dict[bytes, RelocatableTable] = {DELAYED_BATCHES: schedule, OPEN: transactions, LETTERS: letters}
         self._anchors = Anchors(store)
         # Until a delayed or half batch is first moved, its key is an address in its bytes. Other rows have anchors.
         self._indexes: list[tuple[Table[Any], bytes | None]] = [
-            (store.table(RUNS, DelayedBatch), RUNS),
+            (store.table(DELAYED_BATCHES, DelayedBatch), DELAYED_BATCHES),
             (store.table(OPEN, bool), OPEN),
             (self._anchors.rows, None),
         ]

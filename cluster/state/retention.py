@@ -41,7 +41,7 @@ class LogStart:
 
     def __init__(self, store: Store, queues: Queues, consumer_groups: ConsumerGroups) -> None:
         self._store, self._queues, self._anchors = store, queues, Anchors(store)
-        self._feeds, self._positions = consumer_groups.feeds, consumer_groups.positions
+        self._subscriptions, self._offsets = consumer_groups.subscriptions, consumer_groups.offsets
         self._stretches = store.table(b"i", int)  # first address -> time
         self._newest = store.cell(b"j", Stretch, Stretch(-STRETCH_BYTES, 0))
 
@@ -81,14 +81,18 @@ class LogStart:
         return found
 
     def readers(self, topic_id: int, queue: int) -> list[tuple[Subscription, int]]:
-        """Return the (feed, stream) pairs that a queue of the index is owed to."""
-        if (feed := self._feeds.get(topic_id)) is not None:
-            return [(feed, stream_of(queue, retries=True))]
+        """Return the (subscription, stream) pairs that a queue of the index is owed to."""
+        if (subscription := self._subscriptions.get(topic_id)) is not None:
+            return [(subscription, stream_of(queue, retries=True))]
         stream = stream_of(queue, retries=False)
-        return [(feed, stream) for feed in self._feeds.of_topic(topic_id) if queue < feed.queues]
+        return [
+            (subscription, stream)
+            for subscription in self._subscriptions.of_topic(topic_id)
+            if queue < subscription.queues
+        ]
 
-    def first_owed(self, feed: Subscription, stream: int) -> int:
-        return first_missing(self._positions.get(feed, stream).acked)
+    def first_owed(self, subscription: Subscription, stream: int) -> int:
+        return first_missing(self._offsets.get(subscription, stream).acked)
 
     def date(self, context: Context) -> None:
         """Note an entry's time, if it starts a new stretch."""
@@ -100,19 +104,19 @@ class LogStart:
 
     @applies
     def skip(self, context: Context, command: SkipFiltered) -> None:
-        feed = self._feeds.get(command.feed_id)
-        if feed is None or feed.filter != command.filter:
+        subscription = self._subscriptions.get(command.subscription_id)
+        if subscription is None or subscription.filter != command.filter:
             return
-        if self._positions.ownership(feed, command.queue).epoch == command.epoch:
+        if self._offsets.ownership(subscription, command.queue).epoch == command.epoch:
             stream = stream_of(command.queue, retries=False)
-            self._positions.set(feed, stream, self._positions.get(feed, stream).with_acks((0, command.end)))
+            self._offsets.set(subscription, stream, self._offsets.get(subscription, stream).with_acks((0, command.end)))
 
     @applies
     def trim(self, context: Context, command: TrimQueues) -> bool:
         work = 0
         for head in list(islice(self._queues.heads(command.address), command.max_work)):
             readers = [] if command.even_if_owed else self.readers(head.topic_id, head.queue)
-            first_owed = min([self.first_owed(feed, stream) for feed, stream in readers], default=None)
+            first_owed = min([self.first_owed(subscription, stream) for subscription, stream in readers], default=None)
             if not self._queues.trim(head, command.address, first_owed):
                 return False
             work += 1 + len(readers)

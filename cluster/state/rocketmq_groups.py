@@ -43,48 +43,50 @@ class RocketMQGroups:
     ) -> None:
         self._effects = effects
         self._topics, self._queues, self._schedule, self._topic_changes = topics, queues, schedule, topic_changes
-        self._consumer_groups, self._feeds, self._positions = (
+        self._consumer_groups, self._subscriptions, self._offsets = (
             consumer_groups,
-            consumer_groups.feeds,
-            consumer_groups.positions,
+            consumer_groups.subscriptions,
+            consumer_groups.offsets,
         )
         self._tombstones, self._dedup_keys = tombstones, dedup_keys
 
-    def offset(self, feed: Subscription | None, queue: int) -> int | None:
+    def offset(self, subscription: Subscription | None, queue: int) -> int | None:
         """Return where the group goes on in a queue, or None if that was never set. Setting it starts an epoch."""
-        if feed is None or not self._positions.ownership(feed, queue).epoch:
+        if subscription is None or not self._offsets.ownership(subscription, queue).epoch:
             return None
-        return first_missing(self._positions.get(feed, stream_of(queue, retries=False)).acked)
+        return first_missing(self._offsets.get(subscription, stream_of(queue, retries=False)).acked)
 
-    def would_move(self, feed: Subscription | None, queue: int, offset: int, only_forward: bool) -> bool:
-        before = self.offset(feed, queue)
+    def would_move(self, subscription: Subscription | None, queue: int, offset: int, only_forward: bool) -> bool:
+        before = self.offset(subscription, queue)
         return before is None or (offset > before if only_forward else offset != before)
 
     @applies
     def enrol(self, context: Context, command: Enrol) -> None:
-        self._feeds.save(self._feed(command.group, command.topic)._replace(filter=command.filter))
+        self._subscriptions.save(self._subscription(command.group, command.topic)._replace(filter=command.filter))
 
     @applies
     def set_offsets(self, context: Context, command: SetOffsets) -> None:
-        feed = self._feed(command.group, command.topic)
+        subscription = self._subscription(command.group, command.topic)
         for wanted in command.offsets:
-            if wanted.queue < feed.queues and self.would_move(feed, wanted.queue, wanted.offset, command.only_forward):
-                before = self.offset(feed, wanted.queue) or 0
-                offset = min(wanted.offset, self._queues.end(feed.topic_id, wanted.queue))
+            if wanted.queue < subscription.queues and self.would_move(
+                subscription, wanted.queue, wanted.offset, command.only_forward
+            ):
+                before = self.offset(subscription, wanted.queue) or 0
+                offset = min(wanted.offset, self._queues.end(subscription.topic_id, wanted.queue))
                 self._effects.append(MessagesAcknowledged(max(offset - before, 0)))
-                self._positions.move(feed, wanted.queue, offset)
-        if not feed.started:
-            self._feeds.save(feed._replace(started=True))
+                self._offsets.move(subscription, wanted.queue, offset)
+        if not subscription.started:
+            self._subscriptions.save(subscription._replace(started=True))
 
     @applies
     def lock(self, context: Context, command: LockQueues) -> None:
-        feed = self._feed(command.group, command.topic)
+        subscription = self._subscription(command.group, command.topic)
         for change in command.changes:
-            ownership = self._positions.ownership(feed, change.queue)
+            ownership = self._offsets.ownership(subscription, change.queue)
             holder = ownership.owner if ownership.held else ""
-            if change.queue < feed.queues and holder == change.before:
+            if change.queue < subscription.queues and holder == change.before:
                 changed = ownership._replace(owner=change.after, held=bool(change.after))
-                self._positions.set_ownership(feed, change.queue, changed)
+                self._offsets.set_ownership(subscription, change.queue, changed)
 
     @applies
     def send_back(self, context: Context, command: SendBack) -> None:
@@ -93,7 +95,7 @@ class RocketMQGroups:
         token_key = f"{command.group} {command.token}"
         if self._dedup_keys.find(_TOKENS, token_key, context.earliest_ms):
             return
-        feed = self._feed(command.group, command.topic)
+        subscription = self._subscription(command.group, command.topic)
         now_ms = context.latest_ms
         self._dedup_keys.remember(_TOKENS, token_key, True, now_ms + SEND_BACK_TOKEN_MEMORY_MS)
         copy = command.copy
@@ -107,11 +109,11 @@ class RocketMQGroups:
             return
         message_id = copy.message_id or extent.address
         letter = DeadLetter(message_id, extent, copy.columns_bytes, command.queue, now_ms, command.error)
-        self._consumer_groups.dead_letters.add(feed.id, letter)
+        self._consumer_groups.dead_letters.add(subscription.id, letter)
         dead = self._own_topic(DEAD_LETTER_TOPIC_PREFIX + command.group)
         self._tombstones.add_source(dead.id, command.source_id)
         if command.source_id == NO_SOURCE:  # the letter is listed under the retry topic
-            self._tombstones.add_source(feed.topic_id, NO_SOURCE)
+            self._tombstones.add_source(subscription.topic_id, NO_SOURCE)
         self._queues.append(dead.id, 0, extent, 1, copy.columns_bytes, message_id, now_ms)
 
     @applies
@@ -120,21 +122,21 @@ class RocketMQGroups:
 
         One that no RocketMQ consumer has used is a topic like any other.
         """
-        retries = self._feeds.find(command.group, RETRY_TOPIC_PREFIX + command.group, "")
+        retries = self._subscriptions.find(command.group, RETRY_TOPIC_PREFIX + command.group, "")
         self._consumer_groups.delete_group(context, command.group, command.stamp)
         if retries is not None and self._tombstones.is_marked(retries.topic):
             self._topic_changes.delete(context, DeleteTopic(retries.topic, retries.topic_id))
 
     def retry_topic_for(self, group: str, source_id: int) -> int:
         """Return the id of the group's retry topic, which is about to get a copy from that topic."""
-        topic_id = self._feed(group, RETRY_TOPIC_PREFIX + group).topic_id
+        topic_id = self._subscription(group, RETRY_TOPIC_PREFIX + group).topic_id
         self._tombstones.add_source(topic_id, source_id)
         return topic_id
 
-    def _feed(self, group: str, topic: str) -> Subscription:
+    def _subscription(self, group: str, topic: str) -> Subscription:
         if topic == RETRY_TOPIC_PREFIX + group:
             self._own_topic(topic)
-        return self._feeds.ensure(group, topic, "")
+        return self._subscriptions.ensure(group, topic, "")
 
     def _own_topic(self, name: str) -> Topic:
         self._tombstones.mark(name)

@@ -30,7 +30,7 @@ class SharedSettings:
         self._topics = topics
         self._queues = queues
         self._consumer_groups = consumer_groups
-        self._feeds = consumer_groups.feeds
+        self._subscriptions = consumer_groups.subscriptions
         self._levels = levels
         self._stamps = stamps
 
@@ -42,7 +42,7 @@ class SharedSettings:
 
     def group(self, name: str) -> SharedGroup:
         default, stamps = GroupSettings(), self._stamps.of_group(name)
-        settings = self._feeds.find_settings(name) or default
+        settings = self._subscriptions.find_settings(name) or default
         return SharedGroup(
             name,
             settings.max_retries,
@@ -51,16 +51,19 @@ class SharedSettings:
             stamps.retry_delays or (_UNSET if settings.retry_delays_ms == default.retry_delays_ms else 0),
         )
 
-    def feed(self, feed: Subscription) -> SharedSubscription:
-        stamps = self._stamps.of_feed(feed.id)
+    def subscription(self, subscription: Subscription) -> SharedSubscription:
+        stamps = self._stamps.of_subscription(subscription.id)
         # RocketMQ's consumers set their offsets queue by queue, so no one time says where they started.
         chooses_its_start = (
-            self._feeds.find(feed.group, RETRY_TOPIC_PREFIX + feed.group, "") is not None and not stamps.started
+            self._subscriptions.find(subscription.group, RETRY_TOPIC_PREFIX + subscription.group, "") is not None
+            and not stamps.started
         )
-        start_ms = stamps.start_ms if feed.started and not chooses_its_start else None
-        filter_ = None if feed.filter is None else FilterSpec(*feed.filter)
-        name = (feed.group, feed.topic, feed.broadcast)
-        return SharedSubscription(*name, filter_, stamps.filter, stamps.started, start_ms, has_offsets=feed.started)
+        start_ms = stamps.start_ms if subscription.started and not chooses_its_start else None
+        filter_ = None if subscription.filter is None else FilterSpec(*subscription.filter)
+        name = (subscription.group, subscription.topic, subscription.broadcast)
+        return SharedSubscription(
+            *name, filter_, stamps.filter, stamps.started, start_ms, has_offsets=subscription.started
+        )
 
     # Adopting
 
@@ -77,8 +80,8 @@ class SharedSettings:
             self._levels.replace(news.levels.levels_ms, news.levels.stamp)
         for group in news.groups:
             self._adopt_group(self._merged_group(group))
-        for feed in news.subscriptions:
-            self._adopt_feed(feed)
+        for subscription in news.subscriptions:
+            self._adopt_subscription(subscription)
 
     def _merged_group(self, theirs: SharedGroup) -> SharedGroup:
         merged = self.group(theirs.name)
@@ -92,7 +95,7 @@ class SharedSettings:
         return merged
 
     def _adopt_group(self, group: SharedGroup) -> None:
-        self._feeds.configure(group.name, group.max_retries, group.retry_delays_ms)
+        self._subscriptions.configure(group.name, group.max_retries, group.retry_delays_ms)
         stamps = self._stamps.of_group(group.name)._replace(
             max_retries=max(group.max_retries_stamp, 0), retry_delays=max(group.retry_delays_stamp, 0)
         )
@@ -102,21 +105,21 @@ class SharedSettings:
         topic = self._topics.find(theirs.topic)
         if topic is None or self._was_deleted(theirs):
             return False
-        ours = self._feeds.find(theirs.group, theirs.topic, theirs.broadcast)
+        ours = self._subscriptions.find(theirs.group, theirs.topic, theirs.broadcast)
         return ours is None or self._has_newer_filter(theirs, ours) or self._start_for(theirs, ours) is not None
 
     def _was_deleted(self, theirs: SharedSubscription) -> bool:
         deleted = self._stamps.of_group(theirs.group).deleted
-        is_gone = deleted > 0 and self._feeds.find_settings(theirs.group) is None
+        is_gone = deleted > 0 and self._subscriptions.find_settings(theirs.group) is None
         return is_gone and max(theirs.filter_stamp, theirs.started_stamp) <= deleted
 
     def _has_newer_filter(self, theirs: SharedSubscription, ours: Subscription) -> bool:
         if theirs.filter is None:
             return False
-        return ours.filter is None or theirs.filter_stamp > self._stamps.of_feed(ours.id).filter
+        return ours.filter is None or theirs.filter_stamp > self._stamps.of_subscription(ours.id).filter
 
     def _start_for(self, theirs: SharedSubscription, ours: Subscription) -> int | None:
-        """Return the time from which our feed is to read, or None to leave its offsets alone."""
+        """Return the time from which our subscription is to read, or None to leave its offsets alone."""
         if ours.started or not theirs.has_offsets:
             return None
         if theirs.start_ms is not None:
@@ -124,13 +127,13 @@ class SharedSettings:
         is_empty = not any(self._queues.ends(ours.topic_id, ours.queues))
         return 0 if is_empty else None
 
-    def _adopt_feed(self, theirs: SharedSubscription) -> None:
-        ours = self._feeds.ensure(theirs.group, theirs.topic, theirs.broadcast)
-        stamps = self._stamps.of_feed(ours.id)
+    def _adopt_subscription(self, theirs: SharedSubscription) -> None:
+        ours = self._subscriptions.ensure(theirs.group, theirs.topic, theirs.broadcast)
+        stamps = self._stamps.of_subscription(ours.id)
         if self._has_newer_filter(theirs, ours):
-            ours = self._feeds.save(ours._replace(filter=theirs.filter))
+            ours = self._subscriptions.save(ours._replace(filter=theirs.filter))
             stamps = stamps._replace(filter=theirs.filter_stamp)
         if (start_ms := self._start_for(theirs, ours)) is not None:
             self._consumer_groups.start(ours, start_ms)
             stamps = stamps._replace(started=theirs.started_stamp, start_ms=start_ms)
-        self._stamps.set_feed(ours.id, stamps)
+        self._stamps.set_subscription(ours.id, stamps)

@@ -21,8 +21,8 @@ class GroupStamps(NamedTuple):
     deleted: int = 0
 
 
-class FeedStamps(NamedTuple):
-    """When a feed's filter was changed, and when and where it was started or reset."""
+class SubscriptionStamps(NamedTuple):
+    """When a subscription's filter was changed, and when and where it was started or reset."""
 
     filter: int = 0
     started: int = 0
@@ -38,7 +38,7 @@ class Stamps:
 
     def __init__(self, store: Store, expiry: Expiry) -> None:
         self._groups = store.table(_TABLE + b"g", GroupStamps)
-        self._feeds = store.table(_TABLE + b"f", FeedStamps)
+        self._subscriptions = store.table(_TABLE + b"f", SubscriptionStamps)
         self._expiry = expiry
         expiry.register(_TABLE, self._forget_deletion)
 
@@ -53,14 +53,14 @@ class Stamps:
         self.set_group(group, GroupStamps(deleted=deleted))
         self._expiry.add(_TABLE, _group_key(group), deleted + GROUP_DELETION_MEMORY_MS + 1)
 
-    def of_feed(self, feed_id: int) -> FeedStamps:
-        return self._feeds.get(_feed_key(feed_id)) or FeedStamps()
+    def of_subscription(self, subscription_id: int) -> SubscriptionStamps:
+        return self._subscriptions.get(_subscription_key(subscription_id)) or SubscriptionStamps()
 
-    def set_feed(self, feed_id: int, stamps: FeedStamps) -> None:
-        self._feeds.put(_feed_key(feed_id), stamps)
+    def set_subscription(self, subscription_id: int, stamps: SubscriptionStamps) -> None:
+        self._subscriptions.put(_subscription_key(subscription_id), stamps)
 
-    def delete_feed(self, feed_id: int) -> None:
-        self._feeds.delete(_feed_key(feed_id))
+    def delete_subscription(self, subscription_id: int) -> None:
+        self._subscriptions.delete(_subscription_key(subscription_id))
 
     def _forget_deletion(self, key: bytes, now_ms: int) -> None:
         """A later deletion has its own row in the expiry."""
@@ -77,5 +77,5 @@ def _group_key(group: str) -> bytes:
     return group.encode()
 
 
-def _feed_key(feed_id: int) -> bytes:
-    return feed_id.to_bytes(4)
+def _subscription_key(subscription_id: int) -> bytes:
+    return subscription_id.to_bytes(4)

@@ -52,7 +52,7 @@ class Subscription(NamedTuple):
 
     @property
     def topic_key(self) -> bytes:
-        """Its key among the feeds in order of topic."""
+        """Its key among the subscriptions in order of topic."""
         return _ID.pack(self.topic_id) + _ID.pack(self.id)
 
     def place(self, stream: int) -> tuple[int, int]:
@@ -75,7 +75,7 @@ class Subscription(NamedTuple):
 class SubscriptionChanged(Effect):
     """A subscription was saved or deleted, or one of its queues changed hands."""
 
-    feed_id: int
+    subscription_id: int
 
 
 class GroupSettingsChanged(Effect):
@@ -89,9 +89,9 @@ class Subscriptions:
         self._effects = effects
         self._topics = topics
         self._groups = store.table(b"g", GroupSettings)
-        self._feeds = store.table(b"f", Subscription)
+        self._subscriptions = store.table(b"f", Subscription)
         self._by_name = store.table(b"F", int)  # group, topic, broadcast member -> id
-        self._by_topic = store.table(b"T", bool)  # topic id, feed id
+        self._by_topic = store.table(b"T", bool)  # topic id, subscription id
 
     def find_settings(self, group: str) -> GroupSettings | None:
         return self._groups.get(group.encode())
@@ -105,25 +105,25 @@ class Subscriptions:
         rows = self._groups.scan(name.encode() + b"\0")
         return [key.decode() for key, _ in islice(rows, limit)]
 
-    def get(self, feed_id: int) -> Subscription | None:
-        return self._feeds.get(_ID.pack(feed_id)) if feed_id < 2**32 else None
+    def get(self, subscription_id: int) -> Subscription | None:
+        return self._subscriptions.get(_ID.pack(subscription_id)) if subscription_id < 2**32 else None
 
     def find(self, group: str, topic: str, broadcast: str) -> Subscription | None:
         return self.get(self._by_name.get(_name_key(group, topic, broadcast)) or 0)
 
     def of_group(self, group: str) -> list[Subscription]:
         rows = self._by_name.scan(group.encode() + b"\0", group.encode() + b"\1")
-        return [self._feeds[_ID.pack(feed_id)] for _, feed_id in rows]
+        return [self._subscriptions[_ID.pack(subscription_id)] for _, subscription_id in rows]
 
     def of_topic(self, topic_id: int) -> list[Subscription]:
         rows = self._by_topic.scan(_ID.pack(topic_id), _ID.pack(topic_id + 1))
-        return [self._feeds[key[_ID.size :]] for key, _ in rows]
+        return [self._subscriptions[key[_ID.size :]] for key, _ in rows]
 
-    def feeds_after(self, topic_key: bytes, topic_id: int | None, limit: int) -> list[Subscription]:
-        """Return a page of one topic's feeds, or of all."""
+    def subscriptions_after(self, topic_key: bytes, topic_id: int | None, limit: int) -> list[Subscription]:
+        """Return a page of one topic's subscriptions, or of all."""
         low, high = (b"", None) if topic_id is None else (_ID.pack(topic_id), _ID.pack(topic_id + 1))
         rows = islice(self._by_topic.scan(max(low, topic_key + b"\0"), high), limit)
-        return [self._feeds[key[_ID.size :]] for key, _ in rows]
+        return [self._subscriptions[key[_ID.size :]] for key, _ in rows]
 
     def configure(self, group: str, max_retries: int | None, retry_delays_ms: tuple[int, ...] | None) -> None:
         """Create the group if it is new, and change the settings that are given."""
@@ -133,27 +133,27 @@ class Subscriptions:
         self._effects.append(GroupSettingsChanged())
 
     def ensure(self, group: str, topic_name: str, broadcast: str) -> Subscription:
-        feed = self.find(group, topic_name, broadcast)
-        if feed is None:
+        subscription = self.find(group, topic_name, broadcast)
+        if subscription is None:
             topic = self._topics.get(topic_name)
-            feed = Subscription(self._topics.new_id(), group, topic_name, broadcast, topic.id, topic.queues)
+            subscription = Subscription(self._topics.new_id(), group, topic_name, broadcast, topic.id, topic.queues)
             self.configure(group, None, None)
-            self._by_name.put(_name_key(group, topic_name, broadcast), feed.id)
-            self._by_topic.put(feed.topic_key, True)
-            self.save(feed)
-        return feed
+            self._by_name.put(_name_key(group, topic_name, broadcast), subscription.id)
+            self._by_topic.put(subscription.topic_key, True)
+            self.save(subscription)
+        return subscription
 
-    def save(self, feed: Subscription) -> Subscription:
-        self._feeds.put(_ID.pack(feed.id), feed)
+    def save(self, subscription: Subscription) -> Subscription:
+        self._subscriptions.put(_ID.pack(subscription.id), subscription)
         self._effects.append(GroupSettingsChanged())
-        self._effects.append(SubscriptionChanged(feed.id))
-        return feed
+        self._effects.append(SubscriptionChanged(subscription.id))
+        return subscription
 
-    def delete(self, feed: Subscription) -> None:
-        self._feeds.delete(_ID.pack(feed.id))
-        self._by_name.delete(_name_key(feed.group, feed.topic, feed.broadcast))
-        self._by_topic.delete(feed.topic_key)
-        self._effects.append(SubscriptionChanged(feed.id))
+    def delete(self, subscription: Subscription) -> None:
+        self._subscriptions.delete(_ID.pack(subscription.id))
+        self._by_name.delete(_name_key(subscription.group, subscription.topic, subscription.broadcast))
+        self._by_topic.delete(subscription.topic_key)
+        self._effects.append(SubscriptionChanged(subscription.id))
 
     def delete_group(self, group: str) -> None:
         self._groups.delete(group.encode())

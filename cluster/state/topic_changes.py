@@ -87,7 +87,7 @@ class TopicChanges:
             self._tombstones.deleting(context, name, topic_id)
         self._topics.delete(name)
         if topic is not None:
-            self._consumer_groups.delete_feeds(context, self._consumer_groups.feeds.of_topic(topic_id))
+            self._consumer_groups.delete_subscriptions(context, self._consumer_groups.subscriptions.of_topic(topic_id))
             self._transactions.drop_orphans(b"", context.earliest_ms)
 
     def waiting_beyond(self, topic: Topic, queues: int) -> list[Callable[[int], Iterator[tuple[int, int]]]]:
@@ -95,20 +95,20 @@ class TopicChanges:
 
         They yield the id after each batch, and how many messages it has for the queues past these.
         """
-        ids = {topic.id, *(feed.id for feed in self._consumer_groups.feeds.of_topic(topic.id))}
+        ids = {topic.id, *(subscription.id for subscription in self._consumer_groups.subscriptions.of_topic(topic.id))}
 
-        def halves_from(from_id: int) -> Iterator[tuple[int, int]]:
-            for halves in self._transactions.open_from(from_id):
-                count = halves.states.count(UNDECIDED) + halves.states.count(PARKED)
-                is_beyond = halves.queue >= queues and halves.topic_id in ids
-                yield halves.last_id + 1, count if is_beyond else 0
+        def half_batches_from(from_id: int) -> Iterator[tuple[int, int]]:
+            for half_batch in self._transactions.open_from(from_id):
+                count = half_batch.states.count(UNDECIDED) + half_batch.states.count(PARKED)
+                is_beyond = half_batch.queue >= queues and half_batch.topic_id in ids
+                yield half_batch.last_id + 1, count if is_beyond else 0
 
-        def runs_from(from_id: int) -> Iterator[tuple[int, int]]:
-            for run in self._schedule.runs_from(from_id):
-                is_beyond = run.queue >= queues and run.topic_id in ids
-                yield run.last_id + 1, run.waiting if is_beyond else 0
+        def batches_from(from_id: int) -> Iterator[tuple[int, int]]:
+            for delayed in self._schedule.batches_from(from_id):
+                is_beyond = delayed.queue >= queues and delayed.topic_id in ids
+                yield delayed.last_id + 1, delayed.waiting if is_beyond else 0
 
-        return [halves_from, runs_from]
+        return [half_batches_from, batches_from]
 
     def check_drained(self, name: str, queues: int, waiting: int) -> None:
         topic = self._topics.get(name)
@@ -122,18 +122,21 @@ class TopicChanges:
 
     def _unread(self, topic: Topic, queue: int) -> int:
         """Count for the group that is furthest behind. Without a group, all that is stored is unread."""
-        feeds, positions = self._consumer_groups.feeds.of_topic(topic.id), self._consumer_groups.positions
+        subscriptions, offsets = self._consumer_groups.subscriptions.of_topic(topic.id), self._consumer_groups.offsets
         start, end = self._queues.span(topic.id, queue)
 
-        def behind(feed: Subscription, stream: int) -> int:
-            return self._queues.end(*feed.place(stream)) - size(positions.get(feed, stream).acked)
+        def behind(subscription: Subscription, stream: int) -> int:
+            return self._queues.end(*subscription.place(stream)) - size(offsets.get(subscription, stream).acked)
 
         fresh, retries = stream_of(queue, retries=False), stream_of(queue, retries=True)
-        return max((behind(feed, fresh) + behind(feed, retries) for feed in feeds), default=end - start)
+        return max(
+            (behind(subscription, fresh) + behind(subscription, retries) for subscription in subscriptions),
+            default=end - start,
+        )
 
     def _resize(self, name: str, topic: Topic, queues: int) -> Topic:
-        for feed in self._consumer_groups.feeds.of_topic(topic.id):
-            self._consumer_groups.resize(feed, queues)
+        for subscription in self._consumer_groups.subscriptions.of_topic(topic.id):
+            self._consumer_groups.resize(subscription, queues)
         resized = self._topics.set_queues(name, queues)
         self._effects.append(QueuesChanged(topic.id))
         return resized

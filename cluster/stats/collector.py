@@ -28,11 +28,11 @@ _SHORTEST_RATE_S, _LONGEST_RATE_S = 0.9, 120.0
 class Statistics(NamedTuple):
     began_at: float
     topics: list[TopicRow]
-    feeds: list[FeedRow]
+    subscriptions: list[FeedRow]
 
 
 class _Rates:
-    """How fast counters grow, by the id of a topic or a feed. Counts that come close together share their rates."""
+    """How fast counters grow, by topic or subscription id. Counts that come close together share their rates."""
 
     def __init__(self) -> None:
         self._marks: dict[int, tuple[float, int, float | None]] = {}
@@ -70,9 +70,9 @@ class StatisticsCollector:
         while True:
             await self._wanted.wait()
             began_at, turns = time.monotonic(), TimeSlices(self._node)
-            topics, feeds = await self._count_topics(turns), await self._count_feeds(turns)
+            topics, subscriptions = await self._count_topics(turns), await self._count_subscriptions(turns)
             self._rates.forget_the_rest()
-            self._last = Statistics(began_at, topics, feeds)
+            self._last = Statistics(began_at, topics, subscriptions)
             self._wanted, self._rested_at = trio.Event(), time.monotonic() + turns.worked_s * _REST_FACTOR
             self._counted.fire()
 
@@ -80,9 +80,9 @@ class StatisticsCollector:
         machine, rows = self._machine, []
         undecided: Counter[int] = Counter()
         parked: Counter[int] = Counter()
-        async for halves in turns.paged(machine.transactions.open_from, 0, lambda h: h.first_id + len(h.states)):
-            undecided[halves.topic_id] += halves.states.count(UNDECIDED)
-            parked[halves.topic_id] += halves.states.count(PARKED)
+        async for half_batch in turns.paged(machine.transactions.open_from, 0, lambda h: h.first_id + len(h.states)):
+            undecided[half_batch.topic_id] += half_batch.states.count(UNDECIDED)
+            parked[half_batch.topic_id] += half_batch.states.count(PARKED)
         async for name, topic in turns.paged(machine.topics.after, "", lambda row: row[0]):
             spans = [machine.queues.span(topic.id, queue) for queue in range(topic.queues)]
             appended, dropped = sum(end for _, end in spans), sum(start for start, _ in spans)
@@ -90,17 +90,17 @@ class StatisticsCollector:
             rows.append(TopicRow(name, topic.queues, *figures, undecided[topic.id], parked[topic.id]))
         return rows
 
-    async def _count_feeds(self, turns: TimeSlices) -> list[FeedRow]:
-        feeds, queues, rows = self._machine.consumer_groups.feeds, self._machine.queues, []
-        async for group in turns.paged(lambda after: feeds.groups_after(after, PAGE_ROWS), "", str):
-            if not (listed := feeds.of_group(group)):
+    async def _count_subscriptions(self, turns: TimeSlices) -> list[FeedRow]:
+        subscriptions, queues, rows = self._machine.consumer_groups.subscriptions, self._machine.queues, []
+        async for group in turns.paged(lambda after: subscriptions.groups_after(after, PAGE_ROWS), "", str):
+            if not (listed := subscriptions.of_group(group)):
                 rows.append(FeedRow(group, None))
-            for feed_id, *_ in listed:
-                if (feed := feeds.get(feed_id)) is not None:
-                    info = self._groups.describe(feed)
-                    consumed = sum(queues.end(feed.topic_id, queue.queue) - queue.lag for queue in info.queues)
+            for subscription_id, *_ in listed:
+                if (subscription := subscriptions.get(subscription_id)) is not None:
+                    info = self._groups.describe(subscription)
+                    consumed = sum(queues.end(subscription.topic_id, queue.queue) - queue.lag for queue in info.queues)
                     owed = (info.lag, info.retrying, info.dead_letters, info.oldest_unread_age_ms)
-                    progress = (consumed, self._rates.of(feed_id, consumed))
+                    progress = (consumed, self._rates.of(subscription_id, consumed))
                     rows.append(FeedRow(group, info.topic, info.broadcast, len(info.members), *owed, *progress))
                 await turns.give_way()
         return rows

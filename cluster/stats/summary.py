@@ -44,7 +44,7 @@ async def summarise(count: Statistics, turns: TimeSlices, may: Callable[[str, st
     """The totals are of all that `may(right, topic)` allows, and the rows of those with `text` in a name."""
     text = text.lower()
     topics: _Firsts[TopicRow] = _Firsts(topic_order)
-    feeds: _Firsts[FeedRow] = _Firsts(feed_order)
+    subscriptions: _Firsts[FeedRow] = _Firsts(feed_order)
     dead: _Firsts[FeedRow] = _Firsts(dead_order)
     topic_count = messages = lag = retrying = dead_letters = undecided = parked = 0
     append_rates, consume_rates, groups = [], [], set()
@@ -60,21 +60,27 @@ async def summarise(count: Statistics, turns: TimeSlices, may: Callable[[str, st
                 append_rates.append(topic.rate)
             if text in topic.name.lower():
                 topics.offer(topic)
-    for feed in count.feeds:
+    for subscription in count.subscriptions:
         if turns.is_over:
             await turns.rest()
-        if may(ANY_RIGHT, feed.topic or EVERY_TOPIC):
-            groups.add(feed.group)
-            lag, retrying, dead_letters = lag + feed.lag, retrying + feed.retrying, dead_letters + feed.dead_letters
-            if feed.rate is not None:
-                consume_rates.append(feed.rate)
-            if text in feed.group.lower() or text in (feed.topic or "").lower():
-                feeds.offer(feed)
-                if feed.dead_letters:
-                    dead.offer(feed)
+        if may(ANY_RIGHT, subscription.topic or EVERY_TOPIC):
+            groups.add(subscription.group)
+            lag, retrying, dead_letters = (
+                lag + subscription.lag,
+                retrying + subscription.retrying,
+                dead_letters + subscription.dead_letters,
+            )
+            if subscription.rate is not None:
+                consume_rates.append(subscription.rate)
+            if text in subscription.group.lower() or text in (subscription.topic or "").lower():
+                subscriptions.offer(subscription)
+                if subscription.dead_letters:
+                    dead.offer(subscription)
     # Nothing has a rate on the first count, which is not the same as a rate of zero.
     known = append_rates or not topic_count
     append_rate, consume_rate = (sum(rates, 0.0) if known else None for rates in (append_rates, consume_rates))
     rates = append_rate, consume_rate
     totals = Totals(topic_count, len(groups), messages, *rates, lag, retrying, dead_letters, undecided, parked)
-    return Summary(totals, round((time.monotonic() - count.began_at) * 1000), topics.rows, feeds.rows, dead.rows)
+    return Summary(
+        totals, round((time.monotonic() - count.began_at) * 1000), topics.rows, subscriptions.rows, dead.rows
+    )

@@ -113,16 +113,16 @@ class BackCheck:
         """Settle each `ROLL_BACK_IF_ENDED`. Take out those that may yet be committed, and return them as unknowns."""
         put_off: Verdicts = {}
         for transaction_id in [key for key, (what, _) in pending.items() if what == ROLL_BACK_IF_ENDED]:
-            halves = self._transactions.find(transaction_id)
-            if halves is None or transaction_id in self._ended or self._has_had_its_time(halves):
+            half_batch = self._transactions.find(transaction_id)
+            if half_batch is None or transaction_id in self._ended or self._has_had_its_time(half_batch):
                 pending[transaction_id] = (ROLLED_BACK, 0)
             else:
                 del pending[transaction_id]
-                put_off[transaction_id] = (UNKNOWN, halves.checks[transaction_id - halves.first_id])
+                put_off[transaction_id] = (UNKNOWN, half_batch.checks[transaction_id - half_batch.first_id])
         return put_off
 
-    def _has_had_its_time(self, halves: HalfBatch) -> bool:
-        return halves.stored_ms + LOCAL_WORK_MS <= self._node.earliest_ms()
+    def _has_had_its_time(self, half_batch: HalfBatch) -> bool:
+        return half_batch.stored_ms + LOCAL_WORK_MS <= self._node.earliest_ms()
 
     async def _decide_all(self, pending: Verdicts, states: dict[int, int], policy: CheckPolicy) -> None:
         while pending := {key: verdict for key, verdict in pending.items() if key not in states}:
@@ -143,35 +143,39 @@ class BackCheck:
             rows[-1][1][transaction_id - rows[-1][0].first_id] = pending[transaction_id]
         if not rows:
             return
-        stored = await self._read([halves for halves, _ in rows])
-        built = [self._change(halves, verdicts, data) for (halves, verdicts), data in zip(rows, stored, strict=True)]
+        stored = await self._read([half_batch for half_batch, _ in rows])
+        built = [
+            self._change(half_batch, verdicts, data) for (half_batch, verdicts), data in zip(rows, stored, strict=True)
+        ]
         changes, payloads = zip(*built, strict=True)
         dues_ms = [change.copy.timing.first_due_ms for change in changes if change.copy and change.copy.timing]
         with self._timers.holding_back(dues_ms):
             command = Decide(policy.interval_ms, policy.max_checks, changes)
             results = await self._node.execute(command, b"".join(payloads))
-        for (halves, verdicts), result in zip(rows, results, strict=True):
+        for (half_batch, verdicts), result in zip(rows, results, strict=True):
             if not result.is_stale:
                 for index in verdicts:
-                    states[halves.first_id + index] = FORGOTTEN if result.states is None else result.states[index]
+                    states[half_batch.first_id + index] = FORGOTTEN if result.states is None else result.states[index]
 
-    def _change(self, halves: HalfBatch, verdicts: Verdicts, stored: Buffer) -> tuple[HalfBatchChange, Buffer]:
+    def _change(self, half_batch: HalfBatch, verdicts: Verdicts, stored: Buffer) -> tuple[HalfBatchChange, Buffer]:
         def places(wanted: int) -> list[int]:
             return [place for place, (what, _) in verdicts.items() if what == wanted]
 
-        commits = [place for place in places(COMMITTED) if halves.states[place] in (UNDECIDED, PARKED)]
+        commits = [place for place in places(COMMITTED) if half_batch.states[place] in (UNDECIDED, PARKED)]
         copy, payload = None, stored if commits else b""
         if commits:
-            columns_bytes, crc, timing = halves.columns_bytes, halves.crc, None
+            columns_bytes, crc, timing = half_batch.columns_bytes, half_batch.crc, None
             # A delayed copy is stored under ids of its own, so it always lists the original ones.
-            if len(commits) < len(halves.states) or halves.rule is not None:
-                columns_bytes, payload = Unpacked(stored, columns_bytes, halves.first_id).select(commits)
+            if len(commits) < len(half_batch.states) or half_batch.rule is not None:
+                columns_bytes, payload = Unpacked(stored, columns_bytes, half_batch.first_id).select(commits)
                 crc = checksum(payload)
-            if halves.rule is not None:
-                timing = fix_timing(tuple(halves.rule), payload, crc, (), NO_COLUMNS, self._node.latest_ms())[0]
+            if half_batch.rule is not None:
+                timing = fix_timing(tuple(half_batch.rule), payload, crc, (), NO_COLUMNS, self._node.latest_ms())[0]
             copy = CommittedCopy(columns_bytes, len(payload), crc, timing)
         unknowns = [UnknownAnswer(place, verdicts[place][1]) for place in places(UNKNOWN)]
-        return HalfBatchChange(halves.last_id, commits, copy, places(ROLLED_BACK), unknowns, places(RESUME)), payload
+        return HalfBatchChange(
+            half_batch.last_id, commits, copy, places(ROLLED_BACK), unknowns, places(RESUME)
+        ), payload
 
     def wake_all(self) -> None:
         for alarm in chain.from_iterable(self._alarms.values()):
@@ -202,13 +206,13 @@ class BackCheck:
         """Hand a producer the transactions that are due for a check."""
         now, now_ms = time.monotonic(), self._node.earliest_ms()
         self._loans = {key: loan for key, loan in self._loans.items() if loan.until > now}
-        page = _page(self._free_rows(producer_group, allowed), lambda halves: halves.next_check_ms <= now_ms)
+        page = _page(self._free_rows(producer_group, allowed), lambda half_batch: half_batch.next_check_ms <= now_ms)
         loan = Loan(now + max(self._policy.interval_ms / 1000, _SHORTEST_LOAN_S), borrower, producer_group, now_ms)
-        self._loans.update({halves.key: loan for halves in page})
+        self._loans.update({half_batch.key: loan for half_batch in page})
         stored = await self._read(page)
         # The read may have taken a while, and a decided transaction is never checked.
-        current = [self._transactions.find(halves.first_id) or halves for halves in page]
-        return [describe(_only_due(halves, now_ms)) for halves in current], b"".join(stored)
+        current = [self._transactions.find(half_batch.first_id) or half_batch for half_batch in page]
+        return [describe(_only_due(half_batch, now_ms)) for half_batch in current], b"".join(stored)
 
     def recall(self, borrower: Hashable) -> None:
         """The producer has gone, or has finished with what it was lent."""
@@ -218,9 +222,9 @@ class BackCheck:
             alarm.ring_by(0)
 
     async def list_open(self, from_id: int, allowed: Allowed) -> tuple[list[Any], bytes]:
-        rows = (halves for halves in self._transactions.open_from(from_id) if allowed(halves.topic))
-        page = _page(rows, lambda halves: True)
-        return [describe(halves) for halves in page], b"".join(await self._read(page))
+        rows = (half_batch for half_batch in self._transactions.open_from(from_id) if allowed(half_batch.topic))
+        page = _page(rows, lambda half_batch: True)
+        return [describe(half_batch) for half_batch in page], b"".join(await self._read(page))
 
     def _free_rows(self, producer_group: str, allowed: Allowed) -> Iterator[HalfBatch]:
         rows = self._transactions.by_next_check(producer_group, self._floors_ms.get(producer_group, 0))
@@ -229,18 +233,18 @@ class BackCheck:
             self._floors_ms.clear()
         self._floors_ms[producer_group] = _NEVER_MS if first is None else first.next_check_ms
         rows = rows if first is None else chain([first], rows)
-        return (halves for halves in rows if self._is_free(halves) and allowed(halves.topic))
+        return (half_batch for half_batch in rows if self._is_free(half_batch) and allowed(half_batch.topic))
 
-    def _is_free(self, halves: HalfBatch) -> bool:
-        loan = self._loans.get(halves.key)
-        return loan is None or loan.lent_ms < halves.next_check_ms or loan.until <= time.monotonic()
+    def _is_free(self, half_batch: HalfBatch) -> bool:
+        loan = self._loans.get(half_batch.key)
+        return loan is None or loan.lent_ms < half_batch.next_check_ms or loan.until <= time.monotonic()
 
     async def _read(self, rows: list[HalfBatch]) -> list[Buffer]:
         # The bytes of a row that is decided are not needed, and retention may have cut them.
-        extents = [halves.extent for halves in rows if halves.is_open]
+        extents = [half_batch.extent for half_batch in rows if half_batch.is_open]
         oldest = min([extent.address for extent in extents], default=self._node.log.applied.end)
         stored = iter(await self._node.read(oldest, sum([e.size_bytes for e in extents]), read_extents, extents))
-        return [next(stored) if halves.is_open else b"" for halves in rows]
+        return [next(stored) if half_batch.is_open else b"" for half_batch in rows]
 
     def wake_by(self, producer_group: str, due_ms: int) -> None:
         if due_ms < self._floors_ms.get(producer_group, 0):
@@ -249,32 +253,32 @@ class BackCheck:
             alarm.ring_by(trio.current_time() + self._node.seconds_until(due_ms))
 
 
-def describe(halves: HalfBatch) -> tuple[Any, ...]:
+def describe(half_batch: HalfBatch) -> tuple[Any, ...]:
     """Return a row as a client reads it."""
     return (
-        halves.producer_group,
-        halves.topic,
-        halves.queue,
-        halves.first_id,
-        halves.stored_ms,
-        halves.states,
-        halves.checks,
-        halves.columns_bytes,
-        halves.size_bytes,
+        half_batch.producer_group,
+        half_batch.topic,
+        half_batch.queue,
+        half_batch.first_id,
+        half_batch.stored_ms,
+        half_batch.states,
+        half_batch.checks,
+        half_batch.columns_bytes,
+        half_batch.size_bytes,
     )
 
 
-def _only_due(halves: HalfBatch, now_ms: int) -> HalfBatch:
-    pairs = zip(halves.states, halves.next_checks_ms, strict=True)
-    return halves._replace(states=bytes([s if s == UNDECIDED and ms <= now_ms else NOT_DUE for s, ms in pairs]))
+def _only_due(half_batch: HalfBatch, now_ms: int) -> HalfBatch:
+    pairs = zip(half_batch.states, half_batch.next_checks_ms, strict=True)
+    return half_batch._replace(states=bytes([s if s == UNDECIDED and ms <= now_ms else NOT_DUE for s, ms in pairs]))
 
 
 def _page(rows: Iterable[HalfBatch], wanted: Callable[[HalfBatch], bool]) -> list[HalfBatch]:
     page: list[HalfBatch] = []
     count = size_bytes = 0
-    for halves in rows:
-        if not wanted(halves) or count >= _PAGE_MESSAGES or size_bytes >= _PAGE_BYTES:
+    for half_batch in rows:
+        if not wanted(half_batch) or count >= _PAGE_MESSAGES or size_bytes >= _PAGE_BYTES:
             break
-        page.append(halves)
-        count, size_bytes = count + len(halves.states), size_bytes + halves.size_bytes
+        page.append(half_batch)
+        count, size_bytes = count + len(half_batch.states), size_bytes + half_batch.size_bytes
     return page

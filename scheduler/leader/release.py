@@ -1,7 +1,7 @@
 """Building one release: the messages that are due, in order of due time and then of sending.
 
 A release must fit in a log entry, or no leader could ever get past it. It is made of pieces that are not split: a batch
-with one due time, or one message of a sorted run. It takes no more pieces once it has `_RELEASE_BYTES`, and a piece
+with one due time, or one message of a sorted batch. It takes no more pieces once it has `_RELEASE_BYTES`, and a piece
 that is larger than that goes alone. A piece came in one request, and grows by at most an id for each message. An entry
 has room for that.
 """
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from mqcluster.protocol.batch import Payload, Unpacked, pack_payload, to_columns
 from mqcluster.protocol.codec import Buffer, checksum
 from mqcluster.protocol.limits import MIB
-from mqcluster.scheduler.sorted_batches import SortedMessage, decode_rows, read_run
+from mqcluster.scheduler.sorted_batches import SortedMessage, decode_rows, read_sorted_batch
 from mqcluster.scheduler.state.commands import BuiltFrom, Release, ReleasedBatch, ReleaseStep
 from mqcluster.scheduler.state.delays import DelayedBatch, Schedule, Version
 from mqcluster.storage.queues import read_extents
@@ -21,35 +21,35 @@ from mqcluster.storage.segments import Segments
 
 # Only one release is in flight at a time, so these bound how long a backlog can hold up ordinary sends.
 _RELEASE_BYTES = 2 * MIB
-_RELEASE_MESSAGES = 6000  # of sorted runs, which cost work for each message
-_RELEASE_RUNS = 1200
+_RELEASE_MESSAGES = 6000  # of sorted batches, which cost work for each message
+_RELEASE_BATCHES = 1200
 
 
 class Plan(NamedTuple):
     """What a release needs from the state, taken at one moment."""
 
     version: Version
-    runs: list[tuple[DelayedBatch, set[int]]]  # each with its cancelled ids
+    delayed_batches: list[tuple[DelayedBatch, set[int]]]  # each with its cancelled ids
     stop: tuple[int, int]  # nothing at or after this (due time, id) may go out
 
 
 def plan_release(schedule: Schedule, horizon_ms: int) -> Plan:
-    runs: list[tuple[DelayedBatch, set[int]]] = []
+    delayed_batches: list[tuple[DelayedBatch, set[int]]] = []
     stop, size_bytes = (horizon_ms + 1, 0), 0
-    for run in schedule.runs_by_due():
-        if run.head_due_ms > horizon_ms or len(runs) == _RELEASE_RUNS or size_bytes >= _RELEASE_BYTES:
-            stop = min(stop, (run.head_due_ms, run.head_id))
+    for delayed in schedule.batches_by_due():
+        if delayed.head_due_ms > horizon_ms or len(delayed_batches) == _RELEASE_BATCHES or size_bytes >= _RELEASE_BYTES:
+            stop = min(stop, (delayed.head_due_ms, delayed.head_id))
             break
-        runs.append((run, schedule.cancelled_in(run)))
-        size_bytes += run.size_bytes if run.cursor is None else 0
-    return Plan(schedule.version, runs, stop)
+        delayed_batches.append((delayed, schedule.cancelled_in(delayed)))
+        size_bytes += delayed.size_bytes if delayed.cursor is None else 0
+    return Plan(schedule.version, delayed_batches, stop)
 
 
 class _Source:
-    """A run, and how far this release has taken it."""
+    """A batch, and how far this release has taken it."""
 
-    def __init__(self, run: DelayedBatch, cancelled: set[int]) -> None:
-        self.run, self.cancelled = run, cancelled
+    def __init__(self, delayed: DelayedBatch, cancelled: set[int]) -> None:
+        self.delayed, self.cancelled = delayed, cancelled
         self.released = 0
         self.messages: Iterator[SortedMessage] | None = None
         self.head: SortedMessage | None = None
@@ -63,24 +63,30 @@ class _Batches:
         self.payloads: list[Buffer] = []
         self._gathered: dict[tuple[int, int], list[SortedMessage]] = {}
 
-    def gathered(self, run: DelayedBatch) -> list[SortedMessage]:
-        return self._gathered.setdefault((run.topic_id, run.queue), [])
+    def gathered(self, delayed: DelayedBatch) -> list[SortedMessage]:
+        return self._gathered.setdefault((delayed.topic_id, delayed.queue), [])
 
-    def add_whole(self, run: DelayedBatch, payload: Buffer, cancelled: set[int]) -> int:
+    def add_whole(self, delayed: DelayedBatch, payload: Buffer, cancelled: set[int]) -> int:
         """Return the size of the copy. With a cancel it lists its ids, and may be several times the original's."""
-        place = (run.topic_id, run.queue)
+        place = (delayed.topic_id, delayed.queue)
         self._close(place)
         if not cancelled:
             self.headers.append(
                 ReleasedBatch(
-                    *place, run.messages, run.columns_bytes, run.size_bytes, run.crc, run.first_id, run.head_due_ms
+                    *place,
+                    delayed.messages,
+                    delayed.columns_bytes,
+                    delayed.size_bytes,
+                    delayed.crc,
+                    delayed.first_id,
+                    delayed.head_due_ms,
                 )
             )
             self.payloads.append(payload)
             return len(payload)
-        kept = [index for index in range(run.messages) if run.first_id + index not in cancelled]
-        copy = Unpacked(payload, run.columns_bytes, run.first_id).select(kept)
-        self._add(place, len(kept), copy, run.head_due_ms)
+        kept = [index for index in range(delayed.messages) if delayed.first_id + index not in cancelled]
+        copy = Unpacked(payload, delayed.columns_bytes, delayed.first_id).select(kept)
+        self._add(place, len(kept), copy, delayed.head_due_ms)
         return len(copy.data)
 
     def close(self) -> None:
@@ -102,29 +108,32 @@ class _Batches:
 
 def build_release(segments: Segments, plan: Plan) -> tuple[Release, bytes]:
     """Read the messages and return the command with its blob. It blocks, and does not touch the state."""
-    heap = [(run.head_due_ms, run.head_id, _Source(run, cancelled)) for run, cancelled in plan.runs]
+    heap = [
+        (delayed.head_due_ms, delayed.head_id, _Source(delayed, cancelled))
+        for delayed, cancelled in plan.delayed_batches
+    ]
     batches = _Batches()
     touched: dict[_Source, None] = {}  # as a set that keeps its order
     size_bytes = singles = last_due_ms = 0
     while heap and heap[0][:2] < plan.stop and size_bytes < _RELEASE_BYTES and singles < _RELEASE_MESSAGES:
         due_ms, _, source = heap[0]
-        run = source.run
-        if source.messages is None and run.cursor is not None:
-            source.messages = read_run(segments, run)
+        delayed = source.delayed
+        if source.messages is None and delayed.cursor is not None:
+            source.messages = read_sorted_batch(segments, delayed)
             source.head = next(source.messages)
-        piece_bytes = run.size_bytes if source.head is None else len(source.head.encoded)
+        piece_bytes = delayed.size_bytes if source.head is None else len(source.head.encoded)
         if size_bytes and piece_bytes > _RELEASE_BYTES:
             break
         last_due_ms = due_ms
         touched[source] = None
         if source.messages is None:
-            size_bytes += batches.add_whole(run, read_extents(segments, [run.extent])[0], source.cancelled)
-            source.released = run.waiting
+            size_bytes += batches.add_whole(delayed, read_extents(segments, [delayed.extent])[0], source.cancelled)
+            source.released = delayed.waiting
             heapq.heappop(heap)
             continue
         assert source.head is not None
         if source.head.id not in source.cancelled:
-            batches.gathered(run).append(source.head)
+            batches.gathered(delayed).append(source.head)
             source.released += 1
             size_bytes += piece_bytes
         singles += 1
@@ -142,5 +151,5 @@ def build_release(segments: Segments, plan: Plan) -> tuple[Release, bytes]:
 def _step(source: _Source) -> ReleaseStep:
     head = source.head
     if head is None:
-        return ReleaseStep(source.run.last_id, source.released)
-    return ReleaseStep(source.run.last_id, source.released, head.cursor, head.due_ms, head.id)
+        return ReleaseStep(source.delayed.last_id, source.released)
+    return ReleaseStep(source.delayed.last_id, source.released, head.cursor, head.due_ms, head.id)

@@ -16,7 +16,7 @@ from mqcluster.protocol.util.histogram import Histogram
 from mqcluster.protocol.util.tasks import Alarm
 from mqcluster.replication.node import Node
 from mqcluster.scheduler.leader.release import build_release, plan_release
-from mqcluster.scheduler.sorted_batches import pack_run, read_due
+from mqcluster.scheduler.sorted_batches import pack_sorted_batch, read_due
 from mqcluster.scheduler.state.commands import Cancel, Timing
 from mqcluster.scheduler.state.delays import EXACT_LANE, Schedule
 
@@ -40,8 +40,8 @@ def fix_timing(
     dues_ms = [delays.due_time(kind, value, now_ms) for value in values]
     if value is not None:
         return Timing(EXACT_LANE, now_ms, dues_ms[0]), payload, crc
-    run = pack_run(bodies, columns, dues_ms)
-    return Timing(EXACT_LANE, now_ms, run.first_due_ms, run.first_index), run.data, run.dues_crc
+    delayed = pack_sorted_batch(bodies, columns, dues_ms)
+    return Timing(EXACT_LANE, now_ms, delayed.first_due_ms, delayed.first_index), delayed.data, delayed.dues_crc
 
 
 class Timers:
@@ -68,7 +68,7 @@ class Timers:
         node, schedule = self._node, self._schedule
         while True:
             now_ms = node.earliest_ms()
-            first = next(schedule.runs_by_due(), None)
+            first = next(schedule.batches_by_due(), None)
             horizon_ms = min([now_ms, *self.unapplied_dues_ms])
             if first is None or first.head_due_ms > now_ms:
                 self.wake_by(math.inf if first is None else first.head_due_ms)
@@ -77,15 +77,15 @@ class Timers:
                 await node.progressed.wait()
             else:
                 plan = plan_release(schedule, horizon_ms)
-                addresses = [run.address for run, _ in plan.runs]
-                size_bytes = sum(run.size_bytes for run, _ in plan.runs)
+                addresses = [delayed.address for delayed, _ in plan.delayed_batches]
+                size_bytes = sum(delayed.size_bytes for delayed, _ in plan.delayed_batches)
                 await node.execute(*await node.read(min(addresses), size_bytes, build_release, plan))
                 self.lateness.observe(max(0, node.earliest_ms() - first.head_due_ms) / 1000)
 
     async def cancel(self, message_id: int) -> None:
         message_id = self._schedule.resolve(message_id)
-        node, run = self._node, self._schedule.run_of(message_id)
-        due_ms = 0 if run is None else await node.read(run.address, 0, read_due, run, message_id)
+        node, delayed = self._node, self._schedule.batch_of(message_id)
+        due_ms = 0 if delayed is None else await node.read(delayed.address, 0, read_due, delayed, message_id)
         await node.execute(Cancel(message_id, due_ms))
 
     def wake(self) -> None:

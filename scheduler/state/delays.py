@@ -31,7 +31,7 @@ EXACT_LANE = 0
 _ID = struct.Struct(">Q")
 _LANE = struct.Struct(">H")
 _DUE = struct.Struct(">HQQ")  # lane, due time, message id
-_CANCELLED, _ALIASES, RUNS = b"c", b"A", b"r"
+_CANCELLED, _ALIASES, DELAYED_BATCHES = b"c", b"A", b"r"
 
 
 class DelayedBatch(NamedTuple):
@@ -47,7 +47,7 @@ class DelayedBatch(NamedTuple):
     head_due_ms: int  # the next message, by (due time, id)
     head_id: int
     columns_bytes: int  # of a batch with one due time
-    cursor: int | None  # where the next message starts in a sorted run (see `sorted_batches`), or None
+    cursor: int | None  # where the next message starts in a sorted batch (see `sorted_batches`), or None
     address: int
     size_bytes: int
     crc: int
@@ -102,13 +102,13 @@ class Schedule:
         self._levels = store.cell(b"slevels", tuple[int, ...], DEFAULT_LEVELS_MS)
         self._version = store.cell(b"sversion", Version, Version())
         self._lane_counts = store.table(b"o", LaneCounts)
-        self._runs = store.table(RUNS, DelayedBatch)  # by last id
+        self._batches = store.table(DELAYED_BATCHES, DelayedBatch)  # by last id
         self._by_due = store.table(b"d", int)  # the next message of each batch -> the batch's last id
         self._cancelled = store.table(_CANCELLED, int)  # a message's id -> its due time
         self._aliases = store.table(_ALIASES, int)  # a message's id -> its id in the batch that holds a copy of it
         expiry.register(_CANCELLED, self._forget_cancel)
         expiry.register(_ALIASES, self._forget_alias)
-        expiry.register(RUNS, self.drop_orphans)
+        expiry.register(DELAYED_BATCHES, self.drop_orphans)
 
     # Questions
 
@@ -123,34 +123,38 @@ class Schedule:
     def resolve(self, message_id: int) -> int:
         return self._aliases.get(_ID.pack(message_id)) or message_id
 
-    def run_of(self, message_id: int) -> DelayedBatch | None:
-        for _, run in self._runs.scan(_ID.pack(message_id)):
-            return run if run.first_id <= message_id else None
+    def batch_of(self, message_id: int) -> DelayedBatch | None:
+        for _, delayed in self._batches.scan(_ID.pack(message_id)):
+            return delayed if delayed.first_id <= message_id else None
         return None
 
     def owed(self, key: bytes) -> DelayedBatch | None:
-        return self._runs.get(key)
+        return self._batches.get(key)
 
-    def runs_from(self, message_id: int) -> Iterator[DelayedBatch]:
-        return (run for _, run in self._runs.scan(_ID.pack(message_id)))
+    def batches_from(self, message_id: int) -> Iterator[DelayedBatch]:
+        return (delayed for _, delayed in self._batches.scan(_ID.pack(message_id)))
 
     def due_if_cancelled(self, message_id: int) -> int | None:
         return self._cancelled.get(_ID.pack(message_id))
 
-    def cancelled_in(self, run: DelayedBatch) -> set[int]:
-        rows = self._cancelled.scan(_ID.pack(run.first_id), _ID.pack(run.last_id + 1)) if run.cancels else ()
+    def cancelled_in(self, delayed: DelayedBatch) -> set[int]:
+        rows = (
+            self._cancelled.scan(_ID.pack(delayed.first_id), _ID.pack(delayed.last_id + 1)) if delayed.cancels else ()
+        )
         return {_ID.unpack(key)[0] for key, _ in rows}
 
-    def runs_by_due(self) -> Iterator[DelayedBatch]:
-        """Yield every run, in the order of its next message."""
+    def batches_by_due(self) -> Iterator[DelayedBatch]:
+        """Yield every batch, in the order of its next message."""
         lanes = [key for key, counts in self._lane_counts.scan() if counts.waiting]
         heads = [((key[_LANE.size :], last) for key, last in self._lane_rows(lane)) for lane in lanes]
         for _, last_id in heapq.merge(*heads):
-            yield self._runs[_ID.pack(last_id)]
+            yield self._batches[_ID.pack(last_id)]
 
-    def runs_in(self, lane: int) -> Iterator[DelayedBatch]:
+    runs_by_due = batches_by_due  # the name that `mqcluster.testing` uses
+
+    def batches_in(self, lane: int) -> Iterator[DelayedBatch]:
         """The same for one lane."""
-        return (self._runs[_ID.pack(last_id)] for _, last_id in self._lane_rows(_LANE.pack(lane)))
+        return (self._batches[_ID.pack(last_id)] for _, last_id in self._lane_rows(_LANE.pack(lane)))
 
     def lanes(self) -> list[LaneStatus]:
         levels_ms = self.levels_ms
@@ -191,7 +195,7 @@ class Schedule:
             levels_ms = self.levels_ms
             lane = min(lane, len(levels_ms))
             due_ms = max(timing.received_ms, context.latest_ms) + levels_ms[lane - 1]
-        run = DelayedBatch(
+        delayed = DelayedBatch(
             topic_id,
             queue,
             lane,
@@ -208,54 +212,54 @@ class Schedule:
             crc=extent.crc,
             record_address=extent.record_address,
         )
-        self._save(run)
+        self._save(delayed)
         self._count(lane, released=0, waiting=count)
         self._effects.append(TimerAdded(due_ms))
         return due_ms
 
     def relocate(self, key: bytes, extent: Extent) -> None:
-        run = self._runs[key]
-        moved = run._replace(address=extent.address, record_address=extent.record_address)
-        self._runs.put(key, moved._replace(dropped_bytes=run.size_bytes - extent.size_bytes))
+        delayed = self._batches[key]
+        moved = delayed._replace(address=extent.address, record_address=extent.record_address)
+        self._batches.put(key, moved._replace(dropped_bytes=delayed.size_bytes - extent.size_bytes))
 
     def give_up(self, key: bytes, now_ms: int) -> None:
-        run = self._runs[key]
-        self._by_due.delete(run.due_key)
-        self._save(run._replace(waiting=0))
-        self._count(run.lane, released=0, waiting=-run.waiting)
+        delayed = self._batches[key]
+        self._by_due.delete(delayed.due_key)
+        self._save(delayed._replace(waiting=0))
+        self._count(delayed.lane, released=0, waiting=-delayed.waiting)
 
     def alias(self, message_id: int, copy_id: int, due_ms: int) -> None:
         self._aliases.put(_ID.pack(message_id), copy_id)
         self._expiry.add(_ALIASES, _ID.pack(message_id), due_ms + CANCEL_MEMORY_MS)
 
     def drop_orphans(self, start: bytes, now_ms: int) -> None:
-        """Drop the runs of deleted topics and groups. It looks at some now, and leaves the rest to the expiry."""
-        rows = list(islice(self._runs.scan(start), ORPHANS_PER_SWEEP + 1))
-        for key, run in rows[:ORPHANS_PER_SWEEP]:
-            if not self._queues.exists(run.topic_id):
+        """Drop the batches of deleted topics and groups. It looks at some now, and leaves the rest to the expiry."""
+        rows = list(islice(self._batches.scan(start), ORPHANS_PER_SWEEP + 1))
+        for key, delayed in rows[:ORPHANS_PER_SWEEP]:
+            if not self._queues.exists(delayed.topic_id):
                 self.give_up(key, now_ms)
         if len(rows) > ORPHANS_PER_SWEEP:
-            self._expiry.add(RUNS, rows[-1][0], now_ms)
+            self._expiry.add(DELAYED_BATCHES, rows[-1][0], now_ms)
 
     @applies
     def cancel(self, context: Context, command: Cancel) -> None:
         key = _ID.pack(command.message_id)
         if self._cancelled.get(key) is not None:
             return
-        run = self.run_of(command.message_id)
-        if run is None or (command.due_ms, command.message_id) < (run.head_due_ms, run.head_id):
+        delayed = self.batch_of(command.message_id)
+        if delayed is None or (command.due_ms, command.message_id) < (delayed.head_due_ms, delayed.head_id):
             raise not_waiting()
         self._cancelled.put(key, command.due_ms)
         self._expiry.add(_CANCELLED, key, context.latest_ms + CANCEL_MEMORY_MS)
-        self._by_due.delete(run.due_key)
-        self._save(run._replace(waiting=run.waiting - 1, cancels=run.cancels + 1))
-        self._count(run.lane, released=0, waiting=-1)
+        self._by_due.delete(delayed.due_key)
+        self._save(delayed._replace(waiting=delayed.waiting - 1, cancels=delayed.cancels + 1))
+        self._count(delayed.lane, released=0, waiting=-1)
         releases, cancels, earliest_ms = self.version
         self._version.set(Version(releases, cancels + 1, min(command.due_ms, earliest_ms or command.due_ms)))
 
     @applies
     def release(self, context: Context, command: Release) -> None:
-        """Put batches in their queues and move their runs and lanes past them.
+        """Put batches in their queues and move their batches and lanes past them.
 
         The entry names the version that it was built from. So one that is repeated, or that comes after
         another release, or after a cancel that may concern it, does nothing.
@@ -291,17 +295,17 @@ class Schedule:
         released_by_lane: dict[int, int] = {}
         for step in steps:
             # A batch is gone if its topic is, or if this step only skips and the rest was cancelled since.
-            if (run := self._runs.get(_ID.pack(step.last_id))) is not None:
-                self._by_due.delete(run.due_key)
+            if (delayed := self._batches.get(_ID.pack(step.last_id))) is not None:
+                self._by_due.delete(delayed.due_key)
                 self._save(
-                    run._replace(
-                        waiting=run.waiting - step.released,
+                    delayed._replace(
+                        waiting=delayed.waiting - step.released,
                         cursor=step.cursor,
                         head_due_ms=step.head_due_ms,
                         head_id=step.head_id,
                     )
                 )
-                released_by_lane[run.lane] = released_by_lane.get(run.lane, 0) + step.released
+                released_by_lane[delayed.lane] = released_by_lane.get(delayed.lane, 0) + step.released
         for lane, released in released_by_lane.items():
             self._count(lane, released=released, waiting=-released)
             # Nothing is left before the head. Saying so spares later scans the deleted rows.
@@ -309,12 +313,12 @@ class Schedule:
             head = next(self._lane_rows(prefix), None)
             self._by_due.clear(prefix, prefix + b"\xff" if head is None else head[0])
 
-    def _save(self, run: DelayedBatch) -> None:
-        if run.waiting:
-            self._runs.put(_ID.pack(run.last_id), run)
-            self._by_due.put(run.due_key, run.last_id)
+    def _save(self, delayed: DelayedBatch) -> None:
+        if delayed.waiting:
+            self._batches.put(_ID.pack(delayed.last_id), delayed)
+            self._by_due.put(delayed.due_key, delayed.last_id)
         else:
-            self._runs.delete(_ID.pack(run.last_id))
+            self._batches.delete(_ID.pack(delayed.last_id))
 
     def _count(self, lane: int, *, released: int, waiting: int) -> None:
         key = _LANE.pack(lane)
@@ -322,13 +326,13 @@ class Schedule:
         self._lane_counts.put(key, LaneCounts(before.released + released, before.waiting + waiting))
 
     def _forget_cancel(self, key: bytes, now_ms: int) -> int | None:
-        if self.run_of(_ID.unpack(key)[0]) is not None:
+        if self.batch_of(_ID.unpack(key)[0]) is not None:
             return max(now_ms, self._cancelled[key]) + CANCEL_MEMORY_MS
         self._cancelled.delete(key)
         return None
 
     def _forget_alias(self, key: bytes, now_ms: int) -> int | None:
-        if self.run_of(self._aliases[key]) is not None:
+        if self.batch_of(self._aliases[key]) is not None:
             return now_ms + CANCEL_MEMORY_MS
         self._aliases.delete(key)
         return None

@@ -100,8 +100,8 @@ class Transactions:
     def find(self, transaction_id: int) -> HalfBatch | None:
         if (key := self._recent.pop(transaction_id, None)) is not None and (found := self._rows.get(key)):
             return found
-        for _, halves in self._rows.scan(_ID.pack(transaction_id)):
-            return halves if halves.first_id <= transaction_id else None
+        for _, half_batch in self._rows.scan(_ID.pack(transaction_id)):
+            return half_batch if half_batch.first_id <= transaction_id else None
         return None
 
     def by_next_check(self, producer_group: str, from_ms: int = 0) -> Iterator[HalfBatch]:
@@ -113,23 +113,23 @@ class Transactions:
         return (self._rows[key] for key, _ in self._open.scan(_ID.pack(transaction_id)))
 
     def owed(self, key: bytes) -> HalfBatch | None:
-        halves = self._rows.get(key)
-        return halves if halves is not None and halves.is_open else None
+        half_batch = self._rows.get(key)
+        return half_batch if half_batch is not None and half_batch.is_open else None
 
     def relocate(self, key: bytes, extent: Extent) -> None:
-        halves = self._rows[key]
-        moved = halves._replace(address=extent.address, record_address=extent.record_address)
-        self._rows.put(key, moved._replace(moved_bytes=extent.address - halves.first_id))
+        half_batch = self._rows[key]
+        moved = half_batch._replace(address=extent.address, record_address=extent.record_address)
+        self._rows.put(key, moved._replace(moved_bytes=extent.address - half_batch.first_id))
 
     def give_up(self, key: bytes, now_ms: int) -> None:
-        halves = self._rows[key]
-        self._save(now_ms, halves, _orphaned(halves))
+        half_batch = self._rows[key]
+        self._save(now_ms, half_batch, _orphaned(half_batch))
 
-    def begin(self, context: Context, halves: HalfBatch) -> None:
-        self._save(context.latest_ms, None, halves)
+    def begin(self, context: Context, half_batch: HalfBatch) -> None:
+        self._save(context.latest_ms, None, half_batch)
         if len(self._recent) >= _RECENT_ROWS:
             self._recent.clear()
-        self._recent[halves.first_id] = halves.key
+        self._recent[half_batch.first_id] = half_batch.key
 
     def drop_orphans(self, start: bytes, now_ms: int) -> None:
         """Roll back the transactions of deleted topics. It looks at some now, and leaves the rest to the expiry."""
@@ -152,42 +152,42 @@ class Transactions:
 
     def _change(self, context: Context, command: Decide, change: HalfBatchChange, start: int) -> ChangeResult:
         """The first decision stands. A copy that includes a message that was decided meanwhile is of no use."""
-        halves = self._rows.get(_ID.pack(change.last_id))
-        if halves is None:
+        half_batch = self._rows.get(_ID.pack(change.last_id))
+        if half_batch is None:
             return ChangeResult(states=None)
-        if not self._queues.exists(halves.topic_id):
-            changed = _orphaned(halves)
-        elif any(halves.states[index] not in (UNDECIDED, PARKED) for index in change.commits):
-            return ChangeResult(halves.states, is_stale=True)
+        if not self._queues.exists(half_batch.topic_id):
+            changed = _orphaned(half_batch)
+        elif any(half_batch.states[index] not in (UNDECIDED, PARKED) for index in change.commits):
+            return ChangeResult(half_batch.states, is_stale=True)
         else:
             if change.copy is not None:
-                self._publish(context, halves, change.commits, start, change.copy)
-            changed = _decided(halves, change.commits, change.rollbacks)
+                self._publish(context, half_batch, change.commits, start, change.copy)
+            changed = _decided(half_batch, change.commits, change.rollbacks)
             changed = _checked(changed, change.unknowns, command.max_checks, context.earliest_ms + command.interval_ms)
             changed = _rescheduled(_resumed(changed, change.resumes, context.earliest_ms))
-        self._save(context.latest_ms, halves, changed)
+        self._save(context.latest_ms, half_batch, changed)
         return ChangeResult(changed.states)
 
     def _publish(
-        self, context: Context, halves: HalfBatch, commits: Sequence[int], start: int, copy: CommittedCopy
+        self, context: Context, half_batch: HalfBatch, commits: Sequence[int], start: int, copy: CommittedCopy
     ) -> None:
         extent = context.extent(start, copy.size_bytes, copy.crc)
         if copy.timing is None:
             self._queues.append(
-                halves.topic_id,
-                halves.queue,
+                half_batch.topic_id,
+                half_batch.queue,
                 extent,
                 len(commits),
                 copy.columns_bytes,
-                halves.first_id,
+                half_batch.first_id,
                 context.latest_ms,
             )
         else:
             due_ms = self._schedule.add(
-                context, copy.timing, halves.topic_id, halves.queue, extent, len(commits), copy.columns_bytes
+                context, copy.timing, half_batch.topic_id, half_batch.queue, extent, len(commits), copy.columns_bytes
             )
             for copy_id, index in enumerate(commits, extent.address):
-                self._schedule.alias(halves.first_id + index, copy_id, due_ms)
+                self._schedule.alias(half_batch.first_id + index, copy_id, due_ms)
 
     def _save(self, now_ms: int, before: HalfBatch | None, after: HalfBatch) -> None:
         if before == after:
@@ -208,45 +208,57 @@ class Transactions:
         self._rows.delete(key)
 
 
-def _decided(halves: HalfBatch, commits: Sequence[int], rollbacks: Sequence[int]) -> HalfBatch:
-    states = bytearray(halves.states)
+def _decided(half_batch: HalfBatch, commits: Sequence[int], rollbacks: Sequence[int]) -> HalfBatch:
+    states = bytearray(half_batch.states)
     for indexes, decision in ((commits, COMMITTED), (rollbacks, ROLLED_BACK)):
         for index in indexes:
             if states[index] in (UNDECIDED, PARKED):
                 states[index] = decision
-    return halves._replace(states=bytes(states))
+    return half_batch._replace(states=bytes(states))
 
 
-def _orphaned(halves: HalfBatch) -> HalfBatch:
-    return _decided(halves, (), range(len(halves.states)))
+def _orphaned(half_batch: HalfBatch) -> HalfBatch:
+    return _decided(half_batch, (), range(len(half_batch.states)))
 
 
-def _checked(halves: HalfBatch, unknowns: Sequence[UnknownAnswer], max_checks: int, next_check_ms: int) -> HalfBatch:
+def _checked(
+    half_batch: HalfBatch, unknowns: Sequence[UnknownAnswer], max_checks: int, next_check_ms: int
+) -> HalfBatch:
     """Count answers of "unknown". Each names the count that it saw, so a repeated one is not counted."""
     if not unknowns:
-        return halves
-    states, checks, times_ms = bytearray(halves.states), bytearray(halves.checks), list(halves.next_checks_ms)
+        return half_batch
+    states, checks, times_ms = (
+        bytearray(half_batch.states),
+        bytearray(half_batch.checks),
+        list(half_batch.next_checks_ms),
+    )
     for answer in unknowns:
         index = answer.index
         if states[index] == UNDECIDED and checks[index] == answer.checks_seen:
             checks[index], times_ms[index] = answer.checks_seen + 1, next_check_ms
             states[index] = PARKED if checks[index] >= max_checks else UNDECIDED
-    return halves._replace(states=bytes(states), checks=bytes(checks), own_checks_ms=tuple(times_ms))
+    return half_batch._replace(states=bytes(states), checks=bytes(checks), own_checks_ms=tuple(times_ms))
 
 
-def _resumed(halves: HalfBatch, resumes: Sequence[int], now_ms: int) -> HalfBatch:
+def _resumed(half_batch: HalfBatch, resumes: Sequence[int], now_ms: int) -> HalfBatch:
     if not resumes:
-        return halves
-    states, checks, times_ms = bytearray(halves.states), bytearray(halves.checks), list(halves.next_checks_ms)
+        return half_batch
+    states, checks, times_ms = (
+        bytearray(half_batch.states),
+        bytearray(half_batch.checks),
+        list(half_batch.next_checks_ms),
+    )
     for index in resumes:
         if states[index] == PARKED:
             states[index], checks[index], times_ms[index] = UNDECIDED, 0, now_ms
-    return halves._replace(states=bytes(states), checks=bytes(checks), own_checks_ms=tuple(times_ms))
+    return half_batch._replace(states=bytes(states), checks=bytes(checks), own_checks_ms=tuple(times_ms))
 
 
-def _rescheduled(halves: HalfBatch) -> HalfBatch:
-    if not halves.own_checks_ms:
-        return halves
-    times_ms = {ms for ms, state in zip(halves.own_checks_ms, halves.states, strict=True) if state == UNDECIDED}
-    own_checks_ms = halves.own_checks_ms if len(times_ms) > 1 else ()
-    return halves._replace(next_check_ms=min(times_ms, default=halves.next_check_ms), own_checks_ms=own_checks_ms)
+def _rescheduled(half_batch: HalfBatch) -> HalfBatch:
+    if not half_batch.own_checks_ms:
+        return half_batch
+    times_ms = {ms for ms, state in zip(half_batch.own_checks_ms, half_batch.states, strict=True) if state == UNDECIDED}
+    own_checks_ms = half_batch.own_checks_ms if len(times_ms) > 1 else ()
+    return half_batch._replace(
+        next_check_ms=min(times_ms, default=half_batch.next_check_ms), own_checks_ms=own_checks_ms
+    )

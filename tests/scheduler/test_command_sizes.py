@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 from applying import Applier
 
-from mqcluster.cluster.leader.relocation import build_move
+from mqcluster.cluster.leader.relocation import build_relocation
 from mqcluster.cluster.state.commands import CreateTopic, OpenProducer, Send
 from mqcluster.protocol import delays
 from mqcluster.protocol.limits import KIB, MAX_BATCH_MESSAGES, MAX_BODY_BYTES, MAX_REQUEST_BYTES, MIB
@@ -35,7 +35,7 @@ def send(applier, bodies, *, cancel_first=False, own_dues=False, attributes=()):
     first_id = applier.send_one("t", 0, bodies, rule=rule, dues=dues, attributes=attributes).first_id
     ids = list(range(first_id, first_id + len(bodies)))
     if cancel_first:
-        due_ms = read_due(applier.segments, applier.machine.schedule.run_of(first_id), first_id)
+        due_ms = read_due(applier.segments, applier.machine.schedule.batch_of(first_id), first_id)
         applier.apply(Cancel(ids.pop(0), due_ms))
     return ids
 
@@ -51,7 +51,7 @@ def release_all(applier):
     """Return the size of each release."""
     applier.now_ms += DELAY_MS
     sizes = []
-    while (plan := plan_release(applier.machine.schedule, applier.now_ms)).runs:
+    while (plan := plan_release(applier.machine.schedule, applier.now_ms)).delayed_batches:
         sizes.append(apply_measured(applier, *build_release(applier.segments, plan)))
     return sizes
 
@@ -96,12 +96,12 @@ def test_retention_can_move_a_sorted_run_that_only_just_fitted_when_it_was_sent(
     command, blob = sorted_run(0)
     spare_bytes = MAX_COMMAND_BYTES - sum(map(len, pack_command(command.encode(), blob)))
     assert apply_measured(applier, *sorted_run(spare_bytes)) == MAX_COMMAND_BYTES
-    _, run = applier.machine.schedule.runs_by_due()
+    _, run = applier.machine.schedule.batches_by_due()
     ids += range(run.first_id, run.last_id + 1)
 
-    pages = [page for page in applier.machine.moving.pages(0, run.address + run.size_bytes) if page]
+    pages = [page for page in applier.machine.relocation.pages(0, run.address + run.size_bytes) if page]
     assert len(pages) == 2
     for page in pages:
-        apply_measured(applier, *build_move(applier.segments, page))
+        apply_measured(applier, *build_relocation(applier.segments, page))
     release_all(applier)
     assert released_ids(applier) == ids

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from mqcluster.protocol.batch import NO_COLUMNS
 from mqcluster.protocol.codec import decode
-from mqcluster.scheduler.sorted_batches import DUE, pack_run, read_due, read_run
+from mqcluster.scheduler.sorted_batches import DUE, pack_sorted_batch, read_due, read_sorted_batch
 from mqcluster.scheduler.state.delays import DelayedBatch
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.records import LogDamaged
@@ -21,7 +21,7 @@ FIRST_ID = 100
 
 @contextmanager
 def stored(bodies, dues_ms):
-    packed, count = pack_run(bodies, NO_COLUMNS, dues_ms), len(bodies)
+    packed, count = pack_sorted_batch(bodies, NO_COLUMNS, dues_ms), len(bodies)
     head = (packed.first_due_ms, FIRST_ID + packed.first_index, 0, count * DUE.size)
     with tempfile.TemporaryDirectory() as folder, closing(Segments(Disk(Path(folder)), 1024 * 1024)) as segments:
         segments.write(FIRST_ID, packed.data)
@@ -42,11 +42,11 @@ def test_a_run_reads_back_in_order_of_due_time_and_then_of_sending_from_any_curs
     bodies = [bytes([place]) * size_bytes for place, (_, size_bytes) in enumerate(messages)]
     expected = sorted(zip(dues_ms, range(FIRST_ID, FIRST_ID + len(bodies)), bodies, strict=True))
     with stored(bodies, dues_ms) as (segments, run):
-        rows = list(read_run(segments, run))
+        rows = list(read_sorted_batch(segments, run))
         assert [(row.due_ms, row.id, decode(row.encoded)) for row in rows] == expected
         assert (run.head_due_ms, run.head_id) == expected[0][:2]
         for position, row in enumerate(rows):
-            assert list(read_run(segments, run._replace(cursor=row.cursor))) == rows[position:]
+            assert list(read_sorted_batch(segments, run._replace(cursor=row.cursor))) == rows[position:]
             assert read_due(segments, run, row.id) == row.due_ms
 
 
@@ -58,5 +58,5 @@ def test_every_flipped_bit_of_a_run_is_noticed():
                 segments.write(address, bytes([byte ^ 1 << bit]))
                 with pytest.raises(LogDamaged):
                     read_due(segments, run, FIRST_ID)
-                    list(read_run(segments, run))
+                    list(read_sorted_batch(segments, run))
             segments.write(address, bytes([byte]))

@@ -97,7 +97,7 @@ class ScheduleAgainstList(RuleBasedStateMachine):
     def cancel(self, picks):
         for pick in picks:
             timer = list(self.timers.values())[-1 - pick % len(self.timers)]
-            run = self.schedule.run_of(timer.id)
+            run = self.schedule.batch_of(timer.id)
             due_ms = 0 if run is None else read_due(self.applier.segments, run, timer.id)
             refusal = self.applier.apply(Cancel(timer.id, due_ms))
             if timer.state == "waiting":
@@ -110,7 +110,7 @@ class ScheduleAgainstList(RuleBasedStateMachine):
     def build_a_release(self, span_ms, most, at_once):
         self.applier.now_ms += span_ms
         self.patch.setattr(release, "_RELEASE_MESSAGES", most)
-        self.patch.setattr(release, "_RELEASE_RUNS", most)
+        self.patch.setattr(release, "_RELEASE_BATCHES", most)
         if self.build() and at_once:
             self.apply_a_release(0)
 
@@ -124,9 +124,9 @@ class ScheduleAgainstList(RuleBasedStateMachine):
 
     def build(self):
         plan = release.plan_release(self.schedule, self.applier.now_ms)
-        if plan.runs:
+        if plan.delayed_batches:
             self.built.append(release.build_release(self.applier.segments, plan))
-        return bool(plan.runs)
+        return bool(plan.delayed_batches)
 
     @precondition(lambda self: self.built)
     @rule(age=st.sampled_from([0, 0, 1, 2]))

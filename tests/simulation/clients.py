@@ -5,7 +5,7 @@ from functools import partial
 
 from simulation.checker import require
 
-from mqcluster.cluster.leader.relocation import build_move
+from mqcluster.cluster.leader.relocation import build_relocation
 from mqcluster.cluster.state.commands import CreateTopic, OpenProducer, Send, SendBatch, TrimQueues, TruncateLog
 from mqcluster.protocol import delays
 from mqcluster.protocol.batch import Columns, Outcome, pack_payload, unpack_bodies
@@ -128,7 +128,7 @@ class Clients:
         for broker in world.leaders():
             # Unlike the real duty it does not wait for its last release, so stale ones are proposed too.
             plan = plan_release(broker.machine.schedule, world.now_ms)
-            if plan.runs and len(broker.log.entries) < 8:
+            if plan.delayed_batches and len(broker.log.entries) < 8:
                 broker.submit(*build_release(broker.log.segments, plan), lambda result: None)
             if self._kept_bytes is not None and self.sending and broker.leading and len(broker.log.entries) < 8:
                 self._cut(broker)
@@ -141,11 +141,13 @@ class Clients:
         stretches = machine.log_start.stretches(max(0, broker.log.applied.end - self._kept_bytes))
         address = next((start for start, _ in stretches), broker.log.applied.end)
         self._read_queues(broker)
-        moves = [build_move(broker.log.segments, page) for page in machine.moving.pages(log_start, address) if page]
+        moves = [
+            build_relocation(broker.log.segments, page) for page in machine.relocation.pages(log_start, address) if page
+        ]
 
         def finish(result):
             if not isinstance(result, Error) and not any(machine.queues.heads(address)):
-                require(not any(machine.moving.pages(log_start, address)), "moved", "something owed is still there")
+                require(not any(machine.relocation.pages(log_start, address)), "moved", "something owed is still there")
                 broker.proposer.add(TruncateLog(address), b"", lambda result: None)
                 totals["cuts"] += 1
 

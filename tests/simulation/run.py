@@ -51,7 +51,7 @@ def _shrink_limits(world):
 def _converged(world):
     """Return the members, if all vote, are sound and have applied everything, and no timer waits."""
     leaders = world.leaders()
-    if len(leaders) != 1 or next(leaders[0].machine.schedule.runs_by_due(), None):
+    if len(leaders) != 1 or next(leaders[0].machine.schedule.batches_by_due(), None):
         return None
     configuration, last = leaders[0].configuration, leaders[0].log.last.mark
     members = [world.brokers[member.address] for member in configuration.members]

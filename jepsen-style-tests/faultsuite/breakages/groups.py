@@ -17,7 +17,7 @@ def former_owner_acks():
 
     @wraps(acknowledge)
     def acknowledge_unfenced(self, context, command):
-        feed, positions = self.feeds.get(command.feed_id), self.positions
+        feed, positions = self.subscriptions.get(command.subscription_id), self.offsets
         for ack in command.acks:
             positions.set(feed, ack.stream, positions.get(feed, ack.stream).with_acks(ack.bounds))
         return acknowledge(self, context, replace(command, acks=()))
@@ -49,16 +49,16 @@ def separate_retry_entry():
     gaps_s = iter([0.3] * 14)  # a young leader's are wide enough for nearly every kill to land in
 
     def leave_unacknowledged(self, context, feed, member_id, killed, failure, *copy):
-        position = self.positions.get(feed, failure.stream)
+        position = self.offsets.get(feed, failure.stream)
         result = apply_failure(self, context, feed, member_id, killed, failure, *copy)
-        self.positions.set(feed, failure.stream, position)
+        self.offsets.set(feed, failure.stream, position)
         return result
 
-    async def fail_in_two(self, feed_id, member_id, failures, *, killed):
-        results = await fail(self, feed_id, member_id, failures, killed=killed)
+    async def fail_in_two(self, subscription_id, member_id, failures, *, killed):
+        results = await fail(self, subscription_id, member_id, failures, killed=killed)
         if acks := [StreamAck(f.stream, f.epoch, (f.position, f.position + 1)) for f in failures]:
             await trio.sleep(next(gaps_s, 0))
-            await self._node.execute(Acknowledge(feed_id, member_id, acks, (), ()))
+            await self._node.execute(Acknowledge(subscription_id, member_id, acks, (), ()))
         return results
 
     ConsumerGroups._fail, AckHandlers.fail = leave_unacknowledged, fail_in_two

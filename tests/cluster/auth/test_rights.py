@@ -52,7 +52,7 @@ async def requests(broker):
     (status,) = await client.admin.status()
     timer = await client.send(name, b"later", delay=3600)
     await client.admin.update_group(name, topic=name, tags="*")
-    feed_id = broker._broker.service.machine.consumer_groups.feeds.of_group(name)[0].id
+    feed_id = broker._broker.service.machine.consumer_groups.subscriptions.of_group(name)[0].id
     async with session(broker, broker._broker.credentials) as connection:
         producer_id, _ = await connection.call(Op.OPEN_PRODUCER)
     listed = {

@@ -23,7 +23,7 @@ def test_the_entry_that_retries_a_dead_owners_message_also_fences_that_owner():
         applier.apply(CreateTopic("t", 1))
         applier.send_one("t", 0, [b"order"])
         applier.apply(JoinGroup("g", "t", "", compile_filter("tags", "*").spelling, 0))
-        feed = consuming.feeds.find("g", "t", "")
+        feed = consuming.subscriptions.find("g", "t", "")
         applier.apply(AssignQueues(feed.id, [(0, 1, "slow")]))
         assert applier.apply(Acknowledge(feed.id, "slow", [], [(0, 2, (stream, 0, 1, False))], [])) == ()
         header, payload = applier.batch("t", 0, [b"order"])
@@ -35,4 +35,4 @@ def test_the_entry_that_retries_a_dead_owners_message_also_fences_that_owner():
 
         assert applier.apply(Acknowledge(feed.id, "slow", [(stream, 2, (0, 1))], [], [])) == (0,)
         applier.apply(AssignQueues(feed.id, [(0, 2, "next")]))
-        assert consuming.positions.ownership(feed, 0)[:5] == ("next", 3, True, None, (1, 0))
+        assert consuming.offsets.ownership(feed, 0)[:5] == ("next", 3, True, None, (1, 0))

@@ -44,7 +44,7 @@ async def test_an_owner_that_turns_up_late_is_not_answered_while_the_log_calls_i
 
     def absent_since_ms():
         consuming = group.brokers[successor]._broker.service.machine.consumer_groups
-        return consuming.positions.ownership(consuming.feeds.find("g", "t", ""), 0).absent_since_ms
+        return consuming.offsets.ownership(consuming.subscriptions.find("g", "t", ""), 0).absent_since_ms
 
     async with mqcluster.connect(group.addresses) as client:
         await fill(client, 1)

@@ -114,7 +114,7 @@ async def test_a_redrive_goes_on_under_the_next_leader_and_counts_the_work_of_bo
     async def hand_over_once_begun(client, group):
         leader = await find_leader(client)
         service = group.brokers[leader]._broker.service
-        (feed_row,) = service.machine.consumer_groups.feeds.of_group("g")
+        (feed_row,) = service.machine.consumer_groups.subscriptions.of_group("g")
         while service.machine.consumer_groups.dead_letters.count(feed_row.id) == count:
             await service.node.progressed.wait()
         await client.admin.transfer(next(address for address in group.addresses if address != leader))

@@ -124,8 +124,8 @@ async def test_a_broker_group_that_was_down_takes_up_the_changes_that_it_missed(
 
     await until(caught_up)
     machine = cluster.brokers["b"]._broker.service.machine
-    await until(lambda: machine.consumer_groups.feeds.find("g", "t", "").filter == ("tags", "new"))
-    assert machine.consumer_groups.feeds.settings("g") == (2, (5000,))
+    await until(lambda: machine.consumer_groups.subscriptions.find("g", "t", "").filter == ("tags", "new"))
+    assert machine.consumer_groups.subscriptions.settings("g") == (2, (5000,))
 
 
 async def test_a_deleted_group_is_not_copied_back(cluster, wide):
@@ -141,7 +141,7 @@ async def test_a_deleted_group_is_not_copied_back(cluster, wide):
     service = cluster.brokers["a"]._broker.service
     await until(lambda: service.machine.schedule.levels_ms == (9,))
     await service.settings_sync.catch_up_with(["b"], "t")
-    assert service.machine.consumer_groups.feeds.find_settings("g") is None
+    assert service.machine.consumer_groups.subscriptions.find_settings("g") is None
 
 
 async def test_a_group_of_rocketmq_consumers_has_offsets_in_a_new_broker_group(no_duty, cluster, wide):
@@ -163,7 +163,7 @@ async def test_many_groups_come_in_pages(no_duty, cluster, wide):
             nursery.start_soon(lambda n=number: wide.admin.update_group(f"g{n}", max_retries=n, topic="t", tags="*"))
     await add_group(cluster, wide, "c", "a", "b")
     await extend_by_update(wide)
-    feeds = cluster.brokers["c"]._broker.service.machine.consumer_groups.feeds
+    feeds = cluster.brokers["c"]._broker.service.machine.consumer_groups.subscriptions
     assert all(feeds.find(f"g{n}", "t", "") and feeds.settings(f"g{n}").max_retries == n for n in range(250))
 
 

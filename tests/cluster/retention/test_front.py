@@ -9,7 +9,7 @@ import pytest
 from applying import Applier
 from msgspec.structs import replace
 
-from mqcluster.cluster.leader.relocation import build_move
+from mqcluster.cluster.leader.relocation import build_relocation
 from mqcluster.cluster.leader.retention import Retention
 from mqcluster.cluster.settings import Settings
 from mqcluster.cluster.state.commands import (
@@ -61,8 +61,8 @@ def end_of(applier):
 
 
 def moves(applier):
-    pages = applier.machine.moving.pages(applier.machine.log_start.address, end_of(applier))
-    return [build_move(applier.segments, page) for page in pages if page]
+    pages = applier.machine.relocation.pages(applier.machine.log_start.address, end_of(applier))
+    return [build_relocation(applier.segments, page) for page in pages if page]
 
 
 def run(applier, built):
@@ -96,7 +96,7 @@ def test_moved_timers_keep_their_ids_cancels_and_order_whatever_crosses_the_move
         stale += moves(applier)
         if pending := [key for key, (due_ms, *_) in waiting.items() if due_ms > applier.now_ms]:
             victim = rng.choice(pending)
-            due_ms = read_due(applier.segments, schedule.run_of(victim), victim)
+            due_ms = read_due(applier.segments, schedule.batch_of(victim), victim)
             assert due_ms == waiting.pop(victim)[0]
             applier.apply(Cancel(victim, due_ms))
         release = build_release(applier.segments, plan_release(schedule, applier.now_ms))
@@ -156,8 +156,8 @@ def test_a_skip_is_void_after_a_reset_or_a_new_filter(applier, since):
     applier.apply(JoinGroup("g", "t", "", (TAGS, "a"), 0))
     applier.send_one("t", 0, [b"untagged"])
     consuming = applier.machine.consumer_groups
-    feed = consuming.feeds.find("g", "t", "")
-    skip = SkipFiltered(feed.id, 0, consuming.positions.ownership(feed, 0).epoch, feed.filter, 1)
+    feed = consuming.subscriptions.find("g", "t", "")
+    skip = SkipFiltered(feed.id, 0, consuming.offsets.ownership(feed, 0).epoch, feed.filter, 1)
     if since == "reset":
         applier.apply(ResetGroup("g", "t", 0))
     elif since == "filter":
@@ -196,7 +196,7 @@ def test_no_table_grows_with_what_has_come_and_gone(applier):
     def churn(name):
         topic_id = create(applier, name)
         applier.apply(JoinGroup(name, name, "", EVERYTHING, 0))
-        feed = applier.machine.consumer_groups.feeds.find(name, name, "")
+        feed = applier.machine.consumer_groups.subscriptions.find(name, name, "")
         applier.apply(AssignQueues(feed.id, [(0, 1, "member")]))
         for topic in ("t", name):
             applier.send_one(topic, 0, [b"a", b"b"], dedup_key=name)

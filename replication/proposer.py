@@ -94,8 +94,11 @@ class Proposer:
 
     def abandon(self) -> None:
         """Answer everything that is open, now that the lead is lost."""
-        in_flight, waiting = self._in_flight, self._waiting
-        self._in_flight, self._waiting, self._waiting_bytes = {}, deque(), 0
+        in_flight = self._in_flight
+        waiting = self._waiting
+        self._in_flight = {}
+        self._waiting = deque()
+        self._waiting_bytes = 0
         for callbacks in in_flight.values():
             for done in callbacks:
                 done(Deposed("the broker lost the lead while it replicated the request"))

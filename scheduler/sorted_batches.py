@@ -63,7 +63,9 @@ def has_attributes(data: Buffer, count: int) -> bool:
 
 def unpack_sorted_batch(data: Buffer, count: int) -> tuple[list[int], list[int], list[bytes], list[Attributes]]:
     """Return the places, due times, bodies and attributes in a batch whose record has been checked."""
-    places, dues_ms, encoded = [], [], []
+    places = []
+    dues_ms = []
+    encoded = []
     start = count * DUE.size
     while start < len(data):
         _, size_bytes, due_ms, place = _HEADER.unpack_from(data, start)
@@ -107,7 +109,8 @@ def read_due(segments: Segments, delayed: DelayedBatch, message_id: int) -> int:
 def read_sorted_batch(segments: Segments, delayed: DelayedBatch) -> Iterator[SortedMessage]:
     """Yield the messages that have not been released."""
     assert delayed.cursor is not None
-    cursor, read_bytes = delayed.cursor, _FIRST_READ_BYTES
+    cursor = delayed.cursor
+    read_bytes = _FIRST_READ_BYTES
     while cursor < delayed.size_bytes:
         wanted_bytes = min(read_bytes, delayed.size_bytes - cursor)
         data = segments.read(delayed.address + cursor - delayed.dropped_bytes, wanted_bytes)
@@ -126,4 +129,5 @@ def read_sorted_batch(segments: Segments, delayed: DelayedBatch) -> Iterator[Sor
             if checksum(data[start + _CRC.size : end]) != crc:
                 raise LogDamaged(delayed.record_address)
             yield SortedMessage(due_ms, delayed.first_id + place, cursor, data[start + _HEADER.size : end])
-            start, cursor = end, cursor + size_bytes
+            start = end
+            cursor = cursor + size_bytes

@@ -38,7 +38,8 @@ def pack_command(command: bytes, blob: Buffer) -> tuple[bytes, Buffer]:
 
 def unpack_commands(entry: Entry) -> Iterator[tuple[Context, Buffer]]:
     assert entry.record is not None
-    record, address = entry.record, entry.address
+    record = entry.record
+    address = entry.address
     earliest_ms, latest_ms = _TIMES.unpack_from(record, HEADER.size)
     start = HEADER.size + _TIMES.size
     while start < len(record):

@@ -221,7 +221,8 @@ def read_extents(segments: Segments, extents: Sequence[Extent]) -> list[memoryvi
     start = 0
     while start < len(extents):
         low = extents[start].address
-        high, stop = low + extents[start].size_bytes, start + 1
+        high = low + extents[start].size_bytes
+        stop = start + 1
         while stop < len(extents) and 0 <= extents[stop].address - high <= _GAP_BYTES:
             high = extents[stop].address + extents[stop].size_bytes
             stop += 1

@@ -37,7 +37,8 @@ class Changes:
         self.cleared: list[bytes] = []  # sorted bounds, as in `protocol.util.ranges`
 
     def clear(self, low: bytes, high: bytes) -> None:
-        start, stop = bisect_left(self.keys, low), bisect_left(self.keys, high)
+        start = bisect_left(self.keys, low)
+        stop = bisect_left(self.keys, high)
         for key in self.keys[start:stop]:
             del self.rows[key]
         del self.keys[start:stop]
@@ -48,7 +49,8 @@ class Store:
     """All the tables' rows, as plain values under whole keys."""
 
     def __init__(self, reader: Leaves, writer: Leaves) -> None:
-        self._reader, self._writer = reader, writer
+        self._reader = reader
+        self._writer = writer
         self._recent: deque[Leaf] = deque(maxlen=_CACHED_LEAVES)
         self._fresh = Changes()
         self._layers = [self._fresh]  # newest first; a second one is being written
@@ -130,13 +132,16 @@ class Store:
         if depth == len(self._layers):
             while low < high:
                 leaf = self._leaf(low)
-                start, stop = bisect_left(leaf.keys, low), bisect_left(leaf.keys, high)
+                start = bisect_left(leaf.keys, low)
+                stop = bisect_left(leaf.keys, high)
                 yield from zip(leaf.keys[start:stop], leaf.values[start:stop], strict=True)
                 low = leaf.high
             return
         layer = self._layers[depth]
-        keys, rows = layer.keys, layer.rows
-        position, stop = bisect_left(keys, low), bisect_left(keys, high)
+        keys = layer.keys
+        rows = layer.rows
+        position = bisect_left(keys, low)
+        stop = bisect_left(keys, high)
         for key, value in self._scan_beneath(depth, low, high):
             while position < stop and (newer := keys[position]) <= key:
                 position += 1
@@ -162,7 +167,8 @@ class Store:
     def begin_checkpoint(self, applied: Mark) -> Changes:
         """Freeze the changes so far. Call it between entries, and again only after `end_checkpoint`."""
         self.put(_APPLIED_KEY, tuple(applied))
-        frozen, self._fresh = self._fresh, Changes()
+        frozen = self._fresh
+        self._fresh = Changes()
         self._layers = [self._fresh, frozen]
         return frozen
 

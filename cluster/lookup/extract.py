@@ -77,7 +77,8 @@ class Contents:
     """A copy, decoded as far as it is asked for."""
 
     def __init__(self, entry: Entry, copy: Copy) -> None:
-        self._copy, self._data = copy, _bytes_of(entry, copy)
+        self._copy = copy
+        self._data = _bytes_of(entry, copy)
         self._bodies: Sequence[bytes] | None = None
         self.ids: Sequence[int] = range(copy.first_id, copy.first_id + copy.messages)
         if copy.is_sorted:  # a moved one has only the messages that were left

@@ -71,7 +71,9 @@ class Index:
     """Builds the index in the background, and searches it."""
 
     def __init__(self, node: Node, machine: Machine) -> None:
-        self._node, self._log, self._machine = node, node.log, machine
+        self._node = node
+        self._log = node.log
+        self._machine = machine
         self._files = TableFiles(node.log.segments.disk, node.log.identity.group_id)
         self._spans: list[Span] = []  # of the files, in order
         self._families: dict[Span, frozenset[int]] = {}  # that each has terms of
@@ -84,7 +86,8 @@ class Index:
         self._damaged: set[Span] = set()
         self._wanted = 0  # how far a look-up needs the index
         self._failure: OSError | None = None
-        self._alarm, self._progressed = Alarm(), Signal()
+        self._alarm = Alarm()
+        self._progressed = Signal()
         self._slices = TimeSlices(node)  # they span steps, since a small read does not yield
 
     @property
@@ -117,7 +120,8 @@ class Index:
         terms = [(family, value) for value in set(hashes)]
         while True:
             await self.cover(within.end)
-            table, first = self._table, bisect_right(self._spans, within.start, key=attrgetter("end"))
+            table = self._table
+            first = bisect_right(self._spans, within.start, key=attrgetter("end"))
             spans = self._spans[first : bisect_left(self._spans, (min(within.end, table.start),))]
             searches = [partial(self._files.search, span) for span in spans if family in self._families[span]]
             work = partial(_search_each, [*searches, table.search], terms, within, limit)
@@ -143,11 +147,14 @@ class Index:
     async def run(self) -> None:
         await self._open()
         log, bursting = self._log, True  # a broker that has just started has better things to do
-        looked_at, looked_end, caught_up_at = monotonic() + _START_S, log.applied.end, monotonic()
+        looked_at = monotonic() + _START_S
+        looked_end = log.applied.end
+        caught_up_at = monotonic()
         while True:
             if (now := monotonic()) >= looked_at + _PERIOD_S:
                 bursting = log.applied.end - looked_end > _BURST_BYTES_PER_S * (now - looked_at)
-                looked_at, looked_end = now, log.applied.end
+                looked_at = now
+                looked_end = log.applied.end
             lag_bytes = _LEADER_LAG_BYTES if self._node.leading else _FOLLOWER_LAG_BYTES
             goal = max(self._wanted, log.applied.end - lag_bytes if bursting else looked_end)
             hurried = bursting or self._wanted > self.covered or now > caught_up_at + _UNHURRIED_S

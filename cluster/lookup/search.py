@@ -65,7 +65,10 @@ class Search:
         self.size_bytes = 0  # of their messages
         self.slices = TimeSlices(node)
         self.group_id = node.log.identity.group_id
-        self._node, self._machine, self._index, self._log_start = node, machine, index, log_start
+        self._node = node
+        self._machine = machine
+        self._index = index
+        self._log_start = log_start
         self._events: dict[EventName, dict[int, Event]] = {}
         self._new_names: set[EventName] = set()
         self._searched = log_start
@@ -95,7 +98,8 @@ class Search:
 
     async def add(self, copy: Copy, contents: Contents, index: int) -> bool:
         """Note a candidate, and tell whether it is new."""
-        message_id, columns = contents.ids[index], contents.columns
+        message_id = contents.ids[index]
+        columns = contents.columns
         case = self.cases.setdefault(message_id, Case(message_id))
         if copy.address in case.candidates:
             return False
@@ -155,11 +159,13 @@ class Search:
         return addresses
 
     async def _read(self, entry: Entry) -> bool:
-        news, cases = False, self.cases
+        news = False
+        cases = self.cases
         for mention in read_mentions(entry, self._machine):
             if isinstance(mention, Event):
                 if (known := self._events.get(mention.name)) is not None and mention.address not in known:
-                    known[mention.address], news = mention, True
+                    known[mention.address] = mention
+                    news = True
             elif self._may_concern(mention):
                 contents = Contents(entry, mention)
                 for index in [index for index, message_id in enumerate(contents.ids) if message_id in cases]:
@@ -173,7 +179,8 @@ class Search:
         return True
 
     async def _entry_around(self, address: int) -> Entry | None:
-        node, end = self._node, self._node.log.applied.end
+        node = self._node
+        end = self._node.log.applied.end
         start = self._machine.log_start.stretch_around(address) if address < end else None
         while start is not None:
             for entry in await read_entries(node, start, end, _STRETCH_READ_BYTES):
@@ -189,7 +196,9 @@ class Search:
         return None
 
     def _likely_queues(self, copy: Copy, case: Case) -> Iterable[tuple[int, int]]:
-        machine, owner, queue = self._machine, copy.owner, copy.queue
+        machine = self._machine
+        owner = copy.owner
+        queue = copy.queue
         if copy.kind is Decide:
             if (half_batch := machine.transactions.find(case.id)) is not None:
                 return [(half_batch.topic_id, half_batch.queue)]
@@ -199,7 +208,8 @@ class Search:
             queue = 0
         elif copy.kind is RedriveToTopic and isinstance(owner, int):
             subscription = machine.consumer_groups.subscriptions.get(owner)
-            owner, queue = subscription and retry_topic(subscription.group), 0
+            owner = subscription and retry_topic(subscription.group)
+            queue = 0
         if owner is None:  # nothing that is left says where it went
             return [(head.topic_id, head.queue) for head in machine.queues.heads(copy.address)]
         if isinstance(owner, str):

@@ -41,8 +41,12 @@ class Tracer:
     ) -> None:
         """With a `topic`, it traces only the message in that one."""
         self._topic = topic
-        self._machine, self._coordinator, self._search, self._case = machine, coordinator, search, case
-        self._topics, self._consumer_groups = machine.topics, machine.consumer_groups
+        self._machine = machine
+        self._coordinator = coordinator
+        self._search = search
+        self._case = case
+        self._topics = machine.topics
+        self._consumer_groups = machine.consumer_groups
         is_void = machine.tombstones.is_void
         self._candidates = [
             candidate for _, candidate in sorted(case.candidates.items()) if not is_void(candidate.origin)
@@ -111,15 +115,18 @@ class Tracer:
                 and delayed is not None
                 and (topic := self._topics.name_of(delayed.topic_id)) is not None
             ):
-                cancelled_ms, due_ms = schedule.due_if_cancelled(candidate.timer_id), self._due_if_waiting(candidate)
+                cancelled_ms = schedule.due_if_cancelled(candidate.timer_id)
+                due_ms = self._due_if_waiting(candidate)
                 if cancelled_ms or due_ms:
                     self._case.message = candidate.message
-                    state, time_ms = states.SCHEDULED if due_ms else states.CANCELLED, self._candidates[0].copy.time_ms
+                    state = states.SCHEDULED if due_ms else states.CANCELLED
+                    time_ms = self._candidates[0].copy.time_ms
                     return Trace(self._case.id, state, topic, delayed.queue, time_ms, cancelled_ms or due_ms)
         return None
 
     def _half(self) -> Trace | None:
-        message_id, send = self._case.id, self._send
+        message_id = self._case.id
+        send = self._send
         if (half_batch := self._machine.transactions.find(message_id)) is not None:
             state = half_batch.states[message_id - half_batch.first_id]
             if state == COMMITTED or not self._machine.queues.exists(half_batch.topic_id):
@@ -162,7 +169,8 @@ class Tracer:
         return position.offset in range(*self._machine.queues.span(position.owner, position.queue))
 
     def _due_if_waiting(self, candidate: Candidate) -> int | None:
-        schedule, timer_id = self._machine.schedule, candidate.timer_id
+        schedule = self._machine.schedule
+        timer_id = candidate.timer_id
         if not timer_id or (delayed := schedule.batch_of(timer_id)) is None or schedule.due_if_cancelled(timer_id):
             return None
         due_ms = delayed.head_due_ms if delayed.cursor is None else candidate.due_ms or 0

@@ -66,7 +66,9 @@ def configuration_in(findings: Findings) -> Configuration | None:
 
 
 def make_plan(disk: Disk, findings: Findings, address: str | None) -> Plan:
-    configuration, identity, peers = configuration_in(findings), findings.identity, known_peers(findings)
+    configuration = configuration_in(findings)
+    identity = findings.identity
+    peers = known_peers(findings)
     if findings.log_start != 0 and findings.checkpoint is None:
         raise Damaged(
             f"the state store in {disk.path} is damaged, and a log whose front has been cut cannot rebuild it. "
@@ -114,7 +116,8 @@ async def refuse_if_group_lives(plan: Plan) -> None:
 
 def recover(disk: Disk, plan: Plan, on_progress: OnProgress) -> Path | None:
     """Carry out the plan in a locked directory. Return the folder that holds the bytes that were cut, if any were."""
-    old, kept = plan.configuration, plan.kept
+    old = plan.configuration
+    kept = plan.kept
     group_id = successor_id(old.group_id, kept.end)
     standing = Standing.RECOVERING if plan.log_start else Standing.SEEDING
     me = Identity(new_member_id(), standing, group_id, old.group_name, peers=(plan.address,), term=plan.term)

@@ -29,10 +29,13 @@ class _Appender:
 
     def __init__(self, segments: Segments, store: Store) -> None:
         self.machine = Machine(store)
-        self._segments, self._store, self._last = segments, store, store.checkpointed
+        self._segments = segments
+        self._store = store
+        self._last = store.checkpointed
 
     def execute(self, command: Command[object], blob: bytes = b"") -> None:
-        last, now_ms = self._last, int(time.time() * 1000)
+        last = self._last
+        now_ms = int(time.time() * 1000)
         parts = [pack_times(now_ms, now_ms), *pack_command(command.encode(), blob)]
         entry = make_entry(last.end, last.index + 1, last.term, COMMANDS, parts)
         self._segments.write(entry.address, entry.record or b"")
@@ -50,7 +53,8 @@ class _Appender:
 def cut_past_damage(segments: Segments, store: Store, aside: Path, on_progress: OnProgress) -> None:
     """The store must be checkpointed at the log's end. The files that are freed go to the folder `aside`."""
     appender = _Appender(segments, store)
-    machine, log_start = appender.machine, store.log_start
+    machine = appender.machine
+    log_start = store.log_start
     address = _after_last_damage(segments, machine, store.checkpointed.end, on_progress)
     while next(machine.queues.heads(address), None) is not None:
         appender.execute(TrimQueues(address, True))

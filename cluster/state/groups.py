@@ -52,7 +52,8 @@ class ConsumerGroups:
         self.subscriptions = Subscriptions(store, topics, effects)
         self.offsets = Offsets(store, queues)
         self.dead_letters = DeadLetters(store)
-        self._queues, self._schedule = queues, schedule
+        self._queues = queues
+        self._schedule = schedule
         self._stamps = stamps
         self._retry_counts = store.table(b"y", int)
 
@@ -102,7 +103,9 @@ class ConsumerGroups:
         subscription = self.subscriptions.get(command.subscription_id)
         if subscription is None:
             return tuple(queue_of(ack.stream) for ack in command.acks)
-        offsets, member_id, refused = self.offsets, command.member_id, []
+        offsets = self.offsets
+        member_id = command.member_id
+        refused = []
         for ack in command.acks:
             if offsets.owned(subscription, queue_of(ack.stream), member_id, ack.epoch) is None:
                 refused.append(queue_of(ack.stream))
@@ -125,7 +128,8 @@ class ConsumerGroups:
         subscription = self.subscriptions.get(command.subscription_id)
         if subscription is None:
             return (FENCED,) * len(command.messages)
-        results, start = [], 0
+        results = []
+        start = 0
         for failed in command.messages:
             results.append(
                 self._fail(context, subscription, command.member_id, command.killed, failed.failure, failed.copy, start)
@@ -145,7 +149,8 @@ class ConsumerGroups:
         start: int,
     ) -> int:
         stream, epoch, offset, attempt, in_place, error = failure
-        queue, offsets = queue_of(stream), self.offsets
+        queue = queue_of(stream)
+        offsets = self.offsets
         if (ownership := offsets.owned(subscription, queue, member_id, epoch)) is None:
             return FENCED
         if killed:  # it may be alive after all, and must not be told that it acknowledged what is now retried
@@ -154,7 +159,8 @@ class ConsumerGroups:
             )
         elif ownership.trial is not None and (ownership.trial.stream, ownership.trial.offset) == (stream, offset):
             offsets.set_ownership(subscription, queue, ownership._replace(trial=None))
-        progress, settings = offsets.get(subscription, stream), self.subscriptions.settings(subscription.group)
+        progress = offsets.get(subscription, stream)
+        settings = self.subscriptions.settings(subscription.group)
         if contains(progress.acked, offset):
             return SETTLED
         self._effects.append(DeliveryFailed())

@@ -59,7 +59,8 @@ class StreamOffsets(NamedTuple):
         return StreamOffsets(union(self.acked, bounds), tuple(kept))
 
     def with_failure(self, offset: int, next_attempt: int, *, killed: bool) -> "StreamOffsets":
-        before, after = self.in_place[: self._index_of(offset)], self.in_place_from(offset + 1)
+        before = self.in_place[: self._index_of(offset)]
+        after = self.in_place_from(offset + 1)
         return StreamOffsets(self.acked, (*before, InPlaceRetry(offset, next_attempt, killed), *after))
 
     def in_place_from(self, offset: int) -> tuple[InPlaceRetry, ...]:

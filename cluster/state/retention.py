@@ -40,8 +40,11 @@ class LogStart:
     """Dates the log, and moves its start forward."""
 
     def __init__(self, store: Store, queues: Queues, consumer_groups: ConsumerGroups) -> None:
-        self._store, self._queues, self._anchors = store, queues, Anchors(store)
-        self._subscriptions, self._offsets = consumer_groups.subscriptions, consumer_groups.offsets
+        self._store = store
+        self._queues = queues
+        self._anchors = Anchors(store)
+        self._subscriptions = consumer_groups.subscriptions
+        self._offsets = consumer_groups.offsets
         self._stretches = store.table(b"i", int)  # first address -> time
         self._newest = store.cell(b"j", Stretch, Stretch(-STRETCH_BYTES, 0))
 
@@ -71,11 +74,13 @@ class LogStart:
 
     def _last_stretch(self, is_early: Callable[[int, int], bool], low: int, high: int) -> int:
         """Bisect, since the store scans only forwards. If none is early, return the log's start."""
-        found, low = self.address, max(self.address, low - STRETCH_BYTES)
+        found = self.address
+        low = max(self.address, low - STRETCH_BYTES)
         while low < high:
             stretch = next(self.stretches(middle := (low + high) // 2), None)
             if stretch is not None and stretch.address < high and is_early(*stretch):
-                found, low = stretch.address, stretch.address + 1
+                found = stretch.address
+                low = stretch.address + 1
             else:
                 high = middle
         return found

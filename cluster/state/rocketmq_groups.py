@@ -42,13 +42,15 @@ class RocketMQGroups:
         effects: Effects,
     ) -> None:
         self._effects = effects
-        self._topics, self._queues, self._schedule, self._topic_changes = topics, queues, schedule, topic_changes
-        self._consumer_groups, self._subscriptions, self._offsets = (
-            consumer_groups,
-            consumer_groups.subscriptions,
-            consumer_groups.offsets,
-        )
-        self._tombstones, self._dedup_keys = tombstones, dedup_keys
+        self._topics = topics
+        self._queues = queues
+        self._schedule = schedule
+        self._topic_changes = topic_changes
+        self._consumer_groups = consumer_groups
+        self._subscriptions = consumer_groups.subscriptions
+        self._offsets = consumer_groups.offsets
+        self._tombstones = tombstones
+        self._dedup_keys = dedup_keys
 
     def offset(self, subscription: Subscription | None, queue: int) -> int | None:
         """Return where the group goes on in a queue, or None if that was never set. Setting it starts an epoch."""

@@ -40,8 +40,13 @@ class Sends:
         transactions: Transactions,
         effects: Effects,
     ) -> None:
-        self._topics, self._queues, self._producers, self._dedup_keys = topics, queues, producers, dedup_keys
-        self._schedule, self._transactions, self._effects = schedule, transactions, effects
+        self._topics = topics
+        self._queues = queues
+        self._producers = producers
+        self._dedup_keys = dedup_keys
+        self._schedule = schedule
+        self._transactions = transactions
+        self._effects = effects
 
     @applies
     def send(self, context: Context, command: Send) -> Generator[None, None, SendResult]:

@@ -41,7 +41,8 @@ class SharedSettings:
         return SharedLevels(current.levels_ms, self._levels.stamp if current.changes else _UNSET)
 
     def group(self, name: str) -> SharedGroup:
-        default, stamps = GroupSettings(), self._stamps.of_group(name)
+        default = GroupSettings()
+        stamps = self._stamps.of_group(name)
         settings = self._subscriptions.find_settings(name) or default
         return SharedGroup(
             name,

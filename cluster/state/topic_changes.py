@@ -34,8 +34,12 @@ class TopicChanges:
         effects: Effects,
     ) -> None:
         self._effects = effects
-        self._topics, self._queues, self._schedule = topics, queues, schedule
-        self._transactions, self._consumer_groups, self._tombstones = transactions, consumer_groups, tombstones
+        self._topics = topics
+        self._queues = queues
+        self._schedule = schedule
+        self._transactions = transactions
+        self._consumer_groups = consumer_groups
+        self._tombstones = tombstones
 
     @applies
     def create(self, context: Context, command: CreateTopic) -> Topic | None:
@@ -47,7 +51,8 @@ class TopicChanges:
     def place(self, name: str, queues: int | None, layout: Layout | None = None) -> Topic | None:
         """Take a layout unless a later one is known, and read at least `queues` and all that it writes here."""
         topics = self._topics
-        topic, known = topics.find(name), topics.layout(name)
+        topic = topics.find(name)
+        known = topics.layout(name)
         offered = Layout(1, ((HERE, queues or 1),)) if layout is None else layout
         if known is None or offered.version > known.version:
             topics.set_layout(name, offered)
@@ -122,13 +127,15 @@ class TopicChanges:
 
     def _unread(self, topic: Topic, queue: int) -> int:
         """Count for the group that is furthest behind. Without a group, all that is stored is unread."""
-        subscriptions, offsets = self._consumer_groups.subscriptions.of_topic(topic.id), self._consumer_groups.offsets
+        subscriptions = self._consumer_groups.subscriptions.of_topic(topic.id)
+        offsets = self._consumer_groups.offsets
         start, end = self._queues.span(topic.id, queue)
 
         def behind(subscription: Subscription, stream: int) -> int:
             return self._queues.end(*subscription.place(stream)) - size(offsets.get(subscription, stream).acked)
 
-        fresh, retries = stream_of(queue, retries=False), stream_of(queue, retries=True)
+        fresh = stream_of(queue, retries=False)
+        retries = stream_of(queue, retries=True)
         return max(
             (behind(subscription, fresh) + behind(subscription, retries) for subscription in subscriptions),
             default=end - start,

@@ -76,7 +76,10 @@ class BackCheck:
     """Proposes verdicts, and lends producers the transactions that are due for a check."""
 
     def __init__(self, node: Node, transactions: Transactions, timers: Timers, policy: CheckPolicy) -> None:
-        self._node, self._transactions, self._timers, self._policy = node, transactions, timers, policy
+        self._node = node
+        self._transactions = transactions
+        self._timers = timers
+        self._policy = policy
         self._loans: dict[bytes, Loan] = {}
         self._alarms: dict[str, set[Alarm]] = {}
         # No check of a group is due before its floor. Scans start there, past the rows deleted since a checkpoint.
@@ -162,9 +165,12 @@ class BackCheck:
             return [place for place, (what, _) in verdicts.items() if what == wanted]
 
         commits = [place for place in places(COMMITTED) if half_batch.states[place] in (UNDECIDED, PARKED)]
-        copy, payload = None, stored if commits else b""
+        copy = None
+        payload = stored if commits else b""
         if commits:
-            columns_bytes, crc, timing = half_batch.columns_bytes, half_batch.crc, None
+            columns_bytes = half_batch.columns_bytes
+            crc = half_batch.crc
+            timing = None
             # A delayed copy is stored under ids of its own, so it always lists the original ones.
             if len(commits) < len(half_batch.states) or half_batch.rule is not None:
                 columns_bytes, payload = Unpacked(stored, columns_bytes, half_batch.first_id).select(commits)
@@ -182,7 +188,8 @@ class BackCheck:
             alarm.ring_by(0)
 
     async def wait_for_due(self, producer_group: str, allowed: Allowed) -> None:
-        node, alarm = self._node, Alarm()
+        node = self._node
+        alarm = Alarm()
         term = node.replica.engine.term
         alarms = self._alarms.setdefault(producer_group, set())
         alarms.add(alarm)
@@ -204,7 +211,8 @@ class BackCheck:
 
     async def lend_due(self, producer_group: str, allowed: Allowed, borrower: Hashable) -> tuple[list[Any], bytes]:
         """Hand a producer the transactions that are due for a check."""
-        now, now_ms = time.monotonic(), self._node.earliest_ms()
+        now = time.monotonic()
+        now_ms = self._node.earliest_ms()
         self._loans = {key: loan for key, loan in self._loans.items() if loan.until > now}
         page = _page(self._free_rows(producer_group, allowed), lambda half_batch: half_batch.next_check_ms <= now_ms)
         loan = Loan(now + max(self._policy.interval_ms / 1000, _SHORTEST_LOAN_S), borrower, producer_group, now_ms)
@@ -280,5 +288,6 @@ def _page(rows: Iterable[HalfBatch], wanted: Callable[[HalfBatch], bool]) -> lis
         if not wanted(half_batch) or count >= _PAGE_MESSAGES or size_bytes >= _PAGE_BYTES:
             break
         page.append(half_batch)
-        count, size_bytes = count + len(half_batch.states), size_bytes + half_batch.size_bytes
+        count = count + len(half_batch.states)
+        size_bytes = size_bytes + half_batch.size_bytes
     return page

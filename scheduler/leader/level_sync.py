@@ -39,7 +39,10 @@ class LevelSetting:
     """One broker's setting, for as long as the broker runs."""
 
     def __init__(self, levels_ms: LevelsMs | None, address: str, credentials: Credentials, *, is_new: bool) -> None:
-        self._levels_ms, self._address, self._credentials, self._is_new = levels_ms, address, credentials, is_new
+        self._levels_ms = levels_ms
+        self._address = address
+        self._credentials = credentials
+        self._is_new = is_new
         self._has_warned = False
 
     async def run(self, node: Node, levels: Levels, changed: Signal) -> None:

@@ -35,7 +35,8 @@ class Plan(NamedTuple):
 
 def plan_release(schedule: Schedule, horizon_ms: int) -> Plan:
     delayed_batches: list[tuple[DelayedBatch, set[int]]] = []
-    stop, size_bytes = (horizon_ms + 1, 0), 0
+    stop = (horizon_ms + 1, 0)
+    size_bytes = 0
     for delayed in schedule.batches_by_due():
         if delayed.head_due_ms > horizon_ms or len(delayed_batches) == _RELEASE_BATCHES or size_bytes >= _RELEASE_BYTES:
             stop = min(stop, (delayed.head_due_ms, delayed.head_id))
@@ -49,7 +50,8 @@ class _Source:
     """A batch, and how far this release has taken it."""
 
     def __init__(self, delayed: DelayedBatch, cancelled: set[int]) -> None:
-        self.delayed, self.cancelled = delayed, cancelled
+        self.delayed = delayed
+        self.cancelled = cancelled
         self.released = 0
         self.messages: Iterator[SortedMessage] | None = None
         self.head: SortedMessage | None = None

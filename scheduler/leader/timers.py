@@ -51,7 +51,8 @@ class Timers:
         # For each delayed send that is not applied yet, its first due time. No release may pass one.
         self.unapplied_dues_ms: list[int] = []
         self.lateness = Histogram()  # of each release's earliest message
-        self._node, self._schedule = node, schedule
+        self._node = node
+        self._schedule = schedule
         self._alarm = Alarm()
 
     @contextmanager
@@ -65,7 +66,8 @@ class Timers:
 
     async def release_due_messages(self) -> None:
         """The leader's duty."""
-        node, schedule = self._node, self._schedule
+        node = self._node
+        schedule = self._schedule
         while True:
             now_ms = node.earliest_ms()
             first = next(schedule.batches_by_due(), None)
@@ -84,7 +86,8 @@ class Timers:
 
     async def cancel(self, message_id: int) -> None:
         message_id = self._schedule.resolve(message_id)
-        node, delayed = self._node, self._schedule.batch_of(message_id)
+        node = self._node
+        delayed = self._schedule.batch_of(message_id)
         due_ms = 0 if delayed is None else await node.read(delayed.address, 0, read_due, delayed, message_id)
         await node.execute(Cancel(message_id, due_ms))
 

@@ -17,7 +17,8 @@ _MOST_CANCELS = 10_000
 async def describe_lanes(node: Node, schedule: Schedule) -> list[LaneStatus]:
     exact, *levels = schedule.lanes()  # a level's batch has one due time, so its head is never stale
     stale: list[tuple[DelayedBatch, set[int]]] = []
-    dues_ms, cancels = [], 0
+    dues_ms = []
+    cancels = 0
     for delayed in schedule.batches_in(EXACT_LANE):
         cancels += delayed.cancels
         within_limits = len(stale) < _MOST_BATCHES and cancels <= _MOST_CANCELS
@@ -30,10 +31,8 @@ async def describe_lanes(node: Node, schedule: Schedule) -> list[LaneStatus]:
             break
         stale.append((delayed, cancelled))
     if stale:
-        address, size_bytes = (
-            min(delayed.address for delayed, _ in stale),
-            sum(delayed.size_bytes for delayed, _ in stale),
-        )
+        address = min(delayed.address for delayed, _ in stale)
+        size_bytes = sum(delayed.size_bytes for delayed, _ in stale)
         dues_ms += await node.read(address, size_bytes, _first_dues_ms, stale)
     return [exact._replace(next_due_ms=min(dues_ms, default=None)), *levels]
 

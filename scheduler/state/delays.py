@@ -31,7 +31,9 @@ EXACT_LANE = 0
 _ID = struct.Struct(">Q")
 _LANE = struct.Struct(">H")
 _DUE = struct.Struct(">HQQ")  # lane, due time, message id
-_CANCELLED, _ALIASES, DELAYED_BATCHES = b"c", b"A", b"r"
+_CANCELLED = b"c"
+_ALIASES = b"A"
+DELAYED_BATCHES = b"r"
 
 
 class DelayedBatch(NamedTuple):

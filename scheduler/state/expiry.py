@@ -39,6 +39,7 @@ class Expiry:
         if due:
             self._rows.clear(b"", due[-1] + b"\0")
         for row in due:
-            table, key = _KEY.unpack_from(row)[1], row[_KEY.size :]
+            table = _KEY.unpack_from(row)[1]
+            key = row[_KEY.size :]
             if (again_ms := self._forgetters[table](key, now_ms)) is not None:
                 self.add(table, key, again_ms)

@@ -23,7 +23,8 @@ from mqcluster.storage.effects import Effect, Effects
 from mqcluster.storage.queues import Extent, Queues
 from mqcluster.storage.state import Store
 
-_TABLE, OPEN = b"h", b"O"
+_TABLE = b"h"
+OPEN = b"O"
 _RECENT_ROWS = 1024
 _ID = struct.Struct(">Q")
 
@@ -89,7 +90,9 @@ class Transactions:
 
     def __init__(self, store: Store, queues: Queues, schedule: Schedule, expiry: Expiry, effects: Effects) -> None:
         self._effects = effects
-        self._queues, self._schedule, self._expiry = queues, schedule, expiry
+        self._queues = queues
+        self._schedule = schedule
+        self._expiry = expiry
         self._rows = store.table(_TABLE, HalfBatch)  # by last id
         self._by_check = store.table(b"H", bool)  # rows with an undecided message, by producer group and next check
         self._open = store.table(OPEN, bool)  # rows with an undecided or parked one
@@ -227,15 +230,14 @@ def _checked(
     """Count answers of "unknown". Each names the count that it saw, so a repeated one is not counted."""
     if not unknowns:
         return half_batch
-    states, checks, times_ms = (
-        bytearray(half_batch.states),
-        bytearray(half_batch.checks),
-        list(half_batch.next_checks_ms),
-    )
+    states = bytearray(half_batch.states)
+    checks = bytearray(half_batch.checks)
+    times_ms = list(half_batch.next_checks_ms)
     for answer in unknowns:
         index = answer.index
         if states[index] == UNDECIDED and checks[index] == answer.checks_seen:
-            checks[index], times_ms[index] = answer.checks_seen + 1, next_check_ms
+            checks[index] = answer.checks_seen + 1
+            times_ms[index] = next_check_ms
             states[index] = PARKED if checks[index] >= max_checks else UNDECIDED
     return half_batch._replace(states=bytes(states), checks=bytes(checks), own_checks_ms=tuple(times_ms))
 
@@ -243,14 +245,14 @@ def _checked(
 def _resumed(half_batch: HalfBatch, resumes: Sequence[int], now_ms: int) -> HalfBatch:
     if not resumes:
         return half_batch
-    states, checks, times_ms = (
-        bytearray(half_batch.states),
-        bytearray(half_batch.checks),
-        list(half_batch.next_checks_ms),
-    )
+    states = bytearray(half_batch.states)
+    checks = bytearray(half_batch.checks)
+    times_ms = list(half_batch.next_checks_ms)
     for index in resumes:
         if states[index] == PARKED:
-            states[index], checks[index], times_ms[index] = UNDECIDED, 0, now_ms
+            states[index] = UNDECIDED
+            checks[index] = 0
+            times_ms[index] = now_ms
     return half_batch._replace(states=bytes(states), checks=bytes(checks), own_checks_ms=tuple(times_ms))
 
 

@@ -25,7 +25,7 @@ from mqcluster.replication.log_reader import LogReader
 from mqcluster.replication.proposer import Done, Proposal, Proposer, Result
 from mqcluster.replication.raft.leader import HEARTBEAT_S, Leader
 from mqcluster.replication.raft.membership import Configuration, feature_level_in_use
-from mqcluster.replication.raft.messages import PING, PONG, Head
+from mqcluster.replication.raft.messages import PeerMessage, Ping, Pong
 from mqcluster.replication.raft.replica import Replica
 from mqcluster.replication.repair import FellBehind, Repairer
 from mqcluster.replication.segment_gc import SegmentCollector
@@ -318,11 +318,11 @@ class Node:
         self.replica.caller_left(peer)
         self._alarm.ring_by(0)
 
-    def received(self, peer: str, head: Head, blob: Buffer) -> None:
-        if head[0] == PING:
-            self.health.on_ping(peer, *head[1:])
-        elif head[0] == PONG:
-            self.health.on_pong(peer, *head[1:])
+    def received(self, peer: str, message: PeerMessage, blob: Buffer) -> None:
+        if isinstance(message, Ping):
+            self.health.on_ping(peer, message)
+        elif isinstance(message, Pong):
+            self.health.on_pong(peer, message)
         else:
-            self.replica.receive(peer, head, blob)
+            self.replica.receive(peer, message, blob)
         self.settle()

@@ -12,7 +12,7 @@ from mqcluster.protocol.errors import AccessDenied, Conflict, ConnectionLost, Pr
 from mqcluster.protocol.net.connection import Connection
 from mqcluster.protocol.net.handshake import Caller, connect_to
 from mqcluster.replication.raft.membership import Configuration, Member
-from mqcluster.replication.raft.messages import Head
+from mqcluster.replication.raft.messages import PeerMessage, pack_message, unpack_message
 
 logger = logging.getLogger("mqcluster.replication")
 
@@ -21,15 +21,18 @@ _LONGEST_RETRY_S = 0.25
 # Pings are answered several times a second, and a member that is slowly taking in a large frame sends heartbeats.
 # So a link that is this quiet is dead, whatever TCP believes.
 _SILENT_S = 3.0
+_REFUSAL = 0  # how the frame starts in which a server says why it closes a connection
 
 
 class Listener(Protocol):
+    """What the transport reports to, and the one thing that it asks."""
+
     def least_feature_level(self) -> int: ...
     def link_opened(self, peer: str) -> None: ...
     def link_closed(self, peer: str) -> None: ...
     def member_replaced(self, peer: str) -> None: ...
     def caller_left(self, peer: str) -> None: ...
-    def received(self, peer: str, head: Head, blob: Buffer) -> None: ...
+    def received(self, peer: str, message: PeerMessage, blob: Buffer) -> None: ...
 
 
 @dataclass
@@ -41,8 +44,12 @@ class _Quiet:
 
 
 class Transport:
+    """Keeps a link open to each member, and carries the messages of `raft.messages` over the links."""
+
     def __init__(self, me: Caller, credentials: Credentials, listener: Listener) -> None:
-        self._me, self._credentials, self._listener = me, credentials, listener
+        self._me = me
+        self._credentials = credentials
+        self._listener = listener
         self.feature_levels: dict[str, int] = {}  # of each member, when it was last reached
         self._dialled: dict[str, Connection] = {}
         self._accepted: dict[str, Connection] = {}
@@ -50,15 +57,16 @@ class Transport:
         self._pauses: dict[str, trio.CancelScope] = {}  # between two attempts to dial
         self._quiet: dict[Connection, _Quiet] = {}
 
-    def request(self, peer: str, head: Head, blob: Buffer = b"") -> None:
+    def request(self, peer: str, message: PeerMessage, blob: Buffer = b"") -> None:
         if (connection := self._dialled.get(peer)) is not None:
-            connection.send(head, blob)
+            connection.send(pack_message(message), blob)
 
-    def reply(self, peer: str, head: Head) -> None:
+    def reply(self, peer: str, message: PeerMessage) -> None:
         if (connection := self._accepted.get(peer)) is not None:
-            connection.send(head)
+            connection.send(pack_message(message))
 
     def follow_configuration(self, configuration: Configuration, nursery: trio.Nursery) -> None:
+        """Start to dial the members that are new, and stop dialling those that have left."""
         wanted = {member.id: member for member in configuration.members if member.id != self._me.member_id}
         for peer in self._diallers.keys() - wanted.keys():
             self._diallers.pop(peer).cancel()
@@ -69,7 +77,10 @@ class Transport:
             nursery.start_soon(self._keep_dialling, wanted[peer], self._diallers[peer])
 
     def close_silent(self, interval_s: float) -> None:
-        """Call it every `interval_s`. Counting calls, not seconds, spares the links of a paused process."""
+        """Close the links on which nothing arrives. Call it every `interval_s`.
+
+        It counts calls and not seconds, so that a process which was paused does not close all its links.
+        """
         for connection, quiet in self._quiet.items():
             arrived_bytes = connection.arrived_bytes()
             quiet.checks = quiet.checks + 1 if arrived_bytes == quiet.arrived_bytes else 0
@@ -78,6 +89,7 @@ class Transport:
                 connection.close(f"nothing came for {_SILENT_S:g} s")
 
     async def serve(self, caller: Caller, connection: Connection) -> None:
+        """Read from a link that a member has dialled, until it closes."""
         if caller.group_id != self._me.group_id:
             raise AccessDenied("that broker belongs to another group")
         peer = caller.member_id
@@ -106,14 +118,18 @@ class Transport:
         try:
             while True:
                 head, blob = await connection.receive()
-                if not head[0]:
+                if (message := unpack_message(head)) is not None:
+                    self._listener.received(peer, message, blob)
+                elif head and head[0] == _REFUSAL:
                     raise ConnectionLost("it refused the link")
-                self._listener.received(peer, head, blob)
+                else:
+                    logger.debug("skipped a message of an unknown kind from member %s", peer)
         finally:
             del self._quiet[connection]
 
     async def _keep_dialling(self, member: Member, scope: trio.CancelScope) -> None:
-        retry_s, reported = _FIRST_RETRY_S, set[type]()  # the kinds of error since it was last reached
+        retry_s = _FIRST_RETRY_S
+        reported: set[type] = set()  # the kinds of error since it was last reached
         with scope:
             while True:
                 try:
@@ -128,7 +144,8 @@ class Transport:
                             raise ConnectionLost("it is still starting")
                         if reported:
                             logger.info("reached %s", member.address)
-                        retry_s, reported = _FIRST_RETRY_S, set()
+                        retry_s = _FIRST_RETRY_S
+                        reported = set()
                         await self._use(member.id, connection)
                 except (ConnectionLost, ProtocolError, Refused) as error:
                     if type(error) not in reported and retry_s == _LONGEST_RETRY_S:

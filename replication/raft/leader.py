@@ -7,7 +7,7 @@ from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.limits import KIB, MIB
 from mqcluster.replication.raft.engine import QUORUM_TIMEOUT_S, Engine
 from mqcluster.replication.raft.membership import Configuration, majority
-from mqcluster.replication.raft.messages import APPEND, LOG_START, Network
+from mqcluster.replication.raft.messages import Ack, Append, LogStart, Network, Reject
 from mqcluster.storage.log import CommitLog
 from mqcluster.storage.records import HEADER, LogDamaged, Mark
 
@@ -24,14 +24,16 @@ class FollowerProgress:
 
     def __init__(self, start: Mark) -> None:
         self.epoch = 0
-        self.matched = self.matched_end = 0
-        self.heard_at = self.sent_at = -math.inf
+        self.matched = 0  # the index of the last entry that it has acknowledged
+        self.matched_end = 0  # the address just after that entry
+        self.heard_at = -math.inf
+        self.sent_at = -math.inf
         self.restart(start)
 
     def restart(self, start: Mark) -> None:
-        """Send from `start`. The new epoch voids rejections of what is still in flight."""
+        """Send from `start`, in a new epoch, so that rejections of what is still in flight are ignored."""
         self.sent = start
-        self.window_start = start.end
+        self.window_start = start.end  # what was sent after this address is in flight
         self.epoch += 1
         self.sent_at = -math.inf
 
@@ -40,6 +42,8 @@ class FollowerProgress:
 
 
 class Leader:
+    """Sends the log to each follower, and tells the engine how much each has acknowledged."""
+
     def __init__(
         self, log: CommitLog, engine: Engine, network: Network, on_damage: Callable[[LogDamaged], None]
     ) -> None:
@@ -48,8 +52,11 @@ class Leader:
         self.progress: dict[str, FollowerProgress] = {}
         self.held_until = math.inf  # when `send` must be called again, for what it has held back
         self._other_voters: list[FollowerProgress] = []
-        self._needed = 0  # how many of them a majority takes
-        self._log, self._engine, self._network, self._on_damage = log, engine, network, on_damage
+        self._needed = 0  # how many other voters make a majority with the leader
+        self._log = log
+        self._engine = engine
+        self._network = network
+        self._on_damage = on_damage
 
     def set_configuration(self, configuration: Configuration) -> None:
         # The last entry is the no-op or the new configuration, which no follower has yet.
@@ -61,6 +68,7 @@ class Leader:
 
     @property
     def alone(self) -> bool:
+        """Whether the leader is a majority by itself."""
         return not self._needed
 
     @property
@@ -78,19 +86,20 @@ class Leader:
         if (progress := self.progress.get(peer)) is not None:
             progress.heard_at = -math.inf
 
-    def acknowledged(self, peer: str, index: int, end: int, now: float) -> None:
+    def acknowledged(self, peer: str, ack: Ack, now: float) -> None:
         if (progress := self.progress.get(peer)) is not None:
             progress.heard_at = now
-            if index > progress.matched:
-                progress.matched, progress.matched_end = index, end
-            progress.window_start = max(progress.window_start, end)
-            self._engine.count_replica(peer, index)
+            if ack.index > progress.matched:
+                progress.matched = ack.index
+                progress.matched_end = ack.end
+            progress.window_start = max(progress.window_start, ack.end)
+            self._engine.count_replica(peer, ack.index)
 
-    def rejected(self, peer: str, epoch: int, last: Mark, known: Mark, now: float) -> None:
+    def rejected(self, peer: str, reject: Reject, now: float) -> None:
         progress = self.progress.get(peer)
-        if progress is not None and epoch == progress.epoch:
+        if progress is not None and reject.epoch == progress.epoch:
             progress.heard_at = now
-            progress.restart(last if self._has(last) else known)
+            progress.restart(reject.last if self._has(reject.last) else reject.matched)
             self._engine.count_replica(peer, 0)
 
     def _has(self, mark: Mark) -> bool:
@@ -103,7 +112,8 @@ class Leader:
     def send(self, now: float, linked: set[str]) -> None:
         """Send each follower what its window has room for, or else a heartbeat if one is due."""
         last = self._log.last
-        last_index, self.held_until = last.index, math.inf
+        last_index = last.index
+        self.held_until = math.inf
         for peer, progress in self.progress.items():
             if peer not in linked:
                 continue
@@ -126,23 +136,28 @@ class Leader:
                 self._append(peer, progress, b"", now)
 
     def _offer_log_start(self, peer: str, progress: FollowerProgress) -> None:
-        """What the follower seems to need is cut. It goes on from the oldest record if it has that, or is reseeded."""
+        """Tell a follower that what it seems to need has been truncated.
+
+        It goes on from the oldest record if it has that one. Otherwise it installs a snapshot.
+        """
         log = self._log
-        (first, *_), _ = log.segments.read_entries(log.log_start, log.applied.end, HEADER.size)
-        progress.restart(first.mark)
-        self._network.request(peer, (LOG_START, *first.mark))
+        entries, _ = log.segments.read_entries(log.log_start, log.applied.end, HEADER.size)
+        oldest = entries[0].mark
+        progress.restart(oldest)
+        self._network.request(peer, LogStart(oldest))
 
     def _is_spare(self, progress: FollowerProgress, now: float) -> bool:
         """Tell whether a majority can be made of live followers that are further on, or as far and listed first."""
-        ahead, needed = 0, progress.matched
+        ahead = 0
+        least_index = progress.matched
         for other in self._other_voters:
             if other is progress:
-                needed += 1
-            elif other.matched >= needed and other.is_live(now):
+                least_index += 1  # those listed after it must be further on
+            elif other.matched >= least_index and other.is_live(now):
                 ahead += 1
         return ahead >= self._needed
 
     def _append(self, peer: str, progress: FollowerProgress, records: Buffer, now: float) -> None:
         progress.sent_at = now
-        head = (APPEND, self.term, progress.epoch, *progress.sent, self._engine.commit_index, self._log.last.index)
-        self._network.request(peer, head, records)
+        message = Append(self.term, progress.epoch, progress.sent, self._engine.commit_index, self._log.last.index)
+        self._network.request(peer, message, records)

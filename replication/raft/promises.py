@@ -2,30 +2,43 @@
 
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
-from mqcluster.replication.raft.messages import Head, Network
+from mqcluster.replication.raft.messages import Network, RaftMessage
 from mqcluster.storage.log import CommitLog
 
 # The oldest are dropped beyond this. Every request is repeated until it is answered.
 _HELD_MESSAGES = 64
 
 
-class Promises:
-    def __init__(self, log: CommitLog, network: Network) -> None:
-        self._log, self._network = log, network
-        self._held: deque[tuple[Callable[[str, Head], None], str, Head]] = deque(maxlen=_HELD_MESSAGES)
+class _Held(NamedTuple):
+    """A message that waits for a sync, and the way that it will be sent."""
 
-    def request(self, peer: str, head: Head) -> None:
-        self._held.append((self._network.request, peer, head))
+    send: Callable[[str, RaftMessage], None]
+    peer: str
+    message: RaftMessage
+
+
+class Promises:
+    """Sends messages as `Network` does, but only once the term and the vote that they rest on are on the disk."""
+
+    def __init__(self, log: CommitLog, network: Network) -> None:
+        self._log = log
+        self._network = network
+        self._held: deque[_Held] = deque(maxlen=_HELD_MESSAGES)
+
+    def request(self, peer: str, message: RaftMessage) -> None:
+        self._held.append(_Held(self._network.request, peer, message))
         self.release()
 
-    def reply(self, peer: str, head: Head) -> None:
+    def reply(self, peer: str, message: RaftMessage) -> None:
         if self._log.identity is self._log.durable_identity:
-            self._network.reply(peer, head)
+            self._network.reply(peer, message)
         else:
-            self._held.append((self._network.reply, peer, head))
+            self._held.append(_Held(self._network.reply, peer, message))
 
     def release(self) -> None:
+        """Send what was held, if the sync is done."""
         while self._held and self._log.identity is self._log.durable_identity:
-            send, peer, head = self._held.popleft()
-            send(peer, head)
+            held = self._held.popleft()
+            held.send(held.peer, held.message)

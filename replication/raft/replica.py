@@ -1,4 +1,4 @@
-"""One member of a Raft group: the engine, behind every guard. It has no sockets, threads or clock.
+"""One member of a Raft group: the engine, and the checks that make it safe. It has no sockets, threads or clock.
 
 Whoever drives it passes in messages, link events and finished writes, and then calls `advance`.
 """
@@ -6,10 +6,10 @@ Whoever drives it passes in messages, link events and finished writes, and then 
 import math
 from collections.abc import Callable, Iterable
 from random import Random
-from typing import Protocol
+from typing import Protocol, assert_never
 
 from mqcluster.protocol.codec import Buffer
-from mqcluster.protocol.errors import Conflict, ProtocolError
+from mqcluster.protocol.errors import Conflict
 from mqcluster.protocol.limits import MIB
 from mqcluster.replication.raft import membership_changes as changes
 from mqcluster.replication.raft import messages
@@ -18,12 +18,12 @@ from mqcluster.replication.raft.engine import Engine
 from mqcluster.replication.raft.follower import Follower
 from mqcluster.replication.raft.leader import Leader
 from mqcluster.replication.raft.membership import Membership
-from mqcluster.replication.raft.messages import Head, Network
+from mqcluster.replication.raft.messages import EntryId, Network, RaftMessage
 from mqcluster.replication.raft.promises import Promises
 from mqcluster.replication.raft.voting import Voting
 from mqcluster.storage.identity import Standing
 from mqcluster.storage.log import CommitLog
-from mqcluster.storage.records import COMMANDS, MEMBERS, Entry, LogDamaged, Mark
+from mqcluster.storage.records import COMMANDS, MEMBERS, Entry, LogDamaged
 from mqcluster.storage.state import Store
 
 HANDOVER_TIMEOUT_S = 1.0
@@ -31,12 +31,14 @@ HANDOVER_TIMEOUT_S = 1.0
 _APPLY_BYTES = 4 * MIB
 _APPLY_ENTRIES = 200
 _APPLY_S = 0.02
-# The engine counts replicas after an ack, a sync or a new configuration, and otherwise only to see that it has a
-# majority.
+# The engine counts replicas after each ack, sync or new configuration. Otherwise it does so this often, to see that the
+# leader still has a majority.
 _RECOUNT_S = 0.02
 
 
 class Host(Protocol):
+    """What a replica asks of the program that drives it."""
+
     def apply(self, entry: Entry) -> None:
         """Apply a committed entry of commands."""
 
@@ -47,10 +49,12 @@ class Host(Protocol):
         """Have a damaged record repaired."""
 
     def fell_behind(self, snapshot_index: int) -> None:
-        """Have this replica's data replaced by a checkpoint that reaches an entry."""
+        """Have this replica's data replaced by a snapshot that reaches at least this index."""
 
 
 class Replica:
+    """A member in whichever role it has now: it takes messages and proposals, and applies what has committed."""
+
     def __init__(
         self, log: CommitLog, store: Store, network: Network, host: Host, clock: Callable[[], float], rng: Random
     ) -> None:
@@ -59,29 +63,20 @@ class Replica:
         self.membership = Membership(store, log.entries[1:])
         self.engine = Engine(log)
         self._promises = Promises(log, network)
-        self._voting = voting = Voting(log, self.engine, network, self._promises, clock, rng)
-        self.timer, self.replaced = voting.timer, voting.replaced
+        self._voting = Voting(log, self.engine, network, self._promises, clock, rng)
+        self.timer = self._voting.timer
+        self.replaced = self._voting.replaced
         self.leader: Leader | None = None
         self.follower: Follower | None = None
         self.successor: str | None = None  # whom the lead is being handed to
-        self.linked: set[str] = set()
-        self.may_stand = True
-        self._network, self._host, self._clock = network, host, clock
+        self.linked: set[str] = set()  # the peers that this broker has dialled and reached
+        self.may_stand = True  # for election
+        self._network = network
+        self._host = host
+        self._clock = clock
         self._handover_deadline = 0.0
         self._handover_sent = False
         self._behind = False  # its log is about to be replaced, so it must promise nothing more
-        self._handlers: dict[int, Callable[..., None]] = {
-            messages.PRE_VOTE: voting.on_pre_vote,
-            messages.PRE_GRANT: voting.on_pre_grant,
-            messages.REQUEST_VOTE: voting.on_request_vote,
-            messages.VOTE: voting.on_vote,
-            messages.ACK: self._on_ack,
-            messages.REJECT: self._on_reject,
-            messages.NEWER_TERM: voting.on_newer_term,
-            messages.TIMEOUT_NOW: self._on_timeout_now,
-            messages.LOG_START: self._on_log_start,
-            messages.SUPERSEDED: self._on_superseded,
-        }
         self._adopt_configuration()
         if self._voters == [self.id]:
             self.timer.deadline = clock()
@@ -93,19 +88,39 @@ class Replica:
 
     @property
     def has_backlog(self) -> bool:
+        """Whether there are entries that could be applied now."""
         return self.log.entries[0].index < min(self.engine.commit_index, self.log.durable.index)
 
     # Inputs
 
-    def receive(self, peer: str, head: Head, blob: Buffer = b"") -> None:
+    def receive(self, peer: str, message: RaftMessage, blob: Buffer = b"") -> None:
         if self._behind:
             return
-        if head[0] == messages.APPEND:
-            self._on_append(peer, head, blob)
-        elif (handler := self._handlers.get(head[0])) is not None:
-            handler(peer, *head[1:])
-        else:
-            raise ProtocolError(f"unknown replication message {head[0]!r:.40}")
+        match message:
+            case messages.Append():
+                self._on_append(peer, message, blob)
+            case messages.Ack():
+                self._on_ack(peer, message)
+            case messages.Reject():
+                self._on_reject(peer, message)
+            case messages.LogStart():
+                self._on_log_start(message)
+            case messages.PreVote():
+                self._voting.on_pre_vote(peer, message)
+            case messages.PreVoteGranted():
+                self._voting.on_pre_grant(peer, message)
+            case messages.RequestVote():
+                self._voting.on_request_vote(peer, message)
+            case messages.Vote():
+                self._voting.on_vote(peer, message)
+            case messages.NewerTerm():
+                self._voting.on_newer_term(peer, message)
+            case messages.TimeoutNow():
+                self._on_timeout_now(message)
+            case messages.Superseded():
+                self._on_superseded(message)
+            case _:
+                assert_never(message)
         self._notice_role()
 
     def link_opened(self, peer: str) -> None:
@@ -128,7 +143,7 @@ class Replica:
             self.timer.lost_leader(self._clock(), rank)
 
     def synced(self) -> None:
-        """The log has finished a round."""
+        """Send what waited for the group commit that the log has just finished."""
         self._promises.release()
         self._recount_at = -math.inf
         if self.follower is not None:
@@ -201,6 +216,7 @@ class Replica:
                 self._become_sound()
 
     def _stand(self, now: float) -> None:
+        """Stand for election, if this replica may."""
         self.timer.asked(now)
         if self.id in self._voters and self.may_stand and self.log.identity is self.log.durable_identity:
             self._voting.seek_pre_votes()
@@ -208,52 +224,56 @@ class Replica:
 
     # Replication
 
-    def _on_append(self, peer: str, head: Head, records: Buffer) -> None:
-        _, term, epoch, index, previous_term, end, commit_index, last_index = head
+    def _on_append(self, peer: str, message: messages.Append, records: Buffer) -> None:
+        term = message.term
         if self.follower is None or self.follower.term != term:
             if self._voting.refuses_stale(peer, term):
                 return
             self.engine.heartbeat(peer, term, 0)
-            self.follower = Follower(self.log, self.engine, peer, last_index, self._promises.reply)
+            self.follower = Follower(self.log, self.engine, peer, message.last_index, self._promises.reply)
             self._voting.followed_term = term
         self._voting.pre_votes = None
         self.timer.heard_leader(self._clock())
-        if self.follower.append(epoch, Mark(index, previous_term, end), commit_index, records):
+        if self.follower.append(message, records):
             self._review_configuration()
 
-    def _on_log_start(self, peer: str, index: int, term: int, end: int) -> None:
-        """A replica that lacks a committed entry may forget its log, and keep its id and its vote.
+    def _on_log_start(self, message: messages.LogStart) -> None:
+        """Ask for a snapshot, if this log lacks the leader's oldest entry.
 
-        Nothing that it holds from there on can commit, and all that comes before is on a majority without it.
-        It must only not fall back to an older configuration, under which it could make up a second majority.
+        A replica that lacks a committed entry may forget its log, and keep its id and its vote. Nothing that it holds
+        from that index on can commit, and all that comes before is on a majority without it. But the snapshot must
+        not take it back to an older configuration, under which it could make up a second majority.
         """
-        if not self.log.holds(index, term):
+        oldest = message.oldest
+        if not self.log.holds(oldest.index, oldest.term):
             self._behind = True
-            self._host.fell_behind(min(index, self.membership.current.log_index))
+            self._host.fell_behind(min(oldest.index, self.membership.current.log_index))
 
-    def _on_ack(self, peer: str, term: int, index: int, end: int) -> None:
-        if self.leader is not None and term == self.leader.term:
-            self.leader.acknowledged(peer, index, end, self._clock())
-            if index > self.engine.commit_index:
+    def _on_ack(self, peer: str, ack: messages.Ack) -> None:
+        if self.leader is not None and ack.term == self.leader.term:
+            self.leader.acknowledged(peer, ack, self._clock())
+            if ack.index > self.engine.commit_index:
                 self._recount_at = -math.inf
 
-    def _on_reject(self, peer: str, term: int, epoch: int, last: Head, known: Head) -> None:
-        if self.leader is not None and term == self.leader.term:
-            self.leader.rejected(peer, epoch, Mark(*last), Mark(*known), self._clock())
+    def _on_reject(self, peer: str, reject: messages.Reject) -> None:
+        if self.leader is not None and reject.term == self.leader.term:
+            self.leader.rejected(peer, reject, self._clock())
 
     # Handing over
 
     def hand_over(self, successor: str | None = None) -> bool:
-        """Start to pass the lead to a voter, by default the one that has most. Say whether there is one."""
+        """Start to pass the lead to a voter, by default the one whose log is longest. Say whether there is one."""
         assert self.leader is not None
-        now, progress = self._clock(), self.leader.progress
+        now = self._clock()
+        progress = self.leader.progress
         able = [peer for peer in self._voters if peer != self.id and progress[peer].is_live(now)]
         if successor is None:
             successor = max(able, key=lambda peer: progress[peer].matched, default=None)
         if successor not in able:
             return False
         if self.successor is None:
-            self.successor, self._handover_sent = successor, False
+            self.successor = successor
+            self._handover_sent = False
             self._handover_deadline = now + HANDOVER_TIMEOUT_S
         return True
 
@@ -263,10 +283,11 @@ class Replica:
             self.successor = None
         elif not self._handover_sent and self.leader.progress[self.successor].matched == self.log.last.index:
             self._handover_sent = True
-            self._network.request(self.successor, (messages.TIMEOUT_NOW, self.leader.term))
+            self._network.request(self.successor, messages.TimeoutNow(self.leader.term))
 
-    def _on_timeout_now(self, peer: str, term: int) -> None:
-        if self.follower is not None and self.follower.term == term and self.id in self._voters and self.may_stand:
+    def _on_timeout_now(self, message: messages.TimeoutNow) -> None:
+        follows_sender = self.follower is not None and self.follower.term == message.term
+        if follows_sender and self.id in self._voters and self.may_stand:
             self._voting.campaign()
 
     # Membership
@@ -307,16 +328,18 @@ class Replica:
         self.propose([self.membership.current._replace(members=members).pack()], MEMBERS)
         self._review_configuration()
 
-    def _on_superseded(self, peer: str, round_: int) -> None:
-        """Drop a promotion that a later leader would have truncated, had it lived.
+    def _on_superseded(self, message: messages.Superseded) -> None:
+        """Drop a learner's promotion, which a later leader would have truncated if it had lived.
 
-        The learner cannot stand, and has too new a log to vote for this replica, which would need its vote for ever.
-        No commit has counted on these copies: that takes an entry of a term that this log has not reached.
+        Otherwise no leader could be elected. This replica needs the learner's vote, but the learner's log is newer,
+        so it refuses; and the learner does not know of its promotion, so it cannot stand itself. Dropping the entries
+        is safe, since no commit has counted on them: that takes an entry of a term that this log has not reached.
         """
-        change = self._voting.change
-        if self._voting.is_asking(round_) and change is not None and change[0] > self.engine.commit_index:
-            self._voting.pre_votes = self.follower = None
-            self.log.truncate_after(change[0] - 1)
+        change = self._voting.pending_change
+        if self._voting.is_asking(message.round) and change is not None and change.log_index > self.engine.commit_index:
+            self._voting.pre_votes = None
+            self.follower = None
+            self.log.truncate_after(change.log_index - 1)
             self._review_configuration()
 
     def _review_configuration(self) -> None:
@@ -328,7 +351,7 @@ class Replica:
         self._recount_at = -math.inf
         self._voters = self._voting.voters = configuration.voters
         index = configuration.log_index
-        self._voting.change = (index, self.log.entry(index).term) if self.membership.changing else None
+        self._voting.pending_change = EntryId(index, self.log.entry(index).term) if self.membership.changing else None
         self._has_learners = len(self._voters) < len(configuration.members)
         self.engine.set_other_voters([voter for voter in self._voters if voter != self.id])
         if self.leader is not None:

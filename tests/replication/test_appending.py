@@ -7,12 +7,12 @@ from simulation.script import append, applied_everywhere, create_topic, elect, i
 from mqcluster.cluster.state.commands import DeleteTopic
 from mqcluster.protocol.errors import Deposed, NotFound
 from mqcluster.replication.raft.leader import HEARTBEAT_S, MESSAGE_BYTES, WINDOW_BYTES
-from mqcluster.replication.raft.messages import APPEND
+from mqcluster.replication.raft.messages import Append
 
 
 def hand_to(follower, leader, previous, commit_index, records=b""):
-    head = (APPEND, leader.replica.engine.term, 1, *previous, commit_index, leader.log.last.index)
-    follower.replica.receive(leader.id, head, records)
+    message = Append(leader.replica.engine.term, 1, previous, commit_index, leader.log.last.index)
+    follower.replica.receive(leader.id, message, records)
     follower.settle()
 
 

@@ -5,7 +5,7 @@ from simulation.script import allow, append, applied_everywhere, elect, isolate,
 
 from mqcluster.replication.raft.election import ELECTION_TIMEOUT_S
 from mqcluster.replication.raft.engine import QUORUM_TIMEOUT_S
-from mqcluster.replication.raft.messages import VOTE
+from mqcluster.replication.raft.messages import Vote
 from mqcluster.storage.identity import Standing
 
 
@@ -48,9 +48,9 @@ def test_a_repeated_vote_counts_once(world, a, b, c, d, e):
     allow(world, a)
     world.wait_for(lambda: a.replica.engine.is_candidate)
     for _ in range(2):
-        a.replica.receive(b.id, (VOTE, 1, False))
+        a.replica.receive(b.id, Vote(1, unsure=False))
     assert a.replica.leader is None, "won with two votes"
-    a.replica.receive(c.id, (VOTE, 1, False))
+    a.replica.receive(c.id, Vote(1, unsure=False))
     assert a.replica.leader is not None
 
 

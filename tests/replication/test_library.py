@@ -11,8 +11,8 @@ from pysyncobj import SyncObj, SyncObjConf
 from pysyncobj.node import Node
 from simulation.script import append, applied_everywhere, elect, needs, play
 
-from mqcluster.protocol.errors import ProtocolError
 from mqcluster.replication.raft import engine
+from mqcluster.replication.raft.messages import unpack_message
 from mqcluster.storage.records import NO_OP, make_entry
 
 PICKLED_COMMAND_TYPES = (0, 2, 3)
@@ -76,12 +76,8 @@ def test_no_entry_reaches_pickle_whatever_its_first_byte_or_size(no_pickle):
     play(scenario, 3)
 
 
-def test_the_librarys_own_messages_are_refused(no_pickle):
-    def scenario(world, a, b, c):
-        with pytest.raises(ProtocolError, match="unknown replication message"):
-            a.replica.receive(b.id, ("append_entries", {"transmission": "finish", "data": b"."}))
-
-    play(scenario, 3)
+def test_the_librarys_own_messages_are_not_passed_on(no_pickle):
+    assert unpack_message(("append_entries", {"transmission": "finish", "data": b"."})) is None
 
 
 @needs("no snapshots", "took a snapshot", size=1)

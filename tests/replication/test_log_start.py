@@ -7,7 +7,7 @@ from simulation.script import append, applied_everywhere, elect, isolate, needs
 from mqcluster.protocol import snapshots
 from mqcluster.protocol.codec import encode
 from mqcluster.protocol.errors import ProtocolError
-from mqcluster.replication.raft.messages import APPEND, LOG_START
+from mqcluster.replication.raft.messages import Append, LogStart
 from mqcluster.storage.segments import Segments
 from mqcluster.storage.snapshot_writer import SnapshotWriter
 
@@ -24,7 +24,7 @@ def test_a_follower_that_has_the_oldest_entry_keeps_its_log(world, a, b, c):
     entry = append(a)
     world.wait_for(lambda: applied_everywhere(world, entry))
     snapshot_indexes = record_giving_up(c)
-    c.replica.receive(a.id, (LOG_START, *entry.mark))
+    c.replica.receive(a.id, LogStart(entry.mark))
     assert not snapshot_indexes, "asked for a snapshot"
 
 
@@ -35,7 +35,7 @@ def test_a_snapshot_must_reach_the_newest_configuration_that_the_follower_has(wo
     world.wait_for(lambda: c.configuration.by_id("learner"))
     isolate(world, c)
     snapshot_indexes = record_giving_up(c)
-    c.replica.receive(a.id, (LOG_START, *append(a, 3).mark))
+    c.replica.receive(a.id, LogStart(append(a, 3).mark))
     assert snapshot_indexes == [c.configuration.log_index], "older configuration"
 
 
@@ -45,8 +45,8 @@ def test_a_follower_that_will_forget_its_log_takes_nothing_more(world, a, b, c):
     isolate(world, c)
     record_giving_up(c)
     last, entry = c.log.last, append(a)
-    c.replica.receive(a.id, (LOG_START, *entry.mark))
-    c.replica.receive(a.id, (APPEND, entry.term, 1, *last.mark, 0, entry.index), entry.record)
+    c.replica.receive(a.id, LogStart(entry.mark))
+    c.replica.receive(a.id, Append(entry.term, 1, last.mark, 0, entry.index), entry.record)
     assert c.log.last.mark == last.mark, "took an entry"
 
 

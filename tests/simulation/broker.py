@@ -12,7 +12,7 @@ from mqcluster.protocol.errors import Conflict, Damaged, LimitExceeded
 from mqcluster.replication.opening import open_log
 from mqcluster.replication.proposer import Proposer
 from mqcluster.replication.raft.leader import HEARTBEAT_S
-from mqcluster.replication.raft.messages import VOTE
+from mqcluster.replication.raft.messages import Vote, pack_message
 from mqcluster.replication.raft.replica import Replica
 from mqcluster.storage import rewriting
 from mqcluster.storage.identity import Identity, Standing, load_identity, save_identity
@@ -237,15 +237,15 @@ class Broker:
 
     # What the replica asks of its network and its host
 
-    def request(self, peer, head, blob=b""):
+    def request(self, peer, message, blob=b""):
         if peer in self.dialled:
-            self._outbox.append((peer, self.dialled[peer], (head, bytes(blob))))
+            self._outbox.append((peer, self.dialled[peer], (pack_message(message), bytes(blob))))
 
-    def reply(self, peer, head):
-        if head[0] == VOTE:
-            self.world.checker.voted(self, peer, head[1])
+    def reply(self, peer, message):
+        if isinstance(message, Vote):
+            self.world.checker.voted(self, peer, message.term)
         if peer in self.accepted:
-            self._outbox.append((peer, self.accepted[peer], (head, b"")))
+            self._outbox.append((peer, self.accepted[peer], (pack_message(message), b"")))
 
     def apply(self, entry):
         results = self.machine.apply(entry).results

@@ -2,6 +2,8 @@
 
 from collections import deque
 
+from mqcluster.replication.raft.messages import unpack_message
+
 _CLOSED = None
 
 
@@ -62,5 +64,6 @@ class Network:
             if message is _CLOSED:
                 target.hang_up(lane.ends, lane.peer)
             else:
-                target.replica.receive(lane.peer, *message)
+                head, blob = message
+                target.replica.receive(lane.peer, unpack_message(head), blob)
             target.settle()

@@ -1,4 +1,4 @@
-"""Drives a `Replica` on trio: its links, its timer, its writer thread and its checkpoints."""
+"""Drives a `Replica` on trio: its transport, its timer, its writer thread and its checkpoints."""
 
 import logging
 import math
@@ -42,7 +42,7 @@ logger = logging.getLogger("mqcluster.replication")
 
 # A leader whose own sync takes this long hands over, since nothing commits without it.
 _STALL_S = 1.0
-_LATE_S = 0.02
+_LATE_S = 0.02  # a heartbeat that is this late holds requests back
 # Where syncs are this fast, the event loop waits that long for a small one instead of being woken for it.
 _FAST_SYNC_S = 0.001
 _SMALL_ROUND_BYTES = 64 * KIB
@@ -53,6 +53,8 @@ Apply = Callable[[Entry], Generator[None, None, Sequence[object]]]
 
 
 class Node:
+    """A running replica. It turns network, disk and timer events into calls on `Replica`, and owns the parts below."""
+
     def __init__(
         self,
         log: CommitLog,
@@ -61,7 +63,8 @@ class Node:
         credentials: Credentials,
         min_free_bytes: int,
     ) -> None:
-        self.log, self.store = log, store
+        self.log = log
+        self.store = store
         self.links = Transport(Caller(log.identity.group_id, log.identity.member_id), credentials, self)
         self.replica = Replica(log, store, self.links, self, time.monotonic, Random())
         self.health = Health(self.replica, self.links, min_free_bytes)
@@ -80,12 +83,13 @@ class Node:
         self._apply = apply
         self._writer = LogWriter(log, self.settle)
         self.sync_time = self._writer.sync_time
-        self._writing_since: float | None = None
-        self._writing_index = 0
+        self._writing_since: float | None = None  # set while the writer has a round
+        self._writing_index = 0  # the last entry of that round
         self._fast_disk = False
         self._alarm = Alarm()
         self._nursery: trio.Nursery | None = None
         self._settling = False
+        # What `_notice_changes` last saw.
         self._leader: Leader | None = None
         self._configurations: tuple[Configuration, Configuration] | None = None
         self._term = -1
@@ -118,6 +122,7 @@ class Node:
             yield term
 
     def submit(self, command: Proposal[object], blob: Buffer, done: Done) -> None:
+        """Replicate a command, and call `done` with its result."""
         if not self.leading:
             raise NotLeader("this broker does not lead")
         self.proposer.add(command, blob, done)
@@ -126,7 +131,8 @@ class Node:
 
     async def execute(self, command: Proposal[Result], blob: Buffer = b"") -> Result:
         """Replicate a command, and return its result or raise its refusal."""
-        finished, results = trio.Event(), []
+        finished = trio.Event()
+        results = []
 
         def done(result: Any) -> None:
             results.append(result)
@@ -165,13 +171,15 @@ class Node:
             return
         self._settling = True
         try:
-            replica, proposer, clock = self.replica, self.proposer, self.health.clock
+            replica = self.replica
+            proposer = self.proposer
+            clock = self.health.clock
             self._collect(0)
             while True:
                 while proposer.due and replica.leader is self._leader:
                     now = time.monotonic()
                     proposer.propose(clock.earliest_ms(now), clock.latest_ms(now))
-                # A leader with followers sends first: theirs is the longer way, and its own sync fits inside it.
+                # A leader with followers sends before it writes, since their round trip takes longer than its sync.
                 if (replica.leader is None or replica.leader.alone) and self._write() and self._fast_disk:
                     self._collect(_FAST_SYNC_S)
                 replica.advance()
@@ -180,7 +188,8 @@ class Node:
                     break
             self._write()
             leader = replica.leader
-            # A leader's own sync matters only once a follower has answered, and by then it is usually done.
+            # Being woken costs time. A leader's own sync matters only once a follower has answered, and by then it is
+            # usually done, so it asks to be woken only if something waits for that sync.
             if self._writing_since is not None and (
                 leader is None or leader.waits_for_own_sync or self.log.last.index > self._writing_index
             ):
@@ -195,14 +204,18 @@ class Node:
 
     def _write(self) -> bool:
         """Start a round if there is work and none is under way. Return whether a small one was started."""
-        is_read = self.replica.leader is not None  # consumers read only the leader's log
-        if self._writing_since is not None or (work := self.log.next_round(cached=is_read)) is None:
+        if self._writing_since is not None:
             return False
-        self._writing_since, self._writing_index = time.monotonic(), work.last.index
+        work = self.log.next_round(cached=self.replica.leader is not None)  # consumers read only the leader's log
+        if work is None:
+            return False
+        self._writing_since = time.monotonic()
+        self._writing_index = work.last.index
         self._writer.submit(work)
         return work.last.end - work.address < _SMALL_ROUND_BYTES
 
     def _collect(self, wait_s: float) -> None:
+        """Take the writer's round if it is done, blocking for at most `wait_s`."""
         if self._writing_since is None:
             return
         if (work := self._writer.collect(wait_s)) is not None:
@@ -212,6 +225,7 @@ class Node:
             self.replica.synced()
 
     def _notice_changes(self, nursery: trio.Nursery) -> None:
+        """Act on a new role, term or configuration."""
         replica = self.replica
         membership = replica.membership
         leading = replica.ready and self.health.clock.known
@@ -222,7 +236,9 @@ class Node:
         if leading != self.leading:
             logger.info("leading in term %d" if leading else "no longer leading in term %d", replica.engine.term)
         deposed = self._leader is not None and replica.leader is not self._leader
-        self._leader, self.leading, self._term = replica.leader, leading, replica.engine.term
+        self._leader = replica.leader
+        self.leading = leading
+        self._term = replica.engine.term
         if configurations != self._configurations:
             self._configurations = configurations
             self.links.follow_configuration(membership.current, nursery)
@@ -244,7 +260,9 @@ class Node:
             self._leading_term = None
 
     async def _keep_time(self) -> None:
-        next_ping = next_check = 0.0
+        """Run the node's timer: pings, health checks, heartbeats and election timeouts."""
+        next_ping = 0.0
+        next_check = 0.0
         while True:
             now = time.monotonic()
             if now >= next_ping:
@@ -254,16 +272,18 @@ class Node:
             if now >= next_check:
                 next_check = now + HEARTBEAT_S * 0.8
                 self.health.refresh()
-                self._give_way_if_unfit(now)
+                self._hand_over_if_unfit(now)
             self.settle()
             wait_s = HEARTBEAT_S if self.replica.leader else min(HEARTBEAT_S, self.replica.timer.deadline - now)
             self.heartbeat_priority.late_at = time.monotonic() + HEARTBEAT_S + _LATE_S
             await self._alarm.sleep_until(trio.current_time() + wait_s)
 
-    def _give_way_if_unfit(self, now: float) -> None:
+    def _hand_over_if_unfit(self, now: float) -> None:
+        """Hand the lead over if this broker's disk has stalled, or is full while others have room."""
         self._collect(0)
         stalled = self._writing_since is not None and now - self._writing_since > _STALL_S
-        replica, health = self.replica, self.health
+        replica = self.replica
+        health = self.health
         replica.may_stand = not (stalled or self.stopping)
         if replica.leader is None or replica.successor is not None:
             return
@@ -293,10 +313,10 @@ class Node:
     def damaged(self, damage: LogDamaged) -> None:
         self.repairer.report(damage)
 
-    def fell_behind(self, seed_index: int) -> None:
-        self.repairer.give_up(FellBehind(seed_index))
+    def fell_behind(self, snapshot_index: int) -> None:
+        self.repairer.give_up(FellBehind(snapshot_index))
 
-    # What the links report
+    # What the transport reports
 
     def least_feature_level(self) -> int:
         return feature_level_in_use(self.store)

@@ -39,12 +39,16 @@ MAX_COMMAND_BYTES = MAX_RECORD_BYTES - _ENTRY_BYTES - KIB
 
 
 class _Waiting(NamedTuple):
+    """A command that is not yet in an entry."""
+
     parts: tuple[bytes, Buffer]
     size_bytes: int
     done: Done
 
 
 class Proposer:
+    """Queues commands, proposes several in each entry, and calls each one's `done` once it is applied or given up."""
+
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         self._waiting: deque[_Waiting] = deque()
@@ -73,9 +77,11 @@ class Proposer:
         self._waiting_bytes += size_bytes
 
     def propose(self, earliest_ms: int, latest_ms: int) -> None:
+        """Put as many waiting commands as fit into one entry, and append it."""
         parts: list[Buffer] = [pack_times(earliest_ms, latest_ms)]
         callbacks = []
-        size_bytes = command_bytes = 0
+        size_bytes = 0
+        command_bytes = 0
         while self._waiting and size_bytes < _ENTRY_BYTES and command_bytes < _ENTRY_COMMAND_BYTES:
             waiting = self._waiting.popleft()
             parts += waiting.parts

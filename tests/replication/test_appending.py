@@ -76,7 +76,9 @@ def test_a_repeated_entry_does_not_truncate_what_follows_it(world, a, b, c):
     elect(world, a)
     isolate(world, c)
     world.network.blocked.add((b.address, a.address))
-    previous, first, last = a.log.last.mark, append(a), append(a, count=2)
+    previous = a.log.last.mark
+    first = append(a)
+    last = append(a, count=2)
     world.wait_for(lambda: b.log.durable.index == last.index)
     hand_to(b, a, previous, previous.index, first.record)
     assert b.log.last.mark == last.mark, "lost its tail"
@@ -154,7 +156,8 @@ def test_a_deposed_leader_answers_unknown_and_never_with_anothers_result(world, 
 @needs("refusal is a result", "was deleted", raises=NotFound)
 def test_a_refused_command_is_applied_once_and_the_log_goes_on(world, a, b, c):
     elect(world, a)
-    first, refused = create_topic(a, "t", 1), []
+    first = create_topic(a, "t", 1)
+    refused = []
     a.submit(DeleteTopic("t", 99), b"", refused.append)
     after = create_topic(a, "u")
     world.run(0.2)

@@ -113,7 +113,8 @@ async def test_a_power_cut_at_any_step_of_bootstrap_leaves_the_same_member(monke
     answer_with(monkeypatch, iter(lambda: others_empty("a:1"), None))
     rng = Random(seed)
     for step in count():
-        disk, introduced = MemoryDisk(), None
+        disk = MemoryDisk()
+        introduced = None
         disk.steps_left = step
         with suppress(Crash):
             directory = opening.DataDirectory(disk, "a:1", PEERS, None)
@@ -123,7 +124,8 @@ async def test_a_power_cut_at_any_step_of_bootstrap_leaves_the_same_member(monke
             break
         disk.lose_power(rng)
         log, store = await opening.DataDirectory(disk, "a:1", PEERS, None).open(b"")
-        me, configuration = log.identity, load_configuration(store)
+        me = log.identity
+        configuration = load_configuration(store)
         assert introduced in (None, me.member_id)
         assert configuration.voters == [me.member_id, "id of b:1", "id of c:1"]
         assert me.standing >= Standing.UNSURE and me.group_id == configuration.group_id

@@ -34,7 +34,8 @@ def test_the_time_is_unknown_until_a_majority_of_voters_has_answered():
 @given(st.sampled_from([3, 5, 7]), st.data())
 def test_a_minority_of_wrong_clocks_never_moves_the_bounds_past_the_true_time(size, data):
     wrong = data.draw(st.lists(st.floats(-1e5, 1e5), max_size=size // 2))
-    clock, voters = GroupClock(), [str(number) for number in range(size)]
+    clock = GroupClock()
+    voters = [str(number) for number in range(size)]
     silent = data.draw(st.sets(st.sampled_from(voters), max_size=size // 2))
     slowest_s = 0.05
     for voter, error_s in zip(voters, wrong + [0] * size, strict=False):

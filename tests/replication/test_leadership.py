@@ -31,7 +31,8 @@ async def move_lead(nodes, successor):
 
 async def test_each_term_runs_the_block_once_and_an_old_term_proposes_nothing(nodes):
     leader, follower, _ = nodes
-    begun, ended = [], []
+    begun = []
+    ended = []
 
     async def serve():
         while True:
@@ -59,7 +60,8 @@ async def test_each_term_runs_the_block_once_and_an_old_term_proposes_nothing(no
 
 
 async def test_a_command_in_flight_is_cancelled_inside_the_block_and_answered_outside_it(nodes, monkeypatch):
-    leader, results = nodes[0], []
+    leader = nodes[0]
+    results = []
     with trio.fail_after(PATIENCE_S):
         async with leader.leadership() as term:
             monkeypatch.setattr(leader.links, "request", lambda *message: None)

@@ -115,7 +115,8 @@ def test_a_power_cut_at_any_step_of_a_round_keeps_what_was_synced(old, new, drop
         disk.steps_left = step
         with suppress(Crash):
             commit(log)
-        finished, disk.steps_left = disk.steps_left is not None, None
+        finished = disk.steps_left is not None
+        disk.steps_left = None
         disk.lose_power(rng)
         found, tail = recover(disk)
         assert tail.verdict is not Verdict.LOST

@@ -44,7 +44,8 @@ def test_a_follower_that_will_forget_its_log_takes_nothing_more(world, a, b, c):
     elect(world, a)
     isolate(world, c)
     record_giving_up(c)
-    last, entry = c.log.last, append(a)
+    last = c.log.last
+    entry = append(a)
     c.replica.receive(a.id, LogStart(entry.mark))
     c.replica.receive(a.id, Append(entry.term, 1, last.mark, 0, entry.index), entry.record)
     assert c.log.last.mark == last.mark, "took an entry"

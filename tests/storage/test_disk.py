@@ -14,7 +14,9 @@ MIB = 1024 * 1024
 
 
 def append_and_compare(tmp_path):
-    rng, segments, written = random.Random(1), Segments(Disk(tmp_path), 4 * MIB), b""
+    rng = random.Random(1)
+    segments = Segments(Disk(tmp_path), 4 * MIB)
+    written = b""
     for size_bytes in [MIB, 100, 300_001, 1, 2 * MIB + 5, mmap.PAGESIZE, 3 * MIB - 1, 262_144, 7]:
         data = rng.randbytes(size_bytes)
         segments.write(len(written), data, cached=False)

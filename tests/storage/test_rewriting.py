@@ -126,7 +126,8 @@ def test_a_copy_keeps_a_note_only_of_the_file_that_it_has_not_synced():
 @pytest.mark.parametrize("direct", [True, False])
 @pytest.mark.parametrize("size_bytes", [0, 32, 8192, 2_500_001])
 def test_rewriting_a_real_file_writes_its_pages_and_changes_nothing(tmp_path, monkeypatch, size_bytes, direct):
-    data, written = Random(0).randbytes(size_bytes), []
+    data = Random(0).randbytes(size_bytes)
+    written = []
     (tmp_path / "file").write_bytes(data)
 
     def open_(path, flags, *rest, real=os.open):
@@ -169,7 +170,8 @@ async def test_a_recovery_does_not_end_until_it_has_written_the_files_again(tmp_
 
 
 def test_the_parents_of_a_new_directory_are_synced_again_after_a_failure(tmp_path, monkeypatch):
-    path, synced = tmp_path / "new" / "data", []
+    path = tmp_path / "new" / "data"
+    synced = []
     monkeypatch.setattr(Disk, "sync", fail)
     with pytest.raises(BrokerFailed), lock_directory(path):
         pass

@@ -22,7 +22,9 @@ class Specimen:
     """A store with a history, so that SQLite has had older versions of its rows in the file."""
 
     def __init__(self, folder):
-        self.disk, self.path, self.rows = Disk(folder), folder / STATE_FILE, {}
+        self.disk = Disk(folder)
+        self.path = folder / STATE_FILE
+        self.rows = {}
         rng = random.Random(1)
         with closing(Store.open(self.disk, create=True)) as store:
             for version in range(1, 9):
@@ -64,7 +66,8 @@ def specimen(tmp_path_factory):
 
 
 def test_a_flipped_byte_is_harmless_or_noticed(specimen):
-    rng, size_bytes = random.Random(2), len(specimen.data)
+    rng = random.Random(2)
+    size_bytes = len(specimen.data)
     # The file's header, and the pointers at each end of each page, are where a flip can mislead.
     places = [*range(16, 108), *(rng.randrange(size_bytes) for _ in range(200))]
     for page in range(0, size_bytes, PAGE_BYTES):
@@ -81,7 +84,8 @@ def test_a_pointer_to_any_other_page_is_noticed(specimen):
 
 
 def test_a_cut_file_or_a_zeroed_page_is_harmless_or_noticed(specimen):
-    data, starts = specimen.data, range(0, len(specimen.data), PAGE_BYTES)
+    data = specimen.data
+    starts = range(0, len(specimen.data), PAGE_BYTES)
     assert all(specimen.is_noticed(data[:start]) for start in (*starts[:3], 1, 100))
     assert sum(specimen.is_noticed(data[: start + 5000]) for start in starts) > 3
     assert sum(specimen.is_noticed(data[:at] + bytes(PAGE_BYTES) + data[at + PAGE_BYTES :]) for at in starts) > 3

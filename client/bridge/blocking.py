@@ -97,7 +97,9 @@ class Producer(Closing):
     """Sends without waiting for acknowledgements. If a message fails, so does every one that was put after it."""
 
     def __init__(self, client: "Client", timeout: Duration | None) -> None:
-        self._open: Callable[[], PutBuffer[Pending]] = lambda: client._calls.producer(timeout, Pending, one_thread=False)
+        self._open: Callable[[], PutBuffer[Pending]] = lambda: client._calls.producer(
+            timeout, Pending, one_thread=False
+        )
         self._latest = self._open()
         enter(self._latest.block)
 

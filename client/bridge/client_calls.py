@@ -57,7 +57,9 @@ class ClientCalls:
         return partial(self.bridge.call, partial(anext, method(self.opened.value.admin, *args, **kw), None))
 
     def producer(self, timeout: Duration | None, pending_type: type[P], *, one_thread: bool) -> PutBuffer[P]:
-        buffer = PutBuffer(self.bridge, self.opened.value, timeout, pending_type, self._run_in_program, one_thread=one_thread)
+        buffer = PutBuffer(
+            self.bridge, self.opened.value, timeout, pending_type, self._run_in_program, one_thread=one_thread
+        )
         self.put_buffers.add(buffer)
         return buffer
 

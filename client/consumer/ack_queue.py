@@ -1,4 +1,4 @@
-"""Settling messages from other threads. Only trio's thread may touch a member, so `ack` and `retry` leave a note."""
+"""`ack` and `retry` from other threads. Only trio's thread may touch a member, so they queue the work for it."""
 
 import re
 from collections import deque
@@ -9,26 +9,28 @@ from typing import Final
 
 import trio
 
-from mqcluster.client.message import ACKED, Message, ReceivedBatch, describe_error
+from mqcluster.client.message import ACKED, Message, describe_error
 
 _RETRIED: Final = 2
-_ACKED_RUNS = re.compile(bytes([ACKED]) + b"+")
+_ACKED_RANGES = re.compile(bytes([ACKED]) + b"+")
 _OPEN_TO_ACKED = bytes.maketrans(b"\0", bytes([ACKED]))
 
 
 class HandedOffMessage(Message):
+    """A message on another thread, which queues each `ack` and `retry`. Ordered consumers use it."""
+
     __slots__ = ()
 
     def ack(self) -> None:
-        self.batch.desk.leave(partial(Message.ack, self))  # type: ignore[union-attr]
+        self.batch.desk.put(partial(Message.ack, self))  # type: ignore[union-attr]
 
     def retry(self, error: str | BaseException = "the consumer asked for a retry") -> None:
         text = error if isinstance(error, str) else describe_error(error)
-        self.batch.desk.leave(partial(Message.retry, self, text))  # type: ignore[union-attr]
+        self.batch.desk.put(partial(Message.retry, self, text))  # type: ignore[union-attr]
 
 
 class MarkedMessage(HandedOffMessage):
-    """If no message waits for another, an `ack` is a mark in the batch, and one note tells of many."""
+    """A faster kind, for when no message waits for another: `ack` marks the batch, which is queued once for many."""
 
     __slots__ = ()
 
@@ -38,7 +40,7 @@ class MarkedMessage(HandedOffMessage):
             batch.marks[self.slot] = ACKED
             if not batch.noted:
                 batch.noted = True
-                batch.desk.leave(partial(_read_marks, self))  # type: ignore[union-attr]
+                batch.desk.put(partial(_apply_marks, self))  # type: ignore[union-attr]
 
     def retry(self, error: str | BaseException = "the consumer asked for a retry") -> None:
         if not self.batch.marks[self.slot]:
@@ -46,32 +48,40 @@ class MarkedMessage(HandedOffMessage):
             super().retry(error)
 
 
-def _read_marks(message: Message) -> None:
-    batch: ReceivedBatch = message.batch
-    batch.noted, flags = False, batch.flags
+def _apply_marks(message: Message) -> None:
+    """Acknowledge each message of this one's batch that is marked and still open."""
+    batch = message.batch
+    batch.noted = False  # before the marks are read, so that a later one queues the batch again
+    flags = batch.flags
     assert flags is not None
     open_before = flags.count(0)
-    for run in _ACKED_RUNS.finditer(bytes(batch.marks)):
-        flags[run.start() : run.end()] = flags[run.start() : run.end()].translate(_OPEN_TO_ACKED)
+    for marked in _ACKED_RANGES.finditer(bytes(batch.marks)):
+        start, end = marked.span()
+        flags[start:end] = flags[start:end].translate(_OPEN_TO_ACKED)
     if batch.watched and flags.count(0) < open_before:
         batch.acknowledged(message)
 
 
 class AckQueue:
+    """The acknowledgements and retries that other threads have made, and trio's thread has yet to apply."""
+
     def __init__(self, *, ordered: bool) -> None:
         self.message_type = HandedOffMessage if ordered else MarkedMessage
-        self._notes: deque[Callable[[], None]] = deque()
-        self._rung = False
+        self._queued: deque[Callable[[], None]] = deque()
+        self._apply_is_scheduled = False
         self._token = trio.lowlevel.current_trio_token()
 
-    def leave(self, note: Callable[[], None]) -> None:
-        self._notes.append(note)
-        if not self._rung:
-            self._rung = True
+    def put(self, action: Callable[[], None]) -> None:
+        """On any thread: have trio's thread call the action soon."""
+        self._queued.append(action)
+        if not self._apply_is_scheduled:
+            self._apply_is_scheduled = True
             with suppress(trio.RunFinishedError):
-                self._token.run_sync_soon(self.settle)
+                self._token.run_sync_soon(self.apply)
 
-    def settle(self) -> None:
-        self._rung = False
-        for _ in range(len(self._notes)):
-            self._notes.popleft()()
+    def apply(self) -> None:
+        """On trio's thread: call the actions that are queued now."""
+        self._apply_is_scheduled = False
+        for _ in range(len(self._queued)):
+            action = self._queued.popleft()
+            action()

@@ -1,20 +1,27 @@
-"""Sends a member's acknowledgements, failures, trials and hand-backs to the leader, one request at a time."""
+"""Tells the leader what became of a member's messages, and hands queues back, one request at a time."""
 
 import logging
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import trio
 
 from mqcluster.client.consumer.in_flight import OwnedQueue, batch_of
 from mqcluster.client.consumer.prefetch import PrefetchBuffer
 from mqcluster.client.message import Message
-from mqcluster.client.routing.broker_group import BrokerGroup, Call
+from mqcluster.client.routing.broker_group import BrokerGroup
+from mqcluster.client.routing.calls import Call
 from mqcluster.protocol.errors import Conflict, Error, UnknownOutcome
 from mqcluster.protocol.groups import FENCED, MAX_FAILURES_PER_REQUEST
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.members import (
+    AckedRanges,
+    Acknowledge,
+    AcknowledgeReply,
+    QueueRelease,
+    Trial,
+    TrialUpdate,
+)
 from mqcluster.protocol.util.tasks import Signal
 
 logger = logging.getLogger("mqcluster.client")
@@ -26,6 +33,8 @@ _ABANDON_S = 5.0
 
 
 class Committer:
+    """Sends a member's acknowledgements, failures, isolations and hand-backs. The member's task calls `advance`."""
+
     def __init__(
         self,
         group: BrokerGroup,
@@ -36,167 +45,180 @@ class Committer:
         *,
         ordered: bool,
     ) -> None:
-        self.is_handling: Callable[[], bool] = lambda: True  # whether the reader may be at work on a message
-        self.refusals = 0
-        self._group, self._prefetched, self._member_id, self._wake, self._ordered = (
-            group,
-            prefetched,
-            member_id,
-            wake,
-            ordered,
-        )
+        self.is_handling: Callable[[], bool] = lambda: True  # whether the program may be at work on a message
+        self._group = group
+        self._prefetched = prefetched
+        self._member_id = member_id
+        self._wake = wake
         self._on_error = on_error
+        self._ordered = ordered
         self._error: Error | None = None
-        self._call: Call | None = None
-        self._trials: dict[OwnedQueue, tuple[int, int, int, bool] | None] = {}
-        self._on_trial: OwnedQueue | None = None
+        self._refusals = 0  # how often acknowledgements were lost to a queue's move, since the last `commit`
+        self._call: Call[AcknowledgeReply] | None = None
+        self._call_settles = False  # that call carries acknowledgements or failures
+        self._unsent_isolations: dict[OwnedQueue, Trial | None] = {}  # None ends the queue's isolation
+        self._isolating: OwnedQueue | None = None
         self._send_by = math.inf
-        self._urgent = self._finishing = False
-        self._hand_back = True
-        self._rounds = 0
+        self._flush_wanted = False
+        self._finishing = False
+        self._hands_back = True
+        self._rounds = 0  # how many requests have been answered; `flush` waits on it
         self._answered = Signal()
 
-    @property
-    def is_isolating(self) -> bool:
-        return self._on_trial is not None
+    # Sending
 
     def advance(self, subscription_id: int, now: float) -> float:
         """Send what is due, and return when to look again."""
-        prefetched = self._prefetched
         if self._call is not None:
             return math.inf
-        stopped = [
-            owned_queue for owned_queue in prefetched.queues.values() if not owned_queue.active and self._hand_back
-        ]
-        releases = [owned_queue for owned_queue in stopped if self._may_hand_back(owned_queue, now)]
-        acking = [owned_queue for owned_queue in prefetched.queues.values() if owned_queue.acks]
-        self._send_by = min(self._send_by, now + _LINGER_S) if acking else math.inf
-        if prefetched.failures or releases or self._trials or (acking and (self._urgent or now >= self._send_by)):
-            self._send(subscription_id, acking, releases)
+        queues = self._prefetched.queues.values()
+        stopped = [queue for queue in queues if not queue.active] if self._hands_back else []
+        releases = [queue for queue in stopped if self._may_hand_back(queue, now)]
+        with_acks = [queue for queue in queues if queue.acks]
+        self._send_by = min(self._send_by, now + _LINGER_S) if with_acks else math.inf
+        acks_are_due = with_acks and (self._flush_wanted or now >= self._send_by)
+        if acks_are_due or releases or self._prefetched.failures or self._unsent_isolations:
+            self._send(subscription_id, with_acks, releases)
             return math.inf
-        if self._urgent:
-            self._urgent = False
-            self._rounds += 2
+        if self._flush_wanted:
+            self._flush_wanted = False
+            self._rounds += 2  # there is nothing to send, and no flush waits for more rounds than this
             self._answered.fire()
-        return min(self._send_by, now + _ABANDON_S / 10 if stopped else math.inf)
+        if stopped:
+            return min(self._send_by, now + _ABANDON_S / 10)
+        return self._send_by
 
-    def _may_hand_back(self, owned_queue: OwnedQueue, now: float) -> bool:
-        if len(self._prefetched.failures) > MAX_FAILURES_PER_REQUEST:
+    def _may_hand_back(self, queue: OwnedQueue, now: float) -> bool:
+        if len(self._prefetched.failures) > MAX_FAILURES_PER_REQUEST:  # some might follow their queue's release
             return False
-        abandoned = self._finishing or (now - owned_queue.stopped_at > _ABANDON_S and not self.is_handling())
-        return not owned_queue.batches or abandoned
+        if not queue.batches or self._finishing:
+            return True
+        return now - queue.stopped_at > _ABANDON_S and not self.is_handling()
 
-    def _send(self, subscription_id: int, acking: list[OwnedQueue], releases: list[OwnedQueue]) -> None:
-        prefetched = self._prefetched
-        failing = [
-            prefetched.failures.popleft() for _ in range(min(len(prefetched.failures), MAX_FAILURES_PER_REQUEST))
-        ]
-        acks = [
-            (stream, owned_queue.epoch, bounds) for owned_queue in acking for stream, bounds in owned_queue.acks.items()
-        ]
-        trials = [(owned_queue.queue, owned_queue.epoch, trial) for owned_queue, trial in self._trials.items()]
-        for owned_queue in acking:
-            owned_queue.acks = {}
-        for owned_queue in releases:
-            prefetched.drop(owned_queue)
-        self._trials, self._send_by = {}, math.inf
-        failures, handed_back = (
-            [tuple(f) for _, f in failing],
-            [(owned_queue.queue, owned_queue.epoch) for owned_queue in releases],
+    def _send(self, subscription_id: int, with_acks: list[OwnedQueue], releases: list[OwnedQueue]) -> None:
+        failed = self._prefetched.take_failures(MAX_FAILURES_PER_REQUEST)
+        acks = []
+        for queue in with_acks:
+            acks += [AckedRanges(stream, queue.epoch, tuple(bounds)) for stream, bounds in queue.acks.items()]
+            queue.acks = {}
+        isolations = [TrialUpdate(queue.number, queue.epoch, each) for queue, each in self._unsent_isolations.items()]
+        for queue in releases:
+            self._prefetched.drop(queue)
+        self._unsent_isolations = {}
+        self._send_by = math.inf
+        request = Acknowledge(
+            subscription_id,
+            self._member_id,
+            tuple(each.failure for each in failed),
+            tuple(acks),
+            tuple(isolations),
+            tuple(QueueRelease(queue.number, queue.epoch) for queue in releases),
         )
-        head = (Op.SETTLE, subscription_id, self._member_id, failures, acks, trials, handed_back)
-        self._call = Call(head, b"", math.inf, partial(self._settled, [message for message, _ in failing]), writes=True)
+        self._call_settles = bool(failed or acks)
+        self._call = Call(request, b"", math.inf, partial(self._on_reply, [each.message for each in failed]))
         self._group.submit(self._call)
 
-    def _settled(self, failed: list[Message], result: Any, blob: memoryview) -> None:
+    def _on_reply(self, failed: list[Message], reply: AcknowledgeReply | Error, blob: memoryview) -> None:
         self._call = None
-        if isinstance(result, Error):  # only a queue's next owner would fetch these messages again
-            self._error = result
-            self._on_error(result)
-            result = [FENCED] * len(failed), ()
-        results, refused = result
-        if refused or FENCED in results:
-            self._refuse()
-        for message, outcome in zip(failed, results, strict=True):
-            self._prefetched.failure_settled(message, outcome, self._group.now())
+        if isinstance(reply, Error):  # the member cannot go on, since only a queue's next owner fetches these again
+            self._error = reply
+            self._on_error(reply)
+            reply = AcknowledgeReply(failure_results=(FENCED,) * len(failed), refused_queues=())
+        if reply.refused_queues or FENCED in reply.failure_results:
+            self._count_refusal()
+        for message, result in zip(failed, reply.failure_results, strict=True):
+            self._prefetched.on_failure_answered(message, result, self._group.now())
         self._rounds += 1
         self._answered.fire()
         self._wake()
 
-    def lose(self, owned_queue: OwnedQueue) -> None:
+    def lose(self, queue: OwnedQueue) -> None:
         """Forget a queue that the leader has taken away."""
         self._prefetched.collect()
-        if owned_queue.acks:
-            self._refuse()
-        self._trials.pop(owned_queue, None)
-        self._prefetched.drop(owned_queue)
+        if queue.acks:
+            self._count_refusal()
+        self._unsent_isolations.pop(queue, None)
+        self._prefetched.drop(queue)
 
-    def _refuse(self) -> None:
-        self.refusals += 1
+    def _count_refusal(self) -> None:
+        self._refusals += 1
         logger.warning("a queue moved before its acknowledgements committed, so some messages may come again")
+
+    # Waiting for commits
 
     async def flush(self) -> None:
         """Wait until everything that was settled before this call is committed or refused."""
-        # The request in flight, if there is one, was made too early to count.
-        target = self._rounds + 1 + (self._call is not None)
+        target = self._rounds + 1
+        if self._call is not None:  # that request was made too early to count
+            target += 1
         while self._rounds < target or self._prefetched.failures:
-            self._urgent = True
+            self._flush_wanted = True
             self._wake()
             await self._answered.wait()
 
     async def commit(self, timeout_s: float) -> None:
+        """Flush, and raise if anything that was settled since the last commit did not count."""
         with trio.move_on_after(timeout_s) as waiting:
             await self.flush()
         if waiting.cancelled_caught:
-            raise self._uncommitted()
-        self._check_not_turned_down()
-        refusals, self.refusals = self.refusals + self._prefetched.take_late_acks(), 0
+            raise self._uncommitted_error()
+        self._raise_if_failed()
+        refusals = self._refusals + self._prefetched.take_late_acks()
+        self._refusals = 0
         if refusals:
             raise Conflict(
                 "a queue moved to another member before some acknowledgements committed, so those messages "
                 "may be delivered again. Go on reading."
             )
 
-    def _check_not_turned_down(self) -> None:
-        if self._error is not None:
-            raise type(self._error)(*self._error.args)
-
     def check_committed(self) -> None:
-        self._check_not_turned_down()
+        self._raise_if_failed()
         if self.has_uncommitted:
-            raise self._uncommitted()
+            raise self._uncommitted_error()
 
     @property
     def has_uncommitted(self) -> bool:
-        sent = self._call is not None and (self._call.head[3] or self._call.head[4])
-        return bool(
-            sent
-            or self._prefetched.failures
-            or any(owned_queue.acks for owned_queue in self._prefetched.queues.values())
-        )
+        if self._call is not None and self._call_settles:
+            return True
+        return bool(self._prefetched.failures) or any(queue.acks for queue in self._prefetched.queues.values())
 
-    def _uncommitted(self) -> UnknownOutcome:
+    def _raise_if_failed(self) -> None:
+        if self._error is not None:
+            raise type(self._error)(*self._error.args)
+
+    def _uncommitted_error(self) -> UnknownOutcome:
         return UnknownOutcome(
             f"the last acknowledgements may not be committed, so those messages may come again: "
             f"{self._group.diagnosis()}"
         )
 
+    # Isolation
+
+    @property
+    def is_isolating(self) -> bool:
+        return self._isolating is not None
+
     async def begin_isolation(self, message: Message) -> None:
         """Record that this message is the one being handled, so that it is blamed if this process dies."""
         self.end_isolation()
-        chunk = batch_of(message)
-        self._on_trial = chunk.owned_queue
-        self._trials[chunk.owned_queue] = (chunk.stream, message.position, message.attempt, self._ordered)
+        batch = batch_of(message)
+        self._isolating = batch.owned_queue
+        suspect = Trial(batch.stream, message.position, message.attempt, self._ordered)
+        self._unsent_isolations[batch.owned_queue] = suspect
         await self.flush()
 
     def end_isolation(self) -> None:
-        if self._on_trial is not None:
-            self._trials[self._on_trial], self._on_trial = None, None
+        if self._isolating is not None:
+            self._unsent_isolations[self._isolating] = None
+            self._isolating = None
             self._wake()
 
+    # Ending
+
     def finish(self, *, hand_back: bool) -> None:
-        """Nothing more will be settled."""
-        self._finishing, self._hand_back = True, hand_back
+        """Say that nothing more will be settled, so no queue need wait for its open messages."""
+        self._finishing = True
+        self._hands_back = hand_back
 
     def close(self) -> None:
         if self._call is not None:

@@ -10,9 +10,12 @@ from mqcluster.client.message import Message
 
 
 class GroupSubscription(Subscription):
+    """What `subscribe` gives in a consumer group. Asking for the next message ends the isolation of the last."""
+
     def __init__(self, membership: GroupMembership, timeout_s: float) -> None:
-        self._membership, self._timeout_s = membership, timeout_s
-        self._kept: Message | None = None  # taken from the window, but not yet handed out
+        self._membership = membership
+        self._timeout_s = timeout_s
+        self._held_back: Message | None = None  # taken, but not handed out; a cancelled wait leaves it here
         self._waiting = False
         membership.is_handling = lambda: not self._waiting
 
@@ -34,9 +37,9 @@ class GroupSubscription(Subscription):
             # The rest of a plain batch, without the calls that would double the time that each message takes.
             member = membership.current
             if not member.has_suspects and monotonic() < member.slice_ends_at:
-                chunk, unread = member.prefetched.rest_of_batch()
+                batch, unread = member.prefetched.rest_of_batch()
                 for message, message.slot, message.body in unread:
-                    message.batch = chunk
+                    message.batch = batch
                     yield message
                     if monotonic() >= member.slice_ends_at:
                         break
@@ -45,28 +48,33 @@ class GroupSubscription(Subscription):
         if (first := await self._next()) is None:
             return []
         member = self._membership.member_of(first)
-        return [first, *member.prefetched.take_many(0 if member.has_suspects else limit - 1)]
+        if member.has_suspects:
+            return [first]
+        return [first, *member.prefetched.take_many(limit - 1)]
 
     async def commit(self) -> None:
         await self._membership.commit(self._timeout_s)
 
     def _take(self) -> Message | None:
+        """Return the next message of the present time slice."""
         return self._membership.current.take()
 
     async def _next(self) -> Message | None:
+        """Wait for a message that is safe to hand out, and isolate it if it is a suspect."""
         membership = self._membership
         membership.current.committer.end_isolation()
         self._waiting = True
         try:
             while True:
-                message = self._kept = self._kept or self._take() or await membership.wait()
+                message = self._held_back or self._take() or await membership.wait()
+                self._held_back = message
                 if message is None:
                     return None
                 member = membership.member_of(message)
                 if member.is_suspect(message):
                     await member.committer.begin_isolation(message)
                 await member.until_leased()
-                self._kept = None
+                self._held_back = None
                 if batch_of(message).owned_queue.active:
                     return message
                 member.prefetched.put_back(message)

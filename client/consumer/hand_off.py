@@ -1,35 +1,41 @@
-"""Lending a subscription's messages to other threads, many at a time.
+"""Handing a subscription's messages off to other threads, many at a time, for the asyncio and blocking APIs.
 
-Those threads call `available` until it runs out, and then have trio's thread call `refill`.
+Those threads read from `available` until it runs out, and then have trio's thread call `refill`. Several may read
+at once without a lock: each step on a deque or on a batch's iterator is atomic.
 """
 
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from time import monotonic
+from typing import NamedTuple
 
 import trio
 
 from mqcluster.client.consumer.group_subscription import GroupSubscription
-from mqcluster.client.consumer.in_flight import InFlightBatch, batch_of
+from mqcluster.client.consumer.in_flight import batch_of
 from mqcluster.client.consumer.member import Member
 from mqcluster.client.consumer.membership import GroupMembership
 from mqcluster.client.consumer.options import Reading, check_no_queues
+from mqcluster.client.consumer.prefetch import SharedBatch
 from mqcluster.client.consumer.reader import Reader
 from mqcluster.client.message import Message, ReceivedBatch, Unread
 
-# A loan should last about this long, so that a slow reader takes turns between broker groups.
-_LOAN_S = 0.02
-# Messages that are lent one by one are all alive at once, and more would keep the garbage collector busy.
-_SMALLEST_LOAN, _LARGEST_LOAN = 8, 512
+# One refill should last about this long, so that a slow reader alternates between broker groups.
+_REFILL_S = 0.02
+# The bounds on a refill of single messages. They are all alive at once, and more would keep the garbage collector busy.
+_SMALLEST_REFILL = 8
+_LARGEST_REFILL = 512
 _SHARED_BATCHES = 256
 _POLL_S = 0.002
 
-Slice = tuple[ReceivedBatch, Unread, float | None]  # messages, and when to stop taking them
+# A batch, its messages to read, and when to stop reading them, if ever. An ordered consumer makes one for each
+# message, so it is a plain tuple.
+Slice = tuple[ReceivedBatch, Unread, float | None]
 
 
 def available(hand_off: "HandOff", refill: Callable[[], bool] = lambda: False) -> Iterator[Message]:
-    """Yield what is lent, for as long as `refill` then says that there is more."""
+    """Yield what has been handed off, and go on for as long as `refill` then says that there is more."""
     message: Message
     while True:
         for batch, unread, ends_at in hand_off.slices():
@@ -43,91 +49,118 @@ def available(hand_off: "HandOff", refill: Callable[[], bool] = lambda: False) -
 
 
 class ReaderHandOff:
+    """The hand-off without a consumer group. Nothing is ever taken back, so it passes on whole replies."""
+
     def __init__(self, subscription: Reader) -> None:
         self.subscription = subscription
-        self._batches: deque[Slice] = deque()
+        self._slices: deque[Slice] = deque()
 
     def slices(self) -> Iterator[Slice]:
         with suppress(IndexError, ValueError):  # another thread was first
-            while self._batches:
-                yield (turn := self._batches[0])
-                self._batches.remove(turn)
+            while self._slices:
+                first = self._slices[0]
+                yield first
+                self._slices.remove(first)
 
     async def refill(self) -> bool:
         """Wait until there are messages. False means that there will be none, or that it is idle."""
-        if self._batches:
+        if self._slices:
             return True
         batches = await self.subscription.receive_batches()
-        self._batches.extend([(batch, batch.open(), None) for batch in batches])
+        self._slices.extend([(batch, batch.open(), None) for batch in batches])
         return bool(batches)
 
 
+class _Offer(NamedTuple):
+    """What other threads may read besides the member's `handed_off` messages. It is replaced whole, for their sake."""
+
+    member: Member
+    batches: deque[SharedBatch]
+    expires_at: float
+
+
 class GroupHandOff(GroupSubscription):
-    """What is lent stays in the member's window, which takes it back if its queue must move."""
+    """The hand-off in a consumer group. The messages stay the member's, which takes them back if their queue moves."""
 
     def __init__(self, membership: GroupMembership, timeout_s: float) -> None:
         super().__init__(membership, timeout_s)
         self.subscription = self
-        self._loan: tuple[Member, deque[tuple[InFlightBatch, Unread]], float] = (membership.current, deque(), 0.0)
-        self._size, self._lent_at = _SMALLEST_LOAN, 0.0
-        self._first: Message | None = None
+        self._offer = _Offer(membership.current, deque(), expires_at=0.0)
+        self._refill_size = _SMALLEST_REFILL
+        self._refilled_at = 0.0
+        self._first: Message | None = None  # of the last refill; only it can be in isolation
         self._refilling = trio.Lock()
 
+    # On other threads
+
     def slices(self) -> Iterator[Slice]:
-        (member, shared, shared_until), began = self._loan, monotonic()
+        member, shared, expires_at = self._offer
+        handed_off = member.prefetched.handed_off
+        stop_at = monotonic() + _REFILL_S
         with suppress(IndexError, ValueError):  # it has run out, or another thread was first
-            while (now := monotonic()) < began + _LOAN_S and member.has_lease(now):
-                if member.prefetched.handed_off:
-                    message = member.prefetched.handed_off.popleft()
+            while (now := monotonic()) < stop_at and member.has_lease(now):
+                if handed_off:
+                    message = handed_off.popleft()
                     yield message.batch, iter([(message, message.slot, message.body)]), None
-                elif now < shared_until:
-                    yield *(batch := shared[0]), (ends_at := member.slice_end(now))
-                    if monotonic() < ends_at:
-                        shared.remove(batch)
+                elif now < expires_at:
+                    first = shared[0]
+                    ends_at = member.slice_end(now)
+                    yield first.batch, first.unread, ends_at
+                    if monotonic() < ends_at:  # so the reader stopped because the batch ran out
+                        shared.remove(first)
                 else:
                     return
 
     @property
     def has_available(self) -> bool:
-        (member, shared, shared_until), now = self._loan, monotonic()
-        return bool(member.prefetched.handed_off or (shared and now < shared_until)) and member.has_lease(now)
+        member, shared, expires_at = self._offer
+        now = monotonic()
+        return bool(member.prefetched.handed_off or (shared and now < expires_at)) and member.has_lease(now)
+
+    # On trio's thread
 
     def _take(self) -> None:
-        """Only the start of a turn looks at what was lent before."""
+        """Never go on with the present time slice: only a new one starts with what was handed off before."""
 
     async def refill(self) -> bool:
+        """Wait until there are messages. False means that there will be none, or that it is idle."""
         async with self._refilling:
             if self.has_available:
                 return True
             self._membership.apply_queued_acks()
-            size = self._size * 2 if monotonic() - self._lent_at < _LOAN_S else self._size // 2
-            self._size = min(max(size, _SMALLEST_LOAN), _LARGEST_LOAN)
-            if (first := await self._next()) is not None:
-                self._lend(first)
-            return first is not None
+            if monotonic() - self._refilled_at < _REFILL_S:
+                self._refill_size = min(self._refill_size * 2, _LARGEST_REFILL)
+            else:
+                self._refill_size = max(self._refill_size // 2, _SMALLEST_REFILL)
+            if (first := await self._next()) is None:
+                return False
+            self._hand_off(first)
+            return True
 
-    def _lend(self, first: Message) -> None:
+    def _hand_off(self, first: Message) -> None:
+        """Offer `first` and what follows it: as whole batches, or singly if each must be looked at."""
         member = self._membership.member_of(first)
-        self._first, self._lent_at = first, monotonic()
-        loan = [first, *member.prefetched.recall()]
+        self._first = first
+        self._refilled_at = monotonic()
+        messages = [first, *member.prefetched.recall()]
         shared = [] if member.has_suspects else member.prefetched.share(_SHARED_BATCHES)
-        size = 0 if shared or member.committer.is_isolating else self._size
-        while len(loan) < size and (message := member.prefetched.take()):
-            if member.has_suspects and member.is_suspect(message):
-                self._kept = message
-                break
-            loan.append(message)
-        member.prefetched.handed_off += loan
-        self._loan = member, deque(shared), monotonic() + _LOAN_S
+        if not shared and not member.committer.is_isolating:
+            while len(messages) < self._refill_size and (message := member.prefetched.take()):
+                if member.has_suspects and member.is_suspect(message):
+                    self._held_back = message  # it will be the first of the next refill
+                    break
+                messages.append(message)
+        member.prefetched.handed_off.extend(messages)
+        self._offer = _Offer(member, deque(shared), monotonic() + _REFILL_S)
 
 
 class HandlerPool(GroupHandOff):
-    """A lending to several workers, which settle each message before they take another."""
+    """The hand-off for `consume`, whose workers each settle a message before they take another."""
 
     def __init__(self, membership: GroupMembership, timeout_s: float) -> None:
         super().__init__(membership, timeout_s)
         membership.is_handling = lambda: True
-        self._busy: set[object] = set()
+        self._busy: set[object] = set()  # a token for each worker; unlike a count, a set needs no lock
         self._ended = False
 
     @property
@@ -137,29 +170,31 @@ class HandlerPool(GroupHandOff):
     @contextmanager
     def working(self) -> Iterator[Iterator[Message]]:
         """Give a worker what is available. It counts as busy for the length of the block."""
+        token = object()
         try:
-            self._busy.add(token := object())
+            self._busy.add(token)
             yield available(self)
         finally:
             self._busy.discard(token)
 
     async def refill(self) -> bool:
         while not self._ended:
-            # Nothing else starts during a trial, so that a death blames the right message.
-            while self._busy and self._is_trying():  # noqa: ASYNC110 - the workers are on other threads
+            # Nothing else starts while a message is in isolation, so that a death blames the right one.
+            while self._busy and self._suspect_is_open():  # noqa: ASYNC110 - the workers are on other threads
                 await trio.sleep(_POLL_S)
-            was_quiet = not self._busy  # or else its handler may yet release or retry a message
+            was_busy = self.is_busy  # if so, a handler may yet free a shard key or ask for a retry
             if await super().refill():
                 return True
-            self._ended = was_quiet or self._membership.stopping
-            await trio.sleep(0 if self._ended else _LOAN_S)
+            self._ended = not was_busy or self._membership.stopping
+            await trio.sleep(0 if self._ended else _REFILL_S)
         return False
 
-    def _is_trying(self) -> bool:
-        first, lender = self._first, self._loan[0]
-        return lender.committer.is_isolating and first is not None and batch_of(first).is_open(first)
+    def _suspect_is_open(self) -> bool:
+        first = self._first
+        return self._offer.member.committer.is_isolating and first is not None and batch_of(first).is_open(first)
 
     async def drain(self, drain_s: Callable[[], float]) -> None:
+        """Hand out nothing more, and wait for the busy workers. `drain_s()` may shrink meanwhile."""
         self._membership.stop()
         began = monotonic()
         with trio.CancelScope(shield=True):

@@ -1,4 +1,4 @@
-"""Being in a consumer group: a member at each broker group, and one line of readers for them all."""
+"""Being in a consumer group: a member at each broker group, read as one."""
 
 import math
 import time
@@ -18,66 +18,81 @@ from mqcluster.protocol.errors import Error
 from mqcluster.protocol.groups import STAYING, JoinInfo
 from mqcluster.protocol.util.tasks import Signal, sheltered
 
+# A consumer that is cancelled still gets this long to commit and to hand its queues back.
 _CANCELLED_EXIT_S = 0.7
 
 
 class GroupMembership:
+    """One consumer's members, one at each broker group. It takes messages from them in rotation."""
+
     current: Member  # the one that gave the last message, or is asked first for the next
 
     def __init__(self, cluster: Cluster, join_info: JoinInfo, options: MemberOptions) -> None:
         self.join_info = join_info
         self.members: dict[str, Member] = {}  # by broker group
-        self.reader_count = 1  # it is idle only while all of them wait
-        self.is_handling: Callable[[], bool] = lambda: True
+        self.reader_count = 1  # how many tasks read from it; it is idle only while all of them wait
+        self.is_handling: Callable[[], bool] = lambda: True  # whether the program may be at work on a message
         self.stopping = False
-        self._cluster, self._options = cluster, options
+        self._cluster = cluster
+        self._options = options
         self._scope = ReadScope(cluster, join_info.topic)
         self._readers = trio.lowlevel.ParkingLot()
-        self._turn = 0
-        self._synced = Signal()
+        self._rotation = 0  # the index of the member that was asked last
+        self._heartbeat_ended = Signal()
 
     @property
     def topic_exists(self) -> bool:
-        return any(m.topic_exists if m.answered else self._scope.holds(m.group) for m in self.members.values())
+        return any(
+            member.topic_exists if member.has_joined else self._scope.holds(member.group)
+            for member in self.members.values()
+        )
 
     def member_of(self, message: Message) -> Member:
         return self.members[message.batch.group_name]
 
-    def needed(self) -> list[Member]:
-        """Return the members that matter. A broker group without the topic can be down, and nobody minds."""
-        return [m for m in self.members.values() if m.topic_exists or self._scope.expects(m.group)]
+    def put_back(self, message: Message) -> None:
+        """Leave a message, which was taken but not handled, to its queue's next owner."""
+        self.member_of(message).prefetched.put_back(message)
 
     async def wait(self) -> Message | None:
         """Wait for the next message. None means that it is stopping, or has been idle long enough."""
-        must_yield = monotonic() >= self.current.slice_ends_at
+        if monotonic() >= self.current.slice_ends_at:
+            await trio.lowlevel.checkpoint()
         while True:
-            if must_yield:
-                await trio.lowlevel.checkpoint()
-            members, now = list(self.members.values()), monotonic()
-            for member in members:
+            for member in self.members.values():
                 if member.error is not None:
                     raise type(member.error)(*member.error.args)
             if self.stopping:
                 return None
-            for _ in members:
-                self._turn = (self._turn + 1) % len(members)
-                if (message := members[self._turn].begin_slice(now)) is not None:
-                    self.current = members[self._turn]
-                    if self._readers and any(member.prefetched.has_more for member in members):
-                        self._readers.unpark()
-                    return message
+            if (message := self._begin_next_slice()) is not None:
+                return message
             if len(self._readers) >= self.reader_count - 1 and self._is_idle():
-                for member in members:
+                for member in self.members.values():
                     member.fetcher.restart_idle()
                     member.wake()
                 return None
             await self._readers.park()
-            must_yield = False
+
+    def _begin_next_slice(self) -> Message | None:
+        """Give a time slice to the next member that has a message, and return that message."""
+        members = list(self.members.values())
+        now = monotonic()
+        for _ in members:
+            self._rotation = (self._rotation + 1) % len(members)
+            if (message := members[self._rotation].begin_slice(now)) is not None:
+                self.current = members[self._rotation]
+                if self._readers and any(member.prefetched.has_more for member in members):
+                    self._readers.unpark()
+                return message
+        return None
 
     def _is_idle(self) -> bool:
         if self._options.idle_s == math.inf:
             return False
-        return all(m.fetcher.is_idle and not m.prefetched.has_more for m in self.needed() or self.members.values())
+        # A broker group without the topic does not count, since it may be down without harm.
+        members = self.members.values()
+        needed = [member for member in members if member.topic_exists or self._scope.expects(member.group)]
+        return all(member.fetcher.is_idle and not member.prefetched.has_more for member in needed or members)
 
     def stop(self) -> None:
         """Hand out nothing more, and give each queue back as soon as its messages are settled."""
@@ -86,8 +101,9 @@ class GroupMembership:
             member.stop()
 
     def apply_queued_acks(self) -> None:
-        if self._options.desk is not None:
-            self._options.desk.settle()
+        """Take in what other threads have settled."""
+        if self._options.ack_queue is not None:
+            self._options.ack_queue.apply()
 
     async def commit(self, timeout_s: float) -> None:
         self.apply_queued_acks()
@@ -97,47 +113,51 @@ class GroupMembership:
             raise error
 
     async def join(self, nursery: trio.Nursery, timeout_s: float, outage_s: float) -> None:
-        """Return once each group that has a leader has answered. The others are joined when they can be."""
+        """Return once each broker group that has a leader has answered. The others are joined when they can be."""
         deadline = trio.current_time() + timeout_s
         await self._scope.survey(deadline)
         self.add_members(nursery, outage_s)
         waiting = list(self._cluster.groups.values())
         with trio.move_on_at(deadline):
-            while waiting := self._scope.awaited([m.group for m in self.members.values() if m.answered]):
+            while waiting := self._scope.awaited(self._joined_groups()):
                 self.add_members(nursery, outage_s)
                 for member in self.members.values():
                     if member.error is not None:
                         raise member.error
                 with trio.move_on_after(0.1):
-                    await self._synced.wait()
-        if waiting and not any(member.answered for member in self.members.values()):
+                    await self._heartbeat_ended.wait()
+        if waiting and not self._joined_groups():
             raise waiting[0].unavailable()
-        if self.join_info.start_ms is None:  # for a group that answers later, the end is where it was now
+        if self.join_info.start_ms is None:  # for a broker group that answers later, the end is where it is now
             self.join_info = self.join_info._replace(start_ms=int(time.time() * 1000))
             for member in self.members.values():
-                if not member.answered:
+                if not member.has_joined:
                     member.join_info = member.join_info._replace(start_ms=self.join_info.start_ms)
                     member.heartbeat(STAYING)
 
-    def add_members(self, nursery: trio.Nursery, outage_s: float) -> None:
-        for name, group in self._cluster.groups.items():
-            if name not in self.members and not self.stopping:
-                member = self.members[name] = Member(
-                    group, self.join_info, self._options, self._readers, self._on_synced
-                )
-                if len(self.members) == 1:
-                    self.current = member
-                member.committer.is_handling = lambda: self.is_handling()
-                member.unanswered_s = outage_s if self._scope.expects(group) else math.inf
-                member.heartbeat(STAYING)
-                nursery.start_soon(member.run)
+    def _joined_groups(self) -> list[BrokerGroup]:
+        return [member.group for member in self.members.values() if member.has_joined]
 
-    def _on_synced(self) -> None:
-        self._synced.fire()
-        held = 0
-        for _, member in sorted(self.members.items()):
-            member.report_held_before(held)
-            held += member.queue_count
+    def add_members(self, nursery: trio.Nursery, outage_s: float) -> None:
+        """Start a member at each broker group that has none yet."""
+        for name, group in self._cluster.groups.items():
+            if name in self.members or self.stopping:
+                continue
+            member = Member(group, self.join_info, self._options, self._readers, self._on_heartbeat)
+            if not self.members:
+                self.current = member
+            self.members[name] = member
+            member.committer.is_handling = lambda: self.is_handling()  # late, since a subscription replaces it
+            member.outage_s = outage_s if self._scope.expects(group) else math.inf
+            member.heartbeat(STAYING)
+            nursery.start_soon(member.run)
+
+    def _on_heartbeat(self) -> None:
+        self._heartbeat_ended.fire()
+        queue_count = 0
+        for name in sorted(self.members):
+            self.members[name].report_held_before(queue_count)
+            queue_count += self.members[name].queue_count
 
     async def leave(self, *, crashed: bool) -> None:
         self.stopping = True
@@ -150,6 +170,7 @@ class GroupMembership:
 
 
 def _is_crash(error: BaseException) -> bool:
+    """Tell whether a message may be to blame for the error that is ending the consumer."""
     if isinstance(error, SystemExit):
         return bool(error.code)
     return isinstance(error, Exception) and not isinstance(error, Error)

@@ -1,4 +1,4 @@
-"""The options that `subscribe`, `consume` and `respond` share, checked once."""
+"""The options that `subscribe`, `consume` and `respond` share, and starting a reader or a member with them."""
 
 import math
 from collections.abc import Collection
@@ -18,7 +18,7 @@ from mqcluster.client.consumer.termination import draining_on_sigterm
 from mqcluster.client.producer.records import read_filter
 from mqcluster.client.routing.cluster import Cluster, new_client_name
 from mqcluster.protocol.errors import InvalidRequest, LimitExceeded
-from mqcluster.protocol.groups import DEFAULT_PREFETCH, MAX_PREFETCH, STAYING, JoinInfo
+from mqcluster.protocol.groups import DEFAULT_PREFETCH, MAX_PREFETCH, STAYING, FilterSpec, JoinInfo
 from mqcluster.protocol.limits import check_name
 from mqcluster.protocol.util.times import Duration, to_seconds
 
@@ -27,6 +27,8 @@ _MAX_CONCURRENCY = 4096
 
 
 class ReadOptions(TypedDict, total=False):
+    """The keyword arguments of every call that reads."""
+
     tags: str | None  # '*', 'paid' or 'paid || refunded'
     where: str | None  # an SQL-92 condition over properties and TAGS
     start: Start  # where a reader with no stored position starts
@@ -38,6 +40,8 @@ class ReadOptions(TypedDict, total=False):
 
 
 class Reading:
+    """A topic and its `ReadOptions`, checked once, from which a reader or a group membership is made."""
+
     def __init__(
         self,
         cluster: Cluster,
@@ -57,14 +61,19 @@ class Reading:
         if broadcast is not None:
             check_name("broadcast member", broadcast)
         _check_count("prefetch", prefetch, MAX_PREFETCH)
-        self._cluster, self._topic, self._broadcast = cluster, topic, broadcast
-        self._filter, self._start_ms = read_filter(tags, where), read_start("start", start)
-        self._ordered, self._prefetch = bool(ordered), prefetch
+        self._cluster = cluster
+        self._topic = topic
+        self._broadcast = broadcast
+        self._filter = FilterSpec(*read_filter(tags, where))
+        self._start_ms = read_start("start", start)
+        self._ordered = bool(ordered)
+        self._prefetch = prefetch
         self._idle_s = math.inf if idle is None else to_seconds("idle", idle)
         self._outage_s = math.inf if timeout is None else to_seconds("timeout", timeout)
         self.timeout_s = default_timeout_s if timeout is None else self._outage_s
 
     async def alone(self, queues: Collection[int] | None) -> Reader:
+        """Start reading without a group."""
         if self._broadcast is not None:
             raise InvalidRequest("a broadcast member belongs to a group. Give the group's name too.")
         if queues is not None and not (isinstance(queues, Collection) and queues):
@@ -74,20 +83,30 @@ class Reading:
         return subscription
 
     def membership(self, group: str, *, for_threads: bool = False) -> GroupMembership:
+        """Return a membership that has not joined yet. With `for_threads`, any thread may settle its messages."""
         check_name("group", group)
-        desk = AckQueue(ordered=self._ordered) if for_threads else None
-        name = (group, self._topic, self._broadcast or "", new_client_name())
-        join_info = JoinInfo(*name, *self._filter, self._start_ms, STAYING)
-        return GroupMembership(
-            self._cluster, join_info, MemberOptions(self._prefetch, self._ordered, self._idle_s, desk)
+        join_info = JoinInfo(
+            group=group,
+            topic=self._topic,
+            broadcast=self._broadcast or "",
+            member_id=new_client_name(),
+            filter_kind=self._filter.kind,
+            filter_text=self._filter.text,
+            start_ms=self._start_ms,
+            state=STAYING,
         )
+        ack_queue = AckQueue(ordered=self._ordered) if for_threads else None
+        options = MemberOptions(self._prefetch, self._ordered, self._idle_s, ack_queue)
+        return GroupMembership(self._cluster, join_info, options)
 
     def joined(self, membership: GroupMembership) -> AbstractAsyncContextManager[GroupMembership]:
+        """Be in the group for the length of a block."""
         return open_membership(self._cluster, membership, self.timeout_s, self._outage_s)
 
     async def consume(
         self, membership: GroupMembership, handler: Handler, concurrency: int, drain_timeout: Duration
     ) -> None:
+        """Join, run the handler until it is idle, cancelled or sent SIGTERM, and leave."""
         check_handler(handler, concurrency)
         consumer = HandlerLoop(membership, handler, concurrency, to_seconds("drain_timeout", drain_timeout))
         with draining_on_sigterm(partial(trio.lowlevel.current_trio_token().run_sync_soon, consumer.drain)):

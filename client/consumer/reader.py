@@ -6,48 +6,63 @@ from collections import deque
 from collections.abc import AsyncGenerator, Collection, Iterator
 from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
 import trio
 
-from mqcluster.client.consumer.cursor import Cursor
+from mqcluster.client.consumer.cursor import Cursor, Fetched
 from mqcluster.client.consumer.subscription import DEFAULT_RECEIVE_LIMIT, Subscription
 from mqcluster.client.message import Message, ReceivedBatch, Unread
 from mqcluster.client.routing.cluster import Cluster, on_each
 from mqcluster.client.routing.scope import ReadScope
 from mqcluster.protocol.errors import Error
+from mqcluster.protocol.groups import FilterSpec
 from mqcluster.protocol.util.tasks import Signal
 
 _PREFETCHED_REPLIES = 2
 
 
+class _Reply(NamedTuple):
+    """Batches that were fetched and are not being read yet, and the cursor that fetched them."""
+
+    cursor: Cursor
+    batches: list[ReceivedBatch]
+
+
 class Reader(Subscription):
+    """What `subscribe` gives without a group. The brokers remember nothing of it."""
+
     def __init__(
         self,
         cluster: Cluster,
         topic: str,
         queues: Collection[int] | None,
-        filter_: tuple[str, str],
+        filter_: FilterSpec,
         idle_s: float,
         timeout_s: float,
     ) -> None:
-        self._cluster, self._scope = cluster, ReadScope(cluster, topic)
-        self._new_cursor = partial(Cursor, topic, queues, filter_, idle_s, self._fetched)
+        self._cluster = cluster
+        self._scope = ReadScope(cluster, topic)
+        self._new_cursor = partial(Cursor, topic, queues, filter_, idle_s, self._on_fetched)
         self._timeout_s = timeout_s
-        self._cursors: dict[str, Cursor] = {}
+        self._cursors: dict[str, Cursor] = {}  # by broker group
         self._start_ms: int | None = 0
-        self._replies: deque[tuple[Cursor, list[ReceivedBatch]]] = deque()
-        self._batches: Iterator[ReceivedBatch] = iter(())
-        self._current: tuple[ReceivedBatch, Unread] | None = None
+        self._replies: deque[_Reply] = deque()
+        self._batches: Iterator[ReceivedBatch] = iter(())  # the rest of the reply that is being read
+        self._current: tuple[ReceivedBatch, Unread] | None = None  # the batch that is being read
         self._error: Error | None = None
         self._ended = False
         self._arrived = Signal()
 
     @property
     def topic_exists(self) -> bool:
-        return any(t.topic_exists if t.placed else self._scope.holds(t.group) for t in self._cursors.values())
+        return any(
+            cursor.topic_exists if cursor.has_start else self._scope.holds(cursor.group)
+            for cursor in self._cursors.values()
+        )
 
     async def seek(self, start_ms: int | None, deadline: float) -> None:
-        """Find the start in each group that has a leader. The others are read when they can be."""
+        """Find the start in each broker group that has a leader. The others are read when they can be."""
         await self._scope.survey(deadline)
         self._start_ms = int(time.time() * 1000) if start_ms is None else start_ms
         self._add_cursors()
@@ -67,11 +82,12 @@ class Reader(Subscription):
         message: Message
         while self._current is not None or await self._next_batch():
             assert self._current is not None
-            current = batch, unread = self._current
+            current = self._current
+            batch, unread = current
             for message, message.slot, message.body in unread:
                 message.batch = batch
                 yield message
-            if self._current is current:
+            if self._current is current:  # `receive` may have moved on meanwhile
                 self._current = None
 
     async def receive(self, limit: int = DEFAULT_RECEIVE_LIMIT) -> list[Message]:
@@ -105,10 +121,11 @@ class Reader(Subscription):
         await super().aclose()
 
     def _take_batch(self) -> bool:
-        for batch in self._batches:
-            self._current = batch, batch.open()
-            return True
-        return False
+        """Go on to the reply's next batch, if it has one."""
+        if (batch := next(self._batches, None)) is None:
+            return False
+        self._current = batch, batch.open()
+        return True
 
     async def _next_batch(self) -> bool:
         while not self._take_batch():
@@ -117,6 +134,7 @@ class Reader(Subscription):
         return True
 
     async def _next_reply(self) -> bool:
+        """Wait for a reply, and start reading it. False means that the reader is idle or closed."""
         await trio.lowlevel.checkpoint()
         while not self._replies:
             if self._error is not None:
@@ -125,9 +143,7 @@ class Reader(Subscription):
             if self._ended or self._is_idle():
                 self._ended = True
                 return False
-            self._add_cursors()
-            for cursor in self._cursors.values():
-                cursor.fetch()
+            self._fetch_from_all()
             with self._cluster.watching(self._arrived.fire):
                 await self._arrived.wait()
         cursor, batches = self._replies.popleft()
@@ -137,19 +153,24 @@ class Reader(Subscription):
 
     def _is_idle(self) -> bool:
         cursors = self._cursors.values()
-        return all(t.is_idle for t in [t for t in cursors if t.topic_exists or self._scope.expects(t.group)] or cursors)
+        # A broker group without the topic does not count, since it may be down without harm.
+        needed = [cursor for cursor in cursors if cursor.topic_exists or self._scope.expects(cursor.group)]
+        return all(cursor.is_idle for cursor in needed or cursors)
 
     def _prefetch(self, cursor: Cursor) -> None:
-        """A group with a backlog must not keep the reader from asking the others."""
-        if cursor.more and len(self._replies) < _PREFETCHED_REPLIES and not self._ended:
-            self._add_cursors()
-            for each in self._cursors.values():
-                each.fetch()
+        """Fetch ahead while there is a backlog. All broker groups are asked, so that one cannot starve the others."""
+        if cursor.has_backlog and len(self._replies) < _PREFETCHED_REPLIES and not self._ended:
+            self._fetch_from_all()
 
-    def _fetched(self, cursor: Cursor, result: list[ReceivedBatch] | Error | None) -> None:
+    def _fetch_from_all(self) -> None:
+        self._add_cursors()
+        for cursor in self._cursors.values():
+            cursor.fetch()
+
+    def _on_fetched(self, cursor: Cursor, result: Fetched) -> None:
         self._arrived.fire()
         if isinstance(result, Error):
             self._error = result
         elif result is not None:
-            self._replies.append((cursor, result))
+            self._replies.append(_Reply(cursor, result))
             self._prefetch(cursor)

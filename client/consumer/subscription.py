@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from datetime import datetime
-from typing import Any, Literal
+from types import AsyncGeneratorType
+from typing import Literal, cast
 
 from mqcluster.client.message import Message
 from mqcluster.protocol.errors import InvalidRequest
@@ -15,7 +16,7 @@ Start = Literal["earliest", "latest"] | datetime
 DEFAULT_RECEIVE_LIMIT = 256
 
 
-def read_start(name: str, start: Any) -> int | None:
+def read_start(name: str, start: object) -> int | None:
     """Return a time in ms, or None for the end."""
     if isinstance(start, datetime):
         return to_epoch_ms(name, start)
@@ -27,7 +28,7 @@ def read_start(name: str, start: Any) -> int | None:
 class Subscription(ABC):
     """An async iterator of messages, in order within each queue."""
 
-    _iterator: Any = None
+    _iterator: "AsyncGeneratorType[Message, None] | None" = None
 
     @property
     @abstractmethod
@@ -51,10 +52,10 @@ class Subscription(ABC):
     def _iterate(self) -> AsyncGenerator[Message, None]: ...
 
     def __aiter__(self) -> AsyncGenerator[Message, None]:
-        # The position is kept outside the generator, so one that a cancellation has ended loses nothing.
+        # A cancellation ends the generator. It holds no messages itself, so a new one goes on where it stopped.
         if self._iterator is None or self._iterator.ag_frame is None:
-            self._iterator = self._iterate()
-        return self._iterator  # type: ignore[no-any-return]
+            self._iterator = cast("AsyncGeneratorType[Message, None]", self._iterate())
+        return self._iterator
 
     async def __anext__(self) -> Message:
         return await anext(self.__aiter__())

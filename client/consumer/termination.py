@@ -13,14 +13,14 @@ before_ending: list[Callable[[], None]] = []  # what would otherwise be done at 
 _drains: list[Callable[[], None]] = []
 _received = threading.Event()
 
-
-# A supervisor passes on a signal that its children may have had too, and kills them itself if it must.
+# Set in a worker process. Its supervisor passes on a signal that the worker may have had too, so a second one is
+# not taken for impatience. The supervisor kills the worker itself if it must.
 supervised = threading.Event()
 
 
 def _on_sigterm(*_: object) -> None:
     if _received.is_set() and not supervised.is_set():
-        _end()
+        _die_by_sigterm()
     _received.set()
     if not supervised.is_set():
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a second one does not wait
@@ -28,13 +28,13 @@ def _on_sigterm(*_: object) -> None:
         drain()
 
 
-def _end() -> None:
+def _die_by_sigterm() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.raise_signal(signal.SIGTERM)
 
 
 def end_now() -> None:
-    """Cut a drain short, from any thread."""
+    """End the process without waiting for a drain, from any thread."""
     supervised.clear()
     os.kill(os.getpid(), signal.SIGTERM)
 
@@ -52,9 +52,9 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def draining_on_sigterm(drain: Callable[[], None]) -> Iterator[None]:
-    """`drain` is called in a signal handler."""
-    ours = signal.getsignal(signal.SIGTERM) in (signal.SIG_DFL, _on_sigterm)
-    if not ours or threading.current_thread() is not threading.main_thread():
+    """Call `drain`, in a signal handler, if SIGTERM comes during the block. It works only on the main thread."""
+    may_handle = signal.getsignal(signal.SIGTERM) in (signal.SIG_DFL, _on_sigterm)
+    if not may_handle or threading.current_thread() is not threading.main_thread():
         yield
         return
     _drains.append(drain)
@@ -71,6 +71,6 @@ def draining_on_sigterm(drain: Callable[[], None]) -> Iterator[None]:
             if _received.is_set():
                 for finish in before_ending:
                     finish()
-                _end()
+                _die_by_sigterm()
             if signal.getsignal(signal.SIGTERM) is _on_sigterm:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -1,4 +1,4 @@
-"""`embed` for asyncio. The broker has a thread of its own, so a busy loop does not hold up its group."""
+"""`embed` and `embed_name_server` for asyncio. Each has its own thread, which a busy loop does not hold up."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -15,10 +15,13 @@ P = ParamSpec("P")
 
 
 class EmbeddedBroker:
+    """A broker in this process, with its address and a client for it."""
+
     def __init__(self, calls: ClientCalls) -> None:
         self._bridge = calls.bridge
         self._broker: core.EmbeddedBroker = calls.bridge.root.opened.value
-        self.address, self.client = self._broker.address, Client(calls)
+        self.address = self._broker.address
+        self.client = Client(calls)
 
     async def wait_until_voting(self) -> None:
         await outcome(self._bridge.call(self._broker.wait_until_voting))
@@ -27,9 +30,11 @@ class EmbeddedBroker:
         await outcome(self._bridge.call(self._broker.wait_until_left))
 
 
-def _embedding(
+def _bridged_embed(
     embed: Callable[P, AbstractAsyncContextManager[core.EmbeddedBroker]],
 ) -> Callable[P, AbstractAsyncContextManager[EmbeddedBroker]]:
+    """Make this API's `embed`, with the signature of trio's."""
+
     @wraps(embed)
     @asynccontextmanager
     async def embedded(*args: P.args, **kw: P.kwargs) -> AsyncIterator[EmbeddedBroker]:
@@ -39,7 +44,11 @@ def _embedding(
     return embedded
 
 
-def _naming(embed: Callable[P, AbstractAsyncContextManager[str]]) -> Callable[P, AbstractAsyncContextManager[str]]:
+def _bridged_name_server(
+    embed: Callable[P, AbstractAsyncContextManager[str]],
+) -> Callable[P, AbstractAsyncContextManager[str]]:
+    """Make this API's `embed_name_server`, with the signature of trio's."""
+
     @wraps(embed)
     @asynccontextmanager
     async def embedded(*args: P.args, **kw: P.kwargs) -> AsyncIterator[str]:
@@ -49,5 +58,5 @@ def _naming(embed: Callable[P, AbstractAsyncContextManager[str]]) -> Callable[P,
     return embedded
 
 
-embed = _embedding(core.embed)
-embed_name_server = _naming(core.embed_name_server)
+embed = _bridged_embed(core.embed)
+embed_name_server = _bridged_name_server(core.embed_name_server)

@@ -1,4 +1,4 @@
-"""`embed` for plain threads. The broker has a thread of its own."""
+"""`embed` and `embed_name_server` for plain threads. Each has a thread of its own."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
@@ -15,12 +15,16 @@ P = ParamSpec("P")
 
 
 class EmbeddedBroker(Closing):
-    """After a fork the broker stays in the parent, and the child's `client` connects to it."""
+    """A broker in this process, with its address and a client for it.
+
+    After a fork the broker stays in the parent, and the child's `client` connects to it.
+    """
 
     def __init__(self, calls: ClientCalls) -> None:
         self._calls = calls
         self._broker: core.EmbeddedBroker = calls.bridge.root.opened.value
-        self.address, self.client = self._broker.address, Client(calls, self._broker._connect)
+        self.address = self._broker.address
+        self.client = Client(calls, self._broker._connect)
 
     def wait_until_voting(self) -> None:
         outcome(self._calls.bridge.call(self._broker.wait_until_voting))
@@ -32,7 +36,9 @@ class EmbeddedBroker(Closing):
         self.client._close(error)
 
 
-def _embedding(embed: Callable[P, AbstractAsyncContextManager[core.EmbeddedBroker]]) -> Callable[P, EmbeddedBroker]:
+def _bridged_embed(embed: Callable[P, AbstractAsyncContextManager[core.EmbeddedBroker]]) -> Callable[P, EmbeddedBroker]:
+    """Make this API's `embed`, with the signature of trio's."""
+
     @wraps(embed)
     def embedded(*args: P.args, **kw: P.kwargs) -> EmbeddedBroker:
         return EmbeddedBroker(open_bridge(partial(embed, *args, **kw), attrgetter("client")))
@@ -40,7 +46,11 @@ def _embedding(embed: Callable[P, AbstractAsyncContextManager[core.EmbeddedBroke
     return embedded
 
 
-def _naming(embed: Callable[P, AbstractAsyncContextManager[str]]) -> Callable[P, AbstractContextManager[str]]:
+def _bridged_name_server(
+    embed: Callable[P, AbstractAsyncContextManager[str]],
+) -> Callable[P, AbstractContextManager[str]]:
+    """Make this API's `embed_name_server`, with the signature of trio's."""
+
     @wraps(embed)
     @contextmanager
     def embedded(*args: P.args, **kw: P.kwargs) -> Iterator[str]:
@@ -53,5 +63,5 @@ def _naming(embed: Callable[P, AbstractAsyncContextManager[str]]) -> Callable[P,
     return embedded
 
 
-embed = _embedding(core.embed)
-embed_name_server = _naming(core.embed_name_server)
+embed = _bridged_embed(core.embed)
+embed_name_server = _bridged_name_server(core.embed_name_server)

@@ -1,4 +1,4 @@
-"""A broker inside the program's own process, with a client for it; or a name server."""
+"""`embed` and `embed_name_server` for trio, on which the other two APIs build."""
 
 import os
 from collections.abc import AsyncIterator, Iterable, Sequence
@@ -29,6 +29,8 @@ from mqcluster.scheduler.leader.back_check import CheckPolicy
 
 
 class EmbeddedBroker:
+    """A broker in this process, with its address and a client for it."""
+
     def __init__(self, broker: Broker, client: Client, timeout_s: float) -> None:
         self.address = broker.address
         self.client = client
@@ -36,7 +38,7 @@ class EmbeddedBroker:
         self._connect = partial(open_client, [broker.address], broker.credentials, timeout_s, wait=False)
 
     async def wait_until_voting(self) -> None:
-        """Wait until it is a full member: the group is founded, or this broker has caught up with it."""
+        """Wait until it is a full member: the group is bootstrapped, or this broker has caught up with it."""
         await self._broker.wait_until_voting()
 
     async def wait_until_left(self) -> None:
@@ -74,21 +76,21 @@ async def embed(
     """Run a full member of a broker group for the length of the block. Without `peers` it is a group of one.
 
     The block starts once the broker listens, which may be before its group has a leader. Leaving it hands
-    the lead over. If the broker cannot go on, the block is cancelled and `BrokerFailed` is raised.
+    the leadership over. If the broker cannot go on, the block is cancelled and `BrokerFailed` is raised.
     """
     settings = Settings(
-        Path(data_dir),
-        parse_address(listen),
-        None if advertise is None else parse_address(advertise),
-        parse_addresses(peers),
-        broker_group,
-        auto_create_topics,
-        to_seconds("dedup_window", dedup_window),
-        to_bytes("min_free_bytes", min_free_bytes),
-        CheckPolicy(
-            round(to_seconds("transaction_timeout", transaction_timeout) * 1000),
-            round(to_seconds("transaction_check_interval", transaction_check_interval) * 1000),
-            transaction_check_max,
+        data_dir=Path(data_dir),
+        listen=parse_address(listen),
+        advertise=None if advertise is None else parse_address(advertise),
+        peers=parse_addresses(peers),
+        broker_group=broker_group,
+        auto_create_topics=auto_create_topics,
+        dedup_window_s=to_seconds("dedup_window", dedup_window),
+        min_free_bytes=to_bytes("min_free_bytes", min_free_bytes),
+        check_policy=CheckPolicy(
+            first_ms=round(to_seconds("transaction_timeout", transaction_timeout) * 1000),
+            interval_ms=round(to_seconds("transaction_check_interval", transaction_check_interval) * 1000),
+            max_checks=transaction_check_max,
         ),
         credentials=credentials,
         namesrv=parse_addresses(namesrv),
@@ -100,7 +102,8 @@ async def embed(
         delay_levels_ms=None if delay_levels is None else to_delays_ms("a delay level", delay_levels),
     )
     timeout_s = to_seconds("timeout", timeout)
-    check_loopback([] if credentials is not None else list(filter(None, (http, rocketmq))))
+    if credentials is None:
+        check_loopback([address for address in (http, rocketmq) if address])
     async with (
         open_broker(settings) as broker,
         open_client([broker.address], broker.credentials, timeout_s, wait=False) as client,
@@ -109,7 +112,7 @@ async def embed(
         if rocketmq is not None:
             await gateways.enter_async_context(_rocketmq_gateway(broker, rocketmq, rocketmq_anonymous, settings))
         if http is not None:
-            from mqcluster.gateway.http.server import open_http
+            from mqcluster.gateway.http.server import open_http  # late, since most brokers never need it
 
             await gateways.enter_async_context(open_http(broker, parse_address(http)))
         yield EmbeddedBroker(broker, client, timeout_s)

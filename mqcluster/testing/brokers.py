@@ -18,7 +18,8 @@ from mqcluster.cluster.wiring import Service
 from mqcluster.embedding.blocking import EmbeddedBroker, embed
 from mqcluster.protocol.errors import Unavailable
 from mqcluster.protocol.net.address import free_addresses
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.members import Acknowledge, AcknowledgeReply
+from mqcluster.protocol.schema import from_plain, tag_of, to_plain
 from mqcluster.protocol.util.times import Duration, parse_duration_ms, to_seconds
 
 _POLL_S = 0.001
@@ -34,10 +35,12 @@ class Brokers:
         """`options` are those of `embed`."""
         self.addresses = free_addresses(count)
         self.servers = ",".join(self.addresses)
-        self._folder, self._options = Path(folder), _DEFAULTS | options
+        self._folder = Path(folder)
+        self._options = _DEFAULTS | options
         self._running: dict[str, EmbeddedBroker] = {}
-        self._lead_s = self._rested_ms = 0.0
-        self._skipping = 0
+        self._lead_s = 0.0
+        self._in_place_due_ms = 0.0  # when the latest retry in place is due
+        self._skipping = 0  # how many `skipping_delays` blocks are open
         self._client: Client | None = None
         try:
             self.restart()
@@ -55,19 +58,21 @@ class Brokers:
     def leader(self) -> str:
         """The leader's address. It waits while there is an election."""
         give_up_at = time.monotonic() + _PATIENCE_S
-        while len(self._running) > len(self.addresses) // 2 and time.monotonic() < give_up_at:
+        while self._has_majority() and time.monotonic() < give_up_at:
             for address, broker in self._running.items():
-                if (service := broker._broker._broker.service) is not None and service.node.leading:
+                if (service := _service_of(broker)) is not None and service.node.leading:
                     return address
             time.sleep(_POLL_S)
         raise Unavailable(f"{len(self._running)} of {len(self.addresses)} brokers run, and none leads. Call restart().")
 
     def kill_leader(self) -> str:
         """Stop the leader with no handover and no goodbye, and return its address."""
-        self.kill(leader := self.leader)
+        leader = self.leader
+        self.kill(leader)
         return leader
 
     def kill(self, address: str) -> None:
+        """Stop a broker with no handover and no goodbye."""
         bridge = self._running.pop(address)._calls.bridge
         bridge.root.closed.cancel()
         until_done(bridge.root.closed)
@@ -80,10 +85,10 @@ class Brokers:
             if address not in self._running:
                 data_dir = self._folder / f"broker-{address.rpartition(':')[2]}"
                 broker = self._running[address] = embed(data_dir, listen=address, peers=self.addresses, **self._options)
-                broker._calls.bridge.serve(partial(self._attend, broker))
+                broker._calls.bridge.serve(partial(self._drive_clock, broker))
         for broker in self._running.values():
             broker.wait_until_voting()
-        _ = self.leader
+        _ = self.leader  # which waits for one
 
     def now(self) -> datetime:
         """The brokers' time."""
@@ -91,10 +96,10 @@ class Brokers:
 
     def advance(self, by: Duration | str) -> None:
         """Move the brokers' clock on, as by `'30m'`. When it returns, every message that is due is in its queue."""
-        self._move(parse_duration_ms(by) / 1000 if isinstance(by, str) else to_seconds("by", by))
-        while len(self._running) > len(self.addresses) // 2:
+        self._move_clock(parse_duration_ms(by) / 1000 if isinstance(by, str) else to_seconds("by", by))
+        while self._has_majority():
             broker = self._running[self.leader]
-            if outcome(broker._calls.bridge.call(partial(self._is_level, broker))):
+            if outcome(broker._calls.bridge.call(partial(self._has_released_all_due, broker))):
                 return
             time.sleep(_POLL_S)
 
@@ -121,7 +126,10 @@ class Brokers:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _move(self, by_s: float) -> None:
+    def _has_majority(self) -> bool:
+        return len(self._running) > len(self.addresses) // 2
+
+    def _move_clock(self, by_s: float) -> None:
         self._lead_s += by_s
         for broker in list(self._running.values()):
             broker._calls.bridge.soon(self._set_clock, broker)
@@ -129,37 +137,50 @@ class Brokers:
     # On a broker's thread
 
     def _set_clock(self, broker: EmbeddedBroker) -> Service | None:
-        if (service := broker._broker._broker.service) is not None and service.node.health.clock.lead_s != self._lead_s:
+        if (service := _service_of(broker)) is not None and service.node.health.clock.lead_s != self._lead_s:
             service.lead_clock(self._lead_s)
         return service
 
-    async def _is_level(self, broker: EmbeddedBroker) -> bool:
+    async def _has_released_all_due(self, broker: EmbeddedBroker) -> bool:
         service = self._set_clock(broker)
         return service is not None and service.node.leading and _next_due_ms(service) > service.node.earliest_ms()
 
-    async def _attend(self, broker: EmbeddedBroker) -> None:
+    async def _drive_clock(self, broker: EmbeddedBroker) -> None:
+        """Keep a broker's clock where the test has put it, and move it on while delays are being skipped."""
         known = None
         while True:
             if (service := self._set_clock(broker)) is not None:
                 if service is not known:
-                    settle, known = service.leader_requests[Op.SETTLE], service
-                    service.leader_requests[Op.SETTLE] = partial(self._note_rests, service, settle)
+                    known = service
+                    acknowledge = service.leader_requests[tag_of(Acknowledge)]
+                    service.leader_requests[tag_of(Acknowledge)] = partial(
+                        self._record_retry_delays, service, acknowledge
+                    )
                 if self._skipping and service.node.leading:
-                    self._skip(service)
+                    self._skip_to_next_due(service)
             await trio.sleep(_POLL_S if self._skipping else 5 * _POLL_S)
 
-    async def _note_rests(self, service: Service, settle: Callable[..., Awaitable[Any]], *arguments: Any) -> Any:
+    async def _record_retry_delays(
+        self, service: Service, acknowledge: Callable[..., Awaitable[Any]], *arguments: Any
+    ) -> Any:
         """An ordered consumer waits out a retry itself, for as long as this reply says."""
-        delays_ms, _ = reply = await settle(*arguments)
-        if max(delays_ms, default=0) > 0:
-            self._rested_ms = max(self._rested_ms, service.node.latest_ms() + max(delays_ms))
+        reply = await acknowledge(*arguments)
+        delay_ms = max(from_plain(to_plain(reply), AcknowledgeReply).failure_results, default=0)
+        if delay_ms > 0:
+            self._in_place_due_ms = max(self._in_place_due_ms, service.node.latest_ms() + delay_ms)
         return reply
 
-    def _skip(self, service: Service) -> None:
+    def _skip_to_next_due(self, service: Service) -> None:
         now_ms = service.node.earliest_ms()
-        due_ms = min(_next_due_ms(service), self._rested_ms if self._rested_ms > now_ms else math.inf)
+        due_ms = _next_due_ms(service)
+        if self._in_place_due_ms > now_ms:
+            due_ms = min(due_ms, self._in_place_due_ms)
         if now_ms < due_ms < math.inf:
-            self._move((due_ms - now_ms) / 1000)
+            self._move_clock((due_ms - now_ms) / 1000)
+
+
+def _service_of(broker: EmbeddedBroker) -> Service | None:
+    return broker._broker._broker.service
 
 
 def _next_due_ms(service: Service) -> float:

@@ -61,13 +61,15 @@ _SUMMARIES = {name: summary for section in _SECTIONS.values() for name, summary 
 
 
 class _Commands(click.Group):
+    """The top-level group. It imports a command only to run it, and turns any failure into a message."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_SUMMARIES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _SUMMARIES:
             return None
-        # What modules define is never garbage, and searching it slows both the start and the exit.
+        # What a module defines is never garbage, and having the collector search it slows the start and the exit.
         gc.disable()
         command: click.Command = getattr(import_module(f"mqcluster.cli.commands.{cmd_name}"), cmd_name)
         gc.freeze()

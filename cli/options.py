@@ -23,7 +23,8 @@ class Parsed(click.ParamType):  # type: ignore[type-arg]
     """A value that a function reads. Its refusal becomes a usage error that names the option."""
 
     def __init__(self, name: str, parse: Callable[[str], object]) -> None:
-        self.name, self._parse = name, parse
+        self.name = name
+        self._parse = parse
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
@@ -55,10 +56,11 @@ def _parse_text(text: str) -> str:
 
 
 def checked(name: str, parse: Callable[[str], T], check: Callable[[T], None]) -> Parsed:
-    """A kind of value with a rule of its own, so that the refusal can say where the value came from."""
+    """Return a kind of value that is parsed and then checked. A refusal by either names the option."""
 
     def parse_and_check(text: str) -> T:
-        check(value := parse(text))
+        value = parse(text)
+        check(value)
         return value
 
     return Parsed(name, parse_and_check)
@@ -70,7 +72,7 @@ def parse_count(text: str) -> int:
     return int(text)
 
 
-def _parse_start(text: str) -> object:
+def _parse_start(text: str) -> str | datetime:
     try:
         return text if text in ("earliest", "latest") else parse_time(text)
     except InvalidRequest as error:
@@ -85,6 +87,7 @@ def _parse_property(text: str) -> tuple[str, str]:
 
 
 def name_of(kind: str) -> Parsed:
+    """Return the kind of value for the name of a topic, a group or the like."""
     return checked(kind.split()[-1], str, partial(check_name, kind))
 
 
@@ -99,6 +102,7 @@ TEXT = Parsed("text", _parse_text)
 TIME = Parsed("time", parse_time)
 TOPIC = name_of("topic")
 
+group_argument = click.argument("name", metavar="GROUP", type=GROUP)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 folder_option = click.option(

@@ -11,7 +11,8 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
-Record = tuple[bytes, str | None, str | None]  # body, shard key and tag
+# A body, a shard key and a tag. A plain tuple is the quickest to unpack, inside the loops that are timed.
+Record = tuple[bytes, str | None, str | None]
 
 BODY_BYTES = 100
 CHUNK_MESSAGES = 1000
@@ -26,7 +27,8 @@ _SPIN_S = 0.0015
 def body_pool(size_bytes: int) -> list[list[bytes]]:
     """Return random bodies, as lists of a thousand, or of fewer if they are large."""
     length = min(CHUNK_MESSAGES, max(1, _CHUNK_BYTES // size_bytes))
-    return [[os.urandom(size_bytes) for _ in range(length)] for _ in range(_POOL_BYTES // (size_bytes * length))]
+    chunk_count = _POOL_BYTES // (size_bytes * length)
+    return [[os.urandom(size_bytes) for _ in range(length)] for _ in range(chunk_count)]
 
 
 def chunks_of(size_bytes: int, count: int) -> Iterator[list[bytes]]:
@@ -61,9 +63,11 @@ def during(seconds: float, items: Iterable[T]) -> Iterator[T]:
 @functools.cache
 def made_up_orders() -> list[Record]:
     """Return JSON records of 150 to 450 bytes, keyed by 3,000 customers and tagged by status."""
-    rng, orders = random.Random(0), list[Record]()
+    rng = random.Random(0)
+    orders = list[Record]()
     for number in range(20 * CHUNK_MESSAGES):
-        customer, status = f"customer-{rng.randrange(3000)}", rng.choice(TAGS)
+        customer = f"customer-{rng.randrange(3000)}"
+        status = rng.choice(TAGS)
         lines = [{"sku": rng.randbytes(8).hex(), "cents": rng.randrange(10**5)} for _ in range(rng.randint(2, 8))]
         order = {"order": number, "customer": customer, "status": status, "lines": lines}
         orders.append((json.dumps(order).encode(), customer, status))
@@ -77,7 +81,8 @@ async def time_on_timetable(
     sleep: Callable[[float], Awaitable[None]],
 ) -> list[float]:
     """Send one body at a time at a fixed rate. Each time runs from when it was meant to go, so a stall counts fully."""
-    bodies, times_s = itertools.cycle(body_pool(BODY_BYTES)[0]), []
+    bodies = itertools.cycle(body_pool(BODY_BYTES)[0])
+    times_s = []
     start = time.perf_counter()
     for number in range(math.ceil(per_second * seconds)):
         due = start + number / per_second

@@ -34,12 +34,16 @@ Figures = dict[str, float]  # "rate" in messages a second, or "p50" and "p99" in
 
 
 class Trial(NamedTuple):
+    """One run of a workload: where it sends, and for how long."""
+
     client: Client
     topic: str  # also the name of the consumer group, and of the producer group
     seconds: float
 
 
 class Timed(NamedTuple):
+    """How many messages were sent, and how long that took."""
+
     messages: int
     seconds: float
 
@@ -47,7 +51,8 @@ class Timed(NamedTuple):
 @asynccontextmanager
 async def own_topics(client: Client, count: int = 1, queues: int | None = None) -> AsyncIterator[list[str]]:
     """Create topics with new names. However the block ends, delete them, and a group named like the first."""
-    prefix, topics = f"bench-{secrets.token_hex(8)}", list[str]()
+    prefix = f"bench-{secrets.token_hex(8)}"
+    topics = list[str]()
     try:
         for number in range(count):
             topics.append(f"{prefix}-{number}")
@@ -67,9 +72,9 @@ async def own_topics(client: Client, count: int = 1, queues: int | None = None) 
                 raise Error(f"{error} Delete any topic or group that is left with the name {prefix}-*.") from None
 
 
-def _expect(what: str, found: int, wanted: int) -> None:
-    if found != wanted:
-        raise Error(f"{what}: expected {wanted:,}, found {found:,}. The figures cannot be trusted.")
+def _expect(what: str, actual: int, wanted: int) -> None:
+    if actual != wanted:
+        raise Error(f"{what}: expected {wanted:,}, found {actual:,}. The figures cannot be trusted.")
 
 
 async def _checked_rate(client: Client, topics: Sequence[str], sent: Timed) -> Figures:
@@ -136,9 +141,10 @@ async def spread(trial: Trial, count: int) -> Figures:
             for topic in topics:  # the routes are looked up before the clock starts
                 await producer.put(topic, b"")
             await producer.flush()
-            start, turns = time.perf_counter(), itertools.cycle(topics)
+            start = time.perf_counter()
+            round_robin = itertools.cycle(topics)
             for chunk in chunks:
-                for body, topic in zip(chunk, turns, strict=False):
+                for body, topic in zip(chunk, round_robin, strict=False):
                     await producer.put(topic, body)
         elapsed_s = time.perf_counter() - start
         await _checked_rate(client, topics, Timed(producer.stored, elapsed_s))
@@ -169,7 +175,9 @@ class _Reader:
     """Reads and acknowledges `total` messages. Until that is set, it reads whatever comes."""
 
     def __init__(self, total: int = 0) -> None:
-        self.total, self.first_at, self.done_at = total, 0.0, 0.0
+        self.total = total
+        self.first_at = 0.0
+        self.done_at = 0.0
 
     async def read(self, messages: Subscription) -> None:
         read = read_bytes = 0
@@ -178,7 +186,8 @@ class _Reader:
             for message in received:
                 read_bytes += len(message.body)
                 message.ack()
-            if (read := read + len(received)) == self.total:
+            read += len(received)
+            if read == self.total:
                 break
         await messages.commit()
         self.done_at = time.perf_counter()
@@ -202,7 +211,8 @@ async def consume(trial: Trial) -> Figures:
 async def together(trial: Trial) -> Figures:
     """Pipeline while a group reads. The time runs until the last message is read and acknowledged."""
     client, topic, seconds = trial
-    reader, chunks = _Reader(), chunks_for(BODY_BYTES, seconds)
+    reader = _Reader()
+    chunks = chunks_for(BODY_BYTES, seconds)
     async with client.subscribe(topic, group=topic, idle=_IDLE_S) as messages, trio.open_nursery() as nursery:
         nursery.start_soon(reader.read, messages)
         start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""`access`: making and rotating a cluster's certificates and the peers' secret."""
+"""`mqcluster access`: making and rotating a cluster's certificates and the peers' secret."""
 
 import ipaddress
 import re
@@ -20,7 +20,7 @@ from mqcluster.protocol.errors import Conflict, InvalidRequest
 from mqcluster.protocol.net.address import split_address
 from mqcluster.storage.disk import Disk
 
-# With the day before it that a certificate also covers, the longest that Apple's systems accept.
+# Apple's systems accept a certificate of at most 825 days, and ours are also valid for the day before they are made.
 DEFAULT_DAYS = 824
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 _HOST_NAME = re.compile(r"(\*\.)?([a-z0-9_-]{1,63}\.)*(?![0-9]+$)[a-z0-9_-]{1,63}")
@@ -78,15 +78,16 @@ def init(hosts: tuple[str, ...], user: str, days: int, path: Path) -> None:
     parent = path.resolve().parent
     parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=parent) as scratch:
-        draft, authority = AccessFolder(Path(scratch, "access")), Authority.new()
-        write_private(draft.authority, authority.to_pem())
-        write_private(draft.path / ".gitignore", "*\n")
-        write_private(draft.certificate, authority.issue(_with_loopback(hosts), days))
-        write_private(draft.authorities, to_pem([authority.certificate]))
-        write_private(draft.peer_secrets, f"{new_secret()}\n")
-        write_private(draft.users_file, format_users([]))
-        draft.save_user(User(user, (new_secret().encode(),), admin=(EVERY_TOPIC,)))
-        draft.path.replace(path.resolve())
+        unfinished = AccessFolder(Path(scratch, "access"))
+        authority = Authority.new()
+        write_private(unfinished.authority, authority.to_pem())
+        write_private(unfinished.path / ".gitignore", "*\n")
+        write_private(unfinished.certificate, authority.issue(_with_loopback(hosts), days))
+        write_private(unfinished.authorities, to_pem([authority.certificate]))
+        write_private(unfinished.peer_secrets, f"{new_secret()}\n")
+        write_private(unfinished.users_file, format_users([]))
+        unfinished.save_user(User(user, (new_secret().encode(),), admin=(EVERY_TOPIC,)))
+        unfinished.path.replace(path.resolve())
     Disk(parent).sync()
     folder = AccessFolder(path)
     say(f"Copy {folder.server} to every server, and start each with: --credentials {folder.server}")
@@ -120,8 +121,9 @@ def rotate(what: str, path: Path) -> None:
             write_private(folder.peer_secrets, f"{new_secret()}\n{read_text(folder.peer_secrets)}")
             say(folder.copy_advice)
         else:
-            old, new = Authority.read(folder.authority), Authority.new()
-            certificate = new.issue(*_present_terms(folder), [old.vouch_for(new)])
+            old = Authority.read(folder.authority)
+            new = Authority.new()
+            certificate = new.issue(*_hosts_and_days(folder), [old.vouch_for(new)])
             folder.trust(to_pem([new.certificate, old.certificate]))
             write_private(folder.authority, new.to_pem())
             write_private(folder.certificate, certificate)
@@ -142,7 +144,7 @@ def retire(what: str, path: Path) -> None:
             say(folder.copy_advice)
         else:
             authority = Authority.read(folder.authority)
-            write_private(folder.certificate, authority.issue(*_present_terms(folder)))
+            write_private(folder.certificate, authority.issue(*_hosts_and_days(folder)))
             folder.trust(to_pem([authority.certificate]))
             say(f"{folder.copy_advice} Users trust the old authority until they have their files once more.")
 
@@ -153,14 +155,18 @@ def retire(what: str, path: Path) -> None:
 def show_access(as_json: bool, path: Path) -> None:
     """Show the certificate's hosts, when it expires, and any rotation that is not over."""
     with open_folder(path) as folder:
-        certificate, authority = read_certificates(folder.certificate)[0], read_certificates(folder.authorities)[0]
-        hosts, rotating = hosts_of(certificate), _rotating(folder)
-    ends = [f"{each.not_valid_after_utc:%Y-%m-%dT%H:%M:%SZ}" for each in (certificate, authority)]
+        certificate = read_certificates(folder.certificate)[0]
+        authority = read_certificates(folder.authorities)[0]
+        hosts = hosts_of(certificate)
+        rotating = _rotating(folder)
+    expires_at = f"{certificate.not_valid_after_utc:%Y-%m-%dT%H:%M:%SZ}"
+    authority_expires_at = f"{authority.not_valid_after_utc:%Y-%m-%dT%H:%M:%SZ}"
     if as_json:
-        show_json({"hosts": hosts, "expires_at": ends[0], "authority_expires_at": ends[1], "rotating": rotating})
+        expiries = {"expires_at": expires_at, "authority_expires_at": authority_expires_at}
+        show_json({"hosts": hosts, **expiries, "rotating": rotating})
         return
     show(f"Hosts: {', '.join(hosts)}")
-    show(f"The certificate expires at {ends[0]}, and the authority at {ends[1]}.")
+    show(f"The certificate expires at {expires_at}, and the authority at {authority_expires_at}.")
     for what in rotating:
         show(f"The old {what} still counts. To end that, run: mqcluster access retire {what}")
 
@@ -169,13 +175,14 @@ def _with_loopback(hosts: Sequence[str]) -> list[str]:
     return list(dict.fromkeys([*hosts, *_LOOPBACK]))
 
 
-def _present_terms(folder: AccessFolder) -> tuple[list[str], int]:
+def _hosts_and_days(folder: AccessFolder) -> tuple[list[str], int]:
     """Return the certificate's hosts and its days, for one that replaces it."""
     present = read_certificates(folder.certificate)[0]
     return hosts_of(present), max(DEFAULT_DAYS, (present.not_valid_after_utc - datetime.now(UTC)).days)
 
 
 def _rotating(folder: AccessFolder) -> list[str]:
+    """Return the things whose rotation has begun and is not over."""
     versions = {
         "authority": len(read_certificates(folder.authorities)),
         "peer-secret": len(read_text(folder.peer_secrets).split()),

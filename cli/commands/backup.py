@@ -1,4 +1,4 @@
-"""`mqcluster backup`."""
+"""`mqcluster backup`: saving a running broker group to a file."""
 
 from functools import partial
 from pathlib import Path

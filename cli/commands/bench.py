@@ -1,6 +1,7 @@
-"""`mqcluster bench`."""
+"""`mqcluster bench`: timing a cluster."""
 
 from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
 import click
 
@@ -17,20 +18,40 @@ _TOPICS = 1000
 _LONGEST_S = 600
 _HIGHEST_RATE = 10_000
 
-# Each is given a trial, --size and --rate.
-_WORKLOADS: dict[str, tuple[str, Callable[[Trial, int, int], Awaitable[Figures]]]] = {
-    "put": ("Pipelined sends of --size", lambda trial, size, _: workloads.pipelined(trial, size)),
-    "records": ("Pipelined JSON with keys and tags", lambda trial, *_: workloads.keyed(trial, made_up_orders())),
-    "send": ("One send at a time, at --rate", lambda trial, _, rate: workloads.one_at_a_time(trial, rate)),
-    "tasks": (f"{TASKS} tasks awaiting sends", lambda trial, *_: workloads.awaited(trial)),
-    "consume": ("Reading a backlog, with acks", lambda trial, *_: workloads.consume(trial)),
-    "together": ("Sending and reading at once", lambda trial, *_: workloads.together(trial)),
-    "transactions": (f"{TASKS} tasks committing", lambda trial, *_: workloads.transactions(trial)),
-    "release": ("Timers that come due together", lambda trial, *_: workloads.release(trial)),
-    "topics": (f"Pipelined sends over {_TOPICS:,} topics", lambda trial, *_: workloads.spread(trial, _TOPICS)),
+
+class _Load(NamedTuple):
+    """The values of --size and --rate."""
+
+    size_bytes: int
+    per_second: int
+
+
+class _Workload(NamedTuple):
+    """One row of the benchmark."""
+
+    description: str
+    run: Callable[[Trial, _Load], Awaitable[Figures]]
+
+
+_WORKLOADS = {
+    "put": _Workload("Pipelined sends of --size", lambda trial, load: workloads.pipelined(trial, load.size_bytes)),
+    "records": _Workload(
+        "Pipelined JSON with keys and tags", lambda trial, load: workloads.keyed(trial, made_up_orders())
+    ),
+    "send": _Workload(
+        "One send at a time, at --rate", lambda trial, load: workloads.one_at_a_time(trial, load.per_second)
+    ),
+    "tasks": _Workload(f"{TASKS} tasks awaiting sends", lambda trial, load: workloads.awaited(trial)),
+    "consume": _Workload("Reading a backlog, with acks", lambda trial, load: workloads.consume(trial)),
+    "together": _Workload("Sending and reading at once", lambda trial, load: workloads.together(trial)),
+    "transactions": _Workload(f"{TASKS} tasks committing", lambda trial, load: workloads.transactions(trial)),
+    "release": _Workload("Timers that come due together", lambda trial, load: workloads.release(trial)),
+    "topics": _Workload(
+        f"Pipelined sends over {_TOPICS:,} topics", lambda trial, load: workloads.spread(trial, _TOPICS)
+    ),
 }
 _DEFAULT = ("put", "send", "tasks", "consume")
-_LISTING = "\b\nWorkloads:\n" + "\n".join(f"  {name:14}{what}" for name, (what, _) in _WORKLOADS.items())
+_LISTING = "\b\nWorkloads:\n" + "\n".join(f"  {name:14}{each.description}" for name, each in _WORKLOADS.items())
 
 
 @click.command(epilog=f"{_LISTING}\n\n{examples('mqcluster bench', 'mqcluster bench put --size 1KiB --duration 10s')}")
@@ -57,11 +78,11 @@ async def bench(client: Client, names: tuple[str, ...], duration: float, size: i
         for name in dict.fromkeys(names or _DEFAULT):
             progress.update(f"Running {name}", now=True)
             async with own_topics(client) as (topic,):
-                results[name] = await _WORKLOADS[name][1](Trial(client, topic, duration), size, rate)
+                results[name] = await _WORKLOADS[name].run(Trial(client, topic, duration), _Load(size, rate))
     if as_json:
         show_json(results)
     else:
-        rows = [(name, _describe(figures), _WORKLOADS[name][0]) for name, figures in results.items()]
+        rows = [(name, _describe(figures), _WORKLOADS[name].description) for name, figures in results.items()]
         show_table(("WORKLOAD", "RESULT", "WHAT"), rows)
 
 

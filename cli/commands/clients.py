@@ -1,4 +1,4 @@
-"""`mqcluster clients`."""
+"""`mqcluster clients`: listing the live producers and consumers."""
 
 import click
 
@@ -13,8 +13,9 @@ from mqcluster.client.client import Client
 @client_command
 async def clients(client: Client, as_json: bool) -> None:
     """Show the live producers, and the members of consumer groups."""
-    found = await client.admin.clients()
+    infos = await client.admin.clients()
     if as_json:
-        show_json({"clients": [info._asdict() for info in found]})
+        show_json({"clients": [info._asdict() for info in infos]})
     else:
-        show_table(("KIND", "NAME", "GROUP", "TOPIC", "BROKER GROUPS"), [(*c[:4], " ".join(c[4])) for c in found])
+        rows = [(info.kind, info.name, info.group, info.topic, " ".join(info.broker_groups)) for info in infos]
+        show_table(("KIND", "NAME", "GROUP", "TOPIC", "BROKER GROUPS"), rows)

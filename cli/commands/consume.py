@@ -1,4 +1,4 @@
-"""`mqcluster consume`."""
+"""`mqcluster consume`: printing a topic's messages, or running a command for each."""
 
 import gc
 from typing import Any, cast
@@ -16,7 +16,7 @@ from mqcluster.client.consumer.options import ReadOptions
 from mqcluster.protocol.errors import Unavailable
 from mqcluster.protocol.limits import MIB
 
-# A reply's messages are all alive at once, and would set off collections that find nothing.
+# A reply's messages all exist at once. At the usual threshold they would start collections that free nothing.
 _GC_THRESHOLD = 200_000
 # Each command holds three descriptors, of the 1,024 that a process usually may have.
 _MAX_CONCURRENCY = 256
@@ -88,7 +88,8 @@ def consume(
         raise click.UsageError("--concurrency runs commands for a group. Give --exec and --group too.")
     if options["broadcast"] is not None and group is None:
         raise click.UsageError("--broadcast names a member of a group. Give --group too.")
-    reader, jsonl = ConsumeRun(topic, cast(ReadOptions, options), count), output_format == "jsonl"
+    reader = ConsumeRun(topic, cast(ReadOptions, options), count)
+    jsonl = output_format == "jsonl"
 
     async def run() -> None:
         async with until_signalled(reader.drain) as scope, connect(servers, timeout=options["timeout"]) as client:
@@ -97,16 +98,16 @@ def consume(
             elif group is not None:
                 await reader.print_in_group(client, group, jsonl=jsonl)
             elif command is not None:
-                await reader.execute_alone(client, command)
+                await reader.execute_without_group(client, command)
             else:
-                await reader.print_alone(client, jsonl=jsonl)
+                await reader.print_without_group(client, jsonl=jsonl)
         if group is not None and reader.drain.finished and not scope.cancelled_caught:
-            cut_short = count not in (None, reader.taken)  # the group keeps its place, so nothing else is left undone
+            interrupted = count not in (None, reader.taken)  # the group keeps its place, so nothing else is left undone
         else:
             # A signal is the only way to end an open-ended read, so only then is it not a failure.
             open_ended = count is None and options["idle"] is None
-            cut_short = (scope.cancelled_caught or reader.drain.begun) and not open_ended
-        if cut_short:
+            interrupted = (scope.cancelled_caught or reader.drain.begun) and not open_ended
+        if interrupted:
             raise click.Abort
 
     gc.set_threshold(_GC_THRESHOLD)
@@ -114,5 +115,7 @@ def consume(
     try:
         trio.run(run)
     except Unavailable as error:
-        taken = f"it stopped after {counted(reader.taken, 'message')}"
-        raise Unavailable(str(error).replace("nothing was done", taken) if reader.taken else str(error)) from None
+        if not reader.taken:
+            raise
+        progress = f"it stopped after {counted(reader.taken, 'message')}"
+        raise Unavailable(str(error).replace("nothing was done", progress)) from None

@@ -1,4 +1,4 @@
-"""`mqcluster dashboard`."""
+"""`mqcluster dashboard`: printing a link that logs in to the dashboard."""
 
 import click
 

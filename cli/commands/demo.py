@@ -1,9 +1,10 @@
-"""`mqcluster demo`."""
+"""`mqcluster demo`: sending through a failover, and checking that nothing is lost."""
 
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 import trio
@@ -21,7 +22,12 @@ _TOPIC = "orders"
 _MESSAGES = 50_000
 _CUSTOMERS = 100
 
-Order = tuple[str | None, bytes]  # shard key and body
+
+class Order(NamedTuple):
+    """A message of the demo."""
+
+    customer: str | None  # its shard key
+    body: bytes
 
 
 @click.command(epilog=examples("mqcluster demo"))
@@ -31,7 +37,7 @@ def demo() -> None:
 
 
 async def _run() -> None:
-    sent: list[Order] = [(f"customer-{n % _CUSTOMERS}", b"order %d" % n) for n in range(_MESSAGES)]
+    sent = [Order(f"customer-{number % _CUSTOMERS}", b"order %d" % number) for number in range(_MESSAGES)]
     async with until_signalled() as scope:
         with tempfile.TemporaryDirectory(prefix="mqcluster-demo-") as root:
             group = LocalGroup(Path(root), free_addresses(3))
@@ -40,7 +46,7 @@ async def _run() -> None:
                 await _send_through_a_kill(client, group, sent)
                 say("Reading them back from the two brokers that are left.")
                 async with client.subscribe(_TOPIC, idle=0.2, timeout=30) as messages:
-                    received = [(message.shard_key, message.body) async for message in messages]
+                    received = [Order(message.shard_key, message.body) async for message in messages]
     if scope.cancelled_caught:
         raise click.Abort
     say("Stopped the brokers, and deleted their data.")

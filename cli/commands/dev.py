@@ -1,4 +1,4 @@
-"""`mqcluster dev`."""
+"""`mqcluster dev`: running a local group to develop against."""
 
 import socket
 import tempfile
@@ -55,26 +55,32 @@ def dev(
     log_format: str,
 ) -> None:
     """Run a local group to develop against, until Ctrl-C. It prints the addresses once the group is ready."""
-    own_options, gateways = {}, _count_up(rocketmq, brokers) if rocketmq else []
+    own_options = {}
+    gateways = _gateway_addresses(rocketmq, brokers) if rocketmq else []
     for number in range(brokers):
         preferred = port + _HTTP_PORT_OFFSET + number
-        http = _claim(http_port + number, "--http-port") if http_port else _prefer(preferred, gateways)
-        own_options[_claim(port + number, "--port")] = ["--http", http]
+        http = (
+            _free_address(http_port + number, "--http-port") if http_port else _preferred_address(preferred, gateways)
+        )
+        own_options[_free_address(port + number, "--port")] = ["--http", http]
     for own, gateway in zip(own_options.values(), gateways, strict=False):
-        own += ["--rocketmq", gateway, *["--rocketmq-anonymous"] * rocketmq_anonymous]
+        own += ["--rocketmq", gateway]
+        if rocketmq_anonymous:
+            own.append("--rocketmq-anonymous")
     trio.run(_run, data_dir, ["--log-level", log_level, "--log-format", log_format], own_options, gateways)
 
 
-def _count_up(first: str, count: int) -> list[str]:
+def _gateway_addresses(first: str, count: int) -> list[str]:
     host, port = split_address(first)
     if host != _HOST or not 0 < port <= 65536 - count:
         raise click.BadParameter(
             f"give {_HOST} and the first of {count} ports, such as {_HOST}:9876.", param_hint="--rocketmq"
         )
-    return [_claim(port + number, "--rocketmq") for number in range(count)]
+    return [_free_address(port + number, "--rocketmq") for number in range(count)]
 
 
-def _claim(port: int, option: str) -> str:
+def _free_address(port: int, option: str) -> str:
+    """Return the port's address, after checking that it is free."""
     try:
         socket.create_server((_HOST, port)).close()
     except OSError as error:
@@ -84,9 +90,10 @@ def _claim(port: int, option: str) -> str:
     return join_address(_HOST, port)
 
 
-def _prefer(port: int, promised: list[str]) -> str:
+def _preferred_address(port: int, promised: list[str]) -> str:
+    """Return the port's address if it is free and not promised to a gateway. Otherwise the broker picks a port."""
     with suppress(BrokerFailed, OverflowError):
-        if (address := _claim(port, "--http-port")) not in promised:
+        if (address := _free_address(port, "--http-port")) not in promised:
             return address
     return join_address(_HOST, 0)
 
@@ -104,8 +111,9 @@ async def _run(
                 for address, process in group.processes.items():
                     say(f"  {address}  process {process.pid}  log {group.log_file(address)}")
                 async with connect(group.servers) as client:
-                    for link in list((await client.admin.dashboard_links(MAX_LINK_LIFETIME_S)).values())[:1]:
-                        say(f"Dashboard: {link}")
+                    links = await client.admin.dashboard_links(MAX_LINK_LIFETIME_S)
+                if links:
+                    say(f"Dashboard: {next(iter(links.values()))}")
                 if gateways:
                     say(f"namesrvAddr for RocketMQ's clients: {';'.join(gateways)}")
                 say("Ctrl-C stops it" + ("." if data_dir else ", and deletes its data. To keep that, give --data-dir."))
@@ -114,7 +122,7 @@ async def _run(
 
 
 async def _watch(group: LocalGroup) -> None:
-    """A broker that ends stays down, since people kill them to try a failover."""
+    """Report each broker that ends. It stays down, since people kill them to try a failover."""
     running = dict(group.processes)
     while running:
         await trio.sleep(_POLL_S)

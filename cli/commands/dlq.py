@@ -1,11 +1,10 @@
-"""`mqcluster dlq`."""
+"""`mqcluster dlq`: listing, redriving and purging dead letters."""
 
 import click
 
-from mqcluster.cli.commands.group import group_argument
 from mqcluster.cli.io.listing import show_pages
 from mqcluster.cli.io.terminal import counted, one_line, say
-from mqcluster.cli.options import examples, json_option, yes_option
+from mqcluster.cli.options import examples, group_argument, json_option, yes_option
 from mqcluster.cli.runtime.running import ask, client_command
 from mqcluster.client.client import Client
 from mqcluster.client.json_forms import dead_letter_json
@@ -24,7 +23,8 @@ def dlq() -> None:
 @client_command
 async def list_letters(client: Client, name: str, as_json: bool) -> None:
     """List the dead letters, each with its last error. --json has their bodies too, one object a line."""
-    pages, columns = client.admin.dead_letter_pages(name), ("id", "topic", "attempt", "died_at", "error")
+    pages = client.admin.dead_letter_pages(name)
+    columns = ("id", "topic", "attempt", "died_at", "error")
     await show_pages(pages, dead_letter_json, columns, as_json=as_json, if_empty=f"Group {name} has no dead letters.")
 
 
@@ -44,7 +44,7 @@ async def redrive(client: Client, name: str, message_id: str | None) -> None:
 @client_command
 async def purge(client: Client, name: str, message_id: str | None, yes: bool) -> None:
     """Delete dead letters."""
-    count = sum(feed.dead_letters for feed in (await client.admin.group(name)).feeds)
+    count = sum(subscription.dead_letters for subscription in (await client.admin.group(name)).feeds)
     which = f"the {counted(count, 'dead letter')}" if message_id is None else f"dead letter {one_line(message_id)}"
     await ask(f"Delete {which} of group {name}?", yes=yes)
     say(f"Deleted {counted(await client.admin.purge(name, message_id), 'dead letter')} of group {name}.")

@@ -1,4 +1,4 @@
-"""`mqcluster group`."""
+"""`mqcluster group`: showing and changing consumer groups."""
 
 from typing import Any
 
@@ -6,13 +6,13 @@ import click
 
 from mqcluster.cli.io.terminal import counted, one_line, say, show, show_json, show_table
 from mqcluster.cli.options import (
-    GROUP,
     START,
     TOPIC,
     Parsed,
     check_one_filter,
     examples,
     filter_options,
+    group_argument,
     json_option,
     yes_option,
 )
@@ -21,10 +21,8 @@ from mqcluster.client.client import Client
 from mqcluster.client.consumer.subscription import Start
 from mqcluster.client.json_forms import consumer_group_json
 from mqcluster.protocol.errors import InvalidRequest
-from mqcluster.protocol.reports import FeedInfo, QueueProgress
+from mqcluster.protocol.reports import ConsumerGroupInfo, FeedInfo, QueueProgress
 from mqcluster.protocol.util.times import format_duration_ms, parse_levels_ms
-
-group_argument = click.argument("name", metavar="GROUP", type=GROUP)
 
 
 def _parse_delays(text: str) -> list[float]:
@@ -48,13 +46,7 @@ async def list_groups(client: Client, as_json: bool) -> None:
         show_json({"groups": [consumer_group_json(info) for info in groups]})
     elif groups:
         headings = ("GROUP", "TOPIC", "BROADCAST", "MEMBERS", "LAG", "RETRYING", "DEAD", "OLDEST UNREAD")
-        rows: list[tuple[object, ...]] = []
-        for info in groups:
-            rows += [
-                (info.name, f.topic, f.broadcast, len(f.members), f.lag, f.retrying, f.dead_letters, _age(f))
-                for f in info.feeds
-            ] or [(info.name, None, None, 0, 0, 0, 0, None)]
-        show_table(headings, rows)
+        show_table(headings, [row for info in groups for row in _rows(info)])
     else:
         say("There are no groups. Start one with: mqcluster consume TOPIC --group GROUP")
 
@@ -72,8 +64,8 @@ async def show_group(client: Client, name: str, as_json: bool) -> None:
     show(f"Group {info.name}: lag {info.lag:,}")
     show(f"Max retries: {'the default' if info.max_retries is None else info.max_retries}")
     show(f"Retry delays: {' '.join(map(format_duration_ms, info.retry_delays_ms))}")
-    for feed in info.feeds:
-        _show_feed(feed)
+    for subscription in info.feeds:
+        _show_subscription(subscription)
 
 
 @group.command(
@@ -117,34 +109,64 @@ async def reset(client: Client, name: str, topic: str, to: Start, yes: bool) -> 
 async def delete(client: Client, name: str, yes: bool) -> None:
     """Delete a group that has no live members, with its positions, retries and dead letters."""
     info = await client.admin.group(name)
-    dead = counted(sum(feed.dead_letters for feed in info.feeds), "dead letter")
+    dead = counted(sum(subscription.dead_letters for subscription in info.feeds), "dead letter")
     await ask(f"Delete group {name}, which has a lag of {info.lag:,} and {dead}?", yes=yes)
     await client.admin.delete_group(name)
     say(f"Group {name} is deleted.")
 
 
-def _show_feed(feed: FeedInfo) -> None:
-    show(f"\nTopic {feed.topic}" + (f", broadcast member {feed.broadcast}" if feed.broadcast else ""))
-    if feed.filter is not None:
-        show(f"Filter ({feed.filter_kind}): {one_line(feed.filter)}")
-    oldest = f", oldest unread {age} ago" if (age := _age(feed)) else ""
-    show(f"Lag {feed.lag:,}, {feed.retrying:,} retrying, {counted(feed.dead_letters, 'dead letter')}{oldest}")
-    if feed.members:
-        owned = [
-            (member, " ".join(_label(feed, q) for q in feed.queues if q.owner == member) or None)
-            for member in feed.members
-        ]
-        show_table(("MEMBER", "QUEUES"), owned)
+def _rows(info: ConsumerGroupInfo) -> list[tuple[object, ...]]:
+    if not info.feeds:
+        return [(info.name, None, None, 0, 0, 0, 0, None)]
+    return [
+        (
+            info.name,
+            subscription.topic,
+            subscription.broadcast,
+            len(subscription.members),
+            subscription.lag,
+            subscription.retrying,
+            subscription.dead_letters,
+            _oldest_unread_age(subscription),
+        )
+        for subscription in info.feeds
+    ]
+
+
+def _show_subscription(subscription: FeedInfo) -> None:
+    broadcast = f", broadcast member {subscription.broadcast}" if subscription.broadcast else ""
+    show(f"\nTopic {subscription.topic}{broadcast}")
+    if subscription.filter is not None:
+        show(f"Filter ({subscription.filter_kind}): {one_line(subscription.filter)}")
+    age = _oldest_unread_age(subscription)
+    oldest = f", oldest unread {age} ago" if age else ""
+    dead = counted(subscription.dead_letters, "dead letter")
+    show(f"Lag {subscription.lag:,}, {subscription.retrying:,} retrying, {dead}{oldest}")
+    if subscription.members:
+        show_table(
+            ("MEMBER", "QUEUES"), [(member, _queues_of(subscription, member)) for member in subscription.members]
+        )
     else:
         show("No live members")
-    show_table(("QUEUE", "OFFSET", "LAG", "OWNER"), [(_label(feed, q), q.offset, q.lag, q.owner) for q in feed.queues])
+    rows = [(_queue_label(subscription, queue), queue.offset, queue.lag, queue.owner) for queue in subscription.queues]
+    show_table(("QUEUE", "OFFSET", "LAG", "OWNER"), rows)
 
 
-def _label(feed: FeedInfo, queue: QueueProgress) -> str:
-    spread = feed.queues[0].broker_group != feed.queues[-1].broker_group
-    return f"{queue.broker_group}/{queue.queue}" if spread else str(queue.queue)
+def _queues_of(subscription: FeedInfo, member: str) -> str | None:
+    labels = [_queue_label(subscription, queue) for queue in subscription.queues if queue.owner == member]
+    return " ".join(labels) or None
 
 
-def _age(feed: FeedInfo) -> str | None:
-    age_ms = feed.oldest_unread_age_ms
-    return None if age_ms is None else format_duration_ms(max(age_ms, 0) if age_ms < 1000 else round(age_ms, -3))
+def _queue_label(subscription: FeedInfo, queue: QueueProgress) -> str:
+    """A queue's number comes with its broker group if the topic is in several."""
+    is_spread = subscription.queues[0].broker_group != subscription.queues[-1].broker_group
+    return f"{queue.broker_group}/{queue.queue}" if is_spread else str(queue.queue)
+
+
+def _oldest_unread_age(subscription: FeedInfo) -> str | None:
+    age_ms = subscription.oldest_unread_age_ms
+    if age_ms is None:
+        return None
+    if age_ms < 1000:
+        return format_duration_ms(max(age_ms, 0))
+    return format_duration_ms(round(age_ms, -3))  # to the second

@@ -1,4 +1,4 @@
-"""`mqcluster join`."""
+"""`mqcluster join`: running a broker, and all of its settings."""
 
 from typing import Any
 
@@ -42,7 +42,8 @@ from mqcluster.protocol.util.times import format_duration_ms, parse_levels_ms
 
 
 def _parse_levels_s(text: str) -> tuple[float, ...]:
-    check_levels(levels_ms := parse_levels_ms(text))
+    levels_ms = parse_levels_ms(text)
+    check_levels(levels_ms)
     return tuple(level_ms / 1000 for level_ms in levels_ms)
 
 

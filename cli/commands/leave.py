@@ -1,4 +1,4 @@
-"""`mqcluster leave`."""
+"""`mqcluster leave`: removing a broker from its group."""
 
 import click
 

@@ -1,9 +1,8 @@
-"""`mqcluster message`."""
+"""`mqcluster message`: finding, tracing and cancelling messages."""
 
 import json
 from contextlib import aclosing, suppress
 from datetime import datetime
-from typing import Any
 
 import click
 
@@ -39,15 +38,20 @@ def message() -> None:
 @client_command
 async def find(client: Client, topic: str, key: str, since: datetime | None, limit: int | None, as_json: bool) -> None:
     """Find the messages with a key, oldest first, and tell what became of each."""
-    limit, count = limit or (None if as_json else _READABLE_LIMIT), 0
+    if limit is None and not as_json:
+        limit = _READABLE_LIMIT
+    wanted = None if limit is None else limit + 1  # one more tells whether there are others
+    count = 0
     with suppress(BrokenPipeError):
-        async with aclosing(client.admin.message_pages(topic, key, since=since, limit=limit and limit + 1)) as pages:
+        async with aclosing(client.admin.message_pages(topic, key, since=since, limit=wanted)) as pages:
             async for page in pages:
-                for story in page:
+                for trace in page:
                     if count == limit:
                         say(f"Stopped after {counted(count, 'message')}. There are more: give --limit or --since.")
                         return
-                    text = _as_json(story) if as_json else "\n" * bool(count) + _as_text(story)
+                    text = _as_json(trace) if as_json else _as_text(trace)
+                    if count and not as_json:
+                        text = f"\n{text}"
                     await write_stdout(text.encode())
                     count += 1
         if not count:
@@ -60,9 +64,10 @@ async def find(client: Client, topic: str, key: str, since: datetime | None, lim
 @client_command
 async def show(client: Client, message_id: str, as_json: bool) -> None:
     """Show a message, by the id in its receipt, and tell what became of it."""
-    story = await client.admin.show_message(message_id)
+    trace = await client.admin.show_message(message_id)
+    text = _as_json(trace) if as_json else _as_text(trace)
     with suppress(BrokenPipeError):
-        await write_stdout((_as_json if as_json else _as_text)(story).encode())
+        await write_stdout(text.encode())
 
 
 @message.command(epilog=examples(_CANCEL))
@@ -79,31 +84,32 @@ async def cancel(client: Client, message_id: str, yes: bool) -> None:
     say(f"Message {message_id} is cancelled.")
 
 
-def _as_json(story: MessageStory) -> str:
-    return json.dumps(trace_json(story)) + "\n"
+def _as_json(trace: MessageStory) -> str:
+    return json.dumps(trace_json(trace)) + "\n"
 
 
-def _as_text(story: MessageStory) -> str:
-    found, stored = story.message, story.state == STORED
-    place = f"{found.topic}, broker group {found.broker_group}, queue {found.queue}"
+def _as_text(trace: MessageStory) -> str:
+    traced = trace.message
+    stored = trace.state == STORED
+    place = f"{traced.topic}, broker group {traced.broker_group}, queue {traced.queue}"
     fields = {
-        "Topic": f"{place}, offset {found.offset}" if stored else place,
-        "Sent": format_time(story.sent_at),
-        "Transaction": story.producer_group and f"of producer group {story.producer_group}",
-        "Due": found.due_at and format_time(found.due_at),
-        "Stored": stored and found.stored_at != story.sent_at and format_time(found.stored_at),
-        "Tag": found.tag,
-        "Keys": ", ".join(found.keys),
-        "Shard key": found.shard_key,
-        "Properties": ", ".join(f"{name}={value}" for name, value in found.properties.items()),
-        "Body": _preview(found.body),
+        "Topic": f"{place}, offset {traced.offset}" if stored else place,
+        "Sent": format_time(trace.sent_at),
+        "Transaction": trace.producer_group and f"of producer group {trace.producer_group}",
+        "Due": traced.due_at and format_time(traced.due_at),
+        "Stored": stored and traced.stored_at != trace.sent_at and format_time(traced.stored_at),
+        "Tag": traced.tag,
+        "Keys": ", ".join(traced.keys),
+        "Shard key": traced.shard_key,
+        "Properties": ", ".join(f"{name}={value}" for name, value in traced.properties.items()),
+        "Body": _preview(traced.body),
     }
     lines = [f"{name:<12} {one_line(str(value))}" for name, value in fields.items() if value]
-    if story.groups:
-        lines += format_table(("GROUP", "STATE", "FAILURES", "LAST ERROR"), map(_as_row, story.groups))
+    if trace.groups:
+        lines += format_table(("GROUP", "STATE", "FAILURES", "LAST ERROR"), map(_as_row, trace.groups))
     elif stored:
         lines.append("No consumer group reads this topic.")
-    return f"Message {found.id}: {story.state}\n" + "".join(f"  {line}\n" for line in lines)
+    return f"Message {traced.id}: {trace.state}\n" + "".join(f"  {line}\n" for line in lines)
 
 
 def _preview(body: bytes) -> str:
@@ -111,7 +117,7 @@ def _preview(body: bytes) -> str:
     return f"{text}... ({format_size(len(body))}; --json has it all)" if len(body) > _PREVIEW_BYTES else text
 
 
-def _as_row(progress: GroupProgress) -> tuple[Any, ...]:
+def _as_row(progress: GroupProgress) -> tuple[object, ...]:
     name = progress.group if progress.broadcast is None else f"{progress.group} ({progress.broadcast})"
     state = progress.state
     if progress.member is not None:

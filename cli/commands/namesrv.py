@@ -1,4 +1,4 @@
-"""`mqcluster namesrv`."""
+"""`mqcluster namesrv`: running a name server."""
 
 from typing import Any
 

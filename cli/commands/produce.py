@@ -1,4 +1,4 @@
-"""`mqcluster produce`."""
+"""`mqcluster produce`: sending messages from arguments, a file or stdin."""
 
 import gzip
 import os
@@ -16,7 +16,7 @@ from mqcluster.cli.io.lines import GivenLines, LineReader
 from mqcluster.cli.io.templates import Template
 from mqcluster.cli.io.terminal import Progress, printable, say
 from mqcluster.cli.options import TEXT, TIME, TOPIC, Parsed, attribute_options, examples, parse_seconds, parse_time
-from mqcluster.cli.runtime.produce_loop import Upload
+from mqcluster.cli.runtime.produce_loop import ProduceRun
 from mqcluster.cli.runtime.running import server_options, until_signalled
 from mqcluster.client.client import connect
 from mqcluster.client.producer.records import draft_message
@@ -96,25 +96,29 @@ def produce(
     if typed:
         say("Type one message a line, and end with Ctrl-D.")
     with ExitStack() as stack:
-        source: LineReader | GivenLines = GivenLines([os.fsencode(body) for body in bodies])
-        if not bodies:
+        source: LineReader | GivenLines
+        if bodies:
+            source = GivenLines([os.fsencode(body) for body in bodies])
+        else:
             opener = gzip.open if (path or "").lower().endswith(".gz") else click.open_file
             file = stack.enter_context(opener(path or "-", "rb"))
             source = LineReader(cast(BufferedIOBase, file), template.limit_bytes)
-        upload = Upload(topic, source, template, as_json)
+        run = ProduceRun(topic, source, template, as_json)
         try:
             with Progress(wanted=not typed and not (as_json and sys.stdout.isatty())) as progress:
-                trio.run(_send, upload, servers, timeout, compress, progress)
+                trio.run(_send, run, servers, timeout, compress, progress)
         except (Error, OSError) as error:
-            raise click.ClickException(printable(f"{error}\n{upload.account()}")) from None
-    say(upload.summary())
+            raise click.ClickException(printable(f"{error}\n{run.describe_failure()}")) from None
+    say(run.describe_success())
     for field in sorted(template.unseen_fields):
         say(f"Warning: no line had a value in the field {field!r}. Check its spelling.")
 
 
-async def _send(upload: Upload, servers: tuple[str, ...], timeout_s: float, compress: bool, progress: Progress) -> None:
+async def _send(
+    run: ProduceRun, servers: tuple[str, ...], timeout_s: float, compress: bool, progress: Progress
+) -> None:
     async with until_signalled() as scope, connect(servers, timeout=timeout_s, compress=compress) as client:
-        await upload.run(client, progress)
+        await run.send_all(client, progress)
     if scope.cancelled_caught:
         raise Error("interrupted.")
 
@@ -128,12 +132,13 @@ def _make_template(
     **given: Any,
 ) -> Template:
     delays = {"--delay": "delay", "--delay-level": "delay_level", "--at": "deliver_at"}
-    if len(ways := [flag for flag, name in delays.items() if given[name] is not None]) > 1:
+    ways = [flag for flag, name in delays.items() if given[name] is not None]
+    if len(ways) > 1:
         raise click.UsageError(f"{' and '.join(ways)} were given together, but a message has one due time. Give one.")
     shared = {name: value for name, value in given.items() if value not in (None, ())}
     if "properties" in shared:
         shared["properties"] = dict(shared["properties"])
-    # What is wrong with every message is wrong usage, and not the fault of line 1.
+    # Check the options on an empty message, so that a bad one is reported as wrong usage and not blamed on line 1.
     checked: Any = {"properties": shared.get("properties"), "dedup_key": dedup_key}
     draft_message(b"", given["tag"], given["keys"], given["shard_key"], checked)
     fields = {"tag": tag_field, "keys": key_field, "shard_key": shard_key_field}

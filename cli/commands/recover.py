@@ -1,4 +1,4 @@
-"""`mqcluster recover`."""
+"""`mqcluster recover`: starting a group again from one stopped broker's data."""
 
 import shlex
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`mqcluster relay`."""
+"""`mqcluster relay`: sending the rows of a database's outbox."""
 
 import logging
 import signal

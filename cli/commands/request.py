@@ -1,4 +1,4 @@
-"""`mqcluster request`."""
+"""`mqcluster request`: sending a request and printing its reply."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""`mqcluster restore`."""
+"""`mqcluster restore`: making a new broker group from a backup."""
 
 import shlex
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`mqcluster routes`."""
+"""`mqcluster routes`: showing where each topic is."""
 
 import click
 
@@ -16,8 +16,8 @@ async def routes(client: Client, as_json: bool) -> None:
 
     Without a name server, the leaders answer.
     """
-    found = await client.admin.routes()
+    rows = await client.admin.routes()
     if as_json:
-        show_json({"routes": [route._asdict() for route in found]})
+        show_json({"routes": [route._asdict() for route in rows]})
     else:
-        show_table(("TOPIC", "BROKER GROUP", "LEADER", "WRITTEN", "READ"), found)
+        show_table(("TOPIC", "BROKER GROUP", "LEADER", "WRITTEN", "READ"), rows)

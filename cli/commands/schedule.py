@@ -1,4 +1,4 @@
-"""`mqcluster schedule`."""
+"""`mqcluster schedule`: showing delayed messages, and setting the delay levels."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""`mqcluster scrub`."""
+"""`mqcluster scrub`: having every broker check and repair its data."""
 
 import click
 import trio

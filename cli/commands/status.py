@@ -1,4 +1,4 @@
-"""`mqcluster status`, once or again and again."""
+"""`mqcluster status`: showing or watching each group's leader and brokers."""
 
 import json
 import shutil
@@ -7,7 +7,6 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
-from itertools import chain
 
 import click
 import trio
@@ -21,7 +20,8 @@ from mqcluster.client.json_forms import broker_group_json, format_time
 from mqcluster.protocol.errors import Unavailable
 from mqcluster.protocol.reports import GroupStatus, MemberStatus
 
-_INTERVAL_S, _SHORTEST_INTERVAL_S = 1.0, 0.1
+_INTERVAL_S = 1.0
+_SHORTEST_INTERVAL_S = 0.1
 # A watch says this soon that nothing answers, or it would show a healthy group for the whole --timeout.
 _WATCH_TIMEOUT_S = 2.0
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
@@ -55,8 +55,11 @@ def status(servers: tuple[str, ...], timeout: float, as_json: bool, watch: bool,
 
 
 class _Watch:
+    """`status --watch`: it reports again and again, and connects anew after each outage."""
+
     def __init__(self, interval_s: float, *, as_json: bool) -> None:
-        self._interval_s, self._as_json = interval_s, as_json
+        self._interval_s = interval_s
+        self._as_json = as_json
         # Name servers forget a group that is down, which is the one that a watch must keep showing.
         self._seen: dict[str, GroupStatus] = {}
 
@@ -67,19 +70,28 @@ class _Watch:
                     await self._report([], [], await self._until_outage(servers, timeout_s))
 
     async def _until_outage(self, servers: tuple[str, ...], timeout_s: float) -> str:
-        """Each outage ends the client, which would refuse a group that has been made anew, as `dev` does."""
+        """Report until nothing answers, and return why.
+
+        Each outage gets a new client: the old one would refuse a group that `dev` has made anew at the same address.
+        """
         known = [member.address for group in self._seen.values() for member in group.members]
         try:
             async with connect([*servers, *known], timeout=timeout_s) as client:
                 while True:
-                    await self._report(*await client.admin._status_and_missing(), None)
+                    groups, missing = await client.admin._status_and_missing()
+                    await self._report(groups, missing, None)
         except Unavailable as error:
             return str(error).removeprefix("the deadline passed, and nothing was done: ")
 
     async def _report(self, answers: list[GroupStatus], missing: list[str], error: str | None) -> None:
-        self._seen = {name: _gone(group) for name, group in self._seen.items()} | {g.name: g for g in answers}
-        time, groups = format_time(datetime.now(UTC)), [group for _, group in sorted(self._seen.items())]
-        lines = chain([time], [f"No answer: {one_line(error)}"] if error else [], _as_lines(groups, missing))
+        self._seen = {name: _as_unreachable(group) for name, group in self._seen.items()}
+        self._seen.update((group.name, group) for group in answers)
+        groups = [self._seen[name] for name in sorted(self._seen)]
+        time = format_time(datetime.now(UTC))
+        lines = [time]
+        if error:
+            lines.append(f"No answer: {one_line(error)}")
+        lines += _as_lines(groups, missing)
         if self._as_json:
             text = json.dumps(
                 {"time": time, "groups": list(map(broker_group_json, groups)), "missing": missing, "error": error}
@@ -92,16 +104,19 @@ class _Watch:
         await trio.sleep(self._interval_s)
 
 
-def _gone(group: GroupStatus) -> GroupStatus:
+def _as_unreachable(group: GroupStatus) -> GroupStatus:
     members = tuple(MemberStatus(member.address, "unreachable") for member in group.members)
-    return GroupStatus(group.name, group.id, 0, None, 0, members)
+    return GroupStatus(group.name, group.id, term=0, leader=None, log_bytes=0, members=members)
 
 
 def _fit_to_screen(lines: Iterable[str]) -> list[str]:
-    """More than a screenful would scroll its own start away. The last row is the cursor's."""
+    """Wrap the lines, and leave out those that would scroll the first away. The last row is left for the cursor."""
     width, height = shutil.get_terminal_size()
     rows = [row for line in lines for row in textwrap.wrap(line, width)]
-    return rows if len(rows) < height else [*rows[: height - 2], f"({len(rows) - height + 2} more lines)"]
+    if len(rows) < height:
+        return rows
+    shown = height - 2
+    return [*rows[:shown], f"({len(rows) - shown} more lines)"]
 
 
 def _as_lines(groups: list[GroupStatus], missing: list[str]) -> Iterator[str]:

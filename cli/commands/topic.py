@@ -1,4 +1,4 @@
-"""`mqcluster topic`."""
+"""`mqcluster topic`: creating, resizing, showing and deleting topics."""
 
 from collections.abc import Callable
 from functools import partial
@@ -53,14 +53,25 @@ async def update(client: Client, name: str, as_json: bool, yes: bool, **counts: 
 
     To shrink it, lower the write count, let the groups drain the other queues, and then lower the read count.
     """
-    write = counts["queues"] if counts["write_queues"] is None else counts["write_queues"]
-    written = {share.broker_group: share.write_queues for share in (await client.admin.topic(name)).shares}
-    chosen = [counts["broker_group"]] if counts["broker_group"] else filter(written.get, written)
-    joining = counts["read_queues"] if write is None else write
-    if any(write not in (None, written[group]) if group in written else joining for group in chosen):
+    if _moves_shard_keys(await client.admin.topic(name), **counts):
         say("Changing the write count moves shard keys: a key's new messages may overtake its unread ones.")
         await ask(f"Change the write count of {name}?", yes=yes)
     _report(await client.admin.update_topic(name, **counts), as_json)
+
+
+def _moves_shard_keys(
+    info: TopicInfo, queues: int | None, write_queues: int | None, read_queues: int | None, broker_group: str | None
+) -> bool:
+    """Tell whether an update with these counts changes how many queues are written in some broker group."""
+    new_count = queues if write_queues is None else write_queues
+    old_counts = {share.broker_group: share.write_queues for share in info.shares}
+    if broker_group and broker_group not in old_counts:  # the topic is being added to that group
+        return bool(read_queues if new_count is None else new_count)
+    if new_count is None:
+        return False
+    if broker_group:
+        return old_counts[broker_group] != new_count
+    return any(old_count not in (0, new_count) for old_count in old_counts.values())
 
 
 def _report(info: TopicInfo, as_json: bool) -> None:
@@ -69,7 +80,8 @@ def _report(info: TopicInfo, as_json: bool) -> None:
     else:
         written = "" if info.write_queues == info.queues else f", and writes to {info.write_queues:,}"
         names = [share.broker_group for share in info.shares]
-        where = "" if names == [DEFAULT_GROUP_NAME] else f" in broker group{'s' * (len(names) > 1)} {', '.join(names)}"
+        noun = "broker groups" if len(names) > 1 else "broker group"
+        where = "" if names == [DEFAULT_GROUP_NAME] else f" in {noun} {', '.join(names)}"
         say(f"Topic {info.name} has {counted(info.queues, 'queue')}{where}{written}.")
 
 
@@ -82,7 +94,11 @@ async def list_topics(client: Client, as_json: bool) -> None:
     if as_json:
         show_json({"topics": [topic_json(info) for info in topics]})
     elif topics:
-        rows = [(t.name, s.broker_group, s.read_queues, s.write_queues, s.messages) for t in topics for s in t.shares]
+        rows = [
+            (info.name, share.broker_group, share.read_queues, share.write_queues, share.messages)
+            for info in topics
+            for share in info.shares
+        ]
         show_table(("TOPIC", "BROKER GROUP", "QUEUES", "WRITTEN", "MESSAGES"), rows)
     else:
         say("There are no topics. Create one with: mqcluster topic create TOPIC")

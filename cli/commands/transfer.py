@@ -1,4 +1,4 @@
-"""`mqcluster transfer`."""
+"""`mqcluster transfer`: making a broker the leader."""
 
 import click
 

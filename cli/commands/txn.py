@@ -1,4 +1,4 @@
-"""`mqcluster txn`."""
+"""`mqcluster txn`: listing and deciding open transactions."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""`user`: adding users, changing their rights, and rotating their secrets."""
+"""`mqcluster user`: adding users, changing their rights, and rotating their secrets."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -46,7 +46,7 @@ def user() -> None:
 @folder_option
 def add(name: str, path: Path, **rights: Any) -> None:
     """Add a user, and write the one file that its clients need."""
-    _check_some(rights)
+    _require_a_right(rights)
     with open_folder(path) as folder:
         # Some file systems would give names that differ only in case the same file.
         if taken := next((other for other in folder.users() if other.lower() == name.lower()), None):
@@ -61,10 +61,12 @@ def add(name: str, path: Path, **rights: Any) -> None:
 @folder_option
 def grant(name: str, path: Path, **rights: Patterns) -> None:
     """Give a user more rights."""
-    _check_some(rights)
+    _require_a_right(rights)
     with open_folder(path) as folder:
         before = folder.user(name)
-        after: dict[str, Any] = {r: tuple(dict.fromkeys(getattr(before, r) + more)) for r, more in rights.items()}
+        after: dict[str, Any] = {}
+        for right, patterns in rights.items():
+            after[right] = tuple(dict.fromkeys(getattr(before, right) + patterns))
         folder.save_user(replace(before, **after))
     say(folder.copy_advice)
 
@@ -75,7 +77,7 @@ def grant(name: str, path: Path, **rights: Patterns) -> None:
 @folder_option
 def revoke(name: str, path: Path, **rights: Patterns) -> None:
     """Take rights away. Write each pattern as `user list` shows it."""
-    _check_some(rights)
+    _require_a_right(rights)
     with open_folder(path) as folder:
         before = folder.user(name)
         after: dict[str, Any] = {}
@@ -87,7 +89,8 @@ def revoke(name: str, path: Path, **rights: Patterns) -> None:
                     f"Its {right} patterns are: {' '.join(held) or 'none'}"
                 )
             after[right] = tuple(pattern for pattern in held if pattern not in patterns)
-        folder.save_user(changed := replace(before, **after))
+        changed = replace(before, **after)
+        folder.save_user(changed)
     for right, patterns in rights.items():
         for pattern in patterns:
             if changed.may(right, pattern):
@@ -101,13 +104,21 @@ def revoke(name: str, path: Path, **rights: Patterns) -> None:
 def list_users(as_json: bool, path: Path) -> None:
     """List the users and their rights."""
     with open_folder(path) as folder:
-        users = sorted(folder.users().items())
+        users = sorted(folder.users().values(), key=lambda each: each.name)
     if as_json:
-        records = [{"name": n, **{r: getattr(u, r) for r in RIGHTS}, "rotating": len(u.secrets) > 1} for n, u in users]
-        show_json({"users": records})
+        show_json({"users": [_user_json(each) for each in users]})
     else:
-        rows = [(n, *(" ".join(getattr(u, r)) or None for r in RIGHTS), len(u.secrets)) for n, u in users]
-        show_table(("USER", *map(str.upper, RIGHTS), "SECRETS"), rows)
+        show_table(("USER", *map(str.upper, RIGHTS), "SECRETS"), map(_user_row, users))
+
+
+def _user_json(listed: User) -> dict[str, object]:
+    rights = {right: getattr(listed, right) for right in RIGHTS}
+    return {"name": listed.name, **rights, "rotating": len(listed.secrets) > 1}
+
+
+def _user_row(listed: User) -> tuple[object, ...]:
+    patterns = [" ".join(getattr(listed, right)) or None for right in RIGHTS]
+    return listed.name, *patterns, len(listed.secrets)
 
 
 @user.command(epilog=examples("mqcluster user rotate shop"))
@@ -150,6 +161,6 @@ def remove(name: str, yes: bool, path: Path) -> None:
     say(folder.copy_advice)
 
 
-def _check_some(rights: dict[str, Patterns]) -> None:
+def _require_a_right(rights: dict[str, Patterns]) -> None:
     if not any(rights.values()):
         raise click.UsageError("no right was given. Give --produce, --consume or --admin, such as --produce 'orders.*'")

@@ -1,4 +1,4 @@
-"""`mqcluster verify`."""
+"""`mqcluster verify`: checking a stopped broker's data directory."""
 
 import shlex
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`mqcluster worker`: the supervisor of a handler's processes."""
+"""`mqcluster worker`: supervising the processes that run a handler."""
 
 import logging
 import multiprocessing
@@ -63,19 +63,23 @@ def worker(processes: int, **options: Any) -> None:
 
 
 def _supervise(running: list[BaseProcess], wanted: int, options: dict[str, Any], signals: list[int]) -> int:
-    """The first process starts alone, so that a mistake is reported once."""
-    context, start_at = multiprocessing.get_context("spawn"), 0.0
-    proven = context.RawValue("b", False)
+    """Keep the processes running, and return the exit status.
+
+    The others start only when the first has loaded the handler and connected, so that a mistake is reported once.
+    """
+    context = multiprocessing.get_context("spawn")
+    start_at = 0.0
+    handler_loaded = context.RawValue("b", False)
     while wanted and not signals:
-        while len(running) < (wanted if proven.value else 1) and time.monotonic() >= start_at:
-            running.append(context.Process(target=serve, args=(proven,), kwargs=options))
+        while len(running) < (wanted if handler_loaded.value else 1) and time.monotonic() >= start_at:
+            running.append(context.Process(target=serve, args=(handler_loaded,), kwargs=options))
             running[-1].start()
         wait([process.sentinel for process in running], _POLL_S)
         for process in [process for process in running if process.exitcode is not None]:
             running.remove(process)
             if process.exitcode == 0 and options["idle"] is not None:
                 wanted -= 1
-            elif process.exitcode in (FAILED, MISUSED) or not (proven.value or signals):
+            elif process.exitcode in (FAILED, MISUSED) or not (handler_loaded.value or signals):
                 return 2 if process.exitcode == MISUSED else 1
             elif not signals:
                 logger.warning(
@@ -86,6 +90,7 @@ def _supervise(running: list[BaseProcess], wanted: int, options: dict[str, Any],
 
 
 def _stop(running: list[BaseProcess], patience_s: float, signals: list[int]) -> None:
+    """Ask the processes to stop, and kill those that outlast `patience_s`. Ctrl-C or a second signal shortens it."""
     began = time.monotonic()
     for process in running:
         process.terminate()

@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import javaproperties
 
@@ -15,20 +15,28 @@ from mqcluster.protocol.net.address import DEFAULT_ADDRESS, join_address, parse_
 
 T = TypeVar("T")
 
-# The keys that are one option each: the option, and the unit of a key that is a bare number.
+
+class _Option(NamedTuple):
+    """The option that a key sets."""
+
+    name: str
+    unit: str = ""  # for a key whose value is a bare number
+
+
+# The keys that set one option each.
 _PLAIN = {
-    "brokerClusterName": ("cluster-name", None),
-    "dLegerGroup": ("broker-group", None),
-    "brokerName": ("broker-group", None),  # later, so it wins: it is the name that RocketMQ's routes carry
-    "storePathRootDir": ("data-dir", None),
-    "messageDelayLevel": ("delay-levels", None),
-    "fileReservedTime": ("retention", "h"),
-    "deleteWhen": ("delete-hours", None),
-    "autoCreateTopicEnable": ("auto-create-topics", None),
-    "maxMessageSize": ("max-body-size", "b"),
-    "transactionTimeOut": ("transaction-timeout", "ms"),
-    "transactionCheckInterval": ("transaction-check-interval", "ms"),
-    "transactionCheckMax": ("transaction-check-max", None),
+    "brokerClusterName": _Option("cluster-name"),
+    "dLegerGroup": _Option("broker-group"),
+    "brokerName": _Option("broker-group"),  # later, so it wins: it is the name that RocketMQ's routes carry
+    "storePathRootDir": _Option("data-dir"),
+    "messageDelayLevel": _Option("delay-levels"),
+    "fileReservedTime": _Option("retention", "h"),
+    "deleteWhen": _Option("delete-hours"),
+    "autoCreateTopicEnable": _Option("auto-create-topics"),
+    "maxMessageSize": _Option("max-body-size", "b"),
+    "transactionTimeOut": _Option("transaction-timeout", "ms"),
+    "transactionCheckInterval": _Option("transaction-check-interval", "ms"),
+    "transactionCheckMax": _Option("transaction-check-max"),
 }
 _UNITS = {"h": "hours", "b": "bytes", "ms": "milliseconds"}
 _MAPPED = (*_PLAIN, "namesrvAddr", "brokerIP1", "listenPort", "bindAddress", "dLegerPeers", "dLegerSelfId")
@@ -66,6 +74,8 @@ def apply_broker_conf(path: Path, text: str, options: Options) -> list[str]:
 
 
 class _BrokerConf:
+    """A parsed broker.conf. Each public method sets or checks one part of the options, and may add to `notes`."""
+
     def __init__(self, path: Path, text: str, options: Options) -> None:
         self.notes: list[str] = []
         self._options = options
@@ -111,16 +121,17 @@ class _BrokerConf:
             if entry := entries.get(key):
                 if unit and not re.fullmatch("[0-9]+", entry.value):
                     raise entry.error(f"{entry.value!r:.60} is not a number of {_UNITS[unit]}. Write digits alone.")
-                self._options.set(option, entry.value + (unit or ""), entry)
+                self._options.set(option, entry.value + unit, entry)
         if entry := entries.get("namesrvAddr"):
             self._options.set("namesrv", entry.value.replace(";", ","), entry)
         if len({entries[key].value for key in ("brokerName", "dLegerGroup") if key in entries}) > 1:
             self._note_unused("dLegerGroup", "brokerName names the group")
 
     def set_addresses(self) -> None:
-        """RocketMQ has a port for clients and one for Raft. Only the second is known to the peers, so it is the one."""
+        """RocketMQ has a port for clients and one for Raft. We have one port, and take Raft's, which the peers know."""
         options = self._options
-        host, port = self._parse("brokerIP1", _parse_host), self._parse("listenPort", _parse_port)
+        host = self._parse("brokerIP1", _parse_host)
+        port = self._parse("listenPort", _parse_port)
         if own := self._set_peers():
             for key, value, used in zip(("brokerIP1", "listenPort"), (host, port), split_address(own), strict=True):
                 if value not in (None, used):
@@ -136,12 +147,14 @@ class _BrokerConf:
 
     def _set_peers(self) -> str | None:
         """Return this broker's address among them."""
-        peers, self_id = self._parse("dLegerPeers", _parse_peers), self._entries.get("dLegerSelfId")
+        peers = self._parse("dLegerPeers", _parse_peers)
+        self_id = self._entries.get("dLegerSelfId")
         if peers is None:
             if self_id is not None:
                 self._note_unused("dLegerSelfId", "the file has no dLegerPeers")
             return None
-        entry, ids = self._entries["dLegerPeers"], ", ".join(peers)
+        entry = self._entries["dLegerPeers"]
+        ids = ", ".join(peers)
         self._options.set("peers", list(peers.values()), entry)
         if self_id is None:
             if not self._options.is_given("listen"):
@@ -152,8 +165,10 @@ class _BrokerConf:
         return peers[self_id.value]
 
     def check_replicas(self) -> None:
-        role, broker_id = self._parse("brokerRole", _parse_role), self._parse("brokerId", _parse_id)
-        wanted = {
+        """Refuse a file that describes a replicated broker, if the broker would have no peers."""
+        role = self._parse("brokerRole", _parse_role)
+        broker_id = self._parse("brokerId", _parse_id)
+        asks_for_replicas = {
             "brokerRole": role in ("SLAVE", "SYNC_MASTER"),
             "brokerId": broker_id and role is None,
             "totalReplicas": (self._parse("totalReplicas", parse_count) or 1) > 1,
@@ -162,15 +177,18 @@ class _BrokerConf:
             },
         }
         values = self._options.values
-        if set(values["peers"]) <= {values["listen"], values["advertise"]}:
-            for entry in (self._entries[key] for key in wanted if wanted[key]):
-                raise entry.error(
-                    f"{entry.value} means a broker with replicas, but it has no peers, so it would run unreplicated. "
-                    "List the group's brokers (three are advised) with --peers, or with dLegerPeers and dLegerSelfId."
-                )
+        has_peers = not set(values["peers"]) <= {values["listen"], values["advertise"]}
+        asking_keys = [key for key, asks in asks_for_replicas.items() if asks]
+        if asking_keys and not has_peers:
+            entry = self._entries[asking_keys[0]]
+            raise entry.error(
+                f"{entry.value} means a broker with replicas, but it has no peers, so it would run unreplicated. "
+                "List the group's brokers (three are advised) with --peers, or with dLegerPeers and dLegerSelfId."
+            )
 
     def check_store(self) -> None:
-        entry, root = self._entries.get("storePathRootDir"), Path(self._options.values["data_dir"])
+        entry = self._entries.get("storePathRootDir")
+        root = Path(self._options.values["data_dir"])
         if entry and not self._options.is_given("data-dir") and (root / "consumequeue").exists():
             raise entry.error(
                 f"{root} holds RocketMQ's data, which cannot be read. Name an empty folder here or with --data-dir."
@@ -178,7 +196,8 @@ class _BrokerConf:
 
 
 def _parse_properties(path: Path, text: str) -> list[Entry]:
-    entries, line = [], 1
+    entries = []
+    line = 1
     try:
         for element in javaproperties.parse(text):
             if isinstance(element, javaproperties.KeyValue):

@@ -16,7 +16,7 @@ _MAX_FILE_BYTES = 256 * KIB
 
 
 class ConfigError(click.ClickException):
-    """Wrong usage, but --help is not the remedy."""
+    """A mistake in a configuration file. It exits as wrong usage does, but does not suggest --help."""
 
     exit_code = 2
 
@@ -25,10 +25,12 @@ class ConfigError(click.ClickException):
 
 
 class Entry(NamedTuple):
+    """One key and its value, with the place where the file has them."""
+
     path: Path
     line: int
     key: str
-    value: Any
+    value: Any  # text in a broker.conf, and any TOML value otherwise
 
     def __str__(self) -> str:
         return f"{self.path}, line {self.line}: {self.key:.60}"
@@ -43,7 +45,7 @@ def fold(key: str) -> str:
 
 
 def read_text(path: Path) -> str:
-    """Bytes that are not UTF-8 are kept, since they do no harm in a comment."""
+    """Read a configuration file. Bytes that are not UTF-8 are kept, since they do no harm in a comment."""
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)

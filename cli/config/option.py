@@ -37,7 +37,8 @@ def configurable(*, broker_conf: bool = False) -> Callable[[Callback], Callback]
         @log_options
         @functools.wraps(body)
         def callback(config: Path | None, **values: Any) -> None:
-            options, notes = Options(click.get_current_context(), values), []
+            options = Options(click.get_current_context(), values)
+            notes = []
             if config is not None:
                 notes = _apply(config, options, is_toml=not broker_conf or config.suffix.lower() == ".toml")
             start_logging(values.pop("log_level"), values.pop("log_format"))
@@ -51,7 +52,7 @@ def configurable(*, broker_conf: bool = False) -> Callable[[Callback], Callback]
 
 
 def _apply(path: Path, options: Options, *, is_toml: bool) -> list[str]:
-    """Return what the file's owner should be told."""
+    """Set `options` from the file, and return the warnings to log."""
     text = read_text(path)
     if not text.strip():
         return [f"{path} is empty, so it sets nothing"]
@@ -68,7 +69,8 @@ def _apply_toml(entries: list[Entry], options: Options) -> None:
     for entry in entries:
         if not options.has(entry.key):
             raise entry.error(_explain_unknown(entry, options))
-        if (first := seen.setdefault(fold(entry.key), entry)) is not entry:
+        first = seen.setdefault(fold(entry.key), entry)
+        if first is not entry:
             raise entry.error(f"line {first.line} sets this too, as {first.key}. Keep one of them.")
         options.set(entry.key, entry.value, entry)
 

@@ -16,10 +16,14 @@ from mqcluster.protocol.errors import Error
 
 
 class Printer:
-    """It writes without a thread, so that a cancellation finds no write under way whose outcome is unknown."""
+    """Writes messages to stdout, and acknowledges each once its whole line is written.
+
+    It uses no thread, so a cancellation never leaves a write under way whose outcome is unknown.
+    """
 
     def __init__(self, *, jsonl: bool) -> None:
-        self._jsonl, self._fd = jsonl, sys.stdout.fileno()
+        self._jsonl = jsonl
+        self._fd = sys.stdout.fileno()
         # A pipe that is ready takes PIPE_BUF bytes without blocking. A file takes everything.
         self._piece_bytes = sys.maxsize if sys.stdout.seekable() and not sys.stdout.isatty() else select.PIPE_BUF
         self._messages: list[Message] = []
@@ -31,7 +35,8 @@ class Printer:
         lines = (
             messages_jsonl(messages).splitlines() if self._jsonl else for_stdout([message.body for message in messages])
         )
-        self._messages, self._data = messages, memoryview(join_lines(lines))
+        self._messages = messages
+        self._data = memoryview(join_lines(lines))
         self._bounds = [0, *accumulate([len(line) + 1 for line in lines])]
         self._written_bytes = self._acknowledged = 0
         await self._write_through(len(messages))
@@ -42,6 +47,7 @@ class Printer:
             await self._write_through(self._acknowledged + 1)
 
     async def _write_through(self, count: int) -> None:
+        """Write until the first `count` messages are out. Each write ends at a line's end if it can."""
         bounds = self._bounds
         while self._acknowledged < count:
             if not select.select([], [self._fd], [], 0)[1]:

@@ -1,4 +1,4 @@
-"""Cutting a stream into numbered lines, a big chunk at a time."""
+"""Splitting a stream into numbered lines, a big chunk at a time."""
 
 import codecs
 import gzip
@@ -14,7 +14,7 @@ from mqcluster.protocol.errors import Error
 from mqcluster.protocol.limits import KIB, MIB
 
 _CHUNK_BYTES = 512 * KIB
-# Cutting such text at newline bytes would garble every line. UTF-32 is first, as FF FE starts a mark of each.
+# Splitting such text at newline bytes would garble every line. UTF-32 is first, since its mark starts like UTF-16's.
 _WIDE_MARKS = {
     "UTF-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "UTF-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
@@ -27,6 +27,8 @@ class BadInput(Error):
 
 
 class Lines(NamedTuple):
+    """Some lines of the input, each with its number."""
+
     numbers: Sequence[int]
     texts: Sequence[bytes]
 
@@ -35,7 +37,8 @@ class LineReader:
     """Yields the lines that are not blank, without their line ends or a leading byte-order mark."""
 
     def __init__(self, file: BufferedIOBase, limit_bytes: int) -> None:
-        self._file, self._limit_bytes = file, limit_bytes
+        self._file = file
+        self._limit_bytes = limit_bytes
         self._partial = bytearray()
         self._next_number = 1
         self._ended = False
@@ -65,7 +68,9 @@ class LineReader:
         if self._next_number == 1:
             _check_start(data, is_all=self._ended)
             data = data.removeprefix(codecs.BOM_UTF8)
-        texts = (data.replace(b"\r\n", b"\n") if b"\r" in data else data).split(b"\n")
+        if b"\r" in data:
+            data = data.replace(b"\r\n", b"\n")
+        texts = data.split(b"\n")
         if chunk:
             self._partial = bytearray(texts.pop())
         self._check_size(len(texts[0]))  # the others fit in one chunk
@@ -110,5 +115,6 @@ class GivenLines:
         await trio.lowlevel.checkpoint()
 
     def read(self) -> Lines | None:
-        lines, self._lines = self._lines, None
+        lines = self._lines
+        self._lines = None
         return lines

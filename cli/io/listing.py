@@ -20,7 +20,8 @@ async def show_pages(
     if_empty: str,
 ) -> None:
     """Print each item's description as a line of JSON, or the fields named in `columns` as a table."""
-    headings, first = [column.upper().replace("_", " ") for column in columns], True
+    headings = [column.upper().replace("_", " ") for column in columns]
+    first = True
     with suppress(BrokenPipeError):
         async with aclosing(pages):
             async for page in pages:
@@ -30,7 +31,9 @@ async def show_pages(
                     lines = [json.dumps(record) for record in records]
                 else:
                     rows = [[record[column] for column in columns] for record in records]
-                    lines = format_table(headings, rows)[0 if first else 1 :]
+                    lines = format_table(headings, rows)
+                    if not first:
+                        del lines[0]  # the headings
                 first = False
                 await write_stdout("".join(f"{line}\n" for line in lines).encode())
     if first and not as_json:

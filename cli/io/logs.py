@@ -19,7 +19,7 @@ def _time_of(record: logging.LogRecord) -> str:
 
 
 class _TextFormatter(logging.Formatter):
-    """Only a record's first line starts at the margin, so that no text in it can pass for another record."""
+    """Writes a record as a line, and indents its traceback, so that no text in it can pass for another record."""
 
     def format(self, record: logging.LogRecord) -> str:
         text = f"{_time_of(record)} {record.levelname} {one_line(record.getMessage())}"
@@ -29,8 +29,11 @@ class _TextFormatter(logging.Formatter):
 
 
 class _JsonFormatter(logging.Formatter):
+    """Writes each record as one JSON object."""
+
     def format(self, record: logging.LogRecord) -> str:
-        level, message = record.levelname.lower(), record.getMessage()
+        level = record.levelname.lower()
+        message = record.getMessage()
         fields = {"time": _time_of(record), "level": level, "logger": record.name, "message": message}
         if record.exc_info:
             fields["exception"] = self.formatException(record.exc_info)

@@ -13,12 +13,15 @@ _MAX_JSONL_BYTES = 6 * MAX_BODY_BYTES + MIB
 _ATTRIBUTES = {"tag": str, "keys": list, "shard_key": str, "properties": dict}
 _JSON_NAMES = {str: "a string", list: "a list of strings", dict: "an object of strings"}
 
-# A number is kept as it was written, since 1.10 and 1.1 are different keys. Being bytes tells it from a string.
+# A number is kept as it was written, since 1.10 and 1.1 are different keys. It is kept as bytes, unlike a string.
 _decode_json = json.JSONDecoder(parse_float=str.encode, parse_int=str.encode, parse_constant=str.encode).decode
 
 
 class Template:
-    """`shared` has the arguments of `put` for every message. `fields` names the JSON field that gives an argument."""
+    """Turns each line into the arguments of a `put`.
+
+    `shared` has the arguments for every message. `fields` maps an argument to the JSON field that gives it.
+    """
 
     def __init__(self, shared: dict[str, Any], fields: Mapping[str, str], dedup_key: str | None, jsonl: bool) -> None:
         self.shared = shared
@@ -26,34 +29,38 @@ class Template:
         self.deduplicates = dedup_key is not None
         self.limit_bytes = _MAX_JSONL_BYTES if jsonl else MAX_BODY_BYTES
         self.unseen_fields = set(fields.values())
-        self._fields, self._dedup_key, self._jsonl = tuple(fields.items()), dedup_key, jsonl
+        self._fields = tuple(fields.items())
+        self._dedup_key = dedup_key
+        self._jsonl = jsonl
         self._count = 0
 
     def fill(self, line: bytes) -> tuple[bytes, dict[str, Any]]:
         """Return the body and the other arguments of the next message."""
-        body, arguments = line, self.shared.copy()
+        body = line
+        arguments = self.shared.copy()
         if self.reads_json:
             record = self._parse(line)
             if self._jsonl:
                 body = _body_of(record)
-                for name, kind in _ATTRIBUTES.items():
-                    if (value := record.get(name)) is not None:
-                        if type(value) is not kind or (value and _holds_a_number(value)):
-                            raise InvalidRequest(f'"{name}" must be {_JSON_NAMES[kind]}, or null.')
-                        if value or kind is str:
-                            _merge(arguments, name, value)
-            for name, field in self._fields:
-                if (value := record.get(field)) is not None:
-                    self.unseen_fields.discard(field)
-                    if name == "keys":
-                        values = value if type(value) is list else (value,)
-                        _merge(arguments, name, [_text_of(field, one) for one in values if one is not None])
-                    else:
-                        arguments[name] = value if type(value) is str else _text_of(field, value)
+                _take_attributes(record, arguments)
+            if self._fields:
+                self._take_fields(record, arguments)
         if self._dedup_key is not None:
             self._count += 1
             arguments["dedup_key"] = self._dedup_key if self._count == 1 else f"{self._dedup_key}#{self._count}"
         return body, arguments
+
+    def _take_fields(self, record: dict[str, Any], arguments: dict[str, Any]) -> None:
+        """Add what the --*-field options pick from the line."""
+        for name, field in self._fields:
+            if (value := record.get(field)) is None:
+                continue
+            self.unseen_fields.discard(field)
+            if name == "keys":
+                values = value if type(value) is list else (value,)
+                _merge(arguments, name, [_text_of(field, one) for one in values if one is not None])
+            else:
+                arguments[name] = value if type(value) is str else _text_of(field, value)
 
     def _parse(self, line: bytes) -> dict[str, Any]:
         try:
@@ -70,6 +77,17 @@ class Template:
             problem = "it is not a JSON object"
         needs = "--format jsonl needs" if self._jsonl else "The --*-field options need"
         raise InvalidRequest(f"{problem}. {needs} one whole JSON object on each line.")
+
+
+def _take_attributes(record: dict[str, Any], arguments: dict[str, Any]) -> None:
+    """Add the attributes of a message that `consume --format jsonl` has printed."""
+    for name, kind in _ATTRIBUTES.items():
+        if (value := record.get(name)) is None:
+            continue
+        if type(value) is not kind or (value and _holds_a_number(value)):
+            raise InvalidRequest(f'"{name}" must be {_JSON_NAMES[kind]}, or null.')
+        if value or kind is str:
+            _merge(arguments, name, value)
 
 
 def _merge(arguments: dict[str, Any], name: str, value: Any) -> None:
@@ -96,7 +114,8 @@ def _text_of(field: str, value: object) -> str:
 
 
 def _body_of(record: dict[str, Any]) -> bytes:
-    text, encoded = record.get("body"), record.get("body_base64")
+    text = record.get("body")
+    encoded = record.get("body_base64")
     if text is None and encoded is None:
         raise InvalidRequest(
             'the object has no "body" or "body_base64". To send each line as it is, use --format lines.'

@@ -19,6 +19,7 @@ _PROGRESS_PERIOD_S = 0.25
 
 
 def printable(text: str) -> str:
+    """Replace with an escape each character that a terminal would act on."""
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode().replace("\\udc", "\\x"), text)
 
 
@@ -33,6 +34,7 @@ def say(text: str) -> None:
 
 
 def show(text: str) -> None:
+    """Write a line of the command's result to stdout."""
     click.echo(printable(text))
 
 
@@ -48,17 +50,26 @@ def format_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> l
     """Return lines of aligned columns, with those that hold numbers to the right, and None as a dash."""
     columns = []
     for column in zip(headings, *rows, strict=True):
-        cells = [
-            "-" if cell is None else f"{cell:,}" if isinstance(cell, int) else one_line(str(cell)) for cell in column
-        ]
+        cells = [_format_cell(cell) for cell in column]
         align = str.rjust if any(isinstance(cell, int) for cell in column) else str.ljust
         width = max(map(len, cells))
         columns.append([align(cell, width) for cell in cells])
     return ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
 
 
+def _format_cell(cell: object) -> str:
+    if cell is None:
+        return "-"
+    if isinstance(cell, int):
+        return f"{cell:,}"
+    return one_line(str(cell))
+
+
 def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+    """Return a count with its noun, as in "1 message" or "2,000 messages"."""
+    if count != 1:
+        noun = plural or f"{noun}s"
+    return f"{count:,} {noun}"
 
 
 def format_size(size_bytes: int) -> str:
@@ -72,7 +83,8 @@ class Progress:
     """One line on stderr that is rewritten as long work goes on, if stderr is a terminal."""
 
     def __init__(self, *, wanted: bool = True) -> None:
-        self._wanted, self._shown = wanted and sys.stderr.isatty(), False
+        self._wanted = wanted and sys.stderr.isatty()
+        self._shown = False
         self._started = self._shown_at = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -88,6 +100,7 @@ class Progress:
     def update(self, text: str, *, now: bool = False) -> None:
         moment = time.monotonic()
         if self._wanted and (now or moment - self._shown_at >= _PROGRESS_PERIOD_S):
-            self._shown, self._shown_at = True, moment
+            self._shown = True
+            self._shown_at = moment
             line = f"{text} ({moment - self._started:.0f} s)"
             click.echo(_CLEAR_LINE + line[: shutil.get_terminal_size().columns - 1], err=True, nl=False)

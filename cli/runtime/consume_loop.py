@@ -1,4 +1,4 @@
-"""The ways in which `consume` reads: alone or in a group, printing or running a command."""
+"""The ways in which `consume` reads: with or without a group, and printing or running a command."""
 
 import math
 import sys
@@ -31,13 +31,15 @@ _PER_WRITE = 2048  # messages
 
 @dataclass
 class ConsumeRun:
+    """One run of `consume`. Each public method is one way to read, and counts the messages in `taken`."""
+
     topic: str
     options: ReadOptions
     count: int | None
     drain: Drain = field(default_factory=Drain)
     taken: int = 0
 
-    async def print_alone(self, client: Client, *, jsonl: bool) -> None:
+    async def print_without_group(self, client: Client, *, jsonl: bool) -> None:
         async with self._subscribe(client, None) as subscription:
             assert isinstance(subscription, Reader)
             async with writing_behind() as write:
@@ -47,14 +49,15 @@ class ConsumeRun:
                     await self._print_bodies(subscription, write)
 
     async def print_in_group(self, client: Client, group: str, *, jsonl: bool) -> None:
-        printer, taking = Printer(jsonl=jsonl), trio.CancelScope()
+        printer = Printer(jsonl=jsonl)
+        taking = trio.CancelScope()
         async with self._subscribe(client, group) as subscription:
             with self.drain.allowed(taking.cancel):
                 with taking:
                     await self._print(subscription, printer.print)
                 await printer.finish_line()
 
-    async def execute_alone(self, client: Client, command: str) -> None:
+    async def execute_without_group(self, client: Client, command: str) -> None:
         async with self._subscribe(client, None) as subscription:
             while self.taken != self.count and not self.drain.begun and (message := await anext(subscription, None)):
                 self.taken += 1
@@ -75,8 +78,9 @@ class ConsumeRun:
             if self.taken == self.count:
                 member.stop()
             # A handler is shielded from cancellation, so the command runs where Ctrl-C reaches it.
-            commands.start_soon(_settle, member, command, message, settled := trio.Event())
-            await settled.wait()
+            finished = trio.Event()
+            commands.start_soon(_run_and_report, member, command, message, finished)
+            await finished.wait()
 
         async with reading.joined(member):
             self._say_if_missing(member.topic_exists)
@@ -89,7 +93,7 @@ class ConsumeRun:
     async def _subscribe(self, client: Client, group: str | None) -> AsyncIterator[Subscription]:
         async with client.subscribe(self.topic, group=group, **self.options) as subscription:
             self._say_if_missing(subscription.topic_exists)
-            # If it left the subscription's block, the group would take it for a crash.
+            # A closed pipe must not leave the subscription's block as an exception, which the group takes for a crash.
             with suppress(BrokenPipeError):
                 yield subscription
 
@@ -98,12 +102,14 @@ class ConsumeRun:
             say(f"There is no topic {self.topic!r} yet. Waiting for it.")
 
     async def _print_bodies(self, subscription: Reader, write: Callable[[bytes], Awaitable[None]]) -> None:
-        """It makes no message, and only one batch's bodies are alive at a time, so their memory is used again."""
+        """The fast way to print. It makes no `Message`, and holds one batch's bodies at a time to reuse memory."""
         with _progress() as progress:
             while self.taken != self.count and (batches := await subscription.receive_batches()):
                 pieces = []
                 for batch in batches:
-                    bodies = batch.bodies()[: None if self.count is None else self.count - self.taken]
+                    bodies = batch.bodies()
+                    if self.count is not None:
+                        bodies = bodies[: self.count - self.taken]
                     pieces.append(join_lines(for_stdout(bodies)))
                     self.taken += len(bodies)
                 await write(b"".join(pieces))
@@ -123,7 +129,8 @@ def _progress() -> Progress:
     return Progress(wanted=not sys.stdout.isatty() and sys.stdout.seekable())
 
 
-async def _settle(member: GroupMembership, command: str, message: Message, settled: trio.Event) -> None:
+async def _run_and_report(member: GroupMembership, command: str, message: Message, finished: trio.Event) -> None:
+    """Run the command, and acknowledge or retry the message by its exit status."""
     try:
         if (failure := await run_for(command, message)) is None:
             message.ack()
@@ -137,4 +144,4 @@ async def _settle(member: GroupMembership, command: str, message: Message, settl
         member.member_of(message).window.put_back(message)  # or the consumer would acknowledge it
         raise
     finally:
-        settled.set()
+        finished.set()

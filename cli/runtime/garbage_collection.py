@@ -1,8 +1,8 @@
-"""When a server process searches its whole heap for cycles.
+"""Limiting how often a server process searches its whole heap for cycles.
 
-That search stops the process for longer than an election timeout once about a thousand clients are connected, and
-CPython starts it whenever enough objects have grown old, as every long poll does. So with a crowd, it runs only when
-the heap has outgrown what the crowd explains. The young generations are collected as usual.
+With about a thousand clients connected, that search stops the process for longer than an election timeout. CPython
+starts it whenever enough objects have grown old, as those of every long poll do. So when there are many tasks, it runs
+only if the heap has grown by more than those tasks explain. The young generations are collected as usual.
 """
 
 import gc
@@ -11,7 +11,7 @@ import sys
 import trio
 
 _PERIOD_S = 1.0
-_CROWD_TASKS = 1000
+_MANY_TASKS = 1000
 _BLOCKS_PER_TASK = 150  # about twice what a client's tasks hold
 _NEVER = 2**31 - 1
 
@@ -21,8 +21,8 @@ async def ration_full_collections() -> None:
     allowed_blocks = 2 * sys.getallocatedblocks()
     while True:
         tasks = trio.lowlevel.current_statistics().tasks_living
-        gc.set_threshold(young, middle, _NEVER if tasks > _CROWD_TASKS else old)
-        if tasks > _CROWD_TASKS and sys.getallocatedblocks() > allowed_blocks + tasks * _BLOCKS_PER_TASK:
+        gc.set_threshold(young, middle, _NEVER if tasks > _MANY_TASKS else old)
+        if tasks > _MANY_TASKS and sys.getallocatedblocks() > allowed_blocks + tasks * _BLOCKS_PER_TASK:
             gc.collect()
             allowed_blocks = max(allowed_blocks, 2 * sys.getallocatedblocks() - tasks * _BLOCKS_PER_TASK)
         await trio.sleep(_PERIOD_S)

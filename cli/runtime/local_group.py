@@ -28,9 +28,11 @@ class LocalGroup:
         own_options: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         """Every broker gets `options`, and what `own_options` has for its address."""
-        self.root, self.addresses = root, list(addresses)
+        self.root = root
+        self.addresses = list(addresses)
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
-        self._options, self._own_options = options, own_options or {}
+        self._options = options
+        self._own_options = own_options or {}
 
     @property
     def servers(self) -> str:
@@ -67,12 +69,14 @@ class LocalGroup:
             )
 
     def describe_end(self, address: str) -> str:
-        """Say how a broker ended, with its last words if it failed."""
+        """Say how a broker ended, with the last line of its log if it failed."""
         status = self.processes[address].returncode
         if status < 0:
             return f"The broker at {address} was ended by signal {-status}."
+        if status == 0:
+            return f"The broker at {address} stopped."
         last_line = self.log_file(address).read_text(errors="replace").strip().rpartition("\n")[2]
-        return f"The broker at {address} " + (f"failed: {last_line.removeprefix('Error: ')}" if status else "stopped.")
+        return f"The broker at {address} failed: {last_line.removeprefix('Error: ')}"
 
     def kill(self, *addresses: str) -> None:
         self.stop(*addresses, signal_number=signal.SIGKILL)

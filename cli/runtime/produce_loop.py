@@ -1,9 +1,10 @@
-"""Sending lines through a producer, and keeping account of which are stored."""
+"""The loop of `produce`: it sends each line, and keeps track of which are stored so that a failure can say."""
 
 import json
 import math
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import trio
 
@@ -23,19 +24,31 @@ _PAUSE_S = 0.05
 _LAST_RECEIPTS_S = 0.2
 
 
-class Upload:
+class _Chunk(NamedTuple):
+    """The line numbers of some consecutive messages."""
+
+    messages_before: int
+    line_numbers: Sequence[int]
+
+
+class ProduceRun:
+    """One run of `produce`."""
+
     def __init__(self, topic: str, source: LineReader | GivenLines, template: Template, print_receipts: bool) -> None:
-        self._topic, self._source, self._template, self._print_receipts = topic, source, template, print_receipts
+        self._topic = topic
+        self._source = source
+        self._template = template
+        self._print_receipts = print_receipts
         self._unit = "line" if isinstance(source, LineReader) else "argument"
         self._producer: Producer | None = None
         self._last: Pending | None = None
         self._unreported: deque[Pending] = deque()
         self._duplicates = 0
-        # For each chunk from the last stored message on: how many messages came before it, and its line numbers.
-        self._chunks: deque[tuple[int, Sequence[int]]] = deque()
+        # From the last stored message on.
+        self._chunks: deque[_Chunk] = deque()
         self._read = 0
 
-    async def run(self, client: Client, progress: Progress) -> None:
+    async def send_all(self, client: Client, progress: Progress) -> None:
         try:
             async with client.producer() as self._producer:
                 while (lines := await self._next_lines(self._producer, progress)) is not None:
@@ -59,11 +72,14 @@ class Upload:
         return self._source.read()
 
     async def _put(self, producer: Producer, lines: Lines) -> None:
-        put, topic, template = producer.put, self._topic, self._template
+        """There are three loops for speed: each does only the work for a line that the options call for."""
+        put = producer.put
+        topic = self._topic
+        template = self._template
         keep_receipts = self._print_receipts or template.deduplicates
         last = self._last
         if keep_receipts or template.reads_json:
-            for number, line in zip(*lines, strict=True):
+            for number, line in zip(lines.numbers, lines.texts, strict=True):
                 try:
                     body, arguments = template.fill(line)
                     last = await put(topic, body, **arguments)
@@ -89,35 +105,39 @@ class Upload:
             await write_stdout("".join(map(_format_receipt, receipts)).encode())
 
     def _remember(self, numbers: Sequence[int], stored: int) -> None:
-        while len(self._chunks) > 1 and self._chunks[1][0] < stored:
+        while len(self._chunks) > 1 and self._chunks[1].messages_before < stored:
             self._chunks.popleft()
         if numbers:
-            self._chunks.append((self._read, numbers))
+            self._chunks.append(_Chunk(self._read, numbers))
             self._read += len(numbers)
 
     def _line_of(self, count: int) -> int:
-        """Return the line number of the message that makes `count`."""
-        return next(numbers[count - before - 1] for before, numbers in reversed(self._chunks) if before < count)
+        """Return the line number of the message with this number, counted from 1."""
+        chunk = next(chunk for chunk in reversed(self._chunks) if chunk.messages_before < count)
+        return chunk.line_numbers[count - chunk.messages_before - 1]
 
     def _span(self, first: int, last: int) -> str:
         unit = self._unit.capitalize()
         return f"{unit} {first}" if first == last else f"{unit}s {first} to {last}"
 
-    def account(self) -> str:
+    def describe_failure(self) -> str:
         """Say what became of the input, after a failure."""
-        stored, unknown = (self._producer.stored, self._producer.unknown) if self._producer else (0, 0)
+        stored = self._producer.stored if self._producer else 0
+        unknown = self._producer.unknown if self._producer else 0
         if not stored and not unknown:
             return "Nothing was stored."
-        sentences, line = [], 0
+        sentences = []
+        line = 0
         if stored:
             line = self._line_of(stored)
             sentences.append(f"{self._span(1, line)} {'was' if line == 1 else 'were'} stored.")
         if unknown:
-            first, line = line + 1, self._line_of(stored + unknown)
+            first = line + 1
+            line = self._line_of(stored + unknown)
             sentences.append(f"{self._span(first, line)} may or may not be stored.")
         return " ".join([*sentences, f"Nothing from {self._unit} {line + 1} on was stored."])
 
-    def summary(self) -> str:
+    def describe_success(self) -> str:
         """Say what was stored, after a success."""
         text = f"Stored {counted(self._read - self._duplicates, 'message')} in {self._topic}"
         if self._duplicates:

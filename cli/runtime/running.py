@@ -28,26 +28,28 @@ class Drain:
     def __init__(self) -> None:
         self.begun = False
         self.finished = False  # it began, and the work ended in time
-        self._work: tuple[trio.CancelScope, Callable[[], None]] | None = None
+        self._scope: trio.CancelScope | None = None  # of the block that `allowed` is running
+        self._stop_taking: Callable[[], None] = lambda: None
 
     @contextmanager
     def allowed(self, stop_taking: Callable[[], None] = lambda: None) -> Iterator[None]:
         """In this block, the first SIGTERM calls `stop_taking`, and cancels the block only some time later."""
         with trio.CancelScope() as scope:
-            self._work = scope, stop_taking
+            self._scope = scope
+            self._stop_taking = stop_taking
             try:
                 yield
                 self.finished = self.begun
             finally:
-                self._work = None
+                self._scope = None
 
     def begin(self) -> bool:
         """Return False if there is nothing to wait for, or if it has been asked before."""
-        if self.begun or self._work is None:
+        if self.begun or self._scope is None:
             return False
-        self.begun, (scope, stop_taking) = True, self._work
-        scope.deadline = trio.current_time() + DEFAULT_DRAIN_S
-        stop_taking()
+        self.begun = True
+        self._scope.deadline = trio.current_time() + DEFAULT_DRAIN_S
+        self._stop_taking()
         return True
 
 
@@ -58,7 +60,8 @@ async def until_signalled(drain: Drain | None = None) -> AsyncIterator[trio.Canc
 
     async def watch(signals: AsyncIterator[int]) -> None:
         async for number in signals:
-            if not (number == signal.SIGTERM and drain is not None and drain.begin()):
+            is_draining = number == signal.SIGTERM and drain is not None and drain.begin()
+            if not is_draining:
                 scope.cancel()
 
     with trio.open_signal_receiver(*STOP_SIGNALS) as signals:

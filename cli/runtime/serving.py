@@ -35,7 +35,7 @@ def rocketmq_options(callback: F) -> F:
 def serve_until_stopped(
     opening: AbstractAsyncContextManager[T], until_done: Callable[[T], Awaitable[object]], stop_with_stdin: bool
 ) -> bool:
-    """Return whether the server was done before it was told to stop."""
+    """Run a server until `until_done` returns or it is told to stop. Return True in the first case."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     ceiling = _WANTED_OPEN_FILES if hard == resource.RLIM_INFINITY else hard
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, ceiling), hard))

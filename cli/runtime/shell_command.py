@@ -23,6 +23,8 @@ _EXIT_CHECK_S = 0.25
 
 
 class Failure(NamedTuple):
+    """How a command failed, as in "exited with status 1", and the end of what it wrote to stderr."""
+
     how: str
     stderr_tail: str = ""
 
@@ -58,7 +60,8 @@ async def run_for(command: str, message: Message) -> Failure | None:
 async def _relay_stderr(process: trio.Process) -> bytes:
     """Pass the command's stderr on, and return the end of it."""
     assert process.stderr is not None
-    tail, exited = b"", False
+    tail = b""
+    exited = False
     async with process.stderr as stream:
         while not exited:
             exited = process.returncode is not None
@@ -77,11 +80,15 @@ async def _relay_stderr(process: trio.Process) -> bytes:
 def _variables(message: Message) -> dict[bytes, bytes]:
     """The values are UTF-8, like `--format jsonl`, since the locale may have no way to spell them."""
     variables = {}
-    for name, value in message_json(message).items():
-        if not name.startswith("body"):
-            text = "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            text = text.replace("\0", "\\x00")  # no variable holds a NUL
-            variables[f"MQCLUSTER_MESSAGE_{name.upper()}".encode()] = text.encode()
+    for name, value in message_json(message, with_body=False).items():
+        if value is None:
+            text = ""
+        elif isinstance(value, str):
+            text = value
+        else:
+            text = json.dumps(value, ensure_ascii=False)
+        text = text.replace("\0", "\\x00")  # no variable holds a NUL
+        variables[f"MQCLUSTER_MESSAGE_{name.upper()}".encode()] = text.encode()
     return variables
 
 

@@ -10,6 +10,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from ctypes import c_byte
 from importlib import import_module
 from typing import Any, Final
 
@@ -29,7 +30,7 @@ MISUSED: Final = 112
 
 
 def serve(
-    proven: Any,
+    handler_loaded: c_byte,
     *,
     handler: str,
     on_trio: bool,
@@ -39,6 +40,7 @@ def serve(
     log_format: str,
     **options: Any,
 ) -> None:
+    """Load the handler and consume with it, on the kind of client that it needs."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the supervisor gets it too
     termination.supervised.set()
     threading.Thread(target=_end_with_supervisor, daemon=True).start()
@@ -50,7 +52,7 @@ def serve(
             raise InvalidRequest(f"--trio is for an async handler, and {handler} is not one. Leave it out.")
 
         def consume(client: Any) -> Any:
-            proven.value = True
+            handler_loaded.value = True
             return client.consume(handler=_with_client(function, client), **options)
 
         async def run(api: Any) -> None:
@@ -94,16 +96,19 @@ def _load(name: str) -> Callable[..., Any]:
         function = getattr(function, part, None)
     if not callable(function):
         raise InvalidRequest(f"module {module!r} has no function {attribute!r}. Check the name after the colon.")
-    if _required(function) > 2 or not inspect.signature(function).parameters:
+    if _required_parameters(function) > 2 or not inspect.signature(function).parameters:
         raise InvalidRequest(f"{name} must take a message, or a message and a client.")
     return function  # type: ignore[no-any-return]
 
 
-def _required(function: Callable[..., Any]) -> int:
+def _required_parameters(function: Callable[..., Any]) -> int:
     parameters = inspect.signature(function).parameters.values()
-    return sum(p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
+    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    return sum(each.default is each.empty and each.kind not in variadic for each in parameters)
 
 
 def _with_client(function: Callable[..., Any], client: object) -> Callable[..., Any]:
-    wants_client = _required(function) == 2 or list(inspect.signature(function).parameters)[1:2] == ["client"]
+    wants_client = _required_parameters(function) == 2 or list(inspect.signature(function).parameters)[1:2] == [
+        "client"
+    ]
     return (lambda message: function(message, client)) if wants_client else function

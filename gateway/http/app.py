@@ -1,4 +1,4 @@
-"""The routes."""
+"""The HTTP routes: metrics, health checks, the dashboard's files and its API."""
 
 from functools import partial
 from pathlib import Path
@@ -33,7 +33,9 @@ def make_app(broker: Broker, tokens: Tokens, clients: Clients, logouts: Logouts)
 
     async def ready(request: Request) -> Response:
         why = why_not_ready(broker)
-        return PlainTextResponse("ready\n") if why is None else PlainTextResponse(f"not ready: {why}\n", 503)
+        if why is not None:
+            return PlainTextResponse(f"not ready: {why}\n", 503)
+        return PlainTextResponse("ready\n")
 
     async def answer(handler: api.Handler, request: Request) -> Response:
         login = tokens.read(_token_of(request))
@@ -44,7 +46,8 @@ def make_app(broker: Broker, tokens: Tokens, clients: Clients, logouts: Logouts)
             if request.method == "POST":
                 async with clients.for_acting(login.user) as client:
                     return JSONResponse(await handler(call(client.admin)))
-            return JSONResponse(await handler(call((await clients.for_reading(login.user)).admin)))
+            client = await clients.for_reading(login.user)
+            return JSONResponse(await handler(call(client.admin)))
         except Error as error:
             status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
             return JSONResponse({"error": str(error)}, status)
@@ -57,13 +60,14 @@ def make_app(broker: Broker, tokens: Tokens, clients: Clients, logouts: Logouts)
             return JSONResponse({})
         return JSONResponse({"everywhere": await logouts.has_reached_all(login)})
 
-    routes = [Route("/metrics", scrape), Route("/readyz", ready), _fixed("/healthz", b"alive\n", "text/plain")]
+    routes = [Route("/metrics", scrape), Route("/readyz", ready), _static_route("/healthz", b"alive\n", "text/plain")]
     # The page's own files are the same for everybody, and hold no data.
     for file in (file for file in _STATIC.iterdir() if file.suffix in _MEDIA_TYPES):
         path = "/" if file.name == "index.html" else f"/{file.name}"
-        routes.append(_fixed(path, file.read_bytes(), _MEDIA_TYPES[file.suffix]))
+        routes.append(_static_route(path, file.read_bytes(), _MEDIA_TYPES[file.suffix]))
     for method, handlers in (("GET", api.READS), ("POST", api.ACTIONS)):
-        routes += [Route(f"/api/{name}", partial(answer, h), methods=[method]) for name, h in handlers.items()]
+        for name, handler in handlers.items():
+            routes.append(Route(f"/api/{name}", partial(answer, handler), methods=[method]))
     routes.append(Route("/api/logout", log_out, methods=["POST"]))
     return Guard(Starlette(routes=routes), has_tls=broker.access.has_tls)
 
@@ -76,7 +80,7 @@ def _no_login() -> Response:
     return JSONResponse({"error": _NO_LOGIN}, 401, {"WWW-Authenticate": "Bearer"})
 
 
-def _fixed(path: str, content: bytes, media_type: str) -> Route:
+def _static_route(path: str, content: bytes, media_type: str) -> Route:
     async def serve(request: Request) -> Response:
         return Response(content, media_type=media_type)
 

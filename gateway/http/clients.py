@@ -16,34 +16,40 @@ _USER_CHECK_S = 0.25
 
 
 @dataclass
-class _Shared:
+class _SharedClient:
+    """The client that one user's pages share. It is closed when `scope` times out."""
+
     client: Client | None = None
     opened: trio.Event = field(default_factory=trio.Event)
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
 
 
 class Clients:
+    """Opens the clients that act for the dashboard's users."""
+
     def __init__(self, broker: Broker, nursery: trio.Nursery) -> None:
-        self._broker, self._nursery = broker, nursery
-        self._shared: dict[str, _Shared] = {}
+        self._broker = broker
+        self._nursery = nursery
+        self._shared: dict[str, _SharedClient] = {}
 
     async def for_reading(self, user: str) -> Client:
         """Return the client that all of a user's pages share."""
         if (shared := self._shared.get(user)) is None:
-            shared = self._shared[user] = _Shared()
-            self._nursery.start_soon(self._keep, user, shared)
+            shared = self._shared[user] = _SharedClient()
+            self._nursery.start_soon(self._keep_open, user, shared)
         shared.scope.deadline = trio.current_time() + _IDLE_S
         await shared.opened.wait()
         assert shared.client is not None
         return shared.client
 
     def for_acting(self, user: str) -> AbstractAsyncContextManager[Client]:
+        """Open a client for one change, with a timeout that outlasts a failover."""
         return self._open(user, DEFAULT_TIMEOUT_S)
 
     def _open(self, user: str, timeout_s: float) -> AbstractAsyncContextManager[Client]:
         return open_client([self._broker.address], self._broker.credentials.acting_as(user), timeout_s, wait=False)
 
-    async def _keep(self, user: str, shared: _Shared) -> None:
+    async def _keep_open(self, user: str, shared: _SharedClient) -> None:
         async with self._open(user, _READ_TIMEOUT_S) as shared.client:
             shared.opened.set()
             with shared.scope:

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.net.address import is_loopback
 
-# The one thing that a page may fetch from elsewhere tells it which other broker is up. Trusted types make the
+# From elsewhere a page may fetch only /healthz, to learn which other broker is up. Trusted types make the
 # browser refuse any text that a script hands to the HTML parser.
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self' *:*/healthz; "
@@ -31,8 +31,11 @@ _HEADERS = {
 
 
 class Guard:
+    """Middleware that refuses requests from other sites, and adds the security headers to every response."""
+
     def __init__(self, app: ASGIApp, *, has_tls: bool) -> None:
-        self._app, self._has_tls = app, has_tls
+        self._app = app
+        self._has_tls = has_tls
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:

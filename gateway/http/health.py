@@ -6,7 +6,7 @@ from mqcluster.cluster.broker import Broker
 
 
 def why_not_ready(broker: Broker) -> str | None:
-    """A broker is ready when it votes and is up to date in a group with a leader: then the next may be restarted."""
+    """Return None if the broker votes and is up to date in a group with a leader. Then another may be restarted."""
     if broker.service is None:
         return "it is waiting for its peers, or copying their data"
     node = broker.service.node

@@ -27,7 +27,7 @@ from mqcluster.protocol.util.tasks import background
 logger = logging.getLogger("mqcluster.http")
 
 MAX_CONNECTIONS = 64
-MAX_REQUESTS_AT_WORK = 4  # on each
+MAX_REQUESTS_AT_WORK = 4  # on each connection
 
 
 @asynccontextmanager
@@ -36,25 +36,29 @@ async def open_http(broker: Broker, address: str) -> AsyncIterator[str]:
     access = broker.access
     access.check_listen(address)
     with closing(listen(address, "--http")) as sock:
-        url = f"http{'s' * access.has_tls}://{named_address(sock, address, broker.address)}"
+        scheme = "https" if access.has_tls else "http"
+        url = f"{scheme}://{named_address(sock, address, broker.address)}"
         tokens = Tokens(access)
         broker.make_dashboard_link = lambda user, lifetime_s: f"{url}/#login={tokens.issue(user, lifetime_s)}"
         logger.info("serving metrics and the dashboard at %s; to log in, run: mqcluster dashboard", url)
         async with background() as nursery:
             clients = Clients(broker, nursery)
             server = _Server(make_app(broker, tokens, clients, Logouts(broker, tokens, clients, nursery)), access)
-            nursery.start_soon(accept_forever, sock, server.serve, MAX_CONNECTIONS, server.lobby)
+            nursery.start_soon(accept_forever, sock, server.serve, MAX_CONNECTIONS, server.unauthenticated)
             yield url
 
 
 class _Server:
-    """Hypercorn speaks on each connection. Its own listener has no limit, and would keep the first certificate."""
+    """Hands each connection to Hypercorn. Its own listener has no limit, and would never renew the certificate."""
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
-        self.lobby = UnauthenticatedConnections()
-        self._app, self._access = app, access
-        self._config, self._context = Config(), WorkerContext(None)
-        self._config.errorlog, self._config.include_server_header = logger, False
+        self.unauthenticated = UnauthenticatedConnections()
+        self._app = app
+        self._access = access
+        self._config = Config()
+        self._context = WorkerContext(None)
+        self._config.errorlog = logger
+        self._config.include_server_header = False
         self._config.ssl_handshake_timeout = self._config.keep_alive_timeout
 
     async def serve(self, sock: socket.socket, origin: str) -> None:
@@ -62,9 +66,9 @@ class _Server:
         tls = self._access.tls_context()
         stream = trio.SSLStream(plain, tls, server_side=True, https_compatible=True) if tls else plain
         typed = cast("trio.SSLStream[trio.SocketStream]", stream)
-        app = ASGIWrapper(cast(ASGIFramework, _Requests(self._app)))
+        app = ASGIWrapper(cast(ASGIFramework, _RequestLimit(self._app)))
         try:
-            with self.lobby.waiting(origin):
+            with self.unauthenticated.waiting(origin):
                 async with background() as nursery:
                     nursery.start_soon(_close_afterwards, plain)
                     await TCPServer(app, self._config, self._context, ConnectionState({}), typed).run()
@@ -74,25 +78,26 @@ class _Server:
             plain.socket.close()
 
 
-class _Requests:
-    """One connection's requests. With HTTP/2 a caller could otherwise have hundreds at work on each."""
+class _RequestLimit:
+    """Limits one connection's requests in progress. With HTTP/2 a client could otherwise have hundreds on each."""
 
     def __init__(self, app: ASGIApp) -> None:
-        self._app, self._at_work = app, 0
+        self._app = app
+        self._in_progress = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with background() as nursery:
             nursery.start_soon(_discard_body, receive)
-            if self._at_work >= MAX_REQUESTS_AT_WORK:
+            if self._in_progress >= MAX_REQUESTS_AT_WORK:
                 refusal = PlainTextResponse(
                     "This connection has too many requests at work. Wait for their answers.\n", 429
                 )
                 return await refusal(scope, receive, send)
-            self._at_work += 1
+            self._in_progress += 1
             try:
                 await self._app(scope, receive, send)
             finally:
-                self._at_work -= 1
+                self._in_progress -= 1
 
 
 async def _discard_body(receive: Receive) -> None:

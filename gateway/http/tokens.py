@@ -74,8 +74,8 @@ class Tokens:
 
     def _sign(self, name: str, ends_at: str) -> str | None:
         """The user's secrets are signed too, so that changing them or removing the user ends every login."""
-        if (found := self._access.look_up(Claim(name))) is None:
+        if (known := self._access.look_up(Claim(name))) is None:
             return None
-        user, peer_secrets = found
+        user, peer_secrets = known
         signature = hmac.digest(self._signers[name].key, encode((name, ends_at, user.secrets, peer_secrets)), "sha256")
         return f"{name}~{ends_at}~{signature.hex()}"

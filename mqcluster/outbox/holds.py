@@ -62,7 +62,7 @@ class Holds:
         return True
 
     def refused(self, row: Row, cause: str) -> bool:
-        """Hold the row back. Return whether that is news."""
+        """Hold the row back. Return whether it is newly refused, or for a new cause."""
         earlier = self._refused.get(row.id)
         key = ordering_key(row)
         self._refused[row.id] = Refusal(row.topic, cause, key, time.monotonic() + self._retry_s)

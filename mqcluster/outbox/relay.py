@@ -33,7 +33,7 @@ class Store(Protocol):
     def delete(self, row_ids: Sequence[int]) -> None:
         """Delete those of the rows that are still there."""
 
-    def passing_cause(self, error: Exception) -> str | None:
+    def transient_cause(self, error: Exception) -> str | None:
         """Describe an error of the calls above that waiting may cure. For any other, return None."""
 
 
@@ -73,7 +73,7 @@ class Relay:
         self._round_lock = threading.Lock()
         self._stop = stop or threading.Event()
         self._holds = Holds(_RETRY_S)
-        self._resting: dict[str, float] = {}  # for each topic that has failed, when to try it again
+        self._paused_until: dict[str, float] = {}  # for each topic that has failed, when to try it again
         self._topic_outages: dict[str, Outage] = {}
         self._undeleted: set[Row] = set()  # these are stored, and need not be sent again while deleting fails
 
@@ -85,7 +85,7 @@ class Relay:
             try:
                 progressed = self.run_once(store, client) > 0 or len(self._holds) > held_before
             except Exception as error:
-                if (cause := store.passing_cause(error)) is None:
+                if (cause := store.transient_cause(error)) is None:
                     raise
                 outage.failed(cause)
                 pause_s = _RETRY_S
@@ -110,7 +110,7 @@ class Relay:
                 by_topic[row.topic].append(row)
         for topic, rows in by_topic.items():
             self._send_topic(client, topic, rows)
-            if self._stop.is_set() and topic in self._resting:
+            if self._stop.is_set() and topic in self._paused_until:
                 break  # each further topic might take as long to fail
         stored_ids = sorted(row.id for row in self._undeleted)
         if stored_ids:
@@ -120,8 +120,8 @@ class Relay:
 
     def _next_page(self, store: Store) -> list[Row]:
         now = time.monotonic()
-        self._resting = {topic: until for topic, until in self._resting.items() if until > now}
-        sizes = store.oldest(len(self._holds) + _PAGE_ROWS, except_topics=list(self._resting))
+        self._paused_until = {topic: until for topic, until in self._paused_until.items() if until > now}
+        sizes = store.oldest(len(self._holds) + _PAGE_ROWS, except_topics=list(self._paused_until))
         row_ids: list[int] = []
         total_bytes = 0
         for row_id in self._holds.choose(list(sizes))[:_PAGE_ROWS]:
@@ -132,7 +132,7 @@ class Relay:
         return store.read(row_ids) if row_ids else []
 
     def _send_topic(self, client: Client, topic: str, rows: list[Row]) -> None:
-        """A failure that is no one row's fault makes the topic rest, while other topics go on."""
+        """A failure that is no one row's fault pauses the topic, while other topics go on."""
         began_at = time.monotonic()
         try:
             try:
@@ -142,7 +142,7 @@ class Relay:
         except Error as error:
             if _needs_new_client(client, error):
                 raise
-            self._rest(topic, error, time.monotonic() - began_at)
+            self._pause_topic(topic, error, time.monotonic() - began_at)
         else:
             if topic in self._topic_outages:
                 self._topic_outages.pop(topic).ended()
@@ -182,16 +182,16 @@ class Relay:
         if self._holds.sent(row):
             logger.warning("the outbox's row %d for topic %r, which was refused, is now sent", row.id, row.topic)
 
-    def _rest(self, topic: str, error: Error, spent_s: float) -> None:
+    def _pause_topic(self, topic: str, error: Error, spent_s: float) -> None:
         if topic not in self._topic_outages:
             self._topic_outages[topic] = Outage(
                 f"the outbox's rows for topic {topic!r} stay, and will be tried again",
                 f"the outbox's rows for topic {topic!r} are being sent again",
             )
         self._topic_outages[topic].failed(error)
-        # The wait does not count as the others' rest, or two topics that fail slowly would take every turn.
-        self._resting = {other: until + spent_s for other, until in self._resting.items()}
-        self._resting[topic] = time.monotonic() + _RETRY_S
+        # The time spent failing does not count as the others' pause, or two slow failures would starve all topics.
+        self._paused_until = {other: until + spent_s for other, until in self._paused_until.items()}
+        self._paused_until[topic] = time.monotonic() + _RETRY_S
 
 
 def _needs_new_client(client: Client, error: Error) -> bool:

@@ -45,7 +45,8 @@ def make_row(
     properties = {**(options.get("properties") or {}), OUTBOX_PROPERTY: key}
     options = {**options, "dedup_key": key, "properties": properties}
     data, attributes, *_ = draft_message(body, tag, keys, shard_key, options)  # the key counts toward the limits
-    stored: dict[str, Any] = {**options, "tag": tag, "keys": attributes[1], "shard_key": shard_key}
+    _, checked_keys, *_ = attributes
+    stored: dict[str, Any] = {**options, "tag": tag, "keys": checked_keys, "shard_key": shard_key}
     if (delay := options.get("delay")) is not None:
         stored["delay"] = to_seconds("delay", delay)
     if (moment := options.get("deliver_at")) is not None:

@@ -44,8 +44,8 @@ class EngineStore:
             connection.execute(self._table.delete().where(self._table.c.id.in_(row_ids)))
             connection.commit()
 
-    def passing_cause(self, error: Exception) -> str | None:
-        """Every error of the database may pass, except a mistake in its address, its schema or its grants."""
+    def transient_cause(self, error: Exception) -> str | None:
+        """A database error is transient, unless it shows a mistake in the address, the schema or the grants."""
         if isinstance(error, sa.exc.TimeoutError):
             return str(error)
         if isinstance(error, sa.exc.DBAPIError) and self._has_connected and not self._is_mistake(error):

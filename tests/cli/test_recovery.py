@@ -171,7 +171,7 @@ def test_recover_may_be_interrupted_at_any_sync(stopped, tmp_path, monkeypatch):
     assert stop_at > 10
 
 
-def test_a_lone_survivor_recovers_shuts_old_members_out_and_grows_back(shell):
+def test_a_sole_survivor_recovers_shuts_old_members_out_and_grows_back(shell):
     group = shell.group(3)
     survivor, returning, wiped = group.addresses
     shell.run("produce", "orders", "before")

@@ -110,7 +110,7 @@ def test_the_relay_logs_an_outage_of_the_brokers_and_its_end(engine, outbox, mqc
 
 
 @only_on("sqlite")
-def test_topics_that_fail_slowly_do_not_take_every_turn(engine, outbox, client, quick_retries, monkeypatch):
+def test_topics_that_fail_slowly_do_not_starve_the_others(engine, outbox, client, quick_retries, monkeypatch):
     put = blocking.Producer.put
 
     def put_or_time_out(producer, topic, *arguments, **options):

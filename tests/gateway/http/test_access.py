@@ -134,7 +134,7 @@ async def test_long_lists_and_bodies_are_cut(client, site):
     assert (message["body"].split(), message["truncated"], message["size_bytes"]) == (["ff"] * 2**16, True, 2**20)
 
 
-async def test_garbage_and_idle_callers_keep_nobody_out(site, client):
+async def test_garbage_and_idle_connections_keep_nobody_out(site, client):
     address = (site.url.hostname, site.url.port)
     upgrade = b"GET / HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade\r\nUpgrade: "
     garbage = [b"\x16\x03\x01\0\0", b"GET /" + b"a" * 100_000, b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\xff" * 50]
@@ -150,7 +150,7 @@ async def test_garbage_and_idle_callers_keep_nobody_out(site, client):
         await stream.aclose()
 
 
-async def test_a_caller_that_reads_nothing_does_not_keep_the_broker_from_stopping(visit, tmp_path):
+async def test_a_client_that_reads_nothing_does_not_keep_the_broker_from_stopping(visit, tmp_path):
     with socket.socket() as sock, trio.fail_after(PATIENCE_S):
         async with lone_broker(tmp_path / "stopping", http="127.0.0.1:0") as broker:
             await broker.client.send_batch("orders", [b"x"] * 100, keys=["k"], properties={"p": "\0" * 30_000})

@@ -33,7 +33,7 @@ def test_dev_prints_a_link_beside_its_addresses_even_if_its_http_port_is_taken(v
 
 def test_dev_leaves_to_rocketmq_the_port_that_it_would_take_for_http(monkeypatch):
     started = []
-    monkeypatch.setattr(dev_module, "_claim", lambda port, option: f"127.0.0.1:{port}")
+    monkeypatch.setattr(dev_module, "_free_address", lambda port, option: f"127.0.0.1:{port}")
     monkeypatch.setattr(dev_module.trio, "run", lambda *arguments: started.append(arguments[3]))
     CliRunner().invoke(main, ["dev", "--brokers", "2", "--port", "9795", "--rocketmq", "127.0.0.1:9876"])
     assert [options[1] for options in started[0].values()] == ["127.0.0.1:9875", "127.0.0.1:0"]

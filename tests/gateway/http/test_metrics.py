@@ -19,7 +19,7 @@ from mqcluster.protocol.util.tasks import background
 
 
 async def metrics_with(site, wanted):
-    """A census may be a moment old."""
+    """The statistics may be a moment old."""
 
     async def matching():
         metrics = await site.metrics()
@@ -59,7 +59,7 @@ async def test_messages_that_a_filter_skips_count_as_acknowledged(client, site):
     assert (await site.metrics())["acknowledged_messages_total"] == 2
 
 
-async def test_an_old_census_does_not_make_timers_look_overdue(broker, client, site):
+async def test_old_statistics_do_not_make_timers_look_overdue(broker, client, site):
     await client.send("mail", b"soon", delay=0.5)
     await site.metrics()
     broker._broker.service.census._rested_at = math.inf
@@ -106,7 +106,7 @@ async def test_the_manual_names_every_metric_and_no_other(site):
     assert set(re.findall(r"`([a-z_]+)", cells)) == names >= set(re.findall(r"mqcluster_([a-z_]+)", page))
 
 
-async def test_ten_thousand_topics_and_groups_give_a_bounded_answer_in_short_turns(broker, client, site):
+async def test_ten_thousand_topics_and_groups_give_a_bounded_answer_in_short_time_slices(broker, client, site):
     node = broker._broker.service.node
     for number in range(10_000):
         topic = f"topic-{number}"
@@ -122,14 +122,14 @@ async def test_ten_thousand_topics_and_groups_give_a_bounded_answer_in_short_tur
         lengths[-1] += 1
         return span(*place)
 
-    async def notice_turns():
+    async def notice_time_slices():
         while True:
             await trio.lowlevel.checkpoint()
             lengths.extend([0] if lengths[-1] else [])
 
     queues.span = counted_span
     async with background() as nursery:
-        nursery.start_soon(notice_turns)
+        nursery.start_soon(notice_time_slices)
         metrics = await metrics_with(site, {"topics": 10_000, "consumer_groups": 10_000, "lag_messages": 3})
     assert max(lengths) < sum(lengths) / 50
     assert metrics["topic_kept_messages topic-9876"] == metrics["group_lag_messages group-9876 topic-9876"] == 3

@@ -175,7 +175,7 @@ async def test_beyond_loopback_only_tls_is_taken(tmp_path, operator, monkeypatch
         assert await read_bodies(broker.client, "t") == [bytes(300_000)]
 
 
-async def test_strangers_cannot_make_it_hold_much_nor_stay_long(broker, monkeypatch):
+async def test_unauthenticated_clients_cannot_make_it_hold_much_nor_stay_long(broker, monkeypatch):
     monkeypatch.setattr(acceptor, "MAX_UNAUTHENTICATED_BYTES", 250_000)
     async with AsyncExitStack() as stack:
         strangers = [await stack.enter_async_context(remote_at(address_of(broker))) for _ in range(3)]

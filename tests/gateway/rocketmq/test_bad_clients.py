@@ -153,7 +153,7 @@ async def test_long_polls_leave_room_for_the_same_users_other_requests(client, r
     assert {(await pull()).code for pull in pulls} <= {ResponseCode.SUCCESS, ResponseCode.PULL_NOT_FOUND}
 
 
-async def test_raft_gets_turns_between_bodies_that_are_slow_to_expand(remote, monkeypatch):
+async def test_raft_gets_to_run_between_bodies_that_are_slow_to_expand(remote, monkeypatch):
     turns, seen = 0, []
 
     def expand_slowly(*arguments):

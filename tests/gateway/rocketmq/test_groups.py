@@ -9,7 +9,7 @@ from tests.gateway.rocketmq.remoting import address_of, records, remote_at
 PLACE = {"consumerGroup": "g", "topic": "t", "queueId": 0}
 
 
-async def feed_of(client, topic="t"):
+async def subscription_of(client, topic="t"):
     return next(feed for feed in (await client.admin.group("g")).feeds if feed.topic == topic)
 
 
@@ -45,7 +45,7 @@ async def test_offsets_are_the_groups_own_and_a_native_member_goes_on_from_them(
         await remote.start(RequestCode.UPDATE_CONSUMER_OFFSET, {**PLACE, "commitOffset": offset}, flag=2)
     await remote.pull("g", "t", 2, sysFlag=5, commitOffset=1)  # a pull's may be stale, so it moves nothing back
     assert (await remote.call(RequestCode.QUERY_CONSUMER_OFFSET, PLACE)).fields == {"offset": "2"}
-    assert (await feed_of(client)).lag == 1
+    assert (await subscription_of(client)).lag == 1
     assert await read_bodies(client, "t", group="g") == [b"2"]
 
 
@@ -55,7 +55,7 @@ async def test_members_hear_of_each_other_and_leave_with_their_connections(broke
         await until(lambda: len(remote.told) == 1)
         await other.join("b", "g", "t")
         await until(lambda: len(remote.told) == 2)
-        assert await remote.members("g") == list((await feed_of(client)).members) == ["a", "b"]
+        assert await remote.members("g") == list((await subscription_of(client)).members) == ["a", "b"]
         with pytest.raises(mqcluster.Conflict, match="2 live members"):
             await client.admin.delete_group("g")
     await until(lambda: len(remote.told) == 3)
@@ -86,13 +86,13 @@ async def test_a_new_filter_is_refused_while_a_member_has_the_old(broker, client
         assert "'refunded'" in refusal.remark
         assert await other.members("g") == ["a"]
     assert (await remote.join("a", "g", "t", "refunded")).code == ResponseCode.SUCCESS
-    assert (await feed_of(client)).filter == "refunded"
+    assert (await subscription_of(client)).filter == "refunded"
 
 
 async def test_a_lock_has_one_holder_until_it_is_given_back_or_lapses(client, remote, monkeypatch):
     await remote.join("a", "g", "t")
     assert [await remote.lock(name, "g", "t") for name in "aba"] == [True, False, True]
-    assert (await feed_of(client)).queues[0].owner == "a"
+    assert (await subscription_of(client)).queues[0].owner == "a"
     await remote.lock("b", "g", "t", RequestCode.UNLOCK_BATCH_MQ)
     assert not await remote.lock("b", "g", "t")
     await remote.lock("a", "g", "t", RequestCode.UNLOCK_BATCH_MQ)
@@ -117,7 +117,7 @@ async def test_a_message_is_retried_then_dead_then_redriven(client, remote):
     assert await client.admin.redrive("g") == 1
     (record,) = await remote.take("g", "%RETRY%g", 2)
     assert (record.retries, record.properties["UNIQ_KEY"]) == (0, unique_id)
-    assert (await feed_of(client)).retrying == 0
+    assert (await subscription_of(client)).retrying == 0
 
 
 async def test_the_message_that_is_sent_back_is_found_however_it_reached_its_queue(client, remote):

@@ -1,4 +1,4 @@
-"""Serving HTTP on the broker's own event loop, with its certificate and its way of accepting callers."""
+"""Serving HTTP on the broker's own event loop, with its certificate and its way of accepting connections."""
 
 import logging
 import socket
@@ -107,7 +107,7 @@ async def _discard_body(receive: Receive) -> None:
 
 
 async def _close_afterwards(stream: trio.SocketStream) -> None:
-    """Hypercorn shields its writes, so a caller that reads nothing could keep the broker from stopping."""
+    """Hypercorn shields its writes, so a client that reads nothing could keep the broker from stopping."""
     try:
         await trio.sleep_forever()
     finally:

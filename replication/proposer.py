@@ -39,7 +39,7 @@ MAX_COMMAND_BYTES = MAX_RECORD_BYTES - _ENTRY_BYTES - KIB
 
 
 class _Waiting(NamedTuple):
-    """A command that is not yet in an entry."""
+    """A command that is in no entry yet."""
 
     parts: tuple[bytes, Buffer]
     size_bytes: int
@@ -47,7 +47,7 @@ class _Waiting(NamedTuple):
 
 
 class Proposer:
-    """Queues commands, proposes several in each entry, and calls each one's `done` once it is applied or given up."""
+    """The commands that wait for an entry, and those whose entry waits to be applied."""
 
     def __init__(self, replica: Replica) -> None:
         self._replica = replica

@@ -10,6 +10,7 @@ from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.schema import Struct
 from mqcluster.storage.queues import Extent
 from mqcluster.storage.records import HEADER, Entry
+from mqcluster.storage.rows import build_row
 
 _TIMES = struct.Struct("<qq")
 _LENGTHS = struct.Struct("<II")
@@ -25,7 +26,7 @@ class Context(Struct):
 
     def extent(self, offset: int, size_bytes: int, crc: int) -> Extent:
         """Return the place in the log of a piece of the blob."""
-        return Extent(self.blob_address + offset, size_bytes, crc, self.record_address)
+        return build_row(Extent, (self.blob_address + offset, size_bytes, crc, self.record_address))
 
 
 def pack_times(earliest_ms: int, latest_ms: int) -> bytes:

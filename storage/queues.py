@@ -10,6 +10,7 @@ from mqcluster.protocol.limits import KIB
 from mqcluster.protocol.schema import Struct
 from mqcluster.storage.effects import Effect, Effects
 from mqcluster.storage.records import LogDamaged
+from mqcluster.storage.rows import build_row
 from mqcluster.storage.segments import Segments
 from mqcluster.storage.state import MANY_CACHED_ROWS, Store
 
@@ -140,7 +141,7 @@ class Queues:
         start, offset = self._spans.get(key) or _EMPTY
         if start == offset:
             self._heads.put(_HEAD.pack(extent.record_address, topic_id, queue), True)
-        self._spans.put(key, QueueSpan(start, offset + count))
+        self._spans.put(key, build_row(QueueSpan, (start, offset + count)))
         row = _BatchRow(*extent, count, columns_bytes, first_id, stored_ms, due_ms)
         self._batches.put(_BATCH.pack(topic_id, queue, offset + count), row)
         self._effects.append(QueuesChanged(topic_id))

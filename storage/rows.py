@@ -43,3 +43,8 @@ def _has_fields(kind: Any) -> bool:
 
 def _mentions_fields(kind: Any) -> bool:
     return _has_fields(kind) or any(map(_mentions_fields, get_args(kind)))
+
+
+# `build_row(Extent, (a, b, c, d))` is `Extent(a, b, c, d)` in half the time, with no check of the fields. It is for the
+# named tuples that are made for every batch that is sent.
+build_row = tuple.__new__

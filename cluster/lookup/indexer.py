@@ -146,7 +146,8 @@ class Index:
 
     async def run(self) -> None:
         await self._open()
-        log, bursting = self._log, True  # a broker that has just started has better things to do
+        log = self._log
+        bursting = True  # a broker that has just started has better things to do
         looked_at = monotonic() + _START_S
         looked_end = log.applied.end
         caught_up_at = monotonic()

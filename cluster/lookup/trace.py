@@ -107,24 +107,26 @@ class Tracer:
         return None
 
     def _waiting(self, *, again: bool) -> Trace | None:
+        """Trace a message that is in the schedule: as it was sent or, `again`, as a retry."""
         schedule = self._machine.schedule
-        for candidate in (seen for seen in self._candidates if (seen.origin is not None) == again):
-            delayed = schedule.batch_of(candidate.timer_id) if candidate.timer_id else None
-            if (
-                candidate.timer_id
-                and delayed is not None
-                and (topic := self._topics.name_of(delayed.topic_id)) is not None
-            ):
-                cancelled_ms = schedule.due_if_cancelled(candidate.timer_id)
-                due_ms = self._due_if_waiting(candidate)
-                if cancelled_ms or due_ms:
-                    self._case.message = candidate.message
-                    state = states.SCHEDULED if due_ms else states.CANCELLED
-                    time_ms = self._candidates[0].copy.time_ms
-                    return Trace(self._case.id, state, topic, delayed.queue, time_ms, cancelled_ms or due_ms)
+        for candidate in self._candidates:
+            is_retry = candidate.origin is not None
+            if is_retry != again or not candidate.timer_id:
+                continue
+            delayed = schedule.batch_of(candidate.timer_id)
+            if delayed is None or (topic := self._topics.name_of(delayed.topic_id)) is None:
+                continue
+            cancelled_ms = schedule.due_if_cancelled(candidate.timer_id)
+            due_ms = self._due_if_waiting(candidate)
+            if cancelled_ms or due_ms:
+                self._case.message = candidate.message
+                state = states.SCHEDULED if due_ms else states.CANCELLED
+                time_ms = self._candidates[0].copy.time_ms
+                return Trace(self._case.id, state, topic, delayed.queue, time_ms, cancelled_ms or due_ms)
         return None
 
     def _half(self) -> Trace | None:
+        """Trace a transaction that is open, or was rolled back."""
         message_id = self._case.id
         send = self._send
         if (half_batch := self._machine.transactions.find(message_id)) is not None:
@@ -140,6 +142,7 @@ class Tracer:
         return None
 
     def _cancelled(self) -> Trace | None:
+        """Trace a cancelled message whose batch has left the schedule."""
         for candidate in self._candidates:
             if self._send is not None and candidate.timer_id and candidate.origin is None:
                 cancels = self._search.events(Cancel, candidate.timer_id)
@@ -190,11 +193,9 @@ class Tracer:
 
     def _retry_subscription(self, subscription: Subscription) -> Subscription | None:
         """Return the subscription through which a RocketMQ group reads its retry topic."""
-        retries = (
-            None
-            if subscription.broadcast
-            else self._consumer_groups.subscriptions.find(subscription.group, retry_topic(subscription.group), "")
-        )
+        if subscription.broadcast:
+            return None
+        retries = self._consumer_groups.subscriptions.find(subscription.group, retry_topic(subscription.group), "")
         return None if retries == subscription else retries
 
     def _progress(self, subscription: Subscription, trace: Trace) -> GroupTrace:
@@ -209,13 +210,14 @@ class Tracer:
         ]
         progress = GroupTrace(subscription.group, subscription.broadcast, states.ACKNOWLEDGED)
         last = max(self._failures(subscription, own, places), default=None)
-        failed = [seen for seen in own if seen.origin is not None and seen.origin[1] > 1]
+        origins = [candidate.origin for candidate in own if candidate.origin is not None]
+        retry_attempts = [attempt for _, attempt, *_ in origins if attempt > 1]
         if last is not None:
             progress = progress._replace(
                 failures=last.failure.attempt, error=last.failure.error, failed_ms=last.time_ms
             )
-        elif failed and failed[-1].origin is not None:  # it was sent back, or retention has dropped the failure
-            progress = progress._replace(failures=failed[-1].origin[1] - 1)
+        elif retry_attempts:  # it was sent back, or retention has dropped the failure
+            progress = progress._replace(failures=retry_attempts[-1] - 1)
         if not self._passes(subscription):
             places = places[1:]
             if not own and last is None:
@@ -235,23 +237,19 @@ class Tracer:
             return progress._replace(state=states.RETRYING, retry_ms=retry_ms)
         if (letter := self._consumer_groups.dead_letters.find(subscription.id, trace.id)) is not None:
             return progress._replace(state=states.DEAD, error=letter.error, failed_ms=letter.died_ms)
-        return (
-            progress._replace(state=states.PURGED) if own and self._was_purged(subscription, own[-1].copy) else progress
-        )
+        if own and self._was_purged(subscription, own[-1].copy):
+            return progress._replace(state=states.PURGED)
+        return progress
 
     def _failures(
         self, subscription: Subscription, own: list[Candidate], places: list[tuple[int, int]]
     ) -> Iterator[_PastFailure]:
-        yield from (
-            _PastFailure(seen.copy.address, seen.copy.time_ms, seen.copy.failure)
-            for seen in own
-            if seen.copy.failure is not None
-        )
-        for place in places:
-            yield from (
-                _PastFailure(event.address, event.time_ms, event.value)
-                for event in self._search.events(FailMessages, subscription.id, *place)
-            )
+        for candidate in own:
+            if candidate.copy.failure is not None:
+                yield _PastFailure(candidate.copy.address, candidate.copy.time_ms, candidate.copy.failure)
+        for stream, offset in places:
+            for event in self._search.events(FailMessages, subscription.id, stream, offset):
+                yield _PastFailure(event.address, event.time_ms, event.value)
 
     def _passes(self, subscription: Subscription) -> bool:
         assert self._case.message is not None

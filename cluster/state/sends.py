@@ -15,6 +15,7 @@ from mqcluster.scheduler.state.transactions import HalfBatch, Transactions
 from mqcluster.storage.command_framing import Context
 from mqcluster.storage.effects import Effect, Effects
 from mqcluster.storage.queues import Extent, Queues
+from mqcluster.storage.rows import build_row
 
 # Each batch may cost a read of the disk, and a send may have thousands. So applying yields after this many.
 _BATCHES_PER_PIECE = 64
@@ -116,7 +117,7 @@ class Sends:
         if batch.dedup_key is not None:
             first = FirstSend(extent.address, batch.messages, batch.queue, offset, received_ms, due_ms)
             self._dedup_keys.remember(topic.id, batch.dedup_key, first, context.latest_ms + dedup_ms)
-        return Outcome(extent.address, batch.messages, batch.queue, offset, received_ms, due_ms, False)
+        return build_row(Outcome, (extent.address, batch.messages, batch.queue, offset, received_ms, due_ms, False))
 
 
 def _half_batch(context: Context, batch: SendBatch, half: HalfRule, topic: Topic, extent: Extent) -> HalfBatch:

@@ -261,7 +261,7 @@ class Schedule:
 
     @applies
     def release(self, context: Context, command: Release) -> None:
-        """Put batches in their queues and move their batches and lanes past them.
+        """Put batches in their queues and move the delayed batches and their lanes past them.
 
         The entry names the version that it was built from. So one that is repeated, or that comes after
         another release, or after a cancel that may concern it, does nothing.

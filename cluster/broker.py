@@ -40,7 +40,7 @@ class Broker:
         self.gateway: GatewayInfo | None = None  # set if it takes RocketMQ's protocol
         self.left = trio.Event()  # set once it has been removed from its group
         self._settings, self._directory, self._listener = settings, directory, listener
-        is_new = directory.identity.standing in (Standing.EMPTY, Standing.SEEDING)
+        is_new = directory.identity.standing in (Standing.EMPTY, Standing.NEEDS_SNAPSHOT)
         self._level_setting = LevelSetting(settings.delay_levels_ms, self.address, self.credentials, is_new=is_new)
         self._other_groups: tuple[Listing, ...] = ()
         self._opened = Signal()
@@ -169,14 +169,14 @@ class Broker:
         me = self._directory.identity if log is None else log.identity
         applied_index = 0 if log is None else log.applied.index
         return Introduction(
-            self.address, me.member_id, me.group_name, me.group_id, me.peers, me.founders, applied_index
+            self.address, me.member_id, me.group_name, me.group_id, me.peers, me.initial_members, applied_index
         )
 
     async def _serve(self, visitor: AuthenticatedConnection) -> None:
         if not visitor.caller.member_id:
             await Session(self, visitor).serve()
         elif self.service is not None:
-            await self.service.node.links.serve(visitor.caller, visitor.connection)
+            await self.service.node.transport.serve(visitor.caller, visitor.connection)
 
 
 def _errors_in(raised: BaseException) -> list[BaseException]:

@@ -267,7 +267,7 @@ class Service:
         node, replica = self.node, self.node.replica
         node.stopping, replica.may_stand = True, False
         if replica.leader is not None and replica.hand_over():
-            node.settle()
+            node.advance()
             # Its vote may be needed, so it stays until it hears from the new leader.
             with trio.move_on_after(HANDOVER_TIMEOUT_S):
                 while replica.follower is None:

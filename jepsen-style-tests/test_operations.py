@@ -19,13 +19,13 @@ async def assert_unnoticed(tmp_path, story):
 
 async def test_three_brokers_grow_to_five_and_shrink_to_three_with_no_failed_send(tmp_path):
     async def story(group):
-        founders = set(group.members)
+        initial_members = set(group.members)
         group.add()
         group.add()
         await group.until_whole()
         assert len((await group.status()).members) == 5
         await group.remove(await group.leader())
-        await group.remove(min(founders.intersection(group.members)))
+        await group.remove(min(initial_members.intersection(group.members)))
         await group.until_whole()
         assert len((await group.status()).members) == 3
 

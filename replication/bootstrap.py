@@ -13,7 +13,7 @@ from mqcluster.protocol.net.handshake import Introduction, connect_to
 from mqcluster.replication.raft.membership import Configuration, Member, save_configuration
 from mqcluster.storage.identity import Identity, InitialMember, Standing
 from mqcluster.storage.records import MEMBERS, make_entry
-from mqcluster.storage.recovery import settle_tail
+from mqcluster.storage.recovery import truncate_tail
 from mqcluster.storage.segments import Segments
 from mqcluster.storage.state import Store
 
@@ -86,11 +86,16 @@ def decide(me: Identity, address: str, answers: Survey) -> Identity | str:
         addresses = ", ".join(other.address for other in in_group)
         raise BrokerFailed(f"{addresses} belong to different groups of one name. List only one group in --peers.")
     if in_group:
-        founders = max(map(initial_members_of, in_group), key=len)
-        if InitialMember(me.member_id, address) in founders:
-            return _as_initial_member(me, founders)
+        initial_members = max(map(initial_members_of, in_group), key=len)
+        if InitialMember(me.member_id, address) in initial_members:
+            return _as_initial_member(me, initial_members)
         peers = tuple(dict.fromkeys((*in_group[0].peers, *me.peers)))
-        return me._replace(standing=Standing.SEEDING, group_id=in_group[0].group_id, founders=founders, peers=peers)
+        return me._replace(
+            standing=Standing.NEEDS_SNAPSHOT,
+            group_id=in_group[0].group_id,
+            initial_members=initial_members,
+            peers=peers,
+        )
     problems = [f"{peer} ({answer})" for peer, answer in answers.items() if isinstance(answer, str)]
     problems += [
         f"{other.address} (its --peers are {','.join(other.peers)}; give every broker the same list)"
@@ -105,24 +110,24 @@ def decide(me: Identity, address: str, answers: Survey) -> Identity | str:
 
 
 def initial_members_of(other: Introduction) -> tuple[InitialMember, ...]:
-    return tuple(InitialMember(member_id, address) for member_id, address in other.founders)
+    return tuple(InitialMember(member_id, address) for member_id, address in other.initial_members)
 
 
-def _as_initial_member(me: Identity, founders: tuple[InitialMember, ...]) -> Identity:
+def _as_initial_member(me: Identity, initial_members: tuple[InitialMember, ...]) -> Identity:
     """Return an initial member's identity. Each works the group's id out from the same list, so they all agree."""
-    group_id = hashlib.sha256(encode(founders)).hexdigest()[:32]
-    peers = tuple(member.address for member in founders)
-    return me._replace(standing=Standing.SOUND, group_id=group_id, founders=founders, peers=peers)
+    group_id = hashlib.sha256(encode(initial_members)).hexdigest()[:32]
+    peers = tuple(member.address for member in initial_members)
+    return me._replace(standing=Standing.SOUND, group_id=group_id, initial_members=initial_members, peers=peers)
 
 
 def write_first_entry(segments: Segments, store: Store, initial_member: Identity) -> None:
     """Write the first configuration to an empty log and store. Saving the identity completes the bootstrap."""
-    members = tuple(Member(member_id, address, voter=True) for member_id, address in initial_member.founders)
+    members = tuple(Member(member_id, address, voter=True) for member_id, address in initial_member.initial_members)
     entry = make_entry(
         0, 1, 0, MEMBERS, [Configuration(1, initial_member.group_id, initial_member.group_name, members).pack()]
     )
     segments.erase_from(0)
     segments.write(0, entry.record or b"")
-    settle_tail(segments, 0, entry.end)
+    truncate_tail(segments, 0, entry.end)
     save_configuration(store, entry)
     store.checkpoint(entry.mark)

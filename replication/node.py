@@ -65,15 +65,15 @@ class Node:
     ) -> None:
         self.log = log
         self.store = store
-        self.links = Transport(Caller(log.identity.group_id, log.identity.member_id), credentials, self)
-        self.replica = Replica(log, store, self.links, self, time.monotonic, Random())
-        self.health = Health(self.replica, self.links, min_free_bytes)
+        self.transport = Transport(Caller(log.identity.group_id, log.identity.member_id), credentials, self)
+        self.replica = Replica(log, store, self.transport, self, time.monotonic, Random())
+        self.health = Health(self.replica, self.transport, min_free_bytes)
         self.proposer = Proposer(self.replica)
         self.repairer = Repairer(self.replica, credentials)
         self.checkpointer = Checkpointer(log, store)
-        self.reclaimer = SegmentCollector(log, store, self.repairer.files_lock)
-        self.copies = SnapshotSender(log, self.reclaimer, self.damaged)
-        self.reader = LogReader(log, store, self.reclaimer, self.repairer)
+        self.segment_gc = SegmentCollector(log, store, self.repairer.files_lock)
+        self.snapshot_sender = SnapshotSender(log, self.segment_gc, self.damaged)
+        self.reader = LogReader(log, store, self.segment_gc, self.repairer)
         self.time = GroupTime(self.health.clock)
         self.heartbeat_priority = HeartbeatPriority()
         self.leading = False  # leads, is up to date, and takes requests
@@ -81,14 +81,14 @@ class Node:
         self.changed = Signal()  # fired when `leading`, the term, a configuration or a link changes
         self.progressed = Signal()  # fired after every event
         self._apply = apply
-        self._writer = LogWriter(log, self.settle)
+        self._writer = LogWriter(log, self.advance)
         self.sync_time = self._writer.sync_time
         self._writing_since: float | None = None  # set while the writer has a round
         self._writing_index = 0  # the last entry of that round
         self._fast_disk = False
         self._alarm = Alarm()
         self._nursery: trio.Nursery | None = None
-        self._settling = False
+        self._advancing = False
         # What `_notice_changes` last saw.
         self._leader: Leader | None = None
         self._configurations: tuple[Configuration, Configuration] | None = None
@@ -102,7 +102,7 @@ class Node:
                 nursery.start_soon(self._writer.run)
                 nursery.start_soon(self.checkpointer.run)
                 nursery.start_soon(self.repairer.run)
-                nursery.start_soon(self.reclaimer.run)
+                nursery.start_soon(self.segment_gc.run)
                 await self._keep_time()
             finally:
                 self._nursery = None
@@ -127,7 +127,7 @@ class Node:
             raise NotLeader("this broker does not lead")
         self.proposer.add(command, blob, done)
         if self.proposer.due:
-            self.settle()
+            self.advance()
 
     async def execute(self, command: Proposal[Result], blob: Buffer = b"") -> Result:
         """Replicate a command, and return its result or raise its refusal."""
@@ -150,7 +150,7 @@ class Node:
     async def unpack(self, extent: Extent, columns_bytes: int, first_id: int) -> Unpacked:
         return await self.reader.unpack(extent, columns_bytes, first_id)
 
-    async def give_way(self) -> None:
+    async def yield_to_heartbeats(self) -> None:
         await self.heartbeat_priority.yield_to_heartbeats()
 
     def earliest_ms(self) -> int:
@@ -165,11 +165,11 @@ class Node:
     def seconds_until(self, time_ms: float) -> float:
         return self.time.seconds_until(time_ms)
 
-    def settle(self) -> None:
+    def advance(self) -> None:
         """Do all that is now possible. Every event ends here."""
-        if self._settling or self._nursery is None:
+        if self._advancing or self._nursery is None:
             return
-        self._settling = True
+        self._advancing = True
         try:
             replica = self.replica
             proposer = self.proposer
@@ -200,7 +200,7 @@ class Node:
                 self._alarm.ring_by(0)
             self.progressed.fire()
         finally:
-            self._settling = False
+            self._advancing = False
 
     def _write(self) -> bool:
         """Start a round if there is work and none is under way. Return whether a small one was started."""
@@ -241,7 +241,7 @@ class Node:
         self._term = replica.engine.term
         if configurations != self._configurations:
             self._configurations = configurations
-            self.links.follow_configuration(membership.current, nursery)
+            self.transport.follow_configuration(membership.current, nursery)
             peers = tuple(member.address for member in membership.applied.members)
             if peers != self.log.identity.peers:
                 logger.info("the group's brokers are now %s", ", ".join(peers))
@@ -268,12 +268,12 @@ class Node:
             if now >= next_ping:
                 next_ping = now + PING_PERIOD_S
                 self.health.ping_all()
-                self.links.close_silent(PING_PERIOD_S)
+                self.transport.close_silent(PING_PERIOD_S)
             if now >= next_check:
                 next_check = now + HEARTBEAT_S * 0.8
                 self.health.refresh()
                 self._hand_over_if_unfit(now)
-            self.settle()
+            self.advance()
             wait_s = HEARTBEAT_S if self.replica.leader else min(HEARTBEAT_S, self.replica.timer.deadline - now)
             self.heartbeat_priority.late_at = time.monotonic() + HEARTBEAT_S + _LATE_S
             await self._alarm.sleep_until(trio.current_time() + wait_s)
@@ -325,7 +325,7 @@ class Node:
         self.health.ping(peer)
         self.replica.link_opened(peer)
         self.changed.fire()
-        self.settle()
+        self.advance()
 
     def link_closed(self, peer: str) -> None:
         self.replica.link_closed(peer)
@@ -345,4 +345,4 @@ class Node:
             self.health.on_pong(peer, message)
         else:
             self.replica.receive(peer, message, blob)
-        self.settle()
+        self.advance()

@@ -36,7 +36,7 @@ from mqcluster.storage.identity import (
 from mqcluster.storage.leaves import STATE_FILE, remove_state
 from mqcluster.storage.log import CommitLog
 from mqcluster.storage.records import MEMBERS, LogDamaged
-from mqcluster.storage.recovery import Verdict, read_tail, settle_tail
+from mqcluster.storage.recovery import Verdict, read_tail, truncate_tail
 from mqcluster.storage.rewriting import rewrite_unsynced
 from mqcluster.storage.segments import Segments
 from mqcluster.storage.space import run_with_space
@@ -70,7 +70,7 @@ def open_log(segments: Segments, store: Store, identity: Identity) -> CommitLog:
         identity = identity._replace(standing=Standing.UNSURE)
     if tail.verdict is not Verdict.CLEAN:
         save_identity(segments.disk, identity)
-    settle_tail(segments, store.checkpointed.end, tail.end)
+    truncate_tail(segments, store.checkpointed.end, tail.end)
     return CommitLog(segments, identity, store.checkpointed, tail.entries, store.log_start)
 
 
@@ -147,7 +147,7 @@ class DataDirectory:
         if peers == (self._address,):
             raise no_peer_to_repair_from(self.disk, damage) from None
         logger.warning("%s; repairing from a peer, and rejoining the group as a new member", damage)
-        self._save(as_new_member(self.identity, Standing.SEEDING)._replace(peers=peers))
+        self._save(as_new_member(self.identity, Standing.NEEDS_SNAPSHOT)._replace(peers=peers))
         self.count_repair()
 
     def leave(self) -> None:

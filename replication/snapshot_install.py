@@ -38,7 +38,7 @@ async def install_snapshot(segments: Segments, me: Identity, address: str, crede
         heard = [answer for answer in answers.values() if isinstance(answer, Introduction)]
         sources = [other for other in heard if _has_snapshot(me, other)]
         for source in sorted(sources, key=lambda source: -source.applied_index):
-            me = me._replace(group_id=source.group_id, founders=initial_members_of(source))
+            me = me._replace(group_id=source.group_id, initial_members=initial_members_of(source))
             logger.info("copying the data of group %r from %s", me.group_name, source.address)
             started = time.monotonic()
             try:

@@ -18,7 +18,7 @@ class Standing(enum.IntEnum):
     """How far a broker's data can be trusted. The numbers are stored."""
 
     EMPTY = 0  # in no group yet
-    SEEDING = 1  # in a group, but its data cannot be used until it has been copied from a peer
+    NEEDS_SNAPSHOT = 1  # in a group, but its data cannot be used until it has been copied from a peer
     UNSURE = 2  # its log ended in a torn or damaged write, which it may have acknowledged
     SOUND = 3
     RECOVERING = 4  # its state store is sound, but `recover` or `restore` has yet to make it a group of one
@@ -38,7 +38,7 @@ class Identity(NamedTuple):
     standing: Standing = Standing.EMPTY
     group_id: str = ""
     group_name: str = ""
-    founders: tuple[InitialMember, ...] = ()
+    initial_members: tuple[InitialMember, ...] = ()
     peers: tuple[str, ...] = ()  # where to ask for a snapshot
     term: UInt63 = 0
     voted_for: str | None = None
@@ -48,7 +48,7 @@ class Identity(NamedTuple):
 
     @property
     def needs_snapshot(self) -> bool:
-        return self.standing is Standing.SEEDING or self.snapshot_index > 0
+        return self.standing is Standing.NEEDS_SNAPSHOT or self.snapshot_index > 0
 
     def with_snapshot(self) -> "Identity":
         """Return the identity once a snapshot is in. One that was unsure stays so: that may not hold what it lost."""

@@ -67,7 +67,7 @@ def _is_blank_from(segments: Segments, end: int) -> bool:
     return segments.is_whole(end) and segments.read(end, size_bytes) == bytes(size_bytes)
 
 
-def settle_tail(segments: Segments, checkpoint_end: int, end: int) -> None:
+def truncate_tail(segments: Segments, checkpoint_end: int, end: int) -> None:
     """Make the log end durably at `end`. This erases any sign of a torn write, so save the standing first."""
     segments.sync_range(checkpoint_end, end)
     reset_watermark(segments.disk, end)

@@ -9,7 +9,7 @@ from mqcluster.protocol.schema import Struct, UInt63, from_plain
 from mqcluster.storage.disk import NoSpace
 from mqcluster.storage.leaves import STATE_FILE, Leaves, remove_state
 from mqcluster.storage.records import ORIGIN, Mark, parse_entries
-from mqcluster.storage.recovery import settle_tail
+from mqcluster.storage.recovery import truncate_tail
 from mqcluster.storage.recycling import free_before
 from mqcluster.storage.rewriting import COPY_NOTE_SUFFIX
 from mqcluster.storage.segments import Segments, segment_name
@@ -72,7 +72,7 @@ class LogCopy:
         if self.address < end:
             raise ProtocolError("a copy's log ends before its checkpoint")
         self.sync()
-        settle_tail(self.segments, end, end)
+        truncate_tail(self.segments, end, end)
 
 
 class SnapshotWriter:

@@ -104,11 +104,11 @@ class BrokerHandlers:
             raise NotLeader("this broker does not lead")
         change()
         index = self._replica.membership.current.log_index
-        self._node.settle()
+        self._node.advance()
         await self._until(lambda: self._replica.membership.applied.log_index >= index)
 
     async def _await_handover(self, failure: str) -> None:
-        self._node.settle()
+        self._node.advance()
         await self._until(lambda: self._replica.successor is None)
         raise Conflict(failure)
 

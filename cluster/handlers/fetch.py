@@ -60,7 +60,7 @@ class FetchHandlers:
         with trio.move_on_after(min(wait_s, LONGEST_WAIT_S)):
             while self._find(name) == known and not self._behind(name, known, cursors):
                 await self._growth.wait(topic_id)
-        await self._node.give_way()
+        await self._node.yield_to_heartbeats()
         async with line.turn_to_read():
             topic, screened = self._find(name), without_deleted_sources(self._tombstones, name, topic_id, filter_)
             sources = [
@@ -86,7 +86,7 @@ class FetchHandlers:
                 subscription, member_id, cursors
             ):
                 await self._growth.wait(*(() if subscription is None else (subscription.id, subscription.topic_id)))
-        await self._node.give_way()
+        await self._node.yield_to_heartbeats()
         async with line.turn_to_read():
             retries: list[Iterator[Source]] = []
             fresh: list[Iterator[Source]] = []

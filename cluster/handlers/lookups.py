@@ -78,7 +78,7 @@ class LookupHandlers:
         if waiting.cancelled_caught:
             return WithBlob(Page(max(1, node.log.applied.end - self._index.covered)), b"")
         async with line.looking_up:
-            with node.reclaimer.keeping(log_start := node.store.log_start):
+            with node.segment_gc.keeping(log_start := node.store.log_start):
                 leads = Search(node, self._machine, self._index, log_start)
                 cursor, stories = await search(leads, log_start)
             # Once an entry commits in the same term, no other leader has acknowledged anything that this one lacked.
@@ -98,7 +98,7 @@ class LookupHandlers:
             for address in found:
                 entry = await read_entry(self._node, address)
                 for copy in read_mentions(entry, self._machine):
-                    await leads.slices.give_way()
+                    await leads.slices.yield_if_over()
                     if not (isinstance(copy, Copy) and self._may_be_of(copy, topic) and may_hold(entry, copy, text)):
                         continue
                     if copy.address + copy.messages <= position:
@@ -134,7 +134,7 @@ class LookupHandlers:
             stories = []
             for case in leads.cases.values():
                 stories.append(await Tracer(self._machine, self._coordinator, leads, case, topic).trace())
-                await leads.slices.give_way()
+                await leads.slices.yield_if_over()
             if not await leads.gather():
                 return list(filter(None, stories))
 

@@ -84,7 +84,7 @@ class RocketMQReadHandlers:
         with trio.move_on_after(min(wait_s, LONGEST_WAIT_S)):
             while (span := self._span(group, name, queue)).end == max(offset, span.head):
                 await self._growth.wait(span.topic_id)
-        await self._node.give_way()
+        await self._node.yield_to_heartbeats()
         async with line.turn_to_read():
             topic_id, head, start, end = self._span(group, name, queue)
             # An offset of an earlier topic just goes on at the head. A client would take 10 s and more to correct it.
@@ -145,7 +145,7 @@ class RocketMQReadHandlers:
         for queue in range(topic.queues):
             if (offset := self._queues.offset_of(topic.id, queue, position)) is not None:
                 return queue, offset
-            await self._node.give_way()
+            await self._node.yield_to_heartbeats()
         return None
 
     async def send_back(

@@ -51,5 +51,5 @@ class GroupFeatureLevel:
     def _levels(self) -> dict[str, int]:
         """Return each member's level by its address, or 0 for one that has not been reached."""
         replica = self._node.replica
-        known = {**self._node.links.feature_levels, replica.id: feature_levels.FEATURE_LEVEL}
+        known = {**self._node.transport.feature_levels, replica.id: feature_levels.FEATURE_LEVEL}
         return {member.address: known.get(member.id, 0) for member in replica.membership.current.members}

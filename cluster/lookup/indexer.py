@@ -227,7 +227,7 @@ class Index:
                 await self._in_parts(keys.update, hash_keys(contents.keys()))
                 if mention.kind is not Send:  # whose ids are its address
                     events.update(hash_ids(contents.ids))
-            await self._slices.give_way()
+            await self._slices.yield_if_over()
         for family, hashes in ((KEYS, keys), (EVENTS, events)):
             await self._in_parts(partial(table.add, entry.address, family), hashes)
         table.end = entry.end
@@ -236,7 +236,7 @@ class Index:
         left = iter(hashes)
         while part := list(islice(left, _PART_TERMS)):
             take(part)
-            await self._slices.give_way()
+            await self._slices.yield_if_over()
 
     def _start_table(self, address: int) -> None:
         """Go on at the first record from `address` on that no file covers."""

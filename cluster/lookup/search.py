@@ -170,7 +170,7 @@ class Search:
                 contents = Contents(entry, mention)
                 for index in [index for index, message_id in enumerate(contents.ids) if message_id in cases]:
                     news |= await self.add(mention, contents, index)
-            await self.slices.give_way()
+            await self.slices.yield_if_over()
         return news
 
     def _may_concern(self, copy: Copy) -> bool:
@@ -192,7 +192,7 @@ class Search:
         for owner, queue in self._likely_queues(copy, case):
             if (offset := self._machine.queues.offset_of(owner, queue, copy.address)) is not None:
                 return QueuePosition(owner, queue, offset)
-            await self.slices.give_way()
+            await self.slices.yield_if_over()
         return None
 
     def _likely_queues(self, copy: Copy, case: Case) -> Iterable[tuple[int, int]]:

@@ -67,7 +67,7 @@ class Tracer:
             for subscription in self._consumer_groups.subscriptions.of_topic(self._topics.get(trace.topic).id):
                 if (current := self._consumer_groups.subscriptions.get(subscription.id)) is not None:
                     groups.append(self._progress(current, trace))
-                await self._search.slices.give_way()
+                await self._search.slices.yield_if_over()
         first = self._candidates[0].copy
         return trace._replace(sent_ms=first.time_ms, producer_group=first.producer_group, groups=tuple(sorted(groups)))
 

@@ -4,7 +4,7 @@ The recovered group gets a new id. Under the old one, old members that came back
 that clients would take for this one, or "repair" this log with other bytes at the same addresses. It also
 keeps new messages from getting the ids of lost ones (see `protocol.ids`).
 
-From the first write to the last, the identity says SEEDING under the new id. A broker that is started in
+From the first write to the last, the identity says NEEDS_SNAPSHOT under the new id. A broker that is started in
 between therefore serves nothing, and a second recovery trusts only the log. A log that retention has truncated
 cannot rebuild the state store, so there the store is kept sound at every step, and the identity says RECOVERING.
 """
@@ -29,7 +29,7 @@ from mqcluster.storage.disk import Disk
 from mqcluster.storage.identity import Identity, Standing, new_member_id, save_identity
 from mqcluster.storage.leaves import remove_state
 from mqcluster.storage.records import COMMANDS, MEMBERS, Mark, make_entry
-from mqcluster.storage.recovery import Verdict, settle_tail
+from mqcluster.storage.recovery import Verdict, truncate_tail
 from mqcluster.storage.rewriting import rewrite_unsynced
 from mqcluster.storage.segments import Segments
 from mqcluster.storage.state import Store
@@ -119,7 +119,7 @@ def recover(disk: Disk, plan: Plan, on_progress: OnProgress) -> Path | None:
     old = plan.configuration
     kept = plan.kept
     group_id = successor_id(old.group_id, kept.end)
-    standing = Standing.RECOVERING if plan.log_start else Standing.SEEDING
+    standing = Standing.RECOVERING if plan.log_start else Standing.NEEDS_SNAPSHOT
     me = Identity(new_member_id(), standing, group_id, old.group_name, peers=(plan.address,), term=plan.term)
     configuration = Configuration(
         kept.index + 1, group_id, old.group_name, (Member(me.member_id, plan.address, voter=True),)
@@ -129,9 +129,9 @@ def recover(disk: Disk, plan: Plan, on_progress: OnProgress) -> Path | None:
     with closing(Segments(disk)) as segments:
         rewrite_unsynced(segments)
         aside = _save_aside(segments, kept.end) if plan.cuts else None
-        settle_tail(segments, plan.log_start if plan.hole is None else kept.end, kept.end)
+        truncate_tail(segments, plan.log_start if plan.hole is None else kept.end, kept.end)
         segments.write(kept.end, entry.record or b"")
-        settle_tail(segments, kept.end, entry.end)
+        truncate_tail(segments, kept.end, entry.end)
         if plan.rebuilds:
             remove_state(disk)
         with closing(Store.open(disk, create=plan.rebuilds)) as store:

@@ -16,7 +16,7 @@ from mqcluster.scheduler.state.applying import Command
 from mqcluster.storage.command_framing import pack_command, pack_times
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.records import COMMANDS, LogDamaged, make_entry
-from mqcluster.storage.recovery import settle_tail
+from mqcluster.storage.recovery import truncate_tail
 from mqcluster.storage.segments import Segments, segment_name
 from mqcluster.storage.state import Store
 from mqcluster.storage.verify import OnProgress
@@ -46,7 +46,7 @@ class _Appender:
 
     def checkpoint(self) -> None:
         self._segments.sync()
-        settle_tail(self._segments, self._last.end, self._last.end)
+        truncate_tail(self._segments, self._last.end, self._last.end)
         self._store.checkpoint(self._last)
 
 

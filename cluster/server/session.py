@@ -76,7 +76,7 @@ class Session:
             async with background() as nursery:
                 while True:
                     frame = await connection.receive()
-                    await self._give_way()
+                    await self._yield_to_heartbeats()
                     op = self._dispatch(*frame, nursery)
                     del frame  # or every idle connection would keep its last payload
                     if connection.congested:
@@ -85,9 +85,9 @@ class Session:
                     while op == Op.SEND and host.service is not None and host.service.node.proposer.congested:
                         await host.service.node.progressed.wait()
 
-    async def _give_way(self) -> None:
+    async def _yield_to_heartbeats(self) -> None:
         if (service := self._host.service) is not None:
-            await service.node.give_way()
+            await service.node.yield_to_heartbeats()
 
     def _dispatch(self, head: tuple[Any, ...], blob: memoryview, nursery: trio.Nursery) -> int:
         request_id, op, arguments = read_request(head)
@@ -119,7 +119,7 @@ class Session:
     async def _handle(self, request_id: int, op: int, arguments: tuple[Any, ...], blob: memoryview) -> None:
         try:
             with self._open[request_id]:
-                await self._give_way()
+                await self._yield_to_heartbeats()
                 if op in self._handlers:
                     self._check(op, arguments)
                     await self._handlers[op](request_id, *arguments)
@@ -182,7 +182,7 @@ class Session:
                 if (view := self._host.view()) != told:
                     self._reply(0, told := view)
                 await self._host.wait_for_change()
-                await self._give_way()
+                await self._yield_to_heartbeats()
 
     async def _status(self, request_id: int) -> None:
         self._reply(request_id, visible_status(self._visitor.user, self._host.status()))
@@ -207,16 +207,16 @@ class Session:
         self._reply(request_id, None)
 
     async def _read_state(self, request_id: int, group_id: str, has_from: int, has_until: int) -> None:
-        copies = self._member_of(group_id).node.copies
-        await copies.send_all(self._connection, partial(self._reply, request_id), has_from, has_until)
+        sender = self._member_of(group_id).node.snapshot_sender
+        await sender.send_all(self._connection, partial(self._reply, request_id), has_from, has_until)
 
     async def _read_log(self, request_id: int, group_id: str, address: int, until: int) -> None:
-        copies = self._member_of(group_id).node.copies
-        await copies.send_log(self._connection, partial(self._reply, request_id), address, until)
+        sender = self._member_of(group_id).node.snapshot_sender
+        await sender.send_log(self._connection, partial(self._reply, request_id), address, until)
 
     async def _backup(self, request_id: int) -> None:
         node = self._leader().node
         # An entry that commits proves that no other leader has acknowledged anything newer.
         await node.execute(Barrier())
         await node.checkpointer.catch_up()
-        await node.copies.send_all(self._connection, partial(self._reply, request_id))
+        await node.snapshot_sender.send_all(self._connection, partial(self._reply, request_id))

@@ -31,10 +31,10 @@ class TimeSlices:
     async def rest(self) -> None:
         self.worked_s += (worked_s := monotonic() - self._began_at)
         await trio.sleep(min(worked_s * self.rest_factor, _LONGEST_REST_S))
-        await self._node.give_way()
+        await self._node.yield_to_heartbeats()
         self._began_at = monotonic()
 
-    async def give_way(self) -> None:
+    async def yield_if_over(self) -> None:
         if self.is_over:
             await self.rest()
 

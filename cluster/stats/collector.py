@@ -102,5 +102,5 @@ class StatisticsCollector:
                     owed = (info.lag, info.retrying, info.dead_letters, info.oldest_unread_age_ms)
                     progress = (consumed, self._rates.of(subscription_id, consumed))
                     rows.append(FeedRow(group, info.topic, info.broadcast, len(info.members), *owed, *progress))
-                await turns.give_way()
+                await turns.yield_if_over()
         return rows

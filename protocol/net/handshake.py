@@ -55,7 +55,7 @@ class Introduction(NamedTuple):
     group_name: str
     group_id: str  # empty until the broker belongs to a group
     peers: tuple[str, ...]
-    founders: tuple[tuple[str, str], ...]  # the (member id, address) of each broker that bootstrapped the group
+    initial_members: tuple[tuple[str, str], ...]  # the (member id, address) of each broker that bootstrapped the group
     applied_index: int  # 0 while the broker has no data to offer
 
 

@@ -187,7 +187,7 @@ async def test_a_leader_sends_heartbeats_while_it_applies_a_long_request(group, 
         service = group.brokers[await find_leader(client)]._broker.service
         steps = []
         store = service.machine.sends._store
-        request = service.node.links.request
+        request = service.node.transport.request
 
         def slowly(*arguments):
             steps.append("store")
@@ -195,7 +195,7 @@ async def test_a_leader_sends_heartbeats_while_it_applies_a_long_request(group, 
             return store(*arguments)
 
         monkeypatch.setattr(service.machine.sends, "_store", slowly)
-        monkeypatch.setattr(service.node.links, "request", lambda *frame: (steps.append("send"), request(*frame)))
+        monkeypatch.setattr(service.node.transport, "request", lambda *frame: (steps.append("send"), request(*frame)))
         async with client.producer() as producer:
             await (await producer.put("orders", b"", queue=0))
             steps.clear()

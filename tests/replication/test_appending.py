@@ -13,7 +13,7 @@ from mqcluster.replication.raft.messages import Append
 def hand_to(follower, leader, previous, commit_index, records=b""):
     message = Append(leader.replica.engine.term, 1, previous, commit_index, leader.log.last.index)
     follower.replica.receive(leader.id, message, records)
-    follower.settle()
+    follower.advance()
 
 
 @needs("acks carry a term", "synced on a majority", size=5)

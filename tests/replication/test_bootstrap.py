@@ -26,7 +26,7 @@ def empty(address, **changed):
 
 def says(address, identity, applied_index=0):
     me = identity
-    return Introduction(address, me.member_id, me.group_name, me.group_id, me.peers, me.founders, applied_index)
+    return Introduction(address, me.member_id, me.group_name, me.group_id, me.peers, me.initial_members, applied_index)
 
 
 def others_empty(address):
@@ -46,7 +46,9 @@ def answer_with(monkeypatch, surveys):
 
 def test_every_initial_member_works_out_the_same_group_whatever_the_order_of_its_peers():
     reordered = decide(empty("c:1", peers=PEERS[::-1]), "c:1", dict(reversed(others_empty("c:1").items())))
-    groups = {(me.standing, me.group_id, me.founders, me.peers) for me in (*map(initial_member, PEERS), reordered)}
+    groups = {
+        (me.standing, me.group_id, me.initial_members, me.peers) for me in (*map(initial_member, PEERS), reordered)
+    }
     assert len(groups) == 1
     assert (reordered.standing, reordered.peers) == (Standing.SOUND, PEERS)
 
@@ -76,7 +78,7 @@ def test_a_late_initial_member_takes_its_place_from_one_peer():
 def test_anyone_else_needs_a_snapshot_and_never_bootstraps(address, member_id):
     answers = {"a:1": says("a:1", initial_member("a:1")), "b:1": says("b:1", empty("b:1"))}
     me = decide(empty(address, member_id=member_id), address, answers)
-    assert (me.standing, me.group_id) == (Standing.SEEDING, initial_member("a:1").group_id)
+    assert (me.standing, me.group_id) == (Standing.NEEDS_SNAPSHOT, initial_member("a:1").group_id)
 
 
 def test_peers_of_two_groups_are_refused():
@@ -97,12 +99,12 @@ async def test_one_survey_of_empty_peers_is_not_enough_to_bootstrap(monkeypatch)
     in_group = {peer: says(peer, initial_member(peer)) for peer in PEERS[:2]}
     answer_with(monkeypatch, iter([others_empty("c:1"), in_group]))
     me = await find_group(empty("c:1", member_id="wiped"), "c:1", b"")
-    assert me.standing is Standing.SEEDING
+    assert me.standing is Standing.NEEDS_SNAPSHOT
 
 
 async def test_a_busy_group_is_joined(monkeypatch):
     answer_with(monkeypatch, ({"a:1": says("a:1", initial_member("a:1"), index)} for index in range(1, 4)))
-    assert (await find_group(empty("d:1"), "d:1", b"")).standing is Standing.SEEDING
+    assert (await find_group(empty("d:1"), "d:1", b"")).standing is Standing.NEEDS_SNAPSHOT
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -64,7 +64,7 @@ async def test_a_command_in_flight_is_cancelled_inside_the_block_and_answered_ou
     results = []
     with trio.fail_after(PATIENCE_S):
         async with leader.leadership() as term:
-            monkeypatch.setattr(leader.links, "request", lambda *message: None)
+            monkeypatch.setattr(leader.transport, "request", lambda *message: None)
             term.submit(BARRIER, b"", results.append)
             await term.execute(BARRIER)
             pytest.fail("a command committed without a majority")

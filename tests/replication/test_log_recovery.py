@@ -15,7 +15,7 @@ from mqcluster.storage.disk import Disk
 from mqcluster.storage.identity import Identity
 from mqcluster.storage.log import CommitLog
 from mqcluster.storage.records import COMMANDS, HEADER, ORIGIN
-from mqcluster.storage.recovery import Verdict, read_tail, settle_tail
+from mqcluster.storage.recovery import Verdict, read_tail, truncate_tail
 from mqcluster.storage.segments import Segments
 from mqcluster.storage.watermark import WATERMARK_FILE
 
@@ -28,7 +28,7 @@ quick = settings(max_examples=25)
 
 def new_log(disk):
     segments = Segments(disk, SEGMENT_BYTES)
-    settle_tail(segments, 0, 0)
+    truncate_tail(segments, 0, 0)
     return CommitLog(segments, Identity("me"), ORIGIN, [])
 
 
@@ -126,11 +126,11 @@ def test_a_power_cut_at_any_step_of_a_round_keeps_what_was_synced(old, new, drop
 
         disk.steps_left = rng.randrange(12)
         with suppress(Crash):
-            settle_tail(Segments(disk, SEGMENT_BYTES), 0, tail.end)
+            truncate_tail(Segments(disk, SEGMENT_BYTES), 0, tail.end)
         disk.steps_left = None
         disk.lose_power(rng)
         assert recover(disk)[0] == found
-        settle_tail(Segments(disk, SEGMENT_BYTES), 0, tail.end)
+        truncate_tail(Segments(disk, SEGMENT_BYTES), 0, tail.end)
         disk.lose_power(rng)
         assert recover(disk) == (found, tail._replace(verdict=Verdict.CLEAN))
         if finished:

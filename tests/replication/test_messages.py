@@ -60,7 +60,7 @@ def test_a_malformed_message_is_refused(head):
 
 async def leaders_link(group, client):
     """Return the leader's transport, a follower's id, and the connection that the leader has dialled to it."""
-    transport = group.brokers[await find_leader(client)]._broker.service.node.links
+    transport = group.brokers[await find_leader(client)]._broker.service.node.transport
     await until(lambda: transport._dialled)
     peer, connection = next(iter(transport._dialled.items()))
     return transport, peer, connection

@@ -52,7 +52,7 @@ class Broker:
         try:
             identity = load_identity(self.disk)
         except Damaged:
-            identity = Identity(self.world.new_member_id(), Standing.SEEDING)
+            identity = Identity(self.world.new_member_id(), Standing.NEEDS_SNAPSHOT)
             save_identity(self.disk, identity)
         self.id = identity.member_id
         if identity.needs_snapshot:
@@ -131,7 +131,7 @@ class Broker:
 
     # Events
 
-    def settle(self):
+    def advance(self):
         replica, proposer = self.replica, self.proposer
         while True:
             while proposer.due and replica.leader is self._leader:
@@ -147,7 +147,7 @@ class Broker:
             self._later(self.world.rng.random() * self.sync_s, self._perform)
         if replica.leader is not None and self._alarm <= self.world.now < replica.leader.held_until < math.inf:
             self._alarm = replica.leader.held_until
-            self._later(self._alarm - self.world.now, self.settle)
+            self._later(self._alarm - self.world.now, self.advance)
         # pysyncobj asks for votes in the order of a set, which differs from one process to the next.
         self._outbox.sort(key=itemgetter(0))
         for _, lane, message in self._outbox:
@@ -158,7 +158,7 @@ class Broker:
 
     def submit(self, command, blob, done):
         self.proposer.add(command, blob, done)
-        self.settle()
+        self.advance()
 
     def _perform(self):
         self.log.perform(self.work)
@@ -168,7 +168,7 @@ class Broker:
         work, self.work = self.work, None
         self.log.finish(work)
         self.replica.synced()
-        self.settle()
+        self.advance()
 
     def checkpoint(self):
         if self._frozen is None:
@@ -194,7 +194,7 @@ class Broker:
             self.crash()
             self.retired = True
             return
-        self.settle()
+        self.advance()
         wait_s = HEARTBEAT_S if replica.leader else min(HEARTBEAT_S, replica.timer.deadline - self.world.now)
         self._later(max(wait_s, 0.001), self._tick)
 
@@ -224,7 +224,7 @@ class Broker:
             if self.world.network.reaches(self, leader):
                 with suppress(Conflict, LimitExceeded):
                     leader.replica.admit(self.id, self.address)
-                leader.settle()
+                leader.advance()
 
     def _is_removed(self):
         mine = self.replica.membership.applied

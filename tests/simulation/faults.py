@@ -160,7 +160,7 @@ class Faults:
     def transfer(self, broker):
         for leader in self._world.leaders():
             leader.replica.hand_over(None if leader is broker else broker.id)
-            leader.settle()
+            leader.advance()
 
     def grow(self, broker):
         if len(self._world.brokers) < _MOST_ADDRESSES:
@@ -176,7 +176,7 @@ class Faults:
             if not self._stopped and not self._wounded() and leader.replica.membership.current.by_address(address):
                 with suppress(Conflict):
                     leader.replica.remove(address)
-                leader.settle()
+                leader.advance()
 
     def remove_stopped_learners(self):
         """One that is removed before it hears of its admission asks again, and may then stop as a member."""
@@ -185,7 +185,7 @@ class Faults:
                 if not member.voter and self._world.brokers[member.address].retired:
                     with suppress(Conflict):
                         leader.replica.remove(member.address)
-                    leader.settle()
+                    leader.advance()
 
     # Loss of synced data, which is survived only on a minority
 

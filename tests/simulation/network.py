@@ -66,4 +66,4 @@ class Network:
             else:
                 head, blob = message
                 target.replica.receive(lane.peer, unpack_message(head), blob)
-            target.settle()
+            target.advance()

@@ -62,7 +62,7 @@ def append(leader, count=1, size_bytes=10):
     for _ in range(count):
         leader.replica.propose([b"x" * size_bytes], NO_OP)
     entry = leader.log.last
-    leader.settle()
+    leader.advance()
     return entry
 
 

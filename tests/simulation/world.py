@@ -32,10 +32,10 @@ class World(ExitStack):
     def __enter__(self):
         self.replace("pysyncobj.syncobj.monotonicTime", self.clock)
         self.replace("mqcluster.replication.opening.new_member_id", self.new_member_id)
-        founders = tuple((self.new_member_id(), self.add_broker().address) for _ in range(self._size))
-        for member_id, address in founders:
+        initial_members = tuple((self.new_member_id(), self.add_broker().address) for _ in range(self._size))
+        for member_id, address in initial_members:
             broker = self.brokers[address]
-            identity = Identity(member_id, Standing.SOUND, "id", "default", founders)
+            identity = Identity(member_id, Standing.SOUND, "id", "default", initial_members)
             write_first_entry(broker.segments(), Store(broker.disk.leaves, broker.disk.leaves), identity)
             save_identity(broker.disk, identity)
             self.after(0, broker.start)

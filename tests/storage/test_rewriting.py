@@ -19,7 +19,7 @@ from mqcluster.storage.disk import Disk, File
 from mqcluster.storage.identity import Identity, save_identity
 from mqcluster.storage.leaves import STATE_FILE, WAL_FILE
 from mqcluster.storage.records import COMMANDS, Mark, make_entry
-from mqcluster.storage.recovery import settle_tail
+from mqcluster.storage.recovery import truncate_tail
 from mqcluster.storage.rewriting import COPY_NOTE_SUFFIX, rewrite_unsynced
 from mqcluster.storage.segments import Segments
 from mqcluster.storage.snapshot_writer import LogCopy
@@ -36,7 +36,7 @@ def new_log():
     segments = Segments(MemoryDisk(), SEGMENT_BYTES)
     save_identity(segments.disk, Identity("me"))
     segments.write(0, FIRST.record)
-    settle_tail(segments, 0, FIRST.end)
+    truncate_tail(segments, 0, FIRST.end)
     return segments
 
 

@@ -19,7 +19,7 @@ def test_a_half_saved_identity_is_completed_before_it_is_acted_on(tmp_path):
     """Otherwise a power cut or a flipped bit brings the old member back, with its vote, over a new one's data."""
     disk, path = Disk(tmp_path), tmp_path / IDENTITY_FILE
     old = Identity("old", Standing.SOUND, "group", "default", peers=PEERS)
-    new = old._replace(member_id="new", standing=Standing.SEEDING)
+    new = old._replace(member_id="new", standing=Standing.NEEDS_SNAPSHOT)
     save_identity(disk, old)
     before = path.read_bytes()
     save_identity(disk, new)
@@ -44,7 +44,7 @@ def test_a_broker_with_only_its_log_looks_for_the_latest_group_in_it(tmp_path):
 def test_a_founder_that_has_just_gained_peers_rejoins_them_after_losing_entries(tmp_path):
     """Its checkpoint still says that it is alone."""
     disk = Disk(tmp_path)
-    me = Identity("a", Standing.SOUND, "group", "default", founders=(("a", PEERS[0]),))
+    me = Identity("a", Standing.SOUND, "group", "default", initial_members=(("a", PEERS[0]),))
     members = tuple(Member(name, address, voter=True) for name, address in zip("abc", PEERS, strict=True))
     with closing(Segments(disk, 4096)) as segments, closing(Store.open(disk, create=True)) as store:
         write_first_entry(segments, store, me)

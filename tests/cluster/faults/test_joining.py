@@ -17,4 +17,4 @@ async def test_a_new_broker_finds_a_group_whose_log_never_stands_still(monkeypat
     monkeypatch.setattr(bootstrap, "survey", survey)
     with trio.fail_after(1):
         identity = await bootstrap.find_group(Identity("new", group_name="default", peers=(old, new)), new, b"")
-    assert (identity.standing, identity.group_id) == (Standing.SEEDING, "group")
+    assert (identity.standing, identity.group_id) == (Standing.NEEDS_SNAPSHOT, "group")

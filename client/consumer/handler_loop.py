@@ -37,18 +37,20 @@ async def handle_each(
     for message in messages:
         try:
             result = handler(message)
-            is_async = result is not None and inspect.isawaitable(result)
-            if is_async and can_await:
-                await result  # type: ignore[misc]
+            if result is not None and inspect.isawaitable(result):
+                if not can_await:
+                    break  # to raise where it does not count as the handler's failure
+                await result
         except BaseException as error:
             if not is_failure(error):
                 raise
             logger.warning("the handler failed on %s, attempt %d", message.id, message.attempt, exc_info=error)
             message.retry(error)
         else:
-            if is_async and not can_await:
-                raise InvalidRequest(NOT_AWAITED)
             message.ack()
+    else:
+        return
+    raise InvalidRequest(NOT_AWAITED)
 
 
 def handle_each_blocking(messages: Iterable[Message], handler: Handler) -> None:

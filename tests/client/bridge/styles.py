@@ -18,6 +18,8 @@ from mqcluster.protocol.util.tasks import background
 
 
 class Style:
+    """How a test sleeps, waits and serves in one of the APIs."""
+
     async def until(self, condition):
         give_up_at = time.monotonic() + PATIENCE_S
         while not condition():
@@ -26,7 +28,11 @@ class Style:
 
 
 class Trio(Style):
-    module, sleep, run = mqcluster, staticmethod(trio.sleep), staticmethod(trio.run)
+    """The trio API, which is the client itself."""
+
+    module = mqcluster
+    sleep = staticmethod(trio.sleep)
+    run = staticmethod(trio.run)
 
     @asynccontextmanager
     async def serving(self, serve):
@@ -37,7 +43,10 @@ class Trio(Style):
 
 
 class Aio(Style):
-    module, sleep = aio, staticmethod(asyncio.sleep)
+    """The asyncio API."""
+
+    module = aio
+    sleep = staticmethod(asyncio.sleep)
 
     def run(self, test):
         asyncio.run(test())
@@ -95,6 +104,8 @@ class Awaited:
 
 
 class Blocking(Style):
+    """The blocking API, made to look like an async one."""
+
     module = Awaited(blocking)
 
     async def sleep(self, seconds):

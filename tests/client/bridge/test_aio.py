@@ -49,7 +49,8 @@ async def test_cancelled_waits_lose_no_message(client, brokers):
     for group in (None, "g"):
         await client.admin.create_topic("t")
         async with client.subscribe("t", group=group, start="latest") as messages:
-            sending, got = asyncio.create_task(send()), []
+            sending = asyncio.create_task(send())
+            got = []
             while len(got) < 300:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(0.0002 * (len(got) % 5)):
@@ -84,7 +85,9 @@ async def test_a_cancellation_at_any_moment_leaves_nothing_open(client, brokers)
 
 @with_client
 async def test_handlers_run_together_on_the_loop_and_are_drained(client, brokers):
-    loop, running, done = asyncio.get_running_loop(), asyncio.Barrier(9), []
+    loop = asyncio.get_running_loop()
+    running = asyncio.Barrier(9)
+    done = []
 
     async def handle(message):
         assert asyncio.get_running_loop() is loop

@@ -60,11 +60,14 @@ async def test_a_connection_that_fails_says_why(api):
 
 @in_each_style
 async def test_each_put_gets_its_own_receipt_and_callback(api, mqcluster_broker):
-    bodies, called, handles = numbered(30_000), [], {}
+    bodies = numbered(30_000)
+    called = []
+    handles = {}
     async with api.module.connect() as client:
         async with client.producer() as producer:
             for number, body in enumerate(bodies[:20_000]):
-                topic, extra = "ab"[number % 5000 > 4990], {}
+                topic = "ab"[number % 5000 > 4990]
+                extra = {}
                 if number % 3000 > 2900:
                     extra = {"shard_key": "s", "on_done": lambda pending: called.append(pending.result().id)}
                 handles[body] = await producer.put(topic, body, **extra)
@@ -148,7 +151,8 @@ async def test_leaving_commits_what_was_acknowledged_and_no_more(api, mqcluster_
 @pytest.mark.parametrize("ordered", [False, True])
 @in_each_style
 async def test_sixteen_retries_and_then_a_dead_letter(api, mqcluster_broker, ordered):
-    attempts, admin = [], mqcluster_broker.client.admin
+    attempts = []
+    admin = mqcluster_broker.client.admin
 
     def fail(message):
         attempts.append(message.attempt)
@@ -172,7 +176,8 @@ async def test_sixteen_retries_and_then_a_dead_letter(api, mqcluster_broker, ord
 @pytest.mark.parametrize("concurrency", [1, 8])
 @in_each_style
 async def test_ordered_handlers_keep_each_key_in_order_and_end_when_idle(api, mqcluster_broker, concurrency):
-    handled, threads = {}, set()
+    handled = {}
+    threads = set()
 
     def handle(message):
         threads.add(threading.current_thread().name)
@@ -193,8 +198,10 @@ async def test_ordered_handlers_keep_each_key_in_order_and_end_when_idle(api, mq
 
 @in_each_style
 async def test_a_slow_member_hands_over_what_it_has_not_begun(api, mqcluster_broker):
-    """It was quick at first, so it has been lent many."""
-    slow, quick, both = [], [], threading.Event()
+    """It was quick at first, so many messages have been handed off to it."""
+    slow = []
+    quick = []
+    both = threading.Event()
     for queue in range(4):
         mqcluster_broker.client.send_batch("t", numbered(1000), queue=queue)
 
@@ -214,7 +221,8 @@ async def test_a_slow_member_hands_over_what_it_has_not_begun(api, mqcluster_bro
 
 @in_each_style
 async def test_a_handler_that_blocks_its_thread_keeps_its_lease(api, mqcluster_broker):
-    stolen, other = [], mqcluster_broker.client
+    stolen = []
+    other = mqcluster_broker.client
     other.admin.create_topic("t", 1)
     other.send("t", b"slow")
 
@@ -268,7 +276,8 @@ async def test_requests_are_answered_also_after_the_clock_has_moved(api, mqclust
 
 @in_each_style
 async def test_nothing_is_lost_or_doubled_when_the_leader_is_killed(api, mqcluster_group):
-    handled, bodies = set(), numbered(20_000)
+    handled = set()
+    bodies = numbered(20_000)
     async with (
         api.serving(lambda client: client.consume("t", lambda message: handled.add(message.body), group="g")),
         api.module.connect() as client,

@@ -78,7 +78,8 @@ def test_what_is_open_at_exit_is_flushed_and_committed_but_no_transaction_is(mqc
 def test_a_forked_child_connects_again_and_repeats_nothing_of_its_parent(mqcluster_broker):
     program = """
         import multiprocessing
-        producer, messages = client.producer(), client.subscribe("t")
+        producer = client.producer()
+        messages = client.subscribe("t")
         for number in range(3):
             for _ in range(1000):
                 producer.put("t", b"parent")
@@ -165,7 +166,8 @@ def test_sigterm_drains_and_then_ends_the_process(mqcluster_broker, api, work_s,
 
 def test_one_handler_runs_on_the_calling_thread_and_may_close_the_client(mqcluster_broker):
     mqcluster_broker.client.send("t", b"")
-    client, threads = blocking.connect(), []
+    client = blocking.connect()
+    threads = []
     client.consume("t", lambda _: (threads.append(threading.current_thread()), client.close()), group="g")
     assert threads == [threading.current_thread()]
     assert mqcluster_broker.client.admin.group("g").lag == 0

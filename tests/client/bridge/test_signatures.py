@@ -28,7 +28,8 @@ def shape(kind):
 def test_the_names_and_signatures_are_those_of_trio(api):
     assert sorted(api.__all__) == sorted(mqcluster.__all__)
     for name in mqcluster.__all__:
-        ours, theirs = getattr(mqcluster, name), getattr(api, name)
+        ours = getattr(mqcluster, name)
+        theirs = getattr(api, name)
         if name in CLASSES:
             extra = ONLY_BLOCKING if api is blocking else ()
             assert {key: value for key, value in shape(theirs).items() if key not in extra} == shape(ours), name

@@ -38,9 +38,9 @@ class ReceivedBatch:
     flags: bytearray | None = None
     watched = False
     # And these, if its messages go to other threads (see `consumer/ack_queue.py`).
-    desk: "AckQueue | None" = None
+    ack_queue: "AckQueue | None" = None
     marks: bytearray
-    noted = False
+    marks_are_queued = False
 
     def __init__(self, group: tuple[str, str], topic: str, header: Sequence[Any], payload: memoryview) -> None:
         """`group` is the broker group's id and name, and `header` has the fields of a `DeliveredBatch`."""
@@ -80,7 +80,7 @@ class ReceivedBatch:
             slots = [position - self.start for position in slots]
         else:
             slots = _SLOTS if self.count <= len(_SLOTS) else range(self.count)
-        kind = Message if self.desk is None else self.desk.message_type
+        kind = Message if self.ack_queue is None else self.ack_queue.message_type
         return zip(starmap(kind, repeat(())), slots, self.bodies(), strict=False)
 
     def messages(self) -> Iterator["Message"]:

@@ -22,11 +22,11 @@ class HandedOffMessage(Message):
     __slots__ = ()
 
     def ack(self) -> None:
-        self.batch.desk.put(partial(Message.ack, self))  # type: ignore[union-attr]
+        self.batch.ack_queue.put(partial(Message.ack, self))  # type: ignore[union-attr]
 
     def retry(self, error: str | BaseException = "the consumer asked for a retry") -> None:
         text = error if isinstance(error, str) else describe_error(error)
-        self.batch.desk.put(partial(Message.retry, self, text))  # type: ignore[union-attr]
+        self.batch.ack_queue.put(partial(Message.retry, self, text))  # type: ignore[union-attr]
 
 
 class MarkedMessage(HandedOffMessage):
@@ -38,9 +38,9 @@ class MarkedMessage(HandedOffMessage):
         batch = self.batch
         if not batch.marks[self.slot]:
             batch.marks[self.slot] = ACKED
-            if not batch.noted:
-                batch.noted = True
-                batch.desk.put(partial(_apply_marks, self))  # type: ignore[union-attr]
+            if not batch.marks_are_queued:
+                batch.marks_are_queued = True
+                batch.ack_queue.put(partial(_apply_marks, self))  # type: ignore[union-attr]
 
     def retry(self, error: str | BaseException = "the consumer asked for a retry") -> None:
         if not self.batch.marks[self.slot]:
@@ -51,7 +51,7 @@ class MarkedMessage(HandedOffMessage):
 def _apply_marks(message: Message) -> None:
     """Acknowledge each message of this one's batch that is marked and still open."""
     batch = message.batch
-    batch.noted = False  # before the marks are read, so that a later one queues the batch again
+    batch.marks_are_queued = False  # before the marks are read, so that a later one queues the batch again
     flags = batch.flags
     assert flags is not None
     open_before = flags.count(0)

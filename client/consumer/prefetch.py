@@ -93,7 +93,7 @@ class PrefetchBuffer:
             batch = InFlightBatch(group, topic, header, payload, queue, self._on_ack, self._on_retry)
             batch.in_place = in_place[batch.stream]
             if self._ack_queue is not None:
-                batch.desk = self._ack_queue
+                batch.ack_queue = self._ack_queue
                 batch.marks = bytearray(len(batch.flags))
             queue.skip_to(batch.stream, batch.positions[0])
             queue.next_offsets[is_retries(batch.stream)] = batch.positions[-1] + 1

@@ -92,7 +92,8 @@ class Retention:
             self.hold, self._lap, self._crowded = None, None, False
 
     async def _cut_once(self) -> None:
-        by_age, by_size = await self._address_by_age(), self._address_by_size()
+        by_age = 0 if self._is_newly_restored() else await self._address_by_age()
+        by_size = self._address_by_size()
         address, holder = await self._first_owed(max(by_age, by_size))
         self._note_hold(holder)
         log_start, segment_bytes = self._log_start.address, self._log.segments.segment_bytes
@@ -120,6 +121,11 @@ class Retention:
             self._lap.moved_bytes += moved_bytes
             self._lap.moving_s += time.monotonic() - started
         return moved_bytes
+
+    def _is_newly_restored(self) -> bool:
+        """A backup's messages may be of any age, so they get a full retention time from the restore on."""
+        restored_ms = self._node.replica.membership.applied.restored_ms
+        return restored_ms > 0 and self._node.earliest_ms() < restored_ms + self._age_ms
 
     async def _address_by_age(self) -> int:
         """Return the end of the stretches that have expired, by a time that a majority's clocks have reached."""

@@ -121,9 +121,8 @@ def recover(disk: Disk, plan: Plan, on_progress: OnProgress) -> Path | None:
     group_id = successor_id(old.group_id, kept.end)
     standing = Standing.RECOVERING if plan.log_start else Standing.NEEDS_SNAPSHOT
     me = Identity(new_member_id(), standing, group_id, old.group_name, peers=(plan.address,), term=plan.term)
-    configuration = Configuration(
-        kept.index + 1, group_id, old.group_name, (Member(me.member_id, plan.address, voter=True),)
-    )
+    only_member = Member(me.member_id, plan.address, voter=True)
+    configuration = old._replace(log_index=kept.index + 1, group_id=group_id, members=(only_member,))
     entry = make_entry(kept.end, configuration.log_index, plan.term, MEMBERS, [configuration.pack()])
     save_identity(disk, me)
     with closing(Segments(disk)) as segments:

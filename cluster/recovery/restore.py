@@ -1,5 +1,6 @@
 """Turning a backup into the data directory of a new group of one, which other brokers can then join."""
 
+import time
 from contextlib import closing
 from pathlib import Path
 from typing import BinaryIO
@@ -34,9 +35,9 @@ def restore(file: BinaryIO, data_dir: Path, address: str, on_progress: OnProgres
             # If this process is killed, no broker takes what it leaves for a group's data.
             save_identity(disk, Identity(new_member_id(), Standing.RECOVERING))
             plan = _unpack(file, disk, address, on_progress)
-            plan = plan._replace(
-                configuration=plan.configuration._replace(group_name=name or plan.configuration.group_name)
-            )
+            old = plan.configuration
+            restored = old._replace(group_name=name or old.group_name, restored_ms=int(time.time() * 1000))
+            plan = plan._replace(configuration=restored)
             recover(disk, plan, on_progress)
         except BaseException:
             for name in sorted(set(disk.names()) - _NOT_DATA, key=IDENTITY_FILE.__eq__):

@@ -25,6 +25,7 @@ class _Payload(Struct):
     group_id: str
     group_name: str
     members: tuple[Member, ...]
+    restored_ms: int = 0
 
 
 class Configuration(NamedTuple):
@@ -34,6 +35,7 @@ class Configuration(NamedTuple):
     group_id: str
     group_name: str
     members: tuple[Member, ...]
+    restored_ms: int = 0  # when the group was made from a backup, or 0. Every broker that joins learns it from here
 
     @property
     def voters(self) -> list[str]:
@@ -46,7 +48,9 @@ class Configuration(NamedTuple):
         return next((member for member in self.members if member.address == address), None)
 
     def pack(self) -> bytes:
-        return encode(to_plain(_Payload(self.group_id, self.group_name, self.members)))
+        fields = to_plain(_Payload(self.group_id, self.group_name, self.members, self.restored_ms))
+        # Brokers that start a group each write its first entry, so its bytes must not depend on their version.
+        return encode(fields if self.restored_ms else fields[:-1])
 
 
 def majority(count: int) -> int:
@@ -55,7 +59,7 @@ def majority(count: int) -> int:
 
 def unpack_configuration(log_index: int, payload: Buffer) -> Configuration:
     stored = from_plain(decode(payload), _Payload)
-    return Configuration(log_index, stored.group_id, stored.group_name, stored.members)
+    return Configuration(log_index, stored.group_id, stored.group_name, stored.members, stored.restored_ms)
 
 
 def save_configuration(store: Store, entry: Entry) -> Configuration:

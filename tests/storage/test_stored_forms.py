@@ -54,7 +54,7 @@ def test_a_configuration_keeps_its_bytes():
 
 def test_a_configuration_and_its_members_can_gain_a_field():
     group_id, group_name, members = decode(CONFIGURATION_BYTES)
-    newer = (group_id, group_name, [(*member, "new") for member in members], "new")
+    newer = (group_id, group_name, [(*member, "new") for member in members], 0, "new")
     assert unpack_configuration(4, encode(newer)) == CONFIGURATION
 
 

@@ -1,7 +1,7 @@
 """The scenarios in java/, on each version of the client and with each kind of header."""
 
 import pytest
-from rocketmq_clients.programs import cases_of
+from e2e.rocketmq_clients.programs import cases_of
 
 # Those that wait the longest come first.
 CASES = cases_of(

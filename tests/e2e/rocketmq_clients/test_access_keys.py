@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
-from rocketmq_clients.programs import cases_of
-from rocketmq_clients.targets import REAL, mqadmin, mqcluster_brokers, real_rocketmq
+from e2e.rocketmq_clients.programs import cases_of
+from e2e.rocketmq_clients.targets import REAL, mqadmin, mqcluster_brokers, real_rocketmq
 
 from tests.cluster.auth.secured import Operator
 

@@ -17,7 +17,7 @@ from support import PATIENCE_S
 
 from mqcluster.protocol.net.address import free_addresses, split_address
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 BROKERS = 3
 GUIDES = ["tutorial", "sending", "consuming", "delays-and-transactions"]  # production.md needs three machines
 # Message ids, times, and in `status` who leads, since when, and how far behind the others are.

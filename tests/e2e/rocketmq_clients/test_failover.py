@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from rocketmq_clients.programs import VERSIONS
-from rocketmq_clients.targets import REAL
+from e2e.rocketmq_clients.programs import VERSIONS
+from e2e.rocketmq_clients.targets import REAL
 
 pytestmark = pytest.mark.skipif(REAL, reason="these tests change mqcluster's leader")
 

@@ -1,14 +1,14 @@
 """RocketMQ's own clients against three brokers. To run the same programs against real RocketMQ:
 
-ROCKETMQ_TARGET=real python -m benchmarks.peers.isolation pytest tests/rocketmq_clients
+ROCKETMQ_TARGET=real python -m benchmarks.peers.isolation pytest tests/e2e/rocketmq_clients
 """
 
 from contextlib import ExitStack
 from functools import cache
 
 import pytest
-from rocketmq_clients.programs import Jvm
-from rocketmq_clients.targets import REAL, mqcluster_brokers, real_rocketmq
+from e2e.rocketmq_clients.programs import Jvm
+from e2e.rocketmq_clients.targets import REAL, mqcluster_brokers, real_rocketmq
 from support import PATIENCE_S
 
 from mqcluster import blocking

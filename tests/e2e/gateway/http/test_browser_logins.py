@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 import pytest
-from browsing import brokers, go, press, shows
+from e2e.gateway.http.browsing import brokers, go, press, shows
 from playwright.sync_api import expect
 from support import PATIENCE_S
 

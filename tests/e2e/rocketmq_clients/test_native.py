@@ -1,8 +1,8 @@
 """RocketMQ's Java client and the native one, on the same topics and groups. java/Native.java has the other halves."""
 
 import pytest
-from rocketmq_clients.programs import VERSIONS
-from rocketmq_clients.targets import REAL
+from e2e.rocketmq_clients.programs import VERSIONS
+from e2e.rocketmq_clients.targets import REAL
 from support import PATIENCE_S
 
 import mqcluster

@@ -1,7 +1,7 @@
 """Without the tools that they need, the tests of RocketMQ's clients skip."""
 
 import pytest
-from rocketmq_clients.programs import class_path
+from e2e.rocketmq_clients.programs import class_path
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 import trio
-from rocketmq_clients.programs import VERSIONS
-from rocketmq_clients.targets import REAL, mqcluster_brokers
+from e2e.rocketmq_clients.programs import VERSIONS
+from e2e.rocketmq_clients.targets import REAL, mqcluster_brokers
 from support import until_all_follow
 
 import mqcluster

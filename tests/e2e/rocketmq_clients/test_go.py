@@ -5,7 +5,7 @@ import os
 import subprocess
 
 import trio
-from rocketmq_clients.programs import go_program
+from e2e.rocketmq_clients.programs import go_program
 from support import lone_broker, read_bodies, until
 
 from tests.gateway.rocketmq.conftest import OPTIONS

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 import pytest
-from browsing import brokers, go, press, shows
+from e2e.gateway.http.browsing import brokers, go, press, shows
 from playwright.sync_api import expect
 
 from mqcluster import blocking

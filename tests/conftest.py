@@ -1,14 +1,42 @@
+"""What every test shares: the split into quick and slow tests, ports, the secret, and the common fixtures."""
+
+import os
 import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 from support import embedded_group, lone_broker, relay_to
 
 import mqcluster
+from mqcluster.protocol.net import address
 from mqcluster.protocol.net.address import free_addresses
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+E2E = Path(__file__).parent / "e2e"
+collect_ignore = [E2E.name]  # unless the command names it
+
+
+def pytest_configure():
+    """Give each of pytest-xdist's workers its own ports, so that none takes the port of another's stopped broker."""
+    if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+        number = int(worker.removeprefix("gw"))
+        workers = int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+        address._QUIET_PORTS = address._QUIET_PORTS[number % workers :: workers]
+
+
+def pytest_collection_modifyitems(items):
+    """The outbox's tests are collected twice. Keep the cases on a database server in e2e/, and the rest outside it."""
+
+    def is_in_its_place(item):
+        if item.path.parent.name != "outbox":
+            return True
+        database = item.callspec.params.get("engine", "sqlite") if hasattr(item, "callspec") else "sqlite"
+        return item.path.is_relative_to(E2E) == (database != "sqlite")
+
+    items[:] = filter(is_in_its_place, items)
 
 
 @pytest.fixture(autouse=True)

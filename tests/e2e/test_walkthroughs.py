@@ -62,7 +62,7 @@ class Reader:
         self._env = os.environ | {
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "MQCLUSTER_SERVERS": f"127.0.0.1:{port}",
-            "PYTEST_ADDOPTS": "--collect-only",  # or the README's `pytest` would run this test again
+            "PYTEST_ADDOPTS": "--collect-only",  # the README's `pytest` need not run every quick test again
         }
 
     def _start(self, command, folder):
@@ -83,7 +83,8 @@ class Reader:
                     return printed
             pytest.fail(f"$ {command}\n{printed}")
         # `uv run` would make the environment in which this test is already running.
-        process = self._start(command.removeprefix("uv run "), ROOT if command.startswith("uv run ") else self._folder)
+        bare_command = re.sub(r"^uv run (--group \w+ )?", "", command)
+        process = self._start(bare_command, self._folder if bare_command == command else ROOT)
         printed = process.communicate(timeout=2 * PATIENCE_S)[0]
         assert process.returncode == 0, f"$ {command}\n{printed}"
         return printed

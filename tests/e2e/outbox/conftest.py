@@ -1,0 +1,1 @@
+from tests.outbox.conftest import *  # noqa: F403

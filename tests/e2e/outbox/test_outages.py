@@ -1,0 +1,3 @@
+"""The tests of tests/outbox/test_outages.py, on PostgreSQL and MariaDB."""
+
+from tests.outbox.test_outages import *  # noqa: F403

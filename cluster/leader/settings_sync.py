@@ -15,13 +15,20 @@ import trio
 from mqcluster.cluster.state.commands_groups import AdoptSettings
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.subscriptions import Subscription
+from mqcluster.cluster.state.topics import HERE
 from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.errors import Conflict, Error
 from mqcluster.protocol.net.connection import Connection
 from mqcluster.protocol.net.handshake import connect_to
 from mqcluster.protocol.registry import Listing
-from mqcluster.protocol.requests import Op, check_fields
-from mqcluster.protocol.requests.shared_settings import SettingsPage, SharedSubscription
+from mqcluster.protocol.requests.shared_settings import (
+    ListSharedSettings,
+    SettingsCursor,
+    SettingsPage,
+    SettingsScope,
+    SharedSettingsReply,
+    SharedSubscription,
+)
 from mqcluster.protocol.schema import from_plain
 from mqcluster.replication.node import Node
 
@@ -30,6 +37,8 @@ logger = logging.getLogger("mqcluster.cluster")
 _ROWS_PER_PAGE = 100
 _QUEUES_PER_COMMAND = 2048
 _DUTY_PERIOD_S = 1.0
+# A request waits for no more groups than this, however large the cluster is. The duty asks the rest.
+_GROUPS_PER_REQUEST = 3
 # How long a group has for each answer. One that fails is then left to the duty for a while, and delays no request.
 _ANSWER_S = 1.0
 _DOWN_S = 10.0
@@ -38,27 +47,7 @@ _REQUIRED_S = 5.0
 _RETRY_S = 0.1
 
 
-class Scope(NamedTuple):
-    """What is asked for besides the levels: all subscriptions, one topic's, or one. Each comes with its group."""
-
-    topic: str = ""
-    group: str = ""
-    broadcast: str = ""
-
-
-class Cursor(NamedTuple):
-    """Where a page starts. A full listing has the consumer groups first, and then the subscriptions."""
-
-    after_group: str | None = ""  # None: the groups are done
-    after_subscription: bytes = b""
-
-
-class Answer(NamedTuple):
-    """One page of a listing."""
-
-    version: str  # it differs whenever any shared setting may have changed
-    page: SettingsPage
-    next: Cursor | None
+Scope = SettingsScope
 
 
 class _Adopted(NamedTuple):
@@ -92,28 +81,31 @@ class SettingsSync:
 
     # Answering
 
-    async def answer(self, scope_fields: Any, cursor_fields: Any, known_version: str) -> Answer:
-        scope = Scope(*check_fields(scope_fields, (str, str, str)))
-        cursor = Cursor(*check_fields(cursor_fields, ((str, type(None)), bytes)))
+    async def answer(self, scope_fields: Any, cursor_fields: Any, known_version: str) -> SharedSettingsReply:
         version = f"{self._run_id} {self._settings_changes} {self._levels.current.changes}"
         if version == known_version:
-            return Answer(version, SettingsPage(None, (), ()), None)
+            return SharedSettingsReply(version, SettingsPage(None, (), ()), None, self._node.latest_ms())
+        page, following = self._page_at(
+            from_plain(scope_fields, SettingsScope), from_plain(cursor_fields, SettingsCursor)
+        )
+        return SharedSettingsReply(version, page, following, self._node.latest_ms())
+
+    def _page_at(self, scope: SettingsScope, cursor: SettingsCursor) -> tuple[SettingsPage, SettingsCursor | None]:
+        """Return a page, and where the next one starts."""
         if scope.group:
             subscription = self._subscriptions.find(scope.group, scope.topic, scope.broadcast)
-            return Answer(version, self._page([scope.group], [] if subscription is None else [subscription]), None)
+            return self._page([scope.group], [] if subscription is None else [subscription]), None
         if not scope.topic and cursor.after_group is not None:
-            names = self._subscriptions.groups_after(cursor.after_group, _ROWS_PER_PAGE)
-            return Answer(version, self._page(names, []), Cursor(names[-1] if names else None))
+            names = self._shared.groups_after(cursor.after_group, _ROWS_PER_PAGE)
+            return self._page(names, []), SettingsCursor(names[-1] if names else None)
         topic = self._topics.find(scope.topic)
         if scope.topic and topic is None:
-            return Answer(version, self._page([], []), None)
-        subscriptions = self._subscriptions.subscriptions_after(
-            cursor.after_subscription, None if topic is None else topic.id, _ROWS_PER_PAGE
-        )
-        following = Cursor(None, subscriptions[-1].topic_key) if len(subscriptions) == _ROWS_PER_PAGE else None
-        return Answer(
-            version, self._page({subscription.group for subscription in subscriptions}, subscriptions), following
-        )
+            return self._page([], []), None
+        topic_id = None if topic is None else topic.id
+        subscriptions = self._subscriptions.subscriptions_after(cursor.after_subscription, topic_id, _ROWS_PER_PAGE)
+        is_full = len(subscriptions) == _ROWS_PER_PAGE
+        following = SettingsCursor(None, subscriptions[-1].topic_key) if is_full else None
+        return self._page({subscription.group for subscription in subscriptions}, subscriptions), following
 
     def _page(self, group_names: Collection[str], subscriptions: list[Subscription]) -> SettingsPage:
         groups = tuple(map(self._shared.group, group_names))
@@ -121,18 +113,24 @@ class SettingsSync:
 
     # Asking
 
-    async def catch_up(self, scope: Scope) -> None:
-        """Adopt what the groups that are up have."""
-        answers: list[Answer] = []
+    async def catch_up(self, scope: SettingsScope) -> bool:
+        """Adopt what a few groups that are up have. Return whether each other group that has the topic answered."""
+        layout = self._topics.layout(scope.topic)
+        unheard = set(layout.written_groups() if layout else ()) - {HERE}
+        up = [each for each in self.other_groups if self._down_until.get(each.name, 0.0) <= trio.current_time()]
+        holders_first = sorted(up, key=lambda listing: listing.name not in unheard)
+        answers: list[SharedSettingsReply] = []
 
         async def ask(listing: Listing) -> None:
-            answers.extend(await self._ask_group(listing, scope))
+            if pages := await self._ask_group(listing, scope):
+                answers.extend(pages)
+                unheard.discard(listing.name)
 
         async with trio.open_nursery() as nursery:
-            for listing in self.other_groups:
-                if self._down_until.get(listing.name, 0.0) <= trio.current_time():
-                    nursery.start_soon(ask, listing)
+            for listing in holders_first[:_GROUPS_PER_REQUEST]:
+                nursery.start_soon(ask, listing)
         await self._adopt(answers)
+        return not unheard
 
     async def catch_up_with(self, group_names: Collection[str], topic: str) -> None:
         """Adopt what these broker groups have for a topic, or refuse the request."""
@@ -140,7 +138,7 @@ class SettingsSync:
         for name in group_names:
             while True:
                 listing = next((listing for listing in self.other_groups if listing.name == name), None)
-                if listing is not None and (answers := await self._ask_group(listing, Scope(topic))):
+                if listing is not None and (answers := await self._ask_group(listing, SettingsScope(topic))):
                     break
                 if trio.current_time() > give_up_at:
                     raise self._cannot_take(topic, name, is_listed=listing is not None)
@@ -177,20 +175,22 @@ class SettingsSync:
         """Subscriptions of topics that are not here are passed over, so a new topic calls for a new listing."""
         topics_created = self._topics_created
         known_version = before.version if before.topics_created == topics_created else ""
-        answers = await self._ask_group(listing, Scope(), known_version)
+        answers = await self._ask_group(listing, SettingsScope(), known_version)
         await self._adopt(answers)
         return _Adopted(answers[0].version, topics_created) if answers else before
 
-    async def _ask_group(self, listing: Listing, scope: Scope, known_version: str = "") -> list[Answer]:
+    async def _ask_group(
+        self, listing: Listing, scope: SettingsScope, known_version: str = ""
+    ) -> list[SharedSettingsReply]:
         """Return its whole listing, or nothing. All its brokers are asked together, since any may be frozen."""
-        answers: list[Answer] = []
+        answers: list[SharedSettingsReply] = []
 
         async def ask(address: str) -> None:
             try:
                 with trio.move_on_after(_ANSWER_S) as patience:
                     async with connect_to(address, self._credentials) as (connection, introduction):
                         if introduction.group_id == listing.id:
-                            answers[:] = await _read_listing(connection, scope, known_version, patience)
+                            answers[:] = await self._read_listing(connection, scope, known_version, patience)
                             nursery.cancel_scope.cancel()
             except Error as error:
                 logger.debug("%s did not give its shared settings: %s", address, error)
@@ -201,7 +201,22 @@ class SettingsSync:
         self._down_until[listing.name] = 0.0 if answers else trio.current_time() + _DOWN_S
         return answers
 
-    async def _adopt(self, answers: list[Answer]) -> None:
+    async def _read_listing(
+        self, connection: Connection, scope: SettingsScope, known_version: str, patience: trio.CancelScope
+    ) -> list[SharedSettingsReply]:
+        answers: list[SharedSettingsReply] = []
+        cursor: SettingsCursor | None = SettingsCursor()
+        while cursor is not None:
+            asked_ms = self._node.earliest_ms()
+            answer = await connection.ask(ListSharedSettings(scope, cursor, known_version))
+            # Their clock was read between these two readings of ours. Assume no more skew than that proves.
+            skew_ms = min(max(0, asked_ms - answer.now_ms), self._node.latest_ms() - answer.now_ms)
+            answers.append(answer._replace(page=_with_starts_moved(answer.page, skew_ms)))
+            cursor = answer.next
+            patience.relative_deadline = _ANSWER_S
+        return answers
+
+    async def _adopt(self, answers: list[SharedSettingsReply]) -> None:
         for answer in answers:
             await self._adopt_page(answer.page)
 
@@ -227,14 +242,9 @@ class SettingsSync:
         return portions
 
 
-async def _read_listing(
-    connection: Connection, scope: Scope, known_version: str, patience: trio.CancelScope
-) -> list[Answer]:
-    answers: list[Answer] = []
-    cursor: Cursor | None = Cursor()
-    while cursor is not None:
-        (version, page, following), _ = await connection.call(Op.SHARED_SETTINGS, scope, cursor, known_version)
-        cursor = following and Cursor(*following)
-        answers.append(Answer(version, from_plain(page, SettingsPage), cursor))
-        patience.relative_deadline = _ANSWER_S
-    return answers
+def _with_starts_moved(page: SettingsPage, by_ms: int) -> SettingsPage:
+    """Put the times at which subscriptions start on this group's clock."""
+    subscriptions = [
+        each._replace(start_ms=max(0, each.start_ms + by_ms)) if each.start_ms else each for each in page.subscriptions
+    ]
+    return page._replace(subscriptions=tuple(subscriptions))

@@ -122,6 +122,7 @@ class DeleteTopic(Command[None], tag=17):
 
     name: str
     topic_id: UInt63  # so that a repeated request does not delete a newer topic of the same name
+    stamp: UInt63 = 0  # the leader's time, so that no other broker group's copy of its subscriptions is adopted
 
 
 # Retention

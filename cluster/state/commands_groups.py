@@ -41,6 +41,7 @@ class JoinGroup(Command[None], tag=8):
     filter: FilterSpelling
     start_ms: UInt63 | None  # where a new subscription starts; None is the end
     stamp: UInt63 = 0
+    is_provisional: bool = False  # a broker group that has the topic could not be asked whether the group has started
 
 
 class QueueMove(Struct):
@@ -234,6 +235,7 @@ class SetOffsets(Command[None], tag=61):
     topic: str
     offsets: Sequence[QueueOffset]
     only_forward: bool
+    stamp: UInt63 = 0
 
 
 class LockChange(Struct):

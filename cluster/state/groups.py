@@ -15,7 +15,7 @@ from mqcluster.cluster.state.commands_groups import (
 )
 from mqcluster.cluster.state.dead_letters import DeadLetter, DeadLetters
 from mqcluster.cluster.state.offsets import Offsets, Ownership
-from mqcluster.cluster.state.stamps import Stamps, next_stamp
+from mqcluster.cluster.state.stamps import Stamps, SubscriptionStamps, next_stamp
 from mqcluster.cluster.state.subscriptions import Subscription, SubscriptionChanged, Subscriptions
 from mqcluster.cluster.state.topics import Topics
 from mqcluster.protocol.groups import FENCED, SETTLED, Failure, queue_of
@@ -70,8 +70,8 @@ class ConsumerGroups:
             subscription.check_filter(command.filter)
         subscription = self.subscriptions.save(subscription._replace(filter=command.filter))
         if not subscription.started:
-            self.start(subscription, command.start_ms)
-            self._stamp_start(subscription, command.start_ms, command.stamp)
+            starts = self.start(subscription, command.start_ms)
+            self._stamp_start(subscription, command.start_ms, command.stamp, starts if command.is_provisional else ())
 
     @applies
     def assign(self, context: Context, command: AssignQueues) -> None:
@@ -246,19 +246,37 @@ class ConsumerGroups:
                 self.count_retries(subscription, retries if queue < queues else -retries)
         self.subscriptions.save(subscription._replace(queues=queues))
 
-    def _stamp_start(self, subscription: Subscription, time_ms: int | None, stamp: int) -> None:
+    def _stamp_start(
+        self, subscription: Subscription, time_ms: int | None, stamp: int, provisional_offsets: tuple[int, ...] = ()
+    ) -> None:
         if stamp:
             start_ms = stamp if time_ms is None else min(time_ms, stamp)
-            self._stamps.set_subscription(
-                subscription.id,
-                self._stamps.of_subscription(subscription.id)._replace(started=stamp, start_ms=start_ms),
-            )
+            filter_stamp = self._stamps.of_subscription(subscription.id).filter
+            stamps = SubscriptionStamps(filter_stamp, stamp, start_ms, provisional_offsets)
+            self._stamps.set_subscription(subscription.id, stamps)
 
-    def start(self, subscription: Subscription, time_ms: int | None) -> None:
-        """Move a subscription to the first messages that were stored at or after a time, or (None) to the end."""
-        for queue in range(subscription.queues):
-            self.offsets.move(subscription, queue, self._queues.offset_at(subscription.topic_id, queue, time_ms))
+    def start_at_own_offsets(self, subscription: Subscription, stamp: int) -> None:
+        """RocketMQ's consumers set their offsets queue by queue, so no one time says where they started."""
         self.subscriptions.save(subscription._replace(started=True))
+        if stamp:
+            stamps = self._stamps.of_subscription(subscription.id)
+            self._stamps.set_subscription(subscription.id, stamps._replace(started=stamp, start_ms=None))
+
+    def delete_topic(self, context: Context, name: str, topic_id: int, stamp: int) -> None:
+        self.delete_subscriptions(context, self.subscriptions.of_topic(topic_id))
+        if stamp:
+            self._stamps.delete_topic(name, stamp)
+
+    def start(self, subscription: Subscription, time_ms: int | None) -> tuple[int, ...]:
+        """Move a subscription to the first messages that were stored at or after a time, or (None) to the end.
+
+        Return each queue's offset.
+        """
+        starts = [self._queues.offset_at(subscription.topic_id, queue, time_ms) for queue in range(subscription.queues)]
+        for queue, offset in enumerate(starts):
+            self.offsets.move(subscription, queue, offset)
+        self.subscriptions.save(subscription._replace(started=True))
+        return tuple(starts)
 
     def count_retries(self, subscription: Subscription, count: int) -> None:
         self._retry_counts.put(_ID.pack(subscription.id), self.retries_ever(subscription) + count)

@@ -68,12 +68,14 @@ class Machine:
         )
         stamps = Stamps(store, self.expiry)
         self.consumer_groups = ConsumerGroups(store, self.topics, self.queues, self.schedule, stamps, effects)
-        self.shared_settings = SharedSettings(self.topics, self.queues, self.consumer_groups, self.levels, stamps)
         self.log_start = LogStart(store, self.queues, self.consumer_groups)
         self.relocation = Relocation(
             store, self.schedule, self.transactions, self.consumer_groups.dead_letters, effects
         )
         self.tombstones = TopicTombstones(store, self.queues)
+        self.shared_settings = SharedSettings(
+            self.topics, self.queues, self.consumer_groups, self.levels, self.tombstones, stamps
+        )
         self.topic_changes = TopicChanges(
             self.topics, self.queues, self.schedule, self.transactions, self.consumer_groups, self.tombstones, effects
         )

@@ -1,7 +1,7 @@
 """For each subscription: who owns each queue, and what has been acknowledged in each stream."""
 
 import struct
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
 from mqcluster.cluster.state.subscriptions import Subscription
@@ -58,6 +58,14 @@ class StreamOffsets(NamedTuple):
             kept += self.in_place[start:end]
         return StreamOffsets(union(self.acked, bounds), tuple(kept))
 
+    def without_acks(self, start: int, end: int) -> "StreamOffsets":
+        # An odd number of bounds on either side means that a range crosses that edge, and is now cut there.
+        before = self.acked[: bisect_left(self.acked, start)]
+        after = self.acked[bisect_right(self.acked, end) :]
+        new_end = (start,) if len(before) % 2 else ()
+        new_start = (end,) if len(after) % 2 else ()
+        return self._replace(acked=(*before, *new_end, *new_start, *after))
+
     def with_failure(self, offset: int, next_attempt: int, *, killed: bool) -> "StreamOffsets":
         before = self.in_place[: self._index_of(offset)]
         after = self.in_place_from(offset + 1)
@@ -100,7 +108,15 @@ class Offsets:
 
     def move(self, subscription: Subscription, queue: int, offset: int) -> None:
         """Start a queue again at `offset`. The new epoch voids whatever its owner has fetched."""
-        self.set(subscription, stream_of(queue, retries=False), StreamOffsets((0, offset) if offset else ()))
+        self._restart(subscription, queue, StreamOffsets((0, offset) if offset else ()))
+
+    def owe_again(self, subscription: Subscription, queue: int, start: int, end: int) -> None:
+        """Take back the acknowledgement of some offsets, and have the queue's owner fetch anew."""
+        before = self.get(subscription, stream_of(queue, retries=False))
+        self._restart(subscription, queue, before.without_acks(start, end))
+
+    def _restart(self, subscription: Subscription, queue: int, offsets: StreamOffsets) -> None:
+        self.set(subscription, stream_of(queue, retries=False), offsets)
         before = self.ownership(subscription, queue)
         self.set_ownership(subscription, queue, Ownership(before.owner, before.epoch + 1, before.held))
 

@@ -78,7 +78,7 @@ class RocketMQGroups:
                 self._effects.append(MessagesAcknowledged(max(offset - before, 0)))
                 self._offsets.move(subscription, wanted.queue, offset)
         if not subscription.started:
-            self._subscriptions.save(subscription._replace(started=True))
+            self._consumer_groups.start_at_own_offsets(subscription, command.stamp)
 
     @applies
     def lock(self, context: Context, command: LockQueues) -> None:

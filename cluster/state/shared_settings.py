@@ -6,13 +6,13 @@ group has, and adopts what another has that is newer. `settings_sync` carries th
 
 from mqcluster.cluster.state.commands_groups import AdoptSettings
 from mqcluster.cluster.state.groups import ConsumerGroups
-from mqcluster.cluster.state.stamps import Stamps
+from mqcluster.cluster.state.stamps import GroupStamps, Stamps
 from mqcluster.cluster.state.subscriptions import GroupSettings, Subscription
+from mqcluster.cluster.state.topic_tombstones import TopicTombstones
 from mqcluster.cluster.state.topics import Topics
 from mqcluster.protocol.groups import FilterSpec
 from mqcluster.protocol.requests.shared_settings import SettingsPage, SharedGroup, SharedLevels, SharedSubscription
 from mqcluster.scheduler.state.applying import applies
-from mqcluster.scheduler.state.format_constants import RETRY_TOPIC_PREFIX
 from mqcluster.scheduler.state.levels import Levels
 from mqcluster.storage.command_framing import Context
 from mqcluster.storage.queues import Queues
@@ -25,13 +25,20 @@ class SharedSettings:
     """Describes this broker group's shared settings, and adopts another's."""
 
     def __init__(
-        self, topics: Topics, queues: Queues, consumer_groups: ConsumerGroups, levels: Levels, stamps: Stamps
+        self,
+        topics: Topics,
+        queues: Queues,
+        consumer_groups: ConsumerGroups,
+        levels: Levels,
+        tombstones: TopicTombstones,
+        stamps: Stamps,
     ) -> None:
         self._topics = topics
         self._queues = queues
         self._consumer_groups = consumer_groups
         self._subscriptions = consumer_groups.subscriptions
         self._levels = levels
+        self._tombstones = tombstones
         self._stamps = stamps
 
     # Describing
@@ -40,26 +47,30 @@ class SharedSettings:
         current = self._levels.current
         return SharedLevels(current.levels_ms, self._levels.stamp if current.changes else _UNSET)
 
+    def groups_after(self, name: str, limit: int) -> list[str]:
+        """Return a page of the names of consumer groups, with those that were deleted lately."""
+        names = {*self._subscriptions.groups_after(name, limit), *self._stamps.groups_after(name, limit)}
+        return sorted(names)[:limit]
+
     def group(self, name: str) -> SharedGroup:
         default = GroupSettings()
         stamps = self._stamps.of_group(name)
-        settings = self._subscriptions.find_settings(name) or default
+        stored = self._subscriptions.find_settings(name)
+        settings = stored or default
         return SharedGroup(
             name,
             settings.max_retries,
             stamps.max_retries or (_UNSET if settings.max_retries == default.max_retries else 0),
             settings.retry_delays_ms,
             stamps.retry_delays or (_UNSET if settings.retry_delays_ms == default.retry_delays_ms else 0),
+            deleted_stamp=stamps.deleted if stored is None else 0,
         )
 
     def subscription(self, subscription: Subscription) -> SharedSubscription:
         stamps = self._stamps.of_subscription(subscription.id)
-        # RocketMQ's consumers set their offsets queue by queue, so no one time says where they started.
-        chooses_its_start = (
-            self._subscriptions.find(subscription.group, RETRY_TOPIC_PREFIX + subscription.group, "") is not None
-            and not stamps.started
-        )
-        start_ms = stamps.start_ms if subscription.started and not chooses_its_start else None
+        # 0.1.0 did not note a start. Every message is then owed, unless RocketMQ's consumers may have chosen otherwise.
+        is_unknown = not stamps.started and self._tombstones.is_marked(subscription.topic)
+        start_ms = stamps.start_ms if subscription.started and not is_unknown else None
         filter_ = None if subscription.filter is None else FilterSpec(*subscription.filter)
         name = (subscription.group, subscription.topic, subscription.broadcast)
         return SharedSubscription(
@@ -85,21 +96,29 @@ class SharedSettings:
             self._adopt_subscription(subscription)
 
     def _merged_group(self, theirs: SharedGroup) -> SharedGroup:
-        merged = self.group(theirs.name)
-        deleted = self._stamps.of_group(theirs.name).deleted or _UNSET
-        if theirs.max_retries_stamp > max(merged.max_retries_stamp, deleted):
+        ours = self.group(theirs.name)
+        merged = ours
+        if theirs.max_retries_stamp > ours.max_retries_stamp:
             merged = merged._replace(max_retries=theirs.max_retries, max_retries_stamp=theirs.max_retries_stamp)
-        if theirs.retry_delays_stamp > max(merged.retry_delays_stamp, deleted):
+        if theirs.retry_delays_stamp > ours.retry_delays_stamp:
             merged = merged._replace(
                 retry_delays_ms=theirs.retry_delays_ms, retry_delays_stamp=theirs.retry_delays_stamp
             )
-        return merged
+        if merged == ours:
+            return ours
+        # Their deletion removes our copy of the settings. A group that reads a topic here is never deleted this way.
+        is_newest = theirs.deleted_stamp >= max(merged.max_retries_stamp, merged.retry_delays_stamp)
+        is_deleted = is_newest and not self._subscriptions.has_any(theirs.name)
+        return merged._replace(deleted_stamp=theirs.deleted_stamp if is_deleted else 0)
 
     def _adopt_group(self, group: SharedGroup) -> None:
-        self._subscriptions.configure(group.name, group.max_retries, group.retry_delays_ms)
-        stamps = self._stamps.of_group(group.name)._replace(
-            max_retries=max(group.max_retries_stamp, 0), retry_delays=max(group.retry_delays_stamp, 0)
-        )
+        settings = GroupSettings(group.max_retries, group.retry_delays_ms)
+        if group.deleted_stamp:
+            self._subscriptions.delete_group(group.name)
+        else:
+            self._subscriptions.set_settings(group.name, settings)
+        deleted = max(group.deleted_stamp, self._stamps.of_group(group.name).deleted)
+        stamps = GroupStamps(max(group.max_retries_stamp, 0), max(group.retry_delays_stamp, 0), deleted)
         self._stamps.set_group(group.name, stamps)
 
     def _is_news(self, theirs: SharedSubscription) -> bool:
@@ -107,12 +126,17 @@ class SharedSettings:
         if topic is None or self._was_deleted(theirs):
             return False
         ours = self._subscriptions.find(theirs.group, theirs.topic, theirs.broadcast)
-        return ours is None or self._has_newer_filter(theirs, ours) or self._start_for(theirs, ours) is not None
+        return (
+            ours is None
+            or self._has_newer_filter(theirs, ours)
+            or self._start_for(theirs, ours) is not None
+            or self._started_earlier(theirs, ours)
+        )
 
     def _was_deleted(self, theirs: SharedSubscription) -> bool:
-        deleted = self._stamps.of_group(theirs.group).deleted
-        is_gone = deleted > 0 and self._subscriptions.find_settings(theirs.group) is None
-        return is_gone and max(theirs.filter_stamp, theirs.started_stamp) <= deleted
+        """Tell whether it is from before a deletion of its group or its topic that has been made here."""
+        deleted = max(self.group(theirs.group).deleted_stamp, self._stamps.topic_deleted(theirs.topic))
+        return deleted > 0 and max(theirs.filter_stamp, theirs.started_stamp) <= deleted
 
     def _has_newer_filter(self, theirs: SharedSubscription, ours: Subscription) -> bool:
         if theirs.filter is None:
@@ -128,6 +152,13 @@ class SharedSettings:
         is_empty = not any(self._queues.ends(ours.topic_id, ours.queues))
         return 0 if is_empty else None
 
+    def _started_earlier(self, theirs: SharedSubscription, ours: Subscription) -> bool:
+        """Tell whether ours was started without asking their group, and so has skipped messages that it is owed."""
+        stamps = self._stamps.of_subscription(ours.id)
+        if not stamps.provisional_offsets or theirs.started_stamp == stamps.started:
+            return False
+        return theirs.start_ms is not None and stamps.start_ms is not None and theirs.start_ms < stamps.start_ms
+
     def _adopt_subscription(self, theirs: SharedSubscription) -> None:
         ours = self._subscriptions.ensure(theirs.group, theirs.topic, theirs.broadcast)
         stamps = self._stamps.of_subscription(ours.id)
@@ -136,5 +167,21 @@ class SharedSettings:
             stamps = stamps._replace(filter=theirs.filter_stamp)
         if (start_ms := self._start_for(theirs, ours)) is not None:
             self._consumer_groups.start(ours, start_ms)
-            stamps = stamps._replace(started=theirs.started_stamp, start_ms=start_ms)
+            stamps = stamps._replace(started=theirs.started_stamp, start_ms=theirs.start_ms)
+        elif self._started_earlier(theirs, ours):
+            offsets = self._rewind(ours, stamps.provisional_offsets, theirs.start_ms)
+            stamps = stamps._replace(
+                started=theirs.started_stamp, start_ms=theirs.start_ms, provisional_offsets=offsets
+            )
         self._stamps.set_subscription(ours.id, stamps)
+
+    def _rewind(self, ours: Subscription, started_at: tuple[int, ...], start_ms: int | None) -> tuple[int, ...]:
+        """Make the messages between an earlier time and our own start owed. Return where each queue now starts."""
+        starts = []
+        for queue, own_start in enumerate(started_at[: ours.queues]):
+            start = min(own_start, self._queues.offset_at(ours.topic_id, queue, start_ms))
+            if start < own_start:
+                self._consumer_groups.offsets.owe_again(ours, queue, start, own_start)
+            starts.append(start)
+        self._subscriptions.save(ours)  # so that its members hear of it
+        return tuple(starts)

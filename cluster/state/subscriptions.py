@@ -115,6 +115,9 @@ class Subscriptions:
         rows = self._by_name.scan(group.encode() + b"\0", group.encode() + b"\1")
         return [self._subscriptions[_ID.pack(subscription_id)] for _, subscription_id in rows]
 
+    def has_any(self, group: str) -> bool:
+        return self._by_name.first(group.encode() + b"\0", group.encode() + b"\1") is not None
+
     def of_topic(self, topic_id: int) -> list[Subscription]:
         rows = self._by_topic.scan(_ID.pack(topic_id), _ID.pack(topic_id + 1))
         return [self._subscriptions[key[_ID.size :]] for key, _ in rows]
@@ -129,7 +132,10 @@ class Subscriptions:
         """Create the group if it is new, and change the settings that are given."""
         before = self.find_settings(group) or GroupSettings()
         max_retries = before.max_retries if max_retries is None else max_retries
-        self._groups.put(group.encode(), GroupSettings(max_retries, retry_delays_ms or before.retry_delays_ms))
+        self.set_settings(group, GroupSettings(max_retries, retry_delays_ms or before.retry_delays_ms))
+
+    def set_settings(self, group: str, settings: GroupSettings) -> None:
+        self._groups.put(group.encode(), settings)
         self._effects.append(GroupSettingsChanged())
 
     def ensure(self, group: str, topic_name: str, broadcast: str) -> Subscription:
@@ -157,6 +163,7 @@ class Subscriptions:
 
     def delete_group(self, group: str) -> None:
         self._groups.delete(group.encode())
+        self._effects.append(GroupSettingsChanged())
 
 
 def _name_key(group: str, topic: str, broadcast: str) -> bytes:

@@ -92,7 +92,7 @@ class TopicChanges:
             self._tombstones.deleting(context, name, topic_id)
         self._topics.delete(name)
         if topic is not None:
-            self._consumer_groups.delete_subscriptions(context, self._consumer_groups.subscriptions.of_topic(topic_id))
+            self._consumer_groups.delete_topic(context, name, topic_id, command.stamp)
             self._transactions.drop_orphans(b"", context.earliest_ms)
 
     def waiting_beyond(self, topic: Topic, queues: int) -> list[Callable[[int], Iterator[tuple[int, int]]]]:

@@ -43,6 +43,7 @@ class SharedGroup(NamedTuple):
     max_retries_stamp: int
     retry_delays_ms: tuple[int, ...]
     retry_delays_stamp: int
+    deleted_stamp: int  # 0 unless the group has been deleted, and not made again
 
 
 class SharedSubscription(NamedTuple):
@@ -87,6 +88,7 @@ class SharedSettingsReply(NamedTuple):
     version: str  # it differs whenever any shared setting may have changed
     page: SettingsPage
     next: SettingsCursor | None
+    now_ms: int  # the time by the clock that its `start_ms` are in
 
 
 class ListSharedSettings(Request[SharedSettingsReply], tag=141):

@@ -32,7 +32,9 @@ async def take_report(
         raise NotFound(f"{address:.300} is not a member of this group.")
     if levels_ms is not None:
         check_delay_list("delay levels", levels_ms, shortest_ms=1)
-    return await node.execute(ReportLevels(address, levels_ms, is_new, members))
+    # A new group's setting must not replace the list that the rest of its cluster has.
+    stamp = 0 if is_new else node.latest_ms()
+    return await node.execute(ReportLevels(address, levels_ms, is_new, members, stamp))
 
 
 class LevelSetting:

@@ -100,6 +100,7 @@ class ReportLevels(Command[CurrentLevels], tag=40):
     levels_ms: LevelsMs | None
     is_new: bool  # the broker has just joined
     members: Sequence[str]  # the addresses of all the group's brokers
+    stamp: UInt63 = 0  # as in `SetLevels`. It counts only if this report changes the list
 
 
 # Transactions

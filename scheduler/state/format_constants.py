@@ -17,8 +17,8 @@ CANCEL_MEMORY_MS: Final = _HOUR_MS
 DECISION_MEMORY_MS: Final = _HOUR_MS
 REQUEST_TOKEN_MEMORY_MS: Final = _HOUR_MS
 SEND_BACK_TOKEN_MEMORY_MS: Final = 10 * _MINUTE_MS
-# For this long, a deleted consumer group is not copied back from a broker group that still has it.
-GROUP_DELETION_MEMORY_MS: Final = 30 * 24 * _HOUR_MS
+# For this long, a deleted consumer group or topic is not copied back from a broker group that still has it.
+DELETION_MEMORY_MS: Final = 30 * 24 * _HOUR_MS
 
 # How much work one command does.
 ROWS_PER_SWEEP: Final = 500  # the default of `Expire.max_rows`

@@ -33,7 +33,7 @@ class Levels:
 
     @property
     def stamp(self) -> int:
-        """When an operator last set the list, or 0. Among broker groups, the list with the greatest is in force."""
+        """When an operator last changed the list, or 0. Among broker groups, the list with the greatest is in force."""
         return self._stamp.get()
 
     @property
@@ -50,8 +50,10 @@ class Levels:
 
     @applies
     def set(self, context: Context, command: SetLevels) -> None:
-        stamp = max(self.stamp + 1, command.stamp) if command.stamp else 0
-        self.replace(command.levels_ms, stamp)
+        self.replace(command.levels_ms, self._later_stamp(command.stamp))
+
+    def _later_stamp(self, stamp: int) -> int:
+        return max(self.stamp + 1, stamp) if stamp else 0
 
     @applies
     def report(self, context: Context, command: ReportLevels) -> CurrentLevels:
@@ -62,7 +64,7 @@ class Levels:
             reports[command.address] = command.levels_ms
             joins_a_set_list = command.is_new and before is None and self.current.changes > 0
             if command.levels_ms != before and not joins_a_set_list:
-                self.replace(command.levels_ms)
+                self.replace(command.levels_ms, self._later_stamp(command.stamp))
         self._reports.set(tuple(sorted(reports.items())))
         self._effects.append(LevelsChanged())
         return self.current

@@ -121,7 +121,7 @@ class RocketMQReadHandlers:
             for queue, offset in offsets
             if self._state.would_move(subscription, queue, offset, only_forward)
         ]:
-            await self._node.execute(SetOffsets(group, name, moved, only_forward))
+            await self._node.execute(SetOffsets(group, name, moved, only_forward, self._node.latest_ms()))
 
     async def stored_at(self, name: str, places: Any) -> list[int]:
         """Return when the message at each (queue, offset) was stored, or 0 if there is none."""

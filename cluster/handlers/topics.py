@@ -107,7 +107,7 @@ class TopicHandlers:
 
     async def delete(self, name: str, topic_id: int) -> None:
         check_name("topic", name)
-        await self._node.execute(DeleteTopic(name, topic_id))
+        await self._node.execute(DeleteTopic(name, topic_id, self._node.latest_ms()))
 
     async def show(self, name: str) -> TopicShare:
         check_name("topic", name)

@@ -209,14 +209,19 @@ class Coordinator:
         subscription = self._subscriptions.find(*key)
         if application.state != STAYING or self._topics.find(application.topic) is None:
             return subscription
+        heard_all = True
         if subscription is None or not subscription.started:  # it may have started in another broker group
-            await self._settings_sync.catch_up(Scope(application.topic, application.group, application.broadcast))
+            heard_all = await self._settings_sync.catch_up(
+                Scope(application.topic, application.group, application.broadcast)
+            )
             subscription = self._subscriptions.find(*key)
         if subscription is None or not subscription.started or subscription.filter != wanted:
             if subscription is not None and not application.broadcast:
                 subscription.check_filter(wanted)
             with suppress(NotFound):
-                await self._node.execute(JoinGroup(*key, wanted, application.start_ms, self._node.latest_ms()))
+                await self._node.execute(
+                    JoinGroup(*key, wanted, application.start_ms, self._node.latest_ms(), not heard_all)
+                )
         return self._subscriptions.find(*key)
 
     def _note_presence(

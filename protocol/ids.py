@@ -5,13 +5,13 @@ the start of the group's id.
 
 `restore` and `recover` truncate the log, so later messages get positions that lost ones had. They must not get their
 ids too. So the group gets a new id, and with it a new prefix. Its id also lists the *eras* of its ancestors, whose
-prefixes stay with the messages that were kept: `<32 digits>-<prefix>.<end position>-...`, oldest first.
+prefixes stay with the messages that were kept and are known to have committed:
+`<32 digits>-<prefix>.<end position>-...`, oldest first.
 """
 
 import re
 from functools import lru_cache
-from importlib import import_module
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mqcluster.protocol.errors import InvalidRequest, NotFound
 
@@ -71,10 +71,3 @@ def parse_id(group_id: str, message_id: str) -> int:
     if not is_in_group(group_id, message_id):
         raise foreign_message(message_id)
     return int(message_id.strip()[PREFIX_CHARS:], 16)
-
-
-def __getattr__(name: str) -> Any:
-    """Load `successor_id` only when it is asked for, since it needs randomness and the state machine must not."""
-    if name != "successor_id":
-        raise AttributeError(name)
-    return import_module("mqcluster.protocol.new_ids").successor_id

@@ -9,7 +9,7 @@ _MAX_ERAS = 100
 
 
 def successor_id(group_id: str, kept_until: int) -> str:
-    """Return the id of a new group that has this one's log up to a position."""
+    """Return the id of a new group in which this one's messages before a position keep their ids."""
     eras = [Era(era.prefix, min(era.end, kept_until)) for era in eras_of(group_id)]
     eras.append(Era(group_id[:PREFIX_CHARS], kept_until))
     while (own := secrets.token_hex(16))[:PREFIX_CHARS] in prefixes_of(group_id):

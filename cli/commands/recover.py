@@ -65,6 +65,9 @@ def _describe(plan: recovery.Plan, findings: Findings) -> None:
         )
     else:
         say(f"  Kept: {counted(kept.index, 'log entry', 'log entries')} ({format_size(kept.end)}).")
+    if plan.committed_end < kept.end:
+        unconfirmed = format_size(kept.end - plan.committed_end)
+        say(f"  The last {unconfirmed} of log may not have reached a majority, so any messages there get new ids.")
     if plan.hole is not None:
         say(
             f"  Lost: the queues' messages up to the last damage, read or not. "
@@ -72,7 +75,7 @@ def _describe(plan: recovery.Plan, findings: Findings) -> None:
         )
         say("  Delayed messages, open transactions and dead letters are kept, unless they are damaged themselves.")
     if plan.rebuilds:
-        say("  The state store will be rebuilt from them.")
+        say("  The state store will be rebuilt from the log.")
     if findings.written_bytes > kept.end:
         say(f"  Lost: the {format_size(findings.written_bytes - kept.end)} of log from the first damage on.")
     elif plan.cuts:

@@ -2,7 +2,8 @@
 
 The recovered group gets a new id. Under the old one, old members that came back could form a second group
 that clients would take for this one, or "repair" this log with other bytes at the same addresses. It also
-keeps new messages from getting the ids of lost ones (see `protocol.ids`).
+keeps new messages from getting the ids of lost ones (see `protocol.ids`). The log's last entries may never have
+committed, and the lost majority may have given their positions to other messages. So their messages get new ids too.
 
 From the first write to the last, the identity says NEEDS_SNAPSHOT under the new id. A broker that is started in
 between therefore serves nothing, and a second recovery trusts only the log. A log that retention has truncated
@@ -20,10 +21,12 @@ from mqcluster.cluster.settings import Settings
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.errors import Conflict, Damaged, InvalidRequest
-from mqcluster.protocol.ids import prefixes_of, successor_id
+from mqcluster.protocol.ids import prefixes_of
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.net.handshake import Introduction
+from mqcluster.protocol.new_ids import successor_id
 from mqcluster.replication.bootstrap import Denial, survey
+from mqcluster.replication.commit_proof import committed_end
 from mqcluster.replication.raft.membership import Configuration, Member, save_configuration, unpack_configuration
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.identity import Identity, Standing, new_member_id, save_identity
@@ -46,6 +49,7 @@ class Plan(NamedTuple):
     address: str
     others: tuple[str, ...]  # the addresses of the old members
     kept: Mark
+    committed_end: int  # the kept messages before this address keep their ids
     term: int
     cuts: bool  # something follows the kept entries
     rebuilds: bool  # the state store is made again from the log
@@ -92,12 +96,28 @@ def make_plan(disk: Disk, findings: Findings, address: str | None) -> Plan:
         address,
         others=tuple(peer for peer in members if peer != (own_address or address)),
         kept=findings.sound,
+        committed_end=_committed_end(disk, findings, configuration),
         term=max(findings.sound.term, identity.term if identity else 0) + _TERM_LEAP,
         cuts=findings.written_bytes > findings.sound.end or findings.tail is not Verdict.CLEAN,
         rebuilds=not findings.log_start and store_is_unusable,
         log_start=findings.log_start or 0,
         hole=findings.hole,
     )
+
+
+def _committed_end(disk: Disk, findings: Findings, configuration: Configuration) -> int:
+    """Return the address up to which the sound entries are known to have committed."""
+    sound_end = findings.sound.end
+    identity = findings.identity
+    is_only_voter = identity is not None and configuration.voters == [identity.member_id]
+    # An only voter commits whatever it writes. Its learners may hold entries that it lost in a crash.
+    if is_only_voter or len(configuration.members) == 1:
+        return sound_end
+    applied_end = 0 if findings.checkpoint is None else findings.checkpoint.end
+    if applied_end >= sound_end:
+        return sound_end
+    with closing(Segments(disk)) as segments:
+        return committed_end(applied_end, segments.scan(applied_end, sound_end))
 
 
 async def refuse_if_group_lives(plan: Plan) -> None:
@@ -118,7 +138,7 @@ def recover(disk: Disk, plan: Plan, on_progress: OnProgress) -> Path | None:
     """Carry out the plan in a locked directory. Return the folder that holds the bytes that were cut, if any were."""
     old = plan.configuration
     kept = plan.kept
-    group_id = successor_id(old.group_id, kept.end)
+    group_id = successor_id(old.group_id, plan.committed_end)
     standing = Standing.RECOVERING if plan.log_start else Standing.NEEDS_SNAPSHOT
     me = Identity(new_member_id(), standing, group_id, old.group_name, peers=(plan.address,), term=plan.term)
     only_member = Member(me.member_id, plan.address, voter=True)

@@ -60,11 +60,12 @@ def _unpack(file: BinaryIO, disk: Disk, address: str, on_progress: OnProgress) -
     with closing(Store.open(disk)) as store:
         kept = store.checkpointed
         return Plan(
-            load_configuration(store),
-            address,
-            (),
-            kept,
-            kept.term + 1,
+            configuration=load_configuration(store),
+            address=address,
+            others=(),
+            kept=kept,
+            committed_end=kept.end,  # a backup holds only what was applied
+            term=kept.term + 1,
             cuts=False,
             rebuilds=False,
             log_start=store.log_start,

@@ -7,8 +7,9 @@ from support import read_all
 
 import mqcluster
 from mqcluster.cluster.recovery.restore import restore
-from mqcluster.protocol.ids import format_id, is_in_group, parse_id, successor_id
+from mqcluster.protocol.ids import format_id, is_in_group, parse_id
 from mqcluster.protocol.net.address import free_addresses
+from mqcluster.protocol.new_ids import successor_id
 
 
 async def send_orders(client, word):

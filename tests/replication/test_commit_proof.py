@@ -1,0 +1,113 @@
+"""What a log proves to be committed had been applied by the leader that wrote it, under the proposer's real rules."""
+
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mqcluster.protocol.limits import KIB, MIB
+from mqcluster.replication import commit_proof, proposer
+from mqcluster.replication.commit_proof import committed_end
+from mqcluster.storage.command_framing import unpack_commands
+from mqcluster.storage.records import COMMANDS, MEMBERS, NO_OP, ORIGIN, make_entry
+
+
+class Leader:
+    """A real proposer, on a replica whose entries apply only when the test says so."""
+
+    successor = None
+    term = 1
+
+    def __init__(self):
+        self.leader = self
+        self.log = SimpleNamespace(last=ORIGIN, applied=ORIGIN)
+        self.entries = []
+        self.proposer = proposer.Proposer(self)
+
+    def propose(self, parts, kind=COMMANDS):
+        entry = make_entry(self.log.last.end, self.log.last.index + 1, self.term, kind, parts)
+        self.entries.append(entry)
+        self.log.last = entry.mark
+        return entry.index
+
+    def submit(self, blob_bytes, command_bytes=10, count=1):
+        command = SimpleNamespace(encode=lambda: bytes(command_bytes))
+        for _ in range(count):
+            self.proposer.add(command, bytes(blob_bytes), lambda _: None)
+        self._propose_what_is_due()
+
+    def apply_one(self):
+        if self.log.applied != self.log.last:
+            entry = self.entries[self.log.applied.index]
+            self.log.applied = entry.mark
+            self.proposer.applied(entry.index, entry.term, list(unpack_commands(entry)))
+            self._propose_what_is_due()
+
+    def _propose_what_is_due(self):
+        while self.proposer.due:
+            self.proposer.propose(0, 0)
+
+    def proved(self):
+        return committed_end(0, self.entries)
+
+
+SUBMISSIONS = st.one_of(
+    st.tuples(st.sampled_from([0, KIB, 63 * KIB, 64 * KIB - 19, 64 * KIB - 18, MIB, 5 * MIB])),
+    st.tuples(st.sampled_from([0, 100]), st.sampled_from([1016, 8183, 8184]), st.sampled_from([1, 7, 8, 70])),
+)
+
+
+@settings(max_examples=100, deadline=None)
+@given(st.lists(st.none() | SUBMISSIONS, max_size=20))
+def test_no_more_is_proved_than_had_applied(steps):
+    leader = Leader()
+    for step in steps:
+        if step is None:
+            leader.apply_one()
+        else:
+            leader.submit(*step)
+        assert leader.proved() <= leader.log.applied.end
+
+
+def test_the_proposer_is_no_more_lenient_than_the_proof_assumes():
+    assert proposer._SMALL_ENTRIES_IN_FLIGHT == 1
+    assert proposer._SMALL_BYTES >= commit_proof._SMALL_BYTES
+    assert proposer._ENTRY_BYTES >= commit_proof._SMALL_BYTES
+    assert proposer._ENTRY_COMMAND_BYTES >= commit_proof._ENTRY_COMMAND_BYTES
+    assert proposer._IN_FLIGHT_BYTES <= commit_proof._IN_FLIGHT_BYTES
+
+
+def test_a_small_entry_proves_all_commands_before_it():
+    leader = Leader()
+    for blob_bytes in (MIB, MIB, 10):
+        leader.submit(blob_bytes)
+        leader.apply_one()
+    assert leader.proved() == leader.entries[-1].address
+
+
+def test_a_short_entry_that_is_full_of_commands_proves_nothing():
+    leader = Leader()
+    leader.submit(0, command_bytes=KIB, count=100)
+    assert len(leader.entries) > 1
+    assert leader.proved() == 0
+
+
+def test_large_entries_prove_all_but_what_can_be_in_flight():
+    leader = Leader()
+    for _ in range(15):
+        leader.submit(MIB)
+    for _ in range(3):
+        leader.apply_one()
+    assert leader.proved() == leader.log.applied.end
+
+
+@pytest.mark.parametrize("kind", [COMMANDS, MEMBERS])
+def test_a_no_op_is_proved_only_by_a_later_entry_of_its_leader(kind):
+    leader = Leader()
+    leader.submit(MIB)
+    for leader.term in (2, 3):
+        leader.propose([], NO_OP)
+    assert leader.proved() == 0
+    leader.propose([bytes(MIB)], kind)
+    assert leader.proved() == leader.entries[-1].address

@@ -62,7 +62,7 @@ def _parse_due_time(text: str) -> datetime:
 )
 @attribute_options
 @click.option(
-    "--dedup-key", type=TEXT, metavar="KEY", help="Make a rerun safe. The messages get KEY, KEY#2, KEY#3 and so on."
+    "--dedup-key", type=TEXT, metavar="KEY", help="Make a rerun safe. Lines that were sent under KEY are skipped."
 )
 @click.option(
     "--tag-field", type=TEXT, metavar="FIELD", help="Take the tag from this field of each line, read as JSON."

@@ -1,6 +1,7 @@
 """Making a message of each line of input, as `produce`'s options say."""
 
 import base64
+import hashlib
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +18,24 @@ _JSON_NAMES = {str: "a string", list: "a list of strings", dict: "an object of s
 _decode_json = json.JSONDecoder(parse_float=str.encode, parse_int=str.encode, parse_constant=str.encode).decode
 
 
+class _DedupKeys:
+    """Makes each line's deduplication key: a hash of the given key, the options, and the input up to that line.
+
+    So a line counts as a repeat only if all before it is the same too. Due times are left out, since a script that is
+    run again may work them out afresh.
+    """
+
+    def __init__(self, key: str, shared: Mapping[str, Any], fields: Mapping[str, str], jsonl: bool) -> None:
+        attributes = {name: shared.get(name) for name in _ATTRIBUTES}
+        options = json.dumps([key, attributes, fields, jsonl], sort_keys=True)
+        self._hash = hashlib.blake2b(options.encode(), digest_size=16)
+
+    def next_key(self, line: bytes) -> str:
+        self._hash.update(len(line).to_bytes(8))
+        self._hash.update(line)
+        return self._hash.hexdigest()
+
+
 class Template:
     """Turns each line into the arguments of a `put`.
 
@@ -30,9 +49,8 @@ class Template:
         self.limit_bytes = _MAX_JSONL_BYTES if jsonl else MAX_BODY_BYTES
         self.unseen_fields = set(fields.values())
         self._fields = tuple(fields.items())
-        self._dedup_key = dedup_key
+        self._dedup_keys = None if dedup_key is None else _DedupKeys(dedup_key, shared, fields, jsonl)
         self._jsonl = jsonl
-        self._count = 0
 
     def fill(self, line: bytes) -> tuple[bytes, dict[str, Any]]:
         """Return the body and the other arguments of the next message."""
@@ -45,9 +63,8 @@ class Template:
                 _take_attributes(record, arguments)
             if self._fields:
                 self._take_fields(record, arguments)
-        if self._dedup_key is not None:
-            self._count += 1
-            arguments["dedup_key"] = self._dedup_key if self._count == 1 else f"{self._dedup_key}#{self._count}"
+        if self._dedup_keys is not None:
+            arguments["dedup_key"] = self._dedup_keys.next_key(line)
         return body, arguments
 
     def _take_fields(self, record: dict[str, Any], arguments: dict[str, Any]) -> None:

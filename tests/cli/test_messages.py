@@ -9,6 +9,8 @@ import signal
 
 from support import PATIENCE_S
 
+from mqcluster.protocol.limits import MAX_KEY_BYTES
+
 
 def test_lines_come_back_byte_for_byte(mq, topic, tmp_path):
     path = tmp_path / "lines.gz"
@@ -67,6 +69,20 @@ def test_a_dedup_key_makes_a_rerun_safe_and_keeps_every_line(mq, topic):
     _, err = mq.run("produce", topic, "--dedup-key", "import", stdin=b"a\n\na\nb\n")
     assert f"Stored 1 message in {topic}, and skipped 2" in err
     assert mq.bodies(topic) == [b"a", b"a", b"b"]
+
+
+def test_a_dedup_key_drops_no_line_of_different_input(mq, topic):
+    for _ in range(2):
+        for text in (b"a\nb\n", b"a\nc\nb\n", b"x\nb\n"):
+            mq.run("produce", topic, "--dedup-key", "import", stdin=text)
+    assert sorted(mq.bodies(topic)) == [b"a", b"b", b"b", b"b", b"c", b"x"]
+
+
+def test_a_dedup_key_tells_attributes_and_keys_apart_and_may_be_as_long_as_any(mq, topic):
+    long_key = "k" * MAX_KEY_BYTES
+    for key, tag in ((long_key, "paid"), (long_key, "refunded"), (long_key, "paid"), ("other", "paid")):
+        mq.run("produce", topic, "a", "b", "--dedup-key", key, "--tag", tag)
+    assert sorted(record["tag"] for record in mq.records(topic)) == ["paid"] * 4 + ["refunded"] * 2
 
 
 def test_a_slow_pipe_is_passed_on_at_once_and_ctrl_c_ends_both_sides(mq, topic):

@@ -1,5 +1,6 @@
 """Where a reader without a group is in one broker group's queues, and its long poll there."""
 
+import logging
 import math
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -10,9 +11,11 @@ from mqcluster.client.message import ReceivedBatch, split_reply
 from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.client.routing.calls import Call
 from mqcluster.protocol.errors import Error, InvalidRequest
-from mqcluster.protocol.groups import FilterSpec
+from mqcluster.protocol.groups import EVERYTHING, FilterSpec
 from mqcluster.protocol.limits import check_queue
 from mqcluster.protocol.requests.fetch import Fetch, FetchReply, QueueOffset, Seek, SeekReply
+
+logger = logging.getLogger("mqcluster.client")
 
 _POLL_S = 60.0
 
@@ -102,6 +105,7 @@ class Cursor:
         self.has_backlog = reply.more
         if reply.topic_id != self._topic_id:  # it was created, deleted or replaced
             self._start_at(reply.topic_id, [0] * reply.queues)
+            self._offsets.clear()  # its queues are read from their starts, which need not be at 0
             return None
         if reply.queues != self._queue_count:
             self._queue_count = reply.queues
@@ -112,10 +116,25 @@ class Cursor:
             self.is_idle = self._idle_for_s >= self._idle_s
             return None
         self._restart_idle()
+        if self._filter == EVERYTHING:  # a filter leaves gaps of its own
+            self._warn_of_gaps(reply)
         self._offsets.update(reply.cursors)
         group = (self.group.id, self.group.name)
         parts = split_reply(reply.batches, blob)
         return [ReceivedBatch(group, self._topic, header, payload) for header, payload in parts]
+
+    def _warn_of_gaps(self, reply: FetchReply) -> None:
+        """Say how many messages lie between where the reader was in each queue and the first batch that it got."""
+        first_offsets = {batch.stream: batch.first_offset for batch in reversed(reply.batches)}
+        missed = sum(max(0, first - self._offsets.get(queue, first)) for queue, first in first_offsets.items())
+        if missed:
+            logger.warning(
+                "missed %s of the messages of %r in broker group %r, which were deleted before they were read. "
+                "Retention waits only for consumer groups, so read with a group to get them all.",
+                f"{missed:,}",
+                self._topic,
+                self.group.name,
+            )
 
     def _start_at(self, topic_id: int, offsets: Sequence[int]) -> None:
         if topic_id:

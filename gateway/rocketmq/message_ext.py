@@ -7,6 +7,7 @@ from typing import Any
 from zlib import crc32
 
 from mqcluster.client.message import HIDDEN, REQUEST_PROPERTY, Message, ReceivedBatch, position_of
+from mqcluster.gateway.rocketmq.left_out import LEFT_OUT
 from mqcluster.gateway.rocketmq.properties import Stamp, join_properties
 from mqcluster.protocol.ids import prefixes_of
 from mqcluster.protocol.limits import MAX_FILTER_BYTES
@@ -83,12 +84,15 @@ def _pack(
         # Of two properties with one name, a client keeps the later.
         if stored and len(stored) > (0 if stamp is None else 1):  # it has properties besides the stamp
             system = _with_own(stored, system, batch.group_name, cluster)
+            if "" in stored.values():
+                LEFT_OUT.note(batch, position, [name for name, value in stored.items() if not value], "an empty value")
         text = f"{system}{extra_properties}UNIQ_KEY\x01{unique_id}\x02"
         if tag or keys or shard_key:
             labels = {"TAGS": tag, "KEYS": keys and " ".join(keys), SHARD_KEY: shard_key}
             text += join_properties({name: value for name, value in labels.items() if value})
         if len(properties := text.encode()) > _MAX_PROPERTIES_BYTES:
-            properties = _fitted(properties)
+            properties, left_out = _fitted(properties)
+            LEFT_OUT.note(batch, position, left_out, f"over {_MAX_PROPERTIES_BYTES:,} bytes of attributes")
         head = _HEAD.pack(
             fixed_bytes + len(body) + len(properties),
             _MAGIC,
@@ -123,8 +127,11 @@ def _is_essential(item: bytes) -> bool:
     return item.startswith(_ESSENTIAL) and len(item.partition(b"\x01")[2]) <= MAX_FILTER_BYTES
 
 
-def _fitted(packed: bytes) -> bytes:
-    """Leave out the longest properties, since the length of all has 15 bits. The essential ones go last."""
+def _fitted(packed: bytes) -> tuple[bytes, list[str]]:
+    """Leave out the longest properties, since the length of all has 15 bits. The essential ones go last.
+
+    Return the rest, and the names of those that were left out.
+    """
     items = packed.split(b"\x02")
     excess_bytes = len(packed) - _MAX_PROPERTIES_BYTES
     dropped = set()
@@ -133,4 +140,5 @@ def _fitted(packed: bytes) -> bytes:
             break
         excess_bytes -= len(items[place]) + 1
         dropped.add(place)
-    return b"\x02".join(item for place, item in enumerate(items) if place not in dropped)
+    rest = b"\x02".join(item for place, item in enumerate(items) if place not in dropped)
+    return rest, [items[place].partition(b"\x01")[0].decode() for place in sorted(dropped)]

@@ -22,6 +22,7 @@ from mqcluster.client.consumer.subscription import Start
 from mqcluster.client.json_forms import consumer_group_json
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.reports import ConsumerGroupInfo, FeedInfo, QueueProgress
+from mqcluster.protocol.stranded_retries import stranded_retries
 from mqcluster.protocol.util.times import format_duration_ms, parse_levels_ms
 
 
@@ -66,6 +67,8 @@ async def show_group(client: Client, name: str, as_json: bool) -> None:
     show(f"Retry delays: {' '.join(map(format_duration_ms, info.retry_delays_ms))}")
     for subscription in info.feeds:
         _show_subscription(subscription)
+    for warning in stranded_retries(info):
+        say(f"Warning: {warning}")
 
 
 @group.command(

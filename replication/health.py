@@ -1,9 +1,8 @@
 """What members tell each other outside Raft: their clocks, their disk space, and who has been removed."""
 
-import time
-
 import trio
 
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.replication.clock import GroupClock
 from mqcluster.replication.raft.membership import majority
 from mqcluster.replication.raft.messages import Network, Ping, Pong
@@ -20,6 +19,7 @@ class Health:
         self.min_free_bytes = min_free_bytes
         self.has_room = self.majority_has_room = True
         self.removed = trio.Event()  # set when a committed configuration is known to leave this broker out
+        self._own_clock = current_clock()
         self._replica = replica
         self._network = network
         self._full_peers: set[str] = set()
@@ -35,9 +35,9 @@ class Health:
         """Read this broker's own clock and free space, and work out the group's again."""
         replica = self._replica
         voters = replica.membership.current.voters
-        before = time.monotonic()
-        wall = time.time()
-        now = time.monotonic()
+        before = self._own_clock.monotonic()
+        wall = self._own_clock.wall()
+        now = self._own_clock.monotonic()
         self.clock.observe(replica.id, wall, before, now)
         self.clock.recompute(voters, now)
         self.has_room = replica.log.segments.disk.free_bytes() >= self.min_free_bytes
@@ -51,15 +51,16 @@ class Health:
             self.ping(peer)
 
     def ping(self, peer: str) -> None:
-        self._network.request(peer, Ping(time.monotonic()))
+        self._network.request(peer, Ping(self._own_clock.monotonic()))
 
     def on_ping(self, peer: str, ping: Ping) -> None:
         configuration = self._replica.membership.applied
         listed = configuration.by_id(peer) is not None
-        self._network.reply(peer, Pong(ping.sent_at, time.time(), self.has_room, configuration.log_index, listed))
+        pong = Pong(ping.sent_at, self._own_clock.wall(), self.has_room, configuration.log_index, listed)
+        self._network.reply(peer, pong)
 
     def on_pong(self, peer: str, pong: Pong) -> None:
-        self.clock.observe(peer, pong.wall_time, pong.ping_sent_at, time.monotonic())
+        self.clock.observe(peer, pong.wall_time, pong.ping_sent_at, self._own_clock.monotonic())
         if pong.has_room:
             self._full_peers.discard(peer)
         else:

@@ -1,9 +1,10 @@
 """Lets Raft's heartbeats go before requests, when there are so many requests that a heartbeat is late."""
 
 import math
-import time
 
 import trio
+
+from mqcluster.protocol.util.clock import current_clock
 
 
 class HeartbeatPriority:
@@ -14,9 +15,10 @@ class HeartbeatPriority:
     """
 
     def __init__(self) -> None:
+        self._clock = current_clock()
         self.late_at = math.inf  # the monotonic time at which the next heartbeat is overdue. The node moves it on
 
     async def yield_to_heartbeats(self) -> None:
         """Return at once, without letting other tasks run, unless a heartbeat is overdue."""
-        while time.monotonic() > self.late_at:
+        while self._clock.monotonic() > self.late_at:
             await trio.lowlevel.checkpoint()

@@ -1,7 +1,6 @@
 """Installing a peer's snapshot in a broker that is new, damaged or too far behind, and having it admitted."""
 
 import logging
-import time
 from collections.abc import Iterable
 from contextlib import closing
 from functools import partial
@@ -12,6 +11,7 @@ from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.errors import BrokerFailed, Error, LimitExceeded
 from mqcluster.protocol.net.handshake import Introduction, connect_to
 from mqcluster.protocol.requests.replication import AddBroker, ReadSnapshot
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.replication.bootstrap import initial_members_of, survey
 from mqcluster.replication.node import Node
 from mqcluster.replication.raft.membership import Configuration, load_configuration
@@ -40,14 +40,14 @@ async def install_snapshot(segments: Segments, me: Identity, address: str, crede
         for source in sorted(sources, key=lambda source: -source.applied_index):
             me = me._replace(group_id=source.group_id, initial_members=initial_members_of(source))
             logger.info("copying the data of group %r from %s", me.group_name, source.address)
-            started = time.monotonic()
+            started = current_clock().monotonic()
             try:
                 configuration = await _copy_from(source, writer, credentials)
             except Error as error:
                 logger.warning("the copy from %s failed: %s", source.address, error)
             else:
                 size_bytes = writer.checkpoint.end - writer.log.start
-                logger.info("copied %s bytes in %.2f s", f"{size_bytes:,}", time.monotonic() - started)
+                logger.info("copied %s bytes in %.2f s", f"{size_bytes:,}", current_clock().monotonic() - started)
                 return me.with_snapshot()._replace(peers=tuple(member.address for member in configuration.members))
         tries += 1
         if tries == _REPORT_AFTER_TRIES:

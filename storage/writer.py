@@ -2,13 +2,13 @@
 
 import queue
 import threading
-import time
 from collections.abc import Callable
 
 import trio
 
 from mqcluster.protocol.errors import BrokerFailed
 from mqcluster.protocol.limits import MIB
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.histogram import Histogram
 from mqcluster.storage.disk import NoSpace
 from mqcluster.storage.log import CommitLog, Round
@@ -23,6 +23,7 @@ class LogWriter:
 
     def __init__(self, log: CommitLog, on_done: Callable[[], None]) -> None:
         self.sync_time = Histogram()
+        self._clock = current_clock()
         self._log = log
         self._on_done = on_done
         self._rounds: queue.SimpleQueue[Round | None] = queue.SimpleQueue()
@@ -97,13 +98,13 @@ class LogWriter:
         grows = segments.needs_new_file(work.address, work.last.end - work.address)
         if grows and segments.disk.free_bytes() < segments.segment_bytes + _FLOOR_BYTES and not segments.has_spare():
             return False
-        began_at = time.monotonic()
+        began_at = self._clock.monotonic()
         try:
             self._log.perform(work)
         except NoSpace:  # a quota, or another program took the space
             segments.close()  # the file is allocated when it is opened
             return False
-        self.sync_time.observe(time.monotonic() - began_at)
+        self.sync_time.observe(self._clock.monotonic() - began_at)
         return True
 
     def _wake(self) -> None:

@@ -11,6 +11,8 @@ from support import embedded_group, lone_broker, relay_to
 import mqcluster
 from mqcluster.protocol.net import address
 from mqcluster.protocol.net.address import free_addresses
+from mqcluster.protocol.util.clock import use_clock
+from mqcluster.testing.clock import MovableClock
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -45,6 +47,14 @@ def private_secret(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.getbasetemp() / "config"))
     for variable in ("MQCLUSTER_SERVERS", "MQCLUSTER_CREDENTIALS", "MQCLUSTER_ACCESS_DIR"):
         monkeypatch.delenv(variable, raising=False)
+
+
+@pytest.fixture
+def clock():
+    """The clock of trio and of every broker and client in this process. A test that names it can jump over a wait."""
+    clock = MovableClock()
+    with use_clock(clock):
+        yield clock
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing, suppress
-from datetime import UTC, datetime
 
 from mqcluster.client.admin.base import AdminBase, on_all
 from mqcluster.client.admin.dead_letters import DeadLetter, read_dead_letters
@@ -27,6 +26,7 @@ from mqcluster.protocol.requests.groups import (
     ShowGroup,
     UpdateGroup,
 )
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.times import Duration, to_delays_ms
 
 
@@ -88,7 +88,7 @@ class GroupAdmin(AdminBase):
         time_ms = read_start("to", to)
         remedy = "Repeating it finishes it, and delivers again what the group has read meanwhile."
         if time_ms is None:
-            now = datetime.now(UTC).isoformat(timespec="milliseconds")
+            now = current_clock().now().isoformat(timespec="milliseconds")
             remedy = f"To finish it without skipping what is sent meanwhile, reset the group to the time {now}."
         await self._change_with_holders([topic], ResetGroup(name, topic, time_ms), remedy)
 

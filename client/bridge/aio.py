@@ -13,7 +13,6 @@ from collections.abc import (
 )
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial, wraps
-from time import monotonic
 from types import TracebackType
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
@@ -135,6 +134,7 @@ class Subscription(SubscriptionBase):
 
     async def __aiter__(self) -> AsyncGenerator[Message, None]:
         message: Message
+        monotonic = self._hand_off.clock.monotonic
         while True:
             # This is `available`, in line: a second generator would add half to the time that each message takes.
             for batch, unread, ends_at in self._hand_off.slices():

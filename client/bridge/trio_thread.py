@@ -10,6 +10,7 @@ import trio
 
 from mqcluster.client.routing.broker_group import client_closed
 from mqcluster.protocol.errors import BrokerFailed, Error, InvalidRequest, UnknownOutcome
+from mqcluster.protocol.util.clock import current_clock
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -86,7 +87,8 @@ class Bridge:
         self._interruptible: set[trio.CancelScope] = set()
         self._started = threading.Event()
         self._root_closed = trio.Event()
-        self.thread = threading.Thread(target=trio.run, args=(self._run,), name="mqcluster bridge", daemon=True)
+        run = current_clock().run
+        self.thread = threading.Thread(target=run, args=(self._run,), name="mqcluster bridge", daemon=True)
         self.thread.start()
         self._started.wait()
         self.root = RemoteBlock(self, partial(self._hold_root, open_root))

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from time import monotonic
 
 from mqcluster.client.consumer.prefetch import PrefetchBuffer
 from mqcluster.client.routing.broker_group import BrokerGroup
@@ -11,6 +10,7 @@ from mqcluster.client.routing.calls import Call
 from mqcluster.protocol.errors import Error
 from mqcluster.protocol.groups import JoinInfo, is_retries, stream_of
 from mqcluster.protocol.requests.members import Poll, PollReply, StreamCursor
+from mqcluster.protocol.util.clock import current_clock
 
 _POLL_S = 60.0
 _SHORTEST_UNCOUNTED_POLL_S = 0.1
@@ -31,6 +31,7 @@ class Fetcher:
         on_fetched: Callable[[bool], None],  # told whether the reply has messages that failed before
         on_error: Callable[[Error], None],
     ) -> None:
+        self._clock = current_clock()
         self._group = group
         self._prefetched = prefetched
         self._join_info = join_info
@@ -78,7 +79,7 @@ class Fetcher:
             for retries in (False, True)
         ]
         request = Poll(subscription_id, self._join_info.member_id, tuple(cursors), credit, float(wait_s))
-        self._poll = Call(request, b"", math.inf, partial(self._on_reply, monotonic()))
+        self._poll = Call(request, b"", math.inf, partial(self._on_reply, self._clock.monotonic()))
         self._group.submit(self._poll)
 
     def _on_reply(self, asked_at: float, reply: PollReply | Error, blob: memoryview) -> None:

@@ -1,18 +1,19 @@
 """Reading a topic as a member of a group, message by message."""
 
 from collections.abc import AsyncGenerator
-from time import monotonic
 
 from mqcluster.client.consumer.in_flight import batch_of
 from mqcluster.client.consumer.membership import GroupMembership
 from mqcluster.client.consumer.subscription import DEFAULT_RECEIVE_LIMIT, Subscription
 from mqcluster.client.message import Message
+from mqcluster.protocol.util.clock import current_clock
 
 
 class GroupSubscription(Subscription):
     """What `subscribe` gives in a consumer group. Asking for the next message ends the isolation of the last."""
 
     def __init__(self, membership: GroupMembership, timeout_s: float) -> None:
+        self._clock = current_clock()
         self._membership = membership
         self._timeout_s = timeout_s
         self._held_back: Message | None = None  # taken, but not handed out; a cancelled wait leaves it here
@@ -29,6 +30,7 @@ class GroupSubscription(Subscription):
 
     async def _iterate(self) -> AsyncGenerator[Message, None]:
         membership = self._membership
+        monotonic = self._clock.monotonic
         while True:
             message = None if membership.current.has_suspects else membership.current.take()
             if message is None and (message := await self._next()) is None:

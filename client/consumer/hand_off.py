@@ -7,7 +7,6 @@ at once without a lock: each step on a deque or on a batch's iterator is atomic.
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
-from time import monotonic
 from typing import NamedTuple
 
 import trio
@@ -20,6 +19,7 @@ from mqcluster.client.consumer.options import Reading, check_no_queues
 from mqcluster.client.consumer.prefetch import SharedBatch
 from mqcluster.client.consumer.reader import Reader
 from mqcluster.client.message import Message, ReceivedBatch, Unread
+from mqcluster.protocol.util.clock import current_clock
 
 # One refill should last about this long, so that a slow reader alternates between broker groups.
 _REFILL_S = 0.02
@@ -37,6 +37,7 @@ Slice = tuple[ReceivedBatch, Unread, float | None]
 def available(hand_off: "HandOff", refill: Callable[[], bool] = lambda: False) -> Iterator[Message]:
     """Yield what has been handed off, and go on for as long as `refill` then says that there is more."""
     message: Message
+    monotonic = hand_off.clock.monotonic
     while True:
         for batch, unread, ends_at in hand_off.slices():
             for message, message.slot, message.body in unread:
@@ -53,6 +54,7 @@ class ReaderHandOff:
 
     def __init__(self, subscription: Reader) -> None:
         self.subscription = subscription
+        self.clock = current_clock()
         self._slices: deque[Slice] = deque()
 
     def slices(self) -> Iterator[Slice]:
@@ -85,6 +87,7 @@ class GroupHandOff(GroupSubscription):
     def __init__(self, membership: GroupMembership, timeout_s: float) -> None:
         super().__init__(membership, timeout_s)
         self.subscription = self
+        self.clock = current_clock()
         self._offer = _Offer(membership.current, deque(), expires_at=0.0)
         self._refill_size = _SMALLEST_REFILL
         self._refilled_at = 0.0
@@ -96,9 +99,9 @@ class GroupHandOff(GroupSubscription):
     def slices(self) -> Iterator[Slice]:
         member, shared, expires_at = self._offer
         handed_off = member.prefetched.handed_off
-        stop_at = monotonic() + _REFILL_S
+        stop_at = self.clock.monotonic() + _REFILL_S
         with suppress(IndexError, ValueError):  # it has run out, or another thread was first
-            while (now := monotonic()) < stop_at and member.has_lease(now):
+            while (now := self.clock.monotonic()) < stop_at and member.has_lease(now):
                 if handed_off:
                     message = handed_off.popleft()
                     yield message.batch, iter([(message, message.slot, message.body)]), None
@@ -106,7 +109,7 @@ class GroupHandOff(GroupSubscription):
                     first = shared[0]
                     ends_at = member.slice_end(now)
                     yield first.batch, first.unread, ends_at
-                    if monotonic() < ends_at:  # so the reader stopped because the batch ran out
+                    if self.clock.monotonic() < ends_at:  # so the reader stopped because the batch ran out
                         shared.remove(first)
                 else:
                     return
@@ -114,7 +117,7 @@ class GroupHandOff(GroupSubscription):
     @property
     def has_available(self) -> bool:
         member, shared, expires_at = self._offer
-        now = monotonic()
+        now = self.clock.monotonic()
         return bool(member.prefetched.handed_off or (shared and now < expires_at)) and member.has_lease(now)
 
     # On trio's thread
@@ -128,7 +131,7 @@ class GroupHandOff(GroupSubscription):
             if self.has_available:
                 return True
             self._membership.apply_queued_acks()
-            if monotonic() - self._refilled_at < _REFILL_S:
+            if self.clock.monotonic() - self._refilled_at < _REFILL_S:
                 self._refill_size = min(self._refill_size * 2, _LARGEST_REFILL)
             else:
                 self._refill_size = max(self._refill_size // 2, _SMALLEST_REFILL)
@@ -141,7 +144,7 @@ class GroupHandOff(GroupSubscription):
         """Offer `first` and what follows it: as whole batches, or singly if each must be looked at."""
         member = self._membership.member_of(first)
         self._first = first
-        self._refilled_at = monotonic()
+        self._refilled_at = self.clock.monotonic()
         messages = [first, *member.prefetched.recall()]
         shared = [] if member.has_suspects else member.prefetched.share(_SHARED_BATCHES)
         if not shared and not member.committer.is_isolating:
@@ -151,7 +154,7 @@ class GroupHandOff(GroupSubscription):
                     break
                 messages.append(message)
         member.prefetched.handed_off.extend(messages)
-        self._offer = _Offer(member, deque(shared), monotonic() + _REFILL_S)
+        self._offer = _Offer(member, deque(shared), self.clock.monotonic() + _REFILL_S)
 
 
 class HandlerPool(GroupHandOff):
@@ -196,9 +199,9 @@ class HandlerPool(GroupHandOff):
     async def drain(self, drain_s: Callable[[], float]) -> None:
         """Hand out nothing more, and wait for the busy workers. `drain_s()` may shrink meanwhile."""
         self._membership.stop()
-        began = monotonic()
+        began = self.clock.monotonic()
         with trio.CancelScope(shield=True):
-            while self._busy and monotonic() < began + drain_s():  # noqa: ASYNC110 - the workers are on other threads
+            while self._busy and self.clock.monotonic() < began + drain_s():  # noqa: ASYNC110 - the workers are on other threads
                 await trio.sleep(_POLL_S)
 
 

@@ -4,7 +4,6 @@ import inspect
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
-from time import monotonic
 
 import trio
 
@@ -13,6 +12,7 @@ from mqcluster.client.consumer.member import Member
 from mqcluster.client.consumer.membership import GroupMembership
 from mqcluster.client.message import Message
 from mqcluster.protocol.errors import Error, InvalidRequest
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import background
 
 logger = logging.getLogger("mqcluster.client")
@@ -64,6 +64,7 @@ class HandlerLoop:
 
     def __init__(self, membership: GroupMembership, handler: Handler, concurrency: int, drain_s: float) -> None:
         membership.reader_count = concurrency
+        self._clock = current_clock()
         self._membership = membership
         self._handler = handler
         self._drain_s = drain_s
@@ -122,6 +123,7 @@ class HandlerLoop:
     def _rest_of_slice(self, first: Message) -> Iterator[Message]:
         """Yield `first`, and then the messages that need no wait and cannot be suspects."""
         membership = self._membership
+        monotonic = self._clock.monotonic
         message: Message | None = first
         while message is not None:
             yield message

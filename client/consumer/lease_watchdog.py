@@ -8,7 +8,6 @@ import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from time import monotonic
 from typing import NamedTuple
 
 import trio
@@ -18,6 +17,7 @@ from mqcluster.client.routing.calls import Call
 from mqcluster.client.routing.cluster import Cluster
 from mqcluster.protocol.groups import BLOCKED
 from mqcluster.protocol.requests.members import NOTHING_KNOWN, Heartbeat, HeartbeatReply
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import background
 
 _CHECK_S = 0.5
@@ -38,6 +38,7 @@ class _Watchdog:
     def __init__(self) -> None:
         self.watched: dict[object, _Watched] = {}
         self.done = threading.Event()
+        self._clock = current_clock()
         self._token = trio.lowlevel.current_trio_token()
         self._loop_ran = threading.Event()
         threading.Thread(target=self._watch, name="mqcluster lease watchdog", daemon=True).start()
@@ -47,7 +48,7 @@ class _Watchdog:
             while not self.done.wait(_CHECK_S):
                 self._probe_loop()
                 if not self._loop_ran.wait(_CHECK_S):
-                    trio.run(self._stand_in)
+                    self._clock.run(self._stand_in)
 
     def _probe_loop(self) -> None:
         self._loop_ran.clear()
@@ -67,11 +68,11 @@ class _Watchdog:
         calls: dict[Member, Call[HeartbeatReply | None]] = {}
         resumed_at = math.inf
         async with background() as nursery:
-            while not self.done.is_set() and monotonic() < resumed_at + _HANDOVER_S:
+            while not self.done.is_set() and self._clock.monotonic() < resumed_at + _HANDOVER_S:
                 members = self._members()
                 if self._loop_ran.is_set():
                     # A member's own connection may have been dropped, and closing this one too would end its lease.
-                    resumed_at = min(resumed_at, monotonic())
+                    resumed_at = min(resumed_at, self._clock.monotonic())
                     if all(member.lease_renewed_at > resumed_at or not member.prefetched.queues for member in members):
                         return
                     self._probe_loop()

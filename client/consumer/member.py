@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from time import monotonic
 from typing import NamedTuple
 
 import trio
@@ -30,6 +29,7 @@ from mqcluster.protocol.groups import (
     is_retries,
 )
 from mqcluster.protocol.requests.members import NOTHING_KNOWN, Heartbeat, HeartbeatReply
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import Alarm, Signal
 
 # A reader that always finds a message still lets other tasks, and this member's own, run this often.
@@ -79,6 +79,7 @@ class Member:
         self.lease_renewed_at = 0.0  # when the last heartbeat that was answered was sent
         self.slice_ends_at = 0.0
         self.has_suspects = False  # false is certain; true means that each message must be checked
+        self._clock = current_clock()
         self._readers = readers
         self._on_heartbeat = on_heartbeat
         self._crashed = False
@@ -89,7 +90,7 @@ class Member:
         self._heartbeat_ended = Signal()
         self._lease_ends_at = 0.0
         self._lease_leadership = -1  # the `group.leadership` under which the lease was given
-        self._fetched_at = monotonic()
+        self._fetched_at = self._clock.monotonic()
         self._isolation_ends_at: float | None = None  # None until the first suspect is met
         self._alarm = Alarm()
         self._awake = False
@@ -122,7 +123,7 @@ class Member:
 
     def take(self) -> Message | None:
         """Return the next message, if there is one and the time slice has not ended."""
-        return self.prefetched.take() if monotonic() < self.slice_ends_at else None
+        return self.prefetched.take() if self._clock.monotonic() < self.slice_ends_at else None
 
     def begin_slice(self, now: float) -> Message | None:
         """Start a time slice, if it has a lease, and return the first message."""
@@ -144,7 +145,7 @@ class Member:
 
     async def until_leased(self) -> None:
         """Wait for a lease, with a message in hand. The message may then be handled if its queue is still active."""
-        while not (self.has_lease(monotonic()) or self.stopping):
+        while not (self.has_lease(self._clock.monotonic()) or self.stopping):
             if self.error is None:
                 await self._heartbeat_ended.wait()
             else:
@@ -157,8 +158,8 @@ class Member:
         if not self.was_abandoned(message):
             return False
         if self._isolation_ends_at is None:
-            self._isolation_ends_at = monotonic() + _ISOLATION_S
-        return monotonic() < self._isolation_ends_at
+            self._isolation_ends_at = self._clock.monotonic() + _ISOLATION_S
+        return self._clock.monotonic() < self._isolation_ends_at
 
     def was_abandoned(self, message: Message) -> bool:
         """Tell whether an earlier owner of its queue may have had the message when it died."""
@@ -196,7 +197,7 @@ class Member:
     def _on_fetched(self, has_retries: bool) -> None:
         self.has_suspects |= has_retries
         if self.prefetched.has_more:
-            self._fetched_at = monotonic()
+            self._fetched_at = self._clock.monotonic()
             if self._heartbeat_is_idle and self._heartbeat_call is not None:  # it needs a lease again
                 self.heartbeat(self.join_info.state)
         self._readers.unpark()
@@ -210,7 +211,7 @@ class Member:
 
     def _may_have_suspects(self) -> bool:
         queues = self.prefetched.queues.values()
-        time_is_up = self._isolation_ends_at is not None and monotonic() >= self._isolation_ends_at
+        time_is_up = self._isolation_ends_at is not None and self._clock.monotonic() >= self._isolation_ends_at
         if (not time_is_up or self.committer.is_isolating) and any(any(queue.suspect_ends) for queue in queues):
             return True
         return any(batch.in_place or is_retries(batch.stream) for queue in queues for batch in queue.batches)
@@ -222,7 +223,7 @@ class Member:
         if self._heartbeat_call is not None:
             self.group.withdraw(self._heartbeat_call)
         self.join_info = self.join_info._replace(state=state)
-        sent_at = monotonic()
+        sent_at = self._clock.monotonic()
         self._heartbeat_is_idle = state == STAYING and self.has_joined and self._has_had_no_messages(sent_at)
         wait_s = DOZE_S if self._heartbeat_is_idle else SYNC_PERIOD_S
         deadline = trio.current_time() + self.outage_s

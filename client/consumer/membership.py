@@ -1,10 +1,8 @@
 """Being in a consumer group: a member at each broker group, read as one."""
 
 import math
-import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from time import monotonic
 
 import trio
 
@@ -16,6 +14,7 @@ from mqcluster.client.routing.cluster import Cluster, on_each
 from mqcluster.client.routing.scope import ReadScope
 from mqcluster.protocol.errors import Error
 from mqcluster.protocol.groups import STAYING, JoinInfo
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import Signal, sheltered
 
 # A consumer that is cancelled still gets this long to commit and to hand its queues back.
@@ -33,6 +32,7 @@ class GroupMembership:
         self.reader_count = 1  # how many tasks read from it; it is idle only while all of them wait
         self.is_handling: Callable[[], bool] = lambda: True  # whether the program may be at work on a message
         self.stopping = False
+        self._clock = current_clock()
         self._cluster = cluster
         self._options = options
         self._scope = ReadScope(cluster, join_info.topic)
@@ -56,7 +56,7 @@ class GroupMembership:
 
     async def wait(self) -> Message | None:
         """Wait for the next message. None means that it is stopping, or has been idle long enough."""
-        if monotonic() >= self.current.slice_ends_at:
+        if self._clock.monotonic() >= self.current.slice_ends_at:
             await trio.lowlevel.checkpoint()
         while True:
             for member in self.members.values():
@@ -76,7 +76,7 @@ class GroupMembership:
     def _begin_next_slice(self) -> Message | None:
         """Give a time slice to the next member that has a message, and return that message."""
         members = list(self.members.values())
-        now = monotonic()
+        now = self._clock.monotonic()
         for _ in members:
             self._rotation = (self._rotation + 1) % len(members)
             if (message := members[self._rotation].begin_slice(now)) is not None:
@@ -129,7 +129,7 @@ class GroupMembership:
         if waiting and not self._joined_groups():
             raise waiting[0].unavailable()
         if self.join_info.start_ms is None:  # for a broker group that answers later, the end is where it is now
-            self.join_info = self.join_info._replace(start_ms=int(time.time() * 1000))
+            self.join_info = self.join_info._replace(start_ms=self._clock.wall_ms())
             for member in self.members.values():
                 if not member.has_joined:
                     member.join_info = member.join_info._replace(start_ms=self.join_info.start_ms)

@@ -1,7 +1,6 @@
 """Reading a topic without a group, from every broker group, one reply ahead of the reader."""
 
 import math
-import time
 from collections import deque
 from collections.abc import AsyncGenerator, Collection, Iterator
 from functools import partial
@@ -17,6 +16,7 @@ from mqcluster.client.routing.cluster import Cluster, on_each
 from mqcluster.client.routing.scope import ReadScope
 from mqcluster.protocol.errors import Error
 from mqcluster.protocol.groups import FilterSpec
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import Signal
 
 _PREFETCHED_REPLIES = 2
@@ -64,7 +64,7 @@ class Reader(Subscription):
     async def seek(self, start_ms: int | None, deadline: float) -> None:
         """Find the start in each broker group that has a leader. The others are read when they can be."""
         await self._scope.survey(deadline)
-        self._start_ms = int(time.time() * 1000) if start_ms is None else start_ms
+        self._start_ms = current_clock().wall_ms() if start_ms is None else start_ms
         self._add_cursors()
         groups = [cursor.group for cursor in self._cursors.values()]
         awaited = [group for group in groups if group.leader] or groups

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from time import monotonic
 from typing import Any
 
 import trio
@@ -23,6 +22,7 @@ from mqcluster.protocol.errors import Error, InvalidRequest
 from mqcluster.protocol.ids import format_id
 from mqcluster.protocol.limits import KIB
 from mqcluster.protocol.requests.produce import BatchHeader, DelayRule, PackedOutcome
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.times import from_epoch_ms
 
 REQUEST_BYTES = 512 * KIB
@@ -145,7 +145,8 @@ class Request:
         self.timeout_s = timeout_s
         self.deadline = deadline
         self.finished = trio.Event()
-        self.joinable_until = math.inf if chained else monotonic() + timeout_s * _SHARED_DEADLINE_SLACK
+        self._clock = current_clock()
+        self.joinable_until = math.inf if chained else self._clock.monotonic() + timeout_s * _SHARED_DEADLINE_SLACK
         self.batches: list[Batch] = []
         self.last: dict[Lane, dict[int, Batch]] = {}  # by lane and queue, the batch that may take more
         self.room_bytes = self._capacity_bytes = self._header_room_bytes = REQUEST_BYTES
@@ -166,7 +167,7 @@ class Request:
         return (
             size_bytes <= self.room_bytes
             and timeout_s == self.timeout_s
-            and monotonic() < self.joinable_until
+            and self._clock.monotonic() < self.joinable_until
             and len(body) <= self.group.max_body_bytes
         )
 

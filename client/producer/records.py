@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
-from time import time
 from typing import Any, NamedTuple, TypedDict
 
 from mqcluster.client.message import REQUEST_PROPERTY
@@ -25,6 +24,7 @@ from mqcluster.protocol.limits import (
     encode_text,
     text_size,
 )
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.times import Duration
 
 Body = bytes | bytearray | memoryview | str
@@ -95,7 +95,7 @@ def read_options(
         raise InvalidRequest(f"the property {REQUEST_PROPERTY!r} is mqcluster's own. Choose another name.")
     rule = make_rule(delay, delay_level, deliver_at)
     if deliver_at is not None and rule is not None:
-        delays.check_delay("deliver_at", rule[1] - int(time() * 1000))
+        delays.check_delay("deliver_at", rule[1] - current_clock().wall_ms())
     place = None if queue is None and broker_group is None else (broker_group, queue)
     return properties, place, dedup_key, rule
 

@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from time import monotonic
 
 import trio
 
@@ -19,6 +18,7 @@ from mqcluster.client.routing.cluster import Cluster
 from mqcluster.protocol.errors import Error, LimitExceeded, RequestFailed, UnknownOutcome
 from mqcluster.protocol.limits import MAX_ERROR_CHARS
 from mqcluster.protocol.requests.request_reply import AwaitReplies, ReplyPage, SendReply
+from mqcluster.protocol.util.clock import current_clock
 
 logger = logging.getLogger("mqcluster.client")
 
@@ -61,6 +61,7 @@ class ReplyMailbox:
     """A client's replies from one broker group. It polls for them from its first request on."""
 
     def __init__(self, group: BrokerGroup, user: str) -> None:
+        self._clock = current_clock()
         # Responders see this name. The broker lets only the user at its start collect the replies.
         self._caller = f"{user}/{secrets.token_hex(8)}"
         self._group = group
@@ -68,7 +69,7 @@ class ReplyMailbox:
         self.started = False
 
     async def start(self, deadline: float) -> None:
-        asked_at = monotonic()
+        asked_at = self._clock.monotonic()
         page = await self._group.call(AwaitReplies(self._caller, wait=False), deadline=deadline)
         self._group.time.observe(asked_at, page.began_ms, page.ended_ms)
         if not self.started:
@@ -86,7 +87,7 @@ class ReplyMailbox:
             del self._expected[correlation_id]
 
     def _poll(self) -> None:
-        done = partial(self._receive, monotonic())
+        done = partial(self._receive, self._clock.monotonic())
         self._group.submit(Call(AwaitReplies(self._caller, wait=True), b"", math.inf, done))
 
     def _receive(self, asked_at: float, result: ReplyPage | Error, blob: memoryview) -> None:

@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from time import monotonic
 from typing import Protocol
 
 import trio
@@ -19,6 +18,7 @@ from mqcluster.protocol.errors import (
 )
 from mqcluster.protocol.limits import MAX_SENDS_IN_FLIGHT, MIB, PRODUCER_MEMORY_MS
 from mqcluster.protocol.requests.produce import OpenProducer, PackedOutcome, Send, read_outcome
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import Signal
 
 BUFFER_BYTES = 8 * MIB
@@ -50,6 +50,7 @@ class SendPipeline:
         self.group = group
         self.open: Request | None = None
         self.last_messages = 0  # how many the last request had
+        self._clock = current_clock()
         self._watcher = watcher
         self._chained = chained
         self._depth = _PIPELINE_DEPTH if chained else 1
@@ -69,7 +70,9 @@ class SendPipeline:
     @property
     def stalled(self) -> bool:
         oldest = next(iter(self._in_flight.values()), None)
-        return oldest is not None and oldest.call is not None and oldest.call.sent_at < monotonic() - _STALLED_S
+        if oldest is None or oldest.call is None:
+            return False
+        return oldest.call.sent_at < self._clock.monotonic() - _STALLED_S
 
     def unfinished(self) -> list[Request]:
         return [*self._in_flight.values(), *filter(None, [self.open])]

@@ -8,7 +8,6 @@ import logging
 import math
 from collections.abc import Callable, Collection
 from itertools import count
-from time import monotonic
 from typing import Any, overload
 
 import trio
@@ -35,6 +34,7 @@ from mqcluster.protocol.net.heartbeats import is_doubtful
 from mqcluster.protocol.registry import Listing
 from mqcluster.protocol.requests.base import ReplyT, Request
 from mqcluster.protocol.requests.sessions import Abandon
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import Alarm, Signal
 from mqcluster.protocol.views import View
 
@@ -93,6 +93,7 @@ class BrokerGroup:
         self.max_body_bytes = MAX_BODY_BYTES  # the leader's, which refuses a whole request for one larger body
         self.links: dict[str, Link] = {}
         self.clock_watchers: set[Callable[[], None]] = set()
+        self._clock = current_clock()
         self._clock_lead_s = 0.0
         self._term = 0
         self._calls: dict[int, Call[Any]] = {}
@@ -143,7 +144,7 @@ class BrokerGroup:
             self._nursery.start_soon(self._refuse_later, call, refusal)
             return
         call.sent = True
-        call.sent_at = monotonic()
+        call.sent_at = self._clock.monotonic()
         connection.send((call.id, *call.head), call.blob)
 
     async def _refuse_later(self, call: Call[Any], refusal: Refused) -> None:

@@ -9,7 +9,6 @@ import os
 import re
 import secrets
 import socket
-import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -37,6 +36,7 @@ from mqcluster.protocol.net.handshake import connect_to
 from mqcluster.protocol.replies import read_reply_head
 from mqcluster.protocol.requests.sessions import Ping, Watch
 from mqcluster.protocol.schema import from_plain
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import Signal
 from mqcluster.protocol.views import View
 
@@ -176,7 +176,7 @@ class Cluster:
         """Show the leaders that this client is alive, which keeps the leases of its idle members."""
         while True:
             # By the wall clock, so that a leader hears many clients in one wake-up.
-            await trio.sleep(PULSE_PERIOD_S - time.time() % PULSE_PERIOD_S)
+            await trio.sleep(PULSE_PERIOD_S - current_clock().wall() % PULSE_PERIOD_S)
             if self.member_count:
                 for group in self.groups.values():
                     group.tell(Ping())

@@ -1,8 +1,7 @@
 """Whether a broker is ready."""
 
-import time
-
 from mqcluster.cluster.broker import Broker
+from mqcluster.protocol.util.clock import current_clock
 
 
 def why_not_ready(broker: Broker) -> str | None:
@@ -17,7 +16,7 @@ def why_not_ready(broker: Broker) -> str | None:
         return "it cannot write its log: the disk is full or has stalled"
     if node.leading:
         return None
-    if replica.follower is None or not replica.timer.leader_is_alive(time.monotonic()):
+    if replica.follower is None or not replica.timer.leader_is_alive(current_clock().monotonic()):
         return "it hears from no leader"
     if replica.id not in replica.membership.applied.voters or not replica.follower.caught_up:
         return "it is catching up with the leader"

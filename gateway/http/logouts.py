@@ -6,7 +6,6 @@ answer. They all do the same, so the news does not depend on the first one stayi
 
 import http.client
 import ssl
-import time
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
@@ -18,6 +17,7 @@ from mqcluster.gateway.http.clients import Clients
 from mqcluster.gateway.http.tokens import Login, Tokens
 from mqcluster.protocol.auth.credentials import Claim
 from mqcluster.protocol.errors import Error
+from mqcluster.protocol.util.clock import current_clock
 
 _CALL_S = 2.0
 _PAGE_WAIT_S = 5.0
@@ -75,7 +75,7 @@ class Logouts:
         self._unfinished.pop(logout.login.id, None)
 
     def _would_be_valid(self, login: Login) -> bool:
-        return time.time() < login.ends_at and self._broker.access.look_up(Claim(login.user)) is not None
+        return current_clock().wall() < login.ends_at and self._broker.access.look_up(Claim(login.user)) is not None
 
     async def _tell_the_rest(self, logout: _Logout) -> bool:
         """Return whether every broker has now been told."""

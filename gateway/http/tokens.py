@@ -7,7 +7,6 @@ and then hears it from a page that is still open. For the same reason, only this
 import hmac
 import math
 import secrets
-import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -18,6 +17,7 @@ from mqcluster.protocol.auth.credentials import Claim
 from mqcluster.protocol.auth.dashboard_links import bind_to_login
 from mqcluster.protocol.codec import encode
 from mqcluster.protocol.limits import MAX_LINK_LIFETIME_S
+from mqcluster.protocol.util.clock import current_clock
 
 MAX_ENDED_LOGINS = 1000  # of one user
 
@@ -31,7 +31,7 @@ class Login(NamedTuple):
 
     def remaining_s(self) -> float:
         """Return a lifetime for links that end when this login does."""
-        return min(max(0.001, self.ends_at - time.time()), MAX_LINK_LIFETIME_S)
+        return min(max(0.001, self.ends_at - current_clock().wall()), MAX_LINK_LIFETIME_S)
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Tokens:
 
     def issue(self, user: User, lifetime_s: float) -> str:
         """Return a token that counts once it is bound to a login."""
-        return self._sign("" if user.peer else user.name, str(math.floor(time.time() + lifetime_s))) or ""
+        return self._sign("" if user.peer else user.name, str(math.floor(current_clock().wall() + lifetime_s))) or ""
 
     def read(self, token: str) -> Login | None:
         """Return the login of a genuine token that has not expired. It may have been ended."""
@@ -61,7 +61,7 @@ class Tokens:
         issued = self._sign(name, ends_at)
         if issued is None or not hmac.compare_digest(token.encode(), bind_to_login(issued, login_id).encode()):
             return None
-        return Login(name, int(ends_at), login_id) if time.time() < int(ends_at) else None
+        return Login(name, int(ends_at), login_id) if current_clock().wall() < int(ends_at) else None
 
     def is_ended(self, login: Login) -> bool:
         return login.id in self._signers[login.user].ended

@@ -5,7 +5,6 @@ rest goes in one hidden property, the stamp.
 """
 
 from collections.abc import Mapping
-from time import time
 from typing import NamedTuple
 
 from mqcluster.client.message import HIDDEN
@@ -23,6 +22,7 @@ from mqcluster.protocol.rocketmq_groups import (
     TIMERS,
     UNIQUE_KEY,
 )
+from mqcluster.protocol.util.clock import current_clock
 
 # A client sets these for its own use, and they go no further.
 DROPPED = ("WAIT", "MIN_OFFSET", "MAX_OFFSET", "CONSUME_START_TIME", "RECONSUME_TIME", "MAX_RECONSUME_TIMES")
@@ -103,7 +103,7 @@ def delay_rule(system: Mapping[str, str]) -> tuple[int, int] | None:
         return None
     value_ms = to_number(name, system[name]) * (1000 if name == "TIMER_DELAY_SEC" else 1)
     if name == "TIMER_DELIVER_MS":
-        delays.check_delay(name, value_ms - int(time() * 1000))
+        delays.check_delay(name, value_ms - current_clock().wall_ms())
         return (delays.AT, value_ms) if value_ms > 0 else None
     delays.check_delay(name, value_ms)
     return (delays.AFTER, value_ms) if value_ms > 0 else None

@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from time import time
 
 import trio
 
@@ -18,6 +17,7 @@ from mqcluster.protocol.batch import Attributes
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.requests.request_reply import SendReply
 from mqcluster.protocol.rocketmq_groups import split_properties
+from mqcluster.protocol.util.clock import current_clock
 
 _LONGEST_WAIT_S = 3600.0
 _ORIGINS = ("rocketmq ", "native ")
@@ -53,7 +53,7 @@ async def send_and_await_reply(
         _, correlation, *_ = expected.label.split(" ")
         properties, body = _unwrap(correlation, expected.body)
         properties |= {name: system[name] for name in ("CORRELATION_ID", "REPLY_TO_CLIENT", "TTL") if name in system}
-        now_ms = int(time() * 1000)
+        now_ms = current_clock().wall_ms()
         fields = {"producerGroup": "mqcluster", "topic": "REPLY_TOPIC", "defaultTopic": "TBW102"}
         fields |= dict.fromkeys(("defaultTopicQueueNums", "queueId", "sysFlag", "flag", "reconsumeTimes"), "0")
         fields |= dict.fromkeys(("bornTimestamp", "storeTimestamp"), str(now_ms))

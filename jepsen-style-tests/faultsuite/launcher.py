@@ -12,17 +12,18 @@ from faultsuite.seams.disk import install_faulty_disk
 from faultsuite.seams.network import faulty_network
 from faultsuite.seams.switches import Switches
 from mqcluster.cli.main import main
+from mqcluster.protocol.util.clock import Clock, use_clock
 
 _QUICK_CHECKS = ("--transaction-timeout=400ms", "--transaction-check-interval=300ms", "--transaction-check-max=200")
 
 
 def launch(folder, address, data_dir, patches, *options):
-    switches, real_time = Switches(Path(folder)), time.time
-    time.time = lambda: real_time() + (switches.get("clock_offset_s", address) or 0)
+    switches = Switches(Path(folder))
+    clock = Clock(wall=lambda: time.time() + (switches.get("clock_offset_s", address) or 0))
     install_faulty_disk(switches, address, Path(data_dir))
     for patch in filter(None, patches.split(",")):
         pkgutil.resolve_name(patch)()
-    with faulty_network(switches, address):
+    with use_clock(clock), faulty_network(switches, address):
         own = ["--listen", address, "--data-dir", data_dir, "--stop-with-stdin"]
         main(["join", *own, *options, *_QUICK_CHECKS], prog_name="mqcluster")
 

@@ -4,7 +4,6 @@ It needs SQLAlchemy: install mqcluster with its `outbox` extra.
 """
 
 import threading
-import time
 from collections.abc import Sequence
 from typing import Any, Unpack
 from weakref import WeakKeyDictionary
@@ -24,6 +23,7 @@ from mqcluster.outbox.store import EngineStore
 from mqcluster.outbox.transactions import TableAccess, Transactional
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.limits import MAX_BODY_BYTES
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.times import Duration, to_seconds
 
 __all__ = ["Inbox", "Outbox"]
@@ -120,13 +120,13 @@ class Inbox:
         # The database may have matched names that differ in case.
         if any(record.consumer_group == group and record.topic == message.topic for record in records.all()):
             return False
-        handled_ms = int(time.time() * 1000)
+        handled_ms = current_clock().wall_ms()
         access.execute(self.table.insert(), {**names, "message_key": keys.current, "handled_ms": handled_ms})
         return True
 
     def prune(self, connection: Transactional, *, older_than: Duration) -> None:
         """Forget messages that were handled that long ago. A repeat of one would then count as new."""
-        before_ms = int((time.time() - to_seconds("older_than", older_than)) * 1000)
+        before_ms = int((current_clock().wall() - to_seconds("older_than", older_than)) * 1000)
         TableAccess(connection, self.table).execute(self.table.delete().where(self.table.c.handled_ms < before_ms))
 
 

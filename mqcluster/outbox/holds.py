@@ -4,11 +4,11 @@ Nothing here is stored. Rows are always judged in order of id, so a relay that f
 """
 
 import math
-import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from mqcluster.outbox.rows import Row, ordering_key
+from mqcluster.protocol.util.clock import current_clock
 
 
 class Refusal(NamedTuple):
@@ -24,6 +24,7 @@ class Holds:
     """The rows that a relay passes over. A refused row holds back the later ones with its ordering key."""
 
     def __init__(self, retry_s: float) -> None:
+        self._clock = current_clock()
         self._retry_s = retry_s
         self._refused: dict[int, Refusal] = {}  # by row id
         self._waiting: dict[int, str] = {}  # by row id, the ordering key that it waits for
@@ -65,7 +66,7 @@ class Holds:
         """Hold the row back. Return whether it is newly refused, or for a new cause."""
         earlier = self._refused.get(row.id)
         key = ordering_key(row)
-        self._refused[row.id] = Refusal(row.topic, cause, key, time.monotonic() + self._retry_s)
+        self._refused[row.id] = Refusal(row.topic, cause, key, self._clock.monotonic() + self._retry_s)
         if key is not None:
             self._first_refused[key] = min(row.id, self._first_refused.get(key, row.id))
         return earlier is None or earlier.cause != cause
@@ -85,6 +86,6 @@ class Holds:
         return key is not None and self._first_refused.get(key, math.inf) < row_id
 
     def _longest_due(self) -> int | None:
-        now = time.monotonic()
+        now = self._clock.monotonic()
         due = [row_id for row_id, refusal in self._refused.items() if refusal.retry_at <= now]
         return min(due, key=lambda row_id: self._refused[row_id].retry_at, default=None)

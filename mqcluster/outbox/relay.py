@@ -2,7 +2,6 @@
 
 import logging
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Protocol
@@ -12,6 +11,7 @@ from mqcluster.outbox.holds import Holds
 from mqcluster.outbox.rows import Row, send_arguments
 from mqcluster.protocol.errors import AccessDenied, Error, GroupReplaced, InvalidRequest, ProtocolError
 from mqcluster.protocol.limits import MIB
+from mqcluster.protocol.util.clock import current_clock
 
 logger = logging.getLogger("mqcluster.outbox")
 
@@ -41,13 +41,14 @@ class Outage:
     """Logs a failure when it begins, now and then while it lasts, and when it ends."""
 
     def __init__(self, failing: str, recovered: str) -> None:
+        self._clock = current_clock()
         self._failing = failing
         self._recovered = recovered
         self._began_at: float | None = None
         self._logged_at = 0.0
 
     def failed(self, cause: object) -> None:
-        now = time.monotonic()
+        now = self._clock.monotonic()
         if self._began_at is None:
             logger.warning("%s: %s", self._failing, cause)
             self._began_at = self._logged_at = now
@@ -58,7 +59,7 @@ class Outage:
     def ended(self) -> None:
         if self._began_at is not None:
             # A warning too, so that a log that shows the beginning shows the end.
-            logger.warning("%s, after %.0f s", self._recovered, time.monotonic() - self._began_at)
+            logger.warning("%s, after %.0f s", self._recovered, self._clock.monotonic() - self._began_at)
             self._began_at = None
 
 
@@ -70,6 +71,7 @@ class Relay:
     """
 
     def __init__(self, stop: threading.Event | None = None) -> None:
+        self._clock = current_clock()
         self._round_lock = threading.Lock()
         self._stop = stop or threading.Event()
         self._holds = Holds(_RETRY_S)
@@ -119,7 +121,7 @@ class Relay:
         return len(stored_ids)
 
     def _next_page(self, store: Store) -> list[Row]:
-        now = time.monotonic()
+        now = self._clock.monotonic()
         self._paused_until = {topic: until for topic, until in self._paused_until.items() if until > now}
         sizes = store.oldest(len(self._holds) + _PAGE_ROWS, except_topics=list(self._paused_until))
         row_ids: list[int] = []
@@ -133,7 +135,7 @@ class Relay:
 
     def _send_topic(self, client: Client, topic: str, rows: list[Row]) -> None:
         """A failure that is no one row's fault pauses the topic, while other topics go on."""
-        began_at = time.monotonic()
+        began_at = self._clock.monotonic()
         try:
             try:
                 self._send_together(client, [row for row in rows if not self._holds.must_wait(row)])
@@ -142,7 +144,7 @@ class Relay:
         except Error as error:
             if _needs_new_client(client, error):
                 raise
-            self._pause_topic(topic, error, time.monotonic() - began_at)
+            self._pause_topic(topic, error, self._clock.monotonic() - began_at)
         else:
             if topic in self._topic_outages:
                 self._topic_outages.pop(topic).ended()
@@ -191,7 +193,7 @@ class Relay:
         self._topic_outages[topic].failed(error)
         # The time spent failing does not count as the others' pause, or two slow failures would starve all topics.
         self._paused_until = {other: until + spent_s for other, until in self._paused_until.items()}
-        self._paused_until[topic] = time.monotonic() + _RETRY_S
+        self._paused_until[topic] = self._clock.monotonic() + _RETRY_S
 
 
 def _needs_new_client(client: Client, error: Error) -> bool:

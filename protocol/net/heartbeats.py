@@ -8,12 +8,11 @@ The caller counts its checks, not seconds, so the time for which its own process
 the server. The server does not judge silence: it cannot tell a lost caller from one that is paused.
 """
 
-import time
-
 import trio
 
 from mqcluster.protocol.net.connection import HEARTBEAT, Connection
 from mqcluster.protocol.requests.sessions import Ping
+from mqcluster.protocol.util.clock import current_clock
 
 CHECK_PERIOD_S = 1.0
 _PING_AFTER_CHECKS = 4
@@ -39,7 +38,7 @@ async def close_when_silent(connection: Connection) -> None:
         heartbeats_before = connection.heartbeats
         bytes_before = connection.arrived_bytes()
         # By the wall clock, so that a server hears many callers in one wake-up.
-        await trio.sleep(CHECK_PERIOD_S - time.time() % CHECK_PERIOD_S)
+        await trio.sleep(CHECK_PERIOD_S - current_clock().wall() % CHECK_PERIOD_S)
         if connection.closed:
             return
         bytes_came = connection.arrived_bytes() != bytes_before

@@ -8,7 +8,6 @@ import functools
 import logging
 import socket
 import ssl
-import time
 from contextlib import suppress
 from itertools import repeat
 from typing import Any
@@ -18,6 +17,7 @@ from mqcluster.protocol.errors import AccessDenied, ProtocolError, pack_error
 from mqcluster.protocol.limits import KIB
 from mqcluster.protocol.net.connection import MAX_READ_BYTES, Connection
 from mqcluster.protocol.net.frames import PREAMBLE, frame_prefix
+from mqcluster.protocol.util.clock import current_clock
 
 logger = logging.getLogger("mqcluster.access")
 
@@ -164,7 +164,7 @@ class TlsConnection(Connection):
 
 
 def _check_expiry(host: str, certificate: Any) -> None:
-    days = int(ssl.cert_time_to_seconds(certificate["notAfter"]) - time.time()) // _DAY_S
+    days = int(ssl.cert_time_to_seconds(certificate["notAfter"]) - current_clock().wall()) // _DAY_S
     if days < _WARN_BEFORE_DAYS:
         _warn_once(host, days + 1)
 

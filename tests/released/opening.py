@@ -2,7 +2,6 @@
 
 import socket
 import tarfile
-import time
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
@@ -19,18 +18,6 @@ _TURN_PATIENCE_S = 200
 def unpack(archive_name, folder):
     with tarfile.open(HERE / archive_name) as archive:
         archive.extractall(folder, filter="data")
-
-
-class WallClock:
-    """Sets this process's wall clock, which then runs on. Embedded brokers take the group's time from it."""
-
-    def __init__(self, monkeypatch):
-        self._real_time = time.time
-        self._shift_s = 0.0
-        monkeypatch.setattr(time, "time", lambda: self._real_time() + self._shift_s)
-
-    def set(self, epoch_s):
-        self._shift_s = epoch_s - self._real_time()
 
 
 @asynccontextmanager

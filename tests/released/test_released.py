@@ -12,7 +12,7 @@ import mqcluster
 from tests.gateway.rocketmq.remoting import remote_at
 from tests.released import internals
 from tests.released.contents import describe
-from tests.released.opening import HERE, WallClock, gateway_of, running_brokers, unpack
+from tests.released.opening import HERE, gateway_of, running_brokers, unpack
 
 EXPECTED = json.loads((HERE / "expected.json").read_text())
 ADDRESSES = EXPECTED["addresses"]
@@ -41,10 +41,9 @@ def data(tmp_path):
 
 
 @pytest.fixture
-def clock(monkeypatch):
+def clock(clock):
     """It starts just after the brokers were killed, so nothing has fallen due or expired."""
-    clock = WallClock(monkeypatch)
-    clock.set(EXPECTED["ended_at"] + 1)
+    clock.set_wall(EXPECTED["ended_at"] + 1)
     return clock
 
 
@@ -131,7 +130,7 @@ async def test_transactions_can_be_decided_and_decisions_stand(data_dirs, clock)
         await client.cancel(IDS["committed, to cancel"])
         for body in ("moved undecided", "undecided", "parked"):
             await client.admin.commit_transaction(IDS[body])
-        clock.set(EXPECTED["ended_at"] + 2 * HOUR_S)
+        clock.set_wall(EXPECTED["ended_at"] + 2 * HOUR_S)
         await until_holds(client, "payments", 5)
         bodies = ["committed", "moved undecided", "undecided", "parked", "committed, delayed"]
         stored = [(message.body.decode(), message.id) for message in await read_all(client, "payments")]
@@ -158,7 +157,7 @@ async def test_years_later_all_that_waited_is_released_once_and_in_order(data_di
     async with running_brokers(data_dirs, retention=30 * YEAR_S) as client:
         await client.cancel(IDS["to cancel"])
         await client.cancel(IDS["run, cancelled"])  # a repeat
-        clock.set(EXPECTED["ended_at"] + 20 * YEAR_S)
+        clock.set_wall(EXPECTED["ended_at"] + 20 * YEAR_S)
 
         async def nothing_waits():
             return not any(lane.waiting for lane in await client.admin.schedule_status())

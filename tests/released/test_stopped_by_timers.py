@@ -5,7 +5,7 @@ import shutil
 import pytest
 from support import until
 
-from tests.released.opening import WallClock, running_brokers, unpack
+from tests.released.opening import running_brokers, unpack
 
 DUE_AT_S = 1_798_914_553
 SMALL_BATCHES = 8
@@ -23,8 +23,8 @@ def data_dirs(tmp_path):
     shutil.rmtree(folder)
 
 
-async def test_the_group_comes_back_and_releases_every_timer_once(data_dirs, monkeypatch):
-    WallClock(monkeypatch).set(DUE_AT_S + 60)
+async def test_the_group_comes_back_and_releases_every_timer_once(data_dirs, clock):
+    clock.set_wall(DUE_AT_S + 60)
     async with running_brokers(data_dirs) as client:
 
         async def nothing_waits():

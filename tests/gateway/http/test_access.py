@@ -1,7 +1,6 @@
 """Who gets what from the HTTP port."""
 
 import socket
-import time
 from contextlib import AsyncExitStack
 
 import pytest
@@ -38,12 +37,11 @@ async def test_no_call_is_answered_without_a_login(site):
     assert (await site.api("overview")).status == 200
 
 
-async def test_a_login_ends_and_cannot_be_renewed_from_the_page(broker, client, visit, monkeypatch):
+async def test_a_login_ends_and_cannot_be_renewed_from_the_page(broker, client, visit, clock):
     site = visit((await client.admin.dashboard_links(valid_for=600))[broker.address])
     renewed = visit((await site.api("links")).json[broker.address])
     assert (await renewed.api("login")).status == 200
-    later = time.time() + 660
-    monkeypatch.setattr(tokens, "time", type("Clock", (), {"time": lambda: later}))
+    clock.move_wall(660)
     assert [(await each.api("login")).status for each in (site, renewed)] == [401, 401]
     with pytest.raises(mqcluster.LimitExceeded, match="30d"):
         await client.admin.dashboard_links(valid_for=31 * 86_400)

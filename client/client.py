@@ -20,9 +20,9 @@ from mqcluster.client.producer.producer import Producer, open_producer
 from mqcluster.client.producer.receipts import Receipt
 from mqcluster.client.producer.records import (
     Body,
-    Draft,
     Outgoing,
     QueueChoice,
+    Record,
     SendOptions,
     as_half,
     as_request,
@@ -104,7 +104,7 @@ class Client:
         await batch.finished.wait()
         return batch.receipt(index)
 
-    async def _store(self, topic: str, record: Draft, timeout_s: float) -> Receipt:
+    async def _store(self, topic: str, record: Record, timeout_s: float) -> Receipt:
         await checkpoint_if_cancelled()
         batch, index = await self._sender.add(topic, record, timeout_s)
         await batch.finished.wait()

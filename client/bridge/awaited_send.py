@@ -10,7 +10,7 @@ from mqcluster.client.bridge.trio_thread import Bridge, Job
 from mqcluster.client.client import Client
 from mqcluster.client.producer.batches import Batch
 from mqcluster.client.producer.receipts import Receipt
-from mqcluster.client.producer.records import Body, Draft, SendOptions, draft_message
+from mqcluster.client.producer.records import Body, Record, SendOptions, draft_message
 from mqcluster.protocol.errors import Error
 from mqcluster.protocol.util.times import Duration
 
@@ -36,7 +36,7 @@ def send(
     return job
 
 
-def _start(job: Job[Receipt], client: Client, topic: str, record: Draft, timeout_s: float) -> None:
+def _start(job: Job[Receipt], client: Client, topic: str, record: Record, timeout_s: float) -> None:
     """On trio's thread: add the message to a request at once, or else start a task that waits until it can."""
     try:
         added = client._sender.add_now(topic, record, timeout_s, trio.current_time() + timeout_s)

@@ -18,7 +18,7 @@ from mqcluster.client.bridge.trio_thread import Bridge, Job, RemoteBlock, RunInP
 from mqcluster.client.client import Client
 from mqcluster.client.producer.batches import MESSAGE_COST_BYTES, REQUEST_BYTES, fitting
 from mqcluster.client.producer.producer import check_many
-from mqcluster.client.producer.records import Body, Draft, SendOptions, draft_message
+from mqcluster.client.producer.records import Body, Record, SendOptions, draft_message
 from mqcluster.client.routing.routes import Place
 from mqcluster.protocol.batch import NO_ATTRIBUTES, make_attributes, to_keys
 from mqcluster.protocol.errors import Error, Refused
@@ -132,7 +132,7 @@ class PutBuffer(Generic[P]):
             return pending.index < pending.batch.count
 
     def _put_record(
-        self, pending: P, topic: str, record: Draft, on_done: Callable[[P], object] | None
+        self, pending: P, topic: str, record: Record, on_done: Callable[[P], object] | None
     ) -> P | MustWait[P]:
         """Stage a message that has been checked, in a new batch if it needs one."""
         body, attributes, size_bytes, place, dedup_key, rule = record
@@ -273,7 +273,7 @@ class PutBuffer(Generic[P]):
                         self._finish(batch)
         self._raise_from_callback()
 
-    async def _check_route(self, topic: str, place: Place, record: Draft) -> None:
+    async def _check_route(self, topic: str, place: Place, record: Record) -> None:
         """Look the topic and queue up first, so that a wrong one fails its own `put` and not the whole producer."""
         await self._producer._check_route(topic, record)
         self._checked_routes.add((topic, place))

@@ -9,7 +9,7 @@ from mqcluster.client.bridge.trio_thread import Bridge, Job
 from mqcluster.client.producer.batches import MESSAGE_COST_BYTES, Batch
 from mqcluster.client.producer.producer import Producer
 from mqcluster.client.producer.receipts import Receipt
-from mqcluster.client.producer.records import Draft
+from mqcluster.client.producer.records import Record
 from mqcluster.protocol.batch import Attributes
 from mqcluster.protocol.errors import Error, InvalidRequest
 
@@ -49,7 +49,7 @@ class StagedBatch:
         self.attribute_bytes: list[int] = []
         # A mixed batch has these two instead.
         self.topics: list[str] = []
-        self.records: list[Draft] = []
+        self.records: list[Record] = []
         self.callbacks: list[Callable[[], object]] = []
         self.finished: Job[None] = Job(bridge)  # done when every message is stored or has failed
         self.is_forwarded = False  # the producer has taken all that it will take

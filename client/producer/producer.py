@@ -8,7 +8,7 @@ import trio
 
 from mqcluster.client.producer.batches import MESSAGE_COST_BYTES, Batch
 from mqcluster.client.producer.receipts import Pending
-from mqcluster.client.producer.records import Body, Draft, SendOptions, draft_message
+from mqcluster.client.producer.records import Body, Record, SendOptions, draft_message
 from mqcluster.client.producer.sender import ChainedSender
 from mqcluster.client.routing.cluster import Cluster
 from mqcluster.client.routing.routes import Routes
@@ -127,7 +127,7 @@ class Producer:
             return pending, 1
         return pending, 1 + pending.batch.fill_turn(bodies, position + 1)  # type: ignore[arg-type]
 
-    async def _put_record(self, topic: str, record: Draft) -> tuple[Batch, int]:
+    async def _put_record(self, topic: str, record: Record) -> tuple[Batch, int]:
         """Queue any message, waiting for room if it must. Return its batch, and its index there."""
         sender = self._sender
         if (batch := sender.join(topic, record, self._timeout_s)) is not None:
@@ -139,7 +139,7 @@ class Producer:
         self._raise_from_callback()
         return await sender.add(topic, record, self._timeout_s)
 
-    async def _check_route(self, topic: str, record: Draft) -> None:
+    async def _check_route(self, topic: str, record: Record) -> None:
         """Raise if the message's topic or queue is wrong."""
         await self._sender.choose(topic, record, trio.current_time() + self._timeout_s)
 

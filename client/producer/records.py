@@ -102,10 +102,10 @@ def read_options(
 
 # A checked message: its body, attributes, size, the caller's choice of queue, deduplication key and delay rule.
 # One is made for each send, so it is a plain tuple: a named one takes several times as long to make.
-Draft = tuple[bytes, Attributes, int, Place, str | None, Rule]
+Record = tuple[bytes, Attributes, int, Place, str | None, Rule]
 
 
-def draft_message(body: Any, tag: Any, keys: Any, shard_key: Any, options: SendOptions) -> Draft:
+def draft_message(body: Any, tag: Any, keys: Any, shard_key: Any, options: SendOptions) -> Record:
     if type(body) is not bytes or len(body) > MAX_BODY_BYTES:
         body = to_body(body)
     properties, place, dedup_key, rule = read_options(**options) if options else (None, None, None, None)
@@ -155,7 +155,7 @@ def make_whole_batch(
     return WholeBatch(bodies, [] if plain else attributes, size_bytes + len(bodies) * MESSAGE_COST_BYTES)
 
 
-def as_half(record: Draft, producer_group: str) -> Draft:
+def as_half(record: Record, producer_group: str) -> Record:
     """Make a message the half message of a transaction."""
     check_name("producer group", producer_group)
     body, attributes, size_bytes, place, dedup_key, rule = record
@@ -164,14 +164,14 @@ def as_half(record: Draft, producer_group: str) -> Draft:
     return body, attributes, size_bytes, place, None, (delays.HALF, (producer_group, rule))
 
 
-def as_request(record: Draft, label: str, place: Place) -> Draft:
+def as_request(record: Record, label: str, place: Place) -> Record:
     """Give a message the label that tells a responder where to send its reply, and pin it to a queue."""
     body, (tag, keys, shard_key, properties), size_bytes, _, dedup_key, rule = record
     attributes = (tag, keys, shard_key, {**(properties or {}), REQUEST_PROPERTY: label})
     return body, attributes, size_bytes + len(REQUEST_PROPERTY) + len(label), place, dedup_key, rule
 
 
-def queue_choice(record: Draft) -> QueueChoice:
+def queue_choice(record: Record) -> QueueChoice:
     _, (_, _, shard_key, _), _, place, dedup_key, _ = record
     return QueueChoice(place, shard_key, dedup_key)
 

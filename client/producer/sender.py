@@ -8,7 +8,7 @@ from typing import NamedTuple
 import trio
 
 from mqcluster.client.producer.batches import MESSAGE_COST_BYTES, Batch, Lane, Request, Rule, can_share, lane_of
-from mqcluster.client.producer.records import Draft, QueueChoice, WholeBatch, queue_choice
+from mqcluster.client.producer.records import QueueChoice, Record, WholeBatch, queue_choice
 from mqcluster.client.producer.send_pipeline import SendPipeline
 from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.client.routing.cluster import Cluster
@@ -86,7 +86,7 @@ class Sender:
         batch.bodies.append(body)
         return batch
 
-    def join(self, topic: str, record: Draft, timeout_s: float) -> Batch | None:
+    def join(self, topic: str, record: Record, timeout_s: float) -> Batch | None:
         """Add a message to an open request, if one will take it, as the last of the batch that is returned."""
         body, attributes, size_bytes, place, dedup_key, rule = record
         if not isinstance(topic, str) or (route := self._known.get(topic)) is None:
@@ -108,7 +108,7 @@ class Sender:
         batch.append(body, attributes, size_bytes, rule)
         return batch
 
-    def add_now(self, topic: str, record: Draft, timeout_s: float, deadline: float) -> tuple[Batch, int] | None:
+    def add_now(self, topic: str, record: Record, timeout_s: float, deadline: float) -> tuple[Batch, int] | None:
         """Add a message to an open request or a new one, if that needs no wait. Return its batch and its place."""
         if (batch := self.join(topic, record, timeout_s)) is not None:
             return batch, len(batch.bodies) - 1
@@ -124,7 +124,7 @@ class Sender:
             pipeline.wake()
         return batch, 0
 
-    async def add(self, topic: str, record: Draft, timeout_s: float) -> tuple[Batch, int]:
+    async def add(self, topic: str, record: Record, timeout_s: float) -> tuple[Batch, int]:
         deadline = trio.current_time() + timeout_s
         while (added := self.add_now(topic, record, timeout_s, deadline)) is None:
             await self._wait_to_open(topic, queue_choice(record), deadline)
@@ -147,7 +147,7 @@ class Sender:
         opening.pipeline.wake()
         return batch
 
-    async def choose(self, topic: str, record: Draft, deadline: float) -> Slot:
+    async def choose(self, topic: str, record: Record, deadline: float) -> Slot:
         """Say where a message would go, for a caller that must know beforehand."""
         route = await self._routes.find(topic, deadline)
         if (slot := route.pinned(*queue_choice(record))) is None:

@@ -90,7 +90,7 @@ class Client:
                 labels = make_attributes(tag, keys, shard_key, None)
                 (_, keys, _, _), _ = labels  # an iterator of keys has been used up, so go on with the copy
                 batch = self._sender.join_labelled(topic, body, labels, self._timeout_s)
-            elif (open_batch := self._sender.turns.get(topic)) is not None:
+            elif (open_batch := self._sender.unkeyed_batches.get(topic)) is not None:
                 size_bytes = len(body) + MESSAGE_COST_BYTES
                 if len(open_batch.bodies) < open_batch.limit and open_batch.request.takes(
                     body, size_bytes, self._timeout_s

@@ -88,7 +88,7 @@ class Batch:
         self.bodies.append(body)
         self.request.room_bytes -= size_bytes
 
-    def fill_turn(self, bodies: Sequence[bytes], start: int) -> int:
+    def fill(self, bodies: Sequence[bytes], start: int) -> int:
         """Add plain bodies from `start` on, as far as its limit and the room go. Return how many."""
         more = bodies[start : start + max(0, self.limit - len(self.bodies))]
         more, size_bytes = fitting(more, self.request.room_bytes)

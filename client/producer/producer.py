@@ -26,7 +26,7 @@ class Producer:
     def __init__(self, cluster: Cluster, routes: Routes, nursery: trio.Nursery, timeout_s: float) -> None:
         self._sender = ChainedSender(cluster, routes, nursery)
         self._timeout_s = timeout_s
-        self._keyless_batches = self._sender.turns  # by topic, the batch that takes messages without a key
+        self._unkeyed_batches = self._sender.unkeyed_batches  # by topic, the batch that takes messages without a key
 
     @property
     def stored(self) -> int:
@@ -64,7 +64,7 @@ class Producer:
             and shard_key is None
             and not options
             and type(body) is bytes
-            and (batch := self._keyless_batches.get(topic)) is not None
+            and (batch := self._unkeyed_batches.get(topic)) is not None
             and (index := len(batch.bodies)) < batch.limit
             and (room_bytes := batch.request.room_bytes - len(body) - MESSAGE_COST_BYTES) >= 0
         ):
@@ -125,7 +125,7 @@ class Producer:
         pending = await self.put(topic, bodies[position])
         if not all_bytes:
             return pending, 1
-        return pending, 1 + pending.batch.fill_turn(bodies, position + 1)  # type: ignore[arg-type]
+        return pending, 1 + pending.batch.fill(bodies, position + 1)  # type: ignore[arg-type]
 
     async def _put_record(self, topic: str, record: Record) -> tuple[Batch, int]:
         """Queue any message, waiting for room if it must. Return its batch, and its index there."""
@@ -133,7 +133,7 @@ class Producer:
         if (batch := sender.join(topic, record, self._timeout_s)) is not None:
             return batch, len(batch.bodies) - 1
         _, _, size_bytes, *_ = record
-        open_requests = [pipeline.open for pipeline in sender.outboxes.values() if pipeline.open is not None]
+        open_requests = [pipeline.open for pipeline in sender.pipelines.values() if pipeline.open is not None]
         if any(request.room_bytes < size_bytes for request in open_requests):
             await trio.lowlevel.checkpoint()  # acknowledgements come in, and the full request goes out
         self._raise_from_callback()

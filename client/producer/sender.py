@@ -44,8 +44,8 @@ class Sender:
     """Puts messages in batches, and batches in the pipeline of their broker group. Each request stands alone."""
 
     def __init__(self, cluster: Cluster, routes: Routes, nursery: trio.Nursery) -> None:
-        self.turns: dict[Lane, Batch] = {}  # the batch that now takes each lane's messages without a key
-        self.outboxes: dict[str, SendPipeline] = {}
+        self.unkeyed_batches: dict[Lane, Batch] = {}  # the batch that now takes each lane's messages without a key
+        self.pipelines: dict[str, SendPipeline] = {}
         self._cluster = cluster
         self._routes = routes
         self._known = routes.known
@@ -54,11 +54,11 @@ class Sender:
         self._chained = False
         self._refusal: str | None = None
 
-    def outbox(self, group: BrokerGroup) -> SendPipeline:
-        if group.name not in self.outboxes:
-            self.outboxes[group.name] = SendPipeline(group, self, chained=self._chained)
-            self._nursery.start_soon(self.outboxes[group.name].run)
-        return self.outboxes[group.name]
+    def pipeline(self, group: BrokerGroup) -> SendPipeline:
+        if group.name not in self.pipelines:
+            self.pipelines[group.name] = SendPipeline(group, self, chained=self._chained)
+            self._nursery.start_soon(self.pipelines[group.name].run)
+        return self.pipelines[group.name]
 
     def join_labelled(self, topic: str, body: bytes, labels: tuple[Attributes, int], timeout_s: float) -> Batch | None:
         """A short cut for `join`: one more undelayed message with attributes, if its batch is open and has room.
@@ -71,8 +71,8 @@ class Sender:
             if shard_key is not None:
                 slots = self._known[topic].slots
                 name, queue = slots[queue_for_key(shard_key, len(slots))]
-                batch = self.outboxes[name].open.last[topic][queue]  # type: ignore[union-attr]
-            elif len((batch := self.turns[topic]).bodies) >= batch.limit:
+                batch = self.pipelines[name].open.last[topic][queue]  # type: ignore[union-attr]
+            elif len((batch := self.unkeyed_batches[topic]).bodies) >= batch.limit:
                 return None
         except (KeyError, AttributeError):
             return None
@@ -93,7 +93,7 @@ class Sender:
             return None
         _, _, shard_key, _ = attributes
         pinned = route.pinned(place, shard_key, dedup_key)
-        batch = None if pinned else self.turns.get(lane_of(topic, rule))
+        batch = None if pinned else self.unkeyed_batches.get(lane_of(topic, rule))
         if not (
             batch is not None
             and len(batch.bodies) < batch.limit
@@ -101,7 +101,7 @@ class Sender:
             and batch.request.takes(body, size_bytes, timeout_s)
         ):
             name, queue = pinned or route.next_slot(self._is_up)
-            request = self.outboxes[name].open if name in self.outboxes and name in route.confirmed else None
+            request = self.pipelines[name].open if name in self.pipelines and name in route.confirmed else None
             if request is None or not request.takes(body, size_bytes, timeout_s):
                 return None
             batch = self._batch_for(request, route, queue, rule, dedup_key, round_robin=not pinned)
@@ -165,7 +165,7 @@ class Sender:
             return None
         pinned = route.pinned(*choice)
         name, queue = pinned or route.next_slot(self._is_up)
-        pipeline = self.outboxes.get(name) or self.outbox(self._cluster.group(name))
+        pipeline = self.pipelines.get(name) or self.pipeline(self._cluster.group(name))
         check_body_size(body_bytes, pipeline.group.max_body_bytes)
         if name in route.confirmed and (request := pipeline.new_request(timeout_s, deadline)) is not None:
             return _Opening(pipeline, request, route, queue, not pinned)
@@ -177,7 +177,7 @@ class Sender:
             return
         pinned = route.pinned(*choice)
         name, _ = pinned or route.next_slot(self._is_up)
-        pipeline = self.outboxes[name]
+        pipeline = self.pipelines[name]
         if trio.current_time() >= deadline:
             raise pipeline.group.unavailable()
         may_move = not pinned and len(route.layout.shares) > 1
@@ -199,26 +199,26 @@ class Sender:
         if not round_robin:
             return request.batch_for(route.topic, queue, rule, dedup_key)
         lane = lane_of(route.topic, rule)
-        if (previous := self.turns.get(lane)) is not None:
+        if (previous := self.unkeyed_batches.get(lane)) is not None:
             route.unkeyed_sent += previous.count or len(previous.bodies)
-        batch = self.turns[lane] = request.open_batch(route.topic, queue, rule, None, shared=True)
+        batch = self.unkeyed_batches[lane] = request.open_batch(route.topic, queue, rule, None, shared=True)
         batch.limit = route.advance()
         return batch
 
     def _is_up(self, name: str) -> bool:
         group = self._cluster.groups.get(name)
-        pipeline = self.outboxes.get(name)
+        pipeline = self.pipelines.get(name)
         return group is not None and group.leader is not None and not (pipeline and pipeline.stalled)
 
     async def flush(self) -> None:
         """Wait until every request so far has finished."""
         await trio.lowlevel.checkpoint()
-        for request in [request for pipeline in self.outboxes.values() for request in pipeline.unfinished()]:
+        for request in [request for pipeline in self.pipelines.values() for request in pipeline.unfinished()]:
             await request.finished.wait()
 
     def close(self, owner: str) -> None:
         self._refusal = f"the {owner} is closed. Use it inside its `with` block."
-        for pipeline in self.outboxes.values():
+        for pipeline in self.pipelines.values():
             pipeline.close(f"the {owner} was closed")
 
     # What the pipelines report
@@ -261,7 +261,7 @@ class ChainedSender(Sender):
         return min((span.at_open for span in self._spans.values()), default=self._sealed)
 
     def _put_so_far(self) -> int:
-        requests = [pipeline.open for pipeline in self.outboxes.values() if pipeline.open is not None]
+        requests = [pipeline.open for pipeline in self.pipelines.values() if pipeline.open is not None]
         return self._sealed + sum([len(batch.bodies) for request in requests for batch in request.batches])
 
     def opened(self, request: Request) -> None:
@@ -281,7 +281,7 @@ class ChainedSender(Sender):
         if failure is not None and not self._broken:
             self._broken = True
             self.give_up(failure)
-            for pipeline in self.outboxes.values():
+            for pipeline in self.pipelines.values():
                 if pipeline.group is not request.group:
                     pipeline.drop_unsent(f"an earlier one failed: {failure}")
 

@@ -167,7 +167,7 @@ class Deciders:
         if broker_group not in self._by_name:
             self._cluster.check_open()
             group = self._cluster.group(broker_group)
-            self._by_name[broker_group] = Decider(group, self._sender.outbox(group))
+            self._by_name[broker_group] = Decider(group, self._sender.pipeline(group))
             self._cluster.nursery.start_soon(self._by_name[broker_group].run)
         return self._by_name[broker_group]
 

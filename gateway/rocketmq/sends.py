@@ -107,7 +107,7 @@ async def _request_for(native: NativeClient, topic: str, size_bytes: int) -> Nat
         route = await routes.find(topic, deadline())
         if group.name not in route.confirmed:
             await routes.confirm(route, group.name, deadline())
-    pipeline = native.sender.outbox(group)
+    pipeline = native.sender.pipeline(group)
     give_up_at = math.inf
     while (native_request := pipeline.open) is None or not native_request.takes(b"", size_bytes, TIMEOUT_S):
         if (native_request := pipeline.new_request(TIMEOUT_S, deadline())) is not None:
@@ -121,7 +121,7 @@ async def _request_for(native: NativeClient, topic: str, size_bytes: int) -> Nat
 
 
 def _wake_pipeline(native: NativeClient) -> None:
-    native.sender.outboxes[native.group.name].wake()
+    native.sender.pipelines[native.group.name].wake()
 
 
 def _expect_receipt(channel: ClientChannel, native: NativeClient, request: Request, batch: Batch, count: int) -> None:

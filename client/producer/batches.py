@@ -62,7 +62,7 @@ class Batch:
         "topic",
     )
 
-    def __init__(self, request: "Request", topic: str, queue: int, rule: Rule, dedup_key: str | None) -> None:
+    def __init__(self, request: "SendRequest", topic: str, queue: int, rule: Rule, dedup_key: str | None) -> None:
         self.request = request
         self.group = request.group
         self.finished = request.finished
@@ -137,7 +137,7 @@ class Batch:
         return tuple.__new__(Receipt, fields)  # which skips a call in Python for each message
 
 
-class Request:
+class SendRequest:
     """The batches that go to one broker group in one `Send`."""
 
     def __init__(self, group: BrokerGroup, timeout_s: float, deadline: float, *, chained: bool) -> None:

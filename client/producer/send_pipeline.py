@@ -7,7 +7,7 @@ from typing import Protocol
 import trio
 from msgspec.structs import replace
 
-from mqcluster.client.producer.batches import Request
+from mqcluster.client.producer.batches import SendRequest
 from mqcluster.client.routing.broker_group import BrokerGroup, Call
 from mqcluster.protocol.errors import (
     Error,
@@ -35,9 +35,9 @@ SendResult = tuple[PackedOutcome, ...] | Error
 class Watcher(Protocol):
     """What is told of each request's progress."""
 
-    def opened(self, request: Request) -> None: ...
-    def sealed(self, request: Request) -> None: ...
-    def finished(self, request: Request, failure: Error | None) -> None: ...
+    def opened(self, request: SendRequest) -> None: ...
+    def sealed(self, request: SendRequest) -> None: ...
+    def finished(self, request: SendRequest, failure: Error | None) -> None: ...
 
 
 class SendPipeline:
@@ -48,7 +48,7 @@ class SendPipeline:
 
     def __init__(self, group: BrokerGroup, watcher: Watcher, *, chained: bool) -> None:
         self.group = group
-        self.open: Request | None = None
+        self.open: SendRequest | None = None
         self.last_messages = 0  # how many the last request had
         self._clock = current_clock()
         self._watcher = watcher
@@ -57,7 +57,7 @@ class SendPipeline:
         self._failure: Error | None = None
         self._producer_id = self._sequence = 0
         self._used_at = -math.inf
-        self._in_flight: dict[int, Request] = {}
+        self._in_flight: dict[int, SendRequest] = {}
         self._in_flight_bytes = 0
         self._renewing = trio.Lock()
         self._filling = Signal()
@@ -74,7 +74,7 @@ class SendPipeline:
             return False
         return oldest.call.sent_at < self._clock.monotonic() - _STALLED_S
 
-    def unfinished(self) -> list[Request]:
+    def unfinished(self) -> list[SendRequest]:
         return [*self._in_flight.values(), *filter(None, [self.open])]
 
     async def run(self) -> None:
@@ -94,13 +94,13 @@ class SendPipeline:
                     self.open = None
                     self._finish(request, self.group.unavailable())
 
-    def new_request(self, timeout_s: float, deadline: float) -> Request | None:
+    def new_request(self, timeout_s: float, deadline: float) -> SendRequest | None:
         """Send the open request and return an empty one, if that needs no `wait`. Then `wake`, or `seal`."""
         if self.open is not None and self._has_window():
             self.seal()
         if self.open is not None or self._is_full() or self._needs_id():
             return None
-        request = Request(self.group, timeout_s, deadline, chained=self._chained)
+        request = SendRequest(self.group, timeout_s, deadline, chained=self._chained)
         self._watcher.opened(request)
         self.open = request
         return request
@@ -163,7 +163,7 @@ class SendPipeline:
     def _needs_id(self) -> bool:
         return not self._in_flight and trio.current_time() - self._used_at > _RENEW_AFTER_S
 
-    def _answered(self, request: Request, result: SendResult, blob: memoryview) -> None:
+    def _answered(self, request: SendRequest, result: SendResult, blob: memoryview) -> None:
         call = request.call
         assert call is not None
         if isinstance(result, OutOfSequence):
@@ -180,7 +180,7 @@ class SendPipeline:
             result = UnknownOutcome(f"the message may or may not be stored. A second attempt was refused: {result}")
         self._finish(request, result)
 
-    def _fail(self, request: Request, why: str, *, never_stored: bool = False) -> None:
+    def _fail(self, request: SendRequest, why: str, *, never_stored: bool = False) -> None:
         call = request.call
         if call is not None and request.sequence in self._in_flight:
             self.group.withdraw(call)
@@ -189,7 +189,7 @@ class SendPipeline:
             else:
                 self._finish(request, Refused(f"the message was not stored, since {why}"))
 
-    def _finish(self, request: Request, result: SendResult) -> None:
+    def _finish(self, request: SendRequest, result: SendResult) -> None:
         if self._in_flight.pop(request.sequence, None) is not None:
             self._in_flight_bytes -= request.size_bytes
         request.call = None
@@ -208,7 +208,7 @@ class SendPipeline:
         if failure is not None and self._chained:
             self._fail_successors(request, failure)
 
-    def _fail_successors(self, failed: Request, failure: Error) -> None:
+    def _fail_successors(self, failed: SendRequest, failure: Error) -> None:
         """The broker stores a request only after the one before it, so if that never happens, neither do these."""
         why = f"an earlier one failed: {self._failure}"
         later = [request for sequence, request in self._in_flight.items() if sequence > failed.sequence > 0]

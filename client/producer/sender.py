@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import trio
 
-from mqcluster.client.producer.batches import MESSAGE_COST_BYTES, Batch, Lane, Request, Rule, can_share, lane_of
+from mqcluster.client.producer.batches import MESSAGE_COST_BYTES, Batch, Lane, Rule, SendRequest, can_share, lane_of
 from mqcluster.client.producer.records import QueueChoice, Record, WholeBatch, queue_choice
 from mqcluster.client.producer.send_pipeline import SendPipeline
 from mqcluster.client.routing.broker_group import BrokerGroup
@@ -26,7 +26,7 @@ class _Opening(NamedTuple):
     """An empty request, and the queue that its first batch is for."""
 
     pipeline: SendPipeline
-    request: Request
+    request: SendRequest
     route: Route
     queue: int
     round_robin: bool  # the round robin chose the queue, and not the caller or a key
@@ -194,7 +194,7 @@ class Sender:
                 waiting.cancel()
 
     def _batch_for(
-        self, request: Request, route: Route, queue: int, rule: Rule, dedup_key: str | None, *, round_robin: bool
+        self, request: SendRequest, route: Route, queue: int, rule: Rule, dedup_key: str | None, *, round_robin: bool
     ) -> Batch:
         if not round_robin:
             return request.batch_for(route.topic, queue, rule, dedup_key)
@@ -223,13 +223,13 @@ class Sender:
 
     # What the pipelines report
 
-    def opened(self, request: Request) -> None:
+    def opened(self, request: SendRequest) -> None:
         pass
 
-    def sealed(self, request: Request) -> None:
+    def sealed(self, request: SendRequest) -> None:
         pass
 
-    def finished(self, request: Request, failure: Error | None) -> None:
+    def finished(self, request: SendRequest, failure: Error | None) -> None:
         if failure is not None:
             for batch in request.batches:
                 if isinstance(batch.outcome, NotFound | InvalidRequest | AccessDenied):  # its route may be stale
@@ -254,7 +254,7 @@ class ChainedSender(Sender):
         self._chained = True
         self._sealed = 0
         self._broken = False
-        self._spans: dict[Request, _PutRange] = {}  # of the requests that are not known to be stored
+        self._spans: dict[SendRequest, _PutRange] = {}  # of the requests that are not known to be stored
 
     @property
     def stored(self) -> int:
@@ -264,14 +264,14 @@ class ChainedSender(Sender):
         requests = [pipeline.open for pipeline in self.pipelines.values() if pipeline.open is not None]
         return self._sealed + sum([len(batch.bodies) for request in requests for batch in request.batches])
 
-    def opened(self, request: Request) -> None:
+    def opened(self, request: SendRequest) -> None:
         self._spans[request] = _PutRange(self._put_so_far())
 
-    def sealed(self, request: Request) -> None:
+    def sealed(self, request: SendRequest) -> None:
         self._sealed += request.messages
         self._spans[request].at_seal = self._put_so_far()
 
-    def finished(self, request: Request, failure: Error | None) -> None:
+    def finished(self, request: SendRequest, failure: Error | None) -> None:
         if failure is None or isinstance(failure, UnknownOutcome):
             self.possibly_stored = max(self.possibly_stored, self._spans[request].at_seal)
         if failure is None:

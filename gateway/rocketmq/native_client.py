@@ -7,7 +7,7 @@ from itertools import count
 import trio
 
 from mqcluster.client.admin.admin import Admin
-from mqcluster.client.producer.batches import Request as SendRequest
+from mqcluster.client.producer.batches import SendRequest
 from mqcluster.client.producer.request_reply import ReplyMailbox
 from mqcluster.client.producer.sender import Sender
 from mqcluster.client.producer.transactions import Deciders

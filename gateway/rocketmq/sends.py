@@ -6,7 +6,7 @@ from functools import partial
 import trio
 
 from mqcluster.client.producer.batches import Batch, Rule
-from mqcluster.client.producer.batches import Request as NativeRequest
+from mqcluster.client.producer.batches import SendRequest as NativeRequest
 from mqcluster.cluster.auth.users import PRODUCE
 from mqcluster.gateway.rocketmq import replies, retries
 from mqcluster.gateway.rocketmq.bodies import split_batch

@@ -56,7 +56,7 @@ class Client:
         self._routes = Routes(cluster)
         self._sender = Sender(cluster, self._routes, cluster.nursery)
         self._deciders = Deciders(cluster, self._sender)
-        self._inboxes: dict[str, ReplyMailbox] = {}
+        self._mailboxes: dict[str, ReplyMailbox] = {}
         self.admin = Admin(cluster, self._deciders, timeout_s)
 
     def _close(self) -> None:
@@ -182,9 +182,9 @@ class Client:
         timeout_s = self._seconds(timeout)
         deadline = trio.current_time() + timeout_s
         name, queue = await self._sender.choose(topic, record, deadline)
-        if (mailbox := self._inboxes.get(name)) is None:
+        if (mailbox := self._mailboxes.get(name)) is None:
             user = self._cluster.credentials.current().claim.user
-            mailbox = self._inboxes[name] = ReplyMailbox(self._cluster.group(name), user)
+            mailbox = self._mailboxes[name] = ReplyMailbox(self._cluster.group(name), user)
         if not mailbox.started:
             await mailbox.start(deadline)
             timeout_s = max(0.0, deadline - trio.current_time())

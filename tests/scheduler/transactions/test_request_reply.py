@@ -147,13 +147,13 @@ async def test_a_reply_that_comes_after_its_deadline_answers_no_other_request(cl
 async def test_an_answer_that_a_busy_caller_reads_late_does_not_shorten_its_deadlines(client, monkeypatch):
     async with responding(client, lambda message: message.body) as nursery:
         await client.request("t", b"warm")
-        receive = client._inboxes["default"]._receive
+        receive = client._mailboxes["default"]._receive
 
         def receive_late(*arguments):
             time.sleep(0.5)
             receive(*arguments)
 
-        monkeypatch.setattr(client._inboxes["default"], "_receive", receive_late)
+        monkeypatch.setattr(client._mailboxes["default"], "_receive", receive_late)
         for _ in range(2):  # the first is answered through the poll that was open already
             await client.request("t", b"read late")
         asked_ms = time.time() * 1000

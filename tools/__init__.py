@@ -1,0 +1,1 @@
+"""Programs for working on mqcluster. They are not installed with it."""

@@ -35,7 +35,8 @@ def load(measurement):
 
 def take_samples(bench, functions):
     """Take the measurements in turn in each run, so that a slow minute falls on both sides of a ratio."""
-    samples, failed = {}, set()
+    samples = {}
+    failed = set()
     for run in range(bench.runs):
         for measurement, function in functions.items():
             if measurement in failed or (run and getattr(function, "once", False)):

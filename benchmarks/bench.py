@@ -35,9 +35,13 @@ class BenchError(Exception):
 
 
 class Bench(ExitStack):
+    """One run's sizes and scratch space. What a measurement enters here is closed with it."""
+
     def __init__(self, root, runs, scale):
         super().__init__()
-        self.root, self.runs, self.scale = root, runs, scale
+        self.root = root
+        self.runs = runs
+        self.scale = scale
         self._shared = {}
 
     def count(self, full):
@@ -61,7 +65,8 @@ class Bench(ExitStack):
             os.sync()  # so the next measurement does not pay for this one's deletions
 
     def need_space(self, full_bytes):
-        needed_bytes, free_bytes = self.count(full_bytes) + GB, shutil.disk_usage(self.root).free
+        needed_bytes = self.count(full_bytes) + GB
+        free_bytes = shutil.disk_usage(self.root).free
         if free_bytes < needed_bytes:
             raise BenchError(
                 f"this needs {needed_bytes / GB:.0f} GB in {self.root.parent}, which has {free_bytes / GB:.0f} GB "

@@ -18,6 +18,8 @@ class Measurement(NamedTuple):
 
 
 class Figure(NamedTuple):
+    """One of the numbers that a measurement gives."""
+
     measurement: Measurement
     key: str | None = None  # None: the keys are ways to do one job, and the best is taken
     label: str = ""
@@ -35,6 +37,8 @@ class Target(NamedTuple):
 
 
 class Row(NamedTuple):
+    """One line of the results: our figure, the one that it is compared with, and its targets."""
+
     name: str
     title: str
     unit: str  # more is better if it ends in "/s", and otherwise less is
@@ -49,6 +53,8 @@ class Row(NamedTuple):
 
 
 class Summary(NamedTuple):
+    """The median and the range of a figure's samples."""
+
     key: str
     median: float
     low: float

@@ -46,7 +46,8 @@ def document(rows, samples):
 
 
 def _judge(row, samples):
-    ours, reference = summarise(row, row.ours, samples), summarise(row, row.reference, samples)
+    ours = summarise(row, row.ours, samples)
+    reference = summarise(row, row.reference, samples)
     ratio = ours.median / reference.median if ours and reference else None
     return ours, reference, ratio, verdict(row, ours, reference)
 

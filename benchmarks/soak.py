@@ -52,7 +52,8 @@ def _files_mb(paths):
 
 async def _sample(group, client):
     (status,) = await client.admin.status()
-    folders, processes = list(map(group.data_dir, group.addresses)), group.processes.values()
+    folders = list(map(group.data_dir, group.addresses))
+    processes = group.processes.values()
     return Sample(
         status.log_bytes / MB,
         max(_files_mb(path for path in folder.iterdir() if STATE_FILE not in path.name) for folder in folders),
@@ -80,7 +81,8 @@ def judge(samples, remembered):
 
 
 async def _soak(group, duration_s):
-    samples, remembered = [], []
+    samples = []
+    remembered = []
     async with mqcluster.connect(group.servers) as client, background() as nursery:
         load = Load(client, group.servers)
         await nursery.start(load.run)

@@ -9,7 +9,7 @@ import trio
 import mqcluster
 
 _BULK = [bytes(16_000)] * 25
-_LONG_TIMERS = 30  # each waits for as many seconds, through several cuts
+_LONG_TIMERS = 30  # each waits for as many seconds, through several truncations of the log
 _KINDS = (
     *("MB sent", "messages handled", "retries", "dead letters", "timers released", "long timers cancelled"),
     *("commits", "checks", "repeats refused", "passing topics and clients"),
@@ -17,11 +17,15 @@ _KINDS = (
 
 
 class Load:
+    """Sends plain, delayed and transactional messages without end, and consumes them."""
+
     def __init__(self, client, servers):
         self.counts = dict.fromkeys(_KINDS, 0)
         self.remembered = 0  # things that the brokers keep in mind for an hour
-        self._client, self._servers = client, servers
-        self._long_timers, self._numbers = deque(), count()
+        self._client = client
+        self._servers = servers
+        self._long_timers = deque()
+        self._numbers = count()
 
     async def run(self, task_status):
         client = self._client

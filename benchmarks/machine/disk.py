@@ -15,7 +15,8 @@ _WRITERS = 3
 
 def _write(prefix, block, flags, seconds):
     """Return the MB/s of one writer. Threads will do, since each call releases the interpreter's lock."""
-    start, fd = time.perf_counter(), None
+    start = time.perf_counter()
+    fd = None
     for address in during(seconds, itertools.count(0, len(block))):
         if address % SEGMENT_BYTES == 0:
             if fd is not None:

@@ -25,7 +25,8 @@ def _serve(path, upstream, followers):
     """Pass each body on, sync it, wait for one follower if there are any, and answer with a byte."""
     fd = os.open(path, os.O_WRONLY | os.O_CREAT)
     os.posix_fallocate(fd, 0, SEGMENT_BYTES)
-    acks, written = dict.fromkeys(followers, 0), 0
+    acks = dict.fromkeys(followers, 0)
+    written = 0
     with suppress(ConnectionError):
         # A follower that has fallen behind catches up with one sync.
         while data := upstream.recv(65536):
@@ -33,7 +34,8 @@ def _serve(path, upstream, followers):
                 follower.sendall(data)
             os.write(fd, data)
             os.fdatasync(fd)
-            answered, written = written // _BODY_BYTES, written + len(data)
+            answered = written // _BODY_BYTES
+            written = written + len(data)
             while followers and max(acks.values()) < written // _BODY_BYTES:
                 for follower in select.select(followers, [], [])[0]:
                     acks[follower] += len(follower.recv(65536))

@@ -33,7 +33,8 @@ class Tally:
     """A handler that ends its consumer after the last message."""
 
     def __init__(self, count):
-        self.left_bytes, self.stop = count * 100, None
+        self.left_bytes = count * 100
+        self.stop = None
 
     def handle(self, message):
         self.left_bytes -= len(message.body)
@@ -155,7 +156,8 @@ APIS = ("trio", "aio", "blocking")
 
 @on_group
 async def sending(bench, group, client):
-    figures, stored = defaultdict(list), 0
+    figures = defaultdict(list)
+    stored = 0
     for name, work in (("send", _send), ("put", _put), ("keyed", _keyed)):
         for api in APIS * _ROUNDS:
             result, elapsed_s = await _through(api, group.servers, work, bench.seconds(_SEND_S))

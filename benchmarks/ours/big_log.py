@@ -1,4 +1,4 @@
-"""One log, grown to 10 GB: memory and restarts at 1 GB and 10 GB, and seeding at 5 GB on the way."""
+"""One log, grown to 10 GB: memory and restarts at 1 GB and 10 GB, and a snapshot at 5 GB on the way."""
 
 import os
 import shutil
@@ -21,8 +21,8 @@ async def grow(bench, group, client):
     results = {"fill MB at 1": await _fill(group, client, bench.count(GB))}
     results["restart s at 1"], results["restart MB at 1"] = await _restarts(bench, group, client)
     halfway_mb = await _fill(group, client, bench.count(5 * GB))
-    seedings = [await _seed(bench, group, client) for _ in range(bench.runs)]
-    results |= {key: [seeding[key] for seeding in seedings] for key in seedings[0]}
+    snapshots = [await _install_snapshot(bench, group, client) for _ in range(bench.runs)]
+    results |= {key: [snapshot[key] for snapshot in snapshots] for key in snapshots[0]}
     results["fill MB at 10"] = max(halfway_mb, await _fill(group, client, bench.count(10 * GB)))
     results["restart s at 10"], results["restart MB at 10"] = await _restarts(bench, group, client)
     return results
@@ -45,7 +45,8 @@ async def _append(client, size_bytes):
 
 async def _restarts(bench, group, client):
     """Kill the leader, and time it until it leads again, stores a message and reads the oldest."""
-    times_s, memories_mb = [], []
+    times_s = []
+    memories_mb = []
     for _ in range(bench.runs):
         await _append(client, bench.count(_TAIL_BYTES))
         address = (await settled(client)).leader
@@ -62,22 +63,24 @@ async def _restarts(bench, group, client):
     return times_s, memories_mb
 
 
-async def _seed(bench, group, client):
-    status, (address,) = await settled(client), free_addresses(1)
+async def _install_snapshot(bench, group, client):
+    status = await settled(client)
+    (address,) = free_addresses(1)
     copy_s = _time_copy(bench, group.data_dir(status.leader), status.log_bytes)
     async with peaks_mb(group) as peaks:
         start = time.perf_counter()
         group.start(address)
         await settled(client, brokers=4)
-        seed_s = time.perf_counter() - start
+        snapshot_s = time.perf_counter() - start
     await client.admin.leave(address)
     group.kill(address)
     shutil.rmtree(group.data_dir(address))
-    log_mb, seeded_mb = status.log_bytes / MB, peaks.pop(address)
+    log_mb = status.log_bytes / MB
+    newcomer_mb = peaks.pop(address)
     return {
-        "seed MB/s": log_mb / seed_s,
+        "seed MB/s": log_mb / snapshot_s,
         "copy MB/s": log_mb / copy_s,
-        "seeded MB": seeded_mb,
+        "seeded MB": newcomer_mb,
         "seeding MB": max(peaks.values()),
     }
 

@@ -19,7 +19,9 @@ async def _time_command(group, *arguments, stdout=None):
 
 @on_group
 async def lines(bench, group, client):
-    count, source, copy = bench.count(1_000_000), group.root / "in.txt", group.root / "out.txt"
+    count = bench.count(1_000_000)
+    source = group.root / "in.txt"
+    copy = group.root / "out.txt"
     with source.open("wb") as file:
         for chunk in chunks_of(75, count):  # 100 characters in base64
             file.writelines(base64.b64encode(body) + b"\n" for body in chunk)

@@ -80,7 +80,9 @@ def _stamped():
 
 @on_group
 async def send_to_handler(bench, group, client):
-    count, times_s, done = bench.count(2000), [], trio.Event()
+    count = bench.count(2000)
+    times_s = []
+    done = trio.Event()
 
     async def handle(message):
         times_s.append(time.perf_counter() - _STAMP.unpack_from(message.body)[0])

@@ -18,7 +18,7 @@ _BUSY_TOPICS = 100
 _TOPICS = 10_000
 _CONSUMERS = 2000
 _AT_ONCE = 100
-# Members doze after 10 s without a message. Their long polls end every 60 s, so that is a whole cycle.
+# Members go idle after 10 s without a message. Their long polls end every 60 s, so that is a whole cycle.
 _SETTLING_S = 13
 _WATCHING_S = 60
 
@@ -38,7 +38,8 @@ async def create_topics(client, names):
 async def _put_round(bench, client, topics):
     for topic in topics:
         await client.send(topic, b"")
-    start, turns = time.perf_counter(), itertools.cycle(topics)
+    start = time.perf_counter()
+    turns = itertools.cycle(topics)
     async with client.producer() as producer:
         for chunk in chunks_for(100, bench.seconds(1.5)):
             for body, topic in zip(chunk, turns, strict=False):
@@ -49,13 +50,16 @@ async def _put_round(bench, client, topics):
 @on_group
 async def topics(bench, group, client):
     names = [f"topic-{number:05}" for number in range(max(bench.count(_TOPICS), _BUSY_TOPICS))]
-    busy, rates, stored = names[:: len(names) // _BUSY_TOPICS][:_BUSY_TOPICS], {}, 0
+    busy = names[:: len(names) // _BUSY_TOPICS][:_BUSY_TOPICS]
+    rates = {}
+    stored = 0
     shuffled = random.Random(0).sample(names, len(names))
     for key, new, used in (("few", busy, busy), ("many", names, busy), ("all", (), shuffled)):
         await create_topics(client, new)
         await trio.sleep(bench.seconds(1.5))  # for the checkpoint
         count, elapsed_s = await _put_round(bench, client, used)
-        rates[key], stored = count / elapsed_s, stored + count + len(used)
+        rates[key] = count / elapsed_s
+        stored = stored + count + len(used)
     expect("messages in the topics", sum(topic.messages for topic in await client.admin.topics()), stored)
     return rates
 
@@ -81,7 +85,8 @@ async def idle_consumers(bench, group, client):
     gc.disable()
     bench.callback(gc.enable)
     without = await _percent_of_a_core(group, bench.seconds(5))
-    term, readers = (await settled(client)).term, []
+    term = (await settled(client)).term
+    readers = []
     async with trio.open_nursery() as nursery:
 
         async def consume(name, task_status):

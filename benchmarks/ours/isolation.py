@@ -59,7 +59,8 @@ def _other(job, group, figures):
         process.stdout.readline()
         start = trio.current_time()
         yield
-        elapsed_s, total = trio.current_time() - start, process.communicate(b"\n")[0]
+        elapsed_s = trio.current_time() - start
+        total = process.communicate(b"\n")[0]
     expect("the other client's exit status", process.returncode, 0)
     figures["its rate"] = int(total) / elapsed_s
     figures["its MB/s"] = figures["its rate"] / MB
@@ -70,7 +71,8 @@ async def _beside(job, bench, group, client, probe):
         return percentiles_ms(await time_each(probe, bodies_for(100, bench.seconds(_PROBE_S))))["p99"]
 
     await client.send("probe", b"")
-    term, figures = (await settled(client)).term, {"alone": await p99()}
+    term = (await settled(client)).term
+    figures = {"alone": await p99()}
     with _other(job, group, figures):
         figures["beside"] = await p99()
     expect("the term", (await client.admin.status())[0].term, term)

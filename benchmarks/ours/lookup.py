@@ -14,7 +14,8 @@ _LOOKUPS = 300
 
 async def put_with_keys(client, chunks):
     """Give each message a key of its own, its number. Return how many were acknowledged, and in how many seconds."""
-    numbers, start = count(), time.perf_counter()
+    numbers = count()
+    start = time.perf_counter()
     async with client.producer() as producer:
         for chunk in chunks:
             for body, number in zip(chunk, numbers, strict=False):
@@ -26,10 +27,10 @@ async def put_with_keys(client, chunks):
 async def find(client, number):
     """Return the one message with this number, and the seconds that it took."""
     start = time.perf_counter()
-    stories = await client.admin.find_messages(TOPIC, f"order-{number}")
+    traces = await client.admin.find_messages(TOPIC, f"order-{number}")
     elapsed_s = time.perf_counter() - start
-    expect("the keys that were found", [story.message.keys for story in stories], [[f"order-{number}"]])
-    return stories[0].message, elapsed_s
+    expect("the keys that were found", [trace.message.keys for trace in traces], [[f"order-{number}"]])
+    return traces[0].message, elapsed_s
 
 
 @on_group
@@ -51,7 +52,8 @@ async def ten_million(bench, group, client):
         successor = next(member.address for member in status.members if member.address != status.leader)
         await client.admin.transfer(successor)
         _, failover_s = await find(client, stored - 1)
-    finding_s, showing_s = [], []
+    finding_s = []
+    showing_s = []
     for number in random.Random(0).choices(range(stored), k=_LOOKUPS):
         message, found_s = await find(client, number)
         start = time.perf_counter()

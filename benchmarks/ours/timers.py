@@ -94,7 +94,8 @@ async def distinct_backlog(bench, group, client):
 
 @on_group
 async def sends_in_backlog(bench, group, client, kind):
-    count, released = max(bench.count(_LEVEL_BACKLOG), _LEAST_BACKLOG), trio.Event()
+    count = max(bench.count(_LEVEL_BACKLOG), _LEAST_BACKLOG)
+    released = trio.Event()
     await {"level": _schedule_level, "distinct": _schedule_distinct}[kind](client, count)
     await _make_due(group, client, count)
     backlog = await _waiting(client)  # it also waits out the election
@@ -115,7 +116,8 @@ async def sends_in_backlog(bench, group, client, kind):
 @on_group
 async def lateness(bench, group, client):
     """Each timer is sent half a second before it is due, so scheduling and releasing go on together."""
-    count, late_s = bench.count(3 * _TIMERS_PER_S), []
+    count = bench.count(3 * _TIMERS_PER_S)
+    late_s = []
     bodies = _bodies(100, count)
 
     async def schedule():
@@ -138,7 +140,9 @@ async def lateness(bench, group, client):
 @on_group
 async def ten_million(bench, group, client):
     bench.need_space(5 * GB)
-    count, failovers, rng = bench.count(10_000_000), range(bench.runs + 2), random.Random(0)
+    count = bench.count(10_000_000)
+    failovers = range(bench.runs + 2)
+    rng = random.Random(0)
     results = {"idle MB": largest_mb(group)}
     results["idle ms"] = [await time_failover_ms(group, client, signal.SIGKILL) for _ in failovers]
     async with client.producer() as producer:

@@ -21,7 +21,8 @@ _ROUNDS = 5
 @on_group
 async def committing(bench, group, client):
     """Transactions and plain sends take turns, since a machine's speed drifts over the length of a run."""
-    rates, stored = {"commit": [], "send": []}, 0
+    rates = {"commit": [], "send": []}
+    stored = 0
     for name, send in (("commit", partial(commit, client)), ("send", client.send)) * _ROUNDS:
         count, elapsed_s = await workloads.in_tasks([send] * _TASKS, TOPIC, bench.seconds(0.5))
         rates[name].append(count / elapsed_s)
@@ -41,7 +42,10 @@ async def request(bench, group, client):
 @on_group
 async def undecided(bench, group, client):
     """Memory and the rate of ordinary sends: with no undecided transactions, a tenth of them, and all."""
-    count, body, results, made = bench.count(100_000), body_pool(100)[0][0], {}, 0
+    count = bench.count(100_000)
+    body = body_pool(100)[0][0]
+    results = {}
+    made = 0
 
     async def leave_undecided(until):
         nonlocal made

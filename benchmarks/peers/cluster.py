@@ -25,7 +25,8 @@ class Cluster:
     """Three brokers, numbered from 0, with their data and logs under `root`. Leaving the block kills them."""
 
     def __init__(self, root):
-        self.root, self.processes = root, {}
+        self.root = root
+        self.processes = {}
 
     def __enter__(self):
         try:

@@ -23,7 +23,8 @@ def run_tool(*command, **options):
 def from_maven(name, *coordinates):
     """Return a class path with each group:artifact:version, and all that they need."""
     home = CACHE_DIR / name
-    pom, installed = home / "pom.xml", home / "installed.xml"
+    pom = home / "pom.xml"
+    installed = home / "installed.xml"
     wanted = _POM.format("".join(_DEPENDENCY.format(*coordinate.split(":")) for coordinate in coordinates))
     if not installed.exists() or installed.read_text() != wanted:
         shutil.rmtree(home, ignore_errors=True)

@@ -46,6 +46,8 @@ def install():
 
 
 class Kafka(Cluster):
+    """Configures and starts the Kafka nodes."""
+
     def __init__(self, root):
         super().__init__(root)
         self._java = ["java", QUIET, "-cp", install()]

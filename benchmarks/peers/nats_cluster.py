@@ -34,8 +34,10 @@ class Nats(Cluster):
 
     def __init__(self, root):
         super().__init__(root)
-        self._binary, addresses = install(), free_addresses(6)
-        self._clients, self._routes = addresses[:3], addresses[3:]
+        self._binary = install()
+        addresses = free_addresses(6)
+        self._clients = addresses[:3]
+        self._routes = addresses[3:]
 
     def start(self, node):
         routes = [f"nats://{route}" for route in self._routes]

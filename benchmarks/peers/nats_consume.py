@@ -19,7 +19,10 @@ class Tally:
     """Counts what is read. Its two handlers are the callbacks that nats-py calls."""
 
     def __init__(self, count):
-        self.count, self.read, self.read_bytes, self.done = count, 0, 0, asyncio.Event()
+        self.count = count
+        self.read = 0
+        self.read_bytes = 0
+        self.done = asyncio.Event()
 
     async def take(self, message):
         self.read += 1
@@ -34,7 +37,8 @@ class Tally:
 
 async def _add_durable(nc, name, **settings):
     """Create a replicated consumer with explicit acks, led by the server that the client is connected to."""
-    js, here = nc.jetstream(), (await nc.jetstream().stream_info(TOPIC)).cluster.leader
+    js = nc.jetstream()
+    here = (await nc.jetstream().stream_info(TOPIC)).cluster.leader
     await js.add_consumer(
         TOPIC, durable_name=name, ack_policy=AckPolicy.EXPLICIT, max_ack_pending=_ACKS_PENDING, **settings
     )
@@ -77,7 +81,8 @@ async def _fetch(nc, name, tally, handle):
 
 async def _raw_pull(nc, name, tally, handle):
     """Pull requests sent ahead by hand, with a callback on their inbox. It spares `fetch`'s wait per message."""
-    inbox, asked = nc.new_inbox(), 0
+    inbox = nc.new_inbox()
+    asked = 0
     await nc.subscribe(inbox, cb=handle)
     while asked < tally.count:
         if asked - tally.read < 4 * _BATCH:
@@ -92,9 +97,11 @@ async def _raw_pull(nc, name, tally, handle):
 async def _rates(nc, count, ways, acks):
     """Fill the stream, and read all of it in each way. With acks, the clock runs until the server has them all."""
     await expect_stored(nc, await publish_raw(nc, chunks_of(100, count)))
-    js, rates = nc.jetstream(), {}
+    js = nc.jetstream()
+    rates = {}
     for number, (way, (add_consumer, read)) in enumerate(ways.items()):
-        name, tally = f"reader{number}", Tally(count)
+        name = f"reader{number}"
+        tally = Tally(count)
         await add_consumer(nc, name)
         start = time.perf_counter()
         await read(nc, name, tally, tally.take_and_ack if acks else tally.take)
@@ -127,10 +134,13 @@ def with_handler(bench):
 
 def send_to_handler(bench):
     """Publish 1,000 messages a second, and time each until a durable consumer's callback has it. Return the p50."""
-    count, body = bench.count(2000), body_pool(100)[0][0]
+    count = bench.count(2000)
+    body = body_pool(100)[0][0]
 
     async def measure(nc, add_consumer, read):
-        tally, sent_at, times_s = Tally(count), [], []
+        tally = Tally(count)
+        sent_at = []
+        times_s = []
 
         async def handle(message):
             times_s.append(time.perf_counter() - sent_at[tally.read])

@@ -19,8 +19,12 @@ class Window:
     """Raw publishes whose acknowledgements come to one inbox, where they are counted and not parsed."""
 
     def __init__(self, nc):
-        self.inbox, self.acked = nc.new_inbox(), 0
-        self._nc, self._wanted, self._refusal, self._reached = nc, 0, None, asyncio.Event()
+        self.inbox = nc.new_inbox()
+        self.acked = 0
+        self._nc = nc
+        self._wanted = 0
+        self._refusal = None
+        self._reached = asyncio.Event()
 
     async def __aenter__(self):
         self._subscription = await self._nc.subscribe(self.inbox, cb=self._on_ack)
@@ -60,7 +64,8 @@ async def publish_raw(nc, chunks, size=_WINDOW, routes=((TOPIC, None),)):
 
 
 async def _publish_async(nc, chunks):
-    js, sent = nc.jetstream(), 0
+    js = nc.jetstream()
+    sent = 0
     for chunk in chunks:
         for body in chunk:
             await js.publish_async(TOPIC, body)
@@ -76,7 +81,8 @@ async def _publish_with_few_acks(nc, chunks):
             for body in bodies:
                 await nc.publish(TOPIC, body)
             await nc.publish(TOPIC, last, window.inbox)
-            sent, asked = sent + len(bodies) + 1, asked + 1
+            sent = sent + len(bodies) + 1
+            asked = asked + 1
             await asyncio.sleep(0)
             await window.wait_for(asked - _WIDE_WINDOW // (len(bodies) + 1))
         await window.wait_for(asked)

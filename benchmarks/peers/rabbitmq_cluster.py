@@ -27,6 +27,8 @@ def _name(node):
 
 
 class RabbitMq(Cluster):
+    """Configures and starts the RabbitMQ nodes."""
+
     def __init__(self, root):
         super().__init__(root)
         self._bin = install()

@@ -67,7 +67,8 @@ class RocketMq(Cluster):
     def __init__(self, root, replicated=True, **settings):
         require_isolation()
         super().__init__(root)
-        self._class_path, self._nodes = install(), NODES if replicated else NODES[:1]
+        self._class_path = install()
+        self._nodes = NODES if replicated else NODES[:1]
         self._settings = _TUNED | (_REPLICATED if replicated else {}) | settings
 
     def launch(self):

@@ -86,8 +86,10 @@ def main(names, systems, runs, scale, parent, records, merge, json_file, chart):
         raise click.UsageError("the chart is SVG. Give --chart a name that ends in .svg.")
     for file in filter(None, (json_file, chart)):
         file.parent.mkdir(parents=True, exist_ok=True)
-    draw, document = chart and load("chart").draw, merged(merge)
-    jobs, results = {_ROWS[name].job for name in names or _ROWS}, document["results"]
+    draw = chart and load("chart").draw
+    document = merged(merge)
+    jobs = {_ROWS[name].job for name in names or _ROWS}
+    results = document["results"]
     source = f" Records: {records[0].name if records else 'made-up orders'}." if "records" in jobs else ""
     records = read_records(*records) if records else made_up_orders()
     classes = enter([system for system in _ALL if system in (systems or _ALL)])

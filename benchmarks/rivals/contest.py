@@ -15,7 +15,9 @@ from benchmarks.bench import GB, BenchError
 from benchmarks.rivals.rows import JOBS, LEFT_OUT, UNSYNCED
 
 _NOT_WARMED = ("start", "memory", "failover", "spread")
-_CALM_S, _CALM_PATIENCE_S, _CALM_CORES = 0.2, 2, 0.4
+_CALM_S = 0.2
+_CALM_PATIENCE_S = 2
+_CALM_CORES = 0.4
 
 
 def _attempt(what, action):

@@ -24,7 +24,8 @@ class Contestant(ExitStack):
 
     def __init__(self, bench, records):
         super().__init__()
-        self.bench, self.records = bench, records
+        self.bench = bench
+        self.records = records
 
     def start(self):
         started_at = self.launch(self.enter_context(self.bench.scratch()))
@@ -35,7 +36,8 @@ class Contestant(ExitStack):
 
     def peak_mb(self, job, seconds):
         with ThreadPoolExecutor(1) as pool:
-            peak_mb, load = 0, pool.submit(self.run, job._replace(verb="put"), self.clients[0], seconds)
+            peak_mb = 0
+            load = pool.submit(self.run, job._replace(verb="put"), self.clients[0], seconds)
             while not load.done():
                 peak_mb = max(peak_mb, self.largest_mb())
                 time.sleep(_SAMPLE_S)

@@ -9,8 +9,14 @@ from mqcluster.cli.bench.workloads import TASKS
 
 
 class Kafka(Peer):
-    version, cluster_type, clients = kafka_cluster.VERSION, kafka_cluster.Kafka, ("Java", "Python")
-    warm_up, rehearsal, committers = (2, 0), 4, TASKS
+    """Kafka's cluster and clients in the contest."""
+
+    version = kafka_cluster.VERSION
+    cluster_type = kafka_cluster.Kafka
+    clients = ("Java", "Python")
+    warm_up = (2, 0)
+    rehearsal = 4
+    committers = TASKS
     offsets_per_commit = 2  # the message, and the marker
 
     @staticmethod
@@ -19,8 +25,13 @@ class Kafka(Peer):
 
 
 class RocketMq(Peer):
-    version, cluster_type, clients = rocketmq_cluster.VERSION, rocketmq_cluster.RocketMq, ("Java", "Python")
-    warm_up, rehearsal = (2, 1), 4  # Python's requests warm the proxy
+    """RocketMQ's cluster and clients in the contest."""
+
+    version = rocketmq_cluster.VERSION
+    cluster_type = rocketmq_cluster.RocketMq
+    clients = ("Java", "Python")
+    warm_up = (2, 1)  # Python's requests warm the proxy
+    rehearsal = 4
 
     @staticmethod
     def install():
@@ -28,8 +39,14 @@ class RocketMq(Peer):
 
 
 class RabbitMq(Peer):
-    version, cluster_type, clients = rabbitmq_cluster.VERSION, rabbitmq_cluster.RabbitMq, ("Java", "Python")
-    warm_up, rehearsal, committers = (0.5, 0), 1, TASKS
+    """RabbitMQ's cluster and clients in the contest."""
+
+    version = rabbitmq_cluster.VERSION
+    cluster_type = rabbitmq_cluster.RabbitMq
+    clients = ("Java", "Python")
+    warm_up = (0.5, 0)
+    rehearsal = 1
+    committers = TASKS
 
     @staticmethod
     def install():
@@ -38,7 +55,11 @@ class RabbitMq(Peer):
 
 
 class Nats(Peer):
-    version, cluster_type, clients = nats_cluster.VERSION.removeprefix("v"), nats_cluster.Nats, ("Go", "Python")
+    """NATS's cluster and clients in the contest."""
+
+    version = nats_cluster.VERSION.removeprefix("v")
+    cluster_type = nats_cluster.Nats
+    clients = ("Go", "Python")
     warm_up = (0, 0)
 
     @staticmethod

@@ -14,6 +14,8 @@ _ADDRESSES = [f"127.0.0.1:{9400 + node}" for node in NODES]
 
 
 class _Brokers(Cluster):
+    """mqcluster's brokers with their RocketMQ gateways, started as a peer's cluster is."""
+
     def start(self, node):
         command = [sys.executable, "-P", "-m", "mqcluster", "join", "--broker-group", "bench", "--data-dir", str(node)]
         command += ["--listen", _ADDRESSES[node], "--peers", ",".join(_ADDRESSES)]
@@ -24,8 +26,13 @@ class _Brokers(Cluster):
 
 
 class Gateway(Peer):
-    version, cluster_type, clients = version("mqcluster"), _Brokers, ("Java",)
-    warm_up, rehearsal = (2,), 2
+    """The contestant that is mqcluster under RocketMQ's Java client."""
+
+    version = version("mqcluster")
+    cluster_type = _Brokers
+    clients = ("Java",)
+    warm_up = (2,)
+    rehearsal = 2
 
     @staticmethod
     def install():

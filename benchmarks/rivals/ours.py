@@ -20,6 +20,8 @@ _GIVE_UP_S = 300
 
 
 class Ours(Contestant):
+    """The contestant that is mqcluster under its own client."""
+
     def launch(self, root):
         async def first_ack(client):
             await client.admin.create_topic(TOPIC)

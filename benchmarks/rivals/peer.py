@@ -40,7 +40,8 @@ class Peer(Contestant):
     offsets_per_commit = 1
 
     def launch(self, root):
-        self._names, self._spread = (f"t{number}" for number in itertools.count()), None
+        self._names = (f"t{number}" for number in itertools.count())
+        self._spread = None
         self._records_file = root / "records"
         fields = ((body, (key or "").encode(), (tag or "").encode()) for body, key, tag in self.records)
         self._records_file.write_bytes(b"".join(b" ".join(map(base64.b64encode, each)) + b"\n" for each in fields))
@@ -112,7 +113,8 @@ class Peer(Contestant):
         """One failover is timed by both clients. They are connected to a node that survives."""
         topic, leader = self._create(job.kind)
         self._cluster.check_replicas(topic, leader)
-        survivor, process = (leader + 1) % len(NODES), self._cluster.processes[leader]
+        survivor = (leader + 1) % len(NODES)
+        process = self._cluster.processes[leader]
         for client in self.clients:
             self._ask(client, "hold", survivor, topic, _PATIENCE_S)
         time.sleep(_CALM_S * (1 + random.random()))  # at any point between two heartbeats

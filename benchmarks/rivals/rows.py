@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 from mqcluster.cli.bench.workloads import TASKS
 
-OURS, MACHINE, UNSYNCED = "mqcluster", "machine", "Kafka, no fsync"
+OURS = "mqcluster"
+MACHINE = "machine"
+UNSYNCED = "Kafka, no fsync"
 GATEWAY = "gateway"  # mqcluster, through RocketMQ's Java client
 RIVALS = ("Kafka", "RocketMQ", "RabbitMQ", "NATS")  # those that mqcluster is judged against
 SYSTEMS = (OURS, *RIVALS, UNSYNCED)
@@ -14,6 +16,8 @@ FAILOVER_LIMIT_S = 20  # a peer that takes longer is counted as taking this long
 
 
 class Job(NamedTuple):
+    """One piece of work that every broker is given."""
+
     verb: str
     argument: object = "-"
     kind: str = "plain"  # of the topic
@@ -53,6 +57,8 @@ LEFT_OUT = {
 
 
 class Row(NamedTuple):
+    """One line of the comparison, which shows one figure of a job."""
+
     name: str
     title: str
     unit: str

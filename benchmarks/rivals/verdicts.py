@@ -13,6 +13,8 @@ _GATEWAY_FLOOR = 0.5
 
 
 class Verdict(NamedTuple):
+    """How mqcluster compares with the best rival in one row."""
+
     best: str  # the best rival and its client, of those that were measured
     lead: float | None  # how many times better mqcluster is
     text: str

@@ -33,7 +33,8 @@ def _responding(servers, topic):
 
 
 def _rate(group, feature, interface, items, fields):
-    topic, servers = next(_topics), group.servers
+    topic = next(_topics)
+    servers = group.servers
     with blocking.connect(servers) as client:
         client.admin.create_topic(topic)
     for program, options in feature.before:
@@ -66,7 +67,8 @@ def _cells(bench, feature, records, fields):
 def main(names, runs, scale, parent, records):
     """Print each feature's items a second through each interface: at a usual size, and at ten times that."""
     fields = dict(zip(("key_field", "tag_field"), records[1:] if records else ("customer", "status"), strict=True))
-    records, lines = read_records(*records) if records else made_up_orders(), []
+    records = read_records(*records) if records else made_up_orders()
+    lines = []
     with open_bench(parent, runs, scale) as bench:
         for name in names or FEATURES:
             feature = FEATURES[name]

@@ -5,12 +5,16 @@ from typing import NamedTuple
 
 from benchmarks.sweep import programs
 
-MANY, SOME, FEW = 20_000, 1000, 100
+MANY = 20_000
+SOME = 1000
+FEW = 100
 _PRODUCE = "produce {topic} --file {file}"
 _CONSUME = "consume {topic} --count {count}"
 
 
 class Feature(NamedTuple):
+    """One feature to time: a program, and the command that does the same."""
+
     title: str
     program: Callable
     command: str = ""  # none, if the CLI does one item for each process

@@ -16,6 +16,8 @@ from mqcluster import aio, blocking
 
 
 class _WithoutAwait(ast.NodeTransformer):
+    """Turns an async program into its blocking form."""
+
     def visit_Await(self, node):
         return self.visit(node.value)
 
@@ -32,7 +34,8 @@ class _WithoutAwait(ast.NodeTransformer):
 
 def _blocking_programs():
     """An adapter around the blocking client would be timed too, so the programs themselves are rewritten."""
-    tree, names = _WithoutAwait().visit(ast.parse(inspect.getsource(programs))), {}
+    tree = _WithoutAwait().visit(ast.parse(inspect.getsource(programs)))
+    names = {}
     exec(compile(ast.fix_missing_locations(tree), programs.__file__, "exec"), names)
     return names
 
@@ -53,7 +56,8 @@ def time_program(api, servers, program, topic, items, *, compress=False, **optio
         with blocking.connect(servers, compress=compress) as client:
             client.admin.topic(topic)
             start = time.perf_counter()
-            count, seconds = _BLOCKING[program.__name__](client, topic, items, **options), time.perf_counter() - start
+            count = _BLOCKING[program.__name__](client, topic, items, **options)
+            seconds = time.perf_counter() - start
     else:
         count, seconds = trio.run(run, mqcluster) if api == "trio" else asyncio.run(run(aio))
     expect(f"items that {program.__name__} handled", count, len(items))

@@ -45,7 +45,9 @@ class Driver:
     """One that hangs or dies is started again for the next request."""
 
     def __init__(self, command, home):
-        self._command, self._home, self._process = command, home, None
+        self._command = command
+        self._home = home
+        self._process = None
         home.mkdir()
 
     def __enter__(self):

@@ -23,7 +23,8 @@ class Reading:
     """Reads in a task until it has `total` messages, which may be set later."""
 
     def __init__(self, reader):
-        self.total, self.first_at = math.inf, None
+        self.total = math.inf
+        self.first_at = None
         self.done_at = asyncio.create_task(self._read(reader))
 
     async def _read(self, reader):
@@ -48,7 +49,10 @@ class Request(AsyncExitStack):
 
     def __init__(self, library, address, topic, seconds, argument):
         super().__init__()
-        self._library, self._address, self._seconds, self._argument = library, address, float(seconds), argument
+        self._library = library
+        self._address = address
+        self._seconds = float(seconds)
+        self._argument = argument
         self._topic, _, count = topic.partition("*")
         self._topics = [library.Client.numbered(self._topic, n) for n in range(int(count))] if count else [topic]
         self._clients = []
@@ -133,7 +137,8 @@ class Request(AsyncExitStack):
         return await (await self._read(client)).finish(count)
 
     async def together(self):
-        client, chunks = await self._connect("pipelined"), self._chunks(BODY_BYTES)
+        client = await self._connect("pipelined")
+        chunks = self._chunks(BODY_BYTES)
         await self._put_all(client, [[(self._topic, _BODY, None, None)]])
         reading = await self._read(client)
         while not (reading.first_at or reading.done_at.done()):  # noqa: ASYNC110 - before the clock starts

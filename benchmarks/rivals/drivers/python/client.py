@@ -13,7 +13,8 @@ class BaseClient:
     """
 
     def __init__(self, address, mode):
-        self.address, self.mode = address, mode
+        self.address = address
+        self.mode = mode
 
     @staticmethod
     def numbered(topic, number):
@@ -32,5 +33,6 @@ class PushedReader:
 
     async def poll(self):
         await asyncio.sleep(0.002)
-        read_bytes, self.read_bytes = self.read_bytes, 0
+        read_bytes = self.read_bytes
+        self.read_bytes = 0
         return read_bytes

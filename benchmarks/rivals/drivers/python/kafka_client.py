@@ -38,12 +38,16 @@ def _in_thread(function, *arguments):
 
 
 class Client(BaseClient):
+    """Sends to Kafka, and opens readers."""
+
     @staticmethod
     def label(topic, body, key, tag):
         return topic, body, key, [("tag", tag.encode())] if tag else []
 
     async def open(self):
-        self._failure, self._reports, self._closed = None, [], False
+        self._failure = None
+        self._reports = []
+        self._closed = False
         settings = {"bootstrap.servers": self.address, "acks": "all", "enable.idempotence": True}
         if self.mode == "transactional":
             settings["transactional.id"] = str(uuid.uuid4())
@@ -110,6 +114,8 @@ class Client(BaseClient):
 
 
 class Reader:
+    """Reads a Kafka topic in a consumer group."""
+
     def __init__(self, address, topic):
         settings = {
             "bootstrap.servers": address,

@@ -16,6 +16,8 @@ _BATCH = 2000
 
 
 class Client(BaseClient):
+    """Sends to JetStream, and opens readers."""
+
     @staticmethod
     def numbered(topic, number):
         return f"{topic}.{number}"
@@ -28,7 +30,8 @@ class Client(BaseClient):
 
     async def open(self):
         self._nc = await nats.connect(self.address, allow_reconnect=False)
-        self._window, self._sent = await Window(self._nc).__aenter__(), 0
+        self._window = await Window(self._nc).__aenter__()
+        self._sent = 0
         return self
 
     async def send(self, topic, body):
@@ -37,7 +40,8 @@ class Client(BaseClient):
             raise BenchError(f"NATS refused a message: {answer.data}")
 
     async def put(self, chunk, due_ms=None):
-        publish, inbox = self._nc.publish, self._window.inbox
+        publish = self._nc.publish
+        inbox = self._window.inbox
         if due_ms:  # each schedule needs a subject of its own
             schedule = time.strftime("@at %Y-%m-%dT%H:%M:%SZ", time.gmtime(due_ms / 1000))
             for number, (topic, body, _, _) in enumerate(chunk, self._sent):
@@ -63,7 +67,10 @@ class Reader(PushedReader):
     """It sends pull requests ahead, to the durable consumer that was made with the stream."""
 
     async def open(self, nc, topic):
-        self._nc, self._topic, self._inbox, self._read = nc, topic, nc.new_inbox(), 0
+        self._nc = nc
+        self._topic = topic
+        self._inbox = nc.new_inbox()
+        self._read = 0
         await nc.subscribe(self._inbox, cb=self._take)
         await self._pull(4 * _BATCH)
         return self

@@ -28,6 +28,8 @@ async def _open_channel(address):
 
 
 class Client(BaseClient):
+    """Sends to RabbitMQ with confirms, and opens readers."""
+
     @staticmethod
     def label(topic, body, key, tag):
         return topic, body, pika.BasicProperties(delivery_mode=2, correlation_id=key, type=tag), None
@@ -38,7 +40,11 @@ class Client(BaseClient):
 
     async def _use(self, channel):
         self._channel = channel
-        self._sent, self._confirmed, self._ahead, self._waiting, self._refusal = 0, 0, set(), {}, None
+        self._sent = 0
+        self._confirmed = 0
+        self._ahead = set()
+        self._waiting = {}
+        self._refusal = None
         if self.mode == "transactional":
             await _call(channel.tx_select)
         else:
@@ -99,8 +105,12 @@ class Client(BaseClient):
 
 
 class Reader(PushedReader):
+    """Takes the messages that RabbitMQ pushes, and acknowledges them."""
+
     def __init__(self, channel, topic):
-        self._channel, self._topic, self._last = channel, topic, 0
+        self._channel = channel
+        self._topic = topic
+        self._last = 0
         channel.basic_consume(topic, self._take)
 
     def _take(self, channel, delivery, properties, body):

@@ -20,7 +20,8 @@ def _in_thread(function, *arguments):
 
 def _message(topic, body, key=None, tag=None, due_ms=None):
     message = rocketmq.Message()
-    message.topic, message.body = topic, body
+    message.topic = topic
+    message.body = body
     if key:
         message.keys = key
     if tag:
@@ -31,15 +32,20 @@ def _message(topic, body, key=None, tag=None, due_ms=None):
 
 
 class _Committing(rocketmq.TransactionChecker):
+    """Answers every back-check with a commit."""
+
     def check(self, message):
         return rocketmq.TransactionResolution.COMMIT
 
 
 class Client(BaseClient):
+    """Sends to RocketMQ, and opens readers."""
+
     async def open(self):
         timeout_s = 1 if self.mode == "failover" else 60
         self._settings = rocketmq.ClientConfiguration(self.address, rocketmq.Credentials(), request_timeout=timeout_s)
-        self._producer, self._unanswered = rocketmq.Producer(self._settings, checker=_Committing()), []
+        self._producer = rocketmq.Producer(self._settings, checker=_Committing())
+        self._unanswered = []
         await _in_thread(self._producer.startup)
         return self
 
@@ -53,7 +59,8 @@ class Client(BaseClient):
                 await self._wait_for(_WINDOW // 4)
 
     async def _wait_for(self, count):
-        oldest, self._unanswered = self._unanswered[:count], self._unanswered[count:]
+        oldest = self._unanswered[:count]
+        self._unanswered = self._unanswered[count:]
         await _in_thread(lambda: [answer.result() for answer in oldest])
 
     async def flush(self):
@@ -78,8 +85,12 @@ class Client(BaseClient):
 
 
 class Reader:
+    """Reads a RocketMQ topic in a consumer group."""
+
     def __init__(self, consumer):
-        self._consumer, self._receives, self._acks = consumer, set(), []
+        self._consumer = consumer
+        self._receives = set()
+        self._acks = []
 
     async def poll(self):
         while len(self._receives) < _RECEIVES:

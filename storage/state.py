@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
+from mqcluster.protocol.schema import from_plain
 from mqcluster.protocol.util.ranges import add_range
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.leaves import STATE_FILE, Leaf, Leaves
@@ -55,7 +56,8 @@ class Store:
         self._fresh = Changes()
         self._layers = [self._fresh]  # newest first; a second one is being written
         self._tables: dict[bytes, Table[Any]] = {}
-        self.checkpointed = Mark(*self.get(_APPLIED_KEY) or ORIGIN)
+        applied = self.get(_APPLIED_KEY)
+        self.checkpointed = ORIGIN if applied is None else from_plain(applied, Mark)
         # The address of the log's first record that any row may point to: now, and as of the checkpoint.
         self.log_start: int = self.get(_LOG_START_KEY) or 0
         self.checkpointed_log_start = self.log_start
@@ -180,7 +182,7 @@ class Store:
     def end_checkpoint(self) -> None:
         rows = self._layers.pop().rows
         self._recent.clear()
-        self.checkpointed = Mark(*rows[_APPLIED_KEY])
+        self.checkpointed = from_plain(rows[_APPLIED_KEY], Mark)
         self.checkpointed_log_start = rows.get(_LOG_START_KEY, self.checkpointed_log_start)
 
     def checkpoint(self, applied: Mark) -> None:

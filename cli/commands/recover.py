@@ -74,17 +74,17 @@ def _describe(plan: recovery.Plan, findings: Findings) -> None:
             f"The first is at {describe_address(plan.hole)}."
         )
         say("  Delayed messages, open transactions and dead letters are kept, unless they are damaged themselves.")
-    if plan.rebuilds:
+    if plan.rebuilds_state:
         say("  The state store will be rebuilt from the log.")
     if findings.written_bytes > kept.end:
         say(f"  Lost: the {format_size(findings.written_bytes - kept.end)} of log from the first damage on.")
-    elif plan.cuts:
+    elif plan.truncates_tail:
         say("  Lost: a torn write at the end of the log.")
-    if plan.cuts or plan.hole is not None:
+    if plan.truncates_tail or plan.hole is not None:
         say("  What is cut will be saved aside.")
     if plan.others:
         say(f"  Lost: whatever only {', '.join(plan.others)} stored. Wipe their data before they start again.")
-    if plan.others or plan.cuts:
+    if plan.others or plan.truncates_tail:
         say("  A delayed message whose release or cancellation is lost will be released (again).")
     elif plan.hole is None:
         say("  Lost: nothing.")

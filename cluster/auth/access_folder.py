@@ -44,7 +44,7 @@ class AccessFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.server = path / "server"
+        self.server = path / "server"  # the part that is copied to every server
         self.authority = path / "authority.pem"
         self.authorities = self.server / AUTHORITIES_FILE
         self.certificate = self.server / CERTIFICATE_FILE
@@ -56,6 +56,7 @@ class AccessFolder:
         return f"Copy {self.server} to every server. They read it within seconds, without a restart."
 
     def file_of(self, name: str) -> Path:
+        """Return the path of the credentials that a user's programs are given."""
         return self.path / "users" / f"{name}.toml"
 
     def users(self) -> dict[str, User]:
@@ -89,7 +90,7 @@ class AccessFolder:
 
 @contextmanager
 def open_folder(path: Path) -> Iterator[AccessFolder]:
-    """Hold the folder, so that commands which run together do not undo each other."""
+    """Lock the folder, so that commands which run together do not undo each other."""
     folder = AccessFolder(path)
     if not folder.server.is_dir():
         raise NotFound(

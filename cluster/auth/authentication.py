@@ -6,6 +6,7 @@ import ssl
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from mqcluster.cluster.auth.users import ANONYMOUS, EVERY_TOPIC, PEER, User, read_users
 from mqcluster.protocol.auth.credentials import (
@@ -25,9 +26,18 @@ from mqcluster.protocol.net.address import is_loopback, is_wildcard, split_addre
 LOCAL_USER = "local"
 
 
+class ClaimedUser(NamedTuple):
+    """Who a caller claims to be."""
+
+    user: User
+    secrets: tuple[bytes, ...]  # any of which proves it
+
+
 class Access:
+    """A server's certificate, secrets and users. Each is read again when its file changes."""
+
     def __init__(self, folder: CredentialsPath = None) -> None:
-        """`folder` is the servers' folder. Without one there is no TLS, and only loopback will do."""
+        """`folder` is the servers' folder. Without one there is no TLS, and only loopback addresses are allowed."""
         self.has_tls = folder is not None
         self._context: Callable[[], ssl.SSLContext | None] = lambda: None
         self._users: Callable[[], dict[str, User]]
@@ -42,8 +52,9 @@ class Access:
                 "that `mqcluster access init` makes. Check --credentials and MQCLUSTER_CREDENTIALS, which beat a file."
             )
         self.credentials = load_credentials(folder)
-        certificate, users = (self.credentials.source / name for name in (CERTIFICATE_FILE, USERS_FILE))
-        self._context = Watched(partial(_serving, certificate), certificate).current
+        certificate = self.credentials.source / CERTIFICATE_FILE
+        users = self.credentials.source / USERS_FILE
+        self._context = Watched(partial(_load_tls_context, certificate), certificate).current
         self._users = Watched(partial(read_users, users), users).current
 
     def refresh(self) -> None:
@@ -54,10 +65,11 @@ class Access:
 
     def check_listen(self, address: str) -> None:
         """Refuse an address that a gateway may not listen on."""
-        check_loopback([] if self.has_tls else [address])
+        if not self.has_tls:
+            check_loopback([address])
 
     def tls_context(self) -> ssl.SSLContext | None:
-        """Ask for each connection, since the certificate may have been renewed."""
+        """Return the current TLS context. Call it for each connection, since the certificate may have been renewed."""
         return self._context()
 
     def user(self, name: str) -> User | None:
@@ -67,19 +79,26 @@ class Access:
         """Return credentials with which any broker grants what `user`, or `ANONYMOUS`, may do at the time."""
         return self.credentials.acting_as(user.name)
 
-    def look_up(self, claim: Claim) -> tuple[User, tuple[bytes, ...]] | None:
-        """Return who a caller claims to be, and the secrets that would prove it."""
+    def look_up(self, claim: Claim) -> ClaimedUser | None:
+        """Return who a caller claims to be, or None if there is no such user."""
         if not claim.by_peer:
             user = self.user(claim.user)
-            return None if user is None else (user, user.secrets)
-        user = {"": PEER, ANONYMOUS.name: ANONYMOUS}.get(claim.user) or self.user(claim.user)
-        return None if user is None else (user, self.credentials.current().secrets)
+            return None if user is None else ClaimedUser(user, user.secrets)
+        # A peer proves itself with the peers' secret, whether it acts as itself or for a user.
+        if not claim.user:
+            user = PEER
+        elif claim.user == ANONYMOUS.name:
+            user = ANONYMOUS
+        else:
+            user = self.user(claim.user)
+        return None if user is None else ClaimedUser(user, self.credentials.current().secrets)
 
 
 def check_addresses(listen: str, advertise: str | None, others: Iterable[str], *, has_tls: bool) -> None:
     """Refuse what a broker or a name server may not listen on, call itself, or dial."""
     named = [advertise or listen, *others]
-    check_loopback([] if has_tls else [listen, *named])
+    if not has_tls:
+        check_loopback([listen, *named])
     if wildcard := next(filter(is_wildcard, named), None):
         raise InvalidRequest(
             f"{wildcard} means every address of a machine, so nobody can dial it. Give only --listen such an "
@@ -88,6 +107,7 @@ def check_addresses(listen: str, advertise: str | None, others: Iterable[str], *
 
 
 def check_loopback(addresses: list[str]) -> None:
+    """Refuse any address that another machine could reach, and say how to set up TLS."""
     if exposed := [address for address in addresses if not is_loopback(address)]:
         hosts = dict.fromkeys(split_address(address)[0] for address in exposed if not is_wildcard(address))
         raise InvalidRequest(
@@ -97,8 +117,8 @@ def check_loopback(addresses: list[str]) -> None:
         )
 
 
-def _serving(path: Path) -> ssl.SSLContext:
-    read_text(path)
+def _load_tls_context(path: Path) -> ssl.SSLContext:
+    read_text(path)  # refuses a file that is missing, or that others can read
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.num_tickets = 0
     try:

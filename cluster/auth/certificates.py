@@ -21,13 +21,16 @@ _CLOCK_SLACK = timedelta(days=1)
 
 
 class Authority(NamedTuple):
+    """The cluster's own certificate authority, which signs the servers' certificate."""
+
     key: ec.EllipticCurvePrivateKey
     certificate: x509.Certificate
 
     @classmethod
     def new(cls) -> "Authority":
-        key, name = _new_key(), _name(f"mqcluster authority {secrets.token_hex(4)}")
-        return cls(key, _sign(_draft(name, key, AUTHORITY_DAYS, authority=True), name, key))
+        key = _new_key()
+        name = _name(f"mqcluster authority {secrets.token_hex(4)}")
+        return cls(key, _sign(_unsigned_certificate(name, key, AUTHORITY_DAYS, authority=True), name, key))
 
     @classmethod
     def read(cls, path: Path) -> "Authority":
@@ -44,18 +47,18 @@ class Authority(NamedTuple):
 
     def vouch_for(self, successor: "Authority") -> x509.Certificate:
         """Return a certificate with which those who trust only this authority accept what its successor issues."""
-        draft = _draft(successor.certificate.subject, successor.key, AUTHORITY_DAYS, authority=True)
-        return _sign(draft, self.certificate.subject, self.key)
+        unsigned = _unsigned_certificate(successor.certificate.subject, successor.key, AUTHORITY_DAYS, authority=True)
+        return _sign(unsigned, self.certificate.subject, self.key)
 
     def issue(self, hosts: Iterable[str], days: int, chain: Iterable[x509.Certificate] = ()) -> str:
         """Return the servers' certificate, the chain and a new key, as PEM."""
         key = _new_key()
-        draft = (
-            _draft(_name("mqcluster server"), key, days, authority=False)
+        unsigned = (
+            _unsigned_certificate(_name("mqcluster server"), key, days, authority=False)
             .add_extension(x509.SubjectAlternativeName(map(_host_name, hosts)), critical=False)
             .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
         )
-        return to_pem([_sign(draft, self.certificate.subject, self.key), *chain]) + _key_to_pem(key)
+        return to_pem([_sign(unsigned, self.certificate.subject, self.key), *chain]) + _key_to_pem(key)
 
 
 def read_certificates(path: Path) -> list[x509.Certificate]:
@@ -66,8 +69,11 @@ def read_certificates(path: Path) -> list[x509.Certificate]:
 
 
 def hosts_of(certificate: x509.Certificate) -> list[str]:
-    extensions = (extension.value for extension in certificate.extensions)
-    return [str(name.value) for names in extensions if isinstance(names, x509.SubjectAlternativeName) for name in names]
+    """Return the host names and addresses that a certificate is valid for."""
+    for extension in certificate.extensions:
+        if isinstance(extension.value, x509.SubjectAlternativeName):
+            return [str(name.value) for name in extension.value]
+    return []
 
 
 def to_pem(certificates: Iterable[x509.Certificate]) -> str:
@@ -79,8 +85,8 @@ def _new_key() -> ec.EllipticCurvePrivateKey:
 
 
 def _key_to_pem(key: ec.EllipticCurvePrivateKey) -> str:
-    form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    return key.private_bytes(*form).decode()
+    pem = key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    return pem.decode()
 
 
 def _name(text: str) -> x509.Name:
@@ -94,7 +100,9 @@ def _host_name(host: str) -> x509.GeneralName:
         return x509.DNSName(host)
 
 
-def _draft(name: x509.Name, key: ec.EllipticCurvePrivateKey, days: int, *, authority: bool) -> x509.CertificateBuilder:
+def _unsigned_certificate(
+    name: x509.Name, key: ec.EllipticCurvePrivateKey, days: int, *, authority: bool
+) -> x509.CertificateBuilder:
     now = datetime.now(UTC)
     usage = x509.KeyUsage(
         digital_signature=True,
@@ -120,6 +128,6 @@ def _draft(name: x509.Name, key: ec.EllipticCurvePrivateKey, days: int, *, autho
     )
 
 
-def _sign(draft: x509.CertificateBuilder, issuer: x509.Name, key: ec.EllipticCurvePrivateKey) -> x509.Certificate:
+def _sign(unsigned: x509.CertificateBuilder, issuer: x509.Name, key: ec.EllipticCurvePrivateKey) -> x509.Certificate:
     signer = x509.AuthorityKeyIdentifier.from_issuer_public_key(key.public_key())
-    return draft.issuer_name(issuer).add_extension(signer, critical=False).sign(key, hashes.SHA256())
+    return unsigned.issuer_name(issuer).add_extension(signer, critical=False).sign(key, hashes.SHA256())

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Final
+from typing import Final
 
 import tomli_w
 
@@ -20,7 +20,7 @@ CONSUME: Final = "consume"
 ADMIN: Final = "admin"  # includes the other two
 RIGHTS = (PRODUCE, CONSUME, ADMIN)
 ANY_RIGHT: Final = "any"
-# As a topic, only the pattern for all topics matches it.
+# The pattern for all topics. No other pattern matches this text, so it also serves to ask for a right on all of them.
 EVERY_TOPIC: Final = "*"
 
 _USER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@-]{0,63}")
@@ -35,7 +35,7 @@ class User:
     produce: tuple[str, ...] = ()
     consume: tuple[str, ...] = ()
     admin: tuple[str, ...] = ()
-    peer: bool = False
+    peer: bool = False  # it is another server of the cluster
 
     def may(self, right: str, topic: str) -> bool:
         return self._matchers[right](topic) is not None
@@ -61,10 +61,13 @@ class User:
 
     @cached_property
     def _matchers(self) -> dict[str, Callable[[str], object]]:
-        return {
-            right: re.compile("|".join(map(fnmatch.translate, self.patterns(right))) or "(?!)").match
-            for right in (*RIGHTS, ANY_RIGHT)
-        }
+        return {right: _compile_patterns(self.patterns(right)).match for right in (*RIGHTS, ANY_RIGHT)}
+
+
+def _compile_patterns(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    if not patterns:
+        return re.compile("(?!)")  # matches nothing
+    return re.compile("|".join(map(fnmatch.translate, patterns)))
 
 
 # No user of the file can have these names.
@@ -97,7 +100,7 @@ def read_users(path: Path) -> dict[str, User]:
         raise AccessDenied(f"{path}: {error}") from None
 
 
-def _parse_user(name: str, table: Any, path: Path) -> User:
+def _parse_user(name: str, table: object, path: Path) -> User:
     if not isinstance(table, dict):
         raise InvalidRequest(f"{name!r} is outside any user's table. Put it below a line such as [alice].")
     lists = {key.lower(): value for key, value in table.items()}
@@ -106,11 +109,12 @@ def _parse_user(name: str, table: Any, path: Path) -> User:
             raise InvalidRequest(f"user {name!r} has the unknown key {key!r:.20}. Use secrets, {', '.join(RIGHTS)}.")
         if not (isinstance(value, list) and all(isinstance(item, str) for item in value)):
             raise InvalidRequest(f"{key} of user {name!r} is not a list of strings. Write it in [ ].")
-    secrets = tuple(check_secret(secret, f"user {name!r} in {path}") for secret in lists.get("secrets") or [""])
+    given_secrets = lists.get("secrets") or [""]  # having none is refused as an empty one is
+    secrets = tuple(check_secret(secret, f"user {name!r} in {path}") for secret in given_secrets)
     if len(secrets) > MAX_SECRETS:
         raise InvalidRequest(f"user {name!r} has more than {MAX_SECRETS} secrets. Remove the oldest.")
-    produce, consume, admin = (tuple(map(check_pattern, lists.get(right, ()))) for right in RIGHTS)
-    return User(name, secrets, produce, consume, admin)
+    patterns = {right: tuple(map(check_pattern, lists.get(right, ()))) for right in RIGHTS}
+    return User(name, secrets, produce=patterns[PRODUCE], consume=patterns[CONSUME], admin=patterns[ADMIN])
 
 
 def format_users(users: Iterable[User]) -> str:

@@ -1,4 +1,4 @@
-"""A subscription's filter: tags, or an SQL condition."""
+"""Compiling a subscription's filter, which is a list of tags or an SQL condition."""
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache
@@ -11,14 +11,19 @@ from mqcluster.protocol.errors import InvalidRequest, LimitExceeded, ProtocolErr
 from mqcluster.protocol.groups import EVERYTHING, SQL, TAGS
 from mqcluster.protocol.limits import KIB, MAX_FILTER_BYTES
 
+# Given a batch's columns and its number of messages, says for each whether it passes. None is unknown, and fails.
+BatchTest = Callable[[Columns, int], Iterable[bool | None]]
+
 
 class Filter(NamedTuple):
+    """A filter that is ready to run on batches."""
+
     spelling: tuple[str, str]  # (kind, text), the same however it was spaced, cased or ordered
-    # Given a batch's columns and count, says for each message whether it passes. None passes everything.
-    passes: Callable[[Columns, int], Iterable[bool | None]] | None
+    passes: BatchTest | None  # None if everything passes
 
 
 def compile_filter(kind: str, text: str) -> Filter:
+    """Check and compile a filter that a user has given."""
     if len(text.encode()) > MAX_FILTER_BYTES:
         raise LimitExceeded(f"the filter is over the limit of {MAX_FILTER_BYTES // KIB} KiB. Shorten it.")
     return compile_accepted(kind, text)
@@ -26,7 +31,7 @@ def compile_filter(kind: str, text: str) -> Filter:
 
 @lru_cache(maxsize=1024)
 def compile_accepted(kind: str, text: str) -> Filter:
-    """Compile without the size limit, which the spaces in a stored spelling may take it past."""
+    """Compile a stored filter. It is not held to the size limit, since its spelling may have gained spaces."""
     if kind == TAGS:
         return _tag_filter(text)
     if kind == SQL:
@@ -40,14 +45,15 @@ def _tag_filter(text: str) -> Filter:
         return Filter(EVERYTHING, None)
     if "" in tags or "*" in tags:
         raise InvalidRequest(f"{text!r:.200} is not a tag filter. Write '*', 'paid' or 'paid || refunded'.")
-    return Filter(
-        (TAGS, " || ".join(sorted(tags))),
-        lambda columns, count: map(tags.__contains__, columns.tags or repeat(None, count)),
-    )
+
+    def passes(columns: Columns, count: int) -> Iterable[bool | None]:
+        return map(tags.__contains__, columns.tags or repeat(None, count))  # for speed, no Python code runs per message
+
+    return Filter((TAGS, " || ".join(sorted(tags))), passes)
 
 
 def _sql_filter(text: str) -> Filter:
-    from mqcluster.cluster.filters import sql  # the parser library would add to every broker's start
+    from mqcluster.cluster.filters import sql  # imported late, since the parser library slows a broker's start
 
     spelling, condition = sql.compile_sql(text)
     names = sql.property_names(text)

@@ -13,14 +13,14 @@ def without_deleted_sources(
     tombstones: TopicTombstones, name: str, topic_id: int, filter_: Filter | None
 ) -> Filter | None:
     """Return a filter that also rejects the copies from deleted topics. It may run on another thread."""
-    gone = tombstones.deleted_sources(name, topic_id)
-    if not gone:
+    deleted_topic_ids = tombstones.deleted_sources(name, topic_id)
+    if not deleted_topic_ids:
         return filter_
-    spelling, wanted = filter_ or (EVERYTHING, None)
+    original = filter_ or Filter(EVERYTHING, None)
 
     def passes(columns: Columns, count: int) -> Iterable[bool | None]:
-        verdicts = wanted(columns, count) if wanted else repeat(True, count)
+        verdicts = original.passes(columns, count) if original.passes else repeat(True, count)
         pairs = zip(verdicts, columns.origins or repeat(None), strict=False)
-        return [verdict and source_of(origin) not in gone for verdict, origin in pairs]
+        return [verdict and source_of(origin) not in deleted_topic_ids for verdict, origin in pairs]
 
-    return Filter(spelling, passes)
+    return Filter(original.spelling, passes)

@@ -48,8 +48,9 @@ _GRAMMAR = r"""
     NUMBER: /[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?(?![\w.])/i
     %ignore /\s+/
 """
+# Text that counts as a number. The group matches a whole number, which is compared exactly.
 _NUMBER = re.compile(r"\s*[+-]?(?:([0-9]{1,30})|(?:[0-9]++\.?+[0-9]*+|\.[0-9]++)(?:[eE][+-]?[0-9]++)?)\s*", re.ASCII)
-_OPERATORS = {
+_OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     "=": operator.eq,
     "<>": operator.ne,
     "!=": operator.ne,
@@ -60,8 +61,10 @@ _OPERATORS = {
 }
 
 Properties = Mapping[str, str]
+# These are functions of a message's tag and properties. A condition is compiled to nested closures, for speed.
 Condition = Callable[[str | None, Properties], bool | None]
-_Value = Callable[[str | None, Properties], Any]
+_Text = Callable[[str | None, Properties], str | None]
+_Number = Callable[[str | None, Properties], float | None]
 
 
 @cache
@@ -82,12 +85,16 @@ def _parse(text: str) -> tuple[list[Token], Tree[Any]]:
 
 
 def compile_sql(text: str) -> tuple[str, Condition]:
-    """Return the condition's one spelling, and a function of (tag, properties) that evaluates it."""
+    """Return the condition's canonical spelling, and a function of (tag, properties) that evaluates it."""
     tokens, tree = _parse(text)
     depth = 0
     for token in tokens:
-        depth += (token.type == "_OPEN") - (token.type == "_CLOSE")
-        _check_depth(depth)
+        if token.type == "_OPEN":
+            depth += 1
+            _check_depth(depth)
+        elif token.type == "_CLOSE":
+            depth -= 1
+    # The types of the keywords start with an underscore.
     spelling = " ".join(token.upper() if token.type.startswith("_") else token for token in tokens)
     return spelling, _condition(tree, 0)
 
@@ -121,22 +128,28 @@ def _check_depth(depth: int) -> None:
 
 
 def _condition(node: Tree[Any], negations: int) -> Condition:
-    kind, parts = str(node.data), node.children
+    """Compile a node of the parse tree, which is under this many NOTs."""
+    kind = str(node.data)
+    parts = node.children
     if kind == "negate":
         _check_depth(negations + 1)
         return _negate(_condition(parts[0], negations + 1))
     if kind in ("any", "all"):
         return _combine([_condition(part, negations) for part in parts], decisive=kind == "any")
-    test = _TESTS[kind.removeprefix("not_")](*parts)
-    return _negate(test) if kind.startswith("not_") else test
+    predicate = _PREDICATES[kind.removeprefix("not_")](*parts)
+    return _negate(predicate) if kind.startswith("not_") else predicate
 
 
 def _negate(condition: Condition) -> Condition:
-    return lambda tag, properties: None if (truth := condition(tag, properties)) is None else not truth
+    def negated(tag: str | None, properties: Properties) -> bool | None:
+        truth = condition(tag, properties)
+        return None if truth is None else not truth
+
+    return negated
 
 
 def _combine(conditions: list[Condition], *, decisive: bool) -> Condition:
-    """OR if one true decides, AND if one false does."""
+    """Join conditions with OR if `decisive` is True, and with AND if it is False. One that has that value decides."""
 
     def combined(tag: str | None, properties: Properties) -> bool | None:
         result: bool | None = not decisive
@@ -159,17 +172,28 @@ def _to_number(text: str | None) -> float | None:
 
 
 def _unquote(token: Token) -> str:
-    return token[1:-1].replace(token[0] * 2, token[0])
+    quote = token[0]
+    return token[1:-1].replace(quote * 2, quote)
 
 
-def _value(token: Token, *, numeric: bool = False) -> _Value:
-    if token.type in ("STRING", "NUMBER"):
-        text = _unquote(token) if token.type == "STRING" else str(token)
-        constant = _to_number(text) if numeric else text
-        return lambda tag, properties: constant
-    if numeric:
-        as_text = _value(token)
-        return lambda tag, properties: _to_number(as_text(tag, properties))
+def _literal(token: Token) -> str | None:
+    """Return the text of a string or a number, or None for a name."""
+    if token.type == "STRING":
+        return _unquote(token)
+    return str(token) if token.type == "NUMBER" else None
+
+
+def _as_number(token: Token) -> _Number:
+    if (literal := _literal(token)) is not None:
+        number = _to_number(literal)
+        return lambda tag, properties: number
+    text_of = _as_text(token)
+    return lambda tag, properties: _to_number(text_of(tag, properties))
+
+
+def _as_text(token: Token) -> _Text:
+    if (literal := _literal(token)) is not None:
+        return lambda tag, properties: literal
     if _is_tag(token):
         return lambda tag, properties: tag
     name = _name(token)
@@ -177,19 +201,25 @@ def _value(token: Token, *, numeric: bool = False) -> _Value:
 
 
 def _compare(left: Token, symbol: str, right: Token) -> Condition:
-    numeric = "NUMBER" in (left.type, right.type)
-    first, second, holds = _value(left, numeric=numeric), _value(right, numeric=numeric), _OPERATORS[symbol]
+    """Compare as numbers if either side is written as one, and otherwise as text."""
+    operand = _as_number if "NUMBER" in (left.type, right.type) else _as_text
+    left_of = operand(left)
+    right_of = operand(right)
+    holds = _OPERATORS[symbol]
 
     def compare(tag: str | None, properties: Properties) -> bool | None:
-        a, b = first(tag, properties), second(tag, properties)
-        return None if a is None or b is None else holds(a, b)
+        left_value = left_of(tag, properties)
+        right_value = right_of(tag, properties)
+        if left_value is None or right_value is None:
+            return None
+        return holds(left_value, right_value)
 
     return compare
 
 
 def _is_null(token: Token) -> Condition:
-    value = _value(token)
-    return lambda tag, properties: value(tag, properties) is None
+    text_of = _as_text(token)
+    return lambda tag, properties: text_of(tag, properties) is None
 
 
 def _between(token: Token, low: Token, high: Token) -> Condition:
@@ -199,15 +229,33 @@ def _between(token: Token, low: Token, high: Token) -> Condition:
 def _among(token: Token, *choices: Token) -> Condition:
     if token.type == "NUMBER" or any(choice.type != "STRING" for choice in choices):
         return _combine([_compare(token, "=", choice) for choice in choices], decisive=True)
-    value, texts = _value(token), set(map(_unquote, choices))
-    return lambda tag, properties: None if (text := value(tag, properties)) is None else text in texts
+    text_of = _as_text(token)
+    texts = set(map(_unquote, choices))
+
+    def among(tag: str | None, properties: Properties) -> bool | None:
+        text = text_of(tag, properties)
+        return None if text is None else text in texts
+
+    return among
 
 
 def _like(token: Token, pattern: Token, escape: Token | None = None) -> Condition:
+    matches = _like_regex(pattern, escape).fullmatch
+    text_of = _as_text(token)
+
+    def like(tag: str | None, properties: Properties) -> bool | None:
+        text = text_of(tag, properties)
+        return None if text is None else matches(text) is not None
+
+    return like
+
+
+def _like_regex(pattern: Token, escape: Token | None) -> re.Pattern[str]:
     escape_char = None if escape is None else _unquote(escape)
     if escape_char is not None and len(escape_char) != 1:
         raise InvalidRequest(f"ESCAPE takes one character, not {escape}.")
-    pieces, chars = [""], iter(_unquote(pattern))
+    pieces = [""]  # the expressions for what lies between the % signs
+    chars = iter(_unquote(pattern))
     for char in chars:
         if char == escape_char:
             if (escaped := next(chars, None)) is None:
@@ -217,14 +265,15 @@ def _like(token: Token, pattern: Token, escape: Token | None = None) -> Conditio
             pieces.append("")
         else:
             pieces[-1] += "." if char == "_" else re.escape(char)
-    # Taking the first match of each middle piece, for good, keeps any pattern from backtracking without end.
-    middle = "".join(f"(?>.*?{piece})" for piece in pieces[1:-1] if piece)
-    matches = re.compile(pieces[0] + middle + (f".*{pieces[-1]}" if len(pieces) > 1 else ""), re.DOTALL).fullmatch
-    value = _value(token)
-    return lambda tag, properties: None if (text := value(tag, properties)) is None else matches(text) is not None
+    if len(pieces) == 1:
+        return re.compile(pieces[0], re.DOTALL)
+    first, *middle, last = pieces
+    # An atomic group keeps the first match of each middle piece, so no pattern can backtrack without end.
+    atomic_middle = "".join(f"(?>.*?{piece})" for piece in middle if piece)
+    return re.compile(f"{first}{atomic_middle}.*{last}", re.DOTALL)
 
 
-_TESTS: dict[str, Callable[..., Condition]] = {
+_PREDICATES: dict[str, Callable[..., Condition]] = {
     "compare": _compare,
     "is_null": _is_null,
     "between": _between,

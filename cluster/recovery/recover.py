@@ -16,7 +16,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from mqcluster.cluster.recovery.salvage import cut_past_damage
+from mqcluster.cluster.recovery.salvage import truncate_past_damage
 from mqcluster.cluster.settings import Settings
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.auth.credentials import load_credentials
@@ -34,10 +34,11 @@ from mqcluster.storage.leaves import remove_state
 from mqcluster.storage.records import COMMANDS, MEMBERS, Mark, make_entry
 from mqcluster.storage.recovery import Verdict, truncate_tail
 from mqcluster.storage.rewriting import rewrite_unsynced
-from mqcluster.storage.segments import Segments
+from mqcluster.storage.segments import Segments, segment_name
 from mqcluster.storage.state import Store
 from mqcluster.storage.verify import Findings, OnProgress
 
+# The new term is this far ahead, to pass any that the lost brokers are likely to have reached.
 _TERM_LEAP = 1000
 _ROWS_PER_CHECKPOINT = 10_000
 
@@ -46,13 +47,13 @@ class Plan(NamedTuple):
     """What a recovery will keep, and what it will do. The operator sees it before anything is written."""
 
     configuration: Configuration  # the old group's, as the kept entries have it
-    address: str
-    others: tuple[str, ...]  # the addresses of the old members
-    kept: Mark
+    address: str  # that the recovered broker will have
+    others: tuple[str, ...]  # the addresses of the other old members
+    kept: Mark  # the last entry that is kept
     committed_end: int  # the kept messages before this address keep their ids
-    term: int
-    cuts: bool  # something follows the kept entries
-    rebuilds: bool  # the state store is made again from the log
+    term: int  # the recovered group's first
+    truncates_tail: bool  # something follows the kept entries
+    rebuilds_state: bool  # the state store is made again from the log
     log_start: int = 0
     hole: int | None = None  # damage that the state store points into (see `salvage`)
 
@@ -70,6 +71,7 @@ def configuration_in(findings: Findings) -> Configuration | None:
 
 
 def make_plan(disk: Disk, findings: Findings, address: str | None) -> Plan:
+    """Work out what can be kept, without writing anything. `address` is the one that the operator gave, if any."""
     configuration = configuration_in(findings)
     identity = findings.identity
     peers = known_peers(findings)
@@ -80,10 +82,7 @@ def make_plan(disk: Disk, findings: Findings, address: str | None) -> Plan:
         )
     if configuration is None:
         raise Damaged(f"the log in {disk.path} has no sound first entry, so nothing can be kept. Use another broker's.")
-    me = None if identity is None else configuration.by_id(identity.member_id)
-    own_address = peers[0] if len(peers) == 1 else None
-    if me is not None:
-        own_address = me.address
+    own_address = _own_address(findings, configuration)
     address = address or own_address
     if address is None:
         raise InvalidRequest(f"the data does not say which of {', '.join(peers)} this broker was. Give --listen.")
@@ -98,11 +97,19 @@ def make_plan(disk: Disk, findings: Findings, address: str | None) -> Plan:
         kept=findings.sound,
         committed_end=_committed_end(disk, findings, configuration),
         term=max(findings.sound.term, identity.term if identity else 0) + _TERM_LEAP,
-        cuts=findings.written_bytes > findings.sound.end or findings.tail is not Verdict.CLEAN,
-        rebuilds=not findings.log_start and store_is_unusable,
+        truncates_tail=findings.written_bytes > findings.sound.end or findings.tail is not Verdict.CLEAN,
+        rebuilds_state=not findings.log_start and store_is_unusable,
         log_start=findings.log_start or 0,
         hole=findings.hole,
     )
+
+
+def _own_address(findings: Findings, configuration: Configuration) -> str | None:
+    """Return the address that this broker had, if its data says."""
+    if findings.identity is not None and (member := configuration.by_id(findings.identity.member_id)) is not None:
+        return member.address
+    peers = known_peers(findings)
+    return peers[0] if len(peers) == 1 else None
 
 
 def _committed_end(disk: Disk, findings: Findings, configuration: Configuration) -> int:
@@ -121,13 +128,14 @@ def _committed_end(disk: Disk, findings: Findings, configuration: Configuration)
 
 
 async def refuse_if_group_lives(plan: Plan) -> None:
+    """Raise `Conflict` if another broker of the group, or of a group that shares its past, is running or may be."""
     answers = (await survey(plan.others, load_credentials())).values()
     if denial := next((answer for answer in answers if isinstance(answer, Denial)), None):
         raise Conflict(f"cannot tell whether the group's other brokers are running: {denial}")
-    ours = prefixes_of(plan.configuration.group_id)
-    if running := [
-        answer.address for answer in answers if isinstance(answer, Introduction) and ours & prefixes_of(answer.group_id)
-    ]:
+    own_prefixes = prefixes_of(plan.configuration.group_id)
+    brokers = [answer for answer in answers if isinstance(answer, Introduction)]
+    running = [broker.address for broker in brokers if own_prefixes & prefixes_of(broker.group_id)]
+    if running:
         raise Conflict(
             f"brokers of this group are running, at {', '.join(running)}. If they make a majority, with this one or "
             "without it, just start it. Otherwise stop them, and recover the one whose log `verify` shows furthest on."
@@ -135,30 +143,30 @@ async def refuse_if_group_lives(plan: Plan) -> None:
 
 
 def recover(disk: Disk, plan: Plan, on_progress: OnProgress) -> Path | None:
-    """Carry out the plan in a locked directory. Return the folder that holds the bytes that were cut, if any were."""
+    """Carry out the plan in a locked directory. Return the folder that holds the bytes that were removed, if any."""
     old = plan.configuration
     kept = plan.kept
     group_id = successor_id(old.group_id, plan.committed_end)
     standing = Standing.RECOVERING if plan.log_start else Standing.NEEDS_SNAPSHOT
-    me = Identity(new_member_id(), standing, group_id, old.group_name, peers=(plan.address,), term=plan.term)
-    only_member = Member(me.member_id, plan.address, voter=True)
+    identity = Identity(new_member_id(), standing, group_id, old.group_name, peers=(plan.address,), term=plan.term)
+    only_member = Member(identity.member_id, plan.address, voter=True)
     configuration = old._replace(log_index=kept.index + 1, group_id=group_id, members=(only_member,))
     entry = make_entry(kept.end, configuration.log_index, plan.term, MEMBERS, [configuration.pack()])
-    save_identity(disk, me)
+    save_identity(disk, identity)
     with closing(Segments(disk)) as segments:
         rewrite_unsynced(segments)
-        aside = _save_aside(segments, kept.end) if plan.cuts else None
+        aside = _save_aside(segments, kept.end) if plan.truncates_tail else None
         truncate_tail(segments, plan.log_start if plan.hole is None else kept.end, kept.end)
         segments.write(kept.end, entry.record or b"")
         truncate_tail(segments, kept.end, entry.end)
-        if plan.rebuilds:
+        if plan.rebuilds_state:
             remove_state(disk)
-        with closing(Store.open(disk, create=plan.rebuilds)) as store:
+        with closing(Store.open(disk, create=plan.rebuilds_state)) as store:
             _replay(segments, store, entry.mark, on_progress)
             if plan.hole is not None:
                 aside = aside or _new_folder(disk, plan.hole)
-                cut_past_damage(segments, store, aside, on_progress)
-    save_identity(disk, me._replace(standing=Standing.SOUND))
+                truncate_past_damage(segments, store, aside, on_progress)
+    save_identity(disk, identity._replace(standing=Standing.SOUND))
     return aside
 
 
@@ -172,22 +180,24 @@ def _save_aside(segments: Segments, address: int) -> Path:
     """Keep the log from `address` on, in files that are named after their first byte, as segments are."""
     disk = segments.disk
     aside = Disk(_new_folder(disk, address))
-    next_start = address + -address % segments.segment_bytes
+    rest_of_segment_bytes = -address % segments.segment_bytes
+    next_start = address + rest_of_segment_bytes
     if address < next_start:
-        with aside.open(f"{address:016x}.log", writable=True) as file:
+        with aside.open(segment_name(address), writable=True) as file:
             for start in range(address, next_start, MIB):
                 piece = segments.read(start, min(MIB, next_start - start))
-                if piece != bytes(len(piece)):
+                if piece != bytes(len(piece)):  # a segment's unwritten part is zeros
                     file.write(start - address, piece)
             file.sync()
     for start in segments.starts():
         if start >= next_start:  # moved, so that it needs no free space
-            os.rename(disk.path / f"{start:016x}.log", aside.path / f"{start:016x}.log")
+            os.rename(disk.path / segment_name(start), aside.path / segment_name(start))
     aside.sync()
     return aside.path
 
 
 def _replay(segments: Segments, store: Store, last: Mark, on_progress: OnProgress) -> None:
+    """Apply the entries from the checkpoint up to `last`, and make that the checkpoint."""
     machine = Machine(store)
     for entry in segments.scan(store.checkpointed.end, last.end):
         if entry.kind == COMMANDS:

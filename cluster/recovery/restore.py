@@ -21,6 +21,7 @@ _NOT_DATA = {"lock", "lost+found"}
 
 
 def check_backup(file: BinaryIO, on_progress: OnProgress) -> None:
+    """Read a backup through, and raise if it is incomplete or damaged."""
     for _ in read_backup(file):
         on_progress("Checking the backup", file.tell())
 
@@ -40,8 +41,7 @@ def restore(file: BinaryIO, data_dir: Path, address: str, on_progress: OnProgres
             plan = plan._replace(configuration=restored)
             recover(disk, plan, on_progress)
         except BaseException:
-            for name in sorted(set(disk.names()) - _NOT_DATA, key=IDENTITY_FILE.__eq__):
-                disk.remove(name)
+            _remove_data(disk)
             raise
     return plan.configuration.group_name
 
@@ -51,7 +51,17 @@ def _refuse_unless_empty(data_dir: Path) -> None:
         raise Conflict(f"{data_dir} is not empty, and a restore overwrites nothing. Choose a new --data-dir.")
 
 
+def _remove_data(disk: Disk) -> None:
+    """The identity goes last, since it is what marks the rest as unfinished."""
+    names = set(disk.names()) - _NOT_DATA
+    for name in names - {IDENTITY_FILE}:
+        disk.remove(name)
+    if IDENTITY_FILE in names:
+        disk.remove(IDENTITY_FILE)
+
+
 def _unpack(file: BinaryIO, disk: Disk, address: str, on_progress: OnProgress) -> Plan:
+    """Write the backup's log and state store, and return the plan that makes a group of them."""
     with closing(Segments(disk)) as segments:
         writer = SnapshotWriter(segments)
         for kind, data in read_backup(file):
@@ -66,7 +76,7 @@ def _unpack(file: BinaryIO, disk: Disk, address: str, on_progress: OnProgress) -
             kept=kept,
             committed_end=kept.end,  # a backup holds only what was applied
             term=kept.term + 1,
-            cuts=False,
-            rebuilds=False,
+            truncates_tail=False,
+            rebuilds_state=False,
             log_start=store.log_start,
         )

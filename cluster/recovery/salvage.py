@@ -50,14 +50,17 @@ class _Appender:
         self._store.checkpoint(self._last)
 
 
-def cut_past_damage(segments: Segments, store: Store, aside: Path, on_progress: OnProgress) -> None:
-    """The store must be checkpointed at the log's end. The files that are freed go to the folder `aside`."""
+def truncate_past_damage(segments: Segments, store: Store, aside: Path, on_progress: OnProgress) -> None:
+    """Start the log after its last damage, and move the segments that this frees to the folder `aside`.
+
+    The store must be checkpointed at the log's end.
+    """
     appender = _Appender(segments, store)
     machine = appender.machine
     log_start = store.log_start
     address = _after_last_damage(segments, machine, store.checkpointed.end, on_progress)
     while next(machine.queues.heads(address), None) is not None:
-        appender.execute(TrimQueues(address, True))
+        appender.execute(TrimQueues(address, even_if_owed=True))
     for owed in chain.from_iterable(machine.relocation.pages(log_start, address)):
         try:
             appender.execute(*build_relocation(segments, [owed]))
@@ -72,8 +75,9 @@ def cut_past_damage(segments: Segments, store: Store, aside: Path, on_progress: 
 
 
 def _after_last_damage(segments: Segments, machine: Machine, end: int, on_progress: OnProgress) -> int:
-    """The stretches say where records start, also behind one that cannot be read."""
-    log_start = address = machine.log_start.address
+    """Return where the last damaged stretch ends. Each stretch starts at a record, so a scan can go on from there."""
+    log_start = machine.log_start.address
+    address = log_start
     starts = (stretch.address for stretch in machine.log_start.stretches(log_start))
     for start, stop in pairwise(chain([log_start], starts, [end])):
         try:

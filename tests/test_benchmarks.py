@@ -1,7 +1,6 @@
 """The benchmark command runs, and judges rows by their targets."""
 
 import importlib
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -20,18 +19,6 @@ def run_benchmarks(*arguments):
 def figures(monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     return importlib.import_module("benchmarks.figures")
-
-
-def test_a_small_run_reports_each_row_and_leaves_no_data(tmp_path):
-    names, data, output = ["put-1k", "put-1k-disk", "send-bare", "release-level"], tmp_path / "data", tmp_path / "json"
-    done = run_benchmarks(*names, "--runs", 1, "--scale", 0.005, "--no-peers", "--dir", data, "--json", output)
-    assert done.returncode == 0, done.stderr
-    assert [line.split()[1] for line in done.stdout.splitlines()[4:]] == names
-    beside_nats, *others = json.loads(output.read_text())["rows"]
-    assert (beside_nats["reference"], beside_nats["verdict"]) == (None, "not measured")
-    for row in others:
-        assert row["ratio"] == row["ours"]["median"] / row["reference"]["median"] > 0
-    assert list(data.iterdir()) == []
 
 
 def test_a_run_too_big_for_the_disk_is_refused(tmp_path):

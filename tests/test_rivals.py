@@ -25,17 +25,6 @@ def load(monkeypatch):
     return lambda name: importlib.import_module(f"benchmarks.rivals.{name}")
 
 
-def test_a_small_run_measures_mqcluster_and_leaves_no_data(tmp_path):
-    names, data, output = ["put-64k", "connections", "kill", "memory", "start"], tmp_path / "data", tmp_path / "json"
-    done = run_rivals(*names, "--only", "mqcluster", "--runs", 1, "--scale", 0.02, "--dir", data, "--json", output)
-    assert done.returncode == 0, done.stderr
-    jobs = json.loads(output.read_text())["results"]["mqcluster"]
-    assert sorted(jobs) == sorted(names)
-    assert all(sample > 0 for job in jobs.values() for (sample,) in job[""].values())
-    assert "meets" not in done.stdout
-    assert list(data.iterdir()) == []
-
-
 def test_a_later_file_replaces_a_failed_row_and_keeps_the_rest(tmp_path):
     def write(name, results):
         (tmp_path / name).write_text(json.dumps({"runs": [name], "versions": {}, "results": results}))

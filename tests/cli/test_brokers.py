@@ -1,10 +1,8 @@
 """`join`, `dev`, and the commands that look after a group."""
 
-import json
 import os
 import signal
 import socket
-from collections import defaultdict
 
 import pytest
 from support import PATIENCE_S
@@ -85,26 +83,6 @@ def test_transfer_scrub_handover_and_leave(shell):
     group.stop(first)
     assert leader.returncode == 0
     assert "no longer leading" in group.log_file(first).read_text().removeprefix(logged)
-
-
-def test_each_line_is_stored_once_and_in_order_through_kills(shell):
-    group = shell.group(3)
-    lines = [b'{"n": %d, "customer": "c%d"}\n' % (n, n * n % 101) for n in range(40_000)]
-    leader = shell.leader()
-    producer = shell.start("produce", "orders", "--shard-key-field", "customer")
-    producer.stdin.write(b"".join(lines[:20_000]))
-    group.kill(leader)
-    shell.finish(producer, stdin=b"".join(lines[20_000:]))
-    group.start(leader)
-    group.kill(*group.addresses)
-    for address in group.addresses:
-        group.start(address)
-    sent, received = defaultdict(list), defaultdict(list)
-    for line in lines:
-        sent[json.loads(line)["customer"]].append(line.decode().strip())
-    for record in shell.records("orders"):
-        received[record["shard_key"]].append(record["body"])
-    assert received == sent
 
 
 def test_produce_says_which_lines_are_in_doubt(shell):

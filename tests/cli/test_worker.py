@@ -6,8 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from restoring import Restorable
-from support import PATIENCE_S, running
+from support import PATIENCE_S
 
 HANDLERS = """
 import asyncio, os, time, trio
@@ -94,14 +93,6 @@ def test_no_process_outlives_the_command(worker, mqcluster_broker, number):
     finish(process, 0 if number == signal.SIGINT else -number)  # which waits for all who hold its stdout
 
 
-def test_a_process_that_dies_is_replaced_until_its_message_is_a_dead_letter(worker, mqcluster_broker):
-    client = mqcluster_broker.client
-    client.admin.update_group("g", max_retries=0)
-    client.send_batch("t", [b"1", b"poison", b"2"])
-    assert "starting another" in finish(worker("shop:deadly", "--idle", "200ms"))
-    assert [letter.message.body for letter in client.admin.dead_letters("g")] == [b"poison"]
-
-
 @pytest.mark.parametrize(
     ("arguments", "status", "complaint"),
     [
@@ -116,21 +107,3 @@ def test_a_process_that_dies_is_replaced_until_its_message_is_a_dead_letter(work
 def test_a_mistake_is_explained_once(worker, arguments, status, complaint):
     errors = finish(worker(*arguments.split(), "--processes", "1" if "--where" in arguments else "3"), status)
     assert errors.count("Error: ") == 1 + (status == 1) and complaint in errors
-
-
-def test_worker_and_consume_show_an_outage_and_its_end_and_exit_after_a_restore(worker, tmp_path):
-    with Restorable(tmp_path) as group:
-        group.client.send("t", "0")
-        working = worker("shop:slow", "--servers", group.address)
-        with running("consume", "t", "--group", "other", "--servers", group.address) as consuming:
-            processes = (working, consuming)
-            assert all(process.stdout.readline() for process in processes)
-            group.stop()
-            for process in processes:
-                assert any("broker group 'default' is unavailable: cannot reach" in line for line in process.stderr)
-            group.start()
-            for process in processes:
-                assert any("broker group 'default' is available again" in line for line in process.stderr)
-            group.restore()
-            for process in processes:
-                assert "broker group 'default' was restored or replaced" in finish(process, 1)

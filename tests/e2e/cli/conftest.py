@@ -1,0 +1,1 @@
+from tests.cli.conftest import shell as shell

@@ -1,0 +1,17 @@
+"""The slow tests that go with tests/test_benchmarks.py."""
+
+import json
+
+from tests.test_benchmarks import run_benchmarks
+
+
+def test_a_small_run_reports_each_row_and_leaves_no_data(tmp_path):
+    names, data, output = ["put-1k", "put-1k-disk", "send-bare", "release-level"], tmp_path / "data", tmp_path / "json"
+    done = run_benchmarks(*names, "--runs", 1, "--scale", 0.005, "--no-peers", "--dir", data, "--json", output)
+    assert done.returncode == 0, done.stderr
+    assert [line.split()[1] for line in done.stdout.splitlines()[4:]] == names
+    beside_nats, *others = json.loads(output.read_text())["rows"]
+    assert (beside_nats["reference"], beside_nats["verdict"]) == (None, "not measured")
+    for row in others:
+        assert row["ratio"] == row["ours"]["median"] / row["reference"]["median"] > 0
+    assert list(data.iterdir()) == []

@@ -29,6 +29,14 @@ def pytest_configure():
         address._QUIET_PORTS = address._QUIET_PORTS[number % workers :: workers]
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Escape the lone surrogates that some tests log, since a worker of pytest-xdist cannot send them."""
+    report = yield
+    report.sections = [(title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections]
+    return report
+
+
 def pytest_collection_modifyitems(items):
     """The outbox's tests are collected twice. Keep the cases on a database server in e2e/, and the rest outside it."""
 

@@ -20,7 +20,8 @@ def forget_what_followed(history, began, ended):
     history.ops[:] = [op for op in history.ops if op.start < ended]
     for op in history.ops:
         if op.outcome == OK and op.end >= began:
-            op.outcome, op.placed = UNKNOWN, []
+            op.outcome = UNKNOWN
+            op.placed = []
 
 
 def restore_first_member(path, cluster):
@@ -32,7 +33,8 @@ def restore_first_member(path, cluster):
 
 async def test_a_backup_under_load_restores_and_passes_the_checkers(tmp_path, monkeypatch):
     monkeypatch.setattr(Segments.__init__, "__defaults__", (SEGMENT_BYTES,))
-    history, path = History(), tmp_path / "backup"
+    history = History()
+    path = tmp_path / "backup"
     async with open_cluster(tmp_path / "old", 3) as old:
         workloads = [WORKLOADS[name](old, history, 1, 30) for name in ("queue", "timers")]
         async with under_load(old, history, workloads):

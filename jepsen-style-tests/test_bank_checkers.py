@@ -26,7 +26,9 @@ def end(copies, *, debits=None, credits=None, is_open=False):
     return [Op("w", "suite", "audit", details=audit), final, Op("w", "suite", "end")]
 
 
-HALF, COMMIT, ROLLBACK = call("send"), call("commit"), call("rollback")
+HALF = call("send")
+COMMIT = call("commit")
+ROLLBACK = call("rollback")
 IN_DOUBT = [HALF, call("commit", UNKNOWN), call("rollback", UNKNOWN)]
 
 HISTORIES = {

@@ -115,7 +115,7 @@ CANCEL = Op("w", "canceller", "cancel", ["a"], {}, 2, 3, OK)
 LOOK_UP_HISTORIES = {
     "sound": ("queue", [*AB, find("ab"), find("a", asked="a")], []),
     "asked before the receipts": ("queue", [*AB, find("", at=0.5)], []),
-    "cut by retention": ("queue", [*AB, find("b", offsets=[1], kept_from={"g/0": 1})], []),
+    "truncated by retention": ("queue", [*AB, find("b", offsets=[1], kept_from={"g/0": 1})], []),
     "waiting, and then cancelled": (
         "timers",
         [WAITING, find("a", "scheduled", at=2), CANCEL, find("a", "cancelled")],

@@ -39,7 +39,8 @@ def dead(value, attempt=3, **details):
     return [event("dead-letter", value, 99, attempt, **details)]
 
 
-X, XY = topic("x"), topic("xy")
+X = topic("x")
+XY = topic("xy")
 THRICE = failed("x", 1) + failed("x", 2, 2) + failed("x", 3, 3)
 
 RETRY_HISTORIES = {

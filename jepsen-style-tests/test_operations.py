@@ -8,9 +8,9 @@ from faultsuite.run import Plan, run
 import mqcluster
 
 
-async def assert_unnoticed(tmp_path, story):
+async def assert_unnoticed(tmp_path, scenario):
     # A call that waits long enough always has an answer here; the shortest waits are a fifth of this.
-    summary = await run(Plan(tmp_path, timeout_s=150), story)
+    summary = await run(Plan(tmp_path, timeout_s=150), scenario)
     assert summary.valid, str(summary)
     for kind in ("queue: send", "queue: put", "timers: send", "timers: put"):
         counts = summary.operations[kind]
@@ -18,7 +18,7 @@ async def assert_unnoticed(tmp_path, story):
 
 
 async def test_three_brokers_grow_to_five_and_shrink_to_three_with_no_failed_send(tmp_path):
-    async def story(group):
+    async def scenario(group):
         initial_members = set(group.members)
         group.add()
         group.add()
@@ -29,23 +29,24 @@ async def test_three_brokers_grow_to_five_and_shrink_to_three_with_no_failed_sen
         await group.until_whole()
         assert len((await group.status()).members) == 3
 
-    await assert_unnoticed(tmp_path, story)
+    await assert_unnoticed(tmp_path, scenario)
 
 
 async def test_a_rolling_restart_fails_no_send(tmp_path):
-    async def story(group):
+    async def scenario(group):
         for broker in group.members:
             await group.stop(broker)
             await trio.sleep(0.2)
             group.start(broker)
             await group.until_whole()
 
-    await assert_unnoticed(tmp_path, story)
+    await assert_unnoticed(tmp_path, scenario)
 
 
 async def test_full_disks_refuse_sends_once_they_are_a_majority_and_reading_goes_on(tmp_path):
     async with open_group(tmp_path, 3) as group:
-        client, first = group.client, await group.leader()
+        client = group.client
+        first = await group.leader()
         second = min(set(group.members) - {first})
 
         async def are_both_full():

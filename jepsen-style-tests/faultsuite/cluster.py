@@ -18,6 +18,8 @@ PAUSE_LIMIT_S = 10.0  # how soon clients must go on when their connections stop 
 
 
 class Cluster(Patient):
+    """All the servers of one run, and the ways to connect to them."""
+
     def __init__(
         self,
         folder,
@@ -33,7 +35,9 @@ class Cluster(Patient):
     ):
         super().__init__(patience_s)
         self.pause_limit_s = pause_limit_s
-        self.folder, self.patches, self.cuts = folder, patches, SHORT_RETENTION in patches
+        self.folder = folder
+        self.patches = patches
+        self.truncates_log = SHORT_RETENTION in patches
         self.has_gateways = gateways
         self.switches = Switches(folder)
         self.client = None

@@ -37,7 +37,7 @@ def _names(choices):
 @click.option("--nemesis", default="mix", callback=_names(_NEMESES), help="One or more, with commas.")
 @click.option("--brokers", default=3, type=click.IntRange(3, 6), help="The group's size; churn adds one at times.")
 @click.option("--breakage", type=click.Choice(list(BREAKAGES)), help="Break the product on purpose.")
-@click.option("--retention", is_flag=True, help="Cut the log all through the run.")
+@click.option("--retention", is_flag=True, help="Truncate the log all through the run.")
 @click.option("--groups", default=1, type=click.IntRange(1, 4), help="Broker groups. Several get two name servers.")
 @click.option("--namespaces", is_flag=True, help="Give each server a network namespace, with TLS and nftables.")
 @click.option(

@@ -15,11 +15,16 @@ PROBE_TOPIC = "probe"
 
 
 class Group(Servers):
+    """One broker group's processes and data directories."""
+
     kind = "broker"
 
     def __init__(self, cluster, name, size):
         super().__init__(cluster, size)
-        self.name, self.size, self.switches, self.cuts = name, size, cluster.switches, cluster.cuts
+        self.name = name
+        self.size = size
+        self.switches = cluster.switches
+        self.truncates_log = cluster.truncates_log
 
     @property
     def client(self):
@@ -71,12 +76,12 @@ class Group(Servers):
         return await self.retry("a leader", leader)
 
     async def until_founded(self):
-        def is_founded():
+        def is_bootstrapped():
             for address in self.crashes():
                 raise Stuck(f"{address} did not start:\n{self.log_file(address).read_text()}")
             return all((self.data_dir(address) / WATERMARK_FILE).exists() for address in self.members)
 
-        await self.until("the group to be founded", is_founded)
+        await self.until("the group to bootstrap", is_bootstrapped)
 
     async def until_deposed(self, address):
         async def is_deposed():

@@ -45,6 +45,8 @@ class Op:
 
 @dataclass
 class Fault:
+    """One fault: when it was injected, when it was healed, and when the cluster had recovered."""
+
     kind: str
     start: float
     description: str = ""
@@ -63,6 +65,8 @@ class Incident:
 
 @dataclass
 class History:
+    """The whole record of a run, which the checkers judge."""
+
     ops: list[Op] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     incidents: list[Incident] = field(default_factory=list)

@@ -7,10 +7,14 @@ from html import escape
 from faultsuite.history import FAILED, OK, UNKNOWN
 
 COLOURS = {OK: "#2a6fb0", FAILED: "#c62828", UNKNOWN: "#d98400"}
-_LEFT, _RIGHT = 70, 20
-_LABELS_HEIGHT, _PANEL_HEIGHT, _GAP = 115, 210, 35
+_LEFT = 70
+_RIGHT = 20
+_LABELS_HEIGHT = 115
+_PANEL_HEIGHT = 210
+_GAP = 35
 _LATENCY_TICKS = {-3: "1 ms", -2: "10 ms", -1: "100 ms", 0: "1 s", 1: "10 s"}
-_LOWEST, _HIGHEST = -3.3, 1.3
+_LOWEST = -3.3
+_HIGHEST = 1.3
 _BUCKET_S = 0.5
 
 
@@ -39,7 +43,8 @@ def plot(history):
 def _windows(faults, x, bottom, right):
     label_x = -math.inf
     for fault in faults:
-        start, end = x(fault.start), x(fault.healed) if fault.healed else right
+        start = x(fault.start)
+        end = x(fault.healed) if fault.healed else right
         label_x = max(start + 9, label_x + 11)
         yield (
             f'<g><title>{escape(fault.kind)}: {escape(fault.description)}</title><rect class="fault" x="{start}" '

@@ -36,7 +36,8 @@ def _violations(summary):
 
 
 def write_report(path, summary, history):
-    plan, origin = summary.plan, history.ops[0].start
+    plan = summary.plan
+    origin = history.ops[0].start
     settings = f"Seed {plan['seed']}, workloads {', '.join(plan['workloads'])}, nemesis {', '.join(plan['nemeses'])}"
     broken = f", broken on purpose by {plan['breakage']}" if plan["breakage"] else ""
     legend = " ".join(f'<span style="color: {colour}">● {outcome}</span>' for outcome, colour in COLOURS.items())

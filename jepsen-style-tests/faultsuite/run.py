@@ -28,6 +28,8 @@ BREAKAGES = {breakage.name: breakage for workload in WORKLOADS.values() for brea
 
 @dataclass(frozen=True)
 class Plan:
+    """The settings of one run."""
+
     folder: Path
     seed: int = 1
     workloads: tuple[str, ...] = workloads_for(groups=1)
@@ -37,7 +39,7 @@ class Plan:
     faults: int | None = None  # or after this many faults
     hold_s: float | None = None  # how long each fault lasts; by default it varies
     breakage: str | None = None
-    retention: bool = False  # whether the log is cut all through the run
+    retention: bool = False  # whether the log is truncated all through the run
     groups: int = 1  # several come with two name servers
     namespaces: bool = False  # whether each server has a network namespace, and TLS
     timeout_s: float = 3.0  # the longest that a workload's call waits
@@ -52,13 +54,13 @@ def available_nemeses(workloads, retention=False, groups=1):
     return NEMESES | {nemesis.name: nemesis for nemesis in own}
 
 
-async def run(plan, story=None):
-    """Carry out a plan, write its files and return its summary. `story(group)` stands in for the nemeses."""
+async def run(plan, scenario=None):
+    """Carry out a plan, write its files and return its summary. `scenario(group)` stands in for the nemeses."""
     history = History()
     breakage = BREAKAGES.get(plan.breakage)
     try:
         with breakage.patch() if breakage and breakage.in_clients else nullcontext():
-            verdicts = await _carry_out(plan, history, story)
+            verdicts = await _carry_out(plan, history, scenario)
     finally:
         history.save(plan.folder / "history.jsonl")
     logs = {path.name: path.read_text(errors="replace") for path in plan.folder.glob("*-*.log")}
@@ -67,7 +69,7 @@ async def run(plan, story=None):
     return _write_up(plan, history, verdicts)
 
 
-async def _carry_out(plan, history, story):
+async def _carry_out(plan, history, scenario):
     breakage = BREAKAGES.get(plan.breakage)
     patches = [breakage.target] if breakage and not breakage.in_clients else []
     patches += [SHORT_RETENTION] if plan.retention else []
@@ -81,7 +83,7 @@ async def _carry_out(plan, history, story):
                 warm_up = max(workload.warm_up_operations for workload in workloads)
                 await cluster.until("the load", lambda: sum(op.outcome == OK for op in history.ops) > warm_up)
                 async with _until_a_crash(cluster):
-                    await (story(*cluster.groups) if story else _injure(cluster, history, plan))
+                    await (scenario(*cluster.groups) if scenario else _injure(cluster, history, plan))
         with _noting_stuck(history):
             await _finish(workloads)
         verdicts = judge(history, workloads)
@@ -91,7 +93,7 @@ async def _carry_out(plan, history, story):
                 for group in cluster.groups:
                     await group.until_level()
                     await group.stop(*group.members)
-                    found = replicas(map(group.data_dir, group.members), cut=plan.retention)
+                    found = replicas(map(group.data_dir, group.members), truncated=plan.retention)
                     verdicts.setdefault("replicas", []).extend(found)
         for address, status in cluster.crashes().items():
             history.incidents.append(Incident("crashes", f"{address} exited with status {status}"))
@@ -129,7 +131,7 @@ async def under_load(cluster, history, workloads):
         for workload in workloads:
             await workload.prepare()
         archiving = await stack.enter_async_context(background())
-        for workload in workloads if cluster.cuts else ():
+        for workload in workloads if cluster.truncates_log else ():
             await archiving.start(workload.archive)
         async with trio.open_nursery() as nursery:
             for workload in workloads:
@@ -143,7 +145,8 @@ async def _injure(cluster, history, plan):
     available = available_nemeses(plan.workloads, plan.retention, plan.groups)
     nemeses = [nemesis for name, nemesis in available.items() if {name, "mix"} & set(plan.nemeses)]
     if nemeses:
-        until, faults = trio.current_time() + (plan.duration_s or math.inf), plan.faults or math.inf
+        until = trio.current_time() + (plan.duration_s or math.inf)
+        faults = plan.faults or math.inf
         await run_rounds(cluster, history, nemeses, plan.seed, until=until, faults=faults, hold_s=plan.hold_s)
     else:
         await trio.sleep(plan.duration_s or 0)

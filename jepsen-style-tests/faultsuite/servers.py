@@ -23,6 +23,8 @@ def suite_environment():
 
 
 class Patient:
+    """Waits for conditions, and raises `Stuck` when the run's patience is used up."""
+
     def __init__(self, patience_s):
         self.patience_s = patience_s
 
@@ -47,11 +49,14 @@ class Patient:
 
 
 class Servers(Patient):
+    """Server processes of one kind, by address."""
+
     kind = ""
 
     def __init__(self, cluster, count):
         super().__init__(cluster.patience_s)
-        self.cluster, self.processes = cluster, {}
+        self.cluster = cluster
+        self.processes = {}
         self.may_exit = {}  # address -> the one status with which it may end by itself
         self.members = [cluster.hosts.new_address() for _ in range(count)]
 
@@ -97,6 +102,8 @@ class Servers(Patient):
 
 
 class NameServers(Servers):
+    """The name servers of a run."""
+
     kind = "namesrv"
 
     def arguments(self, address):

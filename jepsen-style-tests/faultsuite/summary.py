@@ -12,6 +12,8 @@ SHOWN_VIOLATIONS = 5
 
 @dataclass
 class Summary:
+    """Whether a run was valid, what was violated, and its figures."""
+
     valid: bool
     plan: dict
     seconds: float
@@ -61,7 +63,8 @@ class Summary:
 
 
 def summarize(plan, history, violations):
-    operations, recoveries = defaultdict(lambda: dict.fromkeys(OUTCOMES, 0)), defaultdict(list)
+    operations = defaultdict(lambda: dict.fromkeys(OUTCOMES, 0))
+    recoveries = defaultdict(list)
     for op in history.ops:
         if op.kind != "end":
             operations[f"{op.workload}: {op.kind}"][op.outcome] += 1

@@ -50,6 +50,8 @@ def no_key_deduplication():
 
 
 class _MatchesAnything(int):
+    """A checksum that differs from no other, so every check passes."""
+
     def __ne__(self, other):
         return False
 

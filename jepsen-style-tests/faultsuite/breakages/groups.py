@@ -17,9 +17,10 @@ def former_owner_acks():
 
     @wraps(acknowledge)
     def acknowledge_unfenced(self, context, command):
-        feed, positions = self.subscriptions.get(command.subscription_id), self.offsets
+        subscription = self.subscriptions.get(command.subscription_id)
+        offsets = self.offsets
         for ack in command.acks:
-            positions.set(feed, ack.stream, positions.get(feed, ack.stream).with_acks(ack.bounds))
+            offsets.set(subscription, ack.stream, offsets.get(subscription, ack.stream).with_acks(ack.bounds))
         return acknowledge(self, context, replace(command, acks=()))
 
     ConsumerGroups.acknowledge = acknowledge_unfenced
@@ -45,13 +46,14 @@ def acks_not_replicated():
 
 def separate_retry_entry():
     """One entry schedules a retry, and a later one acknowledges the original."""
-    apply_failure, fail = ConsumerGroups._fail, AckHandlers.fail
+    apply_failure = ConsumerGroups._fail
+    fail = AckHandlers.fail
     gaps_s = iter([0.3] * 14)  # a young leader's are wide enough for nearly every kill to land in
 
-    def leave_unacknowledged(self, context, feed, member_id, killed, failure, *copy):
-        position = self.offsets.get(feed, failure.stream)
-        result = apply_failure(self, context, feed, member_id, killed, failure, *copy)
-        self.offsets.set(feed, failure.stream, position)
+    def leave_unacknowledged(self, context, subscription, member_id, killed, failure, *copy):
+        stream_offsets = self.offsets.get(subscription, failure.stream)
+        result = apply_failure(self, context, subscription, member_id, killed, failure, *copy)
+        self.offsets.set(subscription, failure.stream, stream_offsets)
         return result
 
     async def fail_in_two(self, subscription_id, member_id, failures, *, killed):
@@ -61,7 +63,8 @@ def separate_retry_entry():
             await self._node.execute(Acknowledge(subscription_id, member_id, acks, (), ()))
         return results
 
-    ConsumerGroups._fail, AckHandlers.fail = leave_unacknowledged, fail_in_two
+    ConsumerGroups._fail = leave_unacknowledged
+    AckHandlers.fail = fail_in_two
 
 
 GROUP_BREAKAGES = (

@@ -11,9 +11,11 @@ from mqcluster.scheduler.state.delays import Schedule
 
 def separate_offset_entry():
     """One entry releases the messages, and a later one advances the offset table."""
-    execute, advance = Node.execute, Schedule._advance
+    execute = Node.execute
+    advance = Schedule._advance
     # Only a failover may come between the two: not a cancel, which would void the second.
-    turn, applied = trio.Lock(), []
+    turn = trio.Lock()
+    applied = []
 
     def advance_and_tell(self, steps):
         applied[:] = [True]
@@ -31,7 +33,8 @@ def separate_offset_entry():
                 await execute(self, replace(command, built_from=after_it, batches=()))
             return None
 
-    Node.execute, Schedule._advance = execute_in_two, advance_and_tell
+    Node.execute = execute_in_two
+    Schedule._advance = advance_and_tell
 
 
 TIMER_BREAKAGES = (Breakage(separate_offset_entry, "kill-leader", "duplicated", faults=3),)

@@ -50,7 +50,8 @@ def skipped(ops):
     """Each message that passes the filter was handled, or is a dead letter, or is a retry that is not yet due."""
     if not is_complete(ops):
         return
-    done, tried = by_value(ops, "ack", "dead-letter"), by_value(ops, "deliver")
+    done = by_value(ops, "ack", "dead-letter")
+    tried = by_value(ops, "deliver")
     missing = [message for message in wanted(ops) if message.value not in done]
     if len(missing) > sum(op.details["not_due"] for op in ops if op.kind == "audit"):
         for message in missing:
@@ -82,7 +83,8 @@ def redelivered(ops):
 
 def one_owner(ops):
     """A member owns a queue from its first delivery until its last settlement that commits. No two spans meet."""
-    firsts, lasts = {}, {}
+    firsts = {}
+    lasts = {}
     for op in ops:
         if op.kind == "deliver" and op.end:
             firsts.setdefault(tenure(op), op.end)
@@ -127,7 +129,8 @@ def retried_early(ops):
 
 def dead_letters(ops):
     """A message dies once, when its last attempt fails, and has no attempt after that."""
-    settlements, letters = by_value(ops, "ack", "retry"), by_value(ops, "dead-letter")
+    settlements = by_value(ops, "ack", "retry")
+    letters = by_value(ops, "dead-letter")
     for value, (letter, *copies) in letters.items():
         if copies:
             yield f"{value} is a dead letter {len(copies) + 1} times"
@@ -144,12 +147,15 @@ def dead_letters(ops):
 
 def key_order(ops):
     """No message is handed out until the one before it with its shard key is finished."""
-    senders, deliveries = sends_by_value(ops), by_value(ops, "deliver")
-    settlements, letters = by_value(ops, "ack", "retry"), by_value(ops, "dead-letter")
+    senders = sends_by_value(ops)
+    deliveries = by_value(ops, "deliver")
+    settlements = by_value(ops, "ack", "retry")
+    letters = by_value(ops, "dead-letter")
     latest = {}
     for message in wanted(ops):
         key = senders[message.value].details["shard_key"]
-        before, latest[key] = latest.get(key), message.value
+        before = latest.get(key)
+        latest[key] = message.value
         if before is None or any(letter.details["killer"] for letter in letters[before]):
             continue
         for op in deliveries[message.value]:
@@ -159,11 +165,13 @@ def key_order(ops):
 
 def one_at_a_time(ops):
     """A member has one message of a shard key at a time. It retries a failure in place, and never goes back."""
-    senders, latest = sends_by_value(ops), {}
+    senders = sends_by_value(ops)
+    latest = {}
     for op in ops:
         if op.kind in ("deliver", "ack", "retry") and op.values[0] in senders:
             lane = tenure(op), senders[op.values[0]].details["shard_key"]
-            before, latest[lane] = latest.get(lane), op
+            before = latest.get(lane)
+            latest[lane] = op
             if op.kind == "deliver" and before is not None and not _may_follow(op, before):
                 yield (
                     f"{op.process} got attempt {attempt(op)} of {op.values[0]} straight after its "

@@ -27,9 +27,10 @@ def _told(ops):
 def not_found(ops):
     """A look-up has each message that was acknowledged before it began.
 
-    While the log is being cut, that holds for those at offsets that were still kept when it had ended.
+    While the log is being truncated, that holds for those at offsets that were still kept when it had ended.
     """
-    places, owed = {message.value: message for message in final_log(ops).values()}, defaultdict(list)
+    places = {message.value: message for message in final_log(ops).values()}
+    owed = defaultdict(list)
     for send in sends(ops):
         if send.outcome == OK and not any(receipt.duplicate for receipt in send.placed):
             for key in keys_of(send):
@@ -37,7 +38,8 @@ def not_found(ops):
             for receipt in send.placed:
                 owed[receipt.id].append((send.end, receipt.value))
     for op in _look_ups(ops):
-        found, kept = {message.value for message in op.placed}, op.details.get("kept_from")
+        found = {message.value for message in op.placed}
+        kept = op.details.get("kept_from")
         for acknowledged, value in owed[op.details["asked"]]:
             place = places.get(value)
             is_kept = kept is None or (place is not None and place.offset >= kept.get(place.queue, math.inf))
@@ -62,7 +64,8 @@ def found_wrongly(ops):
 
 def misplaced(ops):
     """A message's state agrees with the final read, and with all that was known of it before the look-up began."""
-    log, known = final_log(ops), defaultdict(dict)  # by value and state, the times at which it was so
+    log = final_log(ops)
+    known = defaultdict(dict)  # by value and state, the times at which it was so
     facts = [(read.end, message.value, STORED) for read, message in seen(ops)]
     facts += [(op.end, m.value, STORED) for op in sends(ops) for m in op.placed if m.offset is not None]
     facts += [

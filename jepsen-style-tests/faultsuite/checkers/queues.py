@@ -45,7 +45,8 @@ def lost(ops):
     """Whatever was acknowledged, or read, is in the final read at the same place and with the same id."""
     if not is_complete(ops):
         return
-    log, senders = final_log(ops), sends_by_value(ops)
+    log = final_log(ops)
+    senders = sends_by_value(ops)
     claims = {(receipt, "acknowledged") for op in sends(ops) if op.outcome == OK for receipt in op.placed}
     claims |= {(message, "read") for op, message in seen(ops) if op.kind == "read"}
     for claim, verb in sorted(claims):
@@ -63,7 +64,8 @@ def lost(ops):
 
 def duplicated(ops):
     """No message is in two places, and no two share a deduplication key."""
-    senders, places = sends_by_value(ops), defaultdict(set)
+    senders = sends_by_value(ops)
+    places = defaultdict(set)
     for _, message in seen(ops):
         key = _dedup_key(senders[message.value]) if message.value in senders else None
         places[key or message.value].add((message.queue, message.offset))
@@ -84,7 +86,8 @@ def phantom(ops):
 
 def reordered(ops):
     """A queue keeps the order of sends that did not overlap, and of one producer's puts with one shard key."""
-    senders, log = sends_by_value(ops), final_log(ops).values()
+    senders = sends_by_value(ops)
+    log = final_log(ops).values()
     stored = [(message, senders[message.value]) for message in log if message.value in senders]
     stored = [(message, op) for message, op in stored if "rule" not in op.details]  # a timer takes its turn later
     latest = {}  # by queue: of the messages so far, the one whose send began last
@@ -93,7 +96,8 @@ def reordered(ops):
         if op.outcome == OK and op.end < start:
             yield f"{message.value} was acknowledged before {value} was sent, but comes after it, at {at(message)}"
         latest[message.queue] = max((start, value), (op.start, message.value))
-    turns, streams = {value: turn for turn, value in enumerate(senders)}, defaultdict(list)
+    turns = {value: turn for turn, value in enumerate(senders)}
+    streams = defaultdict(list)
     for message, op in stored:
         if op.kind == "put" and "shard_key" in op.details:
             streams[op.process, op.details["shard_key"]].append(message)
@@ -106,7 +110,7 @@ def reordered(ops):
 def offset_gaps(ops):
     """Each subscription gets each queue's offsets one after another, and the final one gets them all.
 
-    While the log is being cut, a reader without a group may skip forward.
+    While the log is being truncated, a reader without a group may skip forward.
     """
     expected = {}
     for op, message in seen(ops):
@@ -135,7 +139,8 @@ def partial(ops):
         return
     places = {message.value: place for place, message in final_log(ops).items()}
     cancelled = {value for op in ops if op.kind == "cancel" for value in op.values}
-    first_missing, spans_groups = {}, len({queue.partition("/")[0] for queue, _ in places.values()}) > 1
+    first_missing = {}
+    spans_groups = len({queue.partition("/")[0] for queue, _ in places.values()}) > 1
     for op in sends(ops):
         values = [value for value in op.values if value in places or value not in cancelled]
         found = [places[value] for value in values if value in places]

@@ -26,15 +26,17 @@ class _Replica:
         disk = Disk(data_dir)
         if None in identity_copies(disk) or read_watermark(disk) is None:
             raise Damaged("its identity or watermark file is damaged")
-        self.name, self.segments = data_dir.name, Segments(disk, SEGMENT_BYTES)
+        self.name = data_dir.name
+        self.segments = Segments(disk, SEGMENT_BYTES)
         self.store = cleanup.enter_context(closing(Store.open(disk)))
-        self.log_start, self.end = self.store.log_start, self.store.checkpointed.end
+        self.log_start = self.store.log_start
+        self.end = self.store.checkpointed.end
         entries = self.segments.scan(self.log_start, self.end)
         self.digests = [(entry.address, hashlib.sha1(entry.record).digest()) for entry in entries]
         self.rows()
         machine = Machine(self.store)
         if any(machine.queues.heads(self.log_start)) or any(machine.relocation.pages(0, self.log_start)):
-            raise Damaged("its state points before the front of its log")
+            raise Damaged("its state points before the start of its log")
 
     def digests_from(self, address):
         return [digest for digest in self.digests if digest[0] >= address]
@@ -52,7 +54,7 @@ class _Replica:
                 save_configuration(self.store, entry)
 
 
-def replicas(data_dirs, *, cut=False):
+def replicas(data_dirs, *, truncated=False):
     """No damage is left, the logs are the same bytes as far as each goes, and so are the rows of the states."""
     with ExitStack() as cleanup:
         sound = []
@@ -61,8 +63,8 @@ def replicas(data_dirs, *, cut=False):
                 sound.append(_Replica(data_dir, cleanup))
             except Damaged as damage:
                 yield f"{data_dir.name} is still damaged: {damage}"
-        if cut and not all(replica.log_start for replica in sound):
-            yield "a log was never cut, so the run says nothing of retention"
+        if truncated and not all(replica.log_start for replica in sound):
+            yield "a log was never truncated, so the run says nothing of retention"
         sound.sort(key=lambda replica: replica.end)
         for replica in sound[:-1]:
             yield from _compare(replica, sound[-1])
@@ -70,7 +72,7 @@ def replicas(data_dirs, *, cut=False):
 
 def _compare(replica, furthest):
     if replica.end < furthest.log_start:
-        yield f"{replica.name} ends before the front of {furthest.name}, so they cannot be compared"
+        yield f"{replica.name} ends before the start of {furthest.name}, so they cannot be compared"
         return
     log_start = max(replica.log_start, furthest.log_start)
     for mine, theirs in zip(replica.digests_from(log_start), furthest.digests_from(log_start), strict=False):

@@ -17,7 +17,8 @@ def _put_off(ops):
 
 def released(ops):
     """A delayed message that was acknowledged enters the queue of its receipt, with its id, and is not pulled early."""
-    senders, put_off = sends_by_value(ops), _put_off(ops)
+    senders = sends_by_value(ops)
+    put_off = _put_off(ops)
     for read, message in seen(ops):
         not_before_ms = senders[message.value].details.get("not_before_ms", 0) if message.value in senders else 0
         if (early_ms := not_before_ms - read.end * 1000) > SLACK_MS:
@@ -33,7 +34,8 @@ def released(ops):
 def never_pulled(ops):
     """A group that goes on from its committed offsets gets every message. It may end before an unknown send lands."""
     pulled = sorted((m.queue, m.offset) for op, m in seen(ops) if op.kind == "read")
-    last, places = dict(pulled), set(pulled)
+    last = dict(pulled)
+    places = set(pulled)
     owed = {value for op in sends(ops) if op.outcome == OK for value in op.values} - _put_off(ops)
     for place, message in final_log(ops).items() if is_complete(ops) else ():
         if place not in places and (message.value in owed or message.offset < last.get(message.queue, 0)):
@@ -44,10 +46,8 @@ def sent_back(ops):
     """An acknowledged send-back is retried, and each that may have been stored is retried at most once."""
     pulls, backs = ([op for op in ops if op.kind == kind] for kind in ("retried", "send-back"))
     copies = {copy for op in pulls for copy in zip(op.values, op.details["offsets"], strict=True)}
-    retried, allowed = (
-        Counter(value for value, _ in copies),
-        Counter(op.values[0] for op in backs if op.outcome != FAILED),
-    )
+    retried = Counter(value for value, _ in copies)
+    allowed = Counter(op.values[0] for op in backs if op.outcome != FAILED)
     for value in sorted(retried - allowed):
         yield f"{value} has {retried[value]} retries for {allowed[value]} send-backs"
     owed = {op.values[0] for op in backs if op.outcome == OK and is_complete(ops)}

@@ -17,7 +17,8 @@ def lost(ops):
     """Each acknowledged timer is released as its receipt says, unless it may have been cancelled. So it stays."""
     if not is_complete(ops):
         return
-    log, excused = final_log(ops), _cancels(ops, OK, UNKNOWN)
+    log = final_log(ops)
+    excused = _cancels(ops, OK, UNKNOWN)
     released = {message._replace(offset=None) for message in log.values()}
     for op in sends(ops):
         for receipt in op.placed:
@@ -30,10 +31,12 @@ def lost(ops):
 
 def early(ops):
     """By the true clock, no timer is due sooner than was asked, and none is read before it is due."""
-    senders, reported = sends_by_value(ops), set()
+    senders = sends_by_value(ops)
+    reported = set()
     for read, message in seen(ops):
         if message.value in senders and message.value not in reported:
-            asked_ms, due_ms = senders[message.value].details["not_before_ms"], message.due_ms or 0
+            asked_ms = senders[message.value].details["not_before_ms"]
+            due_ms = message.due_ms or 0
             early_ms = max(asked_ms - due_ms, due_ms - read.end * 1000)
             if early_ms > SLACK_MS:
                 reported.add(message.value)

@@ -17,7 +17,8 @@ from faultsuite.values import body_of, value_of
 from mqcluster.outbox import Inbox, Outbox
 
 DEATHS = ("before-local-commit", "after-local-commit", "before-deleting", "before-crediting", "before-acknowledging")
-OUTBOX, INBOX = Outbox(), Inbox()
+OUTBOX = Outbox()
+INBOX = Inbox()
 _PAUSE_S = 0.1
 
 
@@ -35,7 +36,10 @@ def _record(connection, value, change):
 
 
 def work(client, journal, *, topic, debits, credits, transfers, death):
-    debits, credits, stop, doomed = open_database(debits), open_database(credits), threading.Event(), []
+    debits = open_database(debits)
+    credits = open_database(credits)
+    stop = threading.Event()
+    doomed = []
 
     def die_if(moment):
         if doomed and death == moment:
@@ -76,10 +80,8 @@ def work(client, journal, *, topic, debits, credits, transfers, death):
             os._exit(1)
 
     threading.excepthook = fail
-    relay, consume = (
-        partial(OUTBOX.relay, debits, client, stop=stop),
-        partial(client.consume, topic, credit, group=topic),
-    )
+    relay = partial(OUTBOX.relay, debits, client, stop=stop)
+    consume = partial(client.consume, topic, credit, group=topic)
     for job in (debit, relay, consume):
         threading.Thread(target=job, daemon=True).start()
     sys.stdin.read()

@@ -28,12 +28,17 @@ class Steps(trio.abc.Instrument):
 
 
 class Worker:
+    """Handles a member's messages, and journals each delivery and how it was settled."""
+
     def __init__(self, journal, failures):
-        self._journal, self._failures, self._steps = journal, failures, Steps()
+        self._journal = journal
+        self._failures = failures
+        self._steps = Steps()
         trio.lowlevel.add_instrument(self._steps)
 
     def _record(self, kind, message, start=None):
-        batch, placed = batch_of(message), from_message(message)
+        batch = batch_of(message)
+        placed = from_message(message)
         details = {"attempt": message.attempt, "position": message.position, "epoch": batch.owned_queue.epoch}
         details |= {"killer": batch.has_killed(message.position), "in_place": message.position in batch.in_place}
         return self._journal.begin(kind, placed.value, placed=[placed], start=start, **details)
@@ -68,7 +73,8 @@ class Worker:
                     await self._settle(subscription, part)
 
     async def _settle(self, subscription, messages):
-        ops, doubt = list(map(self._settling, messages)), None
+        ops = list(map(self._settling, messages))
+        doubt = None
         for op, message in zip(ops, messages, strict=True):
             message.retry() if op.kind == "retry" else message.ack()
         try:

@@ -21,12 +21,16 @@ _VACANCY_S = (0, 0, 0.5, 1.5)
 
 
 class Child:
+    """One child process, and the reader of its journal."""
+
     def __init__(self, workload, module, dialler, options):
-        cluster, self.name = workload.cluster, workload.unique(f"{workload.name}-child")
+        cluster = workload.cluster
+        self.name = workload.unique(f"{workload.name}-child")
         path = cluster.folder / "children" / f"{self.name}.jsonl"
         path.parent.mkdir(exist_ok=True)
         path.touch()
-        self.journal, self.log_file = JournalReader(path, workload.history), path.with_suffix(".log")
+        self.journal = JournalReader(path, workload.history)
+        self.log_file = path.with_suffix(".log")
         self._workload = workload
         connection = {"servers": cluster.servers, "credentials": cluster.hosts.client_credentials}
         connection |= {"timeout": cluster.patience_s, "compress": dialler == COMPRESSING}
@@ -58,7 +62,8 @@ class Child:
     def end(self):
         """Kill it if it still runs, and record how it ended."""
         self.process.kill()
-        status, history = self.process.wait(), self._workload.history
+        status = self.process.wait()
+        history = self._workload.history
         self.dismiss()
         self.journal.catch_up()
         if status in (0, -signal.SIGKILL):
@@ -72,15 +77,18 @@ class Crew:
     """A child on each client's side of the network. Until the workload stops, each is killed or leaves in time."""
 
     def __init__(self, workload, module, make_options):
-        self.workload, self.children = workload, []
+        self.workload = workload
+        self.children = []
         self.calm = False  # while it is set, the crew ends no child
-        self._module, self._make_options = module, make_options
+        self._module = module
+        self._make_options = make_options
         self._closing = False
 
     @asynccontextmanager
     async def working(self):
         """At the end of the block the children leave cleanly."""
-        cluster, self._closing = self.workload.cluster, False
+        cluster = self.workload.cluster
+        self._closing = False
         cluster.crews.append(self)
         try:
             async with background() as nursery:
@@ -106,7 +114,8 @@ class Crew:
 
     async def _watch(self, child):
         rng = self.workload.rng
-        ends_at, leaves = trio.current_time() + rng.uniform(*_LIFE_S), rng.random() < 0.4
+        ends_at = trio.current_time() + rng.uniform(*_LIFE_S)
+        leaves = rng.random() < 0.4
         while child.is_running:
             await trio.sleep(_POLL_S)
             child.journal.catch_up()

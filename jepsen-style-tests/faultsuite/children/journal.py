@@ -15,8 +15,12 @@ _TRUE_CLOCK_AHEAD_S = time.time() - time.monotonic()
 
 
 class Journal:
+    """The child's side of the file, which writes its operations."""
+
     def __init__(self, file, workload, process):
-        self._file, self._workload, self.process = file, workload, process
+        self._file = file
+        self._workload = workload
+        self.process = process
         self._numbers = count()
 
     def begin(self, kind, value, *, placed=(), start=None, **details):
@@ -50,7 +54,9 @@ class JournalReader:
 
     def __init__(self, path, history):
         self.ops = []
-        self._path, self._history, self._read_bytes = path, history, 0
+        self._path = path
+        self._history = history
+        self._read_bytes = 0
 
     def catch_up(self):
         with self._path.open("rb") as file:

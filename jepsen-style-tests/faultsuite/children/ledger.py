@@ -14,6 +14,8 @@ def amount_of(value):
 
 
 class Ledger:
+    """One account's database."""
+
     def __init__(self, path):
         # A paused child may hold the lock. Only processes die here, so nothing needs syncing.
         self._db = sqlite3.connect(path, timeout=600, isolation_level="IMMEDIATE")

@@ -21,8 +21,13 @@ _WORK_S = (0, 0, 0, 0.05, 0.15, 0.7)
 
 
 class Teller:
+    """Makes transfers, and answers the back-checks on them from its ledger."""
+
     def __init__(self, client, journal, topic, ledger):
-        self._client, self._journal, self._topic, self._ledger = client, journal, topic, ledger
+        self._client = client
+        self._journal = journal
+        self._topic = topic
+        self._ledger = ledger
 
     def check(self, message):
         if random.random() < 0.2:
@@ -68,7 +73,8 @@ class Teller:
 
 async def work(client, journal, *, topic, debits, transfers, death, timeouts_s):
     """Answer checks, and make `transfers`, dying in the last."""
-    teller, numbers = Teller(client, journal, topic, Ledger(debits)), count(1)
+    teller = Teller(client, journal, topic, Ledger(debits))
+    numbers = count(1)
 
     async def make_transfers():
         while (number := next(numbers)) <= transfers:

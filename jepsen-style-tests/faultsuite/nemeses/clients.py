@@ -38,7 +38,8 @@ async def pause_clients(scene):
 @nemesis(Layer.CLIENT)
 async def outlast_lease(scene):
     """Pause a consumer of each group with a message in hand, until its queues have gone to another."""
-    crews, victims = scene.group.cluster.crews, {}
+    crews = scene.group.cluster.crews
+    victims = {}
     with _paused(crews, ()) as stack:
         with trio.move_on_after(_AIM_S):
             while waiting := [crew for crew in crews if crew.workload.has_leases and crew not in victims]:

@@ -26,14 +26,14 @@ def written_end(group):
 
 async def find_log_start(group):
     """Return about where the log starts. Damage before that would test nothing."""
-    if not group.cuts:
+    if not group.truncates_log:
         return 0
     size_bytes = (await group.retry("the log's size", group.status)).log_bytes
     return written_end(group) - size_bytes
 
 
 def _kept_segments(data_dir, log_start):
-    """Return the log's files from `front` on, each with the offset at which its kept part begins."""
+    """Return the log's files from `log_start` on, each with the offset at which its kept part begins."""
     paths = sorted(data_dir.glob("*.log"))
     kept = {path: max(0, log_start - int(path.stem, 16)) for path in paths}
     return {path: low for path, low in kept.items() if low < SEGMENT_BYTES} or dict.fromkeys(paths[-1:], 0)
@@ -58,11 +58,14 @@ def flip_bit(path, offset, bit=0):
 
 @asynccontextmanager
 async def _damaged(scene, harm):
-    group, rng, notes = scene.group, scene.rng, []
+    group = scene.group
+    rng = scene.rng
+    notes = []
     await group.until_whole()
     log_start = await find_log_start(group)
     for victim in scene.minority():
-        state, part = rng.choice(["running", "running", "killed", "stopped"]), rng.choice(PARTS)
+        state = rng.choice(["running", "running", "killed", "stopped"])
+        part = rng.choice(PARTS)
         if state == "stopped":
             await group.stop(victim)
         elif state == "killed":
@@ -72,7 +75,9 @@ async def _damaged(scene, harm):
             harm(path, offset)
             notes.append(f"{scene.names([victim])}, {state}: {part} ({path.name}) at byte {offset:,}")
         except FileNotFoundError:
-            notes.append(f"{scene.names([victim])}, {state}: missed, since a cut or a reseeding took the {part} away")
+            notes.append(
+                f"{scene.names([victim])}, {state}: missed, since a truncation or a snapshot took the {part} away"
+            )
         if state != "running":
             group.start(victim)
     # The leader answers the look-ups, and its index counts for no majority.
@@ -100,9 +105,10 @@ async def truncate(scene):
 @nemesis(Layer.DATA)
 async def flip_message(scene):
     """Change the bodies of old messages on the leader, which serves the reads."""
-    log_start, offsets = await find_log_start(scene.group), []
+    log_start = await find_log_start(scene.group)
+    offsets = []
     for path, low in list(_kept_segments(scene.group.data_dir(scene.leader), log_start).items())[:1]:
-        with suppress(FileNotFoundError):  # it has just been cut
+        with suppress(FileNotFoundError):  # it has just been truncated
             bodies = [match.start() for match in re.compile(FILLER + b"{8,}").finditer(path.read_bytes(), low)]
             for offset in scene.rng.sample(bodies, min(5, len(bodies))):
                 flip_bit(path, offset)
@@ -113,7 +119,8 @@ async def flip_message(scene):
 
 @nemesis(Layer.DATA)
 async def wipe(scene):
-    group, victims = scene.group, scene.minority()
+    group = scene.group
+    victims = scene.minority()
     await group.until_whole()
     with killed(scene, victims) as names:
         for victim in victims:
@@ -132,7 +139,9 @@ async def wipe_witness(scene):
     await group.until_whole()
     brokers = scene.shuffled(leader_first=True)
     count = (len(brokers) - 1) // 2
-    ahead, witness, behind = brokers[: -count - 1], brokers[-count - 1], brokers[-count:]
+    ahead = brokers[: -count - 1]
+    witness = brokers[-count - 1]
+    behind = brokers[-count:]
     with split(scene, [*ahead, witness], behind):
         await trio.sleep(0.5)
         await group.until_writable()

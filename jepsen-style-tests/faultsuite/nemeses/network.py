@@ -24,7 +24,8 @@ async def partition_halves(scene):
     """Each side keeps one client."""
     brokers = scene.shuffled()
     half = len(brokers) // 2
-    left, right = [*brokers[:half], CLIENTS[0]], [*brokers[half:], CLIENTS[1]]
+    left = [*brokers[:half], CLIENTS[0]]
+    right = [*brokers[half:], CLIENTS[1]]
     with split(scene, left, right):
         yield f"{scene.names(left)} | {scene.names(right)}"
 

@@ -1,4 +1,4 @@
-"""The fault of runs with retention: a minority that is away until what it lacks has been cut."""
+"""The fault of runs with retention: a minority that is away until what it lacks has been truncated."""
 
 import trio
 
@@ -17,11 +17,11 @@ async def outrun(scene):
     with killed(scene, scene.minority()) as names:
         end = written_end(group)
 
-        async def is_cut():
+        async def is_truncated():
             return await find_log_start(group) > end
 
         with trio.move_on_after(_LONGEST_WAIT_S) as waiting:
-            await group.retry("a cut", is_cut)
+            await group.retry("a truncation", is_truncated)
             await trio.sleep(_CHECKPOINT_S)
-    # The next round's faults meet them while they are being reseeded.
+    # The next round's faults meet them while they are installing a snapshot.
     yield names + (", but the log was held" if waiting.cancelled_caught else "")

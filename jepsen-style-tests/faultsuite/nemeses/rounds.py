@@ -19,7 +19,8 @@ def plan_rounds(nemeses, rng):
     while True:
         deck = rng.sample(nemeses, len(nemeses))
         while deck:
-            hand, size = [deck.pop()], rng.choice([1, 2, 2, 3])
+            hand = [deck.pop()]
+            size = rng.choice([1, 2, 2, 3])
             for other in list(deck):
                 fits = all(other.layer != held.layer and not (other.alone or held.alone) for held in hand)
                 if fits and len(hand) < size:

@@ -30,10 +30,12 @@ class Layer(enum.IntEnum):
 
 
 class Nemesis(NamedTuple):
+    """One kind of fault. `inject` is a context manager, and the fault lasts for its block."""
+
     name: str
     layer: Layer
     inject: Callable
-    alone: bool  # it stages a whole story, which other faults would spoil
+    alone: bool  # it stages a whole scenario, which other faults would spoil
 
 
 def nemesis(layer, *, alone=False):
@@ -41,6 +43,8 @@ def nemesis(layer, *, alone=False):
 
 
 class Scene(NamedTuple):
+    """What a nemesis is given in one round, with ways to choose its victims."""
+
     group: Group  # the one that this round injures
     rng: Random
     leader: str  # when the round began

@@ -38,9 +38,11 @@ async def group_down(scene):
 @nemesis(Layer.TOPIC)
 async def resize(scene):
     """Change write counts. If a group takes the place of the final read, drop the drained queues too."""
-    cluster, name = scene.group.cluster, scene.group.name
+    cluster = scene.group.cluster
+    name = scene.group.name
     counts = {topic: scene.rng.randint(1, _MOST_QUEUES) for topic in cluster.resizable}
-    update, shrunk = partial(cluster.client.admin.update_topic, broker_group=name), []
+    update = partial(cluster.client.admin.update_topic, broker_group=name)
+    shrunk = []
 
     async def shrink(topic):
         with trio.move_on_after(_DRAIN_S):
@@ -52,7 +54,7 @@ async def resize(scene):
     for topic, count in counts.items():
         await cluster.retry(f"{topic} to be resized", partial(update, topic, write_queues=count))
     async with trio.open_nursery() as nursery:
-        for topic in counts if cluster.cuts else ():
+        for topic in counts if cluster.truncates_log else ():
             nursery.start_soon(shrink, topic)
     yield f"{name} writes {counts}, and reads no more of {shrunk}"
 

@@ -34,8 +34,10 @@ def install_faulty_disk(switches, me, data_dir):
     journal.resume()
     locks = defaultdict(threading.Lock)
     folder_lock = threading.Lock()
-    real_remove, real_rename = disk.Disk.remove, disk.Disk.rename
-    real_sync, real_free_bytes = disk.Disk.sync, disk.Disk.free_bytes
+    real_remove = disk.Disk.remove
+    real_rename = disk.Disk.rename
+    real_sync = disk.Disk.sync
+    real_free_bytes = disk.Disk.free_bytes
 
     def before_sync():
         while switches.get("stall_sync", me):
@@ -44,8 +46,11 @@ def install_faulty_disk(switches, me, data_dir):
             raise _error(errno.EIO)
 
     class File(disk.File):
+        """A broker's file, whose unsynced writes can be undone and whose writes and syncs can be made to fail."""
+
         def __init__(self, path, *, writable):
-            self._name, self._freed_to = os.path.basename(path), 0
+            self._name = os.path.basename(path)
+            self._freed_to = 0
             if writable and not os.path.exists(path):
                 journal.creating(self._name)
             super().__init__(path, writable=writable)
@@ -115,7 +120,10 @@ def install_faulty_disk(switches, me, data_dir):
             if self.path.samefile(data_dir):
                 journal.folder_synced()
 
-    disk.File, disk.Disk.remove, disk.Disk.rename, disk.Disk.sync = File, remove, rename, sync
+    disk.File = File
+    disk.Disk.remove = remove
+    disk.Disk.rename = rename
+    disk.Disk.sync = sync
     disk.Disk.free_bytes = lambda self: 0 if switches.get("disk_full", me) else real_free_bytes(self)
     disk._DIRECT_BYTES = 2 * mmap.PAGESIZE  # so that a light load also writes past the page cache
     indexer.TABLE_ENTRIES = _INDEX_ENTRIES

@@ -13,10 +13,15 @@ _HOSTS = range(2, 255)
 
 
 class Loopback:
-    server_options, client_credentials = (), None
+    """Puts every server on a loopback address, and cuts links by switches."""
+
+    server_options = ()
+    client_credentials = None
 
     def __init__(self, switches, cleanup):
-        self._switches, self._cleanup, self._gateways = switches, cleanup, {}
+        self._switches = switches
+        self._cleanup = cleanup
+        self._gateways = {}
 
     def new_address(self):
         """Pick a port, and keep it bound so that nothing else is given it while its server is down."""
@@ -50,7 +55,9 @@ class Namespaces(Loopback):
         super().__init__(switches, cleanup)
         if not is_isolated():
             raise RuntimeError("the bridge must be made in a network namespace that has nothing else")
-        self._holders, self._numbers, self._tables = {}, iter(_HOSTS), count()
+        self._holders = {}
+        self._numbers = iter(_HOSTS)
+        self._tables = count()
         _ip([], "link set lo up", "link add hub type bridge", f"addr add {_SUBNET}.1/24 dev hub", "link set hub up")
         folder = cleanup.enter_context(tempfile.TemporaryDirectory())
         options = ["--dir", f"{folder}/access", "--hosts", ",".join(f"{_SUBNET}.{number}" for number in _HOSTS)]
@@ -59,7 +66,8 @@ class Namespaces(Loopback):
         self.client_credentials = f"{folder}/access/users/admin.toml"
 
     def new_address(self):
-        number, pipe = next(self._numbers), subprocess.PIPE
+        number = next(self._numbers)
+        pipe = subprocess.PIPE
         address = f"{_SUBNET}.{number}:{9400 + number}"
         holder = subprocess.Popen(["unshare", "--net", "sh", "-c", "echo; exec cat"], stdin=pipe, stdout=pipe)
         self._holders[address] = self._cleanup.enter_context(holder).pid
@@ -77,7 +85,9 @@ class Namespaces(Loopback):
 
     @contextmanager
     def cut(self, links):
-        links, table, sources = set(links), f"ip cut{next(self._tables)}", {}
+        links = set(links)
+        table = f"ip cut{next(self._tables)}"
+        sources = {}
         for source, sink in (wired := {link for link in links if self._holders.keys() >= set(link)}):
             sources.setdefault(sink, []).append(source.partition(":")[0])
         for sink, hosts in sources.items():

@@ -27,13 +27,18 @@ _READ_BYTES = 256 * 1024
 
 
 class _NearEnd(socket.socket):
+    """The dialler's end of a relayed connection, which stands in for a TCP socket."""
+
     def setsockopt(self, *option):
         """A socket pair has none of TCP's options."""
 
 
 class _Relay:
+    """Carries one connection's bytes, subject to the faults that are on its link."""
+
     def __init__(self, switches, near, far):
-        self._switches, self._sockets = switches, (near, far)
+        self._switches = switches
+        self._sockets = (near, far)
         self._last_out = threading.Semaphore(1)
         self._made_at = time.monotonic()
 

@@ -1,4 +1,4 @@
-"""Retention so short that the log is cut all through a run."""
+"""Retention so short that the log is truncated all through a run."""
 
 import os
 

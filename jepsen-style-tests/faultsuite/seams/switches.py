@@ -14,6 +14,8 @@ _COUNTER_BYTES = 8
 
 
 class Switches:
+    """The suite throws a switch to turn a fault on, and the other processes read it."""
+
     def __init__(self, folder):
         self._file = folder / "switches.json"
         self._thrown = {}
@@ -23,7 +25,8 @@ class Switches:
             self._counter = mmap.mmap(file.fileno(), _COUNTER_BYTES)
 
     def get(self, *key):
-        count, seen = self._counter[:], self._seen
+        count = self._counter[:]
+        seen = self._seen
         if count != seen[0]:
             seen = self._seen = count, {tuple(key): value for key, value in json.loads(self._file.read_bytes())}
         return seen[1].get(key)
@@ -40,7 +43,7 @@ class Switches:
             self._publish()
 
     def _publish(self):
-        draft = self._file.with_suffix(".draft")
-        draft.write_text(json.dumps(list(ChainMap(*self._thrown.values()).items())))
-        draft.replace(self._file)
+        temporary = self._file.with_suffix(".draft")
+        temporary.write_text(json.dumps(list(ChainMap(*self._thrown.values()).items())))
+        temporary.replace(self._file)
         self._counter[:] = (int.from_bytes(self._counter[:]) + 1).to_bytes(_COUNTER_BYTES)

@@ -18,8 +18,11 @@ _RECORD = struct.Struct("<QQQQ")  # offset, bytes changed, the file's size befor
 
 
 class UndoJournal:
+    """What one broker's files held before their unsynced writes."""
+
     def __init__(self, data_dir):
-        self.data_dir, self.folder = data_dir, data_dir.with_suffix(".undo")
+        self.data_dir = data_dir
+        self.folder = data_dir.with_suffix(".undo")
         self.folder.mkdir(parents=True, exist_ok=True)
 
     def resume(self):
@@ -41,7 +44,8 @@ class UndoJournal:
 
     def sync_failed(self, name):
         """The file's size, and the blocks that a truncation freed, are in the file system's own journal, and stay."""
-        records, stranded = self._writes(name), self._stranded(name)
+        records = self._writes(name)
+        stranded = self._stranded(name)
         if records:
             data = bytearray((self.data_dir / name).read_bytes())
             for offset, changed_bytes, _, old in reversed(records):
@@ -72,10 +76,13 @@ class UndoJournal:
         return {page: old for page, _, _, old in _records(self.folder / f"{name}.stranded")}
 
     def _save_stranded(self, name, pages):
-        path, draft = self.folder / f"{name}.stranded", self.folder / f"{name}.draft"
+        path = self.folder / f"{name}.stranded"
+        temporary = self.folder / f"{name}.draft"
         if pages:
-            draft.write_bytes(b"".join(_RECORD.pack(page, 0, 0, len(old)) + old for page, old in sorted(pages.items())))
-            draft.replace(path)
+            temporary.write_bytes(
+                b"".join(_RECORD.pack(page, 0, 0, len(old)) + old for page, old in sorted(pages.items()))
+            )
+            temporary.replace(path)
         else:
             path.unlink(missing_ok=True)
 
@@ -127,7 +134,8 @@ def _records(path):
         data = path.read_bytes()
     except FileNotFoundError:
         return []
-    start, records = 0, []
+    start = 0
+    records = []
     while start + _RECORD.size <= len(data):
         *fields, saved_bytes = _RECORD.unpack_from(data, start)
         start += _RECORD.size + saved_bytes

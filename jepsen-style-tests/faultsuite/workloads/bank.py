@@ -22,6 +22,8 @@ _RECENT_OPS = 1000
 
 
 class BankWorkload(TopicWorkload):
+    """Runs the tellers and the consumer that credits their transfers."""
+
     name = "bank"
     checkers = (
         bank.conserved,

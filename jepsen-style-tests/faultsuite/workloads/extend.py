@@ -120,8 +120,8 @@ class ExtendWorkload(Workload):
             group = await self.cluster.client.admin.group(topic)
             op.details["max_retries"] = group.max_retries
             op.details["retry_delays_ms"] = list(group.retry_delays_ms)
-            (feed,) = group.feeds  # with the first broker group's filter, of those that know it
-            op.details["filter"] = feed.filter if feed.queues[0].broker_group == self._new else None
+            (info,) = group.feeds  # with the first broker group's filter, of those that know it
+            op.details["filter"] = info.filter if info.queues[0].broker_group == self._new else None
 
     async def _drain(self, client, topic):
         async with self._subscribe(client, topic) as subscription:
@@ -132,8 +132,8 @@ class ExtendWorkload(Workload):
                 while messages := await subscription.receive():
                     for message in messages:
                         self._handle(topic, message)
-                (feed,) = (await client.admin.group(topic)).feeds
-                if feed.lag == (feed.retrying if trio.current_time() > retries_until else 0):
+                (info,) = (await client.admin.group(topic)).feeds
+                if info.lag == (info.retrying if trio.current_time() > retries_until else 0):
                     break
         self.history.begin(self.name, topic, "drained").finish()
 

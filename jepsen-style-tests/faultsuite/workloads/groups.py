@@ -48,7 +48,9 @@ class GroupWorkload(TopicWorkload):
 
     async def prepare(self):
         await super().prepare()
-        admin, self._members, self._lag = self.cluster.client.admin, 0, 0
+        admin = self.cluster.client.admin
+        self._members = 0
+        self._lag = 0
         await admin.update_group(self.name, max_retries=groups.MAX_RETRIES, retry_delays=groups.RETRY_DELAYS_S)
         await self.make_known(self.name, **self.reading)
 
@@ -82,9 +84,9 @@ class GroupWorkload(TopicWorkload):
         with suppress(mqcluster.Unavailable):
             self._lag = (await self.cluster.client.admin.group(self.name)).lag
 
-    async def _feed(self):
-        (feed,) = (await self.cluster.client.admin.group(self.name)).feeds or [None]
-        return feed
+    async def _subscription_info(self):
+        (subscription,) = (await self.cluster.client.admin.group(self.name)).feeds or [None]
+        return subscription
 
     async def _has_caught_up(self):
         ops = self.history.of(self.name)
@@ -93,24 +95,25 @@ class GroupWorkload(TopicWorkload):
         return all(finished.issuperset(op.values) for op in sent) or await self._is_drained()
 
     async def _is_drained(self):
-        feed = await self._feed()
-        return feed is not None and feed.lag == await self._not_due(feed)
+        subscription = await self._subscription_info()
+        return subscription is not None and subscription.lag == await self._not_due(subscription)
 
-    async def _not_due(self, feed):
+    async def _not_due(self, subscription):
         """Count the retries that a wrong clock may have put off until long after the run, as it can any timer."""
         exact, *_ = await self.cluster.client.admin.schedule_status()
         is_far = (exact.next_due_ms or math.inf) > (time.time() + _HORIZON_S) * 1000
-        return min(feed.retrying, exact.waiting) if is_far else 0
+        return min(subscription.retrying, exact.waiting) if is_far else 0
 
     async def finish(self):
         await self.cluster.retry("the dead letters", self._audit)
         await super().finish()
 
     async def _audit(self):
-        feed = await self._feed()
-        not_due = await self._not_due(feed) if feed else 0
+        subscription = await self._subscription_info()
+        not_due = await self._not_due(subscription) if subscription else 0
         for letter in await self.cluster.client.admin.dead_letters(self.name):
-            placed, killer = from_message(letter.message), "worker died" in letter.error
+            placed = from_message(letter.message)
+            killer = "worker died" in letter.error
             details = {"attempt": letter.message.attempt, "killer": killer}
             op = self.history.begin(self.name, "suite", "dead-letter", [placed.value], **details)
             op.placed = [placed]
@@ -120,6 +123,8 @@ class GroupWorkload(TopicWorkload):
 
 
 class RetryWorkload(GroupWorkload):
+    """A consumer group whose members fail some messages, which are then retried."""
+
     name = "retry"
     breakages = RETRY_BREAKAGES
     tags = _MIXED_TAGS
@@ -128,6 +133,8 @@ class RetryWorkload(GroupWorkload):
 
 
 class OrderedWorkload(GroupWorkload):
+    """A consumer group whose members handle messages in order."""
+
     name = "ordered"
     checkers = (*GroupWorkload.checkers, queues.reordered, groups.key_order, groups.one_at_a_time)
     breakages = ()

@@ -27,7 +27,7 @@ class TopicWorkload(Workload):
 
     async def make_known(self, group, tags=None, where=None, **_):
         """Retention keeps nothing for a group that it has not heard of, and a first member takes a while to join."""
-        if self.cluster.cuts:
+        if self.cluster.truncates_log:
             await self.cluster.client.admin.update_group(
                 group, topic=self.name, tags=None if where else tags or "*", where=where
             )
@@ -41,7 +41,8 @@ class TopicWorkload(Workload):
         values = [self.unique(self.name) for _ in range(count)]
         keys = key_options(values[0])
         with self.history.attempt(self.name, process, "send", values, **self.describe(options), **keys) as op:
-            bodies, timeout = list(map(body_of, values)), self.some_timeout_s()
+            bodies = list(map(body_of, values))
+            timeout = self.some_timeout_s()
             if count == 1:
                 receipts = [await client.send(self.name, bodies[0], timeout=timeout, **options, **keys)]
             else:
@@ -84,7 +85,7 @@ class TopicWorkload(Workload):
                 while replies > 0 and (messages := await subscription.receive()):
                     replies -= 1
                     start = str(options.get("start", "earliest"))
-                    op = self.history.begin(self.name, process, kind, start=start, may_skip=self.cluster.cuts)
+                    op = self.history.begin(self.name, process, kind, start=start, may_skip=self.cluster.truncates_log)
                     op.placed = list(map(from_message, messages))
                     op.finish()
         except mqcluster.Refused as refusal:
@@ -95,16 +96,16 @@ class TopicWorkload(Workload):
     async def look_up(self, client, kind, asked):
         """Make a `find` of a key or a `show` of an id, and return whether it was answered."""
         with self.history.attempt(self.name, "finder", kind, asked=asked) as op:
-            stories = []
+            traces = []
             if kind == "find":
-                stories = await client.admin.find_messages(self.name, asked)
+                traces = await client.admin.find_messages(self.name, asked)
             else:
                 with suppress(mqcluster.NotFound):
-                    stories = [await client.admin.show_message(asked)]
-            if self.cluster.cuts:
+                    traces = [await client.admin.show_message(asked)]
+            if self.cluster.truncates_log:
                 op.details["kept_from"] = _by_queue(await client.admin.topic(self.name), "start_offsets")
-            op.placed = [from_message(story.message) for story in stories]
-            op.details["states"] = [story.state for story in stories]
+            op.placed = [from_message(trace.message) for trace in traces]
+            op.details["states"] = [trace.state for trace in traces]
         return op.outcome == OK
 
     async def _look_up_some(self, clients):
@@ -151,7 +152,7 @@ class TopicWorkload(Workload):
     async def finish(self):
         client = self.cluster.client
         topic = await self.cluster.retry("the topic's ends", partial(client.admin.topic, self.name))
-        read = self._archive if self.cluster.cuts else partial(self.read, client, kind="final-read")
+        read = self._archive if self.cluster.truncates_log else partial(self.read, client, kind="final-read")
         await self.cluster.retry("the final read", partial(read, idle=0.2))
         self.history.begin(self.name, "suite", "end", offsets=_by_queue(topic, "end_offsets")).finish()
         for key in sorted({key for op in sends(self.history.of(self.name)) for key in op.details.get("keys", ())}):

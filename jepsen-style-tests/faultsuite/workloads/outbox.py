@@ -17,6 +17,8 @@ _TRANSFERS_PER_LIFE = (10, 60)
 
 
 class OutboxWorkload(TopicWorkload):
+    """Runs the clerks, whose transfers go through an outbox and an inbox."""
+
     name = "outbox"
     checkers = (bank.conserved,)
     nemeses = (pause_clients,)

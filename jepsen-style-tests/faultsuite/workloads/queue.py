@@ -13,14 +13,18 @@ _SHARD_KEYS = "abcdefg"
 
 
 class QueueWorkload(TopicWorkload):
+    """Sends plain messages in each way that the library has, and reads them back."""
+
     name = "queue"
     checkers = (*queues.QUEUE_CHECKERS, *LOOK_UP_CHECKERS)
     breakages = CORE_BREAKAGES
     resizable = False  # shard keys and deduplication keys would move
 
     async def run(self, clients):
-        self._recent_keys, self._began = deque(maxlen=20), time.time()
-        readers, writers = [(1.5, self._read_old, clients[0])], []
+        self._recent_keys = deque(maxlen=20)
+        self._began = time.time()
+        readers = [(1.5, self._read_old, clients[0])]
+        writers = []
         for number, client in enumerate(clients):
             readers.append((0.5, self.read, client))
             writers += [

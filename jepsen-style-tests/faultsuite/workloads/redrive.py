@@ -100,7 +100,9 @@ class RedriveWorkload(Workload):
             answered.set()
 
         async def has_begun():
-            return self._redelivery or answered.is_set() or (await self._feed()).dead_letters < self._listed
+            return (
+                self._redelivery or answered.is_set() or (await self._subscription_info()).dead_letters < self._listed
+            )
 
         async with trio.open_nursery() as nursery:
             nursery.start_soon(ask)
@@ -130,10 +132,10 @@ class RedriveWorkload(Workload):
 
     async def _until_settled(self):
         async def is_settled():
-            return (await self._feed()).lag == 0
+            return (await self._subscription_info()).lag == 0
 
         await self.cluster.retry(f"{self.name} to have no lag", is_settled)
 
-    async def _feed(self):
-        (feed,) = (await self._admin.group(self.name)).feeds
-        return feed
+    async def _subscription_info(self):
+        (subscription,) = (await self._admin.group(self.name)).feeds
+        return subscription

@@ -96,19 +96,26 @@ class RocketMqWorkload(TopicWorkload):
 
     async def _send(self, remote, group, process):
         values = [self.unique(self.name) for _ in range(self.rng.choice([1, 1, 1, 4]))]
-        code, body, details, properties = RequestCode.SEND_BATCH_MESSAGE, batch_of(*map(body_of, values)), {}, {}
+        code = RequestCode.SEND_BATCH_MESSAGE
+        body = batch_of(*map(body_of, values))
+        details = {}
+        properties = {}
         if len(values) == 1:
-            code, body, details = RequestCode.SEND_MESSAGE_V2, body_of(values[0]), key_options(values[0])
+            code = RequestCode.SEND_MESSAGE_V2
+            body = body_of(values[0])
+            details = key_options(values[0])
             properties = {"KEYS": " ".join(details["keys"])} if details else {}
             if self.rng.random() < 0.5:
-                now_ms, delay_ms = math.floor(time.time() * 1000), self.rng.randint(1, _LONGEST_MS)
+                now_ms = math.floor(time.time() * 1000)
+                delay_ms = self.rng.randint(1, _LONGEST_MS)
                 rules = [("TIMER_DELAY_MS", delay_ms, delay_ms), ("TIMER_DELIVER_MS", now_ms + delay_ms, delay_ms)]
                 rule, properties[rule], delay_ms = self.rng.choice([*rules, ("DELAY", 1, 0)])
                 details |= {"rule": rule, "not_before_ms": now_ms + delay_ms}
         fields = send_fields(self.name, properties, e=self.rng.randrange(self._queues[group]))
         with self.history.attempt(self.name, process, "send", values, **details) as op:
             receipt = (await self._ask(remote.call(code, fields, body))).fields
-            queue, offset = queue_name(group, receipt["queueId"]), int(receipt["queueOffset"])
+            queue = queue_name(group, receipt["queueId"])
+            offset = int(receipt["queueOffset"])
             ids = [format_id(self._group_ids[group], int(each[-16:], 16)) for each in receipt["msgId"].split(",")]
             if "rule" in details:
                 op.details |= {"queue": queue, "id": ids[0]}
@@ -122,7 +129,8 @@ class RocketMqWorkload(TopicWorkload):
         """Read each queue from the group's offset to its end, and commit that."""
         await self._ask(remote.join(self.unique("member"), self.name, self.name))
         for topic, queue in [*((self.name, n) for n in range(self._queues[group])), (retry_topic(self.name), 0)]:
-            place, process = {"consumerGroup": self.name, "topic": topic, "queueId": queue}, self.unique("puller")
+            place = {"consumerGroup": self.name, "topic": topic, "queueId": queue}
+            process = self.unique("puller")
             offset = int(
                 (await self._ask(remote.call(RequestCode.QUERY_CONSUMER_OFFSET, place))).fields.get("offset", 0)
             )
@@ -141,7 +149,7 @@ class RocketMqWorkload(TopicWorkload):
         if topic != self.name:
             self.history.begin(self.name, process, "retried", values, offsets=[r.offset for r in pulled]).finish()
             return
-        op = self.history.begin(self.name, process, "read", start="committed", may_skip=self.cluster.cuts)
+        op = self.history.begin(self.name, process, "read", start="committed", may_skip=self.cluster.truncates_log)
         for value, record in zip(values, pulled, strict=True):
             message_id = format_id(self._group_ids[group], record.position)
             op.placed.append(Placed(value, queue_name(group, record.queue), record.offset, message_id))
@@ -159,7 +167,8 @@ class RocketMqWorkload(TopicWorkload):
 
     async def _audit(self):
         """Tell whether all that has not been pulled is in its queue, or else is due long after the run."""
-        ops, put_off = self.history.of(self.name), []
+        ops = self.history.of(self.name)
+        put_off = []
         pulled = {message.value for _, message in queues.seen(ops)}
         retried = {value for op in ops if op.kind == "retried" for value in op.values}
         for op in ops:
@@ -169,8 +178,8 @@ class RocketMqWorkload(TopicWorkload):
                 and op.values[0] not in (pulled if op.kind == "send" else retried)
             ):
                 with suppress(mqcluster.NotFound):  # which the checkers report
-                    story = await self.cluster.client.admin.show_message(op.details["id"])
-                    dues = [story.message.due_at] if story.message.offset < 0 else [g.retry_at for g in story.groups]
+                    trace = await self.cluster.client.admin.show_message(op.details["id"])
+                    dues = [trace.message.due_at] if trace.message.offset < 0 else [g.retry_at for g in trace.groups]
                     if any(due and due.timestamp() < time.time() + _HORIZON_S for due in dues):
                         return False
                     put_off += op.values * any(dues)

@@ -18,6 +18,8 @@ _LONGEST_S = 2
 
 
 class TimerWorkload(TopicWorkload):
+    """Sends delayed messages of each kind, and cancels some."""
+
     name = "timers"
     checkers = (
         timers.lost,
@@ -87,7 +89,8 @@ class TimerWorkload(TopicWorkload):
     async def finish(self):
         # With one clock wrong and another unheard, a delay is counted from the later one, so as never to be
         # early. Such a timer may be due long after the run: cancelling it shows that it was still waiting.
-        client, horizon_ms = self.cluster.client, (time.time() + _LONGEST_S + 0.1) * 1000
+        client = self.cluster.client
+        horizon_ms = (time.time() + _LONGEST_S + 0.1) * 1000
         timers = [timer for op in self.history.of(self.name) if op.kind in queues.SENDS for timer in op.placed]
         for timer in timers:
             if timer.due_ms > horizon_ms:

@@ -7,6 +7,8 @@ import trio
 
 
 class Workload:
+    """The base of every workload: operations that run during the faults, and the checkers that judge them."""
+
     name = ""
     checkers = ()  # each takes this workload's operations, and yields a sentence for each violation
     breakages = ()
@@ -18,7 +20,9 @@ class Workload:
     has_leases = False  # whether its child processes are members of a consumer group
 
     def __init__(self, cluster, history, seed, timeout_s):
-        self.cluster, self.history, self.timeout_s = cluster, history, timeout_s
+        self.cluster = cluster
+        self.history = history
+        self.timeout_s = timeout_s
         self.rng = Random(f"{seed} {self.name}")
         self.stopping = False
         self._numbers = count()
@@ -34,7 +38,7 @@ class Workload:
         raise NotImplementedError
 
     async def archive(self, task_status):
-        """Until cancelled, record what `finish` could no longer read from a log that is being cut."""
+        """Until cancelled, record what `finish` could no longer read from a log that is being truncated."""
         raise NotImplementedError
 
     async def finish(self):

@@ -4,24 +4,38 @@ import logging
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
+from typing import Any
 
 import trio
 
+from mqcluster.cluster.auth.acl import check_request
 from mqcluster.cluster.auth.authentication import Access
 from mqcluster.cluster.auth.users import User
+from mqcluster.cluster.handlers.any_broker import AnyBrokerHandlers
+from mqcluster.cluster.leader.feature_level import check_can_open
+from mqcluster.cluster.leader.term import LeaderTerm
 from mqcluster.cluster.nameserver.registrar import Registrar
+from mqcluster.cluster.server.dispatch import Handler, find_handlers
 from mqcluster.cluster.server.listener import AuthenticatedConnection, Listener, open_listener
 from mqcluster.cluster.server.session import Session
+from mqcluster.cluster.server.time_slices import TimeSlices
 from mqcluster.cluster.settings import Settings
+from mqcluster.cluster.stats.counters import MetricsSnapshot
+from mqcluster.cluster.stats.status import why_not_ready
+from mqcluster.cluster.stats.summary import summarise
 from mqcluster.cluster.wiring import Service
-from mqcluster.protocol.errors import BrokerFailed, Damaged
+from mqcluster.protocol.errors import BrokerFailed, Damaged, InvalidRequest, NotLeader, Unavailable
+from mqcluster.protocol.feature_levels import BASE_FEATURE_LEVEL
 from mqcluster.protocol.net.handshake import Introduction
 from mqcluster.protocol.registry import Listing
 from mqcluster.protocol.reports import GroupStatus, MemberStatus
-from mqcluster.protocol.requests import View
+from mqcluster.protocol.requests.base import Request
 from mqcluster.protocol.rocketmq_groups import GatewayInfo
+from mqcluster.protocol.summary import Summary
 from mqcluster.protocol.util.tasks import Signal, background
+from mqcluster.protocol.views import View
 from mqcluster.replication.opening import DataDirectory, no_peer_to_repair_from
+from mqcluster.replication.raft.membership import feature_level_in_use
 from mqcluster.replication.snapshot_install import seek_admission
 from mqcluster.scheduler.leader.level_sync import LevelSetting
 from mqcluster.storage.directory import lock_directory
@@ -32,14 +46,20 @@ logger = logging.getLogger("mqcluster.cluster")
 
 
 class Broker:
+    """One broker, from its start to its stop. It opens its data again after each repair that needs that."""
+
     def __init__(self, settings: Settings, directory: DataDirectory, listener: Listener, access: Access) -> None:
         self.address = listener.address
-        self.access, self.credentials = access, access.credentials
-        self.service: Service | None = None
+        self.access = access
+        self.credentials = access.credentials
+        self.service: Service | None = None  # set while its data is open
         self.make_dashboard_link: Callable[[User, float], str] | None = None  # set while it serves a dashboard
         self.gateway: GatewayInfo | None = None  # set if it takes RocketMQ's protocol
         self.left = trio.Event()  # set once it has been removed from its group
-        self._settings, self._directory, self._listener = settings, directory, listener
+        self.handlers = find_handlers([AnyBrokerHandlers(self)])
+        self._settings = settings
+        self._directory = directory
+        self._listener = listener
         is_new = directory.identity.standing in (Standing.EMPTY, Standing.NEEDS_SNAPSHOT)
         self._level_setting = LevelSetting(settings.delay_levels_ms, self.address, self.credentials, is_new=is_new)
         self._other_groups: tuple[Listing, ...] = ()
@@ -47,29 +67,78 @@ class Broker:
         self._stop = trio.CancelScope()
         self._stopped = trio.Event()
 
+    # What the gateways ask of it
+
     @property
     def repairs(self) -> int:
         return self._directory.repairs
 
     def view(self) -> View:
+        if self.service is not None:
+            return self.service.view()
         identity = self._directory.identity
-        if self.service is None:
-            return View(identity.group_name, identity.group_id, 0, False, identity.peers, ())
-        return self.service.view()._replace(directory=self._other_groups)
-
-    def _merge_directories(self, service: Service, registrars: list[Registrar]) -> None:
-        listings = {listing for registrar in registrars for listing in registrar.directory}
-        others = tuple(sorted(listing for listing in listings if listing.name != service.node.log.identity.group_name))
-        if others != self._other_groups:
-            self._other_groups = service.settings_sync.other_groups = others
-            service.node.changed.fire()
+        return View(
+            identity.group_name, identity.group_id, term=0, leading=False, members=identity.peers, unreachable=()
+        )
 
     def status(self) -> GroupStatus:
         if self.service is not None:
-            return self.service.admin.status()
+            return self.service.status()
         identity = self._directory.identity
-        members = tuple(MemberStatus(a, "learner" if a == self.address else "unreachable") for a in identity.peers)
+        members = tuple(
+            MemberStatus(peer, "learner" if peer == self.address else "unreachable") for peer in identity.peers
+        )
         return GroupStatus(identity.group_name, identity.group_id, 0, None, 0, members)
+
+    def why_not_ready(self) -> str | None:
+        """Return None if it votes and is up to date in a group with a leader. Then another may be restarted."""
+        if self.service is None:
+            return "it is waiting for its peers, or copying their data"
+        return why_not_ready(self.service.node)
+
+    def metrics(self) -> MetricsSnapshot | None:
+        """Return None while its data is not open."""
+        return None if self.service is None else self.service.metrics()
+
+    async def summary(self) -> Summary | None:
+        """Summarise every topic and consumer group. Return None while its data is not open."""
+        if (service := self.service) is None:
+            return None
+        statistics = await service.statistics.recent()
+        return await summarise(statistics, TimeSlices(service.node.heartbeat_priority), lambda right, topic: True)
+
+    async def yield_to_heartbeats(self) -> None:
+        if self.service is not None:
+            await self.service.node.heartbeat_priority.yield_to_heartbeats()
+
+    # What a session asks of it
+
+    def check_rights(self, request: Request[Any], user: User) -> None:
+        if not user.peer:
+            check_request(user, request, lambda: self.leader_term().implied_rights)
+
+    def handler_for(self, request: Request[Any]) -> Handler:
+        kind = type(request)
+        handler = self.handlers.get(kind) or self.leader_term().handlers.get(kind)
+        if handler is None:
+            raise InvalidRequest(f"{self.address} is a broker, and this request is for a name server.")
+        if request.feature_level > BASE_FEATURE_LEVEL:
+            if self.service is None:
+                raise Unavailable("this broker has no data yet")
+            self.service.feature_level.check_request(request)
+        return handler
+
+    def leader_term(self) -> LeaderTerm:
+        """Return the present term, or raise `NotLeader`."""
+        if self.service is None or (leader := self.service.leader) is None:
+            raise NotLeader("this broker does not lead")
+        return leader
+
+    async def wait_for_room_in_log(self) -> None:
+        while self.service is not None and self.service.node.proposer.congested:
+            await self.service.node.progressed.wait()
+
+    # Its life
 
     async def wait_for_change(self) -> None:
         await (self._opened if self.service is None else self.service.node.changed).wait()
@@ -99,14 +168,16 @@ class Broker:
 
     async def _run_once(self) -> None:
         """Serve until the data must be opened again. Every connection ends with it."""
-        directory, served = self._directory, False
+        directory = self._directory
+        served = False
         try:
             with self._closing_service():
                 async with background() as nursery:
                     nursery.start_soon(self._listener.serve, self._introduce, self._serve)
                     log, store = await directory.open(self.credentials)
+                    check_can_open(feature_level_in_use(store), self._settings.data_dir)
                     served = True
-                    self.service = Service(log, store, self._settings, self.credentials)
+                    self.service = Service(log, store, self._settings, self.credentials, lambda: self._other_groups)
                     await self._take_part(self.service, nursery)
         except BaseException as raised:
             failure = _failure_in(raised)
@@ -128,21 +199,27 @@ class Broker:
     async def _take_part(self, service: Service, nursery: trio.Nursery) -> None:
         """Run as a member, and return on being removed."""
         node = service.node
-        service.settings_sync.other_groups = self._other_groups
         node.repairer.on_repair = self._directory.count_repair
-        nursery.start_soon(node.run)
-        nursery.start_soon(service.run_leader_duties)
-        nursery.start_soon(service.census.run)
-        nursery.start_soon(service.index.run)
+        nursery.start_soon(service.run)
         nursery.start_soon(self._become_voter, service)
         nursery.start_soon(self._level_setting.run, node, service.machine.levels, service.levels_changed)
         registrars: list[Registrar] = []
         merge = partial(self._merge_directories, service, registrars)
+        cluster = self._settings.cluster_name
         for name_server in self._settings.namesrv:
-            registrars.append(Registrar(name_server, service, self.address, self._settings.cluster_name, merge))
-            nursery.start_soon(registrars[-1].run, self.credentials)
+            registrar = Registrar(name_server, service, service.machine.topics, self.address, cluster, merge)
+            registrars.append(registrar)
+            nursery.start_soon(registrar.run, self.credentials, node.changed)
         self._opened.fire()
         await node.health.removed.wait()
+
+    def _merge_directories(self, service: Service, registrars: list[Registrar]) -> None:
+        """Take the other broker groups from all the name servers together, since each may know only some."""
+        listings = {listing for registrar in registrars for listing in registrar.directory}
+        others = tuple(sorted(listing for listing in listings if listing.name != service.node.log.identity.group_name))
+        if others != self._other_groups:
+            self._other_groups = others
+            service.node.changed.fire()
 
     async def _become_voter(self, service: Service) -> None:
         replica = service.node.replica
@@ -172,11 +249,11 @@ class Broker:
             self.address, me.member_id, me.group_name, me.group_id, me.peers, me.initial_members, applied_index
         )
 
-    async def _serve(self, visitor: AuthenticatedConnection) -> None:
-        if not visitor.caller.member_id:
-            await Session(self, visitor).serve()
+    async def _serve(self, authenticated: AuthenticatedConnection) -> None:
+        if not authenticated.caller.member_id:
+            await Session(self, authenticated).serve()
         elif self.service is not None:
-            await self.service.node.transport.serve(visitor.caller, visitor.connection)
+            await self.service.node.transport.serve(authenticated.caller, authenticated.connection)
 
 
 def _errors_in(raised: BaseException) -> list[BaseException]:
@@ -191,7 +268,7 @@ def _failure_in(raised: BaseException) -> BaseException | None:
     errors = _errors_in(raised)
     if not all(isinstance(error, BrokerFailed | OSError) for error in errors):
         return None
-    return min(errors, key=lambda f: (isinstance(f, Damaged), isinstance(f, LogDamaged)), default=None)
+    return min(errors, key=lambda error: (isinstance(error, Damaged), isinstance(error, LogDamaged)), default=None)
 
 
 @asynccontextmanager

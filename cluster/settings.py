@@ -61,6 +61,8 @@ def check_levels(levels_ms: tuple[int, ...]) -> None:
 
 @dataclass(frozen=True)
 class Settings:
+    """All that a broker is started with. Making one checks it."""
+
     data_dir: Path
     listen: str
     advertise: str | None = None

@@ -23,7 +23,6 @@ from mqcluster.protocol.limits import (
     check_key,
     text_size,
 )
-from mqcluster.protocol.requests import Types
 
 Column = Sequence[Any] | None
 MAPPINGS = (dict, Mapping)  # the first is found in a tenth of the time
@@ -35,9 +34,6 @@ NO_ATTRIBUTES: Attributes = (None, None, None, None)
 # Where a retry came from: its offset in its queue, which attempt this is, and whether the last one killed a worker.
 # A RocketMQ group's copy adds the id of the topic that it came from.
 Origin = tuple[int, int, bool] | tuple[int, int, bool, int]
-
-# topic, queue, count, columns_bytes, size_bytes, crc, dedup key, delay rule
-SEND_HEADER: Types = (str, int, int, int, int, int, (str, NoneType), (tuple, NoneType))
 
 # The most that CBOR adds around one string. Counted for each key and property, so empty ones are not free.
 _ITEM_BYTES = 3

@@ -10,7 +10,7 @@ from mqcluster.protocol.errors import InvalidRequest, LimitExceeded
 LEVEL: Final = 0  # the value is a delay level
 AFTER: Final = 1  # the value is a delay in ms
 AT: Final = 2  # the value is a time in ms since 1970
-HALF: Final = 3  # a half message: the value is (producer group, the rule from its commit on, or None)
+HALF: Final = 3  # a half message: the value is (producer group, the rule from its commit on or None[, immunity])
 
 MAX_DELAY_MS = 3653 * 86_400_000
 MAX_LEVELS = 1000

@@ -102,7 +102,7 @@ class PackedError(NamedTuple):
     text: str
 
 
-def pack_error(error: Error) -> tuple[str, str]:
+def pack_error(error: Error) -> PackedError:
     return PackedError(type(error).__name__, str(error))
 
 

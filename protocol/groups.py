@@ -3,12 +3,10 @@
 A group reads each queue as two streams: the queue itself, and the group's own retries from it.
 """
 
-from types import NoneType
 from typing import Final, NamedTuple
 
 from mqcluster.protocol import limits
 from mqcluster.protocol.fields import Attempt, Epoch, ErrorText, Offset, StreamNumber, TimeMs
-from mqcluster.protocol.requests import Types
 from mqcluster.protocol.schema import UInt63
 
 # A member sends its next heartbeat as soon as the last is answered, which is at least this often.
@@ -35,7 +33,6 @@ EVERYTHING = (TAGS, "*")
 STAYING: Final = 0
 LEAVING: Final = 1  # it hands back its queues and takes no more
 CRASHED: Final = 2  # an exception ended it, and counts as if its process had died
-BLOCKED: Final = 3  # a handler is blocking its thread, and another thread speaks for it
 
 # What became of a failure, if it is not the delay in ms before the next attempt.
 SETTLED: Final = -1  # it is with the scheduler, or a dead letter, or was acknowledged before
@@ -75,9 +72,6 @@ class JoinInfo(NamedTuple):
     held_before: UInt63 = 0  # its queues of this topic in the broker groups whose names come before this one's
 
 
-JOIN_INFO: Types = (str, str, str, str, str, str, (int, NoneType), int, int)
-
-
 class Assignment(NamedTuple):
     """A queue that a member owns. The pairs are for the queue and for its retries."""
 
@@ -97,6 +91,3 @@ class Failure(NamedTuple):
     attempt: Attempt
     in_place: bool  # it keeps its place in its queue, and holds up those behind it
     error: ErrorText
-
-
-FAILURE: Types = (int, int, int, int, bool, str)

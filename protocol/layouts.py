@@ -1,10 +1,9 @@
 """Where a topic's queues are. Every broker group stores the whole layout, so none has to be up for it to be known."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mqcluster.protocol.errors import InvalidRequest, LimitExceeded, NotFound
 from mqcluster.protocol.limits import MAX_BROKER_GROUPS, MAX_QUEUES, check_name
-from mqcluster.protocol.requests import check_fields
 from mqcluster.protocol.schema import UInt63
 
 # The version of a layout that was made while a group could not be asked. Any that the group has prevails.
@@ -38,12 +37,11 @@ class Whereabouts(NamedTuple):
     layout: Layout | None
 
 
-def check_layout(fields: Any) -> Layout:
-    layout = Layout(*check_fields(fields, (int, tuple)))
+def check_layout(layout: Layout) -> Layout:
+    """Refuse a layout that is past a limit, and return it with its shares in order."""
     if len(layout.shares) > MAX_BROKER_GROUPS:
         raise LimitExceeded(f"a topic can be on at most {MAX_BROKER_GROUPS:,} broker groups. Create it on fewer.")
-    for share in layout.shares:
-        name, count = check_fields(share, (str, int))
+    for name, count in layout.shares:
         check_name("broker group", name)
         if count > MAX_QUEUES:
             raise LimitExceeded(f"a topic cannot have {count:,} queues in a group. Give at most {MAX_QUEUES:,}.")

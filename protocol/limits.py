@@ -80,3 +80,9 @@ def check_key(what: str, key: object) -> int:
     if size_bytes > MAX_KEY_BYTES:
         raise LimitExceeded(f"{what} has {size_bytes:,} bytes, over the limit of {MAX_KEY_BYTES:,}. Use a hash of it.")
     return size_bytes
+
+
+def check_token(token: str) -> None:
+    """Requests without a token would all be taken for repeats of the first."""
+    if not check_key("a request's token", token):
+        raise InvalidRequest("a request's token is empty. Give each request its own random text.")

@@ -1,15 +1,11 @@
 """What brokers tell name servers, and what both tell clients of the cluster's groups."""
 
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 DEFAULT_NAMESRV_ADDRESS = "127.0.0.1:9876"
 REGISTER_PERIOD_S = 1.0
 EXPIRY_S = 10.0
 ROWS_PER_PAGE = 500
-
-# The tables that a leader keeps up to date at each name server.
-TOPICS: Final = 0  # topic -> (write queues, read queues)
-CLIENTS: Final = 1  # a key of `client_key` -> True
 
 
 class Registration(NamedTuple):
@@ -24,9 +20,6 @@ class Registration(NamedTuple):
     members: tuple[str, ...]
 
 
-REGISTRATION = (str, str, str, str, int, bool, tuple)
-
-
 class Listing(NamedTuple):
     """Enough to reach a broker group. Its brokers say which of them leads."""
 
@@ -35,6 +28,10 @@ class Listing(NamedTuple):
     members: tuple[str, ...]
 
 
-def client_key(kind: str, name: str, group: str = "", topic: str = "") -> str:
-    """Join the names with spaces, which no name contains."""
-    return f"{kind} {name} {group} {topic}"
+class ClientId(NamedTuple):
+    """A producer, or a member of a consumer group."""
+
+    kind: str  # "producer" or "consumer"
+    name: str
+    group: str = ""
+    topic: str = ""

@@ -8,13 +8,13 @@ import trio
 
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import NotLeader
-from mqcluster.replication.proposer import Done, Proposal, Result
+from mqcluster.replication.proposer import OnResult, Proposal, Result
 
 
 class Proposals(Protocol):
     """The two ways to have a command replicated. `Node` has both, and so has `Term`."""
 
-    def submit(self, command: Proposal[object], blob: Buffer, done: Done) -> None: ...
+    def submit(self, command: Proposal[object], blob: Buffer, done: OnResult) -> None: ...
     async def execute(self, command: Proposal[Result], blob: Buffer = b"") -> Result: ...
 
 
@@ -31,7 +31,7 @@ class Term:
         self._proposals = proposals
         self._scopes: set[trio.CancelScope] = set()
 
-    def submit(self, command: Proposal[object], blob: Buffer, done: Done) -> None:
+    def submit(self, command: Proposal[object], blob: Buffer, done: OnResult) -> None:
         """Replicate a command, and call `done` with its result. Once the term has ended, raise `NotLeader`."""
         self._check_not_ended()
         self._proposals.submit(command, blob, done)

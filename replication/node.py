@@ -6,12 +6,11 @@ import time
 from collections.abc import AsyncIterator, Callable, Generator, Sequence
 from contextlib import asynccontextmanager
 from random import Random
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import trio
 
 from mqcluster.protocol.auth.credentials import Credentials
-from mqcluster.protocol.batch import Unpacked
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import Error, NotLeader
 from mqcluster.protocol.limits import KIB
@@ -22,7 +21,7 @@ from mqcluster.replication.health import PING_PERIOD_S, Health
 from mqcluster.replication.heartbeat_priority import HeartbeatPriority
 from mqcluster.replication.leadership import Term
 from mqcluster.replication.log_reader import LogReader
-from mqcluster.replication.proposer import Done, Proposal, Proposer, Result
+from mqcluster.replication.proposer import OnResult, Proposal, Proposer, Result
 from mqcluster.replication.raft.leader import HEARTBEAT_S, Leader
 from mqcluster.replication.raft.membership import Configuration, feature_level_in_use
 from mqcluster.replication.raft.messages import PeerMessage, Ping, Pong
@@ -33,7 +32,6 @@ from mqcluster.replication.snapshot_send import SnapshotSender
 from mqcluster.replication.transport import Transport
 from mqcluster.storage.checkpoints import Checkpointer
 from mqcluster.storage.log import CommitLog
-from mqcluster.storage.queues import Extent
 from mqcluster.storage.records import Entry, LogDamaged
 from mqcluster.storage.state import Store
 from mqcluster.storage.writer import LogWriter
@@ -47,7 +45,6 @@ _LATE_S = 0.02  # a heartbeat that is this late holds requests back
 _FAST_SYNC_S = 0.001
 _SMALL_ROUND_BYTES = 64 * KIB
 
-T = TypeVar("T")
 # Applies an entry, and returns the result of each command in it. It yields between bounded pieces of work.
 Apply = Callable[[Entry], Generator[None, None, Sequence[object]]]
 
@@ -121,7 +118,7 @@ class Node:
         with term.until_ended():
             yield term
 
-    def submit(self, command: Proposal[object], blob: Buffer, done: Done) -> None:
+    def submit(self, command: Proposal[object], blob: Buffer, done: OnResult) -> None:
         """Replicate a command, and call `done` with its result."""
         if not self.leading:
             raise NotLeader("this broker does not lead")
@@ -143,27 +140,6 @@ class Node:
         if isinstance(results[0], Error):
             raise results[0]
         return cast(Result, results[0])
-
-    async def read(self, address: int, size_bytes: int, read: Callable[..., T], *args: Any) -> T:
-        return await self.reader.read(address, size_bytes, read, *args)
-
-    async def unpack(self, extent: Extent, columns_bytes: int, first_id: int) -> Unpacked:
-        return await self.reader.unpack(extent, columns_bytes, first_id)
-
-    async def yield_to_heartbeats(self) -> None:
-        await self.heartbeat_priority.yield_to_heartbeats()
-
-    def earliest_ms(self) -> int:
-        return self.time.earliest_ms()
-
-    def latest_ms(self) -> int:
-        return self.time.latest_ms()
-
-    def real_ms(self, time_ms: int) -> int:
-        return self.time.real_ms(time_ms)
-
-    def seconds_until(self, time_ms: float) -> float:
-        return self.time.seconds_until(time_ms)
 
     def advance(self) -> None:
         """Do all that is now possible. Every event ends here."""

@@ -24,7 +24,7 @@ class Proposal(Protocol[Result]):
 
 
 # Called with the command's result, which is an Error if it was refused or its fate is unknown.
-Done = Callable[[Any], None]
+OnResult = Callable[[Any], None]
 
 # While this many entries are in flight, small commands wait and share the next one. That is the group commit.
 _SMALL_ENTRIES_IN_FLIGHT = 1
@@ -43,7 +43,7 @@ class _Waiting(NamedTuple):
 
     parts: tuple[bytes, Buffer]
     size_bytes: int
-    done: Done
+    done: OnResult
 
 
 class Proposer:
@@ -53,7 +53,7 @@ class Proposer:
         self._replica = replica
         self._waiting: deque[_Waiting] = deque()
         self._waiting_bytes = 0
-        self._in_flight: dict[int, list[Done]] = {}
+        self._in_flight: dict[int, list[OnResult]] = {}
 
     @property
     def congested(self) -> bool:
@@ -68,7 +68,7 @@ class Proposer:
         worth_it = len(self._in_flight) < _SMALL_ENTRIES_IN_FLIGHT or self._waiting_bytes >= _SMALL_BYTES
         return worth_it and log.last.end - log.applied.end < _IN_FLIGHT_BYTES
 
-    def add(self, command: Proposal[object], blob: Buffer, done: Done) -> None:
+    def add(self, command: Proposal[object], blob: Buffer, done: OnResult) -> None:
         parts = pack_command(command.encode(), blob)
         size_bytes = len(parts[0]) + len(blob)
         if size_bytes > MAX_COMMAND_BYTES:

@@ -4,14 +4,13 @@ import os
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
-from operator import attrgetter
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import trio
 
 from mqcluster.client.admin.backup import BackupInfo, save_backup
-from mqcluster.client.admin.base import PageRequest, on_all
+from mqcluster.client.admin.base import on_all
 from mqcluster.client.admin.dashboard import DashboardAdmin
 from mqcluster.client.admin.groups import GroupAdmin
 from mqcluster.client.admin.lookup import LookupAdmin
@@ -29,6 +28,7 @@ from mqcluster.protocol.limits import text_size
 from mqcluster.protocol.net.address import parse_address
 from mqcluster.protocol.net.handshake import connect_to
 from mqcluster.protocol.reports import ClientInfo, GroupStatus, LaneStatus, MemberStatus, RouteInfo, ScrubReport
+from mqcluster.protocol.requests.base import Request, Rows
 from mqcluster.protocol.requests.brokers import (
     RemoveBroker,
     Scrub,
@@ -90,7 +90,8 @@ class Admin(LookupAdmin, GroupAdmin, DashboardAdmin):
 
         async def ask(group: BrokerGroup) -> None:
             with suppress(Unavailable):  # it has no leader
-                written.update(await group.call(ListWrittenGroups(), deadline=trio.current_time() + _STATUS_WAIT_S))
+                reply = await group.call(ListWrittenGroups(), deadline=trio.current_time() + _STATUS_WAIT_S)
+                written.update(reply.rows)
 
         groups = await self._groups()
         await on_all([group for group in groups if group.reachable], ask)
@@ -121,31 +122,30 @@ class Admin(LookupAdmin, GroupAdmin, DashboardAdmin):
         """List the live producers and the members of consumer groups, from the same sources as `routes`."""
 
         async def ask_leader(group: BrokerGroup) -> list[ClientRow]:
-            return await self._pages(group, ListClients, attrgetter("key"))
+            return await self._pages(group, ListClients, None, lambda row: row)
 
         rows = await self._ask_name_servers(ListClients)
         if not rows:
             rows = [row for listing in await on_all(await self._groups(), ask_leader) for row in listing]
         broker_groups: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
         for row in rows:
-            kind, name, group, topic, _ = row.key.split(" ")
-            broker_groups[kind, name, group, topic].append(row.broker_group)
+            broker_groups[row.client].append(row.broker_group)
         return [
             ClientInfo(kind, name, group or None, topic or None, tuple(names))
             for (kind, name, group, topic), names in sorted(broker_groups.items())
         ]
 
-    async def _ask_name_servers(self, page_after: PageRequest[Row]) -> list[Row]:
+    async def _ask_name_servers(self, page_after: Callable[[Row | None], Request[Rows[Row]]]) -> list[Row]:
         """Merge their listings, since each may know only some groups."""
         await self._groups()
-        rows: dict[str, Row] = {}
+        rows: dict[tuple[Any, str], Row] = {}
         for address in self._cluster.name_servers():
             with suppress(ConnectionLost), trio.move_on_at(self._deadline()):
                 async with connect_to(address, self._cluster.credentials) as (connection, _):
-                    after = ""
-                    while page := await connection.ask(page_after(after)):
+                    after = None
+                    while page := (await connection.ask(page_after(after))).rows:
                         rows |= {row.key: row for row in page}
-                        after = page[-1].key
+                        after = page[-1]
         return [rows[key] for key in sorted(rows)]
 
     async def transfer(self, address: str) -> None:
@@ -216,7 +216,7 @@ class Admin(LookupAdmin, GroupAdmin, DashboardAdmin):
         """Describe the lane of exact times, and then each delay level, summed over the broker groups."""
         lanes: dict[tuple[int, int], LaneStatus] = {}
         for listing in await self._everywhere(ShowSchedule()):
-            for lane in listing:
+            for lane in listing.rows:
                 key = (lane.level or 0, lane.delay_ms or 0)
                 lanes[key] = _sum_lanes(lanes[key], lane) if key in lanes else lane
         return [lanes[key] for key in sorted(lanes)]
@@ -233,7 +233,8 @@ class Admin(LookupAdmin, GroupAdmin, DashboardAdmin):
         for group in await self._groups():
             next_id = 0
             while True:
-                page, blob = await self._call_in_full(group, ListTransactions(next_id))
+                reply, blob = await self._call_in_full(group, ListTransactions(next_id))
+                page = reply.rows
                 if not page:
                     break
                 yield list(read_halves(group, page, blob))

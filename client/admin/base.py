@@ -8,11 +8,10 @@ import trio
 from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.client.routing.cluster import Cluster, on_each
 from mqcluster.protocol.errors import Error, NotFound, UnknownOutcome
-from mqcluster.protocol.requests.base import Request
+from mqcluster.protocol.requests.base import Request, Rows
 
 T = TypeVar("T")
-# Makes the request for the page that follows a key.
-PageRequest = Callable[[str], Request[tuple[T, ...]]]
+Key = TypeVar("Key")
 _REPEAT = "It is safe to repeat, which finishes it."
 
 
@@ -35,11 +34,13 @@ class AdminBase:
     async def _call_in_full(self, group: BrokerGroup, request: Request[T]) -> tuple[T, memoryview]:
         return await group.call_in_full(request, deadline=self._deadline())
 
-    async def _pages(self, group: BrokerGroup, page_after: PageRequest[T], key: Callable[[T], str]) -> list[T]:
-        """Return every row of a listing that comes in pages."""
+    async def _pages(
+        self, group: BrokerGroup, page_after: Callable[[Key], Request[Rows[T]]], start: Key, key: Callable[[T], Key]
+    ) -> list[T]:
+        """Return every row of a listing that comes in pages. Each page is asked for by the key of the row before it."""
         rows: list[T] = []
-        after = ""
-        while page := await self._call(group, page_after(after)):
+        after = start
+        while page := (await self._call(group, page_after(after))).rows:
             rows += page
             after = key(page[-1])
         return rows

@@ -52,7 +52,7 @@ class DashboardAdmin(AdminBase):
         """Return one broker's link, or None if it serves no dashboard."""
         with trio.move_on_after(_LINK_WAIT_S):
             async with connect_to(address, self._cluster.credentials) as (connection, _):
-                link = await connection.ask(MakeDashboardLink(float(lifetime_s)))
+                link = (await connection.ask(MakeDashboardLink(float(lifetime_s)))).url
                 return bind_to_login(link, login_id) if link else None
         raise ConnectionLost(f"{address} did not answer within {_LINK_WAIT_S:g} s")
 

@@ -14,7 +14,7 @@ from mqcluster.protocol.errors import InvalidRequest, NotFound
 from mqcluster.protocol.layouts import no_such_topic
 from mqcluster.protocol.limits import check_name, text_size
 from mqcluster.protocol.reports import ConsumerGroupInfo, FeedInfo
-from mqcluster.protocol.requests.base import OperatorRequest
+from mqcluster.protocol.requests.base import Done, OperatorRequest
 from mqcluster.protocol.requests.groups import (
     DeadLetterPage,
     DeleteGroup,
@@ -34,7 +34,7 @@ class GroupAdmin(AdminBase):
     """The part of `Admin` that looks after consumer groups."""
 
     async def groups(self) -> list[ConsumerGroupInfo]:
-        listings = await on_all(await self._groups(), lambda group: self._pages(group, ListGroups, str))
+        listings = await on_all(await self._groups(), lambda group: self._pages(group, ListGroups, "", str))
         groups = []
         for name in sorted(set().union(*listings)):
             with suppress(NotFound):
@@ -98,7 +98,7 @@ class GroupAdmin(AdminBase):
         with suppress(NotFound):
             await self._change_with_holders(topics, DeleteGroup(name), "Repeating it finishes it.")
 
-    async def _change_with_holders(self, topics: Iterable[str], request: OperatorRequest[None], remedy: str) -> None:
+    async def _change_with_holders(self, topics: Iterable[str], request: OperatorRequest[Done], remedy: str) -> None:
         """Make a change in every broker group, and fail if one that has these topics is down, even if none lists it."""
         groups = await self._groups()
         for topic in topics:
@@ -120,12 +120,12 @@ class GroupAdmin(AdminBase):
     async def dead_letter_pages(self, group: str) -> AsyncGenerator[list[DeadLetter], None]:
         check_name("group", group)
 
-        async def first_page(brokers: BrokerGroup) -> tuple[BrokerGroup, DeadLetterPage | None, memoryview]:
+        async def first_page(brokers: BrokerGroup) -> tuple[BrokerGroup, DeadLetterPage, memoryview]:
             page, blob = await self._call_in_full(brokers, ListDeadLetters(group, 0, 0))
             return brokers, page, blob
 
         for brokers, page, blob in await on_all(await self._groups(), first_page):
-            while page is not None:
+            while page.letters:
                 yield read_dead_letters(brokers, page, blob)
                 next_page = ListDeadLetters(group, page.subscription_id, page.letters[-1].id + 1)
                 page, blob = await self._call_in_full(brokers, next_page)
@@ -142,10 +142,10 @@ class GroupAdmin(AdminBase):
         check_name("group", request.group)
         if request.message_id is None:
             remedy = "Repeating it finishes it, but also takes the letters that have died since."
-            return sum(await self._everywhere(request, remedy))
+            return sum(count.letters for count in await self._everywhere(request, remedy))
         text_size("a message id", request.message_id)
         brokers = await self._cluster.group_of(request.message_id, self._deadline())
-        return await self._call(brokers, request)
+        return (await self._call(brokers, request)).letters
 
 
 def _merged(parts: list[FeedInfo]) -> FeedInfo:

@@ -80,7 +80,7 @@ class TopicAdmin(AdminBase):
             shares[group_name] = shares.get(group_name, read or 0) if write is None else write
         if read is not None and (most := max(shares[group] for group in chosen)) > read:
             raise Conflict(f"topic {name!r} writes to {most} queues, so it must read as many. Lower -w first.")
-        changed = check_layout(tuple(known.new_layout(shares))) if shares != dict(layout.shares) else layout
+        changed = check_layout(known.new_layout(shares)) if shares != dict(layout.shares) else layout
 
         async def shrink(*, only_check: bool) -> None:
             if read is None:
@@ -104,7 +104,9 @@ class TopicAdmin(AdminBase):
 
     async def topics(self) -> list[TopicInfo]:
         shares: defaultdict[str, list[TopicShare]] = defaultdict(list)
-        listings = await on_all(await self._groups(), lambda group: self._pages(group, ListTopics, attrgetter("name")))
+        listings = await on_all(
+            await self._groups(), lambda group: self._pages(group, ListTopics, "", attrgetter("name"))
+        )
         for listing in listings:
             for topic in listing:
                 shares[topic.name].append(topic.share)

@@ -15,8 +15,8 @@ import trio
 from mqcluster.client.consumer.member import Member
 from mqcluster.client.routing.calls import Call
 from mqcluster.client.routing.cluster import Cluster
-from mqcluster.protocol.groups import BLOCKED
-from mqcluster.protocol.requests.members import NOTHING_KNOWN, Heartbeat, HeartbeatReply
+from mqcluster.protocol.requests.base import Done
+from mqcluster.protocol.requests.members import RenewLease
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import background
 
@@ -65,7 +65,7 @@ class _Watchdog:
     async def _stand_in(self) -> None:
         """Send the members' heartbeats until the loop runs again, and they have renewed their own leases."""
         own_clusters: dict[Cluster, Cluster] = {}  # for each of the loop's, one with this thread's connections
-        calls: dict[Member, Call[HeartbeatReply | None]] = {}
+        calls: dict[Member, Call[Done]] = {}
         resumed_at = math.inf
         async with background() as nursery:
             while not self.done.is_set() and self._clock.monotonic() < resumed_at + _HANDOVER_S:
@@ -84,7 +84,8 @@ class _Watchdog:
                     group = own_clusters[cluster].group(member.group.name)
                     if member in calls:
                         group.withdraw(calls[member])
-                    request = Heartbeat(member.join_info._replace(state=BLOCKED), NOTHING_KNOWN, wait_s=0.0)
+                    info = member.join_info
+                    request = RenewLease(info.group, info.topic, info.broadcast, info.member_id)
                     calls[member] = Call(request, b"", math.inf, lambda *_: None)
                     group.submit(calls[member])
                 await trio.sleep(_CHECK_S)

@@ -28,7 +28,7 @@ from mqcluster.protocol.groups import (
     JoinInfo,
     is_retries,
 )
-from mqcluster.protocol.requests.members import NOTHING_KNOWN, Heartbeat, HeartbeatReply
+from mqcluster.protocol.requests.members import Heartbeat, HeartbeatReply
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import Alarm, Signal
 
@@ -85,7 +85,7 @@ class Member:
         self._crashed = False
         self._last_reply: HeartbeatReply | None = None
         self._epochs: dict[int, int] = {}  # the latest of each queue, also of those that were handed back
-        self._heartbeat_call: Call[HeartbeatReply | None] | None = None
+        self._heartbeat_call: Call[HeartbeatReply] | None = None
         self._heartbeat_is_idle = False
         self._heartbeat_ended = Signal()
         self._lease_ends_at = 0.0
@@ -227,7 +227,7 @@ class Member:
         self._heartbeat_is_idle = state == STAYING and self.has_joined and self._has_had_no_messages(sent_at)
         wait_s = DOZE_S if self._heartbeat_is_idle else SYNC_PERIOD_S
         deadline = trio.current_time() + self.outage_s
-        known = NOTHING_KNOWN
+        known = None
         if self._last_reply is not None:
             deadline += wait_s
             # Told what the member knows, the leader holds its answer until that changes. The lease must last as long.
@@ -243,14 +243,11 @@ class Member:
             return False
         return not any(queue.batches for queue in self.prefetched.queues.values())
 
-    def _on_heartbeat_reply(
-        self, state: int, sent_at: float, reply: HeartbeatReply | Error | None, blob: memoryview
-    ) -> None:
+    def _on_heartbeat_reply(self, state: int, sent_at: float, reply: HeartbeatReply | Error, blob: memoryview) -> None:
         self._heartbeat_call = None
         if isinstance(reply, Error):
             self._fail(reply)
         else:
-            assert reply is not None  # only the watchdog's heartbeats get that
             self.lease_renewed_at = sent_at
             self._lease_ends_at = sent_at + MEMBER_LEASE_S
             self._lease_leadership = self.group.leadership

@@ -54,7 +54,7 @@ class _Checks:
                 self._idle_names.append(self._names[-1])
             name = self._idle_names.pop()
             page, blob = await self._group.call_in_full(PollChecks(self._producer_group, name), deadline=math.inf)
-            await nursery.start(self._answer_page, name, list(read_halves(self._group, page, blob)))
+            await nursery.start(self._answer_page, name, list(read_halves(self._group, page.rows, blob)))
 
     def give_back(self) -> None:
         """Let other producers have what is not answered, at once."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import trio
 
+from mqcluster.client.producer.delay_rules import PlainRule, declared_rule
 from mqcluster.client.producer.receipts import Receipt
 from mqcluster.client.routing.broker_group import BrokerGroup, Call
 from mqcluster.protocol import delays
@@ -21,7 +22,7 @@ from mqcluster.protocol.codec import checksum
 from mqcluster.protocol.errors import Error, InvalidRequest
 from mqcluster.protocol.ids import format_id
 from mqcluster.protocol.limits import KIB
-from mqcluster.protocol.requests.produce import BatchHeader, DelayRule, PackedOutcome
+from mqcluster.protocol.requests.produce import BatchHeader, SendOutcomes
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.times import from_epoch_ms
 
@@ -37,7 +38,7 @@ _DEDUP_KEYS_PER_REQUEST = 128
 # Awaited sends that share a request share its deadline, which may cost the later ones this part of their timeout.
 _SHARED_DEADLINE_SLACK = 0.01
 
-Rule = DelayRule | None
+Rule = PlainRule | None
 # Which messages of a topic keep their order among themselves. `lane_of` makes one.
 Lane = str | tuple[str, bool]
 
@@ -113,8 +114,9 @@ class Batch:
         columns_bytes, payload = pack_payload(self.bodies, columns, compressed=self.group.compress and not rule)
         self.bodies = []
         self.attributes = []
+        declared = None if rule is None else declared_rule(rule)
         header = BatchHeader(
-            self.topic, self.queue, self.count, columns_bytes, len(payload), checksum(payload), self.dedup_key, rule
+            self.topic, self.queue, self.count, columns_bytes, len(payload), checksum(payload), self.dedup_key, declared
         )
         return header, payload
 
@@ -152,7 +154,7 @@ class SendRequest:
         self.room_bytes = self._capacity_bytes = self._header_room_bytes = REQUEST_BYTES
         self._largest_bytes = _LARGEST_REQUEST_BYTES if chained else REQUEST_BYTES
         self.sequence = self.messages = 0
-        self.call: Call[tuple[PackedOutcome, ...]] | None = None
+        self.call: Call[SendOutcomes] | None = None
 
     @property
     def size_bytes(self) -> int:

@@ -1,10 +1,19 @@
 """Turning a send's delay arguments into the rule that its batch carries."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
-from mqcluster.protocol.delays import AFTER, AT, LEVEL, MAX_LEVELS, check_delay
+from mqcluster.protocol.delays import AFTER, AT, HALF, LEVEL, MAX_LEVELS, check_delay
 from mqcluster.protocol.errors import InvalidRequest
+from mqcluster.protocol.requests.produce import Delay, DelayBy, DelayLevel, DeliverAt, DeliveryRule, Half
 from mqcluster.protocol.util.times import to_epoch_ms, to_seconds
+
+# A kind and a value, as `protocol/delays.py` lists them. Each message has one, and a plain tuple is the quickest to
+# make and compare. Only a batch's is turned into its declared form.
+PlainRule = tuple[int, Any]
+
+_DELAYS: dict[int, Callable[[Any], Delay]] = {LEVEL: DelayLevel, AFTER: DelayBy, AT: DeliverAt}
 
 
 def make_rule(delay: object, delay_level: object, deliver_at: object) -> tuple[int, int] | None:
@@ -22,3 +31,12 @@ def make_rule(delay: object, delay_level: object, deliver_at: object) -> tuple[i
             raise InvalidRequest(f"delay_level must be a whole number, 0 or more, not {delay_level!r:.60}.")
         return (LEVEL, min(delay_level, MAX_LEVELS)) if delay_level else None
     return None if deliver_at is None else (AT, to_epoch_ms("deliver_at", deliver_at))
+
+
+def declared_rule(rule: PlainRule) -> DeliveryRule:
+    """Return a rule as it is sent."""
+    kind, value = rule
+    if kind != HALF:
+        return _DELAYS[kind](value)
+    producer_group, delay, *immunity_ms = value
+    return Half(producer_group, None if delay is None else _DELAYS[delay[0]](delay[1]), *immunity_ms)

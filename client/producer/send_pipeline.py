@@ -17,7 +17,7 @@ from mqcluster.protocol.errors import (
     UnknownOutcome,
 )
 from mqcluster.protocol.limits import MAX_SENDS_IN_FLIGHT, MIB, PRODUCER_MEMORY_MS
-from mqcluster.protocol.requests.produce import OpenProducer, PackedOutcome, Send, read_outcome
+from mqcluster.protocol.requests.produce import OpenProducer, Send, SendOutcomes
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import Signal
 
@@ -29,7 +29,7 @@ _STALLED_S = 1.0
 # An idle producer takes a new id well before the group forgets its old one.
 _RENEW_AFTER_S = PRODUCER_MEMORY_MS / 1000 / 4
 
-SendResult = tuple[PackedOutcome, ...] | Error
+SendResult = SendOutcomes | Error
 
 
 class Watcher(Protocol):
@@ -115,7 +115,8 @@ class SendPipeline:
             return
         async with self._renewing:
             if self._needs_id():
-                self._producer_id = await self.group.call(OpenProducer(), deadline=math.inf)
+                opened = await self.group.call(OpenProducer(), deadline=math.inf)
+                self._producer_id = opened.producer_id
                 self._used_at = trio.current_time()
 
     async def flush(self) -> None:
@@ -195,7 +196,7 @@ class SendPipeline:
         request.call = None
         failure = None
         for position, batch in enumerate(request.batches):
-            batch.outcome = result if isinstance(result, Error) else read_outcome(result[position])
+            batch.outcome = result if isinstance(result, Error) else result.rows[position].outcome()
             if isinstance(batch.outcome, Error):
                 failure = batch.outcome
                 batch.limit = 0

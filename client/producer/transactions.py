@@ -17,6 +17,7 @@ from mqcluster.client.routing.cluster import Cluster
 from mqcluster.protocol import transactions as states
 from mqcluster.protocol.errors import Conflict, Error, InvalidRequest, NotFound
 from mqcluster.protocol.ids import parse_id
+from mqcluster.protocol.requests.base import Rows
 from mqcluster.protocol.requests.fetch import DeliveredBatch
 from mqcluster.protocol.requests.transactions import DecideTransactions, HalfBatchHeader, Verdict
 from mqcluster.protocol.util.tasks import Signal
@@ -86,8 +87,8 @@ class _Round:
     answered: trio.Event = field(default_factory=trio.Event)
     result: tuple[int, ...] | Error = ()
 
-    def finish(self, result: tuple[int, ...] | Error, blob: memoryview) -> None:
-        self.result = result
+    def finish(self, reply: Rows[int] | Error, blob: memoryview) -> None:
+        self.result = reply if isinstance(reply, Error) else reply.rows
         self.answered.set()
 
 

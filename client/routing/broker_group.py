@@ -8,7 +8,7 @@ import logging
 import math
 from collections.abc import Callable, Collection
 from itertools import count
-from typing import Any, overload
+from typing import Any
 
 import trio
 
@@ -32,7 +32,7 @@ from mqcluster.protocol.limits import MAX_BODY_BYTES
 from mqcluster.protocol.net.connection import Connection
 from mqcluster.protocol.net.heartbeats import is_doubtful
 from mqcluster.protocol.registry import Listing
-from mqcluster.protocol.requests.base import ReplyT, Request
+from mqcluster.protocol.requests.base import Done, ReplyT, Request
 from mqcluster.protocol.requests.sessions import Abandon
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import Alarm, Signal
@@ -138,8 +138,7 @@ class BrokerGroup:
         if self.leader is None or (connection := self.leader.connection) is None:
             return
         try:
-            if call.request is not None:
-                call.request.check_supported(self.leader.address, connection.feature_level)
+            call.request.check_supported(self.leader.address, connection.feature_level)
         except Refused as refusal:
             self._nursery.start_soon(self._refuse_later, call, refusal)
             return
@@ -156,46 +155,29 @@ class BrokerGroup:
         if self._calls.pop(call.id, None) and call.sent:
             self.tell(Abandon(call.id))
 
-    def tell(self, request: Request[None]) -> None:
+    def tell(self, request: Request[Done]) -> None:
         """Send the leader, if there is one, a request that has no reply."""
         if self.leader is not None and self.leader.connection is not None:
             self.leader.connection.send_request(0, request)
 
-    @overload
-    async def call(self, request: Request[ReplyT], /, *, deadline: float, blob: Buffer = b"") -> ReplyT: ...
-    @overload
-    async def call(self, op: int, /, *arguments: Any, deadline: float, writes: bool = False) -> Any: ...
-    async def call(
-        self, request: Any, /, *arguments: Any, deadline: float, writes: bool = False, blob: Buffer = b""
-    ) -> Any:
+    async def call(self, request: Request[ReplyT], /, *, deadline: float, blob: Buffer = b"") -> ReplyT:
         """Make a request of the leader, and return its reply."""
-        reply, _ = await self.call_in_full(request, *arguments, deadline=deadline, writes=writes, blob=blob)
+        reply, _ = await self.call_in_full(request, deadline=deadline, blob=blob)
         return reply
 
-    @overload
     async def call_in_full(
         self, request: Request[ReplyT], /, *, deadline: float, blob: Buffer = b""
-    ) -> tuple[ReplyT, memoryview]: ...
-    @overload
-    async def call_in_full(
-        self, op: int, /, *arguments: Any, deadline: float, writes: bool = False, blob: Buffer = b""
-    ) -> tuple[Any, memoryview]: ...
-    async def call_in_full(
-        self, request: Any, /, *arguments: Any, deadline: float, writes: bool = False, blob: Buffer = b""
-    ) -> tuple[Any, memoryview]:
+    ) -> tuple[ReplyT, memoryview]:
         """Make a request of the leader, and return its reply and the reply's blob."""
         await trio.lowlevel.checkpoint_if_cancelled()
         answered = trio.Event()
-        answers = []
+        answers: list[tuple[ReplyT | Error, memoryview]] = []
 
-        def done(result: Any, blob: memoryview) -> None:
+        def done(result: ReplyT | Error, blob: memoryview) -> None:
             answers.append((result, blob))
             answered.set()
 
-        if isinstance(request, Request):
-            call = Call(request, blob, deadline, done)
-        else:
-            call = Call((request, *arguments), blob, deadline, done, writes=writes)
+        call = Call(request, blob, deadline, done)
         self.submit(call)
         try:
             await answered.wait()

@@ -3,19 +3,12 @@
 import math
 import secrets
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, overload
+from typing import Any, Generic
 
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import Error, ProtocolError
-from mqcluster.protocol.requests.base import OperatorRequest, Request
+from mqcluster.protocol.requests.base import OperatorRequest, ReplyT, Request
 from mqcluster.protocol.schema import to_plain
-
-if TYPE_CHECKING:  # the default lets the untyped form be annotated as a plain `Call`
-    from typing_extensions import TypeVar
-
-    ReplyT = TypeVar("ReplyT", default=Any)
-else:
-    from mqcluster.protocol.requests.base import ReplyT
 
 
 class Call(Generic[ReplyT]):
@@ -38,7 +31,6 @@ class Call(Generic[ReplyT]):
         "writes",
     )
 
-    @overload
     def __init__(
         self,
         request: Request[ReplyT],
@@ -47,36 +39,8 @@ class Call(Generic[ReplyT]):
         done: Callable[[ReplyT | Error, memoryview], None],
         *,
         outage_s: float = math.inf,
-    ) -> None: ...
-
-    @overload
-    def __init__(
-        self: "Call[Any]",
-        request: tuple[Any, ...],
-        blob: Buffer,
-        deadline: float,
-        done: Callable[[Any, memoryview], None],
-        *,
-        writes: bool,
-        outage_s: float = math.inf,
-    ) -> None: ...
-
-    def __init__(
-        self,
-        request: Request[ReplyT] | tuple[Any, ...],
-        blob: Buffer,
-        deadline: float,
-        done: Callable[[Any, memoryview], None],
-        *,
-        writes: bool = False,
-        outage_s: float = math.inf,
     ) -> None:
-        self.request: Request[ReplyT] | None = None  # None in the untyped form, which gives the head itself
-        if isinstance(request, tuple):
-            self.head = request
-            self.writes = writes
-        else:
-            self.set_request(request)
+        self.set_request(request)
         self.blob = blob
         self.deadline = deadline
         self.done: Callable[[ReplyT | Error, memoryview], None] = done
@@ -96,7 +60,7 @@ class Call(Generic[ReplyT]):
 
     def finish(self, result: Any, blob: memoryview) -> None:
         """Hand the caller the leader's answer, which is an `Error` or a reply that is not checked yet."""
-        if self.request is not None and not isinstance(result, Error):
+        if not isinstance(result, Error):
             try:
                 result = self.request.read_reply(result)
             except ProtocolError as error:

@@ -1,116 +1,142 @@
-"""Reading queues: long polls, for lone readers and for the members of a group."""
+"""Reading queues: long polls, for readers outside any consumer group and for the members of one."""
 
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import Any
 
 import trio
 
 from mqcluster.cluster.filters.compiler import Filter, compile_accepted, compile_filter
 from mqcluster.cluster.filters.deleted_sources import without_deleted_sources
-from mqcluster.cluster.handlers.deliveries import Delivery, Source, deliver
-from mqcluster.cluster.leader.long_poll import ANY_NEW_TOPIC, LongPolls
+from mqcluster.cluster.leader.delivery import Deliverer, Source
+from mqcluster.cluster.leader.long_poll import ANY_NEW_TOPIC, LONGEST_WAIT_S, LongPolls
 from mqcluster.cluster.leader.throttle import ReaderThrottle, Throttle
-from mqcluster.cluster.server.connection_context import ConnectionContext, WithBlob
+from mqcluster.cluster.server.connection_context import Delivered
+from mqcluster.cluster.server.dispatch import Exchange, handles
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.cluster.state.topics import Topic
 from mqcluster.protocol.errors import InvalidRequest, ProtocolError
 from mqcluster.protocol.groups import EVERYTHING, is_retries, queue_of
-from mqcluster.protocol.limits import MAX_BATCH_MESSAGES, MAX_QUEUES, check_name
-from mqcluster.protocol.requests import Types, check_fields
+from mqcluster.protocol.limits import MAX_BATCH_MESSAGES, check_name
+from mqcluster.protocol.requests.fetch import Fetch, FetchReply, QueueOffset, Seek, SeekReply
+from mqcluster.protocol.requests.members import InPlaceRetry, Poll, PollReply, StreamCursor
 from mqcluster.protocol.util.ranges import Bounds
-from mqcluster.replication.node import Node
+from mqcluster.replication.group_time import GroupTime
+from mqcluster.replication.heartbeat_priority import HeartbeatPriority
 
-LONGEST_WAIT_S = 60.0
 _NO_TOPIC = Topic(ANY_NEW_TOPIC, 0)
 
 
 class FetchHandlers:
-    def __init__(self, node: Node, machine: Machine, growth: LongPolls, pacing: Throttle) -> None:
-        self._node, self._growth, self._pacing = node, growth, pacing
-        self._topics, self._queues, self._consumer_groups = machine.topics, machine.queues, machine.consumer_groups
-        self._tombstones = machine.tombstones
+    """Holds each read until it has something to deliver."""
 
-    async def seek(self, name: str, time_ms: int | None) -> Any:
-        """Return the topic's id, and each queue's first offset at or after a time (None: its end)."""
-        topic = self._find(name)
+    def __init__(
+        self,
+        time: GroupTime,
+        heartbeats: HeartbeatPriority,
+        machine: Machine,
+        long_polls: LongPolls,
+        deliverer: Deliverer,
+        throttle: Throttle,
+    ) -> None:
+        self._time = time
+        self._heartbeats = heartbeats
+        self._long_polls = long_polls
+        self._deliverer = deliverer
+        self._throttle = throttle
+        self._topics = machine.topics
+        self._queues = machine.queues
+        self._tombstones = machine.tombstones
+        self._subscriptions = machine.consumer_groups.subscriptions
+        self._offsets = machine.consumer_groups.offsets
+
+    @handles(Seek)
+    async def seek(self, request: Seek, exchange: Exchange) -> SeekReply:
+        topic = self._find(request.topic)
         offsets = []
         for queue in range(topic.queues):
-            offsets.append(self._queues.offset_at(topic.id, queue, time_ms))
-            if time_ms:
+            offsets.append(self._queues.offset_at(topic.id, queue, request.time_ms))
+            if request.time_ms:
                 await trio.lowlevel.checkpoint()
-        return topic.id, offsets
+        return SeekReply(topic.id, tuple(offsets))
 
-    async def fetch(
-        self,
-        line: ConnectionContext,
-        name: str,
-        topic_id: int,
-        queues: int,
-        cursors: Any,
-        kind: str,
-        text: str,
-        wait_s: float,
-    ) -> WithBlob:
-        """Wait for messages, or for the topic or its queues to change. They come in the order of the log."""
-        _check_poll(cursors, (int, int), wait_s)
-        filter_, known = compile_filter(kind, text), Topic(topic_id, queues)
-        with trio.move_on_after(min(wait_s, LONGEST_WAIT_S)):
-            while self._find(name) == known and not self._behind(name, known, cursors):
-                await self._growth.wait(topic_id)
-        await self._node.yield_to_heartbeats()
-        async with line.turn_to_read():
-            topic, screened = self._find(name), without_deleted_sources(self._tombstones, name, topic_id, filter_)
+    @handles(Fetch)
+    async def fetch(self, request: Fetch, exchange: Exchange) -> FetchReply:
+        """The messages come in the order of the log."""
+        _check_distinct([cursor.queue for cursor in request.cursors])
+        filter_ = compile_filter(request.filter_kind, request.filter_text)
+        known = Topic(request.topic_id, request.queues)
+        with trio.move_on_after(min(request.wait_s, LONGEST_WAIT_S)):
+            while self._find(request.topic) == known and not self._cursors_behind(request, known):
+                await self._long_polls.wait(known.id)
+        await self._heartbeats.yield_to_heartbeats()
+        async with exchange.connection.reading():
+            topic = self._find(request.topic)
+            screened = without_deleted_sources(self._tombstones, request.topic, known.id, filter_)
             sources = [
-                self._sources((topic_id, queue), queue, offset, (), screened)
-                for queue, offset in self._behind(name, known, cursors)
+                self._sources((known.id, queue), queue, offset, (), screened)
+                for queue, offset in self._cursors_behind(request, known)
             ]
-            delivery = await self._deliver(line, heapq.merge(*sources), MAX_BATCH_MESSAGES)
-        return WithBlob((*topic, *delivery[:3]), delivery.blob)
+            throttle = ReaderThrottle(self._throttle, exchange.connection)
+            delivery = await self._deliverer.deliver(heapq.merge(*sources), MAX_BATCH_MESSAGES, throttle)
+        exchange.reply_blob = delivery.blob
+        return FetchReply(topic.id, topic.queues, delivery.more, delivery.cursors, delivery.batches)
 
-    async def poll(
-        self, line: ConnectionContext, subscription_id: int, member_id: str, cursors: Any, credit: int, wait_s: float
-    ) -> WithBlob:
-        """Wait for messages in the streams that a member owns. Retries come first, so no backlog delays them."""
-        _check_poll(cursors, (int, int, int), wait_s)
-        began_ms = self._node.real_ms(self._node.latest_ms())
-        subscriptions, offsets = self._consumer_groups.subscriptions, self._consumer_groups.offsets
-        if (subscription := subscriptions.get(subscription_id)) is not None:
-            line.fetched.update(
-                {(subscription_id, c[0]): c[1:] for c in cursors if queue_of(c[0]) < subscription.queues}
-            )
-        with trio.move_on_after(min(wait_s, LONGEST_WAIT_S)):
-            while (subscription := subscriptions.get(subscription_id)) is None or not self._owed(
-                subscription, member_id, cursors
-            ):
-                await self._growth.wait(*(() if subscription is None else (subscription.id, subscription.topic_id)))
-        await self._node.yield_to_heartbeats()
-        async with line.turn_to_read():
-            retries: list[Iterator[Source]] = []
-            fresh: list[Iterator[Source]] = []
-            in_place: list[Any] = []
-            if (subscription := subscriptions.get(subscription_id)) is not None:
-                for stream, cursor in self._owed(subscription, member_id, cursors):
-                    position = offsets.get(subscription, stream)
-                    in_place += [(stream, *row) for row in position.in_place_from(cursor)]
-                    filter_ = None if is_retries(stream) else compile_accepted(*subscription.filter or EVERYTHING)
-                    filter_ = without_deleted_sources(
-                        self._tombstones, subscription.topic, subscription.topic_id, filter_
-                    )
-                    sources = self._sources(subscription.place(stream), stream, cursor, position.acked, filter_)
-                    (retries if is_retries(stream) else fresh).append(sources)
-            owed = chain(heapq.merge(*retries), heapq.merge(*fresh))
-            delivery = await self._deliver(line, owed, max(credit, 1))
-        for stream, cursor in delivery.cursors:
-            if (fetched := line.fetched.get((subscription_id, stream))) is not None:
-                line.fetched[subscription_id, stream] = fetched[0], cursor
-        ended_ms = self._node.real_ms(self._node.earliest_ms())
-        return WithBlob((*delivery[:3], in_place, began_ms, ended_ms), delivery.blob)
+    @handles(Poll)
+    async def poll(self, request: Poll, exchange: Exchange) -> PollReply:
+        _check_distinct([cursor.stream for cursor in request.cursors])
+        connection = exchange.connection
+        subscription_id = request.subscription_id
+        began_ms = self._time.real_ms(self._time.latest_ms())
+        if (subscription := self._subscriptions.get(subscription_id)) is not None:
+            for stream, epoch, offset in request.cursors:
+                if queue_of(stream) < subscription.queues:
+                    connection.delivered[subscription_id, stream] = Delivered(epoch, offset)
+        with trio.move_on_after(min(request.wait_s, LONGEST_WAIT_S)):
+            await self._until_owed(request)
+        await self._heartbeats.yield_to_heartbeats()
+        async with connection.reading():
+            sources, in_place = self._owed_sources(request)
+            throttle = ReaderThrottle(self._throttle, connection)
+            delivery = await self._deliverer.deliver(sources, max(request.credit, 1), throttle)
+        for stream, offset in delivery.cursors:
+            if (before := connection.delivered.get((subscription_id, stream))) is not None:
+                connection.delivered[subscription_id, stream] = Delivered(before.epoch, offset)
+        ended_ms = self._time.real_ms(self._time.earliest_ms())
+        exchange.reply_blob = delivery.blob
+        return PollReply(delivery.more, delivery.cursors, delivery.batches, tuple(in_place), began_ms, ended_ms)
 
-    async def _deliver(self, line: ConnectionContext, sources: Iterable[Source], credit: int) -> Delivery:
-        return await deliver(self._node, sources, credit, ReaderThrottle(self._pacing, line))
+    async def _until_owed(self, request: Poll) -> None:
+        while (subscription := self._subscriptions.get(request.subscription_id)) is not None:
+            if self._owed_streams(subscription, request):
+                return
+            await self._long_polls.wait(subscription.id, subscription.topic_id)
+        await trio.sleep_forever()
+
+    def _owed_sources(self, request: Poll) -> tuple[Iterator[Source], list[InPlaceRetry]]:
+        """Return what a member is owed. Retries come first, so that no backlog delays them."""
+        retries: list[Iterator[Source]] = []
+        fresh: list[Iterator[Source]] = []
+        in_place: list[InPlaceRetry] = []
+        if (subscription := self._subscriptions.get(request.subscription_id)) is not None:
+            for stream, _, offset in self._owed_streams(subscription, request):
+                progress = self._offsets.get(subscription, stream)
+                in_place += [InPlaceRetry(stream, *retry) for retry in progress.in_place_from(offset)]
+                filter_ = None if is_retries(stream) else compile_accepted(*subscription.filter or EVERYTHING)
+                filter_ = without_deleted_sources(self._tombstones, subscription.topic, subscription.topic_id, filter_)
+                sources = self._sources(subscription.place(stream), stream, offset, progress.acked, filter_)
+                (retries if is_retries(stream) else fresh).append(sources)
+        return chain(heapq.merge(*retries), heapq.merge(*fresh)), in_place
+
+    def _owed_streams(self, subscription: Subscription, request: Poll) -> list[StreamCursor]:
+        return [
+            cursor
+            for cursor in request.cursors
+            if queue_of(cursor.stream) < subscription.queues
+            and self._queues.has_from(*subscription.place(cursor.stream), cursor.offset)
+            and self._offsets.owned(subscription, queue_of(cursor.stream), request.member_id, cursor.epoch)
+        ]
 
     def _sources(
         self, place: tuple[int, int], stream: int, cursor: int, acked: Bounds, filter_: Filter | None
@@ -121,29 +147,23 @@ class FetchHandlers:
         check_name("topic", name)
         return self._topics.find(name) or _NO_TOPIC
 
-    def _behind(self, name: str, known: Topic, cursors: Any) -> list[tuple[int, int]]:
-        topic, behind = self._find(name), []
-        for queue, offset in cursors if topic == known else ():
+    def _cursors_behind(self, request: Fetch, known: Topic) -> list[QueueOffset]:
+        """Return the cursors that have something to read. They mean nothing if the topic has changed."""
+        topic = self._find(request.topic)
+        if topic != known:
+            return []
+        behind = []
+        for cursor in request.cursors:
+            queue, offset = cursor
             if queue >= topic.queues or offset > self._queues.end(topic.id, queue):
                 raise InvalidRequest(
-                    f"topic {name!r} has no offset {offset} in queue {queue}. Start from an earlier one."
+                    f"topic {request.topic!r} has no offset {offset} in queue {queue}. Start from an earlier one."
                 )
             if self._queues.has_from(topic.id, queue, offset):
-                behind.append((queue, offset))
+                behind.append(cursor)
         return behind
 
-    def _owed(self, subscription: Subscription, member_id: str, cursors: Any) -> list[tuple[int, int]]:
-        return [
-            (stream, cursor)
-            for stream, epoch, cursor in cursors
-            if queue_of(stream) < subscription.queues
-            and self._queues.has_from(*subscription.place(stream), cursor)
-            and self._consumer_groups.offsets.owned(subscription, queue_of(stream), member_id, epoch)
-        ]
 
-
-def _check_poll(cursors: Any, types: Types, wait_s: float) -> None:
-    if len(cursors) > 2 * MAX_QUEUES or not wait_s >= 0:
-        raise ProtocolError("a fetch has too many queues, or a negative wait")
-    if len({check_fields(cursor, types)[0] for cursor in cursors}) != len(cursors):
+def _check_distinct(streams: Sequence[int]) -> None:
+    if len(set(streams)) != len(streams):
         raise ProtocolError("a fetch names a queue twice")

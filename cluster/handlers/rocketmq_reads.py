@@ -1,18 +1,17 @@
-"""The leader's handling of a pulling group's reads, offsets and retries."""
+"""The leader's handling of a RocketMQ consumer group's reads, offsets and retries."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import trio
 
-from mqcluster.cluster.filters.compiler import compile_accepted, compile_filter
+from mqcluster.cluster.filters.compiler import Filter, compile_accepted, compile_filter
 from mqcluster.cluster.filters.deleted_sources import without_deleted_sources
-from mqcluster.cluster.handlers.deliveries import Source, deliver
-from mqcluster.cluster.handlers.fetch import LONGEST_WAIT_S
-from mqcluster.cluster.handlers.produce import ProduceHandlers
-from mqcluster.cluster.leader.long_poll import ANY_NEW_TOPIC, LongPolls
-from mqcluster.cluster.leader.throttle import ReaderThrottle
-from mqcluster.cluster.server.connection_context import ConnectionContext, WithBlob
+from mqcluster.cluster.leader.delivery import Deliverer, Source
+from mqcluster.cluster.leader.long_poll import ANY_NEW_TOPIC, LONGEST_WAIT_S, LongPolls
+from mqcluster.cluster.leader.room import Room
+from mqcluster.cluster.leader.throttle import ReaderThrottle, Throttle
+from mqcluster.cluster.server.dispatch import Exchange, handles
 from mqcluster.cluster.state.commands_groups import MarkPulled, MessageCopy, QueueOffset, SendBack, SetOffsets
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.topic_tombstones import NO_SOURCE
@@ -20,166 +19,186 @@ from mqcluster.cluster.state.topics import Topic
 from mqcluster.protocol.batch import check_payload, pack_payload
 from mqcluster.protocol.codec import checksum
 from mqcluster.protocol.delays import MAX_LEVELS
-from mqcluster.protocol.errors import Conflict, DiskFull, ProtocolError
+from mqcluster.protocol.errors import Conflict, DiskFull
 from mqcluster.protocol.groups import EVERYTHING
 from mqcluster.protocol.limits import (
     MAX_BATCH_MESSAGES,
     MAX_QUEUES,
     MIB,
     check_body_size,
-    check_key,
     check_name,
     check_queue,
+    check_token,
 )
-from mqcluster.protocol.requests import check_fields, check_number_rows
+from mqcluster.protocol.requests import fetch
+from mqcluster.protocol.requests import rocketmq as requests
+from mqcluster.protocol.requests.base import Done, Rows
+from mqcluster.protocol.requests.rocketmq import FoundOffset, GroupOffset, ReadQueueReply
 from mqcluster.protocol.rocketmq_groups import retry_topic
-from mqcluster.replication.node import Node
+from mqcluster.replication.group_time import GroupTime
+from mqcluster.replication.heartbeat_priority import HeartbeatPriority
+from mqcluster.replication.leadership import Proposals
+from mqcluster.storage.log import CommitLog
 
 # RocketMQ starts a new group at the head of a queue that is whole and still in memory, wherever it asks to start.
 _RECENT_BYTES = 1024 * MIB
 
 
-class _Span(NamedTuple):
+class _QueueSpan(NamedTuple):
+    """The offsets of one queue."""
+
     topic_id: int
-    head: int  # where the queue began
+    head: int  # where the queue began, which is past the offsets of an earlier topic of the same name
     start: int  # what retention has kept
     end: int
 
 
 class RocketMQReadHandlers:
+    """These members read one queue at a time, commit offsets, and send failed messages back."""
+
     def __init__(
         self,
-        node: Node,
+        proposals: Proposals,
+        time: GroupTime,
+        log: CommitLog,
+        heartbeats: HeartbeatPriority,
         machine: Machine,
-        growth: LongPolls,
-        sends: ProduceHandlers,
+        long_polls: LongPolls,
+        deliverer: Deliverer,
+        throttle: Throttle,
+        room: Room,
         check_group: Callable[[str], None],
     ) -> None:
-        self._node, self._growth, self._sends, self._check_group = node, growth, sends, check_group
-        self._topics, self._queues, self._subscriptions = (
-            machine.topics,
-            machine.queues,
-            machine.consumer_groups.subscriptions,
-        )
-        self._state, self._tombstones = machine.rocketmq_groups, machine.tombstones
-        self._sent_back: dict[tuple[int, ...], int] = {}  # by a group's subscriptions, while there is no room
+        self._proposals = proposals
+        self._time = time
+        self._log = log
+        self._heartbeats = heartbeats
+        self._long_polls = long_polls
+        self._deliverer = deliverer
+        self._throttle = throttle
+        self._room = room
+        self._check_group = check_group
+        self._topics = machine.topics
+        self._queues = machine.queues
+        self._subscriptions = machine.consumer_groups.subscriptions
+        self._groups = machine.rocketmq_groups
+        self._tombstones = machine.tombstones
+        self._sent_back: dict[tuple[int, ...], int] = {}  # by a group's subscription ids, while there is no room
 
-    async def read(
-        self,
-        line: ConnectionContext,
-        group: str,
-        name: str,
-        queue: int,
-        offset: int,
-        spelling: Any,
-        credit: int,
-        wait_s: float,
-    ) -> WithBlob:
-        """Wait for messages. Return the queue's first offset and end, where to go on, and the batches."""
+    @handles(requests.ReadQueue)
+    async def read(self, request: requests.ReadQueue, exchange: Exchange) -> ReadQueueReply:
+        group = request.group
+        name = request.topic
+        queue = request.queue
+        offset = request.offset
         self._check_group(group)
-        if not wait_s >= 0:
-            raise ProtocolError("a read has a negative wait")
         if self._topic_id(group, name, queue) != ANY_NEW_TOPIC and not self._tombstones.is_marked(name):
-            await self._node.execute(MarkPulled(name))
-        with trio.move_on_after(min(wait_s, LONGEST_WAIT_S)):
+            await self._proposals.execute(MarkPulled(name))
+        with trio.move_on_after(min(request.wait_s, LONGEST_WAIT_S)):
             while (span := self._span(group, name, queue)).end == max(offset, span.head):
-                await self._growth.wait(span.topic_id)
-        await self._node.yield_to_heartbeats()
-        async with line.turn_to_read():
+                await self._long_polls.wait(span.topic_id)
+        await self._heartbeats.yield_to_heartbeats()
+        async with exchange.connection.reading():
             topic_id, head, start, end = self._span(group, name, queue)
-            # An offset of an earlier topic just goes on at the head. A client would take 10 s and more to correct it.
-            offset, start = (max(offset, head), 0) if start == head else (offset, start)
+            if start == head:
+                # An offset of an earlier topic just goes on at the head. A client would take 10 s to correct it.
+                offset = max(offset, head)
+                start = 0
             if not start <= offset < end:
-                return WithBlob((start, end, min(max(offset, start), end), ()), b"")
-            if spelling is None:
-                filter_ = compile_accepted(*self._stored_filter(group, name))
-            else:
-                filter_ = compile_filter(*check_fields(spelling, (str, str)))
-            screened = without_deleted_sources(self._tombstones, name, topic_id, filter_)
-            sources = (Source(b, queue, offset, (), screened) for b in self._queues.batches(topic_id, queue, offset))
-            credit = min(max(credit, 1), MAX_BATCH_MESSAGES)
-            delivery = await deliver(self._node, sources, credit, ReaderThrottle(self._sends.pacing, line))
-        return WithBlob((start, end, delivery.cursors[0][1], delivery.headers), delivery.blob)
+                exchange.reply_blob = b""
+                return ReadQueueReply(start, end, min(max(offset, start), end), ())
+            filter_ = without_deleted_sources(self._tombstones, name, topic_id, self._filter_of(request))
+            batches = self._queues.batches(topic_id, queue, offset)
+            sources = (Source(batch, queue, offset, (), filter_) for batch in batches)
+            credit = min(max(request.credit, 1), MAX_BATCH_MESSAGES)
+            throttle = ReaderThrottle(self._throttle, exchange.connection)
+            delivery = await self._deliverer.deliver(sources, credit, throttle)
+        exchange.reply_blob = delivery.blob
+        return ReadQueueReply(start, end, delivery.cursors[0].offset, delivery.batches)
 
-    async def offset(self, group: str, name: str, queue: int) -> tuple[int | None, bool]:
-        """Return the group's offset in a queue, and whether the queue is young enough to be read from its head."""
-        self._check_group(group)
-        topic_id, head, start, _ = self._span(group, name, queue)
-        first = next(self._queues.batches(topic_id, queue, 0), None)
-        recent = self._node.log.applied.end - _RECENT_BYTES
-        young = start == head and (first is None or first.extent.address > recent)
-        return self._state.offset(self._subscriptions.find(group, name, ""), queue), young
+    @handles(requests.GetOffset)
+    async def get_offset(self, request: requests.GetOffset, exchange: Exchange) -> GroupOffset:
+        self._check_group(request.group)
+        span = self._span(request.group, request.topic, request.queue)
+        first = next(self._queues.batches(span.topic_id, request.queue, 0), None)
+        is_recent = first is None or first.extent.address > self._log.applied.end - _RECENT_BYTES
+        subscription = self._subscriptions.find(request.group, request.topic, "")
+        return GroupOffset(self._groups.offset(subscription, request.queue), span.start == span.head and is_recent)
 
-    async def set_offsets(self, group: str, name: str, offsets: Any, only_forward: bool) -> None:
-        self._check_group(group)
-        check_name("topic", name)
-        if len(check_number_rows(offsets, 2)) > MAX_QUEUES or any(queue >= MAX_QUEUES for queue, _ in offsets):
-            raise ProtocolError("offsets are given for queues that no topic has")
-        subscription = self._subscriptions.find(group, name, "")
-        if moved := [
+    @handles(requests.SetOffsets)
+    async def set_offsets(self, request: requests.SetOffsets, exchange: Exchange) -> Done:
+        self._check_group(request.group)
+        check_name("topic", request.topic)
+        subscription = self._subscriptions.find(request.group, request.topic, "")
+        moved = [
             QueueOffset(queue, offset)
-            for queue, offset in offsets
-            if self._state.would_move(subscription, queue, offset, only_forward)
-        ]:
-            await self._node.execute(SetOffsets(group, name, moved, only_forward, self._node.latest_ms()))
+            for queue, offset in request.offsets
+            if self._groups.would_move(subscription, queue, offset, request.only_forward)
+        ]
+        if moved:
+            command = SetOffsets(request.group, request.topic, moved, request.only_forward, self._time.latest_ms())
+            await self._proposals.execute(command)
+        return Done()
 
-    async def stored_at(self, name: str, places: Any) -> list[int]:
-        """Return when the message at each (queue, offset) was stored, or 0 if there is none."""
-        check_name("topic", name)
-        topic, times_ms = self._topics.get(name), []
-        for queue, offset in check_number_rows(places[:MAX_QUEUES], 2):
-            check_queue(name, queue, topic.queues)
+    @handles(requests.GetStoredTimes)
+    async def get_stored_times(self, request: requests.GetStoredTimes, exchange: Exchange) -> Rows[int]:
+        check_name("topic", request.topic)
+        topic = self._topics.get(request.topic)
+        times_ms = []
+        for queue, offset in request.places[:MAX_QUEUES]:
+            check_queue(request.topic, queue, topic.queues)
             batch = next(self._queues.batches(topic.id, queue, offset), None)
             times_ms.append(batch.stored_ms if batch is not None and batch.offset <= offset else 0)
-        return times_ms
+        return Rows(tuple(times_ms))
 
-    async def find_place(self, name: str, position: int) -> tuple[int, ...] | None:
-        """Return the queue and offset of a message that went straight into its queue. It needs no look-up index.
-
-        Return () if its topic has been deleted.
-        """
-        check_name("topic", name)
-        if self._tombstones.was_deleted(name, position):
-            return ()
-        topic = self._topics.get(name)
+    @handles(requests.FindOffset)
+    async def find_offset(self, request: requests.FindOffset, exchange: Exchange) -> FoundOffset:
+        """It needs no look-up index."""
+        check_name("topic", request.topic)
+        if self._tombstones.was_deleted(request.topic, request.message_id):
+            return FoundOffset(None, topic_was_deleted=True)
+        topic = self._topics.get(request.topic)
         for queue in range(topic.queues):
-            if (offset := self._queues.offset_of(topic.id, queue, position)) is not None:
-                return queue, offset
-            await self._node.yield_to_heartbeats()
-        return None
+            if (offset := self._queues.offset_of(topic.id, queue, request.message_id)) is not None:
+                return FoundOffset(fetch.QueueOffset(queue, offset))
+            await self._heartbeats.yield_to_heartbeats()
+        return FoundOffset(None)
 
-    async def send_back(
-        self,
-        payload: memoryview,
-        group: str,
-        name: str,
-        origin: Any,
-        columns_bytes: int,
-        level: int,
-        limit: int,
-        token: str,
-    ) -> None:
-        """Retry a message after a delay level. With level 0, or past the limit of retries, it is a dead letter."""
+    @handles(requests.SendBack)
+    async def send_back(self, request: requests.SendBack, exchange: Exchange) -> Done:
+        group = request.group
+        name = request.topic
+        message = request.message
         self._check_group(group)
         check_name("topic", name)
-        message_id, queue, offset, attempt = check_fields(origin, (int, int, int, int))
-        check_queue(name, queue, MAX_QUEUES)
-        check_key("a send-back's token", token)
-        bodies, columns = check_payload(payload, 1, columns_bytes, checksum(payload))
+        check_queue(name, message.queue, MAX_QUEUES)
+        check_token(request.token)
+        bodies, columns = check_payload(exchange.blob, 1, request.columns_bytes, checksum(exchange.blob))
         check_body_size(len(bodies[0]))
-        if self._tombstones.was_deleted(name, message_id):
-            return
+        if self._tombstones.was_deleted(name, message.id):
+            return Done()
         self._check_room(group)
-        if self._subscriptions.find(group, name, "") is not None:
-            own_limit = self._subscriptions.settings(group).max_retries
-            limit = limit if own_limit is None else own_limit
-        topic = self._topics.find(name) if name != retry_topic(group) else None  # it may be in another broker group
-        name, source_id = (name, topic.id) if topic else (retry_topic(group), NO_SOURCE)
-        columns = columns._replace(dues=None, ids=[message_id] if message_id else None)
-        columns_bytes, data = pack_payload(bodies, columns._replace(origins=[(offset, attempt + 1, False, source_id)]))
-        copy = MessageCopy(message_id, columns_bytes, len(data), checksum(data))
-        level = 0 if attempt > limit else min(level, MAX_LEVELS)
-        await self._node.execute(SendBack(group, name, source_id, queue, level, copy, token), data)
+        level = 0 if message.attempt > self._max_retries(request) else min(request.delay_level, MAX_LEVELS)
+        topic = None if name == retry_topic(group) else self._topics.find(name)
+        if topic is None:  # it may be in another broker group
+            name = retry_topic(group)
+            source_id = NO_SOURCE
+        else:
+            source_id = topic.id
+        origin = (message.offset, message.attempt + 1, False, source_id)
+        columns = columns._replace(dues=None, ids=[message.id] if message.id else None, origins=[origin])
+        columns_bytes, payload = pack_payload(bodies, columns)
+        copy = MessageCopy(message.id, columns_bytes, len(payload), checksum(payload))
+        command = SendBack(group, name, source_id, message.queue, level, copy, request.token)
+        await self._proposals.execute(command, payload)
+        return Done()
+
+    def _max_retries(self, request: requests.SendBack) -> int:
+        """A limit that an operator has set for the group beats the consumer's own."""
+        if self._subscriptions.find(request.group, request.topic, "") is None:
+            return request.max_retries
+        group_limit = self._subscriptions.settings(request.group).max_retries
+        return request.max_retries if group_limit is None else group_limit
 
     def _check_room(self, group: str) -> None:
         """A send-back is how a member gets past a message, so it may use the room that is kept for acknowledging.
@@ -187,31 +206,26 @@ class RocketMQReadHandlers:
         It can be repeated at will, though. So a group gets one for each message that it is owed.
         """
         try:
-            self._sends.check_room()
+            self._room.check()
         except DiskFull:
-            subscriptions = [
-                subscription for subscription in self._subscriptions.of_group(group) if not subscription.broadcast
-            ]
-            offsets = sum(
-                self._state.offset(subscription, queue) or 0
-                for subscription in subscriptions
-                for queue in range(subscription.queues)
+            subscriptions = [each for each in self._subscriptions.of_group(group) if not each.broadcast]
+            key = tuple(each.id for each in subscriptions)
+            committed = sum(
+                self._groups.offset(each, queue) or 0 for each in subscriptions for queue in range(each.queues)
             )
-            reached = max(
-                offsets, self._sent_back.get(key := tuple(subscription.id for subscription in subscriptions), 0)
-            )
-            if reached >= sum(
-                sum(self._queues.ends(subscription.topic_id, subscription.queues)) for subscription in subscriptions
-            ):
+            stored = sum(sum(self._queues.ends(each.topic_id, each.queues)) for each in subscriptions)
+            reached = max(committed, self._sent_back.get(key, 0))
+            if reached >= stored:
                 raise
             self._sent_back[key] = reached + 1
         else:
             self._sent_back.clear()
 
-    def _span(self, group: str, name: str, queue: int) -> _Span:
-        topic_id, head = self._topic_id(group, name, queue), self._tombstones.head(name, queue)
+    def _span(self, group: str, name: str, queue: int) -> _QueueSpan:
+        topic_id = self._topic_id(group, name, queue)
+        head = self._tombstones.head(name, queue)
         start, end = self._queues.span(topic_id, queue)
-        return _Span(topic_id, head, max(start, head), max(end, head))
+        return _QueueSpan(topic_id, head, max(start, head), max(end, head))
 
     def _topic_id(self, group: str, name: str, queue: int) -> int:
         """A retry topic that does not exist yet is read as empty."""
@@ -221,10 +235,14 @@ class RocketMQReadHandlers:
         check_queue(name, queue, topic.queues)
         return topic.id
 
-    def _stored_filter(self, group: str, name: str) -> tuple[str, str]:
-        if name == retry_topic(group):
-            return EVERYTHING
-        subscription = self._subscriptions.find(group, name, "")
+    def _filter_of(self, request: requests.ReadQueue) -> Filter:
+        if request.filter is not None:
+            return compile_filter(*request.filter)
+        if request.topic == retry_topic(request.group):
+            return compile_accepted(*EVERYTHING)
+        subscription = self._subscriptions.find(request.group, request.topic, "")
         if subscription is None or subscription.filter is None:
-            raise Conflict(f"group {group!r} has not said what it reads of {name!r}. Its next heartbeat will.")
-        return subscription.filter
+            raise Conflict(
+                f"group {request.group!r} has not said what it reads of {request.topic!r}. Its next heartbeat will."
+            )
+        return compile_accepted(*subscription.filter)

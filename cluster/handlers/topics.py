@@ -1,75 +1,103 @@
-"""The requests that find, place, resize, list and delete topics."""
+"""The requests that find, create, resize, list and delete topics."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from itertools import islice
 from operator import itemgetter
-from typing import Any
 
 import trio
 
-from mqcluster.cluster.leader.settings_sync import Scope, SettingsSync
+from mqcluster.cluster.auth.acl import first_visible_page
+from mqcluster.cluster.auth.users import ANY_RIGHT
+from mqcluster.cluster.leader.room import Room
+from mqcluster.cluster.leader.settings_sync import SettingsSync
+from mqcluster.cluster.server.dispatch import Exchange, handles
 from mqcluster.cluster.server.time_slices import TimeSlices
+from mqcluster.cluster.settings import Settings
 from mqcluster.cluster.state.commands import CreateTopic, DeleteTopic, ShrinkTopic, once
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.topics import HERE, Topic
 from mqcluster.protocol.layouts import Layout, Whereabouts, check_layout, no_such_topic
 from mqcluster.protocol.limits import check_name, check_queue_count
 from mqcluster.protocol.reports import TopicShare
-from mqcluster.replication.node import Node
+from mqcluster.protocol.requests import topics as requests
+from mqcluster.protocol.requests.base import Done, Rows
+from mqcluster.protocol.requests.shared_settings import SettingsScope
+from mqcluster.protocol.requests.topics import ListedTopic
+from mqcluster.replication.group_time import GroupTime
+from mqcluster.replication.heartbeat_priority import HeartbeatPriority
+from mqcluster.replication.leadership import Proposals
+from mqcluster.storage.log import CommitLog
 
-# A turn takes a fraction of a millisecond, so a long listing holds up nobody.
+# A time slice takes a fraction of a millisecond, so a long listing holds up nobody.
 _QUEUES_PER_PAGE = 400
-_TOPICS_PER_TURN = 5
-_ROWS_PER_TURN = 200
+_TOPICS_PER_SLICE = 5
+_ROWS_PER_SLICE = 200
+_LEAST_COST_QUEUES = 4  # listing a topic costs as much as this many queues, even if it has fewer
 
 
 class TopicHandlers:
+    """Answers for this broker group's part of each topic. The client puts the groups' answers together."""
+
     def __init__(
         self,
-        node: Node,
+        proposals: Proposals,
+        time: GroupTime,
+        log: CommitLog,
+        heartbeats: HeartbeatPriority,
         machine: Machine,
         settings_sync: SettingsSync,
-        check_room: Callable[[], None],
-        *,
-        auto_create: bool,
+        room: Room,
+        settings: Settings,
     ) -> None:
-        self._node, self._check_room, self._auto_create = node, check_room, auto_create
-        self._topics, self._queues, self._topic_changes = machine.topics, machine.queues, machine.topic_changes
+        self._proposals = proposals
+        self._time = time
+        self._log = log
+        self._heartbeats = heartbeats
         self._settings_sync = settings_sync
+        self._room = room
+        self._auto_create = settings.auto_create_topics
+        self._group_name = log.identity.group_name
+        self._topics = machine.topics
+        self._queues = machine.queues
+        self._topic_changes = machine.topic_changes
         self._tokens = machine.tokens
-        self._group_name = node.log.identity.group_name
-        self._written_groups: tuple[int, list[str]] = (-1, [])  # with the `_layouts_written` that it is from
-        self._reading_layouts = trio.Lock()
         self._layouts_written = 0
+        self._written_groups: tuple[str, ...] = ()
+        self._written_groups_as_of = -1  # a value of `_layouts_written`
+        self._reading_layouts = trio.Lock()
 
     def note_layout_written(self) -> None:
         self._layouts_written += 1
 
-    async def locate(self, name: str) -> Whereabouts:
-        check_name("topic", name)
-        layout = self._topics.layout(name)
-        return Whereabouts(*self._topics.find(name) or (0, 0), layout and layout.renamed(HERE, self._group_name))
+    @handles(requests.LocateTopic)
+    async def locate(self, request: requests.LocateTopic, exchange: Exchange) -> Whereabouts:
+        return self._whereabouts(request.topic)
 
-    async def route(self, name: str, fields: Any) -> Whereabouts:
+    @handles(requests.EnsureTopic)
+    async def ensure(self, request: requests.EnsureTopic, exchange: Exchange) -> Whereabouts:
         """A producer's way to create a topic, or to finish creating it. It changes none that is here."""
-        known, layout = await self.locate(name), check_layout(fields)
-        if not known.topic_id and (known.layout != layout or dict(layout.shares).get(self._group_name)):
+        name = request.topic
+        known = self._whereabouts(name)
+        layout = check_layout(request.layout)
+        if not known.topic_id and (known.layout != layout or self._group_name in layout.written_groups()):
             if not self._auto_create:
                 raise no_such_topic(name)
-            self._check_room()
+            self._room.check()
             layout = layout.renamed(self._group_name, HERE)
             async with self._adopting_settings(name, layout, 0):
-                await self._node.execute(CreateTopic(name, None, layout, True))
-        return await self.locate(name)
+                await self._proposals.execute(CreateTopic(name, None, layout, only_if_new=True))
+        return self._whereabouts(name)
 
-    async def place(self, name: str, fields: Any, queues: int | None, token: str) -> Whereabouts:
+    @handles(requests.PlaceTopic)
+    async def place(self, request: requests.PlaceTopic, exchange: Exchange) -> Whereabouts:
+        name = request.topic
         check_name("topic", name)
-        check_queue_count(queues or 0, least=0)
-        layout = check_layout(fields).renamed(self._group_name, HERE)
-        async with self._adopting_settings(name, layout, queues or 0):
-            await self._node.execute(once(token, CreateTopic(name, queues, layout)))
-        return await self.locate(name)
+        check_queue_count(request.read_queues or 0, least=0)
+        layout = check_layout(request.layout).renamed(self._group_name, HERE)
+        async with self._adopting_settings(name, layout, request.read_queues or 0):
+            await self._proposals.execute(once(request.token, CreateTopic(name, request.read_queues, layout)))
+        return self._whereabouts(name)
 
     @asynccontextmanager
     async def _adopting_settings(self, name: str, layout: Layout, read_queues: int) -> AsyncIterator[None]:
@@ -77,65 +105,93 @@ class TopicHandlers:
 
         The levels must come before the topic, which can take messages at once. Subscriptions must follow it.
         """
-        written = {group for group, count in layout.shares if count}
+        written = layout.written_groups()
         topic = self._topics.find(name)
 
         async def catch_up() -> None:
             if HERE in written and topic is None:
-                await self._settings_sync.catch_up(Scope(name))
+                await self._settings_sync.catch_up(SettingsScope(name))
             elif HERE not in written and read_queues >= max(1, 0 if topic is None else topic.queues):
                 # The topic is being extended to this group, and the next layout will have it written here.
-                await self._settings_sync.catch_up_with(sorted(written), name)
+                await self._settings_sync.catch_up_with(written, name)
 
         await catch_up()
         yield
         await catch_up()
 
-    async def shrink(self, name: str, queues: int, only_check: bool, token: str) -> None:
+    @handles(requests.ShrinkTopic)
+    async def shrink(self, request: requests.ShrinkTopic, exchange: Exchange) -> Done:
+        name = request.topic
         check_name("topic", name)
-        if self._tokens.is_used(ShrinkTopic, token):
-            return
-        checked_to, waiting = self._node.log.applied.end, 0
-        for rows_from in self._topic_changes.waiting_beyond(self._topics.get(name), queues):
+        if self._tokens.is_used(ShrinkTopic, request.token):
+            return Done()
+        checked_to = self._log.applied.end
+        waiting = 0
+        for rows_from in self._topic_changes.waiting_beyond(self._topics.get(name), request.read_queues):
             from_id = 0
-            while page := list(islice(rows_from(from_id), _ROWS_PER_TURN)):
-                waiting, from_id = waiting + sum(count for _, count in page), page[-1][0]
+            while page := list(islice(rows_from(from_id), _ROWS_PER_SLICE)):
+                waiting += sum(count for _, count in page)
+                from_id, _ = page[-1]
                 await trio.lowlevel.checkpoint()
-        self._topic_changes.check_drained(name, queues, waiting)
-        if not only_check:
-            await self._node.execute(once(token, ShrinkTopic(name, queues, checked_to)))
+        self._topic_changes.check_drained(name, request.read_queues, waiting)
+        if not request.only_check:
+            await self._proposals.execute(once(request.token, ShrinkTopic(name, request.read_queues, checked_to)))
+        return Done()
 
-    async def delete(self, name: str, topic_id: int) -> None:
-        check_name("topic", name)
-        await self._node.execute(DeleteTopic(name, topic_id, self._node.latest_ms()))
+    @handles(requests.DeleteTopic)
+    async def delete(self, request: requests.DeleteTopic, exchange: Exchange) -> Done:
+        check_name("topic", request.topic)
+        await self._proposals.execute(DeleteTopic(request.topic, request.topic_id, self._time.latest_ms()))
+        return Done()
 
-    async def show(self, name: str) -> TopicShare:
-        check_name("topic", name)
-        return self._describe(name, self._topics.get(name))
+    @handles(requests.ShowTopic)
+    async def show(self, request: requests.ShowTopic, exchange: Exchange) -> TopicShare:
+        check_name("topic", request.topic)
+        return self._describe(request.topic, self._topics.get(request.topic))
 
-    async def list_topics(self, after: str) -> list[tuple[str, TopicShare]]:
-        page, queues = [], 0
+    @handles(requests.ListTopics)
+    async def list_topics(self, request: requests.ListTopics, exchange: Exchange) -> Rows[ListedTopic]:
+        visible = await first_visible_page(
+            await self._page_after(request.after),
+            lambda last: self._page_after(last.name),
+            lambda row: exchange.user.may(ANY_RIGHT, row.name),
+        )
+        return Rows(visible)
+
+    async def _page_after(self, after: str) -> list[ListedTopic]:
+        page = []
+        queues = 0
         for name, topic in self._topics.after(after):
             page.append((name, topic))
-            if (queues := queues + max(topic.queues, 4)) >= _QUEUES_PER_PAGE:
+            queues += max(topic.queues, _LEAST_COST_QUEUES)
+            if queues >= _QUEUES_PER_PAGE:
                 break
-        described = []
+        listed = []
         for number, (name, topic) in enumerate(page, 1):
-            described.append((name, self._describe(name, topic)))
-            if number % _TOPICS_PER_TURN == 0:
+            listed.append(ListedTopic(name, self._describe(name, topic)))
+            if number % _TOPICS_PER_SLICE == 0:
                 await trio.lowlevel.checkpoint()
-        return described
+        return listed
 
-    async def written_groups(self) -> list[str]:
-        """Name the other broker groups that some topic is written in."""
+    @handles(requests.ListWrittenGroups)
+    async def list_written_groups(self, request: requests.ListWrittenGroups, exchange: Exchange) -> Rows[str]:
         async with self._reading_layouts:
-            if (written := self._layouts_written) != self._written_groups[0]:
-                layouts = TimeSlices(self._node).paged(self._topics.layouts_after, "", itemgetter(0))
-                names = {name async for _, layout in layouts for name, count in layout.shares if count}
-                self._written_groups = written, sorted(names - {HERE})
-            return self._written_groups[1]
+            as_of = self._layouts_written
+            if as_of != self._written_groups_as_of:
+                layouts = TimeSlices(self._heartbeats).paged(self._topics.layouts_after, "", itemgetter(0))
+                names = {name async for _, layout in layouts for name in layout.written_groups()}
+                self._written_groups = tuple(sorted(names - {HERE}))
+                self._written_groups_as_of = as_of
+            return Rows(self._written_groups)
+
+    def _whereabouts(self, name: str) -> Whereabouts:
+        check_name("topic", name)
+        topic = self._topics.find(name) or Topic(0, 0)
+        layout = self._topics.layout(name)
+        return Whereabouts(topic.id, topic.queues, layout and layout.renamed(HERE, self._group_name))
 
     def _describe(self, name: str, topic: Topic) -> TopicShare:
         spans = [self._queues.span(topic.id, queue) for queue in range(topic.queues)]
-        starts, ends = (tuple(span[side] for span in spans) for side in (0, 1))
+        starts = tuple(start for start, _ in spans)
+        ends = tuple(end for _, end in spans)
         return TopicShare(self._group_name, self._topics.write_queues(name), ends, starts)

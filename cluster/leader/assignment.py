@@ -17,9 +17,10 @@ def assign(owners: Sequence[str | None], members: Mapping[str, int]) -> list[str
     room = {member: share + (rank < spare) for rank, member in enumerate(ranked)}
     kept: list[str | None] = []
     for owner in owners:
-        keeps = owner is not None and room.get(owner, 0) > 0
-        kept.append(owner if keeps else None)
-        if owner is not None and keeps:
+        if owner is not None and room.get(owner, 0) > 0:
             room[owner] -= 1
+            kept.append(owner)
+        else:
+            kept.append(None)
     takers = (member for member in ranked for _ in range(room[member]))
     return [next(takers) if owner is None else owner for owner in kept]

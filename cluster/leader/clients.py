@@ -1,43 +1,51 @@
-"""The producers and consumers that are at this broker now."""
+"""The producers and consumers that are at this leader now."""
 
 from bisect import bisect_right
 from functools import partial
-from typing import Any
 
 from mqcluster.cluster.leader.coordinator import Coordinator
-from mqcluster.cluster.server.connection_context import ConnectionContext
-from mqcluster.protocol.registry import ROWS_PER_PAGE, client_key
+from mqcluster.cluster.server.connection_context import ConnectionContext, DisconnectHooks
+from mqcluster.cluster.server.dispatch import Exchange, handles
+from mqcluster.protocol.registry import ROWS_PER_PAGE, ClientId
+from mqcluster.protocol.requests.base import Rows
+from mqcluster.protocol.requests.name_server import ClientRow, ListClients
 
 
 class ConnectedClients:
-    def __init__(self, coordinator: Coordinator, group_name: str) -> None:
-        self._coordinator, self._group_name = coordinator, group_name
+    """Lists the clients, for an operator and for the name servers."""
+
+    def __init__(self, coordinator: Coordinator, hooks: DisconnectHooks, group_name: str) -> None:
+        self._coordinator = coordinator
+        self._hooks = hooks
+        self._group_name = group_name
         self._producers: set[ConnectionContext] = set()
-        self._keys: list[str] = []
-        self._reviews = -1
+        self._sorted_ids: list[ClientId] = []
+        self._sorted_as_of: int | None = None  # a value of `Coordinator.reviews`, or None once a producer comes or goes
 
-    def add_producer(self, line: ConnectionContext) -> None:
+    def add_producer(self, connection: ConnectionContext) -> None:
         """A client that has sent counts as a producer until it disconnects."""
-        if line not in self._producers:
-            self._producers.add(line)
-            line.on_close[self] = partial(self._remove_producer, line)
-            self._reviews = -1
+        if connection not in self._producers:
+            self._producers.add(connection)
+            self._hooks.add(connection, self, partial(self._remove_producer, connection))
+            self._sorted_as_of = None
 
-    def _remove_producer(self, line: ConnectionContext) -> None:
-        self._producers.remove(line)
-        self._reviews = -1
+    def _remove_producer(self, connection: ConnectionContext) -> None:
+        self._producers.remove(connection)
+        self._sorted_as_of = None
 
-    def keys(self) -> list[str]:
-        """Return them sorted, and as the same list for as long as nothing changes."""
-        if self._reviews != self._coordinator.reviews:
-            self._reviews = self._coordinator.reviews
-            keys = {client_key("producer", line.client_name) for line in self._producers}
-            keys |= {client_key("consumer", name, f.group, f.topic) for name, f in self._coordinator.consumers()}
-            self._keys = sorted(keys)
-        return self._keys
+    def sorted_ids(self) -> list[ClientId]:
+        """Return the very same list for as long as nothing changes."""
+        if self._sorted_as_of != self._coordinator.reviews:
+            self._sorted_as_of = self._coordinator.reviews
+            ids = {ClientId("producer", connection.client_name) for connection in self._producers}
+            for name, subscription in self._coordinator.consumers():
+                ids.add(ClientId("consumer", name, subscription.group, subscription.topic))
+            self._sorted_ids = sorted(ids)
+        return self._sorted_ids
 
-    async def page(self, after: str) -> list[tuple[Any, ...]]:
+    @handles(ListClients)
+    async def list_clients(self, request: ListClients, exchange: Exchange) -> Rows[ClientRow]:
         """Answer as a name server does."""
-        keys, name = self.keys(), self._group_name
-        start = bisect_right(keys, after)
-        return [(f"{key} {name}", name, None, True) for key in keys[start : start + ROWS_PER_PAGE]]
+        ids = self.sorted_ids()
+        start = 0 if request.after is None else bisect_right(ids, request.after.client)
+        return Rows(tuple(ClientRow(client, self._group_name, None) for client in ids[start : start + ROWS_PER_PAGE]))

@@ -1,4 +1,4 @@
-"""The leader's view of who is in each group, and its duty to keep their queues shared out.
+"""The leader's view of who is in each consumer group, and its duty to keep their queues shared out.
 
 Heartbeats stay out of the log, and owners go in. A live owner is asked to hand a queue back, and the queue
 moves once it has; a dead one's queues are taken.
@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
 
 import trio
 
@@ -18,18 +18,18 @@ from mqcluster.cluster.handlers.acks import AckHandlers
 from mqcluster.cluster.leader.assignment import assign
 from mqcluster.cluster.leader.long_poll import ANY_NEW_TOPIC, LongPolls
 from mqcluster.cluster.leader.rocketmq_registry import RocketMQRegistry
-from mqcluster.cluster.leader.settings_sync import Scope, SettingsSync
-from mqcluster.cluster.server.connection_context import ConnectionContext
+from mqcluster.cluster.leader.settings_sync import SettingsSync
+from mqcluster.cluster.server.connection_context import ConnectionContext, DisconnectHooks
+from mqcluster.cluster.server.dispatch import Exchange, handles
 from mqcluster.cluster.state.commands_groups import AssignQueues, JoinGroup, NoteAbsence, QueueMove
-from mqcluster.cluster.state.machine import Machine
+from mqcluster.cluster.state.groups import ConsumerGroups
 from mqcluster.cluster.state.offsets import Ownership
-from mqcluster.cluster.state.subscriptions import Subscription
-from mqcluster.protocol.errors import Deposed, NotFound, ProtocolError
+from mqcluster.cluster.state.subscriptions import FilterSpelling, Subscription
+from mqcluster.cluster.state.topics import Topics
+from mqcluster.protocol.errors import NotFound, ProtocolError
 from mqcluster.protocol.groups import (
-    BLOCKED,
     CRASHED,
     DOZE_S,
-    JOIN_INFO,
     LEASE_S,
     STAYING,
     SYNC_PERIOD_S,
@@ -40,35 +40,43 @@ from mqcluster.protocol.groups import (
     stream_of,
 )
 from mqcluster.protocol.limits import check_name
-from mqcluster.protocol.requests import check_fields
+from mqcluster.protocol.requests.base import Done
+from mqcluster.protocol.requests.members import Heartbeat, HeartbeatReply, KnownAssignments, RenewLease
+from mqcluster.protocol.requests.shared_settings import SettingsScope
 from mqcluster.protocol.util.ranges import first_missing
 from mqcluster.protocol.util.tasks import Alarm, Signal
-from mqcluster.replication.node import Node
+from mqcluster.replication.group_time import GroupTime
+from mqcluster.replication.leadership import Proposals
 
 logger = logging.getLogger("mqcluster.cluster")
 
 _LEASE_CHECK_S = 0.5
 _RECONNECT_S = 0.5
 _WORKER_DIED = "the worker died while it handled this message"
+_NO_SUBSCRIPTION = HeartbeatReply(subscription_id=0, balanced=True, assignments=())
 
 
 @dataclass
 class GroupMember:
+    """One member, and its lease."""
+
     expires_at: float
-    line: ConnectionContext | None = None  # None for an owner that this leader has not heard from yet
+    connection: ConnectionContext | None = None  # None for an owner that this leader has not heard from yet
     staying: bool = True
     noted_absent: bool = False
     held_before: int = 0
-    keeper: ConnectionContext | None = None  # of the thread that speaks for it while a handler blocks its own
-    asking: bool = False  # a heartbeat of its own is open
+    watchdog: ConnectionContext | None = None  # of the thread that renews its lease while a handler blocks its own
+    has_open_heartbeat: bool = False
 
-    def unhook(self, key: tuple[int, str]) -> None:
-        for line in filter(None, (self.line, self.keeper)):
-            line.on_close.pop(key, None)
+    @property
+    def is_connected(self) -> bool:
+        return self.connection is not None or self.watchdog is not None
 
     def is_silent(self, now: float) -> bool:
-        pulsing = self.asking and self.line is not None and now < self.line.pulsed_at + LEASE_S
-        return self.expires_at < now and not pulsing
+        """While an idle member's heartbeat is held open, its connection's pings stand in for more."""
+        if self.has_open_heartbeat and self.connection is not None and now < self.connection.pinged_at + LEASE_S:
+            return False
+        return self.expires_at < now
 
 
 @dataclass
@@ -81,294 +89,347 @@ class GroupMembers:
 
 
 class Coordinator:
+    """Takes the members' heartbeats, ends their leases, and assigns the queues."""
+
     def __init__(
-        self, node: Node, machine: Machine, settling: AckHandlers, growth: LongPolls, settings_sync: SettingsSync
+        self,
+        proposals: Proposals,
+        group_time: GroupTime,
+        topics: Topics,
+        consumer_groups: ConsumerGroups,
+        acks: AckHandlers,
+        long_polls: LongPolls,
+        settings_sync: SettingsSync,
+        hooks: DisconnectHooks,
     ) -> None:
-        self._settings_sync = settings_sync
-        self._node, self._settling, self._growth, self._topics = node, settling, growth, machine.topics
-        self._subscriptions, self._offsets = machine.consumer_groups.subscriptions, machine.consumer_groups.offsets
-        self._teams: dict[int, GroupMembers] = {}
-        self._unbalanced: set[int] = set()
-        self._missed: set[int] = set()  # subscriptions with owners whose absence is to be logged
-        self._moving = 0  # the subscription whose queues are being given out
-        self._term = -1
-        self._grace_ends_at = 0.0
-        self._alarm = Alarm()
-        self.roll = RocketMQRegistry(node)
+        self.rocketmq = RocketMQRegistry(hooks)
         self.reviews = 0  # grows whenever the members may have changed
+        self._proposals = proposals
+        self._time = group_time
+        self._topics = topics
+        self._subscriptions = consumer_groups.subscriptions
+        self._offsets = consumer_groups.offsets
+        self._acks = acks
+        self._long_polls = long_polls
+        self._settings_sync = settings_sync
+        self._hooks = hooks
+        self._groups: dict[int, GroupMembers] = {}  # by subscription id, as are the next three
+        self._unbalanced: set[int] = set()
+        self._with_absent_owners: set[int] = set()  # whose absence is still to be logged
+        self._being_assigned: int | None = None
+        self._grace_ends_at = time.monotonic() + LEASE_S  # until then, the owners of the last term keep their queues
+        self._alarm = Alarm()
+
+    # Who the members are
 
     def members(self, subscription: Subscription) -> list[str]:
-        pulling = {
-            puller.name for puller in self.roll.pullers(subscription.group) if subscription.topic in puller.filters
-        }
-        return sorted(pulling) if pulling and not subscription.broadcast else self._own_members(subscription)
+        rocketmq_members = self.rocketmq.members(subscription.group)
+        names = {member.name for member in rocketmq_members if subscription.topic in member.filters}
+        return sorted(names) if names and not subscription.broadcast else self._native_members(subscription)
 
-    def has_own(self, group: str) -> bool:
+    def has_native_members(self, group: str) -> bool:
         """Tell whether a group has members that it is for this leader to give queues to."""
-        return any(map(self._own_members, self._subscriptions.of_group(group)))
+        return any(map(self._native_members, self._subscriptions.of_group(group)))
 
-    def _own_members(self, subscription: Subscription) -> list[str]:
+    def _native_members(self, subscription: Subscription) -> list[str]:
         """Return the members that this leader has heard from, and that take or hold queues."""
-        self._notice_term()
-        owners = {
-            own.owner
-            for queue in range(subscription.queues)
-            if (own := self._offsets.ownership(subscription, queue)).held
-        }
-        members = self._teams.get(subscription.id, GroupMembers()).members
+        if (group := self._groups.get(subscription.id)) is None:
+            return []
+        owners = {ownership.owner for ownership in self._ownerships(subscription) if ownership.held}
         return sorted(
-            m
-            for m, presence in members.items()
-            if (presence.line or presence.keeper) and (presence.staying or m in owners)
+            member_id
+            for member_id, member in group.members.items()
+            if member.is_connected and (member.staying or member_id in owners)
         )
 
     def holder(self, subscription: Subscription, stream: int, offset: int) -> str | None:
         """Return the member that has been sent a message, if it still owns the queue."""
-        owner, epoch, held, *_ = self._offsets.ownership(subscription, queue_of(stream))
-        presence = self._teams.get(subscription.id, GroupMembers()).members.get(owner)
-        fetched = presence.line.fetched.get((subscription.id, stream)) if presence and presence.line else None
-        return owner if held and fetched is not None and fetched[0] == epoch and offset < fetched[1] else None
+        ownership = self._offsets.ownership(subscription, queue_of(stream))
+        member = self._find_member(subscription.id, ownership.owner)
+        if not ownership.held or member is None or member.connection is None:
+            return None
+        delivered = member.connection.delivered.get((subscription.id, stream))
+        was_sent = delivered is not None and delivered.epoch == ownership.epoch and offset < delivered.end_offset
+        return ownership.owner if was_sent else None
 
     def consumers(self) -> Iterator[tuple[str, Subscription]]:
-        for subscription_id, team in list(self._teams.items()):
+        for subscription_id, group in self._groups.items():
             if (subscription := self._subscriptions.get(subscription_id)) is not None:
-                yield from (
-                    (m, subscription)
-                    for m, presence in list(team.members.items())
-                    if presence.line and presence.staying
-                )
+                for member_id, member in group.members.items():
+                    if member.connection is not None and member.staying:
+                        yield member_id, subscription
 
-    async def sync(self, line: ConnectionContext, fields: Any, known: Any, wait_s: float) -> Any:
-        """A heartbeat. Return (subscription, is the sharing settled, grants) once that is not `known`, or in time."""
+    def _find_member(self, subscription_id: int, member_id: str) -> GroupMember | None:
+        group = self._groups.get(subscription_id)
+        return None if group is None else group.members.get(member_id)
+
+    def _ownerships(self, subscription: Subscription) -> list[Ownership]:
+        return [self._offsets.ownership(subscription, queue) for queue in range(subscription.queues)]
+
+    # Heartbeats
+
+    @handles(Heartbeat)
+    async def heartbeat(self, request: Heartbeat, exchange: Exchange) -> HeartbeatReply:
         # Requests that arrive together start in any order. One that was withdrawn must not undo its successor.
         await trio.lowlevel.checkpoint_if_cancelled()
-        application = JoinInfo(*check_fields(fields, JOIN_INFO))
-        for kind, name in zip(("group", "topic", "broadcast member", "member"), application, strict=False):
-            check_name(kind, name or ("-" if kind == "broadcast member" else name))
-        wanted = compile_filter(application.filter_kind, application.filter_text).spelling
-        if application.state == BLOCKED:
-            return await self._keep(line, application)
-        deadline = trio.current_time() + max(0.0, min(DOZE_S, wait_s))
-        with trio.move_on_at(deadline):
-            while self._topics.find(application.topic) is None and known == (0, True, ()):
-                await self._growth.wait(ANY_NEW_TOPIC)
-        self.roll.refuse_others(application.group)
-        subscription = await self._subscription_for(application, wanted)
-        self.roll.refuse_others(application.group)
+        join = request.member
+        connection = exchange.connection
+        _check_names(join)
+        wanted = compile_filter(join.filter_kind, join.filter_text).spelling
+        deadline = trio.current_time() + max(0.0, min(DOZE_S, request.wait_s))
+        if request.known == _NO_SUBSCRIPTION.summary():
+            with trio.move_on_at(deadline):
+                while self._topics.find(join.topic) is None:
+                    await self._long_polls.wait(ANY_NEW_TOPIC)
+        self.rocketmq.check_has_no_members(join.group)
+        subscription = await self._subscription_for(join, wanted)
+        self.rocketmq.check_has_no_members(join.group)
         if subscription is None:
-            return 0, True, ()
-        team, presence, news = self._note_presence(subscription, application, line)
+            return _NO_SUBSCRIPTION
+        group = self._group_of(subscription)
+        member, has_changed = self._note_heartbeat(subscription, join, connection)
+        known = None if has_changed else request.known
         try:
-            return await self._await_news(subscription, team, application, wanted, () if news else known, deadline)
+            return await self._await_change(subscription, group, join, wanted, known, deadline)
         finally:
-            presence.asking, presence.expires_at = False, max(presence.expires_at, line.pulsed_at + LEASE_S)
+            member.has_open_heartbeat = False
+            member.expires_at = max(member.expires_at, connection.pinged_at + LEASE_S)
 
-    async def _await_news(
+    async def _await_change(
         self,
         subscription: Subscription,
-        team: GroupMembers,
-        application: JoinInfo,
-        wanted: tuple[str, str],
-        known: Any,
+        group: GroupMembers,
+        join: JoinInfo,
+        wanted: FilterSpelling,
+        known: KnownAssignments | None,
         deadline: float,
-    ) -> Any:
+    ) -> HeartbeatReply:
+        """Return the member's assignments once they differ from `known`, or at the deadline."""
         while True:
-            while (subscription.id in self._unbalanced or self._moving == subscription.id) and self._teams.get(
-                subscription.id
-            ) is team:
-                await team.changed.wait()
-            if not self._node.leading or self._teams.get(subscription.id, team) is not team:
-                raise Deposed("the broker lost the lead")
+            while self._is_rebalancing(subscription.id) and self._groups.get(subscription.id) is group:
+                await group.changed.wait()
             if (current := self._subscriptions.get(subscription.id)) is None:
-                return 0, True, ()
-            if self._is_noted_absent(subscription, application.member_id):
-                await self._node.execute(NoteAbsence(subscription.id, (application.member_id,), False))
+                return _NO_SUBSCRIPTION
+            if self._is_noted_absent(subscription, join.member_id):
+                await self._proposals.execute(NoteAbsence(subscription.id, (join.member_id,), False))
                 continue
-            if application.state == STAYING:
+            if join.state == STAYING:
                 current.check_filter(wanted)
-            settled, grants = self._grants(subscription, team, application.member_id)
-            summary = (subscription.id, settled, tuple(grant[:3] for grant in grants))
-            gone = application.state == CRASHED or (application.state != STAYING and not grants)
-            if gone or application.member_id not in team.members or summary != known or trio.current_time() >= deadline:
-                return subscription.id, settled, grants
+            reply = self._assignments_of(subscription, group, join.member_id)
+            has_left = join.state == CRASHED or (join.state != STAYING and not reply.assignments)
+            was_dropped = join.member_id not in group.members
+            if has_left or was_dropped or reply.summary() != known or trio.current_time() >= deadline:
+                return reply
             with trio.move_on_at(deadline):
-                await team.changed.wait()
+                await group.changed.wait()
 
-    async def _keep(self, line: ConnectionContext, application: JoinInfo) -> None:
+    def _is_rebalancing(self, subscription_id: int) -> bool:
+        return subscription_id in self._unbalanced or subscription_id == self._being_assigned
+
+    @handles(RenewLease)
+    async def renew_lease(self, request: RenewLease, exchange: Exchange) -> Done:
         """Renew a lease that has not run out. It stands even if the member's own connection, unread, is cut off."""
-        self._notice_term()
-        subscription, member_id = self._subscriptions.find(*application[:3]), application.member_id
-        if subscription is not None and (presence := self._team(subscription).members.get(member_id)) is not None:
-            presence.expires_at, presence.keeper, presence.noted_absent = time.monotonic() + LEASE_S, line, False
-            line.on_close[subscription.id, member_id] = lambda: self._hang_up(subscription.id, member_id, line)
-            if self._is_noted_absent(subscription, member_id):
-                await self._node.execute(NoteAbsence(subscription.id, (member_id,), False))
+        await trio.lowlevel.checkpoint_if_cancelled()
+        _check_names(request)
+        subscription = self._subscriptions.find(request.group, request.topic, request.broadcast)
+        if subscription is not None and (member := self._group_of(subscription).members.get(request.member_id)):
+            member.expires_at = time.monotonic() + LEASE_S
+            member.watchdog = exchange.connection
+            member.noted_absent = False
+            self._watch_connection(subscription.id, request.member_id, exchange.connection)
+            if self._is_noted_absent(subscription, request.member_id):
+                await self._proposals.execute(NoteAbsence(subscription.id, (request.member_id,), False))
+        return Done()
 
-    async def _subscription_for(self, application: JoinInfo, wanted: tuple[str, str]) -> Subscription | None:
-        key = (application.group, application.topic, application.broadcast)
+    async def _subscription_for(self, join: JoinInfo, wanted: FilterSpelling) -> Subscription | None:
+        """Return the member's subscription, which is started if this is its first."""
+        key = (join.group, join.topic, join.broadcast)
         subscription = self._subscriptions.find(*key)
-        if application.state != STAYING or self._topics.find(application.topic) is None:
+        if join.state != STAYING or self._topics.find(join.topic) is None:
             return subscription
         heard_all = True
         if subscription is None or not subscription.started:  # it may have started in another broker group
-            heard_all = await self._settings_sync.catch_up(
-                Scope(application.topic, application.group, application.broadcast)
-            )
+            heard_all = await self._settings_sync.catch_up(SettingsScope(join.topic, join.group, join.broadcast))
             subscription = self._subscriptions.find(*key)
         if subscription is None or not subscription.started or subscription.filter != wanted:
-            if subscription is not None and not application.broadcast:
+            if subscription is not None and not join.broadcast:
                 subscription.check_filter(wanted)
             with suppress(NotFound):
-                await self._node.execute(
-                    JoinGroup(*key, wanted, application.start_ms, self._node.latest_ms(), not heard_all)
-                )
+                command = JoinGroup(*key, wanted, join.start_ms, self._time.latest_ms(), not heard_all)
+                await self._proposals.execute(command)
         return self._subscriptions.find(*key)
 
-    def _note_presence(
-        self, subscription: Subscription, application: JoinInfo, line: ConnectionContext
-    ) -> tuple[GroupMembers, GroupMember, bool]:
-        if not self._node.leading:
-            raise Deposed("the broker lost the lead")
-        self._notice_term()
-        team, member_id = self._team(subscription), application.member_id
-        before = team.members.get(member_id)
-        staying, held_before = application.state == STAYING, application.held_before
-        presence = GroupMember(time.monotonic() + LEASE_S, line, staying, held_before=held_before, asking=True)
-        news = before is None or (before.line, before.staying, before.held_before) != (line, staying, held_before)
-        team.members[member_id] = presence
-        line.on_close[subscription.id, member_id] = lambda: self._hang_up(subscription.id, member_id, line)
-        if application.state == CRASHED:
-            self._drop(subscription.id, member_id)
-        elif news:
+    def _note_heartbeat(
+        self, subscription: Subscription, join: JoinInfo, connection: ConnectionContext
+    ) -> tuple[GroupMember, bool]:
+        """Return the member, and whether it is new or has changed in a way that may move queues."""
+        members = self._group_of(subscription).members
+        before = members.get(join.member_id)
+        member = GroupMember(
+            expires_at=time.monotonic() + LEASE_S,
+            connection=connection,
+            staying=join.state == STAYING,
+            held_before=join.held_before,
+            has_open_heartbeat=True,
+        )
+        has_changed = (
+            before is None
+            or before.connection is not connection
+            or before.staying != member.staying
+            or before.held_before != member.held_before
+        )
+        members[join.member_id] = member
+        self._watch_connection(subscription.id, join.member_id, connection)
+        if join.state == CRASHED:
+            self._drop(subscription.id, join.member_id)
+        elif has_changed:
             self.review(subscription.id)
-        return team, presence, news
+        return member, has_changed
 
-    def _team(self, subscription: Subscription) -> GroupMembers:
+    def _group_of(self, subscription: Subscription) -> GroupMembers:
         """A new leader expects the stored owners to show up, so a failover moves nothing."""
-        if subscription.id not in self._teams:
-            owners = [self._offsets.ownership(subscription, queue) for queue in range(subscription.queues)]
-            targets = [ownership.owner if ownership.held else None for ownership in owners]
-            expected = {own.owner: self._expect(own) for own in owners if own.held}
-            self._teams[subscription.id] = GroupMembers(
-                expected if time.monotonic() < self._grace_ends_at else {}, targets
-            )
-        return self._teams[subscription.id]
+        if subscription.id not in self._groups:
+            ownerships = self._ownerships(subscription)
+            group = GroupMembers(targets=[each.owner if each.held else None for each in ownerships])
+            if time.monotonic() < self._grace_ends_at:
+                group.members = {each.owner: self._expected_member(each) for each in ownerships if each.held}
+            self._groups[subscription.id] = group
+        return self._groups[subscription.id]
 
-    def _expect(self, ownership: Ownership) -> GroupMember:
+    def _expected_member(self, ownership: Ownership) -> GroupMember:
+        """An owner that an earlier leader already missed gets only what is left of that lease."""
         if ownership.absent_since_ms is None:
             return GroupMember(self._grace_ends_at)
-        left_s = max(_RECONNECT_S, self._node.seconds_until(ownership.absent_since_ms) + LEASE_S)
+        left_s = max(_RECONNECT_S, self._time.seconds_until(ownership.absent_since_ms) + LEASE_S)
         return GroupMember(min(self._grace_ends_at, time.monotonic() + left_s), noted_absent=True)
 
     def _is_noted_absent(self, subscription: Subscription, member_id: str) -> bool:
-        owners = (self._offsets.ownership(subscription, queue) for queue in range(subscription.queues))
-        return any(own.absent_since_ms is not None and own.held and own.owner == member_id for own in owners)
+        return any(
+            each.absent_since_ms is not None and each.held and each.owner == member_id
+            for each in self._ownerships(subscription)
+        )
 
-    def _grants(self, subscription: Subscription, team: GroupMembers, member_id: str) -> tuple[bool, list[Assignment]]:
-        grants, settled = [], True
-        for queue, target in enumerate(team.targets):
-            owner, epoch, held, _, suspect_ends, _ = self._offsets.ownership(subscription, queue)
-            settled &= held and owner == target and owner in team.members and team.members[owner].line is not None
-            if held and owner == member_id:
-                queue_start, retry_start = (
-                    first_missing(self._offsets.get(subscription, stream_of(queue, retries=retries)).acked)
-                    for retries in (False, True)
+    def _assignments_of(self, subscription: Subscription, group: GroupMembers, member_id: str) -> HeartbeatReply:
+        assignments = []
+        balanced = True
+        for queue, target in enumerate(group.targets):
+            ownership = self._offsets.ownership(subscription, queue)
+            owner = group.members.get(ownership.owner)
+            if not ownership.held or ownership.owner != target or owner is None or owner.connection is None:
+                balanced = False
+            if ownership.held and ownership.owner == member_id:
+                start = self._first_unacknowledged(subscription, stream_of(queue, retries=False))
+                retries_start = self._first_unacknowledged(subscription, stream_of(queue, retries=True))
+                revoked = target != member_id
+                assignments.append(
+                    Assignment(queue, ownership.epoch, revoked, (start, retries_start), ownership.suspect_ends)
                 )
-                grants.append(Assignment(queue, epoch, target != member_id, (queue_start, retry_start), suspect_ends))
-        return settled, grants
+        return HeartbeatReply(subscription.id, balanced, tuple(assignments))
 
-    def _hang_up(self, subscription_id: int, member_id: str, line: ConnectionContext) -> None:
-        presence = self._teams.get(subscription_id, GroupMembers()).members.get(member_id)
-        if presence is not None and line in (presence.line, presence.keeper):
-            presence.line, presence.keeper = (None if ln is line else ln for ln in (presence.line, presence.keeper))
-            if presence.line is presence.keeper is None:
-                self._drop(subscription_id, member_id)
+    def _first_unacknowledged(self, subscription: Subscription, stream: int) -> int:
+        return first_missing(self._offsets.get(subscription, stream).acked)
+
+    def _watch_connection(self, subscription_id: int, member_id: str, connection: ConnectionContext) -> None:
+        hook = partial(self._disconnected, subscription_id, member_id, connection)
+        self._hooks.add(connection, (self, subscription_id, member_id), hook)
+
+    def _disconnected(self, subscription_id: int, member_id: str, connection: ConnectionContext) -> None:
+        member = self._find_member(subscription_id, member_id)
+        if member is None or connection not in (member.connection, member.watchdog):
+            return
+        if member.connection is connection:
+            member.connection = None
+        if member.watchdog is connection:
+            member.watchdog = None
+        if not member.is_connected:
+            self._drop(subscription_id, member_id)
 
     def _drop(self, subscription_id: int, member_id: str) -> None:
-        self._teams[subscription_id].members.pop(member_id).unhook((subscription_id, member_id))
+        member = self._groups[subscription_id].members.pop(member_id)
+        for connection in (member.connection, member.watchdog):
+            if connection is not None:
+                self._hooks.remove(connection, (self, subscription_id, member_id))
         self.review(subscription_id)
 
+    # Assigning queues
+
     def review(self, subscription_id: int) -> None:
-        if subscription_id in self._teams:
+        """Have the duty look at a subscription's assignment again."""
+        if subscription_id in self._groups:
             self.reviews += 1
             self._unbalanced.add(subscription_id)
             self._alarm.ring_by(0)
 
-    def _notice_term(self) -> None:
-        if self._term != self._node.replica.engine.term:
-            self._forget_teams()
-            self._term, self._grace_ends_at = self._node.replica.engine.term, time.monotonic() + LEASE_S
-
-    def _forget_teams(self) -> None:
-        teams, self._teams, self._unbalanced = self._teams, {}, set()
-        for subscription_id, team in teams.items():
-            for member_id, presence in team.members.items():
-                presence.unhook((subscription_id, member_id))
-            team.changed.fire()
-
     async def keep_queues_shared(self) -> None:
         """The leader's duty."""
-        self._notice_term()
         next_check = 0.0
-        try:
-            while True:
-                if (now := time.monotonic()) >= next_check:
-                    # After a pause of its own, the leader first reads the heartbeats that have waited for it.
-                    if now < next_check + SYNC_PERIOD_S:
-                        self._end_leases(now)
-                    next_check = now + _LEASE_CHECK_S
-                while self._unbalanced:
-                    self._moving = self._unbalanced.pop()
-                    team = self._teams[self._moving]
-                    await self._note_absences(self._moving, team)
-                    await self._share(self._moving, team)
-                    self._moving = 0
-                    team.changed.fire()
-                await self._alarm.sleep_until(trio.current_time() + _LEASE_CHECK_S)
-        finally:
-            self._moving = 0
-            if not self._node.leading:
-                self._forget_teams()
+        while True:
+            if (now := time.monotonic()) >= next_check:
+                # After a pause of its own, the leader first reads the heartbeats that have waited for it.
+                if now < next_check + SYNC_PERIOD_S:
+                    self._end_leases(now)
+                next_check = now + _LEASE_CHECK_S
+            if self._being_assigned is not None:  # the duty was interrupted, and has started again
+                self._unbalanced.add(self._being_assigned)
+            while self._unbalanced:
+                subscription_id = self._being_assigned = self._unbalanced.pop()
+                group = self._groups[subscription_id]
+                await self._note_absences(subscription_id, group)
+                await self._assign(subscription_id, group)
+                self._being_assigned = None
+                group.changed.fire()
+            await self._alarm.sleep_until(trio.current_time() + _LEASE_CHECK_S)
 
     def _end_leases(self, now: float) -> None:
-        for subscription_id, team in list(self._teams.items()):
-            for member_id, presence in list(team.members.items()):
-                if presence.is_silent(now):
+        for subscription_id, group in list(self._groups.items()):
+            for member_id, member in list(group.members.items()):
+                if member.is_silent(now):
                     self._drop(subscription_id, member_id)
-                elif presence.line is presence.keeper is None and not presence.noted_absent:
-                    presence.noted_absent = True
-                    self._missed.add(subscription_id)
+                elif not member.is_connected and not member.noted_absent:
+                    member.noted_absent = True
+                    self._with_absent_owners.add(subscription_id)
                     self.review(subscription_id)
-            if not team.members and now > self._grace_ends_at and subscription_id not in self._unbalanced:
-                del self._teams[subscription_id]
+            if not group.members and now > self._grace_ends_at and not self._is_rebalancing(subscription_id):
+                del self._groups[subscription_id]
 
-    async def _note_absences(self, subscription_id: int, team: GroupMembers) -> None:
+    async def _note_absences(self, subscription_id: int, group: GroupMembers) -> None:
         """Heartbeats wait meanwhile, so an owner that turns up is not answered before the note is taken back."""
-        if subscription_id in self._missed:
-            self._missed.remove(subscription_id)
-            if absent := [member_id for member_id, presence in team.members.items() if presence.noted_absent]:
-                await self._node.execute(NoteAbsence(subscription_id, absent, True))
+        if subscription_id in self._with_absent_owners:
+            self._with_absent_owners.remove(subscription_id)
+            if absent := [member_id for member_id, member in group.members.items() if member.noted_absent]:
+                await self._proposals.execute(NoteAbsence(subscription_id, absent, True))
 
-    async def _share(self, subscription_id: int, team: GroupMembers) -> None:
+    async def _assign(self, subscription_id: int, group: GroupMembers) -> None:
         subscription = self._subscriptions.get(subscription_id)
-        takers = {member_id: presence.held_before for member_id, presence in team.members.items() if presence.staying}
-        if subscription is not None:
-            team.targets = [*team.targets, *[None] * subscription.queues][: subscription.queues]
+        takers = {member_id: member.held_before for member_id, member in group.members.items() if member.staying}
+        if subscription is not None:  # the topic may have grown or shrunk
+            kept = group.targets[: subscription.queues]
+            group.targets = kept + [None] * (subscription.queues - len(kept))
         if subscription is None or not takers:
-            team.targets = [None if target in team.members else target for target in team.targets]
+            # A member that is leaving is asked for its queues, though nobody is there to take them.
+            group.targets = [None if target in group.members else target for target in group.targets]
             return
-        targets = assign(team.targets, takers)
-        team.targets, moves = list(targets), []
+        targets = assign(group.targets, takers)
+        group.targets = list(targets)
+        moves = []
         for queue, target in enumerate(targets):
-            owner, epoch, held, trial, *_ = self._offsets.ownership(subscription, queue)
-            if held and owner in team.members:
+            ownership = self._offsets.ownership(subscription, queue)
+            if ownership.held and ownership.owner in group.members:
                 continue
-            if trial is not None:
-                stream, position, attempt, in_place = trial
-                failure = Failure(stream, epoch, position, attempt, in_place, _WORKER_DIED)
+            if ownership.trial is not None:
+                stream, offset, attempt, in_place = ownership.trial
+                failure = Failure(stream, ownership.epoch, offset, attempt, in_place, _WORKER_DIED)
                 with suppress(ProtocolError):
-                    await self._settling.fail(subscription_id, owner, [failure], killed=True)
-            moves.append(QueueMove(queue, epoch, target))
+                    await self._acks.fail(subscription_id, ownership.owner, [failure], killed=True)
+            moves.append(QueueMove(queue, ownership.epoch, target))
         if moves:
             logger.debug("group %r: queues of %r move: %s", subscription.group, subscription.topic, moves)
-            await self._node.execute(AssignQueues(subscription_id, moves))
+            await self._proposals.execute(AssignQueues(subscription_id, moves))
+
+
+def _check_names(member: JoinInfo | RenewLease) -> None:
+    check_name("group", member.group)
+    check_name("topic", member.topic)
+    if member.broadcast:
+        check_name("broadcast member", member.broadcast)
+    check_name("member", member.member_id)

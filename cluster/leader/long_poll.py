@@ -1,11 +1,14 @@
-"""Waiting for queues to grow."""
+"""Holding a read until its topic has something new."""
 
 import trio
 
-ANY_NEW_TOPIC = 0
+LONGEST_WAIT_S = 60.0
+ANY_NEW_TOPIC = 0  # in place of a topic's id, for a read of one that does not exist yet
 
 
 class LongPolls:
+    """The reads that wait, by topic id. A consumer group's retries count as a topic, with its subscription's id."""
+
     def __init__(self) -> None:
         self._waiters: dict[int, set[trio.Event]] = {}
 

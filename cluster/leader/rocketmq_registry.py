@@ -1,29 +1,34 @@
-"""The leader's roll of who is in each pulling group. It is not logged: members come again to each new leader."""
+"""Who is in each RocketMQ consumer group. It is not logged: members come again to each new leader."""
 
-import math
 from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
 from typing import NamedTuple
 
-from mqcluster.cluster.server.connection_context import ConnectionContext
+from mqcluster.cluster.server.connection_context import ConnectionContext, DisconnectHooks
+from mqcluster.cluster.state.subscriptions import FilterSpelling
 from mqcluster.protocol.errors import Conflict, LimitExceeded
 from mqcluster.protocol.groups import LEASE_S
 from mqcluster.protocol.rocketmq_groups import ATTEND_S, MAX_MEMBERS
 from mqcluster.protocol.util.tasks import Signal
-from mqcluster.replication.node import Node
+
+Filters = dict[str, FilterSpelling]  # by topic
 
 
 class RocketMQMember(NamedTuple):
+    """What a member's last heartbeat said."""
+
     name: str
-    filters: dict[str, tuple[str, str]]  # by topic; a broadcast member has none
+    filters: Filters  # a broadcast member has none
     expires_at: float
 
 
 @dataclass
 class _Group:
-    # A member may come by several ways, each a connection and a number. It is here while one of them is.
-    pullers: dict[tuple[ConnectionContext, int], RocketMQMember] = field(default_factory=dict)
+    """One group's members and locks."""
+
+    # By a gateway's connection and its number for the member. A member may come through several gateways.
+    members: dict[tuple[ConnectionContext, int], RocketMQMember] = field(default_factory=dict)
     renewed_at: dict[tuple[str, int], float] = field(default_factory=dict)  # each lock, by topic and queue
     changed: Signal = field(default_factory=Signal)
 
@@ -36,47 +41,46 @@ def mixed_group(group: str) -> Conflict:
 
 
 class RocketMQRegistry:
-    def __init__(self, node: Node) -> None:
-        self.opened_at = -math.inf  # when this leader first looked at it
-        self._node, self._term = node, -1
-        self._classes: dict[str, _Group] = {}
+    """The members that have sent this leader a heartbeat."""
 
-    def pullers(self, group: str) -> list[RocketMQMember]:
-        found, now = self._find(group), monotonic()
-        return [] if found is None else [puller for puller in found.pullers.values() if puller.expires_at > now]
+    def __init__(self, hooks: DisconnectHooks) -> None:
+        self.started_at = monotonic()  # the start of the term
+        self._hooks = hooks
+        self._groups: dict[str, _Group] = {}
+
+    def members(self, group: str) -> list[RocketMQMember]:
+        if group not in self._groups:
+            return []
+        now = monotonic()
+        return [member for member in self._groups[group].members.values() if member.expires_at > now]
 
     def names(self, group: str) -> tuple[str, ...]:
-        return tuple(sorted({puller.name for puller in self.pullers(group)}))
+        return tuple(sorted({member.name for member in self.members(group)}))
 
-    def refuse_others(self, group: str) -> None:
-        if self.pullers(group):
+    def check_has_no_members(self, group: str) -> None:
+        if self.members(group):
             raise mixed_group(group)
 
     def renewals(self, group: str) -> dict[tuple[str, int], float]:
-        return (self._find(group) or _Group()).renewed_at
+        return self._groups[group].renewed_at if group in self._groups else {}
 
-    def add(
-        self, group: str, line: ConnectionContext, way: int, name: str, filters: dict[str, tuple[str, str]]
-    ) -> Signal:
+    def add(self, group: str, connection: ConnectionContext, number: int, name: str, filters: Filters) -> Signal:
         """Return what is fired when the group's members may have changed."""
         names = self.names(group)
-        if (is_new := name not in names) and len(names) >= MAX_MEMBERS:
+        is_new = name not in names
+        if is_new and len(names) >= MAX_MEMBERS:
             raise LimitExceeded(f"group {group!r} has {MAX_MEMBERS:,} members, which is the limit. Stop some.")
-        found = self._classes.setdefault(group, _Group())
-        found.pullers[line, way] = RocketMQMember(name, filters, monotonic() + ATTEND_S + LEASE_S)
-        line.on_close[self, group, way] = partial(self.remove, group, line, way)
+        entry = self._groups.setdefault(group, _Group())
+        entry.members[connection, number] = RocketMQMember(name, filters, monotonic() + ATTEND_S + LEASE_S)
+        self._hooks.add(connection, (self, group, number), partial(self.remove, group, connection, number))
         if is_new:
-            found.changed.fire()
-        return found.changed
+            entry.changed.fire()
+        return entry.changed
 
-    def remove(self, group: str, line: ConnectionContext, way: int) -> None:
-        line.on_close.pop((self, group, way), None)
-        if (found := self._find(group)) is not None and found.pullers.pop((line, way), None) is not None:
-            found.changed.fire()
-            if not found.pullers:
-                del self._classes[group]
-
-    def _find(self, group: str) -> _Group | None:
-        if self._term != self._node.replica.engine.term:
-            self._term, self._classes, self.opened_at = self._node.replica.engine.term, {}, monotonic()
-        return self._classes.get(group)
+    def remove(self, group: str, connection: ConnectionContext, number: int) -> None:
+        self._hooks.remove(connection, (self, group, number))
+        entry = self._groups.get(group)
+        if entry is not None and entry.members.pop((connection, number), None) is not None:
+            entry.changed.fire()
+            if not entry.members:
+                del self._groups[group]

@@ -1,17 +1,18 @@
 """How a leader learns the shared settings from the other broker groups of its cluster.
 
 It asks at the moments when being out of date would lose a message: when its group gets a topic, and before a consumer
-group is given its first position in one. It also asks the groups in turn, as a duty, which makes up for any that was
+group is given its first offsets in one. It also asks the groups in turn, as a duty, which makes up for any that was
 down at such a moment.
 """
 
 import logging
 import secrets
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import trio
 
+from mqcluster.cluster.server.dispatch import Exchange, handles
 from mqcluster.cluster.state.commands_groups import AdoptSettings
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.subscriptions import Subscription
@@ -29,8 +30,9 @@ from mqcluster.protocol.requests.shared_settings import (
     SharedSettingsReply,
     SharedSubscription,
 )
-from mqcluster.protocol.schema import from_plain
-from mqcluster.replication.node import Node
+from mqcluster.protocol.util.tasks import Signal
+from mqcluster.replication.group_time import GroupTime
+from mqcluster.replication.leadership import Proposals
 
 logger = logging.getLogger("mqcluster.cluster")
 
@@ -47,9 +49,6 @@ _REQUIRED_S = 5.0
 _RETRY_S = 0.1
 
 
-Scope = SettingsScope
-
-
 class _Adopted(NamedTuple):
     """The version of another group's listing that was last adopted in full, and the topics that were here then."""
 
@@ -60,15 +59,27 @@ class _Adopted(NamedTuple):
 class SettingsSync:
     """Answers the other broker groups' questions, and asks its own."""
 
-    def __init__(self, node: Node, machine: Machine, credentials: Credentials) -> None:
-        self.other_groups: tuple[Listing, ...] = ()  # as the name servers list them
-        self._node = node
+    def __init__(
+        self,
+        proposals: Proposals,
+        time: GroupTime,
+        machine: Machine,
+        credentials: Credentials,
+        group_name: str,
+        other_groups: Callable[[], tuple[Listing, ...]],
+        other_groups_changed: Signal,
+    ) -> None:
+        self._proposals = proposals
+        self._time = time
+        self._group_name = group_name
+        self._other_groups = other_groups
+        self._other_groups_changed = other_groups_changed
         self._credentials = credentials
         self._shared = machine.shared_settings
         self._subscriptions = machine.consumer_groups.subscriptions
         self._topics = machine.topics
         self._levels = machine.levels
-        self._run_id = secrets.token_hex(8)
+        self._term_id = secrets.token_hex(8)
         self._down_until: dict[str, float] = {}
         self._settings_changes = 0
         self._topics_created = 0
@@ -81,14 +92,13 @@ class SettingsSync:
 
     # Answering
 
-    async def answer(self, scope_fields: Any, cursor_fields: Any, known_version: str) -> SharedSettingsReply:
-        version = f"{self._run_id} {self._settings_changes} {self._levels.current.changes}"
-        if version == known_version:
-            return SharedSettingsReply(version, SettingsPage(None, (), ()), None, self._node.latest_ms())
-        page, following = self._page_at(
-            from_plain(scope_fields, SettingsScope), from_plain(cursor_fields, SettingsCursor)
-        )
-        return SharedSettingsReply(version, page, following, self._node.latest_ms())
+    @handles(ListSharedSettings)
+    async def answer(self, request: ListSharedSettings, exchange: Exchange) -> SharedSettingsReply:
+        version = f"{self._term_id} {self._settings_changes} {self._levels.current.changes}"
+        if version == request.known_version:
+            return SharedSettingsReply(version, SettingsPage(None, (), ()), None, self._time.latest_ms())
+        page, following = self._page_at(request.scope, request.cursor)
+        return SharedSettingsReply(version, page, following, self._time.latest_ms())
 
     def _page_at(self, scope: SettingsScope, cursor: SettingsCursor) -> tuple[SettingsPage, SettingsCursor | None]:
         """Return a page, and where the next one starts."""
@@ -117,7 +127,7 @@ class SettingsSync:
         """Adopt what a few groups that are up have. Return whether each other group that has the topic answered."""
         layout = self._topics.layout(scope.topic)
         unheard = set(layout.written_groups() if layout else ()) - {HERE}
-        up = [each for each in self.other_groups if self._down_until.get(each.name, 0.0) <= trio.current_time()]
+        up = [each for each in self._other_groups() if self._down_until.get(each.name, 0.0) <= trio.current_time()]
         holders_first = sorted(up, key=lambda listing: listing.name not in unheard)
         answers: list[SharedSettingsReply] = []
 
@@ -137,7 +147,7 @@ class SettingsSync:
         give_up_at = trio.current_time() + _REQUIRED_S
         for name in group_names:
             while True:
-                listing = next((listing for listing in self.other_groups if listing.name == name), None)
+                listing = next((listing for listing in self._other_groups() if listing.name == name), None)
                 if listing is not None and (answers := await self._ask_group(listing, SettingsScope(topic))):
                     break
                 if trio.current_time() > give_up_at:
@@ -152,7 +162,7 @@ class SettingsSync:
             else "No name server has told it of that group. Start the brokers of both with the same --namesrv."
         )
         return Conflict(
-            f"broker group {self._node.log.identity.group_name!r} cannot take topic {topic!r} until it has copied "
+            f"broker group {self._group_name!r} cannot take topic {topic!r} until it has copied "
             f"the topic's consumer groups from broker group {other_group!r}. {problem}"
         )
 
@@ -160,16 +170,16 @@ class SettingsSync:
         """The leader's duty. It asks a group that is new to it at once, and the others one a second."""
         adopted: dict[str, _Adopted] = {}
         asked: set[str] = set()
-        turn = 0
+        next_index = 0
         while True:
-            if listings := self.other_groups:
-                turn = (turn + 1) % len(listings)
-                for listing in [each for each in listings if each.name not in asked] or [listings[turn]]:
+            if listings := self._other_groups():
+                next_index = (next_index + 1) % len(listings)
+                for listing in [each for each in listings if each.name not in asked] or [listings[next_index]]:
                     adopted[listing.name] = await self._adopt_all(listing, adopted.get(listing.name, _Adopted()))
             asked = {listing.name for listing in listings}
             with trio.move_on_after(_DUTY_PERIOD_S):
-                while self.other_groups == listings:
-                    await self._node.changed.wait()
+                while self._other_groups() == listings:
+                    await self._other_groups_changed.wait()
 
     async def _adopt_all(self, listing: Listing, before: _Adopted) -> _Adopted:
         """Subscriptions of topics that are not here are passed over, so a new topic calls for a new listing."""
@@ -207,10 +217,10 @@ class SettingsSync:
         answers: list[SharedSettingsReply] = []
         cursor: SettingsCursor | None = SettingsCursor()
         while cursor is not None:
-            asked_ms = self._node.earliest_ms()
+            asked_ms = self._time.earliest_ms()
             answer = await connection.ask(ListSharedSettings(scope, cursor, known_version))
             # Their clock was read between these two readings of ours. Assume no more skew than that proves.
-            skew_ms = min(max(0, asked_ms - answer.now_ms), self._node.latest_ms() - answer.now_ms)
+            skew_ms = min(max(0, asked_ms - answer.now_ms), self._time.latest_ms() - answer.now_ms)
             answers.append(answer._replace(page=_with_starts_moved(answer.page, skew_ms)))
             cursor = answer.next
             patience.relative_deadline = _ANSWER_S
@@ -223,9 +233,9 @@ class SettingsSync:
     async def _adopt_page(self, page: SettingsPage) -> None:
         news = self._shared.news_in(page)
         if news.levels is not None or news.groups:
-            await self._node.execute(AdoptSettings(news._replace(subscriptions=())))
+            await self._proposals.execute(AdoptSettings(news._replace(subscriptions=())))
         for subscriptions in self._in_portions(news.subscriptions):
-            await self._node.execute(AdoptSettings(SettingsPage(None, (), tuple(subscriptions))))
+            await self._proposals.execute(AdoptSettings(SettingsPage(None, (), tuple(subscriptions))))
         await trio.lowlevel.checkpoint()
 
     def _in_portions(self, subscriptions: tuple[SharedSubscription, ...]) -> list[list[SharedSubscription]]:

@@ -14,37 +14,44 @@ from mqcluster.storage.log import CommitLog
 
 # A send that is smaller than this is not part of a full pipeline, so its caller is probably waiting.
 SMALL_SEND_BYTES = 64 * KIB
-PACED_REPLY_BYTES = 256 * KIB
-_ATTENDED_S = 0.1
+THROTTLED_REPLY_BYTES = 256 * KIB
+_THROTTLED_FOR_S = 0.1  # after each small send
 _COLD_BYTES = 64 * MIB  # behind the end of the log
-_PACED_BYTES_PER_S = 48 * MIB
+_BASE_BYTES_PER_S = 48 * MIB
 _SAMPLE_S = 0.5
 
 
 class Throttle:
+    """Decides which reads are throttled, and to what rate."""
+
     def __init__(self, log: CommitLog) -> None:
         self.small_send_at = -math.inf
         self._log = log
-        self._sample, self._growth_bytes_per_s = (monotonic(), log.applied.end), 0.0
+        self._sampled_at = monotonic()
+        self._sampled_end = log.applied.end
+        self._log_bytes_per_s = 0.0
 
-    def is_paced(self, address: int) -> bool:
-        return self._log.applied.end - address > _COLD_BYTES and monotonic() < self.small_send_at + _ATTENDED_S
+    def applies_at(self, address: int) -> bool:
+        return self._log.applied.end - address > _COLD_BYTES and monotonic() < self.small_send_at + _THROTTLED_FOR_S
 
     def bytes_per_s(self) -> float:
-        now, end = monotonic(), self._log.applied.end
-        if (elapsed_s := now - self._sample[0]) > _SAMPLE_S:
-            self._sample, self._growth_bytes_per_s = (now, end), (end - self._sample[1]) / elapsed_s
-        return _PACED_BYTES_PER_S + 2 * self._growth_bytes_per_s
+        now = monotonic()
+        if (elapsed_s := now - self._sampled_at) > _SAMPLE_S:
+            self._log_bytes_per_s = (self._log.applied.end - self._sampled_end) / elapsed_s
+            self._sampled_at = now
+            self._sampled_end = self._log.applied.end
+        return _BASE_BYTES_PER_S + 2 * self._log_bytes_per_s
 
 
 class ReaderThrottle(NamedTuple):
-    """One connection's."""
+    """The throttle, as it applies to one connection."""
 
-    pacing: Throttle
-    line: ConnectionContext
+    throttle: Throttle
+    connection: ConnectionContext
 
     def applies_at(self, address: int) -> bool:
-        return self.pacing.is_paced(address)
+        return self.throttle.applies_at(address)
 
     def spend(self, size_bytes: int) -> None:
-        self.line.next_read_at = monotonic() + size_bytes / self.pacing.bytes_per_s()
+        """Put the connection's next read off by as long as these bytes take at the limited rate."""
+        self.connection.next_read_at = monotonic() + size_bytes / self.throttle.bytes_per_s()

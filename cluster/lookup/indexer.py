@@ -26,17 +26,20 @@ from mqcluster.cluster.lookup.extract import (
     read_mentions,
 )
 from mqcluster.cluster.lookup.indexed_ranges import IndexedRanges
-from mqcluster.cluster.server.time_slices import TURN_S, TimeSlices
+from mqcluster.cluster.server.time_slices import SLICE_S, TimeSlices
 from mqcluster.cluster.state.commands import Send
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.errors import DiskFull, Unavailable
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.util.tasks import Alarm, Signal
-from mqcluster.replication.node import Node
+from mqcluster.replication.heartbeat_priority import HeartbeatPriority
+from mqcluster.replication.log_reader import LogReader
 from mqcluster.storage.disk import NoSpace
+from mqcluster.storage.log import CommitLog
 from mqcluster.storage.lookup_index import EVENTS, KEYS, Span, Table, TableDamaged, TableFiles, Term
 from mqcluster.storage.records import Entry
 from mqcluster.storage.segments import Segments
+from mqcluster.storage.state import Store
 
 logger = logging.getLogger("mqcluster.cluster")
 
@@ -51,7 +54,7 @@ _BURST_BYTES_PER_S = 8 * MIB
 _LEADER_LAG_BYTES = 256 * MIB
 _FOLLOWER_LAG_BYTES = 1024 * MIB
 # Once it must work during a burst, its slices are as long as those of the sends, or it would never keep up.
-_BURST_TURN_S = 0.005
+_BURST_SLICE_S = 0.005
 # While nobody waits for it, it rests between slices, or each step of a send would follow one. It does so only for a
 # while after it was last up to date, so that it keeps up with any steady load.
 _REST_FACTOR = 2
@@ -62,24 +65,37 @@ _PART_TERMS = 8192  # a record may have millions, so it takes several time slice
 Found = dict[int, list[int]]
 
 
-async def read_entries(node: Node, address: int, end: int, about_bytes: int) -> list[Entry]:
+async def read_entries(reader: LogReader, address: int, end: int, about_bytes: int) -> list[Entry]:
     about_bytes = min(about_bytes, end - address)
-    return (await node.read(address, about_bytes, Segments.read_entries, address, end, about_bytes))[0]
+    entries, _ = await reader.read(address, about_bytes, Segments.read_entries, address, end, about_bytes)
+    return entries
 
 
 class Index:
     """Builds the index in the background, and searches it."""
 
-    def __init__(self, node: Node, machine: Machine) -> None:
-        self._node = node
-        self._log = node.log
+    def __init__(
+        self,
+        log: CommitLog,
+        store: Store,
+        reader: LogReader,
+        heartbeats: HeartbeatPriority,
+        machine: Machine,
+        min_free_bytes: int,
+        is_leader: Callable[[], bool],
+    ) -> None:
+        self._log = log
+        self._store = store
+        self._reader = reader
         self._machine = machine
-        self._files = TableFiles(node.log.segments.disk, node.log.identity.group_id)
+        self._min_free_bytes = min_free_bytes
+        self._is_leader = is_leader
+        self._files = TableFiles(log.segments.disk, log.identity.group_id)
         self._spans: list[Span] = []  # of the files, in order
         self._families: dict[Span, frozenset[int]] = {}  # that each has terms of
         self._table = Table(0)  # all of the log before its start is in files
         self._next_file_start = sys.maxsize  # if the table fills a gap between files, it ends there
-        self._opened_at = node.log.applied.end
+        self._opened_at = log.applied.end
         self.ranges = IndexedRanges()
         self.last_relocation = -1  # the address of the newest entry with a `Relocate`, since the broker started
         self.ranges.include_all_before(self._opened_at)
@@ -88,7 +104,7 @@ class Index:
         self._failure: OSError | None = None
         self._alarm = Alarm()
         self._progressed = Signal()
-        self._slices = TimeSlices(node)  # they span steps, since a small read does not yield
+        self._slices = TimeSlices(heartbeats)  # they span steps, since a small read does not yield
 
     @property
     def covered(self) -> int:
@@ -156,10 +172,10 @@ class Index:
                 bursting = log.applied.end - looked_end > _BURST_BYTES_PER_S * (now - looked_at)
                 looked_at = now
                 looked_end = log.applied.end
-            lag_bytes = _LEADER_LAG_BYTES if self._node.leading else _FOLLOWER_LAG_BYTES
+            lag_bytes = _LEADER_LAG_BYTES if self._is_leader() else _FOLLOWER_LAG_BYTES
             goal = max(self._wanted, log.applied.end - lag_bytes if bursting else looked_end)
             hurried = bursting or self._wanted > self.covered or now > caught_up_at + _UNHURRIED_S
-            self._slices.turn_s = _BURST_TURN_S if bursting else TURN_S
+            self._slices.slice_s = _BURST_SLICE_S if bursting else SLICE_S
             self._slices.rest_factor = 0 if hurried else _REST_FACTOR
             try:
                 self._failure = None
@@ -187,22 +203,22 @@ class Index:
 
     async def _advance(self, goal: int) -> None:
         await self._drop_files()
-        if self._table.end < self._node.store.log_start:
-            self._start_table(self._node.store.log_start)
+        if self._table.end < self._store.log_start:
+            self._start_table(self._store.log_start)
         self._pass_plain_sends()
         table = self._table
         if self._is_full(table) or table.end == self._next_file_start:
             self._keep(span := await trio.to_thread.run_sync(self._save, table), table.families)
             self._start_table(span.end)
         elif table.end < goal:
-            for entry in await read_entries(self._node, *self._next_range, _STEP_BYTES):
+            for entry in await read_entries(self._reader, *self._next_range, _STEP_BYTES):
                 if table.end == entry.address and not self._is_full(table):
                     await self._add(table, entry)
 
     def _save(self, table: Table) -> Span:
         """Leave the log its room on the disk. Only for a look-up that waits is some of that taken."""
         share = 0.5 if self._wanted > table.end else 2
-        if self._log.segments.disk.free_bytes() < self._node.health.min_free_bytes * share:
+        if self._log.segments.disk.free_bytes() < self._min_free_bytes * share:
             raise NoSpace(errno.ENOSPC, "its disk is nearly full")
         return self._files.save(table)
 
@@ -240,7 +256,7 @@ class Index:
 
     def _start_table(self, address: int) -> None:
         """Go on at the first record from `address` on that no file covers."""
-        address = max(address, self._node.store.log_start)
+        address = max(address, self._store.log_start)
         for span in self._spans:
             if span.start <= address < span.end:
                 address = span.end

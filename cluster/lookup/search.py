@@ -12,9 +12,11 @@ from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.batch import Columns, Origin
 from mqcluster.protocol.limits import KIB
 from mqcluster.protocol.rocketmq_groups import retry_topic
-from mqcluster.replication.node import Node
+from mqcluster.replication.heartbeat_priority import HeartbeatPriority
+from mqcluster.replication.log_reader import LogReader
 from mqcluster.scheduler.state.applying import Command
 from mqcluster.scheduler.state.commands import Decide
+from mqcluster.storage.log import CommitLog
 from mqcluster.storage.lookup_index import EVENTS, Span
 from mqcluster.storage.records import Entry
 
@@ -53,19 +55,24 @@ class Case:
         self.candidates: dict[int, Candidate] = {}  # by the address of the copy
 
 
-async def read_entry(node: Node, address: int) -> Entry:
-    return (await read_entries(node, address, node.log.applied.end, _FIRST_READ_BYTES))[0]
-
-
 class Search:
     """One look-up's reading of the log. The log must be kept from `log_start` on for as long as this is used."""
 
-    def __init__(self, node: Node, machine: Machine, index: Index, log_start: int) -> None:
+    def __init__(
+        self,
+        reader: LogReader,
+        log: CommitLog,
+        heartbeats: HeartbeatPriority,
+        machine: Machine,
+        index: Index,
+        log_start: int,
+    ) -> None:
         self.cases: dict[int, Case] = {}
         self.size_bytes = 0  # of their messages
-        self.slices = TimeSlices(node)
-        self.group_id = node.log.identity.group_id
-        self._node = node
+        self.slices = TimeSlices(heartbeats)
+        self.group_id = log.identity.group_id
+        self._reader = reader
+        self._log = log
         self._machine = machine
         self._index = index
         self._log_start = log_start
@@ -90,11 +97,15 @@ class Search:
         """
         start = -1
         for _ in range(_MOST_PASSES):
-            end = self._node.log.applied.end
+            end = self._log.applied.end
             yield
             if self._index.last_relocation < start:
                 return
             start = end
+
+    async def read_entry(self, address: int) -> Entry:
+        entries = await read_entries(self._reader, address, self._log.applied.end, _FIRST_READ_BYTES)
+        return entries[0]
 
     async def add(self, copy: Copy, contents: Contents, index: int) -> bool:
         """Note a candidate, and tell whether it is new."""
@@ -132,7 +143,7 @@ class Search:
 
     async def gather(self) -> bool:
         """Catch up with what is applied now. Tell whether there was anything new."""
-        end = self._node.log.applied.end
+        end = self._log.applied.end
         new_names = self._new_names
         self._new_names = set()
         # A name that was searched for before needs only what the log has gained. A new one needs all of it.
@@ -147,7 +158,7 @@ class Search:
         self._searched = end
         news = False
         for address in sorted(addresses):
-            news |= await self._read(await read_entry(self._node, address))
+            news |= await self._read(await self.read_entry(address))
         return news
 
     async def _records_with(self, hashes: list[int], within: Span, only_last: int | None = None) -> set[int]:
@@ -179,11 +190,10 @@ class Search:
         return True
 
     async def _entry_around(self, address: int) -> Entry | None:
-        node = self._node
-        end = self._node.log.applied.end
+        end = self._log.applied.end
         start = self._machine.log_start.stretch_around(address) if address < end else None
         while start is not None:
-            for entry in await read_entries(node, start, end, _STRETCH_READ_BYTES):
+            for entry in await read_entries(self._reader, start, end, _STRETCH_READ_BYTES):
                 if address < (start := entry.end):
                     return entry
         return None

@@ -4,76 +4,89 @@ import heapq
 import logging
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
-from mqcluster.protocol.errors import Conflict, LimitExceeded, ProtocolError
+from mqcluster.protocol.errors import Conflict, LimitExceeded
 from mqcluster.protocol.limits import MAX_BROKER_GROUPS
-from mqcluster.protocol.registry import CLIENTS, EXPIRY_S, ROWS_PER_PAGE, TOPICS, Listing, Registration
+from mqcluster.protocol.registry import EXPIRY_S, ROWS_PER_PAGE, ClientId, Listing, Registration
+from mqcluster.protocol.requests.name_server import ClientRow, QueueCounts, RegisterClients, RegisterTopics, RouteRow
 from mqcluster.protocol.util.tasks import Signal
 
 logger = logging.getLogger("mqcluster.cluster")
 
+_MOST_ROWS_PER_PAGE = 5000
+
 
 @dataclass
 class RegisteredGroup:
+    """What a name server knows of one broker group."""
+
     latest: Registration  # the leader's, or else the one with the highest term
     heard_at: float
     leader: Hashable = None  # the leader's connection
     leader_heard_at: float = 0.0
-    tables: dict[int, dict[str, Any]] = field(default_factory=lambda: {TOPICS: {}, CLIENTS: {}})
+    topics: dict[str, QueueCounts] = field(default_factory=dict)
+    clients: set[ClientId] = field(default_factory=set)
 
     @property
     def leader_address(self) -> str | None:
         return None if self.leader is None else self.latest.address
 
     def lose_leader(self) -> None:
-        self.leader, self.tables[CLIENTS] = None, {}
+        self.leader = None
+        self.clients = set()
 
 
 class Registry:
+    """The registered broker groups. A `source` is the connection that a request came over."""
+
     def __init__(self) -> None:
         self.entries: dict[str, RegisteredGroup] = {}
         self.directory: tuple[Listing, ...] = ()
         self.changed = Signal()  # fired when the directory does
 
-    def register(self, source: Hashable, news: Registration, now: float) -> bool:
-        """Return whether the tables are still those that this source has filled."""
-        entry = self.entries.get(news.group_name)
+    def register(self, source: Hashable, registration: Registration, now: float) -> bool:
+        """Return whether the group's topics and clients are still those that this source has sent."""
+        name = registration.group_name
+        entry = self.entries.get(name)
         if entry is None:
             if len(self.entries) >= MAX_BROKER_GROUPS:
                 raise LimitExceeded(f"this name server has {MAX_BROKER_GROUPS:,} broker groups, which is the limit.")
-            entry = self.entries[news.group_name] = RegisteredGroup(news, now)
-            logger.info("broker group %r has registered", news.group_name)
-        if entry.latest.group_id != news.group_id:
+            entry = self.entries[name] = RegisteredGroup(registration, now)
+            logger.info("broker group %r has registered", name)
+        if entry.latest.group_id != registration.group_id:
             raise Conflict(
-                f"another broker group is registered as {news.group_name!r}, at {', '.join(entry.latest.members)}. "
+                f"another broker group is registered as {name!r}, at {', '.join(entry.latest.members)}. "
                 f"Give each group its own --broker-group. If that one is gone, its name is free in {EXPIRY_S:g} s."
             )
-        entry.heard_at, filled = now, entry.leader is source and entry.latest.term == news.term
-        if news.term > entry.latest.term or (entry.leader is source and not news.leading):
+        entry.heard_at = now
+        has_rows = entry.leader is source and entry.latest.term == registration.term
+        if registration.term > entry.latest.term or (entry.leader is source and not registration.leading):
             entry.lose_leader()
-        if news.term >= entry.latest.term and (news.leading or entry.leader is None):
-            entry.latest, entry.leader, entry.leader_heard_at = news, source if news.leading else None, now
+        if registration.term >= entry.latest.term and (registration.leading or entry.leader is None):
+            entry.latest = registration
+            entry.leader = source if registration.leading else None
+            entry.leader_heard_at = now
         self._publish()
-        return filled
+        return has_rows
 
-    def store(self, source: Hashable, table: int, replace: bool, rows: Any) -> None:
-        """Rows from a deposed leader change nothing."""
-        if table not in (TOPICS, CLIENTS):
-            raise ProtocolError(f"there is no table {table}")
-        for entry in self.entries.values():
-            if entry.leader is source:
-                stored = entry.tables[table] = {} if replace else entry.tables[table]
-                for key, row in rows:
-                    if row is None:
-                        stored.pop(key, None)
-                    else:
-                        stored[key] = row
+    def update_topics(self, source: Hashable, update: RegisterTopics) -> None:
+        for entry in self._led_by(source):
+            if update.replace:
+                entry.topics = {}
+            entry.topics.update(update.changed)
+            for topic in update.removed:
+                entry.topics.pop(topic, None)
+
+    def update_clients(self, source: Hashable, update: RegisterClients) -> None:
+        for entry in self._led_by(source):
+            if update.replace:
+                entry.clients = set()
+            entry.clients.update(update.added)
+            entry.clients.difference_update(update.removed)
 
     def disconnected(self, source: Hashable) -> None:
-        for entry in self.entries.values():
-            if entry.leader is source:
-                entry.lose_leader()
+        for entry in self._led_by(source):
+            entry.lose_leader()
 
     def expire(self, now: float) -> None:
         for name, entry in list(self.entries.items()):
@@ -84,22 +97,37 @@ class Registry:
                 entry.lose_leader()
         self._publish()
 
-    def page(self, table: int, after: str) -> list[tuple[str, str, str | None, Any]]:
-        """Return (key and group, group, its leader, row), in order from a key on."""
+    def routes_after(self, after: RouteRow | None) -> list[RouteRow]:
+        rows = (
+            RouteRow(topic, name, entry.leader_address, queues)
+            for name, entry in self.entries.items()
+            for topic, queues in entry.topics.items()
+            if after is None or (topic, name) > after.key
+        )
+        return heapq.nsmallest(_page_size(sum(len(entry.topics) for entry in self.entries.values())), rows)
 
-        def rows() -> Iterator[tuple[str, str, str | None, Any]]:
-            for name, entry in self.entries.items():
-                leader = entry.leader_address
-                yield from ((f"{key} {name}", name, leader, row) for key, row in entry.tables[table].items())
+    def clients_after(self, after: ClientRow | None) -> list[ClientRow]:
+        rows = (
+            ClientRow(client, name, entry.leader_address)
+            for name, entry in self.entries.items()
+            for client in entry.clients
+            if after is None or (client, name) > after.key
+        )
+        return heapq.nsmallest(_page_size(sum(len(entry.clients) for entry in self.entries.values())), rows)
 
-        # Each page looks at every row, so pages grow with the table.
-        size = max(ROWS_PER_PAGE, min(5000, sum(len(entry.tables[table]) for entry in self.entries.values()) // 10))
-        return heapq.nsmallest(size, (row for row in rows() if row[0] > after))
+    def _led_by(self, source: Hashable) -> Iterator[RegisteredGroup]:
+        """A deposed leader leads none, so what it sends changes nothing."""
+        return (entry for entry in self.entries.values() if entry.leader is source)
 
     def _publish(self) -> None:
         directory = tuple(
-            Listing(name, e.latest.group_id, e.latest.members) for name, e in sorted(self.entries.items())
+            Listing(name, entry.latest.group_id, entry.latest.members) for name, entry in sorted(self.entries.items())
         )
         if directory != self.directory:
             self.directory = directory
             self.changed.fire()
+
+
+def _page_size(total_rows: int) -> int:
+    """Each page looks at every row, so pages grow with the table."""
+    return max(ROWS_PER_PAGE, min(_MOST_ROWS_PER_PAGE, total_rows // 10))

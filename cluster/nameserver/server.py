@@ -3,91 +3,126 @@
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from types import NoneType
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import trio
 
-from mqcluster.cluster.auth.acl import answer_request, check_request
+from mqcluster.cluster.auth.acl import check_request, first_visible_page
 from mqcluster.cluster.auth.authentication import Access
+from mqcluster.cluster.auth.users import ANY_RIGHT, User
 from mqcluster.cluster.nameserver.registry import Registry
+from mqcluster.cluster.server.dispatch import Exchange, Handler, find_handlers, handles, handles_as_stream
 from mqcluster.cluster.server.listener import AuthenticatedConnection, Listener, open_listener
+from mqcluster.cluster.server.session import Session
 from mqcluster.protocol.auth.credentials import CredentialsPath
-from mqcluster.protocol.errors import InvalidRequest, Refused, pack_error
+from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.limits import check_name
 from mqcluster.protocol.net.address import parse_addresses
 from mqcluster.protocol.net.handshake import Introduction
-from mqcluster.protocol.net.heartbeats import send_heartbeat_if_due
-from mqcluster.protocol.registry import CLIENTS, REGISTER_PERIOD_S, REGISTRATION, TOPICS, Registration
-from mqcluster.protocol.requests import Op, View, check_fields, read_request
+from mqcluster.protocol.registry import REGISTER_PERIOD_S
+from mqcluster.protocol.requests.base import Done, Request, Rows
+from mqcluster.protocol.requests.name_server import (
+    ClientRow,
+    ListClients,
+    ListRoutes,
+    RegisterBroker,
+    RegisterClients,
+    Registered,
+    RegisterTopics,
+    RouteRow,
+)
+from mqcluster.protocol.requests.sessions import Watch
 from mqcluster.protocol.util.tasks import background
+from mqcluster.protocol.views import View
 
 logger = logging.getLogger("mqcluster.cluster")
 
-_ROW = (str, (tuple, bool, NoneType))
-
 
 class NameServer:
+    """Takes the brokers' registrations, and answers clients from them."""
+
     def __init__(self, listener: Listener, access: Access) -> None:
-        self.address, self.access, self.registry = listener.address, access, Registry()
+        self.address = listener.address
+        self.access = access
+        self.registry = Registry()
+        self.handlers = find_handlers([self])
         self._listener = listener
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(
-                self._listener.serve, lambda: Introduction(self.address, "", "", "", (), (), 0), self._serve
-            )
+            nursery.start_soon(self._listener.serve, self._introduce, self._serve)
             while True:
                 await trio.sleep(REGISTER_PERIOD_S)
                 self.registry.expire(trio.current_time())
 
-    async def _serve(self, visitor: AuthenticatedConnection) -> None:
-        connection, watching = visitor.connection, False
-        try:
-            async with background() as nursery:
-                while True:
-                    request_id, op, arguments = read_request((await connection.receive())[0])
-                    try:
-                        if op == Op.WATCH:
-                            if not watching:
-                                nursery.start_soon(self._tell_changes, visitor)
-                            watching = True
-                        elif op == Op.PULSE:
-                            send_heartbeat_if_due(connection)
-                        elif op != Op.ABANDON:
-                            connection.send((request_id, None, await self._answer(visitor, op, arguments)))
-                    except Refused as refusal:
-                        connection.send((request_id, pack_error(refusal), None))
-                    await connection.wait_for_room()
-        finally:
-            self.registry.disconnected(visitor)
+    def _introduce(self) -> Introduction:
+        return Introduction(
+            self.address, member_id="", group_name="", group_id="", peers=(), initial_members=(), applied_index=0
+        )
 
-    async def _answer(self, visitor: AuthenticatedConnection, op: int, arguments: tuple[Any, ...]) -> Any:
-        if op not in (Op.REGISTER, Op.REGISTER_ROWS, Op.LIST_ROUTES, Op.LIST_CLIENTS):
-            raise InvalidRequest(f"{self.address} is a name server, and this request is for a broker.")
-        check_request(visitor.user, op, arguments)
-        if op == Op.REGISTER:
-            news = Registration(*check_fields(arguments[0], REGISTRATION))
-            check_name("broker group", news.group_name)
-            return self.registry.register(
-                visitor, news._replace(members=parse_addresses(news.members)), trio.current_time()
-            )
-        if op == Op.REGISTER_ROWS:
-            table, replace, rows = arguments
-            return self.registry.store(visitor, table, replace, [check_fields(row, _ROW) for row in rows])
+    async def _serve(self, authenticated: AuthenticatedConnection) -> None:
+        await Session(self, authenticated).serve()
 
-        async def ask(arguments: tuple[Any, ...]) -> Any:
-            return self.registry.page(TOPICS if op == Op.LIST_ROUTES else CLIENTS, *arguments)
+    # What a session asks of its server
 
-        return await answer_request(visitor.user, op, arguments, ask)
+    def check_rights(self, request: Request[Any], user: User) -> None:
+        check_request(user, request, self._refuse_as_not_a_broker)
 
-    async def _tell_changes(self, visitor: AuthenticatedConnection) -> None:
+    def handler_for(self, request: Request[Any]) -> Handler:
+        return self.handlers.get(type(request)) or self._refuse_as_not_a_broker()
+
+    async def yield_to_heartbeats(self) -> None:
+        """It takes no part in Raft."""
+
+    async def wait_for_room_in_log(self) -> None:
+        """It has no log."""
+
+    def _refuse_as_not_a_broker(self) -> NoReturn:
+        raise InvalidRequest(f"{self.address} is a name server, and this request is for a broker.")
+
+    # Its handlers
+
+    @handles_as_stream(Watch)
+    async def watch(self, request: Watch, exchange: Exchange) -> None:
+        transport = exchange.connection.transport
         while True:
-            told = self.registry.directory
-            visitor.connection.send((0, None, View("", "", 0, False, (), (), directory=told)))
-            await visitor.connection.wait_for_room()
-            while self.registry.directory is told:
+            directory = self.registry.directory
+            view = View("", "", term=0, leading=False, members=(), unreachable=(), directory=directory)
+            transport.send((0, None, view))
+            await transport.wait_for_room()
+            while self.registry.directory is directory:
                 await self.registry.changed.wait()
+
+    @handles(RegisterBroker)
+    async def register_broker(self, request: RegisterBroker, exchange: Exchange) -> Registered:
+        check_name("broker group", request.registration.group_name)
+        registration = request.registration._replace(members=parse_addresses(request.registration.members))
+        connection = exchange.connection
+        connection.on_close[self] = partial(self.registry.disconnected, connection)
+        return Registered(self.registry.register(connection, registration, trio.current_time()))
+
+    @handles(RegisterTopics)
+    async def register_topics(self, request: RegisterTopics, exchange: Exchange) -> Done:
+        self.registry.update_topics(exchange.connection, request)
+        return Done()
+
+    @handles(RegisterClients)
+    async def register_clients(self, request: RegisterClients, exchange: Exchange) -> Done:
+        self.registry.update_clients(exchange.connection, request)
+        return Done()
+
+    @handles(ListRoutes)
+    async def list_routes(self, request: ListRoutes, exchange: Exchange) -> Rows[RouteRow]:
+        async def page_after(row: RouteRow | None) -> list[RouteRow]:
+            return self.registry.routes_after(row)
+
+        page = await page_after(request.after)
+        return Rows(await first_visible_page(page, page_after, lambda row: exchange.user.may(ANY_RIGHT, row.topic)))
+
+    @handles(ListClients)
+    async def list_clients(self, request: ListClients, exchange: Exchange) -> Rows[ClientRow]:
+        return Rows(tuple(self.registry.clients_after(request.after)))
 
 
 @asynccontextmanager

@@ -14,7 +14,7 @@ from mqcluster.protocol.util.tasks import Signal
 
 logger = logging.getLogger("mqcluster.cluster")
 
-MAX_STRANGERS = 1024
+MAX_UNAUTHENTICATED = 1024
 _BACKLOG = 1024
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
@@ -53,7 +53,7 @@ class UnauthenticatedConnections:
     @contextmanager
     def waiting(self, origin: str) -> Iterator[None]:
         """Run a login, and whatever else needs none. The block is cancelled if its room is needed."""
-        if self._count >= MAX_STRANGERS:
+        if self._count >= MAX_UNAUTHENTICATED:
             self.make_room()
         host = origin.rpartition(":")[0]
         with trio.CancelScope() as scope:
@@ -83,10 +83,11 @@ async def accept_forever(
     listener: socket.socket,
     serve: Callable[[socket.socket, str], Awaitable[None]],
     max_connections: int,
-    lobby: UnauthenticatedConnections | None = None,
+    unauthenticated: UnauthenticatedConnections | None = None,
 ) -> None:
-    """Past `max_connections`, a caller takes the place of one in the lobby, or waits in the kernel's backlog."""
-    connections, one_closed = 0, Signal()
+    """Past `max_connections`, a caller takes the place of one that has not logged in, or waits in the backlog."""
+    connections = 0
+    one_closed = Signal()
 
     async def serve_and_tell(sock: socket.socket, origin: str) -> None:
         nonlocal connections
@@ -100,8 +101,8 @@ async def accept_forever(
         while True:
             await trio.lowlevel.wait_readable(listener)
             if connections >= max_connections:
-                if lobby is not None:
-                    lobby.make_room()
+                if unauthenticated is not None:
+                    unauthenticated.make_room()
                 await one_closed.wait()
             try:
                 sock, origin = listener.accept()

@@ -2,59 +2,91 @@
 
 import math
 from collections.abc import AsyncIterator, Callable, Hashable
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager
+from functools import partial
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import trio
 
 from mqcluster.cluster.auth.users import User
 from mqcluster.cluster.server.listener import AuthenticatedConnection
-from mqcluster.protocol.codec import Buffer
 
 
-class WithBlob(NamedTuple):
-    """A handler's result, when its reply has a blob."""
+class Delivered(NamedTuple):
+    """How far a stream has been sent to its owner."""
 
-    result: Any
-    blob: Buffer
+    epoch: int
+    end_offset: int
 
 
 class ConnectionContext:
-    def __init__(self, visitor: AuthenticatedConnection) -> None:
+    """One caller's connection, and what the server remembers of it between requests."""
+
+    def __init__(self, authenticated: AuthenticatedConnection) -> None:
+        self.transport = authenticated.connection
         self.on_close: dict[Hashable, Callable[[], None]] = {}
         self.client_name = "unnamed"
-        self.fetched: dict[
-            tuple[int, int], tuple[int, int]
-        ] = {}  # (subscription, stream) -> (epoch, how far it was sent)
-        self.pulsed_at = self.next_read_at = -math.inf
-        self._visitor, self._connection = visitor, visitor.connection
-        self._reading = trio.Lock()
-        self.looking_up = trio.Lock()  # a look-up may take long, so it does not hold up the other reads
+        self.delivered: dict[tuple[int, int], Delivered] = {}  # by subscription id and stream
+        self.pinged_at = -math.inf
+        self.next_read_at = -math.inf  # the throttle sets it
+        self.lookup_lock = trio.Lock()  # a look-up may take long, so it does not hold up the other reads
+        self._authenticated = authenticated
+        self._read_lock = trio.Lock()
 
     @property
     def user(self) -> User:
-        return self._visitor.user
+        return self._authenticated.user
 
     def may(self, right: str, topic: str) -> bool:
-        """Whether the caller has the right now, however long ago its request began."""
+        """Tell whether the caller has the right now, however long ago its request began."""
         return self.user.may(right, topic)
 
+    def as_latest_of_its_client(self) -> AbstractContextManager[None]:
+        """Have an earlier connection of the client with this name closed."""
+        return self._authenticated.latest.register(self._authenticated, self.client_name)
+
     @asynccontextmanager
-    async def turn_to_read(self) -> AsyncIterator[None]:
+    async def reading(self) -> AsyncIterator[None]:
         """Read for one reply at a time, so that a caller who takes no replies holds one reply's memory."""
         try:
-            self._reading.acquire_nowait()
+            self._read_lock.acquire_nowait()
         except trio.WouldBlock:
-            await self._reading.acquire()
+            await self._read_lock.acquire()
         try:
-            if (rest_s := self.next_read_at - monotonic()) > 0:
-                await trio.sleep(rest_s)
-            await self._connection.wait_for_room()
+            if (wait_s := self.next_read_at - monotonic()) > 0:
+                await trio.sleep(wait_s)
+            await self.transport.wait_for_room()
             yield
         finally:
-            self._reading.release()
+            self._read_lock.release()
 
     def close(self) -> None:
         for callback in list(self.on_close.values()):
             callback()
+
+
+class DisconnectHooks:
+    """What a leader does when a connection closes. Connections outlive a term, so all its hooks are taken off then."""
+
+    def __init__(self) -> None:
+        self._hooks: dict[ConnectionContext, dict[Hashable, Callable[[], None]]] = {}
+
+    def add(self, connection: ConnectionContext, key: Hashable, hook: Callable[[], None]) -> None:
+        """Call `hook` when the connection closes. It replaces one with the same key."""
+        if connection not in self._hooks:
+            self._hooks[connection] = {}
+            connection.on_close[self] = partial(self._run, connection)
+        self._hooks[connection][key] = hook
+
+    def remove(self, connection: ConnectionContext, key: Hashable) -> None:
+        self._hooks.get(connection, {}).pop(key, None)
+
+    def clear(self) -> None:
+        for connection in self._hooks:
+            del connection.on_close[self]
+        self._hooks.clear()
+
+    def _run(self, connection: ConnectionContext) -> None:
+        for hook in self._hooks.pop(connection).values():
+            hook()

@@ -48,7 +48,7 @@ class LatestConnections:
     """The latest connection of each client that has given its name.
 
     A client that dials again has given up its earlier connection, though word of that may never arrive. Left open,
-    that would count against the limit of clients, and keep the back-checks that it was lent.
+    that would count against the limit of clients, and keep the back-checks that it has leased.
     """
 
     def __init__(self) -> None:
@@ -62,10 +62,10 @@ class LatestConnections:
                 connection.close("the client has dialled again")
 
     @contextmanager
-    def present(self, visitor: AuthenticatedConnection, client_name: str) -> Iterator[None]:
-        connection = visitor.connection
+    def register(self, authenticated: AuthenticatedConnection, client_name: str) -> Iterator[None]:
+        connection = authenticated.connection
         # A client may know one server under two addresses, and has a connection to each.
-        key = (visitor.user.name, client_name, connection.dialled_address)
+        key = (authenticated.user.name, client_name, connection.dialled_address)
         earlier = self._latest.get(key)
         if earlier is not None and earlier is not connection:
             self._given_up[earlier] = trio.current_time() + _TAKE_OVER_S
@@ -77,7 +77,7 @@ class LatestConnections:
                 del self._latest[key]
 
 
-Handler = Callable[[AuthenticatedConnection], Awaitable[None]]
+ServeConnection = Callable[[AuthenticatedConnection], Awaitable[None]]
 
 
 def max_clients() -> int:
@@ -85,23 +85,26 @@ def max_clients() -> int:
 
 
 class Listener:
+    """Accepts connections, shakes hands, and keeps each in line with the users file."""
+
     def __init__(self, sock: socket.socket, advertise: str | None, access: Access) -> None:
         self.bound_address = bound_address(sock)
         self.address = advertise or self.bound_address
         self.clients = 0
-        self._sock, self._access = sock, access
+        self._sock = sock
+        self._access = access
         self._max_clients = max_clients()
-        self._lobby = UnauthenticatedConnections()
+        self._unauthenticated = UnauthenticatedConnections()
         self._latest = LatestConnections()
-        self._visitors: dict[Proven, set[AuthenticatedConnection]] = {}
+        self._connections: dict[Proven, set[AuthenticatedConnection]] = {}
         self._warnings = 0
 
-    async def serve(self, introduce: Callable[[], Introduction], handle: Handler) -> None:
+    async def serve(self, introduce: Callable[[], Introduction], handle: ServeConnection) -> None:
         """Run `handle` for each caller, until cancelled. A refusal that it raises is sent, and ends the connection."""
         serve_one = partial(self._serve_one, introduce, handle)
         max_connections = self._max_clients + _SPARE_CONNECTIONS
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(accept_forever, self._sock, serve_one, max_connections, self._lobby)
+            nursery.start_soon(accept_forever, self._sock, serve_one, max_connections, self._unauthenticated)
             nursery.start_soon(self._send_heartbeats)
             while True:
                 await trio.sleep(REVIEW_INTERVAL_S)
@@ -110,25 +113,28 @@ class Listener:
     async def _send_heartbeats(self) -> None:
         while True:
             await trio.sleep(heartbeats.CHECK_PERIOD_S)
-            for visitors in self._visitors.values():
-                for visitor in visitors:
-                    heartbeats.send_heartbeat_if_due(visitor.connection)
+            for alike in self._connections.values():
+                for authenticated in alike:
+                    heartbeats.send_heartbeat_if_due(authenticated.connection)
 
     async def _serve_one(
-        self, introduce: Callable[[], Introduction], handle: Handler, sock: socket.socket, origin: str
+        self, introduce: Callable[[], Introduction], handle: ServeConnection, sock: socket.socket, origin: str
     ) -> None:
-        context, admitted = self._access.tls_context(), None
+        context = self._access.tls_context()
+        admitted = None
         async with open_connection(TlsConnection(sock, context) if context else Connection(sock)) as connection:
             try:
-                with self._lobby.waiting(origin):
+                with self._unauthenticated.waiting(origin):
                     own_addresses = (self.address, self.bound_address)
                     admitted = await admit_caller(connection, self._secrets_of, own_addresses, introduce)
                 if admitted is None:
                     self._warn("closed the connection from %s: %s", origin, "it had not logged in, and others wait")
-                elif (user := self._user_of(admitted[1])) is not None:
-                    visitor = AuthenticatedConnection(connection, origin, admitted[0], user, self._latest)
-                    with self._visiting(visitor, admitted[1]):
-                        await handle(visitor)
+                    return
+                caller, proven = admitted
+                if (user := self._user_of(proven)) is not None:
+                    authenticated = AuthenticatedConnection(connection, origin, caller, user, self._latest)
+                    with self._counted(authenticated, proven):
+                        await handle(authenticated)
             except ConnectionLost as error:
                 if connection.abnormal:
                     self._warn("connection from %s: %s", origin, error)
@@ -138,29 +144,34 @@ class Listener:
                 connection.send((0, pack_error(error), None))
 
     @contextmanager
-    def _visiting(self, visitor: AuthenticatedConnection, proven: Proven) -> Iterator[None]:
+    def _counted(self, authenticated: AuthenticatedConnection, proven: Proven) -> Iterator[None]:
         # Without TLS every client holds the peers' secret, so only Raft links can be told from clients.
-        is_client = not (visitor.caller.member_id or (visitor.user.peer and self._access.has_tls))
+        is_client = not (authenticated.caller.member_id or (authenticated.user.peer and self._access.has_tls))
         if is_client and self.clients >= self._max_clients:
             raise LimitExceeded(f"the server has {self.clients:,} clients, which is its limit. Share clients.")
         self.clients += is_client
-        alike = self._visitors.setdefault(proven, set())
-        alike.add(visitor)
+        alike = self._connections.setdefault(proven, set())
+        alike.add(authenticated)
         try:
             yield
         finally:
             self.clients -= is_client
-            alike.remove(visitor)
+            alike.remove(authenticated)
             if not alike:
-                del self._visitors[proven]
+                del self._connections[proven]
 
     def _secrets_of(self, claim: Claim) -> tuple[bytes, ...]:
-        found = self._access.look_up(claim)
-        return found[1] if found else ()
+        if (known := self._access.look_up(claim)) is None:
+            return ()
+        _, secrets = known
+        return secrets
 
     def _user_of(self, proven: Proven) -> User | None:
-        found = self._access.look_up(proven.claim)
-        return found[0] if found and proven.secret in found[1] else None
+        """Return None if the user, or the secret that it proved, has been removed."""
+        if (known := self._access.look_up(proven.claim)) is None:
+            return None
+        user, secrets = known
+        return user if proven.secret in secrets else None
 
     def _review(self) -> None:
         """Bring open connections in line with the files, and close those that their clients have given up."""
@@ -169,18 +180,20 @@ class Listener:
         self._warnings = 0
         self._latest.close_given_up()
         self._access.refresh()
-        for proven, visitors in self._visitors.items():
+        for proven, alike in self._connections.items():
             user = self._user_of(proven)
-            for visitor in visitors:
+            for authenticated in alike:
                 if user is None:
-                    visitor.connection.abnormal = True
-                    visitor.connection.decoder.frames.clear()
-                    visitor.connection.close(f"user {visitor.user.name!r}, or the secret that it used, was removed")
+                    authenticated.connection.abnormal = True
+                    authenticated.connection.decoder.frames.clear()
+                    authenticated.connection.close(
+                        f"user {authenticated.user.name!r}, or the secret that it used, was removed"
+                    )
                 else:
-                    visitor.user = user
+                    authenticated.user = user
 
     def _warn(self, text: str, origin: str, why: object) -> None:
-        """Strangers must not be able to fill the disk with these."""
+        """Callers who have not logged in must not be able to fill the disk with these."""
         self._warnings += 1
         if self._warnings <= _WARNINGS_PER_REVIEW:
             logger.warning(text, origin, why)

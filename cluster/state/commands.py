@@ -10,9 +10,10 @@ from typing import TypeVar
 from mqcluster.cluster.state.send_results import SendResult
 from mqcluster.cluster.state.subscriptions import FilterSpelling
 from mqcluster.cluster.state.topics import Topic
+from mqcluster.protocol.codec import encode
 from mqcluster.protocol.layouts import Layout
-from mqcluster.protocol.limits import check_key
-from mqcluster.protocol.schema import Struct, UInt16, UInt32, UInt63
+from mqcluster.protocol.limits import check_token
+from mqcluster.protocol.schema import Struct, UInt16, UInt32, UInt63, to_plain
 from mqcluster.scheduler.state.applying import Command, MessageId, decode_command
 from mqcluster.scheduler.state.commands import DelayRule, Timing
 from mqcluster.scheduler.state.format_constants import TRIM_WORK
@@ -45,7 +46,7 @@ class Once(Command[Result], tag=21):
 
 def once(token: str, command: Command[Result]) -> Once[Result]:
     """Wrap a command, so that a repeat only gets the result that it had when this token was first used."""
-    check_key("a request's token", token)
+    check_token(token)
     return Once(token, command.encode())
 
 
@@ -89,6 +90,10 @@ class Send(Command[SendResult], tag=2):
     chained: bool  # store all the batches or none, and after a refusal nothing more from this producer
     dedup_ms: int  # how long a deduplication key is remembered
     batches: Sequence[SendBatch]
+
+    def encode(self) -> bytes:
+        """Skip the usual check, for speed. Each field was checked against the same bound when its request was read."""
+        return encode(to_plain(self))
 
     def needs_indexing(self) -> bool:
         """Only a batch with attributes can have keys."""

@@ -47,7 +47,6 @@ class ConsumerGroups:
     def __init__(
         self, store: Store, topics: Topics, queues: Queues, schedule: Schedule, stamps: Stamps, effects: Effects
     ) -> None:
-        self.acknowledged_messages = self.failed_messages = 0  # for the metrics. The wiring counts them
         self._effects = effects
         self.subscriptions = Subscriptions(store, topics, effects)
         self.offsets = Offsets(store, queues)

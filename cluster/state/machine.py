@@ -92,7 +92,6 @@ class Machine:
         self.tokens = Tokens(store, self.expiry)
         self.redrives = Redrives(self.queues, self.consumer_groups, self.rocketmq_groups, self.tokens)
         self.apply_functions = apply_functions([self, *vars(self).values()])
-        self.stored_messages = self.stored_bytes = 0  # for the metrics. The wiring counts them from the effects
 
     def apply(self, entry: Entry) -> Applied:
         """Apply an entry in one go."""

@@ -12,8 +12,7 @@ from typing import NamedTuple
 from mqcluster.cluster.state.topics import Topics
 from mqcluster.protocol.errors import Conflict, NotFound
 from mqcluster.protocol.groups import TAGS, is_retries, queue_of
-from mqcluster.scheduler.state.format_constants import DEFAULT_MAX_RETRIES as DEFAULT_MAX_RETRIES
-from mqcluster.scheduler.state.format_constants import DEFAULT_RETRY_DELAYS_MS
+from mqcluster.scheduler.state.format_constants import DEFAULT_MAX_RETRIES, DEFAULT_RETRY_DELAYS_MS
 from mqcluster.storage.effects import Effect, Effects
 from mqcluster.storage.state import Store
 

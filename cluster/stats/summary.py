@@ -1,4 +1,4 @@
-"""Cutting a census down to a summary, of what one user may see."""
+"""Reducing the statistics to a summary of what one user may see."""
 
 import time
 from bisect import insort
@@ -22,7 +22,7 @@ from mqcluster.protocol.summary import (
 T = TypeVar("T")
 
 
-class _Firsts(Generic[T]):
+class _TopRows(Generic[T]):
     """The first rows in an order, without one long sort."""
 
     def __init__(self, order: Callable[[T], Any]) -> None:
@@ -40,36 +40,40 @@ class _Firsts(Generic[T]):
         del self._ranked[MAX_SUMMARY_ROWS:]
 
 
-async def summarise(count: Statistics, turns: TimeSlices, may: Callable[[str, str], bool], text: str = "") -> Summary:
+async def summarise(
+    statistics: Statistics, slices: TimeSlices, may: Callable[[str, str], bool], text: str = ""
+) -> Summary:
     """The totals are of all that `may(right, topic)` allows, and the rows of those with `text` in a name."""
     text = text.lower()
-    topics: _Firsts[TopicRow] = _Firsts(topic_order)
-    subscriptions: _Firsts[FeedRow] = _Firsts(feed_order)
-    dead: _Firsts[FeedRow] = _Firsts(dead_order)
+    topics: _TopRows[TopicRow] = _TopRows(topic_order)
+    subscriptions: _TopRows[FeedRow] = _TopRows(feed_order)
+    dead: _TopRows[FeedRow] = _TopRows(dead_order)
     topic_count = messages = lag = retrying = dead_letters = undecided = parked = 0
-    append_rates, consume_rates, groups = [], [], set()
-    for topic in count.topics:
-        if turns.is_over:
-            await turns.rest()
+    append_rates = []
+    consume_rates = []
+    groups = set()
+    for topic in statistics.topics:
+        if slices.is_over:
+            await slices.rest()
         if may(ANY_RIGHT, topic.name):
             if (topic.undecided or topic.parked) and not may(ADMIN, topic.name):
                 topic = topic._replace(undecided=0, parked=0)
-            topic_count, messages = topic_count + 1, messages + topic.messages
-            undecided, parked = undecided + topic.undecided, parked + topic.parked
+            topic_count += 1
+            messages += topic.messages
+            undecided += topic.undecided
+            parked += topic.parked
             if topic.rate is not None:
                 append_rates.append(topic.rate)
             if text in topic.name.lower():
                 topics.offer(topic)
-    for subscription in count.subscriptions:
-        if turns.is_over:
-            await turns.rest()
+    for subscription in statistics.subscriptions:
+        if slices.is_over:
+            await slices.rest()
         if may(ANY_RIGHT, subscription.topic or EVERY_TOPIC):
             groups.add(subscription.group)
-            lag, retrying, dead_letters = (
-                lag + subscription.lag,
-                retrying + subscription.retrying,
-                dead_letters + subscription.dead_letters,
-            )
+            lag += subscription.lag
+            retrying += subscription.retrying
+            dead_letters += subscription.dead_letters
             if subscription.rate is not None:
                 consume_rates.append(subscription.rate)
             if text in subscription.group.lower() or text in (subscription.topic or "").lower():
@@ -77,10 +81,11 @@ async def summarise(count: Statistics, turns: TimeSlices, may: Callable[[str, st
                 if subscription.dead_letters:
                     dead.offer(subscription)
     # Nothing has a rate on the first count, which is not the same as a rate of zero.
-    known = append_rates or not topic_count
-    append_rate, consume_rate = (sum(rates, 0.0) if known else None for rates in (append_rates, consume_rates))
-    rates = append_rate, consume_rate
-    totals = Totals(topic_count, len(groups), messages, *rates, lag, retrying, dead_letters, undecided, parked)
-    return Summary(
-        totals, round((time.monotonic() - count.began_at) * 1000), topics.rows, subscriptions.rows, dead.rows
+    has_rates = bool(append_rates) or not topic_count
+    append_rate = sum(append_rates, 0.0) if has_rates else None
+    consume_rate = sum(consume_rates, 0.0) if has_rates else None
+    totals = Totals(
+        topic_count, len(groups), messages, append_rate, consume_rate, lag, retrying, dead_letters, undecided, parked
     )
+    age_ms = round((time.monotonic() - statistics.began_at) * 1000)
+    return Summary(totals, age_ms, topics.rows, subscriptions.rows, dead.rows)

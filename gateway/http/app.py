@@ -13,7 +13,6 @@ from mqcluster.cluster.broker import Broker
 from mqcluster.gateway.http import api
 from mqcluster.gateway.http.clients import Clients
 from mqcluster.gateway.http.guard import Guard
-from mqcluster.gateway.http.health import why_not_ready
 from mqcluster.gateway.http.logouts import Logouts
 from mqcluster.gateway.http.metrics import CONTENT_TYPE, Metrics
 from mqcluster.gateway.http.tokens import Tokens
@@ -32,7 +31,7 @@ def make_app(broker: Broker, tokens: Tokens, clients: Clients, logouts: Logouts)
         return Response(await metrics.render(), media_type=CONTENT_TYPE)
 
     async def ready(request: Request) -> Response:
-        why = why_not_ready(broker)
+        why = broker.why_not_ready()
         if why is not None:
             return PlainTextResponse(f"not ready: {why}\n", 503)
         return PlainTextResponse("ready\n")

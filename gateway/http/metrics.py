@@ -10,10 +10,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from mqcluster.cluster.broker import Broker
-from mqcluster.cluster.server.time_slices import TimeSlices
-from mqcluster.cluster.stats.summary import summarise
-from mqcluster.cluster.wiring import Service
-from mqcluster.gateway.http.health import why_not_ready
+from mqcluster.cluster.stats.counters import MetricsSnapshot
 from mqcluster.protocol.summary import FeedRow, Summary
 from mqcluster.protocol.util.histogram import BOUNDS_S, Histogram
 
@@ -44,11 +41,11 @@ class Metrics:
     async def _collect(self) -> list[Metric]:
         summary = await self._summary()  # it may wait, so it goes before the figures that are read at once
         families = list(_process_metrics(self._broker))
-        if (service := self._broker.service) is not None:
-            families += _replication_metrics(service)
-            families += _traffic_metrics(service)
-            families += _disk_metrics(service)
-            families += _timer_metrics(service)
+        if (snapshot := self._broker.metrics()) is not None:
+            families += _replication_metrics(snapshot)
+            families += _traffic_metrics(snapshot)
+            families += _disk_metrics(snapshot)
+            families += _timer_metrics(snapshot)
         if summary is not None:
             families += _total_metrics(summary)
             families += _topic_metrics(summary)
@@ -56,10 +53,8 @@ class Metrics:
         return families
 
     async def _summary(self) -> Summary | None:
-        if (service := self._broker.service) is not None:
-            with trio.move_on_after(_STATISTICS_WAIT_S):
-                statistics = await service.census.recent()
-                return await summarise(statistics, TimeSlices(service.node), lambda right, topic: True)
+        with trio.move_on_after(_STATISTICS_WAIT_S):
+            return await self._broker.summary()
         return None
 
 
@@ -87,20 +82,19 @@ def _histogram(name: str, description: str, histogram: Histogram) -> Metric:
 
 
 def _process_metrics(broker: Broker) -> Iterator[Metric]:
-    yield _gauge("ready", "1 if /readyz succeeds.", why_not_ready(broker) is None)
+    yield _gauge("ready", "1 if /readyz succeeds.", broker.why_not_ready() is None)
     yield _counter("repairs_total", "Repairs of this broker's damaged data.", broker.repairs)
     yield _counter("cpu_seconds_total", "Processor time of the broker's process.", time.process_time())
 
 
-def _replication_metrics(service: Service) -> Iterator[Metric]:
+def _replication_metrics(snapshot: MetricsSnapshot) -> Iterator[Metric]:
     def by_member(name: str, description: str) -> GaugeMetricFamily:
         return GaugeMetricFamily(_PREFIX + name, description, labels=["member"])
 
-    node = service.node
-    status = service.admin.status()
-    yield _gauge("leader", "1 if this broker leads its group.", node.leading)
+    status = snapshot.status
+    yield _gauge("leader", "1 if this broker leads its group.", snapshot.leading)
     yield _counter("elections_total", "Elections in the group's life: its Raft term.", status.term)
-    yield _counter("applied_entries_total", "Log entries of the group that are applied here.", node.log.applied.index)
+    yield _counter("applied_entries_total", "Log entries of the group that are applied here.", snapshot.applied_entries)
 
     lag = by_member("replication_lag_entries", "Log entries that a member is behind. Only the leader reports it.")
     up = by_member("member_up", "1 if this broker reaches the member.")
@@ -114,33 +108,28 @@ def _replication_metrics(service: Service) -> Iterator[Metric]:
     yield from (lag, up, skew)
 
 
-def _traffic_metrics(service: Service) -> Iterator[Metric]:
-    machine = service.machine
-    groups = machine.consumer_groups
-    yield _counter("stored_messages_total", "Messages stored, with delayed and half ones.", machine.stored_messages)
-    yield _counter("stored_bytes_total", "The size of those messages in the log.", machine.stored_bytes)
-    yield _counter("acknowledged_messages_total", "Messages that groups are done with.", groups.acknowledged_messages)
-    yield _counter("failed_messages_total", "Deliveries that failed.", groups.failed_messages)
-    yield _histogram("send_latency_seconds", "From a send request's arrival to its answer.", service.sends.latency)
-    yield _histogram("sync_latency_seconds", "The time to write and sync the log.", service.node.sync_time)
-    yield _histogram("timer_lateness_seconds", "How late each release's earliest message was.", service.timers.lateness)
+def _traffic_metrics(snapshot: MetricsSnapshot) -> Iterator[Metric]:
+    counters = snapshot.counters
+    yield _counter("stored_messages_total", "Messages stored, with delayed and half ones.", counters.stored_messages)
+    yield _counter("stored_bytes_total", "The size of those messages in the log.", counters.stored_bytes)
+    yield _counter("acknowledged_messages_total", "Messages that groups are done with.", counters.acknowledged_messages)
+    yield _counter("failed_messages_total", "Deliveries that failed.", counters.failed_messages)
+    yield _histogram("send_latency_seconds", "From a send request's arrival to its answer.", counters.send_latency)
+    yield _histogram("sync_latency_seconds", "The time to write and sync the log.", snapshot.sync_latency)
+    yield _histogram("timer_lateness_seconds", "How late each release's earliest message was.", counters.timer_lateness)
 
 
-def _disk_metrics(service: Service) -> Iterator[Metric]:
-    node = service.node
-    retention = service.retention
-    yield _gauge("log_bytes", "The size of the log.", retention.size_bytes)
-    yield _gauge("log_held", "1 if what is owed keeps the leader from cutting the log.", retention.hold is not None)
-    yield _gauge("disk_free_bytes", "Free space on the data's disk.", node.log.segments.disk.free_bytes())
-    yield _gauge("disk_min_free_bytes", "Below this, the disk counts as full.", node.health.min_free_bytes)
+def _disk_metrics(snapshot: MetricsSnapshot) -> Iterator[Metric]:
+    is_held = snapshot.status.held_by is not None
+    yield _gauge("log_bytes", "The size of the log.", snapshot.status.log_bytes)
+    yield _gauge("log_held", "1 if what is owed keeps the leader from cutting the log.", is_held)
+    yield _gauge("disk_free_bytes", "Free space on the data's disk.", snapshot.disk_free_bytes)
+    yield _gauge("disk_min_free_bytes", "Below this, the disk counts as full.", snapshot.disk_min_free_bytes)
 
 
-def _timer_metrics(service: Service) -> Iterator[Metric]:
-    lanes = service.machine.schedule.lanes()
-    now_ms = service.node.earliest_ms()
-    first_due_ms = min([now_ms, *(lane.next_due_ms for lane in lanes if lane.next_due_ms)])
-    yield _gauge("timers_waiting", "Delayed messages and retries that wait.", sum(lane.waiting for lane in lanes))
-    yield _gauge("timer_overdue_seconds", "How long the first of them has been due.", (now_ms - first_due_ms) / 1000)
+def _timer_metrics(snapshot: MetricsSnapshot) -> Iterator[Metric]:
+    yield _gauge("timers_waiting", "Delayed messages and retries that wait.", snapshot.timers_waiting)
+    yield _gauge("timer_overdue_seconds", "How long the first of them has been due.", snapshot.timer_overdue_ms / 1000)
 
 
 def _total_metrics(summary: Summary) -> Iterator[Metric]:

@@ -85,7 +85,7 @@ async def runtime_info(channel: ClientChannel, native: NativeClient, request: Re
 async def _last_stored_ms(native: NativeClient, topic: str, offsets: Sequence[int]) -> list[int]:
     """Given an offset for each queue, return when the message before it was stored, or 0."""
     places = tuple(QueueOffset(queue, max(offset - 1, 0)) for queue, offset in enumerate(offsets))
-    times_ms = await native.call(GetStoredTimes(topic, places))
+    times_ms = (await native.call(GetStoredTimes(topic, places))).rows
     return [time_ms if offset else 0 for offset, time_ms in zip(offsets, times_ms, strict=True)]
 
 

@@ -32,7 +32,7 @@ class OffsetBatch:
 class OffsetCommitter:
     """Sends one batch at a time for each group. Commits that come meanwhile join the next batch."""
 
-    def __init__(self, call: Callable[[SetOffsets], Awaitable[None]], nursery: trio.Nursery) -> None:
+    def __init__(self, call: Callable[[SetOffsets], Awaitable[object]], nursery: trio.Nursery) -> None:
         self._call = call
         self._nursery = nursery
         self._open: dict[_BatchKey, OffsetBatch] = {}  # those that are not sent yet

@@ -84,6 +84,6 @@ class GatewayDirectory:
         info = None
         with suppress(Error), trio.move_on_after(_ANSWER_WAIT_S):
             async with connect_to(link.address, self._cluster.credentials) as (connection, _):
-                info = await connection.ask(ShowGateway())
+                info = (await connection.ask(ShowGateway())).gateway
         expires_at = math.inf if info else trio.current_time() + _ASK_AGAIN_S
         self._cache[link.address] = _CachedInfo(links_connection, info, expires_at)

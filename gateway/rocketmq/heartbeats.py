@@ -50,7 +50,7 @@ class ConsumerRegistration:
         """Tell the leader of this member, and return the members' names once they differ from `known_members`."""
         subscriptions = tuple(TopicFilter(topic, spec.kind, spec.text) for topic, spec in self.filters.items())
         request = RocketMQHeartbeat(group, self.member_number, self.name, subscriptions, self.broadcast, known_members)
-        return await self.native.group.call(request, deadline=until)
+        return (await self.native.group.call(request, deadline=until)).rows
 
 
 def _filter_in(subscription: Document) -> FilterSpec:
@@ -147,7 +147,7 @@ async def unregister(checks: TransactionChecks, channel: ClientChannel, native: 
 
 async def list_members(channel: ClientChannel, native: NativeClient, request: Request) -> None:
     group = request.text("consumerGroup")
-    if not (names := await native.call(ListRocketMQMembers(group))):
+    if not (names := (await native.call(ListRocketMQMembers(group))).rows):
         channel.refuse(request, ResponseCode.CONSUMER_NOT_ONLINE, f"group {group!r} has no RocketMQ consumers now.")
     elif request.code == RequestCode.GET_CONSUMER_LIST_BY_GROUP:
         channel.respond_json(request, {"consumerIdList": names})
@@ -175,5 +175,5 @@ async def lock(channel: ClientChannel, native: NativeClient, request: Request) -
     for (topic, broker), wanted in queues.items():
         with suppress(NotFound):
             granted = await native.call(LockQueues(group, topic, name, tuple(wanted), is_locking))
-            held += [{"topic": topic, "brokerName": broker, "queueId": queue} for queue in granted]
+            held += [{"topic": topic, "brokerName": broker, "queueId": queue} for queue in granted.rows]
     channel.respond_json(request, {"lockOKMQSet": held})

@@ -56,7 +56,7 @@ async def queue_offset(channel: ClientChannel, native: NativeClient, request: Re
         offsets = ()
     offset = offsets[queue] if queue < len(offsets) else 0
     if request.code == RequestCode.GET_EARLIEST_MSG_STORETIME:
-        (stored_ms,) = await native.call(GetStoredTimes(topic, (QueueOffset(queue, offset),)))
+        (stored_ms,) = (await native.call(GetStoredTimes(topic, (QueueOffset(queue, offset),)))).rows
         channel.respond(request, {"timestamp": stored_ms or -1})
     else:
         channel.respond(request, {"offset": offset})

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from mqcluster.client.message import Message, position_of
-from mqcluster.cluster.state.subscriptions import DEFAULT_MAX_RETRIES
 from mqcluster.gateway.rocketmq.channel import ClientChannel
 from mqcluster.gateway.rocketmq.frames import Request, to_number
 from mqcluster.gateway.rocketmq.message_ext import IN_DEAD_LETTERS, IN_RETRIES, stamp_of
@@ -20,6 +19,7 @@ from mqcluster.protocol.groups import EVERYTHING, FilterSpec
 from mqcluster.protocol.limits import MAX_QUEUES
 from mqcluster.protocol.requests.rocketmq import FailedMessage, FindOffset, SendBack
 from mqcluster.protocol.rocketmq_groups import RETRY_PREFIX, ROCKETMQ_PROPERTY, retry_topic, split_properties
+from mqcluster.scheduler.state.format_constants import DEFAULT_MAX_RETRIES
 
 # Unless the consumer chooses, the first retry waits for this delay level, and each later one for the next.
 _FIRST_LEVEL = 3
@@ -67,15 +67,17 @@ async def _find(native: NativeClient, request: Request, group: str) -> Message |
     if position & (IN_RETRIES | IN_DEAD_LETTERS):
         place = GroupQueue(group, retry_topic(group) if position & IN_RETRIES else topic, 0)
         return await _read(native, place, position & ~(IN_RETRIES | IN_DEAD_LETTERS))
-    found = None
+    topic_was_deleted = False
     with suppress(Refused):  # a client may not name the topic, or not in full
-        if found := await native.call(FindOffset(topic, position)):
-            queue, offset = found
+        found = await native.call(FindOffset(topic, position))
+        topic_was_deleted = found.topic_was_deleted
+        if found.place is not None:
+            queue, offset = found.place
             return await _read(native, GroupQueue(group, topic, queue), offset)
     try:
         return await message_at(native, position)
     except NotFound:
-        if found == ():  # a topic of that name has been deleted since
+        if topic_was_deleted:
             return None
         raise
 

@@ -116,8 +116,8 @@ class Gateway:
         connection = channel.connection
         while True:
             # Before each request: one read can bring a thousand small bodies that each expand to the limit.
-            if self._broker is not None and self._broker.service is not None:
-                await self._broker.service.node.yield_to_heartbeats()
+            if self._broker is not None:
+                await self._broker.yield_to_heartbeats()
             if not request.flags & RESPONSE:
                 try:
                     await self._dispatch(channel, request)

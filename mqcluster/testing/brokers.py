@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import partial
@@ -18,8 +18,6 @@ from mqcluster.cluster.wiring import Service
 from mqcluster.embedding.blocking import EmbeddedBroker, embed
 from mqcluster.protocol.errors import Unavailable
 from mqcluster.protocol.net.address import free_addresses
-from mqcluster.protocol.requests.members import Acknowledge, AcknowledgeReply
-from mqcluster.protocol.schema import from_plain, tag_of, to_plain
 from mqcluster.protocol.util.times import Duration, parse_duration_ms, to_seconds
 
 _POLL_S = 0.001
@@ -143,7 +141,7 @@ class Brokers:
 
     async def _has_released_all_due(self, broker: EmbeddedBroker) -> bool:
         service = self._set_clock(broker)
-        return service is not None and service.node.leading and _next_due_ms(service) > service.node.earliest_ms()
+        return service is not None and service.node.leading and _next_due_ms(service) > service.node.time.earliest_ms()
 
     async def _drive_clock(self, broker: EmbeddedBroker) -> None:
         """Keep a broker's clock where the test has put it, and move it on while delays are being skipped."""
@@ -152,26 +150,17 @@ class Brokers:
             if (service := self._set_clock(broker)) is not None:
                 if service is not known:
                     known = service
-                    acknowledge = service.leader_requests[tag_of(Acknowledge)]
-                    service.leader_requests[tag_of(Acknowledge)] = partial(
-                        self._record_retry_delays, service, acknowledge
-                    )
+                    service.retry_watchers.append(partial(self._note_retry_in_place, service))
                 if self._skipping and service.node.leading:
                     self._skip_to_next_due(service)
             await trio.sleep(_POLL_S if self._skipping else 5 * _POLL_S)
 
-    async def _record_retry_delays(
-        self, service: Service, acknowledge: Callable[..., Awaitable[Any]], *arguments: Any
-    ) -> Any:
-        """An ordered consumer waits out a retry itself, for as long as this reply says."""
-        reply = await acknowledge(*arguments)
-        delay_ms = max(from_plain(to_plain(reply), AcknowledgeReply).failure_results, default=0)
-        if delay_ms > 0:
-            self._in_place_due_ms = max(self._in_place_due_ms, service.node.latest_ms() + delay_ms)
-        return reply
+    def _note_retry_in_place(self, service: Service, delay_ms: int) -> None:
+        """An ordered consumer waits out a retry itself, so the schedule does not know of it."""
+        self._in_place_due_ms = max(self._in_place_due_ms, service.node.time.latest_ms() + delay_ms)
 
     def _skip_to_next_due(self, service: Service) -> None:
-        now_ms = service.node.earliest_ms()
+        now_ms = service.node.time.earliest_ms()
         due_ms = _next_due_ms(service)
         if self._in_place_due_ms > now_ms:
             due_ms = min(due_ms, self._in_place_due_ms)
@@ -184,5 +173,5 @@ def _service_of(broker: EmbeddedBroker) -> Service | None:
 
 
 def _next_due_ms(service: Service) -> float:
-    first = next(service.machine.schedule.runs_by_due(), None)
+    first = next(service.machine.schedule.batches_by_due(), None)
     return math.inf if first is None else first.head_due_ms

@@ -138,11 +138,6 @@ class Connection:
         result, _ = await self.reply()
         return request.read_reply(result)
 
-    async def call(self, op: int, *args: Any) -> tuple[Any, memoryview]:
-        """The untyped form of `ask`."""
-        self.send((1, op, *args))
-        return await self.reply()
-
     async def reply(self) -> tuple[Any, memoryview]:
         """Wait for the next reply. Return its result, unchecked, and its blob, or raise its error."""
         head, blob = await self.receive()

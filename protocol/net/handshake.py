@@ -6,7 +6,7 @@
     server:  proof, its introduction and feature level (or only its own address, if another was dialled)
 
 With credentials, all of it travels inside TLS, after the caller has checked the server's certificate.
-The proofs cover the dialled address, so another account's process cannot relay a handshake
+The proofs cover the feature levels and the dialled address, so another account's process cannot relay a handshake
 from a port of its own to a real broker. Until the server's proof, nothing that it says is believed.
 """
 
@@ -30,7 +30,7 @@ from mqcluster.protocol.net.connection import Connection, open_connection
 from mqcluster.protocol.net.frames import MAX_FRAME_BYTES
 from mqcluster.protocol.net.heartbeats import close_when_silent
 from mqcluster.protocol.net.tls import TlsConnection
-from mqcluster.protocol.schema import Struct, from_plain, to_plain
+from mqcluster.protocol.schema import Struct, UInt63, from_plain, to_plain
 from mqcluster.protocol.util.tasks import background
 
 HANDSHAKE_TIMEOUT_S = 5.0
@@ -88,18 +88,16 @@ class CallerProof(Struct):
     by_peer: bool
     group_id: str
     member_id: str
+    level: UInt63  # its feature level
 
 
 class ServerProof(Struct):
     """The server's last frame."""
 
     proof: bytes
-    # An `Introduction`, which is read only once the proof is checked. A redirect has only the server's own address.
-    introduction: tuple[Any, ...]
-
-    def redirect(self) -> tuple[str, ...]:
-        """Return the address to dial instead, if there is one, as the proof covers it."""
-        return from_plain(self.introduction, tuple[str]) if len(self.introduction) == 1 else ()
+    level: UInt63  # its feature level
+    redirect: str | None  # the server's own address, if another was dialled
+    introduction: Introduction | None  # None with a redirect
 
 
 _Frame = TypeVar("_Frame", bound=Struct)
@@ -134,14 +132,8 @@ def _send(connection: Connection, frame: Struct) -> None:
     connection.send(tuple(to_plain(frame)))
 
 
-def _send_last(connection: Connection, frame: Struct) -> None:
-    """Each side's last frame has its feature level as the blob."""
-    connection.send(tuple(to_plain(frame)), bytes([feature_levels.FEATURE_LEVEL]))
-
-
 async def _receive(connection: Connection) -> tuple[Any, ...]:
-    head, blob = await connection.receive()
-    connection.feature_level = blob[0] if blob else 0
+    head, _ = await connection.receive()
     return head
 
 
@@ -177,23 +169,26 @@ async def connect_to(
     host = split_address(address)[0]
     async with open_connection(TlsConnection(sock, login.tls, host) if login.tls else Connection(sock)) as connection:
         with trio.move_on_at(deadline) as greeting:
+            level = feature_levels.FEATURE_LEVEL
             hello = Hello(secrets.token_bytes(_NONCE_BYTES), address)
             _send(connection, hello)
             challenge = await _receive_from_server(connection, Challenge)
-            transcript = (hello.nonce, challenge.nonce, address, *login.claim, *caller)
+            transcript = (hello.nonce, challenge.nonce, address, *login.claim, *caller, level)
             proofs = tuple(_proof(key, "caller", *transcript) for key in login.secrets)
-            _send_last(connection, CallerProof(proofs, *login.claim, *caller))
+            _send(connection, CallerProof(proofs, *login.claim, *caller, level))
             answer = await _receive_from_server(connection, ServerProof)
         if greeting.cancelled_caught:
             raise silent
-        elsewhere = answer.redirect()
-        if _secret_behind([answer.proof], login.secrets, "server", *transcript, *elsewhere) is None:
+        server_transcript = (*transcript, answer.level, answer.redirect)
+        if _secret_behind([answer.proof], login.secrets, "server", *server_transcript) is None:
             raise AccessDenied(f"{address} does not hold the secret in {credentials.source}. Check the address.")
-        if elsewhere:
-            raise Redirect(*elsewhere)
+        if answer.redirect is not None:
+            raise Redirect(answer.redirect)
+        if (introduction := answer.introduction) is None:
+            raise ProtocolError(f"{address} neither introduced itself nor named another address")
+        connection.feature_level = answer.level
         connection.decoder.limit_bytes = MAX_FRAME_BYTES
         connection.takes_heartbeats = True
-        introduction = from_plain(answer.introduction, Introduction)
         async with background() as nursery:
             if caller == CLIENT:  # Raft links are watched more closely, by their owner
                 nursery.start_soon(close_when_silent, connection)
@@ -215,17 +210,20 @@ async def admit_caller(
         offered = from_plain(await _receive(connection), CallerProof)
         claim = Claim(offered.user, offered.by_peer)
         caller = Caller(offered.group_id, offered.member_id)
-        transcript = (hello.nonce, challenge.nonce, address, *claim, *caller)
+        transcript = (hello.nonce, challenge.nonce, address, *claim, *caller, offered.level)
         if (secret := _secret_behind(offered.proofs, secrets_of(claim), "caller", *transcript)) is None:
             raise _denied(connection, claim)
         if claim.user and caller != CLIENT:
             raise AccessDenied(f"{claim.user!r} is a user, not a broker. Give brokers the servers' folder.")
         introduction = introduce()
-        if address not in own_addresses:
-            elsewhere = (introduction.address,)
-            _send(connection, ServerProof(_proof(secret, "server", *transcript, *elsewhere), elsewhere))
-            raise Redirect(*elsewhere)
-        _send_last(connection, ServerProof(_proof(secret, "server", *transcript), introduction))
+        level = feature_levels.FEATURE_LEVEL
+        redirect = None if address in own_addresses else introduction.address
+        proof = _proof(secret, "server", *transcript, level, redirect)
+        if redirect is not None:
+            _send(connection, ServerProof(proof, level, redirect, introduction=None))
+            raise Redirect(redirect)
+        _send(connection, ServerProof(proof, level, redirect=None, introduction=introduction))
+        connection.feature_level = offered.level
         connection.decoder.limit_bytes = MAX_FRAME_BYTES
         connection.dialled_address = address
         return caller, Proven(claim, secret)

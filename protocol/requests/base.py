@@ -15,6 +15,7 @@ from mqcluster.protocol.errors import Refused
 from mqcluster.protocol.schema import Struct, from_plain
 
 ReplyT = TypeVar("ReplyT")
+Row = TypeVar("Row")
 
 # As the name of a topic, it is matched only by the pattern for all topics.
 EVERY_TOPIC: Final = "*"
@@ -31,6 +32,16 @@ class Right(enum.StrEnum):
     PEERS = "peers"  # only brokers have it
 
 
+class Done(Struct):
+    """The reply to a request that has nothing more to say. Like every reply, it can gain a field."""
+
+
+class Rows(Struct, Generic[Row]):
+    """A reply that is a list, or one page of a listing."""
+
+    rows: tuple[Row, ...]
+
+
 class Request(Struct, Generic[ReplyT]):
     """The base of every request. Its type argument is the type of the reply."""
 
@@ -44,6 +55,10 @@ class Request(Struct, Generic[ReplyT]):
         The broker adds those that only its state can tell, such as the topics of a consumer group.
         """
         return ()
+
+    def named_group(self) -> str | None:
+        """Return the consumer group on all of whose topics the user needs the right, if there is one."""
+        return None
 
     def is_write(self) -> bool:
         return self.writes

@@ -3,7 +3,8 @@
 from collections.abc import Collection
 
 from mqcluster.protocol.reports import GroupStatus, LaneStatus, ScrubReport
-from mqcluster.protocol.requests.base import EVERY_TOPIC, OperatorRequest, ReplyT, Request, Right
+from mqcluster.protocol.requests.base import EVERY_TOPIC, Done, OperatorRequest, ReplyT, Request, Right, Rows
+from mqcluster.protocol.schema import Struct
 from mqcluster.protocol.summary import Summary
 
 
@@ -22,7 +23,7 @@ class ShowStatus(Request[GroupStatus], tag=10):
     right = Right.LOGIN
 
 
-class TransferLeadership(BrokerAdminRequest[None], tag=11):
+class TransferLeadership(BrokerAdminRequest[Done], tag=11):
     """Make another broker the leader."""
 
     writes = True
@@ -30,7 +31,7 @@ class TransferLeadership(BrokerAdminRequest[None], tag=11):
     address: str
 
 
-class RemoveBroker(BrokerAdminRequest[None], tag=12):
+class RemoveBroker(BrokerAdminRequest[Done], tag=12):
     """Take a broker out of its group."""
 
     writes = True
@@ -42,11 +43,11 @@ class Scrub(BrokerAdminRequest[ScrubReport], tag=13):
     """Have one broker check all its data, and repair what is damaged."""
 
 
-class ShowSchedule(BrokerAdminRequest[tuple[LaneStatus, ...]], tag=21):
+class ShowSchedule(BrokerAdminRequest[Rows[LaneStatus]], tag=21):
     """Ask how many delayed messages wait in each lane."""
 
 
-class SetDelayLevels(OperatorRequest[None], tag=22):
+class SetDelayLevels(OperatorRequest[Done], tag=22):
     """Replace the list of delay levels."""
 
     levels_ms: tuple[int, ...]
@@ -64,8 +65,14 @@ class Summarise(Request[Summary], tag=85):
     name_contains: str
 
 
-class MakeDashboardLink(Request[str | None], tag=86):
-    """Ask for a link that opens the dashboard with the user's own rights. None means that the broker serves none."""
+class DashboardLink(Struct):
+    """A link that opens the dashboard."""
+
+    url: str | None  # None if the broker serves none
+
+
+class MakeDashboardLink(Request[DashboardLink], tag=86):
+    """Ask for a link that opens the dashboard with the user's own rights."""
 
     right = Right.LOGIN
 

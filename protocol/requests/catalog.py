@@ -55,11 +55,16 @@ def _requests_by_tag() -> dict[int, type[Request[Any]]]:
 REQUESTS = _requests_by_tag()
 
 
-def parse_request(head: Sequence[Any]) -> tuple[int, Request[Any]]:
-    """Return the id and the request that a frame's head holds."""
-    match head:
-        case [int(request_id), int(tag), *_] if 0 <= request_id < 2**63:
-            if tag not in REQUESTS:
-                raise ProtocolError(f"request {tag} is unknown to this server. Upgrade it.")
-            return request_id, from_plain(head[1:], REQUESTS[tag])
-    raise ProtocolError(f"a request must start with its id and its tag, but got {head[:2]!r:.80}")
+def read_request_id(head: Sequence[Any]) -> int:
+    """Return the id that a frame's head starts with. Without one, not even an error can be sent in reply."""
+    if len(head) < 2 or type(head[0]) is not int or not 0 <= head[0] < 2**63:
+        raise ProtocolError(f"a request must start with its id and its tag, but got {head[:2]!r:.80}")
+    return head[0]
+
+
+def read_request(head: Sequence[Any]) -> Request[Any]:
+    """Return the request that follows the id."""
+    tag = head[1]
+    if type(tag) is not int or tag not in REQUESTS:
+        raise ProtocolError(f"request {tag!r:.40} is unknown to this server. Upgrade it.")
+    return from_plain(head[1:], REQUESTS[tag])

@@ -6,11 +6,11 @@ from typing import NamedTuple
 from mqcluster.protocol.fields import LogAddress, SubscriptionId, TimeMs
 from mqcluster.protocol.groups import FilterSpec
 from mqcluster.protocol.reports import ConsumerGroupInfo
-from mqcluster.protocol.requests.base import OperatorRequest, Request, Right
+from mqcluster.protocol.requests.base import Done, OperatorRequest, ReplyT, Request, Right, Rows
 from mqcluster.protocol.schema import Struct, UInt63
 
 
-class ListGroups(Request[tuple[str, ...]], tag=33):
+class ListGroups(Request[Rows[str]], tag=33):
     """Ask for a page of the consumer groups' names, in order. An empty page is the last."""
 
     right = Right.ANY
@@ -26,10 +26,18 @@ class ShowGroup(Request[ConsumerGroupInfo], tag=34):
     group: str
 
 
-class UpdateGroup(OperatorRequest[None], tag=35):
-    """Change a consumer group's retry settings, or its filter on one topic. None leaves a setting as it is."""
+class GroupChange(OperatorRequest[ReplyT]):
+    """An operator's change to a whole consumer group, which needs the admin right on each of its topics."""
 
     group: str
+
+    def named_group(self) -> str:
+        return self.group
+
+
+class UpdateGroup(GroupChange[Done], tag=35):
+    """Change a consumer group's retry settings, or its filter on one topic. None leaves a setting as it is."""
+
     max_retries: UInt63 | None
     retry_delays_ms: tuple[int, ...] | None
     topic: str | None
@@ -40,7 +48,7 @@ class UpdateGroup(OperatorRequest[None], tag=35):
         return () if self.topic is None else (self.topic,)
 
 
-class ResetGroup(OperatorRequest[None], tag=36):
+class ResetGroup(OperatorRequest[Done], tag=36):
     """Move a consumer group's offsets in one topic to a time."""
 
     group: str
@@ -52,10 +60,9 @@ class ResetGroup(OperatorRequest[None], tag=36):
         return (self.topic,)
 
 
-class DeleteGroup(OperatorRequest[None], tag=37):
+class DeleteGroup(GroupChange[Done], tag=37):
     """Delete a consumer group that has no live members."""
 
-    group: str
     token: str = ""
 
 
@@ -79,8 +86,8 @@ class DeadLetterPage(Struct):
     letters: tuple[DeadLetterHeader, ...]
 
 
-class ListDeadLetters(Request[DeadLetterPage | None], tag=38):
-    """Ask for a page of a group's dead letters, from a subscription and a message on. None means no more."""
+class ListDeadLetters(Request[DeadLetterPage], tag=38):
+    """Ask for a page of a group's dead letters, from a subscription and a message on. An empty page is the last."""
 
     right = Right.CONSUME
 
@@ -88,18 +95,25 @@ class ListDeadLetters(Request[DeadLetterPage | None], tag=38):
     from_subscription_id: SubscriptionId
     from_message_id: LogAddress
 
+    def named_group(self) -> str:
+        return self.group
 
-class RedriveDeadLetters(OperatorRequest[int], tag=39):
-    """Deliver one dead letter of a group again, or all of them. The reply is how many."""
 
-    group: str
+class DeadLetterCount(Struct):
+    """How many dead letters a request acted on."""
+
+    letters: int
+
+
+class RedriveDeadLetters(GroupChange[DeadLetterCount], tag=39):
+    """Deliver one dead letter of a group again, or all of them."""
+
     message_id: str | None
     token: str = ""
 
 
-class PurgeDeadLetters(OperatorRequest[int], tag=40):
-    """Delete one dead letter of a group, or all of them. The reply is how many."""
+class PurgeDeadLetters(GroupChange[DeadLetterCount], tag=40):
+    """Delete one dead letter of a group, or all of them."""
 
-    group: str
     message_id: str | None
     token: str = ""

@@ -1,20 +1,32 @@
 """The requests of a consumer group's members: heartbeats, polls and acknowledgements."""
 
 from collections.abc import Collection
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
 from mqcluster.protocol.fields import Attempt, Epoch, Offset, QueueNumber, StreamNumber, SubscriptionId, WaitSeconds
 from mqcluster.protocol.groups import MAX_FAILURES_PER_REQUEST, Assignment, Failure, JoinInfo
 from mqcluster.protocol.limits import MAX_QUEUES
-from mqcluster.protocol.requests.base import Request, Right
+from mqcluster.protocol.requests.base import Done, Request, Right
 from mqcluster.protocol.requests.fetch import DeliveredBatch, StreamOffset
 from mqcluster.protocol.schema import Struct, UInt63
 
-# What a member was last told: `HeartbeatReply.summary()`, or `NOTHING_KNOWN`. It is only ever compared.
-KnownAssignments = tuple[Any, ...]
-NOTHING_KNOWN: KnownAssignments = ()
+
+class KnownQueue(NamedTuple):
+    """A queue that a member knows that it owns."""
+
+    queue: int
+    epoch: int
+    revoked: bool
+
+
+class KnownAssignments(Struct):
+    """What a member was last told. The leader only compares it with what it would say now."""
+
+    subscription_id: SubscriptionId
+    balanced: bool
+    queues: tuple[KnownQueue, ...]
 
 
 class HeartbeatReply(Struct):
@@ -26,24 +38,35 @@ class HeartbeatReply(Struct):
 
     def summary(self) -> KnownAssignments:
         """Return the part whose change the member must hear of at once."""
-        queues = tuple((each.queue, each.epoch, each.revoked) for each in self.assignments)
-        return self.subscription_id, self.balanced, queues
+        queues = tuple(KnownQueue(each.queue, each.epoch, each.revoked) for each in self.assignments)
+        return KnownAssignments(self.subscription_id, self.balanced, queues)
 
 
-class Heartbeat(Request[HeartbeatReply | None], tag=30):
-    """Join a consumer group, stay in it or leave it. The reply waits until it differs from `known`.
-
-    A member in the state `BLOCKED` only renews its lease, and its reply is None.
-    """
+class Heartbeat(Request[HeartbeatReply], tag=30):
+    """Join a consumer group, stay in it or leave it. The reply waits until it differs from `known`."""
 
     right = Right.CONSUME
 
     member: JoinInfo
-    known: KnownAssignments
+    known: KnownAssignments | None  # None asks for a reply at once
     wait_s: float
 
     def named_topics(self) -> Collection[str]:
         return (self.member.topic,)
+
+
+class RenewLease(Request[Done], tag=29):
+    """Keep a member's queues while a handler blocks its thread. Another thread sends it, over its own connection."""
+
+    right = Right.CONSUME
+
+    group: str
+    topic: str
+    broadcast: str
+    member_id: str
+
+    def named_topics(self) -> Collection[str]:
+        return (self.topic,)
 
 
 class StreamCursor(NamedTuple):

@@ -1,14 +1,21 @@
 """The requests by which brokers register with a name server, and clients list what it knows."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from mqcluster.protocol.registry import Registration
-from mqcluster.protocol.requests.base import Request, Right
+from mqcluster.protocol.registry import ClientId, Registration
+from mqcluster.protocol.requests.base import Done, Request, Right, Rows
 from mqcluster.protocol.requests.brokers import BrokerAdminRequest
+from mqcluster.protocol.schema import Struct
 
 
-class RegisterBroker(Request[bool], tag=110):
-    """Say that a broker is alive. The reply is whether the name server still has the rows that this broker sent."""
+class Registered(Struct):
+    """A name server's answer to a registration."""
+
+    has_rows: bool  # it still has the topics and the clients that this broker sent
+
+
+class RegisterBroker(Request[Registered], tag=110):
+    """Say that a broker is alive."""
 
     right = Right.PEERS
 
@@ -22,54 +29,67 @@ class QueueCounts(NamedTuple):
     read_queues: int
 
 
-class RowUpdate(NamedTuple):
-    """A change to one row of a name server's table."""
+class TopicQueues(NamedTuple):
+    """A topic, and its queues in the broker group that registers it."""
 
-    key: str
-    value: QueueCounts | bool | None  # counts for a topic, True for a client, and None to delete the row
+    topic: str
+    queues: QueueCounts
 
 
-class RegisterRows(Request[None], tag=111):
-    """Update one of the tables that a leader keeps at each name server."""
+class RegisterTopics(Request[Done], tag=111):
+    """Update the list of its group's topics that a leader keeps at each name server."""
 
     right = Right.PEERS
 
-    table: Literal[0, 1]  # `TOPICS` or `CLIENTS`, of `protocol/registry.py`
-    replace: bool  # empty the table first
-    rows: tuple[RowUpdate, ...]
+    replace: bool  # empty the list first
+    changed: tuple[TopicQueues, ...]
+    removed: tuple[str, ...]
+
+
+class RegisterClients(Request[Done], tag=113):
+    """Update the list of its clients that a leader keeps at each name server."""
+
+    right = Right.PEERS
+
+    replace: bool  # empty the list first
+    added: tuple[ClientId, ...]
+    removed: tuple[ClientId, ...]
 
 
 class RouteRow(NamedTuple):
     """A topic in one broker group."""
 
-    key: str  # the topic and the broker group, with a space between
+    topic: str
     broker_group: str
     leader: str | None
     queues: QueueCounts
 
     @property
-    def topic(self) -> str:
-        return self.key.partition(" ")[0]
+    def key(self) -> tuple[str, str]:
+        return self.topic, self.broker_group
 
 
-class ListRoutes(Request[tuple[RouteRow, ...]], tag=112):
+class ListRoutes(Request[Rows[RouteRow]], tag=112):
     """Ask a name server for a page of its topics, in order of key. An empty page is the last."""
 
     right = Right.ANY
 
-    after: str
+    after: RouteRow | None  # the last row of the previous page
 
 
 class ClientRow(NamedTuple):
     """A client that is connected to one broker group."""
 
-    key: str  # a `client_key` and the broker group, with a space between
+    client: ClientId
     broker_group: str
     leader: str | None
-    connected: bool  # always true
+
+    @property
+    def key(self) -> tuple[ClientId, str]:
+        return self.client, self.broker_group
 
 
-class ListClients(BrokerAdminRequest[tuple[ClientRow, ...]], tag=19):
+class ListClients(BrokerAdminRequest[Rows[ClientRow]], tag=19):
     """Ask a name server or a leader for a page of its clients, in order of key. An empty page is the last."""
 
-    after: str
+    after: ClientRow | None  # the last row of the previous page

@@ -1,23 +1,64 @@
 """The requests that send messages, and that cancel a delayed one."""
 
 from collections.abc import Collection
-from typing import Any
 
+from msgspec.structs import astuple
+
+from mqcluster.protocol import delays
 from mqcluster.protocol.batch import Outcome
 from mqcluster.protocol.errors import Error, PackedError, unpack_error
-from mqcluster.protocol.requests.base import Request, Right
+from mqcluster.protocol.requests.base import Done, Request, Right, Rows
 from mqcluster.protocol.schema import Struct, UInt32, UInt63
 
-# A kind and a value, whose type depends on the kind. `protocol/delays.py` lists them.
-DelayRule = tuple[UInt63, Any]
-# An `Outcome`, or an error. Read it with `read_outcome`.
-PackedOutcome = tuple[Any, ...]
 
-_ERROR_FIELDS = len(PackedError._fields)
-_OUTCOME_FIELDS = len(Outcome._fields)
+class ProducerOpened(Struct):
+    """The id of a new producer."""
+
+    producer_id: UInt63
 
 
-class OpenProducer(Request[int], tag=2):
+class DelayLevel(Struct, tag=delays.LEVEL):
+    """Deliver after the delay of a level."""
+
+    level: UInt63
+
+    def kind_and_value(self) -> tuple[int, int | None]:
+        return delays.LEVEL, self.level
+
+
+class DelayBy(Struct, tag=delays.AFTER):
+    """Deliver after a delay."""
+
+    delay_ms: UInt63 | None  # None: each message has its own, in the `dues` column
+
+    def kind_and_value(self) -> tuple[int, int | None]:
+        return delays.AFTER, self.delay_ms
+
+
+class DeliverAt(Struct, tag=delays.AT):
+    """Deliver at a time."""
+
+    time_ms: UInt63 | None  # None: each message has its own, in the `dues` column
+
+    def kind_and_value(self) -> tuple[int, int | None]:
+        return delays.AT, self.time_ms
+
+
+Delay = DelayLevel | DelayBy | DeliverAt
+
+
+class Half(Struct, tag=delays.HALF):
+    """Deliver each message once its transaction commits."""
+
+    producer_group: str
+    delay: Delay | None  # it counts from the commit
+    immunity_ms: UInt63 = 0  # the producer is not to be checked sooner than this after the send
+
+
+DeliveryRule = Delay | Half
+
+
+class OpenProducer(Request[ProducerOpened], tag=2):
     """Ask for a producer id, under which sends are numbered so that a repeat is stored once."""
 
     right = Right.PRODUCE
@@ -33,10 +74,37 @@ class BatchHeader(Struct):
     size_bytes: UInt63
     crc: UInt32
     dedup_key: str | None
-    rule: DelayRule | None
+    rule: DeliveryRule | None  # None: deliver at once
 
 
-class Send(Request[tuple[PackedOutcome, ...]], tag=3):
+class BatchStored(Struct, tag=0):
+    """A batch that is stored. `Outcome` has the same fields, and explains them."""
+
+    first_id: int
+    messages: int
+    queue: int
+    offset: int | None
+    received_ms: int | None
+    first_due_ms: int | None
+    duplicate: bool
+
+    def outcome(self) -> Outcome:
+        return Outcome._make(astuple(self))
+
+
+class BatchRefused(Struct, tag=1):
+    """A batch that is not stored, and why."""
+
+    error: PackedError
+
+    def outcome(self) -> Error:
+        return unpack_error(self.error)
+
+
+SendOutcomes = Rows[BatchStored | BatchRefused]
+
+
+class Send(Request[SendOutcomes], tag=3):
     """Store batches of messages. The reply says what became of each batch."""
 
     right = Right.PRODUCE
@@ -52,14 +120,7 @@ class Send(Request[tuple[PackedOutcome, ...]], tag=3):
         return {batch.topic for batch in self.batches}
 
 
-def read_outcome(packed: PackedOutcome) -> Outcome | Error:
-    """Return what became of one batch. On the wire, only its length tells an error from an outcome."""
-    if len(packed) == _ERROR_FIELDS:
-        return unpack_error(packed)
-    return Outcome._make(packed[:_OUTCOME_FIELDS])
-
-
-class CancelMessage(Request[None], tag=20):
+class CancelMessage(Request[Done], tag=20):
     """Cancel a delayed message that is not due yet."""
 
     right = Right.PRODUCE

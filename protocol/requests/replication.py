@@ -1,7 +1,7 @@
 """The requests by which a broker joins its group, and by which brokers and backups copy a group's data."""
 
 from mqcluster.protocol.fields import LogAddress
-from mqcluster.protocol.requests.base import Request, Right
+from mqcluster.protocol.requests.base import Done, Request, Right
 from mqcluster.protocol.requests.brokers import BrokerAdminRequest
 from mqcluster.protocol.schema import Struct, UInt32
 
@@ -13,7 +13,7 @@ class PartHeader(Struct):
     crc: UInt32
 
 
-class AddBroker(Request[None], tag=100):
+class AddBroker(Request[Done], tag=100):
     """Ask the leader to take the calling broker into the group."""
 
     right = Right.PEERS

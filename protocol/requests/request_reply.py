@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from mqcluster.protocol.fields import ErrorText
-from mqcluster.protocol.requests.base import Request, Right
+from mqcluster.protocol.requests.base import Done, Request, Right
 from mqcluster.protocol.schema import Struct, UInt63
 
 
@@ -32,7 +32,7 @@ class AwaitReplies(Request[ReplyPage], tag=60):
     wait: bool
 
 
-class SendReply(Request[None], tag=61):
+class SendReply(Request[Done], tag=61):
     """Put a reply, which is the request's blob, in a caller's mailbox."""
 
     right = Right.CONSUME

@@ -8,14 +8,20 @@ from msgspec import Meta
 from mqcluster.protocol.fields import LogAddress, Offset, WaitSeconds
 from mqcluster.protocol.groups import FilterSpec
 from mqcluster.protocol.limits import MAX_QUEUES
-from mqcluster.protocol.requests.base import ReplyT, Request, Right
+from mqcluster.protocol.requests.base import Done, ReplyT, Request, Right, Rows
 from mqcluster.protocol.requests.fetch import DeliveredBatch, QueueOffset
 from mqcluster.protocol.rocketmq_groups import GatewayInfo, retry_topic
 from mqcluster.protocol.schema import Struct, UInt63
 
 
-class ShowGateway(Request[GatewayInfo | None], tag=120):
-    """Ask where this broker takes RocketMQ's protocol. None means that it does not."""
+class GatewayReply(Struct):
+    """Where a broker takes RocketMQ's protocol."""
+
+    gateway: GatewayInfo | None  # None if it does not
+
+
+class ShowGateway(Request[GatewayReply], tag=120):
+    """Ask where this broker takes RocketMQ's protocol."""
 
     right = Right.LOGIN
 
@@ -28,7 +34,7 @@ class TopicFilter(NamedTuple):
     filter_text: str
 
 
-class RocketMQHeartbeat(Request[tuple[str, ...]], tag=121):
+class RocketMQHeartbeat(Request[Rows[str]], tag=121):
     """Join a group, or stay in it. The reply is the members' names, once they differ from `known_members`."""
 
     right = Right.CONSUME
@@ -45,8 +51,11 @@ class RocketMQHeartbeat(Request[tuple[str, ...]], tag=121):
         topics = [subscription.topic for subscription in self.subscriptions]
         return [topic for topic in topics if topic != retry_topic(self.group)] or topics
 
+    def named_group(self) -> str:
+        return self.group
 
-class LeaveRocketMQGroup(Request[None], tag=122):
+
+class LeaveRocketMQGroup(Request[Done], tag=122):
     """End a membership that came over the same connection."""
 
     right = Right.CONSUME
@@ -55,12 +64,15 @@ class LeaveRocketMQGroup(Request[None], tag=122):
     member_number: UInt63
 
 
-class ListRocketMQMembers(Request[tuple[str, ...]], tag=123):
+class ListRocketMQMembers(Request[Rows[str]], tag=123):
     """Ask for the names of a group's members."""
 
     right = Right.CONSUME
 
     group: str
+
+    def named_group(self) -> str:
+        return self.group
 
 
 class GroupTopicRequest(Request[ReplyT]):
@@ -76,7 +88,7 @@ class GroupTopicRequest(Request[ReplyT]):
         return () if self.topic == retry_topic(self.group) else (self.topic,)
 
 
-class LockQueues(GroupTopicRequest[tuple[int, ...]], tag=124):
+class LockQueues(GroupTopicRequest[Rows[int]], tag=124):
     """Take or renew locks on queues, or give them back. The reply is those of the queues that the member then holds."""
 
     writes = True
@@ -125,7 +137,7 @@ class CommittedOffset(NamedTuple):
     offset: Offset
 
 
-class SetOffsets(GroupTopicRequest[None], tag=127):
+class SetOffsets(GroupTopicRequest[Done], tag=127):
     """Commit a group's offsets."""
 
     writes = True
@@ -143,7 +155,7 @@ class FailedMessage(NamedTuple):
     attempt: UInt63
 
 
-class SendBack(GroupTopicRequest[None], tag=128):
+class SendBack(GroupTopicRequest[Done], tag=128):
     """Retry a message, which is the request's blob. At level 0, or past the last retry, it becomes a dead letter."""
 
     writes = True
@@ -155,7 +167,7 @@ class SendBack(GroupTopicRequest[None], tag=128):
     token: str  # the gateway's own, by which the broker knows a repeat
 
 
-class GetStoredTimes(Request[tuple[int, ...]], tag=129):
+class GetStoredTimes(Request[Rows[int]], tag=129):
     """Ask when the message at each place was stored, in ms. The time is 0 where there is none."""
 
     right = Right.ANY
@@ -167,11 +179,15 @@ class GetStoredTimes(Request[tuple[int, ...]], tag=129):
         return (self.topic,)
 
 
-class FindOffset(Request[tuple[int, ...] | None], tag=130):
-    """Ask for the queue and offset of a message that went straight into its queue.
+class FoundOffset(Struct):
+    """Where a message is."""
 
-    The reply is None if it did not, and empty if its topic has been deleted.
-    """
+    place: QueueOffset | None  # None if it did not go straight into its queue, or if its topic has been deleted
+    topic_was_deleted: bool = False
+
+
+class FindOffset(Request[FoundOffset], tag=130):
+    """Ask for the queue and offset of a message that went straight into its queue."""
 
     right = Right.CONSUME
 

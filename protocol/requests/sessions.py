@@ -1,6 +1,6 @@
 """The requests that concern the connection itself. Brokers and name servers both take them."""
 
-from mqcluster.protocol.requests.base import Request, Right
+from mqcluster.protocol.requests.base import Done, Request, Right
 from mqcluster.protocol.schema import UInt63
 from mqcluster.protocol.views import View
 
@@ -13,7 +13,7 @@ class Watch(Request[View], tag=1):
     client_name: str
 
 
-class Abandon(Request[None], tag=7):
+class Abandon(Request[Done], tag=7):
     """Say that the reply to an earlier request is no longer wanted. It has no reply."""
 
     right = Right.LOGIN
@@ -21,7 +21,7 @@ class Abandon(Request[None], tag=7):
     request_id: UInt63
 
 
-class Ping(Request[None], tag=8):
+class Ping(Request[Done], tag=8):
     """Say that the client is alive. It has no reply, but the server may send a heartbeat."""
 
     right = Right.LOGIN

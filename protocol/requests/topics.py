@@ -6,7 +6,7 @@ from typing import NamedTuple
 from mqcluster.protocol.fields import TopicId
 from mqcluster.protocol.layouts import Layout, Whereabouts
 from mqcluster.protocol.reports import TopicShare
-from mqcluster.protocol.requests.base import OperatorRequest, Request, Right
+from mqcluster.protocol.requests.base import Done, OperatorRequest, Request, Right, Rows
 from mqcluster.protocol.schema import UInt63
 
 
@@ -45,7 +45,7 @@ class PlaceTopic(OperatorRequest[Whereabouts], tag=14):
         return (self.topic,)
 
 
-class ShrinkTopic(OperatorRequest[None], tag=18):
+class ShrinkTopic(OperatorRequest[Done], tag=18):
     """Stop reading a topic's last queues. It is refused unless they are drained."""
 
     topic: str
@@ -60,7 +60,7 @@ class ShrinkTopic(OperatorRequest[None], tag=18):
         return not self.only_check
 
 
-class DeleteTopic(Request[None], tag=17):
+class DeleteTopic(Request[Done], tag=17):
     """Delete a topic. The id keeps a repeat from deleting a newer topic of the same name."""
 
     right = Right.ADMIN
@@ -91,7 +91,7 @@ class ListedTopic(NamedTuple):
     share: TopicShare
 
 
-class ListTopics(Request[tuple[ListedTopic, ...]], tag=15):
+class ListTopics(Request[Rows[ListedTopic]], tag=15):
     """Ask for a page of the topics, in order of name. An empty page is the last."""
 
     right = Right.ANY
@@ -99,7 +99,7 @@ class ListTopics(Request[tuple[ListedTopic, ...]], tag=15):
     after: str
 
 
-class ListWrittenGroups(Request[tuple[str, ...]], tag=87):
+class ListWrittenGroups(Request[Rows[str]], tag=87):
     """Ask for the names of the other broker groups that some topic is written in."""
 
     right = Right.LOGIN

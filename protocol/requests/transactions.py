@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta
 
 from mqcluster.protocol.fields import LogAddress
-from mqcluster.protocol.requests.base import Request, Right
+from mqcluster.protocol.requests.base import Done, Request, Right, Rows
 from mqcluster.protocol.schema import Struct, UInt63
 from mqcluster.protocol.transactions import MAX_VERDICTS_PER_REQUEST
 
@@ -18,7 +18,7 @@ class Verdict(Struct):
     checks_seen: UInt63
 
 
-class DecideTransactions(Request[tuple[int, ...]], tag=50):
+class DecideTransactions(Request[Rows[int]], tag=50):
     """Commit, roll back or resume transactions. The reply is each one's state after its verdict."""
 
     right = Right.PRODUCE
@@ -41,7 +41,7 @@ class HalfBatchHeader(NamedTuple):
     size_bytes: int
 
 
-class PollChecks(Request[tuple[HalfBatchHeader, ...]], tag=51):
+class PollChecks(Request[Rows[HalfBatchHeader]], tag=51):
     """Wait for transactions that are due for a check. Asking again says that the checker's last page is answered."""
 
     right = Right.PRODUCE
@@ -50,7 +50,7 @@ class PollChecks(Request[tuple[HalfBatchHeader, ...]], tag=51):
     checker: str
 
 
-class EndChecks(Request[None], tag=53):
+class EndChecks(Request[Done], tag=53):
     """Give back the checks that a checker has not answered."""
 
     right = Right.PRODUCE
@@ -58,7 +58,7 @@ class EndChecks(Request[None], tag=53):
     checker: str
 
 
-class ListTransactions(Request[tuple[HalfBatchHeader, ...]], tag=52):
+class ListTransactions(Request[Rows[HalfBatchHeader]], tag=52):
     """Ask for a page of the transactions that have no decision. An empty page is the last."""
 
     right = Right.ADMIN

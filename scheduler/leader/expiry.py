@@ -2,16 +2,17 @@
 
 import trio
 
-from mqcluster.replication.node import Node
+from mqcluster.replication.group_time import GroupTime
+from mqcluster.replication.leadership import Proposals
 from mqcluster.scheduler.state.commands import Expire
 from mqcluster.scheduler.state.expiry import Expiry
 
 _PERIOD_S = 1.0
 
 
-async def expire_rows(node: Node, expiry: Expiry) -> None:
+async def expire_rows(proposals: Proposals, time: GroupTime, expiry: Expiry) -> None:
     """The leader's duty."""
     while True:
         await trio.sleep(_PERIOD_S)
-        while not expiry.paused and expiry.is_due(node.earliest_ms()):
-            await node.execute(Expire())
+        while not expiry.paused and expiry.is_due(time.earliest_ms()):
+            await proposals.execute(Expire())

@@ -8,11 +8,13 @@ from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.delays import check_delay_list
 from mqcluster.protocol.errors import Error, NotFound
 from mqcluster.protocol.net.handshake import connect_to
-from mqcluster.protocol.requests import Op
-from mqcluster.protocol.requests.shared_settings import CurrentLevels
+from mqcluster.protocol.requests.shared_settings import CurrentLevels, ReportDelayLevels
 from mqcluster.protocol.util.tasks import Signal
 from mqcluster.protocol.util.times import format_duration_ms
+from mqcluster.replication.group_time import GroupTime
+from mqcluster.replication.leadership import Proposals
 from mqcluster.replication.node import Node
+from mqcluster.replication.raft.membership import Configuration
 from mqcluster.scheduler.state.commands import LevelsMs, ReportLevels
 from mqcluster.scheduler.state.levels import Levels
 
@@ -23,18 +25,17 @@ _RETRY_S = 0.5
 
 
 async def take_report(
-    node: Node, group_id: str, address: str, levels_ms: LevelsMs | None, is_new: bool
+    proposals: Proposals, time: GroupTime, configuration: Configuration, report: ReportDelayLevels
 ) -> CurrentLevels:
     """The leader's handling of a member's report."""
-    configuration = node.replica.membership.current
     members = tuple(member.address for member in configuration.members)
-    if group_id != configuration.group_id or address not in members:
-        raise NotFound(f"{address:.300} is not a member of this group.")
-    if levels_ms is not None:
-        check_delay_list("delay levels", levels_ms, shortest_ms=1)
+    if report.group_id != configuration.group_id or report.address not in members:
+        raise NotFound(f"{report.address:.300} is not a member of this group.")
+    if report.levels_ms is not None:
+        check_delay_list("delay levels", report.levels_ms, shortest_ms=1)
     # A new group's setting must not replace the list that the rest of its cluster has.
-    stamp = 0 if is_new else node.latest_ms()
-    return await node.execute(ReportLevels(address, levels_ms, is_new, members, stamp))
+    stamp = 0 if report.is_new else time.latest_ms()
+    return await proposals.execute(ReportLevels(report.address, report.levels_ms, report.is_new, members, stamp))
 
 
 class LevelSetting:
@@ -67,15 +68,15 @@ class LevelSetting:
 
     async def _report(self, node: Node) -> CurrentLevels:
         while True:
-            arguments = (node.log.identity.group_id, self._address, self._levels_ms, self._is_new)
+            report = ReportDelayLevels(node.log.identity.group_id, self._address, self._levels_ms, self._is_new)
             leader = node.replica.follower and node.replica.membership.current.by_id(node.replica.follower.leader)
             try:
                 with trio.move_on_after(_ASK_TIMEOUT_S):
                     if node.leading:
-                        return await take_report(node, *arguments)
+                        return await take_report(node, node.time, node.replica.membership.current, report)
                     if leader:
                         async with connect_to(leader.address, self._credentials) as (connection, _):
-                            return CurrentLevels(*(await connection.call(Op.REPORT_LEVELS, *arguments))[0])
+                            return await connection.ask(report)
             except Error as error:
                 logger.debug("the delay levels were not reported: %s", error)
             # A broker that takes the lead reports at once, ahead of any send.

@@ -4,7 +4,7 @@ A cancelled message stays at the head of its batch until its time comes, and onl
 """
 
 from mqcluster.protocol.reports import LaneStatus
-from mqcluster.replication.node import Node
+from mqcluster.replication.log_reader import LogReader
 from mqcluster.scheduler.sorted_batches import read_sorted_batch
 from mqcluster.scheduler.state.delays import EXACT_LANE, DelayedBatch, Schedule
 from mqcluster.storage.segments import Segments
@@ -14,7 +14,7 @@ _MOST_BATCHES = 1000
 _MOST_CANCELS = 10_000
 
 
-async def describe_lanes(node: Node, schedule: Schedule) -> list[LaneStatus]:
+async def describe_lanes(reader: LogReader, schedule: Schedule) -> list[LaneStatus]:
     exact, *levels = schedule.lanes()  # a level's batch has one due time, so its head is never stale
     stale: list[tuple[DelayedBatch, set[int]]] = []
     dues_ms = []
@@ -33,7 +33,7 @@ async def describe_lanes(node: Node, schedule: Schedule) -> list[LaneStatus]:
     if stale:
         address = min(delayed.address for delayed, _ in stale)
         size_bytes = sum(delayed.size_bytes for delayed, _ in stale)
-        dues_ms += await node.read(address, size_bytes, _first_dues_ms, stale)
+        dues_ms += await reader.read(address, size_bytes, _first_dues_ms, stale)
     return [exact._replace(next_due_ms=min(dues_ms, default=None)), *levels]
 
 

@@ -152,8 +152,6 @@ class Schedule:
         for _, last_id in heapq.merge(*heads):
             yield self._batches[_ID.pack(last_id)]
 
-    runs_by_due = batches_by_due  # the name that `mqcluster.testing` uses
-
     def batches_in(self, lane: int) -> Iterator[DelayedBatch]:
         """The same for one lane."""
         return (self._batches[_ID.pack(last_id)] for _, last_id in self._lane_rows(_LANE.pack(lane)))

@@ -1,0 +1,41 @@
+"""The one way by which a leader's handlers and duties put commands in the log."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import cast
+
+from mqcluster.cluster.leader.feature_level import GroupFeatureLevel
+from mqcluster.protocol.codec import Buffer
+from mqcluster.replication.leadership import Term
+from mqcluster.replication.proposer import OnResult, Proposal, Result
+from mqcluster.scheduler.state.applying import Command
+
+
+@dataclass
+class WriteProgress:
+    """What a request that writes has done so far."""
+
+    has_applied_a_command: bool = False
+
+
+# Set in the task of each request that writes.
+WRITE_PROGRESS: ContextVar[WriteProgress | None] = ContextVar("write_progress", default=None)
+
+
+class TermProposals:
+    """Proposes commands in one term, and refuses those that some broker of the group would not understand."""
+
+    def __init__(self, term: Term, feature_level: GroupFeatureLevel) -> None:
+        self._term = term
+        self._feature_level = feature_level
+
+    def submit(self, command: Proposal[object], blob: Buffer, done: OnResult) -> None:
+        self._feature_level.check_command(cast("Command[object]", command))
+        self._term.submit(command, blob, done)
+
+    async def execute(self, command: Proposal[Result], blob: Buffer = b"") -> Result:
+        self._feature_level.check_command(cast("Command[object]", command))
+        result = await self._term.execute(command, blob)
+        if (progress := WRITE_PROGRESS.get()) is not None:
+            progress.has_applied_a_command = True
+        return result

@@ -1,0 +1,59 @@
+"""How far a consumer group has got with a topic."""
+
+from collections.abc import Callable
+
+from mqcluster.cluster.state.groups import ConsumerGroups
+from mqcluster.cluster.state.subscriptions import Subscription
+from mqcluster.protocol.groups import stream_of
+from mqcluster.protocol.reports import FeedInfo, QueueProgress
+from mqcluster.protocol.util.ranges import first_missing, size
+from mqcluster.replication.group_time import GroupTime
+from mqcluster.storage.queues import Queues
+
+
+class SubscriptionProgress:
+    """Describes subscriptions. Any broker can, but only the leader knows their members."""
+
+    def __init__(
+        self,
+        consumer_groups: ConsumerGroups,
+        queues: Queues,
+        time: GroupTime,
+        broker_group: str,
+        members_of: Callable[[Subscription], list[str]],
+    ) -> None:
+        self._consumer_groups = consumer_groups
+        self._queues = queues
+        self._time = time
+        self._broker_group = broker_group
+        self._members_of = members_of
+
+    def describe(self, subscription: Subscription) -> FeedInfo:
+        offsets = self._consumer_groups.offsets
+        members = self._members_of(subscription)
+        retrying = self._consumer_groups.retries_ever(subscription)
+        queues = []
+        unread_since_ms = []
+        for queue in range(subscription.queues):
+            ownership = offsets.ownership(subscription, queue)
+            owner = ownership.owner if ownership.held and ownership.owner in members else None
+            acked = offsets.get(subscription, stream_of(queue, retries=False)).acked
+            offset = first_missing(acked)
+            end = self._queues.end(subscription.topic_id, queue)
+            queues.append(QueueProgress(queue, owner, offset, end - size(acked), self._broker_group))
+            retrying -= size(offsets.get(subscription, stream_of(queue, retries=True)).acked)
+            if offset < end:
+                unread_since_ms.append(next(self._queues.batches(subscription.topic_id, queue, offset)).stored_ms)
+        age_ms = max(0, self._time.latest_ms() - min(unread_since_ms)) if unread_since_ms else None
+        filter_kind, filter_text = subscription.filter or (None, None)
+        return FeedInfo(
+            subscription.topic,
+            subscription.broadcast or None,
+            filter_kind,
+            filter_text,
+            tuple(members),
+            tuple(queues),
+            retrying,
+            self._consumer_groups.dead_letters.count(subscription.id),
+            age_ms,
+        )

@@ -1,0 +1,51 @@
+"""What a broker says of its own health and its group's."""
+
+import time
+
+from mqcluster.protocol.reports import GroupStatus, Hold, MemberStatus
+from mqcluster.replication.node import Node
+from mqcluster.replication.raft.membership import Member
+
+
+def group_status(node: Node, log_bytes: int, hold: Hold | None) -> GroupStatus:
+    """Any broker answers, but only the leader knows how far behind the others are."""
+    configuration = node.replica.membership.current
+    members = tuple(_member_status(node, member) for member in configuration.members)
+    leader = next((member.address for member in members if member.role == "leader"), None)
+    term = node.replica.engine.term
+    return GroupStatus(configuration.group_name, configuration.group_id, term, leader, log_bytes, members, hold)
+
+
+def _member_status(node: Node, member: Member) -> MemberStatus:
+    replica = node.replica
+    role = "follower" if member.voter else "learner"
+    lag = None
+    if member.id == replica.id:
+        if node.leading:
+            role = "leader"
+            lag = 0
+    elif replica.leader is not None:
+        progress = replica.leader.progress[member.id]
+        if not progress.is_live(time.monotonic()):
+            role = "unreachable"
+        if progress.matched:
+            lag = replica.log.last.index - progress.matched
+    elif member.id not in replica.linked:
+        role = "unreachable"
+    return MemberStatus(member.address, role, lag, node.health.clock.skew_ms(member.id), node.health.is_full(member.id))
+
+
+def why_not_ready(node: Node) -> str | None:
+    """Return None if the broker votes and is up to date in a group with a leader. Then another may be restarted."""
+    replica = node.replica
+    if node.stopping:
+        return "it is stopping"
+    if not replica.may_stand:
+        return "it cannot write its log: the disk is full or has stalled"
+    if node.leading:
+        return None
+    if replica.follower is None or not replica.timer.leader_is_alive(time.monotonic()):
+        return "it hears from no leader"
+    if replica.id not in replica.membership.applied.voters or not replica.follower.caught_up:
+        return "it is catching up with the leader"
+    return None

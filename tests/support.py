@@ -42,6 +42,13 @@ async def read_bodies(client, topic, **options):
     return [message.body for message in await read_all(client, topic, **options)]
 
 
+async def ask_with_blob(connection, request, blob=b""):
+    """Make one request on a bare connection. Return its reply and the reply's blob."""
+    connection.send_request(1, request, blob)
+    result, reply_blob = await connection.reply()
+    return request.read_reply(result), reply_blob
+
+
 @contextmanager
 def running(*arguments):
     """Run a command in a child process for the length of the block."""

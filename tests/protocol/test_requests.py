@@ -5,11 +5,15 @@ import pytest
 from mqcluster.protocol.codec import decode, encode
 from mqcluster.protocol.errors import ProtocolError
 from mqcluster.protocol.requests.base import OperatorRequest, reply_type
-from mqcluster.protocol.requests.catalog import REQUESTS, parse_request
+from mqcluster.protocol.requests.catalog import REQUESTS, read_request, read_request_id
 from mqcluster.protocol.requests.groups import PurgeDeadLetters
 from mqcluster.protocol.requests.members import Poll, StreamCursor
 from mqcluster.protocol.requests.topics import ShowTopic
 from mqcluster.protocol.schema import to_plain
+
+
+def parse_request(head):
+    return read_request_id(head), read_request(head)
 
 
 def over_the_wire(request, *added):

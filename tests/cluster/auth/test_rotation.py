@@ -15,7 +15,7 @@ from mqcluster.cluster.auth.authentication import Access
 from mqcluster.cluster.recovery.recover import Plan, refuse_if_group_lives
 from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.errors import AccessDenied, Conflict, ConnectionLost
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.brokers import ShowStatus
 from mqcluster.protocol.util.tasks import background
 from tests.cluster.auth.secured import session
 
@@ -83,7 +83,7 @@ async def test_a_removed_user_or_secret_is_cut_off(broker, operator, tmp_path, c
             await trio.to_thread.run_sync(operator.run, command)
         with pytest.raises(ConnectionLost):
             await connection.receive()
-        await bystander.call(Op.STATUS)
+        await bystander.ask(ShowStatus())
     assert not await gets_in(broker, handed_over)
 
 

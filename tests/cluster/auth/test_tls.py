@@ -19,7 +19,8 @@ from mqcluster.protocol.net import connection as connections
 from mqcluster.protocol.net import handshake
 from mqcluster.protocol.net.address import free_addresses, split_address
 from mqcluster.protocol.net.frames import frame_prefix
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.brokers import ShowStatus
+from mqcluster.protocol.schema import tag_of
 from tests.cluster.auth.secured import Operator, session
 
 
@@ -57,7 +58,7 @@ async def test_bodies_of_every_size_arrive_and_nothing_is_readable_on_the_wire(o
 
 async def test_a_large_frame_is_read_when_its_last_byte_comes_alone(broker, operator):
     async with session(broker, operator.file_of("admin")) as connection:
-        connection._encrypt(frame_prefix((1, Op.STATUS), 100_000) + bytes(100_000))
+        connection._encrypt(frame_prefix((1, tag_of(ShowStatus)), 100_000) + bytes(100_000))
         sealed = connection._outgoing.read()
         for piece in (sealed[:40_000], sealed[40_000:-1], sealed[-1:]):
             connections.Connection.write(connection, piece)
@@ -89,7 +90,7 @@ async def test_a_damaged_record_ends_its_connection(broker, operator, caplog):
     async with session(broker, operator.file_of("admin")) as connection:
         connections.Connection.write(connection, b"\x17\x03\x03\x00\x20" + bytes(32))
         with pytest.raises(ConnectionLost):
-            await connection.call(Op.STATUS)
+            await connection.ask(ShowStatus())
     await until(lambda: "TLS failed" in caplog.text)
 
 
@@ -97,7 +98,7 @@ async def test_a_write_that_tls_refuses_closes_the_connection_and_raises_nothing
     async with session(broker, operator.file_of("admin")) as connection:
         with pytest.raises(ssl.SSLWantReadError):
             connection._tls.unwrap()
-        connection.send((1, Op.STATUS))
+        connection.send_request(1, ShowStatus())
         assert connection.closed
 
 
@@ -162,7 +163,7 @@ async def test_silent_callers_cannot_keep_a_user_out(operator, tmp_path, monkeyp
         for stream in streams:
             await stack.enter_async_context(stream)
         async with session(broker, operator.file_of("admin")) as connection:
-            await connection.call(Op.STATUS)
+            await connection.ask(ShowStatus())
             assert await streams[0].receive_some() == b""
         assert "others wait" in caplog.text and "user '(peer)'" not in caplog.text
 
@@ -188,16 +189,16 @@ async def test_users_at_the_limit_of_clients_leave_room_for_peers(operator, tmp_
     monkeypatch.setattr(listener, "MAX_CLIENTS", 1)
     user = load_credentials(operator.file_of("admin"))
     async with lone_broker(tmp_path / "b", credentials=operator.server) as broker, session(broker, user) as first:
-        await first.call(Op.STATUS)
+        await first.ask(ShowStatus())
         async with session(broker, user) as second, session(broker, operator.server) as peer:
             with pytest.raises(LimitExceeded):
                 await second.reply()
-            await peer.call(Op.STATUS)
+            await peer.ask(ShowStatus())
 
 
 async def test_bytes_after_the_end_of_tls_inside_a_frame_end_the_connection(broker, operator):
     async with session(broker, operator.server) as connection:
-        connection.write(frame_prefix((1, Op.STATUS), 1_000_000))
+        connection.write(frame_prefix((1, tag_of(ShowStatus)), 1_000_000))
         with pytest.raises(ssl.SSLWantReadError):
             connection._tls.unwrap()
         connections.Connection.write(connection, connection._outgoing.read() + bytes(40_000))

@@ -6,9 +6,9 @@ import trio
 from support import PATIENCE_S, until
 
 from mqcluster.protocol.auth.credentials import load_credentials
-from mqcluster.protocol.groups import STAYING, Assignment, JoinInfo
+from mqcluster.protocol.groups import STAYING, JoinInfo
 from mqcluster.protocol.net.handshake import connect_to
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.members import Acknowledge, Heartbeat
 
 
 def numbers(messages):
@@ -59,19 +59,21 @@ class BareMember:
     def __init__(self, connection, name):
         self.connection, self.name = connection, name
 
-    async def call(self, op, *arguments):
+    async def ask(self, request):
         with trio.fail_after(PATIENCE_S):
-            return (await self.connection.call(op, *arguments))[0]
+            return await self.connection.ask(request)
 
-    def application(self, state=STAYING):
-        return tuple(JoinInfo("g", "t", "", self.name, "tags", "*", 0, state))
+    def heartbeat(self, state=STAYING):
+        return Heartbeat(JoinInfo("g", "t", "", self.name, "tags", "*", 0, state), known=None, wait_s=2.0)
 
     async def sync(self, state=STAYING):
-        self.feed_id, _, grants = await self.call(Op.SYNC, self.application(state), (), 2.0)
-        self.grants = [Assignment(*grant) for grant in grants]
+        reply = await self.ask(self.heartbeat(state))
+        self.feed_id, self.grants = reply.subscription_id, reply.assignments
 
     async def settle(self, failures=(), acks=(), trials=(), releases=()):
-        return await self.call(Op.SETTLE, self.feed_id, self.name, failures, acks, trials, releases)
+        """Return what became of each failure, and the queues that were refused."""
+        reply = await self.ask(Acknowledge(self.feed_id, self.name, failures, acks, trials, releases))
+        return reply.failure_results, reply.refused_queues
 
 
 @asynccontextmanager

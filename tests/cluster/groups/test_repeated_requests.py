@@ -7,7 +7,16 @@ import trio
 from support import embedded_group, find_leader, take, until, until_all_follow
 
 import mqcluster
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.brokers import SetDelayLevels
+from mqcluster.protocol.requests.groups import (
+    DeleteGroup,
+    PurgeDeadLetters,
+    RedriveDeadLetters,
+    ResetGroup,
+    UpdateGroup,
+)
+from mqcluster.protocol.requests.topics import ShrinkTopic
+from mqcluster.protocol.schema import tag_of
 from tests.cluster.groups.members import feed, fill, owed, until_feed
 
 
@@ -18,14 +27,14 @@ async def operator(broker):
 
 
 @asynccontextmanager
-async def repeated(operator, op, request):
+async def repeated(operator, declaration, request):
     """Make a request and lose its answer. After the block the client repeats it. The list then has its result."""
     (group,) = await operator._cluster.find_groups(trio.current_time() + 30)
     lost, results, answered = trio.Event(), [], group.answered
 
     def lose_the_answer(link, call_id, result, blob):
         call = group._calls.get(call_id)
-        if call is not None and call.head[0] == op and call.writes and not lost.is_set():
+        if call is not None and call.head[0] == tag_of(declaration) and call.writes and not lost.is_set():
             lost.set()
         else:
             answered(link, call_id, result, blob)
@@ -53,7 +62,7 @@ async def test_a_repeated_redrive_leaves_the_letters_that_died_since(client, ope
     receipts = await fill(client, 3)
     await bury(client, 3)
     count, message_id = (1, receipts[1].id) if one else (3, None)
-    async with repeated(operator, Op.REDRIVE, lambda: operator.admin.redrive("g", message_id)) as results:
+    async with repeated(operator, RedriveDeadLetters, lambda: operator.admin.redrive("g", message_id)) as results:
         await client.send("t", "3")
         await bury(client, count + 1)
     assert results == [count]
@@ -65,7 +74,7 @@ async def test_a_repeated_redrive_leaves_the_letters_that_died_since(client, ope
 async def test_a_repeated_purge_leaves_the_letters_that_died_since(client, operator):
     await fill(client, 3)
     await bury(client, 3)
-    async with repeated(operator, Op.PURGE, lambda: operator.admin.purge("g")) as results:
+    async with repeated(operator, PurgeDeadLetters, lambda: operator.admin.purge("g")) as results:
         await client.send("t", "3")
         await bury(client, 1)
     assert results == [3]
@@ -75,7 +84,7 @@ async def test_a_repeated_purge_leaves_the_letters_that_died_since(client, opera
 async def test_a_repeated_reset_skips_nothing_that_was_sent_since(client, operator):
     await fill(client, 3)
     assert await owed(client) == [0, 1, 2]
-    async with repeated(operator, Op.RESET_GROUP, lambda: operator.admin.reset_group("g", "t", "latest")):
+    async with repeated(operator, ResetGroup, lambda: operator.admin.reset_group("g", "t", "latest")):
         await client.send("t", "3")
     assert await owed(client) == [3]
 
@@ -83,15 +92,15 @@ async def test_a_repeated_reset_skips_nothing_that_was_sent_since(client, operat
 async def test_a_repeated_deletion_leaves_a_new_group_of_that_name(client, operator):
     await fill(client, 1)
     await bury(client, 1)
-    async with repeated(operator, Op.DELETE_GROUP, lambda: operator.admin.delete_group("g")):
+    async with repeated(operator, DeleteGroup, lambda: operator.admin.delete_group("g")):
         await bury(client, 1)
     assert (await feed(client)).dead_letters == 1
 
 
 async def test_repeated_settings_do_not_undo_later_ones(client, operator):
-    async with repeated(operator, Op.UPDATE_GROUP, lambda: operator.admin.update_group("g", max_retries=1)):
+    async with repeated(operator, UpdateGroup, lambda: operator.admin.update_group("g", max_retries=1)):
         await client.admin.update_group("g", max_retries=2)
-    async with repeated(operator, Op.SET_LEVELS, lambda: operator.admin.set_levels("1s")):
+    async with repeated(operator, SetDelayLevels, lambda: operator.admin.set_levels("1s")):
         await client.admin.set_levels("2s")
     assert (await client.admin.group("g")).max_retries == 2
     assert [lane.delay_ms for lane in await client.admin.schedule_status()] == [None, 2000]
@@ -99,7 +108,7 @@ async def test_repeated_settings_do_not_undo_later_ones(client, operator):
 
 async def test_a_repeated_shrinking_does_not_undo_later_growth(client, operator):
     await client.admin.create_topic("t", write_queues=1, read_queues=4)
-    async with repeated(operator, Op.SHRINK_TOPIC, lambda: operator.admin.update_topic("t", read_queues=2)):
+    async with repeated(operator, ShrinkTopic, lambda: operator.admin.update_topic("t", read_queues=2)):
         await client.admin.update_topic("t", read_queues=8)
     assert (await client.admin.topic("t")).queues == 8
 

@@ -8,7 +8,9 @@ import mqcluster
 from mqcluster.client.consumer import committer, member
 from mqcluster.cluster.leader import coordinator
 from mqcluster.protocol.groups import FENCED, LEAVING
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.groups import ListDeadLetters
+from mqcluster.protocol.requests.members import Acknowledge, Poll
+from mqcluster.protocol.requests.sessions import Abandon
 from tests.cluster.groups.members import bare_member, feed, fill, numbers, owed, until_feed, until_shared
 
 
@@ -105,7 +107,7 @@ async def test_a_silent_member_loses_its_queue_and_is_fenced(broker, client, sho
             assert numbers(await take(heir, 2)) == [0, 1]
             failure, ack = (0, epoch, 1, 1, False, "late"), (0, epoch, (0, 1))
             assert await silent.settle([failure], [ack], releases=[(0, epoch)]) == ((FENCED,), (0,))
-            assert (await silent.call(Op.POLL, silent.feed_id, silent.name, [(0, epoch, 0)], 10, 0.0))[2] == ()
+            assert (await silent.ask(Poll(silent.feed_id, silent.name, [(0, epoch, 0)], 10, 0.0))).batches == ()
             assert (await feed(client)).queues[0].owner == heir.member_id
     assert await owed(client) == [0, 1]
 
@@ -150,8 +152,8 @@ async def test_a_withdrawn_heartbeat_does_not_undo_the_leaving_that_follows_it(b
         await leaver.sync(LEAVING)
         await leaver.settle(releases=[(0, grant.epoch) for grant in leaver.grants])
         for request_id in range(1000, 1020):
-            leaver.connection.send((request_id, Op.SYNC, leaver.application(), (), 2.0))
-            leaver.connection.send((0, Op.ABANDON, request_id))
+            leaver.connection.send_request(request_id, leaver.heartbeat())
+            leaver.connection.send_request(0, Abandon(request_id))
             await leaver.sync(LEAVING)
             assert (await feed(client)).members == ()
 
@@ -170,7 +172,7 @@ async def test_a_changed_filter_ends_a_consumer_with_one_error_after_its_handler
 
 async def test_odd_requests_from_an_owner_change_nothing_and_stop_nothing(broker, client):
     await fill(client, 2)
-    big = 2**63 - 1
+    big, last_stream, last_subscription = 2**63 - 1, 2**16 - 1, 2**32 - 1
     async with bare_member(broker) as odd:
         epoch = odd.grants[0].epoch
         for parts in (
@@ -183,14 +185,21 @@ async def test_odd_requests_from_an_owner_change_nothing_and_stop_nothing(broker
             {"failures": [(0, epoch, 0, 0, False, "")]},
             {"trials": [(0, epoch, (9, 0, 1, False))]},
             {"releases": [(0,)]},
+            {"acks": [(0, epoch, (0, 2**64 - 1))]},
+            {"acks": [(big, big, (0, 1))]},
+            {"trials": [(big, big, None)]},
+            {"releases": [(big, big)]},
         ):
             with pytest.raises(mqcluster.ProtocolError):
                 await odd.settle(**parts)
-        await odd.settle(acks=[(0, epoch, (0, 2**64 - 1)), (1, epoch, (0, 1)), (big, big, (0, 1))])
-        await odd.settle(trials=[(0, epoch, (0, big, 1, True)), (big, big, None)], releases=[(big, big)])
-        await odd.call(Op.POLL, odd.feed_id, odd.name, [(big, big, big), (0, epoch, big)], big, 0.0)
-        await odd.call(Op.SETTLE, big, "", [(big, big, big, 1, True, "")], [(big, big, (0, 1))], (), ())
-        assert await odd.call(Op.DEAD_LETTERS, "g", 0, big) is None
+        await odd.settle(acks=[(0, epoch, (0, big)), (1, epoch, (0, 1)), (last_stream, big, (0, 1))])
+        await odd.settle(
+            trials=[(0, epoch, (0, big, 1, True)), (last_stream, big, None)], releases=[(last_stream, big)]
+        )
+        await odd.ask(Poll(odd.feed_id, odd.name, [(last_stream, big, big), (0, epoch, big)], big, 0.0))
+        failure, ack = (last_stream, big, big, 1, True, ""), (last_stream, big, (0, 1))
+        await odd.ask(Acknowledge(last_subscription, "", [failure], [ack], (), ()))
+        assert (await odd.ask(ListDeadLetters("g", 0, big))).letters == ()
     last_id = (await client.send("other", b"")).id[:9].ljust(24, "f")
     assert await client.admin.purge("g", last_id) == await client.admin.redrive("g", last_id) == 0
     assert await owed(client) == [0, 1]

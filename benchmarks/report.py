@@ -9,13 +9,17 @@ from benchmarks.figures import summarise, verdict
 _HEADINGS = ("Row", "What", "mqcluster", "Reference", "Ratio", "Floor", "Goal", "Verdict")
 
 
-def describe_run(runs, scale):
+def describe_machine():
     memory_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    warning = "" if scale == 1 else f" At scale {scale:g}, the figures and verdicts are not those of a full run."
     return (
         f"{os.cpu_count()} cores, {memory_bytes / GB:.0f} GB, {platform.system()} {platform.release()}, "
-        f"Python {platform.python_version()}. Medians (lowest to highest); runs: {runs}.{warning}"
+        f"Python {platform.python_version()}"
     )
+
+
+def describe_run(runs, scale):
+    warning = "" if scale == 1 else f" At scale {scale:g}, the figures and verdicts are not those of a full run."
+    return f"{describe_machine()}. Medians (lowest to highest); runs: {runs}.{warning}"
 
 
 def markdown(rows, samples):

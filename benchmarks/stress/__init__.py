@@ -1,0 +1,1 @@
+"""Whether anything that one user does stops the group for the others."""

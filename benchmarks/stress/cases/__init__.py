@@ -1,0 +1,1 @@
+"""The cases. Each function that is marked with `@case` in a module here is found and run."""

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import time
 from collections.abc import AsyncIterator, Callable, Generator, Sequence
 from contextlib import asynccontextmanager
 from random import Random
@@ -15,6 +14,7 @@ from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import Error, NotLeader
 from mqcluster.protocol.limits import KIB
 from mqcluster.protocol.net.handshake import Caller
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import Alarm, Signal
 from mqcluster.replication.group_time import GroupTime
 from mqcluster.replication.health import PING_PERIOD_S, Health
@@ -60,10 +60,11 @@ class Node:
         credentials: Credentials,
         min_free_bytes: int,
     ) -> None:
+        self._clock = current_clock()
         self.log = log
         self.store = store
         self.transport = Transport(Caller(log.identity.group_id, log.identity.member_id), credentials, self)
-        self.replica = Replica(log, store, self.transport, self, time.monotonic, Random())
+        self.replica = Replica(log, store, self.transport, self, self._clock.monotonic, Random())
         self.health = Health(self.replica, self.transport, min_free_bytes)
         self.proposer = Proposer(self.replica)
         self.repairer = Repairer(self.replica, credentials)
@@ -153,7 +154,7 @@ class Node:
             self._collect(0)
             while True:
                 while proposer.due and replica.leader is self._leader:
-                    now = time.monotonic()
+                    now = self._clock.monotonic()
                     proposer.propose(clock.earliest_ms(now), clock.latest_ms(now))
                 # A leader with followers sends before it writes, since their round trip takes longer than its sync.
                 if (replica.leader is None or replica.leader.alone) and self._write() and self._fast_disk:
@@ -171,7 +172,7 @@ class Node:
             ):
                 self._writer.wake_when_done()
             if leader is not None and leader.held_until < math.inf:
-                self._alarm.ring_by(trio.current_time() + leader.held_until - time.monotonic())
+                self._alarm.ring_by(trio.current_time() + leader.held_until - self._clock.monotonic())
             if replica.has_backlog and self.can_apply() and not self.repairer.busy:
                 self._alarm.ring_by(0)
             self.progressed.fire()
@@ -185,7 +186,7 @@ class Node:
         work = self.log.next_round(cached=self.replica.leader is not None)  # consumers read only the leader's log
         if work is None:
             return False
-        self._writing_since = time.monotonic()
+        self._writing_since = self._clock.monotonic()
         self._writing_index = work.last.index
         self._writer.submit(work)
         return work.last.end - work.address < _SMALL_ROUND_BYTES
@@ -195,7 +196,7 @@ class Node:
         if self._writing_since is None:
             return
         if (work := self._writer.collect(wait_s)) is not None:
-            self._fast_disk = time.monotonic() - self._writing_since < _FAST_SYNC_S
+            self._fast_disk = self._clock.monotonic() - self._writing_since < _FAST_SYNC_S
             self._writing_since = None
             self.log.finish(work)
             self.replica.synced()
@@ -240,7 +241,7 @@ class Node:
         next_ping = 0.0
         next_check = 0.0
         while True:
-            now = time.monotonic()
+            now = self._clock.monotonic()
             if now >= next_ping:
                 next_ping = now + PING_PERIOD_S
                 self.health.ping_all()
@@ -251,7 +252,7 @@ class Node:
                 self._hand_over_if_unfit(now)
             self.advance()
             wait_s = HEARTBEAT_S if self.replica.leader else min(HEARTBEAT_S, self.replica.timer.deadline - now)
-            self.heartbeat_priority.late_at = time.monotonic() + HEARTBEAT_S + _LATE_S
+            self.heartbeat_priority.late_at = self._clock.monotonic() + HEARTBEAT_S + _LATE_S
             await self._alarm.sleep_until(trio.current_time() + wait_s)
 
     def _hand_over_if_unfit(self, now: float) -> None:
@@ -280,7 +281,7 @@ class Node:
                 results = finished.value
                 break
             if self.replica.leader is not None:
-                self.replica.leader.send(time.monotonic(), self.replica.linked)
+                self.replica.leader.send(self._clock.monotonic(), self.replica.linked)
         self.proposer.applied(entry.index, entry.term, results)
 
     def can_apply(self) -> bool:

@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from functools import partial
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ from mqcluster.cli.bench.inputs import (
 from mqcluster.client.client import Client
 from mqcluster.client.consumer.subscription import Subscription
 from mqcluster.protocol.errors import Error, NotFound
+from mqcluster.protocol.util.clock import current_clock
 
 TASKS = 64
 _IDLE_S = 30
@@ -225,7 +226,7 @@ async def release(trial: Trial) -> Figures:
     """Send timers that are all due at one moment, and time their arrival from the first to the last."""
     client, topic, seconds = trial
     chunks = chunks_for(BODY_BYTES, seconds)
-    due = datetime.now(UTC) + timedelta(seconds=seconds + _TIMER_LEAD_S)
+    due = current_clock().now() + timedelta(seconds=seconds + _TIMER_LEAD_S)
     async with client.producer() as producer:
         for chunk in chunks:
             for body in chunk:

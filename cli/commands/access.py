@@ -5,7 +5,6 @@ import re
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
 from pathlib import Path
 
 import click
@@ -18,6 +17,7 @@ from mqcluster.cluster.auth.users import EVERY_TOPIC, User, check_user_name, for
 from mqcluster.protocol.auth.private_files import read_text
 from mqcluster.protocol.errors import Conflict, InvalidRequest
 from mqcluster.protocol.net.address import split_address
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.storage.disk import Disk
 
 # Apple's systems accept a certificate of at most 825 days, and ours are also valid for the day before they are made.
@@ -178,7 +178,7 @@ def _with_loopback(hosts: Sequence[str]) -> list[str]:
 def _hosts_and_days(folder: AccessFolder) -> tuple[list[str], int]:
     """Return the certificate's hosts and its days, for one that replaces it."""
     present = read_certificates(folder.certificate)[0]
-    return hosts_of(present), max(DEFAULT_DAYS, (present.not_valid_after_utc - datetime.now(UTC)).days)
+    return hosts_of(present), max(DEFAULT_DAYS, (present.not_valid_after_utc - current_clock().now()).days)
 
 
 def _rotating(folder: AccessFolder) -> list[str]:

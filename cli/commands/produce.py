@@ -3,7 +3,6 @@
 import gzip
 import os
 import sys
-import time
 from contextlib import ExitStack
 from datetime import datetime
 from io import BufferedIOBase
@@ -22,6 +21,7 @@ from mqcluster.client.client import connect
 from mqcluster.client.producer.records import draft_message
 from mqcluster.protocol.delays import check_delay
 from mqcluster.protocol.errors import Error, InvalidRequest
+from mqcluster.protocol.util.clock import current_clock
 
 
 def _parse_delay(text: str) -> float:
@@ -38,7 +38,7 @@ def _parse_level(text: str) -> int:
 
 def _parse_due_time(text: str) -> datetime:
     due = parse_time(text)
-    check_delay("the time", round((due.timestamp() - time.time()) * 1000))
+    check_delay("the time", round((due.timestamp() - current_clock().wall()) * 1000))
     return due
 
 

@@ -6,7 +6,6 @@ import sys
 import textwrap
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from datetime import UTC, datetime
 
 import click
 import trio
@@ -19,6 +18,7 @@ from mqcluster.client.client import Client, connect
 from mqcluster.client.json_forms import broker_group_json, format_time
 from mqcluster.protocol.errors import Unavailable
 from mqcluster.protocol.reports import GroupStatus, MemberStatus
+from mqcluster.protocol.util.clock import current_clock
 
 _INTERVAL_S = 1.0
 _SHORTEST_INTERVAL_S = 0.1
@@ -87,7 +87,7 @@ class _Watch:
         self._seen = {name: _as_unreachable(group) for name, group in self._seen.items()}
         self._seen.update((group.name, group) for group in answers)
         groups = [self._seen[name] for name in sorted(self._seen)]
-        time = format_time(datetime.now(UTC))
+        time = format_time(current_clock().now())
         lines = [time]
         if error:
             lines.append(f"No answer: {one_line(error)}")

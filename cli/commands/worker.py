@@ -3,7 +3,6 @@
 import logging
 import multiprocessing
 import signal
-import time
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -14,6 +13,7 @@ from mqcluster.cli.io.logs import log_options, start_logging
 from mqcluster.cli.options import DURATION, GROUP, MEMBER, START, TOPIC, check_one_filter, examples, filter_options
 from mqcluster.cli.runtime.running import STOP_SIGNALS, server_options
 from mqcluster.cli.runtime.worker_process import FAILED, MISUSED, serve
+from mqcluster.protocol.util.clock import current_clock
 
 logger = logging.getLogger("mqcluster.worker")
 
@@ -71,7 +71,7 @@ def _supervise(running: list[BaseProcess], wanted: int, options: dict[str, Any],
     start_at = 0.0
     handler_loaded = context.RawValue("b", False)
     while wanted and not signals:
-        while len(running) < (wanted if handler_loaded.value else 1) and time.monotonic() >= start_at:
+        while len(running) < (wanted if handler_loaded.value else 1) and current_clock().monotonic() >= start_at:
             running.append(context.Process(target=serve, args=(handler_loaded,), kwargs=options))
             running[-1].start()
         wait([process.sentinel for process in running], _POLL_S)
@@ -85,18 +85,18 @@ def _supervise(running: list[BaseProcess], wanted: int, options: dict[str, Any],
                 logger.warning(
                     "worker process %d ended with status %d; starting another", process.pid, process.exitcode
                 )
-                start_at = time.monotonic() + _RESTART_S
+                start_at = current_clock().monotonic() + _RESTART_S
     return 0
 
 
 def _stop(running: list[BaseProcess], patience_s: float, signals: list[int]) -> None:
     """Ask the processes to stop, and kill those that outlast `patience_s`. Ctrl-C or a second signal shortens it."""
-    began = time.monotonic()
+    began = current_clock().monotonic()
     for process in running:
         process.terminate()
     while alive := [process for process in running if process.is_alive()]:
         hurried = signal.SIGINT in signals or len(signals) > 1
-        if time.monotonic() > began + (_INTERRUPTED_S if hurried else patience_s):
+        if current_clock().monotonic() > began + (_INTERRUPTED_S if hurried else patience_s):
             for process in alive:
                 process.kill()
         wait([process.sentinel for process in alive], _POLL_S)

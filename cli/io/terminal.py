@@ -4,13 +4,13 @@ import json
 import re
 import shutil
 import sys
-import time
 from collections.abc import Iterable, Sequence
 from typing import Self
 
 import click
 
 from mqcluster.protocol.limits import KIB
+from mqcluster.protocol.util.clock import current_clock
 
 # Control characters but tab and newline, line separators, bidirectional overrides, and bytes that are not UTF-8.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -85,7 +85,7 @@ class Progress:
     def __init__(self, *, wanted: bool = True) -> None:
         self._wanted = wanted and sys.stderr.isatty()
         self._shown = False
-        self._started = self._shown_at = time.monotonic()
+        self._started = self._shown_at = current_clock().monotonic()
 
     def __enter__(self) -> Self:
         return self
@@ -98,7 +98,7 @@ class Progress:
         self.update(f"{doing}: {format_size(done_bytes)}")
 
     def update(self, text: str, *, now: bool = False) -> None:
-        moment = time.monotonic()
+        moment = current_clock().monotonic()
         if self._wanted and (now or moment - self._shown_at >= _PROGRESS_PERIOD_S):
             self._shown = True
             self._shown_at = moment

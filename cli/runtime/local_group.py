@@ -4,10 +4,11 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
+
+from mqcluster.protocol.util.clock import current_clock
 
 _STOP_TIMEOUT_S = 10.0
 # These describe a real broker. With them, a local group would register with that one's name servers.
@@ -85,10 +86,10 @@ class LocalGroup:
         processes = [self.processes.pop(address) for address in addresses]
         for process in processes:
             process.send_signal(signal_number)
-        deadline = time.monotonic() + grace_s
+        deadline = current_clock().monotonic() + grace_s
         for process in processes:
             with process:  # closes its stdin, and reaps it
                 try:
-                    process.wait(deadline - time.monotonic())
+                    process.wait(deadline - current_clock().monotonic())
                 except subprocess.TimeoutExpired:
                     process.kill()

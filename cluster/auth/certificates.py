@@ -3,7 +3,7 @@
 import ipaddress
 import secrets
 from collections.abc import Iterable
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from mqcluster.protocol.auth.private_files import read_text
 from mqcluster.protocol.errors import AccessDenied
+from mqcluster.protocol.util.clock import current_clock
 
 AUTHORITY_DAYS = 3650
 # A machine whose clock is behind must not find a new certificate to be from the future.
@@ -103,7 +104,7 @@ def _host_name(host: str) -> x509.GeneralName:
 def _unsigned_certificate(
     name: x509.Name, key: ec.EllipticCurvePrivateKey, days: int, *, authority: bool
 ) -> x509.CertificateBuilder:
-    now = datetime.now(UTC)
+    now = current_clock().now()
     usage = x509.KeyUsage(
         digital_signature=True,
         content_commitment=False,

@@ -1,6 +1,5 @@
 """The requests about the broker group itself: who leads, who is a member, and the summary of what it holds."""
 
-import time
 from collections.abc import Callable
 
 import trio
@@ -16,6 +15,7 @@ from mqcluster.protocol.net.address import parse_address
 from mqcluster.protocol.requests.base import Done
 from mqcluster.protocol.requests.brokers import RemoveBroker, Summarise, TransferLeadership
 from mqcluster.protocol.summary import Summary
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.replication.leadership import Term
 from mqcluster.replication.node import Node
 from mqcluster.replication.raft.membership_changes import member_at
@@ -82,7 +82,9 @@ class BrokerHandlers:
         leader = self._replica.leader
         assert leader is not None
         with trio.move_on_after(_ANSWER_WAIT_S):
-            await self._until(lambda: all(each.is_live(time.monotonic()) for each in leader.progress.values()))
+            await self._until(
+                lambda: all(each.is_live(current_clock().monotonic()) for each in leader.progress.values())
+            )
 
     async def _change_configuration(self, change: Callable[[], None]) -> None:
         with trio.move_on_after(_CONFIGURATION_WAIT_S):

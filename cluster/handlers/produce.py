@@ -1,7 +1,6 @@
 """The leader's handling of a send request, up to the log."""
 
 from functools import partial
-from time import monotonic
 
 from mqcluster.cluster.leader.clients import ConnectedClients
 from mqcluster.cluster.leader.room import Room
@@ -20,6 +19,7 @@ from mqcluster.protocol.limits import MAX_REQUEST_BYTES, MIB, check_body_size, c
 from mqcluster.protocol.requests import produce as requests
 from mqcluster.protocol.requests.base import Rows
 from mqcluster.protocol.requests.produce import BatchHeader, BatchRefused, BatchStored, Half, ProducerOpened
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.histogram import Histogram
 from mqcluster.replication.group_time import GroupTime
 from mqcluster.replication.leadership import Proposals
@@ -46,6 +46,7 @@ class ProduceHandlers:
         latency: Histogram,
         settings: Settings,
     ) -> None:
+        self._clock = current_clock()
         self._proposals = proposals
         self._time = time
         self._producers = producers
@@ -77,7 +78,7 @@ class ProduceHandlers:
         # Even without room, a repeat is told that it was stored.
         if self._room.is_full() and request.sequence > self._producers.get(request.producer_id).last_sequence:
             self._room.check()
-        received_at = monotonic()
+        received_at = self._clock.monotonic()
         if len(blob) < SMALL_SEND_BYTES:
             self._throttle.small_send_at = received_at
         batches, payloads, dues_ms = self._check_batches(request.batches, blob)
@@ -98,7 +99,7 @@ class ProduceHandlers:
             for each in result
         ]
         exchange.reply(Rows(tuple(outcomes)))
-        self._latency.observe(monotonic() - received_at)
+        self._latency.observe(self._clock.monotonic() - received_at)
 
     def _check_batches(
         self, headers: tuple[BatchHeader, ...], blob: memoryview

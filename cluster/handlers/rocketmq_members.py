@@ -1,7 +1,6 @@
 """The leader's handling of a RocketMQ consumer group's members: who they are, and which queues they have locked."""
 
 from contextlib import suppress
-from time import monotonic
 
 import trio
 
@@ -17,6 +16,7 @@ from mqcluster.protocol.limits import MAX_QUEUES, check_name, text_size
 from mqcluster.protocol.requests import rocketmq as requests
 from mqcluster.protocol.requests.base import Done, Rows
 from mqcluster.protocol.rocketmq_groups import ATTEND_S, LOCK_S, MAX_MEMBER_NAME_BYTES, MAX_SUBSCRIPTIONS, retry_topic
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.replication.leadership import Proposals
 
 # A new leader lists no members until those of the last one have had time to come, or they would share out anew.
@@ -82,7 +82,7 @@ class RocketMQMemberHandlers:
         return Rows(await self._member_names(request.group))
 
     async def _member_names(self, group: str) -> tuple[str, ...]:
-        if (wait_s := self._registry.started_at + _REJOIN_S - monotonic()) > 0:
+        if (wait_s := self._registry.started_at + _REJOIN_S - current_clock().monotonic()) > 0:
             await trio.sleep(wait_s)
         return self._registry.names(group)
 
@@ -107,7 +107,7 @@ class RocketMQMemberHandlers:
         if changes:
             await self._proposals.execute(LockQueues(group, topic, changes))
         held = tuple(queue for queue in queues if self._holder(group, topic, queue) == name)
-        self._registry.renewals(group).update({(topic, queue): monotonic() for queue in held})
+        self._registry.renewals(group).update({(topic, queue): current_clock().monotonic() for queue in held})
         return Rows(held)
 
     def _holder(self, group: str, topic: str, queue: int) -> str:
@@ -120,7 +120,7 @@ class RocketMQMemberHandlers:
         renewed_at = self._registry.renewals(group).get((topic, queue))
         if renewed_at is None and holder_is_member:
             renewed_at = self._registry.started_at
-        return renewed_at is None or renewed_at + LOCK_S < monotonic()
+        return renewed_at is None or renewed_at + LOCK_S < current_clock().monotonic()
 
     def _has_topic(self, group: str, topic: str) -> bool:
         return topic == retry_topic(group) or self._topics.find(topic) is not None

@@ -5,7 +5,6 @@ moves once it has; a dead one's queues are taken.
 """
 
 import logging
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -43,6 +42,7 @@ from mqcluster.protocol.limits import check_name
 from mqcluster.protocol.requests.base import Done
 from mqcluster.protocol.requests.members import Heartbeat, HeartbeatReply, KnownAssignments, RenewLease
 from mqcluster.protocol.requests.shared_settings import SettingsScope
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.ranges import first_missing
 from mqcluster.protocol.util.tasks import Alarm, Signal
 from mqcluster.replication.group_time import GroupTime
@@ -117,7 +117,8 @@ class Coordinator:
         self._unbalanced: set[int] = set()
         self._with_absent_owners: set[int] = set()  # whose absence is still to be logged
         self._being_assigned: int | None = None
-        self._grace_ends_at = time.monotonic() + LEASE_S  # until then, the owners of the last term keep their queues
+        # Until then, the owners of the last term keep their queues.
+        self._grace_ends_at = current_clock().monotonic() + LEASE_S
         self._alarm = Alarm()
 
     # Who the members are
@@ -233,7 +234,7 @@ class Coordinator:
         _check_names(request)
         subscription = self._subscriptions.find(request.group, request.topic, request.broadcast)
         if subscription is not None and (member := self._group_of(subscription).members.get(request.member_id)):
-            member.expires_at = time.monotonic() + LEASE_S
+            member.expires_at = current_clock().monotonic() + LEASE_S
             member.watchdog = exchange.connection
             member.noted_absent = False
             self._watch_connection(subscription.id, request.member_id, exchange.connection)
@@ -266,7 +267,7 @@ class Coordinator:
         members = self._group_of(subscription).members
         before = members.get(join.member_id)
         member = GroupMember(
-            expires_at=time.monotonic() + LEASE_S,
+            expires_at=current_clock().monotonic() + LEASE_S,
             connection=connection,
             staying=join.state == STAYING,
             held_before=join.held_before,
@@ -291,7 +292,7 @@ class Coordinator:
         if subscription.id not in self._groups:
             ownerships = self._ownerships(subscription)
             group = GroupMembers(targets=[each.owner if each.held else None for each in ownerships])
-            if time.monotonic() < self._grace_ends_at:
+            if current_clock().monotonic() < self._grace_ends_at:
                 group.members = {each.owner: self._expected_member(each) for each in ownerships if each.held}
             self._groups[subscription.id] = group
         return self._groups[subscription.id]
@@ -301,7 +302,7 @@ class Coordinator:
         if ownership.absent_since_ms is None:
             return GroupMember(self._grace_ends_at)
         left_s = max(_RECONNECT_S, self._time.seconds_until(ownership.absent_since_ms) + LEASE_S)
-        return GroupMember(min(self._grace_ends_at, time.monotonic() + left_s), noted_absent=True)
+        return GroupMember(min(self._grace_ends_at, current_clock().monotonic() + left_s), noted_absent=True)
 
     def _is_noted_absent(self, subscription: Subscription, member_id: str) -> bool:
         return any(
@@ -364,7 +365,7 @@ class Coordinator:
         """The leader's duty."""
         next_check = 0.0
         while True:
-            if (now := time.monotonic()) >= next_check:
+            if (now := current_clock().monotonic()) >= next_check:
                 # After a pause of its own, the leader first reads the heartbeats that have waited for it.
                 if now < next_check + SYNC_PERIOD_S:
                     self._end_leases(now)

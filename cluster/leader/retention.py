@@ -18,6 +18,7 @@ from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.protocol.errors import DiskFull
 from mqcluster.protocol.groups import EVERYTHING, is_retries, queue_of
 from mqcluster.protocol.reports import Hold
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import Alarm
 from mqcluster.replication.group_time import GroupTime
 from mqcluster.replication.leadership import Proposals
@@ -138,7 +139,7 @@ class Retention:
     async def _move(self, log_start: int, address: int) -> int:
         """Carry forward what is owed between two addresses, and return how many bytes that took."""
         moved_bytes = 0
-        started = time.monotonic()
+        started = current_clock().monotonic()
         for page in self._relocation.pages(log_start, address):
             if page:
                 size_bytes = sum(owed.row.extent.size_bytes for owed in page)
@@ -147,7 +148,7 @@ class Retention:
             await trio.lowlevel.checkpoint()
         if self._pass is not None:
             self._pass.moved_bytes += moved_bytes
-            self._pass.moving_s += time.monotonic() - started
+            self._pass.moving_s += current_clock().monotonic() - started
         return moved_bytes
 
     def _is_newly_restored(self) -> bool:
@@ -196,7 +197,7 @@ class Retention:
     def _is_resting_after(self, finished: _Pass) -> bool:
         if finished.moved_bytes < self._limit_bytes * _TRUNCATE_TO:
             return False
-        now = time.monotonic()
+        now = current_clock().monotonic()
         if finished.futile_at_end is None:
             finished.futile_at_end = self._log.applied.end
             finished.retry_at = now + finished.moving_s * _FUTILE_REST

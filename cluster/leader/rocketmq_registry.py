@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from time import monotonic
 from typing import NamedTuple
 
 from mqcluster.cluster.server.connection_context import ConnectionContext, DisconnectHooks
@@ -10,6 +9,7 @@ from mqcluster.cluster.state.subscriptions import FilterSpelling
 from mqcluster.protocol.errors import Conflict, LimitExceeded
 from mqcluster.protocol.groups import LEASE_S
 from mqcluster.protocol.rocketmq_groups import ATTEND_S, MAX_MEMBERS
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import Signal
 
 Filters = dict[str, FilterSpelling]  # by topic
@@ -44,14 +44,14 @@ class RocketMQRegistry:
     """The members that have sent this leader a heartbeat."""
 
     def __init__(self, hooks: DisconnectHooks) -> None:
-        self.started_at = monotonic()  # the start of the term
+        self.started_at = current_clock().monotonic()  # the start of the term
         self._hooks = hooks
         self._groups: dict[str, _Group] = {}
 
     def members(self, group: str) -> list[RocketMQMember]:
         if group not in self._groups:
             return []
-        now = monotonic()
+        now = current_clock().monotonic()
         return [member for member in self._groups[group].members.values() if member.expires_at > now]
 
     def names(self, group: str) -> tuple[str, ...]:
@@ -71,7 +71,9 @@ class RocketMQRegistry:
         if is_new and len(names) >= MAX_MEMBERS:
             raise LimitExceeded(f"group {group!r} has {MAX_MEMBERS:,} members, which is the limit. Stop some.")
         entry = self._groups.setdefault(group, _Group())
-        entry.members[connection, number] = RocketMQMember(name, filters, monotonic() + ATTEND_S + LEASE_S)
+        entry.members[connection, number] = RocketMQMember(
+            name, filters, current_clock().monotonic() + ATTEND_S + LEASE_S
+        )
         self._hooks.add(connection, (self, group, number), partial(self.remove, group, connection, number))
         if is_new:
             entry.changed.fire()

@@ -5,11 +5,11 @@ so a consumer that is behind still catches up.
 """
 
 import math
-from time import monotonic
 from typing import NamedTuple
 
 from mqcluster.cluster.server.connection_context import ConnectionContext
 from mqcluster.protocol.limits import KIB, MIB
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.storage.log import CommitLog
 
 # A send that is smaller than this is not part of a full pipeline, so its caller is probably waiting.
@@ -26,16 +26,20 @@ class Throttle:
 
     def __init__(self, log: CommitLog) -> None:
         self.small_send_at = -math.inf
+        self._clock = current_clock()
         self._log = log
-        self._sampled_at = monotonic()
+        self._sampled_at = self._clock.monotonic()
         self._sampled_end = log.applied.end
         self._log_bytes_per_s = 0.0
 
     def applies_at(self, address: int) -> bool:
-        return self._log.applied.end - address > _COLD_BYTES and monotonic() < self.small_send_at + _THROTTLED_FOR_S
+        return (
+            self._log.applied.end - address > _COLD_BYTES
+            and self._clock.monotonic() < self.small_send_at + _THROTTLED_FOR_S
+        )
 
     def bytes_per_s(self) -> float:
-        now = monotonic()
+        now = self._clock.monotonic()
         if (elapsed_s := now - self._sampled_at) > _SAMPLE_S:
             self._log_bytes_per_s = (self._log.applied.end - self._sampled_end) / elapsed_s
             self._sampled_at = now
@@ -54,4 +58,4 @@ class ReaderThrottle(NamedTuple):
 
     def spend(self, size_bytes: int) -> None:
         """Put the connection's next read off by as long as these bytes take at the limited rate."""
-        self.connection.next_read_at = monotonic() + size_bytes / self.throttle.bytes_per_s()
+        self.connection.next_read_at = current_clock().monotonic() + size_bytes / self.throttle.bytes_per_s()

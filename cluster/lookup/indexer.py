@@ -12,7 +12,6 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from itertools import islice
 from operator import attrgetter
-from time import monotonic
 
 import trio
 
@@ -31,6 +30,7 @@ from mqcluster.cluster.state.commands import Send
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.errors import DiskFull, Unavailable
 from mqcluster.protocol.limits import MIB
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import Alarm, Signal
 from mqcluster.replication.heartbeat_priority import HeartbeatPriority
 from mqcluster.replication.log_reader import LogReader
@@ -164,11 +164,11 @@ class Index:
         await self._open()
         log = self._log
         bursting = True  # a broker that has just started has better things to do
-        looked_at = monotonic() + _START_S
+        looked_at = current_clock().monotonic() + _START_S
         looked_end = log.applied.end
-        caught_up_at = monotonic()
+        caught_up_at = current_clock().monotonic()
         while True:
-            if (now := monotonic()) >= looked_at + _PERIOD_S:
+            if (now := current_clock().monotonic()) >= looked_at + _PERIOD_S:
                 bursting = log.applied.end - looked_end > _BURST_BYTES_PER_S * (now - looked_at)
                 looked_at = now
                 looked_end = log.applied.end
@@ -186,7 +186,7 @@ class Index:
                 continue  # retention has truncated what it was reading
             self._progressed.fire()
             if self._failure is not None or self.covered >= max(goal, self._wanted):
-                caught_up_at = monotonic()
+                caught_up_at = current_clock().monotonic()
                 await self._alarm.sleep_until(trio.current_time() + _PERIOD_S)
 
     async def _open(self) -> None:

@@ -1,6 +1,5 @@
 """Turning a backup into the data directory of a new group of one, which other brokers can then join."""
 
-import time
 from contextlib import closing
 from pathlib import Path
 from typing import BinaryIO
@@ -8,6 +7,7 @@ from typing import BinaryIO
 from mqcluster.cluster.recovery.recover import Plan, recover
 from mqcluster.protocol.errors import Conflict
 from mqcluster.protocol.snapshots import read_backup
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.replication.raft.membership import load_configuration
 from mqcluster.storage.directory import lock_directory
 from mqcluster.storage.disk import Disk
@@ -37,7 +37,7 @@ def restore(file: BinaryIO, data_dir: Path, address: str, on_progress: OnProgres
             save_identity(disk, Identity(new_member_id(), Standing.RECOVERING))
             plan = _unpack(file, disk, address, on_progress)
             old = plan.configuration
-            restored = old._replace(group_name=name or old.group_name, restored_ms=int(time.time() * 1000))
+            restored = old._replace(group_name=name or old.group_name, restored_ms=current_clock().wall_ms())
             plan = plan._replace(configuration=restored)
             recover(disk, plan, on_progress)
         except BaseException:

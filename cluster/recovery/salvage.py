@@ -5,13 +5,13 @@ entries that retention uses. Queues lose their oldest messages, and their offset
 """
 
 import os
-import time
 from itertools import chain, pairwise
 from pathlib import Path
 
 from mqcluster.cluster.leader.relocation import build_relocation
 from mqcluster.cluster.state.commands import GiveUp, TrimQueues, TruncateLog
 from mqcluster.cluster.state.machine import Machine
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.scheduler.state.applying import Command
 from mqcluster.storage.command_framing import pack_command, pack_times
 from mqcluster.storage.disk import Disk
@@ -35,7 +35,7 @@ class _Appender:
 
     def execute(self, command: Command[object], blob: bytes = b"") -> None:
         last = self._last
-        now_ms = int(time.time() * 1000)
+        now_ms = current_clock().wall_ms()
         parts = [pack_times(now_ms, now_ms), *pack_command(command.encode(), blob)]
         entry = make_entry(last.end, last.index + 1, last.term, COMMANDS, parts)
         self._segments.write(entry.address, entry.record or b"")

@@ -4,13 +4,13 @@ import math
 from collections.abc import AsyncIterator, Callable, Hashable
 from contextlib import AbstractContextManager, asynccontextmanager
 from functools import partial
-from time import monotonic
 from typing import NamedTuple
 
 import trio
 
 from mqcluster.cluster.auth.users import User
 from mqcluster.cluster.server.listener import AuthenticatedConnection
+from mqcluster.protocol.util.clock import current_clock
 
 
 class Delivered(NamedTuple):
@@ -54,7 +54,7 @@ class ConnectionContext:
         except trio.WouldBlock:
             await self._read_lock.acquire()
         try:
-            if (wait_s := self.next_read_at - monotonic()) > 0:
+            if (wait_s := self.next_read_at - current_clock().monotonic()) > 0:
                 await trio.sleep(wait_s)
             await self.transport.wait_for_room()
             yield

@@ -1,7 +1,6 @@
 """One caller's connection to a broker or a name server: reading requests, holding back a fast sender, and replying."""
 
 from contextlib import closing
-from time import monotonic
 from typing import Any, Protocol
 
 import trio
@@ -16,6 +15,7 @@ from mqcluster.protocol.requests.base import Request
 from mqcluster.protocol.requests.catalog import read_request, read_request_id
 from mqcluster.protocol.requests.produce import Send
 from mqcluster.protocol.requests.sessions import Abandon, Ping
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import background
 
 MAX_OPEN_REQUESTS = 4096
@@ -111,7 +111,7 @@ class Session:
 
     @handles_at_once(Ping)
     def _ping(self, request: Ping, exchange: Exchange) -> None:
-        self._connection.pinged_at = monotonic()
+        self._connection.pinged_at = current_clock().monotonic()
         send_heartbeat_if_due(self._transport)
 
     @handles_at_once(Abandon)

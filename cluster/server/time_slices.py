@@ -2,11 +2,11 @@
 
 from collections.abc import AsyncIterator, Callable, Iterable
 from itertools import islice
-from time import monotonic
 from typing import TypeVar
 
 import trio
 
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.replication.heartbeat_priority import HeartbeatPriority
 
 Row = TypeVar("Row")
@@ -24,19 +24,20 @@ class TimeSlices:
         self.slice_s = SLICE_S
         self.rest_factor = 0  # a rest is this many times as long as the slice before it
         self.worked_s = 0.0
+        self._clock = current_clock()
         self._heartbeats = heartbeats
-        self._began_at = monotonic()
+        self._began_at = self._clock.monotonic()
 
     @property
     def is_over(self) -> bool:
-        return monotonic() - self._began_at > self.slice_s
+        return self._clock.monotonic() - self._began_at > self.slice_s
 
     async def rest(self) -> None:
-        worked_s = monotonic() - self._began_at
+        worked_s = self._clock.monotonic() - self._began_at
         self.worked_s += worked_s
         await trio.sleep(min(worked_s * self.rest_factor, _LONGEST_REST_S))
         await self._heartbeats.yield_to_heartbeats()
-        self._began_at = monotonic()
+        self._began_at = self._clock.monotonic()
 
     async def yield_if_over(self) -> None:
         if self.is_over:

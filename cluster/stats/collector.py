@@ -4,7 +4,6 @@ It counts only when asked, in short time slices, and rests in proportion afterwa
 """
 
 import math
-import time
 from collections import Counter
 from operator import itemgetter
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.cluster.stats.progress import SubscriptionProgress
 from mqcluster.protocol.summary import FeedRow, TopicRow
 from mqcluster.protocol.transactions import PARKED, UNDECIDED
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import Signal
 from mqcluster.replication.heartbeat_priority import HeartbeatPriority
 
@@ -53,7 +53,7 @@ class _Rates:
         self._current: dict[int, _Sample] = {}
 
     def of(self, row_id: int, value: int) -> float | None:
-        now = time.monotonic()
+        now = current_clock().monotonic()
         sample = self._earlier.get(row_id, _Sample())
         elapsed_s = now - sample.taken_at
         if elapsed_s > _LONGEST_RATE_S:
@@ -86,7 +86,7 @@ class StatisticsCollector:
         self._counted = Signal()
 
     async def recent(self) -> Statistics:
-        if time.monotonic() >= self._rested_at:
+        if current_clock().monotonic() >= self._rested_at:
             self._wanted.set()
             with trio.move_on_after(math.inf if self._last is None else _PATIENCE_S):
                 await self._counted.wait()
@@ -96,14 +96,14 @@ class StatisticsCollector:
     async def run(self) -> None:
         while True:
             await self._wanted.wait()
-            began_at = time.monotonic()
+            began_at = current_clock().monotonic()
             slices = TimeSlices(self._heartbeats)
             topics = await self._count_topics(slices)
             subscriptions = await self._count_subscriptions(slices)
             self._rates.end_count()
             self._last = Statistics(began_at, topics, subscriptions)
             self._wanted = trio.Event()
-            self._rested_at = time.monotonic() + slices.worked_s * _REST_FACTOR
+            self._rested_at = current_clock().monotonic() + slices.worked_s * _REST_FACTOR
             self._counted.fire()
 
     async def _count_topics(self, slices: TimeSlices) -> list[TopicRow]:

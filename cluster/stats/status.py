@@ -1,8 +1,7 @@
 """What a broker says of its own health and its group's."""
 
-import time
-
 from mqcluster.protocol.reports import GroupStatus, Hold, MemberStatus
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.replication.node import Node
 from mqcluster.replication.raft.membership import Member
 
@@ -26,7 +25,7 @@ def _member_status(node: Node, member: Member) -> MemberStatus:
             lag = 0
     elif replica.leader is not None:
         progress = replica.leader.progress[member.id]
-        if not progress.is_live(time.monotonic()):
+        if not progress.is_live(current_clock().monotonic()):
             role = "unreachable"
         if progress.matched:
             lag = replica.log.last.index - progress.matched
@@ -44,7 +43,7 @@ def why_not_ready(node: Node) -> str | None:
         return "it cannot write its log: the disk is full or has stalled"
     if node.leading:
         return None
-    if replica.follower is None or not replica.timer.leader_is_alive(time.monotonic()):
+    if replica.follower is None or not replica.timer.leader_is_alive(current_clock().monotonic()):
         return "it hears from no leader"
     if replica.id not in replica.membership.applied.voters or not replica.follower.caught_up:
         return "it is catching up with the leader"

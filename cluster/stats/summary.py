@@ -1,6 +1,5 @@
 """Reducing the statistics to a summary of what one user may see."""
 
-import time
 from bisect import insort
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -18,6 +17,7 @@ from mqcluster.protocol.summary import (
     feed_order,
     topic_order,
 )
+from mqcluster.protocol.util.clock import current_clock
 
 T = TypeVar("T")
 
@@ -87,5 +87,5 @@ async def summarise(
     totals = Totals(
         topic_count, len(groups), messages, append_rate, consume_rate, lag, retrying, dead_letters, undecided, parked
     )
-    age_ms = round((time.monotonic() - statistics.began_at) * 1000)
+    age_ms = round((current_clock().monotonic() - statistics.began_at) * 1000)
     return Summary(totals, age_ms, topics.rows, subscriptions.rows, dead.rows)

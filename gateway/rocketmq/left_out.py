@@ -2,11 +2,11 @@
 
 import logging
 import math
-import time
 from collections.abc import Sequence
 
 from mqcluster.client.message import ReceivedBatch
 from mqcluster.protocol.ids import format_id
+from mqcluster.protocol.util.clock import current_clock
 
 logger = logging.getLogger("mqcluster.rocketmq")
 
@@ -22,7 +22,7 @@ class LeftOutLog:
         self.unlogged = 0
 
     def note(self, batch: ReceivedBatch, position: int, names: Sequence[str], cause: str) -> None:
-        now = time.monotonic()
+        now = current_clock().monotonic()
         if now < self.quiet_until:
             self.unlogged += 1
             return

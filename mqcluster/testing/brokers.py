@@ -18,6 +18,7 @@ from mqcluster.cluster.wiring import Service
 from mqcluster.embedding.blocking import EmbeddedBroker, embed
 from mqcluster.protocol.errors import Unavailable
 from mqcluster.protocol.net.address import free_addresses
+from mqcluster.protocol.util.clock import SYSTEM_CLOCK, current_clock
 from mqcluster.protocol.util.times import Duration, parse_duration_ms, to_seconds
 
 _POLL_S = 0.001
@@ -55,8 +56,8 @@ class Brokers:
     @property
     def leader(self) -> str:
         """The leader's address. It waits while there is an election."""
-        give_up_at = time.monotonic() + _PATIENCE_S
-        while self._has_majority() and time.monotonic() < give_up_at:
+        give_up_at = SYSTEM_CLOCK.monotonic() + _PATIENCE_S
+        while self._has_majority() and SYSTEM_CLOCK.monotonic() < give_up_at:
             for address, broker in self._running.items():
                 if (service := _service_of(broker)) is not None and service.node.leading:
                     return address
@@ -90,7 +91,7 @@ class Brokers:
 
     def now(self) -> datetime:
         """The brokers' time."""
-        return datetime.fromtimestamp(time.time() + self._lead_s, UTC)
+        return datetime.fromtimestamp(current_clock().wall() + self._lead_s, UTC)
 
     def advance(self, by: Duration | str) -> None:
         """Move the brokers' clock on, as by `'30m'`. When it returns, every message that is due is in its queue."""

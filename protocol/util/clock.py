@@ -22,8 +22,8 @@ class Clock:
     def __init__(
         self,
         *,
-        monotonic: Callable[[], float] = time.monotonic,
-        wall: Callable[[], float] = time.time,
+        monotonic: Callable[[], float] = time.monotonic,  # noqa: TID251
+        wall: Callable[[], float] = time.time,  # noqa: TID251
         for_trio: trio.abc.Clock | None = None,
     ) -> None:
         # These are attributes and not methods, so that reading the system's clock costs no call in Python.

@@ -4,7 +4,6 @@ Producers ask for checks by long poll. So none is made, or counted, while no pro
 """
 
 import math
-import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import chain
@@ -30,6 +29,7 @@ from mqcluster.protocol.transactions import (
     UNDECIDED,
     UNKNOWN,
 )
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import Alarm
 from mqcluster.replication.group_time import GroupTime
 from mqcluster.replication.leadership import Proposals
@@ -221,7 +221,7 @@ class BackCheck:
         self, producer_group: str, allowed: Allowed, checker: Hashable
     ) -> tuple[list[HalfBatchHeader], bytes]:
         """Hand a producer the transactions that are due for a check."""
-        now = time.monotonic()
+        now = current_clock().monotonic()
         now_ms = self._time.earliest_ms()
         self._leases = {key: lease for key, lease in self._leases.items() if lease.until > now}
         page = _page(self._free_rows(producer_group, allowed), lambda half_batch: half_batch.next_check_ms <= now_ms)
@@ -257,7 +257,7 @@ class BackCheck:
 
     def _is_free(self, half_batch: HalfBatch) -> bool:
         lease = self._leases.get(half_batch.key)
-        return lease is None or lease.leased_ms < half_batch.next_check_ms or lease.until <= time.monotonic()
+        return lease is None or lease.leased_ms < half_batch.next_check_ms or lease.until <= current_clock().monotonic()
 
     async def _read(self, rows: list[HalfBatch]) -> list[Buffer]:
         # The bytes of a row that is decided are not needed, and retention may have dropped them.

@@ -26,7 +26,7 @@ from mqcluster.client.producer.records import (
     SendOptions,
     as_half,
     as_request,
-    draft_message,
+    make_record,
     make_whole_batch,
     read_options,
 )
@@ -99,7 +99,7 @@ class Client:
                     open_batch.bodies.append(body)
                     batch = open_batch
         if batch is None:
-            return await self._store(topic, draft_message(body, tag, keys, shard_key, options), self._seconds(timeout))
+            return await self._store(topic, make_record(body, tag, keys, shard_key, options), self._seconds(timeout))
         index = len(batch.bodies) - 1
         await batch.finished.wait()
         return batch.receipt(index)
@@ -157,7 +157,7 @@ class Client:
         **options: Unpack[SendOptions],
     ) -> Transaction:
         """Store a half message on entering the block. A clean exit commits; an exception leaves it undecided."""
-        record = as_half(draft_message(body, tag, keys, shard_key, options), producer_group)
+        record = as_half(make_record(body, tag, keys, shard_key, options), producer_group)
         timeout_s = self._seconds(timeout)
         return Transaction(self._deciders, partial(self._store, topic, record, timeout_s), timeout_s)
 
@@ -178,7 +178,7 @@ class Client:
         **options: Unpack[SendOptions],
     ) -> Reply:
         """Send a request and return the reply. Raises `RequestFailed` with the responder's error."""
-        record = draft_message(body, tag, keys, shard_key, options)
+        record = make_record(body, tag, keys, shard_key, options)
         timeout_s = self._seconds(timeout)
         deadline = trio.current_time() + timeout_s
         name, queue = await self._sender.choose(topic, record, deadline)
@@ -212,7 +212,7 @@ class Client:
         """
         reading = Reading(self._cluster, topic, self._timeout_s, **options)
         if group is None:
-            async with aclosing(await reading.alone(queues)) as subscription:
+            async with aclosing(await reading.open_reader(queues)) as subscription:
                 yield subscription
         else:
             check_no_queues(queues)

@@ -164,4 +164,4 @@ class ConsumerGroupInfo(NamedTuple):
 
     @property
     def lag(self) -> int:
-        return sum(feed.lag for feed in self.feeds)
+        return sum(subscription.lag for subscription in self.feeds)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from mqcluster.protocol.ids import format_id
 
 # A member asks again as soon as it is answered, and is answered at least this often.
-ATTEND_S = 20.0
+HEARTBEAT_HOLD_S = 20.0
 # A queue's lock lasts this long unless it is renewed. RocketMQ's clients trust one for half of that.
 LOCK_S = 60.0
 MAX_SUBSCRIPTIONS = 1024

@@ -17,7 +17,7 @@ class TopicRow(NamedTuple):
     parked: int
 
 
-class FeedRow(NamedTuple):
+class SubscriptionRow(NamedTuple):
     """A subscription's counts in one broker group."""
 
     group: str
@@ -53,17 +53,17 @@ class Summary(NamedTuple):
     totals: Totals
     age_ms: int  # since the counting began
     topics: tuple[TopicRow, ...]  # the busiest first
-    feeds: tuple[FeedRow, ...]  # the furthest behind first
-    dead: tuple[FeedRow, ...]  # those with the most dead letters
+    subscriptions: tuple[SubscriptionRow, ...]  # the furthest behind first
+    dead: tuple[SubscriptionRow, ...]  # those with the most dead letters
 
 
 def topic_order(row: TopicRow) -> tuple[float, int]:
     return -(row.rate or 0), -row.messages
 
 
-def feed_order(row: FeedRow) -> tuple[int, float]:
+def subscription_order(row: SubscriptionRow) -> tuple[int, float]:
     return -row.lag, -(row.rate or 0)
 
 
-def dead_order(row: FeedRow) -> int:
+def dead_order(row: SubscriptionRow) -> int:
     return -row.dead_letters

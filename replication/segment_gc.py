@@ -63,7 +63,7 @@ class SegmentCollector:
         segments = self._log.segments
         try:
             with closing(wipe_spent(segments)) as steps:
-                while await trio.to_thread.run_sync(next, steps, 0):  # noqa: ASYNC110 - pacing
+                while await trio.to_thread.run_sync(next, steps, 0):  # noqa: ASYNC110 - it limits the rate
                     await trio.sleep(WIPE_STEP_BYTES / _WIPE_BYTES_PER_S)
         except OSError as error:  # the file holds nothing, so the log is none the worse
             logger.warning("cannot wipe a freed segment: %s", error.strerror)

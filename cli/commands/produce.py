@@ -18,7 +18,7 @@ from mqcluster.cli.options import TEXT, TIME, TOPIC, Parsed, attribute_options, 
 from mqcluster.cli.runtime.produce_loop import ProduceRun
 from mqcluster.cli.runtime.running import server_options, until_signalled
 from mqcluster.client.client import connect
-from mqcluster.client.producer.records import draft_message
+from mqcluster.client.producer.records import make_record
 from mqcluster.protocol.delays import check_delay
 from mqcluster.protocol.errors import Error, InvalidRequest
 from mqcluster.protocol.util.clock import current_clock
@@ -140,7 +140,7 @@ def _make_template(
         shared["properties"] = dict(shared["properties"])
     # Check the options on an empty message, so that a bad one is reported as wrong usage and not blamed on line 1.
     checked: Any = {"properties": shared.get("properties"), "dedup_key": dedup_key}
-    draft_message(b"", given["tag"], given["keys"], given["shard_key"], checked)
+    make_record(b"", given["tag"], given["keys"], given["shard_key"], checked)
     fields = {"tag": tag_field, "keys": key_field, "shard_key": shard_key_field}
     named = {name: field for name, field in fields.items() if field is not None}
     return Template(shared, named, dedup_key, input_format == "jsonl")

@@ -14,7 +14,7 @@ from mqcluster.client.admin.base import on_all
 from mqcluster.client.admin.dashboard import DashboardAdmin
 from mqcluster.client.admin.groups import GroupAdmin
 from mqcluster.client.admin.lookup import LookupAdmin
-from mqcluster.client.producer.transactions import Deciders, TransactionInfo, read_halves
+from mqcluster.client.producer.transactions import Deciders, TransactionInfo, read_half_batches
 from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.client.routing.cluster import Cluster
 from mqcluster.protocol.errors import (
@@ -237,7 +237,7 @@ class Admin(LookupAdmin, GroupAdmin, DashboardAdmin):
                 page = reply.rows
                 if not page:
                     break
-                yield list(read_halves(group, page, blob))
+                yield list(read_half_batches(group, page, blob))
                 next_id = page[-1].first_id + len(page[-1].states)
 
     async def commit_transaction(self, transaction_id: str) -> None:

@@ -10,7 +10,7 @@ from mqcluster.client.bridge.trio_thread import Bridge, Job
 from mqcluster.client.client import Client
 from mqcluster.client.producer.batches import Batch
 from mqcluster.client.producer.receipts import Receipt
-from mqcluster.client.producer.records import Body, Record, SendOptions, draft_message
+from mqcluster.client.producer.records import Body, Record, SendOptions, make_record
 from mqcluster.protocol.errors import Error
 from mqcluster.protocol.util.times import Duration
 
@@ -30,7 +30,7 @@ def send(
 ) -> Job[Receipt]:
     """Start a send. It takes the arguments of `Client.send`."""
     job: Job[Receipt] = Job(bridge)
-    record = draft_message(body, tag, keys, shard_key, options)
+    record = make_record(body, tag, keys, shard_key, options)
     if not bridge.soon(_start, job, client, topic, record, client._seconds(timeout)):
         job.finish(error=bridge.why_gone())
     return job

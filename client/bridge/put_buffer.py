@@ -18,7 +18,7 @@ from mqcluster.client.bridge.trio_thread import Bridge, Job, RemoteBlock, RunInP
 from mqcluster.client.client import Client
 from mqcluster.client.producer.batches import MESSAGE_COST_BYTES, REQUEST_BYTES, fitting
 from mqcluster.client.producer.producer import check_many
-from mqcluster.client.producer.records import Body, Record, SendOptions, draft_message
+from mqcluster.client.producer.records import Body, Record, SendOptions, make_record
 from mqcluster.client.routing.routes import Place
 from mqcluster.protocol.batch import NO_ATTRIBUTES, make_attributes, to_keys
 from mqcluster.protocol.errors import Error, Refused
@@ -124,7 +124,7 @@ class PutBuffer(Generic[P]):
                     batch.attribute_bytes.append(attribute_bytes)
                     batch.bodies.append(body)
                     return pending
-        return self._put_record(pending, topic, draft_message(body, tag, keys, shard_key, options), on_done)
+        return self._put_record(pending, topic, make_record(body, tag, keys, shard_key, options), on_done)
 
     def _was_in_time(self, pending: P) -> bool:
         """Tell whether a body that was appended without the lock got in before its batch closed."""

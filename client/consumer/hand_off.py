@@ -211,7 +211,7 @@ HandOff = ReaderHandOff | GroupHandOff
 @asynccontextmanager
 async def open_hand_off(reading: Reading, group: str | None, queues: Collection[int] | None) -> AsyncIterator[HandOff]:
     if group is None:
-        async with aclosing(await reading.alone(queues)) as subscription:
+        async with aclosing(await reading.open_reader(queues)) as subscription:
             yield ReaderHandOff(subscription)
     else:
         check_no_queues(queues)

@@ -19,7 +19,7 @@ from mqcluster.client.routing.calls import Call
 from mqcluster.protocol.errors import Error
 from mqcluster.protocol.groups import (
     CRASHED,
-    DOZE_S,
+    IDLE_HOLD_S,
     LEAVING,
     MEMBER_LEASE_S,
     STAYING,
@@ -225,7 +225,7 @@ class Member:
         self.join_info = self.join_info._replace(state=state)
         sent_at = self._clock.monotonic()
         self._heartbeat_is_idle = state == STAYING and self.has_joined and self._has_had_no_messages(sent_at)
-        wait_s = DOZE_S if self._heartbeat_is_idle else SYNC_PERIOD_S
+        wait_s = IDLE_HOLD_S if self._heartbeat_is_idle else SYNC_PERIOD_S
         deadline = trio.current_time() + self.outage_s
         known = None
         if self._last_reply is not None:

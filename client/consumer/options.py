@@ -72,7 +72,7 @@ class Reading:
         self._outage_s = math.inf if timeout is None else to_seconds("timeout", timeout)
         self.timeout_s = default_timeout_s if timeout is None else self._outage_s
 
-    async def alone(self, queues: Collection[int] | None) -> Reader:
+    async def open_reader(self, queues: Collection[int] | None) -> Reader:
         """Start reading without a group."""
         if self._broadcast is not None:
             raise InvalidRequest("a broadcast member belongs to a group. Give the group's name too.")

@@ -11,7 +11,7 @@ from typing import NoReturn
 import trio
 
 from mqcluster.client.message import Message
-from mqcluster.client.producer.transactions import Deciders, Decision, TransactionInfo, read_halves
+from mqcluster.client.producer.transactions import Deciders, Decision, TransactionInfo, read_half_batches
 from mqcluster.client.routing.broker_group import BrokerGroup, Call
 from mqcluster.client.routing.cluster import Cluster
 from mqcluster.protocol import transactions as states
@@ -54,7 +54,7 @@ class _Checks:
                 self._idle_names.append(self._names[-1])
             name = self._idle_names.pop()
             page, blob = await self._group.call_in_full(PollChecks(self._producer_group, name), deadline=math.inf)
-            await nursery.start(self._answer_page, name, list(read_halves(self._group, page.rows, blob)))
+            await nursery.start(self._answer_page, name, list(read_half_batches(self._group, page.rows, blob)))
 
     def give_back(self) -> None:
         """Let other producers have what is not answered, at once."""

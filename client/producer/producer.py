@@ -8,7 +8,7 @@ import trio
 
 from mqcluster.client.producer.batches import MESSAGE_COST_BYTES, Batch
 from mqcluster.client.producer.receipts import Pending
-from mqcluster.client.producer.records import Body, Record, SendOptions, draft_message
+from mqcluster.client.producer.records import Body, Record, SendOptions, make_record
 from mqcluster.client.producer.sender import ChainedSender
 from mqcluster.client.routing.cluster import Cluster
 from mqcluster.client.routing.routes import Routes
@@ -79,7 +79,7 @@ class Producer:
         ):
             index = len(batch.bodies) - 1
         else:
-            record = draft_message(body, tag, keys, shard_key, options)
+            record = make_record(body, tag, keys, shard_key, options)
             if (batch := self._sender.join(topic, record, self._timeout_s)) is None:
                 batch, index = await self._put_record(topic, record)
             else:

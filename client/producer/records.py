@@ -105,7 +105,7 @@ def read_options(
 Record = tuple[bytes, Attributes, int, Place, str | None, Rule]
 
 
-def draft_message(body: Any, tag: Any, keys: Any, shard_key: Any, options: SendOptions) -> Record:
+def make_record(body: Any, tag: Any, keys: Any, shard_key: Any, options: SendOptions) -> Record:
     if type(body) is not bytes or len(body) > MAX_BODY_BYTES:
         body = to_body(body)
     properties, place, dedup_key, rule = read_options(**options) if options else (None, None, None, None)

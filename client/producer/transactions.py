@@ -52,30 +52,32 @@ class _HalfBatch(ReceivedBatch):
         return -1
 
 
-def read_halves(group: BrokerGroup, page: Iterable[HalfBatchHeader], blob: memoryview) -> Iterator[TransactionInfo]:
+def read_half_batches(
+    group: BrokerGroup, page: Iterable[HalfBatchHeader], blob: memoryview
+) -> Iterator[TransactionInfo]:
     """Yield the transactions in a reply that have no decision."""
     start = 0
-    for halves in page:
+    for half_batch in page:
         header = DeliveredBatch(
             stream=0,
-            size_bytes=halves.size_bytes,
-            queue=halves.queue,
+            size_bytes=half_batch.size_bytes,
+            queue=half_batch.queue,
             first_offset=0,
-            messages=len(halves.states),
-            columns_bytes=halves.columns_bytes,
-            first_id=halves.first_id,
-            stored_ms=halves.stored_ms,
+            messages=len(half_batch.states),
+            columns_bytes=half_batch.columns_bytes,
+            first_id=half_batch.first_id,
+            stored_ms=half_batch.stored_ms,
             due_ms=None,
             offsets=None,
         )
-        payload = blob[start : start + halves.size_bytes]
-        start += halves.size_bytes
-        for message in _HalfBatch((group.id, group.name), halves.topic, header, payload).messages():
-            state = halves.states[message.position]
+        payload = blob[start : start + half_batch.size_bytes]
+        start += half_batch.size_bytes
+        for message in _HalfBatch((group.id, group.name), half_batch.topic, header, payload).messages():
+            state = half_batch.states[message.position]
             if state in (states.UNDECIDED, states.PARKED):
                 name = states.STATE_NAMES[state]
-                checks = halves.checks[message.position]
-                yield TransactionInfo(message.id, halves.producer_group, name, checks, message.stored_at, message)
+                checks = half_batch.checks[message.position]
+                yield TransactionInfo(message.id, half_batch.producer_group, name, checks, message.stored_at, message)
 
 
 @dataclass

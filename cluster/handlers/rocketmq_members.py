@@ -15,7 +15,13 @@ from mqcluster.protocol.errors import LimitExceeded, NotFound
 from mqcluster.protocol.limits import MAX_QUEUES, check_name, text_size
 from mqcluster.protocol.requests import rocketmq as requests
 from mqcluster.protocol.requests.base import Done, Rows
-from mqcluster.protocol.rocketmq_groups import ATTEND_S, LOCK_S, MAX_MEMBER_NAME_BYTES, MAX_SUBSCRIPTIONS, retry_topic
+from mqcluster.protocol.rocketmq_groups import (
+    HEARTBEAT_HOLD_S,
+    LOCK_S,
+    MAX_MEMBER_NAME_BYTES,
+    MAX_SUBSCRIPTIONS,
+    retry_topic,
+)
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.replication.leadership import Proposals
 
@@ -56,7 +62,7 @@ class RocketMQMemberHandlers:
         changed = self._registry.add(group, exchange.connection, request.member_number, request.member_name, filters)
         await self._subscribe(group, filters)
         if request.known_members:
-            with trio.move_on_after(ATTEND_S):
+            with trio.move_on_after(HEARTBEAT_HOLD_S):
                 while await self._member_names(group) == request.known_members:
                     await changed.wait()
         return Rows(self._registry.names(group))

@@ -28,7 +28,7 @@ from mqcluster.cluster.state.topics import Topics
 from mqcluster.protocol.errors import NotFound, ProtocolError
 from mqcluster.protocol.groups import (
     CRASHED,
-    DOZE_S,
+    IDLE_HOLD_S,
     LEASE_S,
     STAYING,
     SYNC_PERIOD_S,
@@ -177,7 +177,7 @@ class Coordinator:
         connection = exchange.connection
         _check_names(join)
         wanted = compile_filter(join.filter_kind, join.filter_text).spelling
-        deadline = trio.current_time() + max(0.0, min(DOZE_S, request.wait_s))
+        deadline = trio.current_time() + max(0.0, min(IDLE_HOLD_S, request.wait_s))
         if request.known == _NO_SUBSCRIPTION.summary():
             with trio.move_on_at(deadline):
                 while self._topics.find(join.topic) is None:

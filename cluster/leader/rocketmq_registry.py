@@ -8,7 +8,7 @@ from mqcluster.cluster.server.connection_context import ConnectionContext, Disco
 from mqcluster.cluster.state.subscriptions import FilterSpelling
 from mqcluster.protocol.errors import Conflict, LimitExceeded
 from mqcluster.protocol.groups import LEASE_S
-from mqcluster.protocol.rocketmq_groups import ATTEND_S, MAX_MEMBERS
+from mqcluster.protocol.rocketmq_groups import HEARTBEAT_HOLD_S, MAX_MEMBERS
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import Signal
 
@@ -72,7 +72,7 @@ class RocketMQRegistry:
             raise LimitExceeded(f"group {group!r} has {MAX_MEMBERS:,} members, which is the limit. Stop some.")
         entry = self._groups.setdefault(group, _Group())
         entry.members[connection, number] = RocketMQMember(
-            name, filters, current_clock().monotonic() + ATTEND_S + LEASE_S
+            name, filters, current_clock().monotonic() + HEARTBEAT_HOLD_S + LEASE_S
         )
         self._hooks.add(connection, (self, group, number), partial(self.remove, group, connection, number))
         if is_new:

@@ -10,7 +10,7 @@ from mqcluster.storage.queues import Extent
 from mqcluster.storage.state import Store
 
 LETTERS = b"l"
-_FEED = struct.Struct(">I")
+_SUBSCRIPTION = struct.Struct(">I")
 _KEY = struct.Struct(">IQ")  # subscription id, message id
 
 
@@ -50,7 +50,7 @@ class DeadLetters:
         self._round = store.cell(b"Lround", int, 0)
 
     def count(self, subscription_id: int) -> int:
-        return self._counts.get(_FEED.pack(subscription_id)) or 0
+        return self._counts.get(_SUBSCRIPTION.pack(subscription_id)) or 0
 
     def begin_round(self) -> int:
         """Return the number that the letters which die from now on will have."""
@@ -59,7 +59,7 @@ class DeadLetters:
 
     def starting_at(self, subscription_id: int, message_id: int) -> Iterator[DeadLetter]:
         return starmap(
-            _letter, self._letters.scan(_KEY.pack(subscription_id, message_id), _FEED.pack(subscription_id + 1))
+            _letter, self._letters.scan(_KEY.pack(subscription_id, message_id), _SUBSCRIPTION.pack(subscription_id + 1))
         )
 
     def find(self, subscription_id: int, message_id: int) -> DeadLetter | None:
@@ -84,20 +84,20 @@ class DeadLetters:
         )
         self._letters.put(_KEY.pack(subscription_id, letter.id), row)
         self._anchors.add(letter.extent.address, LETTERS, _KEY.pack(subscription_id, letter.id))
-        self._counts.put(_FEED.pack(subscription_id), self.count(subscription_id) + 1)
+        self._counts.put(_SUBSCRIPTION.pack(subscription_id), self.count(subscription_id) + 1)
 
     def remove(self, subscription_id: int, message_id: int) -> bool:
         key = _KEY.pack(subscription_id, message_id)
         if self._letters.get(key) is None:
             return False
         self._letters.delete(key)
-        self._counts.put(_FEED.pack(subscription_id), self.count(subscription_id) - 1)
+        self._counts.put(_SUBSCRIPTION.pack(subscription_id), self.count(subscription_id) - 1)
         return True
 
     def purge(self, subscription_id: int) -> int:
         count = self.count(subscription_id)
-        self._letters.clear(_FEED.pack(subscription_id), _FEED.pack(subscription_id + 1))
-        self._counts.delete(_FEED.pack(subscription_id))
+        self._letters.clear(_SUBSCRIPTION.pack(subscription_id), _SUBSCRIPTION.pack(subscription_id + 1))
+        self._counts.delete(_SUBSCRIPTION.pack(subscription_id))
         return count
 
 

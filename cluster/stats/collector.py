@@ -14,7 +14,7 @@ from mqcluster.cluster.server.time_slices import PAGE_ROWS, TimeSlices
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.cluster.stats.progress import SubscriptionProgress
-from mqcluster.protocol.summary import FeedRow, TopicRow
+from mqcluster.protocol.summary import SubscriptionRow, TopicRow
 from mqcluster.protocol.transactions import PARKED, UNDECIDED
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import Signal
@@ -34,7 +34,7 @@ class Statistics(NamedTuple):
 
     began_at: float
     topics: list[TopicRow]
-    subscriptions: list[FeedRow]
+    subscriptions: list[SubscriptionRow]
 
 
 class _Sample(NamedTuple):
@@ -122,22 +122,22 @@ class StatisticsCollector:
             rows.append(TopicRow(name, topic.queues, kept, appended, rate, undecided[topic.id], parked[topic.id]))
         return rows
 
-    async def _count_subscriptions(self, slices: TimeSlices) -> list[FeedRow]:
+    async def _count_subscriptions(self, slices: TimeSlices) -> list[SubscriptionRow]:
         rows = []
         async for group in slices.paged(lambda after: self._subscriptions.groups_after(after, PAGE_ROWS), "", str):
             listed = self._subscriptions.of_group(group)
             if not listed:
-                rows.append(FeedRow(group, None))
+                rows.append(SubscriptionRow(group, None))
             for each in listed:
                 if (subscription := self._subscriptions.get(each.id)) is not None:  # it may have gone meanwhile
                     rows.append(self._subscription_row(subscription))
                 await slices.yield_if_over()
         return rows
 
-    def _subscription_row(self, subscription: Subscription) -> FeedRow:
+    def _subscription_row(self, subscription: Subscription) -> SubscriptionRow:
         info = self._progress.describe(subscription)
         consumed = sum(self._queues.end(subscription.topic_id, queue.queue) - queue.lag for queue in info.queues)
-        return FeedRow(
+        return SubscriptionRow(
             subscription.group,
             info.topic,
             info.broadcast,

@@ -9,12 +9,12 @@ from mqcluster.cluster.server.time_slices import TimeSlices
 from mqcluster.cluster.stats.collector import Statistics
 from mqcluster.protocol.summary import (
     MAX_SUMMARY_ROWS,
-    FeedRow,
+    SubscriptionRow,
     Summary,
     TopicRow,
     Totals,
     dead_order,
-    feed_order,
+    subscription_order,
     topic_order,
 )
 from mqcluster.protocol.util.clock import current_clock
@@ -46,8 +46,8 @@ async def summarise(
     """The totals are of all that `may(right, topic)` allows, and the rows of those with `text` in a name."""
     text = text.lower()
     topics: _TopRows[TopicRow] = _TopRows(topic_order)
-    subscriptions: _TopRows[FeedRow] = _TopRows(feed_order)
-    dead: _TopRows[FeedRow] = _TopRows(dead_order)
+    subscriptions: _TopRows[SubscriptionRow] = _TopRows(subscription_order)
+    dead: _TopRows[SubscriptionRow] = _TopRows(dead_order)
     topic_count = messages = lag = retrying = dead_letters = undecided = parked = 0
     append_rates = []
     consume_rates = []

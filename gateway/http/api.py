@@ -92,7 +92,7 @@ def _summary_json(summary: Summary) -> JsonObject:
         "totals": summary.totals._asdict(),
         "age_ms": summary.age_ms,
         "topics": [row._asdict() for row in summary.topics],
-        "subscriptions": [row._asdict() for row in summary.feeds],
+        "subscriptions": [row._asdict() for row in summary.subscriptions],
         "dead": [row._asdict() for row in summary.dead],
     }
 

@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from mqcluster.cluster.broker import Broker
 from mqcluster.cluster.stats.counters import MetricsSnapshot
-from mqcluster.protocol.summary import FeedRow, Summary
+from mqcluster.protocol.summary import SubscriptionRow, Summary
 from mqcluster.protocol.util.histogram import BOUNDS_S, Histogram
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -163,7 +163,7 @@ def _subscription_metrics(summary: Summary) -> Iterable[Metric]:
     oldest = GaugeMetricFamily(
         f"{_PREFIX}group_oldest_unread_seconds", "The age of the oldest message that the group has not acknowledged."
     )
-    for row in dict.fromkeys(summary.feeds + summary.dead):
+    for row in dict.fromkeys(summary.subscriptions + summary.dead):
         if row.topic:
             # Only some rows have the label `broadcast`, and `add_metric` is for a fixed list of labels.
             consumed.add_sample(f"{consumed.name}_total", _labels(row), row.consumed)
@@ -173,7 +173,7 @@ def _subscription_metrics(summary: Summary) -> Iterable[Metric]:
     return consumed, lag, dead, oldest
 
 
-def _labels(row: FeedRow) -> dict[str, str]:
+def _labels(row: SubscriptionRow) -> dict[str, str]:
     labels = {"group": row.group, "topic": row.topic or ""}
     if row.broadcast:
         labels["broadcast"] = row.broadcast

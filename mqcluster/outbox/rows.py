@@ -7,7 +7,7 @@ from hashlib import sha256
 from typing import Any, NamedTuple
 
 from mqcluster.client.message import OUTBOX_PROPERTY, Message
-from mqcluster.client.producer.records import Body, SendOptions, draft_message
+from mqcluster.client.producer.records import Body, SendOptions, make_record
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.limits import check_name
 from mqcluster.protocol.util.times import from_epoch_ms, to_epoch_ms, to_seconds
@@ -35,7 +35,7 @@ def make_row(
 ) -> NewRow:
     """Turn a send's arguments into a row, and refuse those that no broker would take."""
     check_name("topic", topic)
-    draft_message(body, tag, keys, shard_key, options)
+    make_record(body, tag, keys, shard_key, options)
     if (queue := options.get("queue")) is not None and (type(queue) is not int or queue < 0):
         raise InvalidRequest(f"queue must be a whole number, 0 or more, not {queue!r:.40}.")
     if (broker_group := options.get("broker_group")) is not None:
@@ -44,7 +44,7 @@ def make_row(
     key = options.get("dedup_key") or uuid.uuid4().hex
     properties = {**(options.get("properties") or {}), OUTBOX_PROPERTY: key}
     options = {**options, "dedup_key": key, "properties": properties}
-    data, attributes, *_ = draft_message(body, tag, keys, shard_key, options)  # the key counts toward the limits
+    data, attributes, *_ = make_record(body, tag, keys, shard_key, options)  # the key counts toward the limits
     _, checked_keys, *_ = attributes
     stored: dict[str, Any] = {**options, "tag": tag, "keys": checked_keys, "shard_key": shard_key}
     if (delay := options.get("delay")) is not None:

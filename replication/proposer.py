@@ -15,9 +15,11 @@ Result = TypeVar("Result", covariant=True)
 
 
 class Proposal(Protocol[Result]):
-    """A command, as replication sees it: some bytes, and the type of what applying them returns."""
+    """A command, as replication sees it: some bytes, what applying them costs, and the type of the result."""
 
     def encode(self) -> bytes: ...
+
+    def checked_cost(self) -> int: ...
 
     @classmethod
     def result_type(cls) -> type[Result]: ...
@@ -32,6 +34,11 @@ _SMALL_BYTES = 64 * KIB
 _ENTRY_BYTES = MIB
 # An entry is applied in one go, in a time that follows the size of its commands and not of their blobs.
 _ENTRY_COMMAND_BYTES = 8 * KIB
+# An entry's commands cost no more than this together, unless it has only one. See `Command.bound`.
+ENTRY_COST = 1024
+# These bound the work that a new command waits behind, as the next two bound the bytes.
+_IN_FLIGHT_COST = 2 * ENTRY_COST
+_CONGESTED_COST = 2 * ENTRY_COST
 _IN_FLIGHT_BYTES = 12 * MIB
 _CONGESTED_BYTES = 2 * MIB
 # A command may be added to an entry that is nearly full. A duty that builds a larger one stops its broker.
@@ -43,7 +50,15 @@ class _Waiting(NamedTuple):
 
     parts: tuple[bytes, Buffer]
     size_bytes: int
+    cost: int
     done: OnResult
+
+
+class _InFlight(NamedTuple):
+    """An entry that waits to be applied."""
+
+    callbacks: list[OnResult]
+    cost: int
 
 
 class Proposer:
@@ -53,49 +68,62 @@ class Proposer:
         self._replica = replica
         self._waiting: deque[_Waiting] = deque()
         self._waiting_bytes = 0
-        self._in_flight: dict[int, list[OnResult]] = {}
+        self._waiting_cost = 0
+        self._in_flight: dict[int, _InFlight] = {}  # by index
+        self._in_flight_cost = 0
 
     @property
     def congested(self) -> bool:
-        return self._waiting_bytes > _CONGESTED_BYTES
+        return self._waiting_bytes > _CONGESTED_BYTES or self._waiting_cost > _CONGESTED_COST
 
     @property
     def due(self) -> bool:
         """Whether `propose` should be called now."""
-        if not self._waiting or self._replica.successor is not None:
+        if not self._waiting or self._replica.successor is not None or self._in_flight_cost >= _IN_FLIGHT_COST:
             return False
         log = self._replica.log
         worth_it = len(self._in_flight) < _SMALL_ENTRIES_IN_FLIGHT or self._waiting_bytes >= _SMALL_BYTES
         return worth_it and log.last.end - log.applied.end < _IN_FLIGHT_BYTES
 
     def add(self, command: Proposal[object], blob: Buffer, done: OnResult) -> None:
+        """Every command passes here, so this is where its bounds are enforced."""
+        cost = command.checked_cost()
         parts = pack_command(command.encode(), blob)
         size_bytes = len(parts[0]) + len(blob)
         if size_bytes > MAX_COMMAND_BYTES:
             raise LimitExceeded(f"a request is over the limit of {MAX_COMMAND_BYTES:,} bytes. Send less at a time.")
-        self._waiting.append(_Waiting(parts, size_bytes, done))
+        self._waiting.append(_Waiting(parts, size_bytes, cost, done))
         self._waiting_bytes += size_bytes
+        self._waiting_cost += cost
 
     def propose(self, earliest_ms: int, latest_ms: int) -> None:
         """Put as many waiting commands as fit into one entry, and append it."""
         parts: list[Buffer] = [pack_times(earliest_ms, latest_ms)]
-        callbacks = []
+        callbacks: list[OnResult] = []
         size_bytes = 0
         command_bytes = 0
+        cost = 0
         while self._waiting and size_bytes < _ENTRY_BYTES and command_bytes < _ENTRY_COMMAND_BYTES:
+            if callbacks and cost + self._waiting[0].cost > ENTRY_COST:
+                break
             waiting = self._waiting.popleft()
+            cost += waiting.cost
             parts += waiting.parts
             callbacks.append(waiting.done)
             size_bytes += waiting.size_bytes
             command_bytes += len(waiting.parts[0])
         self._waiting_bytes -= size_bytes
-        self._in_flight[self._replica.propose(parts)] = callbacks
+        self._waiting_cost -= cost
+        self._in_flight_cost += cost
+        self._in_flight[self._replica.propose(parts)] = _InFlight(callbacks, cost)
 
     def applied(self, index: int, term: int, results: Sequence[Any]) -> None:
         leader = self._replica.leader
         # Without the lead of that term, the entry at this index may be another leader's.
         if leader is not None and leader.term == term:
-            for done, result in zip(self._in_flight.pop(index), results, strict=True):
+            entry = self._in_flight.pop(index)
+            self._in_flight_cost -= entry.cost
+            for done, result in zip(entry.callbacks, results, strict=True):
                 done(result)
 
     def abandon(self) -> None:
@@ -105,8 +133,10 @@ class Proposer:
         self._in_flight = {}
         self._waiting = deque()
         self._waiting_bytes = 0
-        for callbacks in in_flight.values():
-            for done in callbacks:
+        self._waiting_cost = 0
+        self._in_flight_cost = 0
+        for entry in in_flight.values():
+            for done in entry.callbacks:
                 done(Deposed("the broker lost the lead while it replicated the request"))
         for command in waiting:
             command.done(NotLeader("the broker no longer leads"))

@@ -15,7 +15,14 @@ from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.compression import check_expanded_size, expanded_size, is_compressed
 from mqcluster.protocol.delays import check_delay
 from mqcluster.protocol.errors import Error, LimitExceeded, ProtocolError, pack_error
-from mqcluster.protocol.limits import MAX_REQUEST_BYTES, MIB, check_body_size, check_key, check_name
+from mqcluster.protocol.limits import (
+    MAX_REQUEST_BATCHES,
+    MAX_REQUEST_BYTES,
+    MIB,
+    check_body_size,
+    check_key,
+    check_name,
+)
 from mqcluster.protocol.requests import produce as requests
 from mqcluster.protocol.requests.base import Rows
 from mqcluster.protocol.requests.produce import BatchHeader, BatchRefused, BatchStored, Half, ProducerOpened
@@ -27,7 +34,6 @@ from mqcluster.replication.proposer import OnResult
 from mqcluster.scheduler.leader.timers import Timers, fix_timing
 from mqcluster.scheduler.state.commands import DelayRule
 
-_MAX_BATCHES = 4096
 _NO_BLOB = memoryview(b"")
 
 
@@ -68,9 +74,9 @@ class ProduceHandlers:
     def send(self, request: requests.Send, exchange: Exchange) -> None:
         blob = exchange.blob
         exchange.blob = _NO_BLOB  # the exchange lasts until the reply, and need not keep the payload that long
-        if len(blob) > MAX_REQUEST_BYTES or len(request.batches) > _MAX_BATCHES:
+        if len(blob) > MAX_REQUEST_BYTES or len(request.batches) > MAX_REQUEST_BATCHES:
             raise LimitExceeded(
-                f"a request is over the limit of {MAX_REQUEST_BYTES // MIB} MiB or {_MAX_BATCHES} batches. "
+                f"a request is over the limit of {MAX_REQUEST_BYTES // MIB} MiB or {MAX_REQUEST_BATCHES} batches. "
                 "Send less at a time."
             )
         if not request.batches or not 0 < request.floor <= request.sequence:

@@ -1,14 +1,20 @@
 """The one way by which a leader's handlers and duties put commands in the log."""
 
+from collections import defaultdict
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import cast
+
+import trio
 
 from mqcluster.cluster.leader.feature_level import GroupFeatureLevel
 from mqcluster.protocol.codec import Buffer
 from mqcluster.replication.leadership import Term
 from mqcluster.replication.proposer import OnResult, Proposal, Result
 from mqcluster.scheduler.state.applying import Command
+
+# Of the commands that cost more than this, one of each type is proposed at a time.
+_CHEAP_COST = 64
 
 
 @dataclass
@@ -28,14 +34,20 @@ class TermProposals:
     def __init__(self, term: Term, feature_level: GroupFeatureLevel) -> None:
         self._term = term
         self._feature_level = feature_level
+        self._turns: defaultdict[type, trio.Lock] = defaultdict(trio.Lock)
 
     def submit(self, command: Proposal[object], blob: Buffer, done: OnResult) -> None:
         self._feature_level.check_command(cast("Command[object]", command))
         self._term.submit(command, blob, done)
 
     async def execute(self, command: Proposal[Result], blob: Buffer = b"") -> Result:
+        """A costly command waits for its turn outside the log's queue, so that a crowd of them delays no cheap one."""
         self._feature_level.check_command(cast("Command[object]", command))
-        result = await self._term.execute(command, blob)
+        if command.checked_cost() <= _CHEAP_COST:
+            result = await self._term.execute(command, blob)
+        else:
+            async with self._turns[type(command)]:
+                result = await self._term.execute(command, blob)
         if (progress := WRITE_PROGRESS.get()) is not None:
             progress.has_applied_a_command = True
         return result

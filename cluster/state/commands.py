@@ -9,25 +9,31 @@ from typing import TypeVar
 
 from mqcluster.cluster.state.send_results import SendResult
 from mqcluster.cluster.state.subscriptions import FilterSpelling
-from mqcluster.cluster.state.topics import Topic
+from mqcluster.cluster.state.topics import HERE, Topic
 from mqcluster.protocol.codec import encode
 from mqcluster.protocol.layouts import Layout
-from mqcluster.protocol.limits import check_token
+from mqcluster.protocol.limits import MAX_QUEUES, MAX_REQUEST_BATCHES, check_token
 from mqcluster.protocol.schema import Struct, UInt16, UInt32, UInt63, to_plain
-from mqcluster.scheduler.state.applying import Command, MessageId, decode_command
+from mqcluster.scheduler.state.applying import FEW_ROWS, HIGHEST_BOUND, Bound, Command, MessageId, decode_command
 from mqcluster.scheduler.state.commands import DelayRule, Timing
 from mqcluster.scheduler.state.format_constants import TRIM_WORK
 
 Result = TypeVar("Result")
 _COLUMNS_BYTES = attrgetter("columns_bytes")
 
+DELETION = Bound(HIGHEST_BOUND, "subscriptions, delayed batches and half batches")
+
 
 class Barrier(Command[None], tag=34):
     """Change nothing. That it commits proves that its proposer still leads."""
 
+    bound = FEW_ROWS
+
 
 class UseFeatureLevel(Command[None], tag=41):
     """Note that every broker has a feature level, which keeps older ones out from now on."""
+
+    bound = FEW_ROWS
 
     level: UInt63
 
@@ -35,6 +41,7 @@ class UseFeatureLevel(Command[None], tag=41):
 class Once(Command[Result], tag=21):
     """Apply another command, unless one of its type with this token has been applied. See `tokens`."""
 
+    bound = Bound(HIGHEST_BOUND, "items, within the bound of the command that it wraps")
     is_traced = True
 
     token: str
@@ -42,6 +49,9 @@ class Once(Command[Result], tag=21):
 
     def unwrap(self) -> Command[Result]:
         return decode_command(self.encoded_command)
+
+    def cost(self) -> int:
+        return self.unwrap().checked_cost()
 
 
 def once(token: str, command: Command[Result]) -> Once[Result]:
@@ -55,6 +65,8 @@ def once(token: str, command: Command[Result]) -> Once[Result]:
 
 class OpenProducer(Command[int], tag=1):
     """Start a producer's sequence of sends. The result is the producer's id."""
+
+    bound = FEW_ROWS
 
     user: str = ""
 
@@ -84,6 +96,8 @@ class SendBatch(Struct):
 class Send(Command[SendResult], tag=2):
     """Store a producer's batches. `producers` explains the sequence and the floor."""
 
+    bound = Bound(MAX_REQUEST_BATCHES, "batches")
+
     producer_id: UInt63
     sequence: UInt63
     floor: UInt63
@@ -99,6 +113,9 @@ class Send(Command[SendResult], tag=2):
         """Only a batch with attributes can have keys."""
         return any(map(_COLUMNS_BYTES, self.batches))
 
+    def cost(self) -> int:
+        return len(self.batches)
+
 
 # Topics
 
@@ -106,14 +123,21 @@ class Send(Command[SendResult], tag=2):
 class CreateTopic(Command[Topic | None], tag=3):
     """Create a topic, grow it, or note its layout. The result is None if it has no queues in this broker group."""
 
+    bound = Bound(MAX_QUEUES, "queues")
+
     name: str
     queues: UInt63 | None  # read at least this many
     layout: Layout | None = None  # None: all its queues are here
     only_if_new: bool = False
 
+    def cost(self) -> int:
+        return max(self.queues or 1, 0 if self.layout is None else dict(self.layout.shares).get(HERE, 0))
+
 
 class ShrinkTopic(Command[None], tag=20):
     """Read fewer of a topic's queues."""
+
+    bound = Bound(MAX_QUEUES, "queues")
 
     name: str
     queues: UInt63
@@ -123,6 +147,7 @@ class ShrinkTopic(Command[None], tag=20):
 class DeleteTopic(Command[None], tag=17):
     """Delete a topic, with its subscriptions, timers and transactions."""
 
+    bound = DELETION
     is_traced = True
 
     name: str
@@ -136,6 +161,8 @@ class DeleteTopic(Command[None], tag=17):
 class SkipFiltered(Command[None], tag=30):
     """Acknowledge a queue up to `end`, for a subscription whose filter rejects all that it is owed there."""
 
+    bound = FEW_ROWS
+
     subscription_id: UInt32
     queue: UInt16
     epoch: UInt63  # this and the filter are as the leader saw them. If either has changed, nothing is skipped
@@ -146,9 +173,14 @@ class SkipFiltered(Command[None], tag=30):
 class TrimQueues(Command[bool], tag=31):
     """Drop some queues' batches before an address. The result is False if a consumer group holds one back."""
 
+    bound = Bound(TRIM_WORK, "queues and their readers")
+
     address: UInt63
     even_if_owed: bool = False
     max_work: UInt32 = TRIM_WORK  # counted in queues and their readers
+
+    def cost(self) -> int:
+        return self.max_work
 
 
 class RelocatedRow(Struct):
@@ -163,19 +195,27 @@ class RelocatedRow(Struct):
 class Relocate(Command[None], tag=32):
     """Point rows at new copies of their bytes."""
 
+    bound = Bound(1024, "rows")
     is_traced = True
 
     rows: Sequence[RelocatedRow]
 
+    def cost(self) -> int:
+        return len(self.rows)
+
 
 class TruncateLog(Command[None], tag=33):
     """Make an address the start of the log."""
+
+    bound = FEW_ROWS
 
     address: UInt63
 
 
 class GiveUp(Command[None], tag=35):
     """Drop a row whose bytes are lost. Only `mqcluster recover` proposes it."""
+
+    bound = FEW_ROWS
 
     table: bytes
     key: bytes

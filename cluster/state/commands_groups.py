@@ -8,13 +8,15 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
+from mqcluster.cluster.state.commands import DELETION
 from mqcluster.cluster.state.dead_letters import DeadLetter
 from mqcluster.cluster.state.offsets import Trial
 from mqcluster.cluster.state.subscriptions import FilterSpelling
-from mqcluster.protocol.groups import Failure
+from mqcluster.protocol.groups import MAX_FAILURES_PER_REQUEST, Failure
+from mqcluster.protocol.limits import MAX_QUEUES
 from mqcluster.protocol.requests.shared_settings import SettingsPage
 from mqcluster.protocol.schema import Struct, UInt16, UInt32, UInt63
-from mqcluster.scheduler.state.applying import Command, MessageId
+from mqcluster.scheduler.state.applying import FEW_ROWS, Bound, Command, MessageId
 from mqcluster.scheduler.state.format_constants import SENT_BACK_ERROR
 
 Offset = Annotated[int, Meta(ge=0)]
@@ -34,6 +36,8 @@ class MessageCopy(Struct):
 
 class JoinGroup(Command[None], tag=8):
     """Subscribe a group, or one broadcast member of it, to a topic."""
+
+    bound = Bound(MAX_QUEUES, "queues")
 
     group: str
     topic: str
@@ -55,12 +59,19 @@ class QueueMove(Struct):
 class AssignQueues(Command[None], tag=9):
     """Give queues new owners."""
 
+    bound = Bound(MAX_QUEUES, "queues")
+
     subscription_id: UInt63
     moves: Sequence[QueueMove]
+
+    def cost(self) -> int:
+        return len(self.moves)
 
 
 class NoteAbsence(Command[None], tag=19):
     """Note that the leader has not heard from some owners, or that it has again."""
+
+    bound = Bound(MAX_QUEUES, "queues")
 
     subscription_id: UInt63
     member_ids: Sequence[str]
@@ -93,11 +104,16 @@ class QueueRelease(Struct):
 class Acknowledge(Command[tuple[int, ...]], tag=10):
     """Note a member's progress. The result is the queues whose acks are refused, since it no longer owns them."""
 
+    bound = Bound(4 * MAX_QUEUES, "streams, trials and releases")
+
     subscription_id: UInt63
     member_id: str
     acks: Sequence[StreamAck]
     trials: Sequence[TrialChange]
     releases: Sequence[QueueRelease]
+
+    def cost(self) -> int:
+        return len(self.acks) + len(self.trials) + len(self.releases)
 
 
 class FailedMessage(Struct):
@@ -110,6 +126,7 @@ class FailedMessage(Struct):
 class FailMessages(Command[tuple[int, ...]], tag=11):
     """Retry messages, or make them dead letters. Each result is SETTLED, FENCED, or a retry in place's delay in ms."""
 
+    bound = Bound(MAX_FAILURES_PER_REQUEST, "messages")
     is_traced = True
 
     subscription_id: UInt63
@@ -117,12 +134,17 @@ class FailMessages(Command[tuple[int, ...]], tag=11):
     killed: bool  # the member died while it handled them
     messages: Sequence[FailedMessage]
 
+    def cost(self) -> int:
+        return len(self.messages)
+
 
 # Operators
 
 
 class UpdateGroup(Command[None], tag=12):
     """Create a group if it is new, and change the settings that are not None."""
+
+    bound = FEW_ROWS
 
     group: str
     max_retries: UInt63 | None
@@ -135,6 +157,8 @@ class UpdateGroup(Command[None], tag=12):
 class ResetGroup(Command[None], tag=13):
     """Move a group's subscriptions to a topic to a point in time."""
 
+    bound = Bound(MAX_QUEUES, "queues")
+
     group: str
     topic: str
     time_ms: UInt63 | None  # None is the end
@@ -144,12 +168,16 @@ class ResetGroup(Command[None], tag=13):
 class DeleteGroup(Command[None], tag=16):
     """Delete a group, with its offsets, retries and dead letters."""
 
+    bound = DELETION
+
     group: str
     stamp: UInt63 = 0
 
 
 class AdoptSettings(Command[None], tag=23):
     """Take those of another broker group's shared settings that are newer."""
+
+    bound = Bound(3 * MAX_QUEUES, "groups and queues")
 
     page: SettingsPage
 
@@ -160,6 +188,7 @@ class AdoptSettings(Command[None], tag=23):
 class PurgeDeadLetters(Command[int], tag=15):
     """Delete one dead letter of a group, or all of them. The result is how many went."""
 
+    bound = Bound(256, "subscriptions")
     is_traced = True
 
     group: str
@@ -180,6 +209,8 @@ class RedriveProgress(NamedTuple):
 class BeginRedrive(Command[RedriveProgress], tag=22):
     """Begin a round of redriving. See `redrives`."""
 
+    bound = FEW_ROWS
+
     group: str
 
 
@@ -193,21 +224,29 @@ class RedrivenLetter(Struct):
 class Redrive(Command[None], tag=14):
     """Put dead letters among their subscription's retries."""
 
+    bound = Bound(256, "dead letters")
     is_traced = True
 
     subscription_id: UInt32
     letters: Sequence[RedrivenLetter]
     token: str | None = None  # of its `BeginRedrive`. Without one, every letter that is named is taken
 
+    def cost(self) -> int:
+        return len(self.letters)
+
 
 class RedriveToTopic(Command[None], tag=64):
     """As `Redrive`, but to the group's retry topic, which is where RocketMQ's consumers look."""
 
+    bound = Bound(256, "dead letters")
     is_traced = True
 
     subscription_id: UInt32
     letters: Sequence[RedrivenLetter]
     token: str | None = None
+
+    def cost(self) -> int:
+        return len(self.letters)
 
 
 # RocketMQ's consumers
@@ -215,6 +254,8 @@ class RedriveToTopic(Command[None], tag=64):
 
 class Enrol(Command[None], tag=60):
     """Subscribe a RocketMQ group to a topic, or change its filter."""
+
+    bound = FEW_ROWS
 
     group: str
     topic: str
@@ -231,11 +272,16 @@ class QueueOffset(Struct):
 class SetOffsets(Command[None], tag=61):
     """Commit a RocketMQ group's offsets."""
 
+    bound = Bound(MAX_QUEUES, "queues")
+
     group: str
     topic: str
     offsets: Sequence[QueueOffset]
     only_forward: bool
     stamp: UInt63 = 0
+
+    def cost(self) -> int:
+        return len(self.offsets)
 
 
 class LockChange(Struct):
@@ -249,14 +295,20 @@ class LockChange(Struct):
 class LockQueues(Command[None], tag=62):
     """Take or give back the locks with which RocketMQ's consumers keep order."""
 
+    bound = Bound(MAX_QUEUES, "queues")
+
     group: str
     topic: str
     changes: Sequence[LockChange]
+
+    def cost(self) -> int:
+        return len(self.changes)
 
 
 class SendBack(Command[None], tag=63):
     """Schedule a copy of a message for the group's retry topic, or make it a dead letter."""
 
+    bound = FEW_ROWS
     is_traced = True
 
     group: str
@@ -271,5 +323,7 @@ class SendBack(Command[None], tag=63):
 
 class MarkPulled(Command[None], tag=65):
     """Note that RocketMQ's consumers read a topic, so that it gets a tombstone if it is deleted."""
+
+    bound = FEW_ROWS
 
     topic: str

@@ -1,16 +1,17 @@
 """What a log command is, and how one finds the function that applies it.
 
-To add a command, declare a subclass of `Command` with a tag that was never used, and write a method for it, marked
-`@applies`, on one of the parts of the `Machine`.
+To add a command, declare a subclass of `Command` with a tag that was never used and a `bound`, and write a method for
+it, marked `@applies`, on one of the parts of the `Machine`.
 """
 
 from collections.abc import Callable
 from functools import cache
-from typing import Annotated, Any, ClassVar, Generic, TypeVar, get_args, get_type_hints
+from typing import Annotated, Any, ClassVar, Generic, NamedTuple, TypeVar, get_args, get_type_hints
 
 from msgspec import Meta
 
 from mqcluster.protocol.codec import Buffer, decode, encode
+from mqcluster.protocol.errors import LimitExceeded
 from mqcluster.protocol.schema import Struct, from_plain, tag_of, to_plain
 
 Result = TypeVar("Result", covariant=True)
@@ -20,10 +21,39 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 MessageId = Annotated[int, Meta(ge=0)]  # the address in the log at which the message was first stored
 
 
+# A broker does nothing else while it applies a command. So none may state a higher bound than this.
+HIGHEST_BOUND = 4096
+
+
+class Bound(NamedTuple):
+    """The most that applying one command may cost, in items. An item is a few reads and writes of rows."""
+
+    items: int
+    counted_in: str  # what the items are, in the plural
+
+
+FEW_ROWS = Bound(1, "")
+
+
 class Command(Struct, Generic[Result]):
     """A change to the replicated state. `Command[int]` is one whose result is an int."""
 
     is_traced: ClassVar[bool] = False  # whether it can say something of a message's fate
+    bound: ClassVar[Bound]
+
+    def cost(self) -> int:
+        """Return how many items applying this takes. One whose fields do not tell is charged its whole bound."""
+        return self.bound.items
+
+    def checked_cost(self) -> int:
+        """Return the cost of a command that is about to be proposed, or refuse it. Applying never checks a bound."""
+        cost = self.cost()
+        if cost > self.bound.items:
+            raise LimitExceeded(
+                f"a {type(self).__name__} command would cover {cost:,} {self.bound.counted_in}, over the limit of "
+                f"{self.bound.items:,}. Ask for less at a time."
+            )
+        return cost
 
     def needs_indexing(self) -> bool:
         """Tell whether the look-up index has to read this command."""

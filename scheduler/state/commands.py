@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from mqcluster.protocol.requests.shared_settings import CurrentLevels
 from mqcluster.protocol.schema import Struct, UInt16, UInt32, UInt63
-from mqcluster.scheduler.state.applying import Command, MessageId
+from mqcluster.protocol.transactions import MAX_VERDICTS_PER_REQUEST
+from mqcluster.scheduler.state.applying import FEW_ROWS, Bound, Command, MessageId
 from mqcluster.scheduler.state.format_constants import ROWS_PER_SWEEP
 
 LevelsMs = tuple[UInt63, ...]
@@ -14,7 +15,12 @@ LevelsMs = tuple[UInt63, ...]
 class Expire(Command[None], tag=4):
     """Forget some of the rows whose time is up."""
 
+    bound = Bound(ROWS_PER_SWEEP, "rows")
+
     max_rows: UInt32 = ROWS_PER_SWEEP
+
+    def cost(self) -> int:
+        return self.max_rows
 
 
 # Delays
@@ -69,6 +75,7 @@ class ReleasedBatch(Struct):
 class Release(Command[None], tag=5):
     """Put messages that are due in their queues."""
 
+    bound = Bound(3600, "delayed batches and released ones")
     is_traced = True
 
     built_from: BuiltFrom
@@ -76,10 +83,14 @@ class Release(Command[None], tag=5):
     steps: Sequence[ReleaseStep]
     batches: Sequence[ReleasedBatch]
 
+    def cost(self) -> int:
+        return len(self.steps) + len(self.batches)
+
 
 class Cancel(Command[None], tag=6):
     """Cancel a delayed message. The leader has read its due time, which never changes, from the log."""
 
+    bound = FEW_ROWS
     is_traced = True
 
     message_id: MessageId
@@ -89,12 +100,16 @@ class Cancel(Command[None], tag=6):
 class SetLevels(Command[None], tag=7):
     """Replace the list of delay levels."""
 
+    bound = FEW_ROWS
+
     levels_ms: LevelsMs
     stamp: UInt63 = 0  # the leader's time, which makes the change prevail in the other broker groups
 
 
 class ReportLevels(Command[CurrentLevels], tag=40):
     """Note the delay levels that one broker is configured with."""
+
+    bound = FEW_ROWS
 
     address: str
     levels_ms: LevelsMs | None
@@ -143,8 +158,15 @@ class ChangeResult(NamedTuple):
 class Decide(Command[tuple[ChangeResult, ...]], tag=18):
     """Commit, roll back, park or resume transactions."""
 
+    bound = Bound(MAX_VERDICTS_PER_REQUEST, "verdicts")
     is_traced = True
 
     interval_ms: UInt63  # until the next check, after an unknown answer
     max_checks: UInt63
     changes: Sequence[HalfBatchChange]
+
+    def cost(self) -> int:
+        return sum(
+            len(each.commits) + len(each.rollbacks) + len(each.unknowns) + len(each.resumes) or 1
+            for each in self.changes
+        )

@@ -9,7 +9,7 @@ from mqcluster.protocol import errors, limits
 from mqcluster.protocol.schema import tag_of
 from mqcluster.replication.raft.messages import PeerMessage
 from mqcluster.scheduler.state import format_constants
-from mqcluster.scheduler.state.applying import declared_commands
+from mqcluster.scheduler.state.applying import FEW_ROWS, Bound, declared_commands
 from tools.format_tables.comments import comments_by_name
 from tools.format_tables.page import Page, as_json
 from tools.format_tables.state_tables import TABLES_BY_SUBJECT, row_types
@@ -26,18 +26,28 @@ def commands_page() -> str:
     page = Page(
         "Log commands",
         "Every command that [an entry](formats.md#entries-of-commands) can hold. A result goes to whoever proposed the "
-        "command, and is not in the log.",
+        "command, and is not in the log. The bound is [the most that it may cost](architecture.md#decisions).",
     )
     commands = _ours(declared_commands())
     rows = [
-        (str(tag_of(command)), page.type_of(command), str(command.feature_level), page.type_of(command.result_type()))
+        (
+            str(tag_of(command)),
+            page.type_of(command),
+            str(command.feature_level),
+            _in_words(command.bound),
+            page.type_of(command.result_type()),
+        )
         for command in commands
     ]
-    page.add_table(("Tag", "Command", "Feature level", "Result"), rows)
+    page.add_table(("Tag", "Command", "Feature level", "Bound", "Result"), rows)
     page.add("## Commands")
     for command in commands:
         page.add_declaration(command)
     return page.finish()
+
+
+def _in_words(bound: Bound) -> str:
+    return "a few rows" if bound == FEW_ROWS else f"{bound.items:,} {bound.counted_in}"
 
 
 def state_page() -> str:

@@ -8,17 +8,25 @@ from contextlib import asynccontextmanager
 import pytest
 import trio
 import zstandard
-from support import PATIENCE_S, read_all, read_bodies, until
+from samples import sample_fields
+from support import PATIENCE_S, ask_with_blob, read_all, read_bodies, until
 
 from mqcluster.cluster.server.session import MAX_OPEN_REQUESTS
 from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.batch import NO_COLUMNS
 from mqcluster.protocol.codec import checksum, encode
-from mqcluster.protocol.errors import ConnectionLost, InvalidRequest, LimitExceeded, ProtocolError
+from mqcluster.protocol.errors import ConnectionLost, InvalidRequest, LimitExceeded, NotFound, ProtocolError
 from mqcluster.protocol.net import connection as connections
 from mqcluster.protocol.net.frames import PREAMBLE, FrameDecoder, frame_prefix
 from mqcluster.protocol.net.handshake import connect_to
-from mqcluster.protocol.requests import ARGUMENTS, Op
+from mqcluster.protocol.requests.brokers import ShowStatus
+from mqcluster.protocol.requests.catalog import REQUESTS
+from mqcluster.protocol.requests.fetch import Fetch, Seek
+from mqcluster.protocol.requests.produce import OpenProducer, Send
+from mqcluster.protocol.requests.replication import AddBroker, ReadLog
+from mqcluster.protocol.requests.sessions import Abandon
+from mqcluster.protocol.requests.topics import LocateTopic
+from mqcluster.protocol.schema import tag_of, to_plain
 
 MIB = 1024 * 1024
 LARGEST = 2**63 - 1
@@ -53,14 +61,18 @@ def column(position, value):
 
 
 def fetch(topic, topic_id, cursors, wait_s):
-    return Op.FETCH, topic, topic_id, 4 if topic_id else 0, cursors, "tags", "*", wait_s
+    return Fetch(topic, topic_id, 4 if topic_id else 0, cursors, "tags", "*", wait_s)
 
 
 async def send(broker, header, payload):
     async with session(broker) as connection:
-        producer_id, _ = await connection.call(Op.OPEN_PRODUCER)
-        connection.send((2, Op.SEND, producer_id, 1, 1, False, (header,)), payload)
-        return (await connection.reply())[0][0]
+        producer_id = (await connection.ask(OpenProducer())).producer_id
+        outcomes, _ = await ask_with_blob(connection, Send(producer_id, 1, 1, False, (header,)), payload)
+        return outcomes.rows[0]
+
+
+def frame_of(request_id, request, blob_bytes=0):
+    return frame_prefix((request_id, *to_plain(request)), blob_bytes)
 
 
 @pytest.mark.parametrize(
@@ -88,12 +100,8 @@ async def test_a_bad_frame_ends_its_connection_with_the_reason(broker):
         (struct.pack("<II", 4, 2**31), "over the limit"),
         (struct.pack("<II", 2, 0) + b"\x82\x1c", "malformed CBOR"),
         (struct.pack("<II", 1, 0) + b"\1", "not a CBOR array"),
-        (frame_prefix((), 0), "expected an array of 2"),
-        (frame_prefix((1, 9999), 0), "request 9999 is unknown"),
-        (frame_prefix((1, Op.LOCATE), 0), "expected an array of 1"),
-        (frame_prefix((1, Op.LOCATE, b"t"), 0), "wrong type"),
-        (frame_prefix((1, Op.SEEK, "t", -1), 0), "out of range"),
-        (frame_prefix((1, *fetch("t", 0, (), 9.0)), 0) * 2, "already in use"),
+        (frame_prefix((), 0), "must start with its id and its tag"),
+        (frame_of(1, fetch("t", 0, (), 9.0)) * 2, "already in use"),
     ]:
         async with session(broker) as connection:
             connection.write(data)
@@ -103,12 +111,27 @@ async def test_a_bad_frame_ends_its_connection_with_the_reason(broker):
                 await connection.receive()
 
 
+async def test_a_malformed_request_is_told_why_and_its_connection_goes_on(broker):
+    async with session(broker) as connection:
+        for fields, complaint in [
+            ((9999,), "request 9999 is unknown"),
+            ((tag_of(LocateTopic),), "LocateTopic is malformed: Expected `array` of at least length 2"),
+            (to_plain(LocateTopic(b"t")), "LocateTopic is malformed: Expected `str`"),
+            (to_plain(Seek("t", -1)), "Seek is malformed: Expected `int` >= 0"),
+            (to_plain(Fetch("%RETRY%x", 2**32, 1, (), "tags", "*", 0.0)), "Fetch is malformed: Expected `int` <"),
+        ]:
+            connection.send((1, *fields))
+            with pytest.raises(ProtocolError, match=complaint):
+                await connection.reply()
+        await connection.ask(ShowStatus())
+
+
 async def test_a_send_that_is_cut_off_is_dropped_and_logged(broker, client, caplog):
     await client.admin.create_topic("t")
     header, payload = batch()
     async with session(broker) as connection:
-        producer_id, _ = await connection.call(Op.OPEN_PRODUCER)
-        connection.write(frame_prefix((2, Op.SEND, producer_id, 1, 1, False, (header,)), len(payload)) + payload[:-1])
+        producer_id = (await connection.ask(OpenProducer())).producer_id
+        connection.write(frame_of(2, Send(producer_id, 1, 1, False, (header,)), len(payload)) + payload[:-1])
     await until(lambda: "in the middle of a frame" in caplog.text)
     assert await read_all(client, "t") == []
 
@@ -117,7 +140,7 @@ async def test_a_malformed_batch_is_refused_and_poisons_no_queue(broker, client)
     await client.admin.create_topic("t")
     bad_values = [(0, 5), (0, b"t"), (1, "k"), (1, [5]), (2, 5), (3, ["a"]), (3, {"a": 1}), (3, {1: "a"})]
     bad_values += [(position, 1) for position in range(4, WIDTH)]
-    bad_rules = [(), (0, 0), (0, None), (1, None), (1, -1), (1, 1.0), (3, 1), (1, LARGEST), (2, LARGEST), (1, 1, 1)]
+    bad_rules = [(), (0, 0), (0, None), (1, None), (1, -1), (1, 1.0), (3, 1), (1, LARGEST), (2, LARGEST), (1,)]
     for malformed in [
         *(batch(bodies) for bodies in ([], [b"", b""], ["text"], [None], [[b""]], b"x", {b"x": 1})),
         *(batch(columns=columns) for columns in ([], [None] * (WIDTH + 1), 5, [[]] * WIDTH, ["a", *NO_COLUMNS[1:]])),
@@ -141,8 +164,8 @@ async def test_a_malformed_batch_is_refused_and_poisons_no_queue(broker, client)
     ]:
         with pytest.raises((ProtocolError, InvalidRequest)):
             await send(broker, *malformed)
-    assert (await send(broker, *batch(queue=LARGEST)))[0] == "InvalidRequest"
-    assert (await send(broker, *batch(topic="absent")))[0] == "NotFound"
+    assert isinstance((await send(broker, *batch(queue=LARGEST))).outcome(), InvalidRequest)
+    assert isinstance((await send(broker, *batch(topic="absent"))).outcome(), NotFound)
     assert sum(lane.waiting for lane in await client.admin.schedule_status()) == 0
     await send(broker, *batch())
     assert await read_bodies(client, "t") == [b"x"]
@@ -168,8 +191,8 @@ async def test_a_compressed_batch_is_refused_if_it_is_malformed_or_expands_past_
     with pytest.raises(ProtocolError, match="delayed or half batch is compressed"):
         await send(broker, *batch(payload=frame, rule=(0, 1)))
     async with session(broker) as connection:
-        producer_id, _ = await connection.call(Op.OPEN_PRODUCER)
-        connection.send((2, Op.SEND, producer_id, 1, 1, False, (batch(payload=frame)[0],) * 5), frame * 5)
+        producer_id = (await connection.ask(OpenProducer())).producer_id
+        connection.send_request(2, Send(producer_id, 1, 1, False, (batch(payload=frame)[0],) * 5), frame * 5)
         with pytest.raises(LimitExceeded, match="would expand"):
             await connection.reply()
     await send(broker, *batch(payload=frame))
@@ -183,11 +206,12 @@ async def test_unusual_but_sound_batches_can_be_released_and_read(broker, client
         batch(columns=NO_COLUMNS, rule=(1, 0)),
         batch(columns=[[None], [[]], [""], [{}], [0], *NO_COLUMNS[5:]], rule=(2, None)),
         batch(dedup_key=""),
+        batch(rule=(1, 0, "a field of a later version")),
     ]:
         await send(broker, *unusual)
 
     async def all_read():
-        return [(m.body, m.keys, m.properties) for m in await read_all(client, "t")] == [(b"x", [], {})] * 4
+        return [(m.body, m.keys, m.properties) for m in await read_all(client, "t")] == [(b"x", [], {})] * 5
 
     await until(all_read)
 
@@ -204,20 +228,21 @@ async def test_no_request_with_odd_arguments_stops_the_broker(broker, client):
         type(None): [None],
     }
     await client.send("t", b"", queue=0)
-    plausible = {Op.FETCH: fetch("t", 2, ((0, 0),), 0.0)[1:], Op.READ_LOG: (status.id, 0, LARGEST)}
+    plausible = {Fetch: to_plain(fetch("t", 2, ((0, 0),), 0.0))[1:], ReadLog: (status.id, 0, LARGEST)}
     rng = random.Random(1)
-    for op in sorted(ARGUMENTS.keys() - {Op.ADMIT}):
-        kinds = [kind if isinstance(kind, tuple) else (kind,) for kind in ARGUMENTS[op]]
-        choices = [[value for kind in either for value in odd[kind]] for either in kinds]
-        usual = plausible.get(op) or ["t" if str in either else odd[either[0]][0] for either in kinds]
+    for tag, declaration in sorted(REQUESTS.items()):
+        if declaration is AddBroker:
+            continue
+        usual = plausible.get(declaration) or sample_fields(declaration, "t")
+        choices = [[*odd[type(value)], None] for value in usual]
         cases = [[*usual[:at], value, *usual[at + 1 :]] for at, values in enumerate(choices) for value in values]
-        for arguments in [*cases, *([*map(rng.choice, choices)] for _ in range(2 * len(kinds) + 1))]:
+        for fields in [*cases, *([*map(rng.choice, choices)] for _ in range(2 * len(usual) + 1))]:
             async with session(broker) as connection:
-                connection.send((2, op, *arguments))
-                connection.send((3, Op.OPEN_PRODUCER))  # it is answered after what the other has put in the log
+                connection.send((2, tag, *fields))
+                connection.send_request(3, OpenProducer())  # it is answered after what the other has put in the log
                 while (reply := (await connection.receive())[0])[0] != 3 and not (reply[0] == 0 and reply[1]):
                     pass
-                assert reply[1] is None or reply[1][0] == "ProtocolError", (op, arguments)
+                assert reply[1] is None or reply[1][0] == "ProtocolError", (declaration, fields)
 
 
 @pytest.mark.parametrize(("member_id", "address"), [("m", "no port"), ("m", ""), ("", "no port")])
@@ -225,20 +250,20 @@ async def test_a_member_with_a_malformed_address_is_not_admitted(broker, client,
     (status,) = await client.admin.status()
     async with session(broker) as connection:
         with pytest.raises((InvalidRequest, ProtocolError)):
-            await connection.call(Op.ADMIT, status.id, member_id, address)
+            await connection.ask(AddBroker(status.id, member_id, address))
     assert len((await client.admin.status())[0].members) == 1
 
 
 async def test_open_requests_are_bounded_and_an_abandoned_one_makes_room(broker):
     async with session(broker) as connection:
         for request_id in range(2, MAX_OPEN_REQUESTS + 2):
-            connection.send((request_id, *fetch("absent", 0, (), 60.0)))
+            connection.send_request(request_id, fetch("absent", 0, (), 60.0))
         with pytest.raises(LimitExceeded, match="4,096 requests open"):
-            await connection.call(Op.STATUS)
-        connection.send((0, Op.ABANDON, 2))
+            await connection.ask(ShowStatus())
+        connection.send_request(0, Abandon(2))
 
         async def has_room():
-            connection.send((1, Op.STATUS))
+            connection.send_request(1, ShowStatus())
             return (await connection.receive())[0][1] is None
 
         await until(has_room)
@@ -255,9 +280,9 @@ async def test_a_caller_that_reads_nothing_holds_little_memory_and_is_cut_off(br
     monkeypatch.setattr(connections.Connection, "write", count_and_write)
     monkeypatch.setattr(connections, "STALL_TIMEOUT_S", 0.5)
     async with session(broker) as connection:
-        (topic_id, *_), _ = await connection.call(Op.LOCATE, "large")
+        topic_id = (await connection.ask(LocateTopic("large"))).topic_id
         for request_id in range(2, 200):
-            connection.send((request_id, *fetch("large", topic_id, ((0, 0),), 0.0)))
+            connection.send_request(request_id, fetch("large", topic_id, ((0, 0),), 0.0))
         await until(lambda: sum(written_bytes) > 2 * MIB)
         assert (await client.send("other", b"")).offset == 0
         await until(lambda: "read nothing for 0.5 s" in caplog.text)

@@ -5,38 +5,59 @@ from types import SimpleNamespace
 
 import pytest
 import trio
-from support import PATIENCE_S, read_bodies, take, until
+from samples import sample_request
+from support import PATIENCE_S, ask_with_blob, read_bodies, take, until
 
 import mqcluster
 from mqcluster.client.client import open_client
 from mqcluster.cluster.auth import acl
-from mqcluster.cluster.auth.acl import LOGIN, PEERS, RULES
 from mqcluster.cluster.auth.users import ADMIN, ANONYMOUS, ANY_RIGHT, CONSUME, PRODUCE, User
 from mqcluster.cluster.handlers import topics
 from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.batch import NO_COLUMNS, pack_payload
 from mqcluster.protocol.codec import checksum
 from mqcluster.protocol.errors import AccessDenied, ProtocolError
+from mqcluster.protocol.feature_levels import FEATURE_LEVEL
+from mqcluster.protocol.groups import JoinInfo
 from mqcluster.protocol.ids import parse_id
 from mqcluster.protocol.net.connection import Connection, dial, open_connection
 from mqcluster.protocol.net.handshake import Caller
 from mqcluster.protocol.net.tls import TlsConnection
 from mqcluster.protocol.reports import Hold
-from mqcluster.protocol.requests import ARGUMENTS, Op, View
+from mqcluster.protocol.requests.base import Done, Request, Right
+from mqcluster.protocol.requests.catalog import REQUESTS
+from mqcluster.protocol.requests.fetch import Fetch, Seek
+from mqcluster.protocol.requests.lookups import ShowMessage
+from mqcluster.protocol.requests.members import Acknowledge, Heartbeat, Poll
+from mqcluster.protocol.requests.name_server import RegisterBroker, RegisterClients, RegisterTopics
+from mqcluster.protocol.requests.produce import BatchHeader, CancelMessage, OpenProducer, Send
+from mqcluster.protocol.requests.replication import AddBroker, ReadLog, ReadSnapshot
+from mqcluster.protocol.requests.request_reply import AwaitReplies
+from mqcluster.protocol.requests.sessions import Watch
+from mqcluster.protocol.requests.transactions import DecideTransactions, PollChecks, Verdict
+from mqcluster.protocol.schema import to_plain
 from mqcluster.protocol.transactions import ROLLED_BACK
 from mqcluster.protocol.util.tasks import background
 from tests.cluster.auth.secured import Operator, session
 
-NAMES = {number: name for name, number in vars(Op).items() if name.isupper()}
 PAYLOAD = pack_payload([b"x"], NO_COLUMNS).data
 # What a user whose rights are all on other topics may still ask. Their answers are tested below.
-WITHOUT_A_TOPIC = {"OPEN_PRODUCER", "CHECKS", "END_CHECKS", "REPLY", "LIST_TOPICS", "LIST_GROUPS", "LIST_TRANSACTIONS"}
-WITHOUT_A_TOPIC |= {"SUMMARY", "LIST_ROUTES", "DEPART"}
+WITHOUT_A_TOPIC = {"OpenProducer", "PollChecks", "EndChecks", "SendReply", "ListTopics", "ListGroups"}
+WITHOUT_A_TOPIC |= {"ListTransactions", "Summarise", "ListRoutes", "LeaveRocketMQGroup"}
 ENOUGH = {PRODUCE: {PRODUCE, ANY_RIGHT}, CONSUME: {CONSUME, ANY_RIGHT}, ADMIN: {PRODUCE, CONSUME, ADMIN, ANY_RIGHT}}
 
 
-def send_head(producer_id, topic):
-    return producer_id, 1, 1, False, ((topic, 0, 1, 0, len(PAYLOAD), checksum(PAYLOAD), None, None),)
+def send_to(producer_id, *topic_names):
+    batches = [BatchHeader(name, 0, 1, 0, len(PAYLOAD), checksum(PAYLOAD), None, None) for name in topic_names]
+    return Send(producer_id, 1, 1, False, tuple(batches))
+
+
+async def open_producer(connection):
+    return (await connection.ask(OpenProducer())).producer_id
+
+
+def needing(right):
+    return {declaration.__name__ for declaration in REQUESTS.values() if declaration.right is right}
 
 
 async def undecided(client, topic):
@@ -47,50 +68,54 @@ async def undecided(client, topic):
 
 @pytest.fixture
 async def requests(broker):
-    """For every op, arguments that concern the topic `private`. Unless listed here, each text is that name."""
+    """One of every request, which concerns the topic `private`. Unless listed here, each text is that name."""
     client, name = broker.client, "private"
     (status,) = await client.admin.status()
     timer = await client.send(name, b"later", delay=3600)
     await client.admin.update_group(name, topic=name, tags="*")
     feed_id = broker._broker.service.machine.consumer_groups.subscriptions.of_group(name)[0].id
     async with session(broker, broker._broker.credentials) as connection:
-        producer_id, _ = await connection.call(Op.OPEN_PRODUCER)
-    listed = {
-        Op.SEND: send_head(producer_id, name),
-        Op.CANCEL: (timer.id,),
-        Op.SHOW_MESSAGE: (timer.id,),
-        Op.DECIDE: (((parse_id(status.id, await undecided(client, name)), ROLLED_BACK, 0),),),
-        Op.SYNC: ((name, name, "", "member", "tags", "*", 0, 0, 0), (), 0.0),
-        Op.POLL: (feed_id, "member", (), 1, 0.0),
-        Op.SETTLE: (feed_id, "member", (), (), (), ()),
-        Op.ADMIT: (status.id, "member", broker.address),
-        Op.READ_STATE: (status.id, 0, 0),
-        Op.READ_LOG: (status.id, 0, 1),
-    }
-    firsts = {op: [kind[0] if type(kind) is tuple else kind for kind in kinds] for op, kinds in ARGUMENTS.items()}
-    return {op: listed.get(op) or [name if kind is str else kind() for kind in firsts[op]] for op in ARGUMENTS}
+        producer_id = await open_producer(connection)
+    listed = [
+        send_to(producer_id, name),
+        CancelMessage(timer.id),
+        ShowMessage(timer.id),
+        DecideTransactions((Verdict(parse_id(status.id, await undecided(client, name)), ROLLED_BACK, 0),)),
+        Heartbeat(JoinInfo(name, name, "", "member", "tags", "*", 0, 0), None, 0.0),
+        Poll(feed_id, "member", (), 1, 0.0),
+        Acknowledge(feed_id, "member", (), (), (), ()),
+        AddBroker(status.id, "member", broker.address),
+        ReadSnapshot(status.id, 0, 0),
+        ReadLog(status.id, 0, 1),
+    ]
+    by_type = {type(request): request for request in listed}
+    return [by_type.get(declaration) or sample_request(declaration, name) for declaration in REQUESTS.values()]
 
 
-async def allowed_among(broker, credentials, requests):
+async def allowed_among(server, credentials, requests):
     """Return the names of the requests that are not refused for lack of a right."""
     allowed = set()
-    async with session(broker, credentials) as connection:
-        for op, arguments in requests.items():
-            connection.send((1, op, *arguments))
+    async with session(server, credentials) as connection:
+        for request in requests:
+            connection.send_request(1, request)
             error = (await connection.receive())[0][1]
             if error is None or error[0] != "AccessDenied":
-                allowed.add(NAMES[op])
+                allowed.add(type(request).__name__)
     return allowed
 
 
-def test_every_request_has_a_rule():
-    assert [NAMES[op] for op in ARGUMENTS if op not in RULES] == []
-    assert {NAMES[op] for op in RULES if RULES[op].right == PEERS} >= {"ADMIT", "READ_STATE", "READ_LOG"}
+def test_every_request_declares_its_right():
+    for declaration in REQUESTS.values():
+        assert any("right" in vars(base) for base in declaration.__mro__ if base is not Request), declaration
+    assert needing(Right.PEERS) >= {"AddBroker", "ReadSnapshot", "ReadLog"}
 
 
-def test_a_request_without_a_rule_is_denied():
+def test_a_request_that_declares_no_right_is_denied():
+    class Forgetful(Request[Done], tag=9999):
+        pass
+
     with pytest.raises(AccessDenied):
-        acl.check_request(User("root", admin=("*",)), 9999, ())
+        acl.check_request(User("root", admin=("*",)), Forgetful(), implied=None)
 
 
 async def test_no_request_is_read_without_credentials_or_with_wrong_ones(broker, operator, requests, tmp_path):
@@ -103,40 +128,47 @@ async def test_no_request_is_read_without_credentials_or_with_wrong_ones(broker,
             yield connection
 
     before = await broker.client.admin.status()
-    for op, arguments in requests.items():
+
+    async def ask(connection, request):
+        connection.send((1, *to_plain(request)))
+        await connection.reply()
+
+    for request in requests:
         for tls, error in ((None, AccessDenied), (login.tls, ProtocolError)):
             async with stranger(tls) as connection:
                 with pytest.raises(error, match=r"only TLS|a Hello is malformed"):
-                    await connection.call(op, *arguments)
+                    await ask(connection, request)
         for claim in (("admin", False), ("admin", True), ("", True), ("nobody", False)):
             async with stranger(login.tls) as connection:
                 connection.send((bytes(16), broker.address))
                 await connection.receive()
-                connection.send(((bytes(32),), *claim, "", ""))
+                connection.send(((bytes(32),), *claim, "", "", FEATURE_LEVEL))
                 with pytest.raises(AccessDenied):
-                    await connection.call(op, *arguments)
+                    await ask(connection, request)
     assert await broker.client.admin.status() == before
 
 
 @pytest.mark.parametrize("right", ENOUGH)
 async def test_a_right_on_all_topics_allows_no_request_that_needs_another(broker, operator, requests, right):
     credentials = operator.add("u", f"--{right} '*'")
-    beyond = {op: arguments for op, arguments in requests.items() if RULES[op].right not in {LOGIN, *ENOUGH[right]}}
+    beyond = [request for request in requests if request.right not in {Right.LOGIN, *ENOUGH[right]}]
     assert await allowed_among(broker, credentials, beyond) == set()
+    async with mqcluster.embed_name_server(listen="127.0.0.1:0", credentials=operator.server) as address:
+        assert await allowed_among(SimpleNamespace(address=address), credentials, beyond) == set()
 
 
 async def test_every_right_on_other_topics_allows_nothing_that_concerns_this_one(broker, operator, requests):
     credentials = operator.add("u", "--admin 'public*' --admin privat --admin rivate --admin PRIVATE")
     before = await broker.client.admin.status()
     # The checks and the listings would wait, or be answered.
-    asked = {op: a for op, a in requests.items() if RULES[op].right != LOGIN and NAMES[op] not in WITHOUT_A_TOPIC}
+    asked = [request for request in requests if type(request).__name__ not in needing(Right.LOGIN) | WITHOUT_A_TOPIC]
     assert await allowed_among(broker, credentials, asked) == set()
     assert await broker.client.admin.status() == before
 
 
 def test_the_requests_that_need_only_a_login_are_few_and_chosen():
-    chosen = {"WATCH", "ABANDON", "PULSE", "STATUS", "WRITTEN_GROUPS", "DASHBOARD_LINK", "GATEWAY"}
-    assert {NAMES[op] for op, rule in RULES.items() if rule.right == LOGIN} == chosen
+    chosen = {"Watch", "Abandon", "Ping", "ShowStatus", "ListWrittenGroups", "MakeDashboardLink", "ShowGateway"}
+    assert needing(Right.LOGIN) == chosen
 
 
 async def test_what_each_right_allows_through_the_library(broker, operator):
@@ -210,7 +242,7 @@ async def test_status_names_what_holds_the_log_only_to_its_users(broker, operato
 
 
 async def test_a_refusal_at_the_size_limit_does_not_name_what_holds_the_log(broker, operator, monkeypatch):
-    retention = broker._broker.service.retention
+    retention = broker._broker.service.leader.retention
     monkeypatch.setattr(retention, "is_full", lambda: True)
     monkeypatch.setattr(retention, "_limit_bytes", 1)
     monkeypatch.setattr(retention, "hold", Hold("secret-group", "secret-topic", None))
@@ -225,16 +257,20 @@ async def test_only_a_peer_registers_at_a_name_server(operator, tmp_path):
     async with mqcluster.embed_name_server(listen="127.0.0.1:0", credentials=operator.server) as address:
         server = SimpleNamespace(address=address)
         for credentials in (None, stranger.server, operator.file_of("admin")):
-            for request in ((Op.REGISTER, news), (Op.REGISTER_ROWS, 0, True, (("t", (4, 4)),))):
+            for request in (
+                RegisterBroker(news),
+                RegisterTopics(True, (("t", (4, 4)),), ()),
+                RegisterClients(True, (), ()),
+            ):
                 with pytest.raises(AccessDenied):
                     async with session(server, credentials) as connection:
-                        await connection.call(*request)
+                        await connection.ask(request)
         for registered in ([], ["intruder"]):
             async with session(server, operator.server) as peer, session(server, operator.server) as watcher:
                 if registered:
-                    await peer.call(Op.REGISTER, news)
-                view, _ = await watcher.call(Op.WATCH, "watcher")
-                assert [listing[0] for listing in View(*view).directory] == registered
+                    await peer.ask(RegisterBroker(news))
+                view = await watcher.ask(Watch("watcher"))
+                assert [listing.name for listing in view.directory] == registered
 
 
 async def test_a_checker_gets_only_the_transactions_of_its_topics(tmp_path, operator):
@@ -244,8 +280,8 @@ async def test_a_checker_gets_only_the_transactions_of_its_topics(tmp_path, oper
         for topic in ("private", "mine"):
             await undecided(broker.client, topic)
         async with session(broker, operator.add("u", "--produce mine")) as connection:
-            rows, blob = await connection.call(Op.CHECKS, "checkout", "checker")
-    assert [row[1] for row in rows] == ["mine"] and b"private" not in bytes(blob)
+            checks, blob = await ask_with_blob(connection, PollChecks("checkout", "checker"))
+    assert [row.topic for row in checks.rows] == ["mine"] and b"private" not in bytes(blob)
 
 
 async def test_no_user_can_take_the_place_of_anothers_send_or_collect_its_replies(broker, operator):
@@ -254,26 +290,25 @@ async def test_no_user_can_take_the_place_of_anothers_send_or_collect_its_replie
         session(broker, operator.add("owner", "--produce t")) as owner,
         session(broker, operator.add("other", "--produce '*'")) as other,
     ):
-        producer_id, _ = await owner.call(Op.OPEN_PRODUCER)
-        other.send((1, Op.SEND, *send_head(producer_id, "t")), PAYLOAD)
+        producer_id = await open_producer(owner)
+        other.send_request(1, send_to(producer_id, "t"), PAYLOAD)
         with pytest.raises(AccessDenied):
             await other.reply()
         assert await read_bodies(broker.client, "t") == []
-        owner.send((1, Op.SEND, *send_head(producer_id, "t")), PAYLOAD)
+        owner.send_request(1, send_to(producer_id, "t"), PAYLOAD)
         await owner.reply()
         assert await read_bodies(broker.client, "t") == [b"x"]
-        await owner.call(Op.AWAIT_REPLIES, "owner/1", False)
+        await owner.ask(AwaitReplies("owner/1", False))
         with pytest.raises(AccessDenied):
-            await other.call(Op.AWAIT_REPLIES, "owner/1", False)
+            await other.ask(AwaitReplies("owner/1", False))
 
 
 async def test_a_send_is_refused_whole_if_any_batch_is_for_another_topic(broker, operator):
     for topic in ("mine", "private"):
         await broker.client.admin.create_topic(topic)
     async with session(broker, operator.add("u", "--produce mine")) as connection:
-        producer_id, _ = await connection.call(Op.OPEN_PRODUCER)
-        headers = send_head(0, "mine")[4] + send_head(0, "private")[4]
-        connection.send((1, Op.SEND, producer_id, 1, 1, False, headers), PAYLOAD * 2)
+        producer_id = await open_producer(connection)
+        connection.send_request(1, send_to(producer_id, "mine", "private"), PAYLOAD * 2)
         with pytest.raises(AccessDenied, match="topic 'private'"):
             await connection.reply()
     assert [info.messages for info in await broker.client.admin.topics()] == [0, 0]
@@ -282,19 +317,22 @@ async def test_a_send_is_refused_whole_if_any_batch_is_for_another_topic(broker,
 async def test_an_id_that_means_nothing_yet_gives_no_way_in(broker, operator):
     (status,) = await broker.client.admin.status()
     async with session(broker, operator.add("u", "--admin mine")) as connection:
-        for request in ((Op.CANCEL, f"{status.id[:8]}{2**40:016x}"), (Op.DECIDE, ((2**40, ROLLED_BACK, 0),))):
+        for request in (
+            CancelMessage(f"{status.id[:8]}{2**40:016x}"),
+            DecideTransactions((Verdict(2**40, ROLLED_BACK, 0),)),
+        ):
             with pytest.raises(AccessDenied):
-                await connection.call(*request)
+                await connection.ask(request)
 
 
 async def test_changed_rights_reach_open_connections_and_waiting_reads(broker, operator):
     await broker.client.admin.create_topic("t", 1)
     async with session(broker, operator.add("u", "--consume t --consume other")) as reader:
-        (topic_id, _), _ = await reader.call(Op.SEEK, "t", None)
-        reader.send((2, Op.FETCH, "t", topic_id, 1, ((0, 0),), "tags", "*", 60.0))
+        topic_id = (await reader.ask(Seek("t", None))).topic_id
+        reader.send_request(2, Fetch("t", topic_id, 1, ((0, 0),), "tags", "*", 60.0))
 
         async def may_read():
-            reader.send((1, Op.SEEK, "t", None))
+            reader.send_request(1, Seek("t", None))
             return (await reader.receive())[0][1] is None
 
         async def may_not_read():

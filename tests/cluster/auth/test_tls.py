@@ -156,7 +156,7 @@ async def test_silent_callers_cannot_keep_a_user_out(operator, tmp_path, monkeyp
         monkeypatch.setattr(listener, "MAX_CLIENTS", 2)
         monkeypatch.setattr(listener, "_SPARE_CONNECTIONS", 4)
     else:
-        monkeypatch.setattr(accept, "MAX_STRANGERS", 4)
+        monkeypatch.setattr(accept, "MAX_UNAUTHENTICATED", 4)
     async with lone_broker(tmp_path / "b", credentials=operator.server) as broker, AsyncExitStack() as stack:
         await broker.client.admin.topics()
         streams = [await trio.open_tcp_stream(*split_address(broker.address)) for _ in range(40)]

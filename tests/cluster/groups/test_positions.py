@@ -39,13 +39,13 @@ async def test_a_failover_moves_no_queue_and_repeats_no_message(group, monkeypat
             owners = await until_shared(client, first, second)
             await fill(client, 8, queues=4)
             held = await take(first, 4), await take(second, 4)
-            feed_for = Coordinator._feed_for
+            subscription_for = Coordinator._subscription_for
 
             async def second_is_late(self, application, wanted):
                 await trio.sleep(0.3 if application.member_id == second.member_id else 0)
-                return await feed_for(self, application, wanted)
+                return await subscription_for(self, application, wanted)
 
-            monkeypatch.setattr(Coordinator, "_feed_for", second_is_late)
+            monkeypatch.setattr(Coordinator, "_subscription_for", second_is_late)
             await group.stop(await find_leader(client), abruptly=True)
             assert await until_shared(client, first, second) == owners
             await fill(client, 4, queues=4)

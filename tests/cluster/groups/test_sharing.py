@@ -137,9 +137,9 @@ async def test_a_member_that_is_cut_off_hands_out_nothing_after_its_lease(relaye
 
 async def test_a_member_that_is_cancelled_while_it_joins_leaves_no_ghost(client, endless_leases, monkeypatch):
     await fill(client, 1)
-    note_presence = coordinator.Coordinator._note_presence
+    note_heartbeat = coordinator.Coordinator._note_heartbeat
     with monkeypatch.context() as patch, trio.CancelScope() as joining:
-        patch.setattr(coordinator.Coordinator, "_note_presence", lambda *a: joining.cancel() or note_presence(*a))
+        patch.setattr(coordinator.Coordinator, "_note_heartbeat", lambda *a: joining.cancel() or note_heartbeat(*a))
         await owed(client)
     assert joining.cancelled_caught
     await until_feed(client, lambda info: not info.members)

@@ -10,7 +10,7 @@ from support import lone_broker
 import mqcluster
 from mqcluster.client.json_forms import message_json
 from mqcluster.protocol.batch import NO_COLUMNS, pack_payload
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.rocketmq import SendBack, SetOffsets
 from tests.client.bridge.styles import in_each_style
 from tests.cluster.auth.secured import Operator, session
 from tests.cluster.lookup.asking import fail_next, ids
@@ -117,8 +117,10 @@ async def test_a_copy_that_is_sent_back_under_another_id_does_not_show_that_mess
         private = await broker.client.send("private", b"secret", tag="secret", delay=3600)
         origin, (columns_bytes, payload) = (int(private.id[8:], 16), 0, 0, 1), pack_payload([b"own"], NO_COLUMNS)
         async with session(broker, operator.file_of("reader")) as connection:
-            await connection.call(Op.SET_OFFSETS, "billing", "orders", ((0, 0),), False)
-            connection.send((2, Op.SEND_BACK, "billing", "orders", origin, columns_bytes, level, 16, "token"), payload)
+            await connection.ask(SetOffsets("billing", "orders", ((0, 0),), False))
+            connection.send_request(
+                2, SendBack("billing", "orders", origin, columns_bytes, level, 16, "token"), payload
+            )
             assert (await connection.receive())[0][1] is None
         with pytest.raises(mqcluster.AccessDenied):
             await reader.admin.show_message(private.id)
@@ -132,8 +134,8 @@ async def test_a_copy_that_is_sent_back_is_shown_with_its_own_contents(broker, c
     await client.admin.delete_topic("private")
     origin, (columns_bytes, payload) = (int(private.id[8:], 16), 0, 0, 1), pack_payload([b"own"], NO_COLUMNS)
     async with session(broker, broker._broker.credentials) as connection:
-        await connection.call(Op.SET_OFFSETS, "billing", "orders", ((0, 0),), False)
-        connection.send((2, Op.SEND_BACK, "billing", "orders", origin, columns_bytes, 0, 16, "token"), payload)
+        await connection.ask(SetOffsets("billing", "orders", ((0, 0),), False))
+        connection.send_request(2, SendBack("billing", "orders", origin, columns_bytes, 0, 16, "token"), payload)
         assert (await connection.receive())[0][1] is None
     message = (await client.admin.show_message(private.id)).message
     assert (message.topic, message.body, message.tag) == ("orders", b"own", None)

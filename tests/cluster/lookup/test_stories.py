@@ -4,12 +4,12 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 import trio
-from support import lone_broker, read_all, take, until
+from support import ask_with_blob, lone_broker, read_all, take, until
 
 import mqcluster
 from mqcluster.cluster.state.commands import TrimQueues
 from mqcluster.protocol.batch import pack_payload, to_columns
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.rocketmq import SendBack, SetOffsets
 from mqcluster.protocol.rocketmq_groups import ROCKETMQ_PROPERTY
 from mqcluster.protocol.util.tasks import background
 from tests.cluster.auth.secured import session
@@ -208,18 +208,18 @@ async def test_a_pulling_groups_retries_are_followed_through_its_own_topics(brok
     properties = {ROCKETMQ_PROPERTY: "7F00AB\x02more"}
     receipt = await client.send("orders", b"", keys=["k"], properties=properties)
     assert await ids(client, "7F00AB") == [receipt.id]
-    ask, service = service_of(broker).leader_requests, service_of(broker)
+    service = service_of(broker)
     columns_bytes, payload = pack_payload([b""], to_columns([(None, ("k",), None, properties)]))
+
+    async def ask(request, blob=b""):
+        async with session(broker, broker._broker.credentials) as connection:
+            await ask_with_blob(connection, request, blob)
 
     async def send_back(attempt, level):
         origin = (int(receipt.id[8:], 16), 0, 0, attempt)
-        async with session(broker, broker._broker.credentials) as connection:
-            connection.send(
-                (1, Op.SEND_BACK, "billing", "orders", origin, columns_bytes, level, 16, str(attempt)), payload
-            )
-            assert (await connection.receive())[0][1] is None
+        await ask(SendBack("billing", "orders", origin, columns_bytes, level, 16, str(attempt)), payload)
 
-    await ask[Op.SET_OFFSETS]("billing", "orders", ((0, 0),), False)
+    await ask(SetOffsets("billing", "orders", ((0, 0),), False))
     await send_back(1, 18)
     await send_back(1, 18)  # a repeat, which is in the log and does nothing
     waiting = await progress(client, "k")
@@ -228,7 +228,7 @@ async def test_a_pulling_groups_retries_are_followed_through_its_own_topics(brok
     service.lead_clock(7200)
     await until(lambda: read_all(client, "%RETRY%billing"))
     assert await progress(client, "k") == waiting._replace(retry_at=None)
-    await ask[Op.SET_OFFSETS]("billing", "%RETRY%billing", ((0, 1),), True)
+    await ask(SetOffsets("billing", "%RETRY%billing", ((0, 1),), True))
     assert (await progress(client, "k")).state == "acknowledged"
     await send_back(2, 0)
     await send_back(2, 0)

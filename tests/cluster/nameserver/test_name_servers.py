@@ -6,8 +6,8 @@ from support import read_bodies, until
 
 import mqcluster
 from mqcluster.cluster.nameserver.registry import Registry
-from mqcluster.protocol.registry import CLIENTS, EXPIRY_S, TOPICS, Registration
-from mqcluster.protocol.requests.name_server import ListRoutes
+from mqcluster.protocol.registry import EXPIRY_S, ClientId, Registration
+from mqcluster.protocol.requests.name_server import ListRoutes, RegisterClients, RegisterTopics
 from tests.cluster.nameserver.clusters import until_led
 
 
@@ -107,17 +107,17 @@ def registration(address, term, leading, group_id="id"):
 def test_a_stale_leader_loses_and_entries_expire():
     registry = Registry()
     assert not registry.register("old", registration("h:1", 1, True), 0)
-    registry.store("old", CLIENTS, True, [("gone", True)])
+    registry.update_clients("old", RegisterClients(True, added=(ClientId("producer", "gone"),), removed=()))
     assert not registry.register("new", registration("h:2", 2, True), 1)
-    registry.store("new", TOPICS, True, [("t", (4, 4))])
+    registry.update_topics("new", RegisterTopics(True, changed=(("t", (4, 4)),), removed=()))
     assert not registry.register("old", registration("h:1", 1, True), 2)
-    registry.store("old", TOPICS, True, [])
+    registry.update_topics("old", RegisterTopics(True, changed=(), removed=()))
     assert registry.register("new", registration("h:2", 2, True), 2)
-    assert (registry.page(TOPICS, ""), registry.page(CLIENTS, "")) == ([("t a", "a", "h:2", (4, 4))], [])
+    assert (registry.routes_after(None), registry.clients_after(None)) == ([("t", "a", "h:2", (4, 4))], [])
 
     registry.register("follower", registration("h:3", 2, False), 9)
     registry.expire(3 + EXPIRY_S)
-    assert registry.page(TOPICS, "") == [("t a", "a", None, (4, 4))]
+    assert registry.routes_after(None) == [("t", "a", None, (4, 4))]
     registry.expire(10 + EXPIRY_S)
     assert registry.directory == ()
     registry.register("other", registration("h:4", 1, True, "another id"), 30)

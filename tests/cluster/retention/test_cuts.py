@@ -8,7 +8,7 @@ import trio
 from support import embedded_group, lone_broker, read_all, read_bodies, take, until
 
 import mqcluster
-from mqcluster.cluster.handlers import deliveries
+from mqcluster.cluster.leader import delivery
 from tests.cluster.retention.cutting import (
     SEGMENT_BYTES,
     SHORT_S,
@@ -138,7 +138,7 @@ async def test_readers_behind_the_cut_start_at_the_oldest_message_that_is_kept(b
 
 async def test_a_read_under_way_keeps_its_segment(limited, monkeypatch):
     client, reading, go_on = limited.client, threading.Event(), threading.Event()
-    real_read = deliveries.read_extents
+    real_read = delivery.read_extents
 
     def slow_read(*arguments):
         reading.set()
@@ -146,7 +146,7 @@ async def test_a_read_under_way_keeps_its_segment(limited, monkeypatch):
         return real_read(*arguments)
 
     monkeypatch.setattr("mqcluster.replication.log_reader._INLINE_BYTES", 0)
-    monkeypatch.setattr(deliveries, "read_extents", slow_read)
+    monkeypatch.setattr(delivery, "read_extents", slow_read)
     await client.send("orders", b"racing")
 
     async def cut_meanwhile():

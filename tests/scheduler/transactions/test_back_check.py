@@ -16,7 +16,7 @@ from mqcluster import Decision
 from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.limits import MAX_BODY_BYTES
 from mqcluster.protocol.net.handshake import connect_to
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.transactions import DecideTransactions, Verdict
 from mqcluster.protocol.util.tasks import background
 
 QUICK = {"transaction_timeout": 0, "transaction_check_interval": 0.05, "transaction_check_max": 3}
@@ -168,7 +168,7 @@ async def test_resuming_one_does_not_hasten_the_checks_of_those_sent_with_it(sta
         assert abs(positions[b"a"] - positions[b"b"]) == 1
         async with connect_to(address, load_credentials()) as (connection, _):
             for body, seen in ((b"a", 0), (b"a", 1), (b"b", 0)):
-                await connection.call(Op.DECIDE, ((positions[body], Decision.UNKNOWN.value, seen),))
+                await connection.ask(DecideTransactions((Verdict(positions[body], Decision.UNKNOWN.value, seen),)))
         await client.admin.resume_transaction(ids[b"a"])
         nursery.start_soon(client.answer_checks, "g", lambda message: Decision.COMMIT)
         await until(lambda: read_all(client, "t"))

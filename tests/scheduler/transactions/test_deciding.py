@@ -11,7 +11,8 @@ from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.errors import ProtocolError
 from mqcluster.protocol.limits import MAX_BODY_BYTES
 from mqcluster.protocol.net.handshake import connect_to
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.request_reply import SendReply
+from mqcluster.protocol.requests.transactions import DecideTransactions, ListTransactions, PollChecks
 from mqcluster.protocol.transactions import COMMITTED, FORGOTTEN, MAX_VERDICTS_PER_REQUEST, UNKNOWN
 
 
@@ -193,25 +194,25 @@ async def test_odd_arguments_get_an_answer_and_stop_nothing(broker, client):
     txn = await deferred(client)
     position, largest = int(txn.id[8:], 16), 2**63 - 1
     malformed = [
-        (Op.DECIDE, (1,)),
-        (Op.DECIDE, ((position, COMMITTED),)),
-        (Op.DECIDE, ((position, FORGOTTEN, 0),)),
-        (Op.DECIDE, ((-1, COMMITTED, 0),)),
-        (Op.DECIDE, ((2**63, COMMITTED, 0),)),
-        (Op.DECIDE, ((position, UNKNOWN, 0),) * (MAX_VERDICTS_PER_REQUEST + 1)),
-        (Op.REPLY, "caller", 1, "e" * 1001),
+        DecideTransactions((1,)),
+        DecideTransactions(((position, COMMITTED),)),
+        DecideTransactions(((position, FORGOTTEN, 0),)),
+        DecideTransactions(((-1, COMMITTED, 0),)),
+        DecideTransactions(((2**63, COMMITTED, 0),)),
+        DecideTransactions(((position, UNKNOWN, 0),) * (MAX_VERDICTS_PER_REQUEST + 1)),
+        SendReply("caller", 1, "e" * 1001),
     ]
     async with connect_to(broker.address, load_credentials()) as (connection, _):
         for request in malformed:
             with pytest.raises(ProtocolError):
-                await connection.call(*request)
+                await connection.ask(request)
         with pytest.raises(mqcluster.InvalidRequest):
-            await connection.call(Op.CHECKS, "a\0b", "checker")
-        assert (await connection.call(Op.DECIDE, ()))[0] == ()
+            await connection.ask(PollChecks("a\0b", "checker"))
+        assert (await connection.ask(DecideTransactions(()))).rows == ()
         strays = ((0, COMMITTED, 0), (largest, COMMITTED, 0), (position + 1, COMMITTED, 0))
-        assert (await connection.call(Op.DECIDE, strays))[0] == (FORGOTTEN,) * 3
-        await connection.call(Op.DECIDE, ((position, UNKNOWN, largest),))
-        assert (await connection.call(Op.LIST_TRANSACTIONS, largest))[0] == ()
+        assert (await connection.ask(DecideTransactions(strays))).rows == (FORGOTTEN,) * 3
+        await connection.ask(DecideTransactions(((position, UNKNOWN, largest),)))
+        assert (await connection.ask(ListTransactions(largest))).rows == ()
     assert [info.checks for info in await client.admin.transactions()] == [0]
     await txn.commit()
     assert await read_bodies(client, "t") == [b"m"]

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import trio
-from support import find_leader, read_all, until
+from support import ask_with_blob, find_leader, read_all, until
 
 import mqcluster
 from mqcluster.client.message import REQUEST_PROPERTY
@@ -14,7 +14,7 @@ from mqcluster.cluster.handlers import request_reply
 from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.limits import MAX_BODY_BYTES
 from mqcluster.protocol.net.handshake import connect_to
-from mqcluster.protocol.requests import Op
+from mqcluster.protocol.requests.request_reply import AwaitReplies, SendReply
 from mqcluster.protocol.util.tasks import background
 
 
@@ -30,8 +30,8 @@ def line_to(broker):
 
 
 async def collect(connection):
-    (*_, headers), blob = await connection.call(Op.AWAIT_REPLIES, "caller", True)
-    return [header[0] for header in headers], bytes(blob)
+    page, blob = await ask_with_blob(connection, AwaitReplies("caller", True))
+    return [header.correlation_id for header in page.replies], bytes(blob)
 
 
 async def test_results_and_errors_go_back_to_the_caller(client):
@@ -83,7 +83,7 @@ async def test_many_callers_each_get_their_own_and_leave_nothing_behind(broker, 
             for first in range(0, 200, 50):
                 nursery.start_soon(run_caller, first)
         assert got == {number: b"re %d" % number for number in range(200)}
-        state = broker._broker.service.replies
+        state = broker._broker.service.leader.mailboxes
         await until(lambda: not (state._mailboxes or state._callers or state._held_bytes))
     assert len(await client.admin.topics()) == len(await client.admin.groups()) == 1
 
@@ -165,10 +165,10 @@ async def test_an_answer_that_a_busy_caller_reads_late_does_not_shorten_its_dead
 async def test_a_reply_outlasts_a_connected_callers_pause(broker, client, monkeypatch):
     monkeypatch.setattr(request_reply, "_HOLD_S", 0.05)
     async with line_to(broker) as (caller, _), line_to(broker) as (responder, _):
-        caller.send((2, Op.AWAIT_REPLIES, "caller", True))
-        await until(lambda: broker._broker.service.replies._mailboxes)
+        caller.send_request(2, AwaitReplies("caller", True))
+        await until(lambda: broker._broker.service.leader.mailboxes._mailboxes)
         for number in (1, 2):
-            responder.send((2, Op.REPLY, "caller", number, None), b"reply")
+            responder.send_request(2, SendReply("caller", number, None), b"reply")
             await responder.reply()
         await caller.reply()
         with trio.fail_after(10):
@@ -178,7 +178,7 @@ async def test_a_reply_outlasts_a_connected_callers_pause(broker, client, monkey
 async def test_a_reply_lost_with_the_callers_connection_is_sent_again(broker, client, monkeypatch):
     monkeypatch.setattr(request_reply, "_HOLD_S", 60)
     async with line_to(broker) as (responder, _):
-        responder.send((2, Op.REPLY, "caller", 7, None), b"reply")
+        responder.send_request(2, SendReply("caller", 7, None), b"reply")
         for _ in range(2):
             async with line_to(broker) as (caller, _):
                 with trio.fail_after(10):
@@ -187,9 +187,9 @@ async def test_a_reply_lost_with_the_callers_connection_is_sent_again(broker, cl
 
 async def test_a_poll_that_its_caller_has_replaced_takes_no_reply(broker, client):
     async with line_to(broker) as (caller, _):
-        caller.send((2, Op.AWAIT_REPLIES, "caller", True))
-        await until(lambda: broker._broker.service.replies._mailboxes)
-        caller.send((3, Op.AWAIT_REPLIES, "caller", True))
+        caller.send_request(2, AwaitReplies("caller", True))
+        await until(lambda: broker._broker.service.leader.mailboxes._mailboxes)
+        caller.send_request(3, AwaitReplies("caller", True))
         with trio.fail_after(10):
             (request_id, _, (*_, headers)), _ = await caller.receive()
     assert (request_id, headers) == (2, ())

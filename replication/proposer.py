@@ -78,7 +78,11 @@ class Proposer:
 
     @property
     def due(self) -> bool:
-        """Whether `propose` should be called now."""
+        """Whether `propose` should be called now.
+
+        `commit_proof.py` works out from these conditions how far a stored log is committed. So they may become
+        stricter, but never more lenient.
+        """
         if not self._waiting or self._replica.successor is not None or self._in_flight_cost >= _IN_FLIGHT_COST:
             return False
         log = self._replica.log

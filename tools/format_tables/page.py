@@ -67,7 +67,10 @@ class Page:
         if self._undescribed():
             self.add(f"## {heading}")
         while waiting := self._undescribed():
-            self.add_declaration(waiting[0])
+            part = waiting[0]
+            self.add_declaration(part)
+            if issubclass(part, msgspec.Struct) and part.__struct_config__.tag is not None:
+                self.add(f"Its tag is {part.__struct_config__.tag}.")
         return "\n\n".join(self._blocks) + "\n"
 
     def type_of(self, kind: Any) -> str:
@@ -87,6 +90,8 @@ class Page:
             return f"array of {self._as_one_term(arguments[0])}"
         if origin in (dict, Mapping):
             return f"map of {self._as_one_term(arguments[0])} to {self._as_one_term(arguments[1])}"
+        if origin is not None:  # a generic declaration
+            return f"{self.type_of(origin)} of {self._as_one_term(arguments[0])}"
         if kind in _SCALARS:
             return _SCALARS[kind]
         heading = self._heading(kind)

@@ -6,12 +6,17 @@ from types import ModuleType
 from typing import get_args
 
 from mqcluster.protocol import errors, limits
+from mqcluster.protocol.net.handshake import CallerProof, Challenge, Hello, ServerProof
+from mqcluster.protocol.requests.base import reply_type
+from mqcluster.protocol.requests.catalog import REQUESTS
+from mqcluster.protocol.requests.lookups import TracedMessage
 from mqcluster.protocol.schema import tag_of
 from mqcluster.replication.raft.messages import PeerMessage
 from mqcluster.scheduler.state import format_constants
 from mqcluster.scheduler.state.applying import FEW_ROWS, Bound, declared_commands
 from tools.format_tables.comments import comments_by_name
 from tools.format_tables.page import Page, as_json
+from tools.format_tables.servers import servers_by_request
 from tools.format_tables.state_tables import TABLES_BY_SUBJECT, row_types
 
 FOLDER = Path(__file__).parents[2] / "docs" / "internals"
@@ -67,6 +72,40 @@ def state_page() -> str:
     return page.finish("Rows")
 
 
+def requests_page() -> str:
+    page = Page(
+        "Requests and replies",
+        "Every request that [a connection](formats.md#the-wire) can carry, with its reply, and the frames of the "
+        "handshake. The user needs the right on each topic that the request concerns. If the reply to a request that "
+        'writes is lost, its outcome is unknown. "Rows of T" is a [Rows](#rows) whose items have the type T.',
+    )
+    requests = _ours(list(REQUESTS.values()))
+    servers = servers_by_request()
+    rows = [
+        (
+            str(tag_of(request)),
+            page.type_of(request),
+            page.type_of(reply_type(request)),
+            ", ".join(sorted(servers[request])),
+            request.right,
+            "yes" if request.writes else "no",
+            str(request.feature_level),
+        )
+        for request in requests
+    ]
+    page.add_table(("Tag", "Request", "Reply", "Sent to", "Right", "Writes", "Feature level"), rows)
+    page.add("## The handshake")
+    for frame in (Hello, Challenge, CallerProof, ServerProof):
+        page.add_declaration(frame)
+    page.add("## Requests")
+    for request in requests:
+        page.add_declaration(request)
+    page.add("## Errors and blobs")
+    page.add_declaration(errors.PackedError)
+    page.add_declaration(TracedMessage)
+    return page.finish("Replies and parts")
+
+
 def replica_messages_page() -> str:
     page = Page("Messages between replicas", "Every message of [a Raft link](formats.md#raft-links).")
     messages = _ours(list(get_args(PeerMessage)))
@@ -110,6 +149,7 @@ def _add_constants(page: Page, module: ModuleType) -> None:
 PAGES = {
     "format-commands.md": commands_page,
     "format-state.md": state_page,
+    "format-requests.md": requests_page,
     "format-replica-messages.md": replica_messages_page,
     "format-constants.md": constants_page,
 }

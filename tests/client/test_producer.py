@@ -5,7 +5,7 @@ import trio
 from support import read_all, read_bodies, until
 
 import mqcluster
-from mqcluster.cluster.handlers.produce import ProduceHandlers
+from mqcluster.protocol.requests.produce import Send
 from mqcluster.storage.disk import Disk
 
 LARGE = 200_000  # two of these fill a request
@@ -193,21 +193,22 @@ async def test_a_refusal_takes_its_successors_even_if_they_could_be_stored(clien
     assert await read_bodies(client, "t") == [b"stored", b"on its own"]
 
 
-async def test_a_refusal_takes_the_successors_that_are_already_on_their_way(client, monkeypatch):
-    send = ProduceHandlers.send
+async def test_a_refusal_takes_the_successors_that_are_already_on_their_way(broker, client):
+    handlers = broker._broker.leader_term().handlers
+    send = handlers[Send]
     held = []
     with pytest.raises(mqcluster.DiskFull, match="the first 1 messages are stored and the rest are not"):
         async with client.producer() as producer:
             await (await producer.put("t", numbered(0), queue=0))
-            monkeypatch.setattr(ProduceHandlers, "send", lambda *request: held.append(request))
+            handlers[Send] = send._replace(run=lambda *request: held.append(request))
             for number in range(1, 7):
                 await producer.put("t", numbered(number, LARGE), queue=0)
             await until(lambda: len(held) >= 2)
-            monkeypatch.setattr(ProduceHandlers, "send", send)
-            (_, _, answer, *_), *successors = held
-            answer(mqcluster.DiskFull("for a moment"))
+            handlers[Send] = send
+            (_, exchange), *successors = held
+            exchange.fail(mqcluster.DiskFull("for a moment"))
             for request in successors:
-                send(*request)
+                send.run(*request)
     assert (producer.stored, producer.unknown) == (1, 0)
     assert await read_bodies(client, "t") == [numbered(0)]
 

@@ -9,11 +9,16 @@ from support import embedded_group, find_leader, read_bodies, until, until_all_f
 import mqcluster
 from mqcluster.protocol import feature_levels
 from mqcluster.protocol.net.address import free_addresses
+from mqcluster.protocol.requests.base import Done, Request
 from mqcluster.replication.raft.membership import feature_level_in_use
 
 TODAY = feature_levels.FEATURE_LEVEL
 LATER = TODAY + 1
 LEVEL = ContextVar("level", default=TODAY)
+
+
+class LaterRequest(Request[Done], tag=9999):
+    feature_level = LATER
 
 
 @pytest.fixture
@@ -70,10 +75,10 @@ async def test_a_new_feature_waits_for_the_last_broker_and_todays_go_on(group, c
     assert await read_bodies(client, "t") == bodies
     service = await leaders_service(group, client)
     with running_level(LATER), pytest.raises(mqcluster.Conflict, match=f"but {last} runs an older one"):
-        service.feature_level.require(LATER, "this")
+        service.feature_level.check_request(LaterRequest())
     await restart_at(group, client, last, LATER)
     await until(lambda: feature_level_in_use(service.node.store) == LATER)
-    service.feature_level.require(LATER, "this")
+    service.feature_level.check_request(LaterRequest())
 
 
 async def test_an_upgrade_can_be_undone_until_the_last_broker_has_it(group, client):
@@ -91,14 +96,19 @@ async def test_a_broker_that_is_down_holds_back_no_level_that_is_in_use(group, c
     with running_level(LATER):
         await group.start(*group.addresses[1:])
     await client.send("t", b"x")
-    (await leaders_service(group, client)).feature_level.require(LATER, "this")
+    (await leaders_service(group, client)).feature_level.check_request(LaterRequest())
 
 
-async def test_after_the_upgrade_older_brokers_are_kept_out(group, client, tmp_path, caplog):
+async def test_after_the_upgrade_older_brokers_are_kept_out(group, client, tmp_path, caplog, monkeypatch):
     await upgrade_all(group, client)
     await group.until_level()
     address = min(set(group.addresses) - {await find_leader(client)})
     await group.stop(address)
+    with pytest.raises(mqcluster.BrokerFailed, match=f"uses feature level {LATER}, and this version .* {TODAY}"):
+        async with mqcluster.embed(group.data_dir(address), listen=address, peers=group.addresses):
+            await until(lambda: False)
+    # One that was stopped before it stored the level can open its data, but gets no link.
+    monkeypatch.setattr("mqcluster.cluster.broker.check_can_open", lambda level, data_dir: None)
     await group.start(address)
     await until(lambda: f"cannot reach {address}: it runs a version" in caplog.text)
     await client.send("t", b"x")

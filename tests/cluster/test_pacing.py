@@ -16,7 +16,7 @@ async def test_a_cold_read_is_paced_only_while_small_sends_arrive(broker, client
         await client.send("t", body, queue=0)
     assert await read_bodies(client, "t") == bodies and not spent
 
-    monkeypatch.setattr(throttle, "_ATTENDED_S", math.inf)
+    monkeypatch.setattr(throttle, "_THROTTLED_FOR_S", math.inf)
     await client.send("other", b"small")
     assert await read_bodies(client, "t") == bodies
-    assert sum(spent) >= 2_000_000 and max(spent) <= throttle.PACED_REPLY_BYTES
+    assert sum(spent) >= 2_000_000 and max(spent) <= throttle.THROTTLED_REPLY_BYTES

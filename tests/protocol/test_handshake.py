@@ -9,6 +9,7 @@ from support import relay_to, serving
 import mqcluster
 from mqcluster.protocol.auth.credentials import local_credentials
 from mqcluster.protocol.errors import AccessDenied, ConnectionLost, ProtocolError, Redirect
+from mqcluster.protocol.feature_levels import FEATURE_LEVEL
 from mqcluster.protocol.layouts import Layout
 from mqcluster.protocol.net import handshake
 from mqcluster.protocol.net.connection import Connection, dial, open_connection
@@ -64,7 +65,7 @@ async def test_no_request_is_read_before_the_proof(broker):
     async with unproven(broker.address) as connection:
         connection.send((bytes(16), broker.address))
         await connection.receive()
-        connection.send(((b"",), "", True, "", ""))
+        connection.send(((b"",), "", True, "", "", FEATURE_LEVEL))
         with pytest.raises(AccessDenied):
             await create_topic_unchecked(connection)
     assert await broker.client.admin.topics() == []
@@ -93,9 +94,11 @@ async def test_a_relayed_handshake_opens_no_session_and_the_client_goes_to_the_b
             assert (await client.send("t", b"")).offset == 0
 
 
-@pytest.mark.parametrize("introduction", [("127.0.0.1:1",), ("a", "m", "default", "g", (), (), 1)])
-async def test_a_listener_without_the_secret_is_not_believed(introduction):
-    async with stranger((bytes(16),), (bytes(32), introduction)) as address:
+@pytest.mark.parametrize(
+    ("redirect", "introduction"), [("127.0.0.1:1", None), (None, ("a", "m", "default", "g", (), (), 1))]
+)
+async def test_a_listener_without_the_secret_is_not_believed(redirect, introduction):
+    async with stranger((bytes(16),), (bytes(32), FEATURE_LEVEL, redirect, introduction)) as address:
         with pytest.raises(AccessDenied, match="does not hold the secret"):
             await shake_hands(address)
 

@@ -196,7 +196,7 @@ async def test_other_tasks_run_while_the_index_catches_up(broker, client, monkey
 
     monkeypatch.setattr(indexer.Index, "_advance", held)
     monkeypatch.setattr(indexer, "hash_keys", lambda keys: hash_keys(map(slowly, keys)))
-    for name, value in {"TABLE_ENTRIES": 1000, "_PART_TERMS": 1, "_BURST_TURN_S": 0}.items():
+    for name, value in {"TABLE_ENTRIES": 1000, "_PART_TERMS": 1, "_BURST_SLICE_S": 0}.items():
         monkeypatch.setattr(indexer, name, value)
     for _ in range(records):
         await client.send("orders", bytes(20_000))

@@ -18,7 +18,7 @@ def service(cluster, name):
 
 async def sync(cluster, name, other):
     """Do at once what the leader's duty does within a few seconds."""
-    await service(cluster, name).settings_sync.catch_up_with([other], "")
+    await service(cluster, name).leader.settings_sync.catch_up_with([other], "")
 
 
 async def ask(client, group, request):
@@ -74,7 +74,7 @@ async def delete_while_b_is_away(cluster, wide):
     await wide.admin.update_group("g", max_retries=0)
     await cluster.stop("b", "ns1", "ns2")
     await cluster.start("ns1", "ns2")
-    await until(lambda: not service(cluster, "a").settings_sync.other_groups)
+    await until(lambda: not service(cluster, "a").view().directory)
     async with cluster.connect("a") as client:
         await client.admin.delete_group("g")
     await add_group(cluster, wide, "b", "a")
@@ -121,7 +121,7 @@ async def test_latest_gives_no_old_message_when_two_broker_groups_clocks_differ(
     await wide.send("t", "0", broker_group="b")
     service(cluster, "b").lead_clock(60)
     node = service(cluster, "a").node
-    await node.execute(JoinGroup("g", "t", "", ("tags", "*"), None, node.latest_ms()))
+    await node.execute(JoinGroup("g", "t", "", ("tags", "*"), None, node.time.latest_ms()))
     assert await owed(wide) == []
 
 

@@ -140,7 +140,7 @@ async def test_a_deleted_group_is_not_copied_back(cluster, wide):
         await client.admin._call(client._cluster.group("b"), SetDelayLevels((9,)))
     service = cluster.brokers["a"]._broker.service
     await until(lambda: service.machine.schedule.levels_ms == (9,))
-    await service.settings_sync.catch_up_with(["b"], "t")
+    await service.leader.settings_sync.catch_up_with(["b"], "t")
     assert service.machine.consumer_groups.subscriptions.find_settings("g") is None
 
 

@@ -176,8 +176,9 @@ def test_one_trim_takes_a_bounded_share_of_many_topics(applier):
 
 async def expired_by(applier, earliest_ms, latest_ms):
     log = SimpleNamespace(applied=applier._last)
-    node = SimpleNamespace(log=log, earliest_ms=lambda: earliest_ms, latest_ms=lambda: latest_ms)
-    return await Retention(node, applier.machine, Settings(None, "127.0.0.1:1", retention_s=3600))._address_by_age()
+    time = SimpleNamespace(earliest_ms=lambda: earliest_ms, latest_ms=lambda: latest_ms)
+    settings = Settings(None, "127.0.0.1:1", retention_s=3600)
+    return await Retention(None, None, time, log, None, None, applier.machine, settings)._address_by_age()
 
 
 async def test_a_clock_that_is_ahead_neither_expires_messages_nor_keeps_them_for_ever(applier):

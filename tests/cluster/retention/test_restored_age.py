@@ -36,10 +36,10 @@ async def check_that_age_counts_from_the_restore(leader, *followers):
         for broker in (leader, *followers):
             service_of(broker).lead_clock(BACKUP_AGE_S + since_restore_s)
         due_ms = (time.time() + BACKUP_AGE_S + since_restore_s - 1) * 1000
-        await until(lambda: service_of(leader).node.earliest_ms() > due_ms)
+        await until(lambda: service_of(leader).node.time.earliest_ms() > due_ms)
 
     await pass_time(0.9 * HOUR_S)
-    await service_of(leader).retention._cut_once()
+    await service_of(leader).leader.retention._truncate_once()
     assert not await is_gone(leader.client)
     await pass_time(1.1 * HOUR_S)
     await until(lambda: is_gone(leader.client))

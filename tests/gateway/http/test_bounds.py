@@ -27,7 +27,7 @@ async def test_a_list_of_large_messages_reads_only_a_few(client, site, monkeypat
 
 
 async def test_a_connection_has_few_requests_at_work_over_http_2(broker, site, monkeypatch):
-    monkeypatch.setattr(broker._broker.service.census, "recent", trio.sleep_forever)
+    monkeypatch.setattr(broker._broker.service.statistics, "recent", trio.sleep_forever)
     caller = h2.connection.H2Connection()
     caller.initiate_connection()
     headers = [(":method", "GET"), (":scheme", "http"), (":authority", "localhost"), (":path", "/metrics")]

@@ -62,7 +62,7 @@ async def test_messages_that_a_filter_skips_count_as_acknowledged(client, site):
 async def test_old_statistics_do_not_make_timers_look_overdue(broker, client, site):
     await client.send("mail", b"soon", delay=0.5)
     await site.metrics()
-    broker._broker.service.census._rested_at = math.inf
+    broker._broker.service.statistics._rested_at = math.inf
     async with client.subscribe("mail", group="post") as messages:
         await take(messages, 1)
     metrics = await site.metrics()

@@ -9,7 +9,7 @@ OPTIONS = {"rocketmq": "127.0.0.1:0", "rocketmq_anonymous": True, "delay_levels"
 
 @pytest.fixture(autouse=True)
 def no_wait_for_members(monkeypatch):
-    monkeypatch.setattr(rocketmq_members, "_MUSTER_S", 0.0)
+    monkeypatch.setattr(rocketmq_members, "_REJOIN_S", 0.0)
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ from mqcluster.cluster.handlers import rocketmq_members
 from mqcluster.gateway.rocketmq.codes import RequestCode, ResponseCode
 from mqcluster.protocol.net.address import free_addresses
 from mqcluster.protocol.requests.rocketmq import SendBack
-from mqcluster.protocol.schema import tag_of
 from tests.gateway.rocketmq.remoting import address_of, pull_fields, records, remote_at
 
 WAITING = pull_fields("g", "t", sysFlag=6, suspendTimeoutMillis=20_000)
@@ -27,7 +26,7 @@ async def ids_at(remote):
 
 
 async def test_a_follower_serves_through_the_leaders_death(group, monkeypatch):
-    monkeypatch.setattr(rocketmq_members, "_MUSTER_S", 0.3)
+    monkeypatch.setattr(rocketmq_members, "_REJOIN_S", 0.3)
     leader, follower, other = await roles(group)
     async with remote_at(address_of(follower)) as remote, remote_at(address_of(other)) as second:
         ids, standby = await ids_at(remote)
@@ -94,12 +93,11 @@ async def test_a_name_server_routes_to_each_broker_group_and_takes_no_sends(tmp_
 @pytest.mark.parametrize(("level", "topic", "state"), [(1, "%RETRY%g", "retrying"), (-1, "%DLQ%g", "dead")])
 async def test_a_send_back_whose_answer_dies_with_the_leader_is_stored_once(group, level, topic, state):
     leader, follower, _ = await roles(group)
-    requests, stored = leader._broker.service.blob_requests, trio.Event()
-
-    send_back = requests[tag_of(SendBack)]
+    handlers, stored = leader._broker.leader_term().handlers, trio.Event()
+    send_back = handlers[SendBack]
 
     async def unanswered(*arguments):
-        await send_back(*arguments)
+        await send_back.run(*arguments)
         stored.set()
         await trio.sleep_forever()
 
@@ -110,7 +108,7 @@ async def test_a_send_back_whose_answer_dies_with_the_leader_is_stored_once(grou
     async def is_released():
         return not any(lane.waiting for lane in await follower.client.admin.schedule_status())
 
-    requests[tag_of(SendBack)] = unanswered
+    handlers[SendBack] = send_back._replace(run=unanswered)
     receipt = await follower.client.send("t", b"payment")
     async with remote_at(address_of(follower)) as remote, trio.open_nursery() as nursery:
         await remote.join("a", "g", "t")

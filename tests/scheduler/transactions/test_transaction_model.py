@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from mqcluster.cluster.state.commands import CreateTopic, DeleteTopic, HalfRule, OpenProducer
 from mqcluster.protocol.batch import Outcome
+from mqcluster.protocol.requests.transactions import Verdict
 from mqcluster.protocol.transactions import (
     COMMITTED,
     DECISION_MEMORY_MS,
@@ -44,7 +45,7 @@ class Proposal:
 
 
 class Leader:
-    """What `BackCheck` needs of a node."""
+    """What `BackCheck` needs of a leader: its proposals, its log, its time and its timers."""
 
     execute = Proposal
 
@@ -64,7 +65,7 @@ class Leader:
 
 def back_check_of(applier):
     leader = Leader(applier)
-    back_check = BackCheck(leader, applier.machine.transactions, leader, POLICY)
+    back_check = BackCheck(leader, leader, leader, applier.machine.transactions, leader, POLICY)
     applier.effects.on(CheckScheduled, lambda effect: back_check.wake_by(effect.producer_group, effect.due_ms))
     return back_check
 
@@ -145,7 +146,7 @@ class TransactionsAgainstList(RuleBasedStateMachine):
     def propose(self, choices):
         halves = [self.halves[-1 - index % len(self.halves)] for index, _, _ in choices]
         asked = [(h, what, max(0, h.checks - stale)) for h, (_, what, stale) in zip(halves, choices, strict=True)]
-        coroutine = self.back_check.decide(tuple((half.id, what, seen) for half, what, seen in asked))
+        coroutine = self.back_check.decide(tuple(Verdict(half.id, what, seen) for half, what, seen in asked))
         self.carry_on(coroutine, asked, None)
 
     @rule(choices=verdicts)
@@ -248,9 +249,9 @@ class TransactionsAgainstList(RuleBasedStateMachine):
     @invariant()
     def exactly_the_due_are_lent_and_to_one_producer(self):
         for group in GROUPS:
-            rows, _ = advance(self.back_check.lend_due(group, lambda topic: True, "first"))
-            assert advance(self.back_check.lend_due(group, lambda topic: True, "second"))[0] == []
-            self.back_check.recall("first")
+            rows, _ = advance(self.back_check.lease_due(group, lambda topic: True, "first"))
+            assert advance(self.back_check.lease_due(group, lambda topic: True, "second"))[0] == []
+            self.back_check.end_leases("first")
             lent = [row[3] + place for row in rows for place, state in enumerate(row[5]) if state in OPEN]
             undecided = [half for half in self.halves if (half.group, half.state) == (group, UNDECIDED)]
             assert sorted(lent) == [half.id for half in undecided if half.due_ms <= self.applier.now_ms]
@@ -272,7 +273,7 @@ def test_a_deleted_topic_loses_more_transactions_than_one_sweep_takes(applier, m
     gone, _ = (applier.apply(CreateTopic(name, 1)) for name in ("gone", "kept"))
     ids = [store_halves(applier, topic, "g", [b"m"]) for topic in ("gone", "kept") * 4]
     applier.apply(DeleteTopic("gone", gone.id))
-    request = back_check_of(applier).decide(((ids[-2], COMMITTED, 0),))
+    request = back_check_of(applier).decide((Verdict(ids[-2], COMMITTED, 0),))
     proposal = advance(request)
     assert advance(request, applier.apply(proposal.command, blob=proposal.blob)) == [ROLLED_BACK]
     for _ in ids:

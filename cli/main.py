@@ -35,7 +35,7 @@ _SECTIONS = {
         "group": "Show and change consumer groups.",
         "dlq": "List, redrive and purge a group's dead letters.",
         "txn": "List and decide open transactions.",
-        "message": "Cancel a delayed message.",
+        "message": "Find, trace and cancel messages.",
         "schedule": "Show delayed messages, and set the delay levels.",
     },
     "Control access": {

@@ -15,6 +15,7 @@ from mqcluster.cluster.nameserver.registry import Registry
 from mqcluster.cluster.server.dispatch import Exchange, Handler, find_handlers, handles, handles_as_stream
 from mqcluster.cluster.server.listener import AuthenticatedConnection, Listener, open_listener
 from mqcluster.cluster.server.session import Session
+from mqcluster.protocol import feature_levels
 from mqcluster.protocol.auth.credentials import CredentialsPath
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.limits import check_name
@@ -70,6 +71,7 @@ class NameServer:
         check_request(user, request, self._refuse_as_not_a_broker)
 
     def handler_for(self, request: Request[Any]) -> Handler:
+        request.check_supported(self.address, feature_levels.FEATURE_LEVEL)
         return self.handlers.get(type(request)) or self._refuse_as_not_a_broker()
 
     async def yield_to_heartbeats(self) -> None:

@@ -8,6 +8,8 @@ from support import read_all, until
 import mqcluster
 from mqcluster.cluster.recovery.restore import restore
 from mqcluster.protocol.net.address import free_addresses
+from mqcluster.protocol.util.clock import use_clock
+from mqcluster.testing.clock import MovableClock
 from tests.cluster.retention.cutting import SEGMENT_BYTES, fill, quick_cuts, service_of  # noqa: F401
 
 HOUR_S = 3600
@@ -15,14 +17,14 @@ BACKUP_AGE_S = 10 * HOUR_S
 
 
 @pytest.fixture
-async def address(client, tmp_path, monkeypatch):
+async def address(client, tmp_path):
     """Restore a backup into `restored`, ten hours after it was made."""
     await client.send("orders", b"old")
     await client.admin.backup(path := tmp_path / "backup")
     (address,) = free_addresses(1)
-    later = time.time() + BACKUP_AGE_S
-    with path.open("rb") as file, monkeypatch.context() as patch:
-        patch.setattr(time, "time", lambda: later)
+    later = MovableClock()
+    later.jump(BACKUP_AGE_S)
+    with path.open("rb") as file, use_clock(later):
         restore(file, tmp_path / "restored", address, lambda *_: None)
     return address
 

@@ -12,8 +12,9 @@ import click
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.limits import check_name
 from mqcluster.protocol.net.address import parse_address, parse_addresses
+from mqcluster.protocol.util.durations import parse_duration_ms
 from mqcluster.protocol.util.sizes import parse_size_bytes
-from mqcluster.protocol.util.times import in_local_zone, parse_duration_ms
+from mqcluster.protocol.util.times import in_local_zone
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])

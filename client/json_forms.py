@@ -20,7 +20,8 @@ from mqcluster.client.message import Message
 from mqcluster.client.producer.receipts import Receipt
 from mqcluster.client.producer.transactions import TransactionInfo
 from mqcluster.protocol.reports import ConsumerGroupInfo, FeedInfo, GroupStatus, LaneStatus, TopicInfo
-from mqcluster.protocol.util.times import format_duration_ms, from_epoch_ms
+from mqcluster.protocol.util.durations import format_duration_ms
+from mqcluster.protocol.util.times import from_epoch_ms
 
 JsonObject = dict[str, Any]
 

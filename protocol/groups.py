@@ -5,7 +5,6 @@ A group reads each queue as two streams: the queue itself, and the group's own r
 
 from typing import Final, NamedTuple
 
-from mqcluster.protocol import limits
 from mqcluster.protocol.fields import Attempt, Epoch, ErrorText, Offset, StreamNumber, TimeMs
 from mqcluster.protocol.schema import UInt63
 
@@ -23,7 +22,6 @@ MEMBER_LEASE_S = 6.0
 DEFAULT_PREFETCH = 16_384
 MAX_PREFETCH = 65_536
 MAX_FAILURES_PER_REQUEST = 256
-MAX_ERROR_CHARS = limits.MAX_ERROR_CHARS
 
 TAGS: Final = "tags"
 SQL: Final = "sql"

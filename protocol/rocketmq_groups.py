@@ -19,7 +19,6 @@ MAX_MEMBER_NAME_BYTES = 255
 
 RETRY_PREFIX = "%RETRY%"
 DEAD_LETTER_PREFIX = "%DLQ%"
-COPY_PREFIXES = (RETRY_PREFIX, DEAD_LETTER_PREFIX)
 # Holds what only RocketMQ's clients set and see, starting with their id for the message.
 ROCKETMQ_PROPERTY = "mqcluster.rocketmq"
 

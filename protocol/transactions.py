@@ -8,7 +8,6 @@ ROLLED_BACK: Final = 2
 PARKED: Final = 3
 # Results that are not states.
 FORGOTTEN: Final = 4  # there is no such transaction, or its decision is no longer remembered
-AGAIN: Final = 5  # its batch changed while the verdict was on its way, so the leader tries again
 NOT_DUE: Final = 8  # in a check, a message whose own check is not due yet
 
 # A verdict's action is `COMMITTED`, `ROLLED_BACK`, or one of these.

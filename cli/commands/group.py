@@ -23,7 +23,7 @@ from mqcluster.client.json_forms import consumer_group_json
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.reports import ConsumerGroupInfo, FeedInfo, QueueProgress
 from mqcluster.protocol.stranded_retries import stranded_retries
-from mqcluster.protocol.util.times import format_duration_ms, parse_levels_ms
+from mqcluster.protocol.util.durations import format_duration_ms, parse_levels_ms
 
 
 def _parse_delays(text: str) -> list[float]:

@@ -37,8 +37,8 @@ from mqcluster.cluster.settings import (
 from mqcluster.embedding.core import EmbeddedBroker, embed
 from mqcluster.protocol.limits import MAX_BODY_BYTES, MIB
 from mqcluster.protocol.net.address import DEFAULT_ADDRESS
+from mqcluster.protocol.util.durations import format_duration_ms, parse_levels_ms
 from mqcluster.protocol.util.sizes import parse_size_bytes
-from mqcluster.protocol.util.times import format_duration_ms, parse_levels_ms
 
 
 def _parse_levels_s(text: str) -> tuple[float, ...]:

@@ -9,7 +9,7 @@ from mqcluster.client.client import Client
 from mqcluster.client.json_forms import delay_level_json
 from mqcluster.protocol.delays import check_delay
 from mqcluster.protocol.errors import InvalidRequest
-from mqcluster.protocol.util.times import parse_levels_ms
+from mqcluster.protocol.util.durations import parse_levels_ms
 
 
 def _parse_levels(text: str) -> tuple[int, ...]:

@@ -14,8 +14,8 @@ from mqcluster.client.consumer.in_flight import InFlightBatch, OwnedQueue, batch
 from mqcluster.client.consumer.key_order import ShardKeyOrder
 from mqcluster.client.message import Message, Unread, split_reply
 from mqcluster.client.routing.broker_group import BrokerGroup
-from mqcluster.protocol.groups import FENCED, MAX_ERROR_CHARS, SETTLED, Failure, is_retries, queue_of
-from mqcluster.protocol.limits import MIB
+from mqcluster.protocol.groups import FENCED, SETTLED, Failure, is_retries, queue_of
+from mqcluster.protocol.limits import MAX_ERROR_CHARS, MIB
 from mqcluster.protocol.requests.members import InPlaceRetry, PollReply
 
 _BUFFER_BYTES = 32 * MIB

@@ -12,7 +12,8 @@ import trio
 
 from mqcluster.client.message import Message
 from mqcluster.client.producer.transactions import Deciders, Decision, TransactionInfo, read_half_batches
-from mqcluster.client.routing.broker_group import BrokerGroup, Call
+from mqcluster.client.routing.broker_group import BrokerGroup
+from mqcluster.client.routing.calls import Call
 from mqcluster.client.routing.cluster import Cluster
 from mqcluster.protocol import transactions as states
 from mqcluster.protocol.errors import Error, InvalidRequest

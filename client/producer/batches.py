@@ -8,7 +8,8 @@ import trio
 
 from mqcluster.client.producer.delay_rules import PlainRule, declared_rule
 from mqcluster.client.producer.receipts import Receipt
-from mqcluster.client.routing.broker_group import BrokerGroup, Call
+from mqcluster.client.routing.broker_group import BrokerGroup
+from mqcluster.client.routing.calls import Call
 from mqcluster.protocol import delays
 from mqcluster.protocol.batch import (
     NO_ATTRIBUTES,

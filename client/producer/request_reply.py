@@ -13,7 +13,8 @@ import trio
 
 from mqcluster.client.message import REQUEST_PROPERTY, Message, describe_error
 from mqcluster.client.producer.records import Body, to_body
-from mqcluster.client.routing.broker_group import BrokerGroup, Call
+from mqcluster.client.routing.broker_group import BrokerGroup
+from mqcluster.client.routing.calls import Call
 from mqcluster.client.routing.cluster import Cluster
 from mqcluster.protocol.errors import Error, LimitExceeded, RequestFailed, UnknownOutcome
 from mqcluster.protocol.limits import MAX_ERROR_CHARS

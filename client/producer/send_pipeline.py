@@ -8,7 +8,8 @@ import trio
 from msgspec.structs import replace
 
 from mqcluster.client.producer.batches import SendRequest
-from mqcluster.client.routing.broker_group import BrokerGroup, Call
+from mqcluster.client.routing.broker_group import BrokerGroup
+from mqcluster.client.routing.calls import Call
 from mqcluster.protocol.errors import (
     Error,
     OutOfSequence,

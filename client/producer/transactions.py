@@ -12,7 +12,8 @@ from mqcluster.client.message import Message, ReceivedBatch
 from mqcluster.client.producer.receipts import Receipt
 from mqcluster.client.producer.send_pipeline import SendPipeline
 from mqcluster.client.producer.sender import Sender
-from mqcluster.client.routing.broker_group import BrokerGroup, Call
+from mqcluster.client.routing.broker_group import BrokerGroup
+from mqcluster.client.routing.calls import Call
 from mqcluster.client.routing.cluster import Cluster
 from mqcluster.protocol import transactions as states
 from mqcluster.protocol.errors import Conflict, Error, InvalidRequest, NotFound

@@ -13,7 +13,7 @@ from typing import Any
 import trio
 
 from mqcluster.client.routing import outage
-from mqcluster.client.routing.calls import Call as Call
+from mqcluster.client.routing.calls import Call
 from mqcluster.client.routing.group_time import GroupTime
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import (

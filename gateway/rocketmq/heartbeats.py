@@ -7,7 +7,7 @@ from itertools import count
 
 import trio
 
-from mqcluster.client.routing.broker_group import Call
+from mqcluster.client.routing.calls import Call
 from mqcluster.cluster.auth.users import PRODUCE
 from mqcluster.cluster.filters.compiler import compile_filter
 from mqcluster.gateway.rocketmq.channel import ClientChannel

@@ -19,7 +19,8 @@ from mqcluster.embedding.blocking import EmbeddedBroker, embed
 from mqcluster.protocol.errors import Unavailable
 from mqcluster.protocol.net.address import free_addresses
 from mqcluster.protocol.util.clock import SYSTEM_CLOCK, current_clock
-from mqcluster.protocol.util.times import Duration, parse_duration_ms, to_seconds
+from mqcluster.protocol.util.durations import parse_duration_ms
+from mqcluster.protocol.util.times import Duration, to_seconds
 
 _POLL_S = 0.001
 _PATIENCE_S = 30.0

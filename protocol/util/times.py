@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
 from mqcluster.protocol.errors import InvalidRequest
-from mqcluster.protocol.util.durations import format_duration_ms as format_duration_ms
-from mqcluster.protocol.util.durations import parse_duration_ms as parse_duration_ms
-from mqcluster.protocol.util.durations import parse_levels_ms as parse_levels_ms
+from mqcluster.protocol.util.durations import parse_levels_ms
 
 Duration = timedelta | float
 

@@ -9,8 +9,8 @@ from mqcluster.protocol.delays import check_delay_list
 from mqcluster.protocol.errors import Error, NotFound
 from mqcluster.protocol.net.handshake import connect_to
 from mqcluster.protocol.requests.shared_settings import CurrentLevels, ReportDelayLevels
+from mqcluster.protocol.util.durations import format_duration_ms
 from mqcluster.protocol.util.tasks import Signal
-from mqcluster.protocol.util.times import format_duration_ms
 from mqcluster.replication.group_time import GroupTime
 from mqcluster.replication.leadership import Proposals
 from mqcluster.replication.node import Node

@@ -174,7 +174,7 @@ class Broker:
             with self._closing_service():
                 async with background() as nursery:
                     nursery.start_soon(self._listener.serve, self._introduce, self._serve)
-                    log, store = await directory.open(self.credentials)
+                    log, store = await directory.open(self.credentials, self._settings.timeouts)
                     check_can_open(feature_level_in_use(store), self._settings.data_dir)
                     served = True
                     self.service = Service(log, store, self._settings, self.credentials, lambda: self._other_groups)

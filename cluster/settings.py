@@ -9,6 +9,7 @@ from mqcluster.protocol.auth.credentials import CredentialsPath
 from mqcluster.protocol.delays import check_delay_list
 from mqcluster.protocol.errors import InvalidRequest, LimitExceeded
 from mqcluster.protocol.limits import KIB, MAX_BODY_BYTES, MAX_BROKERS, MIB, check_name
+from mqcluster.replication.raft.timeouts import DEFAULT_ELECTION_TIMEOUT_S, Timeouts, check_election_timeout
 from mqcluster.scheduler.leader.back_check import CheckPolicy
 
 DEFAULT_MIN_FREE_BYTES = 512 * MIB
@@ -80,11 +81,17 @@ class Settings:
     delete_hours: tuple[int, ...] = ()  # the local hours in which segments go by age; empty is any
     max_body_bytes: int = MAX_BODY_BYTES
     delay_levels_ms: tuple[int, ...] | None = None  # None leaves the replicated list as it is
+    election_timeout_s: float = DEFAULT_ELECTION_TIMEOUT_S
+
+    @property
+    def timeouts(self) -> Timeouts:
+        return Timeouts(self.election_timeout_s)
 
     def __post_init__(self) -> None:
         check_addresses(self.listen, self.advertise, self.peers + self.namesrv, has_tls=self.credentials is not None)
         if len({*self.peers, self.advertise or self.listen}) > MAX_BROKERS:
             raise LimitExceeded(f"a group has at most {MAX_BROKERS} brokers. List fewer peers.")
+        check_election_timeout(self.election_timeout_s)
         check_max_checks(self.check_policy.max_checks)
         check_check_interval(self.check_policy.interval_ms / 1000)
         if self.broker_group is not None:

@@ -24,7 +24,6 @@ from mqcluster.protocol.reports import GroupStatus
 from mqcluster.protocol.util.tasks import Signal
 from mqcluster.protocol.views import View
 from mqcluster.replication.node import Node
-from mqcluster.replication.raft.replica import HANDOVER_TIMEOUT_S
 from mqcluster.scheduler.state.levels import LevelsChanged
 from mqcluster.storage.log import CommitLog
 from mqcluster.storage.records import Entry
@@ -43,7 +42,7 @@ class Service:
         other_groups: Callable[[], tuple[Listing, ...]],
     ) -> None:
         self.machine = machine = Machine(store)
-        self.node = node = Node(log, store, self._apply, credentials, settings.min_free_bytes)
+        self.node = node = Node(log, store, self._apply, credentials, settings.min_free_bytes, settings.timeouts)
         self.index = Index(
             log, store, node.reader, node.heartbeat_priority, machine, settings.min_free_bytes, lambda: node.leading
         )
@@ -176,6 +175,6 @@ class Service:
         if replica.leader is not None and replica.hand_over():
             node.advance()
             # Its vote may be needed, so it stays until it hears from the new leader.
-            with trio.move_on_after(HANDOVER_TIMEOUT_S):
+            with trio.move_on_after(replica.timeouts.exchange_s):
                 while replica.follower is None:
                     await node.progressed.wait()

@@ -11,6 +11,7 @@ from mqcluster.protocol.codec import encode
 from mqcluster.protocol.errors import AccessDenied, BrokerFailed, Error
 from mqcluster.protocol.net.handshake import Introduction, connect_to
 from mqcluster.replication.raft.membership import Configuration, Member, save_configuration
+from mqcluster.replication.raft.timeouts import Timeouts
 from mqcluster.storage.identity import Identity, InitialMember, Standing
 from mqcluster.storage.records import MEMBERS, make_entry
 from mqcluster.storage.recovery import truncate_tail
@@ -19,7 +20,6 @@ from mqcluster.storage.state import Store
 
 logger = logging.getLogger("mqcluster.replication")
 
-_SURVEY_TIMEOUT_S = 1.0
 _RETRY_S = 0.05
 _REPORT_AFTER_TRIES = 20
 
@@ -30,8 +30,8 @@ class Denial(str):
     """Why there is no answer, when the credentials are the cause. A broker may well be running there."""
 
 
-async def survey(addresses: Collection[str], credentials: Credentials) -> Survey:
-    """Ask each address who it is, and wait a second at most."""
+async def survey(addresses: Collection[str], credentials: Credentials, timeout_s: float) -> Survey:
+    """Ask each address who it is."""
     answers: dict[str, Introduction | str] = dict.fromkeys(addresses, "no answer")
 
     async def ask(address: str) -> None:
@@ -41,21 +41,21 @@ async def survey(addresses: Collection[str], credentials: Credentials) -> Survey
         except Error as error:
             answers[address] = Denial(error) if isinstance(error, AccessDenied) else str(error)
 
-    with trio.move_on_after(_SURVEY_TIMEOUT_S):
+    with trio.move_on_after(timeout_s):
         async with trio.open_nursery() as nursery:
             for address in addresses:
                 nursery.start_soon(ask, address)
     return answers
 
 
-async def find_group(me: Identity, address: str, credentials: Credentials) -> Identity:
+async def find_group(me: Identity, address: str, credentials: Credentials, timeouts: Timeouts) -> Identity:
     """Wait until this broker can bootstrap or join the group of `me.peers`, and return its identity there."""
     others = [peer for peer in me.peers if peer != address]
     previous: Survey | None = None
     tries = 0
     reported = ""
     while True:
-        answers = await survey(others, credentials)
+        answers = await survey(others, credentials, timeouts.exchange_s)
         outcome = decide(me, address, answers)
         # Two equal surveys in a row show that there was one moment at which all were empty. So a broker
         # that was wiped cannot bootstrap a second group beside one that it has served. A group that

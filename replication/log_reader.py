@@ -16,7 +16,8 @@ from mqcluster.storage.records import LogDamaged
 from mqcluster.storage.segments import Segments
 from mqcluster.storage.state import Store
 
-# Small reads of what was just written come from the page cache, and cost less than a hop to a thread.
+# Small reads of what was just written come from the page cache, and cost less than a hop to a thread. What a
+# broker wrote as a follower, or before it started, may be only on the disk.
 _INLINE_BYTES = 256 * KIB
 _RECENT_BYTES = 64 * MIB
 
@@ -42,7 +43,7 @@ class LogReader:
         log = self._log
         while True:
             try:
-                if size_bytes <= _INLINE_BYTES and log.applied.end - address <= _RECENT_BYTES:
+                if size_bytes <= _INLINE_BYTES and address >= max(log.cached_from, log.applied.end - _RECENT_BYTES):
                     return read(log.segments, *args)
                 with self._segment_gc.keeping(self._store.log_start):
                     return await trio.to_thread.run_sync(read, log.segments, *args)

@@ -16,16 +16,18 @@ from mqcluster.protocol.limits import KIB
 from mqcluster.protocol.net.handshake import Caller
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import Alarm, Signal
+from mqcluster.replication.background_reads import BackgroundReads
 from mqcluster.replication.group_time import GroupTime
 from mqcluster.replication.health import PING_PERIOD_S, Health
 from mqcluster.replication.heartbeat_priority import HeartbeatPriority
 from mqcluster.replication.leadership import Term
 from mqcluster.replication.log_reader import LogReader
 from mqcluster.replication.proposer import OnResult, Proposal, Proposer, Result
-from mqcluster.replication.raft.leader import HEARTBEAT_S, Leader
+from mqcluster.replication.raft.leader import Leader
 from mqcluster.replication.raft.membership import Configuration, feature_level_in_use
 from mqcluster.replication.raft.messages import PeerMessage, Ping, Pong
 from mqcluster.replication.raft.replica import Replica
+from mqcluster.replication.raft.timeouts import HEARTBEAT_S, Timeouts
 from mqcluster.replication.repair import FellBehind, Repairer
 from mqcluster.replication.segment_gc import SegmentCollector
 from mqcluster.replication.snapshot_send import SnapshotSender
@@ -33,6 +35,7 @@ from mqcluster.replication.transport import Transport
 from mqcluster.storage.checkpoints import Checkpointer
 from mqcluster.storage.log import CommitLog
 from mqcluster.storage.records import Entry, LogDamaged
+from mqcluster.storage.segments import Records
 from mqcluster.storage.state import Store
 from mqcluster.storage.writer import LogWriter
 
@@ -59,12 +62,13 @@ class Node:
         apply: Apply,
         credentials: Credentials,
         min_free_bytes: int,
+        timeouts: Timeouts,
     ) -> None:
         self._clock = current_clock()
         self.log = log
         self.store = store
         self.transport = Transport(Caller(log.identity.group_id, log.identity.member_id), credentials, self)
-        self.replica = Replica(log, store, self.transport, self, self._clock.monotonic, Random())
+        self.replica = Replica(log, store, self.transport, self, self._clock.monotonic, Random(), timeouts)
         self.health = Health(self.replica, self.transport, min_free_bytes)
         self.proposer = Proposer(self.replica)
         self.repairer = Repairer(self.replica, credentials)
@@ -79,6 +83,7 @@ class Node:
         self.changed = Signal()  # fired when `leading`, the term, a configuration or a link changes
         self.progressed = Signal()  # fired after every event
         self._apply = apply
+        self._reads = BackgroundReads(log, self.segment_gc, self.advance)
         self._writer = LogWriter(log, self.advance)
         self.sync_time = self._writer.sync_time
         self._writing_since: float | None = None  # set while the writer has a round
@@ -98,6 +103,7 @@ class Node:
             self._nursery = nursery
             try:
                 nursery.start_soon(self._writer.run)
+                nursery.start_soon(self._reads.run)
                 nursery.start_soon(self.checkpointer.run)
                 nursery.start_soon(self.repairer.run)
                 nursery.start_soon(self.segment_gc.run)
@@ -245,9 +251,10 @@ class Node:
             if now >= next_ping:
                 next_ping = now + PING_PERIOD_S
                 self.health.ping_all()
-                self.transport.close_silent(PING_PERIOD_S)
+                self.transport.close_silent(PING_PERIOD_S, self.replica.timeouts.silent_link_s)
             if now >= next_check:
                 next_check = now + HEARTBEAT_S * 0.8
+                self.transport.report_long_frames()
                 self.health.refresh()
                 self._hand_over_if_unfit(now)
             self.advance()
@@ -287,6 +294,9 @@ class Node:
     def can_apply(self) -> bool:
         return self.checkpointer.has_room()
 
+    def read_log(self, reader: str, address: int, end: int, about_bytes: int) -> Records | None:
+        return self._reads.read(self.replica.engine.term, reader, address, end, about_bytes)
+
     def damaged(self, damage: LogDamaged) -> None:
         self.repairer.report(damage)
 
@@ -306,6 +316,7 @@ class Node:
 
     def link_closed(self, peer: str) -> None:
         self.replica.link_closed(peer)
+        self._reads.forget(peer)
         self.changed.fire()
 
     def member_replaced(self, peer: str) -> None:
@@ -314,6 +325,9 @@ class Node:
     def caller_left(self, peer: str) -> None:
         self.replica.caller_left(peer)
         self._alarm.ring_by(0)
+
+    def still_receiving(self, peer: str) -> None:
+        self.replica.still_receiving(peer)
 
     def received(self, peer: str, message: PeerMessage, blob: Buffer) -> None:
         if isinstance(message, Ping):

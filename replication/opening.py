@@ -22,6 +22,7 @@ from mqcluster.protocol.errors import BrokerFailed, Damaged
 from mqcluster.protocol.limits import DEFAULT_GROUP_NAME
 from mqcluster.replication.bootstrap import find_group, write_first_entry
 from mqcluster.replication.raft.membership import Configuration, Membership, load_configuration, unpack_configuration
+from mqcluster.replication.raft.timeouts import DEFAULT_TIMEOUTS, Timeouts
 from mqcluster.replication.repair import FellBehind
 from mqcluster.replication.snapshot_install import install_snapshot
 from mqcluster.storage.disk import Disk
@@ -154,17 +155,17 @@ class DataDirectory:
         """After its removal, a broker that is started again joins as a new member."""
         self._save(as_new_member(self.identity, Standing.SOUND))
 
-    async def open(self, credentials: Credentials) -> tuple[CommitLog, Store]:
+    async def open(self, credentials: Credentials, timeouts: Timeouts = DEFAULT_TIMEOUTS) -> tuple[CommitLog, Store]:
         """Bootstrap, join or repair as needed, and return the log and the state store."""
         while True:
             if self.identity.standing is Standing.EMPTY:
-                identity = await find_group(self.identity, self._address, credentials)
+                identity = await find_group(self.identity, self._address, credentials, timeouts)
                 await trio.to_thread.run_sync(self._enter_group, identity)
             if self.identity.needs_snapshot:
                 peers = tuple(dict.fromkeys((*self.identity.peers, *self._given_peers)))
                 with closing(Segments(self.disk)) as segments:
                     identity = await install_snapshot(
-                        segments, self.identity._replace(peers=peers), self._address, credentials
+                        segments, self.identity._replace(peers=peers), self._address, credentials, timeouts
                     )
                 await trio.to_thread.run_sync(self._save, identity)
             try:

@@ -7,6 +7,7 @@ Damage that a copy cannot mend is raised, and the broker opens its data again (s
 import logging
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 
 import trio
 
@@ -18,9 +19,9 @@ from mqcluster.protocol.net.handshake import connect_to
 from mqcluster.protocol.requests.replication import ReadLog
 from mqcluster.protocol.util.tasks import Signal
 from mqcluster.replication.raft.replica import Replica
-from mqcluster.replication.snapshot_send import receive_copy
+from mqcluster.replication.snapshot_send import reading_leaves, receive_copy
 from mqcluster.storage.identity import identity_copies
-from mqcluster.storage.leaves import END_KEY, STATE_FILE, Leaves
+from mqcluster.storage.leaves import END_KEY
 from mqcluster.storage.records import LogDamaged
 from mqcluster.storage.segments import Segments
 from mqcluster.storage.snapshot_writer import LogCopy
@@ -112,7 +113,7 @@ class Repairer:
         await self._scrub_identity()
         await self._scrub_watermark()
         checked_bytes = 0
-        with closing(Leaves(segments.disk.path / STATE_FILE)) as leaves:
+        async with reading_leaves(segments.disk) as leaves:
             key = b""
             while key != END_KEY:
                 sealed, key = await trio.to_thread.run_sync(leaves.sealed_from, key, step_bytes)
@@ -145,7 +146,8 @@ class Repairer:
     async def _scrub_watermark(self) -> None:
         log = self._log
         # Twice, since a read can meet the writer halfway.
-        if read_watermark(log.segments.disk) is None and read_watermark(log.segments.disk) is None:
+        read = partial(trio.to_thread.run_sync, read_watermark, log.segments.disk)
+        if await read() is None and await read() is None:
             logger.warning("the watermark file is damaged; writing it again")
             log.watermark.set(log.durable.end)
             self.on_repair()
@@ -158,7 +160,9 @@ class Repairer:
             return
         alone = len(replica.membership.current.members) == 1
         # Past what is applied, or in a file that the writer has lost, only recovery can say what is gone.
-        if alone or damage.address >= log.applied.end or not log.segments.is_whole(log.applied.end - 1):
+        if alone or damage.address >= log.applied.end:
+            raise damage
+        if not await trio.to_thread.run_sync(log.segments.is_whole, log.applied.end - 1):
             raise damage
         logger.warning("%s; copying it from a peer", damage)
         # If the peers have truncated that record, so will this broker.

@@ -15,7 +15,9 @@ from mqcluster.protocol.util.clock import current_clock
 from mqcluster.replication.bootstrap import initial_members_of, survey
 from mqcluster.replication.node import Node
 from mqcluster.replication.raft.membership import Configuration, load_configuration
+from mqcluster.replication.raft.timeouts import Timeouts
 from mqcluster.replication.snapshot_send import receive_copy
+from mqcluster.storage.disk import Disk
 from mqcluster.storage.identity import Identity
 from mqcluster.storage.segments import Segments
 from mqcluster.storage.snapshot_writer import SnapshotWriter
@@ -25,16 +27,17 @@ from mqcluster.storage.state import Store
 logger = logging.getLogger("mqcluster.replication")
 
 _RETRY_S = 0.1
-_ASK_TIMEOUT_S = 1.0
 _REPORT_AFTER_TRIES = 20
 
 
-async def install_snapshot(segments: Segments, me: Identity, address: str, credentials: Credentials) -> Identity:
+async def install_snapshot(
+    segments: Segments, me: Identity, address: str, credentials: Credentials, timeouts: Timeouts
+) -> Identity:
     """Copy from whichever peer is furthest on, until a copy is whole. Return the identity to save."""
     writer = SnapshotWriter(segments, me.snapshot_index)
     tries = 0
     while True:
-        answers = await survey([peer for peer in me.peers if peer != address], credentials)
+        answers = await survey([peer for peer in me.peers if peer != address], credentials, timeouts.exchange_s)
         heard = [answer for answer in answers.values() if isinstance(answer, Introduction)]
         sources = [other for other in heard if _has_snapshot(me, other)]
         for source in sorted(sources, key=lambda source: -source.applied_index):
@@ -64,6 +67,10 @@ async def _copy_from(source: Introduction, writer: SnapshotWriter, credentials: 
     async with connect_to(source.address, credentials) as (connection, _):
         request = ReadSnapshot(source.group_id, writer.log.start, writer.log.address)
         await receive_copy(connection, request, partial(run_with_space, disk, writer.take))
+    return await trio.to_thread.run_sync(_stored_configuration, disk)
+
+
+def _stored_configuration(disk: Disk) -> Configuration:
     with closing(Store.open(disk)) as store:
         return load_configuration(store)
 
@@ -76,7 +83,7 @@ async def seek_admission(node: Node, address: str, peers: Iterable[str], credent
     while replica.membership.applied.by_id(replica.id) is None:
         for peer in [peer for peer in addresses if peer != address]:
             try:
-                with trio.move_on_after(_ASK_TIMEOUT_S):
+                with trio.move_on_after(replica.timeouts.exchange_s):
                     async with connect_to(peer, credentials) as (connection, introduction):
                         if introduction.group_id == identity.group_id:
                             addresses.update(dict.fromkeys(introduction.peers))

@@ -1,7 +1,7 @@
 """Sending a snapshot or a range of the log, outside Raft. Every checksum is checked, so damage never spreads."""
 
-from collections.abc import Awaitable, Callable
-from contextlib import aclosing, closing
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager, closing
 from typing import Any, NamedTuple
 
 import trio
@@ -16,6 +16,7 @@ from mqcluster.protocol.requests.replication import PartHeader
 from mqcluster.protocol.schema import to_plain
 from mqcluster.protocol.util.tasks import background
 from mqcluster.replication.segment_gc import SegmentCollector
+from mqcluster.storage.disk import Disk
 from mqcluster.storage.leaves import END_KEY, STATE_FILE, Leaves
 from mqcluster.storage.log import CommitLog
 from mqcluster.storage.records import LogDamaged
@@ -30,6 +31,13 @@ _PATIENCE_S = STALL_TIMEOUT_S / 6
 Reply = Callable[[Any, Buffer], None]  # sends a result and a blob
 
 
+@asynccontextmanager
+async def reading_leaves(disk: Disk) -> AsyncIterator[Leaves]:
+    """Open the state store's file once more. Opening it reads the disk, so a thread does that."""
+    with closing(await trio.to_thread.run_sync(Leaves, disk.path / STATE_FILE)) as leaves:
+        yield leaves
+
+
 class SnapshotSender:
     """Answers requests for committed data: from a new member, from one that repairs its log, or for a backup."""
 
@@ -42,9 +50,9 @@ class SnapshotSender:
         """Send the last checkpoint and its log, less what the caller has from an earlier attempt."""
         parts = _Parts(connection, reply)
         with self._segment_gc.keeping(self._log.log_start):
-            with closing(Leaves(self._log.segments.disk.path / STATE_FILE)) as leaves:
-                leaves.freeze()
-                frozen = Store(leaves, leaves)
+            async with reading_leaves(self._log.segments.disk) as leaves:
+                await trio.to_thread.run_sync(leaves.freeze)
+                frozen = await trio.to_thread.run_sync(Store, leaves, leaves)
                 key = b""
                 await parts.send(snapshots.HEAD, encode(to_plain(SnapshotHead(frozen.log_start, frozen.checkpointed))))
                 while key != END_KEY and not connection.closed:

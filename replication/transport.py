@@ -9,6 +9,7 @@ import trio
 from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import AccessDenied, Conflict, ConnectionLost, ProtocolError, Refused
+from mqcluster.protocol.limits import KIB
 from mqcluster.protocol.net.connection import Connection
 from mqcluster.protocol.net.handshake import Caller, connect_to
 from mqcluster.replication.raft.membership import Configuration, Member
@@ -18,9 +19,8 @@ logger = logging.getLogger("mqcluster.replication")
 
 _FIRST_RETRY_S = 0.02
 _LONGEST_RETRY_S = 0.25
-# Pings are answered several times a second, and a member that is slowly taking in a large frame sends heartbeats.
-# So a link that is this quiet is dead, whatever TCP believes.
-_SILENT_S = 3.0
+# So much of a long frame counts as a heartbeat. A link that only trickles must not keep its leader in office.
+_PROGRESS_BYTES = 16 * KIB
 _REFUSAL = 0  # how the frame starts in which a server says why it closes a connection
 
 
@@ -32,15 +32,17 @@ class Listener(Protocol):
     def link_closed(self, peer: str) -> None: ...
     def member_replaced(self, peer: str) -> None: ...
     def caller_left(self, peer: str) -> None: ...
+    def still_receiving(self, peer: str) -> None: ...
     def received(self, peer: str, message: PeerMessage, blob: Buffer) -> None: ...
 
 
 @dataclass
-class _Quiet:
-    """For how many checks in a row a link's count of arrived bytes has stood still."""
+class _Arrivals:
+    """What a link's count of arrived bytes was when it was last looked at."""
 
-    arrived_bytes: int = 0
-    checks: int = 0
+    checked_bytes: int = 0  # by `close_silent`
+    silent_checks: int = 0  # how many of those in a row found it unchanged
+    reported_bytes: int = 0  # by `report_long_frames`
 
 
 class Transport:
@@ -55,7 +57,7 @@ class Transport:
         self._accepted: dict[str, Connection] = {}
         self._diallers: dict[str, trio.CancelScope] = {}
         self._pauses: dict[str, trio.CancelScope] = {}  # between two attempts to dial
-        self._quiet: dict[Connection, _Quiet] = {}
+        self._arrivals: dict[Connection, _Arrivals] = {}
 
     def request(self, peer: str, message: PeerMessage, blob: Buffer = b"") -> None:
         if (connection := self._dialled.get(peer)) is not None:
@@ -76,17 +78,26 @@ class Transport:
             self._diallers[peer] = trio.CancelScope()
             nursery.start_soon(self._keep_dialling, wanted[peer], self._diallers[peer])
 
-    def close_silent(self, interval_s: float) -> None:
-        """Close the links on which nothing arrives. Call it every `interval_s`.
+    def close_silent(self, interval_s: float, silent_s: float) -> None:
+        """Close the links on which nothing has arrived for `silent_s`. Call it every `interval_s`.
 
         It counts calls and not seconds, so that a process which was paused does not close all its links.
         """
-        for connection, quiet in self._quiet.items():
+        for connection, arrivals in self._arrivals.items():
             arrived_bytes = connection.arrived_bytes()
-            quiet.checks = quiet.checks + 1 if arrived_bytes == quiet.arrived_bytes else 0
-            quiet.arrived_bytes = arrived_bytes
-            if quiet.checks * interval_s >= _SILENT_S:
-                connection.close(f"nothing came for {_SILENT_S:g} s")
+            arrivals.silent_checks = arrivals.silent_checks + 1 if arrived_bytes == arrivals.checked_bytes else 0
+            arrivals.checked_bytes = arrived_bytes
+            if arrivals.silent_checks * interval_s >= silent_s:
+                connection.close(f"nothing came for {silent_s:g} s")
+
+    def report_long_frames(self) -> None:
+        """Tell the listener of each member whose frame is coming, but is not whole yet. Call it at each heartbeat."""
+        for peer, connection in self._accepted.items():
+            if connection.decoder.inside_frame and (arrivals := self._arrivals.get(connection)) is not None:
+                arrived_bytes = connection.arrived_bytes()
+                if arrived_bytes - arrivals.reported_bytes >= _PROGRESS_BYTES:
+                    arrivals.reported_bytes = arrived_bytes
+                    self._listener.still_receiving(peer)
 
     async def serve(self, caller: Caller, connection: Connection) -> None:
         """Read from a link that a member has dialled, until it closes."""
@@ -114,7 +125,7 @@ class Transport:
             raise Conflict("it runs a version of mqcluster that lacks features which the group uses. Upgrade it.")
 
     async def _read(self, peer: str, connection: Connection) -> None:
-        self._quiet[connection] = _Quiet()
+        self._arrivals[connection] = _Arrivals()
         try:
             while True:
                 head, blob = await connection.receive()
@@ -125,7 +136,7 @@ class Transport:
                 else:
                     logger.debug("skipped a message of an unknown kind from member %s", peer)
         finally:
-            del self._quiet[connection]
+            del self._arrivals[connection]
 
     async def _keep_dialling(self, member: Member, scope: trio.CancelScope) -> None:
         retry_s = _FIRST_RETRY_S

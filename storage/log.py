@@ -4,18 +4,22 @@ It does no writing of its own accord. `next_round` hands out everything that wai
 the caller runs `perform` wherever blocking is allowed, and reports back with `finish`.
 """
 
+from collections import deque
 from collections.abc import Iterable
+from itertools import chain, islice
 from typing import NamedTuple
 
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.limits import KIB, MIB
 from mqcluster.storage.identity import Identity, save_identity
-from mqcluster.storage.records import MEMBERS, NO_OP, Entry, LogDamaged, Mark, make_entry
+from mqcluster.storage.records import MEMBERS, NO_OP, Entry, Mark, make_entry
 from mqcluster.storage.segments import Segments
 from mqcluster.storage.watermark import Watermark
 
 # Past this, entries that are durable but not yet applied are read back from disk.
 _CACHE_BYTES = 16 * MIB
+# So much of what has been applied stays in memory, for a follower that is sent it a little late.
+_JUST_APPLIED_BYTES = 512 * KIB
 _JOIN_BELOW_BYTES = 256 * KIB
 
 
@@ -45,6 +49,8 @@ class CommitLog:
         self._handed_out = self.entries[-1]  # the last entry that a round has taken
         self._handed_out_identity = identity
         self._erase = False
+        self._just_applied: deque[Entry] = deque()
+        self.cached_from = self.durable.end  # what was written from this address on went through the page cache
         self.watermark = Watermark(segments.disk)
 
     @property
@@ -86,31 +92,38 @@ class CommitLog:
         if index < self.durable.index:
             self.durable = kept
 
-    def first_unapplied(self) -> Entry:
-        entry = self.entries[1]
-        if entry.record is None:
-            entries, _ = self.segments.read_entries(entry.address, entry.end, entry.end - entry.address)
-            return entries[0]
-        return entry
+    def load(self, entries: Iterable[Entry]) -> None:
+        """Take back unapplied entries that were only on disk."""
+        first = self.applied.index
+        for entry in entries:
+            self.entries[entry.index - first] = entry
 
     def mark_applied(self) -> None:
         del self.entries[0]
+        applied = self.entries[0]
+        just_applied = self._just_applied
+        just_applied.append(applied)
+        while just_applied and applied.end - just_applied[0].address > _JUST_APPLIED_BYTES:
+            just_applied.popleft()
 
-    def read_after(self, mark: Mark, about_bytes: int) -> tuple[Buffer, Mark]:
-        """Return some of the records after `mark`, and the mark after them."""
+    def read_after(self, mark: Mark, about_bytes: int) -> tuple[Buffer, Mark] | None:
+        """Return some of the records after `mark`, and the mark after them. Return None if they are only on disk."""
         position = mark.index + 1 - self.entries[0].index
-        if position < 1 or self.entries[position].record is None:
-            entries, data = self.segments.read_entries(mark.end, self.durable.end, about_bytes)
-            if entries[0].index != mark.index + 1:
-                raise LogDamaged(mark.end)
-            return data, entries[-1].mark
+        following: Iterable[Entry]
+        if position >= 1:
+            following = islice(self.entries, position, None)
+        elif (applied_position := len(self._just_applied) + position - 1) >= 0:
+            following = chain(islice(self._just_applied, applied_position, None), islice(self.entries, 1, None))
+        else:
+            return None
         records: list[Buffer] = []
-        for index in range(position, len(self.entries)):
-            entry = self.entries[index]
+        for entry in following:
             if entry.record is None or (records and entry.end - mark.end > about_bytes):
                 break
             records.append(entry.record)
-        last = self.entries[position + len(records) - 1]
+            last = entry
+        if not records:
+            return None
         return records[0] if len(records) == 1 else b"".join(records), last.mark
 
     def next_round(self, *, cached: bool = True) -> Round | None:
@@ -125,6 +138,8 @@ class CommitLog:
         self._handed_out = last
         self._handed_out_identity = self.identity
         self._erase = False
+        if not cached:
+            self.cached_from = last.end
         return work
 
     def perform(self, work: Round) -> None:

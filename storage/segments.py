@@ -24,6 +24,13 @@ class FileSpan(NamedTuple):
     size_bytes: int
 
 
+class Records(NamedTuple):
+    """Whole records that follow each other in the log, and have passed their checksums."""
+
+    entries: list[Entry]
+    data: memoryview
+
+
 class Segments:
     """The log's files, read and written by address. Any thread may read, and one at a time may write."""
 
@@ -61,7 +68,7 @@ class Segments:
                 break
         return b"".join(pieces)
 
-    def read_entries(self, address: int, end: int, about_bytes: int) -> tuple[list[Entry], memoryview]:
+    def read_entries(self, address: int, end: int, about_bytes: int) -> Records:
         """Read and check whole records from `address`: at least one, and none past `end`."""
         data = self.read(address, min(about_bytes, end - address))
         if len(data) < record_size(data) <= end - address:
@@ -69,7 +76,7 @@ class Segments:
         entries = list(parse_entries(data, address))
         if not entries:
             raise LogDamaged(address)
-        return entries, memoryview(data)[: entries[-1].end - address]
+        return Records(entries, memoryview(data)[: entries[-1].end - address])
 
     def scan(self, address: int, end: int) -> Iterator[Entry]:
         while address < end:

@@ -39,6 +39,7 @@ from mqcluster.protocol.limits import MAX_BODY_BYTES, MIB
 from mqcluster.protocol.net.address import DEFAULT_ADDRESS
 from mqcluster.protocol.util.durations import format_duration_ms, parse_levels_ms
 from mqcluster.protocol.util.sizes import parse_size_bytes
+from mqcluster.replication.raft.timeouts import DEFAULT_ELECTION_TIMEOUT_S, check_election_timeout
 
 
 def _parse_levels_s(text: str) -> tuple[float, ...]:
@@ -76,6 +77,12 @@ def _parse_levels_s(text: str) -> tuple[float, ...]:
 @setting("--http", type=ADDRESS, help="Serve metrics, health checks and the dashboard here.")
 @rocketmq_options
 @setting("--credentials", type=click.Path(), help="The broker's credentials. Needed on any address but loopback.")
+@setting(
+    "--election-timeout",
+    type=checked("duration", parse_seconds, check_election_timeout),
+    default=format_duration_ms(round(DEFAULT_ELECTION_TIMEOUT_S * 1000)),
+    help="How long a leader may be silent before it is replaced. Raise it for distant brokers.",
+)
 @setting(
     "--retention",
     type=checked("duration", parse_seconds, check_retention),

@@ -21,7 +21,6 @@ from mqcluster.replication.node import Node
 from mqcluster.replication.raft.membership_changes import member_at
 
 _CONFIGURATION_WAIT_S = 5.0
-_ANSWER_WAIT_S = 1.0
 
 
 class BrokerHandlers:
@@ -81,7 +80,7 @@ class BrokerHandlers:
         """A leader that is new, or a link that is, has not had every follower's answer yet."""
         leader = self._replica.leader
         assert leader is not None
-        with trio.move_on_after(_ANSWER_WAIT_S):
+        with trio.move_on_after(self._replica.timeouts.exchange_s):
             await self._until(
                 lambda: all(each.is_live(current_clock().monotonic()) for each in leader.progress.values())
             )

@@ -47,6 +47,7 @@ from mqcluster.protocol.util.ranges import first_missing
 from mqcluster.protocol.util.tasks import Alarm, Signal
 from mqcluster.replication.group_time import GroupTime
 from mqcluster.replication.leadership import Proposals
+from mqcluster.replication.raft.timeouts import DEFAULT_TIMEOUTS
 
 logger = logging.getLogger("mqcluster.cluster")
 
@@ -101,6 +102,7 @@ class Coordinator:
         long_polls: LongPolls,
         settings_sync: SettingsSync,
         hooks: DisconnectHooks,
+        quorum_timeout_s: float,
     ) -> None:
         self.rocketmq = RocketMQRegistry(hooks)
         self.reviews = 0  # grows whenever the members may have changed
@@ -117,8 +119,8 @@ class Coordinator:
         self._unbalanced: set[int] = set()
         self._with_absent_owners: set[int] = set()  # whose absence is still to be logged
         self._being_assigned: int | None = None
-        # Until then, the owners of the last term keep their queues.
-        self._grace_ends_at = current_clock().monotonic() + LEASE_S
+        # Until then, the owners of the last term keep their queues. Their leader may renew leases until it steps down.
+        self._grace_ends_at = current_clock().monotonic() + LEASE_S + quorum_timeout_s - DEFAULT_TIMEOUTS.quorum_s
         self._alarm = Alarm()
 
     # Who the members are

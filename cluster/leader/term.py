@@ -88,7 +88,15 @@ class LeaderTerm:
         latency = shared.counters.send_latency
         acks = AckHandlers(proposals, reader, machine.queues, subscriptions, shared.retry_watchers)
         self.coordinator = coordinator = Coordinator(
-            proposals, time, machine.topics, machine.consumer_groups, acks, long_polls, self.settings_sync, hooks
+            proposals,
+            time,
+            machine.topics,
+            machine.consumer_groups,
+            acks,
+            long_polls,
+            self.settings_sync,
+            hooks,
+            settings.timeouts.quorum_s,
         )
         self.clients = ConnectedClients(coordinator, hooks, group_name)
         self.mailboxes = ReplyMailboxes(time, hooks, settings.max_body_bytes)

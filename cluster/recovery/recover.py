@@ -23,7 +23,7 @@ from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.errors import Conflict, Damaged, InvalidRequest
 from mqcluster.protocol.ids import prefixes_of
 from mqcluster.protocol.limits import MIB
-from mqcluster.protocol.net.handshake import Introduction
+from mqcluster.protocol.net.handshake import HANDSHAKE_TIMEOUT_S, Introduction
 from mqcluster.protocol.new_ids import successor_id
 from mqcluster.replication.bootstrap import Denial, survey
 from mqcluster.replication.commit_proof import committed_end
@@ -129,7 +129,7 @@ def _committed_end(disk: Disk, findings: Findings, configuration: Configuration)
 
 async def refuse_if_group_lives(plan: Plan) -> None:
     """Raise `Conflict` if another broker of the group, or of a group that shares its past, is running or may be."""
-    answers = (await survey(plan.others, load_credentials())).values()
+    answers = (await survey(plan.others, load_credentials(), HANDSHAKE_TIMEOUT_S)).values()
     if denial := next((answer for answer in answers if isinstance(answer, Denial)), None):
         raise Conflict(f"cannot tell whether the group's other brokers are running: {denial}")
     own_prefixes = prefixes_of(plan.configuration.group_id)

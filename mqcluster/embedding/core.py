@@ -25,6 +25,7 @@ from mqcluster.protocol.net.address import DEFAULT_ADDRESS, parse_address, parse
 from mqcluster.protocol.registry import DEFAULT_NAMESRV_ADDRESS
 from mqcluster.protocol.util.sizes import Size, to_bytes
 from mqcluster.protocol.util.times import Duration, to_delays_ms, to_seconds
+from mqcluster.replication.raft.timeouts import DEFAULT_ELECTION_TIMEOUT_S
 from mqcluster.scheduler.leader.back_check import CheckPolicy
 
 
@@ -60,6 +61,7 @@ async def embed(
     rocketmq: str | None = None,
     rocketmq_anonymous: bool = False,
     credentials: CredentialsPath = None,
+    election_timeout: Duration = DEFAULT_ELECTION_TIMEOUT_S,
     auto_create_topics: bool = True,
     max_body_bytes: Size = MAX_BODY_BYTES,
     delay_levels: str | Sequence[Duration] | None = None,
@@ -84,6 +86,7 @@ async def embed(
         advertise=None if advertise is None else parse_address(advertise),
         peers=parse_addresses(peers),
         broker_group=broker_group,
+        election_timeout_s=to_seconds("election_timeout", election_timeout),
         auto_create_topics=auto_create_topics,
         dedup_window_s=to_seconds("dedup_window", dedup_window),
         min_free_bytes=to_bytes("min_free_bytes", min_free_bytes),

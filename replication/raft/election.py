@@ -5,13 +5,10 @@ from collections.abc import Collection
 from random import Random
 
 from mqcluster.replication.raft.membership import majority
+from mqcluster.replication.raft.timeouts import Timeouts
 
-# A follower that hears nothing for this long, plus up to a third, asks for pre-votes.
-ELECTION_TIMEOUT_S = 0.3
 # After the leader's socket closes, followers stand one after another, this far apart.
 _STAGGER_S = 0.015
-_FIRST_RETRY_S = 0.03
-_FIRST_CAMPAIGN_S = 0.1
 _LONGEST_CAMPAIGN_S = 3.0
 
 
@@ -39,21 +36,26 @@ class Tally:
 class ElectionTimer:
     """Keeps the `deadline` at which a replica next stands for election."""
 
-    def __init__(self, now: float, rng: Random) -> None:
+    def __init__(self, now: float, rng: Random, timeouts: Timeouts) -> None:
+        self._timeouts = timeouts
         self._rng = rng
         self._heard_at = -math.inf
         self._rounds = 0  # of pre-votes, since a leader was last heard
         self._campaigns = 0
-        self.deadline = now + rng.uniform(0, _FIRST_RETRY_S)
+        self.deadline = now + rng.uniform(0, timeouts.first_pre_vote_s)
 
     def leader_is_alive(self, now: float) -> bool:
-        return now - self._heard_at < ELECTION_TIMEOUT_S * 0.8
+        return now - self._heard_at < self._timeouts.election_s * 0.8
 
     def heard_leader(self, now: float) -> None:
         self._heard_at = now
         self._rounds = 0
         self._campaigns = 0
-        self.wait(now, ELECTION_TIMEOUT_S)
+        self.restart(now)
+
+    def restart(self, now: float) -> None:
+        """Wait for a whole election timeout."""
+        self._wait(now, self._timeouts.election_s)
 
     def lost_leader(self, now: float, rank: int) -> None:
         """Stand soon, after `rank` other followers have had their chance."""
@@ -62,17 +64,18 @@ class ElectionTimer:
 
     def asked(self, now: float) -> None:
         """Wait for answers to a round of pre-votes, longer each time."""
-        self.wait(now, min(_FIRST_RETRY_S * 2**self._rounds, ELECTION_TIMEOUT_S))
+        self._wait(now, min(self._timeouts.first_pre_vote_s * 2**self._rounds, self._timeouts.election_s))
         self._rounds = min(self._rounds + 1, 10)
 
     def campaigned(self, now: float) -> None:
         """Allow longer each time, so that an election also ends on disks that take long to sync a vote."""
-        self.wait(now, min(_FIRST_CAMPAIGN_S * 2**self._campaigns, _LONGEST_CAMPAIGN_S))
+        longest_s = max(_LONGEST_CAMPAIGN_S, self._timeouts.election_s)
+        self._wait(now, min(self._timeouts.first_campaign_s * 2**self._campaigns, longest_s))
         self._campaigns = min(self._campaigns + 1, 10)
 
     def yield_to_candidate(self, now: float) -> None:
         """Put off standing, so that another candidate has time to win."""
-        self.deadline = max(self.deadline, now + _FIRST_CAMPAIGN_S * (1 + self._rng.random()))
+        self.deadline = max(self.deadline, now + self._timeouts.first_campaign_s * (1 + self._rng.random()))
 
-    def wait(self, now: float, seconds: float) -> None:
+    def _wait(self, now: float, seconds: float) -> None:
         self.deadline = now + seconds * (1 + self._rng.random() / 3)

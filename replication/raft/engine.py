@@ -20,9 +20,6 @@ from mqcluster.replication.raft.journal import Journal
 from mqcluster.storage.log import CommitLog
 from mqcluster.storage.records import Entry
 
-# A leader that no majority has answered for this long steps down.
-QUORUM_TIMEOUT_S = 1.0
-
 # The library's private names that this module relies on. If a release renamed one, an override of it or an assignment
 # to it would silently do nothing, and turn an unsafe part back on. So `check_private_names` runs at import.
 PRIVATE_METHODS = (
@@ -87,9 +84,9 @@ class _NoPoller:
 class _Guarded(SyncObj):  # type: ignore[misc]
     """The library's class, over our log and with its unsafe parts overridden."""
 
-    def __init__(self, log: CommitLog, outbox: _Outbox) -> None:
+    def __init__(self, log: CommitLog, outbox: _Outbox, quorum_timeout_s: float) -> None:
         self._log = log
-        conf = SyncObjConf(autoTick=False, useFork=False, leaderFallbackTimeout=QUORUM_TIMEOUT_S)
+        conf = SyncObjConf(autoTick=False, useFork=False, leaderFallbackTimeout=quorum_timeout_s)
         super().__init__(Node(log.identity.member_id), [], conf, transport=outbox)
         # The journal is swapped in afterwards, since the library's own hook for a journal is a process-wide global.
         self._SyncObj__raftLog = Journal(log)
@@ -130,9 +127,9 @@ class _Guarded(SyncObj):  # type: ignore[misc]
 class Engine:
     """What the rest of Raft may ask of the library, under plain names and with types."""
 
-    def __init__(self, log: CommitLog) -> None:
+    def __init__(self, log: CommitLog, quorum_timeout_s: float) -> None:
         self._outbox = _Outbox(None, None, None)
-        self._raft: Any = _Guarded(log, self._outbox)
+        self._raft: Any = _Guarded(log, self._outbox, quorum_timeout_s)
         self._deliver = self._raft._SyncObj__onMessageReceived
         self._voters: dict[str, Any] = {}
 

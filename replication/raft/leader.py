@@ -1,17 +1,18 @@
 """A leader's send loop, for one term: what each follower has, and how much may be in flight to it."""
 
 import math
-from collections.abc import Callable
+from typing import Protocol
 
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.limits import KIB, MIB
-from mqcluster.replication.raft.engine import QUORUM_TIMEOUT_S, Engine
+from mqcluster.replication.raft.engine import Engine
 from mqcluster.replication.raft.membership import Configuration, majority
 from mqcluster.replication.raft.messages import Ack, Append, LogStart, Network, Reject
+from mqcluster.replication.raft.timeouts import HEARTBEAT_S, Timeouts
 from mqcluster.storage.log import CommitLog
 from mqcluster.storage.records import HEADER, LogDamaged, Mark
+from mqcluster.storage.segments import Records
 
-HEARTBEAT_S = 0.05
 WINDOW_BYTES = 8 * MIB
 MESSAGE_BYTES = MIB
 # A follower that the majority does not need gets small entries this much later, many in one message and one sync.
@@ -19,10 +20,24 @@ SPARE_DELAY_S = 0.02
 SPARE_BYTES = 256 * KIB
 
 
+class LogHost(Protocol):
+    """How a replica gets at the records that are only on disk."""
+
+    def read_log(self, reader: str, address: int, end: int, about_bytes: int) -> Records | None:
+        """Do as `Segments.read_entries`, for the member `reader`, without blocking.
+
+        Return None while the records are being read, and call the replica's `advance` when they have been.
+        """
+
+    def damaged(self, damage: LogDamaged) -> None:
+        """Have a damaged record repaired."""
+
+
 class FollowerProgress:
     """One follower, as its leader sees it."""
 
-    def __init__(self, start: Mark) -> None:
+    def __init__(self, start: Mark, live_for_s: float) -> None:
+        self._live_for_s = live_for_s  # after each answer
         self.epoch = 0
         self.matched = 0  # the index of the last entry that it has acknowledged
         self.matched_end = 0  # the address just after that entry
@@ -38,15 +53,13 @@ class FollowerProgress:
         self.sent_at = -math.inf
 
     def is_live(self, now: float) -> bool:
-        return now - self.heard_at < QUORUM_TIMEOUT_S
+        return now - self.heard_at < self._live_for_s
 
 
 class Leader:
     """Sends the log to each follower, and tells the engine how much each has acknowledged."""
 
-    def __init__(
-        self, log: CommitLog, engine: Engine, network: Network, on_damage: Callable[[LogDamaged], None]
-    ) -> None:
+    def __init__(self, log: CommitLog, engine: Engine, network: Network, host: LogHost, timeouts: Timeouts) -> None:
         self.term = engine.term
         self.first_index = log.last.index  # the term's no-op
         self.progress: dict[str, FollowerProgress] = {}
@@ -56,13 +69,15 @@ class Leader:
         self._log = log
         self._engine = engine
         self._network = network
-        self._on_damage = on_damage
+        self._host = host
+        self._timeouts = timeouts
 
     def set_configuration(self, configuration: Configuration) -> None:
         # The last entry is the no-op or the new configuration, which no follower has yet.
         start = self._log.entry(max(self._log.last.index - 1, self._log.applied.index)).mark
         peers = [member.id for member in configuration.members if member.id != self._log.identity.member_id]
-        self.progress = {peer: self.progress.get(peer) or FollowerProgress(start) for peer in peers}
+        live_for_s = self._timeouts.quorum_s
+        self.progress = {peer: self.progress.get(peer) or FollowerProgress(start, live_for_s) for peer in peers}
         self._other_voters = [self.progress[voter] for voter in configuration.voters if voter in self.progress]
         self._needed = majority(len(configuration.voters)) - 1
 
@@ -126,14 +141,26 @@ class Leader:
                     if progress.sent.end < self._log.log_start:
                         self._offer_log_start(peer, progress)
                         break
-                    records, mark = self._log.read_after(progress.sent, MESSAGE_BYTES)
+                    found = self._log.read_after(progress.sent, MESSAGE_BYTES) or self._read_disk(peer, progress.sent)
                 except LogDamaged as damage:
-                    self._on_damage(damage)
+                    self._host.damaged(damage)
                     break
+                if found is None:
+                    break
+                records, mark = found
                 self._append(peer, progress, records, now)
                 progress.sent = mark
             if now - progress.sent_at >= HEARTBEAT_S * 0.8:
                 self._append(peer, progress, b"", now)
+
+    def _read_disk(self, peer: str, mark: Mark) -> tuple[Buffer, Mark] | None:
+        """Return some of the records after `mark`, and the mark after them, or None while they are being read."""
+        records = self._host.read_log(peer, mark.end, self._log.durable.end, MESSAGE_BYTES)
+        if records is None:
+            return None
+        if records.entries[0].index != mark.index + 1:
+            raise LogDamaged(mark.end)
+        return records.data, records.entries[-1].mark
 
     def _offer_log_start(self, peer: str, progress: FollowerProgress) -> None:
         """Tell a follower that what it seems to need has been truncated.
@@ -141,10 +168,10 @@ class Leader:
         It goes on from the oldest record if it has that one. Otherwise it installs a snapshot.
         """
         log = self._log
-        entries, _ = log.segments.read_entries(log.log_start, log.applied.end, HEADER.size)
-        oldest = entries[0].mark
-        progress.restart(oldest)
-        self._network.request(peer, LogStart(oldest))
+        if (records := self._host.read_log(peer, log.log_start, log.applied.end, HEADER.size)) is not None:
+            oldest = records.entries[0].mark
+            progress.restart(oldest)
+            self._network.request(peer, LogStart(oldest))
 
     def _is_spare(self, progress: FollowerProgress, now: float) -> bool:
         """Tell whether a majority can be made of live followers that are further on, or as far and listed first."""

@@ -13,20 +13,19 @@ from mqcluster.protocol.errors import Conflict
 from mqcluster.protocol.limits import MIB
 from mqcluster.replication.raft import membership_changes as changes
 from mqcluster.replication.raft import messages
-from mqcluster.replication.raft.election import ELECTION_TIMEOUT_S
 from mqcluster.replication.raft.engine import Engine
 from mqcluster.replication.raft.follower import Follower
-from mqcluster.replication.raft.leader import Leader
+from mqcluster.replication.raft.leader import Leader, LogHost
 from mqcluster.replication.raft.membership import Membership
 from mqcluster.replication.raft.messages import EntryId, Network, RaftMessage
 from mqcluster.replication.raft.promises import Promises
+from mqcluster.replication.raft.timeouts import DEFAULT_TIMEOUTS, Timeouts
 from mqcluster.replication.raft.voting import Voting
 from mqcluster.storage.identity import Standing
 from mqcluster.storage.log import CommitLog
 from mqcluster.storage.records import COMMANDS, MEMBERS, Entry, LogDamaged
 from mqcluster.storage.state import Store
 
-HANDOVER_TIMEOUT_S = 1.0
 # One call of `advance` applies at most this much, so that a long replay does not delay heartbeats.
 _APPLY_BYTES = 4 * MIB
 _APPLY_ENTRIES = 200
@@ -36,7 +35,7 @@ _APPLY_S = 0.02
 _RECOUNT_S = 0.02
 
 
-class Host(Protocol):
+class Host(LogHost, Protocol):
     """What a replica asks of the program that drives it."""
 
     def apply(self, entry: Entry) -> None:
@@ -44,9 +43,6 @@ class Host(Protocol):
 
     def can_apply(self) -> bool:
         """Tell whether the state store has room for more changes."""
-
-    def damaged(self, damage: LogDamaged) -> None:
-        """Have a damaged record repaired."""
 
     def fell_behind(self, snapshot_index: int) -> None:
         """Have this replica's data replaced by a snapshot that reaches at least this index."""
@@ -56,14 +52,22 @@ class Replica:
     """A member in whichever role it has now: it takes messages and proposals, and applies what has committed."""
 
     def __init__(
-        self, log: CommitLog, store: Store, network: Network, host: Host, clock: Callable[[], float], rng: Random
+        self,
+        log: CommitLog,
+        store: Store,
+        network: Network,
+        host: Host,
+        clock: Callable[[], float],
+        rng: Random,
+        timeouts: Timeouts = DEFAULT_TIMEOUTS,
     ) -> None:
         self.log = log
+        self.timeouts = timeouts
         self.id = log.identity.member_id
         self.membership = Membership(store, log.entries[1:])
-        self.engine = Engine(log)
+        self.engine = Engine(log, timeouts.quorum_s)
         self._promises = Promises(log, network)
-        self._voting = Voting(log, self.engine, network, self._promises, clock, rng)
+        self._voting = Voting(log, self.engine, network, self._promises, clock, rng, timeouts)
         self.timer = self._voting.timer
         self.replaced = self._voting.replaced
         self.leader: Leader | None = None
@@ -76,6 +80,7 @@ class Replica:
         self._clock = clock
         self._handover_deadline = 0.0
         self._handover_sent = False
+        self._awaits_read = False  # the next entry to apply is being read from the disk
         self._behind = False  # its log is about to be replaced, so it must promise nothing more
         self._adopt_configuration()
         if self._voters == [self.id]:
@@ -89,7 +94,8 @@ class Replica:
     @property
     def has_backlog(self) -> bool:
         """Whether there are entries that could be applied now."""
-        return self.log.entries[0].index < min(self.engine.commit_index, self.log.durable.index)
+        applicable_index = min(self.engine.commit_index, self.log.durable.index)
+        return self.log.entries[0].index < applicable_index and not self._awaits_read
 
     # Inputs
 
@@ -122,6 +128,13 @@ class Replica:
             case _:
                 assert_never(message)
         self._notice_role()
+
+    def still_receiving(self, peer: str) -> None:
+        """Much of a long message has come from `peer`. If it leads, this stands for the heartbeats behind that."""
+        if not self._behind and self.follower is not None and self.follower.leader == peer:
+            self._voting.pre_votes = None
+            self.timer.heard_leader(self._clock())
+            self.follower.acknowledge(always=True)
 
     def link_opened(self, peer: str) -> None:
         self.linked.add(peer)
@@ -177,12 +190,11 @@ class Replica:
         log = self.log
         limit = min(self.engine.commit_index, log.durable.index, log.applied.index + _APPLY_ENTRIES)
         end = log.applied.end + _APPLY_BYTES
+        self._awaits_read = False
         while log.entries[0].index < limit and log.entries[0].end < end and self._host.can_apply():
-            try:
-                entry = log.first_unapplied()
-            except LogDamaged as damage:
-                self._host.damaged(damage)
+            if log.entries[1].record is None and not self._load_until(limit):
                 return
+            entry = log.entries[1]
             if entry.kind == COMMANDS:
                 self._host.apply(entry)
             elif entry.kind == MEMBERS:
@@ -190,6 +202,20 @@ class Replica:
             log.mark_applied()
             if entry.index < limit and self._clock() > deadline:
                 return
+
+    def _load_until(self, index: int) -> bool:
+        """Bring the next entries to apply back from the disk, as far as `index` at most. Say whether they are there."""
+        log = self.log
+        try:
+            records = self._host.read_log(self.id, log.applied.end, log.entry(index).end, _APPLY_BYTES)
+        except LogDamaged as damage:
+            self._host.damaged(damage)
+            return False
+        if records is None:
+            self._awaits_read = True
+            return False
+        log.load(records.entries)
+        return True
 
     # Roles
 
@@ -207,10 +233,10 @@ class Replica:
         if self.leader is not None:
             if not self.engine.is_leader:
                 self.leader = self.successor = None
-                self.timer.wait(self._clock(), ELECTION_TIMEOUT_S)
+                self.timer.restart(self._clock())
         elif self.engine.is_leader:
             self._voting.pre_votes = None
-            self.leader = Leader(self.log, self.engine, self._network, self._host.damaged)
+            self.leader = Leader(self.log, self.engine, self._network, self._host, self.timeouts)
             self.leader.set_configuration(self.membership.current)
             if self._unsure:
                 self._become_sound()
@@ -274,7 +300,7 @@ class Replica:
         if self.successor is None:
             self.successor = successor
             self._handover_sent = False
-            self._handover_deadline = now + HANDOVER_TIMEOUT_S
+            self._handover_deadline = now + self.timeouts.exchange_s
         return True
 
     def _continue_handover(self, now: float) -> None:

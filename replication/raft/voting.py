@@ -4,7 +4,7 @@ from collections.abc import Callable
 from random import Random
 from typing import Any
 
-from mqcluster.replication.raft.election import ELECTION_TIMEOUT_S, ElectionTimer, Tally
+from mqcluster.replication.raft.election import ElectionTimer, Tally
 from mqcluster.replication.raft.engine import Engine
 from mqcluster.replication.raft.messages import (
     EntryId,
@@ -17,6 +17,7 @@ from mqcluster.replication.raft.messages import (
     Vote,
 )
 from mqcluster.replication.raft.promises import Promises
+from mqcluster.replication.raft.timeouts import Timeouts
 from mqcluster.storage.identity import Standing
 from mqcluster.storage.log import CommitLog
 
@@ -32,8 +33,9 @@ class Voting:
         promises: Promises,
         clock: Callable[[], float],
         rng: Random,
+        timeouts: Timeouts,
     ) -> None:
-        self.timer = ElectionTimer(clock(), rng)
+        self.timer = ElectionTimer(clock(), rng, timeouts)
         self.voters: list[str] = []
         self.pending_change: EntryId | None = None  # the newest configuration, if it has not been applied
         self.replaced: set[str] = set()  # members at whose address another one answers
@@ -145,5 +147,5 @@ class Voting:
             self._promises.request(peer, request)
         elif message["type"] == "response_vote":
             self.pre_votes = None
-            self.timer.wait(self._clock(), ELECTION_TIMEOUT_S)
+            self.timer.restart(self._clock())
             self._promises.reply(peer, Vote(message["term"], self._unsure))

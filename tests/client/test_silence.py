@@ -15,8 +15,8 @@ from mqcluster.cluster.handlers import request_reply
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.net import connection, heartbeats
 from mqcluster.protocol.requests.sessions import Ping
-from mqcluster.replication import transport
 from mqcluster.replication.proposer import Proposer
+from mqcluster.replication.raft.timeouts import Timeouts
 from tests.cluster.auth.secured import Operator
 
 CHECK_S = 0.1
@@ -163,7 +163,7 @@ async def test_a_large_frame_on_a_slow_link_is_not_cut_off(hurried, tmp_path, tl
 
 
 async def test_a_large_entry_on_slow_links_between_brokers_is_replicated(hurried, tmp_path, monkeypatch):
-    monkeypatch.setattr(transport, "_SILENT_S", 1.0)
+    monkeypatch.setattr(Timeouts, "silent_link_s", 1.0)
     async with wired_group(tmp_path) as (client, all_wires):
         await client.send("t", b"first")
         leader = await find_leader(client)

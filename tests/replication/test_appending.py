@@ -6,8 +6,9 @@ from simulation.script import append, applied_everywhere, create_topic, elect, i
 
 from mqcluster.cluster.state.commands import DeleteTopic
 from mqcluster.protocol.errors import Deposed, NotFound
-from mqcluster.replication.raft.leader import HEARTBEAT_S, MESSAGE_BYTES, WINDOW_BYTES
+from mqcluster.replication.raft.leader import MESSAGE_BYTES, WINDOW_BYTES
 from mqcluster.replication.raft.messages import Append
+from mqcluster.replication.raft.timeouts import HEARTBEAT_S
 
 
 def hand_to(follower, leader, previous, commit_index, records=b""):

@@ -13,6 +13,7 @@ from mqcluster.protocol.net.handshake import Introduction
 from mqcluster.replication import bootstrap, opening
 from mqcluster.replication.bootstrap import decide, find_group
 from mqcluster.replication.raft.membership import load_configuration, unpack_configuration
+from mqcluster.replication.raft.timeouts import DEFAULT_TIMEOUTS
 from mqcluster.storage.identity import Identity, Standing
 from mqcluster.storage.segments import Segments
 from mqcluster.storage.state import Store
@@ -38,7 +39,7 @@ def initial_member(address):
 
 
 def answer_with(monkeypatch, surveys):
-    async def survey(addresses, secret):
+    async def survey(addresses, secret, timeout_s):
         return next(surveys)
 
     monkeypatch.setattr(bootstrap, "survey", survey)
@@ -98,13 +99,13 @@ def test_a_peer_with_another_group_name_is_refused():
 async def test_one_survey_of_empty_peers_is_not_enough_to_bootstrap(monkeypatch):
     in_group = {peer: says(peer, initial_member(peer)) for peer in PEERS[:2]}
     answer_with(monkeypatch, iter([others_empty("c:1"), in_group]))
-    me = await find_group(empty("c:1", member_id="wiped"), "c:1", b"")
+    me = await find_group(empty("c:1", member_id="wiped"), "c:1", b"", DEFAULT_TIMEOUTS)
     assert me.standing is Standing.NEEDS_SNAPSHOT
 
 
 async def test_a_busy_group_is_joined(monkeypatch):
     answer_with(monkeypatch, ({"a:1": says("a:1", initial_member("a:1"), index)} for index in range(1, 4)))
-    assert (await find_group(empty("d:1"), "d:1", b"")).standing is Standing.NEEDS_SNAPSHOT
+    assert (await find_group(empty("d:1"), "d:1", b"", DEFAULT_TIMEOUTS)).standing is Standing.NEEDS_SNAPSHOT
 
 
 @pytest.mark.parametrize("seed", range(4))

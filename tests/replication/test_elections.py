@@ -3,9 +3,8 @@
 from simulation.disk import MemoryDisk
 from simulation.script import allow, append, applied_everywhere, elect, isolate, needs, play, tear
 
-from mqcluster.replication.raft.election import ELECTION_TIMEOUT_S
-from mqcluster.replication.raft.engine import QUORUM_TIMEOUT_S
 from mqcluster.replication.raft.messages import Vote
+from mqcluster.replication.raft.timeouts import DEFAULT_TIMEOUTS
 from mqcluster.storage.identity import Standing
 
 
@@ -39,7 +38,7 @@ def test_a_follower_that_cannot_hear_the_leader_does_not_depose_it(world, a, b, 
 def test_an_isolated_leader_steps_down(world, a, b, c):
     elect(world, a)
     isolate(world, a)
-    world.run(QUORUM_TIMEOUT_S + 0.1)
+    world.run(DEFAULT_TIMEOUTS.quorum_s + 0.1)
     assert not a.leading, "still leads"
 
 
@@ -59,7 +58,7 @@ def test_a_closed_socket_is_noticed_before_any_timeout():
         elect(world, a)
         allow(world, b, c)
         a.crash()
-        assert world.run(ELECTION_TIMEOUT_S / 2, world.leaders)
+        assert world.run(DEFAULT_TIMEOUTS.election_s / 2, world.leaders)
 
     play(scenario, 3)
 

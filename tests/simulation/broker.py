@@ -11,15 +11,17 @@ from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.errors import Conflict, Damaged, LimitExceeded
 from mqcluster.replication.opening import open_log
 from mqcluster.replication.proposer import Proposer
-from mqcluster.replication.raft.leader import HEARTBEAT_S
 from mqcluster.replication.raft.messages import Vote, pack_message
 from mqcluster.replication.raft.replica import Replica
+from mqcluster.replication.raft.timeouts import HEARTBEAT_S
 from mqcluster.storage import rewriting
 from mqcluster.storage.identity import Identity, Standing, load_identity, save_identity
 from mqcluster.storage.recycling import free_before, wipe_spent
 from mqcluster.storage.segments import Segments
 from mqcluster.storage.snapshot_writer import LogCopy
 from mqcluster.storage.state import Store
+
+_READ_S = 0.0005
 
 
 class Broker:
@@ -70,6 +72,7 @@ class Broker:
         self.proposer = Proposer(self.replica)
         self._leader = self._frozen = None
         self._outbox = []
+        self._read_at = {}  # when each reader's read of the disk is done
         self.world.checker.started(self)
         self._tick()
 
@@ -254,6 +257,15 @@ class Broker:
 
     def can_apply(self):
         return True
+
+    def read_log(self, reader, address, end, about_bytes):
+        if reader not in self._read_at:
+            self._read_at[reader] = self.world.now + _READ_S
+            self._later(_READ_S, self.advance)
+        if self.world.now < self._read_at[reader]:
+            return None
+        del self._read_at[reader]
+        return self.log.segments.read_entries(address, end, about_bytes)
 
     def damaged(self, damage):
         raise damage

@@ -35,7 +35,7 @@ class Checker:
         log, mark_applied = broker.log, broker.log.mark_applied
 
         def checked():
-            self._applied(broker, log.first_unapplied())
+            self._applied(broker, log.entries[1])
             mark_applied()
 
         log.mark_applied = checked

@@ -51,7 +51,7 @@ GUARDS = {
     "stale leader is told": (Voting, "refuses_stale", "if term < self._engine.term:", "if False:"),
     "rejection names the match": (Leader, "rejected", "else reject.matched", "else progress.sent"),
     "pre-vote": (Replica, "_stand", "seek_pre_votes()", "campaign()"),
-    "leader needs a quorum": (_Guarded, "__init__", ", leaderFallbackTimeout=QUORUM_TIMEOUT_S", ""),
+    "leader needs a quorum": (_Guarded, "__init__", ", leaderFallbackTimeout=quorum_timeout_s", ""),
     "one vote each": (
         Voting,
         "on_vote",

@@ -32,6 +32,7 @@ class World(ExitStack):
     def __enter__(self):
         self.replace("pysyncobj.syncobj.monotonicTime", self.clock)
         self.replace("mqcluster.replication.opening.new_member_id", self.new_member_id)
+        self.replace("mqcluster.storage.log._JUST_APPLIED_BYTES", 200)  # or no run would read its disk
         initial_members = tuple((self.new_member_id(), self.add_broker().address) for _ in range(self._size))
         for member_id, address in initial_members:
             broker = self.brokers[address]

@@ -65,8 +65,8 @@ def wiped_node_votes():
     """A broker that has lost its data takes back the place of the member that was at its address."""
     install_snapshot = opening.install_snapshot
 
-    async def install_as_old_member(log, me, address, secret):
-        identity = await install_snapshot(log, me, address, secret)
+    async def install_as_old_member(log, me, address, *rest):
+        identity = await install_snapshot(log, me, address, *rest)
         with closing(state.Store.open(log.disk)) as store:
             former = membership.load_configuration(store).by_address(address)
         return identity if former is None else identity._replace(member_id=former.id)

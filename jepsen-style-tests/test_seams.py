@@ -1,13 +1,16 @@
 """The faults are real: a power cut drops what was not synced, and a cut link carries nothing."""
 
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from itertools import cycle
 from pathlib import Path
 
 import pytest
 import trio
 from faultsuite.cluster import open_group
+from faultsuite.seams.sqlite import can_intercept_sqlite
 from faultsuite.seams.undo import PAGE_BYTES, SECTOR_BYTES, UndoJournal
 
 import mqcluster
@@ -85,6 +88,41 @@ def test_an_eviction_drops_stranded_pages_but_not_dirty_ones(tmp_path):
     data_dir = run_scripts(tmp_path, FAILED_SYNC, f"file.write({PAGE_BYTES}, b'n')")
     assert UndoJournal(data_dir).evict() == 2
     assert (data_dir / "file").read_bytes() == FIRST_PAGE + NEW_PAGE + bytes(PAGE_BYTES)
+
+
+OPEN_DATABASE = """
+import os, sqlite3
+db = sqlite3.connect(disk.path / "state.db", isolation_level=None)
+db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE t (row)")
+db.execute("INSERT INTO t VALUES ('synced')")
+"""
+
+
+def insert_that_fails(switch, error_name):
+    return f"""
+with switches.throw({{({switch!r}, "me"): True}}):
+    try:
+        db.execute("INSERT INTO t VALUES (1)")
+    except sqlite3.Error as error:
+        os._exit(error.sqlite_errorname != {error_name!r})
+sys.exit("it did not fail")
+"""
+
+
+@pytest.mark.skipif(not can_intercept_sqlite(), reason="this Python hides SQLite's functions")
+@pytest.mark.parametrize(
+    "last_insert",
+    [
+        "db.execute('PRAGMA synchronous = OFF'); db.execute('INSERT INTO t VALUES (1)'); os._exit(0)",
+        insert_that_fails("fail_sync", "SQLITE_IOERR"),
+        insert_that_fails("disk_full", "SQLITE_FULL"),
+    ],
+    ids=["not synced", "failed sync", "full disk"],
+)
+def test_sqlite_suffers_the_same_faults(tmp_path, last_insert):
+    after_a_cut(tmp_path, OPEN_DATABASE + last_insert)
+    with closing(sqlite3.connect(tmp_path / "data" / "state.db")) as db:
+        assert db.execute("SELECT row FROM t").fetchall() == [("synced",)]
 
 
 async def test_links_and_clocks_obey_their_switches(tmp_path):

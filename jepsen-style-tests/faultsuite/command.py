@@ -15,6 +15,7 @@ import trio
 from faultsuite.cluster import PAUSE_LIMIT_S
 from faultsuite.run import BREAKAGES, Plan, available_nemeses, run
 from faultsuite.seams.hosts import is_isolated, isolate
+from faultsuite.seams.sqlite import can_intercept_sqlite
 from faultsuite.workloads import WORKLOADS, workloads_for
 
 _NEMESES = ["mix", "none", *available_nemeses(WORKLOADS, retention=True, groups=2)]
@@ -69,6 +70,8 @@ def main(seed, duration, faults, workload, nemesis, brokers, out, **options):
     duration_s = duration or (None if faults else _DEFAULT_DURATION_S)
     plan = Plan(folder, seed, workloads, nemesis, brokers, duration_s, faults, **options)
     logging.getLogger("mqcluster").setLevel(logging.ERROR)  # the clients would warn of every fault
+    if not can_intercept_sqlite():
+        click.echo("This Python hides SQLite's functions, so disk faults spare the state store.", err=True)
     click.echo(f"Running in {folder}", err=True)
     # SIGTERM unwinds as Ctrl-C does, which keeps the history. A shell starts background jobs with SIGINT ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -3,7 +3,7 @@
 ("stall_sync", broker) holds every fsync, ("fail_sync", broker) fails it, and ("disk_full", broker) leaves no
 free space. ("stall_large_sync", broker) holds the fsync of a file with that many bytes unsynced, or more.
 Advice to drop the cache leaves stranded pages in it, as Linux does with those that are in use.
-SQLite writes the state store beneath this seam, and syncs each commit.
+SQLite's files suffer the same, except that their creation and removal are durable at once.
 """
 
 import errno
@@ -13,6 +13,7 @@ import threading
 import time
 from collections import defaultdict
 
+from faultsuite.seams.sqlite import SqliteFile, can_intercept_sqlite, intercept_sqlite
 from faultsuite.seams.switches import POLL_S
 from faultsuite.seams.undo import PAGE_BYTES, UndoJournal
 from mqcluster.cluster.lookup import indexer
@@ -45,15 +46,14 @@ def install_faulty_disk(switches, me, data_dir):
         if switches.get("fail_sync", me):
             raise _error(errno.EIO)
 
-    class File(disk.File):
-        """A broker's file, whose unsynced writes can be undone and whose writes and syncs can be made to fail."""
+    class Faulty:
+        """Lets a file's unsynced writes be undone, and its writes and syncs be made to fail."""
 
-        def __init__(self, path, *, writable):
-            self._name = os.path.basename(path)
-            self._freed_to = 0
-            if writable and not os.path.exists(path):
-                journal.creating(self._name)
-            super().__init__(path, writable=writable)
+        _freed_to = 0
+
+        @property
+        def _name(self):
+            return os.path.basename(self.path)
 
         def write(self, offset, data, cached=True):
             with locks[self._name]:
@@ -62,25 +62,10 @@ def install_faulty_disk(switches, me, data_dir):
                 journal.changing(self._name, offset, len(data), self.size(), self.read(offset, len(data)))
                 super().write(offset, data, cached=cached)
 
-        def rewrite(self, offset, end):
-            with locks[self._name]:
-                if not self._name.startswith(STATE_FILE):
-                    start = offset - offset % PAGE_BYTES
-                    old = self.read(start, max(0, min(end, self.size()) - start))
-                    journal.changing(self._name, start, len(old), self.size(), old)
-                super().rewrite(offset, end)
-
-        def allocate(self, size_bytes):
-            with locks[self._name]:
-                if self._lacks_space_for(size_bytes):
-                    raise _error(errno.ENOSPC, disk.NoSpace)
-                journal.changing(self._name, 0, 0, self.size(), b"")
-                super().allocate(size_bytes)
-
         def truncate(self, size_bytes):
             with locks[self._name]:
                 self._freed_to = self.size()
-                journal.changing(self._name, size_bytes, 0, self.size(), self.read(size_bytes, SEGMENT_BYTES))
+                journal.changing(self._name, size_bytes, 0, self.size(), self.read(size_bytes, self.size()))
                 super().truncate(size_bytes)
 
         def sync(self):
@@ -102,8 +87,35 @@ def install_faulty_disk(switches, me, data_dir):
         def _lacks_space_for(self, size_bytes):
             return switches.get("disk_full", me) and size_bytes > max(self.size(), self._freed_to)
 
+    class File(Faulty, disk.File):
+        """A file that the broker writes itself."""
+
+        def __init__(self, path, *, writable):
+            if writable and not os.path.exists(path):
+                journal.creating(os.path.basename(path))
+            super().__init__(path, writable=writable)
+
+        def rewrite(self, offset, end):
+            with locks[self._name]:
+                start = offset - offset % PAGE_BYTES
+                old = self.read(start, max(0, min(end, self.size()) - start))
+                journal.changing(self._name, start, len(old), self.size(), old)
+                super().rewrite(offset, end)
+
+        def allocate(self, size_bytes):
+            with locks[self._name]:
+                if self._lacks_space_for(size_bytes):
+                    raise _error(errno.ENOSPC, disk.NoSpace)
+                journal.changing(self._name, 0, 0, self.size(), b"")
+                super().allocate(size_bytes)
+
+    class StateFile(Faulty, SqliteFile):
+        """A file of the state store, which SQLite writes."""
+
     def remove(self, name):
-        if not name.startswith(STATE_FILE) and (self.path / name).exists():
+        if name.startswith(STATE_FILE):
+            journal.forget(name)
+        elif (self.path / name).exists():
             journal.removing(name)
         real_remove(self, name)
 
@@ -120,6 +132,8 @@ def install_faulty_disk(switches, me, data_dir):
             if self.path.samefile(data_dir):
                 journal.folder_synced()
 
+    if can_intercept_sqlite():
+        intercept_sqlite(data_dir, StateFile, on_remove=journal.forget)
     disk.File = File
     disk.Disk.remove = remove
     disk.Disk.rename = rename

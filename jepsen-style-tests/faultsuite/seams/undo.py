@@ -89,9 +89,13 @@ class UndoJournal:
     def creating(self, name):
         (self.folder / f"{name}.created").touch()
 
-    def removing(self, name):
+    def forget(self, name):
+        """Drop what is known of a file's contents."""
         self.synced(name)
         self._save_stranded(name, {})
+
+    def removing(self, name):
+        self.forget(name)
         if not (self.folder / f"{name}.created").exists():
             (self.folder / f"{name}.removed").unlink(missing_ok=True)
             os.link(self.data_dir / name, self.folder / f"{name}.removed")

@@ -18,6 +18,8 @@ EXPECTED_OPERATIONS = (
     *("group: ack", "retry: retry", "retry: dead-letter", "ordered: ack", "ordered: retry"),
     *("bank: commit", "bank: rollback", "bank: kill", "outbox: credit", "outbox: kill"),
     *("queue: find", "timers: find", "bank: find", "rocketmq: send", "rocketmq: read"),
+    *("broadcast: deliver", "broadcast: commit", "request-reply: send", "request-reply: handle"),
+    *("rocketmq-transactions: commit", "rocketmq-transactions: rollback", "rocketmq-locks: lock"),
     *("steady: stall", "steady: deliver", "redrive: redrive", "redrive: purge", "redrive: redelivery"),
 )
 # A stall lasts until the clients go on, so any limit tells a slow machine from a client that is stuck for good.

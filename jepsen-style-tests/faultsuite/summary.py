@@ -55,9 +55,9 @@ class Summary:
     def __str__(self):
         lines = []
         for rows in self.tables():
-            lines += [f"{name:<30}" + "".join(f"{cell:>21}" for cell in cells) for name, *cells in rows] + [""]
+            lines += [f"{name:<40}" + "".join(f"{cell:>21}" for cell in cells) for name, *cells in rows] + [""]
         for checker, found in self.violations.items():
-            lines.append(f"{checker:<30}{f'{len(found):,} violation(s)' if found else 'ok':>21}")
+            lines.append(f"{checker:<40}{f'{len(found):,} violation(s)' if found else 'ok':>21}")
             lines += [f"    {violation}" for violation in found[:SHOWN_VIOLATIONS]]
         return "\n".join([*lines, "", f"{self.headline}, over {self.seconds:.0f} s."])
 

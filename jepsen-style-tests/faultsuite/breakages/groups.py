@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from faultsuite.breakages.breakage import Breakage
 from mqcluster.cluster.handlers.acks import AckHandlers
+from mqcluster.cluster.state import subscriptions
 from mqcluster.cluster.state.commands_groups import Acknowledge, StreamAck
 from mqcluster.cluster.state.groups import ConsumerGroups
 from mqcluster.replication.node import Node
@@ -60,15 +61,22 @@ def separate_retry_entry():
         results = await fail(self, subscription_id, member_id, failures, killed=killed)
         if acks := [StreamAck(f.stream, f.epoch, (f.position, f.position + 1)) for f in failures]:
             await trio.sleep(next(gaps_s, 0))
-            await self._node.execute(Acknowledge(subscription_id, member_id, acks, (), ()))
+            await self._proposals.execute(Acknowledge(subscription_id, member_id, acks, (), ()))
         return results
 
     ConsumerGroups._fail = leave_unacknowledged
     AckHandlers.fail = fail_in_two
 
 
+def broadcast_offsets_shared():
+    """A broadcast member's name is not part of its subscription's key."""
+    name_key = subscriptions._name_key
+    subscriptions._name_key = lambda group, topic, broadcast: name_key(group, topic, "")
+
+
 GROUP_BREAKAGES = (
     Breakage(former_owner_acks, "outlast-lease", "one owner"),
     Breakage(acks_not_replicated, "kill-leader", "redelivered", faults=2),
 )
+BROADCAST_BREAKAGES = (Breakage(broadcast_offsets_shared, "kill-leader", "missed"),)
 RETRY_BREAKAGES = (Breakage(separate_retry_entry, "kill-leader", "retried once", faults=3),)

@@ -1,6 +1,9 @@
 """Breakages of the operator's requests about dead letters."""
 
 import secrets
+from functools import wraps
+
+from msgspec.structs import replace
 
 from faultsuite.breakages.breakage import Breakage
 from mqcluster.cluster.handlers.groups import GroupHandlers
@@ -10,8 +13,9 @@ def redrive_starts_again():
     """A leader takes the client's repeat of a redrive for a new request."""
     redrive = GroupHandlers.redrive
 
-    async def redrive_anew(self, group, only, token):
-        return await redrive(self, group, only, secrets.token_hex(16))
+    @wraps(redrive)
+    async def redrive_anew(self, request, exchange):
+        return await redrive(self, replace(request, token=secrets.token_hex(16)), exchange)
 
     GroupHandlers.redrive = redrive_anew
 

@@ -1,12 +1,16 @@
 """The workloads, by name. Any of them can run together, each on topics of its own."""
 
 from faultsuite.workloads.bank import BankWorkload
+from faultsuite.workloads.broadcast import BroadcastWorkload
 from faultsuite.workloads.extend import ExtendWorkload
 from faultsuite.workloads.groups import GroupWorkload, OrderedWorkload, RetryWorkload
 from faultsuite.workloads.outbox import OutboxWorkload
 from faultsuite.workloads.queue import QueueWorkload
 from faultsuite.workloads.redrive import RedriveWorkload
+from faultsuite.workloads.request_reply import RequestReplyWorkload
 from faultsuite.workloads.rocketmq import RocketMqWorkload
+from faultsuite.workloads.rocketmq_locks import LockWorkload
+from faultsuite.workloads.rocketmq_transactions import GatewayTransactionWorkload
 from faultsuite.workloads.steady import SteadyWorkload
 from faultsuite.workloads.timers import TimerWorkload
 
@@ -18,9 +22,13 @@ WORKLOADS = {
         GroupWorkload,
         RetryWorkload,
         OrderedWorkload,
+        BroadcastWorkload,
+        RequestReplyWorkload,
         BankWorkload,
         OutboxWorkload,
         RocketMqWorkload,
+        GatewayTransactionWorkload,
+        LockWorkload,
         SteadyWorkload,
         RedriveWorkload,
         ExtendWorkload,

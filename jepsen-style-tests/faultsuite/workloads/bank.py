@@ -71,7 +71,7 @@ class BankWorkload(TopicWorkload):
     async def _race(self, client):
         """Decide open transfers of nothing, whatever their tellers are about to say."""
         with suppress(mqcluster.Unavailable):
-            for info in await client.admin.transactions():
+            for info in await self.open_transactions(client):
                 if not amount_of(value := value_of(info.message.body)):
                     await self._decide(client, self.rng.choice(bank.DECISIONS), value, info.id)
 
@@ -88,7 +88,7 @@ class BankWorkload(TopicWorkload):
 
     async def _is_decided(self):
         admin = self.cluster.client.admin
-        for info in (undecided := await admin.transactions()):
+        for info in (undecided := await self.open_transactions(self.cluster.client)):
             if info.state == "parked":
                 await admin.resume_transaction(info.id)
         return not undecided
@@ -101,7 +101,7 @@ class BankWorkload(TopicWorkload):
         await super().finish()
 
     async def _audit(self):
-        still_open = [value_of(info.message.body) for info in await self.cluster.client.admin.transactions()]
+        still_open = [value_of(info.message.body) for info in await self.open_transactions(self.cluster.client)]
         self.history.begin(
             self.name, "suite", "audit", open=still_open, **read_books(self._debits, self._credits)
         ).finish()

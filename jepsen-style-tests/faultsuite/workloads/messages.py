@@ -32,6 +32,9 @@ class TopicWorkload(Workload):
                 group, topic=self.name, tags=None if where else tags or "*", where=where
             )
 
+    async def open_transactions(self, client):
+        return [info for info in await client.admin.transactions() if info.message.topic == self.name]
+
     def describe(self, options):
         """Return what the checkers need to know of a send's options."""
         return options

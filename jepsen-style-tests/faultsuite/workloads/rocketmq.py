@@ -1,8 +1,8 @@
-"""Sends, pulls, commits and send-backs over RocketMQ's protocol, each connection to any broker's gateway."""
+"""Sends, pulls, commits and send-backs over RocketMQ's protocol."""
 
 import math
 import time
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from functools import partial
 
 import trio
@@ -12,27 +12,18 @@ from faultsuite.checkers import queues, rocketmq
 from faultsuite.checkers.lookups import LOOK_UP_CHECKERS
 from faultsuite.history import OK, Placed
 from faultsuite.values import body_of, key_options, queue_name, value_of
-from faultsuite.workloads.messages import TopicWorkload
+from faultsuite.workloads.gateway import GatewayWorkload
 from mqcluster.gateway.rocketmq.codes import RequestCode, ResponseCode
-from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.ids import format_id
 from mqcluster.protocol.rocketmq_groups import retry_topic
-from mqcluster.protocol.util.tasks import background
-from tests.gateway.rocketmq.remoting import batch_of, records, remote_at, send_fields
+from tests.gateway.rocketmq.remoting import batch_of, records, send_fields
 
 _LONGEST_MS = 1000
 _HORIZON_S = 5
 _STEPS_PER_CONNECTION = 12
-_ANSWERS = (
-    ResponseCode.SUCCESS,
-    ResponseCode.PULL_NOT_FOUND,
-    ResponseCode.PULL_RETRY_IMMEDIATELY,
-    ResponseCode.PULL_OFFSET_MOVED,
-    ResponseCode.QUERY_NOT_FOUND,
-)
 
 
-class RocketMqWorkload(TopicWorkload):
+class RocketMqWorkload(GatewayWorkload):
     """The consumer group has its topic's name."""
 
     name = "rocketmq"
@@ -41,49 +32,16 @@ class RocketMqWorkload(TopicWorkload):
         *(rocketmq.released, rocketmq.never_pulled, rocketmq.sent_back),
         *LOOK_UP_CHECKERS,
     )
-    needs_gateways = True
-    resizable = False
 
     async def prepare(self):
         await super().prepare()
         await self.make_known(self.name)
         admin = self.cluster.client.admin
-        self._tls = load_credentials(self.cluster.hosts.client_credentials).current().tls
         self._group_ids = {status.name: status.id for status in await admin.status()}
-        self._queues = {share.broker_group: share.read_queues for share in (await admin.topic(self.name)).shares}
 
     async def run(self, clients):
         steps = [self._send_some, self._send_some, self._consume_some]
-        await self.run_with_readers(clients, [], [(0.05, self._visit, step) for step in steps])
-
-    @asynccontextmanager
-    async def _connected(self, group):
-        """The block ends quietly if the connection does, or if a request fails. That one stays unknown."""
-        address = self.cluster.hosts.gateway_of(self.rng.choice(group.members))
-        async with remote_at(address, tls=self._tls) as remote, background() as nursery:
-
-            async def end_with_it():
-                await remote.closed.wait()
-                nursery.cancel_scope.cancel()
-
-            nursery.start_soon(end_with_it)
-            yield remote
-
-    async def _visit(self, step, group=None):
-        """Take a step on a new connection, and return its result if the gateway answered throughout."""
-        group = group or self.rng.choice(self.cluster.groups)
-        with suppress(OSError, trio.BrokenResourceError, mqcluster.Refused, mqcluster.UnknownOutcome):
-            async with self._connected(group) as remote:
-                return await step(remote, group.name)
-        return None
-
-    async def _ask(self, call):
-        with trio.move_on_after(self.some_timeout_s()):
-            if (answer := await call).code in _ANSWERS:
-                return answer
-            is_refusal = answer.code in (ResponseCode.SERVICE_NOT_AVAILABLE, ResponseCode.MESSAGE_ILLEGAL)
-            raise (mqcluster.Unavailable if is_refusal else mqcluster.UnknownOutcome)(answer.remark)
-        raise mqcluster.UnknownOutcome("the gateway did not answer in time")
+        await self.run_with_readers(clients, [], [(0.05, self.visit, step) for step in steps])
 
     # Producers
 
@@ -111,9 +69,9 @@ class RocketMqWorkload(TopicWorkload):
                 rules = [("TIMER_DELAY_MS", delay_ms, delay_ms), ("TIMER_DELIVER_MS", now_ms + delay_ms, delay_ms)]
                 rule, properties[rule], delay_ms = self.rng.choice([*rules, ("DELAY", 1, 0)])
                 details |= {"rule": rule, "not_before_ms": now_ms + delay_ms}
-        fields = send_fields(self.name, properties, e=self.rng.randrange(self._queues[group]))
+        fields = send_fields(self.name, properties, e=self.rng.randrange(self.queue_counts[group]))
         with self.history.attempt(self.name, process, "send", values, **details) as op:
-            receipt = (await self._ask(remote.call(code, fields, body))).fields
+            receipt = (await self.ask(remote.call(code, fields, body))).fields
             queue = queue_name(group, receipt["queueId"])
             offset = int(receipt["queueOffset"])
             ids = [format_id(self._group_ids[group], int(each[-16:], 16)) for each in receipt["msgId"].split(",")]
@@ -127,20 +85,20 @@ class RocketMqWorkload(TopicWorkload):
 
     async def _consume_some(self, remote, group):
         """Read each queue from the group's offset to its end, and commit that."""
-        await self._ask(remote.join(self.unique("member"), self.name, self.name))
-        for topic, queue in [*((self.name, n) for n in range(self._queues[group])), (retry_topic(self.name), 0)]:
+        await self.ask(remote.join(self.unique("member"), self.name, self.name))
+        for topic, queue in [*((self.name, n) for n in range(self.queue_counts[group])), (retry_topic(self.name), 0)]:
             place = {"consumerGroup": self.name, "topic": topic, "queueId": queue}
             process = self.unique("puller")
             offset = int(
-                (await self._ask(remote.call(RequestCode.QUERY_CONSUMER_OFFSET, place))).fields.get("offset", 0)
+                (await self.ask(remote.call(RequestCode.QUERY_CONSUMER_OFFSET, place))).fields.get("offset", 0)
             )
-            while (answer := await self._ask(remote.pull(self.name, topic, offset, queueId=queue))).code in (
+            while (answer := await self.ask(remote.pull(self.name, topic, offset, queueId=queue))).code in (
                 ResponseCode.SUCCESS,
                 ResponseCode.PULL_OFFSET_MOVED,
             ):
                 await self._handle(remote, group, process, topic, records(answer.body))
                 offset = int(answer.fields["nextBeginOffset"])
-                await self._ask(remote.call(RequestCode.UPDATE_CONSUMER_OFFSET, place | {"commitOffset": offset}))
+                await self.ask(remote.call(RequestCode.UPDATE_CONSUMER_OFFSET, place | {"commitOffset": offset}))
         await trio.sleep(0 if self.stopping else self.rng.uniform(0, 0.4))
         return True
 
@@ -157,12 +115,12 @@ class RocketMqWorkload(TopicWorkload):
         for message, record in zip(op.placed, pulled, strict=True):
             if self.rng.random() < 0.05 and not self.stopping:
                 with self.history.attempt(self.name, process, "send-back", [message.value], id=message.id):
-                    await self._ask(remote.send_back(self.name, record, 1, topic=self.name))
+                    await self.ask(remote.send_back(self.name, record, 1, topic=self.name))
 
     async def finish(self):
         await self.cluster.retry("the timers and retries that are due", self._audit)
         for group in self.cluster.groups:
-            await self.cluster.retry("the group to read to the end", partial(self._visit, self._consume_some, group))
+            await self.cluster.retry("the group to read to the end", partial(self.visit, self._consume_some, group))
         await super().finish()
 
     async def _audit(self):

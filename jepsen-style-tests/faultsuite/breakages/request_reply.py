@@ -1,0 +1,19 @@
+"""Breakages of request-reply."""
+
+from faultsuite.breakages.breakage import Breakage
+from mqcluster.cluster.handlers import request_reply
+
+
+def replies_crossed():
+    """The leader passes each reply on with the body of the one before."""
+    reply_class = request_reply._Reply
+    bodies = [b""]
+
+    def with_stale_body(correlation_id, error, body):
+        bodies.append(body)
+        return reply_class(correlation_id, error, bodies.pop(0))
+
+    request_reply._Reply = with_stale_body
+
+
+REPLY_BREAKAGES = (Breakage(replies_crossed, "kill-leader", "wrong answer"),)

@@ -14,13 +14,8 @@ from mqcluster.protocol import delays
 from mqcluster.protocol.errors import InvalidRequest, LimitExceeded, NotFound
 from mqcluster.protocol.ids import format_id, parse_id
 from mqcluster.protocol.net.address import free_addresses, is_loopback, parse_address, parse_addresses
-from mqcluster.protocol.util.times import (
-    format_duration_ms,
-    from_epoch_ms,
-    parse_duration_ms,
-    parse_levels_ms,
-    to_epoch_ms,
-)
+from mqcluster.protocol.util.durations import format_duration_ms, parse_duration_ms, parse_levels_ms
+from mqcluster.protocol.util.times import from_epoch_ms, to_epoch_ms
 
 
 def test_addresses_have_one_spelling():

@@ -22,4 +22,3 @@ class SharedParts(NamedTuple):
     progress: SubscriptionProgress
     statistics: StatisticsCollector
     other_groups: Callable[[], tuple[Listing, ...]]  # as the name servers list them now
-    retry_watchers: list[Callable[[int], None]]  # each is told the delay, in ms, of every retry in place

@@ -51,7 +51,6 @@ class Service:
         )
         self.statistics = StatisticsCollector(node.heartbeat_priority, machine, progress)
         self.topic_watchers: list[Callable[[str], None]] = []  # each is told the name of every topic that changes
-        self.retry_watchers: list[Callable[[int], None]] = []
         self.levels_changed = Signal()
         self._effects = EffectDispatcher()
         self._shared = SharedParts(
@@ -62,7 +61,6 @@ class Service:
             progress,
             self.statistics,
             other_groups,
-            self.retry_watchers,
         )
         self._leader: LeaderTerm | None = None
         self._layout_changes = machine.topics.layout_changes
@@ -133,7 +131,7 @@ class Service:
             max_body_bytes=self._shared.settings.max_body_bytes,
             layouts=self._layout_changes,
             directory=self._shared.other_groups(),
-            clock_lead_s=self.node.health.clock.lead_s,
+            clock_lead_s=self.node.time.lead_s,
         )
 
     def status(self) -> GroupStatus:
@@ -156,15 +154,6 @@ class Service:
             timers_waiting=sum(lane.waiting for lane in lanes),
             timer_overdue_ms=now_ms - first_due_ms,
         )
-
-    def lead_clock(self, lead_s: float) -> None:
-        """For `mqcluster.testing`: run this far ahead. Nothing is forgotten then, or live producers would expire."""
-        self.node.health.clock.lead_s = lead_s
-        self.machine.expiry.paused = True
-        if self._leader is not None:
-            self._leader.timers.wake()
-            self._leader.back_check.wake_all()
-        self.node.changed.fire()
 
     async def step_aside(self) -> None:
         """Before a stop, pass the lead on if there is anyone to take it."""

@@ -18,4 +18,4 @@ class View(NamedTuple):
     max_body_bytes: int = MAX_BODY_BYTES
     layouts: int = 0  # counts the changes that make a client's routes stale
     directory: tuple[Listing, ...] = ()  # the other broker groups that it knows
-    clock_lead_s: float = 0.0  # how far a test has moved its clock on
+    clock_lead_s: float = 0.0  # how far a test has moved its time on. Members wait out retries in place by it

@@ -29,7 +29,6 @@ class GroupClock:
 
     def __init__(self) -> None:
         self.known = False
-        self.lead_s = 0.0  # how far `mqcluster.testing` has moved it on. No request or setting can.
         self._samples: dict[str, Sample] = {}
         self._low = self._high = 0.0
 
@@ -62,14 +61,14 @@ class GroupClock:
 
     def earliest_ms(self, now: float) -> int:
         """A time that a majority's clocks have reached. Things fall due and expire by it."""
-        return math.floor((now + self._low + self.lead_s) * 1000)
+        return math.floor((now + self._low) * 1000)
 
     def latest_ms(self, now: float) -> int:
         """A time that a majority's clocks have not passed. Delays are counted from it."""
-        return math.ceil((now + self._high + self.lead_s) * 1000)
+        return math.ceil((now + self._high) * 1000)
 
     def seconds_until(self, time_ms: float, now: float) -> float:
-        return time_ms / 1000 - now - self._low - self.lead_s
+        return time_ms / 1000 - now - self._low
 
     def skew_ms(self, member: str) -> int | None:
         """Return how far a member's clock is certainly ahead of the group's time, or behind it, if that is known."""

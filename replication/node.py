@@ -156,12 +156,10 @@ class Node:
         try:
             replica = self.replica
             proposer = self.proposer
-            clock = self.health.clock
             self._collect(0)
             while True:
                 while proposer.due and replica.leader is self._leader:
-                    now = self._clock.monotonic()
-                    proposer.propose(clock.earliest_ms(now), clock.latest_ms(now))
+                    proposer.propose(self.time.earliest_ms(), self.time.latest_ms())
                 # A leader with followers sends before it writes, since their round trip takes longer than its sync.
                 if (replica.leader is None or replica.leader.alone) and self._write() and self._fast_disk:
                     self._collect(_FAST_SYNC_S)

@@ -1,6 +1,6 @@
 """The leader's handling of a member's acknowledgements and failures, up to the log."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from mqcluster.cluster.server.dispatch import Exchange, handles
 from mqcluster.cluster.state.commands_groups import (
@@ -42,21 +42,16 @@ class AckHandlers:
         reader: LogReader,
         queues: Queues,
         subscriptions: Subscriptions,
-        retry_watchers: Sequence[Callable[[int], None]],
     ) -> None:
         self._proposals = proposals
         self._reader = reader
         self._queues = queues
         self._subscriptions = subscriptions
-        self._retry_watchers = retry_watchers
 
     @handles(requests.Acknowledge)
     async def acknowledge(self, request: requests.Acknowledge, exchange: Exchange) -> requests.AcknowledgeReply:
         _check_acknowledge(request)
         results = tuple(await self.fail(request.subscription_id, request.member_id, request.failures, killed=False))
-        if (longest_delay_ms := max(results, default=0)) > 0:
-            for watcher in self._retry_watchers:
-                watcher(longest_delay_ms)
         if not (request.acks or request.trials or request.releases):
             return requests.AcknowledgeReply(results, ())
         command = Acknowledge(

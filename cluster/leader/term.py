@@ -86,7 +86,7 @@ class LeaderTerm:
         throttle = Throttle(log)
         long_polls = LongPolls()
         latency = shared.counters.send_latency
-        acks = AckHandlers(proposals, reader, machine.queues, subscriptions, shared.retry_watchers)
+        acks = AckHandlers(proposals, reader, machine.queues, subscriptions)
         self.coordinator = coordinator = Coordinator(
             proposals,
             time,

@@ -21,6 +21,7 @@ from mqcluster.protocol.net.address import free_addresses
 from mqcluster.protocol.util.clock import SYSTEM_CLOCK, current_clock
 from mqcluster.protocol.util.durations import parse_duration_ms
 from mqcluster.protocol.util.times import Duration, to_seconds
+from mqcluster.testing.hooks import lead_clock, watch_retries_in_place
 
 _POLL_S = 0.001
 _PATIENCE_S = 30.0
@@ -137,8 +138,8 @@ class Brokers:
     # On a broker's thread
 
     def _set_clock(self, broker: EmbeddedBroker) -> Service | None:
-        if (service := _service_of(broker)) is not None and service.node.health.clock.lead_s != self._lead_s:
-            service.lead_clock(self._lead_s)
+        if (service := _service_of(broker)) is not None and service.node.time.lead_s != self._lead_s:
+            lead_clock(service, self._lead_s)
         return service
 
     async def _has_released_all_due(self, broker: EmbeddedBroker) -> bool:
@@ -152,14 +153,13 @@ class Brokers:
             if (service := self._set_clock(broker)) is not None:
                 if service is not known:
                     known = service
-                    service.retry_watchers.append(partial(self._note_retry_in_place, service))
+                    watch_retries_in_place(service, self._note_retry_in_place)
                 if self._skipping and service.node.leading:
                     self._skip_to_next_due(service)
             await trio.sleep(_POLL_S if self._skipping else 5 * _POLL_S)
 
-    def _note_retry_in_place(self, service: Service, delay_ms: int) -> None:
-        """An ordered consumer waits out a retry itself, so the schedule does not know of it."""
-        self._in_place_due_ms = max(self._in_place_due_ms, service.node.time.latest_ms() + delay_ms)
+    def _note_retry_in_place(self, due_ms: int) -> None:
+        self._in_place_due_ms = max(self._in_place_due_ms, due_ms)
 
     def _skip_to_next_due(self, service: Service) -> None:
         now_ms = service.node.time.earliest_ms()

@@ -196,10 +196,6 @@ class BackCheck:
             half_batch.last_id, commits, copy, places(ROLLED_BACK), unknowns, places(RESUME)
         ), payload
 
-    def wake_all(self) -> None:
-        for alarm in chain.from_iterable(self._alarms.values()):
-            alarm.ring_by(0)
-
     async def wait_for_due(self, producer_group: str, allowed: Allowed) -> None:
         alarm = Alarm()
         alarms = self._alarms.setdefault(producer_group, set())

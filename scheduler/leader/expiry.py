@@ -14,5 +14,5 @@ async def expire_rows(proposals: Proposals, time: GroupTime, expiry: Expiry) -> 
     """The leader's duty."""
     while True:
         await trio.sleep(_PERIOD_S)
-        while not expiry.paused and expiry.is_due(time.earliest_ms()):
+        while expiry.is_due(time.earliest_ms()):
             await proposals.execute(Expire())

@@ -104,8 +104,5 @@ class Timers:
         due_ms = 0 if delayed is None else await self._reader.read(delayed.address, 0, read_due, delayed, message_id)
         await self._proposals.execute(Cancel(message_id, due_ms))
 
-    def wake(self) -> None:
-        self._alarm.ring_by(0)
-
     def wake_by(self, due_ms: float) -> None:
         self._alarm.ring_by(trio.current_time() + self._time.seconds_until(due_ms))

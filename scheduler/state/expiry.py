@@ -19,7 +19,6 @@ class Expiry:
     """The rows of other tables that are to be forgotten, in order of time."""
 
     def __init__(self, store: Store) -> None:
-        self.paused = False  # tells the leader to propose no sweep; applying does not read it
         self._rows = store.table(b"x", bool)
         self._forgetters: dict[bytes, Forget] = {}
 

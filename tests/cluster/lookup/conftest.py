@@ -2,6 +2,7 @@ import pytest
 from support import until
 
 from mqcluster.scheduler.state.commands import Expire
+from mqcluster.testing.hooks import stop_expiry
 from tests.cluster.retention.cutting import service_of
 
 
@@ -18,7 +19,7 @@ async def forget(monkeypatch, broker, client):
     monkeypatch.setattr("mqcluster.scheduler.state.transactions.DECISION_MEMORY_MS", 1)
     monkeypatch.setattr("mqcluster.scheduler.state.delays.CANCEL_MEMORY_MS", 1)
     service = service_of(broker)
-    service.machine.expiry.paused = True
+    stop_expiry(service)
 
     async def sweep():
         await service.node.execute(Expire())

@@ -8,6 +8,7 @@ from support import lone_broker, take, until
 
 import mqcluster
 from mqcluster.protocol.util.tasks import background
+from mqcluster.testing.hooks import lead_clock
 from tests.cluster.lookup.asking import (
     check_found,
     fail_next,
@@ -75,7 +76,7 @@ async def test_a_timer_whose_send_is_cut_is_found_in_its_queue(broker, client):
     await cut_past_now(broker)
     await hold(client)
     await client.admin.update_group("billing", topic="orders", tags="*")
-    service_of(broker).lead_clock(3600)
+    lead_clock(service_of(broker), 3600)
     async with client.subscribe("orders") as messages:
         await take(messages, 2)
     assert await states(client, "k") == [(b"a", "stored"), (b"b", "stored")]

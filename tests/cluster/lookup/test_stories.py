@@ -12,6 +12,7 @@ from mqcluster.protocol.batch import pack_payload, to_columns
 from mqcluster.protocol.requests.rocketmq import SendBack, SetOffsets
 from mqcluster.protocol.rocketmq_groups import ROCKETMQ_PROPERTY
 from mqcluster.protocol.util.tasks import background
+from mqcluster.testing.hooks import lead_clock
 from tests.cluster.auth.secured import session
 from tests.cluster.lookup.asking import fail_next, ids, progress, states, undecided, until_progress
 from tests.cluster.retention.cutting import service_of
@@ -225,7 +226,7 @@ async def test_a_pulling_groups_retries_are_followed_through_its_own_topics(brok
     waiting = await progress(client, "k")
     assert (waiting.state, waiting.failures, waiting.retry_at > datetime.now(UTC)) == ("retrying", 1, True)
     assert [story.state for story in await client.admin.find_messages("%RETRY%billing", "k")] == ["scheduled"]
-    service.lead_clock(7200)
+    lead_clock(service, 7200)
     await until(lambda: read_all(client, "%RETRY%billing"))
     assert await progress(client, "k") == waiting._replace(retry_at=None)
     await ask(SetOffsets("billing", "%RETRY%billing", ((0, 1),), True))

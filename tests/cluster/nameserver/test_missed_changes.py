@@ -9,6 +9,7 @@ from mqcluster.cluster.state.offsets import StreamOffsets
 from mqcluster.protocol.requests.rocketmq import GetOffset, SetOffsets
 from mqcluster.protocol.requests.topics import DeleteTopic, LocateTopic
 from mqcluster.protocol.util.ranges import contains
+from mqcluster.testing.hooks import lead_clock
 from tests.cluster.nameserver.test_shared_settings import add_group, owed, until_known
 
 
@@ -117,9 +118,9 @@ async def test_a_lite_pull_consumer_chooses_its_own_start_in_each_broker_group(c
 async def test_latest_gives_no_old_message_when_two_broker_groups_clocks_differ(cluster, wide):
     await wide.admin.create_topic("t")
     await until_known(cluster, "b", "a")
-    service(cluster, "b").lead_clock(30)
+    lead_clock(service(cluster, "b"), 30)
     await wide.send("t", "0", broker_group="b")
-    service(cluster, "b").lead_clock(60)
+    lead_clock(service(cluster, "b"), 60)
     node = service(cluster, "a").node
     await node.execute(JoinGroup("g", "t", "", ("tags", "*"), None, node.time.latest_ms()))
     assert await owed(wide) == []

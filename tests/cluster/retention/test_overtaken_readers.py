@@ -8,6 +8,7 @@ import pytest
 import trio
 from support import PATIENCE_S, lone_broker, read_all, take, until
 
+from mqcluster.testing.hooks import lead_clock
 from tests.cluster.retention.cutting import quick_cuts, service_of  # noqa: F401
 
 HOUR_S = 3600
@@ -24,7 +25,7 @@ async def expire_everything(broker):
     async def is_empty():
         return not await read_all(broker.client, "orders")
 
-    service_of(broker).lead_clock(2 * HOUR_S)
+    lead_clock(service_of(broker), 2 * HOUR_S)
     await until(is_empty)
 
 

@@ -10,6 +10,7 @@ from mqcluster.cluster.recovery.restore import restore
 from mqcluster.protocol.net.address import free_addresses
 from mqcluster.protocol.util.clock import use_clock
 from mqcluster.testing.clock import MovableClock
+from mqcluster.testing.hooks import lead_clock
 from tests.cluster.retention.cutting import SEGMENT_BYTES, fill, quick_cuts, service_of  # noqa: F401
 
 HOUR_S = 3600
@@ -36,7 +37,7 @@ async def is_gone(client):
 async def check_that_age_counts_from_the_restore(leader, *followers):
     async def pass_time(since_restore_s):
         for broker in (leader, *followers):
-            service_of(broker).lead_clock(BACKUP_AGE_S + since_restore_s)
+            lead_clock(service_of(broker), BACKUP_AGE_S + since_restore_s)
         due_ms = (time.time() + BACKUP_AGE_S + since_restore_s - 1) * 1000
         await until(lambda: service_of(leader).node.time.earliest_ms() > due_ms)
 

@@ -6,6 +6,7 @@ from support import lone_broker, read_bodies, until
 
 from mqcluster.gateway.rocketmq.codes import RequestCode, ResponseCode
 from mqcluster.gateway.rocketmq.native_client import NativeClient
+from mqcluster.testing.hooks import lead_clock
 from tests.gateway.rocketmq.conftest import OPTIONS
 from tests.gateway.rocketmq.remoting import address_of, records, remote_at
 
@@ -22,7 +23,7 @@ async def broker(tmp_path):
 
 
 def set_clock(broker, lead_s):
-    broker._broker.service.lead_clock(lead_s)
+    lead_clock(broker._broker.service, lead_s)
 
 
 async def begin(remote, body, properties=()):

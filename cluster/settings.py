@@ -15,9 +15,11 @@ from mqcluster.scheduler.leader.back_check import CheckPolicy
 DEFAULT_MIN_FREE_BYTES = 512 * MIB
 DEFAULT_DEDUP_WINDOW_S = 600.0
 DEFAULT_RETENTION_S = 72 * 3600.0
+DEFAULT_STATE_CHECK_INTERVAL_S = 600.0
 DEFAULT_CLUSTER_NAME = "DefaultCluster"
 DEFAULT_CHECK_POLICY = CheckPolicy(first_ms=6000, interval_ms=30_000, max_checks=15)
 _MOST_CHECKS = 255
+_SHORTEST_STATE_CHECK_INTERVAL_S = 0.01
 
 
 def parse_hours(text: str) -> tuple[int, ...]:
@@ -56,6 +58,11 @@ def check_check_interval(interval_s: float) -> None:
         raise InvalidRequest("a transaction's checks need some time between them. Give a time, such as 30s.")
 
 
+def check_state_check_interval(interval_s: float) -> None:
+    if interval_s < _SHORTEST_STATE_CHECK_INTERVAL_S:
+        raise InvalidRequest("comparisons of the brokers' states need some time between them. Give 10ms or more.")
+
+
 def check_levels(levels_ms: tuple[int, ...]) -> None:
     check_delay_list("delay levels", levels_ms, shortest_ms=1)
 
@@ -81,6 +88,7 @@ class Settings:
     delete_hours: tuple[int, ...] = ()  # the local hours in which segments go by age; empty is any
     max_body_bytes: int = MAX_BODY_BYTES
     delay_levels_ms: tuple[int, ...] | None = None  # None leaves the replicated list as it is
+    state_check_interval_s: float = DEFAULT_STATE_CHECK_INTERVAL_S
     election_timeout_s: float = DEFAULT_ELECTION_TIMEOUT_S
 
     @property
@@ -103,5 +111,6 @@ class Settings:
         if not all(type(hour) is int and 0 <= hour < 24 for hour in self.delete_hours):
             raise InvalidRequest(f"delete_hours is {self.delete_hours!r:.60}. Give hours from 0 to 23.")
         check_body_limit(self.max_body_bytes)
+        check_state_check_interval(self.state_check_interval_s)
         if self.delay_levels_ms is not None:
             check_levels(self.delay_levels_ms)

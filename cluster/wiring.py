@@ -136,7 +136,9 @@ class Service:
 
     def status(self) -> GroupStatus:
         log_bytes = self.node.log.applied.end - self.machine.log_start.address
-        return group_status(self.node, log_bytes, None if self.leader is None else self.leader.retention.hold)
+        if (leader := self.leader) is None:
+            return group_status(self.node, log_bytes, hold=None, differing=())
+        return group_status(self.node, log_bytes, leader.retention.hold, leader.state_comparison.differing)
 
     def metrics(self) -> MetricsSnapshot:
         node = self.node

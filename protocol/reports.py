@@ -11,6 +11,7 @@ class MemberStatus(NamedTuple):
     lag: int | None = None  # log entries behind the leader; None if that is not known
     clock_skew_ms: int | None = None  # how far its clock is ahead of the group's time
     disk_full: bool = False
+    state_differs: bool = False  # when it was last compared, its state was not a majority's. Only the leader knows
 
 
 class Hold(NamedTuple):

@@ -25,12 +25,13 @@ from mqcluster.replication.log_reader import LogReader
 from mqcluster.replication.proposer import OnResult, Proposal, Proposer, Result
 from mqcluster.replication.raft.leader import Leader
 from mqcluster.replication.raft.membership import Configuration, feature_level_in_use
-from mqcluster.replication.raft.messages import PeerMessage, Ping, Pong
+from mqcluster.replication.raft.messages import PeerMessage, Ping, Pong, StateCheckMessage
 from mqcluster.replication.raft.replica import Replica
 from mqcluster.replication.raft.timeouts import HEARTBEAT_S, Timeouts
 from mqcluster.replication.repair import FellBehind, Repairer
 from mqcluster.replication.segment_gc import SegmentCollector
 from mqcluster.replication.snapshot_send import SnapshotSender
+from mqcluster.replication.state_check import StateCheck
 from mqcluster.replication.transport import Transport
 from mqcluster.storage.checkpoints import Checkpointer
 from mqcluster.storage.log import CommitLog
@@ -72,6 +73,7 @@ class Node:
         self.health = Health(self.replica, self.transport, min_free_bytes)
         self.proposer = Proposer(self.replica)
         self.repairer = Repairer(self.replica, credentials)
+        self.state_check = StateCheck(self.replica, store, self.transport, self.repairer)
         self.checkpointer = Checkpointer(log, store)
         self.segment_gc = SegmentCollector(log, store, self.repairer.files_lock)
         self.snapshot_sender = SnapshotSender(log, self.segment_gc, self.damaged)
@@ -168,6 +170,8 @@ class Node:
                 if not proposer.due:
                     break
             self._write()
+            if self.state_check.waiting is not None:
+                self.state_check.answer_if_due()
             leader = replica.leader
             # Being woken costs time. A leader's own sync matters only once a follower has answered, and by then it is
             # usually done, so it asks to be woken only if something waits for that sync.
@@ -278,6 +282,8 @@ class Node:
 
     def apply(self, entry: Entry) -> None:
         """Between the pieces of a long entry, send the heartbeats that are due, so that it cannot cost the lead."""
+        if self.state_check.waiting is not None:
+            self.state_check.answer_if_due()
         pieces = self._apply(entry)
         while True:
             try:
@@ -332,6 +338,8 @@ class Node:
             self.health.on_ping(peer, message)
         elif isinstance(message, Pong):
             self.health.on_pong(peer, message)
+        elif isinstance(message, StateCheckMessage):
+            self.state_check.receive(peer, message)
         else:
             self.replica.receive(peer, message, blob)
         self.advance()

@@ -6,6 +6,7 @@
 | Synced entries gone from the end      | Truncates the log there; joins as a new member           | Refuses        |
 | No identity, or no state store        | Installs a snapshot; joins as a new member               | Refuses        |
 | The group has truncated what it lacks | Installs a snapshot, and keeps its id and its vote       |                |
+| Its state is not the majority's       | Installs a snapshot, and keeps its id and its vote       |                |
 | Damage in the applied log             | Mends it in place (`repair`)                             | Stops          |
 
 A new member counts only after a majority without it has committed its admission.
@@ -23,7 +24,7 @@ from mqcluster.protocol.limits import DEFAULT_GROUP_NAME
 from mqcluster.replication.bootstrap import find_group, write_first_entry
 from mqcluster.replication.raft.membership import Configuration, Membership, load_configuration, unpack_configuration
 from mqcluster.replication.raft.timeouts import DEFAULT_TIMEOUTS, Timeouts
-from mqcluster.replication.repair import FellBehind
+from mqcluster.replication.repair import FellBehind, StateDiffers
 from mqcluster.replication.snapshot_install import install_snapshot
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.identity import (
@@ -97,6 +98,7 @@ class DataDirectory:
         self._address = address
         self._opened: tuple[CommitLog, Store] | None = None
         self._given_peers = tuple(dict.fromkeys((*peers, address)))
+        self._trusted_peers: tuple[str, ...] = ()  # if there are any, the next snapshot comes from one of them
         name = group_name or DEFAULT_GROUP_NAME
         empty = Identity(new_member_id(), group_name=name, peers=self._given_peers)
         rewrite_unsynced(Segments(disk))
@@ -139,6 +141,12 @@ class DataDirectory:
             logger.warning("%s; copying the data from a peer", damage)
             self._save(self.identity._replace(snapshot_index=damage.snapshot_index))
             return
+        if isinstance(damage, StateDiffers):
+            logger.warning("%s; copying the data from %s", damage, " or ".join(damage.sources))
+            self._save(self.identity._replace(snapshot_index=damage.snapshot_index))
+            self._trusted_peers = damage.sources
+            self.count_repair()
+            return
         if self.identity.peers == (self._address,):  # any others in --peers have left
             raise no_peer_to_repair_from(self.disk, damage) from None
         self._rejoin(damage)
@@ -162,7 +170,8 @@ class DataDirectory:
                 identity = await find_group(self.identity, self._address, credentials, timeouts)
                 await trio.to_thread.run_sync(self._enter_group, identity)
             if self.identity.needs_snapshot:
-                peers = tuple(dict.fromkeys((*self.identity.peers, *self._given_peers)))
+                peers = self._trusted_peers or tuple(dict.fromkeys((*self.identity.peers, *self._given_peers)))
+                self._trusted_peers = ()
                 with closing(Segments(self.disk)) as segments:
                     identity = await install_snapshot(
                         segments, self.identity._replace(peers=peers), self._address, credentials, timeouts

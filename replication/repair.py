@@ -45,6 +45,15 @@ class FellBehind(Damaged):
         self.snapshot_index = snapshot_index
 
 
+class StateDiffers(Damaged):
+    """The broker's state is not the majority's. Its log is sound, so with a snapshot it stays the same member."""
+
+    def __init__(self, snapshot_index: int, sources: tuple[str, ...]) -> None:
+        super().__init__("state mismatch: this broker's state differs from the majority's")
+        self.snapshot_index = snapshot_index
+        self.sources = sources  # the addresses of the brokers that have the majority's
+
+
 class Repairer:
     """Mends the damage that readers report, and scrubs the files for more."""
 

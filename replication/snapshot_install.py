@@ -20,7 +20,7 @@ from mqcluster.replication.snapshot_send import receive_copy
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.identity import Identity
 from mqcluster.storage.segments import Segments
-from mqcluster.storage.snapshot_writer import SnapshotWriter
+from mqcluster.storage.snapshot_writer import CheckpointTooOld, SnapshotWriter
 from mqcluster.storage.space import run_with_space
 from mqcluster.storage.state import Store
 
@@ -36,16 +36,22 @@ async def install_snapshot(
     """Copy from whichever peer is furthest on, until a copy is whole. Return the identity to save."""
     writer = SnapshotWriter(segments, me.snapshot_index)
     tries = 0
+    too_old: set[str] = set()  # the peers that were already said to have no checkpoint that is new enough
     while True:
         answers = await survey([peer for peer in me.peers if peer != address], credentials, timeouts.exchange_s)
         heard = [answer for answer in answers.values() if isinstance(answer, Introduction)]
         sources = [other for other in heard if _has_snapshot(me, other)]
         for source in sorted(sources, key=lambda source: -source.applied_index):
             me = me._replace(group_id=source.group_id, initial_members=initial_members_of(source))
-            logger.info("copying the data of group %r from %s", me.group_name, source.address)
+            if source.address not in too_old:
+                logger.info("copying the data of group %r from %s", me.group_name, source.address)
             started = current_clock().monotonic()
             try:
                 configuration = await _copy_from(source, writer, credentials)
+            except CheckpointTooOld:
+                if source.address not in too_old:
+                    logger.info("%s has yet to checkpoint entry %s", source.address, f"{me.snapshot_index:,}")
+                    too_old.add(source.address)
             except Error as error:
                 logger.warning("the copy from %s failed: %s", source.address, error)
             else:

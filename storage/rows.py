@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, get_args, get_type_hints
 from msgspec.structs import astuple
 
 from mqcluster.protocol.schema import Struct, from_plain, to_plain
+from mqcluster.storage.canonical import unchanged, without_defaults
 
 
 class RowCodec(NamedTuple):
@@ -18,23 +19,21 @@ class RowCodec(NamedTuple):
 
     read: Callable[[Any], Any]
     write: Callable[[Any], Any]
+    canonical: Callable[[Any], Any]  # takes a stored row to the form in which replicas compare it
 
 
 @cache
 def codec_of(row_type: Any) -> RowCodec:
+    canonical = without_defaults(row_type)
     if not _has_fields(row_type):
-        return RowCodec(_unchanged, _unchanged)
+        return RowCodec(unchanged, unchanged, canonical)
     field_types = get_type_hints(row_type)
     is_named_tuple = issubclass(row_type, tuple)
     if any(map(_mentions_fields, field_types.values())):
-        return RowCodec(partial(from_plain, declaration=row_type), tuple if is_named_tuple else to_plain)
+        return RowCodec(partial(from_plain, declaration=row_type), tuple if is_named_tuple else to_plain, canonical)
     # A flat row is built directly, which is several times faster.
     known = len(row_type._fields if is_named_tuple else row_type.__struct_fields__)
-    return RowCodec(lambda plain: row_type(*plain[:known]), tuple if is_named_tuple else astuple)
-
-
-def _unchanged(value: Any) -> Any:
-    return value
+    return RowCodec(lambda plain: row_type(*plain[:known]), tuple if is_named_tuple else astuple, canonical)
 
 
 def _has_fields(kind: Any) -> bool:

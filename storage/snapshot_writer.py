@@ -22,6 +22,10 @@ class SnapshotHead(Struct):
     checkpoint: Mark
 
 
+class CheckpointTooOld(ProtocolError):
+    """A snapshot does not reach the entry that it must. Nothing was written."""
+
+
 class LogCopy:
     """A copy of committed records into local segments. It can go on from another peer after a failure."""
 
@@ -90,7 +94,7 @@ class SnapshotWriter:
             head = from_plain(decode(data), SnapshotHead)
             self.checkpoint = head.checkpoint
             if self.checkpoint.index < self._least_index:
-                raise ProtocolError("its checkpoint is too old")
+                raise CheckpointTooOld("its checkpoint is too old")
             remove_state(self._disk)
             Leaves(self._disk.path / STATE_FILE, create=True).close()
             self.log.begin_at(head.log_start)

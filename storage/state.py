@@ -19,7 +19,7 @@ from mqcluster.storage.rows import RowCodec, codec_of
 StoredRow = tuple[bytes, Any]
 Row = TypeVar("Row")
 
-_APPLIED_KEY = b"\0applied"
+APPLIED_KEY = b"\0applied"
 CONFIGURATION_KEY = b"mroster"
 _LOG_START_KEY = b"\0front"
 _CACHED_ROWS = 4096
@@ -55,8 +55,8 @@ class Store:
         self._recent: deque[Leaf] = deque(maxlen=_CACHED_LEAVES)
         self._fresh = Changes()
         self._layers = [self._fresh]  # newest first; a second one is being written
-        self._tables: dict[bytes, Table[Any]] = {}
-        applied = self.get(_APPLIED_KEY)
+        self.tables: dict[bytes, Table[Any]] = {}  # by prefix
+        applied = self.get(APPLIED_KEY)
         self.checkpointed = ORIGIN if applied is None else from_plain(applied, Mark)
         # The address of the log's first record that any row may point to: now, and as of the checkpoint.
         self.log_start: int = self.get(_LOG_START_KEY) or 0
@@ -81,10 +81,10 @@ class Store:
         self, prefix: bytes, row_type: type[Row], cached_rows: int = _CACHED_ROWS, codec: RowCodec | None = None
     ) -> "Table[Row]":
         """Return the table whose keys start with `prefix`. It needs a `codec` only if its type does not say enough."""
-        if prefix not in self._tables:
+        if prefix not in self.tables:
             declared: Any = row_type
-            self._tables[prefix] = Table(self, prefix, cached_rows, codec or codec_of(declared))
-        return self._tables[prefix]
+            self.tables[prefix] = Table(self, prefix, cached_rows, codec or codec_of(declared))
+        return self.tables[prefix]
 
     def cell(self, key: bytes, row_type: type[Row], default: Row) -> "Cell[Row]":
         """Return the single row that has this key."""
@@ -115,6 +115,10 @@ class Store:
                 return leaf
         self._recent.appendleft(leaf := self._reader.find(key))
         return leaf
+
+    def forget_leaves(self) -> None:
+        """Have the next reads go to the file."""
+        self._recent.clear()
 
     def put(self, key: bytes, value: Any) -> None:
         fresh = self._fresh
@@ -168,7 +172,7 @@ class Store:
 
     def begin_checkpoint(self, applied: Mark) -> Changes:
         """Freeze the changes so far. Call it between entries, and again only after `end_checkpoint`."""
-        self.put(_APPLIED_KEY, tuple(applied))
+        self.put(APPLIED_KEY, tuple(applied))
         frozen = self._fresh
         self._fresh = Changes()
         self._layers = [self._fresh, frozen]
@@ -182,7 +186,7 @@ class Store:
     def end_checkpoint(self) -> None:
         rows = self._layers.pop().rows
         self._recent.clear()
-        self.checkpointed = from_plain(rows[_APPLIED_KEY], Mark)
+        self.checkpointed = from_plain(rows[APPLIED_KEY], Mark)
         self.checkpointed_log_start = rows.get(_LOG_START_KEY, self.checkpointed_log_start)
 
     def checkpoint(self, applied: Mark) -> None:
@@ -195,6 +199,7 @@ class Table(Generic[Row]):
 
     def __init__(self, store: Store, prefix: bytes, cached_rows: int, codec: RowCodec) -> None:
         self.read_row: Callable[[Any], Row] = codec.read
+        self.canonical_row = codec.canonical
         self._write_row = codec.write
         self._store = store
         self._prefix = prefix

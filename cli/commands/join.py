@@ -26,12 +26,14 @@ from mqcluster.cluster.settings import (
     DEFAULT_DEDUP_WINDOW_S,
     DEFAULT_MIN_FREE_BYTES,
     DEFAULT_RETENTION_S,
+    DEFAULT_STATE_CHECK_INTERVAL_S,
     check_body_limit,
     check_check_interval,
     check_levels,
     check_max_checks,
     check_retention,
     check_retention_size,
+    check_state_check_interval,
     parse_hours,
 )
 from mqcluster.embedding.core import EmbeddedBroker, embed
@@ -143,6 +145,12 @@ def _parse_levels_s(text: str) -> tuple[float, ...]:
     type=checked("n", parse_count, check_max_checks),
     default=DEFAULT_CHECK_POLICY.max_checks,
     help="After this many answers of 'unknown', a transaction is parked.",
+)
+@setting(
+    "--state-check-interval",
+    type=checked("duration", parse_seconds, check_state_check_interval),
+    default=format_duration_ms(round(DEFAULT_STATE_CHECK_INTERVAL_S * 1000)),
+    help="The pause between two comparisons of the brokers' states.",
 )
 @setting("--auto-create-topics/--no-auto-create-topics", default=True, help="Create a topic on its first send.")
 @stop_with_stdin_option

@@ -123,6 +123,8 @@ def _as_lines(groups: list[GroupStatus], missing: list[str]) -> Iterator[str]:
     for group in groups:
         yield one_line(f"Group {group.name}: {_state(group)}")
         yield from format_table(("ADDRESS", "ROLE", "LAG", "CLOCK SKEW", "DISK"), map(_member_row, group.members))
+        if differing := [member.address for member in group.members if member.state_differs]:
+            yield one_line(f"State mismatch at {', '.join(differing)}. The leader's log says what is being done.")
         if group.held_by is not None:
             yield one_line(f"Retention cannot cut the log. {group.held_by.explain()}")
     for name in missing:

@@ -33,6 +33,7 @@ from mqcluster.cluster.leader.proposals import WRITE_PROGRESS, TermProposals, Wr
 from mqcluster.cluster.leader.retention import Retention
 from mqcluster.cluster.leader.room import Room
 from mqcluster.cluster.leader.settings_sync import SettingsSync
+from mqcluster.cluster.leader.state_comparison import StateComparison
 from mqcluster.cluster.leader.throttle import Throttle
 from mqcluster.cluster.server.connection_context import DisconnectHooks
 from mqcluster.cluster.server.dispatch import Exchange, Handler, find_handlers
@@ -82,6 +83,7 @@ class LeaderTerm:
         self.settings_sync = SettingsSync(
             proposals, time, machine, shared.credentials, group_name, shared.other_groups, node.changed
         )
+        self.state_comparison = StateComparison(term, node, shared.counters, settings.state_check_interval_s)
         room = Room(self.retention, node.health, membership)
         throttle = Throttle(log)
         long_polls = LongPolls()
@@ -163,6 +165,7 @@ class LeaderTerm:
             self.coordinator.keep_queues_shared,
             self.retention.truncate_when_due,
             self.settings_sync.keep_up,
+            self.state_comparison.compare_regularly,
             partial(expire_rows, self.proposals, self._node.time, self._expiry),
             partial(self.feature_level.raise_when_all_have_more, self._term, self._node.changed),
         ]

@@ -16,6 +16,7 @@ from mqcluster.protocol.schema import Struct
 from mqcluster.scheduler.state.applying import applies
 from mqcluster.scheduler.state.expiry import Expiry
 from mqcluster.scheduler.state.format_constants import PRODUCER_MEMORY_MS, SEND_WINDOW
+from mqcluster.storage.canonical import without_defaults
 from mqcluster.storage.command_framing import Context
 from mqcluster.storage.rows import RowCodec
 from mqcluster.storage.state import Store
@@ -40,11 +41,18 @@ def _read_producer(plain: Any) -> Producer:
     return producer
 
 
+def _canonical_producer(plain: Any) -> Any:
+    """Leave out why a batch was refused. Data format 1 has a text, where a replica that replays it has a code."""
+    last_sequence, broken, used_ms, results, *rest = plain
+    outcomes = [[batch if isinstance(batch[0], int) else None for batch in result] for result in results]
+    return without_defaults(Producer)([last_sequence, broken, used_ms, outcomes, *rest])
+
+
 class Producers:
     """The table of producers, by id."""
 
     def __init__(self, store: Store, expiry: Expiry) -> None:
-        self._producers = store.table(_TABLE, Producer, codec=RowCodec(_read_producer, astuple))
+        self._producers = store.table(_TABLE, Producer, codec=RowCodec(_read_producer, astuple, _canonical_producer))
         self._expiry = expiry
         expiry.register(_TABLE, self._forget)
 

@@ -17,6 +17,8 @@ class Counters:
         self.stored_bytes = 0
         self.acknowledged_messages = 0
         self.failed_messages = 0
+        self.state_comparisons = 0
+        self.state_mismatches = 0  # the comparisons that found a difference
         self.send_latency = Histogram()
         self.timer_lateness = Histogram()  # of each release's earliest message
         effects.on(MessagesStored, self._count_stored)

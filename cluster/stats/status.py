@@ -1,21 +1,23 @@
 """What a broker says of its own health and its group's."""
 
+from collections.abc import Collection
+
 from mqcluster.protocol.reports import GroupStatus, Hold, MemberStatus
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.replication.node import Node
 from mqcluster.replication.raft.membership import Member
 
 
-def group_status(node: Node, log_bytes: int, hold: Hold | None) -> GroupStatus:
-    """Any broker answers, but only the leader knows how far behind the others are."""
+def group_status(node: Node, log_bytes: int, hold: Hold | None, differing: Collection[str]) -> GroupStatus:
+    """Any broker answers, but only the leader knows how far behind the others are, and whose state differs."""
     configuration = node.replica.membership.current
-    members = tuple(_member_status(node, member) for member in configuration.members)
+    members = tuple(_member_status(node, member, member.id in differing) for member in configuration.members)
     leader = next((member.address for member in members if member.role == "leader"), None)
     term = node.replica.engine.term
     return GroupStatus(configuration.group_name, configuration.group_id, term, leader, log_bytes, members, hold)
 
 
-def _member_status(node: Node, member: Member) -> MemberStatus:
+def _member_status(node: Node, member: Member, state_differs: bool) -> MemberStatus:
     replica = node.replica
     role = "follower" if member.voter else "learner"
     lag = None
@@ -31,7 +33,8 @@ def _member_status(node: Node, member: Member) -> MemberStatus:
             lag = replica.log.last.index - progress.matched
     elif member.id not in replica.linked:
         role = "unreachable"
-    return MemberStatus(member.address, role, lag, node.health.clock.skew_ms(member.id), node.health.is_full(member.id))
+    skew_ms = node.health.clock.skew_ms(member.id)
+    return MemberStatus(member.address, role, lag, skew_ms, node.health.is_full(member.id), state_differs)
 
 
 def why_not_ready(node: Node) -> str | None:

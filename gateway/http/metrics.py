@@ -99,13 +99,20 @@ def _replication_metrics(snapshot: MetricsSnapshot) -> Iterator[Metric]:
     lag = by_member("replication_lag_entries", "Log entries that a member is behind. Only the leader reports it.")
     up = by_member("member_up", "1 if this broker reaches the member.")
     skew = by_member("member_clock_skew_seconds", "How far the member's clock is ahead of the group's time.")
+    differs = by_member("member_state_differs", "1 if the member's state is not a majority's. Only the leader knows.")
     for member in status.members:
+        if snapshot.leading:
+            differs.add_metric([member.address], member.state_differs)
         up.add_metric([member.address], member.role != "unreachable")
         if member.lag is not None:
             lag.add_metric([member.address], member.lag)
         if member.clock_skew_ms is not None:
             skew.add_metric([member.address], member.clock_skew_ms / 1000)
-    yield from (lag, up, skew)
+    yield from (lag, up, skew, differs)
+
+    counters = snapshot.counters
+    yield _counter("state_comparisons_total", "Comparisons of the members' states.", counters.state_comparisons)
+    yield _counter("state_mismatches_total", "Comparisons that found a difference.", counters.state_mismatches)
 
 
 def _traffic_metrics(snapshot: MetricsSnapshot) -> Iterator[Metric]:

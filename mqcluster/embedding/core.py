@@ -16,6 +16,7 @@ from mqcluster.cluster.settings import (
     DEFAULT_DEDUP_WINDOW_S,
     DEFAULT_MIN_FREE_BYTES,
     DEFAULT_RETENTION_S,
+    DEFAULT_STATE_CHECK_INTERVAL_S,
     Settings,
     parse_hours,
 )
@@ -73,6 +74,7 @@ async def embed(
     transaction_timeout: Duration = DEFAULT_CHECK_POLICY.first_ms / 1000,
     transaction_check_interval: Duration = DEFAULT_CHECK_POLICY.interval_ms / 1000,
     transaction_check_max: int = DEFAULT_CHECK_POLICY.max_checks,
+    state_check_interval: Duration = DEFAULT_STATE_CHECK_INTERVAL_S,
     timeout: Duration = DEFAULT_TIMEOUT_S,
 ) -> AsyncIterator[EmbeddedBroker]:
     """Run a full member of a broker group for the length of the block. Without `peers` it is a group of one.
@@ -103,6 +105,7 @@ async def embed(
         delete_hours=parse_hours(delete_hours) if isinstance(delete_hours, str) else tuple(delete_hours),
         max_body_bytes=to_bytes("max_body_bytes", max_body_bytes),
         delay_levels_ms=None if delay_levels is None else to_delays_ms("a delay level", delay_levels),
+        state_check_interval_s=to_seconds("state_check_interval", state_check_interval),
     )
     timeout_s = to_seconds("timeout", timeout)
     if credentials is None:

@@ -122,6 +122,30 @@ class Superseded(Struct, tag=13):
     round: UInt63
 
 
+class RequestDigest(Struct, tag=20):
+    """Asks a follower for the digest of a slice of its state, as it is just after an entry."""
+
+    term: UInt63
+    index: UInt63  # of that entry
+    start_key: bytes
+
+
+class Digest(Struct, tag=21):
+    """Answers a `RequestDigest`."""
+
+    index: UInt63
+    start_key: bytes
+    digest: bytes
+    next_key: bytes  # of the first row after the slice, or the byte ff if there is none
+
+
+class ReplaceState(Struct, tag=22):
+    """Tells a follower that its state differs from the majority's, so that it must install a snapshot."""
+
+    term: UInt63
+    sources: tuple[str, ...]  # the addresses of the members that have the majority's state
+
+
 RaftMessage = (
     PreVote
     | PreVoteGranted
@@ -135,7 +159,8 @@ RaftMessage = (
     | LogStart
     | Superseded
 )
-PeerMessage = RaftMessage | Ping | Pong
+StateCheckMessage = RequestDigest | Digest | ReplaceState
+PeerMessage = RaftMessage | StateCheckMessage | Ping | Pong
 
 _BY_TAG: dict[object, type[PeerMessage]] = {tag_of(declaration): declaration for declaration in get_args(PeerMessage)}
 

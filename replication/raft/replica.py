@@ -275,6 +275,17 @@ class Replica:
             self._behind = True
             self._host.fell_behind(min(oldest.index, self.membership.current.log_index))
 
+    def withdraw(self) -> int:
+        """Promise nothing more, and return the index that a snapshot must reach to take the place of this log.
+
+        Such a snapshot has every entry that this replica acknowledged, unless another was committed in its place. So
+        the replica may keep its id and its vote.
+        """
+        self._behind = True
+        self.follower = None
+        self.timer.deadline = math.inf
+        return self.log.last.index
+
     def _on_ack(self, peer: str, ack: messages.Ack) -> None:
         if self.leader is not None and ack.term == self.leader.term:
             self.leader.acknowledged(peer, ack, self._clock())

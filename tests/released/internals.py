@@ -25,8 +25,8 @@ def checkpointed_rows(data_dir):
 
 
 def _declared_row(store, key, plain):
-    prefix = max((prefix for prefix in store._tables if key.startswith(prefix)), key=len, default=None)
-    row = plain if prefix is None else store._tables[prefix].read_row(plain)
+    prefix = max((prefix for prefix in store.tables if key.startswith(prefix)), key=len, default=None)
+    row = plain if prefix is None else store.tables[prefix].read_row(plain)
     if isinstance(row, Producer):  # the release remembered a refusal's text, where there is now a code
         row.results = [
             [pack_error(each.to_error()) if isinstance(each, BatchRefusal) else each for each in result]

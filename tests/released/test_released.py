@@ -1,6 +1,7 @@
 """What a released version stored opens whole. README.md says what the data holds."""
 
 import json
+import logging
 import shutil
 import subprocess
 import sys
@@ -170,3 +171,12 @@ async def test_years_later_all_that_waited_is_released_once_and_in_order(data_di
         assert await consume(client, "mail", "mailers") == [(b"retrying", 3)]
         assert await consume(client, "mail", "in-order", ordered=True) == [(b"retrying", 2)]
         assert (await read_bodies(client, "%RETRY%pullers"))[2:] == [b"sent back, waiting"]
+
+
+async def test_brokers_that_replay_different_parts_of_the_log_have_equal_digests(data, clock, caplog):
+    caplog.set_level(logging.DEBUG, "mqcluster.replication")
+    data_dirs = {address: data / f"broker-{number}" for number, address in enumerate(ADDRESSES, 1)}
+    async with running_brokers(data_dirs, state_check_interval=0.02):
+        all_equal = f"the states of {', '.join(ADDRESSES)} are equal"
+        await until(lambda: all_equal in caplog.text or "state mismatch" in caplog.text)
+    assert "state mismatch" not in caplog.text

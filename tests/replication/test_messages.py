@@ -5,6 +5,7 @@ from typing import get_args
 
 import pytest
 import trio
+from msgspec.structs import astuple
 from support import PATIENCE_S, find_leader, until
 
 import mqcluster
@@ -30,6 +31,9 @@ EXAMPLES = [
     messages.Pong(12.5, 1.8e9, has_room=True, configuration_index=4, lists_receiver=True),
     messages.LogStart(MARK),
     messages.Superseded(77),
+    messages.RequestDigest(3, 5, b"q"),
+    messages.Digest(5, b"q", bytes(32), b"r"),
+    messages.ReplaceState(3, ("127.0.0.1:9400",)),
 ]
 UNKNOWN = [(999, "from a later release"), ("append_entries", {"transmission": "finish"}), ()]
 MALFORMED = [(6,), (6, 3, -1, 900), (6, 3, 2**63, 900), (6, "3", 5, 900), (12, (5, 2)), (10, math.nan), (10, math.inf)]
@@ -48,7 +52,8 @@ def test_every_message_has_an_example_and_a_tag_of_its_own():
 def test_a_message_arrives_as_it_was_sent_also_when_it_has_gained_fields(message):
     head = on_the_wire(message)
     assert unpack_message(head) == message
-    newer = [(*field, "new") if isinstance(field, tuple) else field for field in head]
+    fields = [head[0], *astuple(message)]
+    newer = [(*field, "new") if hasattr(field, "_fields") else field for field in fields]
     assert unpack_message((*newer, "new")) == message
 
 

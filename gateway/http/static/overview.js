@@ -21,7 +21,7 @@ function brokerGroup(group) {
   const skew = (ms) => (Math.abs(ms) < SKEW_WORTH_SHOWING_MS ? "in step" : `${duration(Math.abs(ms))} ${ms > 0 ? "ahead" : "behind"}`);
   const columns = [
     ["Broker", (member) => member.address, "mono"],
-    ["Role", (member) => [badge(member.role), member.disk_full && badge("disk full")]],
+    ["Role", (member) => [badge(member.role), member.disk_full && badge("disk full"), member.state_differs && badge("state differs")]],
     ["Entries behind", (member) => number(member.lag), "n"],
     ["Clock", (member) => (member.clock_skew_ms == null || member.role === "unreachable" ? null : skew(member.clock_skew_ms)), "n"],
   ];

@@ -13,7 +13,7 @@ SYNC_PERIOD_S = 2.0
 # One that has had no message for a while needs no lease, and lets the leader hold its heartbeat this long.
 # Meanwhile its connection's pings show that it is alive.
 IDLE_HOLD_S = 60.0
-PULSE_PERIOD_S = 5.0
+IDLE_PING_PERIOD_S = 5.0
 # The leader gives a silent member's queues away after LEASE_S. The member itself stops well before,
 # which covers the second for which a deposed leader may still answer.
 LEASE_S = 8.0

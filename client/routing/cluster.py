@@ -29,7 +29,7 @@ from mqcluster.protocol.errors import (
     Refused,
     Unavailable,
 )
-from mqcluster.protocol.groups import PULSE_PERIOD_S
+from mqcluster.protocol.groups import IDLE_PING_PERIOD_S
 from mqcluster.protocol.ids import foreign_message, is_in_group
 from mqcluster.protocol.net.connection import Connection
 from mqcluster.protocol.net.handshake import connect_to
@@ -176,7 +176,7 @@ class Cluster:
         """Show the leaders that this client is alive, which keeps the leases of its idle members."""
         while True:
             # By the wall clock, so that a leader hears many clients in one wake-up.
-            await trio.sleep(PULSE_PERIOD_S - current_clock().wall() % PULSE_PERIOD_S)
+            await trio.sleep(IDLE_PING_PERIOD_S - current_clock().wall() % IDLE_PING_PERIOD_S)
             if self.member_count:
                 for group in self.groups.values():
                     group.tell(Ping())

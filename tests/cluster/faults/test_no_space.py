@@ -65,7 +65,7 @@ async def full_until_noticed(group, victim):
     group.log_file(victim).write_text("")
 
 
-async def test_a_repair_and_a_seed_wait_for_space(tmp_path):
+async def test_a_repair_and_a_snapshot_wait_for_space(tmp_path):
     async with open_group(tmp_path, 3) as group:
         await group.client.send("t", bytes(2 * SEGMENT_BYTES))
         await group.until_repaired()

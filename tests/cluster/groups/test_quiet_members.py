@@ -13,12 +13,12 @@ from mqcluster.protocol.util.tasks import background
 @pytest.fixture
 def hurried(monkeypatch):
     monkeypatch.setattr("mqcluster.client.consumer.member._IDLE_HEARTBEAT_AFTER_S", 0)
-    monkeypatch.setattr("mqcluster.client.routing.cluster.PULSE_PERIOD_S", 0.1)
+    monkeypatch.setattr("mqcluster.client.routing.cluster.IDLE_PING_PERIOD_S", 0.1)
     monkeypatch.setattr("mqcluster.cluster.leader.coordinator.LEASE_S", 1.5)
     monkeypatch.setattr("mqcluster.client.consumer.member.MEMBER_LEASE_S", 1.0)
 
 
-async def test_a_dozing_member_lives_by_pulses_and_wakes_for_a_message(hurried, broker, client):
+async def test_an_idle_member_lives_by_pings_and_wakes_for_a_message(hurried, broker, client):
     await client.admin.create_topic("t", 1)
 
     async def members():
@@ -41,7 +41,7 @@ async def test_a_dozing_member_lives_by_pulses_and_wakes_for_a_message(hurried, 
         epoch, other._cluster.member_count = (
             member.prefetched.queues[0].epoch,
             0,
-        )  # its pulses stop, as if it were paused
+        )  # its pings stop, as if it were paused
         async with background() as nursery:
             nursery.start_soon(partial(client.consume, "t", print, group="g"))
             await until(lambda: 0 not in member.prefetched.queues or member.prefetched.queues[0].epoch > epoch)

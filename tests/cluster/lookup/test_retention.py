@@ -48,7 +48,7 @@ async def test_what_is_cut_is_not_found_and_its_index_goes_with_it(tmp_path, bro
     await check_found(client, await send_numbered(client, range(9)))
 
 
-async def test_moved_timers_and_transactions_keep_their_stories(forget, broker, client):
+async def test_moved_timers_and_transactions_keep_their_traces(forget, broker, client):
     async with client.producer() as producer:  # one batch, which loses its first message before it is moved
         delays = {b"gone": 0.01, b"late": 7200, b"never": 3600}
         handles = [await producer.put("orders", body, keys=["k"], delay=delay) for body, delay in delays.items()]

@@ -1,4 +1,4 @@
-"""Sorted runs: batches whose messages have due times of their own."""
+"""Sorted batches, whose messages have due times of their own."""
 
 import tempfile
 from contextlib import closing, contextmanager

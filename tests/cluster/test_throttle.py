@@ -1,4 +1,4 @@
-"""Reads of the cold log give way to callers who wait for each send."""
+"""Reads of the cold log yield to callers who wait for each send."""
 
 import math
 

@@ -121,7 +121,7 @@ async def test_an_idle_group_holds_only_what_its_filter_takes(broker, client):
     assert [(m.offset, m.body) for m in await read_all(client, "orders", group="billing", tags="paid")] == [(2, b"yes")]
 
 
-async def test_readers_behind_the_cut_start_at_the_oldest_message_that_is_kept(broker, client):
+async def test_readers_behind_the_log_start_start_at_the_oldest_message_that_is_kept(broker, client):
     await client.admin.create_topic("orders", 1)
     async with client.subscribe("orders") as lone:
         await client.send_batch("orders", [b"gone"] * 5)

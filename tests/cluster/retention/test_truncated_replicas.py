@@ -1,4 +1,4 @@
-"""Seeding, repair, `verify` and `recover`, once the log's front is gone."""
+"""Snapshots, repair, `verify` and `recover`, once the log has been truncated."""
 
 import json
 import os
@@ -38,7 +38,7 @@ async def group(tmp_path):
         yield group
 
 
-async def test_a_follower_behind_the_cut_is_reseeded_under_its_own_id_with_only_one_other_up(group):
+async def test_a_follower_behind_the_log_start_gets_a_snapshot_under_its_own_id_with_only_one_other_up(group):
     async with mqcluster.connect(group.addresses) as client:
         leader = await find_leader(client)
         behind, other = [address for address in group.addresses if address != leader]
@@ -58,7 +58,7 @@ async def test_a_follower_behind_the_cut_is_reseeded_under_its_own_id_with_only_
 
 
 @pytest.mark.parametrize("damage", ["wipe", "state", "identity", "log"])
-async def test_a_damaged_broker_is_repaired_from_a_cut_log(group, damage):
+async def test_a_damaged_broker_is_repaired_from_a_truncated_log(group, damage):
     async with mqcluster.connect(group.addresses) as client:
         victim = group.addresses[0]
         await cut_past_now(group.brokers[victim])
@@ -129,7 +129,7 @@ def stopped(tmp_path, quick_cuts):  # noqa: F811
 
 
 @pytest.mark.parametrize("lost", [None, "identity"])
-def test_a_cut_log_verifies_and_recovers_without_its_first_configuration(stopped, lost):
+def test_a_truncated_log_verifies_and_recovers_without_its_first_configuration(stopped, lost):
     assert not json.loads(invoke("verify", stopped.path, "--json").stdout)["damaged"]
     if lost:
         (stopped.path / lost).unlink()
@@ -137,7 +137,7 @@ def test_a_cut_log_verifies_and_recovers_without_its_first_configuration(stopped
     stopped.check(b"first-message", b"second-message", b"third-message")
 
 
-def test_a_cut_log_cannot_rebuild_its_state_store(stopped):
+def test_a_truncated_log_cannot_rebuild_its_state_store(stopped):
     (stopped.path / "state.db").unlink()
     assert "only a backup" in invoke("verify", stopped.path, status=1).stderr
     before = sorted(os.listdir(stopped.path))
@@ -145,7 +145,7 @@ def test_a_cut_log_cannot_rebuild_its_state_store(stopped):
     assert sorted(os.listdir(stopped.path)) == before
 
 
-def test_damage_in_a_cut_log_is_cut_past_even_if_recovery_is_interrupted(stopped, tmp_path, monkeypatch):
+def test_damage_in_a_truncated_log_is_cut_past_even_if_recovery_is_interrupted(stopped, tmp_path, monkeypatch):
     flip(stopped.path, b"timer-two")
     flip(stopped.path, b"second-message")
     assert "what follows the damage" in invoke("verify", stopped.path, status=1).stderr

@@ -110,6 +110,8 @@ class RocketMQMemberHandlers:
                     changes.append(LockChange(queue, name, ""))
             elif request.wanted and (not holder or self._has_lapsed(group, topic, queue, holder in members)):
                 changes.append(LockChange(queue, holder, name))
+                # Otherwise a rival that asks just after the entry is applied would take the lock for a lapsed one.
+                self._registry.renewals(group)[topic, queue] = current_clock().monotonic()
         if changes:
             await self._proposals.execute(LockQueues(group, topic, changes))
         held = tuple(queue for queue in queues if self._holder(group, topic, queue) == name)

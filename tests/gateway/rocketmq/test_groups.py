@@ -3,6 +3,7 @@ from support import read_bodies, until
 
 import mqcluster
 from mqcluster.cluster.handlers import rocketmq_members
+from mqcluster.cluster.leader.proposals import TermProposals
 from mqcluster.gateway.rocketmq.codes import RequestCode, ResponseCode
 from tests.gateway.rocketmq.remoting import address_of, records, remote_at
 
@@ -99,6 +100,22 @@ async def test_a_lock_has_one_holder_until_it_is_given_back_or_lapses(client, re
     assert [await remote.lock(name, "g", "t") for name in "ba"] == [True, False]
     monkeypatch.setattr(rocketmq_members, "LOCK_S", 0.0)
     assert await remote.lock("a", "g", "t")
+
+
+async def test_a_lock_has_not_lapsed_while_its_holder_waits_for_the_answer(remote, monkeypatch):
+    """The rival asks after the lock is in the state, and before the first request has gone on."""
+    execute = TermProposals.execute
+    rival_got_it = []
+
+    async def let_a_rival_ask(self, command, blob=b""):
+        monkeypatch.setattr(TermProposals, "execute", execute)
+        await execute(self, command, blob)
+        rival_got_it.append(await remote.lock("b", "g", "t"))
+
+    await remote.join("b", "g", "t")
+    monkeypatch.setattr(TermProposals, "execute", let_a_rival_ask)
+    assert await remote.lock("a", "g", "t")
+    assert rival_got_it == [False]
 
 
 async def test_a_message_is_retried_then_dead_then_redriven(client, remote):

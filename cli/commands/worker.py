@@ -1,6 +1,7 @@
 """`mqcluster worker`: supervising the processes that run a handler."""
 
 import logging
+import math
 import multiprocessing
 import signal
 from multiprocessing.connection import wait
@@ -38,7 +39,7 @@ _LEAVING_S = 5.0
 @click.option("--broadcast", type=MEMBER, help="Get all of the group's messages, under this member's own position.")
 @click.option("--processes", type=click.IntRange(1, 1024), default=1, metavar="N", help="By default 1.")
 @click.option("--concurrency", type=click.IntRange(1, 4096), default=1, metavar="N", help="Handlers in each process.")
-@click.option("--drain-timeout", type=DURATION, default="10s", help="How long handlers may go on after SIGTERM: 10s.")
+@click.option("--drain-timeout", type=DURATION, help="Cut handlers short this long after SIGTERM. By default, never.")
 @click.option("--idle", type=DURATION, help="Stop after this long connected and caught up.")
 @click.option("--trio", "on_trio", is_flag=True, help="Run an async handler on trio, not asyncio.")
 @server_options
@@ -48,8 +49,12 @@ def worker(processes: int, **options: Any) -> None:
 
     The function takes the message, and may take a client as well. It may be async. Its module is looked for in
     the working directory first. A process that dies is replaced.
+
+    SIGTERM lets running handlers finish. A second one, or Ctrl-C, cuts them short.
     """
     check_one_filter(options["tags"], options["where"])
+    if options["drain_timeout"] is None:
+        options["drain_timeout"] = math.inf
     start_logging(options["log_level"], options["log_format"])
     signals: list[int] = []
     for number in STOP_SIGNALS:
@@ -92,11 +97,19 @@ def _supervise(running: list[BaseProcess], wanted: int, options: dict[str, Any],
 def _stop(running: list[BaseProcess], patience_s: float, signals: list[int]) -> None:
     """Ask the processes to stop, and kill those that outlast `patience_s`. Ctrl-C or a second signal shortens it."""
     began = current_clock().monotonic()
+    if signals == [signal.SIGTERM]:
+        logger.info("stopping once the running handlers have finished. A second SIGTERM cuts them short")
     for process in running:
         process.terminate()
     while alive := [process for process in running if process.is_alive()]:
         hurried = signal.SIGINT in signals or len(signals) > 1
         if current_clock().monotonic() > began + (_INTERRUPTED_S if hurried else patience_s):
             for process in alive:
+                logger.warning(
+                    "%s; killing worker process %d. Unfinished messages will come again",
+                    "told to stop at once" if hurried else "the time to drain is up",
+                    process.pid,
+                )
                 process.kill()
+                process.join()
         wait([process.sentinel for process in alive], _POLL_S)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import trio
 
+from mqcluster.client.consumer.drain_log import log_cut_short, log_waiting
 from mqcluster.client.consumer.group_subscription import GroupSubscription
 from mqcluster.client.consumer.in_flight import batch_of
 from mqcluster.client.consumer.member import Member
@@ -199,10 +200,14 @@ class HandlerPool(GroupHandOff):
     async def drain(self, drain_s: Callable[[], float]) -> None:
         """Hand out nothing more, and wait for the busy workers. `drain_s()` may shrink meanwhile."""
         self._membership.stop()
+        if self._busy:
+            log_waiting(self._membership)
         began = self.clock.monotonic()
         with trio.CancelScope(shield=True):
             while self._busy and self.clock.monotonic() < began + drain_s():  # noqa: ASYNC110 - the workers are on other threads
                 await trio.sleep(_POLL_S)
+        if self._busy:
+            log_cut_short(self._membership)
 
 
 HandOff = ReaderHandOff | GroupHandOff

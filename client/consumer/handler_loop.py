@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import trio
 
+from mqcluster.client.consumer.drain_log import log_cut_short, log_waiting
 from mqcluster.client.consumer.in_flight import batch_of
 from mqcluster.client.consumer.member import Member
 from mqcluster.client.consumer.membership import GroupMembership
@@ -70,6 +71,7 @@ class HandlerLoop:
         self._drain_s = drain_s
         self._error: Error | None = None
         self._draining = trio.CancelScope(shield=True)
+        self._has_begun_to_drain = False
         self._finished = trio.Event()
         self._isolation_lock = trio.Lock()
 
@@ -87,7 +89,10 @@ class HandlerLoop:
     def drain(self) -> None:
         """Start no more handlers, and give those that are running some time to finish."""
         self._membership.stop()
-        self._draining.deadline = min(self._draining.deadline, trio.current_time() + self._drain_s)
+        if not self._has_begun_to_drain:
+            self._has_begun_to_drain = True
+            self._draining.deadline = trio.current_time() + self._drain_s
+            log_waiting(self._membership)
 
     async def _run_workers(self) -> None:
         with self._draining:
@@ -95,6 +100,8 @@ class HandlerLoop:
                 for _ in range(self._membership.reader_count):
                     nursery.start_soon(self._run_worker)
                 await self._finished.wait()
+        if self._draining.cancelled_caught:
+            log_cut_short(self._membership)
         self._finished.set()
 
     async def _run_worker(self) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Final
 
 from mqcluster.client.message import ACKED, Message, ReceivedBatch, Unread
@@ -104,6 +104,13 @@ class InFlightBatch(ReceivedBatch):
 
     def is_open(self, message: Message) -> bool:
         return self.flags[message.slot] == OPEN
+
+    def open_ids(self) -> Iterator[str]:
+        message = Message()
+        message.batch = self
+        for message.slot, flag in enumerate(self.flags):
+            if flag == OPEN:
+                yield message.id
 
     def mark_done(self, position: int) -> None:
         self.flags[position - self.start] = DONE

@@ -26,6 +26,10 @@ def slow(message):
     os.write(1, b"%d\\n" % os.getpid())
     time.sleep(float(message.body))
 
+async def slow_async(message):
+    os.write(1, b"started\\n")
+    await (trio if message.tag == "trio" else asyncio).sleep(float(message.body))
+
 def deadly(message):
     if message.body == b"poison":
         os._exit(1)
@@ -80,8 +84,34 @@ def test_sigterm_lets_every_process_finish_what_it_has_begun(worker, mqcluster_b
     assert len(pids) == 2
     os.kill(pids.pop(), signal.SIGTERM)  # systemd signals the children too
     process.terminate()
-    assert finish(process) == ""
+    log = finish(process).splitlines()
+    assert sorted("waiting for the handler of" in line for line in log) == [False, True, True]
     assert client.admin.group("g").lag == 2
+
+
+@pytest.mark.parametrize("handler", ["slow", "slow_async", "slow_async --trio"])
+def test_a_drain_timeout_cuts_handlers_short_and_says_which(worker, mqcluster_broker, handler):
+    client = mqcluster_broker.client
+    running, waiting = client.send_batch("t", ["60", "60"], tag="trio" if "trio" in handler else None, queue=0)
+    process = worker(*f"shop:{handler}".split(), "--drain-timeout", "100ms")
+    process.stdout.readline()
+    process.terminate()
+    log = finish(process)
+    assert f"waiting for the handler of {running.id}" in log
+    assert f"cutting short the handler of {running.id}" in log
+    assert waiting.id not in log
+    assert client.admin.group("g").lag == 2
+
+
+def test_a_second_sigterm_cuts_handlers_short_and_says_so(worker, mqcluster_broker):
+    receipt = mqcluster_broker.client.send("t", "60")
+    process = worker("shop:slow")
+    pid = int(process.stdout.readline())
+    process.terminate()
+    assert any(f"waiting for the handler of {receipt.id}" in line for line in process.stderr)
+    process.terminate()
+    assert f"told to stop at once; killing worker process {pid}" in finish(process)
+    assert mqcluster_broker.client.admin.group("g").lag == 1
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

@@ -3,6 +3,8 @@
 from restoring import Restorable
 from support import running
 
+from mqcluster.client.consumer.options import DEFAULT_DRAIN_S
+from mqcluster.protocol.groups import MEMBER_LEASE_S
 from tests.cli.test_worker import finish
 from tests.cli.test_worker import worker as worker
 
@@ -31,3 +33,17 @@ def test_worker_and_consume_show_an_outage_and_its_end_and_exit_after_a_restore(
             group.restore()
             for process in processes:
                 assert "broker group 'default' was restored or replaced" in finish(process, 1)
+
+
+def test_after_sigterm_a_long_job_keeps_its_message_and_finishes(worker, mqcluster_broker):
+    """It outlasts both the member's lease and the library's own time to drain."""
+    client = mqcluster_broker.client
+    client.send("t", str(max(DEFAULT_DRAIN_S, MEMBER_LEASE_S) + 2))
+    process = worker("shop:slow")
+    process.stdout.readline()
+    process.terminate()
+    other = worker("shop:slow")
+    assert "WARNING" not in finish(process)
+    assert client.admin.group("g").lag == 0
+    other.terminate()
+    assert other.stdout.read() == ""

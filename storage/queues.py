@@ -125,6 +125,13 @@ class Queues:
         found = dict(self._spans.scan(_QUEUE.pack(topic_id, 0), _QUEUE.pack(topic_id, queues)))
         return tuple(found.get(_QUEUE.pack(topic_id, queue), _EMPTY).end for queue in range(queues))
 
+    def messages_ever(self, topic_id: int, queues: range) -> int:
+        """Return the sum of some queues' ends. It reads only those that have had a message."""
+        if not queues:
+            return 0
+        rows = self._spans.scan(_QUEUE.pack(topic_id, queues.start), _QUEUE.pack(topic_id, queues.stop))
+        return sum(span.end for _, span in rows)
+
     def append(
         self,
         topic_id: int,

@@ -43,12 +43,21 @@ class GroupAdmin(AdminBase):
 
     async def group(self, name: str) -> ConsumerGroupInfo:
         check_name("group", name)
-        infos = await self._everywhere(ShowGroup(name))
+        infos = await on_all(await self._groups(), lambda brokers: self._group_in(brokers, name))
         parts: defaultdict[tuple[str, str], list[FeedInfo]] = defaultdict(list)
         for info in infos:
             for subscription in info.feeds:
                 parts[subscription.topic, subscription.broadcast or ""].append(subscription)
         return infos[0]._replace(feeds=tuple(_merged(parts[key]) for key in sorted(parts)))
+
+    async def _group_in(self, brokers: BrokerGroup, name: str) -> ConsumerGroupInfo:
+        """Return what one broker group has of a consumer group, from all its pages."""
+        page = await self._call(brokers, ShowGroup(name))
+        subscriptions = list(page.info.feeds)
+        while page.more_after is not None:
+            page = await self._call(brokers, ShowGroup(name, page.more_after))
+            subscriptions += page.info.feeds
+        return page.info._replace(feeds=tuple(subscriptions))
 
     async def update_group(
         self,

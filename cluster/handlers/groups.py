@@ -1,8 +1,10 @@
 """An operator's requests about consumer groups and their dead letters."""
 
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
 
 import trio
+from msgspec.structs import replace
 
 from mqcluster.cluster.auth.acl import ImpliedRights, first_visible_page
 from mqcluster.cluster.auth.users import ADMIN, ANY_RIGHT, EVERY_TOPIC, User
@@ -10,10 +12,13 @@ from mqcluster.cluster.filters.compiler import compile_filter
 from mqcluster.cluster.handlers.acks import copy_of
 from mqcluster.cluster.leader.coordinator import Coordinator
 from mqcluster.cluster.server.dispatch import Exchange, handles
+from mqcluster.cluster.server.time_slices import TimeSlices
 from mqcluster.cluster.state.commands import once
 from mqcluster.cluster.state.commands_groups import (
+    SUBSCRIPTIONS_PER_COMMAND,
     BeginRedrive,
     DeleteGroup,
+    DeleteSubscriptions,
     PurgeDeadLetters,
     Redrive,
     RedrivenLetter,
@@ -29,21 +34,31 @@ from mqcluster.protocol.batch import Unpacked
 from mqcluster.protocol.delays import check_delay_list
 from mqcluster.protocol.errors import Conflict, InvalidRequest, ProtocolError
 from mqcluster.protocol.ids import parse_id
-from mqcluster.protocol.limits import MIB, check_name
+from mqcluster.protocol.limits import MAX_QUEUES, MIB, check_name
 from mqcluster.protocol.reports import ConsumerGroupInfo
 from mqcluster.protocol.requests import groups as requests
 from mqcluster.protocol.requests.base import Done, Rows
-from mqcluster.protocol.requests.groups import DeadLetterCount, DeadLetterHeader, DeadLetterPage
+from mqcluster.protocol.requests.groups import (
+    DeadLetterCount,
+    DeadLetterHeader,
+    DeadLetterPage,
+    GroupPage,
+    SubscriptionName,
+)
 from mqcluster.protocol.rocketmq_groups import retry_topic
 from mqcluster.replication.group_time import GroupTime
+from mqcluster.replication.heartbeat_priority import HeartbeatPriority
 from mqcluster.replication.leadership import Proposals
 from mqcluster.replication.log_reader import LogReader
 from mqcluster.storage.queues import read_extents
 
 _GROUPS_PER_PAGE = 1000
+_QUEUES_PER_PAGE = 1024  # of a group's subscriptions. A member counts as a queue
+_LEAST_COST_QUEUES = 8  # describing or moving a subscription costs as much as this many queues, even if it has fewer
 _LETTERS_PER_PAGE = 256
 _PAGE_BYTES = MIB
 _MAX_RETRIES = 1_000_000
+_FIRST = SubscriptionName()
 
 
 class GroupHandlers:
@@ -54,6 +69,7 @@ class GroupHandlers:
         proposals: Proposals,
         reader: LogReader,
         time: GroupTime,
+        heartbeats: HeartbeatPriority,
         group_id: str,
         machine: Machine,
         coordinator: Coordinator,
@@ -63,6 +79,7 @@ class GroupHandlers:
         self._proposals = proposals
         self._reader = reader
         self._time = time
+        self._heartbeats = heartbeats
         self._group_id = group_id
         self._coordinator = coordinator
         self._progress = progress
@@ -81,18 +98,23 @@ class GroupHandlers:
         return Rows(await first_visible_page(page, page_after, lambda group: self._is_visible(exchange.user, group)))
 
     @handles(requests.ShowGroup)
-    async def show(self, request: requests.ShowGroup, exchange: Exchange) -> ConsumerGroupInfo:
+    async def show(self, request: requests.ShowGroup, exchange: Exchange) -> GroupPage:
         group = request.group
         described = []
-        for listed in self._subscriptions_of(group):
-            subscription = self._subscriptions.get(listed.id)
-            if subscription is not None and exchange.user.may(ANY_RIGHT, subscription.topic):
-                described.append(self._progress.describe(subscription))
-            await trio.lowlevel.checkpoint()
+        room = _QUEUES_PER_PAGE
+        more_after = None
+        async with aclosing(self._subscriptions_of(group, request.after)) as subscriptions:
+            async for subscription in subscriptions:
+                if exchange.user.may(ANY_RIGHT, subscription.topic):
+                    described.append(self._progress.describe(subscription))
+                    room -= max(subscription.queues + len(described[-1].members), _LEAST_COST_QUEUES)
+                    if room <= 0:
+                        more_after = _name_of(subscription)
+                        break
         info = ConsumerGroupInfo(group, *self._subscriptions.settings(group), tuple(described))
         if not self._is_visible(exchange.user, group):
             raise exchange.user.refusal(ANY_RIGHT, "a topic of this group")
-        return info
+        return GroupPage(info, more_after)
 
     def _is_visible(self, user: User, group: str) -> bool:
         return user.may(ADMIN, EVERY_TOPIC) or self._rights.shows_group(user, group)
@@ -127,7 +149,13 @@ class GroupHandlers:
                 "the reset. Stop them first."
             )
         command = ResetGroup(group, request.topic, request.time_ms, self._time.latest_ms())
-        await self._proposals.execute(once(request.token, command))
+        subscriptions = [each async for each in self._subscriptions_of(group) if each.topic == request.topic]
+        if not subscriptions:
+            await self._proposals.execute(once(request.token, command))
+            return Done()
+        queues = subscriptions[0].queues
+        for token, ids in _steps(request.token, subscriptions, MAX_QUEUES // max(queues, _LEAST_COST_QUEUES)):
+            await self._proposals.execute(once(token, replace(command, subscription_ids=ids, queues=queues)))
         return Done()
 
     @handles(requests.DeleteGroup)
@@ -135,18 +163,25 @@ class GroupHandlers:
         group = request.group
         if self._tokens.is_used(DeleteGroup, request.token):
             return Done()
-        members = {member for each in self._subscriptions_of(group) for member in self._coordinator.members(each)}
+        members: set[str] = set()
+        subscriptions = []
+        async for subscription in self._subscriptions_of(group):
+            members.update(self._coordinator.members(subscription))
+            if subscription.topic != retry_topic(group):  # which `DeleteGroup` finds by its subscription
+                subscriptions.append(subscription)
         if members:
             raise Conflict(f"group {group!r} has {len(members)} live members, such as {min(members)}. Stop them first.")
+        *earlier_steps, _ = _steps(request.token, subscriptions, SUBSCRIPTIONS_PER_COMMAND)
+        for _, ids in earlier_steps:
+            await self._proposals.execute(DeleteSubscriptions(ids))
         await self._proposals.execute(once(request.token, DeleteGroup(group, self._time.latest_ms())))
         return Done()
 
     @handles(requests.ListDeadLetters)
     async def list_dead_letters(self, request: requests.ListDeadLetters, exchange: Exchange) -> DeadLetterPage:
+        subscriptions = await self._with_dead_letters(request.group)
         async with exchange.connection.reading():
-            for subscription in sorted(self._subscriptions_of(request.group)):
-                if subscription.id < request.from_subscription_id:
-                    continue
+            for subscription in sorted(each for each in subscriptions if each.id >= request.from_subscription_id):
                 from_id = request.from_message_id if subscription.id == request.from_subscription_id else 0
                 if page := self._page(subscription, from_id):
                     exchange.reply_blob = b"".join(await self._read(page))
@@ -162,7 +197,7 @@ class GroupHandlers:
         only_id = self._parse_id(request.message_id)
         progress = await self._proposals.execute(once(request.token, BeginRedrive(group)))
         kind: type[Redrive | RedriveToTopic] = RedriveToTopic if self._is_rocketmq_group(group) else Redrive
-        for subscription in self._subscriptions.of_group(group):
+        for subscription in await self._with_dead_letters(group):
             for page in self._pages(subscription, only_id):
                 if letters := list(filter(progress.covers, page)):
                     await self._redrive_letters(kind, subscription, letters, request.token)
@@ -187,8 +222,12 @@ class GroupHandlers:
     @handles(requests.PurgeDeadLetters)
     async def purge(self, request: requests.PurgeDeadLetters, exchange: Exchange) -> DeadLetterCount:
         check_name("group", request.group)
-        command = PurgeDeadLetters(request.group, self._parse_id(request.message_id))
-        return DeadLetterCount(await self._proposals.execute(once(request.token, command)))
+        only_id = self._parse_id(request.message_id)
+        subscriptions = [each async for each in self._subscriptions_of(request.group)]
+        purged = 0
+        for token, ids in _steps(request.token, subscriptions, SUBSCRIPTIONS_PER_COMMAND):
+            purged += await self._proposals.execute(once(token, PurgeDeadLetters(request.group, only_id, ids)))
+        return DeadLetterCount(purged)
 
     def _is_rocketmq_group(self, group: str) -> bool:
         reads_retry_topic = self._subscriptions.find(group, retry_topic(group), "") is not None
@@ -197,10 +236,21 @@ class GroupHandlers:
     def _parse_id(self, message_id: str | None) -> int | None:
         return None if message_id is None else parse_id(self._group_id, message_id)
 
-    def _subscriptions_of(self, group: str) -> list[Subscription]:
+    async def _subscriptions_of(
+        self, group: str, after: SubscriptionName = _FIRST
+    ) -> AsyncGenerator[Subscription, None]:
+        """Yield a group's subscriptions as they are at that moment, and let other work go on between them."""
         check_name("group", group)
         self._subscriptions.settings(group)  # it raises `NotFound` if there is no such group
-        return self._subscriptions.of_group(group)
+        slices = TimeSlices(self._heartbeats)
+        listing = slices.paged(lambda name: self._subscriptions.of_group_after(group, *name), after, _name_of)
+        async with aclosing(listing):
+            async for listed in listing:
+                if (subscription := self._subscriptions.get(listed.id)) is not None:
+                    yield subscription
+
+    async def _with_dead_letters(self, group: str) -> list[Subscription]:
+        return [each async for each in self._subscriptions_of(group) if self._dead_letters.count(each.id)]
 
     def _pages(self, subscription: Subscription, only_id: int | None) -> Iterator[list[DeadLetter]]:
         """Yield a subscription's letters, or just one. The state may change between pages."""
@@ -224,6 +274,21 @@ class GroupHandlers:
 
     async def _read(self, page: list[DeadLetter]) -> list[memoryview]:
         return await self._reader.read(0, _PAGE_BYTES, read_extents, [letter.extent for letter in page])
+
+
+def _steps(token: str, subscriptions: list[Subscription], per_step: int) -> Iterator[tuple[str, list[int]]]:
+    """Split a request into one step or more. Yield each one's token, and the ids of its subscriptions.
+
+    A repeat of the request gets the same steps, so those that are done take no effect again.
+    """
+    ids = sorted(subscription.id for subscription in subscriptions)
+    yield token, ids[:per_step]
+    for start in range(per_step, len(ids), per_step):
+        yield f"{token} {ids[start]}", ids[start : start + per_step]
+
+
+def _name_of(subscription: Subscription) -> SubscriptionName:
+    return SubscriptionName(subscription.topic, subscription.broadcast)
 
 
 def _header(letter: DeadLetter) -> DeadLetterHeader:

@@ -2,19 +2,19 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from itertools import islice
 from operator import itemgetter
 
 import trio
 
 from mqcluster.cluster.auth.acl import first_visible_page
 from mqcluster.cluster.auth.users import ANY_RIGHT
+from mqcluster.cluster.leader.drain_check import DrainCheck
 from mqcluster.cluster.leader.room import Room
 from mqcluster.cluster.leader.settings_sync import SettingsSync
 from mqcluster.cluster.server.dispatch import Exchange, handles
 from mqcluster.cluster.server.time_slices import TimeSlices
 from mqcluster.cluster.settings import Settings
-from mqcluster.cluster.state.commands import CreateTopic, DeleteTopic, ShrinkTopic, once
+from mqcluster.cluster.state.commands import BeginShrink, CreateTopic, DeleteTopic, ShrinkTopic, once
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.topics import HERE, Topic
 from mqcluster.protocol.layouts import Layout, Whereabouts, check_layout, no_such_topic
@@ -32,7 +32,6 @@ from mqcluster.storage.log import CommitLog
 # A time slice takes a fraction of a millisecond, so a long listing holds up nobody.
 _QUEUES_PER_PAGE = 400
 _TOPICS_PER_SLICE = 5
-_ROWS_PER_SLICE = 200
 _LEAST_COST_QUEUES = 4  # listing a topic costs as much as this many queues, even if it has fewer
 
 
@@ -60,7 +59,7 @@ class TopicHandlers:
         self._group_name = log.identity.group_name
         self._topics = machine.topics
         self._queues = machine.queues
-        self._topic_changes = machine.topic_changes
+        self._machine = machine
         self._tokens = machine.tokens
         self._layouts_written = 0
         self._written_groups: tuple[str, ...] = ()
@@ -86,7 +85,7 @@ class TopicHandlers:
             self._room.check()
             layout = layout.renamed(self._group_name, HERE)
             async with self._adopting_settings(name, layout, 0):
-                await self._proposals.execute(CreateTopic(name, None, layout, only_if_new=True))
+                await self._proposals.execute(CreateTopic(name, None, layout, only_if_new=True, by_restarts=True))
         return self._whereabouts(name)
 
     @handles(requests.PlaceTopic)
@@ -96,7 +95,9 @@ class TopicHandlers:
         check_queue_count(request.read_queues or 0, least=0)
         layout = check_layout(request.layout).renamed(self._group_name, HERE)
         async with self._adopting_settings(name, layout, request.read_queues or 0):
-            await self._proposals.execute(once(request.token, CreateTopic(name, request.read_queues, layout)))
+            await self._proposals.execute(
+                once(request.token, CreateTopic(name, request.read_queues, layout, by_restarts=True))
+            )
         return self._whereabouts(name)
 
     @asynccontextmanager
@@ -125,23 +126,24 @@ class TopicHandlers:
         check_name("topic", name)
         if self._tokens.is_used(ShrinkTopic, request.token):
             return Done()
-        checked_to = self._log.applied.end
-        waiting = 0
-        for rows_from in self._topic_changes.waiting_beyond(self._topics.get(name), request.read_queues):
-            from_id = 0
-            while page := list(islice(rows_from(from_id), _ROWS_PER_SLICE)):
-                waiting += sum(count for _, count in page)
-                from_id, _ = page[-1]
-                await trio.lowlevel.checkpoint()
-        self._topic_changes.check_drained(name, request.read_queues, waiting)
+        queues = request.read_queues
+        begun_at = 0 if request.only_check else await self._proposals.execute(BeginShrink(name, queues))
+        check = DrainCheck(self._machine, TimeSlices(self._heartbeats), name, queues)
+        began_to_check_at = self._log.applied.end
+        await check.check_all()
         if not request.only_check:
-            await self._proposals.execute(once(request.token, ShrinkTopic(name, request.read_queues, checked_to)))
+            # The command looks at the timers and transactions that are newer than this, so they must be few.
+            checked_to = self._log.applied.end
+            await check.check_sent_since(began_to_check_at)
+            await self._proposals.execute(once(request.token, ShrinkTopic(name, queues, checked_to, begun_at)))
         return Done()
 
     @handles(requests.DeleteTopic)
     async def delete(self, request: requests.DeleteTopic, exchange: Exchange) -> Done:
         check_name("topic", request.topic)
-        await self._proposals.execute(DeleteTopic(request.topic, request.topic_id, self._time.latest_ms()))
+        await self._proposals.execute(
+            DeleteTopic(request.topic, request.topic_id, self._time.latest_ms(), in_steps=True)
+        )
         return Done()
 
     @handles(requests.ShowTopic)

@@ -84,6 +84,7 @@ class GroupMember:
 class GroupMembers:
     """The members of one subscription."""
 
+    topic_id: int
     members: dict[str, GroupMember] = field(default_factory=dict)
     targets: list[str | None] = field(default_factory=list)  # who should own each queue
     changed: Signal = field(default_factory=Signal)
@@ -293,7 +294,9 @@ class Coordinator:
         """A new leader expects the stored owners to show up, so a failover moves nothing."""
         if subscription.id not in self._groups:
             ownerships = self._ownerships(subscription)
-            group = GroupMembers(targets=[each.owner if each.held else None for each in ownerships])
+            group = GroupMembers(
+                subscription.topic_id, targets=[each.owner if each.held else None for each in ownerships]
+            )
             if current_clock().monotonic() < self._grace_ends_at:
                 group.members = {each.owner: self._expected_member(each) for each in ownerships if each.held}
             self._groups[subscription.id] = group
@@ -363,6 +366,11 @@ class Coordinator:
             self._unbalanced.add(subscription_id)
             self._alarm.ring_by(0)
 
+    def review_topic(self, topic_id: int) -> None:
+        for subscription_id, group in self._groups.items():
+            if group.topic_id == topic_id:
+                self.review(subscription_id)
+
     async def keep_queues_shared(self) -> None:
         """The leader's duty."""
         next_check = 0.0
@@ -381,6 +389,7 @@ class Coordinator:
                 await self._assign(subscription_id, group)
                 self._being_assigned = None
                 group.changed.fire()
+                await trio.lowlevel.checkpoint()
             await self._alarm.sleep_until(trio.current_time() + _LEASE_CHECK_S)
 
     def _end_leases(self, now: float) -> None:

@@ -40,7 +40,7 @@ from mqcluster.cluster.server.dispatch import Exchange, Handler, find_handlers
 from mqcluster.cluster.shared_parts import SharedParts
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.subscriptions import GroupSettingsChanged, SubscriptionChanged
-from mqcluster.cluster.state.topics import LayoutWritten, TopicCreated
+from mqcluster.cluster.state.topics import LayoutWritten, TopicCreated, TopicResized
 from mqcluster.protocol.errors import Deposed, NotLeader, Unavailable
 from mqcluster.protocol.requests.base import Request
 from mqcluster.replication.leadership import Term
@@ -117,7 +117,15 @@ class LeaderTerm:
             DelayHandlers(proposals, reader, time, membership, machine.schedule, self.timers),
             FetchHandlers(time, heartbeats, machine, long_polls, deliverer, throttle),
             GroupHandlers(
-                proposals, reader, time, group_id, machine, coordinator, shared.progress, self.implied_rights
+                proposals,
+                reader,
+                time,
+                heartbeats,
+                group_id,
+                machine,
+                coordinator,
+                shared.progress,
+                self.implied_rights,
             ),
             LookupHandlers(
                 proposals, reader, log, node.segment_gc, heartbeats, machine, shared.lookup_index, coordinator
@@ -150,6 +158,7 @@ class LeaderTerm:
         on(TopicCreated, lambda _: self.settings_sync.note_topic_created())
         on(LayoutWritten, lambda _: topics.note_layout_written())
         on(SubscriptionChanged, lambda effect: coordinator.review(effect.subscription_id))
+        on(TopicResized, lambda effect: coordinator.review_topic(effect.topic_id))
         on(GroupSettingsChanged, lambda _: self.settings_sync.note_settings_changed())
         on(TimerAdded, lambda effect: self.timers.wake_by(effect.due_ms))
         on(CheckScheduled, lambda effect: self.back_check.wake_by(effect.producer_group, effect.due_ms))

@@ -1,6 +1,6 @@
 """Long work in short time slices, between which the broker does everything else."""
 
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from itertools import islice
 from typing import TypeVar
 
@@ -45,7 +45,7 @@ class TimeSlices:
 
     async def paged(
         self, scan: Callable[[Key], Iterable[Row]], start: Key, key_after: Callable[[Row], Key]
-    ) -> AsyncIterator[Row]:
+    ) -> AsyncGenerator[Row, None]:
         """Yield a scan's rows. It is read in pages, since a scan of the state cannot be held open between slices."""
         while page := list(islice(scan(start), PAGE_ROWS)):
             for row in page:

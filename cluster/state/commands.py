@@ -129,9 +129,19 @@ class CreateTopic(Command[Topic | None], tag=3):
     queues: UInt63 | None  # read at least this many
     layout: Layout | None = None  # None: all its queues are here
     only_if_new: bool = False
+    by_restarts: bool = False  # false only in entries of 0.1.0, which rewrote every subscription of a growing topic
 
     def cost(self) -> int:
         return max(self.queues or 1, 0 if self.layout is None else dict(self.layout.shares).get(HERE, 0))
+
+
+class BeginShrink(Command[int], tag=24):
+    """Mark a topic as about to read fewer queues. See `shrinking`. The result is the mark's address."""
+
+    bound = Bound(MAX_QUEUES, "queues")
+
+    name: str
+    queues: UInt63
 
 
 class ShrinkTopic(Command[None], tag=20):
@@ -142,6 +152,7 @@ class ShrinkTopic(Command[None], tag=20):
     name: str
     queues: UInt63
     checked_to: MessageId  # the leader found nothing waiting for the other queues among the ids before this
+    begun_at: UInt63 = 0  # the result of its `BeginShrink`. It is 0 only in entries of 0.1.0, which check every reader
 
 
 class DeleteTopic(Command[None], tag=17):
@@ -153,6 +164,7 @@ class DeleteTopic(Command[None], tag=17):
     name: str
     topic_id: UInt63  # so that a repeated request does not delete a newer topic of the same name
     stamp: UInt63 = 0  # the leader's time, so that no other broker group's copy of its subscriptions is adopted
+    in_steps: bool = False  # leave most subscriptions' rows to `Expire`. False only in entries of 0.1.0
 
 
 # Retention

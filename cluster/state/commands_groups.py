@@ -21,6 +21,9 @@ from mqcluster.scheduler.state.format_constants import SENT_BACK_ERROR
 
 Offset = Annotated[int, Meta(ge=0)]
 
+SUBSCRIPTIONS_PER_COMMAND = 64
+_ITEMS_PER_SUBSCRIPTION = 8
+
 
 class MessageCopy(Struct):
     """One message, copied into the blob as a batch of its own."""
@@ -163,6 +166,24 @@ class ResetGroup(Command[None], tag=13):
     topic: str
     time_ms: UInt63 | None  # None is the end
     stamp: UInt63 = 0
+    subscription_ids: Sequence[UInt32] | None = None  # None is all, or else a new one
+    queues: UInt16 = MAX_QUEUES  # of the topic, as the leader saw it. Only the cost depends on it
+
+    def cost(self) -> int:
+        return max(1, self.queues) * (1 if self.subscription_ids is None else len(self.subscription_ids))
+
+
+class DeleteSubscriptions(Command[None], tag=25):
+    """Delete some subscriptions of a group that has too many for one `DeleteGroup`."""
+
+    bound = Bound(
+        SUBSCRIPTIONS_PER_COMMAND * _ITEMS_PER_SUBSCRIPTION, "rows and ranges of rows, 8 for each subscription"
+    )
+
+    subscription_ids: Sequence[UInt32]
+
+    def cost(self) -> int:
+        return len(self.subscription_ids) * _ITEMS_PER_SUBSCRIPTION
 
 
 class DeleteGroup(Command[None], tag=16):
@@ -188,11 +209,15 @@ class AdoptSettings(Command[None], tag=23):
 class PurgeDeadLetters(Command[int], tag=15):
     """Delete one dead letter of a group, or all of them. The result is how many went."""
 
-    bound = Bound(256, "subscriptions")
+    bound = Bound(SUBSCRIPTIONS_PER_COMMAND, "subscriptions")
     is_traced = True
 
     group: str
     message_id: MessageId | None = None
+    subscription_ids: Sequence[UInt32] | None = None  # None is all
+
+    def cost(self) -> int:
+        return len(self.subscription_ids) if self.subscription_ids else self.bound.items
 
 
 class RedriveProgress(NamedTuple):

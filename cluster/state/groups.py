@@ -1,10 +1,12 @@
 """The state machine of consumer groups: joining, owning, acknowledging, failing, and the operator's changes."""
 
 import struct
+from collections.abc import Sequence
 
 from mqcluster.cluster.state.commands_groups import (
     Acknowledge,
     AssignQueues,
+    DeleteSubscriptions,
     FailMessages,
     JoinGroup,
     MessageCopy,
@@ -18,7 +20,7 @@ from mqcluster.cluster.state.offsets import Offsets, Ownership
 from mqcluster.cluster.state.stamps import Stamps, SubscriptionStamps, next_stamp
 from mqcluster.cluster.state.subscriptions import Subscription, SubscriptionChanged, Subscriptions
 from mqcluster.cluster.state.topics import Topics
-from mqcluster.protocol.groups import FENCED, SETTLED, Failure, queue_of
+from mqcluster.protocol.groups import FENCED, SETTLED, Failure, queue_of, stream_of
 from mqcluster.protocol.util.ranges import contains, size
 from mqcluster.scheduler.state.applying import applies
 from mqcluster.scheduler.state.commands import Timing
@@ -58,7 +60,18 @@ class ConsumerGroups:
 
     def retries_ever(self, subscription: Subscription) -> int:
         """Return how many messages have been put in, or scheduled for, the subscription's retry streams."""
-        return self._retry_counts.get(_ID.pack(subscription.id)) or 0
+        count = self._retry_counts.get(_ID.pack(subscription.id)) or 0
+        # The retries of a queue count for as long as the topic has that queue.
+        counted = self.subscriptions.counted_queues(subscription)
+        added = self._queues.messages_ever(subscription.id, range(counted, subscription.queues))
+        return count + added - self._queues.messages_ever(subscription.id, range(subscription.queues, counted))
+
+    def unread(self, subscription: Subscription, queue: int) -> int:
+        """Return how many messages of a queue, and of its retries, the subscription has not acknowledged."""
+        return sum(
+            self._queues.end(*subscription.place(stream)) - size(self.offsets.get(subscription, stream).acked)
+            for stream in (stream_of(queue, retries=False), stream_of(queue, retries=True))
+        )
 
     # Members
 
@@ -203,31 +216,41 @@ class ConsumerGroups:
     @applies
     def reset(self, context: Context, command: ResetGroup) -> None:
         self.subscriptions.settings(command.group)  # refuses a group that does not exist
-        subscriptions = [
-            subscription
-            for subscription in self.subscriptions.of_group(command.group)
-            if subscription.topic == command.topic
-        ]
-        for subscription in subscriptions or [self.subscriptions.ensure(command.group, command.topic, "")]:
+        if command.subscription_ids is None:
+            subscriptions = self.subscriptions.of_group_in(command.group, command.topic)
+            subscriptions = subscriptions or [self.subscriptions.ensure(command.group, command.topic, "")]
+        else:
+            subscriptions = self._existing(command.subscription_ids)
+        for subscription in subscriptions:
             self.start(subscription, command.time_ms)
             self._stamp_start(subscription, command.time_ms, command.stamp)
 
     @applies
     def purge(self, context: Context, command: PurgeDeadLetters) -> int:
         self.subscriptions.settings(command.group)  # refuses a group that does not exist
-        subscriptions = self.subscriptions.of_group(command.group)
+        ids = command.subscription_ids
+        subscriptions = self.subscriptions.of_group(command.group) if ids is None else self._existing(ids)
         if command.message_id is None:
             return sum(self.dead_letters.purge(subscription.id) for subscription in subscriptions)
         return sum(self.dead_letters.remove(subscription.id, command.message_id) for subscription in subscriptions)
 
     def delete_group(self, context: Context, group: str, stamp: int) -> None:
         self.subscriptions.settings(group)  # refuses a group that does not exist
-        self.delete_subscriptions(context, self.subscriptions.of_group(group))
+        self.delete_subscriptions(self.subscriptions.of_group(group))
+        self._schedule.drop_orphans(b"", context.earliest_ms)
         self.subscriptions.delete_group(group)
         if stamp:
             self._stamps.delete_group(group, stamp)
 
-    def delete_subscriptions(self, context: Context, subscriptions: list[Subscription]) -> None:
+    @applies
+    def delete_named(self, context: Context, command: DeleteSubscriptions) -> None:
+        self.delete_subscriptions(self._existing(command.subscription_ids))
+
+    def _existing(self, subscription_ids: Sequence[int]) -> list[Subscription]:
+        return list(filter(None, map(self.subscriptions.get, subscription_ids)))
+
+    def delete_subscriptions(self, subscriptions: list[Subscription]) -> None:
+        """The caller drops their scheduled retries."""
         for subscription in subscriptions:
             self.offsets.delete(subscription)
             self.dead_letters.purge(subscription.id)
@@ -235,15 +258,16 @@ class ConsumerGroups:
             self._stamps.delete_subscription(subscription.id)
             self._queues.drop(subscription.id)
             self.subscriptions.delete(subscription)
-        self._schedule.drop_orphans(b"", context.earliest_ms)
 
-    def resize(self, subscription: Subscription, queues: int) -> None:
-        """A queue that comes back was drained when it went. Either way, the new epoch fences its last owner."""
-        for queue in range(min(queues, subscription.queues), max(queues, subscription.queues)):
+    def rewrite_for(self, subscription: Subscription, queues: int) -> None:
+        """Do for one subscription what a `QueueRestart` does for all."""
+        changed = range(min(queues, subscription.queues), max(queues, subscription.queues))
+        for queue in changed:
             self.offsets.vacate(subscription, queue, self._queues.end(subscription.topic_id, queue))
-            if retries := self._queues.end(subscription.id, queue):
-                self.count_retries(subscription, retries if queue < queues else -retries)
-        self.subscriptions.save(subscription._replace(queues=queues))
+        resized = subscription._replace(queues=queues)
+        if self._retry_counts.get(_ID.pack(subscription.id)) is not None:
+            self.count_retries(resized, 0)
+        self.subscriptions.set_counted_queues(subscription, queues)
 
     def _stamp_start(
         self, subscription: Subscription, time_ms: int | None, stamp: int, provisional_offsets: tuple[int, ...] = ()
@@ -261,11 +285,6 @@ class ConsumerGroups:
             stamps = self._stamps.of_subscription(subscription.id)
             self._stamps.set_subscription(subscription.id, stamps._replace(started=stamp, start_ms=None))
 
-    def delete_topic(self, context: Context, name: str, topic_id: int, stamp: int) -> None:
-        self.delete_subscriptions(context, self.subscriptions.of_topic(topic_id))
-        if stamp:
-            self._stamps.delete_topic(name, stamp)
-
     def start(self, subscription: Subscription, time_ms: int | None) -> tuple[int, ...]:
         """Move a subscription to the first messages that were stored at or after a time, or (None) to the end.
 
@@ -278,4 +297,7 @@ class ConsumerGroups:
         return tuple(starts)
 
     def count_retries(self, subscription: Subscription, count: int) -> None:
+        """Call it before the retries are put in their queue."""
         self._retry_counts.put(_ID.pack(subscription.id), self.retries_ever(subscription) + count)
+        if self.subscriptions.counted_queues(subscription) != subscription.queues:
+            self.subscriptions.set_counted_queues(subscription, subscription.queues)

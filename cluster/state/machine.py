@@ -77,7 +77,15 @@ class Machine:
             self.topics, self.queues, self.consumer_groups, self.levels, self.tombstones, stamps
         )
         self.topic_changes = TopicChanges(
-            self.topics, self.queues, self.schedule, self.transactions, self.consumer_groups, self.tombstones, effects
+            self.topics,
+            self.queues,
+            self.schedule,
+            self.transactions,
+            self.consumer_groups,
+            self.tombstones,
+            stamps,
+            self.expiry,
+            effects,
         )
         self.rocketmq_groups = RocketMQGroups(
             self.topics,

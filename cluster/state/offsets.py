@@ -4,8 +4,9 @@ import struct
 from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
+from mqcluster.cluster.state.queue_restarts import QueueRestarts
 from mqcluster.cluster.state.subscriptions import Subscription
-from mqcluster.protocol.groups import stream_of
+from mqcluster.protocol.groups import is_retries, queue_of, stream_of
 from mqcluster.protocol.util.ranges import Bounds, first_missing, union
 from mqcluster.storage.queues import Queues
 from mqcluster.storage.state import Store
@@ -83,11 +84,14 @@ class Offsets:
 
     def __init__(self, store: Store, queues: Queues) -> None:
         self._queues = queues
+        self.restarts = QueueRestarts(store)
         self._owners = store.table(b"w", Ownership)
         self._offsets = store.table(b"a", StreamOffsets)
 
     def ownership(self, subscription: Subscription, queue: int) -> Ownership:
-        return self._owners.get(_KEY.pack(subscription.id, queue)) or Ownership()
+        stored = self._owners.get(_KEY.pack(subscription.id, queue)) or Ownership()
+        restart = self.restarts.find(subscription, queue)
+        return stored if restart is None or stored.epoch >= restart.epoch else Ownership(epoch=restart.epoch)
 
     def owned(self, subscription: Subscription, queue: int, member_id: str, epoch: int) -> Ownership | None:
         """The fence: return the queue's ownership only if it is this member's, in this epoch."""
@@ -99,9 +103,13 @@ class Offsets:
 
     def get(self, subscription: Subscription, stream: int) -> StreamOffsets:
         """What retention dropped before the subscription came to it counts as acknowledged."""
-        offsets = self._offsets.get(_KEY.pack(subscription.id, stream)) or StreamOffsets()
+        offsets = self._offsets.get(_KEY.pack(subscription.id, stream)) or self._initial(subscription, stream)
         start, _ = self._queues.span(*subscription.place(stream))
         return offsets.with_acks((0, start)) if first_missing(offsets.acked) < start else offsets
+
+    def _initial(self, subscription: Subscription, stream: int) -> StreamOffsets:
+        restart = None if is_retries(stream) else self.restarts.find(subscription, queue_of(stream))
+        return StreamOffsets((0, restart.offset) if restart is not None and restart.offset else ())
 
     def set(self, subscription: Subscription, stream: int, offsets: StreamOffsets) -> None:
         self._offsets.put(_KEY.pack(subscription.id, stream), offsets)

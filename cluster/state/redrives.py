@@ -70,8 +70,9 @@ class Redrives:
                 own_queue = redriven.queue % subscription.queues  # the one that it came from may have gone since
                 target = (subscription.id, own_queue) if retry_topic_id is None else (retry_topic_id, 0)
                 extent = context.extent(start, copy.size_bytes, copy.crc)
-                self._queues.append(*target, extent, 1, copy.columns_bytes, copy.message_id, context.latest_ms)
                 self._consumer_groups.count_retries(subscription, 1 if retry_topic_id is None else 0)
+                self._queues.append(*target, extent, 1, copy.columns_bytes, copy.message_id, context.latest_ms)
+                self._consumer_groups.subscriptions.shrink_marks.remove(subscription.topic_id)
                 count += 1
             start += copy.size_bytes
         if command.token is not None and progress is not None and count:

@@ -76,6 +76,8 @@ class RocketMQGroups:
                 before = self.offset(subscription, wanted.queue) or 0
                 offset = min(wanted.offset, self._queues.end(subscription.topic_id, wanted.queue))
                 self._effects.append(MessagesAcknowledged(max(offset - before, 0)))
+                if offset < before:
+                    self._subscriptions.shrink_marks.remove(subscription.topic_id)
                 self._offsets.move(subscription, wanted.queue, offset)
         if not subscription.started:
             self._consumer_groups.start_at_own_offsets(subscription, command.stamp)

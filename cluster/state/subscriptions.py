@@ -2,13 +2,18 @@
 
 A subscription is one reading of a topic: a whole group's, or one broadcast member's. Its id comes from the same counter
 as topic ids, because its retries are queues in the same index.
+
+A topic may have any number of subscriptions, so no change to it rewrites them all. A subscription has as many queues as
+its topic has now, and is gone as soon as its topic is. The rows are deleted later.
 """
 
 import shlex
 import struct
+from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from mqcluster.cluster.state.shrinking import ShrinkMarks
 from mqcluster.cluster.state.topics import Topics
 from mqcluster.protocol.errors import Conflict, NotFound
 from mqcluster.protocol.groups import TAGS, is_retries, queue_of
@@ -45,7 +50,7 @@ class Subscription(NamedTuple):
     topic: str
     broadcast: str
     topic_id: int
-    queues: int
+    queues: int  # in the stored row: how many queues its count of retries covers
     filter: FilterSpelling | None = None  # None until a member or an operator gives one
     started: bool = False  # whether it has offsets
 
@@ -87,6 +92,7 @@ class Subscriptions:
     def __init__(self, store: Store, topics: Topics, effects: Effects) -> None:
         self._effects = effects
         self._topics = topics
+        self.shrink_marks = ShrinkMarks(store)
         self._groups = store.table(b"g", GroupSettings)
         self._subscriptions = store.table(b"f", Subscription)
         self._by_name = store.table(b"F", int)  # group, topic, broadcast member -> id
@@ -105,27 +111,46 @@ class Subscriptions:
         return [key.decode() for key, _ in islice(rows, limit)]
 
     def get(self, subscription_id: int) -> Subscription | None:
-        return self._subscriptions.get(_ID.pack(subscription_id)) if subscription_id < 2**32 else None
+        row = self._subscriptions.get(_ID.pack(subscription_id)) if subscription_id < 2**32 else None
+        if row is None or (topic := self._topics.find(row.topic)) is None or topic.id != row.topic_id:
+            return None
+        return row if row.queues == topic.queues else row._replace(queues=topic.queues)
 
     def find(self, group: str, topic: str, broadcast: str) -> Subscription | None:
         return self.get(self._by_name.get(_name_key(group, topic, broadcast)) or 0)
 
     def of_group(self, group: str) -> list[Subscription]:
-        rows = self._by_name.scan(group.encode() + b"\0", group.encode() + b"\1")
-        return [self._subscriptions[_ID.pack(subscription_id)] for _, subscription_id in rows]
+        return list(self.of_group_after(group))
+
+    def of_group_after(self, group: str, topic: str = "", broadcast: str = "") -> Iterator[Subscription]:
+        """Yield the subscriptions that follow one, in order of topic and then of broadcast member."""
+        rows = self._by_name.scan(_name_key(group, topic, broadcast) + b"\0", group.encode() + b"\1")
+        return filter(None, (self.get(subscription_id) for _, subscription_id in rows))
+
+    def of_group_in(self, group: str, topic: str) -> list[Subscription]:
+        rows = self._by_name.scan(_name_key(group, topic, ""), f"{group}\0{topic}\1".encode())
+        return list(filter(None, (self.get(subscription_id) for _, subscription_id in rows)))
 
     def has_any(self, group: str) -> bool:
-        return self._by_name.first(group.encode() + b"\0", group.encode() + b"\1") is not None
+        return any(self.of_group_after(group))
 
     def of_topic(self, topic_id: int) -> list[Subscription]:
-        rows = self._by_topic.scan(_ID.pack(topic_id), _ID.pack(topic_id + 1))
-        return [self._subscriptions[key[_ID.size :]] for key, _ in rows]
+        return self.subscriptions_after(b"", topic_id, None)
 
-    def subscriptions_after(self, topic_key: bytes, topic_id: int | None, limit: int) -> list[Subscription]:
+    def subscriptions_after(self, topic_key: bytes, topic_id: int | None, limit: int | None) -> list[Subscription]:
         """Return a page of one topic's subscriptions, or of all."""
         low, high = (b"", None) if topic_id is None else (_ID.pack(topic_id), _ID.pack(topic_id + 1))
-        rows = islice(self._by_topic.scan(max(low, topic_key + b"\0"), high), limit)
+        rows = self._by_topic.scan(max(low, topic_key + b"\0"), high)
+        return list(islice(filter(None, (self.get(int.from_bytes(key[_ID.size :])) for key, _ in rows)), limit))
+
+    def left_by(self, topic_id: int, limit: int | None) -> list[Subscription]:
+        """Return some of the subscriptions that a deleted topic has left behind."""
+        rows = islice(self._by_topic.scan(_ID.pack(topic_id), _ID.pack(topic_id + 1)), limit)
         return [self._subscriptions[key[_ID.size :]] for key, _ in rows]
+
+    def forget_up_to(self, last: Subscription) -> None:
+        """Say that its topic has no subscription left up to this one. That spares later scans the deleted rows."""
+        self._by_topic.clear(_ID.pack(last.topic_id), last.topic_key + b"\0")
 
     def configure(self, group: str, max_retries: int | None, retry_delays_ms: tuple[int, ...] | None) -> None:
         """Create the group if it is new, and change the settings that are given."""
@@ -149,14 +174,27 @@ class Subscriptions:
         return subscription
 
     def save(self, subscription: Subscription) -> Subscription:
-        self._subscriptions.put(_ID.pack(subscription.id), subscription)
+        stored = self._subscriptions.get(_ID.pack(subscription.id)) or subscription
+        self._subscriptions.put(_ID.pack(subscription.id), subscription._replace(queues=stored.queues))
+        self.shrink_marks.remove(subscription.topic_id)
         self._effects.append(GroupSettingsChanged())
         self._effects.append(SubscriptionChanged(subscription.id))
         return subscription
 
+    def counted_queues(self, subscription: Subscription) -> int:
+        """Return how many queues the subscription's stored count of retries covers."""
+        return self._subscriptions[_ID.pack(subscription.id)].queues
+
+    def set_counted_queues(self, subscription: Subscription, queues: int) -> None:
+        key = _ID.pack(subscription.id)
+        self._subscriptions.put(key, self._subscriptions[key]._replace(queues=queues))
+
     def delete(self, subscription: Subscription) -> None:
         self._subscriptions.delete(_ID.pack(subscription.id))
-        self._by_name.delete(_name_key(subscription.group, subscription.topic, subscription.broadcast))
+        name_key = _name_key(subscription.group, subscription.topic, subscription.broadcast)
+        if self._by_name.get(name_key) == subscription.id:  # a new topic of that name may have a subscription by now
+            self._by_name.delete(name_key)
+        self.shrink_marks.remove(subscription.topic_id)
         self._by_topic.delete(subscription.topic_key)
         self._effects.append(SubscriptionChanged(subscription.id))
 

@@ -31,6 +31,12 @@ class TopicChanged(Effect):
     name: str
 
 
+class TopicResized(Effect):
+    """A topic's queues, and so those of all its subscriptions, became more or fewer."""
+
+    topic_id: int
+
+
 class LayoutWritten(Effect):
     """Some topic's layout was stored or deleted."""
 
@@ -50,6 +56,10 @@ class Topics:
     @property
     def layout_changes(self) -> int:
         return self._layout_changes.get()
+
+    @property
+    def last_id(self) -> int:
+        return self._last_id.get()
 
     def find(self, name: str) -> Topic | None:
         return self._topics.get(name.encode())

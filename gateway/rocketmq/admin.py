@@ -9,7 +9,6 @@ from mqcluster.gateway.rocketmq.native_client import NativeClient
 from mqcluster.gateway.rocketmq.routes import READ_AND_WRITE
 from mqcluster.protocol.errors import InvalidRequest, NotFound
 from mqcluster.protocol.requests.fetch import QueueOffset
-from mqcluster.protocol.requests.groups import ShowGroup
 from mqcluster.protocol.requests.rocketmq import GetStoredTimes
 from mqcluster.protocol.requests.topics import ShowTopic
 
@@ -47,7 +46,7 @@ async def topic_stats(channel: ClientChannel, native: NativeClient, request: Req
 
 async def consume_stats(channel: ClientChannel, native: NativeClient, request: Request) -> None:
     try:
-        subscriptions = (await native.call(ShowGroup(request.text("consumerGroup")))).feeds
+        subscriptions = (await native.admin.group(request.text("consumerGroup"))).feeds
     except NotFound:
         subscriptions = ()
     table = {}

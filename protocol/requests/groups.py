@@ -18,12 +18,27 @@ class ListGroups(Request[Rows[str]], tag=33):
     after: str
 
 
-class ShowGroup(Request[ConsumerGroupInfo], tag=34):
-    """Ask for a consumer group's settings, members and progress."""
+class SubscriptionName(NamedTuple):
+    """Names a subscription within its group. They are listed in this order."""
+
+    topic: str = ""
+    broadcast: str = ""
+
+
+class GroupPage(Struct):
+    """A consumer group, with some of its subscriptions."""
+
+    info: ConsumerGroupInfo
+    more_after: SubscriptionName | None  # None on the last page
+
+
+class ShowGroup(Request[GroupPage], tag=34):
+    """Ask for a consumer group's settings, and for the members and progress of a page of its subscriptions."""
 
     right = Right.ANY
 
     group: str
+    after: SubscriptionName = SubscriptionName()
 
 
 class GroupChange(OperatorRequest[ReplyT]):

@@ -29,7 +29,7 @@ TABLES_BY_SUBJECT = {
         b"x": TableText(
             "time u64, a table's byte, a key",
             "When to see whether that row can be forgotten. For `r` and `O`: where the search for the rows of deleted "
-            "topics goes on",
+            "topics goes on. For `T`: a deleted topic that has subscriptions left",
         ),
         b"R": TableText("command's tag u8, token", "The result of an operator's request, for its repeats"),
     },
@@ -43,6 +43,8 @@ TABLES_BY_SUBJECT = {
         b"e": TableText("id u32, queue u16", "A queue's offsets. Without the row both are 0"),
         b"q": TableText("id u32, queue u16, the offset after the batch u64", "A batch in a queue"),
         b"b": TableText("record's address u64, id u32, queue u16", "That the queue's oldest batch is in that record"),
+        b"K": TableText("topic id u32", "That it is being shrunk, and nothing has come in the way"),
+        b"Q": TableText("topic id u32, queue u16", "When the queue was last added or taken away"),
     },
     "Producers": {
         b"p": TableText("producer id u64", "Its last sequence number, and the results that it may ask for again"),

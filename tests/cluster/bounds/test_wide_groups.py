@@ -1,0 +1,107 @@
+"""A group with more subscriptions and queues than one reply or one command can hold."""
+
+import pytest
+import trio
+from support import find_leader, take
+
+import mqcluster
+from mqcluster.cluster.handlers import groups as handlers
+from mqcluster.cluster.leader.proposals import TermProposals
+from mqcluster.cluster.state.commands import Once
+from mqcluster.cluster.state.commands_groups import DeleteSubscriptions, JoinGroup, ResetGroup
+from mqcluster.protocol.errors import Conflict, NotFound
+from mqcluster.protocol.groups import EVERYTHING
+from mqcluster.protocol.requests.groups import ShowGroup
+
+
+async def subscribe(service, topic, broadcast_members):
+    """Subscribe `g` without any live member."""
+    async with trio.open_nursery() as nursery:
+        for name in broadcast_members:
+            nursery.start_soon(service.node.execute, JoinGroup("g", topic, name, EVERYTHING, 0))
+
+
+@pytest.fixture
+def proposed(monkeypatch):
+    commands = []
+    execute = TermProposals.execute
+
+    async def noting(self, command, blob=b""):
+        commands.append(command.unwrap() if isinstance(command, Once) else command)
+        return await execute(self, command, blob)
+
+    monkeypatch.setattr(TermProposals, "execute", noting)
+    return commands
+
+
+async def test_a_group_is_shown_in_pages(broker, client):
+    topics = [f"t{number}" for number in range(5)]
+    for topic in topics:
+        await client.admin.create_topic(topic, 600)
+        await client.admin.update_group("g", topic=topic, tags="*")
+    (brokers,) = await client._cluster.find_groups(trio.current_time() + 30)
+    first = await brokers.call(ShowGroup("g"), deadline=trio.current_time() + 30)
+    assert (len(first.info.feeds), first.more_after) == (2, ("t1", ""))
+    (listed,) = await client.admin.groups()
+    assert [(each.topic, len(each.queues)) for each in listed.feeds] == [(topic, 600) for topic in topics]
+
+
+async def test_a_reset_moves_every_broadcast_member_in_steps(broker, client, proposed):
+    await client.admin.create_topic("t", 256)
+    await client.send("t", "x")
+    await subscribe(broker._broker.service, "t", [f"m{number}" for number in range(10)])
+    assert (await client.admin.group("g")).lag == 10
+    await client.admin.reset_group("g", "t", "latest")
+    assert (await client.admin.group("g")).lag == 0
+    assert [len(each.subscription_ids) for each in proposed if isinstance(each, ResetGroup)] == [4, 4, 2]
+
+
+async def test_a_purge_counts_the_letters_of_all_its_steps(client, monkeypatch):
+    monkeypatch.setattr(handlers, "SUBSCRIPTIONS_PER_COMMAND", 2)
+    await client.admin.update_group("g", max_retries=0)
+    for topic in "abc":
+        await client.send(topic, "x")
+        async with client.subscribe(topic, group="g") as subscription:
+            (message,) = await take(subscription, 1)
+            message.retry("no")
+    assert await client.admin.purge("g") == 3
+    assert await client.admin.dead_letters("g") == []
+
+
+async def test_a_deletion_goes_on_under_the_next_leader(group, monkeypatch):
+    execute = TermProposals.execute
+    steps = []
+
+    async def stop_after_the_first_step(self, command, blob=b""):
+        result = await execute(self, command, blob)
+        if isinstance(command, DeleteSubscriptions):
+            steps.append(len(command.subscription_ids))
+            if len(steps) == 1:
+                nursery.start_soon(lambda: group.stop(leader, abruptly=True))
+                await trio.sleep_forever()
+        return result
+
+    async with mqcluster.connect(group.addresses) as client, trio.open_nursery() as nursery:
+        await client.admin.create_topic("t", 1)
+        leader = await find_leader(client)
+        await subscribe(group.brokers[leader]._broker.service, "t", [f"m{number}" for number in range(150)])
+        monkeypatch.setattr(TermProposals, "execute", stop_after_the_first_step)
+        await client.admin.delete_group("g")
+        assert steps == [64, 64]
+        with pytest.raises(NotFound):
+            await client.admin.group("g")
+
+
+async def test_the_last_of_many_readers_stops_a_shrinking(broker, client):
+    await client.admin.create_topic("t", write_queues=1, read_queues=2)
+    await client.admin.update_topic("t", write_queues=2)
+    await client.send("t", "x", queue=1)
+    await client.admin.update_topic("t", write_queues=1)
+    service = broker._broker.service
+    await subscribe(service, "t", [f"m{number}" for number in range(120)])
+    await client.admin.reset_group("g", "t", "latest")
+    await subscribe(service, "t", ["late"])
+    with pytest.raises(Conflict, match="1 unread"):
+        await client.admin.update_topic("t", read_queues=1)
+    await client.admin.reset_group("g", "t", "latest")
+    assert (await client.admin.update_topic("t", read_queues=1)).queues == 1

@@ -15,6 +15,7 @@ from mqcluster.protocol.util.tasks import background
 
 # Generous, since it is reached only when a test fails.
 PATIENCE_S = 30
+_FAST_FORWARD_STEP_S = 0.1
 
 
 async def until(condition):
@@ -25,6 +26,13 @@ async def until(condition):
             if result := (await result if inspect.isawaitable(result) else result):
                 return result
             await trio.sleep(0.01)
+
+
+async def fast_forward(clock, seconds):
+    """Skip this much time in small steps, between which the event loop and the sockets get on with their work."""
+    for _ in range(round(seconds / _FAST_FORWARD_STEP_S)):
+        await trio.sleep(0.01)
+        clock.jump(_FAST_FORWARD_STEP_S)
 
 
 async def take(subscription, count):

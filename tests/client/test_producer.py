@@ -2,7 +2,7 @@
 
 import pytest
 import trio
-from support import read_all, read_bodies, until
+from support import fast_forward, read_all, read_bodies, until
 
 import mqcluster
 from mqcluster.protocol.requests.produce import Send
@@ -104,13 +104,14 @@ async def test_a_cancelled_block_finishes_every_handle(client):
     await until(lambda: read_bodies(client, "t"))
 
 
-async def test_exiting_the_program_in_the_block_does_not_hide_a_loss(relayed):
+async def test_exiting_the_program_in_the_block_does_not_hide_a_loss(relayed, clock, nursery):
     client, relay = relayed
     with pytest.raises(mqcluster.UnknownOutcome):
         async with client.producer(timeout=1) as producer:
             await client.admin.create_topic("t")
             await producer.put("t", b"a")
             relay.lose_requests = True
+            nursery.start_soon(fast_forward, clock, 1)
             raise SystemExit(0)
 
 

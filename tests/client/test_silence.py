@@ -1,7 +1,6 @@
 """Connections that stop carrying bytes without closing, and those that only seem to."""
 
 import os
-import time
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
@@ -17,6 +16,7 @@ from mqcluster.protocol.net import connection, heartbeats
 from mqcluster.protocol.requests.sessions import Ping
 from mqcluster.replication.proposer import Proposer
 from mqcluster.replication.raft.timeouts import Timeouts
+from mqcluster.testing.clock import MovableClock
 from tests.cluster.auth.secured import Operator
 
 CHECK_S = 0.1
@@ -199,17 +199,19 @@ async def test_a_sender_that_the_leader_holds_back_is_not_cut_off(hurried, tmp_p
 
 
 def test_a_client_that_is_idle_or_stands_still_keeps_its_connection(hurried, mqcluster_broker):
+    clock = MovableClock()  # the client's alone
+
     async def main():
         async with mqcluster.connect() as client:
             await client.send("t", b"before")
             before = connection_of(client)
             await trio.sleep(LONGER_THAN_SILENCE_S)
-            time.sleep(LONGER_THAN_SILENCE_S)  # noqa: ASYNC251
+            clock.jump(LONGER_THAN_SILENCE_S)
             await trio.sleep(2 * CHECK_S)
             await client.send("t", b"after")
             assert connection_of(client) is before
 
-    trio.run(main)
+    clock.run(main)
 
 
 @each_way

@@ -131,13 +131,14 @@ async def test_bad_delays_and_levels_are_refused_by_name(client):
     assert await client.admin.topics() == []
 
 
-async def test_a_cancelled_message_never_comes_and_its_neighbours_do(client):
-    whole = await client.send_batch("t", [Outgoing(name, tag=name) for name in "abc"], queue=0, delay=2)
+async def test_a_cancelled_message_never_comes_and_its_neighbours_do(client, clock):
+    whole = await client.send_batch("t", [Outgoing(name, tag=name) for name in "abc"], queue=0, delay=60)
     async with client.producer() as producer:
-        handles = [await producer.put("t", name, queue=0, delay=2 + n / 100) for n, name in enumerate("def")]
+        handles = [await producer.put("t", name, queue=0, delay=60 + n / 100) for n, name in enumerate("def")]
     for receipt in (whole[1], whole[1], handles[0].result()):
         await client.cancel(receipt.id)
     assert await totals(client) == (0, 4)
+    clock.jump(61)
     async with client.subscribe("t") as subscription:
         messages = await take(subscription, 4)
     assert [(m.body, m.tag) for m in messages] == [(b"a", "a"), (b"c", "c"), (b"e", None), (b"f", None)]

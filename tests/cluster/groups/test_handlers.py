@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import pytest
 import trio
-from support import PATIENCE_S, take
+from support import PATIENCE_S, fast_forward, take
 
 import mqcluster
 from mqcluster.client.consumer import membership
@@ -138,7 +138,7 @@ async def test_a_cancelled_block_commits_what_it_acknowledged(client, monkeypatc
     assert await owed(client) == [1]
 
 
-async def test_leaving_says_so_when_acknowledgements_may_be_lost(relayed):
+async def test_leaving_says_so_when_acknowledgements_may_be_lost(relayed, clock, nursery):
     client, relay = relayed
     await fill(client, 1)
     await owed(client)
@@ -146,4 +146,5 @@ async def test_leaving_says_so_when_acknowledgements_may_be_lost(relayed):
         async with client.subscribe("t", group="g", timeout=2) as subscription:
             (await take(subscription, 1))[0].ack()
             relay.lose_requests = True
+            nursery.start_soon(fast_forward, clock, 2)
     relay.mend()

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import trio
-from support import PATIENCE_S, until
+from support import PATIENCE_S, fast_forward, until
 
 import mqcluster
 from mqcluster.protocol.util.tasks import background
@@ -18,7 +18,7 @@ def hurried(monkeypatch):
     monkeypatch.setattr("mqcluster.client.consumer.member.MEMBER_LEASE_S", 1.0)
 
 
-async def test_an_idle_member_lives_by_pings_and_wakes_for_a_message(hurried, broker, client):
+async def test_an_idle_member_lives_by_pings_and_wakes_for_a_message(hurried, broker, client, clock):
     await client.admin.create_topic("t", 1)
 
     async def members():
@@ -28,7 +28,7 @@ async def test_an_idle_member_lives_by_pings_and_wakes_for_a_message(hurried, br
         member = messages._membership.current
         await until(lambda: member._heartbeat_is_idle)
         asked = member._heartbeat_call
-        await trio.sleep(2.5)
+        await fast_forward(clock, 2.5)
         assert member._heartbeat_call is asked
         assert await members() == (messages.member_id,)
         await client.send("t", b"wake")

@@ -122,12 +122,12 @@ async def test_the_largest_body_is_retried_buried_and_redriven(client):
         assert (await take(subscription, 1))[0].body == body
 
 
-async def test_idle_time_starts_again_at_a_failure(client):
+async def test_idle_time_starts_again_at_a_failure(client, clock):
     await fill(client, 1)
     await client.admin.update_group("g", retry_delays="300ms")
     async with client.subscribe("t", group="g", idle=0.8) as subscription:
         (message,) = await take(subscription, 1)
-        await trio.sleep(0.65)
+        clock.jump(0.65)
         message.retry()
         assert numbers(await subscription.receive()) == [0]
 

@@ -2,7 +2,7 @@
 
 import pytest
 import trio
-from support import take, until
+from support import fast_forward, take, until
 
 import mqcluster
 from mqcluster.client.consumer import committer, member
@@ -121,13 +121,13 @@ async def test_a_slow_handler_keeps_its_lease(client, short_leases):
         await slow.commit()
 
 
-async def test_a_member_that_is_cut_off_hands_out_nothing_after_its_lease(relayed, short_leases):
+async def test_a_member_that_is_cut_off_hands_out_nothing_after_its_lease(relayed, short_leases, clock):
     client, relay = relayed
     await fill(client, 2)
     async with client.subscribe("t", group="g") as subscription:
         await take(subscription, 1)
         relay.lose_replies = True
-        await trio.sleep(member.MEMBER_LEASE_S)
+        await fast_forward(clock, member.MEMBER_LEASE_S)
         with trio.move_on_after(0.1) as waiting:
             await subscription.receive()
         relay.mend()

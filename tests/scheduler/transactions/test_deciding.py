@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 import trio
-from support import find_leader, read_all, read_bodies, take
+from support import fast_forward, find_leader, read_all, read_bodies, take
 
 import mqcluster
 from mqcluster.protocol.auth.credentials import load_credentials
@@ -145,10 +145,11 @@ async def test_deleting_a_topic_rolls_its_transactions_back(client):
     assert await read_all(client, "t") == []
 
 
-async def test_a_commit_whose_outcome_is_unknown_can_be_repeated(relayed):
+async def test_a_commit_whose_outcome_is_unknown_can_be_repeated(relayed, clock, nursery):
     client, relay = relayed
     txn = await deferred(client, timeout=2)
     relay.lose_replies = True
+    nursery.start_soon(fast_forward, clock, 2)
     with pytest.raises(mqcluster.UnknownOutcome):
         await txn.commit()
     relay.mend()

@@ -126,19 +126,20 @@ async def test_a_late_responder_skips_the_expired_and_what_is_no_request(client)
     assert b"expired" in [message.body for message in await read_all(client, "t")]
 
 
-async def test_a_reply_that_comes_after_its_deadline_answers_no_other_request(client):
+async def test_a_reply_that_comes_after_its_deadline_answers_no_other_request(client, clock):
     started, release = trio.Event(), trio.Event()
 
     async def handler(message):
         if message.body == b"slow":
             started.set()
+            clock.jump(5)
             await release.wait()
         return message.body
 
     async with responding(client, handler, concurrency=1):
         await client.request("t", b"warm")
         with pytest.raises(mqcluster.UnknownOutcome, match="no reply came before the deadline"):
-            await client.request("t", b"slow", timeout=1)
+            await client.request("t", b"slow", timeout=5)
         assert started.is_set()
         release.set()
         assert await client.request("t", b"next") == b"next"

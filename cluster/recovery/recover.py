@@ -77,7 +77,7 @@ def make_plan(disk: Disk, findings: Findings, address: str | None) -> Plan:
     peers = known_peers(findings)
     if findings.log_start != 0 and findings.checkpoint is None:
         raise Damaged(
-            f"the state store in {disk.path} is damaged, and a log whose front has been cut cannot rebuild it. "
+            f"the state store in {disk.path} is damaged, and a log that has been truncated cannot rebuild it. "
             "Use another broker's data, or a backup: mqcluster restore"
         )
     if configuration is None:

@@ -129,7 +129,7 @@ def _traffic_metrics(snapshot: MetricsSnapshot) -> Iterator[Metric]:
 def _disk_metrics(snapshot: MetricsSnapshot) -> Iterator[Metric]:
     is_held = snapshot.status.held_by is not None
     yield _gauge("log_bytes", "The size of the log.", snapshot.status.log_bytes)
-    yield _gauge("log_held", "1 if what is owed keeps the leader from cutting the log.", is_held)
+    yield _gauge("log_held", "1 if what is owed keeps the leader from truncating the log.", is_held)
     yield _gauge("disk_free_bytes", "Free space on the data's disk.", snapshot.disk_free_bytes)
     yield _gauge("disk_min_free_bytes", "Below this, the disk counts as full.", snapshot.disk_min_free_bytes)
 

@@ -54,7 +54,7 @@ class Broker:
         try:
             identity = load_identity(self.disk)
         except Damaged:
-            identity = Identity(self.world.new_member_id(), Standing.NEEDS_SNAPSHOT)
+            identity = Identity(self.world.new_member_id(), Standing.NEEDS_SNAPSHOT, self.world.group_id, "default")
             save_identity(self.disk, identity)
         self.id = identity.member_id
         if identity.needs_snapshot:
@@ -67,14 +67,18 @@ class Broker:
         self.store = Store(self.disk.leaves, self.disk.leaves)
         self.log = open_log(self.segments(), self.store, identity)
         self.id = self.log.identity.member_id
-        self.machine = Machine(self.store)
         self.replica = Replica(self.log, self.store, self, self, self.world.clock, Random(self.world.rng.random()))
-        self.proposer = Proposer(self.replica)
         self._leader = self._frozen = None
         self._outbox = []
         self._read_at = {}  # when each reader's read of the disk is done
+        self._assemble()
         self.world.checker.started(self)
         self._tick()
+
+    def _assemble(self):
+        """Build the parts that stand on the replica."""
+        self.machine = Machine(self.store)
+        self.proposer = Proposer(self.replica)
 
     def _install_snapshot(self, identity, source):
         self.disk.leaves = MemoryLeaves(source.disk.leaves.rows)
@@ -140,9 +144,7 @@ class Broker:
             while proposer.due and replica.leader is self._leader:
                 proposer.propose(self.world.now_ms, self.world.now_ms)
             replica.advance()
-            if replica.leader is not self._leader:
-                self._leader = replica.leader
-                proposer.abandon()
+            self._notice_changes()
             if not proposer.due:
                 break
         if self.work is None and (work := self.log.next_round()) is not None:
@@ -158,6 +160,11 @@ class Broker:
         self._outbox.clear()
         self.configuration = replica.membership.current
         self.world.checker.observe(self)
+
+    def _notice_changes(self):
+        if self.replica.leader is not self._leader:
+            self._leader = self.replica.leader
+            self.proposer.abandon()
 
     def submit(self, command, blob, done):
         self.proposer.add(command, blob, done)

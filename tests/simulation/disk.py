@@ -129,6 +129,9 @@ class MemoryDisk:
         self.syncs_left = None  # when set, the sync of a file after this many fails
         self.strands = lambda: True  # asked for each sector, when a sync fails
 
+    def free_bytes(self):
+        return 2**40
+
     def sync_fails(self):
         fails = self.syncs_left == 0
         self.syncs_left = self.syncs_left - 1 if self.syncs_left else None

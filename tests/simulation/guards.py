@@ -1,4 +1,4 @@
-"""The guards of replication, each with the edit that takes it away for the length of one test."""
+"""The guards of replication and of the state, each with the edit that takes it away for the length of one test."""
 
 import inspect
 import sys
@@ -6,6 +6,7 @@ import textwrap
 from unittest.mock import patch
 
 from mqcluster.cluster.state.machine import Machine
+from mqcluster.cluster.state.retention import LogStart
 from mqcluster.replication.proposer import Proposer
 from mqcluster.replication.raft import membership_changes
 from mqcluster.replication.raft.election import Tally
@@ -16,6 +17,8 @@ from mqcluster.replication.raft.membership import Membership
 from mqcluster.replication.raft.promises import Promises
 from mqcluster.replication.raft.replica import Replica
 from mqcluster.replication.raft.voting import Voting
+from mqcluster.scheduler.state import transactions
+from mqcluster.scheduler.state.delays import Schedule
 from mqcluster.storage import rewriting
 from mqcluster.storage.log import CommitLog
 
@@ -88,6 +91,9 @@ GUARDS = {
     ),
     "a snapshot reaches the configuration": (Replica, "_on_log_start", "self.membership.current.log_index", "1"),
     "no promise before a snapshot": (Replica, "receive", "if self._behind", "if False"),
+    "a stale release does nothing": (Schedule, "release", "command.built_from.releases != releases", "False"),
+    "the first decision stands": (transactions, "_decided", "states[index] in (UNDECIDED, PARKED)", "True"),
+    "retention keeps what is owed": (LogStart, "readers", "if queue < subscription.queues", "if False"),
 }
 
 

@@ -1,37 +1,73 @@
-"""One seed: clients and faults for a while, then calm, in which the group must converge."""
+"""One seed: workloads and faults for a while, then calm, in which the workloads finish and the group converges."""
 
 from simulation.checker import Violation, require
-from simulation.clients import Clients
 from simulation.faults import Faults
-from simulation.world import World
+from simulation.scene import Scene
+from simulation.serving import ServingWorld
+from simulation.workloads.consumers import consumers
+from simulation.workloads.errands import ERRANDS
+from simulation.workloads.producers import producers, stale_releases
+from simulation.workloads.transactions import transactions
 
 from mqcluster.protocol.limits import MIB
+from mqcluster.scheduler.leader.back_check import CheckPolicy
 from mqcluster.storage.identity import Standing
 from mqcluster.storage.leaves import END_KEY
 
 _FAULTS_S = 3
-_CALM_S = 20
+_CALM_S = 30
+_SENDERS = (producers, transactions)
+# A seed takes one of each of these lists, whose lengths have no factor in common.
+_SIZES = (3, 5, 3, 5, 3, 5, 3, 5, 3, 1)
+_SEGMENT_BYTES = (256, 1024, 4096)
+_RETENTIONS = ({}, {}, {"retention_s": 0.1}, *({"retention_bytes": size} for size in (1500, 2500, 4000, 8000)))
 
 
 def simulate(seed):
     """Return the world as it ended, or raise `Violation`."""
-    size = (3, 5, 3, 5, 3, 5, 3, 5, 3, 1)[seed % 10]
-    with World(size, seed, segment_bytes=(256, 1024, 4096)[seed % 3]) as world:
+    size, segment_bytes, retention = (each[seed % len(each)] for each in (_SIZES, _SEGMENT_BYTES, _RETENTIONS))
+    checks = CheckPolicy(first_ms=100, interval_ms=200, max_checks=2)
+    with ServingWorld(size, seed, segment_bytes, check_policy=checks, dedup_window_s=0.5, **retention) as world:
         _shrink_limits(world)
-        clients, faults = Clients(world), Faults(world)
+        scene = Scene(world)
+        unfinished = _start_workloads(scene)
+        faults = Faults(world)
         world.run(_FAULTS_S)
         faults.stop()
         world.run(0.2)
-        clients.sending = False
+        scene.calm.set()
+        # What is left to send must get in, even if the log is full of what cannot be dropped.
+        world.replace("mqcluster.cluster.leader.room.Room.check", lambda room: None)
         deadline = world.now + _CALM_S
-        while not (clients.finished and (members := _converged(world))):
+        while unfinished or not (members := _converged(world)):
             if world.now > deadline:
-                raise Violation(f"convergence: {describe(world)}")
+                raise Violation(f"convergence: {[each.__name__ for each in unfinished]} go on, {describe(world)}")
             faults.remove_stopped_learners()
             world.run(0.1)
-        _compare(world, members)
-        clients.audit(world.rng.choice(members))
+        compare_replicas(world, members)
+        scene.check_queues(world.rng.choice(members))
+        for audit in scene.audits:
+            audit()
     return world
+
+
+def _start_workloads(scene):
+    """Start this seed's share of the workloads. Return a list from which each removes itself when it is done."""
+    rng = scene.rng
+    unfinished = [producers, *(each for each in (stale_releases, transactions, consumers) if rng.random() < 0.4)]
+    unfinished += rng.sample(ERRANDS, 2)
+    scene.senders = sum(each in _SENDERS for each in unfinished)
+
+    async def run(workload):
+        if workload in ERRANDS:
+            await scene.pause(_FAULTS_S / 2)
+        await workload(scene)
+        unfinished.remove(workload)
+        scene.senders -= workload in _SENDERS
+
+    for workload in unfinished:
+        scene.world.tasks.nursery.start_soon(run, workload)
+    return unfinished
 
 
 def _shrink_limits(world):
@@ -45,6 +81,7 @@ def _shrink_limits(world):
     world.replace("mqcluster.storage.log._CACHE_BYTES", rng.choice((0, 500, MIB)))
     world.replace("mqcluster.storage.log._JOIN_BELOW_BYTES", rng.choice((0, MIB)))
     world.replace("mqcluster.cluster.state.retention.STRETCH_BYTES", 500)
+    world.replace("mqcluster.cluster.leader.retention._PERIOD_S", 0.3)
     world.network.latency_s = rng.choice((0.0005, 0.005, 0.03))
 
 
@@ -65,7 +102,7 @@ def _converged(world):
     return members if settled else None
 
 
-def _compare(world, members):
+def compare_replicas(world, members):
     history = b"".join(committed.record for committed in world.checker.committed.values())
     end = members[0].log.applied.end
     states = []

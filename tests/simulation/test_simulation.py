@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from simulation.checker import Violation
+from simulation.commands import never_seen
 from simulation.guards import without
 from simulation.run import simulate
 
@@ -33,10 +34,13 @@ def test_a_slice_of_seeds_passes_and_meets_every_kind_of_event():
         "unsure starts",
     ):
         assert totals[event] >= 10, event
-    for event in ("cuts", "moved runs", "recycled segments", "snapshots after a truncation", "failed syncs"):
+    for event in ("TruncateLog", "Relocate"):
+        assert totals[f"{event} took effect"] >= 10, event
+    for event in ("recycled segments", "snapshots after a truncation", "failed syncs", "parked transactions"):
         assert totals[event] >= 10, event
-    for event in ("acknowledged sends", "released messages", "cancels"):
+    for event in ("acknowledged sends", "released messages", "cancels", "decided transactions", "consumed messages"):
         assert totals[event] >= 100, event
+    assert not never_seen(totals), "Cover each command in tests/simulation/workloads/errands.py."
 
 
 def test_a_seed_runs_the_same_in_every_process():
@@ -64,6 +68,9 @@ def test_a_seed_runs_the_same_in_every_process():
         "vote waits for sync",
         "leader hands over to leave",
         "everyone is enough",
+        "a stale release does nothing",
+        "the first decision stands",
+        "retention keeps what is owed",
     ],
 )
 def test_it_notices_a_guard_that_is_removed(guard):

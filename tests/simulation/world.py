@@ -19,6 +19,9 @@ from mqcluster.storage.state import Store
 class World(ExitStack):
     """Use it in a `with` block, for the length of which the product reads its clock."""
 
+    broker_type = Broker
+    group_id = "id"
+
     def __init__(self, size, seed=0, segment_bytes=1024):
         super().__init__()
         self.rng = Random(seed)
@@ -36,7 +39,7 @@ class World(ExitStack):
         initial_members = tuple((self.new_member_id(), self.add_broker().address) for _ in range(self._size))
         for member_id, address in initial_members:
             broker = self.brokers[address]
-            identity = Identity(member_id, Standing.SOUND, "id", "default", initial_members)
+            identity = Identity(member_id, Standing.SOUND, self.group_id, "default", initial_members)
             write_first_entry(broker.segments(), Store(broker.disk.leaves, broker.disk.leaves), identity)
             save_identity(broker.disk, identity)
             self.after(0, broker.start)
@@ -56,7 +59,7 @@ class World(ExitStack):
         return f"{self.rng.getrandbits(32):08x}"
 
     def add_broker(self):
-        broker = Broker(self, f"b{len(self.brokers)}")
+        broker = self.broker_type(self, f"b{len(self.brokers)}")
         self.brokers[broker.address] = broker
         return broker
 
@@ -73,13 +76,19 @@ class World(ExitStack):
     def run(self, seconds, until=None):
         """Let time pass, or stop at the first event after which `until()` holds. Say whether it did."""
         end, events = self.now + seconds, self._events
+        self.settle()
         while until is None or not until():
             if not events or events[0][0] > end:
                 self.now = max(self.now, end)  # an event may itself have let time pass
                 return False
-            self.now, _, action, args = heapq.heappop(events)
+            due, _, action, args = heapq.heappop(events)
+            self.now = max(self.now, due)
             action(*args)
+            self.settle()
         return True
+
+    def settle(self):
+        """Finish what an event has set going."""
 
     def wait_for(self, condition, seconds=10):
         require(self.run(seconds, condition), "progress", f"still waiting after {seconds} s")

@@ -1,0 +1,143 @@
+"""Short stories that, among them, make the brokers propose every other command. A seed runs a few, under its faults.
+
+To cover a new command, add its request to one of these, or write another function marked `@errand`. A command that a
+duty proposes needs only the state that calls for it. `client.ask` repeats a request until it is answered, and raises a
+refusal, which fails the seed. An errand ends by deleting any consumer group that would hold the log.
+"""
+
+from contextlib import suppress
+from itertools import chain
+
+import trio
+from simulation.checker import require
+from simulation.connections import Client
+from simulation.scene import layout_of, make_batch
+
+from mqcluster.cluster.leader.settings_sync import SettingsSync
+from mqcluster.cluster.state.commands import GiveUp
+from mqcluster.protocol import feature_levels
+from mqcluster.protocol.batch import Columns, pack_payload
+from mqcluster.protocol.errors import Conflict, Deposed, NotFound, NotLeader
+from mqcluster.protocol.groups import EVERYTHING, TAGS, FilterSpec
+from mqcluster.protocol.registry import Listing
+from mqcluster.protocol.requests import brokers, groups, replication, rocketmq, shared_settings, topics
+from mqcluster.protocol.requests.produce import DelayBy, DelayLevel
+from mqcluster.protocol.rocketmq_groups import retry_topic
+
+ERRANDS = []
+
+
+def errand(function):
+    ERRANDS.append(function)
+    return function
+
+
+async def _delete_topic(client, name):
+    topic_id = (await client.ask(topics.LocateTopic(name))).topic_id
+    with suppress(NotFound):  # if the request is a repeat
+        await client.ask(topics.DeleteTopic(name, topic_id))
+    require(not (await client.ask(topics.LocateTopic(name))).topic_id, "a deleted topic is gone")
+
+
+@errand
+async def resize_and_delete_a_topic(scene):
+    client = await scene.client_with_topic("scratch", 2)
+    await client.ask(groups.UpdateGroup("scratchers", None, None, "scratch", FilterSpec(*EVERYTHING), scene.token()))
+    await client.ask(topics.PlaceTopic("scratch", layout_of(4, version=2), None, scene.token()))
+    await client.ask(topics.PlaceTopic("scratch", layout_of(1, version=3), None, scene.token()))
+    await client.ask(topics.ShrinkTopic("scratch", 1, False, scene.token()))
+    require((await client.ask(topics.LocateTopic("scratch"))).queues == 1, "a topic shrinks")
+    await scene.send(client, *make_batch("scratch", 0, [b"orphan"], rule=DelayBy(scene.rng.randrange(300))))
+    await _delete_topic(client, "scratch")
+
+
+@errand
+async def filter_out_a_backlog(scene):
+    """Retention skips what the group's filter rejects."""
+    client = await scene.client_with_topic("news", 1)
+    await client.ask(groups.UpdateGroup("picky", None, None, "news", FilterSpec(TAGS, "sport"), scene.token()))
+    await client.ask(groups.ResetGroup("picky", "news", 0, scene.token()))
+    await scene.send(client, *make_batch("news", 0, [b"rain"], Columns(tags=["weather"])))
+    await scene.calm.wait()
+    await client.ask(groups.DeleteGroup("picky", scene.token()))
+
+
+@errand
+async def deduplicate(scene):
+    """The key expires soon after."""
+    client = await scene.client_with_topic("payments", 1)
+    batch = make_batch("payments", 0, [b"pay"], dedup_key="invoice")
+    started_at = scene.world.now
+    first = await scene.send(client, *batch)
+    second = await scene.send(client, *batch)
+    if scene.world.now - started_at < scene.world.settings.dedup_window_s:
+        require(second.duplicate and second.first_id == first.first_id, "a key is stored once")
+
+
+@errand
+async def change_the_delay_levels(scene):
+    client = await scene.client_with_topic("reminders", 1)
+    await client.ask(brokers.SetDelayLevels((300, 500), scene.token()))
+    await scene.send(client, *make_batch("reminders", 0, [b"soon"], rule=DelayLevel(2)))
+    with suppress(NotFound):  # that broker may have left
+        await client.ask(shared_settings.ReportDelayLevels(scene.world.group_id, "b0", (100, 200), False))
+
+
+@errand
+async def consume_as_rocketmq(scene):
+    client = await scene.client_with_topic("legacy", 1)
+    receipt = await scene.send(client, *make_batch("legacy", 0, [b"old"]))
+    filters = tuple(rocketmq.TopicFilter(topic, *EVERYTHING) for topic in ("legacy", retry_topic("java")))
+    await client.ask(rocketmq.RocketMQHeartbeat("java", 1, "member", filters, False, ()))
+    await client.ask(rocketmq.LockQueues("java", "legacy", "member", (0,), True))
+    await client.ask(rocketmq.ReadQueue("java", "legacy", 0, 0, None, 10, 0))
+    await client.ask(rocketmq.SetOffsets("java", "legacy", (rocketmq.CommittedOffset(0, 1),), True))
+    failed = rocketmq.FailedMessage(receipt.first_id, 0, 0, 1)
+    _, payload = pack_payload([b"old"], Columns())
+    await client.ask(rocketmq.SendBack("java", "legacy", failed, 0, 0, 0, scene.token()), payload)
+    await scene.pause(1)
+    request = scene.rng.choice((groups.RedriveDeadLetters, groups.PurgeDeadLetters))("java", None, scene.token())
+    require((await client.ask(request)).letters == 1, "a dead letter is stored once")
+    client.disconnect()
+    await scene.pause(0.1)
+    with suppress(Conflict):
+        await client.ask(groups.DeleteGroup("java", scene.token()))
+
+
+@errand
+async def give_up_a_timer(scene):
+    """Only `mqcluster recover` proposes this, for a row whose bytes are lost."""
+    client = await scene.client_with_topic("lost", 1)
+    receipt = await scene.send(client, *make_batch("lost", 0, [b"never"], rule=DelayBy(3_600_000)))
+    world = scene.world
+    while True:
+        await scene.pause(1)  # retention may move it meanwhile
+        for broker in [each for each in world.leaders() if each.log.applied.index == world.applied_index]:
+            owed = chain.from_iterable(broker.machine.relocation.pages(0, broker.log.applied.end))
+            timer = next((each for each in owed if getattr(each.row, "first_id", 0) == receipt.first_id), None)
+            if timer is None:
+                return
+            with suppress(Deposed, NotLeader):
+                await broker.service.leader.proposals.execute(GiveUp(timer.table, timer.key))
+            break
+
+
+@errand
+async def back_up_and_upgrade(scene):
+    await Client(scene.world).ask(replication.Backup())
+    scene.world.replace(f"{feature_levels.__name__}.FEATURE_LEVEL", feature_levels.FEATURE_LEVEL + 1)
+
+
+@errand
+async def learn_from_another_broker_group(scene):
+    """That group is a stand-in, with one consumer group's settings."""
+    world = scene.world
+    group = shared_settings.SharedGroup("remote", 3, world.now_ms, (10,), world.now_ms, 0)
+    page = shared_settings.SettingsPage(None, (group,), ())
+
+    async def ask_group(sync, listing, scope, known_version=""):
+        await trio.sleep(0.01)
+        return [shared_settings.SharedSettingsReply("1", page, None, world.now_ms)]
+
+    world.replace(f"{SettingsSync.__module__}.SettingsSync._ask_group", ask_group)
+    world.other_groups = (Listing("other", "other", ()),)

@@ -32,6 +32,7 @@ from mqcluster.protocol.reports import GroupStatus, MemberStatus
 from mqcluster.protocol.requests.base import Request
 from mqcluster.protocol.rocketmq_groups import GatewayInfo
 from mqcluster.protocol.summary import Summary
+from mqcluster.protocol.util.supervisor import Part, Supervisor
 from mqcluster.protocol.util.tasks import Signal, background
 from mqcluster.protocol.views import View
 from mqcluster.replication.opening import DataDirectory, no_peer_to_repair_from
@@ -48,10 +49,13 @@ logger = logging.getLogger("mqcluster.cluster")
 class Broker:
     """One broker, from its start to its stop. It opens its data again after each repair that needs that."""
 
-    def __init__(self, settings: Settings, directory: DataDirectory, listener: Listener, access: Access) -> None:
+    def __init__(
+        self, settings: Settings, directory: DataDirectory, listener: Listener, access: Access, supervisor: Supervisor
+    ) -> None:
         self.address = listener.address
         self.access = access
         self.credentials = access.credentials
+        self.supervisor = supervisor
         self.service: Service | None = None  # set while its data is open
         self.make_dashboard_link: Callable[[User, float], str] | None = None  # set while it serves a dashboard
         self.gateway: GatewayInfo | None = None  # set if it takes RocketMQ's protocol
@@ -177,7 +181,9 @@ class Broker:
                     log, store = await directory.open(self.credentials, self._settings.timeouts)
                     check_can_open(feature_level_in_use(store), self._settings.data_dir)
                     served = True
-                    self.service = Service(log, store, self._settings, self.credentials, lambda: self._other_groups)
+                    self.service = Service(
+                        log, store, self._settings, self.credentials, self.supervisor, lambda: self._other_groups
+                    )
                     await self._take_part(self.service, nursery)
         except BaseException as raised:
             failure = _failure_in(raised)
@@ -201,15 +207,18 @@ class Broker:
         node = service.node
         node.repairer.on_repair = self._directory.count_repair
         nursery.start_soon(service.run)
-        nursery.start_soon(self._become_voter, service)
-        nursery.start_soon(self._level_setting.run, node, service.machine.levels, service.levels_changed)
+        keep_running = self.supervisor.keep_running
+        nursery.start_soon(keep_running, Part.DUTY, "becoming a voter", partial(self._become_voter, service))
+        report_levels = partial(self._level_setting.run, node, service.machine.levels, service.levels_changed)
+        nursery.start_soon(keep_running, Part.DUTY, "reporting the delay levels", report_levels)
         registrars: list[Registrar] = []
         merge = partial(self._merge_directories, service, registrars)
         cluster = self._settings.cluster_name
         for name_server in self._settings.namesrv:
             registrar = Registrar(name_server, service, service.machine.topics, self.address, cluster, merge)
             registrars.append(registrar)
-            nursery.start_soon(registrar.run, self.credentials, node.changed)
+            register = partial(registrar.run, self.credentials, node.changed)
+            nursery.start_soon(keep_running, Part.REGISTRAR, f"registering with {name_server}", register)
         self._opened.fire()
         await node.health.removed.wait()
 
@@ -275,13 +284,14 @@ def _failure_in(raised: BaseException) -> BaseException | None:
 async def open_broker(settings: Settings) -> AsyncIterator[Broker]:
     """Run a broker for the length of the block. It is listening, but may not have found its group yet."""
     access = Access(settings.credentials)
+    supervisor = Supervisor()
     with (
         lock_directory(settings.data_dir) as disk,
-        open_listener(access, settings.listen, settings.advertise) as listener,
+        open_listener(access, supervisor, settings.listen, settings.advertise) as listener,
     ):
         with _file_errors(settings):
             directory = DataDirectory(disk, listener.address, settings.peers, settings.broker_group)
-        broker = Broker(settings, directory, listener, access)
+        broker = Broker(settings, directory, listener, access, supervisor)
         logger.info("listening on %s, with data in %s", listener.bound_address, settings.data_dir)
 
         async def run() -> None:

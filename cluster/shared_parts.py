@@ -10,6 +10,7 @@ from mqcluster.cluster.stats.counters import Counters
 from mqcluster.cluster.stats.progress import SubscriptionProgress
 from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.registry import Listing
+from mqcluster.protocol.util.supervisor import Supervisor
 
 
 class SharedParts(NamedTuple):
@@ -17,6 +18,7 @@ class SharedParts(NamedTuple):
 
     settings: Settings
     credentials: Credentials
+    supervisor: Supervisor
     counters: Counters
     lookup_index: Index
     progress: SubscriptionProgress

@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator
 
 import trio
 
-from mqcluster.cluster.effects import EffectDispatcher
+from mqcluster.cluster.effects import SupervisedEffects
 from mqcluster.cluster.leader.feature_level import GroupFeatureLevel
 from mqcluster.cluster.leader.term import LeaderTerm
 from mqcluster.cluster.lookup.indexer import Index
@@ -21,6 +21,7 @@ from mqcluster.cluster.stats.status import group_status
 from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.registry import ClientId, Listing
 from mqcluster.protocol.reports import GroupStatus
+from mqcluster.protocol.util.supervisor import Part, Supervisor
 from mqcluster.protocol.util.tasks import Signal
 from mqcluster.protocol.views import View
 from mqcluster.replication.node import Node
@@ -39,10 +40,13 @@ class Service:
         store: Store,
         settings: Settings,
         credentials: Credentials,
+        supervisor: Supervisor,
         other_groups: Callable[[], tuple[Listing, ...]],
     ) -> None:
         self.machine = machine = Machine(store)
-        self.node = node = Node(log, store, self._apply, credentials, settings.min_free_bytes, settings.timeouts)
+        self.node = node = Node(
+            log, store, self._apply, credentials, supervisor, settings.min_free_bytes, settings.timeouts
+        )
         self.index = Index(
             log, store, node.reader, node.heartbeat_priority, machine, settings.min_free_bytes, lambda: node.leading
         )
@@ -52,10 +56,11 @@ class Service:
         self.statistics = StatisticsCollector(node.heartbeat_priority, machine, progress)
         self.topic_watchers: list[Callable[[str], None]] = []  # each is told the name of every topic that changes
         self.levels_changed = Signal()
-        self._effects = EffectDispatcher()
+        self._effects = SupervisedEffects(supervisor)
         self._shared = SharedParts(
             settings,
             credentials,
+            supervisor,
             Counters(self._effects),
             self.index,
             progress,
@@ -85,9 +90,11 @@ class Service:
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.node.run)
-            nursery.start_soon(self._lead_each_term)
-            nursery.start_soon(self.statistics.run)
-            nursery.start_soon(self.index.run)
+            nursery.start_soon(self._effects.retry_failed)
+            keep_running = self._shared.supervisor.keep_running
+            nursery.start_soon(keep_running, Part.DUTY, "taking the lead", self._lead_each_term)
+            nursery.start_soon(keep_running, Part.STATISTICS, "counting the statistics", self.statistics.run)
+            nursery.start_soon(keep_running, Part.INDEX, "building the look-up index", self.index.run)
 
     async def _lead_each_term(self) -> None:
         while True:

@@ -47,6 +47,10 @@ class UnknownOutcome(Error):
     """The request reached a broker, but no answer came in time. It may or may not have taken effect."""
 
 
+class InternalError(UnknownOutcome):
+    """The server met a bug or a disk error while it handled the request. The library does not repeat the request."""
+
+
 class RequestFailed(Error):
     """The responder's handler raised an exception, which the text describes."""
 

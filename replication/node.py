@@ -15,6 +15,7 @@ from mqcluster.protocol.errors import Error, NotLeader
 from mqcluster.protocol.limits import KIB
 from mqcluster.protocol.net.handshake import Caller
 from mqcluster.protocol.util.clock import current_clock
+from mqcluster.protocol.util.supervisor import Supervisor
 from mqcluster.protocol.util.tasks import Alarm, Signal
 from mqcluster.replication.background_reads import BackgroundReads
 from mqcluster.replication.group_time import GroupTime
@@ -62,6 +63,7 @@ class Node:
         store: Store,
         apply: Apply,
         credentials: Credentials,
+        supervisor: Supervisor,
         min_free_bytes: int,
         timeouts: Timeouts,
     ) -> None:
@@ -72,7 +74,7 @@ class Node:
         self.replica = Replica(log, store, self.transport, self, self._clock.monotonic, Random(), timeouts)
         self.health = Health(self.replica, self.transport, min_free_bytes)
         self.proposer = Proposer(self.replica)
-        self.repairer = Repairer(self.replica, credentials)
+        self.repairer = Repairer(self.replica, credentials, supervisor)
         self.state_check = StateCheck(self.replica, store, self.transport, self.repairer)
         self.checkpointer = Checkpointer(log, store)
         self.segment_gc = SegmentCollector(log, store, self.repairer.files_lock)
@@ -94,6 +96,7 @@ class Node:
         self._alarm = Alarm()
         self._nursery: trio.Nursery | None = None
         self._advancing = False
+        self._failure: Exception | None = None  # of `advance`
         # What `_notice_changes` last saw.
         self._leader: Leader | None = None
         self._configurations: tuple[Configuration, Configuration] | None = None
@@ -114,6 +117,8 @@ class Node:
                 self._nursery = None
                 self.heartbeat_priority.late_at = math.inf
                 self._end_leading_term()
+                if self._failure is not None:  # also over a cancellation, or the stop would pass for a clean one
+                    raise self._failure
 
     @asynccontextmanager
     async def leadership(self) -> AsyncIterator[Term]:
@@ -184,8 +189,22 @@ class Node:
             if replica.has_backlog and self.can_apply() and not self.repairer.busy:
                 self._alarm.ring_by(0)
             self.progressed.fire()
+        except Exception as failure:  # noqa: BLE001 - raised again by `run`
+            self._halt(failure)
         finally:
             self._advancing = False
+
+    def _halt(self, failure: Exception) -> None:
+        """Stop at once, since the state may hold half an entry.
+
+        The failure is not raised here. A request or a duty may have called `advance`, and it would end only that.
+        """
+        self._failure = failure
+        self.leading = False
+        self._end_leading_term()
+        if self._nursery is not None:
+            self._nursery.cancel_scope.cancel()
+            self._nursery = None
 
     def _write(self) -> bool:
         """Start a round if there is work and none is under way. Return whether a small one was started."""

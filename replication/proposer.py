@@ -41,7 +41,7 @@ _IN_FLIGHT_COST = 2 * ENTRY_COST
 _CONGESTED_COST = 2 * ENTRY_COST
 _IN_FLIGHT_BYTES = 12 * MIB
 _CONGESTED_BYTES = 2 * MIB
-# A command may be added to an entry that is nearly full. A duty that builds a larger one stops its broker.
+# A command may be added to an entry that is nearly full.
 MAX_COMMAND_BYTES = MAX_RECORD_BYTES - _ENTRY_BYTES - KIB
 
 

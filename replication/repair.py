@@ -13,10 +13,11 @@ import trio
 
 from mqcluster.protocol import snapshots
 from mqcluster.protocol.auth.credentials import Credentials
-from mqcluster.protocol.errors import Damaged, Error
+from mqcluster.protocol.errors import BrokerFailed, Damaged, Error
 from mqcluster.protocol.limits import KIB, MIB
 from mqcluster.protocol.net.handshake import connect_to
 from mqcluster.protocol.requests.replication import ReadLog
+from mqcluster.protocol.util.supervisor import Part, Supervisor
 from mqcluster.protocol.util.tasks import Signal
 from mqcluster.replication.raft.replica import Replica
 from mqcluster.replication.snapshot_send import reading_leaves, receive_copy
@@ -57,11 +58,12 @@ class StateDiffers(Damaged):
 class Repairer:
     """Mends the damage that readers report, and scrubs the files for more."""
 
-    def __init__(self, replica: Replica, credentials: Credentials) -> None:
+    def __init__(self, replica: Replica, credentials: Credentials, supervisor: Supervisor) -> None:
         self.on_repair: Callable[[], None] = lambda: None
         self._replica = replica
         self._log = replica.log
         self._credentials = credentials
+        self._supervisor = supervisor
         self.files_lock = trio.Lock()  # a file that is being mended must not be recycled
         self._beyond_repair: Damaged | None = None
         self._damage: dict[int, LogDamaged] = {}
@@ -90,7 +92,7 @@ class Repairer:
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._raise_if_given_up)
-            nursery.start_soon(self._scrub_now_and_then)
+            nursery.start_soon(self._supervisor.keep_running, Part.SCRUB, "the scrub", self._scrub_now_and_then)
             while True:
                 while not self._damage:
                     await self._changed.wait()
@@ -160,7 +162,13 @@ class Repairer:
             logger.warning("the watermark file is damaged; writing it again")
             log.watermark.set(log.durable.end)
             self.on_repair()
-            await trio.to_thread.run_sync(log.watermark.sync)
+            try:
+                await trio.to_thread.run_sync(log.watermark.sync)
+            except OSError as error:  # unlike the scrub's other failures, this one must not be tried again
+                raise BrokerFailed(
+                    f"cannot sync the watermark in {log.segments.disk.path}: {error.strerror}. "
+                    "Check the disk, and start the broker again."
+                ) from None
 
     async def _mend_from_peers(self, damage: LogDamaged) -> None:
         log = self._log

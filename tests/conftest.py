@@ -12,6 +12,7 @@ import mqcluster
 from mqcluster.protocol.net import address
 from mqcluster.protocol.net.address import free_addresses
 from mqcluster.protocol.util.clock import use_clock
+from mqcluster.protocol.util.supervisor import Supervisor
 from mqcluster.testing.clock import MovableClock
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -55,6 +56,22 @@ def private_secret(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.getbasetemp() / "config"))
     for variable in ("MQCLUSTER_SERVERS", "MQCLUSTER_CREDENTIALS", "MQCLUSTER_ACCESS_DIR"):
         monkeypatch.delenv(variable, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def no_hidden_bugs(request):
+    """A server outlives a bug, but the test must not pass over it. One that plants bugs is marked `plants_bugs`."""
+    failures, log = [], Supervisor._log
+
+    def note_and_log(supervisor, what, failure):
+        failures.append(failure)
+        log(supervisor, what, failure)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Supervisor, "_log", note_and_log)
+        yield
+    if failures and not request.node.get_closest_marker("plants_bugs"):
+        raise failures[0]
 
 
 @pytest.fixture

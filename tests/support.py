@@ -1,12 +1,14 @@
 """Helpers that the tests share: brokers in the test's own process, a relay that loses bytes, and waiting."""
 
 import inspect
+import math
 import shutil
 import subprocess
 import sys
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 
+import pytest
 import trio
 
 import mqcluster
@@ -55,6 +57,22 @@ async def ask_with_blob(connection, request, blob=b""):
     connection.send_request(1, request, blob)
     result, reply_blob = await connection.reply()
     return request.read_reply(result), reply_blob
+
+
+@contextmanager
+def failing(owner, name, *, times=math.inf, error=None):
+    """Plant a bug in a function or a method, for its first `times` calls in the block. Give the list of its calls."""
+    calls, sound = [], getattr(owner, name)
+
+    def faulty(*arguments, **options):
+        calls.append(arguments)
+        if len(calls) <= times:
+            raise error or ZeroDivisionError("a planted bug")
+        return sound(*arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner, name, faulty)
+        yield calls
 
 
 @contextmanager

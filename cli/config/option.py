@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from mqcluster.cli.config.file import ConfigError, Entry, Options, fold, read_text
-from mqcluster.cli.io.logs import log_options, start_logging
+from mqcluster.cli.io.logs import flush_log, log_options, start_logging
 from mqcluster.cli.options import setting
 
 logger = logging.getLogger("mqcluster.config")
@@ -41,10 +41,13 @@ def configurable(*, broker_conf: bool = False) -> Callable[[Callback], Callback]
             notes = []
             if config is not None:
                 notes = _apply(config, options, is_toml=not broker_conf or config.suffix.lower() == ".toml")
-            start_logging(values.pop("log_level"), values.pop("log_format"))
+            start_logging(values.pop("log_level"), values.pop("log_format"), is_server=True)
             for note in notes:
                 logger.warning("%s", note)
-            body(**values)
+            try:
+                body(**values)
+            finally:
+                flush_log()  # before the command's last words
 
         return callback
 

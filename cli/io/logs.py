@@ -12,6 +12,7 @@ import click
 from mqcluster.cli.io.terminal import one_line, printable
 from mqcluster.cli.options import setting
 from mqcluster.client.json_forms import format_time
+from mqcluster.protocol.util.background_log import BackgroundHandler
 
 
 def _time_of(record: logging.LogRecord) -> str:
@@ -43,11 +44,17 @@ class _JsonFormatter(logging.Formatter):
 _FORMATTERS = {"text": _TextFormatter, "json": _JsonFormatter}
 
 
-def start_logging(log_level: str, log_format: str) -> None:
-    handler = logging.StreamHandler()
+def start_logging(log_level: str, log_format: str, *, is_server: bool = False) -> None:
+    """A server drops lines rather than wait for stderr. Other commands wait, and lose none."""
+    handler = BackgroundHandler() if is_server else logging.StreamHandler()
     handler.setFormatter(_FORMATTERS[log_format]())
     logging.basicConfig(level=log_level.upper(), handlers=[handler], force=True)
     logging.captureWarnings(True)
+
+
+def flush_log() -> None:
+    for handler in logging.getLogger().handlers:
+        handler.flush()
 
 
 def log_options(callback: Callable[..., None]) -> Callable[..., None]:

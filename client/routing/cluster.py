@@ -24,6 +24,7 @@ from mqcluster.protocol.errors import (
     ConnectionLost,
     Error,
     GroupReplaced,
+    InternalError,
     ProtocolError,
     Redirect,
     Refused,
@@ -44,6 +45,7 @@ logger = logging.getLogger("mqcluster.client")
 
 T = TypeVar("T")
 
+_WATCH_ID = 1  # its views come under id 0, so only an error comes under this one
 _FIRST_RETRY_S = 0.01
 _LONGEST_RETRY_S = 0.25
 # A server that has not answered yet may know of more groups. It is waited for this long.
@@ -197,12 +199,12 @@ class Cluster:
                         link.connection = connection
                         connection.is_spare = link.is_spare
                         connection.on_silence = partial(self._on_silence, link, connection)
-                        connection.send_request(1, Watch(self._name))
+                        connection.send_request(_WATCH_ID, Watch(self._name))
                         await self._read(link, connection)
                 except Redirect as redirect:
                     link.problem = ConnectionLost(f"its address is {redirect}")
                     self._link(str(redirect), is_bootstrap=True)
-                except (ConnectionLost, ProtocolError, Refused) as error:
+                except (ConnectionLost, InternalError, ProtocolError, Refused) as error:
                     link.problem = error
                 finally:
                     retry_s = _FIRST_RETRY_S if link.view else min(retry_s * 1.5, _LONGEST_RETRY_S)
@@ -231,7 +233,7 @@ class Cluster:
         while True:
             head, blob = await connection.receive()
             call_id, result = read_reply_head(head)
-            if call_id:
+            if call_id > _WATCH_ID:
                 if link.group is not None:
                     link.group.answered(link, call_id, result, blob)
             elif isinstance(result, Error):

@@ -100,12 +100,15 @@ class ProduceHandlers:
         if isinstance(result, Error):
             exchange.fail(result)
             return
-        outcomes = [
-            BatchRefused(pack_error(each.to_error())) if isinstance(each, BatchRefusal) else BatchStored(*each)
-            for each in result
-        ]
-        exchange.reply(Rows(tuple(outcomes)))
-        self._latency.observe(self._clock.monotonic() - received_at)
+        try:
+            outcomes = [
+                BatchRefused(pack_error(each.to_error())) if isinstance(each, BatchRefusal) else BatchStored(*each)
+                for each in result
+            ]
+            self._latency.observe(self._clock.monotonic() - received_at)
+            exchange.reply(Rows(tuple(outcomes)))
+        except Exception as raised:  # noqa: BLE001 - this is called from apply, where a failure stops the broker
+            exchange.fail_unexpectedly(requests.Send, raised)
 
     def _check_batches(
         self, headers: tuple[BatchHeader, ...], blob: memoryview
@@ -190,6 +193,6 @@ class ProduceHandlers:
         unapplied.append(due_ms)
         try:
             self._proposals.submit(command, blob, applied)
-        except Error:
+        except Exception:
             unapplied.remove(due_ms)
             raise

@@ -11,7 +11,7 @@ from typing import Any
 import trio
 
 from mqcluster.cluster.auth.acl import ImpliedRights
-from mqcluster.cluster.effects import EffectDispatcher
+from mqcluster.cluster.effects import SupervisedEffects
 from mqcluster.cluster.handlers.acks import AckHandlers
 from mqcluster.cluster.handlers.brokers import BrokerHandlers
 from mqcluster.cluster.handlers.delays import DelayHandlers
@@ -34,6 +34,7 @@ from mqcluster.cluster.leader.retention import Retention
 from mqcluster.cluster.leader.room import Room
 from mqcluster.cluster.leader.settings_sync import SettingsSync
 from mqcluster.cluster.leader.state_comparison import StateComparison
+from mqcluster.cluster.leader.stranded_retries import StrandedRetriesWatch
 from mqcluster.cluster.leader.throttle import Throttle
 from mqcluster.cluster.server.connection_context import DisconnectHooks
 from mqcluster.cluster.server.dispatch import Exchange, Handler, find_handlers
@@ -43,6 +44,7 @@ from mqcluster.cluster.state.subscriptions import GroupSettingsChanged, Subscrip
 from mqcluster.cluster.state.topics import LayoutWritten, TopicCreated, TopicResized
 from mqcluster.protocol.errors import Deposed, NotLeader, Unavailable
 from mqcluster.protocol.requests.base import Request
+from mqcluster.protocol.util.supervisor import Part
 from mqcluster.replication.leadership import Term
 from mqcluster.replication.node import Node
 from mqcluster.scheduler.leader.back_check import BackCheck
@@ -61,6 +63,7 @@ class LeaderTerm:
     def __init__(self, term: Term, node: Node, machine: Machine, shared: SharedParts) -> None:
         self._term = term
         self._node = node
+        self._supervisor = shared.supervisor
         self._expiry = machine.expiry
         self._hooks = hooks = DisconnectHooks()
         settings = shared.settings
@@ -105,6 +108,7 @@ class LeaderTerm:
         topics = TopicHandlers(proposals, time, log, heartbeats, machine, self.settings_sync, room, settings)
         rocketmq_members = RocketMQMemberHandlers(proposals, machine.topics, machine.consumer_groups, coordinator)
         self.brokers = BrokerHandlers(term, node, self.feature_level, shared.statistics)
+        self._stranded_retries = StrandedRetriesWatch(heartbeats, machine, shared.progress)
         handlers = [
             acks,
             coordinator,
@@ -151,7 +155,7 @@ class LeaderTerm:
             declaration: self._bound_to_term(handler) for declaration, handler in find_handlers(handlers).items()
         }
 
-        self.effects = EffectDispatcher()
+        self.effects = SupervisedEffects(shared.supervisor)
         on = self.effects.on
         on(QueuesChanged, lambda effect: long_polls.notify(effect.topic_id))
         on(TopicCreated, lambda _: long_polls.notify(ANY_NEW_TOPIC))
@@ -168,24 +172,28 @@ class LeaderTerm:
         return self._term.ended
 
     async def run_duties(self) -> None:
-        """Run until the end of the term cancels it."""
+        """Run until the end of the term cancels it. A duty that fails is started again, and the others go on."""
         duties: list[Callable[[], Awaitable[None]]] = [
             self.timers.release_due_messages,
             self.coordinator.keep_queues_shared,
             self.retention.truncate_when_due,
             self.settings_sync.keep_up,
             self.state_comparison.compare_regularly,
+            self._stranded_retries.warn_now_and_then,
             partial(expire_rows, self.proposals, self._node.time, self._expiry),
             partial(self.feature_level.raise_when_all_have_more, self._term, self._node.changed),
         ]
         try:
             async with trio.open_nursery() as nursery:
+                nursery.start_soon(self.effects.retry_failed)
                 for duty in duties:
-                    nursery.start_soon(self._keep_running, duty)
+                    what = f"the duty {getattr(duty, 'func', duty).__name__}"
+                    nursery.start_soon(self._supervisor.keep_running, Part.DUTY, what, partial(self._perform, duty))
         finally:
             self._hooks.clear()
 
-    async def _keep_running(self, duty: Callable[[], Awaitable[None]]) -> None:
+    async def _perform(self, duty: Callable[[], Awaitable[None]]) -> None:
+        """Run a duty, and begin it again after the interruptions that are no failure."""
         while True:
             try:
                 await duty()

@@ -18,7 +18,9 @@ class IndexedRanges:
 
     def add(self, address: int, end: int) -> None:
         bounds = self._bounds
-        if address - bounds[-1] <= _GAP_BYTES or len(bounds) >= 2 * _MOST_RANGES:
+        if end < bounds[-1]:  # it is told late
+            add_range(bounds, address, end)
+        elif address - bounds[-1] <= _GAP_BYTES or len(bounds) >= 2 * _MOST_RANGES:
             bounds[-1] = end
         else:
             bounds += address, end

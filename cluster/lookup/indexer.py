@@ -28,7 +28,7 @@ from mqcluster.cluster.lookup.indexed_ranges import IndexedRanges
 from mqcluster.cluster.server.time_slices import SLICE_S, TimeSlices
 from mqcluster.cluster.state.commands import Send
 from mqcluster.cluster.state.machine import Machine
-from mqcluster.protocol.errors import DiskFull, Unavailable
+from mqcluster.protocol.errors import DiskFull, InternalError, Unavailable
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import Alarm, Signal
@@ -101,7 +101,8 @@ class Index:
         self.ranges.include_all_before(self._opened_at)
         self._damaged: set[Span] = set()
         self._wanted = 0  # how far a look-up needs the index
-        self._failure: OSError | None = None
+        self._failure: Exception | None = None  # of the last step
+        self._is_open = False
         self._alarm = Alarm()
         self._progressed = Signal()
         self._slices = TimeSlices(heartbeats)  # they span steps, since a small read does not yield
@@ -116,7 +117,7 @@ class Index:
         return self.ranges.next_from(self._table.end, min(self._log.applied.end, self._next_file_start))
 
     def note_relocation(self, record_address: int) -> None:
-        self.last_relocation = record_address
+        self.last_relocation = max(self.last_relocation, record_address)
 
     async def cover(self, end: int) -> None:
         self._wanted = max(self._wanted, end)
@@ -125,11 +126,13 @@ class Index:
             self._slices.rest_factor = 0
             self._alarm.ring_by(0)
             await self._progressed.wait()
-            if self._failure is not None:
+            if isinstance(self._failure, OSError):
                 raise DiskFull(
                     f"the leader cannot write its look-up index: {self._failure.strerror}. "
                     "Free some space there, or move the lead with: mqcluster transfer ADDRESS"
                 )
+            if self._failure is not None:
+                raise InternalError("the broker cannot build its look-up index. Its log has the cause.")
 
     async def search(self, family: int, hashes: Iterable[int], within: Span, limit: int = sys.maxsize) -> Found:
         """Return for each hash the addresses of its first `limit` records `within` a span."""
@@ -161,7 +164,19 @@ class Index:
             self._damaged.add(damage.span)
 
     async def run(self) -> None:
-        await self._open()
+        """Build the index. After a failure, which those who wait are told of, it can be run again."""
+        try:
+            if self._is_open:
+                self._start_table(self._table.start)  # it may hold half an entry
+            else:
+                await self._open()
+            await self._keep_up()
+        except Exception as failure:
+            self._failure = failure
+            self._progressed.fire()
+            raise
+
+    async def _keep_up(self) -> None:
         log = self._log
         bursting = True  # a broker that has just started has better things to do
         looked_at = current_clock().monotonic() + _START_S
@@ -192,6 +207,7 @@ class Index:
     async def _open(self) -> None:
         """Files past the checkpoint are dropped, since nothing here says that they are of this log."""
         strays: list[Span] = []
+        self._spans = []
         for span, families in (await trio.to_thread.run_sync(self._files.survey)).items():
             fits = (self._spans[-1].end if self._spans else 0) <= span.start < span.end <= self._opened_at
             if fits and families is not None:
@@ -200,6 +216,7 @@ class Index:
                 strays.append(span)
         await self._remove(strays)
         self._start_table(0)
+        self._is_open = True
 
     async def _advance(self, goal: int) -> None:
         await self._drop_files()

@@ -13,7 +13,6 @@ from mqcluster.cluster.lookup.extract import Copy, Event
 from mqcluster.cluster.lookup.search import Candidate, Case, QueuePosition, Search
 from mqcluster.cluster.state.commands import DeleteTopic, Send
 from mqcluster.cluster.state.commands_groups import FailMessages, PurgeDeadLetters
-from mqcluster.cluster.state.dead_letters import LETTERS
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.protocol import traces as states
@@ -24,7 +23,6 @@ from mqcluster.protocol.transactions import COMMITTED, ROLLED_BACK, STATE_NAMES
 from mqcluster.protocol.util.ranges import contains
 from mqcluster.scheduler.state.applying import Command
 from mqcluster.scheduler.state.commands import Cancel, Decide, Release
-from mqcluster.storage.anchors import ADDRESS, Anchors
 
 
 class _PastFailure(NamedTuple):
@@ -48,7 +46,6 @@ class Tracer:
         self._search = search
         self._case = case
         self._topics = machine.topics
-        self._anchors = Anchors(machine._store)
         self._consumer_groups = machine.consumer_groups
         is_void = machine.tombstones.is_void
         self._candidates = [
@@ -279,16 +276,12 @@ class Tracer:
     def _was_purged(self, subscription: Subscription, own: list[Candidate]) -> bool:
         """Tell whether a message that is neither waiting nor dead was last a dead letter, which a purge then took."""
         # Any other failure was refused, or led to a retry whose release is a later copy.
-        copies = [seen.copy for seen in own if self._was_dead_letter(seen.copy) or not _is_failure(seen.copy)]
-        if not copies or not self._was_dead_letter(last := copies[-1]):
+        was_dead_letter = self._consumer_groups.dead_letters.was_stored_at
+        copies = [seen.copy for seen in own if was_dead_letter(seen.copy.address) or not _is_failure(seen.copy)]
+        if not copies or not was_dead_letter((last := copies[-1]).address):
             return False
         purges = [self._search.events(PurgeDeadLetters, subscription.group, which) for which in (None, self._case.id)]
         return any(events and events[-1].address > last.address for events in purges)
-
-    def _was_dead_letter(self, copy: Copy) -> bool:
-        """A dead letter's anchor outlives it, for as long as its copy is in the log."""
-        anchor = self._anchors.rows.get(ADDRESS.pack(copy.address))
-        return anchor is not None and anchor.table == LETTERS
 
 
 def _is_failure(copy: Copy) -> bool:

@@ -111,7 +111,8 @@ class Registrar:
                     if self._problem != str(error):
                         self._problem = str(error)
                         logger.warning("cannot register with the name server %s: %s", address, error)
-                self._changed_topics = None
+                finally:
+                    self._changed_topics = None
                 await trio.sleep(_RETRY_S)
 
     def _topic_changed(self, name: str) -> None:

@@ -34,6 +34,7 @@ from mqcluster.protocol.requests.name_server import (
     RouteRow,
 )
 from mqcluster.protocol.requests.sessions import Watch
+from mqcluster.protocol.util.supervisor import Part, Supervisor
 from mqcluster.protocol.util.tasks import background
 from mqcluster.protocol.views import View
 
@@ -43,9 +44,10 @@ logger = logging.getLogger("mqcluster.cluster")
 class NameServer:
     """Takes the brokers' registrations, and answers clients from them."""
 
-    def __init__(self, listener: Listener, access: Access) -> None:
+    def __init__(self, listener: Listener, access: Access, supervisor: Supervisor) -> None:
         self.address = listener.address
         self.access = access
+        self.supervisor = supervisor
         self.registry = Registry()
         self.handlers = find_handlers([self])
         self._listener = listener
@@ -55,7 +57,8 @@ class NameServer:
             nursery.start_soon(self._listener.serve, self._introduce, self._serve)
             while True:
                 await trio.sleep(REGISTER_PERIOD_S)
-                self.registry.expire(trio.current_time())
+                with self.supervisor.containing(Part.DUTY, "the expiry of registrations"):
+                    self.registry.expire(trio.current_time())
 
     def _introduce(self) -> Introduction:
         return Introduction(
@@ -133,8 +136,9 @@ async def open_name_server(
 ) -> AsyncIterator[NameServer]:
     """Run a name server for the length of the block."""
     access = Access(credentials)
-    with open_listener(access, listen, advertise) as listener:
-        server = NameServer(listener, access)
+    supervisor = Supervisor()
+    with open_listener(access, supervisor, listen, advertise) as listener:
+        server = NameServer(listener, access, supervisor)
         logger.info("name server listening on %s", listener.bound_address)
         async with background() as nursery:
             nursery.start_soon(server.run)

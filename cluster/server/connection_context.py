@@ -1,7 +1,7 @@
 """What a request handler may know of its caller's connection."""
 
 import math
-from collections.abc import AsyncIterator, Callable, Hashable
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, asynccontextmanager
 from functools import partial
 from typing import NamedTuple
@@ -11,6 +11,7 @@ import trio
 from mqcluster.cluster.auth.users import User
 from mqcluster.cluster.server.listener import AuthenticatedConnection
 from mqcluster.protocol.util.clock import current_clock
+from mqcluster.protocol.util.supervisor import Part
 
 
 class Delivered(NamedTuple):
@@ -25,6 +26,7 @@ class ConnectionContext:
 
     def __init__(self, authenticated: AuthenticatedConnection) -> None:
         self.transport = authenticated.connection
+        self.supervisor = authenticated.supervisor
         self.on_close: dict[Hashable, Callable[[], None]] = {}
         self.client_name = "unnamed"
         self.delivered: dict[tuple[int, int], Delivered] = {}  # by subscription id and stream
@@ -62,8 +64,13 @@ class ConnectionContext:
             self._read_lock.release()
 
     def close(self) -> None:
-        for callback in list(self.on_close.values()):
-            callback()
+        self.run_each(list(self.on_close.values()))
+
+    def run_each(self, callbacks: Iterable[Callable[[], None]]) -> None:
+        """Run the callbacks for its closing. One that fails does not keep the others from freeing what they hold."""
+        for callback in callbacks:
+            with self.supervisor.containing(Part.CONNECTION, "the closing of a connection"):
+                callback()
 
 
 class DisconnectHooks:
@@ -88,5 +95,4 @@ class DisconnectHooks:
         self._hooks.clear()
 
     def _run(self, connection: ConnectionContext) -> None:
-        for hook in self._hooks.pop(connection).values():
-            hook()
+        connection.run_each(self._hooks.pop(connection).values())

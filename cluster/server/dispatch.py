@@ -13,8 +13,9 @@ from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import Error, pack_error
 from mqcluster.protocol.requests.base import ReplyT, Request
 from mqcluster.protocol.schema import to_plain
+from mqcluster.protocol.util.supervisor import Part
 
-Part = TypeVar("Part")
+Owner = TypeVar("Owner")
 RequestT = TypeVar("RequestT", bound=Request[Any])
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -40,6 +41,10 @@ class Exchange:
     def fail(self, error: Error) -> None:
         self.connection.transport.send((self.request_id, pack_error(error), None))
 
+    def fail_unexpectedly(self, declaration: type, raised: BaseException) -> None:
+        """End only this request, with an error that the client does not repeat at the next broker."""
+        self.fail(self.connection.supervisor.absorb(Part.REQUEST, f"the request {declaration.__name__}", raised))
+
 
 class Handler(NamedTuple):
     """A method that handles one kind of request."""
@@ -57,8 +62,8 @@ HANDLED_AT_ONCE: set[type] = set()
 def handles(
     declaration: type[Request[ReplyT]],
 ) -> Callable[
-    [Callable[[Part, RequestT, Exchange], Coroutine[Any, Any, ReplyT]]],
-    Callable[[Part, RequestT, Exchange], Coroutine[Any, Any, ReplyT]],
+    [Callable[[Owner, RequestT, Exchange], Coroutine[Any, Any, ReplyT]]],
+    Callable[[Owner, RequestT, Exchange], Coroutine[Any, Any, ReplyT]],
 ]:
     """Mark the method that takes a request and returns its reply. It refuses by raising `Refused`."""
     return lambda method: _marked(method, declaration, returns_reply=True)
@@ -67,7 +72,7 @@ def handles(
 def handles_as_stream(
     declaration: type[Request[Any]],
 ) -> Callable[
-    [Callable[[Part, RequestT, Exchange], Awaitable[None]]], Callable[[Part, RequestT, Exchange], Awaitable[None]]
+    [Callable[[Owner, RequestT, Exchange], Awaitable[None]]], Callable[[Owner, RequestT, Exchange], Awaitable[None]]
 ]:
     """Mark a method that sends any number of replies itself."""
     return lambda method: _marked(method, declaration, returns_reply=False)
@@ -75,7 +80,7 @@ def handles_as_stream(
 
 def handles_at_once(
     declaration: type[Request[Any]],
-) -> Callable[[Callable[[Part, RequestT, Exchange], None]], Callable[[Part, RequestT, Exchange], None]]:
+) -> Callable[[Callable[[Owner, RequestT, Exchange], None]], Callable[[Owner, RequestT, Exchange], None]]:
     """Mark a method that never waits. If the request has a reply, the method arranges for it to be sent."""
     HANDLED_AT_ONCE.add(declaration)
     return lambda method: _marked(method, declaration, returns_reply=False)

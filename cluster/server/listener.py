@@ -19,6 +19,7 @@ from mqcluster.protocol.net import heartbeats
 from mqcluster.protocol.net.connection import Connection, open_connection
 from mqcluster.protocol.net.handshake import Caller, Introduction, Proven, admit_caller
 from mqcluster.protocol.net.tls import TlsConnection
+from mqcluster.protocol.util.supervisor import Part, Supervisor
 
 logger = logging.getLogger("mqcluster.cluster")
 
@@ -42,6 +43,7 @@ class AuthenticatedConnection:
     caller: Caller  # only a peer's can name a member
     user: User  # replaced when the user's rights change, so read it for each request
     latest: "LatestConnections"
+    supervisor: Supervisor
 
 
 class LatestConnections:
@@ -87,12 +89,13 @@ def max_clients() -> int:
 class Listener:
     """Accepts connections, shakes hands, and keeps each in line with the users file."""
 
-    def __init__(self, sock: socket.socket, advertise: str | None, access: Access) -> None:
+    def __init__(self, sock: socket.socket, advertise: str | None, access: Access, supervisor: Supervisor) -> None:
         self.bound_address = bound_address(sock)
         self.address = advertise or self.bound_address
         self.clients = 0
         self._sock = sock
         self._access = access
+        self._supervisor = supervisor
         self._max_clients = max_clients()
         self._unauthenticated = UnauthenticatedConnections()
         self._latest = LatestConnections()
@@ -105,10 +108,12 @@ class Listener:
         max_connections = self._max_clients + _SPARE_CONNECTIONS
         async with trio.open_nursery() as nursery:
             nursery.start_soon(accept_forever, self._sock, serve_one, max_connections, self._unauthenticated)
-            nursery.start_soon(self._send_heartbeats)
+            keep_running = partial(self._supervisor.keep_running, Part.CONNECTION)
+            nursery.start_soon(keep_running, "sending heartbeats to clients", self._send_heartbeats)
             while True:
                 await trio.sleep(REVIEW_INTERVAL_S)
-                self._review()
+                with self._supervisor.containing(Part.CONNECTION, "the review of connections"):
+                    self._review()
 
     async def _send_heartbeats(self) -> None:
         while True:
@@ -122,6 +127,7 @@ class Listener:
     ) -> None:
         context = self._access.tls_context()
         admitted = None
+        is_raft_link = False
         async with open_connection(TlsConnection(sock, context) if context else Connection(sock)) as connection:
             try:
                 with self._unauthenticated.waiting(origin):
@@ -132,8 +138,11 @@ class Listener:
                     return
                 caller, proven = admitted
                 if (user := self._user_of(proven)) is not None:
-                    authenticated = AuthenticatedConnection(connection, origin, caller, user, self._latest)
+                    authenticated = AuthenticatedConnection(
+                        connection, origin, caller, user, self._latest, self._supervisor
+                    )
                     with self._counted(authenticated, proven):
+                        is_raft_link = bool(caller.member_id)
                         await handle(authenticated)
             except ConnectionLost as error:
                 if connection.abnormal:
@@ -142,6 +151,10 @@ class Listener:
                 if not isinstance(error, Redirect):
                     self._warn("closed the connection from %s: %s", origin, error)
                 connection.send((0, pack_error(error), None))
+            except BaseException as raised:
+                if is_raft_link:  # the replica may have taken half a message, so it must not go on
+                    raise
+                self._supervisor.absorb(Part.CONNECTION, "a connection", raised)
 
     @contextmanager
     def _counted(self, authenticated: AuthenticatedConnection, proven: Proven) -> Iterator[None]:
@@ -201,9 +214,9 @@ class Listener:
 
 @contextmanager
 def open_listener(
-    access: Access, address: str, advertise: str | None = None, others: Iterable[str] = ()
+    access: Access, supervisor: Supervisor, address: str, advertise: str | None = None, others: Iterable[str] = ()
 ) -> Iterator[Listener]:
     """Take the port, unless it or one of the `others` that the server will dial is unsafe."""
     check_addresses(address, advertise, others, has_tls=access.has_tls)
     with closing(listen(address)) as sock:
-        yield Listener(sock, advertise, access)
+        yield Listener(sock, advertise, access, supervisor)

@@ -9,7 +9,7 @@ from mqcluster.cluster.auth.users import User
 from mqcluster.cluster.server.connection_context import ConnectionContext
 from mqcluster.cluster.server.dispatch import HANDLED_AT_ONCE, Exchange, Handler, find_handlers, handles_at_once
 from mqcluster.cluster.server.listener import AuthenticatedConnection
-from mqcluster.protocol.errors import Deposed, LimitExceeded, ProtocolError, Refused
+from mqcluster.protocol.errors import ConnectionLost, Deposed, LimitExceeded, ProtocolError, Refused
 from mqcluster.protocol.net.heartbeats import send_heartbeat_if_due
 from mqcluster.protocol.requests.base import Request
 from mqcluster.protocol.requests.catalog import read_request, read_request_id
@@ -72,6 +72,7 @@ class Session:
         if request_id in self._open:
             raise ProtocolError(f"request id {request_id} is already in use")
         exchange = Exchange(self._connection, request_id, blob)
+        request = None
         try:
             request = read_request(head)
             if type(request) in HANDLED_AT_ONCE:
@@ -86,6 +87,8 @@ class Session:
             nursery.start_soon(self._handle, request, exchange)
         except (Refused, ProtocolError) as error:
             exchange.fail(error)
+        except Exception as raised:  # noqa: BLE001 - `absorb` passes on what it must
+            exchange.fail_unexpectedly(Request if request is None else type(request), raised)
         return False
 
     def _handler_for(self, request: Request[Any]) -> Handler:
@@ -106,6 +109,10 @@ class Session:
                     exchange.reply(reply, exchange.reply_blob or b"")
         except (Refused, Deposed, ProtocolError) as error:
             exchange.fail(error)
+        except BaseException as raised:
+            if isinstance(raised, ConnectionLost) and self._transport.closed:
+                raise
+            exchange.fail_unexpectedly(type(request), raised)
         finally:
             del self._open[exchange.request_id]
 

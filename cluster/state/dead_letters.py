@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import starmap
 from typing import NamedTuple
 
-from mqcluster.storage.anchors import Anchors
+from mqcluster.storage.anchors import ADDRESS, Anchors
 from mqcluster.storage.queues import Extent
 from mqcluster.storage.state import Store
 
@@ -64,6 +64,11 @@ class DeadLetters:
 
     def find(self, subscription_id: int, message_id: int) -> DeadLetter | None:
         return self.owed(_KEY.pack(subscription_id, message_id))
+
+    def was_stored_at(self, address: int) -> bool:
+        """Tell whether the copy at an address is a dead letter, or once was. An anchor lasts as long as its copy."""
+        anchor = self._anchors.rows.get(ADDRESS.pack(address))
+        return anchor is not None and anchor.table == LETTERS
 
     def owed(self, key: bytes) -> DeadLetter | None:
         row = self._letters.get(key)

@@ -14,6 +14,7 @@ from mqcluster.cluster.server.time_slices import PAGE_ROWS, TimeSlices
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.cluster.stats.progress import SubscriptionProgress
+from mqcluster.protocol.errors import InternalError
 from mqcluster.protocol.summary import SubscriptionRow, TopicRow
 from mqcluster.protocol.transactions import PARKED, UNDECIDED
 from mqcluster.protocol.util.clock import current_clock
@@ -90,21 +91,27 @@ class StatisticsCollector:
             self._wanted.set()
             with trio.move_on_after(math.inf if self._last is None else _PATIENCE_S):
                 await self._counted.wait()
-        assert self._last is not None
+        if self._last is None:
+            raise InternalError("the broker cannot count its topics and groups. Its log has the cause.")
         return self._last
 
     async def run(self) -> None:
         while True:
             await self._wanted.wait()
-            began_at = current_clock().monotonic()
-            slices = TimeSlices(self._heartbeats)
-            topics = await self._count_topics(slices)
-            subscriptions = await self._count_subscriptions(slices)
-            self._rates.end_count()
-            self._last = Statistics(began_at, topics, subscriptions)
-            self._wanted = trio.Event()
-            self._rested_at = current_clock().monotonic() + slices.worked_s * _REST_FACTOR
-            self._counted.fire()
+            try:
+                await self._count()
+            finally:
+                self._counted.fire()
+
+    async def _count(self) -> None:
+        began_at = current_clock().monotonic()
+        slices = TimeSlices(self._heartbeats)
+        topics = await self._count_topics(slices)
+        subscriptions = await self._count_subscriptions(slices)
+        self._rates.end_count()
+        self._last = Statistics(began_at, topics, subscriptions)
+        self._wanted = trio.Event()
+        self._rested_at = current_clock().monotonic() + slices.worked_s * _REST_FACTOR
 
     async def _count_topics(self, slices: TimeSlices) -> list[TopicRow]:
         undecided: Counter[int] = Counter()

@@ -1,5 +1,6 @@
 """The HTTP routes: metrics, health checks, the dashboard's files and its API."""
 
+from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 
@@ -16,11 +17,12 @@ from mqcluster.gateway.http.guard import Guard
 from mqcluster.gateway.http.logouts import Logouts
 from mqcluster.gateway.http.metrics import CONTENT_TYPE, Metrics
 from mqcluster.gateway.http.tokens import Tokens
-from mqcluster.protocol.errors import AccessDenied, Conflict, Error, InvalidRequest, NotFound
+from mqcluster.protocol.errors import AccessDenied, Conflict, Error, InternalError, InvalidRequest, NotFound
+from mqcluster.protocol.util.supervisor import Part, Supervisor
 
 _STATIC = Path(__file__).with_name("static")
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
-_STATUSES = {InvalidRequest: 400, AccessDenied: 403, NotFound: 404, Conflict: 409, Error: 503}
+_STATUSES = {InvalidRequest: 400, AccessDenied: 403, NotFound: 404, Conflict: 409, InternalError: 500, Error: 503}
 _NO_LOGIN = "this needs a login that is still valid. To get a link, run: mqcluster dashboard"
 
 
@@ -59,16 +61,32 @@ def make_app(broker: Broker, tokens: Tokens, clients: Clients, logouts: Logouts)
             return JSONResponse({})
         return JSONResponse({"everywhere": await logouts.has_reached_all(login)})
 
-    routes = [Route("/metrics", scrape), Route("/readyz", ready), _static_route("/healthz", b"alive\n", "text/plain")]
+    route = partial(_contained_route, broker.supervisor)
+    routes = [route("/metrics", scrape), route("/readyz", ready), _static_route("/healthz", b"alive\n", "text/plain")]
     # The page's own files are the same for everybody, and hold no data.
     for file in (file for file in _STATIC.iterdir() if file.suffix in _MEDIA_TYPES):
         path = "/" if file.name == "index.html" else f"/{file.name}"
         routes.append(_static_route(path, file.read_bytes(), _MEDIA_TYPES[file.suffix]))
     for method, handlers in (("GET", api.READS), ("POST", api.ACTIONS)):
         for name, handler in handlers.items():
-            routes.append(Route(f"/api/{name}", partial(answer, handler), methods=[method]))
-    routes.append(Route("/api/logout", log_out, methods=["POST"]))
+            routes.append(route(f"/api/{name}", partial(answer, handler), method))
+    routes.append(route("/api/logout", log_out, "POST"))
     return Guard(Starlette(routes=routes), has_tls=broker.access.has_tls)
+
+
+def _contained_route(
+    supervisor: Supervisor, path: str, endpoint: Callable[[Request], Awaitable[Response]], method: str = "GET"
+) -> Route:
+    """Return a route whose unexpected failures are logged, counted and answered with status 500."""
+
+    async def serve(request: Request) -> Response:
+        try:
+            return await endpoint(request)
+        except BaseException as raised:  # noqa: BLE001 - `absorb` passes on what it must
+            error = supervisor.absorb(Part.HTTP, f"the request {method} {path}", raised)
+            return JSONResponse({"error": str(error)}, 500)
+
+    return Route(path, serve, methods=[method])
 
 
 def _token_of(request: Request) -> str:

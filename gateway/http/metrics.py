@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -11,8 +12,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from mqcluster.cluster.broker import Broker
 from mqcluster.cluster.stats.counters import MetricsSnapshot
+from mqcluster.protocol.errors import InternalError
 from mqcluster.protocol.summary import SubscriptionRow, Summary
+from mqcluster.protocol.util.background_log import BackgroundHandler
 from mqcluster.protocol.util.histogram import BOUNDS_S, Histogram
+from mqcluster.protocol.util.supervisor import Part
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PREFIX = "mqcluster_"
@@ -53,7 +57,9 @@ class Metrics:
         return families
 
     async def _summary(self) -> Summary | None:
-        with trio.move_on_after(_STATISTICS_WAIT_S):
+        # The other figures must still be given, above all the count of failures.
+        containing = self._broker.supervisor.containing(Part.STATISTICS, "summarising the statistics")
+        with containing, suppress(InternalError), trio.move_on_after(_STATISTICS_WAIT_S):
             return await self._broker.summary()
         return None
 
@@ -85,6 +91,15 @@ def _process_metrics(broker: Broker) -> Iterator[Metric]:
     yield _gauge("ready", "1 if /readyz succeeds.", broker.why_not_ready() is None)
     yield _counter("repairs_total", "Repairs of this broker's damaged data.", broker.repairs)
     yield _counter("cpu_seconds_total", "Processor time of the broker's process.", time.process_time())
+    yield _counter(
+        "dropped_log_lines_total", "Lines that stderr did not take in time.", BackgroundHandler.dropped_lines
+    )
+    failures = CounterMetricFamily(
+        f"{_PREFIX}internal_errors_total", "Unexpected failures, which the broker outlived.", labels=["part"]
+    )
+    for part, count in broker.supervisor.failures.items():
+        failures.add_metric([part], count)
+    yield failures
 
 
 def _replication_metrics(snapshot: MetricsSnapshot) -> Iterator[Metric]:

@@ -4,6 +4,7 @@ import logging
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
+from functools import partial
 from typing import cast
 
 import trio
@@ -22,6 +23,7 @@ from mqcluster.gateway.http.app import make_app
 from mqcluster.gateway.http.clients import Clients
 from mqcluster.gateway.http.logouts import Logouts
 from mqcluster.gateway.http.tokens import Tokens
+from mqcluster.protocol.util.supervisor import Part
 from mqcluster.protocol.util.tasks import background
 
 logger = logging.getLogger("mqcluster.http")
@@ -42,10 +44,16 @@ async def open_http(broker: Broker, address: str) -> AsyncIterator[str]:
         broker.make_dashboard_link = lambda user, lifetime_s: f"{url}/#login={tokens.issue(user, lifetime_s)}"
         logger.info("serving metrics and the dashboard at %s; to log in, run: mqcluster dashboard", url)
         async with background() as nursery:
-            clients = Clients(broker, nursery)
-            server = _Server(make_app(broker, tokens, clients, Logouts(broker, tokens, clients, nursery)), access)
-            nursery.start_soon(accept_forever, sock, server.serve, MAX_CONNECTIONS, server.unauthenticated)
+            serve = partial(_serve, broker, tokens, sock)
+            nursery.start_soon(broker.supervisor.keep_running, Part.HTTP, "the HTTP server", serve)
             yield url
+
+
+async def _serve(broker: Broker, tokens: Tokens, sock: socket.socket) -> None:
+    async with background() as nursery:
+        clients = Clients(broker, nursery)
+        server = _Server(make_app(broker, tokens, clients, Logouts(broker, tokens, clients, nursery)), broker.access)
+        await accept_forever(sock, server.serve, MAX_CONNECTIONS, server.unauthenticated)
 
 
 class _Server:

@@ -16,6 +16,7 @@ from mqcluster.protocol.errors import Error
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.net.address import split_address
 from mqcluster.protocol.net.connection import Connection
+from mqcluster.protocol.util.supervisor import Part, Supervisor
 
 if TYPE_CHECKING:
     from mqcluster.gateway.rocketmq.heartbeats import ConsumerRegistration
@@ -41,7 +42,9 @@ Handler = Callable[["ClientChannel", "NativeClient", Request], Awaitable[None]]
 class ClientChannel:
     """What the gateway knows of one connection, and the ways to respond on it."""
 
-    def __init__(self, connection: Connection, origin: str, reached_at: str, nursery: trio.Nursery) -> None:
+    def __init__(
+        self, connection: Connection, origin: str, reached_at: str, nursery: trio.Nursery, supervisor: Supervisor
+    ) -> None:
         self.connection = connection
         self.origin = origin  # the client's address
         self.reached_at = reached_at  # the gateway's
@@ -55,6 +58,7 @@ class ClientChannel:
         self.consumers: dict[str, ConsumerRegistration] = {}  # by group
         self.registration_lock = trio.Lock()
         self.on_close: dict[Hashable, Callable[[], None]] = {}
+        self._supervisor = supervisor
         self._open_requests = 0
         self._open_bytes = 0
         self._warned_at = -math.inf
@@ -79,6 +83,10 @@ class ClientChannel:
 
     def fail(self, request: Request, error: Error) -> None:
         self.refuse(request, response_code_of(error, request.code), str(error))
+
+    def fail_unexpectedly(self, request: Request, raised: BaseException) -> None:
+        """End only this request."""
+        self.fail(request, self._supervisor.absorb(Part.ROCKETMQ, "a RocketMQ client's request", raised))
 
     def send_oneway(self, code: int, fields: Mapping[str, object], body: bytes = b"") -> None:
         self.connection.write(pack_frame(code, 0, ONE_WAY, self.binary, fields, body))
@@ -118,6 +126,8 @@ class ClientChannel:
                 await handler(self, native, request)
         except Error as error:
             self.fail(request, error)
+        except BaseException as raised:  # noqa: BLE001 - `absorb` passes on what it must
+            self.fail_unexpectedly(request, raised)
         finally:
             self._open_requests -= 1
             self._open_bytes -= size_bytes

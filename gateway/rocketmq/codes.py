@@ -2,7 +2,15 @@
 
 from typing import Final
 
-from mqcluster.protocol.errors import AccessDenied, DiskFull, Error, InvalidRequest, NotFound, Unavailable
+from mqcluster.protocol.errors import (
+    AccessDenied,
+    DiskFull,
+    Error,
+    InternalError,
+    InvalidRequest,
+    NotFound,
+    Unavailable,
+)
 
 
 class RequestCode:
@@ -78,7 +86,7 @@ def response_code_of(error: Error, request_code: int) -> int:
         return ResponseCode.TOPIC_NOT_EXIST
     if isinstance(error, DiskFull | Unavailable):
         return ResponseCode.SERVICE_NOT_AVAILABLE
-    if isinstance(error, InvalidRequest) and request_code in SENDS:
+    if isinstance(error, InvalidRequest | InternalError) and request_code in SENDS:
         return ResponseCode.MESSAGE_ILLEGAL  # a producer does not try these again
     if isinstance(error, InvalidRequest) and request_code == RequestCode.CHECK_CLIENT_CONFIG:
         return ResponseCode.SUBSCRIPTION_PARSE_FAILED

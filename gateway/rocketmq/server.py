@@ -35,6 +35,7 @@ from mqcluster.protocol.net.address import is_loopback
 from mqcluster.protocol.net.connection import Connection
 from mqcluster.protocol.net.tls import TlsConnection
 from mqcluster.protocol.rocketmq_groups import GatewayInfo
+from mqcluster.protocol.util.supervisor import Part
 from mqcluster.protocol.util.tasks import background
 
 logger = logging.getLogger("mqcluster.rocketmq")
@@ -53,6 +54,7 @@ class Gateway:
     ) -> None:
         self._server = server
         self._access = server.access
+        self._supervisor = server.supervisor
         self._anonymous = anonymous
         self._nursery = nursery
         self._broker = server if isinstance(server, Broker) else None
@@ -79,7 +81,9 @@ class Gateway:
             async with background() as nursery:
                 with self._unauthenticated.waiting(origin), trio.move_on_after(_FIRST_REQUEST_S):
                     reached_at = bound_address(sock)
-                    channel = ClientChannel(await self._acceptor.open(sock), origin, reached_at, nursery)
+                    channel = ClientChannel(
+                        await self._acceptor.open(sock), origin, reached_at, nursery, self._supervisor
+                    )
                     nursery.start_soon(channel.connection.drain_backlog)
                     first = await self._first_request(channel)
                 self._acceptor.forget(sock)
@@ -89,6 +93,8 @@ class Gateway:
         except (ConnectionLost, ProtocolError, Refused) as error:
             if not isinstance(error, ConnectionLost) or (channel is not None and channel.connection.abnormal):
                 self._warn(origin, error)
+        except BaseException as raised:  # noqa: BLE001 - `absorb` passes on what it must
+            self._supervisor.absorb(Part.ROCKETMQ, "a RocketMQ client's connection", raised)
         finally:
             self._acceptor.forget(sock)
             if channel is None:
@@ -123,6 +129,8 @@ class Gateway:
                     await self._dispatch(channel, request)
                 except Error as error:
                     channel.fail(request, error)
+                except BaseException as raised:  # noqa: BLE001 - `absorb` passes on what it must
+                    channel.fail_unexpectedly(request, raised)
             if connection.decoder.frames:
                 request = cast(Request, connection.decoder.frames.popleft())
                 if connection.congested:
@@ -223,8 +231,18 @@ async def open_gateway(
         if isinstance(server, Broker) and settings is not None:
             server.gateway = GatewayInfo(named, settings.cluster_name, settings.auto_create_topics)
         logger.info("taking RocketMQ's protocol on %s", bound_address(sock))
+        cluster_name = settings.cluster_name if settings else ""
+        gateway: Gateway | None = None
+
+        async def serve() -> None:
+            """A failure outside any one connection drops them all, and the clients connect to the next gateway."""
+            nonlocal gateway
+            async with background() as tasks:
+                gateway = Gateway(server, address, cluster_name, anonymous, tasks)
+                await gateway.run(sock)
+
         async with background() as nursery:
-            gateway = Gateway(server, address, settings.cluster_name if settings else "", anonymous, nursery)
-            nursery.start_soon(gateway.run, sock)
+            nursery.start_soon(server.supervisor.keep_running, Part.ROCKETMQ, "the RocketMQ gateway", serve)
             yield named
-            await gateway.pulls.hand_over()
+            if gateway is not None:
+                await gateway.pulls.hand_over()

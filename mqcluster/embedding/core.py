@@ -24,6 +24,7 @@ from mqcluster.protocol.auth.credentials import CredentialsPath
 from mqcluster.protocol.limits import MAX_BODY_BYTES
 from mqcluster.protocol.net.address import DEFAULT_ADDRESS, parse_address, parse_addresses
 from mqcluster.protocol.registry import DEFAULT_NAMESRV_ADDRESS
+from mqcluster.protocol.util.background_log import install_last_resort
 from mqcluster.protocol.util.sizes import Size, to_bytes
 from mqcluster.protocol.util.times import Duration, to_delays_ms, to_seconds
 from mqcluster.replication.raft.timeouts import DEFAULT_ELECTION_TIMEOUT_S
@@ -110,6 +111,7 @@ async def embed(
     timeout_s = to_seconds("timeout", timeout)
     if credentials is None:
         check_loopback([address for address in (http, rocketmq) if address])
+    install_last_resort()
     async with (
         open_broker(settings) as broker,
         open_client([broker.address], broker.credentials, timeout_s, wait=False) as client,
@@ -134,6 +136,7 @@ async def embed_name_server(
     rocketmq_anonymous: bool = False,
 ) -> AsyncIterator[str]:
     """Run a name server for the length of the block, and give its address."""
+    install_last_resort()
     async with (
         open_name_server(parse_address(listen), advertise and parse_address(advertise), credentials) as server,
         nullcontext() if rocketmq is None else _rocketmq_gateway(server, rocketmq, rocketmq_anonymous),

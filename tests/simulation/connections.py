@@ -55,7 +55,8 @@ class MemoryConnection(Connection):
         self.feature_level = feature_levels.FEATURE_LEVEL
         self.decoder = _new_decoder()
         self.broker = broker
-        self._session = Session(server, AuthenticatedConnection(self, "memory", CLIENT, user, LatestConnections()))
+        authenticated = AuthenticatedConnection(self, "memory", CLIENT, user, LatestConnections(), server.supervisor)
+        self._session = Session(server, authenticated)
         self._replies = _new_decoder()
         self._arrived = Signal()
         self._request_ids = count(1)

@@ -19,6 +19,7 @@ from mqcluster.cluster.settings import Settings
 from mqcluster.protocol import feature_levels
 from mqcluster.protocol.errors import LimitExceeded, ProtocolError
 from mqcluster.protocol.util.clock import Clock, use_clock
+from mqcluster.protocol.util.supervisor import Supervisor
 from mqcluster.replication import node as real_node
 
 
@@ -77,8 +78,11 @@ class ServingBroker(Broker):
 
     def _assemble(self):
         world = self.world
+        self.supervisor = Supervisor()
         with patch.object(wiring, "Node", lambda *args, **options: SimulatedNode(self, *args, **options)):
-            self.service = wiring.Service(self.log, self.store, world.settings, None, lambda: world.other_groups)
+            self.service = wiring.Service(
+                self.log, self.store, world.settings, None, self.supervisor, lambda: world.other_groups
+            )
         self.node = self.service.node
         self.machine = self.service.machine
         self.proposer = self.node.proposer
@@ -118,6 +122,7 @@ class ServingBroker(Broker):
                 SimpleNamespace(identity=self.log.identity, repairs=0),
                 SimpleNamespace(address=self.address),
                 SimpleNamespace(credentials=None),
+                self.supervisor,
             )
             self._server.service = self.service
         connection = MemoryConnection(self, self._server, user)

@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 import trio
 from support import read_bodies, take, until
 
@@ -9,6 +10,11 @@ from mqcluster.gateway.rocketmq.codes import RequestCode
 from tests.gateway.rocketmq.remoting import address_of, remote_at
 
 PLACE = {"consumerGroup": "g", "topic": "t", "queueId": 0}
+
+
+@pytest.fixture(autouse=True)
+def frequent_checks(monkeypatch):
+    monkeypatch.setattr("mqcluster.cluster.leader.stranded_retries._PERIOD_S", 0.02)
 
 
 async def shown(broker):
@@ -24,7 +30,7 @@ async def until_no_members(client):
     await until(are_gone)
 
 
-async def test_native_retries_stay_in_the_lag_under_rocketmq_consumers(broker, client, remote):
+async def test_native_retries_stay_in_the_lag_under_rocketmq_consumers(broker, client, remote, caplog):
     await client.admin.update_group("g", retry_delays=[3600])
     await client.send("t", b"")
     async with client.subscribe("t", group="g") as member:
@@ -36,9 +42,10 @@ async def test_native_retries_stay_in_the_lag_under_rocketmq_consumers(broker, c
     await remote.call(RequestCode.UPDATE_CONSUMER_OFFSET, {**PLACE, "commitOffset": 1})
     assert (await client.admin.group("g")).lag == 1
     assert "only mqcluster's own consumers can get the retries of 't' (1)" in await shown(broker)
+    await until(lambda: caplog.text.count("only mqcluster's own consumers can get the retries of 't' (1)") == 1)
 
 
-async def test_rocketmq_retries_stay_in_the_lag_under_native_members(broker, client):
+async def test_rocketmq_retries_stay_in_the_lag_under_native_members(broker, client, caplog):
     await client.send("t", b"")
     async with remote_at(address_of(broker)) as remote:
         await remote.join("a", "g", "t")
@@ -50,4 +57,5 @@ async def test_rocketmq_retries_stay_in_the_lag_under_native_members(broker, cli
     async with client.subscribe("t", group="g"):
         assert (await client.admin.group("g")).lag == 1
         assert "no member reads the retries in '%RETRY%g' (1)" in await shown(broker)
+        await until(lambda: caplog.text.count("no member reads the retries in '%RETRY%g' (1)") == 1)
         assert await read_bodies(client, "%RETRY%g", group="g") == [b""]

@@ -112,7 +112,7 @@ async def give_up_a_timer(scene):
     world = scene.world
     while True:
         await scene.pause(1)  # retention may move it meanwhile
-        for broker in [each for each in world.leaders() if each.log.applied.index == world.applied_index]:
+        for broker in [each for each in world.leaders() if each.log.applied.index >= world.applied_index]:
             owed = chain.from_iterable(broker.machine.relocation.pages(0, broker.log.applied.end))
             timer = next((each for each in owed if getattr(each.row, "first_id", 0) == receipt.first_id), None)
             if timer is None:

@@ -15,6 +15,7 @@ from mqcluster.cluster.handlers.any_broker import AnyBrokerHandlers
 from mqcluster.cluster.leader.feature_level import check_can_open
 from mqcluster.cluster.leader.term import LeaderTerm
 from mqcluster.cluster.nameserver.registrar import Registrar
+from mqcluster.cluster.server.connection_context import ConnectionContext
 from mqcluster.cluster.server.dispatch import Handler, find_handlers
 from mqcluster.cluster.server.listener import AuthenticatedConnection, Listener, open_listener
 from mqcluster.cluster.server.session import Session
@@ -138,8 +139,8 @@ class Broker:
             raise NotLeader("this broker does not lead")
         return leader
 
-    async def wait_for_room_in_log(self) -> None:
-        while self.service is not None and self.service.node.proposer.congested:
+    async def wait_for_room_in_log(self, connection: ConnectionContext) -> None:
+        while self.service is not None and self.service.node.is_congested_for(connection):
             await self.service.node.progressed.wait()
 
     # Its life

@@ -1,6 +1,6 @@
 """One term of this broker as leader, for the work that must end when it stops leading."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -14,7 +14,7 @@ from mqcluster.replication.proposer import OnResult, Proposal, Result
 class Proposals(Protocol):
     """The two ways to have a command replicated. `Node` has both, and so has `Term`."""
 
-    def submit(self, command: Proposal[object], blob: Buffer, done: OnResult) -> None: ...
+    def submit(self, command: Proposal[object], blob: Buffer, done: OnResult, origin: Hashable = None) -> None: ...
     async def execute(self, command: Proposal[Result], blob: Buffer = b"") -> Result: ...
 
 
@@ -31,10 +31,10 @@ class Term:
         self._proposals = proposals
         self._scopes: set[trio.CancelScope] = set()
 
-    def submit(self, command: Proposal[object], blob: Buffer, done: OnResult) -> None:
+    def submit(self, command: Proposal[object], blob: Buffer, done: OnResult, origin: Hashable = None) -> None:
         """Replicate a command, and call `done` with its result. Once the term has ended, raise `NotLeader`."""
         self._check_not_ended()
-        self._proposals.submit(command, blob, done)
+        self._proposals.submit(command, blob, done, origin)
 
     async def execute(self, command: Proposal[Result], blob: Buffer = b"") -> Result:
         """Replicate a command, and return its result or raise its refusal.

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import AsyncIterator, Callable, Generator, Sequence
+from collections.abc import AsyncIterator, Callable, Generator, Hashable, Sequence
 from contextlib import asynccontextmanager
 from random import Random
 from typing import Any, cast
@@ -23,14 +23,16 @@ from mqcluster.replication.health import PING_PERIOD_S, Health
 from mqcluster.replication.heartbeat_priority import HeartbeatPriority
 from mqcluster.replication.leadership import Term
 from mqcluster.replication.log_reader import LogReader
-from mqcluster.replication.proposer import OnResult, Proposal, Proposer, Result
+from mqcluster.replication.proposer import OnResult, Proposal, Proposer, Result, prepare
 from mqcluster.replication.raft.leader import Leader
 from mqcluster.replication.raft.membership import Configuration, feature_level_in_use
-from mqcluster.replication.raft.messages import PeerMessage, Ping, Pong, StateCheckMessage
+from mqcluster.replication.raft.messages import PieceReceived, Ping, Pong, StateCheckMessage, WholeMessage
 from mqcluster.replication.raft.replica import Replica
 from mqcluster.replication.raft.timeouts import HEARTBEAT_S, Timeouts
 from mqcluster.replication.repair import FellBehind, Repairer
 from mqcluster.replication.segment_gc import SegmentCollector
+from mqcluster.replication.shipping.links import ShippingLinks
+from mqcluster.replication.shipping.shipper import Shipper
 from mqcluster.replication.snapshot_send import SnapshotSender
 from mqcluster.replication.state_check import StateCheck
 from mqcluster.replication.transport import Transport
@@ -71,10 +73,12 @@ class Node:
         self.log = log
         self.store = store
         self.transport = Transport(Caller(log.identity.group_id, log.identity.member_id), credentials, self)
-        self.replica = Replica(log, store, self.transport, self, self._clock.monotonic, Random(), timeouts)
+        self.links = ShippingLinks(self.transport)
+        self.replica = Replica(log, store, self.links, self, self._clock.monotonic, Random(), timeouts)
         self.health = Health(self.replica, self.transport, min_free_bytes)
         self.proposer = Proposer(self.replica)
         self.repairer = Repairer(self.replica, credentials, supervisor)
+        self.shipper = Shipper(self.replica, self.proposer, self.links)
         self.state_check = StateCheck(self.replica, store, self.transport, self.repairer)
         self.checkpointer = Checkpointer(log, store)
         self.segment_gc = SegmentCollector(log, store, self.repairer.files_lock)
@@ -132,13 +136,24 @@ class Node:
         with term.until_ended():
             yield term
 
-    def submit(self, command: Proposal[object], blob: Buffer, done: OnResult) -> None:
-        """Replicate a command, and call `done` with its result."""
+    def submit(self, command: Proposal[object], blob: Buffer, done: OnResult, origin: Hashable = None) -> None:
+        """Replicate a command, and call `done` with its result.
+
+        Commands enter the log in the order of these calls. But one that names its `origin` may be passed by those that
+        do not name the same, while its blob is shipped ahead.
+        """
         if not self.leading:
             raise NotLeader("this broker does not lead")
-        self.proposer.add(command, blob, done)
-        if self.proposer.due:
+        if origin is None:
+            self.proposer.add(command, blob, done)
+        else:
+            self.shipper.add(origin, prepare(command, blob, done))
+        if self.proposer.due or self.shipper.shipments:
             self.advance()
+
+    def is_congested_for(self, origin: Hashable) -> bool:
+        """Tell whether so much waits to be replicated that an origin should submit nothing for now."""
+        return self.proposer.congested or self.shipper.is_congested_for(origin)
 
     async def execute(self, command: Proposal[Result], blob: Buffer = b"") -> Result:
         """Replicate a command, and return its result or raise its refusal."""
@@ -164,6 +179,9 @@ class Node:
             replica = self.replica
             proposer = self.proposer
             self._collect(0)
+            if self.shipper.shipments:
+                now = self._clock.monotonic()
+                self._alarm.ring_by(trio.current_time() + self.shipper.advance(now) - now)
             while True:
                 while proposer.due and replica.leader is self._leader:
                     proposer.propose(self.time.earliest_ms(), self.time.latest_ms())
@@ -254,6 +272,7 @@ class Node:
             # In this order, so that a task in the term's block is cancelled, and is not woken with an error.
             self._end_leading_term()
             self.proposer.abandon()
+            self.shipper.abandon()
         if leading and self._leading_term is None:
             self._leading_term = Term(self._term, self)
         self.changed.fire()
@@ -332,12 +351,14 @@ class Node:
         return feature_level_in_use(self.store)
 
     def link_opened(self, peer: str) -> None:
+        self.links.opened(peer)
         self.health.ping(peer)
         self.replica.link_opened(peer)
         self.changed.fire()
         self.advance()
 
     def link_closed(self, peer: str) -> None:
+        self.links.closed(peer)
         self.replica.link_closed(peer)
         self._reads.forget(peer)
         self.changed.fire()
@@ -352,13 +373,17 @@ class Node:
     def still_receiving(self, peer: str) -> None:
         self.replica.still_receiving(peer)
 
-    def received(self, peer: str, message: PeerMessage, blob: Buffer) -> None:
+    def received(self, peer: str, message: WholeMessage, blob: Buffer) -> None:
         if isinstance(message, Ping):
             self.health.on_ping(peer, message)
         elif isinstance(message, Pong):
+            now = self._clock.monotonic()
+            self.links.pinged(peer, now - message.ping_sent_at, now)
             self.health.on_pong(peer, message)
         elif isinstance(message, StateCheckMessage):
             self.state_check.receive(peer, message)
+        elif isinstance(message, PieceReceived):
+            self.links.confirmed(peer, self._clock.monotonic())
         else:
             self.replica.receive(peer, message, blob)
         self.advance()

@@ -9,7 +9,7 @@ from mqcluster.protocol.errors import Deposed, LimitExceeded, NotLeader
 from mqcluster.protocol.limits import KIB, MIB
 from mqcluster.replication.raft.replica import Replica
 from mqcluster.storage.command_framing import pack_command, pack_times
-from mqcluster.storage.records import MAX_RECORD_BYTES
+from mqcluster.storage.records import HEADER, MAX_RECORD_BYTES
 
 Result = TypeVar("Result", covariant=True)
 
@@ -45,13 +45,25 @@ _CONGESTED_BYTES = 2 * MIB
 MAX_COMMAND_BYTES = MAX_RECORD_BYTES - _ENTRY_BYTES - KIB
 
 
-class _Waiting(NamedTuple):
+class Waiting(NamedTuple):
     """A command that is in no entry yet."""
 
-    parts: tuple[bytes, Buffer]
+    head: bytes  # all that comes before the blob
+    blob: Buffer
     size_bytes: int
     cost: int
     done: OnResult
+    on_placed: Callable[[int], None] | None = None  # is told the blob's address in the log
+
+
+def prepare(command: Proposal[object], blob: Buffer, done: OnResult) -> Waiting:
+    """Every command passes here, so this is where its bounds are enforced."""
+    cost = command.checked_cost()
+    head, blob = pack_command(command.encode(), blob)
+    size_bytes = len(head) + len(blob)
+    if size_bytes > MAX_COMMAND_BYTES:
+        raise LimitExceeded(f"a request is over the limit of {MAX_COMMAND_BYTES:,} bytes. Send less at a time.")
+    return Waiting(head, blob, size_bytes, cost, done)
 
 
 class _InFlight(NamedTuple):
@@ -66,7 +78,7 @@ class Proposer:
 
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
-        self._waiting: deque[_Waiting] = deque()
+        self._waiting: deque[Waiting] = deque()
         self._waiting_bytes = 0
         self._waiting_cost = 0
         self._in_flight: dict[int, _InFlight] = {}  # by index
@@ -90,15 +102,12 @@ class Proposer:
         return worth_it and log.last.end - log.applied.end < _IN_FLIGHT_BYTES
 
     def add(self, command: Proposal[object], blob: Buffer, done: OnResult) -> None:
-        """Every command passes here, so this is where its bounds are enforced."""
-        cost = command.checked_cost()
-        parts = pack_command(command.encode(), blob)
-        size_bytes = len(parts[0]) + len(blob)
-        if size_bytes > MAX_COMMAND_BYTES:
-            raise LimitExceeded(f"a request is over the limit of {MAX_COMMAND_BYTES:,} bytes. Send less at a time.")
-        self._waiting.append(_Waiting(parts, size_bytes, cost, done))
-        self._waiting_bytes += size_bytes
-        self._waiting_cost += cost
+        self.enqueue(prepare(command, blob, done))
+
+    def enqueue(self, waiting: Waiting) -> None:
+        self._waiting.append(waiting)
+        self._waiting_bytes += waiting.size_bytes
+        self._waiting_cost += waiting.cost
 
     def propose(self, earliest_ms: int, latest_ms: int) -> None:
         """Put as many waiting commands as fit into one entry, and append it."""
@@ -112,10 +121,12 @@ class Proposer:
                 break
             waiting = self._waiting.popleft()
             cost += waiting.cost
-            parts += waiting.parts
+            parts += (waiting.head, waiting.blob)
+            if waiting.on_placed is not None:
+                waiting.on_placed(self._replica.log.last.end + HEADER.size + sum(map(len, parts[:-1])))
             callbacks.append(waiting.done)
             size_bytes += waiting.size_bytes
-            command_bytes += len(waiting.parts[0])
+            command_bytes += len(waiting.head)
         self._waiting_bytes -= size_bytes
         self._waiting_cost -= cost
         self._in_flight_cost += cost

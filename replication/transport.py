@@ -13,7 +13,17 @@ from mqcluster.protocol.limits import KIB
 from mqcluster.protocol.net.connection import Connection
 from mqcluster.protocol.net.handshake import Caller, connect_to
 from mqcluster.replication.raft.membership import Configuration, Member
-from mqcluster.replication.raft.messages import PeerMessage, pack_message, unpack_message
+from mqcluster.replication.raft.messages import (
+    Append,
+    PeerMessage,
+    Piece,
+    PieceReceived,
+    ShipmentMessage,
+    WholeMessage,
+    pack_message,
+    unpack_message,
+)
+from mqcluster.replication.shipping.assembler import Assembler
 
 logger = logging.getLogger("mqcluster.replication")
 
@@ -33,7 +43,7 @@ class Listener(Protocol):
     def member_replaced(self, peer: str) -> None: ...
     def caller_left(self, peer: str) -> None: ...
     def still_receiving(self, peer: str) -> None: ...
-    def received(self, peer: str, message: PeerMessage, blob: Buffer) -> None: ...
+    def received(self, peer: str, message: WholeMessage, blob: Buffer) -> None: ...
 
 
 @dataclass
@@ -126,10 +136,18 @@ class Transport:
 
     async def _read(self, peer: str, connection: Connection) -> None:
         self._arrivals[connection] = _Arrivals()
+        assembler = Assembler()
         try:
             while True:
                 head, blob = await connection.receive()
-                if (message := unpack_message(head)) is not None:
+                message = unpack_message(head)
+                if isinstance(message, ShipmentMessage):
+                    assembler.take(message, blob)
+                    if isinstance(message, Piece):
+                        connection.send(pack_message(PieceReceived()))
+                elif message is not None:
+                    if assembler.splices and isinstance(message, Append):
+                        blob = assembler.whole_records(blob)
                     self._listener.received(peer, message, blob)
                 elif head and head[0] == _REFUSAL:
                     raise ConnectionLost("it refused the link")

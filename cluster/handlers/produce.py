@@ -1,5 +1,6 @@
 """The leader's handling of a send request, up to the log."""
 
+from collections.abc import Hashable
 from functools import partial
 
 from mqcluster.cluster.leader.clients import ConnectedClients
@@ -91,9 +92,9 @@ class ProduceHandlers:
         command = Send(request.producer_id, request.sequence, request.floor, request.chained, self._dedup_ms, batches)
         answer = partial(self._answer, exchange, received_at)
         if dues_ms:
-            self._submit_delayed(command, b"".join(payloads), min(dues_ms), answer)
+            self._submit_delayed(command, b"".join(payloads), min(dues_ms), answer, exchange.connection)
         else:
-            self._proposals.submit(command, blob, answer)
+            self._proposals.submit(command, blob, answer, exchange.connection)
         self._clients.add_producer(exchange.connection)
 
     def _answer(self, exchange: Exchange, received_at: float, result: SendResult | Error) -> None:
@@ -182,7 +183,7 @@ class ProduceHandlers:
             fix_timing(delay, b"", 0, (), NO_COLUMNS, self._time.latest_ms())  # refuse now what its commit would
         return HalfRule(half.producer_group, delay, max(self._first_check_ms, half.immunity_ms))
 
-    def _submit_delayed(self, command: Send, blob: bytes, due_ms: int, answer: OnResult) -> None:
+    def _submit_delayed(self, command: Send, blob: bytes, due_ms: int, answer: OnResult, origin: Hashable) -> None:
         """Until the send is applied, no release may pass its first due time."""
         unapplied = self._timers.unapplied_dues_ms
 
@@ -192,7 +193,7 @@ class ProduceHandlers:
 
         unapplied.append(due_ms)
         try:
-            self._proposals.submit(command, blob, applied)
+            self._proposals.submit(command, blob, applied, origin)
         except Exception:
             unapplied.remove(due_ms)
             raise

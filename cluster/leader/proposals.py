@@ -1,6 +1,7 @@
 """The one way by which a leader's handlers and duties put commands in the log."""
 
 from collections import defaultdict
+from collections.abc import Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import cast
@@ -36,9 +37,9 @@ class TermProposals:
         self._feature_level = feature_level
         self._turns: defaultdict[type, trio.Lock] = defaultdict(trio.Lock)
 
-    def submit(self, command: Proposal[object], blob: Buffer, done: OnResult) -> None:
+    def submit(self, command: Proposal[object], blob: Buffer, done: OnResult, origin: Hashable = None) -> None:
         self._feature_level.check_command(cast("Command[object]", command))
-        self._term.submit(command, blob, done)
+        self._term.submit(command, blob, done, origin)
 
     async def execute(self, command: Proposal[Result], blob: Buffer = b"") -> Result:
         """A costly command waits for its turn outside the log's queue, so that a crowd of them delays no cheap one."""

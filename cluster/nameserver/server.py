@@ -12,6 +12,7 @@ from mqcluster.cluster.auth.acl import check_request, first_visible_page
 from mqcluster.cluster.auth.authentication import Access
 from mqcluster.cluster.auth.users import ANY_RIGHT, User
 from mqcluster.cluster.nameserver.registry import Registry
+from mqcluster.cluster.server.connection_context import ConnectionContext
 from mqcluster.cluster.server.dispatch import Exchange, Handler, find_handlers, handles, handles_as_stream
 from mqcluster.cluster.server.listener import AuthenticatedConnection, Listener, open_listener
 from mqcluster.cluster.server.session import Session
@@ -80,7 +81,7 @@ class NameServer:
     async def yield_to_heartbeats(self) -> None:
         """It takes no part in Raft."""
 
-    async def wait_for_room_in_log(self) -> None:
+    async def wait_for_room_in_log(self, connection: ConnectionContext) -> None:
         """It has no log."""
 
     def _refuse_as_not_a_broker(self) -> NoReturn:

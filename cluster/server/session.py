@@ -33,7 +33,7 @@ class Server(Protocol):
     async def yield_to_heartbeats(self) -> None:
         """Return at once, unless Raft's heartbeats are overdue."""
 
-    async def wait_for_room_in_log(self) -> None:
+    async def wait_for_room_in_log(self, connection: ConnectionContext) -> None:
         """Return at once, unless too many sends wait to be replicated."""
 
 
@@ -61,7 +61,7 @@ class Session:
                         await transport.wait_for_room()
                     # Only senders are held back. The rest add little to the log, and their number is bounded.
                     if was_send:
-                        await server.wait_for_room_in_log()
+                        await server.wait_for_room_in_log(self._connection)
 
     def _dispatch(self, head: tuple[Any, ...], blob: memoryview, nursery: trio.Nursery) -> bool:
         """Handle a request or start its task, and tell whether it is a send.

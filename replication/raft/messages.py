@@ -1,7 +1,7 @@
 """Every message that one replica sends another, and how each is put into a frame's head.
 
 To add a message, declare it here with a new tag and the feature level that brings it, add it to `RaftMessage` or
-`PeerMessage`, and handle it where mypy then asks for it. An older peer skips a message that it does not know.
+`WholeMessage`, and handle it where mypy then asks for it. An older peer skips a message that it does not know.
 """
 
 from typing import Annotated, Any, NamedTuple, Protocol, get_args
@@ -14,6 +14,7 @@ from mqcluster.storage.records import Mark
 
 # A reading of a clock. The bounds keep out infinity and NaN, and are far wider than any wrong clock.
 Seconds = Annotated[float, Meta(ge=-1e15, le=1e15)]
+NO_SHIPMENT = 0
 
 
 class EntryId(NamedTuple):
@@ -122,6 +123,29 @@ class Superseded(Struct, tag=13):
     round: UInt63
 
 
+class Piece(Struct, tag=14):
+    """Carries, in the frame's blob, the next bytes of a large send that is not in the leader's log yet."""
+
+    shipment_id: UInt63  # with 0, the bytes only time the link
+
+
+class PieceReceived(Struct, tag=15):
+    """Answers each `Piece`. It paces the sender, and promises nothing."""
+
+
+class Splice(Struct, tag=16):
+    """Says that the next `Append` leaves out the bytes of a shipment's pieces, and where they belong."""
+
+    shipment_id: UInt63
+    offset: UInt63  # in the blob of that `Append`
+
+
+class DropPieces(Struct, tag=17):
+    """Says that no `Splice` will follow for a shipment."""
+
+    shipment_id: UInt63
+
+
 class RequestDigest(Struct, tag=20):
     """Asks a follower for the digest of a slice of its state, as it is just after an entry."""
 
@@ -160,7 +184,10 @@ RaftMessage = (
     | Superseded
 )
 StateCheckMessage = RequestDigest | Digest | ReplaceState
-PeerMessage = RaftMessage | StateCheckMessage | Ping | Pong
+ShipmentMessage = Piece | Splice | DropPieces
+# The transport puts shipments back together, and passes only these on.
+WholeMessage = RaftMessage | StateCheckMessage | Ping | Pong | PieceReceived
+PeerMessage = WholeMessage | ShipmentMessage
 
 _BY_TAG: dict[object, type[PeerMessage]] = {tag_of(declaration): declaration for declaration in get_args(PeerMessage)}
 

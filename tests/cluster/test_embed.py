@@ -51,6 +51,7 @@ async def test_a_taken_port_or_data_directory_is_refused_and_its_owner_goes_on(t
         ({"peers": ["broker.test:1"]}, "not a loopback address"),
         ({"peers": [f"127.0.0.1:{port}" for port in range(1, 8)]}, "at most 7 brokers"),
         ({"broker_group": "a b"}, "not a valid broker group name"),
+        ({"election_timeout": 0.1}, "election timeout cannot be 0.1 s. Give 200ms to 5s"),
         ({"dedup_window": -1}, "dedup_window is negative"),
     ],
 )

@@ -1,10 +1,13 @@
 """Pre-votes, counting votes, and the votes of brokers whose logs were torn."""
 
+from functools import partial
+
 from simulation.disk import MemoryDisk
 from simulation.script import allow, append, applied_everywhere, elect, isolate, needs, play, tear
 
 from mqcluster.replication.raft.messages import Vote
-from mqcluster.replication.raft.timeouts import DEFAULT_TIMEOUTS
+from mqcluster.replication.raft.replica import Replica
+from mqcluster.replication.raft.timeouts import DEFAULT_TIMEOUTS, Timeouts
 from mqcluster.storage.identity import Standing
 
 
@@ -40,6 +43,46 @@ def test_an_isolated_leader_steps_down(world, a, b, c):
     isolate(world, a)
     world.run(DEFAULT_TIMEOUTS.quorum_s + 0.1)
     assert not a.leading, "still leads"
+
+
+@needs("a long frame is a heartbeat", "deposed")
+def test_a_leader_whose_heartbeats_wait_behind_a_long_frame_stays(world, a, b, c):
+    elect(world, a)
+    leader = a.replica.leader
+    allow(world, a, b, c)
+    world.network.blocked |= {(a.address, b.address), (a.address, c.address)}
+    for _ in range(30):
+        for follower in (b, c):
+            follower.replica.still_receiving(a.id)
+            follower.advance()
+        world.run(0.1)
+    assert a.replica.leader is leader and world.leaders() == [a], "deposed"
+
+
+@needs("only the leader's frames count", "progress")
+def test_a_long_frame_from_another_member_does_not_put_an_election_off(world, a, b, c):
+    elect(world, a)
+    allow(world, b)
+    isolate(world, a)
+    for _ in range(10):
+        b.replica.still_receiving(c.id)
+        world.run(0.1)
+    world.wait_for(lambda: b.leading, seconds=0)
+
+
+def test_elections_and_stepping_down_wait_for_a_longer_election_timeout(monkeypatch):
+    monkeypatch.setattr("simulation.broker.Replica", partial(Replica, timeouts=Timeouts(election_s=2.0)))
+
+    def scenario(world, a, b, c):
+        elect(world, a)
+        allow(world, b)
+        isolate(world, a)
+        assert not world.run(1.9, lambda: b.leading)
+        assert world.run(1.0, lambda: b.leading)
+        assert a.leading
+        assert world.run(2.2, lambda: not a.leading)
+
+    play(scenario, 3)
 
 
 @needs("one vote each", "won with two votes", size=5)

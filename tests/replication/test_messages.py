@@ -34,6 +34,10 @@ EXAMPLES = [
     messages.RequestDigest(3, 5, b"q"),
     messages.Digest(5, b"q", bytes(32), b"r"),
     messages.ReplaceState(3, ("127.0.0.1:9400",)),
+    messages.Piece(1),
+    messages.PieceReceived(),
+    messages.Splice(1, 60),
+    messages.DropPieces(1),
 ]
 UNKNOWN = [(999, "from a later release"), ("append_entries", {"transmission": "finish"}), ()]
 MALFORMED = [(6,), (6, 3, -1, 900), (6, 3, 2**63, 900), (6, "3", 5, 900), (12, (5, 2)), (10, math.nan), (10, math.inf)]

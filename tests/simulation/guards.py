@@ -55,6 +55,8 @@ GUARDS = {
     "rejection names the match": (Leader, "rejected", "else reject.matched", "else progress.sent"),
     "pre-vote": (Replica, "_stand", "seek_pre_votes()", "campaign()"),
     "leader needs a quorum": (_Guarded, "__init__", ", leaderFallbackTimeout=quorum_timeout_s", ""),
+    "a long frame is a heartbeat": (Replica, "still_receiving", "not self._behind", "False"),
+    "only the leader's frames count": (Replica, "still_receiving", " and self.follower.leader == peer", ""),
     "one vote each": (
         Voting,
         "on_vote",

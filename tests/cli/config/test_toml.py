@@ -79,6 +79,7 @@ def test_flags_beat_variables_which_beat_the_file(configure):
         ("delete-hours = [24]", "delete-hours: '24' is not a list of hours"),
         ("delay-levels = []", "delay-levels: the delay levels must be"),
         ("max-body-size = '1GiB'", "max-body-size: the body limit cannot be"),
+        ("election-timeout = '1m'", "election-timeout: the election timeout cannot be 60 s"),
         ("transaction-check-max = 256", "transaction-check-max: a transaction cannot get"),
         ("auto-create-topics = 'perhaps'", "auto-create-topics: 'perhaps' is not a valid boolean"),
         ("log-format = 'xml'", "log-format: 'xml' is not one of"),

@@ -1,0 +1,103 @@
+"""Keeps a large send out of the log until its bytes have reached a majority's memory."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Hashable
+from functools import partial
+from itertools import count
+from typing import NamedTuple
+
+from mqcluster.protocol.errors import NotLeader
+from mqcluster.protocol.limits import KIB, MAX_REQUEST_BYTES
+from mqcluster.replication.proposer import Proposer, Waiting
+from mqcluster.replication.raft.membership import majority
+from mqcluster.replication.raft.messages import NO_SHIPMENT
+from mqcluster.replication.raft.replica import Replica
+from mqcluster.replication.shipping.links import Shipment, ShippingLink, ShippingLinks
+
+# A smaller blob goes straight into the log. At 20 Mbit/s it holds a link up for 26 ms at most.
+LARGE_BYTES = 64 * KIB
+
+
+class _Held(NamedTuple):
+    """A command that the proposer has not been given yet."""
+
+    origin: Hashable
+    command: Waiting
+    shipment: Shipment | None  # None if it waits only for those before it
+
+
+class Shipper:
+    """Holds commands back, in order, while their blobs are shipped. Small commands of other origins pass them.
+
+    A held command has no effect yet, and is then proposed as any other. So only the time of its storing changes.
+    """
+
+    def __init__(self, replica: Replica, proposer: Proposer, links: ShippingLinks) -> None:
+        self.shipments: deque[Shipment] = deque()  # those that are in no entry yet
+        self._replica = replica
+        self._proposer = proposer
+        self._links = links
+        self._held: deque[_Held] = deque()
+        self._held_bytes = 0
+        self._held_by_origin: Counter[Hashable] = Counter()
+        self._ids = count(NO_SHIPMENT + 1)
+
+    def add(self, origin: Hashable, command: Waiting) -> None:
+        """Pass a command on to the proposer, now or later, and never before an earlier one of the same origin."""
+        shipment = None
+        if len(command.blob) > LARGE_BYTES:
+            shipment = Shipment(next(self._ids), memoryview(command.blob))
+            if self._is_ready_for(shipment):
+                shipment = None
+        if shipment is None and origin not in self._held_by_origin:
+            self._proposer.enqueue(command)
+            return
+        if shipment is not None:
+            self.shipments.append(shipment)
+            command = command._replace(on_placed=partial(self._placed, shipment))
+        self._held.append(_Held(origin, command, shipment))
+        self._held_bytes += command.size_bytes
+        self._held_by_origin[origin] += 1
+
+    def is_congested_for(self, origin: Hashable) -> bool:
+        """Tell whether an origin should add nothing for now. One whose commands pass those that are held never is."""
+        return self._held_bytes > MAX_REQUEST_BYTES and origin in self._held_by_origin
+
+    def advance(self, now: float) -> float:
+        """Send pieces, and give the proposer the commands that are ready. Return when to call this again."""
+        links = self._followers_links()
+        for link in links:
+            link.ship(self.shipments, now)
+        while self._held and (self._held[0].shipment is None or self._is_ready_for(self._held[0].shipment)):
+            self._proposer.enqueue(self._release())
+        return min((link.pacer.next_piece_at for link in links if link.pacer.next_piece_at > now), default=math.inf)
+
+    def abandon(self) -> None:
+        """Answer all that is held, now that the lead is lost."""
+        self.shipments.clear()
+        for link in self._links.by_peer.values():
+            link.drop_all()
+        while self._held:
+            self._release().done(NotLeader("the broker no longer leads"))
+
+    def _followers_links(self) -> list[ShippingLink]:
+        return [] if self._replica.leader is None else list(self._links.by_peer.values())
+
+    def _is_ready_for(self, shipment: Shipment) -> bool:
+        """Tell whether a majority can take a shipment's entry at once. The others get the rest of it with the entry."""
+        voters = self._replica.membership.current.voters
+        ready = [peer for peer, link in self._links.by_peer.items() if peer in voters and link.is_ready_for(shipment)]
+        return 1 + len(ready) >= majority(len(voters))
+
+    def _release(self) -> Waiting:
+        held = self._held.popleft()
+        self._held_bytes -= held.command.size_bytes
+        self._held_by_origin[held.origin] -= 1
+        if not self._held_by_origin[held.origin]:
+            del self._held_by_origin[held.origin]
+        return held.command
+
+    def _placed(self, shipment: Shipment, address: int) -> None:
+        self.shipments.remove(shipment)
+        self._links.placed(shipment, address)

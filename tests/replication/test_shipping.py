@@ -1,0 +1,141 @@
+"""A large send's bytes go ahead of its entry: others pass it, and it is still stored whole, once and in order."""
+
+import math
+from random import Random
+from types import SimpleNamespace
+
+import pytest
+import trio
+from support import PATIENCE_S, embedded_group, find_leader, read_bodies, until
+
+import mqcluster
+from mqcluster.protocol.errors import ProtocolError
+from mqcluster.replication.raft.messages import Append, ShipmentMessage, Splice
+from mqcluster.replication.shipping import pacer, shipper
+from mqcluster.replication.shipping.assembler import Assembler
+from mqcluster.replication.shipping.links import Shipment, ShippingLinks
+from mqcluster.storage.records import Mark
+
+BATCH = [Random(seed).randbytes(40_000) for seed in range(3)]
+
+
+class Wire:
+    """Takes what a leader sends, as the follower's transport does."""
+
+    reply = None
+
+    def __init__(self):
+        self.assembler = Assembler()
+        self.records = []
+        self.carried_bytes = 0
+
+    def request(self, peer, message, blob=b""):
+        self.carried_bytes += len(blob)
+        if isinstance(message, ShipmentMessage):
+            self.assembler.take(message, blob)
+        else:
+            self.records.append(bytes(self.assembler.whole_records(memoryview(blob))))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_records_arrive_whole_however_much_of_them_went_ahead(seed):
+    rng = Random(seed)
+    wire = Wire()
+    links = ShippingLinks(wire)
+    links.opened("peer")
+    link = links.by_peer["peer"]
+    link.pacer.room_bytes = lambda now: rng.choice((0, 7, 30, 200))
+    log = b""
+    record_ends = [0]
+    for number in range(1, 9):
+        shipment = Shipment(number, memoryview(rng.randbytes(100)))
+        link.ship([shipment], 0)
+        log += rng.randbytes(rng.randint(1, 20))
+        links.placed(shipment, len(log))
+        log += bytes(shipment.blob) + rng.randbytes(rng.randint(0, 20))
+        record_ends.append(len(log))
+    first = start = rng.choice(record_ends[:3])  # the follower may have the records before it
+    for end in sorted({*rng.sample(record_ends[3:], 2), len(log)}):
+        links.request("peer", Append(1, 1, Mark(0, 1, start), 0, 0), log[start:end])
+        start = end
+    assert b"".join(wire.records) == log[first:]
+    assert wire.carried_bytes <= len(log)
+    assert not link.shipped and not wire.assembler._pieces
+
+
+def test_a_splice_without_pieces_is_refused():
+    assembler = Assembler()
+    assembler.take(Splice(1, 0), b"")
+    with pytest.raises(ProtocolError, match="did not come"):
+        assembler.whole_records(memoryview(b""))
+
+
+@pytest.fixture
+async def stuck(tmp_path, monkeypatch):
+    """A group in which a client's batch is partly shipped, and goes on when `go` is set."""
+    scene = SimpleNamespace(go=False)
+    room_bytes = pacer.Pacer.room_bytes
+    monkeypatch.setattr(pacer, "_FAST_BYTES_PER_S", math.inf)
+
+    def room_for_one_piece(self, now):
+        return room_bytes(self, now) if scene.go or self.next_piece_at == -math.inf else 0
+
+    monkeypatch.setattr(pacer.Pacer, "room_bytes", room_for_one_piece)
+    async with (
+        embedded_group(tmp_path / "group") as scene.group,
+        mqcluster.connect(scene.group.addresses) as scene.sender,
+        mqcluster.connect(scene.group.addresses) as scene.other,
+        trio.open_nursery() as scene.nursery,
+    ):
+        await scene.other.admin.create_topic("t", queues=1)
+        scene.leader = await find_leader(scene.other)
+        scene.node = scene.group.brokers[scene.leader]._broker.service.node
+        scene.nursery.start_soon(scene.sender.send_batch, "t", BATCH)
+        await until(lambda: scene.node.shipper.shipments)
+        yield scene
+        scene.go = True
+
+
+async def until_stored(client, count):
+    async def has_enough():
+        return (await client.admin.topic("t")).messages >= count
+
+    await until(has_enough)
+
+
+async def test_another_clients_send_passes_and_the_senders_own_does_not(stuck, monkeypatch):
+    monkeypatch.setattr(shipper, "MAX_REQUEST_BYTES", sum(map(len, BATCH)))  # so the sender is held back, too
+
+    async def put_one_more():
+        async with stuck.sender.producer() as producer:
+            await producer.put("t", b"behind")
+
+    for body in (b"passes", b"so does this"):
+        with trio.fail_after(PATIENCE_S):
+            await stuck.other.send("t", body)
+    stuck.nursery.start_soon(put_one_more)
+    await until(lambda: len(stuck.node.shipper._held) == 2)
+    await stuck.other.send("t", b"and this")
+    passed = [b"passes", b"so does this", b"and this"]
+    assert await read_bodies(stuck.other, "t") == passed
+    stuck.go = True
+    await until_stored(stuck.other, 7)
+    assert await read_bodies(stuck.other, "t") == [*passed, *BATCH, b"behind"]
+    await stuck.group.until_level()
+
+
+@pytest.mark.parametrize("loss", ["a link", "the lead", "the leader"])
+async def test_a_partly_shipped_batch_is_stored_once_after_the_loss_of(loss, stuck):
+    if loss == "a link":
+        for connection in stuck.node.transport._dialled.values():
+            connection.close("cut")
+    elif loss == "the lead":
+        await until(stuck.node.replica.hand_over)
+        await until(lambda: not stuck.node.leading)
+        assert not any(link.shipped for link in stuck.node.links.by_peer.values())
+    else:
+        await stuck.group.stop(stuck.leader, abruptly=True)
+    stuck.go = True
+    await until_stored(stuck.other, len(BATCH))
+    await stuck.sender.send("t", b"after")
+    assert await read_bodies(stuck.other, "t") == [*BATCH, b"after"]

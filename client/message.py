@@ -5,13 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from itertools import repeat, starmap
-from typing import TYPE_CHECKING, Any, Final, TypeVar
+from typing import TYPE_CHECKING, Any, Final, NamedTuple, TypeVar
 
+from mqcluster.client.producer.delay_rules import read_delay_ms
 from mqcluster.protocol.batch import Columns, unpack_bodies, unpack_columns
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.ids import format_id
 from mqcluster.protocol.rocketmq_groups import ROCKETMQ_PROPERTY
-from mqcluster.protocol.util.times import from_epoch_ms
+from mqcluster.protocol.util.times import Duration, from_epoch_ms
 
 if TYPE_CHECKING:
     from mqcluster.client.consumer.ack_queue import AckQueue
@@ -29,6 +30,14 @@ Header = TypeVar("Header", bound=Sequence[Any])
 Unread = Iterator[tuple["Message", int, bytes]]
 # Making each message's number anew would be a tenth of the time that reading it takes.
 _SLOTS = tuple(range(4096))
+
+
+class Nack(NamedTuple):
+    """What a program says of a message that it has not handled."""
+
+    reason: str
+    delay_ms: int | None = None  # None: the group's
+    rejected: bool = False
 
 
 class ReceivedBatch:
@@ -109,8 +118,8 @@ class ReceivedBatch:
     def acknowledged(self, message: "Message") -> None:
         """Called by `ack` while the batch is watched."""
 
-    def fail(self, message: "Message", error: str) -> None:
-        raise InvalidRequest("only a consumer group can retry a message. Subscribe with group=.")
+    def fail(self, message: "Message", nack: Nack) -> None:
+        raise InvalidRequest("only a consumer group can retry or reject a message. Subscribe with group=.")
 
 
 def split_reply(headers: Iterable[Header], blob: memoryview) -> Iterator[tuple[Header, memoryview]]:
@@ -144,9 +153,21 @@ class Message:
             if batch.watched:
                 batch.acknowledged(self)
 
-    def retry(self, error: str | BaseException = "the consumer asked for a retry") -> None:
-        """Have it delivered again after the group's next retry delay, or become a dead letter with this error."""
-        self.batch.fail(self, error if isinstance(error, str) else describe_error(error))
+    def retry(
+        self, reason: str | BaseException = "the consumer asked for a retry", *, delay: Duration | None = None
+    ) -> None:
+        """Have it delivered again after `delay`, or else after the group's next retry delay.
+
+        If it has no retries left, it becomes a dead letter with this reason.
+        """
+        self._fail(Nack(_as_text(reason), None if delay is None else read_delay_ms(delay)))
+
+    def reject(self, reason: str | BaseException = "the consumer rejected it") -> None:
+        """Make it a dead letter with this reason, whatever retries it has left."""
+        self._fail(Nack(_as_text(reason), rejected=True))
+
+    def _fail(self, nack: Nack) -> None:
+        self.batch.fail(self, nack)
 
     @property
     def id(self) -> str:
@@ -216,6 +237,14 @@ def position_of(message: Message) -> int:
     """Return where in the log it was first stored, which its id names."""
     batch = message.batch
     return int(batch.value(batch.columns.ids, message.slot) or batch.first_id + message.slot)
+
+
+def _as_text(reason: str | BaseException) -> str:
+    if isinstance(reason, BaseException):
+        return describe_error(reason)
+    if not isinstance(reason, str):
+        raise InvalidRequest(f"the reason must be text or an exception, not {reason!r:.40}. Give a delay as delay=.")
+    return reason
 
 
 def describe_error(error: BaseException) -> str:

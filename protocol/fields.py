@@ -8,6 +8,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from mqcluster.protocol.delays import MAX_DELAY_MS
 from mqcluster.protocol.limits import MAX_ERROR_CHARS
 from mqcluster.protocol.schema import UInt16, UInt32, UInt63
 
@@ -22,5 +23,6 @@ LogAddress = UInt63  # a place in the log, which is also the id of the message t
 Epoch = UInt63  # counts a queue's changes of owner
 TimeMs = UInt63  # since 1970
 Attempt = Annotated[int, Meta(gt=0, lt=2**32)]  # the first delivery is attempt 1
+DelayMs = Annotated[int, Meta(ge=0, le=MAX_DELAY_MS)]
 WaitSeconds = Annotated[float, Meta(ge=0)]
 ErrorText = Annotated[str, Meta(max_length=MAX_ERROR_CHARS)]

@@ -5,7 +5,7 @@ A group reads each queue as two streams: the queue itself, and the group's own r
 
 from typing import Final, NamedTuple
 
-from mqcluster.protocol.fields import Attempt, Epoch, ErrorText, Offset, StreamNumber, TimeMs
+from mqcluster.protocol.fields import Attempt, DelayMs, Epoch, ErrorText, Offset, StreamNumber, TimeMs
 from mqcluster.protocol.schema import UInt63
 
 # A member sends its next heartbeat as soon as the last is answered, which is at least this often.
@@ -89,3 +89,5 @@ class Failure(NamedTuple):
     attempt: Attempt
     in_place: bool  # it keeps its place in its queue, and holds up those behind it
     error: ErrorText
+    delay_ms: DelayMs | None = None  # until the next attempt, in place of the group's delay
+    rejected: bool = False  # it becomes a dead letter, whatever retries it has left

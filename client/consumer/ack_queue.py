@@ -9,7 +9,7 @@ from typing import Final
 
 import trio
 
-from mqcluster.client.message import ACKED, Message, describe_error
+from mqcluster.client.message import ACKED, Message, Nack
 
 _RETRIED: Final = 2
 _ACKED_RANGES = re.compile(bytes([ACKED]) + b"+")
@@ -24,9 +24,8 @@ class HandedOffMessage(Message):
     def ack(self) -> None:
         self.batch.ack_queue.put(partial(Message.ack, self))  # type: ignore[union-attr]
 
-    def retry(self, error: str | BaseException = "the consumer asked for a retry") -> None:
-        text = error if isinstance(error, str) else describe_error(error)
-        self.batch.ack_queue.put(partial(Message.retry, self, text))  # type: ignore[union-attr]
+    def _fail(self, nack: Nack) -> None:
+        self.batch.ack_queue.put(partial(Message._fail, self, nack))  # type: ignore[union-attr]
 
 
 class MarkedMessage(HandedOffMessage):
@@ -42,10 +41,10 @@ class MarkedMessage(HandedOffMessage):
                 batch.marks_are_queued = True
                 batch.ack_queue.put(partial(_apply_marks, self))  # type: ignore[union-attr]
 
-    def retry(self, error: str | BaseException = "the consumer asked for a retry") -> None:
+    def _fail(self, nack: Nack) -> None:
         if not self.batch.marks[self.slot]:
             self.batch.marks[self.slot] = _RETRIED
-            super().retry(error)
+            super()._fail(nack)
 
 
 def _apply_marks(message: Message) -> None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Final
 
-from mqcluster.client.message import ACKED, Message, ReceivedBatch, Unread
+from mqcluster.client.message import ACKED, Message, Nack, ReceivedBatch, Unread
 from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.protocol.compression import expanded_size
 from mqcluster.protocol.groups import Assignment, is_retries
@@ -61,7 +61,7 @@ class InFlightBatch(ReceivedBatch):
         payload: memoryview,
         owned_queue: OwnedQueue,
         on_ack: Callable[["InFlightBatch", Message], None],
-        on_fail: Callable[["InFlightBatch", Message, str], None],
+        on_fail: Callable[["InFlightBatch", Message, Nack], None],
     ) -> None:
         super().__init__((group.id, group.name), topic, header, payload)
         self.owned_queue = owned_queue
@@ -99,8 +99,8 @@ class InFlightBatch(ReceivedBatch):
     def acknowledged(self, message: Message) -> None:
         self._on_ack(self, message)
 
-    def fail(self, message: Message, error: str) -> None:
-        self._on_fail(self, message, error)
+    def fail(self, message: Message, nack: Nack) -> None:
+        self._on_fail(self, message, nack)
 
     def is_open(self, message: Message) -> bool:
         return self.flags[message.slot] == OPEN

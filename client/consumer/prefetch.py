@@ -12,7 +12,7 @@ import trio
 from mqcluster.client.consumer.ack_queue import AckQueue
 from mqcluster.client.consumer.in_flight import InFlightBatch, OwnedQueue, batch_of
 from mqcluster.client.consumer.key_order import ShardKeyOrder
-from mqcluster.client.message import Message, Unread, split_reply
+from mqcluster.client.message import Message, Nack, Unread, split_reply
 from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.protocol.groups import FENCED, SETTLED, Failure, is_retries, queue_of
 from mqcluster.protocol.limits import MAX_ERROR_CHARS, MIB
@@ -215,7 +215,7 @@ class PrefetchBuffer:
         """When the next retry in place is due, by `BrokerGroup.now`."""
         return self._backoffs[0].due_at if self._backoffs else None
 
-    def _on_retry(self, batch: InFlightBatch, message: Message, error: str) -> None:
+    def _on_retry(self, batch: InFlightBatch, message: Message, nack: Nack) -> None:
         if not batch.is_open(message):
             return
         batch.mark_failing(message.position)
@@ -223,9 +223,11 @@ class PrefetchBuffer:
         if batch not in queue.batches:
             self._late_acks += 1
             return
-        text = error[:MAX_ERROR_CHARS].encode(errors="replace").decode()
+        text = nack.reason[:MAX_ERROR_CHARS].encode(errors="replace").decode()
         in_place = self._key_order is not None
-        failure = Failure(batch.stream, queue.epoch, message.position, message.attempt, in_place, text)
+        failure = Failure(
+            batch.stream, queue.epoch, message.position, message.attempt, in_place, text, nack.delay_ms, nack.rejected
+        )
         self._failing.add(message)
         self.failures.append(FailedMessage(message, failure))
         self._on_change()

@@ -16,6 +16,13 @@ PlainRule = tuple[int, Any]
 _DELAYS: dict[int, Callable[[Any], Delay]] = {LEVEL: DelayLevel, AFTER: DelayBy, AT: DeliverAt}
 
 
+def read_delay_ms(delay: object) -> int:
+    """Read a program's `delay` argument. It is rounded up, so that nothing comes early."""
+    delay_ms = math.ceil(round(to_seconds("delay", delay) * 1000, 3))
+    check_delay("delay", delay_ms)
+    return delay_ms
+
+
 def make_rule(delay: object, delay_level: object, deliver_at: object) -> tuple[int, int] | None:
     """Read a send's delay arguments. None means no delay."""
     if (delay is not None) + (delay_level is not None) + (deliver_at is not None) > 1:
@@ -23,8 +30,7 @@ def make_rule(delay: object, delay_level: object, deliver_at: object) -> tuple[i
         names = " and ".join(name for name, value in given.items() if value is not None)
         raise InvalidRequest(f"{names} were given together, but a message has one due time. Give one of them.")
     if delay is not None:
-        delay_ms = math.ceil(round(to_seconds("delay", delay) * 1000, 3))
-        check_delay("delay", delay_ms)
+        delay_ms = read_delay_ms(delay)
         return (AFTER, delay_ms) if delay_ms else None
     if delay_level is not None:
         if type(delay_level) is not int or delay_level < 0:

@@ -95,7 +95,7 @@ class AckHandlers:
         return results
 
     def _leaves_its_queue(self, subscription: Subscription, failure: Failure) -> bool:
-        if not failure.in_place:
+        if failure.rejected or not failure.in_place:
             return True
         return self._subscriptions.settings(subscription.group).is_last(failure.attempt, in_place=True)
 

@@ -226,6 +226,8 @@ class Tracer:
             places = places[1:]
         for stream, offset in places:
             if (unsettled := self._unsettled(subscription, stream, offset, progress)) is not None:
+                if unsettled.retry_ms and last is not None and last.failure.delay_ms is not None:
+                    return unsettled._replace(retry_ms=last.time_ms + last.failure.delay_ms)
                 return unsettled
         if (retries := self._retry_subscription(subscription)) is not None:
             acked = self._consumer_groups.offsets.get(retries, stream_of(0, retries=False)).acked

@@ -160,7 +160,7 @@ class ConsumerGroups:
         copy: MessageCopy | None,
         start: int,
     ) -> int:
-        stream, epoch, offset, attempt, in_place, error = failure
+        stream, epoch, offset, attempt, in_place, error, *_ = failure
         queue = queue_of(stream)
         offsets = self.offsets
         if (ownership := offsets.owned(subscription, queue, member_id, epoch)) is None:
@@ -178,15 +178,15 @@ class ConsumerGroups:
         self._effects.append(DeliveryFailed())
         if copy is None:
             offsets.set(subscription, stream, progress.with_failure(offset, attempt + 1, killed=killed))
-            return settings.delay_ms(attempt)
+            return settings.retry_delay_ms(failure)
         # The original is acknowledged by the same entry that stores its successor, so there is always just one.
         offsets.set(subscription, stream, progress.with_acks((offset, offset + 1)))
         extent = context.extent(start, copy.size_bytes, copy.crc)
-        if in_place or settings.is_last(attempt, in_place=False):
+        if in_place or failure.rejected or settings.is_last(attempt, in_place=False):
             letter = DeadLetter(copy.message_id, extent, copy.columns_bytes, queue, context.latest_ms, error)
             self.dead_letters.add(subscription.id, letter)
         else:
-            timing = Timing(EXACT_LANE, context.latest_ms, context.latest_ms + settings.delay_ms(attempt))
+            timing = Timing(EXACT_LANE, context.latest_ms, context.latest_ms + settings.retry_delay_ms(failure))
             self._schedule.add(context, timing, subscription.id, queue, extent, 1, copy.columns_bytes)
             self.count_retries(subscription, 1)
         return SETTLED

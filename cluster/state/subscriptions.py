@@ -16,7 +16,7 @@ from typing import NamedTuple
 from mqcluster.cluster.state.shrinking import ShrinkMarks
 from mqcluster.cluster.state.topics import Topics
 from mqcluster.protocol.errors import Conflict, NotFound
-from mqcluster.protocol.groups import TAGS, is_retries, queue_of
+from mqcluster.protocol.groups import TAGS, Failure, is_retries, queue_of
 from mqcluster.scheduler.state.format_constants import DEFAULT_MAX_RETRIES, DEFAULT_RETRY_DELAYS_MS
 from mqcluster.storage.effects import Effect, Effects
 from mqcluster.storage.state import Store
@@ -35,6 +35,9 @@ class GroupSettings(NamedTuple):
     def delay_ms(self, attempt: int) -> int:
         """Return the wait after an attempt has failed. The last delay repeats."""
         return self.retry_delays_ms[min(attempt, len(self.retry_delays_ms)) - 1]
+
+    def retry_delay_ms(self, failure: Failure) -> int:
+        return self.delay_ms(failure.attempt) if failure.delay_ms is None else failure.delay_ms
 
     def is_last(self, attempt: int, *, in_place: bool) -> bool:
         if self.max_retries is None:

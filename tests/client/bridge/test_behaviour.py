@@ -173,6 +173,58 @@ async def test_sixteen_retries_and_then_a_dead_letter(api, mqcluster_broker, ord
         assert await client.admin.redrive("g") == 1
 
 
+@pytest.mark.parametrize("ordered", [False, True])
+@in_each_style
+async def test_a_handler_chooses_a_delay_or_rejects(api, mqcluster_broker, ordered):
+    seen = []
+    client = mqcluster_broker.client
+
+    def handle(message):
+        seen.append((message.body, message.attempt))
+        if message.body == b"bad":
+            message.reject(ValueError("no such customer"))
+        elif message.body == b"busy":
+            message.retry("rate limited", delay=timedelta(hours=5) if message.attempt == 1 else 0)
+            raise ValueError("this changes nothing")
+
+    def retry_time():
+        groups = client.admin.show_message(busy.id).groups
+        return next((group.retry_at - group.failed_at for group in groups if group.retry_at), None)
+
+    client.admin.update_group("g", max_retries=2, retry_delays="1h")
+    *_, busy = client.send_batch("t", [b"bad", b"good", b"busy"], shard_key="k")
+    async with api.serving(lambda client: client.consume("t", handle, group="g", ordered=ordered)):
+        await api.until(retry_time)
+        assert retry_time() == timedelta(hours=5)
+        mqcluster_broker.advance("299m")
+        await api.sleep(0.05)
+        assert seen == [(b"bad", 1), (b"good", 1), (b"busy", 1)]
+        mqcluster_broker.advance("2m")
+        await api.until(lambda: len(client.admin.dead_letters("g")) == 2)
+    assert seen[3:] == [(b"busy", 2), (b"busy", 3)]
+    errors = [letter.error for letter in client.admin.dead_letters("g")]
+    assert errors == ["ValueError: no such customer", "rate limited"]
+
+
+@in_each_style
+async def test_a_bad_retry_is_refused_and_leaves_its_message_open(api, mqcluster_broker):
+    mqcluster_broker.client.send("t", b"x")
+    async with api.module.connect() as client:
+        async with client.subscribe("t") as messages:
+            with pytest.raises(mqcluster.InvalidRequest, match="only a consumer group"):
+                (await anext(messages)).reject()
+        async with client.subscribe("t", group="g") as messages:
+            message = await anext(messages)
+            for delay, words in ((-1, "negative"), ("5s", "timedelta"), (timedelta(days=4000), "10 years")):
+                with pytest.raises(mqcluster.Refused, match=words):
+                    message.retry(delay=delay)
+            with pytest.raises(mqcluster.InvalidRequest, match="delay="):
+                message.retry(30)
+            message.reject("unreadable")
+            message.ack()
+        assert [letter.error for letter in await client.admin.dead_letters("g")] == ["unreadable"]
+
+
 @pytest.mark.parametrize("concurrency", [1, 8])
 @in_each_style
 async def test_ordered_handlers_keep_each_key_in_order_and_end_when_idle(api, mqcluster_broker, concurrency):

@@ -117,7 +117,9 @@ class Billing:
             require(not is_known, "an acknowledgement holds", body)
             luck = scene.rng.random() if scene.busy else 1
             if luck < 0.15:
-                failures.append(Failure(stream, epochs[stream], offset, attempt, luck < 0.03, "it failed"))
+                failure = Failure(stream, epochs[stream], offset, attempt, luck < 0.03, "it failed")
+                wish = scene.rng.choice(({}, {}, {"delay_ms": scene.rng.randrange(300)}, {"rejected": True}))
+                failures.append(failure._replace(**wish))
             elif luck > 0.2:  # the rest are left for later
                 self._handled.add(body)
                 acks.append(AckedRanges(stream, epochs[stream], (offset, offset + 1)))

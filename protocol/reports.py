@@ -28,9 +28,10 @@ class Hold(NamedTuple):
                 "Wait for them, or cancel, decide or purge some."
             )
         member = f" (broadcast member {self.broadcast!r})" if self.broadcast else ""
+        remedy = f"remove-member '{self.group}' '{self.broadcast}'" if self.broadcast else f"delete '{self.group}'"
         return (
             f"It is held by group {self.group!r}{member}, which has not consumed the oldest messages of "
-            f"{self.topic!r}. Let it catch up, or run: mqcluster group delete '{self.group}'"
+            f"{self.topic!r}. Let it catch up, or run: mqcluster group {remedy}"
         )
 
 

@@ -6,6 +6,7 @@ import click
 
 from mqcluster.cli.io.terminal import counted, one_line, say, show, show_json, show_table
 from mqcluster.cli.options import (
+    MEMBER,
     START,
     TOPIC,
     Parsed,
@@ -116,6 +117,22 @@ async def delete(client: Client, name: str, yes: bool) -> None:
     await ask(f"Delete group {name}, which has a lag of {info.lag:,} and {dead}?", yes=yes)
     await client.admin.delete_group(name)
     say(f"Group {name} is deleted.")
+
+
+@group.command("remove-member", epilog=examples("mqcluster group remove-member caches cache-7 --yes"))
+@group_argument
+@click.argument("member", type=MEMBER)
+@yes_option
+@client_command
+async def remove_member(client: Client, name: str, member: str, yes: bool) -> None:
+    """Remove a broadcast member that has stopped for good, so that the log no longer keeps messages for it."""
+    subscriptions = [each for each in (await client.admin.group(name)).feeds if each.broadcast == member]
+    if subscriptions:  # if there are none, the brokers say so
+        lag = sum(subscription.lag for subscription in subscriptions)
+        dead = counted(sum(subscription.dead_letters for subscription in subscriptions), "dead letter")
+        await ask(f"Remove member {member} of group {name}, which has a lag of {lag:,} and {dead}?", yes=yes)
+    await client.admin.remove_member(name, member)
+    say(f"Member {member} is removed from group {name}.")
 
 
 def _rows(info: ConsumerGroupInfo) -> list[tuple[object, ...]]:

@@ -22,6 +22,7 @@ from mqcluster.protocol.requests.groups import (
     ListGroups,
     PurgeDeadLetters,
     RedriveDeadLetters,
+    RemoveMember,
     ResetGroup,
     ShowGroup,
     UpdateGroup,
@@ -106,6 +107,12 @@ class GroupAdmin(AdminBase):
         topics = {subscription.topic for subscription in (await self.group(name)).feeds}
         with suppress(NotFound):
             await self._change_with_holders(topics, DeleteGroup(name), "Repeating it finishes it.")
+
+    async def remove_member(self, group: str, broadcast: str) -> None:
+        """Delete the offsets, retries and dead letters of a broadcast member that is not running."""
+        check_name("broadcast member", broadcast)
+        topics = {each.topic for each in (await self.group(group)).feeds if each.broadcast == broadcast}
+        await self._change_with_holders(topics, RemoveMember(group, broadcast), "Repeating it finishes it.")
 
     async def _change_with_holders(self, topics: Iterable[str], request: OperatorRequest[Done], remedy: str) -> None:
         """Make a change in every broker group, and fail if one that has these topics is down, even if none lists it."""

@@ -240,6 +240,7 @@ class Admin:
     missing_groups = _bridged(core_admin.Admin.missing_groups)
     purge = _bridged(core_admin.Admin.purge)
     redrive = _bridged(core_admin.Admin.redrive)
+    remove_member = _bridged(core_admin.Admin.remove_member)
     reset_group = _bridged(core_admin.Admin.reset_group)
     resume_transaction = _bridged(core_admin.Admin.resume_transaction)
     rollback_transaction = _bridged(core_admin.Admin.rollback_transaction)

@@ -1,5 +1,6 @@
 """An operator's requests about consumer groups and their dead letters."""
 
+import shlex
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 
@@ -23,6 +24,7 @@ from mqcluster.cluster.state.commands_groups import (
     Redrive,
     RedrivenLetter,
     RedriveToTopic,
+    RemoveMember,
     ResetGroup,
     UpdateGroup,
 )
@@ -32,7 +34,7 @@ from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.cluster.stats.progress import SubscriptionProgress
 from mqcluster.protocol.batch import Unpacked
 from mqcluster.protocol.delays import check_delay_list
-from mqcluster.protocol.errors import Conflict, InvalidRequest, ProtocolError
+from mqcluster.protocol.errors import Conflict, InvalidRequest, NotFound, ProtocolError
 from mqcluster.protocol.ids import parse_id
 from mqcluster.protocol.limits import MAX_QUEUES, MIB, check_name
 from mqcluster.protocol.reports import ConsumerGroupInfo
@@ -175,6 +177,27 @@ class GroupHandlers:
         for _, ids in earlier_steps:
             await self._proposals.execute(DeleteSubscriptions(ids))
         await self._proposals.execute(once(request.token, DeleteGroup(group, self._time.latest_ms())))
+        return Done()
+
+    @handles(requests.RemoveMember)
+    async def remove_member(self, request: requests.RemoveMember, exchange: Exchange) -> Done:
+        group = request.group
+        name = request.broadcast
+        check_name("broadcast member", name)
+        if self._tokens.is_used(RemoveMember, request.token):
+            return Done()
+        subscriptions = [each async for each in self._subscriptions_of(group) if each.broadcast == name]
+        if not subscriptions:
+            raise NotFound(
+                f"group {group!r} has no broadcast member {name!r}. To see those that it has, run: "
+                f"mqcluster group show {shlex.quote(group)}"
+            )
+        if any(map(self._coordinator.members, subscriptions)):
+            raise Conflict(f"broadcast member {name!r} of group {group!r} is running. Stop it first.")
+        *earlier_steps, (_, last_ids) = _steps(request.token, subscriptions, SUBSCRIPTIONS_PER_COMMAND)
+        for _, ids in earlier_steps:
+            await self._proposals.execute(DeleteSubscriptions(ids))
+        await self._proposals.execute(once(request.token, RemoveMember(group, name, last_ids, self._time.latest_ms())))
         return Done()
 
     @handles(requests.ListDeadLetters)

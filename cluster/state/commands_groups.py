@@ -195,6 +195,17 @@ class DeleteGroup(Command[None], tag=16):
     stamp: UInt63 = 0
 
 
+class RemoveMember(Command[None], tag=50):
+    """Delete a broadcast member's subscriptions, or the last of many, and drop its scheduled retries."""
+
+    bound = DELETION
+
+    group: str
+    broadcast: str
+    subscription_ids: Sequence[UInt32]
+    stamp: UInt63  # the leader's time, so that no other broker group's copy of the subscriptions is adopted
+
+
 class AdoptSettings(Command[None], tag=23):
     """Take those of another broker group's shared settings that are newer."""
 

@@ -12,6 +12,7 @@ from mqcluster.cluster.state.commands_groups import (
     MessageCopy,
     NoteAbsence,
     PurgeDeadLetters,
+    RemoveMember,
     ResetGroup,
     UpdateGroup,
 )
@@ -245,6 +246,12 @@ class ConsumerGroups:
     @applies
     def delete_named(self, context: Context, command: DeleteSubscriptions) -> None:
         self.delete_subscriptions(self._existing(command.subscription_ids))
+
+    @applies
+    def remove_member(self, context: Context, command: RemoveMember) -> None:
+        self.delete_subscriptions(self._existing(command.subscription_ids))
+        self._schedule.drop_orphans(b"", context.earliest_ms)
+        self._stamps.remove_member(command.group, command.broadcast, command.stamp)
 
     def _existing(self, subscription_ids: Sequence[int]) -> list[Subscription]:
         return list(filter(None, map(self.subscriptions.get, subscription_ids)))

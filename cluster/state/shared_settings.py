@@ -134,8 +134,12 @@ class SharedSettings:
         )
 
     def _was_deleted(self, theirs: SharedSubscription) -> bool:
-        """Tell whether it is from before a deletion of its group or its topic that has been made here."""
-        deleted = max(self.group(theirs.group).deleted_stamp, self._stamps.topic_deleted(theirs.topic))
+        """Tell whether it is from before a deletion of its group, its topic or its member that has been made here."""
+        deleted = max(
+            self.group(theirs.group).deleted_stamp,
+            self._stamps.topic_deleted(theirs.topic),
+            self._stamps.member_removed(theirs.group, theirs.broadcast),
+        )
         return deleted > 0 and max(theirs.filter_stamp, theirs.started_stamp) <= deleted
 
     def _has_newer_filter(self, theirs: SharedSubscription, ours: Subscription) -> bool:

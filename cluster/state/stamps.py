@@ -15,6 +15,7 @@ _TABLE = b"V"
 _GROUPS = b"g"
 _SUBSCRIPTIONS = b"f"
 _DELETED_TOPICS = b"t"
+_REMOVED_MEMBERS = b"m"
 
 
 class GroupStamps(NamedTuple):
@@ -50,6 +51,7 @@ class Stamps:
         self._groups = store.table(_TABLE + _GROUPS, GroupStamps)
         self._subscriptions = store.table(_TABLE + _SUBSCRIPTIONS, SubscriptionStamps)
         self._deleted_topics = store.table(_TABLE + _DELETED_TOPICS, int)
+        self._removed_members = store.table(_TABLE + _REMOVED_MEMBERS, int)
         self._expiry = expiry
         expiry.register(_TABLE, self._forget_deletion)
 
@@ -77,6 +79,15 @@ class Stamps:
         self._deleted_topics.put(topic.encode(), now_ms)
         self._expiry.add(_TABLE, _DELETED_TOPICS + topic.encode(), now_ms + DELETION_MEMORY_MS + 1)
 
+    def member_removed(self, group: str, broadcast: str) -> int:
+        """Return when a broadcast member of this name was last removed from the group, or 0."""
+        return self._removed_members.get(_member_key(group, broadcast)) or 0
+
+    def remove_member(self, group: str, broadcast: str, now_ms: int) -> None:
+        key = _member_key(group, broadcast)
+        self._removed_members.put(key, now_ms)
+        self._expiry.add(_TABLE, _REMOVED_MEMBERS + key, now_ms + DELETION_MEMORY_MS + 1)
+
     def of_subscription(self, subscription_id: int) -> SubscriptionStamps:
         return self._subscriptions.get(_subscription_key(subscription_id)) or SubscriptionStamps()
 
@@ -90,9 +101,10 @@ class Stamps:
         """A later deletion has its own row in the expiry."""
         kind, name = key[:1], key[1:]
         horizon_ms = now_ms - DELETION_MEMORY_MS
-        if kind == _DELETED_TOPICS:
-            if (self._deleted_topics.get(name) or 0) < horizon_ms:
-                self._deleted_topics.delete(name)
+        if kind != _GROUPS:
+            deletions = self._deleted_topics if kind == _DELETED_TOPICS else self._removed_members
+            if (deletions.get(name) or 0) < horizon_ms:
+                deletions.delete(name)
         elif (stamps := self._groups.get(name)) is not None and stamps.deleted < horizon_ms:
             if max(stamps) == stamps.deleted:  # nothing has been set since
                 self._groups.delete(name)
@@ -102,6 +114,10 @@ class Stamps:
 
 def _group_key(group: str) -> bytes:
     return group.encode()
+
+
+def _member_key(group: str, broadcast: str) -> bytes:
+    return group.encode() + b"\0" + broadcast.encode()
 
 
 def _subscription_key(subscription_id: int) -> bytes:

@@ -81,6 +81,13 @@ class DeleteGroup(GroupChange[Done], tag=37):
     token: str = ""
 
 
+class RemoveMember(GroupChange[Done], tag=45):
+    """Delete all that a group keeps for a broadcast member which is not running."""
+
+    broadcast: str
+    token: str = ""
+
+
 class DeadLetterHeader(NamedTuple):
     """Describes one dead letter. Each is a batch of one message in the reply's blob."""
 

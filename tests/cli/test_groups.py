@@ -136,6 +136,14 @@ def test_a_child_that_outlives_its_command_does_not_hold_up_the_next(mq, topic, 
     assert mq.run(*member, "--count", 2, "--exec", command)[0] == b"ab"
 
 
+def test_removing_a_broadcast_member_asks_first(mq, topic, member):
+    mq.run(*member, "--broadcast", "cache-1", "--count", 0)
+    removal = ("group", "remove-member", topic, "cache-1")
+    assert "nothing was changed" in mq.fail(*removal, stdin=b"n\n")
+    mq.run(*removal, "--yes")
+    assert "has no broadcast member 'cache-1'" in mq.fail(*removal)
+
+
 def test_deleting_asks_first(mq, topic, member):
     mq.run(*member, "--count", 0)
     for kind, refusal in (("group", {"stdin": b"n\n"}), ("topic", {})):

@@ -15,6 +15,7 @@ from mqcluster.protocol.requests.groups import (
     DeleteGroup,
     PurgeDeadLetters,
     RedriveDeadLetters,
+    RemoveMember,
     ResetGroup,
     UpdateGroup,
 )
@@ -55,6 +56,7 @@ async def test_a_request_with_an_empty_token_is_refused(broker, client):
         RedriveDeadLetters("g", None),
         PurgeDeadLetters("g", None),
         DeleteGroup("g"),
+        RemoveMember("g", "m"),
         SetDelayLevels((1,)),
         ShrinkTopic("t", 1, only_check=False),
         PlaceTopic("new", Layout(1, (("default", 4),)), None),

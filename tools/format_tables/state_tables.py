@@ -80,6 +80,7 @@ TABLES_BY_SUBJECT = {
         b"Lround": TableText("", "How many redrives have begun"),
         b"Vg": TableText("group", "When its settings were changed, or it was deleted"),
         b"Vf": TableText("subscription id u32", "When its filter and its start were changed"),
+        b"Vm": TableText("group, 0, broadcast member", "When a member of this name was last removed"),
         b"Vt": TableText("topic", "When a topic of this name was last deleted"),
         b"P": TableText("topic", "That RocketMQ's consumers have read it, and where the last deleted one ended"),
         b"S": TableText(

@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 import trio
-from support import embedded_group, find_leader, take, until, until_all_follow
+from support import embedded_group, find_leader, read_all, take, until, until_all_follow
 
 import mqcluster
 from mqcluster.protocol.requests.brokers import SetDelayLevels
@@ -12,6 +12,7 @@ from mqcluster.protocol.requests.groups import (
     DeleteGroup,
     PurgeDeadLetters,
     RedriveDeadLetters,
+    RemoveMember,
     ResetGroup,
     UpdateGroup,
 )
@@ -95,6 +96,14 @@ async def test_a_repeated_deletion_leaves_a_new_group_of_that_name(client, opera
     async with repeated(operator, DeleteGroup, lambda: operator.admin.delete_group("g")):
         await bury(client, 1)
     assert (await feed(client)).dead_letters == 1
+
+
+async def test_a_repeated_removal_leaves_a_new_member_of_that_name(client, operator):
+    await fill(client, 1)
+    await read_all(client, "t", group="g", broadcast="m")
+    async with repeated(operator, RemoveMember, lambda: operator.admin.remove_member("g", "m")):
+        await read_all(client, "t", group="g", broadcast="m")
+    assert (await feed(client)).broadcast == "m"
 
 
 async def test_repeated_settings_do_not_undo_later_ones(client, operator):

@@ -6,6 +6,7 @@ from support import take, until
 
 from mqcluster.cluster.state.commands_groups import JoinGroup
 from mqcluster.cluster.state.offsets import StreamOffsets
+from mqcluster.protocol.requests.groups import RemoveMember
 from mqcluster.protocol.requests.rocketmq import GetOffset, SetOffsets
 from mqcluster.protocol.requests.topics import DeleteTopic, LocateTopic
 from mqcluster.protocol.util.ranges import contains
@@ -86,6 +87,23 @@ async def test_a_deleted_group_stays_deleted_when_a_broker_group_returns(cluster
     await delete_while_b_is_away(cluster, wide)
     await sync(cluster, "a", "b")
     assert await wide.admin.groups() == []
+
+
+async def test_a_removed_member_is_not_copied_back_but_a_new_one_is_copied(cluster, wide):
+    """`remove_member` reaches `a` first, which asks `b` before it is removed there."""
+    await wide.admin.create_topic("t")
+    assert await owed(wide, broadcast="m") == []
+    subscriptions = service(cluster, "a").machine.consumer_groups.subscriptions
+    await ask(wide, "a", RemoveMember("g", "m"))
+    await sync(cluster, "a", "b")
+    assert subscriptions.find("g", "t", "m") is None
+    await wide.admin.remove_member("g", "m")
+    assert (await wide.admin.group("g")).feeds == ()
+
+    node = service(cluster, "b").node
+    await node.execute(JoinGroup("g", "t", "m", ("tags", "*"), 0, node.time.latest_ms() + 1000))
+    await sync(cluster, "a", "b")
+    assert subscriptions.find("g", "t", "m") is not None
 
 
 async def test_a_new_group_does_not_get_the_retry_limit_of_a_deleted_one(cluster, wide):

@@ -18,9 +18,9 @@ from mqcluster.cluster.state.commands import GiveUp
 from mqcluster.protocol import feature_levels
 from mqcluster.protocol.batch import Columns, pack_payload
 from mqcluster.protocol.errors import Conflict, Deposed, NotFound, NotLeader
-from mqcluster.protocol.groups import EVERYTHING, TAGS, FilterSpec
+from mqcluster.protocol.groups import CRASHED, EVERYTHING, STAYING, TAGS, FilterSpec, JoinInfo
 from mqcluster.protocol.registry import Listing
-from mqcluster.protocol.requests import brokers, groups, replication, rocketmq, shared_settings, topics
+from mqcluster.protocol.requests import brokers, groups, members, replication, rocketmq, shared_settings, topics
 from mqcluster.protocol.requests.produce import DelayBy, DelayLevel
 from mqcluster.protocol.rocketmq_groups import retry_topic
 
@@ -60,6 +60,20 @@ async def filter_out_a_backlog(scene):
     await scene.send(client, *make_batch("news", 0, [b"rain"], Columns(tags=["weather"])))
     await scene.calm.wait()
     await client.ask(groups.DeleteGroup("picky", scene.token()))
+
+
+@errand
+async def remove_a_broadcast_member(scene):
+    client = await scene.client_with_topic("prices", 1)
+    joining = JoinInfo("caches", "prices", "cache-1", "member", *EVERYTHING, 0, STAYING)
+    await client.ask(members.Heartbeat(joining, None, 0))
+    while True:
+        await client.ask(members.Heartbeat(joining._replace(state=CRASHED), None, 0))
+        with suppress(Conflict):  # a new leader takes the owner of a queue for a live member
+            await client.ask(groups.RemoveMember("caches", "cache-1", scene.token()))
+            break
+        await scene.pause(1)
+    require(not (await client.ask(groups.ShowGroup("caches"))).info.feeds, "a removed member is gone")
 
 
 @errand

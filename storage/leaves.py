@@ -185,9 +185,12 @@ class Leaves:
 
     def _unseal(self, sealed: object) -> Leaf:
         fields = unseal(sealed) if isinstance(sealed, bytes) else None
-        if fields is None:
-            raise Damaged("the state store is damaged: some of its rows fail their checksum")
-        return Leaf(*fields)
+        match fields:
+            case None:
+                raise Damaged("the state store is damaged: some of its rows fail their checksum")
+            case (bytes(low), bytes(high), tuple(keys), tuple(values)) if len(keys) == len(values):
+                return Leaf(low, high, keys, values)
+        raise Damaged("the state store is damaged: some of its rows are malformed")
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:

@@ -100,11 +100,13 @@ class SnapshotWriter:
             self.log.begin_at(head.log_start)
         elif kind == snapshots.STATE:
             with closing(Leaves(self._disk.path / STATE_FILE)) as leaves:
-                leaves.copy_in(decode(data))
+                leaves.copy_in(from_plain(decode(data), tuple[bytes, ...]))
         elif kind == snapshots.LOG:
             # Gigabytes that nobody reads soon would push all else out of the cache, and new pages are slow to get.
             address = self.log.address
             self.log.store(data)
             self.log.segments.uncache(address, self.log.address)
-        else:
+        elif kind == snapshots.END:
             self.log.finish(self.checkpoint.end)
+        else:
+            raise ProtocolError(f"a part of the copy is of kind {kind}, which is unknown")

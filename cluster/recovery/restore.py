@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from mqcluster.cluster.recovery.recover import Plan, recover
-from mqcluster.protocol.errors import Conflict
+from mqcluster.protocol.errors import Conflict, Damaged, ProtocolError
 from mqcluster.protocol.snapshots import read_backup
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.replication.raft.membership import load_configuration
@@ -65,7 +65,10 @@ def _unpack(file: BinaryIO, disk: Disk, address: str, on_progress: OnProgress) -
     with closing(Segments(disk)) as segments:
         writer = SnapshotWriter(segments)
         for kind, data in read_backup(file):
-            writer.take(kind, data)
+            try:
+                writer.take(kind, data)
+            except (Damaged, ProtocolError) as error:
+                raise Damaged(f"the backup {file.name} is malformed ({error}). Use another.") from None
             on_progress("Restoring", file.tell())
     with closing(Store.open(disk)) as store:
         kept = store.checkpointed

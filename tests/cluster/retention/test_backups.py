@@ -11,8 +11,11 @@ from support import find_leader, lone_broker, read_all, take, until
 import mqcluster
 from mqcluster.cli.main import main
 from mqcluster.cluster.recovery.restore import check_backup, restore
+from mqcluster.protocol import snapshots
+from mqcluster.protocol.codec import encode
 from mqcluster.protocol.net.address import free_addresses
 from mqcluster.replication import snapshot_send
+from mqcluster.storage.sealed import seal
 from tests.cluster.retention.cutting import SHORT_S, cut_past_now, fill, quick_cuts, service_of  # noqa: F401
 
 
@@ -78,6 +81,28 @@ async def test_a_backup_that_is_cut_off_or_damaged_anywhere_is_refused_before_an
     path.write_bytes(whole[:8] + b"\3" + whole[9:])
     with pytest.raises(mqcluster.Error, match="backup format 3"):
         check(path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "content"),
+    [
+        (snapshots.STATE, 7),
+        (snapshots.STATE, [seal(7)]),
+        (snapshots.STATE, [seal(([], b"", (), ()))]),
+        (snapshots.STATE, [seal((b"", b"\xff", (b"key",), ()))]),
+        (9, ()),
+    ],
+)
+def test_a_malformed_part_with_a_sound_checksum_is_refused(tmp_path, kind, content):
+    crc = 0
+    with (tmp_path / "backup").open("w+b") as file:
+        snapshots.write_preamble(file)
+        for part_kind, value in ((snapshots.HEAD, (0, (0, 0, 0))), (kind, content), (snapshots.END, ())):
+            crc = snapshots.chained(crc, part_kind, encode(value))
+            snapshots.write_part(file, part_kind, crc, encode(value))
+        with pytest.raises(mqcluster.Error, match=r"backup .* is malformed \(.*(tuple is|rows are|kind 9)"):
+            restore(file, tmp_path / "new", "127.0.0.1:1", quietly)
+    assert os.listdir(tmp_path / "new") == ["lock"]
 
 
 async def test_nothing_is_overwritten_unasked(client, tmp_path):

@@ -216,8 +216,8 @@ class Broker:
             self.hang_up(self.dialled, peer)
         for peer, member in members.items():
             if peer != self.id and peer not in self.dialled:
-                other = self.world.brokers[member.address]
-                if other.replica is None or other.paused or not self.world.network.reaches(self, other):
+                other = self.world.brokers.get(member.address)
+                if not (other and other.replica) or other.paused or not self.world.network.reaches(self, other):
                     continue
                 if other.id == peer:
                     self.world.network.connect(self, other)

@@ -82,6 +82,7 @@ def _shrink_limits(world):
     world.replace("mqcluster.storage.log._JOIN_BELOW_BYTES", rng.choice((0, MIB)))
     world.replace("mqcluster.cluster.state.retention.STRETCH_BYTES", 500)
     world.replace("mqcluster.cluster.leader.retention._PERIOD_S", 0.3)
+    world.replace("mqcluster.cluster.handlers.groups.SUBSCRIPTIONS_PER_COMMAND", 1)
     world.network.latency_s = rng.choice((0.0005, 0.005, 0.03))
 
 

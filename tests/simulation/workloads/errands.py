@@ -52,6 +52,15 @@ async def resize_and_delete_a_topic(scene):
 
 
 @errand
+async def delete_a_group_in_steps(scene):
+    for topic in ("left", "right"):
+        client = await scene.client_with_topic(topic, 1)
+        await client.ask(groups.UpdateGroup("wide", None, None, topic, FilterSpec(*EVERYTHING), scene.token()))
+    await client.ask(groups.DeleteGroup("wide", scene.token()))
+    require("wide" not in (await client.ask(groups.ListGroups(""))).rows, "a deleted group is gone")
+
+
+@errand
 async def filter_out_a_backlog(scene):
     """Retention skips what the group's filter rejects."""
     client = await scene.client_with_topic("news", 1)

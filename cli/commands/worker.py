@@ -12,6 +12,7 @@ import click
 
 from mqcluster.cli.io.logs import log_options, start_logging
 from mqcluster.cli.options import DURATION, GROUP, MEMBER, START, TOPIC, check_one_filter, examples, filter_options
+from mqcluster.cli.runtime.process_group import ProcessGroup
 from mqcluster.cli.runtime.running import STOP_SIGNALS, server_options
 from mqcluster.cli.runtime.worker_process import FAILED, MISUSED, serve
 from mqcluster.protocol.util.clock import current_clock
@@ -22,6 +23,9 @@ _POLL_S = 0.1
 _RESTART_S = 1.0
 _INTERRUPTED_S = 0.7
 _LEAVING_S = 5.0
+
+# Each worker process, and the group that holds it and all that it has started.
+_Running = dict[BaseProcess, ProcessGroup]
 
 
 @click.command(
@@ -59,7 +63,7 @@ def worker(processes: int, **options: Any) -> None:
     signals: list[int] = []
     for number in STOP_SIGNALS:
         signal.signal(number, lambda number, _: signals.append(number))
-    running: list[BaseProcess] = []
+    running: _Running = {}
     try:
         status = _supervise(running, processes, options, signals)
     finally:
@@ -67,7 +71,7 @@ def worker(processes: int, **options: Any) -> None:
     raise click.exceptions.Exit(status)
 
 
-def _supervise(running: list[BaseProcess], wanted: int, options: dict[str, Any], signals: list[int]) -> int:
+def _supervise(running: _Running, wanted: int, options: dict[str, Any], signals: list[int]) -> int:
     """Keep the processes running, and return the exit status.
 
     The others start only when the first has loaded the handler and connected, so that a mistake is reported once.
@@ -77,11 +81,12 @@ def _supervise(running: list[BaseProcess], wanted: int, options: dict[str, Any],
     handler_loaded = context.RawValue("b", False)
     while wanted and not signals:
         while len(running) < (wanted if handler_loaded.value else 1) and current_clock().monotonic() >= start_at:
-            running.append(context.Process(target=serve, args=(handler_loaded,), kwargs=options))
-            running[-1].start()
+            group = ProcessGroup()
+            process: BaseProcess = context.Process(target=serve, args=(handler_loaded, group.id), kwargs=options)
+            process.start()
+            running[process] = group
         wait([process.sentinel for process in running], _POLL_S)
-        for process in [process for process in running if process.exitcode is not None]:
-            running.remove(process)
+        for process in _remove_ended(running):
             if process.exitcode == 0 and options["idle"] is not None:
                 wanted -= 1
             elif process.exitcode in (FAILED, MISUSED) or not (handler_loaded.value or signals):
@@ -94,17 +99,27 @@ def _supervise(running: list[BaseProcess], wanted: int, options: dict[str, Any],
     return 0
 
 
-def _stop(running: list[BaseProcess], patience_s: float, signals: list[int]) -> None:
+def _remove_ended(running: _Running) -> list[BaseProcess]:
+    """Return the processes that have ended, and kill whatever they have left running."""
+    ended = [process for process in running if process.exitcode is not None]
+    for process in ended:
+        running.pop(process).kill()
+    return ended
+
+
+def _stop(running: _Running, patience_s: float, signals: list[int]) -> None:
     """Ask the processes to stop, and kill those that outlast `patience_s`. Ctrl-C or a second signal shortens it."""
     began = current_clock().monotonic()
     if signals == [signal.SIGTERM]:
         logger.info("stopping once the running handlers have finished. A second SIGTERM cuts them short")
     for process in running:
         process.terminate()
-    while alive := [process for process in running if process.is_alive()]:
+    while running:
+        wait([process.sentinel for process in running], _POLL_S)
+        _remove_ended(running)
         hurried = signal.SIGINT in signals or len(signals) > 1
         if current_clock().monotonic() > began + (_INTERRUPTED_S if hurried else patience_s):
-            for process in alive:
+            for process in running:
                 logger.warning(
                     "%s; killing worker process %d. Unfinished messages will come again",
                     "told to stop at once" if hurried else "the time to drain is up",
@@ -112,4 +127,3 @@ def _stop(running: list[BaseProcess], patience_s: float, signals: list[int]) -> 
                 )
                 process.kill()
                 process.join()
-        wait([process.sentinel for process in alive], _POLL_S)

@@ -7,7 +7,6 @@ import os
 import re
 import signal
 import sys
-import threading
 import traceback
 from collections.abc import Callable
 from ctypes import c_byte
@@ -31,6 +30,7 @@ MISUSED: Final = 112
 
 def serve(
     handler_loaded: c_byte,
+    process_group: int,
     *,
     handler: str,
     on_trio: bool,
@@ -42,8 +42,8 @@ def serve(
 ) -> None:
     """Load the handler and consume with it, on the kind of client that it needs."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the supervisor gets it too
+    _join(process_group)
     termination.supervised.set()
-    threading.Thread(target=_end_with_supervisor, daemon=True).start()
     start_logging(log_level, log_format)
     try:
         function = _load(handler)
@@ -71,10 +71,15 @@ def serve(
         sys.exit(MISUSED if isinstance(error, InvalidRequest) else FAILED)
 
 
-def _end_with_supervisor() -> None:
-    if (supervisor := multiprocessing.parent_process()) is not None:
-        supervisor.join()
-        os.kill(os.getpid(), signal.SIGTERM)
+def _join(process_group: int) -> None:
+    """Enter the group that is killed when this process or its supervisor ends. What a handler starts is in it too."""
+    os.setpgid(0, process_group)
+    # It is no longer in a terminal's foreground, where writing could otherwise stop it, and reading would.
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+    signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+    supervisor = multiprocessing.parent_process()
+    if supervisor is None or not supervisor.is_alive():  # the group may have been killed before this one was in it
+        sys.exit(FAILED)
 
 
 def _load(name: str) -> Callable[..., Any]:

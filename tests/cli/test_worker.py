@@ -1,6 +1,7 @@
 """`mqcluster worker`."""
 
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 from support import PATIENCE_S
 
 HANDLERS = """
-import asyncio, os, time, trio
+import asyncio, ctypes, os, subprocess, time, trio
 
 def plain(message, client=None):
     client.send("out", message.body, properties={"pid": str(os.getpid())})
@@ -30,9 +31,18 @@ async def slow_async(message):
     os.write(1, b"started\\n")
     await (trio if message.tag == "trio" else asyncio).sleep(float(message.body))
 
+def starting_programs(message):
+    subprocess.run("trap '' TERM; sleep 60 &", shell=True)
+    os.write(1, b"%d\\n" % os.getpid())
+    ctypes.PyDLL(None).sleep(int(message.body))  # which holds the interpreter lock
+
 def deadly(message):
     if message.body == b"poison":
         os._exit(1)
+
+def holding_a_pipe(message):
+    subprocess.Popen("sleep 60 > pipe", shell=True)
+    slow(message)
 
 def too_many(message, client, more):
     pass
@@ -114,13 +124,23 @@ def test_a_second_sigterm_cuts_handlers_short_and_says_so(worker, mqcluster_brok
     assert mqcluster_broker.client.admin.group("g").lag == 1
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_process_outlives_the_command(worker, mqcluster_broker, number):
-    mqcluster_broker.client.send("t", "60")
-    process = worker("shop:slow", "--drain-timeout", "100ms" if number == signal.SIGKILL else "60s")
+    mqcluster_broker.client.send("t", "0" if number == signal.SIGTERM else "60")
+    process = worker("shop:starting_programs")
     process.stdout.readline()
     os.kill(process.pid, number)
-    finish(process, 0 if number == signal.SIGINT else -number)  # which waits for all who hold its stdout
+    finish(process, -number if number == signal.SIGKILL else 0)  # which waits for all who hold its stdout
+
+
+def test_what_a_process_started_ends_with_it(worker, mqcluster_broker, tmp_path):
+    mqcluster_broker.client.send("t", "60")
+    os.mkfifo(tmp_path / "pipe")
+    process = worker("shop:holding_a_pipe")
+    with open(tmp_path / "pipe", "rb") as pipe:
+        os.kill(int(process.stdout.readline()), signal.SIGKILL)
+        assert select.select([pipe], [], [], PATIENCE_S)[0] and pipe.read() == b""
+    assert process.poll() is None
 
 
 @pytest.mark.parametrize(

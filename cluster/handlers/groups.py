@@ -36,7 +36,7 @@ from mqcluster.protocol.batch import Unpacked
 from mqcluster.protocol.delays import check_delay_list
 from mqcluster.protocol.errors import Conflict, InvalidRequest, NotFound, ProtocolError
 from mqcluster.protocol.ids import parse_id
-from mqcluster.protocol.limits import MAX_QUEUES, MIB, check_name
+from mqcluster.protocol.limits import MAX_QUEUES, MIB, check_name, check_token
 from mqcluster.protocol.reports import ConsumerGroupInfo
 from mqcluster.protocol.requests import groups as requests
 from mqcluster.protocol.requests.base import Done, Rows
@@ -184,6 +184,7 @@ class GroupHandlers:
         group = request.group
         name = request.broadcast
         check_name("broadcast member", name)
+        check_token(request.token)
         if self._tokens.is_used(RemoveMember, request.token):
             return Done()
         subscriptions = [each async for each in self._subscriptions_of(group) if each.broadcast == name]

@@ -12,8 +12,10 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime
+from typing import TYPE_CHECKING
 
-import trio
+if TYPE_CHECKING:
+    import trio
 
 
 class Clock:
@@ -24,7 +26,7 @@ class Clock:
         *,
         monotonic: Callable[[], float] = time.monotonic,  # noqa: TID251
         wall: Callable[[], float] = time.time,  # noqa: TID251
-        for_trio: trio.abc.Clock | None = None,
+        for_trio: "trio.abc.Clock | None" = None,
     ) -> None:
         # These are attributes and not methods, so that reading the system's clock costs no call in Python.
         self.monotonic = monotonic
@@ -39,6 +41,8 @@ class Clock:
 
     def run(self, main: Callable[[], Awaitable[object]]) -> None:
         """Run an event loop on this clock. It is for a new thread, which would otherwise have the system's."""
+        import trio  # late, since `mqcluster --help` reads a clock but needs no event loop
+
         with use_clock(self):
             trio.run(main, clock=self._for_trio)
 

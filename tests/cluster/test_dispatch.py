@@ -50,13 +50,14 @@ async def test_a_request_of_a_later_feature_level_is_refused(broker, client, mon
 async def test_a_request_with_an_empty_token_is_refused(broker, client):
     await client.admin.create_topic("t", write_queues=1, read_queues=2)
     await client.admin.update_group("g", topic="t", tags="*")
+    await client.consume("t", print, group="g", broadcast="m", idle=0)
     requests = [
         UpdateGroup("g", 1, None, None, None),
         ResetGroup("g", "t", None),
         RedriveDeadLetters("g", None),
         PurgeDeadLetters("g", None),
-        DeleteGroup("g"),
         RemoveMember("g", "m"),
+        DeleteGroup("g"),
         SetDelayLevels((1,)),
         ShrinkTopic("t", 1, only_check=False),
         PlaceTopic("new", Layout(1, (("default", 4),)), None),

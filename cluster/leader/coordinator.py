@@ -53,6 +53,9 @@ logger = logging.getLogger("mqcluster.cluster")
 
 _LEASE_CHECK_S = 0.5
 _RECONNECT_S = 0.5
+# A lease is stretched while a long frame moves, and then for as long as the sockets' buffers may take to empty.
+_AFTER_BULK_S = 5.0
+_LONGEST_BULK_S = 30.0
 _WORKER_DIED = "the worker died while it handled this message"
 _NO_SUBSCRIPTION = HeartbeatReply(subscription_id=0, balanced=True, assignments=())
 
@@ -74,10 +77,16 @@ class GroupMember:
         return self.connection is not None or self.watchdog is not None
 
     def is_silent(self, now: float) -> bool:
-        """While an idle member's heartbeat is held open, its connection's pings stand in for more."""
-        if self.has_open_heartbeat and self.connection is not None and now < self.connection.pinged_at + LEASE_S:
+        """Tell whether its lease has run out, and nothing else shows that it is alive."""
+        if now <= self.expires_at:
             return False
-        return self.expires_at < now
+        if self.connection is None:
+            return True
+        # While an idle member's heartbeat is held open, its connection's pings stand in for more.
+        if self.has_open_heartbeat and now < self.connection.pinged_at + LEASE_S:
+            return False
+        # On a slow link, its heartbeat or the answer may be waiting behind a large batch.
+        return now > min(self.connection.transport.bulk_moved_at + _AFTER_BULK_S, self.expires_at + _LONGEST_BULK_S)
 
 
 @dataclass

@@ -4,6 +4,7 @@ Sending is a plain call that writes straight to the socket. Only what the socket
 is queued for a task, and senders check `congested` to keep that queue bounded.
 """
 
+import math
 import os
 import socket
 from collections import deque
@@ -22,6 +23,7 @@ from mqcluster.protocol.net.frames import PREAMBLE, Frame, FrameDecoder, frame_p
 from mqcluster.protocol.replies import read_reply_head
 from mqcluster.protocol.requests.base import ReplyT, Request
 from mqcluster.protocol.schema import to_plain
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import Signal, background
 
 STALL_TIMEOUT_S = 30.0
@@ -41,6 +43,7 @@ class Connection:
         self.feature_level = 0  # the other side's, from the handshake
         self.abnormal = False  # it was closed over a cut-off frame or a stalled reader
         self.dialled_address = ""  # on the server's side, from the handshake
+        self.bulk_moved_at = -math.inf  # when a part of a long frame last came, or the other side took some backlog
         # What `heartbeats.py` goes by.
         self.reading = False  # a task is waiting for the next frame
         self.takes_heartbeats = False  # `receive` counts them, and does not return them
@@ -49,6 +52,7 @@ class Connection:
         self.is_spare: Callable[[], bool] = lambda: False  # while nothing depends on it, it is not worth a ping
         self.acknowledged_bytes = 0  # how many had arrived when this side last sent a heartbeat
         self.on_silence: Callable[[], None] = lambda: None  # called before it is closed for lack of heartbeats
+        self._clock = current_clock()
         self._received_bytes = 0
         self._sock = sock
         self._backlog: deque[memoryview] = deque()
@@ -115,6 +119,8 @@ class Connection:
             if data:
                 self._received_bytes += len(data)
                 self._take(data)
+                if decoder.missing_bytes:
+                    self.bulk_moved_at = self._clock.monotonic()
             elif decoder.inside_frame:
                 self.abnormal = True
                 self.close("it closed in the middle of a frame, which was dropped")
@@ -192,6 +198,7 @@ class Connection:
             backlog_before = self._backlog_bytes
             while self._backlog and (sent := self._try_send(self._backlog[0])):
                 self._backlog_bytes -= sent
+                self.bulk_moved_at = self._clock.monotonic()
                 if rest := self._backlog.popleft()[sent:]:
                     self._backlog.appendleft(rest)
                     break

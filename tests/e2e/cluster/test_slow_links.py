@@ -10,6 +10,7 @@ import trio
 import mqcluster
 from benchmarks.ours.group import settled
 from benchmarks.slow_links import UNLIMITED, Link, SlowGroup
+from mqcluster.protocol.groups import LEASE_S
 from mqcluster.protocol.limits import KIB, MAX_BODY_BYTES
 
 DISTANT = Link(mbit_per_s=20, round_trip_ms=80)
@@ -73,3 +74,14 @@ async def test_a_longer_election_timeout_lets_very_distant_brokers_form_a_group(
     group = SlowGroup(tmp_path / "group", Link(round_trip_ms=600), UNLIMITED, options=["--election-timeout=2s"])
     async with connected(group) as client, no_election(client):
         await client.send("t", b"far")
+
+
+async def test_a_member_keeps_its_queue_while_a_batch_takes_longer_than_its_lease_to_arrive(tmp_path):
+    group = SlowGroup(tmp_path / "group", UNLIMITED, size=1)
+    async with connected(group) as client, mqcluster.connect(group.servers) as observer:
+        await client.send_batch("t", LARGEST_BATCH)
+        group.client_link = Link(mbit_per_s=12)
+        async with client.subscribe("t", group="g", start="earliest") as subscription:
+            await trio.sleep(LEASE_S + 2)
+            assert (await observer.admin.group("g")).feeds[0].members
+            assert (await anext(subscription)).body == LARGEST_BODY

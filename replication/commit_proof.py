@@ -5,7 +5,7 @@ entry only under certain conditions, so each entry proves something about those 
 
 1. A leader appends nothing after its term's no-op until that has applied (`Replica.ready`).
 2. It changes the configuration only once the last change has applied (`Replica.can_change_configuration`).
-3. It proposes a small entry of commands only when all earlier commands have applied (`Proposer.due`).
+3. A small entry of commands notes how far the leader had applied, unless all earlier commands had (`Proposer.propose`).
 4. It proposes commands only while less than 12 MiB of its log is unapplied (`Proposer.due`).
 
 Only committed entries are applied, and whatever precedes a committed entry is committed too.
@@ -18,7 +18,7 @@ from collections import deque
 from collections.abc import Iterable
 
 from mqcluster.protocol.limits import KIB, MIB
-from mqcluster.storage.command_framing import pack_command, pack_times, unpack_commands
+from mqcluster.storage.command_framing import pack_command, pack_times, unpack_applied_end, unpack_commands
 from mqcluster.storage.records import COMMANDS, MEMBERS, NO_OP, Entry
 
 _SMALL_BYTES = 64 * KIB
@@ -42,7 +42,9 @@ def committed_end(known_end: int, entries: Iterable[Entry]) -> int:
             proved = max(proved, last_end[NO_OP], last_end[MEMBERS])
         elif entry.kind == COMMANDS:
             proved = max(proved, last_end[NO_OP], recent_addresses[0])
-            if _is_small(entry):
+            if (applied_end := unpack_applied_end(entry)) is not None:
+                proved = max(proved, applied_end)
+            elif _is_small(entry):
                 proved = max(proved, last_end[COMMANDS])
         last_end[entry.kind] = entry.end
     return proved

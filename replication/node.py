@@ -373,12 +373,16 @@ class Node:
     def still_receiving(self, peer: str) -> None:
         self.replica.still_receiving(peer)
 
+    def _note_round_trip(self, peer: str, sent_at: float) -> None:
+        now = self._clock.monotonic()
+        self.links.pinged(peer, now - sent_at, now)
+        self.proposer.set_round_trip(self.links.round_trip_to_majority_s(self.replica.membership.current.voters))
+
     def received(self, peer: str, message: WholeMessage, blob: Buffer) -> None:
         if isinstance(message, Ping):
             self.health.on_ping(peer, message)
         elif isinstance(message, Pong):
-            now = self._clock.monotonic()
-            self.links.pinged(peer, now - message.ping_sent_at, now)
+            self._note_round_trip(peer, message.ping_sent_at)
             self.health.on_pong(peer, message)
         elif isinstance(message, StateCheckMessage):
             self.state_check.receive(peer, message)

@@ -8,7 +8,7 @@ from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import Deposed, LimitExceeded, NotLeader
 from mqcluster.protocol.limits import KIB, MIB
 from mqcluster.replication.raft.replica import Replica
-from mqcluster.storage.command_framing import pack_command, pack_times
+from mqcluster.storage.command_framing import pack_applied_end, pack_command, pack_times
 from mqcluster.storage.records import HEADER, MAX_RECORD_BYTES
 
 Result = TypeVar("Result", covariant=True)
@@ -28,8 +28,9 @@ class Proposal(Protocol[Result]):
 # Called with the command's result, which is an Error if it was refused or its fate is unknown.
 OnResult = Callable[[Any], None]
 
-# While this many entries are in flight, small commands wait and share the next one. That is the group commit.
-_SMALL_ENTRIES_IN_FLIGHT = 1
+# While an entry is in flight, small commands wait and share the next one. That is the group commit. Where the majority
+# is far away, there may be one more entry in flight for each this much of the round trip.
+_ROUND_TRIP_FOR_AN_ENTRY_S = 0.01
 _SMALL_BYTES = 64 * KIB
 _ENTRY_BYTES = MIB
 # An entry is applied in one go, in a time that follows the size of its commands and not of their blobs.
@@ -78,6 +79,7 @@ class Proposer:
 
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
+        self._small_entries_in_flight = 1  # at most
         self._waiting: deque[Waiting] = deque()
         self._waiting_bytes = 0
         self._waiting_cost = 0
@@ -92,14 +94,18 @@ class Proposer:
     def due(self) -> bool:
         """Whether `propose` should be called now.
 
-        `commit_proof.py` works out from these conditions how far a stored log is committed. So they may become
+        `commit_proof.py` works out from the bytes in flight how far a stored log is committed. So that limit may become
         stricter, but never more lenient.
         """
         if not self._waiting or self._replica.successor is not None or self._in_flight_cost >= _IN_FLIGHT_COST:
             return False
         log = self._replica.log
-        worth_it = len(self._in_flight) < _SMALL_ENTRIES_IN_FLIGHT or self._waiting_bytes >= _SMALL_BYTES
+        worth_it = len(self._in_flight) < self._small_entries_in_flight or self._waiting_bytes >= _SMALL_BYTES
         return worth_it and log.last.end - log.applied.end < _IN_FLIGHT_BYTES
+
+    def set_round_trip(self, seconds: float) -> None:
+        """Note how far away a majority is."""
+        self._small_entries_in_flight = 1 + int(seconds / _ROUND_TRIP_FOR_AN_ENTRY_S)
 
     def add(self, command: Proposal[object], blob: Buffer, done: OnResult) -> None:
         self.enqueue(prepare(command, blob, done))
@@ -127,6 +133,8 @@ class Proposer:
             callbacks.append(waiting.done)
             size_bytes += waiting.size_bytes
             command_bytes += len(waiting.head)
+        if self._in_flight and size_bytes < _SMALL_BYTES:  # or `commit_proof.py` would take all before it as committed
+            parts += pack_applied_end(self._replica.log.applied.end)
         self._waiting_bytes -= size_bytes
         self._waiting_cost -= cost
         self._in_flight_cost += cost

@@ -14,6 +14,7 @@ from mqcluster.storage.rows import build_row
 
 _TIMES = struct.Struct("<qq")
 _LENGTHS = struct.Struct("<II")
+_ADDRESS = struct.Struct("<Q")
 
 
 class Context(Struct):
@@ -37,6 +38,24 @@ def pack_command(command: bytes, blob: Buffer) -> tuple[bytes, Buffer]:
     return _LENGTHS.pack(len(command), len(blob)) + command, blob
 
 
+def pack_applied_end(address: int) -> tuple[bytes, Buffer]:
+    """Return a note of how far the leader had applied its log. It is an empty command, and the entry's last."""
+    return pack_command(b"", _ADDRESS.pack(address))
+
+
+def unpack_applied_end(entry: Entry) -> int | None:
+    """Return the address in an entry's note, if it has one."""
+    payload = entry.payload
+    start = _TIMES.size
+    while start < len(payload):
+        command_bytes, blob_bytes = _LENGTHS.unpack_from(payload, start)
+        start += _LENGTHS.size + command_bytes
+        if not command_bytes:
+            return int(_ADDRESS.unpack_from(payload, start)[0])
+        start += blob_bytes
+    return None
+
+
 def unpack_commands(entry: Entry) -> Iterator[tuple[Context, Buffer]]:
     assert entry.record is not None
     record = entry.record
@@ -45,6 +64,8 @@ def unpack_commands(entry: Entry) -> Iterator[tuple[Context, Buffer]]:
     start = HEADER.size + _TIMES.size
     while start < len(record):
         command_bytes, blob_bytes = _LENGTHS.unpack_from(record, start)
+        if not command_bytes:  # the note of `pack_applied_end`
+            return
         start += _LENGTHS.size + command_bytes
         yield Context(earliest_ms, latest_ms, address, address + start), record[start - command_bytes : start]
         start += blob_bytes

@@ -1,11 +1,12 @@
 """The sending end of shipments: what has gone ahead on each link, and leaving that out of the `Append` later."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.limits import MIB
+from mqcluster.replication.raft.membership import majority
 from mqcluster.replication.raft.messages import (
     NO_SHIPMENT,
     Append,
@@ -126,6 +127,11 @@ class ShippingLinks:
         if (link := self.by_peer.get(peer)) is not None:
             link.pacer.pinged(round_trip_s, now)
             link.probe_if_due(now)
+
+    def round_trip_to_majority_s(self, voters: Collection[str]) -> float:
+        """Return the shortest time in which enough of the other voters can answer, or 0 if none is needed or there."""
+        round_trips_s = sorted(link.pacer.shortest_s for peer, link in self.by_peer.items() if peer in voters)
+        return max(round_trips_s[: majority(len(voters)) - 1], default=0)
 
     def confirmed(self, peer: str, now: float) -> None:
         if (link := self.by_peer.get(peer)) is not None:

@@ -54,7 +54,7 @@ class Pacer:
         self._confirmed_bytes = 0
         self._held_back_at = -math.inf
         self._pings_s: deque[float] = deque(maxlen=_ROUND_TRIPS_KEPT)
-        self._shortest_s = 0.0
+        self.shortest_s = 0.0  # of the recent round trips
         self._latest_s = 0.0  # the round trip of the last piece
         self._probe_bytes = 0  # the size of the probe that is due, if one is
         self._next_probe_at = -math.inf
@@ -63,7 +63,7 @@ class Pacer:
     @property
     def _target_s(self) -> float:
         """The round trip that pieces aim at."""
-        return self._shortest_s + max(_QUEUE_S, self._shortest_s * _QUEUE_SHARE)
+        return self.shortest_s + max(_QUEUE_S, self.shortest_s * _QUEUE_SHARE)
 
     @property
     def _allowed_bytes(self) -> float:
@@ -120,8 +120,8 @@ class Pacer:
     def pinged(self, round_trip_s: float, now: float) -> None:
         """Note a ping's round trip. A probe falls due if that was short enough for one to succeed."""
         self._pings_s.append(round_trip_s)
-        self._shortest_s = min(self._pings_s)
-        if self.is_fast and round_trip_s > self._shortest_s + _DOUBT_S:
+        self.shortest_s = min(self._pings_s)
+        if self.is_fast and round_trip_s > self.shortest_s + _DOUBT_S:
             self.is_fast = False
             self._next_probe_at = -math.inf
             self._probe_pause_s = _FIRST_PROBE_PAUSE_S

@@ -31,8 +31,8 @@ class Leader:
         self.log.last = entry.mark
         return entry.index
 
-    def submit(self, blob_bytes, command_bytes=10, count=1):
-        command = SimpleNamespace(encode=lambda: bytes(command_bytes))
+    def submit(self, blob_bytes, command_bytes=10, count=1, cost=1):
+        command = SimpleNamespace(encode=lambda: bytes(command_bytes), checked_cost=lambda: cost)
         for _ in range(count):
             self.proposer.add(command, bytes(blob_bytes), lambda _: None)
         self._propose_what_is_due()
@@ -59,9 +59,10 @@ SUBMISSIONS = st.one_of(
 
 
 @settings(max_examples=100, deadline=None)
-@given(st.lists(st.none() | SUBMISSIONS, max_size=20))
-def test_no_more_is_proved_than_had_applied(steps):
+@given(st.lists(st.none() | SUBMISSIONS, max_size=20), st.sampled_from([0, 0.08]))
+def test_no_more_is_proved_than_had_applied(steps, round_trip_s):
     leader = Leader()
+    leader.proposer.set_round_trip(round_trip_s)
     for step in steps:
         if step is None:
             leader.apply_one()
@@ -71,7 +72,6 @@ def test_no_more_is_proved_than_had_applied(steps):
 
 
 def test_the_proposer_is_no_more_lenient_than_the_proof_assumes():
-    assert proposer._SMALL_ENTRIES_IN_FLIGHT == 1
     assert proposer._SMALL_BYTES >= commit_proof._SMALL_BYTES
     assert proposer._ENTRY_BYTES >= commit_proof._SMALL_BYTES
     assert proposer._ENTRY_COMMAND_BYTES >= commit_proof._ENTRY_COMMAND_BYTES
@@ -84,6 +84,23 @@ def test_a_small_entry_proves_all_commands_before_it():
         leader.submit(blob_bytes)
         leader.apply_one()
     assert leader.proved() == leader.entries[-1].address
+
+
+def test_distant_brokers_have_several_small_entries_in_flight_and_each_proves_what_had_applied():
+    leader = Leader()
+    leader.proposer.set_round_trip(0.025)
+    for _ in range(4):
+        leader.submit(10)
+    assert (len(leader.entries), leader.proved()) == (3, 0)
+    leader.apply_one()
+    assert (len(leader.entries), leader.proved()) == (4, leader.entries[0].end)
+
+
+def test_a_short_entry_that_is_full_of_costly_commands_proves_nothing():
+    leader = Leader()
+    leader.submit(40 * KIB, count=3, cost=proposer.ENTRY_COST)
+    assert len(leader.entries) > 1
+    assert leader.proved() == 0
 
 
 def test_a_short_entry_that_is_full_of_commands_proves_nothing():

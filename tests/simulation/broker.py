@@ -79,7 +79,6 @@ class Broker:
         """Build the parts that stand on the replica."""
         self.machine = Machine(self.store)
         self.proposer = Proposer(self.replica)
-        self.proposer.set_round_trip(self.world.network.latency_s)
 
     def _install_snapshot(self, identity, source):
         self.disk.leaves = MemoryLeaves(source.disk.leaves.rows)

@@ -46,7 +46,8 @@ class SimulatedNode(real_node.Node):
         if self._broker.replica is self.replica and not self._broker.paused:
             self._broker.advance()
 
-    def submit(self, command, blob, done):
+    def submit(self, command, blob, done, origin=None):
+        """Without the origin, nothing is shipped ahead. That takes the real links."""
         try:
             super().submit(command, blob, done)
         except (LimitExceeded, ProtocolError) as error:
@@ -86,6 +87,7 @@ class ServingBroker(Broker):
         self.node = self.service.node
         self.machine = self.service.machine
         self.proposer = self.node.proposer
+        self.proposer.set_round_trip(world.network.latency_s)
         self._apply_in_pieces = self.node._apply
         self.node._apply = self._apply_and_check
         self._server = None

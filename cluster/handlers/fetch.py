@@ -73,7 +73,7 @@ class FetchHandlers:
         await self._heartbeats.yield_to_heartbeats()
         async with exchange.connection.reading():
             topic = self._find(request.topic)
-            screened = without_deleted_sources(self._tombstones, request.topic, known.id, filter_)
+            screened = without_deleted_sources(self._tombstones, request.topic, topic.id, filter_)
             sources = [
                 self._sources((known.id, queue), queue, offset, (), screened)
                 for queue, offset in self._cursors_behind(request, known)

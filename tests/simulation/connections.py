@@ -37,7 +37,6 @@ IN_SESSION = ContextVar("in_session", default=False)  # false in a duty
 _NO_SOCKET = NonCallableMock(setblocking=bool, setsockopt=lambda *option: None)
 _WORTH_REPEATING = (ConnectionLost, Deposed, DiskFull, NotLeader, OutOfSequence, Unavailable)
 _PATIENCE_S = 0.4
-_LOST_REPLIES = 0.05
 
 
 def _new_decoder():
@@ -121,8 +120,9 @@ class Answer(NamedTuple):
 class Client:
     """Asks any broker that thinks that it leads, unless it has heard from a later leader. Some replies get lost."""
 
-    def __init__(self, world):
+    def __init__(self, world, lost_replies=0.05):
         self._world = world
+        self._lost_replies = lost_replies
         self._connections = {}
         self._term = 0
 
@@ -137,7 +137,7 @@ class Client:
             if leaders:
                 with suppress(*_WORTH_REPEATING), trio.move_on_after(_PATIENCE_S):
                     answer = await self._try(rng.choice(leaders), request, blob)
-                    if rng.random() > _LOST_REPLIES:
+                    if rng.random() >= self._lost_replies:
                         return answer
             await trio.sleep(rng.random() * 0.2)
 

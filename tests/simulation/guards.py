@@ -5,6 +5,7 @@ import sys
 import textwrap
 from unittest.mock import patch
 
+from mqcluster.cluster.handlers.rocketmq_reads import RocketMQReadHandlers
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.retention import LogStart
 from mqcluster.replication.proposer import Proposer
@@ -93,6 +94,12 @@ GUARDS = {
     ),
     "a snapshot reaches the configuration": (Replica, "_on_log_start", "self.membership.current.log_index", "1"),
     "no promise before a snapshot": (Replica, "receive", "if self._behind", "if False"),
+    "a send-back's queue is checked": (
+        RocketMQReadHandlers,
+        "send_back",
+        "check_queue(name, message.queue, MAX_QUEUES)",
+        "pass",
+    ),
     "a stale release does nothing": (Schedule, "release", "command.built_from.releases != releases", "False"),
     "the first decision stands": (transactions, "_decided", "states[index] in (UNDECIDED, PARKED)", "True"),
     "retention keeps what is owed": (LogStart, "readers", "if queue < subscription.queues", "if False"),

@@ -51,7 +51,9 @@ class SimulatedNode(real_node.Node):
         try:
             super().submit(command, blob, done)
         except (LimitExceeded, ProtocolError) as error:
-            require(IN_SESSION.get(), "a duty's command fits", f"{type(command).__name__}: {error}")
+            # A request may ask for too much. But no command may break its declaration, and a duty's must fit.
+            is_refusal = IN_SESSION.get() and isinstance(error, LimitExceeded)
+            require(is_refusal, "a command fits", f"{type(command).__name__}: {error}")
             raise
 
     async def _report_damage(self, damage):
@@ -79,10 +81,9 @@ class ServingBroker(Broker):
 
     def _assemble(self):
         world = self.world
-        self.supervisor = Supervisor()
         with patch.object(wiring, "Node", lambda *args, **options: SimulatedNode(self, *args, **options)):
             self.service = wiring.Service(
-                self.log, self.store, world.settings, None, self.supervisor, lambda: world.other_groups
+                self.log, self.store, world.settings, None, world.supervisor, lambda: world.other_groups
             )
         self.node = self.service.node
         self.machine = self.service.machine
@@ -124,7 +125,7 @@ class ServingBroker(Broker):
                 SimpleNamespace(identity=self.log.identity, repairs=0),
                 SimpleNamespace(address=self.address),
                 SimpleNamespace(credentials=None),
-                self.supervisor,
+                self.world.supervisor,
             )
             self._server.service = self.service
         connection = MemoryConnection(self, self._server, user)
@@ -193,6 +194,7 @@ class ServingWorld(World):
         self.applied_index = 0  # the newest entry that any broker has applied
         self.entry_watchers = []  # each is called with the broker that has just been the first to apply an entry
         self.tasks = Tasks(self)
+        self.supervisor = Supervisor()  # of all the brokers
         self._caught = _CaughtBugs()
 
     def __enter__(self):
@@ -215,6 +217,8 @@ class ServingWorld(World):
             broker.node.read_wall_clock()
 
     def settle(self):
-        self.tasks.settle()
-        if self._caught.errors:
-            raise self._caught.errors[0]
+        try:
+            self.tasks.settle()
+        finally:
+            if self._caught.errors:  # it is the cause of any error that a client has raised
+                raise self._caught.errors[0]

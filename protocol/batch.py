@@ -6,19 +6,15 @@ compressed.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
-from itertools import chain
 from operator import itemgetter
-from types import NoneType
 from typing import Any, NamedTuple
 
 from mqcluster.protocol.codec import Buffer, checksum, decode, encode
 from mqcluster.protocol.compression import compress, expand
-from mqcluster.protocol.errors import InvalidRequest, LimitExceeded, ProtocolError
+from mqcluster.protocol.errors import InvalidRequest, LimitExceeded
 from mqcluster.protocol.limits import (
     KIB,
     MAX_ATTRIBUTE_BYTES,
-    MAX_BATCH_MESSAGES,
     MAX_KEY_BYTES,
     check_key,
     text_size,
@@ -36,7 +32,7 @@ NO_ATTRIBUTES: Attributes = (None, None, None, None)
 Origin = tuple[int, int, bool] | tuple[int, int, bool, int]
 
 # The most that CBOR adds around one string. Counted for each key and property, so empty ones are not free.
-_ITEM_BYTES = 3
+ITEM_BYTES = 3
 _FIELDS = [itemgetter(field) for field in range(len(NO_ATTRIBUTES))]
 
 
@@ -112,7 +108,7 @@ def make_attributes(tag: Any, keys: Any, shard_key: Any, properties: Any) -> tup
     if shard_key is not None:
         plain = type(shard_key) is str and shard_key.isascii() and len(shard_key) <= MAX_KEY_BYTES
         size_bytes += len(shard_key) if plain else check_key("a shard key", shard_key)
-    return (tag, keys, shard_key, properties), size_bytes + (items + 4) * _ITEM_BYTES
+    return (tag, keys, shard_key, properties), size_bytes + (items + 4) * ITEM_BYTES
 
 
 def queue_for_key(key: str, queues: int) -> int:
@@ -152,73 +148,3 @@ def unpack_bodies(payload: Buffer, columns_bytes: int) -> tuple[bytes, ...]:
 
 def unpack_columns(payload: Buffer, columns_bytes: int) -> Columns:
     return Columns(*decode(payload[:columns_bytes])) if columns_bytes else NO_COLUMNS
-
-
-class Unpacked:
-    """A stored batch, decoded so that some of its messages can be made into another."""
-
-    def __init__(self, payload: Buffer, columns_bytes: int, first_id: int) -> None:
-        self.columns = unpack_columns(payload, columns_bytes)
-        self._payload = payload
-        self._columns_bytes = columns_bytes
-        self._first_id = first_id
-
-    @cached_property
-    def bodies(self) -> tuple[bytes, ...]:
-        return unpack_bodies(self._payload, self._columns_bytes)
-
-    def id_of(self, index: int) -> int:
-        return self._first_id + index if self.columns.ids is None else self.columns.ids[index]
-
-    def select(self, indexes: Sequence[int], origins: Sequence[Origin] | None = None) -> Payload:
-        """Pack some of the messages as a batch of their own, in which they keep their ids."""
-        columns = Columns._make(column and [column[index] for index in indexes] for column in self.columns)
-        ids = columns.ids or [self._first_id + index for index in indexes]
-        columns = columns._replace(ids=ids, origins=origins or columns.origins)
-        return pack_payload(list(map(self.bodies.__getitem__, indexes)), columns)
-
-
-def check_payload(payload: Buffer, count: int, columns_bytes: int, crc: int) -> tuple[Sequence[bytes], Columns]:
-    """Decode a producer's payload, refusing one that a consumer could not read.
-
-    The per-message loops all run in C.
-    """
-    if checksum(payload) != crc:
-        raise ProtocolError("a batch does not match its checksum")
-    if not 0 < count <= MAX_BATCH_MESSAGES:
-        raise LimitExceeded(f"a batch of {count:,} messages is outside the limit of 1 to {MAX_BATCH_MESSAGES:,}.")
-    if len(payload) < count:
-        raise ProtocolError("a batch has fewer bytes than messages, so their ids would be those of the next")
-    bodies = unpack_bodies(payload, columns_bytes)
-    if type(bodies) is not tuple or len(bodies) != count or not _all_of(bodies, bytes):
-        raise ProtocolError(f"a batch's bodies are not {count} byte strings")
-    if not columns_bytes:
-        return bodies, NO_COLUMNS
-    raw = decode(payload[:columns_bytes])
-    if type(raw) is not tuple or len(raw) != len(NO_COLUMNS) or not _well_formed(Columns(*raw), count):
-        raise ProtocolError("a batch's attribute columns are malformed")
-    if columns_bytes > count * (_ITEM_BYTES + 2) * MAX_ATTRIBUTE_BYTES:
-        raise LimitExceeded(f"tags, keys and properties are over the limit of {MAX_ATTRIBUTE_BYTES // KIB} KiB.")
-    return bodies, Columns(*raw)
-
-
-_FrozenMap = type(decode(encode({})))
-
-
-def _all_of(values: Iterable[Any], *types: type) -> bool:
-    return set(map(type, values)).issubset(types)
-
-
-def _well_formed(columns: Columns, count: int) -> bool:
-    if any(column is not None and (type(column) is not tuple or len(column) != count) for column in columns):
-        return False
-    tags, keys, shard_keys, properties, dues, ids, origins = (column or () for column in columns)
-    return (
-        not (ids or origins)
-        and _all_of(chain(tags, shard_keys), str, NoneType)
-        and _all_of(dues, int)
-        and _all_of(keys, tuple, NoneType)
-        and _all_of(chain.from_iterable(filter(None, keys)), str)
-        and _all_of(properties, _FrozenMap, NoneType)
-        and _all_of(chain.from_iterable(chain.from_iterable(p.items() for p in filter(None, properties))), str)
-    )

@@ -5,11 +5,12 @@ from typing import TypeVar, TypeVarTuple
 
 import trio
 
-from mqcluster.protocol.batch import Unpacked
 from mqcluster.protocol.errors import Unavailable
 from mqcluster.protocol.limits import KIB, MIB
+from mqcluster.protocol.unpacking import Unpacked
 from mqcluster.replication.repair import Repairer
 from mqcluster.replication.segment_gc import SegmentCollector
+from mqcluster.storage.large_batches import LargeBatches
 from mqcluster.storage.log import CommitLog
 from mqcluster.storage.queues import Extent, read_extents
 from mqcluster.storage.records import LogDamaged
@@ -29,6 +30,7 @@ class LogReader:
     """Reads applied parts of the log. A read that meets damage waits for the repair, and then tries again."""
 
     def __init__(self, log: CommitLog, store: Store, segment_gc: SegmentCollector, repairer: Repairer) -> None:
+        self.large_batches = LargeBatches()
         self._log = log
         self._store = store
         self._segment_gc = segment_gc
@@ -54,5 +56,9 @@ class LogReader:
 
     async def unpack(self, extent: Extent, columns_bytes: int, first_id: int) -> Unpacked:
         """Read one batch of messages."""
-        (payload,) = await self.read(extent.address, extent.size_bytes, read_extents, [extent])
-        return Unpacked(payload, columns_bytes, first_id)
+
+        def read(segments: Segments) -> Unpacked:
+            (payload,) = read_extents(segments, [extent])
+            return self.large_batches.unpack(extent, payload, columns_bytes, first_id)
+
+        return self.large_batches.find(extent) or await self.read(extent.address, extent.size_bytes, read)

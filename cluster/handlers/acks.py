@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import trio
+
 from mqcluster.cluster.server.dispatch import Exchange, handles
 from mqcluster.cluster.state.commands_groups import (
     Acknowledge,
@@ -14,12 +16,13 @@ from mqcluster.cluster.state.commands_groups import (
 )
 from mqcluster.cluster.state.offsets import Trial
 from mqcluster.cluster.state.subscriptions import Subscription, Subscriptions
-from mqcluster.protocol.batch import Origin, Unpacked
+from mqcluster.protocol.batch import Origin
 from mqcluster.protocol.codec import checksum
 from mqcluster.protocol.errors import ProtocolError
 from mqcluster.protocol.groups import FENCED, Failure, queue_of
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.requests import members as requests
+from mqcluster.protocol.unpacking import Unpacked
 from mqcluster.replication.leadership import Proposals
 from mqcluster.replication.log_reader import LogReader
 from mqcluster.storage.queues import IndexedBatch, Queues
@@ -86,6 +89,8 @@ class AckHandlers:
                 first_offset = failure.position if origins is None else origins[index][0]
                 copy, payload = copy_of(messages, index, (first_offset, failure.attempt + 1, killed))
                 payloads.append(payload)
+                if messages.chunks is not None:  # each copy from a large batch may decode some of it
+                    await trio.lowlevel.checkpoint()
             items.append(FailedMessage(failure, copy))
             if count == len(failures) or sum(map(len, payloads)) >= _COMMAND_BYTES:
                 command = FailMessages(subscription_id, member_id, killed, items)

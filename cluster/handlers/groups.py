@@ -32,7 +32,6 @@ from mqcluster.cluster.state.dead_letters import DeadLetter
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.cluster.stats.progress import SubscriptionProgress
-from mqcluster.protocol.batch import Unpacked
 from mqcluster.protocol.delays import check_delay_list
 from mqcluster.protocol.errors import Conflict, InvalidRequest, NotFound, ProtocolError
 from mqcluster.protocol.ids import parse_id
@@ -48,6 +47,7 @@ from mqcluster.protocol.requests.groups import (
     SubscriptionName,
 )
 from mqcluster.protocol.rocketmq_groups import retry_topic
+from mqcluster.protocol.unpacking import Unpacked
 from mqcluster.replication.group_time import GroupTime
 from mqcluster.replication.heartbeat_priority import HeartbeatPriority
 from mqcluster.replication.leadership import Proposals

@@ -7,7 +7,7 @@ import trio
 
 from mqcluster.cluster.auth.users import CONSUME
 from mqcluster.cluster.leader.coordinator import Coordinator
-from mqcluster.cluster.lookup.extract import Contents, Copy, hash_keys, may_hold, read_mentions
+from mqcluster.cluster.lookup.extract import Contents, Copy, hash_keys, may_hold, read_contents, read_mentions
 from mqcluster.cluster.lookup.indexer import Index
 from mqcluster.cluster.lookup.search import Case, Search
 from mqcluster.cluster.lookup.trace import Tracer
@@ -133,8 +133,8 @@ class LookupHandlers:
                         continue
                     if copy.address + copy.messages <= position:
                         continue
-                    contents = Contents(entry, copy)
-                    for index, place in sorted(_places(copy, contents, key), key=lambda pair: pair[1]):
+                    contents = await read_contents(entry, copy)
+                    for index, place in sorted(await _places(copy, contents, key), key=lambda pair: pair[1]):
                         # A later copy of a message whose send is searched too would only repeat it.
                         if place >= position and (copy.kind is Send or contents.ids[index] < start or of_copies):
                             if len(search.cases) >= most or search.size_bytes >= _PAGE_BYTES:
@@ -169,9 +169,9 @@ class LookupHandlers:
                 return list(filter(None, traces))
 
 
-def _places(copy: Copy, contents: Contents, key: str) -> list[tuple[int, int]]:
+async def _places(copy: Copy, contents: Contents, key: str) -> list[tuple[int, int]]:
     """Return the index of each message with the key, and a position that follows the order of sending."""
-    places = contents.with_key(key)
+    places = await contents.with_key(key)
     return [(i, copy.address + (contents.ids[i] - copy.first_id if copy.is_sorted else i)) for i in places]
 
 

@@ -1,7 +1,9 @@
 """The leader's handling of a send request, up to the log."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
+
+import trio
 
 from mqcluster.cluster.leader.clients import ConnectedClients
 from mqcluster.cluster.leader.room import Room
@@ -11,12 +13,13 @@ from mqcluster.cluster.settings import Settings
 from mqcluster.cluster.state.commands import HalfRule, OpenProducer, Send, SendBatch
 from mqcluster.cluster.state.producers import Producers
 from mqcluster.cluster.state.send_results import BatchRefusal, SendResult
-from mqcluster.protocol.batch import NO_COLUMNS, check_payload
+from mqcluster.protocol.batch import NO_COLUMNS
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.compression import check_expanded_size, expanded_size, is_compressed
 from mqcluster.protocol.delays import check_delay
-from mqcluster.protocol.errors import Error, LimitExceeded, ProtocolError, pack_error
+from mqcluster.protocol.errors import Error, LimitExceeded, ProtocolError, Refused, pack_error
 from mqcluster.protocol.limits import (
+    KIB,
     MAX_REQUEST_BATCHES,
     MAX_REQUEST_BYTES,
     MIB,
@@ -27,6 +30,7 @@ from mqcluster.protocol.limits import (
 from mqcluster.protocol.requests import produce as requests
 from mqcluster.protocol.requests.base import Rows
 from mqcluster.protocol.requests.produce import BatchHeader, BatchRefused, BatchStored, Half, ProducerOpened
+from mqcluster.protocol.unpacking import check_payload
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.histogram import Histogram
 from mqcluster.replication.group_time import GroupTime
@@ -36,6 +40,21 @@ from mqcluster.scheduler.leader.timers import Timers, fix_timing
 from mqcluster.scheduler.state.commands import DelayRule
 
 _NO_BLOB = memoryview(b"")
+
+# Checking a send is counted in bytes of attributes. This much takes about 15 ms, and more is done on a thread.
+_INLINE_WORK = 512 * KIB
+_WORK_PER_BATCH = 256
+_DELAY_FACTOR = 8  # due times are among the attributes, and sorting by them costs more than decoding them
+
+# The batches and their payloads as they are to be stored, and the delayed ones' first due times.
+_Checked = tuple[list[SendBatch], list[Buffer], list[int]]
+
+
+def _work_to_check(headers: tuple[BatchHeader, ...]) -> int:
+    work = 0
+    for header in headers:
+        work += _WORK_PER_BATCH + header.messages + header.columns_bytes * (1 if header.rule is None else _DELAY_FACTOR)
+    return work
 
 
 class ProduceHandlers:
@@ -65,6 +84,7 @@ class ProduceHandlers:
         self._max_body_bytes = settings.max_body_bytes
         self._first_check_ms = settings.check_policy.first_ms
         self._dedup_ms = round(settings.dedup_window_s * 1000)
+        self._checking = trio.CapacityLimiter(1)  # more threads would only take the interpreter from the event loop
 
     @handles(requests.OpenProducer)
     async def open_producer(self, request: requests.OpenProducer, exchange: Exchange) -> ProducerOpened:
@@ -88,7 +108,29 @@ class ProduceHandlers:
         received_at = self._clock.monotonic()
         if len(blob) < SMALL_SEND_BYTES:
             self._throttle.small_send_at = received_at
-        batches, payloads, dues_ms = self._check_batches(request.batches, blob)
+        if _work_to_check(request.batches) <= _INLINE_WORK:
+            checked = self._check_batches(request.batches, blob, self._time.latest_ms)
+            self._submit(request, exchange, blob, checked, received_at)
+        else:
+            exchange.connection.unfinished_send = partial(self._check_on_a_thread, request, exchange, blob, received_at)
+
+    async def _check_on_a_thread(
+        self, request: requests.Send, exchange: Exchange, blob: memoryview, received_at: float
+    ) -> None:
+        now_ms = self._time.latest_ms()
+        try:
+            check = partial(self._check_batches, request.batches, blob, lambda: now_ms)
+            checked = await trio.to_thread.run_sync(check, limiter=self._checking)
+            self._submit(request, exchange, blob, checked, received_at)
+        except (Refused, ProtocolError) as error:
+            exchange.fail(error)
+        except Exception as raised:  # noqa: BLE001 - as for any request, a bug ends only this one
+            exchange.fail_unexpectedly(requests.Send, raised)
+
+    def _submit(
+        self, request: requests.Send, exchange: Exchange, blob: memoryview, checked: _Checked, received_at: float
+    ) -> None:
+        batches, payloads, dues_ms = checked
         command = Send(request.producer_id, request.sequence, request.floor, request.chained, self._dedup_ms, batches)
         answer = partial(self._answer, exchange, received_at)
         if dues_ms:
@@ -111,10 +153,8 @@ class ProduceHandlers:
         except Exception as raised:  # noqa: BLE001 - this is called from apply, where a failure stops the broker
             exchange.fail_unexpectedly(requests.Send, raised)
 
-    def _check_batches(
-        self, headers: tuple[BatchHeader, ...], blob: memoryview
-    ) -> tuple[list[SendBatch], list[Buffer], list[int]]:
-        """Return the batches and their payloads as they are to be stored, and the delayed ones' first due times."""
+    def _check_batches(self, headers: tuple[BatchHeader, ...], blob: memoryview, now_ms: Callable[[], int]) -> _Checked:
+        """It may run on a thread, so it uses nothing that changes."""
         batches = []
         payloads = []
         dues_ms = []
@@ -147,10 +187,9 @@ class ProduceHandlers:
             elif isinstance(rule, Half):
                 if columns.dues or header.dedup_key is not None:
                     raise ProtocolError("a half batch has due times or a deduplication key")
-                half = self._half_rule(rule)
+                half = self._half_rule(rule, now_ms())
             else:
-                now_ms = self._time.latest_ms()
-                timing, payload, crc = fix_timing(rule.kind_and_value(), payload, crc, bodies, columns, now_ms)
+                timing, payload, crc = fix_timing(rule.kind_and_value(), payload, crc, bodies, columns, now_ms())
                 dues_ms.append(timing.first_due_ms)
             batches.append(
                 SendBatch(
@@ -170,7 +209,7 @@ class ProduceHandlers:
             raise ProtocolError("a send's batches do not add up to its blob")
         return batches, payloads, dues_ms
 
-    def _half_rule(self, half: Half) -> HalfRule:
+    def _half_rule(self, half: Half, now_ms: int) -> HalfRule:
         """A producer's immunity puts the first check off. It never hastens it."""
         check_delay("a transaction's immunity", half.immunity_ms)
         check_name("producer group", half.producer_group)
@@ -180,7 +219,7 @@ class ProduceHandlers:
             if value is None:
                 raise ProtocolError("a half batch has a malformed delay: it needs one value for all its messages")
             delay = DelayRule(kind, value)
-            fix_timing(delay, b"", 0, (), NO_COLUMNS, self._time.latest_ms())  # refuse now what its commit would
+            fix_timing(delay, b"", 0, (), NO_COLUMNS, now_ms)  # refuse now what its commit would
         return HalfRule(half.producer_group, delay, max(self._first_check_ms, half.immunity_ms))
 
     def _submit_delayed(self, command: Send, blob: bytes, due_ms: int, answer: OnResult, origin: Hashable) -> None:

@@ -16,7 +16,7 @@ from mqcluster.cluster.state.commands_groups import MarkPulled, MessageCopy, Que
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.topic_tombstones import NO_SOURCE
 from mqcluster.cluster.state.topics import Topic
-from mqcluster.protocol.batch import check_payload, pack_payload
+from mqcluster.protocol.batch import pack_payload
 from mqcluster.protocol.codec import checksum
 from mqcluster.protocol.delays import MAX_LEVELS
 from mqcluster.protocol.errors import Conflict, DiskFull
@@ -35,6 +35,7 @@ from mqcluster.protocol.requests import rocketmq as requests
 from mqcluster.protocol.requests.base import Done, Rows
 from mqcluster.protocol.requests.rocketmq import FoundOffset, GroupOffset, ReadQueueReply
 from mqcluster.protocol.rocketmq_groups import retry_topic
+from mqcluster.protocol.unpacking import check_payload
 from mqcluster.replication.group_time import GroupTime
 from mqcluster.replication.heartbeat_priority import HeartbeatPriority
 from mqcluster.replication.leadership import Proposals

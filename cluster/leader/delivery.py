@@ -7,14 +7,16 @@ from typing import NamedTuple
 from mqcluster.cluster.filters.compiler import Filter
 from mqcluster.cluster.filters.properties import with_unique_keys
 from mqcluster.cluster.leader.throttle import THROTTLED_REPLY_BYTES, ReaderThrottle
-from mqcluster.protocol.batch import Unpacked
+from mqcluster.protocol.batch import Columns
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.compression import expanded_size
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.requests.fetch import DeliveredBatch, StreamOffset
 from mqcluster.protocol.rocketmq_groups import UNIQUE_KEY
+from mqcluster.protocol.unpacking import Unpacked
 from mqcluster.protocol.util.ranges import Bounds, missing
 from mqcluster.replication.log_reader import LogReader
+from mqcluster.storage.large_batches import LargeBatches
 from mqcluster.storage.queues import IndexedBatch, read_extents
 from mqcluster.storage.segments import Segments
 
@@ -22,6 +24,9 @@ _FETCH_BYTES = MIB
 _FETCH_BATCHES = 1000
 # Each this many characters of a filter cost about as much as reading the batch again.
 _FILTER_CHARS_PER_READ = 64
+# A large batch is filtered in runs of messages, only as far as its reader has credit for.
+_SHORTEST_RUN = 32
+_LONGEST_RUN = 1024
 
 
 class Source(NamedTuple):
@@ -78,7 +83,9 @@ class Deliverer:
         if (filter_ := chosen[-1].filter) is not None:
             _, filter_text = filter_.spelling
             cost_bytes *= 1 + len(filter_text) // _FILTER_CHARS_PER_READ
-        return await self._reader.read(oldest, cost_bytes, _read, chosen, credit, more, self._group_id)
+        return await self._reader.read(
+            oldest, cost_bytes, _read, chosen, credit, more, self._group_id, self._reader.large_batches
+        )
 
     async def first_wanted(self, sources: Iterable[Source]) -> int:
         """Return the first offset that one stream's reader would get, or else the end of the batches that were read."""
@@ -89,24 +96,24 @@ class Deliverer:
         return batch.first_offset if batch.offsets is None else batch.offsets[0]
 
 
-def _read(segments: Segments, sources: list[Source], credit: int, more: bool, group_id: str) -> Delivery:
+def _read(
+    segments: Segments, sources: list[Source], credit: int, more: bool, group_id: str, large_batches: LargeBatches
+) -> Delivery:
     cursors: dict[int, int] = {}
     delivered = []
     payloads: list[Buffer] = []
     payload: Buffer
     room_bytes = _FETCH_BYTES  # for compressed batches it runs out before `sources` do
-    stored = read_extents(segments, [source.batch.extent for source in sources])
+    extents = [source.batch.extent for source in sources]
+    kept = large_batches.find(extents[0]) if len(extents) == 1 else None
+    stored: Sequence[Buffer] = read_extents(segments, extents) if kept is None else [kept.payload]
     for source, payload in zip(sources, stored, strict=True):
         batch = source.batch
         offsets = _unacknowledged(source)
         unpacked = None
         if source.filter is not None and source.filter.passes is not None:
-            unpacked = Unpacked(payload, batch.columns_bytes, batch.first_id)
-            columns = unpacked.columns
-            _, filter_text = source.filter.spelling
-            if UNIQUE_KEY in filter_text:
-                columns = with_unique_keys(columns, batch.messages, group_id, batch.first_id)
-            offsets = _passing(batch, offsets, source.filter.passes(columns, batch.messages))
+            unpacked = large_batches.unpack(batch.extent, payload, batch.columns_bytes, batch.first_id)
+            offsets = _passing(batch, unpacked, offsets, source.filter, credit, group_id)
         end = batch.offset + batch.messages
         if len(offsets) > credit:
             end = offsets[credit]
@@ -119,7 +126,8 @@ def _read(segments: Segments, sources: list[Source], credit: int, more: bool, gr
             room_bytes -= expanded_size(payload, columns_bytes)
             if not is_whole:
                 indexes = [offset - batch.offset for offset in offsets]
-                columns_bytes, payload = (unpacked or Unpacked(payload, columns_bytes, batch.first_id)).select(indexes)
+                unpacked = unpacked or large_batches.unpack(batch.extent, payload, columns_bytes, batch.first_id)
+                columns_bytes, payload = unpacked.select(indexes)
             delivered.append(
                 DeliveredBatch(
                     source.stream,
@@ -149,6 +157,26 @@ def _unacknowledged(source: Source) -> Sequence[int]:
     return parts[0] if len(parts) == 1 else list(chain.from_iterable(parts))
 
 
-def _passing(batch: IndexedBatch, offsets: Sequence[int], passes: Iterable[bool | None]) -> Sequence[int]:
-    passing = compress(range(batch.offset, batch.offset + batch.messages), passes)
-    return list(passing) if len(offsets) == batch.messages else sorted(set(passing).intersection(offsets))
+def _passing(
+    batch: IndexedBatch, unpacked: Unpacked, offsets: Sequence[int], filter_: Filter, credit: int, group_id: str
+) -> list[int]:
+    """Return those of the offsets that pass. It may stop once it has more than `credit`."""
+    assert filter_.passes is not None
+    _, filter_text = filter_.spelling
+    passing: list[int] = []
+    done = 0
+    run_length = len(offsets) if unpacked.chunks is None else _SHORTEST_RUN
+    while done < len(offsets) and len(passing) <= credit:
+        run = offsets[done : done + run_length]
+        span = range(run[0], run[-1] + 1)
+        start = span.start - batch.offset
+        columns = unpacked.columns
+        if len(span) < batch.messages:
+            columns = Columns._make(column and column[start : start + len(span)] for column in columns)
+        if UNIQUE_KEY in filter_text:
+            columns = with_unique_keys(columns, len(span), group_id, batch.first_id + start)
+        passed = compress(span, filter_.passes(columns, len(span)))
+        passing += passed if len(run) == len(span) else sorted(set(passed).intersection(run))
+        done += len(run)
+        run_length = min(2 * run_length, _LONGEST_RUN)
+    return passing

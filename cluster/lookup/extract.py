@@ -4,11 +4,13 @@ A record does not tell whether its commands took effect. A send may be a repeat,
 are only candidates, which `trace` checks against the state.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain
-from typing import Any, NamedTuple
+from itertools import chain, groupby
+from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 from zlib import crc32
+
+import trio
 
 from mqcluster.cluster.state.commands import DeleteTopic, Once, Relocate, Send
 from mqcluster.cluster.state.commands_groups import (
@@ -21,11 +23,12 @@ from mqcluster.cluster.state.commands_groups import (
 )
 from mqcluster.cluster.state.dead_letters import LETTERS, subscription_of_letter
 from mqcluster.cluster.state.machine import Machine
-from mqcluster.protocol.batch import Attributes, Columns, to_columns, unpack_bodies, unpack_columns
+from mqcluster.protocol.batch import Attributes, Columns, to_columns
 from mqcluster.protocol.codec import encode
 from mqcluster.protocol.groups import Failure, queue_of
 from mqcluster.protocol.rocketmq_groups import ROCKETMQ_PROPERTY, dead_letter_topic, retry_topic, rocketmq_id
 from mqcluster.protocol.schema import tag_of
+from mqcluster.protocol.unpacking import Unpacked, is_large
 from mqcluster.scheduler.sorted_batches import has_attributes, unpack_sorted_batch
 from mqcluster.scheduler.state.applying import Command, decode_command
 from mqcluster.scheduler.state.commands import Cancel, Decide, Release
@@ -34,6 +37,9 @@ from mqcluster.storage.command_framing import Context, unpack_commands
 from mqcluster.storage.records import COMMANDS, Entry
 
 _HASH_MASK = 2**32 - 1
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 
 class Copy(NamedTuple):
@@ -79,18 +85,18 @@ class Contents:
     def __init__(self, entry: Entry, copy: Copy) -> None:
         self._copy = copy
         self._data = _bytes_of(entry, copy)
-        self._bodies: Sequence[bytes] | None = None
+        self._unpacked: Unpacked | None = None
         self.ids: Sequence[int] = range(copy.first_id, copy.first_id + copy.messages)
         if copy.is_sorted:  # a moved one has only the messages that were left
-            places, dues_ms, self._bodies, attributes = unpack_sorted_batch(self._data, copy.messages)
+            places, dues_ms, self._sorted_bodies, attributes = unpack_sorted_batch(self._data, copy.messages)
             self.columns = to_columns(attributes, dues_ms, [copy.first_id + place for place in places])
         else:
-            self.columns = unpack_columns(self._data, copy.columns_bytes)
+            self._unpacked = Unpacked(self._data, copy.columns_bytes, copy.first_id)
+            self.columns = self._unpacked.columns
         self.ids = self.columns.ids or self.ids
 
     def keys(self) -> Iterator[str]:
-        shard_keys = set(self.columns.shard_keys or ())  # which repeat, where keys seldom do
-        shard_keys.discard(None)
+        shard_keys = (key for key, _ in groupby(self.columns.shard_keys or ()) if key is not None)  # they often repeat
         keys = chain.from_iterable(filter(None, self.columns.keys or ()))
         return chain(shard_keys, keys, filter(None, self._rocketmq_ids()))
 
@@ -100,7 +106,10 @@ class Contents:
             return map(rocketmq_id, properties)
         return ()
 
-    def with_key(self, key: str) -> list[int]:
+    async def with_key(self, key: str) -> list[int]:
+        return await _on_a_thread_if_large(self._copy, self._with_key, key)
+
+    def _with_key(self, key: str) -> list[int]:
         indexes = {index for index, keys in enumerate(self.columns.keys or ()) if keys and key in keys}
         for column in (self.columns.shard_keys or (), self._rocketmq_ids()):
             indexes.update(index for index, value in enumerate(column) if value == key)
@@ -108,10 +117,19 @@ class Contents:
 
     def message(self, index: int) -> tuple[bytes, Columns]:
         """Return a message's body, and the columns that its producer gave it."""
-        if self._bodies is None:
-            self._bodies = unpack_bodies(self._data, self._copy.columns_bytes)
+        bodies = self._sorted_bodies if self._unpacked is None else self._unpacked.bodies
         attributes: Attributes = tuple(column and column[index] for column in self.columns[:4])  # type: ignore[assignment]
-        return self._bodies[index], to_columns([attributes])
+        return bodies[index], to_columns([attributes])
+
+
+async def read_contents(entry: Entry, copy: Copy) -> Contents:
+    return await _on_a_thread_if_large(copy, Contents, entry, copy)
+
+
+async def _on_a_thread_if_large(copy: Copy, work: Callable[[*Args], T], *args: *Args) -> T:
+    if is_large(copy.size_bytes, copy.size_bytes if copy.is_sorted else copy.columns_bytes):
+        return await trio.to_thread.run_sync(work, *args)
+    return work(*args)
 
 
 def _bytes_of(entry: Entry, copy: Copy) -> memoryview:

@@ -16,12 +16,12 @@ from operator import attrgetter
 import trio
 
 from mqcluster.cluster.lookup.extract import (
-    Contents,
     Event,
     hash_ids,
     hash_keys,
     hash_name,
     may_have_keys,
+    read_contents,
     read_mentions,
 )
 from mqcluster.cluster.lookup.indexed_ranges import IndexedRanges
@@ -256,10 +256,10 @@ class Index:
             if isinstance(mention, Event):
                 events.add(hash_name(mention.name))
             elif mention.kind is not Send or may_have_keys(entry, mention):
-                contents = Contents(entry, mention)
+                contents = await read_contents(entry, mention)
                 await self._in_parts(keys.update, hash_keys(contents.keys()))
                 if mention.kind is not Send:  # whose ids are its address
-                    events.update(hash_ids(contents.ids))
+                    await self._in_parts(events.update, hash_ids(contents.ids))
             await self._slices.yield_if_over()
         for family, hashes in ((KEYS, keys), (EVENTS, events)):
             await self._in_parts(partial(table.add, entry.address, family), hashes)

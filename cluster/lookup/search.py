@@ -3,7 +3,16 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from mqcluster.cluster.lookup.extract import Contents, Copy, Event, EventName, hash_ids, hash_name, read_mentions
+from mqcluster.cluster.lookup.extract import (
+    Contents,
+    Copy,
+    Event,
+    EventName,
+    hash_ids,
+    hash_name,
+    read_contents,
+    read_mentions,
+)
 from mqcluster.cluster.lookup.indexer import Index, read_entries
 from mqcluster.cluster.server.time_slices import TimeSlices
 from mqcluster.cluster.state.commands import Send
@@ -178,7 +187,7 @@ class Search:
                     known[mention.address] = mention
                     news = True
             elif self._may_concern(mention):
-                contents = Contents(entry, mention)
+                contents = await read_contents(entry, mention)
                 for index in [index for index, message_id in enumerate(contents.ids) if message_id in cases]:
                     news |= await self.add(mention, contents, index)
             await self.slices.yield_if_over()

@@ -1,7 +1,7 @@
 """What a request handler may know of its caller's connection."""
 
 import math
-from collections.abc import AsyncIterator, Callable, Hashable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, asynccontextmanager
 from functools import partial
 from typing import NamedTuple
@@ -32,6 +32,8 @@ class ConnectionContext:
         self.delivered: dict[tuple[int, int], Delivered] = {}  # by subscription id and stream
         self.pinged_at = -math.inf
         self.next_read_at = -math.inf  # the throttle sets it
+        # The rest of the work on a large send. It is done before the next request is read, which keeps sends in order.
+        self.unfinished_send: Callable[[], Awaitable[None]] | None = None
         self.lookup_lock = trio.Lock()  # a look-up may take long, so it does not hold up the other reads
         self._authenticated = authenticated
         self._read_lock = trio.Lock()
@@ -62,6 +64,12 @@ class ConnectionContext:
             yield
         finally:
             self._read_lock.release()
+
+    async def finish_send(self) -> None:
+        finish = self.unfinished_send
+        self.unfinished_send = None
+        if finish is not None:
+            await finish()
 
     def close(self) -> None:
         self.run_each(list(self.on_close.values()))

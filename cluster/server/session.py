@@ -57,6 +57,8 @@ class Session:
                     await server.yield_to_heartbeats()
                     was_send = self._dispatch(*frame, nursery)
                     del frame  # or every idle connection would keep its last payload
+                    if self._connection.unfinished_send is not None:
+                        await self._connection.finish_send()
                     if transport.congested:
                         await transport.wait_for_room()
                     # Only senders are held back. The rest add little to the log, and their number is bounded.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import trio
 
-from mqcluster.protocol.batch import NO_COLUMNS, Unpacked
+from mqcluster.protocol.batch import NO_COLUMNS
 from mqcluster.protocol.codec import Buffer, checksum
 from mqcluster.protocol.errors import ProtocolError
 from mqcluster.protocol.limits import MIB
@@ -29,6 +29,7 @@ from mqcluster.protocol.transactions import (
     UNDECIDED,
     UNKNOWN,
 )
+from mqcluster.protocol.unpacking import Unpacked
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import Alarm
 from mqcluster.replication.group_time import GroupTime

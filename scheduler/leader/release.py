@@ -10,9 +10,10 @@ import heapq
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from mqcluster.protocol.batch import Payload, Unpacked, pack_payload, to_columns
+from mqcluster.protocol.batch import Payload, pack_payload, to_columns
 from mqcluster.protocol.codec import Buffer, checksum
 from mqcluster.protocol.limits import MIB
+from mqcluster.protocol.unpacking import Unpacked
 from mqcluster.scheduler.sorted_batches import SortedMessage, decode_rows, read_sorted_batch
 from mqcluster.scheduler.state.commands import BuiltFrom, Release, ReleasedBatch, ReleaseStep
 from mqcluster.scheduler.state.delays import DelayedBatch, Schedule, Version

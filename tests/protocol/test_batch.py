@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mqcluster.protocol.batch import (
-    check_payload,
     make_attributes,
     pack_payload,
     queue_for_key,
@@ -18,6 +17,7 @@ from mqcluster.protocol.batch import (
 )
 from mqcluster.protocol.codec import checksum
 from mqcluster.protocol.errors import ProtocolError
+from mqcluster.protocol.unpacking import check_payload
 
 text = st.text(max_size=5)
 attributes = st.tuples(

@@ -10,7 +10,6 @@ from simulation.checker import require
 from simulation.connections import Client
 from simulation.scene import QUEUES, TOPIC
 
-from mqcluster.protocol.batch import Unpacked
 from mqcluster.protocol.groups import EVERYTHING, STAYING, Failure, JoinInfo, queue_of, stream_of
 from mqcluster.protocol.requests.groups import RedriveDeadLetters, ResetGroup, UpdateGroup
 from mqcluster.protocol.requests.members import (
@@ -21,6 +20,7 @@ from mqcluster.protocol.requests.members import (
     QueueRelease,
     StreamCursor,
 )
+from mqcluster.protocol.unpacking import Unpacked
 from mqcluster.protocol.util.tasks import background
 
 _GROUP = "billing"

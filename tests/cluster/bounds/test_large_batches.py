@@ -1,0 +1,136 @@
+"""A large batch is decoded a chunk at a time, and only once for all the readers that take a few messages of it."""
+
+from functools import partial
+from random import Random
+
+import pytest
+import trio
+from support import until
+
+import mqcluster
+from mqcluster.protocol import chunked_arrays, unpacking
+from mqcluster.protocol.batch import Columns, pack_payload, unpack_bodies, unpack_columns
+from mqcluster.protocol.codec import checksum, encode
+from mqcluster.protocol.errors import ProtocolError
+from mqcluster.protocol.limits import KIB
+from mqcluster.protocol.unpacking import Unpacked, check_payload
+
+COUNT = 12_000
+
+
+def sample(seed, count=2000):
+    """Return bodies and columns whose items' sizes differ widely."""
+    random = Random(seed)
+
+    def text():
+        return "é" * random.choice([0, 1, 30] * 200 + [15_000])
+
+    bodies = [random.randbytes(random.choice([0, 10, 300] * 300 + [300 * KIB])) for _ in range(count)]
+    keys = [random.choice([None, (text(), "k")]) for _ in range(count)]
+    return bodies, Columns(None, keys, [str(index) for index in range(count)], [{"p": text() * 2} for _ in keys])
+
+
+def check(bodies, columns, cut=0):
+    columns_bytes, payload = pack_payload(bodies, columns)
+    assert unpacking.is_large(len(payload), columns_bytes)
+    payload = payload[: len(payload) - cut]
+    return check_payload(payload, len(bodies), columns_bytes, checksum(payload))
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The sizes of all that is decoded as a chunk."""
+    sizes = []
+
+    def counting(decode, data):
+        sizes.append(len(data))
+        return decode(data)
+
+    for name in ("decode", "decode_prefix"):
+        monkeypatch.setattr(chunked_arrays, name, partial(counting, getattr(chunked_arrays, name)))
+    return sizes
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_selection_is_what_whole_decoding_gives(seed):
+    bodies, columns = sample(seed)
+    columns_bytes, payload = pack_payload(bodies, columns, compressed=seed == 0)
+    unpacked = Unpacked(payload, columns_bytes, first_id=7)
+    assert unpacked.chunks is not None
+    assert list(unpacked.columns.keys[100:1500][5:]) == columns.keys[105:1500]
+    for indexes in ([0], [1999], range(1, 2000), Random(seed).sample(range(2000), 50), range(1999, 1900, -1)):
+        size, selected = unpacked.select(indexes)
+        assert list(unpack_bodies(selected, size)) == [bodies[index] for index in indexes]
+        got = unpack_columns(selected, size)
+        assert (got.tags, list(got.ids)) == (None, [7 + index for index in indexes])
+        for name in ("keys", "shard_keys", "properties"):
+            assert list(getattr(got, name)) == [getattr(columns, name)[index] for index in indexes]
+
+
+@pytest.mark.parametrize("name", ["tags", "keys", "shard_keys", "properties", "dues", "ids", "origins"])
+def test_a_fault_in_the_last_message_is_found(name):
+    bodies, columns = sample(0)
+    good = getattr(columns, name) or [0 if name == "dues" else None] * len(bodies)
+    with pytest.raises(ProtocolError, match="malformed"):
+        check(bodies, columns._replace(**{name: [*good[:-1], 1.5]}))
+
+
+def test_a_large_batch_must_be_whole():
+    bodies, columns = sample(0)
+    assert list(check(bodies, columns)[0]) == bodies
+    with pytest.raises(ProtocolError, match="cut short"):
+        check(bodies, columns, cut=1)
+    with pytest.raises(ProtocolError, match="byte strings"):
+        check([*bodies[:-1], "text"], columns)
+    with pytest.raises(ProtocolError, match="malformed"):
+        check(bodies, columns._replace(keys=columns.keys[1:]))
+
+
+@pytest.mark.parametrize("items", [0, 23, 24, 255, 256, 65_536])
+def test_an_arrays_head_is_as_cbor_writes_it(items):
+    head = chunked_arrays.array_head(items)
+    assert encode([0] * items) == head + bytes(items)
+    assert chunked_arrays.read_array_head(memoryview(head), 0) == (items, len(head))
+
+
+def messages():
+    return [
+        mqcluster.Outgoing(str(number), keys=[f"k{number}"], properties={"n": str(number), "pad": "x" * 40})
+        for number in range(COUNT)
+    ]
+
+
+async def test_a_send_that_is_checked_on_a_thread_keeps_its_place(client, decoded):
+    await client.admin.create_topic("t", 1)
+    await client.send("t", "first")
+    receipts = []
+
+    async def send_large():
+        receipts.extend(await client.send_batch("t", messages()))
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(send_large)
+        await until(lambda: decoded)
+        last = await client.send("t", "last")
+    assert (receipts[0].offset, last.offset) == (1, 1 + COUNT)
+    assert max(decoded) < 65 * KIB
+    (found,) = await client.admin.find_messages("t", "k11999")
+    assert found.message.body == b"11999"
+
+
+@pytest.mark.parametrize(("where", "wanted"), [(None, range(100)), ("n >= 11900", range(11_900, COUNT))])
+async def test_a_reader_with_little_credit_has_little_decoded(client, decoded, where, wanted):
+    await client.admin.create_topic("t", 1)
+    await client.send_batch("t", messages())
+    await client.admin.find_messages("t", "none")  # which waits for the index
+    async with client.subscribe("t", group="g", start="earliest", prefetch=10, where=where) as subscription:
+        numbers = []
+        async for message in subscription:
+            if not numbers:
+                decoded.clear()
+            numbers.append(int(message.properties["n"]))
+            message.ack()
+            if len(numbers) == len(wanted):
+                break
+    assert numbers == list(wanted)
+    assert sum(decoded) < 500 * KIB  # the batch is nearly twice that

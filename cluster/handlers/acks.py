@@ -1,6 +1,6 @@
 """The leader's handling of a member's acknowledgements and failures, up to the log."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import trio
 
@@ -55,16 +55,10 @@ class AckHandlers:
     async def acknowledge(self, request: requests.Acknowledge, exchange: Exchange) -> requests.AcknowledgeReply:
         _check_acknowledge(request)
         results = tuple(await self.fail(request.subscription_id, request.member_id, request.failures, killed=False))
-        if not (request.acks or request.trials or request.releases):
-            return requests.AcknowledgeReply(results, ())
-        command = Acknowledge(
-            request.subscription_id,
-            request.member_id,
-            [StreamAck(*ack) for ack in request.acks],
-            [TrialChange(queue, epoch, trial and Trial(*trial)) for queue, epoch, trial in request.trials],
-            [QueueRelease(*release) for release in request.releases],
-        )
-        return requests.AcknowledgeReply(results, tuple(await self._proposals.execute(command)))
+        refused_queues: list[int] = []
+        for command in _commands_for(request):
+            refused_queues += await self._proposals.execute(command)
+        return requests.AcknowledgeReply(results, tuple(dict.fromkeys(refused_queues)))
 
     async def fail(
         self, subscription_id: int, member_id: str, failures: Sequence[Failure], *, killed: bool
@@ -93,7 +87,7 @@ class AckHandlers:
                     await trio.lowlevel.checkpoint()
             items.append(FailedMessage(failure, copy))
             if count == len(failures) or sum(map(len, payloads)) >= _COMMAND_BYTES:
-                command = FailMessages(subscription_id, member_id, killed, items)
+                command = FailMessages(subscription_id, member_id, killed, items, divides_rows=True)
                 results += await self._proposals.execute(command, b"".join(payloads))
                 items = []
                 payloads = []
@@ -111,6 +105,48 @@ class AckHandlers:
             raise ProtocolError("a failure names a message that does not exist")
         batch = next(self._queues.batches(*place, failure.position), None)
         return batch if batch is not None and batch.offset <= failure.position else None
+
+
+def _commands_for(request: requests.Acknowledge) -> Iterator[Acknowledge]:
+    """Yield as many commands as their bound makes necessary. A queue is released only after its acknowledgements.
+
+    Each can be applied twice, so a member whose request is cut short by a failover just sends it again.
+    """
+    parts: list[StreamAck | TrialChange | QueueRelease] = []
+    room = Acknowledge.bound.items
+    for part, cost in _parts_of(request):
+        if cost > room:
+            yield _command_of(request, parts)
+            parts = []
+            room = Acknowledge.bound.items
+        parts.append(part)
+        room -= cost
+    if parts:
+        yield _command_of(request, parts)
+
+
+def _parts_of(request: requests.Acknowledge) -> Iterator[tuple[StreamAck | TrialChange | QueueRelease, int]]:
+    """Yield what a request reports, in parts that each fit in a command, and their costs."""
+    most_bounds = 2 * Acknowledge.bound.items
+    for stream, epoch, bounds in request.acks:
+        for start in range(0, len(bounds), most_bounds):
+            some = bounds[start : start + most_bounds]
+            yield StreamAck(stream, epoch, some), len(some) // 2
+    for queue, epoch, trial in request.trials:
+        yield TrialChange(queue, epoch, trial and Trial(*trial)), 1
+    for release in request.releases:
+        yield QueueRelease(*release), 1
+
+
+def _command_of(request: requests.Acknowledge, parts: Sequence[object]) -> Acknowledge:
+    return Acknowledge(
+        request.subscription_id,
+        request.member_id,
+        [part for part in parts if isinstance(part, StreamAck)],
+        [part for part in parts if isinstance(part, TrialChange)],
+        [part for part in parts if isinstance(part, QueueRelease)],
+        divides_rows=True,
+    )
 
 
 def _check_acknowledge(request: requests.Acknowledge) -> None:

@@ -10,6 +10,7 @@ from mqcluster.cluster.filters.compiler import Filter, compile_accepted, compile
 from mqcluster.cluster.filters.deleted_sources import without_deleted_sources
 from mqcluster.cluster.leader.delivery import Deliverer, Source
 from mqcluster.cluster.leader.long_poll import ANY_NEW_TOPIC, LONGEST_WAIT_S, LongPolls
+from mqcluster.cluster.leader.owed import OwedMessages
 from mqcluster.cluster.leader.throttle import ReaderThrottle, Throttle
 from mqcluster.cluster.server.connection_context import Delivered
 from mqcluster.cluster.server.dispatch import Exchange, handles
@@ -21,7 +22,6 @@ from mqcluster.protocol.groups import EVERYTHING, is_retries, queue_of
 from mqcluster.protocol.limits import MAX_BATCH_MESSAGES, check_name
 from mqcluster.protocol.requests.fetch import Fetch, FetchReply, QueueOffset, Seek, SeekReply
 from mqcluster.protocol.requests.members import InPlaceRetry, Poll, PollReply, StreamCursor
-from mqcluster.protocol.util.ranges import Bounds
 from mqcluster.replication.group_time import GroupTime
 from mqcluster.replication.heartbeat_priority import HeartbeatPriority
 
@@ -75,7 +75,7 @@ class FetchHandlers:
             topic = self._find(request.topic)
             screened = without_deleted_sources(self._tombstones, request.topic, topic.id, filter_)
             sources = [
-                self._sources((known.id, queue), queue, offset, (), screened)
+                self._sources((known.id, queue), queue, offset, screened)
                 for queue, offset in self._cursors_behind(request, known)
             ]
             throttle = ReaderThrottle(self._throttle, exchange.connection)
@@ -115,19 +115,21 @@ class FetchHandlers:
         await trio.sleep_forever()
 
     def _owed_sources(self, request: Poll) -> tuple[Iterator[Source], list[InPlaceRetry]]:
-        """Return what a member is owed. Retries come first, so that no backlog delays them."""
+        """Return what a member is owed, and a list that gains the retries in place of each source that is taken.
+
+        The retry streams come first, so that no backlog delays them.
+        """
+        if (subscription := self._subscriptions.get(request.subscription_id)) is None:
+            return iter(()), []
         retries: list[Iterator[Source]] = []
         fresh: list[Iterator[Source]] = []
-        in_place: list[InPlaceRetry] = []
-        if (subscription := self._subscriptions.get(request.subscription_id)) is not None:
-            for stream, _, offset in self._owed_streams(subscription, request):
-                progress = self._offsets.get(subscription, stream)
-                in_place += [InPlaceRetry(stream, *retry) for retry in progress.in_place_from(offset)]
-                filter_ = None if is_retries(stream) else compile_accepted(*subscription.filter or EVERYTHING)
-                filter_ = without_deleted_sources(self._tombstones, subscription.topic, subscription.topic_id, filter_)
-                sources = self._sources(subscription.place(stream), stream, offset, progress.acked, filter_)
-                (retries if is_retries(stream) else fresh).append(sources)
-        return chain(heapq.merge(*retries), heapq.merge(*fresh)), in_place
+        for stream, _, offset in self._owed_streams(subscription, request):
+            filter_ = None if is_retries(stream) else compile_accepted(*subscription.filter or EVERYTHING)
+            filter_ = without_deleted_sources(self._tombstones, subscription.topic, subscription.topic_id, filter_)
+            sources = self._sources(subscription.place(stream), stream, offset, filter_)
+            (retries if is_retries(stream) else fresh).append(sources)
+        owed = OwedMessages(self._offsets, subscription)
+        return owed.among(chain(heapq.merge(*retries), heapq.merge(*fresh))), owed.in_place
 
     def _owed_streams(self, subscription: Subscription, request: Poll) -> list[StreamCursor]:
         return [
@@ -138,10 +140,8 @@ class FetchHandlers:
             and self._offsets.owned(subscription, queue_of(cursor.stream), request.member_id, cursor.epoch)
         ]
 
-    def _sources(
-        self, place: tuple[int, int], stream: int, cursor: int, acked: Bounds, filter_: Filter | None
-    ) -> Iterator[Source]:
-        return (Source(batch, stream, cursor, acked, filter_) for batch in self._queues.batches(*place, cursor))
+    def _sources(self, place: tuple[int, int], stream: int, cursor: int, filter_: Filter | None) -> Iterator[Source]:
+        return (Source(batch, stream, cursor, (), filter_) for batch in self._queues.batches(*place, cursor))
 
     def _find(self, name: str) -> Topic:
         check_name("topic", name)

@@ -43,7 +43,6 @@ from mqcluster.protocol.requests.base import Done
 from mqcluster.protocol.requests.members import Heartbeat, HeartbeatReply, KnownAssignments, RenewLease
 from mqcluster.protocol.requests.shared_settings import SettingsScope
 from mqcluster.protocol.util.clock import current_clock
-from mqcluster.protocol.util.ranges import first_missing
 from mqcluster.protocol.util.tasks import Alarm, Signal
 from mqcluster.replication.group_time import GroupTime
 from mqcluster.replication.leadership import Proposals
@@ -333,16 +332,13 @@ class Coordinator:
             if not ownership.held or ownership.owner != target or owner is None or owner.connection is None:
                 balanced = False
             if ownership.held and ownership.owner == member_id:
-                start = self._first_unacknowledged(subscription, stream_of(queue, retries=False))
-                retries_start = self._first_unacknowledged(subscription, stream_of(queue, retries=True))
+                start = self._offsets.first_unacked(subscription, stream_of(queue, retries=False))
+                retries_start = self._offsets.first_unacked(subscription, stream_of(queue, retries=True))
                 revoked = target != member_id
                 assignments.append(
                     Assignment(queue, ownership.epoch, revoked, (start, retries_start), ownership.suspect_ends)
                 )
         return HeartbeatReply(subscription.id, balanced, tuple(assignments))
-
-    def _first_unacknowledged(self, subscription: Subscription, stream: int) -> int:
-        return first_missing(self._offsets.get(subscription, stream).acked)
 
     def _watch_connection(self, subscription_id: int, member_id: str, connection: ConnectionContext) -> None:
         hook = partial(self._disconnected, subscription_id, member_id, connection)

@@ -37,6 +37,11 @@ class Source(NamedTuple):
     cursor: int
     acked: Bounds = ()
     filter: Filter | None = None
+    cut_at: int | None = None  # `acked` says nothing from this offset on, so the reply must stop there
+
+    @property
+    def end(self) -> int:
+        return self.batch.offset + self.batch.messages if self.cut_at is None else self.cut_at
 
 
 class Delivery(NamedTuple):
@@ -114,7 +119,8 @@ def _read(
         if source.filter is not None and source.filter.passes is not None:
             unpacked = large_batches.unpack(batch.extent, payload, batch.columns_bytes, batch.first_id)
             offsets = _passing(batch, unpacked, offsets, source.filter, credit, group_id)
-        end = batch.offset + batch.messages
+        end = source.end
+        more |= source.cut_at is not None
         if len(offsets) > credit:
             end = offsets[credit]
             offsets = offsets[:credit]
@@ -153,7 +159,7 @@ def _read(
 
 def _unacknowledged(source: Source) -> Sequence[int]:
     batch = source.batch
-    parts = list(missing(source.acked, max(source.cursor, batch.offset), batch.offset + batch.messages))
+    parts = list(missing(source.acked, max(source.cursor, batch.offset), source.end))
     return parts[0] if len(parts) == 1 else list(chain.from_iterable(parts))
 
 

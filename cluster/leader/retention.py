@@ -10,6 +10,7 @@ import trio
 
 from mqcluster.cluster.filters.compiler import compile_accepted
 from mqcluster.cluster.leader.delivery import Deliverer, Source
+from mqcluster.cluster.leader.owed import OwedMessages
 from mqcluster.cluster.leader.relocation import build_relocation
 from mqcluster.cluster.settings import Settings
 from mqcluster.cluster.state.commands import SkipFiltered, TrimQueues, TruncateLog
@@ -233,7 +234,6 @@ class Retention:
         filter_ = compile_accepted(*EVERYTHING if is_retries(stream) else spelling)
         while True:
             offset = self._log_start.first_owed(subscription, stream)
-            acked = offsets.get(subscription, stream).acked
             batches = self._queues.batches(*subscription.place(stream), offset)
             first = next(batches, None)
             if first is None or first.extent.record_address >= address:
@@ -242,7 +242,8 @@ class Retention:
                 return first.extent.record_address
             old = takewhile(lambda batch: batch.extent.record_address < address, chain([first], batches))
             epoch = offsets.ownership(subscription, queue).epoch
-            wanted = await self._deliverer.first_wanted(Source(batch, stream, offset, acked, filter_) for batch in old)
+            sources = (Source(batch, stream, offset, filter=filter_) for batch in old)
+            wanted = await self._deliverer.first_wanted(OwedMessages(offsets, subscription).among(sources))
             if wanted == offset:
                 return first.extent.record_address
             await self._proposals.execute(SkipFiltered(subscription.id, queue, epoch, spelling, wanted))

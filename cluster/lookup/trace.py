@@ -4,6 +4,7 @@ The state decides wherever it still knows. It forgets cancels, rollbacks and pur
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from mqcluster.cluster.filters.compiler import compile_accepted
@@ -20,7 +21,6 @@ from mqcluster.protocol.groups import EVERYTHING, Failure, is_retries, stream_of
 from mqcluster.protocol.rocketmq_groups import retry_topic
 from mqcluster.protocol.traces import GroupTrace, Trace
 from mqcluster.protocol.transactions import COMMITTED, ROLLED_BACK, STATE_NAMES
-from mqcluster.protocol.util.ranges import contains
 from mqcluster.scheduler.state.applying import Command
 from mqcluster.scheduler.state.commands import Cancel, Decide, Release
 
@@ -230,10 +230,8 @@ class Tracer:
                     return unsettled._replace(retry_ms=last.time_ms + last.failure.delay_ms)
                 return unsettled
         if (retries := self._retry_subscription(subscription)) is not None:
-            acked = self._consumer_groups.offsets.get(retries, stream_of(0, retries=False)).acked
-            if any(
-                position.owner == retries.topic_id and not contains(acked, position.offset) for position in positions
-            ):
+            is_acked = partial(self._consumer_groups.offsets.is_acked, retries, stream_of(0, retries=False))
+            if any(position.owner == retries.topic_id and not is_acked(position.offset) for position in positions):
                 return progress._replace(state=states.RETRYING)
         if retry_ms := next(filter(None, map(self._due_if_waiting, own)), None):
             return progress._replace(state=states.RETRYING, retry_ms=retry_ms)
@@ -262,11 +260,10 @@ class Tracer:
     def _unsettled(
         self, subscription: Subscription, stream: int, offset: int, progress: GroupTrace
     ) -> GroupTrace | None:
-        offsets = self._consumer_groups.offsets.get(subscription, stream)
-        if contains(offsets.acked, offset):
+        offsets = self._consumer_groups.offsets
+        if offsets.is_acked(subscription, stream, offset):
             return None
-        retries = offsets.in_place_from(offset)
-        if retries and retries[0].offset == offset:
+        if retries := offsets.window(subscription, stream, offset, offset + 1, most_entries=1).in_place:
             failures = retries[0].next_attempt - 1
             delay_ms = self._consumer_groups.subscriptions.settings(subscription.group).delay_ms(failures)
             retry_ms = progress.failed_ms and progress.failed_ms + delay_ms

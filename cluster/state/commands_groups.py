@@ -107,16 +107,17 @@ class QueueRelease(Struct):
 class Acknowledge(Command[tuple[int, ...]], tag=10):
     """Note a member's progress. The result is the queues whose acks are refused, since it no longer owns them."""
 
-    bound = Bound(4 * MAX_QUEUES, "streams, trials and releases")
+    bound = Bound(512, "ranges, trials and releases")
 
     subscription_id: UInt63
     member_id: str
     acks: Sequence[StreamAck]
     trials: Sequence[TrialChange]
     releases: Sequence[QueueRelease]
+    divides_rows: bool = False  # whether a row of acknowledgements that has grown large is divided
 
     def cost(self) -> int:
-        return len(self.acks) + len(self.trials) + len(self.releases)
+        return sum([len(ack.bounds) // 2 for ack in self.acks]) + len(self.trials) + len(self.releases)
 
 
 class FailedMessage(Struct):
@@ -136,6 +137,7 @@ class FailMessages(Command[tuple[int, ...]], tag=11):
     member_id: str
     killed: bool  # the member died while it handled them
     messages: Sequence[FailedMessage]
+    divides_rows: bool = False  # whether a row of acknowledgements that has grown large is divided
 
     def cost(self) -> int:
         return len(self.messages)

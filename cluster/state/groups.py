@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Sequence
 
+from mqcluster.cluster.state.ack_tree import InPlaceRetry
 from mqcluster.cluster.state.commands_groups import (
     Acknowledge,
     AssignQueues,
@@ -22,7 +23,6 @@ from mqcluster.cluster.state.stamps import Stamps, SubscriptionStamps, next_stam
 from mqcluster.cluster.state.subscriptions import Subscription, SubscriptionChanged, Subscriptions
 from mqcluster.cluster.state.topics import Topics
 from mqcluster.protocol.groups import FENCED, SETTLED, Failure, queue_of, stream_of
-from mqcluster.protocol.util.ranges import contains, size
 from mqcluster.scheduler.state.applying import applies
 from mqcluster.scheduler.state.commands import Timing
 from mqcluster.scheduler.state.delays import EXACT_LANE, Schedule
@@ -70,7 +70,7 @@ class ConsumerGroups:
     def unread(self, subscription: Subscription, queue: int) -> int:
         """Return how many messages of a queue, and of its retries, the subscription has not acknowledged."""
         return sum(
-            self._queues.end(*subscription.place(stream)) - size(self.offsets.get(subscription, stream).acked)
+            self._queues.end(*subscription.place(stream)) - self.offsets.acked_count(subscription, stream)
             for stream in (stream_of(queue, retries=False), stream_of(queue, retries=True))
         )
 
@@ -123,10 +123,9 @@ class ConsumerGroups:
             if offsets.owned(subscription, queue_of(ack.stream), member_id, ack.epoch) is None:
                 refused.append(queue_of(ack.stream))
             elif ack.bounds[-1] <= self._queues.end(*subscription.place(ack.stream)):
-                before = offsets.get(subscription, ack.stream)
-                after = before.with_acks(ack.bounds)
-                offsets.set(subscription, ack.stream, after)
-                self._effects.append(MessagesAcknowledged(size(after.acked) - size(before.acked)))
+                self._effects.append(MessagesAcknowledged(offsets.acknowledge(subscription, ack.stream, ack.bounds)))
+                if command.divides_rows:
+                    offsets.divide_if_large(subscription, ack.stream)
         for change in command.trials:
             if (ownership := offsets.owned(subscription, change.queue, member_id, change.epoch)) is not None:
                 offsets.set_ownership(subscription, change.queue, ownership._replace(trial=change.trial))
@@ -149,6 +148,8 @@ class ConsumerGroups:
             )
             if failed.copy is not None:
                 start += failed.copy.size_bytes
+            if command.divides_rows:
+                self.offsets.divide_if_large(subscription, failed.failure.stream)
         return tuple(results)
 
     def _fail(
@@ -172,16 +173,15 @@ class ConsumerGroups:
             )
         elif ownership.trial is not None and (ownership.trial.stream, ownership.trial.offset) == (stream, offset):
             offsets.set_ownership(subscription, queue, ownership._replace(trial=None))
-        progress = offsets.get(subscription, stream)
         settings = self.subscriptions.settings(subscription.group)
-        if contains(progress.acked, offset):
+        if offsets.is_acked(subscription, stream, offset):
             return SETTLED
         self._effects.append(DeliveryFailed())
         if copy is None:
-            offsets.set(subscription, stream, progress.with_failure(offset, attempt + 1, killed=killed))
+            offsets.note_retry(subscription, stream, InPlaceRetry(offset, attempt + 1, killed))
             return settings.retry_delay_ms(failure)
         # The original is acknowledged by the same entry that stores its successor, so there is always just one.
-        offsets.set(subscription, stream, progress.with_acks((offset, offset + 1)))
+        offsets.acknowledge(subscription, stream, (offset, offset + 1))
         extent = context.extent(start, copy.size_bytes, copy.crc)
         if in_place or failure.rejected or settings.is_last(attempt, in_place=False):
             letter = DeadLetter(copy.message_id, extent, copy.columns_bytes, queue, context.latest_ms, error)

@@ -1,13 +1,13 @@
 """For each subscription: who owns each queue, and what has been acknowledged in each stream."""
 
 import struct
-from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
+from mqcluster.cluster.state.ack_tree import AckTrees, AckWindow, InPlaceRetry
 from mqcluster.cluster.state.queue_restarts import QueueRestarts
 from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.protocol.groups import is_retries, queue_of, stream_of
-from mqcluster.protocol.util.ranges import Bounds, first_missing, union
+from mqcluster.protocol.util.ranges import Bounds
 from mqcluster.storage.queues import Queues
 from mqcluster.storage.state import Store
 
@@ -23,14 +23,6 @@ class Trial(NamedTuple):
     in_place: bool
 
 
-class InPlaceRetry(NamedTuple):
-    """A message that an ordered consumer retries without moving past it."""
-
-    offset: int
-    next_attempt: int
-    killed: bool  # a worker died while it handled the message
-
-
 class Ownership(NamedTuple):
     """Which member has a queue. The epoch grows whenever what the last owner fetched becomes void."""
 
@@ -44,41 +36,6 @@ class Ownership(NamedTuple):
     absent_since_ms: int | None = None
 
 
-class StreamOffsets(NamedTuple):
-    """What a subscription has done with one stream's messages."""
-
-    acked: tuple[int, ...] = ()  # as in `protocol.util.ranges`
-    # These are sorted, since an outage behind the handler can put a whole prefetch window here.
-    in_place: tuple[InPlaceRetry, ...] = ()
-
-    def with_acks(self, bounds: Bounds) -> "StreamOffsets":
-        # Keep the retries that lie in the gaps between the acknowledged ranges.
-        gaps = [0, *map(self._index_of, bounds), len(self.in_place)] if self.in_place else []
-        kept: list[InPlaceRetry] = []
-        for start, end in zip(gaps[::2], gaps[1::2], strict=True):
-            kept += self.in_place[start:end]
-        return StreamOffsets(union(self.acked, bounds), tuple(kept))
-
-    def without_acks(self, start: int, end: int) -> "StreamOffsets":
-        # An odd number of bounds on either side means that a range crosses that edge, and is now cut there.
-        before = self.acked[: bisect_left(self.acked, start)]
-        after = self.acked[bisect_right(self.acked, end) :]
-        new_end = (start,) if len(before) % 2 else ()
-        new_start = (end,) if len(after) % 2 else ()
-        return self._replace(acked=(*before, *new_end, *new_start, *after))
-
-    def with_failure(self, offset: int, next_attempt: int, *, killed: bool) -> "StreamOffsets":
-        before = self.in_place[: self._index_of(offset)]
-        after = self.in_place_from(offset + 1)
-        return StreamOffsets(self.acked, (*before, InPlaceRetry(offset, next_attempt, killed), *after))
-
-    def in_place_from(self, offset: int) -> tuple[InPlaceRetry, ...]:
-        return self.in_place[self._index_of(offset) :]
-
-    def _index_of(self, offset: int) -> int:
-        return bisect_left(self.in_place, (offset,))
-
-
 class Offsets:
     """The tables of owners and of acknowledged offsets."""
 
@@ -86,7 +43,7 @@ class Offsets:
         self._queues = queues
         self.restarts = QueueRestarts(store)
         self._owners = store.table(b"w", Ownership)
-        self._offsets = store.table(b"a", StreamOffsets)
+        self._acks = AckTrees(store)
 
     def ownership(self, subscription: Subscription, queue: int) -> Ownership:
         stored = self._owners.get(_KEY.pack(subscription.id, queue)) or Ownership()
@@ -101,30 +58,69 @@ class Offsets:
     def set_ownership(self, subscription: Subscription, queue: int, ownership: Ownership) -> None:
         self._owners.put(_KEY.pack(subscription.id, queue), ownership)
 
-    def get(self, subscription: Subscription, stream: int) -> StreamOffsets:
-        """What retention dropped before the subscription came to it counts as acknowledged."""
-        offsets = self._offsets.get(_KEY.pack(subscription.id, stream)) or self._initial(subscription, stream)
-        start, _ = self._queues.span(*subscription.place(stream))
-        return offsets.with_acks((0, start)) if first_missing(offsets.acked) < start else offsets
+    def first_unacked(self, subscription: Subscription, stream: int, offset: int = 0) -> int:
+        """Return the first offset from `offset` on that is not acknowledged."""
+        key = _KEY.pack(subscription.id, stream)
+        return self._acks.first_unacked(key, max(offset, self._floor(subscription, stream)))
 
-    def _initial(self, subscription: Subscription, stream: int) -> StreamOffsets:
-        restart = None if is_retries(stream) else self.restarts.find(subscription, queue_of(stream))
-        return StreamOffsets((0, restart.offset) if restart is not None and restart.offset else ())
+    def is_acked(self, subscription: Subscription, stream: int, offset: int) -> bool:
+        return self.first_unacked(subscription, stream, offset) > offset
 
-    def set(self, subscription: Subscription, stream: int, offsets: StreamOffsets) -> None:
-        self._offsets.put(_KEY.pack(subscription.id, stream), offsets)
+    def acked_count(self, subscription: Subscription, stream: int) -> int:
+        floor = self._floor(subscription, stream)
+        return floor + self._acks.count_from(_KEY.pack(subscription.id, stream), floor)
+
+    def is_untouched_from(self, subscription: Subscription, stream: int, offset: int) -> bool:
+        """Tell whether it is certain that no message from `offset` on is acknowledged or retried in place."""
+        key = _KEY.pack(subscription.id, stream)
+        return offset >= self._floor(subscription, stream) and self._acks.is_untouched_from(key, offset)
+
+    def window(self, subscription: Subscription, stream: int, start: int, end: int, most_entries: int) -> AckWindow:
+        """Describe some offsets, or only the first of them if there is too much to say."""
+        if start < (floor := min(self._floor(subscription, stream), end)):
+            return AckWindow((start, floor), (), floor)
+        return self._acks.window(_KEY.pack(subscription.id, stream), start, end, most_entries)
+
+    def _floor(self, subscription: Subscription, stream: int) -> int:
+        """Return the offset before which everything counts as acknowledged, though no row may say so.
+
+        That is what retention has dropped, and what a queue held when it was added again.
+        """
+        floor, _ = self._queues.span(*subscription.place(stream))
+        if is_retries(stream) or self._acks.exists(_KEY.pack(subscription.id, stream)):
+            return floor
+        restart = self.restarts.find(subscription, queue_of(stream))
+        return floor if restart is None else max(floor, restart.offset)
+
+    def _key_to_change(self, subscription: Subscription, stream: int) -> bytes:
+        """Write the floor into a stream's rows, and return their key."""
+        key = _KEY.pack(subscription.id, stream)
+        floor = self._floor(subscription, stream)
+        if floor and self._acks.first_unacked(key, 0) < floor:
+            self._acks.acknowledge(key, (0, floor))
+        return key
+
+    def acknowledge(self, subscription: Subscription, stream: int, bounds: Bounds) -> int:
+        """Return how many of these offsets were not acknowledged before."""
+        return self._acks.acknowledge(self._key_to_change(subscription, stream), bounds)
+
+    def note_retry(self, subscription: Subscription, stream: int, retry: InPlaceRetry) -> None:
+        self._acks.note_retry(self._key_to_change(subscription, stream), retry)
+
+    def divide_if_large(self, subscription: Subscription, stream: int) -> None:
+        self._acks.divide_if_large(_KEY.pack(subscription.id, stream))
 
     def move(self, subscription: Subscription, queue: int, offset: int) -> None:
-        """Start a queue again at `offset`. The new epoch voids whatever its owner has fetched."""
-        self._restart(subscription, queue, StreamOffsets((0, offset) if offset else ()))
+        """Start a queue again at `offset`."""
+        self._acks.restart(_KEY.pack(subscription.id, stream_of(queue, retries=False)), offset)
+        self._void_fetches(subscription, queue)
 
     def owe_again(self, subscription: Subscription, queue: int, start: int, end: int) -> None:
         """Take back the acknowledgement of some offsets, and have the queue's owner fetch anew."""
-        before = self.get(subscription, stream_of(queue, retries=False))
-        self._restart(subscription, queue, before.without_acks(start, end))
+        self._acks.take_back(self._key_to_change(subscription, stream_of(queue, retries=False)), start, end)
+        self._void_fetches(subscription, queue)
 
-    def _restart(self, subscription: Subscription, queue: int, offsets: StreamOffsets) -> None:
-        self.set(subscription, stream_of(queue, retries=False), offsets)
+    def _void_fetches(self, subscription: Subscription, queue: int) -> None:
         before = self.ownership(subscription, queue)
         self.set_ownership(subscription, queue, Ownership(before.owner, before.epoch + 1, before.held))
 
@@ -133,5 +129,7 @@ class Offsets:
         self.set_ownership(subscription, queue, Ownership(epoch=self.ownership(subscription, queue).epoch))
 
     def delete(self, subscription: Subscription) -> None:
-        for table in (self._owners, self._offsets):
-            table.clear(_KEY.pack(subscription.id, 0), _KEY.pack(subscription.id + 1, 0))
+        low = _KEY.pack(subscription.id, 0)
+        high = _KEY.pack(subscription.id + 1, 0)
+        self._owners.clear(low, high)
+        self._acks.delete(low, high)

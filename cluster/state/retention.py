@@ -16,7 +16,6 @@ from mqcluster.cluster.state.commands import SkipFiltered, TrimQueues, TruncateL
 from mqcluster.cluster.state.groups import ConsumerGroups
 from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.protocol.groups import stream_of
-from mqcluster.protocol.util.ranges import first_missing
 from mqcluster.scheduler.state.applying import applies
 from mqcluster.scheduler.state.format_constants import STRETCH_BYTES, STRETCH_MS
 from mqcluster.storage.anchors import ADDRESS, Anchors
@@ -97,7 +96,7 @@ class LogStart:
         ]
 
     def first_owed(self, subscription: Subscription, stream: int) -> int:
-        return first_missing(self._offsets.get(subscription, stream).acked)
+        return self._offsets.first_unacked(subscription, stream)
 
     def date(self, context: Context) -> None:
         """Note an entry's time, if it starts a new stretch."""
@@ -114,7 +113,7 @@ class LogStart:
             return
         if self._offsets.ownership(subscription, command.queue).epoch == command.epoch:
             stream = stream_of(command.queue, retries=False)
-            self._offsets.set(subscription, stream, self._offsets.get(subscription, stream).with_acks((0, command.end)))
+            self._offsets.acknowledge(subscription, stream, (0, command.end))
 
     @applies
     def trim(self, context: Context, command: TrimQueues) -> bool:

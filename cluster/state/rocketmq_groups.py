@@ -10,7 +10,6 @@ from mqcluster.cluster.state.topic_changes import TopicChanges
 from mqcluster.cluster.state.topic_tombstones import NO_SOURCE, TopicTombstones
 from mqcluster.cluster.state.topics import Topic, Topics
 from mqcluster.protocol.groups import stream_of
-from mqcluster.protocol.util.ranges import first_missing
 from mqcluster.scheduler.state.applying import applies
 from mqcluster.scheduler.state.commands import Timing
 from mqcluster.scheduler.state.delays import Schedule
@@ -56,7 +55,7 @@ class RocketMQGroups:
         """Return where the group goes on in a queue, or None if that was never set. Setting it starts an epoch."""
         if subscription is None or not self._offsets.ownership(subscription, queue).epoch:
             return None
-        return first_missing(self._offsets.get(subscription, stream_of(queue, retries=False)).acked)
+        return self._offsets.first_unacked(subscription, stream_of(queue, retries=False))
 
     def would_move(self, subscription: Subscription | None, queue: int, offset: int, only_forward: bool) -> bool:
         before = self.offset(subscription, queue)

@@ -6,7 +6,6 @@ from mqcluster.cluster.state.groups import ConsumerGroups
 from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.protocol.groups import stream_of
 from mqcluster.protocol.reports import FeedInfo, QueueProgress
-from mqcluster.protocol.util.ranges import first_missing, size
 from mqcluster.replication.group_time import GroupTime
 from mqcluster.storage.queues import Queues
 
@@ -37,11 +36,12 @@ class SubscriptionProgress:
         for queue in range(subscription.queues):
             ownership = offsets.ownership(subscription, queue)
             owner = ownership.owner if ownership.held and ownership.owner in members else None
-            acked = offsets.get(subscription, stream_of(queue, retries=False)).acked
-            offset = first_missing(acked)
+            stream = stream_of(queue, retries=False)
+            offset = offsets.first_unacked(subscription, stream)
             end = self._queues.end(subscription.topic_id, queue)
-            queues.append(QueueProgress(queue, owner, offset, end - size(acked), self._broker_group))
-            retrying -= size(offsets.get(subscription, stream_of(queue, retries=True)).acked)
+            lag = end - offsets.acked_count(subscription, stream)
+            queues.append(QueueProgress(queue, owner, offset, lag, self._broker_group))
+            retrying -= offsets.acked_count(subscription, stream_of(queue, retries=True))
             if offset < end:
                 unread_since_ms.append(next(self._queues.batches(subscription.topic_id, queue, offset)).stored_ms)
         age_ms = max(0, self._time.latest_ms() - min(unread_since_ms)) if unread_since_ms else None

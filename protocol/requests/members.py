@@ -157,6 +157,6 @@ class Acknowledge(Request[AcknowledgeReply], tag=32):
     subscription_id: SubscriptionId
     member_id: str
     failures: Annotated[tuple[Failure, ...], Meta(max_length=MAX_FAILURES_PER_REQUEST)]
-    acks: tuple[AckedRanges, ...]
-    trials: tuple[TrialUpdate, ...]
-    releases: tuple[QueueRelease, ...]
+    acks: Annotated[tuple[AckedRanges, ...], Meta(max_length=2 * MAX_QUEUES)]
+    trials: Annotated[tuple[TrialUpdate, ...], Meta(max_length=2 * MAX_QUEUES)]
+    releases: Annotated[tuple[QueueRelease, ...], Meta(max_length=MAX_QUEUES)]

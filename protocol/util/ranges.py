@@ -27,6 +27,25 @@ def union(bounds: Bounds, more: Bounds) -> tuple[int, ...]:
     return tuple(merged)
 
 
+def clip(bounds: Bounds, start: int, end: int) -> tuple[int, ...]:
+    """Return the part of the set from `start` up to `end`, which must be after it."""
+    low = bisect_right(bounds, start)
+    high = bisect_left(bounds, end)
+    # An odd index lies inside a range, which is cut there.
+    new_start = (start,) if low % 2 else ()
+    new_end = (end,) if high % 2 else ()
+    return (*new_start, *bounds[low:high], *new_end)
+
+
+def without(bounds: Bounds, start: int, end: int) -> tuple[int, ...]:
+    """Return the set less `start` up to `end`, which must be after it."""
+    low = bisect_left(bounds, start)
+    high = bisect_right(bounds, end)
+    new_end = (start,) if low % 2 else ()
+    new_start = (end,) if high % 2 else ()
+    return (*bounds[:low], *new_end, *new_start, *bounds[high:])
+
+
 def contains(bounds: Bounds, offset: int) -> bool:
     return bisect_right(bounds, offset) % 2 == 1
 

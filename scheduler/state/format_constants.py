@@ -35,6 +35,13 @@ TOMBSTONE_QUEUES: Final = 1024
 STRETCH_MS: Final = 1000
 STRETCH_BYTES: Final = 64 * 1024
 
+# How the acknowledgements of a stream are divided into rows. A node's entries are its bounds, retries and children.
+ACK_NODE_MOST_ENTRIES: Final = 512
+ACK_NODE_MOST_CHILDREN: Final = 128
+ACK_NODE_FEW_ENTRIES: Final = 64  # a child with no more goes back into its parent, if that is then at most half full
+ACK_NODE_SMALLEST_AREA_BITS: Final = 9
+ACK_NODE_AREA_BITS_STEP: Final = 6  # so a node is divided into about 64 areas
+
 # A sorted batch starts with this many bytes for the due time of each message.
 DUE_TIME_BYTES: Final = 8
 

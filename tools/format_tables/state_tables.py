@@ -74,6 +74,7 @@ TABLES_BY_SUBJECT = {
         b"T": TableText("topic id u32, subscription id u32", "That it reads this topic"),
         b"w": TableText("subscription id u32, queue u16", "The queue's owner"),
         b"a": TableText("subscription id u32, stream u16", "What is acknowledged, besides all that retention dropped"),
+        b"N": TableText("key in `a`, first offset u64, 63 less the area's bits u8", "The same, for a child's area"),
         b"y": TableText("subscription id u32", "How many retries it has ever had"),
         b"l": TableText("subscription id u32, position u64", "A dead letter"),
         b"L": TableText("subscription id u32", "How many dead letters it has"),

@@ -1,6 +1,7 @@
 """Breakages of consumer groups."""
 
 from functools import wraps
+from unittest.mock import patch
 
 import trio
 from msgspec.structs import replace
@@ -19,9 +20,8 @@ def former_owner_acks():
     @wraps(acknowledge)
     def acknowledge_unfenced(self, context, command):
         subscription = self.subscriptions.get(command.subscription_id)
-        offsets = self.offsets
         for ack in command.acks:
-            offsets.set(subscription, ack.stream, offsets.get(subscription, ack.stream).with_acks(ack.bounds))
+            self.offsets.acknowledge(subscription, ack.stream, ack.bounds)
         return acknowledge(self, context, replace(command, acks=()))
 
     ConsumerGroups.acknowledge = acknowledge_unfenced
@@ -52,10 +52,8 @@ def separate_retry_entry():
     gaps_s = iter([0.3] * 14)  # a young leader's are wide enough for nearly every kill to land in
 
     def leave_unacknowledged(self, context, subscription, member_id, killed, failure, *copy):
-        stream_offsets = self.offsets.get(subscription, failure.stream)
-        result = apply_failure(self, context, subscription, member_id, killed, failure, *copy)
-        self.offsets.set(subscription, failure.stream, stream_offsets)
-        return result
+        with patch.object(self.offsets, "acknowledge"):
+            return apply_failure(self, context, subscription, member_id, killed, failure, *copy)
 
     async def fail_in_two(self, subscription_id, member_id, failures, *, killed):
         results = await fail(self, subscription_id, member_id, failures, killed=killed)

@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mqcluster.cluster.leader.assignment import assign
-from mqcluster.cluster.state.offsets import StreamOffsets
 from mqcluster.protocol.util import ranges
 
 NAMES = st.sampled_from("abcdefg")
@@ -46,15 +45,10 @@ def test_ranges_behave_as_a_set(some, others, start, end):
     assert ranges.first_missing(bounds, start) == min(set(range(start, 50)) - model)
     gaps = [offset for gap in ranges.missing(bounds, start, end) for offset in gap]
     assert gaps == sorted(set(range(start, end)) - model)
-
-
-@given(st.lists(st.tuples(st.integers(0, 40), st.integers(2, 9)), max_size=20), SPANS, st.integers(0, 40))
-def test_attempts_in_place_are_kept_until_their_messages_are_acknowledged(failures, spans, cursor):
-    position, (bounds, acked) = StreamOffsets(), build(spans)
-    for offset, attempt in failures:
-        position = position.with_failure(offset, attempt, killed=False)
-    expected = [(offset, attempt, False) for offset, attempt in dict(failures).items() if offset not in acked]
-    assert list(position.with_acks(bounds).in_place_from(cursor)) == sorted(row for row in expected if row[0] >= cursor)
+    if start < end:
+        part = set(range(start, end))
+        for cut, expected in ((ranges.clip, model & part), (ranges.without, model - part)):
+            assert list(cut(bounds, start, end)) == build([(offset, offset + 1) for offset in expected])[0]
 
 
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.integers(1, 12))

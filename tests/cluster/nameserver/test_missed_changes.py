@@ -1,15 +1,11 @@
 """What a broker group does about the changes to consumer groups and topics that it has missed."""
 
-from hypothesis import given
-from hypothesis import strategies as st
 from support import take, until
 
 from mqcluster.cluster.state.commands_groups import JoinGroup
-from mqcluster.cluster.state.offsets import StreamOffsets
 from mqcluster.protocol.requests.groups import RemoveMember
 from mqcluster.protocol.requests.rocketmq import GetOffset, SetOffsets
 from mqcluster.protocol.requests.topics import DeleteTopic, LocateTopic
-from mqcluster.protocol.util.ranges import contains
 from mqcluster.testing.hooks import lead_clock
 from tests.cluster.nameserver.test_shared_settings import add_group, owed, until_known
 
@@ -58,16 +54,6 @@ async def test_a_start_that_a_broker_group_missed_holds_while_the_first_is_down(
     await add_group(cluster, wide, "a", "b")
     await sync(cluster, "b", "a")
     assert await owed(wide) == [1]
-
-
-@given(st.sets(st.integers(0, 20)), st.integers(0, 19), st.integers(1, 20))
-def test_taking_back_a_range_of_acknowledgements_leaves_the_others(acked, start, count):
-    offsets = StreamOffsets()
-    for offset in acked:
-        offsets = offsets.with_acks((offset, offset + 1))
-    left = offsets.without_acks(start, start + count).acked
-    assert list(left) == sorted(set(left))
-    assert {offset for offset in range(50) if contains(left, offset)} == acked - set(range(start, start + count))
 
 
 async def delete_while_b_is_away(cluster, wide):

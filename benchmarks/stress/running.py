@@ -20,6 +20,7 @@ _SETTLING_S = 30
 _AFTERMATH_S = 1.5
 _FAULT_CHARS = 200
 _LOG_CHARS = 1500
+_SIGN_OF_A_BUG = "the rest of the server goes on"
 
 
 def run_case(bench, case):
@@ -30,31 +31,38 @@ def run_case(bench, case):
         for address, process in group.processes.items():
             if process.poll() is not None:
                 outcome.faults.append(group.describe_end(address))
-        if outcome.faults or outcome.elections:
-            for log_file in sorted(root.glob("*.log")):
-                click.echo(f"{log_file.name} ends:\n{log_file.read_text(errors='replace')[-_LOG_CHARS:]}", err=True)
+        _read_logs(root, outcome)
         group.kill(*group.processes)
     return outcome
 
 
+def _read_logs(root, outcome):
+    """A broker outlives a bug in a handler or a duty, so only its log shows one."""
+    logs = {path.name: path.read_text(errors="replace") for path in sorted(root.glob("*.log"))}
+    outcome.faults += [f"{name} reports a bug" for name, text in logs.items() if _SIGN_OF_A_BUG in text]
+    if outcome.faults or outcome.elections:
+        for name, text in logs.items():
+            click.echo(f"{name} ends:\n{text[-_LOG_CHARS:]}", err=True)
+
+
 async def _watch(bench, group, case, outcome):
     async with mqcluster.connect(group.servers) as observer:
-        first_term = await _settled_term(observer)
+        first_term = await _settled_term(observer, group)
         async with bystander(group.servers) as outcome.sends:
             start = trio.current_time()
             with _noting_faults(outcome), trio.fail_after(_GIVE_UP_S * max(1, bench.scale)):
                 async with mqcluster.connect(group.servers) as client:
                     outcome.remark = await case.run(Scene(bench, group, client))
             outcome.took_s = trio.current_time() - start
-            await _settled_term(observer)
+            await _settled_term(observer, group)
             await trio.sleep(bench.seconds(_AFTERMATH_S))
-        outcome.elections = await _settled_term(observer) - first_term
+        outcome.elections = await _settled_term(observer, group) - first_term
         await _check_bystander(observer, case, outcome.sends)
 
 
-async def _settled_term(client):
+async def _settled_term(client, group):
     with trio.fail_after(_SETTLING_S):
-        return (await settled(client)).term
+        return (await settled(client, len(group.addresses))).term
 
 
 async def _check_bystander(client, case, sends):

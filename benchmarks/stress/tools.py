@@ -1,0 +1,89 @@
+"""What several cases do."""
+
+import resource
+from contextlib import asynccontextmanager
+
+import trio
+
+import mqcluster
+from benchmarks.bench import BenchError
+from mqcluster.protocol.auth.credentials import load_credentials
+from mqcluster.protocol.limits import MAX_BATCH_MESSAGES
+from mqcluster.protocol.net.handshake import connect_to
+
+TOPIC = "stress"
+
+
+async def for_each(items, action, at_once=100):
+    """Await `action(item)` for every item, with that many under way at a time."""
+    items = iter(items)
+
+    async def work():
+        for item in items:
+            await action(item)
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(at_once):
+            nursery.start_soon(work)
+
+
+async def take(subscription, count):
+    """Wait for this many messages, and return them unacknowledged."""
+    messages = []
+    while len(messages) < count:
+        messages += await subscription.receive(limit=count - len(messages))
+    return messages
+
+
+async def read(client, count, **options):
+    """Return the topic's first messages. In a group, they are acknowledged."""
+    async with client.subscribe(options.pop("topic", TOPIC), **options) as subscription:
+        messages = []
+        while len(messages) < count:
+            some = await subscription.receive(limit=count - len(messages))
+            for message in some if "group" in options else ():
+                message.ack()
+            messages += some
+        return messages
+
+
+async def until(condition):
+    """Wait until `await condition()` is true."""
+    while not await condition():  # noqa: ASYNC110
+        await trio.sleep(0.1)
+
+
+async def expect_refusal(what, error_type, attempt):
+    try:
+        await attempt
+    except error_type:
+        return
+    raise BenchError(f"{what}: expected {error_type.__name__}, but it was accepted")
+
+
+async def send_keyed_batch(scene):
+    """Send the most messages that a batch can have, each with a key and 8 properties. Return how many."""
+    count = scene.bench.count(MAX_BATCH_MESSAGES)
+    messages = [
+        mqcluster.Outgoing(str(number), "tag", [f"key-{number}"], {f"p{n}": str(number % 1000 + n) for n in range(8)})
+        for number in range(count)
+    ]
+    await scene.client.send_batch(TOPIC, messages)
+    return count
+
+
+async def leader_of(scene):
+    (status,) = await scene.client.admin.status()
+    return status.leader
+
+
+@asynccontextmanager
+async def bare_connection(address):
+    """Log in, for requests that the library would not make."""
+    async with connect_to(address, load_credentials()) as (connection, _):
+        yield connection
+
+
+def allow_many_files():
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -73,6 +73,7 @@ def test_a_seed_runs_the_same_in_every_process():
         "retention keeps what is owed",
     ],
 )
+@pytest.mark.plants_bugs
 def test_it_notices_a_guard_that_is_removed(guard):
     """No seed is named, since any change to the timing gives each seed another run."""
     with without(guard), pytest.raises(Violation):

@@ -25,7 +25,7 @@ from mqcluster.cluster.state.groups import ConsumerGroups
 from mqcluster.cluster.state.offsets import Ownership
 from mqcluster.cluster.state.subscriptions import FilterSpelling, Subscription
 from mqcluster.cluster.state.topics import Topics
-from mqcluster.protocol.errors import NotFound, ProtocolError
+from mqcluster.protocol.errors import Deposed, NotFound, NotLeader, ProtocolError, Unavailable
 from mqcluster.protocol.groups import (
     CRASHED,
     IDLE_HOLD_S,
@@ -43,6 +43,7 @@ from mqcluster.protocol.requests.base import Done
 from mqcluster.protocol.requests.members import Heartbeat, HeartbeatReply, KnownAssignments, RenewLease
 from mqcluster.protocol.requests.shared_settings import SettingsScope
 from mqcluster.protocol.util.clock import current_clock
+from mqcluster.protocol.util.supervisor import Part, Supervisor
 from mqcluster.protocol.util.tasks import Alarm, Signal
 from mqcluster.replication.group_time import GroupTime
 from mqcluster.replication.leadership import Proposals
@@ -111,6 +112,7 @@ class Coordinator:
         long_polls: LongPolls,
         settings_sync: SettingsSync,
         hooks: DisconnectHooks,
+        supervisor: Supervisor,
         quorum_timeout_s: float,
     ) -> None:
         self.rocketmq = RocketMQRegistry(hooks)
@@ -124,9 +126,11 @@ class Coordinator:
         self._long_polls = long_polls
         self._settings_sync = settings_sync
         self._hooks = hooks
-        self._groups: dict[int, GroupMembers] = {}  # by subscription id, as are the next three
+        self._supervisor = supervisor
+        self._groups: dict[int, GroupMembers] = {}  # by subscription id, as are the next four
         self._unbalanced: set[int] = set()
         self._with_absent_owners: set[int] = set()  # whose absence is still to be logged
+        self._failed: set[int] = set()  # whose assignment met a bug, and is tried again at the next check of leases
         self._being_assigned: int | None = None
         # Until then, the owners of the last term keep their queues. Their leader may renew leases until it steps down.
         self._grace_ends_at = current_clock().monotonic() + LEASE_S + quorum_timeout_s - DEFAULT_TIMEOUTS.quorum_s
@@ -385,13 +389,21 @@ class Coordinator:
                 if now < next_check + SYNC_PERIOD_S:
                     self._end_leases(now)
                 next_check = now + _LEASE_CHECK_S
+                while self._failed:
+                    self.review(self._failed.pop())
             if self._being_assigned is not None:  # the duty was interrupted, and has started again
                 self._unbalanced.add(self._being_assigned)
             while self._unbalanced:
                 subscription_id = self._being_assigned = self._unbalanced.pop()
                 group = self._groups[subscription_id]
-                await self._note_absences(subscription_id, group)
-                await self._assign(subscription_id, group)
+                try:
+                    await self._note_absences(subscription_id, group)
+                    await self._assign(subscription_id, group)
+                except (Deposed, NotLeader, Unavailable):
+                    raise
+                except Exception as raised:  # noqa: BLE001 - one group must not hold up the others
+                    self._supervisor.absorb(Part.DUTY, "assigning a consumer group's queues", raised)
+                    self._failed.add(subscription_id)
                 self._being_assigned = None
                 group.changed.fire()
                 await trio.lowlevel.checkpoint()

@@ -101,6 +101,7 @@ class LeaderTerm:
             long_polls,
             self.settings_sync,
             hooks,
+            shared.supervisor,
             settings.timeouts.quorum_s,
         )
         self.clients = ConnectedClients(coordinator, hooks, group_name)

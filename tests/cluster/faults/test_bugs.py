@@ -12,6 +12,7 @@ import mqcluster
 from mqcluster.cluster.handlers.any_broker import AnyBrokerHandlers
 from mqcluster.cluster.handlers.produce import ProduceHandlers
 from mqcluster.cluster.handlers.topics import TopicHandlers
+from mqcluster.cluster.leader.coordinator import Coordinator
 from mqcluster.cluster.leader.long_poll import LongPolls
 from mqcluster.cluster.leader.retention import Retention
 from mqcluster.cluster.lookup.indexer import Index
@@ -23,6 +24,7 @@ from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.stats.collector import StatisticsCollector
 from mqcluster.protocol.requests.name_server import ListRoutes
 from mqcluster.protocol.requests.sessions import Watch
+from mqcluster.protocol.util.tasks import background
 from mqcluster.replication.repair import Repairer
 from mqcluster.scheduler.leader import timers
 from mqcluster.storage.disk import Disk
@@ -99,6 +101,25 @@ async def test_a_duty_that_fails_holds_up_no_other_and_is_started_again(tmp_path
     assert caplog.text.count("the duty truncate_when_due failed") == 1
 
 
+async def test_a_group_whose_queues_cannot_be_assigned_holds_up_no_other_group(broker, client, monkeypatch):
+    async def assign(coordinator, subscription_id, group, sound=Coordinator._assign):
+        if coordinator._subscriptions.get(subscription_id).group in unlucky:
+            raise ZeroDivisionError
+        await sound(coordinator, subscription_id, group)
+
+    unlucky, handled = {"a"}, []
+    monkeypatch.setattr(Coordinator, "_assign", assign)
+    monkeypatch.setattr("mqcluster.protocol.util.supervisor._FIRST_PAUSE_S", 3600)  # had the whole duty failed
+    await client.send("t", b"")
+    async with background() as nursery:
+        nursery.start_soon(lambda: client.consume("t", lambda message: handled.append("a"), group="a"))
+        await until(lambda: failures(broker._broker))
+        nursery.start_soon(lambda: client.consume("t", lambda message: handled.append("b"), group="b"))
+        await until(lambda: handled == ["b"])
+        unlucky.clear()
+        await until(lambda: handled == ["b", "a"])
+
+
 async def test_an_effect_that_fails_is_acted_on_later(broker, client):
     await client.admin.create_topic("t", 1)
     async with client.subscribe("t") as messages:
@@ -114,8 +135,9 @@ async def test_an_effect_that_fails_is_acted_on_later(broker, client):
 async def test_a_failing_index_fails_only_look_ups_and_then_has_each_message_once(broker, client):
     async def add_and_fail(index, table, entry, add=Index._add):
         await add(index, table, entry)
-        table.end = entry.address  # as if it had stopped just short of the end
-        raise ZeroDivisionError
+        if table.entries:
+            table.end = entry.address  # as if it had stopped just short of the end
+            raise ZeroDivisionError
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Index, "_add", add_and_fail)
@@ -125,6 +147,7 @@ async def test_a_failing_index_fails_only_look_ups_and_then_has_each_message_onc
         second = await client.send("t", b"", keys=["k"])
     assert [story.message.id for story in await client.admin.find_messages("t", "k")] == [receipt.id, second.id]
     assert failures(broker._broker)["index"]
+    assert broker._broker.service.index._table.entries == 2
 
 
 async def test_failing_statistics_fail_only_those_who_ask_for_them(broker, client):

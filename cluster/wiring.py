@@ -139,6 +139,7 @@ class Service:
             layouts=self._layout_changes,
             directory=self._shared.other_groups(),
             clock_lead_s=self.node.time.lead_s,
+            full_disks=self.node.full_disks,
         )
 
     def status(self) -> GroupStatus:
@@ -159,7 +160,7 @@ class Service:
             counters=self._shared.counters,
             sync_latency=node.sync_time,
             disk_free_bytes=node.log.segments.disk.free_bytes(),
-            disk_min_free_bytes=node.health.min_free_bytes,
+            disk_min_free_bytes=node.disks.min_free_bytes,
             timers_waiting=sum(lane.waiting for lane in lanes),
             timer_overdue_ms=now_ms - first_due_ms,
         )

@@ -52,12 +52,12 @@ async def test_full_disks_refuse_sends_once_they_are_a_majority_and_reading_goes
         async def are_both_full():
             return sum(member.disk_full for member in (await group.status()).members) == 2
 
-        with group.switches.throw({("disk_full", first): True}):
+        with group.switches.throw({("disk_nearly_full", first): True}):
             await group.until_deposed(first)
             await client.send("t", b"one is full")
             timer = await client.send("t", b"cancelled", delay=3600)
             await client.send("t", b"released", delay=1)
-            with group.switches.throw({("disk_full", second): True}):
+            with group.switches.throw({("disk_nearly_full", second): True}):
                 await group.retry("the leader to know", are_both_full)
                 with pytest.raises(mqcluster.DiskFull, match=second):
                     await client.send("t", b"refused")

@@ -15,13 +15,21 @@ class MemberStatus(NamedTuple):
 
 
 class Hold(NamedTuple):
-    """What keeps retention from truncating the log. Without a group, it is the waiting messages that fill it."""
+    """What keeps retention from truncating the log.
+
+    Without a group, it is a topic whose messages have not expired. Without either, waiting messages fill the log.
+    """
 
     group: str | None
     topic: str | None
     broadcast: str | None
 
     def explain(self) -> str:
+        if self.group is None and self.topic is not None:
+            return (
+                f"Its messages have not expired, and topic {self.topic!r} has the most. Add disk space, restart the "
+                f"brokers with a shorter --retention, or run: mqcluster topic delete '{self.topic}'"
+            )
         if self.group is None:
             return (
                 "It is filled by delayed messages, open transactions and dead letters. "

@@ -19,3 +19,4 @@ class View(NamedTuple):
     layouts: int = 0  # counts the changes that make a client's routes stale
     directory: tuple[Listing, ...] = ()  # the other broker groups that it knows
     clock_lead_s: float = 0.0  # how far a test has moved its time on. Members wait out retries in place by it
+    full_disks: tuple[str, ...] = ()  # members whose disks are nearly full, if sends are refused for that

@@ -1,6 +1,7 @@
 """Reading stored messages from the log, and having any damage that a read meets repaired."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TypeVar, TypeVarTuple
 
 import trio
@@ -42,17 +43,29 @@ class LogReader:
         Do not await anything between looking the address up in the state and this call. Retention could truncate the
         log in between.
         """
-        log = self._log
         while True:
             try:
-                if size_bytes <= _INLINE_BYTES and address >= max(log.cached_from, log.applied.end - _RECENT_BYTES):
-                    return read(log.segments, *args)
-                with self._segment_gc.keeping(self._store.log_start):
-                    return await trio.to_thread.run_sync(read, log.segments, *args)
+                return await self.read_once(address, size_bytes, read, *args)
             except LogDamaged as damage:
-                if damage.address < log.log_start:
+                if damage.address < self._log.log_start:
                     raise Unavailable("retention cut the log while a read waited for a repair. Try again.") from None
-                await self._repairer.mend(damage)
+                await self.mend(damage)
+
+    async def read_once(self, address: int, size_bytes: int, read: Callable[[Segments, *Args], T], *args: *Args) -> T:
+        """Like `read`, for a caller that cannot wait. It gets `LogDamaged`, and should pass that to `mend`."""
+        log = self._log
+        if size_bytes <= _INLINE_BYTES and address >= max(log.cached_from, log.applied.end - _RECENT_BYTES):
+            return read(log.segments, *args)
+        with self.keeping_log():
+            return await trio.to_thread.run_sync(read, log.segments, *args)
+
+    def keeping_log(self) -> AbstractContextManager[None]:
+        """Keep all that the state points to now readable for the length of the block."""
+        return self._segment_gc.keeping(self._store.log_start)
+
+    async def mend(self, damage: LogDamaged) -> None:
+        """Have a record repaired, and wait for that. The repair goes on if the wait is cancelled."""
+        await self._repairer.mend(damage)
 
     async def unpack(self, extent: Extent, columns_bytes: int, first_id: int) -> Unpacked:
         """Read one batch of messages."""

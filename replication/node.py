@@ -18,6 +18,7 @@ from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.supervisor import Supervisor
 from mqcluster.protocol.util.tasks import Alarm, Signal
 from mqcluster.replication.background_reads import BackgroundReads
+from mqcluster.replication.disk_space import DiskSpace
 from mqcluster.replication.group_time import GroupTime
 from mqcluster.replication.health import PING_PERIOD_S, Health
 from mqcluster.replication.heartbeat_priority import HeartbeatPriority
@@ -75,8 +76,9 @@ class Node:
         self.transport = Transport(Caller(log.identity.group_id, log.identity.member_id), credentials, self)
         self.links = ShippingLinks(self.transport)
         self.replica = Replica(log, store, self.links, self, self._clock.monotonic, Random(), timeouts)
-        self.health = Health(self.replica, self.transport, min_free_bytes)
         self.proposer = Proposer(self.replica)
+        self.disks = DiskSpace(self.replica, self.proposer, min_free_bytes)
+        self.health = Health(self.replica, self.transport, self.disks)
         self.repairer = Repairer(self.replica, credentials, supervisor)
         self.shipper = Shipper(self.replica, self.proposer, self.links)
         self.state_check = StateCheck(self.replica, store, self.transport, self.repairer)
@@ -88,7 +90,8 @@ class Node:
         self.heartbeat_priority = HeartbeatPriority()
         self.leading = False  # leads, is up to date, and takes requests
         self.stopping = False
-        self.changed = Signal()  # fired when `leading`, the term, a configuration or a link changes
+        self.full_disks: tuple[str, ...] = ()  # the members whose disks keep the group from taking sends
+        self.changed = Signal()  # fired when `leading`, the term, a configuration, a link or `full_disks` changes
         self.progressed = Signal()  # fired after every event
         self._apply = apply
         self._reads = BackgroundReads(log, self.segment_gc, self.advance)
@@ -296,24 +299,31 @@ class Node:
                 next_check = now + HEARTBEAT_S * 0.8
                 self.transport.report_long_frames()
                 self.health.refresh()
+                self._notice_full_disks()
                 self._hand_over_if_unfit(now)
             self.advance()
             wait_s = HEARTBEAT_S if self.replica.leader else min(HEARTBEAT_S, self.replica.timer.deadline - now)
             self.heartbeat_priority.late_at = self._clock.monotonic() + HEARTBEAT_S + _LATE_S
             await self._alarm.sleep_until(trio.current_time() + wait_s)
 
+    def _notice_full_disks(self) -> None:
+        full_disks = () if self.disks.takes_sends else tuple(self.disks.full_members())
+        if full_disks != self.full_disks:
+            self.full_disks = full_disks
+            self.changed.fire()
+
     def _hand_over_if_unfit(self, now: float) -> None:
         """Hand the lead over if this broker's disk has stalled, or is full while others have room."""
         self._collect(0)
         stalled = self._writing_since is not None and now - self._writing_since > _STALL_S
         replica = self.replica
-        health = self.health
+        better_leaders = self.disks.better_leaders()
         replica.may_stand = not (stalled or self.stopping)
         if replica.leader is None or replica.successor is not None:
             return
         if stalled and replica.hand_over():
             logger.warning("a sync has taken over %g s; handing over the lead", _STALL_S)
-        elif not health.has_room and health.majority_has_room and any(map(replica.hand_over, health.roomy_peers)):
+        elif any(map(replica.hand_over, better_leaders)):
             logger.warning("the disk is nearly full; handing over the lead")
 
     # What the replica asks of its host

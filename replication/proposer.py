@@ -87,6 +87,10 @@ class Proposer:
         self._in_flight_cost = 0
 
     @property
+    def waiting_bytes(self) -> int:
+        return self._waiting_bytes
+
+    @property
     def congested(self) -> bool:
         return self._waiting_bytes > _CONGESTED_BYTES or self._waiting_cost > _CONGESTED_COST
 

@@ -1,5 +1,6 @@
 """Installing a peer's snapshot in a broker that is new, damaged or too far behind, and having it admitted."""
 
+import errno
 import logging
 from collections.abc import Iterable
 from contextlib import closing
@@ -7,8 +8,9 @@ from functools import partial
 
 import trio
 
+from mqcluster.protocol import snapshots
 from mqcluster.protocol.auth.credentials import Credentials
-from mqcluster.protocol.errors import BrokerFailed, Error, LimitExceeded
+from mqcluster.protocol.errors import BrokerFailed, DiskFull, Error, LimitExceeded
 from mqcluster.protocol.net.handshake import Introduction, connect_to
 from mqcluster.protocol.requests.replication import AddBroker, ReadSnapshot
 from mqcluster.protocol.util.clock import current_clock
@@ -17,16 +19,17 @@ from mqcluster.replication.node import Node
 from mqcluster.replication.raft.membership import Configuration, load_configuration
 from mqcluster.replication.raft.timeouts import Timeouts
 from mqcluster.replication.snapshot_send import receive_copy
-from mqcluster.storage.disk import Disk
+from mqcluster.storage.disk import Disk, NoSpace
 from mqcluster.storage.identity import Identity
 from mqcluster.storage.segments import Segments
 from mqcluster.storage.snapshot_writer import CheckpointTooOld, SnapshotWriter
-from mqcluster.storage.space import run_with_space
+from mqcluster.storage.space import can_start_segment, run_with_space
 from mqcluster.storage.state import Store
 
 logger = logging.getLogger("mqcluster.replication")
 
 _RETRY_S = 0.1
+_SPACE_WAIT_S = 5.0
 _REPORT_AFTER_TRIES = 20
 
 
@@ -72,13 +75,31 @@ async def _copy_from(source: Introduction, writer: SnapshotWriter, credentials: 
     disk = writer.log.segments.disk
     async with connect_to(source.address, credentials) as (connection, _):
         request = ReadSnapshot(source.group_id, writer.log.start, writer.log.address)
-        await receive_copy(connection, request, partial(run_with_space, disk, writer.take))
+        await receive_copy(connection, request, partial(_take_with_space, writer))
     return await trio.to_thread.run_sync(_stored_configuration, disk)
 
 
 def _stored_configuration(disk: Disk) -> Configuration:
     with closing(Store.open(disk)) as store:
         return load_configuration(store)
+
+
+async def _take_with_space(writer: SnapshotWriter, kind: int, data: memoryview) -> None:
+    """Do not wait long for space. The source keeps its log meanwhile, and the next attempt may have less to copy."""
+    segments = writer.log.segments
+    with trio.move_on_after(_SPACE_WAIT_S):
+        await run_with_space(segments.disk, _take, writer, kind, data)
+        return
+    raise DiskFull(f"the disk of {segments.disk.path} is too small for the group's log")
+
+
+def _take(writer: SnapshotWriter, kind: int, data: memoryview) -> None:
+    """Like the log's writer, leave the state store its room."""
+    segments = writer.log.segments
+    grows = kind == snapshots.LOG and not segments.is_whole(writer.log.address + len(data) - 1)
+    if grows and not can_start_segment(segments):
+        raise NoSpace(errno.ENOSPC, "the disk is nearly full")
+    writer.take(kind, data)
 
 
 async def seek_admission(node: Node, address: str, peers: Iterable[str], credentials: Credentials) -> None:

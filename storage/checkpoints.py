@@ -1,12 +1,18 @@
 """Checkpoints the state store in the background, often enough to keep memory and restarts small."""
 
+import logging
+
 import trio
 
 from mqcluster.protocol.errors import BrokerFailed
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.util.tasks import Alarm, Signal
+from mqcluster.storage.leaves import StateFull
 from mqcluster.storage.log import CommitLog
+from mqcluster.storage.space import SPACE_POLL_S
 from mqcluster.storage.state import Changes, Store
+
+logger = logging.getLogger("mqcluster.storage")
 
 _PERIOD_S = 1.0
 _LOG_BYTES = 128 * MIB
@@ -44,13 +50,25 @@ class Checkpointer:
             await self.checkpoint()
 
     async def checkpoint(self) -> None:
+        """Write one, and wait for space if the disk is full."""
         if self._log.applied.index > self._store.checkpointed.index:
             await trio.lowlevel.checkpoint_if_cancelled()
-            with trio.CancelScope(shield=True):
-                await trio.to_thread.run_sync(self._write, self._store.begin_checkpoint(self._log.applied.mark))
+            frozen = self._store.begin_checkpoint(self._log.applied.mark)
+            if not await self._try_to_write(frozen):
+                logger.error("the disk of %s is full; a checkpoint waits for space", self._log.segments.disk.path)
+                while not await self._try_to_write(frozen):  # noqa: ASYNC110 - no event says that space is free
+                    await trio.sleep(SPACE_POLL_S)
             self._store.end_checkpoint()
             self._alarm = Alarm()
             self._saved.fire()
+
+    async def _try_to_write(self, frozen: Changes) -> bool:
+        try:
+            with trio.CancelScope(shield=True):
+                await trio.to_thread.run_sync(self._write, frozen)
+        except StateFull:
+            return False
+        return True
 
     def _write(self, frozen: Changes) -> None:
         self._store.write_checkpoint(frozen)

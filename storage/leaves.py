@@ -30,6 +30,10 @@ _LEAVES_PER_STATEMENT = 256
 _NOT_DAMAGE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_BUSY)
 
 
+class StateFull(BrokerFailed):
+    """The state store's file could not grow. Nothing is lost, so the write may be tried again."""
+
+
 class Leaf(NamedTuple):
     """All the rows whose keys are from `low` up to, but not including, `high`."""
 
@@ -213,8 +217,10 @@ class Leaves:
             raise self._translate(error) from error
 
     def _translate(self, error: Exception) -> BrokerFailed:
-        if getattr(error, "sqlite_errorcode", 0) & 0xFF in _NOT_DAMAGE:
-            return BrokerFailed(f"cannot use {self._path}: {error}. Check the disk, and start the broker again.")
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code in _NOT_DAMAGE:
+            kind = StateFull if code == sqlite3.SQLITE_FULL else BrokerFailed
+            return kind(f"cannot use {self._path}: {error}. Check the disk, and start the broker again.")
         return Damaged(f"the state store is damaged: {error}")
 
 

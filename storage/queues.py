@@ -1,9 +1,15 @@
-"""Queue indexes: for each queue, where its batches lie in the log."""
+"""Queue indexes: for each queue, where its batches lie in the log.
+
+A queue's batches entered it in the order of their addresses. On a nearly full disk some may be relocated, so all that
+rests on that order goes by where each batch first lay.
+"""
 
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, starmap
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from mqcluster.protocol.codec import checksum
 from mqcluster.protocol.limits import KIB
@@ -13,6 +19,8 @@ from mqcluster.storage.records import LogDamaged
 from mqcluster.storage.rows import build_row
 from mqcluster.storage.segments import Segments
 from mqcluster.storage.state import MANY_CACHED_ROWS, Store
+
+QUEUED_BATCHES = b"q"
 
 _TOPIC = struct.Struct(">I")
 _QUEUE = struct.Struct(">IH")  # topic id, queue
@@ -44,10 +52,11 @@ class IndexedBatch(NamedTuple):
     first_id: int
     stored_ms: int
     due_ms: int | None
+    first_extent: Extent  # where it lay when it entered the queue
 
 
 class Head(NamedTuple):
-    """Where a queue's oldest batch lies."""
+    """Where a queue's oldest batch first lay."""
 
     record_address: int
     topic_id: int
@@ -73,6 +82,7 @@ class _BatchRow(Struct):
     first_id: int
     stored_ms: int
     due_ms: int | None
+    moved_from: tuple[int, int] | None = None  # if it has been relocated, its first address and record address
 
 
 class QueuesChanged(Effect):
@@ -92,7 +102,7 @@ class Queues:
         self._live = store.table(b"z", bool)
         self._spans = store.table(b"e", QueueSpan, MANY_CACHED_ROWS)
         self._heads = store.table(b"b", bool)  # those of a deleted topic stay until they are trimmed
-        self._batches = store.table(b"q", _BatchRow)
+        self._batches = store.table(QUEUED_BATCHES, _BatchRow)
 
     def create(self, topic_id: int) -> None:
         self._live.put(_TOPIC.pack(topic_id), True)
@@ -156,19 +166,8 @@ class Queues:
 
     def batches(self, topic_id: int, queue: int, offset: int) -> Iterator[IndexedBatch]:
         """Yield the queue's batches, from the one that holds `offset`, or else the oldest that is kept."""
-        for key, row in self._batches.scan(_BATCH.pack(topic_id, queue, offset + 1), _QUEUE.pack(topic_id, queue + 1)):
-            _, _, end = _BATCH.unpack(key)
-            extent = Extent(row.address, row.size_bytes, row.crc, row.record_address)
-            yield IndexedBatch(
-                extent,
-                queue,
-                end - row.messages,
-                row.messages,
-                row.columns_bytes,
-                row.first_id,
-                row.stored_ms,
-                row.due_ms,
-            )
+        rows = self._batches.scan(_BATCH.pack(topic_id, queue, offset + 1), _QUEUE.pack(topic_id, queue + 1))
+        return starmap(_indexed, rows)
 
     def offset_at(self, topic_id: int, queue: int, time_ms: int | None) -> int:
         """Return the offset of the first message stored at or after a time, or else (also for None) the end."""
@@ -178,11 +177,13 @@ class Queues:
         return self._search(topic_id, queue, low, high, lambda batch: batch.stored_ms < time_ms)
 
     def offset_of(self, topic_id: int, queue: int, address: int) -> int | None:
-        """Return the offset of the message at a batch's address plus its place in it, if that is in this queue."""
+        """Return the offset of the message at a batch's first address plus its place in it, if it is in this queue."""
         span = self.span(topic_id, queue)
-        offset = self._search(topic_id, queue, *span, lambda b: b.extent.address + b.messages <= address)
+        offset = self._search(topic_id, queue, *span, lambda b: b.first_extent.address + b.messages <= address)
         batch = next(self.batches(topic_id, queue, offset), None)
-        return None if batch is None or address < batch.extent.address else offset + address - batch.extent.address
+        if batch is None or address < batch.first_extent.address:
+            return None
+        return offset + address - batch.first_extent.address
 
     def heads(self, address: int, after: Head | None = None) -> Iterator[Head]:
         """Yield the queues that start before the record at `address`, oldest first."""
@@ -194,10 +195,10 @@ class Queues:
         place = head.topic_id, head.queue
         start, end = self.span(*place)
         batches = list(islice(self.batches(*place, start), _FEW_ROWS + 1))
-        ends = [batch.offset + batch.messages for batch in batches if batch.extent.address < address]
+        ends = [batch.offset + batch.messages for batch in batches if batch.first_extent.address < address]
         offset = ends[-1] if ends else start
         if len(ends) > _FEW_ROWS:
-            offset = self._search(*place, offset, end, lambda batch: batch.extent.address < address)
+            offset = self._search(*place, offset, end, lambda batch: batch.first_extent.address < address)
         if owed is not None and owed < offset:
             return False
         if len(ends) > _FEW_ROWS:
@@ -210,8 +211,32 @@ class Queues:
         # Unlike deleted rows, a cleared range costs later scans nothing.
         self._heads.clear(b"", _HEAD.pack(*head) + b"\0")
         if offset < end:
-            self._heads.put(_HEAD.pack(next(self.batches(*place, offset)).extent.record_address, *place), True)
+            self._heads.put(_HEAD.pack(next(self.batches(*place, offset)).first_extent.record_address, *place), True)
         return True
+
+    # Relocation
+
+    def first_stored_from(self, head: Head, address: int) -> int:
+        """Return the offset of a queue's first batch that entered it at or after an address."""
+        place = head.topic_id, head.queue
+        start, end = self.span(*place)
+        if head.record_address >= address:
+            return start
+        return self._search(*place, start, end, lambda batch: batch.first_extent.address < address)
+
+    def owed(self, key: bytes) -> IndexedBatch | None:
+        row = self._batches.get(key)
+        return None if row is None else _indexed(key, row)
+
+    def relocate(self, key: bytes, extent: Extent) -> None:
+        row = self._batches[key]
+        moved_from = row.moved_from or (row.address, row.record_address)
+        self._batches.put(
+            key, replace(row, address=extent.address, record_address=extent.record_address, moved_from=moved_from)
+        )
+
+    def give_up(self, key: bytes, now_ms: int) -> None:
+        raise AssertionError("a queue can lose only its oldest batches, which `trim` drops")
 
     def _search(self, topic_id: int, queue: int, low: int, high: int, before: Callable[[IndexedBatch], bool]) -> int:
         while low < high:
@@ -221,6 +246,27 @@ class Queues:
             else:
                 high = batch.offset
         return low
+
+
+def _indexed(key: bytes, row: _BatchRow) -> IndexedBatch:
+    _, queue, end = _BATCH.unpack(key)
+    extent = Extent(row.address, row.size_bytes, row.crc, row.record_address)
+    first_extent = extent
+    if row.moved_from is not None:
+        address, record_address = row.moved_from
+        first_extent = extent._replace(address=address, record_address=record_address)
+    offset = end - row.messages
+    return IndexedBatch(
+        extent, queue, offset, row.messages, row.columns_bytes, row.first_id, row.stored_ms, row.due_ms, first_extent
+    )
+
+
+def key_of_batch(topic_id: int, batch: IndexedBatch) -> bytes:
+    return _BATCH.pack(topic_id, batch.queue, batch.offset + batch.messages)
+
+
+def topic_of_batch(key: bytes) -> int:
+    return int(_BATCH.unpack(key)[0])
 
 
 def read_extents(segments: Segments, extents: Sequence[Extent]) -> list[memoryview]:

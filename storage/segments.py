@@ -85,7 +85,12 @@ class Segments:
             address = entries[-1].end
 
     def has_spare(self) -> bool:
-        return SPARE_FILE in self.disk.names()
+        """It is asked many times a second, so it does not list the folder."""
+        try:
+            self.disk.open(SPARE_FILE).close()
+        except FileNotFoundError:
+            return False
+        return True
 
     def needs_new_file(self, address: int, size_bytes: int) -> bool:
         return (address - 1) // self.segment_bytes != (address + size_bytes - 1) // self.segment_bytes

@@ -7,15 +7,11 @@ from collections.abc import Callable
 import trio
 
 from mqcluster.protocol.errors import BrokerFailed
-from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.histogram import Histogram
 from mqcluster.storage.disk import NoSpace
 from mqcluster.storage.log import CommitLog, Round
-from mqcluster.storage.space import SPACE_POLL_S, report_full
-
-# The log leaves this much of the disk for the state store.
-_FLOOR_BYTES = 64 * MIB
+from mqcluster.storage.space import SPACE_POLL_S, can_start_segment, report_full
 
 
 class LogWriter:
@@ -95,8 +91,7 @@ class LogWriter:
 
     def _try_to_perform(self, work: Round) -> bool:
         segments = self._log.segments
-        grows = segments.needs_new_file(work.address, work.last.end - work.address)
-        if grows and segments.disk.free_bytes() < segments.segment_bytes + _FLOOR_BYTES and not segments.has_spare():
+        if segments.needs_new_file(work.address, work.last.end - work.address) and not can_start_segment(segments):
             return False
         began_at = self._clock.monotonic()
         try:

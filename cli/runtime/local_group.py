@@ -32,7 +32,8 @@ class LocalGroup:
         self.root = root
         self.addresses = list(addresses)
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
-        self._options = options
+        self.options = options  # for each broker that is started from now on
+        self.launcher: Sequence[str] = ()  # a command that each is started through, such as `nsenter`
         self._own_options = own_options or {}
 
     @property
@@ -56,12 +57,12 @@ class LocalGroup:
 
     def start(self, address: str) -> None:
         # With -P, modules in the working directory cannot stand in for the broker's own.
-        command = [sys.executable, "-P", "-m", "mqcluster", "join", "--stop-with-stdin"]
+        command = [*self.launcher, sys.executable, "-P", "-m", "mqcluster", "join", "--stop-with-stdin"]
         command += ["--listen", address, "--advertise", address, "--peers", self.servers]
         command += self._own_options.get(address, ())
         with self.log_file(address).open("ab") as log:
             self.processes[address] = subprocess.Popen(
-                [*command, "--data-dir", str(self.data_dir(address)), *self._options],
+                [*command, "--data-dir", str(self.data_dir(address)), *self.options],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,

@@ -208,6 +208,12 @@ class BrokerGroup:
             return f"cannot reach {problems}. Check that the brokers of {group} are running."
         state = f"the leader, {self.leader.address}, did not answer" if self.leader else "the group has no leader"
         unreachable = f" Unreachable: {problems}." if problems else ""
+        views = [link.view for link in self.links.values() if link.view is not None]
+        if full := sorted({address for view in views for address in view.full_disks}):
+            return (
+                f"{state}.{unreachable} The disk is nearly full on {', '.join(full)}, and what needs room waits. "
+                "To see what can be freed, run: mqcluster status"
+            )
         return f"{state}.{unreachable} A majority of the brokers of {group} must be running."
 
     def _replacement(self) -> GroupReplaced | None:

@@ -9,11 +9,12 @@ from itertools import chain, count, islice, takewhile
 import trio
 
 from mqcluster.cluster.filters.compiler import compile_accepted
+from mqcluster.cluster.leader.compaction import Compaction
 from mqcluster.cluster.leader.delivery import Deliverer, Source
 from mqcluster.cluster.leader.owed import OwedMessages
-from mqcluster.cluster.leader.relocation import build_relocation
+from mqcluster.cluster.leader.relocation import Truncator
 from mqcluster.cluster.settings import Settings
-from mqcluster.cluster.state.commands import SkipFiltered, TrimQueues, TruncateLog
+from mqcluster.cluster.state.commands import SkipFiltered, TrimQueues
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.protocol.errors import DiskFull
@@ -21,9 +22,9 @@ from mqcluster.protocol.groups import EVERYTHING, is_retries, queue_of
 from mqcluster.protocol.reports import Hold
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import Alarm
+from mqcluster.replication.disk_space import DiskSpace
 from mqcluster.replication.group_time import GroupTime
 from mqcluster.replication.leadership import Proposals
-from mqcluster.replication.log_reader import LogReader
 from mqcluster.replication.raft.membership import Membership
 from mqcluster.scheduler.state.format_constants import STRETCH_MS, TRIM_WORK
 from mqcluster.storage.log import CommitLog
@@ -40,7 +41,6 @@ _TRUNCATE_ABOVE = 7 / 8
 _TRUNCATE_TO = 3 / 4
 # When a log is nothing but messages that must be kept, moving them takes at most one part in this many of the time.
 _FUTILE_REST = 20
-_MOVE_OVERHEAD_BYTES = 20
 _STRETCHES_PER_SLICE = 1000
 
 
@@ -62,24 +62,27 @@ class Retention:
     def __init__(
         self,
         proposals: Proposals,
-        reader: LogReader,
         group_time: GroupTime,
         log: CommitLog,
         membership: Membership,
         deliverer: Deliverer,
         machine: Machine,
+        disks: DiskSpace,
+        truncator: Truncator,
+        compaction: Compaction,
         settings: Settings,
     ) -> None:
-        self.hold: Hold | None = None  # what keeps the log from being truncated as far as the settings say
+        self._hold: Hold | None = None
         self._proposals = proposals
-        self._reader = reader
         self._time = group_time
         self._log = log
         self._membership = membership
         self._deliverer = deliverer
         self._log_start = machine.log_start
         self._queues = machine.queues
-        self._relocation = machine.relocation
+        self._disks = disks
+        self._truncator = truncator
+        self._compaction = compaction
         self._subscriptions = machine.consumer_groups.subscriptions
         self._offsets = machine.consumer_groups.offsets
         self._age_ms = round(settings.retention_s * 1000)
@@ -92,6 +95,11 @@ class Retention:
         self._mostly_owed = False  # most of what the last truncation passed had to be moved
 
     @property
+    def hold(self) -> Hold | None:
+        """What keeps the log from being truncated as far as the settings say, or as a full disk needs."""
+        return self._hold or (None if self._disks.takes_sends else self._compaction.hold)
+
+    @property
     def size_bytes(self) -> int:
         return self._log.applied.end - self._log_start.address
 
@@ -101,16 +109,22 @@ class Retention:
         if size_bytes < self._limit_bytes * _TRUNCATE_ABOVE:
             return False
         self._alarm.ring_by(0)
-        return size_bytes >= self._limit_bytes and self.hold is not None
+        return size_bytes >= self._limit_bytes and self._hold is not None
 
     def check_room(self) -> None:
-        if self.is_full() and self.hold is not None:
-            # With users, the sender may have no right to know of that group or topic.
-            why = "To see what holds the log, run: mqcluster status" if self._has_users else self.hold.explain()
+        if self.is_full():
             raise DiskFull(
                 f"the log has reached its size limit of {self._limit_bytes:,} bytes (--retention-size), so sends "
-                f"are refused. Reading still works. {why}"
+                f"are refused. Reading still works. {self.explain_hold()}"
             )
+
+    def explain_hold(self) -> str:
+        """Say, for a sender, why the log is not truncated. With users, it may have no right to know of that topic."""
+        if (hold := self.hold) is None:
+            return ""
+        if self._has_users:
+            return "To see what holds the log, run: mqcluster status"
+        return f"Retention cannot cut the log. {hold.explain()}"
 
     async def truncate_when_due(self) -> None:
         """The leader's duty."""
@@ -128,29 +142,24 @@ class Retention:
         segment_bytes = self._log.segments.segment_bytes
         trims = next(self._queues.heads(address), None) is not None
         # A truncation is itself an entry that grows old. One that gains nothing is left out, so an idle log is still.
-        if address <= log_start or not (trims or by_size or address // segment_bytes > log_start // segment_bytes):
+        if not (trims or by_size or address // segment_bytes > log_start // segment_bytes):
             return
         while next(self._queues.heads(address), None) is not None:
             if not await self._proposals.execute(TrimQueues(address)):
                 return  # a group has been created or reset since
-        self._mostly_owed = 2 * await self._move(log_start, address) > address - log_start
-        await self._proposals.execute(TruncateLog(address))
-        logger.debug("truncated the log at byte %s", f"{address:,}")
+        if not self._disks.takes_sends:
+            self._compaction.wake()  # which truncates only where that frees space
+        elif address > log_start:
+            await self._truncate(log_start, address)
 
-    async def _move(self, log_start: int, address: int) -> int:
-        """Carry forward what is owed between two addresses, and return how many bytes that took."""
-        moved_bytes = 0
+    async def _truncate(self, log_start: int, address: int) -> None:
         started = current_clock().monotonic()
-        for page in self._relocation.pages(log_start, address):
-            if page:
-                size_bytes = sum(owed.row.extent.size_bytes for owed in page)
-                await self._proposals.execute(*await self._reader.read(log_start, size_bytes, build_relocation, page))
-                moved_bytes += size_bytes + len(page) * _MOVE_OVERHEAD_BYTES
-            await trio.lowlevel.checkpoint()
+        moved_bytes = await self._truncator.truncate(address)
+        self._mostly_owed = 2 * moved_bytes > address - log_start
         if self._pass is not None:
             self._pass.moved_bytes += moved_bytes
             self._pass.moving_s += current_clock().monotonic() - started
-        return moved_bytes
+        logger.debug("truncated the log at byte %s", f"{self._log_start.address:,}")
 
     def _is_newly_restored(self) -> bool:
         """A backup's messages may be of any age, so they get a full retention time from the restore on."""
@@ -164,7 +173,7 @@ class Retention:
         if self._hours and time.localtime(now_ms / 1000).tm_hour not in self._hours:
             return 0
         horizon_ms = now_ms - now_ms % step_ms - self._age_ms - STRETCH_MS
-        address = max(self._expired, self._log_start.address)
+        address = self._expired
         after_old = False
         while page := list(islice(self._log_start.stretches(address), _STRETCHES_PER_SLICE)):
             for start, time_ms in page:
@@ -208,7 +217,7 @@ class Retention:
         hold = Hold(None, None, None) if self._mostly_owed and self._pass is not None else None
         if holder is not None:
             hold = Hold(holder.group, holder.topic, holder.broadcast or None)
-        self.hold = hold
+        self._hold = hold
 
     async def _first_owed(self, address: int) -> tuple[int, Subscription | None]:
         """Return the first record before `address` that a group is owed, and its subscription; else `address`."""
@@ -236,14 +245,14 @@ class Retention:
             offset = self._log_start.first_owed(subscription, stream)
             batches = self._queues.batches(*subscription.place(stream), offset)
             first = next(batches, None)
-            if first is None or first.extent.record_address >= address:
+            if first is None or first.first_extent.record_address >= address:
                 return None
             if filter_.passes is None or self._subscriptions.get(subscription.id) != subscription:
-                return first.extent.record_address
-            old = takewhile(lambda batch: batch.extent.record_address < address, chain([first], batches))
+                return first.first_extent.record_address
+            old = takewhile(lambda batch: batch.first_extent.record_address < address, chain([first], batches))
             epoch = offsets.ownership(subscription, queue).epoch
             sources = (Source(batch, stream, offset, filter=filter_) for batch in old)
             wanted = await self._deliverer.first_wanted(OwedMessages(offsets, subscription).among(sources))
             if wanted == offset:
-                return first.extent.record_address
+                return first.first_extent.record_address
             await self._proposals.execute(SkipFiltered(subscription.id, queue, epoch, spelling, wanted))

@@ -25,11 +25,13 @@ from mqcluster.cluster.handlers.rocketmq_reads import RocketMQReadHandlers
 from mqcluster.cluster.handlers.topics import TopicHandlers
 from mqcluster.cluster.handlers.transactions import TransactionHandlers
 from mqcluster.cluster.leader.clients import ConnectedClients
+from mqcluster.cluster.leader.compaction import Compaction
 from mqcluster.cluster.leader.coordinator import Coordinator
 from mqcluster.cluster.leader.delivery import Deliverer
 from mqcluster.cluster.leader.feature_level import GroupFeatureLevel
 from mqcluster.cluster.leader.long_poll import ANY_NEW_TOPIC, LongPolls
 from mqcluster.cluster.leader.proposals import WRITE_PROGRESS, TermProposals, WriteProgress
+from mqcluster.cluster.leader.relocation import Truncator
 from mqcluster.cluster.leader.retention import Retention
 from mqcluster.cluster.leader.room import Room
 from mqcluster.cluster.leader.settings_sync import SettingsSync
@@ -41,7 +43,7 @@ from mqcluster.cluster.server.dispatch import Exchange, Handler, find_handlers
 from mqcluster.cluster.shared_parts import SharedParts
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.subscriptions import GroupSettingsChanged, SubscriptionChanged
-from mqcluster.cluster.state.topics import LayoutWritten, TopicCreated, TopicResized
+from mqcluster.cluster.state.topics import LayoutWritten, TopicChanged, TopicCreated, TopicResized
 from mqcluster.protocol.errors import Deposed, NotLeader, Unavailable
 from mqcluster.protocol.requests.base import Request
 from mqcluster.protocol.util.supervisor import Part
@@ -78,16 +80,29 @@ class LeaderTerm:
 
         self.implied_rights = ImpliedRights(machine, log)
         self.feature_level = GroupFeatureLevel(node.replica, node.transport, node.store)
-        self.proposals = proposals = TermProposals(term, self.feature_level)
-        self.timers = Timers(proposals, reader, time, node.progressed, machine.schedule, shared.counters.timer_lateness)
+        self.proposals = proposals = TermProposals(term, self.feature_level, node.disks)
+        self.timers = Timers(
+            proposals,
+            reader,
+            time,
+            node.progressed,
+            machine.schedule,
+            node.disks,
+            shared.counters.timer_lateness,
+            shared.supervisor,
+        )
         self.back_check = BackCheck(proposals, reader, time, machine.transactions, self.timers, settings.check_policy)
         deliverer = Deliverer(reader, group_id)
-        self.retention = Retention(proposals, reader, time, log, membership, deliverer, machine, settings)
+        truncator = Truncator(proposals, reader, log, machine, node.disks)
+        self.compaction = compaction = Compaction(log, machine, node.disks, truncator)
+        self.retention = Retention(
+            proposals, time, log, membership, deliverer, machine, node.disks, truncator, compaction, settings
+        )
         self.settings_sync = SettingsSync(
             proposals, time, machine, shared.credentials, group_name, shared.other_groups, node.changed
         )
         self.state_comparison = StateComparison(term, node, shared.counters, settings.state_check_interval_s)
-        room = Room(self.retention, node.health, membership)
+        room = Room(self.retention, node.disks)
         throttle = Throttle(log)
         long_polls = LongPolls()
         latency = shared.counters.send_latency
@@ -164,6 +179,8 @@ class LeaderTerm:
         on(LayoutWritten, lambda _: topics.note_layout_written())
         on(SubscriptionChanged, lambda effect: coordinator.review(effect.subscription_id))
         on(TopicResized, lambda effect: coordinator.review_topic(effect.topic_id))
+        on(SubscriptionChanged, lambda _: compaction.wake())
+        on(TopicChanged, lambda _: compaction.wake())
         on(GroupSettingsChanged, lambda _: self.settings_sync.note_settings_changed())
         on(TimerAdded, lambda effect: self.timers.wake_by(effect.due_ms))
         on(CheckScheduled, lambda effect: self.back_check.wake_by(effect.producer_group, effect.due_ms))
@@ -178,6 +195,7 @@ class LeaderTerm:
             self.timers.release_due_messages,
             self.coordinator.keep_queues_shared,
             self.retention.truncate_when_due,
+            self.compaction.compact_when_full,
             self.settings_sync.keep_up,
             self.state_comparison.compare_regularly,
             self._stranded_retries.warn_now_and_then,

@@ -34,6 +34,7 @@ from mqcluster.scheduler.state.applying import Command, decode_command
 from mqcluster.scheduler.state.commands import Cancel, Decide, Release
 from mqcluster.scheduler.state.delays import DELAYED_BATCHES
 from mqcluster.storage.command_framing import Context, unpack_commands
+from mqcluster.storage.queues import QUEUED_BATCHES, topic_of_batch
 from mqcluster.storage.records import COMMANDS, Entry
 
 _HASH_MASK = 2**32 - 1
@@ -61,6 +62,7 @@ class Copy(NamedTuple):
     producer_group: str | None = None
     failure: Failure | None = None
     sent_back: tuple[str, str] | None = None  # by this RocketMQ group, from this topic
+    moved_from: int | None = None  # the address at which a relocated batch entered its queue
 
 
 class EventName(NamedTuple):
@@ -322,6 +324,15 @@ def _relocated(context: Context, command: Relocate, machine: Machine) -> Iterato
                     delayed.queue,
                     schedule_id=delayed.first_id,
                     is_sorted=delayed.cursor is not None,
+                )
+        elif row.table == QUEUED_BATCHES:
+            batch = machine.queues.owed(row.key)
+            if batch is not None and batch.extent.address == address:
+                copy = copy_of(
+                    batch.messages, batch.columns_bytes, batch.first_id, topic_of_batch(row.key), batch.queue
+                )
+                yield copy._replace(
+                    time_ms=batch.stored_ms, queued=True, due_ms=batch.due_ms, moved_from=batch.first_extent.address
                 )
         elif row.table == LETTERS:
             letter = machine.consumer_groups.dead_letters.owed(row.key)

@@ -32,6 +32,7 @@ from mqcluster.protocol.errors import DiskFull, InternalError, Unavailable
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import Alarm, Signal
+from mqcluster.replication.disk_space import Use
 from mqcluster.replication.heartbeat_priority import HeartbeatPriority
 from mqcluster.replication.log_reader import LogReader
 from mqcluster.storage.disk import NoSpace
@@ -39,6 +40,7 @@ from mqcluster.storage.log import CommitLog
 from mqcluster.storage.lookup_index import EVENTS, KEYS, Span, Table, TableDamaged, TableFiles, Term
 from mqcluster.storage.records import Entry
 from mqcluster.storage.segments import Segments
+from mqcluster.storage.space import STATE_RESERVE_BYTES
 from mqcluster.storage.state import Store
 
 logger = logging.getLogger("mqcluster.cluster")
@@ -235,7 +237,8 @@ class Index:
     def _save(self, table: Table) -> Span:
         """Leave the log its room on the disk. Only for a look-up that waits is some of that taken."""
         share = 0.5 if self._wanted > table.end else 2
-        if self._log.segments.disk.free_bytes() < self._min_free_bytes * share:
+        reserve_bytes = STATE_RESERVE_BYTES + (1 + Use.COPY.segments_left) * self._log.segments.segment_bytes
+        if self._log.segments.disk.free_bytes() < max(self._min_free_bytes * share, reserve_bytes):
             raise NoSpace(errno.ENOSPC, "its disk is nearly full")
         return self._files.save(table)
 

@@ -209,7 +209,7 @@ class Search:
 
     async def _locate(self, copy: Copy, case: Case) -> QueuePosition | None:
         for owner, queue in self._likely_queues(copy, case):
-            if (offset := self._machine.queues.offset_of(owner, queue, copy.address)) is not None:
+            if (offset := self._machine.queues.offset_of(owner, queue, copy.moved_from or copy.address)) is not None:
                 return QueuePosition(owner, queue, offset)
             await self.slices.yield_if_over()
         return None

@@ -70,7 +70,7 @@ class Machine:
         self.consumer_groups = ConsumerGroups(store, self.topics, self.queues, self.schedule, stamps, effects)
         self.log_start = LogStart(store, self.queues, self.consumer_groups)
         self.relocation = Relocation(
-            store, self.schedule, self.transactions, self.consumer_groups.dead_letters, effects
+            store, self.queues, self.schedule, self.transactions, self.consumer_groups.dead_letters, effects
         )
         self.tombstones = TopicTombstones(store, self.queues)
         self.shared_settings = SharedSettings(

@@ -1,9 +1,12 @@
 """Carries delayed messages, open transactions and dead letters forward in the log, so that they do not hold it.
 
+The batches in queues are trimmed before a truncation, unless it is a compaction. That carries them forward too.
+
 Only a row's place changes. Its key stays, and with it the ids, the cancels and the order of release.
 """
 
 from collections.abc import Iterator
+from itertools import chain, islice, takewhile
 from typing import Any, NamedTuple, Protocol
 
 from mqcluster.cluster.state.commands import GiveUp, Relocate
@@ -15,11 +18,12 @@ from mqcluster.scheduler.state.transactions import OPEN, Transactions
 from mqcluster.storage.anchors import ADDRESS, Anchor, Anchors
 from mqcluster.storage.command_framing import Context
 from mqcluster.storage.effects import Effect, Effects
-from mqcluster.storage.queues import Extent
+from mqcluster.storage.queues import QUEUED_BATCHES, Extent, Head, IndexedBatch, Queues, key_of_batch
 from mqcluster.storage.state import Store, Table
 
 _PAGE_ROWS = 256
 _PAGE_BYTES = MIB
+_SEARCH_LOOKS = 16  # what finding a place in a queue counts as, in rows
 
 
 class Stored(Protocol):
@@ -60,10 +64,22 @@ class Relocation:
     """Finds the rows that hold the log back, and points them at copies."""
 
     def __init__(
-        self, store: Store, schedule: Schedule, transactions: Transactions, letters: DeadLetters, effects: Effects
+        self,
+        store: Store,
+        queues: Queues,
+        schedule: Schedule,
+        transactions: Transactions,
+        letters: DeadLetters,
+        effects: Effects,
     ) -> None:
         self._effects = effects
-        self._tables: dict[bytes, RelocatableTable] = {DELAYED_BATCHES: schedule, OPEN: transactions, LETTERS: letters}
+        self._tables: dict[bytes, RelocatableTable] = {
+            DELAYED_BATCHES: schedule,
+            OPEN: transactions,
+            LETTERS: letters,
+            QUEUED_BATCHES: queues,
+        }
+        self._queues = queues
         self._anchors = Anchors(store)
         # Until a delayed or half batch is first moved, its key is an address in its bytes. Other rows have anchors.
         self._indexes: list[tuple[Table[Any], bytes | None]] = [
@@ -79,6 +95,42 @@ class Relocation:
             while low is not None:
                 page, low = self._page(index, table, low, address)
                 yield page
+
+    def pages_with_queues(self, log_start: int, address: int) -> Iterator[list[OwedRow]]:
+        """Like `pages`, for a part of the log from which the queues may not have been trimmed."""
+        return chain(self.pages(log_start, address), self._queued_pages(log_start, address))
+
+    def _queued_pages(self, log_start: int, address: int) -> Iterator[list[OwedRow]]:
+        """Yield the batches that entered their queues between two addresses, and still lie there."""
+        page: list[OwedRow] = []
+        size_bytes = 0
+        for looks, owed in enumerate(self._queued(log_start, address), 1):
+            if owed is not None:
+                size_bytes += owed.row.extent.size_bytes
+            if looks % _PAGE_ROWS == 0 or (page and size_bytes > _PAGE_BYTES):
+                yield page
+                page = []
+                size_bytes = 0 if owed is None else owed.row.extent.size_bytes
+            if owed is not None:
+                page.append(owed)
+        if page:
+            yield page
+
+    def _queued(self, log_start: int, address: int) -> Iterator[OwedRow | None]:
+        """Yield each such batch, and None for other work. No scan is open at a yield."""
+        head: Head | None = None
+        while (head := next(self._queues.heads(address, head), None)) is not None:
+            offset = self._queues.first_stored_from(head, log_start)
+            yield from [None] * _SEARCH_LOOKS
+            while batches := self._next_batches(head, offset, address):
+                offset = batches[-1].offset + batches[-1].messages
+                for batch in batches:
+                    is_moved = batch.extent != batch.first_extent  # and then found by its anchor
+                    yield None if is_moved else OwedRow(QUEUED_BATCHES, key_of_batch(head.topic_id, batch), batch)
+
+    def _next_batches(self, head: Head, offset: int, address: int) -> list[IndexedBatch]:
+        batches = islice(self._queues.batches(head.topic_id, head.queue, offset), _PAGE_ROWS)
+        return list(takewhile(lambda batch: batch.first_extent.address < address, batches))
 
     def _page(
         self, index: Table[Any], table: bytes | None, low: bytes, address: int

@@ -131,13 +131,20 @@ class LogStart:
     @applies
     def truncate(self, context: Context, command: TruncateLog) -> None:
         if command.address > self.address:
-            # The stretch that the new start falls in keeps its date.
-            following = next(self.stretches(command.address), None)
-            if following is None or following.address > command.address:
-                self._stretches.put(ADDRESS.pack(command.address), self._date_of(command.address))
-            self._stretches.clear(b"", ADDRESS.pack(command.address))
+            # A compaction leaves batches in their queues. They expire by the dates of where they first lay.
+            oldest = next(self._queues.heads(command.address), None)
+            dated_from = command.address if oldest is None else oldest.record_address
+            for address in sorted({dated_from, command.address}):
+                self._split_stretch(address)
+            self._stretches.clear(b"", ADDRESS.pack(dated_from))
             self._anchors.drop_before(command.address)
             self._store.set_log_start(command.address)
+
+    def _split_stretch(self, address: int) -> None:
+        """Start a stretch at a record, with the date of the one that it falls in."""
+        following = next(self.stretches(address), None)
+        if following is None or following.address > address:
+            self._stretches.put(ADDRESS.pack(address), self._date_of(address))
 
     def _date_of(self, address: int) -> int:
         rows = self._stretches.scan(ADDRESS.pack(max(0, address - STRETCH_BYTES)), ADDRESS.pack(address))

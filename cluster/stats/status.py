@@ -34,7 +34,7 @@ def _member_status(node: Node, member: Member, state_differs: bool) -> MemberSta
     elif member.id not in replica.linked:
         role = "unreachable"
     skew_ms = node.health.clock.skew_ms(member.id)
-    return MemberStatus(member.address, role, lag, skew_ms, node.health.is_full(member.id), state_differs)
+    return MemberStatus(member.address, role, lag, skew_ms, node.disks.is_full(member.id), state_differs)
 
 
 def why_not_ready(node: Node) -> str | None:

@@ -136,7 +136,10 @@ class Leader:
             if now < due and 0 < last.end - progress.sent.end < SPARE_BYTES and self._is_spare(progress, now):
                 self.held_until = min(self.held_until, due)
                 continue
-            while progress.sent.index < last_index and progress.sent.end - progress.window_start < WINDOW_BYTES:
+            # A follower whose disk is full never opens its window, and only a snapshot can free that disk.
+            while progress.sent.index < last_index and (
+                progress.sent.end - progress.window_start < WINDOW_BYTES or progress.sent.end < self._log.log_start
+            ):
                 try:
                     if progress.sent.end < self._log.log_start:
                         self._offer_log_start(peer, progress)

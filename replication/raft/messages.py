@@ -106,9 +106,10 @@ class Pong(Struct, tag=11):
 
     ping_sent_at: Seconds
     wall_time: Seconds
-    has_room: bool
+    has_min_free: bool  # whether its disk has `--min-free`
     configuration_index: UInt63  # of the configuration that the sender has applied
     lists_receiver: bool  # whether that configuration has the receiver in it
+    log_limit: UInt63  # the address up to which its disk can take the log
 
 
 class LogStart(Struct, tag=12):

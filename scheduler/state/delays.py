@@ -6,7 +6,7 @@ state has two rows for a batch, however many messages and due times it has.
 
 import heapq
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -145,12 +145,13 @@ class Schedule:
         )
         return {_ID.unpack(key)[0] for key, _ in rows}
 
-    def batches_by_due(self) -> Iterator[DelayedBatch]:
-        """Yield every batch, in the order of its next message."""
+    def batches_by_due(self, leaving_out: Container[int] = ()) -> Iterator[DelayedBatch]:
+        """Yield the batches in the order of their next messages, but none whose last id is in `leaving_out`."""
         lanes = [key for key, counts in self._lane_counts.scan() if counts.waiting]
         heads = [((key[_LANE.size :], last) for key, last in self._lane_rows(lane)) for lane in lanes]
         for _, last_id in heapq.merge(*heads):
-            yield self._batches[_ID.pack(last_id)]
+            if last_id not in leaving_out:
+                yield self._batches[_ID.pack(last_id)]
 
     def batches_in(self, lane: int) -> Iterator[DelayedBatch]:
         """The same for one lane."""

@@ -28,7 +28,7 @@ EXAMPLES = [
     messages.NewerTerm(4),
     messages.TimeoutNow(3),
     messages.Ping(12.5),
-    messages.Pong(12.5, 1.8e9, has_room=True, configuration_index=4, lists_receiver=True),
+    messages.Pong(12.5, 1.8e9, has_min_free=True, configuration_index=4, lists_receiver=True, log_limit=2**40),
     messages.LogStart(MARK),
     messages.Superseded(77),
     messages.RequestDigest(3, 5, b"q"),

@@ -40,6 +40,8 @@ class ScheduleAgainstList(RuleBasedStateMachine):
         self.patch = pytest.MonkeyPatch()
         self.applier.apply(CreateTopic("t", QUEUES))
         self.timers = {}
+        self.most_batches = release.RELEASE_BATCHES
+        self.looks_cancels_up = False  # as the leader does when there are many
         self.built = []  # releases, of which the last may not have been applied yet
         self.set_levels([3, 9, 1])
 
@@ -106,11 +108,12 @@ class ScheduleAgainstList(RuleBasedStateMachine):
             elif timer.state == "released":
                 assert isinstance(refusal, Conflict)
 
-    @rule(span_ms=spans_ms, most=st.sampled_from([1, 2, 400]), at_once=st.booleans())
-    def build_a_release(self, span_ms, most, at_once):
+    @rule(span_ms=spans_ms, most=st.sampled_from([1, 2, 400]), at_once=st.booleans(), looks_up=st.booleans())
+    def build_a_release(self, span_ms, most, at_once, looks_up):
+        self.looks_cancels_up = looks_up
         self.applier.now_ms += span_ms
         self.patch.setattr(release, "_RELEASE_MESSAGES", most)
-        self.patch.setattr(release, "_RELEASE_BATCHES", most)
+        self.most_batches = most
         if self.build() and at_once:
             self.apply_a_release(0)
 
@@ -123,7 +126,10 @@ class ScheduleAgainstList(RuleBasedStateMachine):
             self.apply_a_release(0)
 
     def build(self):
-        plan = release.plan_release(self.schedule, self.applier.now_ms)
+        plan = release.plan_release(self.schedule, self.applier.now_ms, self.most_batches)
+        if self.looks_cancels_up:
+            ids = release.ids_in_release(self.applier.segments, plan)
+            plan = plan._replace(cancelled={id_ for id_ in ids if self.schedule.due_if_cancelled(id_)})
         if plan.delayed_batches:
             self.built.append(release.build_release(self.applier.segments, plan))
         return bool(plan.delayed_batches)

@@ -35,7 +35,7 @@ class _Replica:
         self.digests = [(entry.address, hashlib.sha1(entry.record).digest()) for entry in entries]
         self.rows()
         machine = Machine(self.store)
-        if any(machine.queues.heads(self.log_start)) or any(machine.relocation.pages(0, self.log_start)):
+        if any(machine.relocation.pages_with_queues(0, self.log_start)):
             raise Damaged("its state points before the start of its log")
 
     def digests_from(self, address):

@@ -1,7 +1,8 @@
-"""Replaces the broker's file seam with one that keeps an undo journal and obeys four switches.
+"""Replaces the broker's file seam with one that keeps an undo journal and obeys five switches.
 
 ("stall_sync", broker) holds every fsync, ("fail_sync", broker) fails it, and ("disk_full", broker) leaves no
 free space. ("stall_large_sync", broker) holds the fsync of a file with that many bytes unsynced, or more.
+("disk_nearly_full", broker) reports less free space than the default `--min-free`, and fails no write.
 Advice to drop the cache leaves stranded pages in it, as Linux does with those that are in use.
 SQLite's files suffer the same, except that their creation and removal are durable at once.
 """
@@ -24,6 +25,7 @@ from mqcluster.storage.segments import Segments
 # Small, so that a short run fills many files and has cold ones.
 SEGMENT_BYTES = 512 * 1024
 _INDEX_ENTRIES = 256
+_NEARLY_FULL_BYTES = 400 * 1024 * 1024
 
 
 def _error(number, kind=OSError):
@@ -39,6 +41,11 @@ def install_faulty_disk(switches, me, data_dir):
     real_rename = disk.Disk.rename
     real_sync = disk.Disk.sync
     real_free_bytes = disk.Disk.free_bytes
+
+    def free_bytes(self):
+        if switches.get("disk_full", me):
+            return 0
+        return _NEARLY_FULL_BYTES if switches.get("disk_nearly_full", me) else real_free_bytes(self)
 
     def before_sync():
         while switches.get("stall_sync", me):
@@ -138,7 +145,7 @@ def install_faulty_disk(switches, me, data_dir):
     disk.Disk.remove = remove
     disk.Disk.rename = rename
     disk.Disk.sync = sync
-    disk.Disk.free_bytes = lambda self: 0 if switches.get("disk_full", me) else real_free_bytes(self)
+    disk.Disk.free_bytes = free_bytes
     disk._DIRECT_BYTES = 2 * mmap.PAGESIZE  # so that a light load also writes past the page cache
     indexer.TABLE_ENTRIES = _INDEX_ENTRIES
     Segments.__init__.__defaults__ = (SEGMENT_BYTES,)

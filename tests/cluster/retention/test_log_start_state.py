@@ -178,7 +178,7 @@ async def expired_by(applier, earliest_ms, latest_ms):
     log = SimpleNamespace(applied=applier._last)
     time = SimpleNamespace(earliest_ms=lambda: earliest_ms, latest_ms=lambda: latest_ms)
     settings = Settings(None, "127.0.0.1:1", retention_s=3600)
-    return await Retention(None, None, time, log, None, None, applier.machine, settings)._address_by_age()
+    return await Retention(None, time, log, None, None, applier.machine, None, None, None, settings)._address_by_age()
 
 
 async def test_a_clock_that_is_ahead_neither_expires_messages_nor_keeps_them_for_ever(applier):

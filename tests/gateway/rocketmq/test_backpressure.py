@@ -8,9 +8,9 @@ from mqcluster.gateway.rocketmq.codes import ResponseCode
 
 
 async def fill_the_disk(broker):
-    health = broker._broker.service.node.health
-    health.min_free_bytes = 2**62
-    await until(lambda: not health.majority_has_room)
+    disks = broker._broker.service.node.disks
+    disks.min_free_bytes = 2**62
+    await until(lambda: not disks.majority_has_room)
     with pytest.raises(mqcluster.DiskFull):
         await broker.client.send("t", b"")
 

@@ -22,8 +22,10 @@ def check_delay(name: str, delay_ms: int) -> None:
 
 
 def check_delay_list(name: str, delays_ms: tuple[object, ...], *, shortest_ms: int) -> None:
+    if len(delays_ms) > MAX_LEVELS:
+        raise LimitExceeded(f"the {name} must be 1 to {MAX_LEVELS:,} delays, not {len(delays_ms):,}. Give fewer.")
     numbers = [ms for ms in delays_ms if type(ms) is int and ms >= shortest_ms]
-    if not 0 < len(numbers) == len(delays_ms) <= MAX_LEVELS:
+    if not 0 < len(numbers) == len(delays_ms):
         raise InvalidRequest(
             f"the {name} must be 1 to {MAX_LEVELS:,} delays of {shortest_ms}ms or more, such as '1s 5s 2d'."
         )

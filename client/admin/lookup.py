@@ -85,7 +85,10 @@ class LookupAdmin(TopicAdmin):
         self, topic: str, key: str, *, since: datetime | None = None, limit: int | None = None
     ) -> AsyncGenerator[list[MessageStory], None]:
         if text_size("a key", key) > MAX_ATTRIBUTE_BYTES:
-            raise LimitExceeded(f"the key is over the limit of {MAX_ATTRIBUTE_BYTES // KIB} KiB, so no message has it.")
+            raise LimitExceeded(
+                f"the key is over the limit of {MAX_ATTRIBUTE_BYTES // KIB} KiB, so no message has it. "
+                "Give the key as it was sent."
+            )
         if limit is not None and (type(limit) is not int or limit < 1):
             raise InvalidRequest(f"limit must be a whole number, 1 or more, not {limit!r:.40}.")
         since_ms = 0 if since is None else to_epoch_ms("since", since)

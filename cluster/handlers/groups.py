@@ -33,7 +33,7 @@ from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.cluster.stats.progress import SubscriptionProgress
 from mqcluster.protocol.delays import check_delay_list
-from mqcluster.protocol.errors import Conflict, InvalidRequest, NotFound, ProtocolError
+from mqcluster.protocol.errors import Conflict, LimitExceeded, NotFound, ProtocolError
 from mqcluster.protocol.ids import parse_id
 from mqcluster.protocol.limits import MAX_QUEUES, MIB, check_name, check_token
 from mqcluster.protocol.reports import ConsumerGroupInfo
@@ -125,7 +125,7 @@ class GroupHandlers:
     async def update(self, request: requests.UpdateGroup, exchange: Exchange) -> Done:
         check_name("group", request.group)
         if request.max_retries is not None and request.max_retries > _MAX_RETRIES:
-            raise InvalidRequest(f"max_retries is over the limit of {_MAX_RETRIES:,}. Give fewer.")
+            raise LimitExceeded(f"max_retries is over the limit of {_MAX_RETRIES:,}. Give fewer.")
         if request.retry_delays_ms is not None:
             check_delay_list("retry delays", request.retry_delays_ms, shortest_ms=0)
         spelling = None

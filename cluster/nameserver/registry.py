@@ -50,7 +50,10 @@ class Registry:
         entry = self.entries.get(name)
         if entry is None:
             if len(self.entries) >= MAX_BROKER_GROUPS:
-                raise LimitExceeded(f"this name server has {MAX_BROKER_GROUPS:,} broker groups, which is the limit.")
+                raise LimitExceeded(
+                    f"this name server has {MAX_BROKER_GROUPS:,} broker groups, which is the limit. "
+                    "Start another cluster for more."
+                )
             entry = self.entries[name] = RegisteredGroup(registration, now)
             logger.info("broker group %r has registered", name)
         if entry.latest.group_id != registration.group_id:

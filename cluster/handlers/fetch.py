@@ -11,6 +11,7 @@ from mqcluster.cluster.filters.deleted_sources import without_deleted_sources
 from mqcluster.cluster.leader.delivery import Deliverer, Source
 from mqcluster.cluster.leader.long_poll import ANY_NEW_TOPIC, LONGEST_WAIT_S, LongPolls
 from mqcluster.cluster.leader.owed import OwedMessages
+from mqcluster.cluster.leader.starts import offsets_at
 from mqcluster.cluster.leader.throttle import ReaderThrottle, Throttle
 from mqcluster.cluster.server.connection_context import Delivered
 from mqcluster.cluster.server.dispatch import Exchange, handles
@@ -54,12 +55,7 @@ class FetchHandlers:
     @handles(Seek)
     async def seek(self, request: Seek, exchange: Exchange) -> SeekReply:
         topic = self._find(request.topic)
-        offsets = []
-        for queue in range(topic.queues):
-            offsets.append(self._queues.offset_at(topic.id, queue, request.time_ms))
-            if request.time_ms:
-                await trio.lowlevel.checkpoint()
-        return SeekReply(topic.id, tuple(offsets))
+        return SeekReply(topic.id, await offsets_at(self._queues, topic, request.time_ms))
 
     @handles(Fetch)
     async def fetch(self, request: Fetch, exchange: Exchange) -> FetchReply:

@@ -12,6 +12,7 @@ from mqcluster.cluster.auth.users import ADMIN, ANY_RIGHT, EVERY_TOPIC, User
 from mqcluster.cluster.filters.compiler import compile_filter
 from mqcluster.cluster.handlers.acks import copy_of
 from mqcluster.cluster.leader.coordinator import Coordinator
+from mqcluster.cluster.leader.starts import find_starts
 from mqcluster.cluster.server.dispatch import Exchange, handles
 from mqcluster.cluster.server.time_slices import TimeSlices
 from mqcluster.cluster.state.commands import once
@@ -88,6 +89,8 @@ class GroupHandlers:
         self._rights = rights
         self._subscriptions = machine.consumer_groups.subscriptions
         self._dead_letters = machine.consumer_groups.dead_letters
+        self._topics = machine.topics
+        self._queues = machine.queues
         self._redrives = machine.redrives
         self._tokens = machine.tokens
 
@@ -150,7 +153,8 @@ class GroupHandlers:
                 f"group {group!r} has live RocketMQ consumers, which would commit their own offsets again and so undo "
                 "the reset. Stop them first."
             )
-        command = ResetGroup(group, request.topic, request.time_ms, self._time.latest_ms())
+        starts = await find_starts(self._queues, self._topics.find(request.topic), request.time_ms)
+        command = ResetGroup(group, request.topic, request.time_ms, self._time.latest_ms(), starts=starts)
         subscriptions = [each async for each in self._subscriptions_of(group) if each.topic == request.topic]
         if not subscriptions:
             await self._proposals.execute(once(request.token, command))

@@ -74,7 +74,10 @@ class LookupHandlers:
         check_name("topic", topic)
 
         async def look_up(search: Search, log_start: int) -> tuple[Cursor | None, list[Trace]]:
-            subscriptions = self._machine.consumer_groups.subscriptions.of_topic(self._machine.topics.get(topic).id)
+            topic_id = self._machine.topics.get(topic).id
+            subscriptions = self._machine.consumer_groups.subscriptions.subscriptions_after(
+                b"", topic_id, _PAGE_ROWS // 2
+            )
             most = max(1, min(request.limit, PAGE_MESSAGES, _PAGE_ROWS // (len(subscriptions) + 1)))
             start = max(log_start, self._machine.log_start.address_before(request.since_ms))
             cursor = max(Cursor(start, 0), Cursor(request.from_address, request.from_position))

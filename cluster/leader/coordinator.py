@@ -18,6 +18,7 @@ from mqcluster.cluster.leader.assignment import assign
 from mqcluster.cluster.leader.long_poll import ANY_NEW_TOPIC, LongPolls
 from mqcluster.cluster.leader.rocketmq_registry import RocketMQRegistry
 from mqcluster.cluster.leader.settings_sync import SettingsSync
+from mqcluster.cluster.leader.starts import find_starts
 from mqcluster.cluster.server.connection_context import ConnectionContext, DisconnectHooks
 from mqcluster.cluster.server.dispatch import Exchange, handles
 from mqcluster.cluster.state.commands_groups import AssignQueues, JoinGroup, NoteAbsence, QueueMove
@@ -48,6 +49,7 @@ from mqcluster.protocol.util.tasks import Alarm, Signal
 from mqcluster.replication.group_time import GroupTime
 from mqcluster.replication.leadership import Proposals
 from mqcluster.replication.raft.timeouts import DEFAULT_TIMEOUTS
+from mqcluster.storage.queues import Queues
 
 logger = logging.getLogger("mqcluster.cluster")
 
@@ -107,6 +109,7 @@ class Coordinator:
         proposals: Proposals,
         group_time: GroupTime,
         topics: Topics,
+        queues: Queues,
         consumer_groups: ConsumerGroups,
         acks: AckHandlers,
         long_polls: LongPolls,
@@ -120,6 +123,7 @@ class Coordinator:
         self._proposals = proposals
         self._time = group_time
         self._topics = topics
+        self._queues = queues
         self._subscriptions = consumer_groups.subscriptions
         self._offsets = consumer_groups.offsets
         self._acks = acks
@@ -270,8 +274,9 @@ class Coordinator:
         if subscription is None or not subscription.started or subscription.filter != wanted:
             if subscription is not None and not join.broadcast:
                 subscription.check_filter(wanted)
+            starts = await find_starts(self._queues, self._topics.find(join.topic), join.start_ms)
             with suppress(NotFound):
-                command = JoinGroup(*key, wanted, join.start_ms, self._time.latest_ms(), not heard_all)
+                command = JoinGroup(*key, wanted, join.start_ms, self._time.latest_ms(), not heard_all, starts)
                 await self._proposals.execute(command)
         return self._subscriptions.find(*key)
 

@@ -37,7 +37,7 @@ from mqcluster.replication.leadership import Proposals
 logger = logging.getLogger("mqcluster.cluster")
 
 _ROWS_PER_PAGE = 100
-_QUEUES_PER_COMMAND = 2048
+_QUEUES_PER_COMMAND = 512
 _DUTY_PERIOD_S = 1.0
 # A request waits for no more groups than this, however large the cluster is. The duty asks the rest.
 _GROUPS_PER_REQUEST = 3

@@ -111,6 +111,7 @@ class LeaderTerm:
             proposals,
             time,
             machine.topics,
+            machine.queues,
             machine.consumer_groups,
             acks,
             long_polls,

@@ -5,6 +5,7 @@ The state decides wherever it still knows. It forgets cancels, rollbacks and pur
 
 from collections.abc import Iterator
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from mqcluster.cluster.filters.compiler import compile_accepted
@@ -12,6 +13,7 @@ from mqcluster.cluster.filters.properties import with_unique_keys
 from mqcluster.cluster.leader.coordinator import Coordinator
 from mqcluster.cluster.lookup.extract import Copy, Event
 from mqcluster.cluster.lookup.search import Candidate, Case, QueuePosition, Search
+from mqcluster.cluster.server.time_slices import PAGE_ROWS
 from mqcluster.cluster.state.commands import DeleteTopic, Send
 from mqcluster.cluster.state.commands_groups import FailMessages, PurgeDeadLetters
 from mqcluster.cluster.state.machine import Machine
@@ -64,10 +66,11 @@ class Tracer:
             return None
         groups = []
         if trace.state == states.STORED:
-            for subscription in self._consumer_groups.subscriptions.of_topic(self._topics.get(trace.topic).id):
+            topic_id = self._topics.get(trace.topic).id
+            page = partial(self._consumer_groups.subscriptions.subscriptions_after, topic_id=topic_id, limit=PAGE_ROWS)
+            async for subscription in self._search.slices.paged(page, b"", attrgetter("topic_key")):
                 if (current := self._consumer_groups.subscriptions.get(subscription.id)) is not None:
                     groups.append(self._progress(current, trace))
-                await self._search.slices.yield_if_over()
         first = self._candidates[0].copy
         return trace._replace(sent_ms=first.time_ms, producer_group=first.producer_group, groups=tuple(sorted(groups)))
 

@@ -34,6 +34,13 @@ class MessageCopy(Struct):
     crc: UInt32
 
 
+class Starts(Struct):
+    """Where the leader found a command's time to fall in each queue, which spares every replica the search."""
+
+    topic_id: UInt32
+    offsets: tuple[UInt63, ...]
+
+
 # Members
 
 
@@ -49,6 +56,7 @@ class JoinGroup(Command[None], tag=8):
     start_ms: UInt63 | None  # where a new subscription starts; None is the end
     stamp: UInt63 = 0
     is_provisional: bool = False  # a broker group that has the topic could not be asked whether the group has started
+    starts: Starts | None = None
 
 
 class QueueMove(Struct):
@@ -170,6 +178,7 @@ class ResetGroup(Command[None], tag=13):
     stamp: UInt63 = 0
     subscription_ids: Sequence[UInt32] | None = None  # None is all, or else a new one
     queues: UInt16 = MAX_QUEUES  # of the topic, as the leader saw it. Only the cost depends on it
+    starts: Starts | None = None
 
     def cost(self) -> int:
         return max(1, self.queues) * (1 if self.subscription_ids is None else len(self.subscription_ids))
@@ -211,7 +220,7 @@ class RemoveMember(Command[None], tag=50):
 class AdoptSettings(Command[None], tag=23):
     """Take those of another broker group's shared settings that are newer."""
 
-    bound = Bound(3 * MAX_QUEUES, "groups and queues")
+    bound = Bound(2 * MAX_QUEUES, "groups and queues")
 
     page: SettingsPage
 

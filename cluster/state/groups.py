@@ -15,6 +15,7 @@ from mqcluster.cluster.state.commands_groups import (
     PurgeDeadLetters,
     RemoveMember,
     ResetGroup,
+    Starts,
     UpdateGroup,
 )
 from mqcluster.cluster.state.dead_letters import DeadLetter, DeadLetters
@@ -83,7 +84,7 @@ class ConsumerGroups:
             subscription.check_filter(command.filter)
         subscription = self.subscriptions.save(subscription._replace(filter=command.filter))
         if not subscription.started:
-            starts = self.start(subscription, command.start_ms)
+            starts = self.start(subscription, command.start_ms, command.starts)
             self._stamp_start(subscription, command.start_ms, command.stamp, starts if command.is_provisional else ())
 
     @applies
@@ -223,7 +224,7 @@ class ConsumerGroups:
         else:
             subscriptions = self._existing(command.subscription_ids)
         for subscription in subscriptions:
-            self.start(subscription, command.time_ms)
+            self.start(subscription, command.time_ms, command.starts)
             self._stamp_start(subscription, command.time_ms, command.stamp)
 
     @applies
@@ -292,12 +293,17 @@ class ConsumerGroups:
             stamps = self._stamps.of_subscription(subscription.id)
             self._stamps.set_subscription(subscription.id, stamps._replace(started=stamp, start_ms=None))
 
-    def start(self, subscription: Subscription, time_ms: int | None) -> tuple[int, ...]:
+    def start(self, subscription: Subscription, time_ms: int | None, found: Starts | None = None) -> tuple[int, ...]:
         """Move a subscription to the first messages that were stored at or after a time, or (None) to the end.
 
         Return each queue's offset.
         """
-        starts = [self._queues.offset_at(subscription.topic_id, queue, time_ms) for queue in range(subscription.queues)]
+        topic_id = subscription.topic_id
+        # Since the leader looked, the topic may have been replaced or resized.
+        starts = list(found.offsets[: subscription.queues]) if found is not None and found.topic_id == topic_id else []
+        starts += [
+            self._queues.offset_at(topic_id, queue, time_ms) for queue in range(len(starts), subscription.queues)
+        ]
         for queue, offset in enumerate(starts):
             self.offsets.move(subscription, queue, offset)
         self.subscriptions.save(subscription._replace(started=True))

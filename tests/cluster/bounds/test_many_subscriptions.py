@@ -21,6 +21,7 @@ from mqcluster.cluster.state.commands_groups import (
     RedrivenLetter,
     ResetGroup,
     SetOffsets,
+    Starts,
     StreamAck,
     UpdateGroup,
 )
@@ -214,3 +215,21 @@ def test_a_deleted_topics_subscriptions_are_gone_at_once_and_their_rows_in_steps
         assert len(topic.groups.subscriptions.left_by(old_topic_id, None)) == left
     assert topic.subscription(last).queues == 2
     assert topic.groups.dead_letters.count(old_id) == 0
+
+
+def test_a_start_that_the_leader_has_found_is_not_searched_for_again(topic):
+    topic.resize(2)
+    for queue in (0, 1, 0, 1):
+        topic.applier.now_ms += 1
+        topic.applier.send_one("t", queue, [b"x"])
+    time_ms = topic.applier.now_ms - 1
+    queues = topic.applier.machine.queues
+    for group, starts, searches in [
+        ("found", Starts(topic.row.id, (1, 1)), 0),
+        ("grown", Starts(topic.row.id, (1,)), 1),
+        ("replaced", Starts(topic.row.id + 1, (2, 2)), 2),
+    ]:
+        with patch.object(queues, "offset_at", wraps=queues.offset_at) as search:
+            topic.apply(JoinGroup(group, "t", "", EVERYTHING, time_ms, starts=starts))
+        assert search.call_count == searches
+        assert topic.seen_by(group)[0] == [(1, "", 1), (1, "", 1)]

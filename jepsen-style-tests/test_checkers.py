@@ -220,4 +220,6 @@ def test_exits_and_tracebacks_are_flagged():
     assert list(crashes(History(), {"a.log": "WARNING cannot reach b"})) == []
     history = History(incidents=[Incident("crashes", "a exited")])
     logs = {"b.log": "Traceback (most recent call last):", "c.log": "Error: a bug in mqcluster: KeyError()"}
-    assert [violation[0] for violation in crashes(history, logs)] == ["a", "b", "c"]
+    logs["d.log"] = "ERROR the release failed (1 so far); the rest of the server goes on"
+    logs["e.log"] = "ERROR state mismatch: the state of a differs from that of b and c"
+    assert [violation[0] for violation in crashes(history, logs)] == ["a", "b", "c", "d", "e"]

@@ -14,7 +14,12 @@ from faultsuite.seams.switches import Switches
 from mqcluster.cli.main import main
 from mqcluster.protocol.util.clock import Clock, use_clock
 
-_QUICK_CHECKS = ("--transaction-timeout=400ms", "--transaction-check-interval=300ms", "--transaction-check-max=200")
+_QUICK_CHECKS = (
+    "--transaction-timeout=400ms",
+    "--transaction-check-interval=300ms",
+    "--transaction-check-max=200",
+    "--state-check-interval=1s",
+)
 
 
 def launch(folder, address, data_dir, patches, *options):

@@ -1,5 +1,13 @@
 """Checkers of how the brokers behaved: how soon they recovered, and whether any crashed."""
 
+# A broker survives these bugs, and repairs a state that differs, so only its log shows them.
+_SIGNS_OF_A_BUG = (
+    "Traceback (most recent call last)",
+    "a bug in mqcluster",
+    "the rest of the server goes on",
+    "state mismatch",
+)
+
 
 def _incidents(history, kind):
     return (incident.description for incident in history.incidents if incident.kind == kind)
@@ -18,5 +26,5 @@ def crashes(history, logs):
     yield from _incidents(history, "crashes")
     for name, text in logs.items():
         for line in text.splitlines():
-            if "Traceback (most recent call last)" in line or "a bug in mqcluster" in line:
+            if any(sign in line for sign in _SIGNS_OF_A_BUG):
                 yield f"{name} says: {line.strip()}"

@@ -6,7 +6,7 @@ entry only under certain conditions, so each entry proves something about those 
 1. A leader appends nothing after its term's no-op until that has applied (`Replica.ready`).
 2. It changes the configuration only once the last change has applied (`Replica.can_change_configuration`).
 3. A small entry of commands notes how far the leader had applied, unless all earlier commands had (`Proposer.propose`).
-4. It proposes commands only while less than 12 MiB of its log is unapplied (`Proposer.due`).
+4. It proposes an entry without that note only while less than 12 MiB of its log is unapplied (`Proposer.due`).
 
 Only committed entries are applied, and whatever precedes a committed entry is committed too.
 
@@ -41,11 +41,13 @@ def committed_end(known_end: int, entries: Iterable[Entry]) -> int:
         if entry.kind == MEMBERS:
             proved = max(proved, last_end[NO_OP], last_end[MEMBERS])
         elif entry.kind == COMMANDS:
-            proved = max(proved, last_end[NO_OP], recent_addresses[0])
+            proved = max(proved, last_end[NO_OP])
             if (applied_end := unpack_applied_end(entry)) is not None:
                 proved = max(proved, applied_end)
             elif _is_small(entry):
-                proved = max(proved, last_end[COMMANDS])
+                proved = max(proved, last_end[COMMANDS], recent_addresses[0])
+            else:
+                proved = max(proved, recent_addresses[0])
         last_end[entry.kind] = entry.end
     return proved
 

@@ -103,9 +103,10 @@ class Proposer:
         """
         if not self._waiting or self._replica.successor is not None or self._in_flight_cost >= _IN_FLIGHT_COST:
             return False
+        if self._waiting_bytes < _SMALL_BYTES:
+            return len(self._in_flight) < self._small_entries_in_flight
         log = self._replica.log
-        worth_it = len(self._in_flight) < self._small_entries_in_flight or self._waiting_bytes >= _SMALL_BYTES
-        return worth_it and log.last.end - log.applied.end < _IN_FLIGHT_BYTES
+        return log.last.end - log.applied.end < _IN_FLIGHT_BYTES
 
     def set_round_trip(self, seconds: float) -> None:
         """Note how far away a majority is."""

@@ -49,8 +49,17 @@ class FollowerProgress:
         """Send from `start`, in a new epoch, so that rejections of what is still in flight are ignored."""
         self.sent = start
         self.window_start = start.end  # what was sent after this address is in flight
+        self._long_record_end = 0  # of the last one that `note_sent` did not count in full
         self.epoch += 1
         self.sent_at = -math.inf
+
+    def note_sent(self, mark: Mark) -> None:
+        """One long record at a time counts as a single message, or what follows it would wait for its ack."""
+        excess_bytes = mark.end - self.sent.end - MESSAGE_BYTES
+        if excess_bytes > 0 and self.matched_end >= self._long_record_end:
+            self._long_record_end = mark.end
+            self.window_start += excess_bytes
+        self.sent = mark
 
     def is_live(self, now: float) -> bool:
         return now - self.heard_at < self._live_for_s
@@ -152,7 +161,7 @@ class Leader:
                     break
                 records, mark = found
                 self._append(peer, progress, records, now)
-                progress.sent = mark
+                progress.note_sent(mark)
             if now - progress.sent_at >= HEARTBEAT_S * 0.8:
                 self._append(peer, progress, b"", now)
 

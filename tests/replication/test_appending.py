@@ -126,6 +126,17 @@ def test_a_silent_follower_is_sent_no_more_than_a_window(world, a, b, c):
     world.wait_for(lambda: applied_everywhere(world, entry))
 
 
+@needs("one long record passes the window", "held back")
+def test_what_follows_one_long_record_does_not_wait_for_its_ack(world, a, b, c):
+    world.replace("mqcluster.replication.raft.leader.WINDOW_BYTES", 800)
+    world.replace("mqcluster.replication.raft.leader.MESSAGE_BYTES", 100)
+    elect(world, a)
+    b.paused = c.paused = True
+    entries = [append(a, size_bytes=size_bytes) for size_bytes in (1000, 10, 1000, 10)]
+    world.run(0.1)
+    assert a.replica.leader.progress[b.id].sent == entries[2].mark, "held back"
+
+
 @needs("capped slices", "the whole tail")
 def test_the_engine_never_copies_the_whole_tail(world, a, b, c):
     elect(world, a)

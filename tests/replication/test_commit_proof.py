@@ -53,7 +53,7 @@ class Leader:
 
 
 SUBMISSIONS = st.one_of(
-    st.tuples(st.sampled_from([0, KIB, 63 * KIB, 64 * KIB - 19, 64 * KIB - 18, MIB, 5 * MIB])),
+    st.tuples(st.sampled_from([0, KIB, 63 * KIB, 64 * KIB - 19, 64 * KIB - 18, MIB, 5 * MIB, 16 * MIB])),
     st.tuples(st.sampled_from([0, 100]), st.sampled_from([1016, 8183, 8184]), st.sampled_from([1, 7, 8, 70])),
 )
 
@@ -94,6 +94,14 @@ def test_distant_brokers_have_several_small_entries_in_flight_and_each_proves_wh
     assert (len(leader.entries), leader.proved()) == (3, 0)
     leader.apply_one()
     assert (len(leader.entries), leader.proved()) == (4, leader.entries[0].end)
+
+
+def test_between_distant_brokers_a_small_entry_follows_the_largest_at_once_and_does_not_prove_it():
+    leader = Leader()
+    leader.proposer.set_round_trip(0.08)
+    for blob_bytes in (16 * MIB, 10, 10):
+        leader.submit(blob_bytes)
+    assert (len(leader.entries), leader.proved()) == (3, 0)
 
 
 def test_a_short_entry_that_is_full_of_costly_commands_proves_nothing():

@@ -13,7 +13,7 @@ from mqcluster.replication.raft import membership_changes
 from mqcluster.replication.raft.election import Tally
 from mqcluster.replication.raft.engine import _Guarded
 from mqcluster.replication.raft.follower import Follower
-from mqcluster.replication.raft.leader import Leader
+from mqcluster.replication.raft.leader import FollowerProgress, Leader
 from mqcluster.replication.raft.membership import Membership
 from mqcluster.replication.raft.promises import Promises
 from mqcluster.replication.raft.replica import Replica
@@ -65,6 +65,7 @@ GUARDS = {
         "self._engine.count_vote(peer)",
     ),
     "byte window": (Leader, "send", "< WINDOW_BYTES", "< math.inf"),
+    "one long record passes the window": (FollowerProgress, "note_sent", "excess_bytes > 0", "False"),
     "capped slices": (_Guarded, "_SyncObj__getEntries", "position : position + 2", "position:"),
     "no snapshots": (
         _Guarded,

@@ -17,6 +17,9 @@ from mqcluster.replication.shipping.links import Shipment, ShippingLink, Shippin
 
 # A smaller blob goes straight into the log. At 20 Mbit/s it holds a link up for 26 ms at most.
 LARGE_BYTES = 64 * KIB
+# Once a majority has a shipment, the other followers get this much more time for it, as a share of what it has taken.
+# What they lack then goes unpaced, which would hold the majority up too if their links share a bottleneck.
+_STRAGGLERS_SHARE = 0.25
 
 
 class _Held(NamedTuple):
@@ -41,6 +44,8 @@ class Shipper:
         self._held: deque[_Held] = deque()
         self._held_bytes = 0
         self._held_by_origin: Counter[Hashable] = Counter()
+        self._first_since: float | None = None  # when the first held command became the first
+        self._stragglers_until: float | None = None  # set when a majority has its shipment
         self._ids = count(NO_SHIPMENT + 1)
 
     def add(self, origin: Hashable, command: Waiting) -> None:
@@ -69,7 +74,7 @@ class Shipper:
         links = self._followers_links()
         for link in links:
             link.ship(self.shipments, now)
-        while self._held and (self._held[0].shipment is None or self._is_ready_for(self._held[0].shipment)):
+        while self._held and self._may_release_first(links, now):
             self._proposer.enqueue(self._release())
         return min((link.pacer.next_piece_at for link in links if link.pacer.next_piece_at > now), default=math.inf)
 
@@ -84,6 +89,18 @@ class Shipper:
     def _followers_links(self) -> list[ShippingLink]:
         return [] if self._replica.leader is None else list(self._links.by_peer.values())
 
+    def _may_release_first(self, links: list[ShippingLink], now: float) -> bool:
+        shipment = self._held[0].shipment
+        if shipment is None or (links and all(link.is_ready_for(shipment) for link in links)):
+            return True
+        if self._first_since is None:
+            self._first_since = now
+        if not self._is_ready_for(shipment):
+            return False
+        if self._stragglers_until is None:
+            self._stragglers_until = now + (now - self._first_since) * _STRAGGLERS_SHARE
+        return now >= self._stragglers_until
+
     def _is_ready_for(self, shipment: Shipment) -> bool:
         """Tell whether a majority can take a shipment's entry at once. The others get the rest of it with the entry."""
         voters = self._replica.membership.current.voters
@@ -92,6 +109,8 @@ class Shipper:
 
     def _release(self) -> Waiting:
         held = self._held.popleft()
+        self._first_since = None
+        self._stragglers_until = None
         self._held_bytes -= held.command.size_bytes
         self._held_by_origin[held.origin] -= 1
         if not self._held_by_origin[held.origin]:

@@ -124,6 +124,15 @@ async def test_another_clients_send_passes_and_the_senders_own_does_not(stuck, m
     await stuck.group.until_level()
 
 
+async def test_a_follower_that_takes_no_pieces_holds_nothing_up_and_gets_the_rest_with_the_entry(stuck):
+    straggler = next(iter(stuck.node.links.by_peer.values()))
+    straggler.pacer.room_bytes = lambda now: 0
+    stuck.go = True
+    await until_stored(stuck.other, len(BATCH))
+    await stuck.group.until_level()
+    assert straggler in stuck.node.links.by_peer.values() and not straggler.shipped
+
+
 @pytest.mark.parametrize("loss", ["a link", "the lead", "the leader"])
 async def test_a_partly_shipped_batch_is_stored_once_after_the_loss_of(loss, stuck):
     if loss == "a link":

@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, groupby
 from typing import Any, NamedTuple, overload
 
+import trio
+
 from mqcluster.protocol.codec import decode, decode_prefix, encode
 from mqcluster.protocol.errors import ProtocolError
 from mqcluster.protocol.limits import KIB
 
-_CHUNK_BYTES = 16 * KIB
-_WINDOW_BYTES = 4 * _CHUNK_BYTES  # the most that is decoded at once, unless one item is larger
+_CHUNK_BYTES = 32 * KIB
+_WINDOW_BYTES = 2 * _CHUNK_BYTES  # the most that is decoded at once, unless one item is larger
 _FIRST_CHUNK_ITEMS = 64
 _MOST_CHUNK_ITEMS = 4096
 
@@ -149,5 +151,6 @@ class ChunkedArray(Sequence[Any]):
 
 
 def _let_other_threads_run() -> None:
-    """Or the event loop would wait 5 ms for the interpreter after each of its system calls."""
-    time.sleep(0)
+    """Or a worker thread would make the event loop wait 5 ms for the interpreter after each of its system calls."""
+    if not trio.lowlevel.in_trio_run():
+        time.sleep(0)

@@ -137,7 +137,7 @@ def check_payload(payload: Buffer, count: int, columns_bytes: int, crc: int) -> 
             f"tags, keys and properties are over the limit of {MAX_ATTRIBUTE_BYTES // KIB} KiB. "
             "Move large values into the body."
         )
-    if is_large(expanded_size(payload, columns_bytes), columns_bytes):
+    if columns_bytes > _LARGE_COLUMNS_BYTES:  # bodies alone are quick, however large
         bodies, columns = _check_in_chunks(memoryview(payload), columns_bytes)
     else:
         bodies = unpack_bodies(payload, columns_bytes)

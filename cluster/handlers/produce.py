@@ -44,6 +44,7 @@ _NO_BLOB = memoryview(b"")
 # Checking a send is counted in bytes of attributes. This much takes about 15 ms, and more is done on a thread.
 _INLINE_WORK = 512 * KIB
 _WORK_PER_BATCH = 256
+_BODY_BYTES_PER_WORK = 16
 _DELAY_FACTOR = 8  # due times are among the attributes, and sorting by them costs more than decoding them
 
 # The batches and their payloads as they are to be stored, and the delayed ones' first due times.
@@ -53,7 +54,8 @@ _Checked = tuple[list[SendBatch], list[Buffer], list[int]]
 def _work_to_check(headers: tuple[BatchHeader, ...]) -> int:
     work = 0
     for header in headers:
-        work += _WORK_PER_BATCH + header.messages + header.columns_bytes * (1 if header.rule is None else _DELAY_FACTOR)
+        work += _WORK_PER_BATCH + header.messages + header.size_bytes // _BODY_BYTES_PER_WORK
+        work += header.columns_bytes * (1 if header.rule is None else _DELAY_FACTOR)
     return work
 
 

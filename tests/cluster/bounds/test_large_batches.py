@@ -134,3 +134,9 @@ async def test_a_reader_with_little_credit_has_little_decoded(client, decoded, w
                 break
     assert numbers == list(wanted)
     assert sum(decoded) < 500 * KIB  # the batch is nearly twice that
+
+
+def test_checking_a_batch_without_attributes_takes_one_call_of_the_decoder(decoded):
+    _, payload = pack_payload([bytes(100)] * 50_000, Columns())
+    check_payload(payload, 50_000, 0, checksum(payload))
+    assert not decoded

@@ -42,8 +42,9 @@ class Extent(NamedTuple):
 
 
 class IndexedBatch(NamedTuple):
-    """A batch in a queue."""
+    """A batch in a queue. Batches sort in the order in which they entered their queues."""
 
+    first_extent: Extent  # where it lay then
     extent: Extent
     queue: int
     offset: int
@@ -52,7 +53,6 @@ class IndexedBatch(NamedTuple):
     first_id: int
     stored_ms: int
     due_ms: int | None
-    first_extent: Extent  # where it lay when it entered the queue
 
 
 class Head(NamedTuple):
@@ -257,7 +257,7 @@ def _indexed(key: bytes, row: _BatchRow) -> IndexedBatch:
         first_extent = extent._replace(address=address, record_address=record_address)
     offset = end - row.messages
     return IndexedBatch(
-        extent, queue, offset, row.messages, row.columns_bytes, row.first_id, row.stored_ms, row.due_ms, first_extent
+        first_extent, extent, queue, offset, row.messages, row.columns_bytes, row.first_id, row.stored_ms, row.due_ms
     )
 
 

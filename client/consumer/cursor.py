@@ -11,7 +11,7 @@ from mqcluster.client.message import ReceivedBatch, split_reply
 from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.client.routing.calls import Call
 from mqcluster.protocol.errors import Error, InvalidRequest
-from mqcluster.protocol.groups import EVERYTHING, FilterSpec
+from mqcluster.protocol.groups import FilterSpec
 from mqcluster.protocol.limits import check_queue
 from mqcluster.protocol.requests.fetch import Fetch, FetchReply, QueueOffset, Seek, SeekReply
 
@@ -116,17 +116,15 @@ class Cursor:
             self.is_idle = self._idle_for_s >= self._idle_s
             return None
         self._restart_idle()
-        if self._filter == EVERYTHING:  # a filter leaves gaps of its own
-            self._warn_of_gaps(reply)
+        self._warn_of_gaps(reply)
         self._offsets.update(reply.cursors)
         group = (self.group.id, self.group.name)
         parts = split_reply(reply.batches, blob)
         return [ReceivedBatch(group, self._topic, header, payload) for header, payload in parts]
 
     def _warn_of_gaps(self, reply: FetchReply) -> None:
-        """Say how many messages lie between where the reader was in each queue and the first batch that it got."""
-        first_offsets = {batch.stream: batch.first_offset for batch in reversed(reply.batches)}
-        missed = sum(max(0, first - self._offsets.get(queue, first)) for queue, first in first_offsets.items())
+        """A queue in which the reader has no offset yet is read from its start, wherever that is."""
+        missed = sum(gap.messages for gap in reply.missed if gap.queue in self._offsets)
         if missed:
             logger.warning(
                 "missed %s of the messages of %r in broker group %r, which were deleted before they were read. "

@@ -21,7 +21,7 @@ from mqcluster.cluster.state.topics import Topic
 from mqcluster.protocol.errors import InvalidRequest, ProtocolError
 from mqcluster.protocol.groups import EVERYTHING, is_retries, queue_of
 from mqcluster.protocol.limits import MAX_BATCH_MESSAGES, check_name
-from mqcluster.protocol.requests.fetch import Fetch, FetchReply, QueueOffset, Seek, SeekReply
+from mqcluster.protocol.requests.fetch import Fetch, FetchReply, MissedMessages, QueueOffset, Seek, SeekReply
 from mqcluster.protocol.requests.members import InPlaceRetry, Poll, PollReply, StreamCursor
 from mqcluster.replication.group_time import GroupTime
 from mqcluster.replication.heartbeat_priority import HeartbeatPriority
@@ -70,14 +70,14 @@ class FetchHandlers:
         async with exchange.connection.reading():
             topic = self._find(request.topic)
             screened = without_deleted_sources(self._tombstones, request.topic, topic.id, filter_)
-            sources = [
-                self._sources((known.id, queue), queue, offset, screened)
-                for queue, offset in self._cursors_behind(request, known)
-            ]
+            behind = self._cursors_behind(request, known)
+            sources = [self._sources((known.id, queue), queue, offset, screened) for queue, offset in behind]
+            gaps = {queue: self._queues.span(known.id, queue).start - offset for queue, offset in behind}
             throttle = ReaderThrottle(self._throttle, exchange.connection)
             delivery = await self._deliverer.deliver(heapq.merge(*sources), MAX_BATCH_MESSAGES, throttle)
         exchange.reply_blob = delivery.blob
-        return FetchReply(topic.id, topic.queues, delivery.more, delivery.cursors, delivery.batches)
+        missed = tuple([MissedMessages(queue, gaps[queue]) for queue, _ in delivery.cursors if gaps[queue] > 0])
+        return FetchReply(topic.id, topic.queues, delivery.more, delivery.cursors, delivery.batches, missed)
 
     @handles(Poll)
     async def poll(self, request: Poll, exchange: Exchange) -> PollReply:

@@ -66,7 +66,7 @@ class TopicChanges:
         self._restarts = consumer_groups.offsets.restarts
         self._stamps = stamps
         self._expiry = expiry
-        expiry.register(_LEFT_SUBSCRIPTIONS, self._sweep_subscriptions)
+        expiry.register(_LEFT_SUBSCRIPTIONS, self._sweep_subscriptions, is_long=True)
 
     @applies
     def create(self, context: Context, command: CreateTopic) -> Topic | None:

@@ -59,6 +59,13 @@ class Seek(Request[SeekReply], tag=6):
         return (self.topic,)
 
 
+class MissedMessages(NamedTuple):
+    """How many messages retention has deleted between a reader's offset and the oldest that its queue has."""
+
+    queue: int
+    messages: int
+
+
 class FetchReply(Struct):
     """The topic as it is now, and the batches that were read."""
 
@@ -67,6 +74,7 @@ class FetchReply(Struct):
     more: bool  # whether another fetch would find something at once
     cursors: tuple[StreamOffset, ...]
     batches: tuple[DeliveredBatch, ...]
+    missed: tuple[MissedMessages, ...] = ()  # in the queues that `cursors` moves on
 
 
 class Fetch(Request[FetchReply], tag=5):

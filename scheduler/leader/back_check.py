@@ -4,6 +4,7 @@ Producers ask for checks by long poll. So none is made, or counted, while no pro
 """
 
 import math
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import chain
@@ -29,7 +30,6 @@ from mqcluster.protocol.transactions import (
     UNDECIDED,
     UNKNOWN,
 )
-from mqcluster.protocol.unpacking import Unpacked
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import Alarm
 from mqcluster.replication.group_time import GroupTime
@@ -39,6 +39,7 @@ from mqcluster.scheduler.leader.timers import Timers, fix_timing
 from mqcluster.scheduler.state.commands import CommittedCopy, Decide, HalfBatchChange, UnknownAnswer
 from mqcluster.scheduler.state.transactions import HalfBatch, Transactions
 from mqcluster.storage.queues import read_extents
+from mqcluster.storage.segments import Segments
 
 _PAGE_MESSAGES = 256
 _PAGE_BYTES = MIB
@@ -147,7 +148,7 @@ class BackCheck:
         rows: list[tuple[HalfBatch, Verdicts]] = []
         size_bytes = 0
         half_batch = None
-        for transaction_id in sorted(pending):
+        for transaction_id in sorted(pending)[: Decide.bound.items]:
             if half_batch is None or transaction_id >= half_batch.first_id + len(half_batch.states):
                 if size_bytes >= _PAGE_BYTES:
                     break
@@ -160,11 +161,7 @@ class BackCheck:
             by_index[transaction_id - half_batch.first_id] = pending[transaction_id]
         if not rows:
             return
-        stored = await self._read([half_batch for half_batch, _ in rows])
-        built = [
-            self._change(half_batch, verdicts, data) for (half_batch, verdicts), data in zip(rows, stored, strict=True)
-        ]
-        changes, payloads = zip(*built, strict=True)
+        changes, payloads = zip(*await self._build(rows), strict=True)
         dues_ms = [change.copy.timing.first_due_ms for change in changes if change.copy and change.copy.timing]
         with self._timers.holding_back(dues_ms):
             command = Decide(policy.interval_ms, policy.max_checks, changes)
@@ -174,23 +171,38 @@ class BackCheck:
                 for index in verdicts:
                     states[half_batch.first_id + index] = FORGOTTEN if result.states is None else result.states[index]
 
-    def _change(self, half_batch: HalfBatch, verdicts: Verdicts, stored: Buffer) -> tuple[HalfBatchChange, Buffer]:
+    async def _build(self, rows: list[tuple[HalfBatch, Verdicts]]) -> list[tuple[HalfBatchChange, Buffer]]:
+        """Only a commit reads its batch. Large ones are taken apart on a thread."""
+        now_ms = self._time.latest_ms()
+        extents = [half_batch.extent for half_batch, verdicts in rows if _commits(half_batch, verdicts)]
+
+        def build(segments: Segments) -> list[tuple[HalfBatchChange, Buffer]]:
+            stored = dict(zip(extents, read_extents(segments, extents), strict=True))
+            return [self._change(batch, verdicts, stored.get(batch.extent, b""), now_ms) for batch, verdicts in rows]
+
+        oldest = min([extent.address for extent in extents], default=sys.maxsize)
+        return await self._reader.read(oldest, sum(extent.size_bytes for extent in extents), build)
+
+    def _change(
+        self, half_batch: HalfBatch, verdicts: Verdicts, stored: Buffer, now_ms: int
+    ) -> tuple[HalfBatchChange, Buffer]:
         def places(wanted: int) -> list[int]:
             return [place for place, verdict in verdicts.items() if verdict.action == wanted]
 
-        commits = [place for place in places(COMMITTED) if half_batch.states[place] in (UNDECIDED, PARKED)]
+        commits = _commits(half_batch, verdicts)
         copy = None
-        payload = stored if commits else b""
+        payload = stored
         if commits:
             columns_bytes = half_batch.columns_bytes
             crc = half_batch.crc
             timing = None
             # A delayed copy is stored under ids of its own, so it always lists the original ones.
             if len(commits) < len(half_batch.states) or half_batch.rule is not None:
-                columns_bytes, payload = Unpacked(stored, columns_bytes, half_batch.first_id).select(commits)
+                batch = self._reader.large_batches.unpack(half_batch.extent, stored, columns_bytes, half_batch.first_id)
+                columns_bytes, payload = batch.select(commits)
                 crc = checksum(payload)
             if half_batch.rule is not None:
-                timing, _, _ = fix_timing(half_batch.rule, payload, crc, (), NO_COLUMNS, self._time.latest_ms())
+                timing, _, _ = fix_timing(half_batch.rule, payload, crc, (), NO_COLUMNS, now_ms)
             copy = CommittedCopy(columns_bytes, len(payload), crc, timing)
         unknowns = [UnknownAnswer(place, verdicts[place].checks_seen) for place in places(UNKNOWN)]
         return HalfBatchChange(
@@ -271,6 +283,15 @@ class BackCheck:
             self._floors_ms[producer_group] = due_ms
         for alarm in self._alarms.get(producer_group, ()):
             alarm.ring_by(trio.current_time() + self._time.seconds_until(due_ms))
+
+
+def _commits(half_batch: HalfBatch, verdicts: Verdicts) -> list[int]:
+    """Return the places of the open transactions that are to be committed."""
+    return [
+        place
+        for place, verdict in verdicts.items()
+        if verdict.action == COMMITTED and half_batch.states[place] in (UNDECIDED, PARKED)
+    ]
 
 
 def describe(half_batch: HalfBatch) -> HalfBatchHeader:

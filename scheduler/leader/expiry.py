@@ -15,4 +15,4 @@ async def expire_rows(proposals: Proposals, time: GroupTime, expiry: Expiry) -> 
     while True:
         await trio.sleep(_PERIOD_S)
         while expiry.is_due(time.earliest_ms()):
-            await proposals.execute(Expire())
+            await proposals.execute(Expire(one_long_row=True))

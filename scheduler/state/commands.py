@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from mqcluster.protocol.requests.shared_settings import CurrentLevels
 from mqcluster.protocol.schema import Struct, UInt16, UInt32, UInt63
-from mqcluster.protocol.transactions import MAX_VERDICTS_PER_REQUEST
 from mqcluster.scheduler.state.applying import FEW_ROWS, Bound, Command, MessageId
-from mqcluster.scheduler.state.format_constants import ROWS_PER_SWEEP
+from mqcluster.scheduler.state.format_constants import ORPHANS_PER_SWEEP, ROWS_PER_SWEEP
 
 LevelsMs = tuple[UInt63, ...]
 
@@ -15,11 +14,13 @@ LevelsMs = tuple[UInt63, ...]
 class Expire(Command[None], tag=4):
     """Forget some of the rows whose time is up."""
 
-    bound = Bound(ROWS_PER_SWEEP, "rows")
+    bound = Bound(ROWS_PER_SWEEP + ORPHANS_PER_SWEEP, "rows, with those of one step of a deletion")
 
     max_rows: UInt32 = ROWS_PER_SWEEP
+    one_long_row: bool = False  # stop after a row that goes on with a deletion. False only in entries of 0.1.0
 
     def cost(self) -> int:
+        """Deletions are rare, so a step of one is not charged to every sweep."""
         return self.max_rows
 
 
@@ -158,7 +159,7 @@ class ChangeResult(NamedTuple):
 class Decide(Command[tuple[ChangeResult, ...]], tag=18):
     """Commit, roll back, park or resume transactions."""
 
-    bound = Bound(MAX_VERDICTS_PER_REQUEST, "verdicts")
+    bound = Bound(1024, "verdicts")
     is_traced = True
 
     interval_ms: UInt63  # until the next check, after an unknown answer

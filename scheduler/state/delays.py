@@ -110,7 +110,7 @@ class Schedule:
         self._aliases = store.table(_ALIASES, int)  # a message's id -> its id in the batch that holds a copy of it
         expiry.register(_CANCELLED, self._forget_cancel)
         expiry.register(_ALIASES, self._forget_alias)
-        expiry.register(DELAYED_BATCHES, self.drop_orphans)
+        expiry.register(DELAYED_BATCHES, self.drop_orphans, is_long=True)
 
     # Questions
 

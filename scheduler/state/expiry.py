@@ -21,9 +21,13 @@ class Expiry:
     def __init__(self, store: Store) -> None:
         self._rows = store.table(b"x", bool)
         self._forgetters: dict[bytes, Forget] = {}
+        self._long_tables: set[bytes] = set()
 
-    def register(self, table: bytes, forget: Forget) -> None:
+    def register(self, table: bytes, forget: Forget, *, is_long: bool = False) -> None:
+        """A long row stands for a step of a deletion, which changes many others."""
         self._forgetters[table] = forget
+        if is_long:
+            self._long_tables.add(table)
 
     def add(self, table: bytes, key: bytes, at_ms: int) -> None:
         self._rows.put(_KEY.pack(at_ms, table) + key, True)
@@ -35,6 +39,9 @@ class Expiry:
     def sweep(self, context: Context, command: Expire) -> None:
         now_ms = context.earliest_ms
         due = [key for key, _ in islice(self._rows.scan(b"", _KEY.pack(now_ms, b"\0")), command.max_rows)]
+        if command.one_long_row:
+            long_rows = (count for count, row in enumerate(due, 1) if _KEY.unpack_from(row)[1] in self._long_tables)
+            due = due[: next(long_rows, None)]
         if due:
             self._rows.clear(b"", due[-1] + b"\0")
         for row in due:

@@ -98,7 +98,7 @@ class Transactions:
         self._open = store.table(OPEN, bool)  # rows with an undecided or parked one
         self._recent: dict[int, bytes] = {}  # first id -> key, which spares most decisions a scan
         expiry.register(_TABLE, self._forget)
-        expiry.register(OPEN, self.drop_orphans)
+        expiry.register(OPEN, self.drop_orphans, is_long=True)
 
     def find(self, transaction_id: int) -> HalfBatch | None:
         if (key := self._recent.pop(transaction_id, None)) is not None and (found := self._rows.get(key)):

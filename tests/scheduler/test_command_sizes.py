@@ -12,7 +12,8 @@ from mqcluster.protocol.limits import KIB, MAX_BATCH_MESSAGES, MAX_BODY_BYTES, M
 from mqcluster.replication.proposer import MAX_COMMAND_BYTES
 from mqcluster.scheduler.leader.release import build_release, plan_release
 from mqcluster.scheduler.sorted_batches import read_due
-from mqcluster.scheduler.state.commands import Cancel
+from mqcluster.scheduler.state.commands import Cancel, Expire
+from mqcluster.scheduler.state.delays import DELAYED_BATCHES
 from mqcluster.storage.command_framing import pack_command
 
 DELAY_MS = 1000
@@ -105,3 +106,12 @@ def test_retention_can_move_a_sorted_run_that_only_just_fitted_when_it_was_sent(
         apply_measured(applier, *build_relocation(applier.segments, page))
     release_all(applier)
     assert released_ids(applier) == ids
+
+
+@pytest.mark.parametrize(("one_long_row", "steps_left"), [(True, 2), (False, 0)])
+def test_a_sweep_takes_one_step_of_a_deletion_unless_the_first_release_wrote_it(applier, one_long_row, steps_left):
+    expiry = applier.machine.expiry
+    for key in (b"1", b"2", b"3"):
+        expiry.add(DELAYED_BATCHES, key, applier.now_ms - 1)
+    applier.apply(Expire(one_long_row=one_long_row))
+    assert len(list(expiry._rows.scan())) == steps_left

@@ -34,12 +34,13 @@ def warnings_in(caplog):
     return [record.getMessage() for record in records if record.levelno == logging.WARNING]
 
 
-async def test_an_overtaken_reader_warns_once_with_the_count(broker, client, caplog):
-    async with client.subscribe("orders") as reader:
+@pytest.mark.parametrize("tags", [None, "wanted"])
+async def test_an_overtaken_reader_warns_once_with_the_count(broker, client, caplog, tags):
+    async with client.subscribe("orders", tags=tags) as reader:
         await client.send_batch("orders", [b"gone"] * 5)
         await expire_everything(broker)
         for offset in (5, 6):
-            await client.send("orders", b"kept")
+            await client.send("orders", b"kept", tag="wanted")
             assert (await take(reader, 1))[0].offset == offset
     (warning,) = warnings_in(caplog)
     assert "missed 5 of the messages of 'orders'" in warning

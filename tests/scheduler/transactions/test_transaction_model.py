@@ -28,6 +28,7 @@ from mqcluster.scheduler.leader.back_check import BackCheck, CheckPolicy
 from mqcluster.scheduler.state import transactions
 from mqcluster.scheduler.state.commands import Expire
 from mqcluster.scheduler.state.transactions import CheckScheduled
+from mqcluster.storage.large_batches import LargeBatches
 
 POLICY = CheckPolicy(first_ms=6, interval_ms=10, max_checks=2)
 OPEN = (UNDECIDED, PARKED)
@@ -51,6 +52,7 @@ class Leader:
 
     def __init__(self, applier):
         self.applier = applier
+        self.large_batches = LargeBatches()
         self.log = SimpleNamespace(applied=SimpleNamespace(end=0))
 
     async def read(self, address, size_bytes, read, *arguments):
@@ -58,6 +60,8 @@ class Leader:
 
     def earliest_ms(self):
         return self.applier.now_ms
+
+    latest_ms = earliest_ms
 
     def holding_back(self, dues_ms):
         return nullcontext()

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from mqcluster.replication.raft.membership import majority, unpack_configuration
 from mqcluster.storage.identity import Standing, load_identity
-from mqcluster.storage.records import MEMBERS, Mark
+from mqcluster.storage.records import COMMANDS, MEMBERS, Mark
 
 
 class Violation(AssertionError):
@@ -30,6 +30,7 @@ class Checker:
         self._world = world
         self._leaders, self._entries, self._results = {}, {}, {}
         self._seen = {}
+        self._committed_by = {}  # by index, for entries that were committed but not applied when the members changed
 
     def started(self, broker):
         log, mark_applied = broker.log, broker.log.mark_applied
@@ -38,7 +39,16 @@ class Checker:
             self._applied(broker, log.entries[1])
             mark_applied()
 
+        replica, propose = broker.replica, broker.replica.propose
+
+        def noting_voters(parts, kind=COMMANDS):
+            if kind == MEMBERS:
+                for index in range(log.applied.index + 1, replica.engine.commit_index + 1):
+                    self._committed_by.setdefault(index, replica.membership.current)
+            return propose(parts, kind)
+
         log.mark_applied = checked
+        replica.propose = noting_voters
         self.configuration = self.configuration or broker.replica.membership.applied
         self._seen[broker] = (None, None)
         self._world.totals["unsure starts"] += log.identity.standing is Standing.UNSURE
@@ -85,7 +95,8 @@ class Checker:
     def _check_synced(self, broker, entry):
         """Judge by the bytes on the disks, and not by what any replica believes."""
         world = self._world
-        voters = [member for member in broker.replica.membership.current.members if member.voter]
+        configuration = self._committed_by.get(entry.index, broker.replica.membership.current)
+        voters = [member for member in configuration.members if member.voter]
         holders = [
             member.address
             for member in voters

@@ -3,6 +3,7 @@
 For a long run: MQCLUSTER_TEST_EFFORT=50 pytest tests/simulation/test_any_request.py --timeout 0
 """
 
+import gc
 import os
 import sys
 from contextlib import ExitStack
@@ -12,7 +13,7 @@ from random import Random
 import pytest
 from hypothesis import HealthCheck, note, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, rule
 from simulation.furnished import APPLICATION, FurnishedGroup
 from simulation.guards import without
 from simulation.request_values import replaced, type_info
@@ -84,6 +85,33 @@ def test_every_edge_of_every_field(declaration):
     assert any(accepted) or declaration in NEVER_ANSWERED, "All were refused. Give `Situation` values that fit."
 
 
+@pytest.mark.skipif(EFFORT == 1, reason="only in a long run")
+@pytest.mark.parametrize("rule", [None, DelayBy(3_600_000), DelayBy(None), Half("name", DelayBy(1))])
+@pytest.mark.parametrize(
+    ("count", "body_bytes", "tag_bytes"),
+    [(4, MAX_BODY_BYTES, 0), (MAX_BATCH_MESSAGES, 0, 0), (500, 0, MAX_ATTRIBUTE_BYTES)],
+)
+def test_the_duties_commands_fit_after_a_send_at_the_limits(count, body_bytes, tag_bytes, rule):
+    columns = Columns(
+        tags=["t" * tag_bytes] * count if tag_bytes else None,
+        dues=list(range(3_600_000, 3_600_000 + count)) if rule == DelayBy(None) else None,
+    )
+    header, payload = make_batch("orders", 0, [bytes(body_bytes)] * count, columns, rule=rule)
+    rng = Random(0)
+    with FurnishedGroup(1) as group:
+        group.furnish()
+        _, producer_id, sequence, *_ = group.situation(rng).likely(type_info(Send))
+        group.send(Send(producer_id, sequence, sequence, False, (header,)), payload)
+        group.finish_writes()
+        read_everything(group, rng)
+        for skipped_s in (1800, 400 * 86_400):  # first retention moves what waits, and then it falls due
+            group.skip_backlogs()
+            group.move_time(skipped_s)
+            group.run(2.2)
+        group.check_replicas()
+    gc.collect()  # the checker has kept a copy of every record
+
+
 @pytest.mark.plants_bugs
 def test_it_notices_a_guard_that_is_removed():
     with without("a send-back's queue is checked"), pytest.raises(AssertionError, match="a command fits"):
@@ -124,24 +152,6 @@ class AnyRequests(RuleBasedStateMachine):
         for declaration in rng.sample([*DECLARATIONS, *WRITES, *[Send] * 8], 12):
             self._send(declaration, rng, rng.random() < 0.4)
             self.group.run(rng.choice((0, 0.005)))
-
-    @precondition(lambda self: EFFORT > 1)
-    @rule(rng=SEEDS)
-    def send_at_the_limits(self, rng):
-        """The duties then have to build their largest commands."""
-        bodies, columns = rng.choice(
-            (
-                ([bytes(MAX_BODY_BYTES)] * 4, Columns()),
-                ([b""] * MAX_BATCH_MESSAGES, Columns()),
-                ([b""] * 500, Columns(tags=["t" * MAX_ATTRIBUTE_BYTES] * 500)),
-            )
-        )
-        rule = rng.choice((None, DelayBy(500), DelayBy(None), Half("name", DelayBy(1))))
-        dues = range(len(bodies)) if rule == DelayBy(None) else None
-        header, payload = make_batch("orders", 0, bodies, columns._replace(dues=dues and list(dues)), rule=rule)
-        _, producer_id, sequence, *_ = self.group.situation(rng).likely(type_info(Send))
-        self.group.send(Send(producer_id, sequence, sequence, False, (header,)), payload)
-        self.group.finish_writes()
 
     @rule(rng=SEEDS)
     def every_read(self, rng):

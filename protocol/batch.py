@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from mqcluster.protocol.codec import Buffer, checksum, decode, encode
+from mqcluster.protocol.codec import Buffer, decode, encode
 from mqcluster.protocol.compression import compress, expand
 from mqcluster.protocol.errors import InvalidRequest, LimitExceeded
 from mqcluster.protocol.limits import (
@@ -109,11 +109,6 @@ def make_attributes(tag: Any, keys: Any, shard_key: Any, properties: Any) -> tup
         plain = type(shard_key) is str and shard_key.isascii() and len(shard_key) <= MAX_KEY_BYTES
         size_bytes += len(shard_key) if plain else check_key("a shard key", shard_key)
     return (tag, keys, shard_key, properties), size_bytes + (items + 4) * ITEM_BYTES
-
-
-def queue_for_key(key: str, queues: int) -> int:
-    """Pick a queue by CRC32C of the key's UTF-8. Stored order depends on it, so it never changes."""
-    return checksum(key.encode()) % queues
 
 
 def to_columns(attributes: Sequence[Attributes], dues: Column = None, ids: Column = None) -> Columns:

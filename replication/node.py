@@ -34,7 +34,7 @@ from mqcluster.replication.repair import FellBehind, Repairer
 from mqcluster.replication.segment_gc import SegmentCollector
 from mqcluster.replication.shipping.links import ShippingLinks
 from mqcluster.replication.shipping.shipper import Shipper
-from mqcluster.replication.snapshot_send import SnapshotSender
+from mqcluster.replication.snapshot_transfer import SnapshotSender
 from mqcluster.replication.state_check import StateCheck
 from mqcluster.replication.transport import Transport
 from mqcluster.storage.checkpoints import Checkpointer

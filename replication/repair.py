@@ -20,7 +20,7 @@ from mqcluster.protocol.requests.replication import ReadLog
 from mqcluster.protocol.util.supervisor import Part, Supervisor
 from mqcluster.protocol.util.tasks import Signal
 from mqcluster.replication.raft.replica import Replica
-from mqcluster.replication.snapshot_send import reading_leaves, receive_copy
+from mqcluster.replication.snapshot_transfer import reading_leaves, receive_copy
 from mqcluster.storage.identity import identity_copies
 from mqcluster.storage.leaves import END_KEY
 from mqcluster.storage.records import LogDamaged

@@ -18,7 +18,7 @@ from mqcluster.replication.bootstrap import initial_members_of, survey
 from mqcluster.replication.node import Node
 from mqcluster.replication.raft.membership import Configuration, load_configuration
 from mqcluster.replication.raft.timeouts import Timeouts
-from mqcluster.replication.snapshot_send import receive_copy
+from mqcluster.replication.snapshot_transfer import receive_copy
 from mqcluster.storage.disk import Disk, NoSpace
 from mqcluster.storage.identity import Identity
 from mqcluster.storage.segments import Segments

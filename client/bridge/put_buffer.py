@@ -19,7 +19,7 @@ from mqcluster.client.client import Client
 from mqcluster.client.producer.batches import MESSAGE_COST_BYTES, REQUEST_BYTES, fitting
 from mqcluster.client.producer.producer import check_many
 from mqcluster.client.producer.records import Body, Record, SendOptions, make_record
-from mqcluster.client.routing.routes import Place
+from mqcluster.client.routing.queue_choice import Place
 from mqcluster.protocol.batch import NO_ATTRIBUTES, make_attributes, to_keys
 from mqcluster.protocol.errors import Error, Refused
 from mqcluster.protocol.util.tasks import Signal, sheltered

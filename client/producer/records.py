@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypedDict
 from mqcluster.client.message import REQUEST_PROPERTY
 from mqcluster.client.producer.batches import MESSAGE_COST_BYTES, Rule
 from mqcluster.client.producer.delay_rules import make_rule
-from mqcluster.client.routing.routes import Place
+from mqcluster.client.routing.queue_choice import Place
 from mqcluster.protocol import delays
 from mqcluster.protocol.batch import MAPPINGS, NO_ATTRIBUTES, Attributes, make_attributes
 from mqcluster.protocol.errors import InvalidRequest, LimitExceeded

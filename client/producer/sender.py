@@ -12,10 +12,12 @@ from mqcluster.client.producer.records import QueueChoice, Record, WholeBatch, q
 from mqcluster.client.producer.send_pipeline import SendPipeline
 from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.client.routing.cluster import Cluster
-from mqcluster.client.routing.routes import Route, Routes, Slot
-from mqcluster.protocol.batch import Attributes, queue_for_key
+from mqcluster.client.routing.queue_choice import Route, Slot
+from mqcluster.client.routing.routes import Routes
+from mqcluster.protocol.batch import Attributes
 from mqcluster.protocol.errors import AccessDenied, Error, InvalidRequest, NotFound, Refused, UnknownOutcome
 from mqcluster.protocol.limits import check_body_size
+from mqcluster.protocol.sharding import queue_for_key
 from mqcluster.protocol.util.tasks import background
 
 # A message without a key waits this long for one group, and then looks whether another is doing better.

@@ -6,8 +6,9 @@ group has, and adopts what another has that is newer. `settings_sync` carries th
 
 from mqcluster.cluster.state.commands_groups import AdoptSettings
 from mqcluster.cluster.state.groups import ConsumerGroups
+from mqcluster.cluster.state.retry_policy import RetryPolicy
 from mqcluster.cluster.state.stamps import GroupStamps, Stamps
-from mqcluster.cluster.state.subscriptions import GroupSettings, Subscription
+from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.cluster.state.topic_tombstones import TopicTombstones
 from mqcluster.cluster.state.topics import Topics
 from mqcluster.protocol.groups import FilterSpec
@@ -53,7 +54,7 @@ class SharedSettings:
         return sorted(names)[:limit]
 
     def group(self, name: str) -> SharedGroup:
-        default = GroupSettings()
+        default = RetryPolicy()
         stamps = self._stamps.of_group(name)
         stored = self._subscriptions.find_settings(name)
         settings = stored or default
@@ -112,7 +113,7 @@ class SharedSettings:
         return merged._replace(deleted_stamp=theirs.deleted_stamp if is_deleted else 0)
 
     def _adopt_group(self, group: SharedGroup) -> None:
-        settings = GroupSettings(group.max_retries, group.retry_delays_ms)
+        settings = RetryPolicy(group.max_retries, group.retry_delays_ms)
         if group.deleted_stamp:
             self._subscriptions.delete_group(group.name)
         else:

@@ -13,36 +13,17 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from mqcluster.cluster.state.retry_policy import RetryPolicy
 from mqcluster.cluster.state.shrinking import ShrinkMarks
 from mqcluster.cluster.state.topics import Topics
 from mqcluster.protocol.errors import Conflict, NotFound
-from mqcluster.protocol.groups import TAGS, Failure, is_retries, queue_of
-from mqcluster.scheduler.state.format_constants import DEFAULT_MAX_RETRIES, DEFAULT_RETRY_DELAYS_MS
+from mqcluster.protocol.groups import TAGS, is_retries, queue_of
 from mqcluster.storage.effects import Effect, Effects
 from mqcluster.storage.state import Store
 
 FilterSpelling = tuple[str, str]  # the kind of filter, and its text
 
 _ID = struct.Struct(">I")
-
-
-class GroupSettings(NamedTuple):
-    """How a consumer group retries."""
-
-    max_retries: int | None = None  # None: 16, or no limit for an ordered consumer
-    retry_delays_ms: tuple[int, ...] = DEFAULT_RETRY_DELAYS_MS
-
-    def delay_ms(self, attempt: int) -> int:
-        """Return the wait after an attempt has failed. The last delay repeats."""
-        return self.retry_delays_ms[min(attempt, len(self.retry_delays_ms)) - 1]
-
-    def retry_delay_ms(self, failure: Failure) -> int:
-        return self.delay_ms(failure.attempt) if failure.delay_ms is None else failure.delay_ms
-
-    def is_last(self, attempt: int, *, in_place: bool) -> bool:
-        if self.max_retries is None:
-            return not in_place and attempt > DEFAULT_MAX_RETRIES
-        return attempt > self.max_retries
 
 
 class Subscription(NamedTuple):
@@ -96,15 +77,15 @@ class Subscriptions:
         self._effects = effects
         self._topics = topics
         self.shrink_marks = ShrinkMarks(store)
-        self._groups = store.table(b"g", GroupSettings)
+        self._groups = store.table(b"g", RetryPolicy)
         self._subscriptions = store.table(b"f", Subscription)
         self._by_name = store.table(b"F", int)  # group, topic, broadcast member -> id
         self._by_topic = store.table(b"T", bool)  # topic id, subscription id
 
-    def find_settings(self, group: str) -> GroupSettings | None:
+    def find_settings(self, group: str) -> RetryPolicy | None:
         return self._groups.get(group.encode())
 
-    def settings(self, group: str) -> GroupSettings:
+    def settings(self, group: str) -> RetryPolicy:
         if (settings := self.find_settings(group)) is None:
             raise NotFound(f"there is no consumer group {group!r}. To see those that exist, run: mqcluster group list")
         return settings
@@ -157,11 +138,11 @@ class Subscriptions:
 
     def configure(self, group: str, max_retries: int | None, retry_delays_ms: tuple[int, ...] | None) -> None:
         """Create the group if it is new, and change the settings that are given."""
-        before = self.find_settings(group) or GroupSettings()
+        before = self.find_settings(group) or RetryPolicy()
         max_retries = before.max_retries if max_retries is None else max_retries
-        self.set_settings(group, GroupSettings(max_retries, retry_delays_ms or before.retry_delays_ms))
+        self.set_settings(group, RetryPolicy(max_retries, retry_delays_ms or before.retry_delays_ms))
 
-    def set_settings(self, group: str, settings: GroupSettings) -> None:
+    def set_settings(self, group: str, settings: RetryPolicy) -> None:
         self._groups.put(group.encode(), settings)
         self._effects.append(GroupSettingsChanged())
 

@@ -10,7 +10,7 @@ from support import lone_broker, read_all, read_bodies, take
 
 import mqcluster
 from mqcluster import Outgoing
-from mqcluster.protocol.batch import queue_for_key
+from mqcluster.protocol.sharding import queue_for_key
 
 KIB = 1024
 MIB = 1024 * 1024

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from mqcluster.protocol.batch import (
     make_attributes,
     pack_payload,
-    queue_for_key,
     to_attributes,
     to_columns,
     unpack_bodies,
@@ -17,6 +16,7 @@ from mqcluster.protocol.batch import (
 )
 from mqcluster.protocol.codec import checksum
 from mqcluster.protocol.errors import ProtocolError
+from mqcluster.protocol.sharding import queue_for_key
 from mqcluster.protocol.unpacking import check_payload
 
 text = st.text(max_size=5)

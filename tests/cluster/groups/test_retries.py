@@ -8,7 +8,7 @@ from support import take, until
 
 import mqcluster
 from mqcluster.cluster.handlers.acks import AckHandlers
-from mqcluster.cluster.state.subscriptions import GroupSettings
+from mqcluster.cluster.state.retry_policy import RetryPolicy
 from mqcluster.protocol.groups import SETTLED
 from tests.cluster.groups.members import bare_member, feed, fill, numbers, owed
 
@@ -25,7 +25,7 @@ async def bury_all(client, count):
 
 
 def test_the_default_delays_and_limits():
-    settings = GroupSettings()
+    settings = RetryPolicy()
     minutes = [*range(1, 11), 20, 30, 120, 120]
     assert [settings.delay_ms(n) // 1000 for n in range(1, 19)] == [1, 5, 10, 30, *(60 * m for m in minutes)]
     assert [settings.is_last(attempt, in_place=False) for attempt in (16, 17)] == [False, True]

@@ -14,7 +14,7 @@ from mqcluster.cluster.recovery.restore import check_backup, restore
 from mqcluster.protocol import snapshots
 from mqcluster.protocol.codec import encode
 from mqcluster.protocol.net.address import free_addresses
-from mqcluster.replication import snapshot_send
+from mqcluster.replication import snapshot_transfer
 from mqcluster.storage.sealed import seal
 from tests.cluster.retention.cutting import SHORT_S, cut_past_now, fill, quick_cuts, service_of  # noqa: F401
 
@@ -129,14 +129,14 @@ async def test_a_restore_that_fails_leaves_nothing(client, tmp_path):
 @pytest.fixture
 def stall(monkeypatch):
     """Hold every copy after its first part. It gives two events: a copy has begun, and copies may go on."""
-    begun, go_on, real_send = trio.Event(), trio.Event(), snapshot_send._Parts.send
+    begun, go_on, real_send = trio.Event(), trio.Event(), snapshot_transfer._Parts.send
 
     async def send(*arguments):
         await real_send(*arguments)
         begun.set()
         await go_on.wait()
 
-    monkeypatch.setattr(snapshot_send._Parts, "send", send)
+    monkeypatch.setattr(snapshot_transfer._Parts, "send", send)
     return begun, go_on
 
 

@@ -1,4 +1,4 @@
-"""Sending a snapshot or a range of the log, outside Raft. Every checksum is checked, so damage never spreads."""
+"""Sending and receiving a snapshot or a range of the log. Every checksum is checked, so damage never spreads."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager, closing

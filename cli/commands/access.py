@@ -13,8 +13,9 @@ from mqcluster.cli.io.terminal import say, show, show_json
 from mqcluster.cli.options import Parsed, examples, folder_option, json_option
 from mqcluster.cluster.auth.access_folder import AccessFolder, new_secret, open_folder, write_private
 from mqcluster.cluster.auth.certificates import AUTHORITY_DAYS, Authority, hosts_of, read_certificates, to_pem
-from mqcluster.cluster.auth.users import EVERY_TOPIC, User, check_user_name, format_users
+from mqcluster.cluster.auth.users import User, check_user_name, format_users
 from mqcluster.protocol.auth.private_files import read_text
+from mqcluster.protocol.auth.rights import EVERY_TOPIC
 from mqcluster.protocol.errors import Conflict, InvalidRequest
 from mqcluster.protocol.net.address import split_address
 from mqcluster.protocol.util.clock import current_clock

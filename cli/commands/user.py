@@ -11,16 +11,17 @@ from mqcluster.cli.io.terminal import say, show_json, show_table
 from mqcluster.cli.options import F, Parsed, examples, folder_option, json_option, yes_option
 from mqcluster.cli.runtime.running import ask
 from mqcluster.cluster.auth.access_folder import new_secret, open_folder
-from mqcluster.cluster.auth.users import ADMIN, CONSUME, PRODUCE, RIGHTS, User, check_pattern, check_user_name
+from mqcluster.cluster.auth.users import User, check_pattern, check_user_name
+from mqcluster.protocol.auth.rights import GRANTABLE_RIGHTS, Right
 from mqcluster.protocol.errors import Conflict, NotFound
 
 Patterns = tuple[str, ...]
 
 _name_argument = click.argument("name", type=Parsed("name", check_user_name))
 _MEANINGS = {
-    PRODUCE: "Send to these topics.",
-    CONSUME: "Read these topics.",
-    ADMIN: "Both, and manage them and their groups; with '*', the brokers too.",
+    Right.PRODUCE: "Send to these topics.",
+    Right.CONSUME: "Read these topics.",
+    Right.ADMIN: "Both, and manage them and their groups; with '*', the brokers too.",
 }
 
 
@@ -93,7 +94,7 @@ def revoke(name: str, path: Path, **rights: Patterns) -> None:
         folder.save_user(changed)
     for right, patterns in rights.items():
         for pattern in patterns:
-            if changed.may(right, pattern):
+            if changed.may(Right(right), pattern):
                 say(f"Another pattern still lets {name} {right} {pattern}. See: mqcluster user list")
     say(folder.copy_advice)
 
@@ -108,16 +109,16 @@ def list_users(as_json: bool, path: Path) -> None:
     if as_json:
         show_json({"users": [_user_json(each) for each in users]})
     else:
-        show_table(("USER", *map(str.upper, RIGHTS), "SECRETS"), map(_user_row, users))
+        show_table(("USER", *map(str.upper, GRANTABLE_RIGHTS), "SECRETS"), map(_user_row, users))
 
 
 def _user_json(listed: User) -> dict[str, object]:
-    rights = {right: getattr(listed, right) for right in RIGHTS}
+    rights = {right.value: getattr(listed, right) for right in GRANTABLE_RIGHTS}
     return {"name": listed.name, **rights, "rotating": len(listed.secrets) > 1}
 
 
 def _user_row(listed: User) -> tuple[object, ...]:
-    patterns = [" ".join(getattr(listed, right)) or None for right in RIGHTS]
+    patterns = [" ".join(getattr(listed, right)) or None for right in GRANTABLE_RIGHTS]
     return listed.name, *patterns, len(listed.secrets)
 
 

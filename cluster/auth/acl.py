@@ -9,12 +9,13 @@ from typing import Any, TypeVar
 
 import trio
 
-from mqcluster.cluster.auth.users import ANY_RIGHT, EVERY_TOPIC, User
+from mqcluster.cluster.auth.users import User
 from mqcluster.cluster.state.machine import Machine
+from mqcluster.protocol.auth.rights import EVERY_TOPIC, Right
 from mqcluster.protocol.errors import AccessDenied
 from mqcluster.protocol.ids import parse_id
 from mqcluster.protocol.reports import GroupStatus
-from mqcluster.protocol.requests.base import Request, Right
+from mqcluster.protocol.requests.base import Request
 from mqcluster.protocol.requests.members import Acknowledge, Poll
 from mqcluster.protocol.requests.produce import CancelMessage, Send
 from mqcluster.protocol.requests.request_reply import AwaitReplies
@@ -64,7 +65,7 @@ class ImpliedRights:
     def shows_group(self, user: User, group: str) -> bool:
         """A user sees a group that reads one of the user's topics. Any admin sees one that reads nothing."""
         if topics := self.topics_of_group(group):
-            return any(user.may(ANY_RIGHT, topic) for topic in topics)
+            return any(user.may(Right.ANY, topic) for topic in topics)
         return bool(user.admin)
 
     def _topics_of_rocketmq_request(self, request: GroupTopicRequest[Any]) -> Iterable[str]:
@@ -132,7 +133,7 @@ def _check_owner(user: User, owner: str) -> None:
 
 def visible_status(user: User, status: GroupStatus) -> GroupStatus:
     """Leave out what holds the log, unless the user has a right on its topic."""
-    if status.held_by is None or user.may(ANY_RIGHT, status.held_by.topic or EVERY_TOPIC):
+    if status.held_by is None or user.may(Right.ANY, status.held_by.topic or EVERY_TOPIC):
         return status
     return status._replace(held_by=None)
 

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from mqcluster.cluster.auth.users import ANONYMOUS, EVERY_TOPIC, PEER, User, read_users
+from mqcluster.cluster.auth.users import ANONYMOUS, PEER, User, read_users
 from mqcluster.protocol.auth.credentials import (
     CERTIFICATE_FILE,
     USERS_FILE,
@@ -19,6 +19,7 @@ from mqcluster.protocol.auth.credentials import (
     local_credentials,
 )
 from mqcluster.protocol.auth.private_files import Watched, read_text
+from mqcluster.protocol.auth.rights import EVERY_TOPIC
 from mqcluster.protocol.errors import AccessDenied, InvalidRequest
 from mqcluster.protocol.net.address import is_loopback, is_wildcard, split_address
 

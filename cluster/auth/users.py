@@ -6,22 +6,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Final
 
 import tomli_w
 
 from mqcluster.protocol.auth.credentials import MAX_SECRETS
 from mqcluster.protocol.auth.private_files import check_secret, read_toml
+from mqcluster.protocol.auth.rights import EVERY_TOPIC, GRANTABLE_RIGHTS, Right
 from mqcluster.protocol.errors import AccessDenied, InvalidRequest
 from mqcluster.protocol.limits import check_name
-
-PRODUCE: Final = "produce"
-CONSUME: Final = "consume"
-ADMIN: Final = "admin"  # includes the other two
-RIGHTS = (PRODUCE, CONSUME, ADMIN)
-ANY_RIGHT: Final = "any"
-# The pattern for all topics. No other pattern matches this text, so it also serves to ask for a right on all of them.
-EVERY_TOPIC: Final = "*"
 
 _USER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@-]{0,63}")
 
@@ -37,20 +29,20 @@ class User:
     admin: tuple[str, ...] = ()
     peer: bool = False  # it is another server of the cluster
 
-    def may(self, right: str, topic: str) -> bool:
+    def may(self, right: Right, topic: str) -> bool:
         return self._matchers[right](topic) is not None
 
-    def patterns(self, right: str) -> tuple[str, ...]:
+    def patterns(self, right: Right) -> tuple[str, ...]:
         """Return the patterns on which the user has a right, in itself or as an admin."""
-        produce = self.produce if right in (PRODUCE, ANY_RIGHT) else ()
-        consume = self.consume if right in (CONSUME, ANY_RIGHT) else ()
+        produce = self.produce if right in (Right.PRODUCE, Right.ANY) else ()
+        consume = self.consume if right in (Right.CONSUME, Right.ANY) else ()
         return self.admin + produce + consume
 
-    def refusal(self, right: str, where: str) -> AccessDenied:
+    def refusal(self, right: Right, where: str) -> AccessDenied:
         """Return the error for a right that the user lacks. `where` names the topics, as in "topic 'orders'"."""
-        if right == ANY_RIGHT:
+        if right == Right.ANY:
             lacks = "has no right"
-            option = f"{PRODUCE} PATTERN, or --{CONSUME}"
+            option = f"{Right.PRODUCE} PATTERN, or --{Right.CONSUME}"
         else:
             lacks = f"lacks the {right} right"
             option = right
@@ -60,8 +52,8 @@ class User:
         )
 
     @cached_property
-    def _matchers(self) -> dict[str, Callable[[str], object]]:
-        return {right: _compile_patterns(self.patterns(right)).match for right in (*RIGHTS, ANY_RIGHT)}
+    def _matchers(self) -> dict[Right, Callable[[str], object]]:
+        return {right: _compile_patterns(self.patterns(right)).match for right in (*GRANTABLE_RIGHTS, Right.ANY)}
 
 
 def _compile_patterns(patterns: tuple[str, ...]) -> re.Pattern[str]:
@@ -105,16 +97,20 @@ def _parse_user(name: str, table: object, path: Path) -> User:
         raise InvalidRequest(f"{name!r} is outside any user's table. Put it below a line such as [alice].")
     lists = {key.lower(): value for key, value in table.items()}
     for key, value in lists.items():
-        if key not in ("secrets", *RIGHTS):
-            raise InvalidRequest(f"user {name!r} has the unknown key {key!r:.20}. Use secrets, {', '.join(RIGHTS)}.")
+        if key not in ("secrets", *GRANTABLE_RIGHTS):
+            raise InvalidRequest(
+                f"user {name!r} has the unknown key {key!r:.20}. Use secrets, {', '.join(GRANTABLE_RIGHTS)}."
+            )
         if not (isinstance(value, list) and all(isinstance(item, str) for item in value)):
             raise InvalidRequest(f"{key} of user {name!r} is not a list of strings. Write it in [ ].")
     given_secrets = lists.get("secrets") or [""]  # having none is refused as an empty one is
     secrets = tuple(check_secret(secret, f"user {name!r} in {path}") for secret in given_secrets)
     if len(secrets) > MAX_SECRETS:
         raise InvalidRequest(f"user {name!r} has more than {MAX_SECRETS} secrets. Remove the oldest.")
-    patterns = {right: tuple(map(check_pattern, lists.get(right, ()))) for right in RIGHTS}
-    return User(name, secrets, produce=patterns[PRODUCE], consume=patterns[CONSUME], admin=patterns[ADMIN])
+    patterns = {right: tuple(map(check_pattern, lists.get(right, ()))) for right in GRANTABLE_RIGHTS}
+    return User(
+        name, secrets, produce=patterns[Right.PRODUCE], consume=patterns[Right.CONSUME], admin=patterns[Right.ADMIN]
+    )
 
 
 def format_users(users: Iterable[User]) -> str:
@@ -122,6 +118,6 @@ def format_users(users: Iterable[User]) -> str:
     tables = {}
     for user in users:
         secrets = tuple(secret.decode() for secret in user.secrets)
-        lists = {"secrets": secrets, PRODUCE: user.produce, CONSUME: user.consume, ADMIN: user.admin}
+        lists = {"secrets": secrets, Right.PRODUCE: user.produce, Right.CONSUME: user.consume, Right.ADMIN: user.admin}
         tables[user.name] = {key: values for key, values in lists.items() if values}
     return "# Users, with their secrets and rights. `mqcluster user` rewrites this file.\n\n" + tomli_w.dumps(tables)

@@ -8,7 +8,7 @@ import trio
 from msgspec.structs import replace
 
 from mqcluster.cluster.auth.acl import ImpliedRights, first_visible_page
-from mqcluster.cluster.auth.users import ADMIN, ANY_RIGHT, EVERY_TOPIC, User
+from mqcluster.cluster.auth.users import User
 from mqcluster.cluster.filters.compiler import compile_filter
 from mqcluster.cluster.handlers.acks import copy_of
 from mqcluster.cluster.leader.coordinator import Coordinator
@@ -33,6 +33,7 @@ from mqcluster.cluster.state.dead_letters import DeadLetter
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.cluster.stats.progress import SubscriptionProgress
+from mqcluster.protocol.auth.rights import EVERY_TOPIC, Right
 from mqcluster.protocol.delays import check_delay_list
 from mqcluster.protocol.errors import Conflict, LimitExceeded, NotFound, ProtocolError
 from mqcluster.protocol.ids import parse_id
@@ -110,7 +111,7 @@ class GroupHandlers:
         more_after = None
         async with aclosing(self._subscriptions_of(group, request.after)) as subscriptions:
             async for subscription in subscriptions:
-                if exchange.user.may(ANY_RIGHT, subscription.topic):
+                if exchange.user.may(Right.ANY, subscription.topic):
                     described.append(self._progress.describe(subscription))
                     room -= max(subscription.queues + len(described[-1].members), _LEAST_COST_QUEUES)
                     if room <= 0:
@@ -118,11 +119,11 @@ class GroupHandlers:
                         break
         info = ConsumerGroupInfo(group, *self._subscriptions.settings(group), tuple(described))
         if not self._is_visible(exchange.user, group):
-            raise exchange.user.refusal(ANY_RIGHT, "a topic of this group")
+            raise exchange.user.refusal(Right.ANY, "a topic of this group")
         return GroupPage(info, more_after)
 
     def _is_visible(self, user: User, group: str) -> bool:
-        return user.may(ADMIN, EVERY_TOPIC) or self._rights.shows_group(user, group)
+        return user.may(Right.ADMIN, EVERY_TOPIC) or self._rights.shows_group(user, group)
 
     @handles(requests.UpdateGroup)
     async def update(self, request: requests.UpdateGroup, exchange: Exchange) -> Done:

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import trio
 
-from mqcluster.cluster.auth.users import CONSUME
 from mqcluster.cluster.leader.coordinator import Coordinator
 from mqcluster.cluster.lookup.extract import Contents, Copy, hash_keys, may_hold, read_contents, read_mentions
 from mqcluster.cluster.lookup.indexer import Index
@@ -15,6 +14,7 @@ from mqcluster.cluster.server.dispatch import Exchange, handles
 from mqcluster.cluster.state.commands import Barrier, Send
 from mqcluster.cluster.state.commands_groups import RedriveToTopic
 from mqcluster.cluster.state.machine import Machine
+from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.batch import pack_payload
 from mqcluster.protocol.codec import encode
 from mqcluster.protocol.ids import parse_id
@@ -94,8 +94,8 @@ class LookupHandlers:
         async def look_up(search: Search, log_start: int) -> tuple[None, list[Trace]]:
             search.cases[message_id] = Case(message_id)
             traces = await self._trace(search, None)
-            if traces and not exchange.user.may(CONSUME, traces[0].topic):
-                raise exchange.user.refusal(CONSUME, "this message's topic")
+            if traces and not exchange.user.may(Right.CONSUME, traces[0].topic):
+                raise exchange.user.refusal(Right.CONSUME, "this message's topic")
             return None, traces
 
         return await self._answer(exchange, look_up)

@@ -7,7 +7,6 @@ from operator import itemgetter
 import trio
 
 from mqcluster.cluster.auth.acl import first_visible_page
-from mqcluster.cluster.auth.users import ANY_RIGHT
 from mqcluster.cluster.leader.drain_check import DrainCheck
 from mqcluster.cluster.leader.room import Room
 from mqcluster.cluster.leader.settings_sync import SettingsSync
@@ -17,6 +16,7 @@ from mqcluster.cluster.settings import Settings
 from mqcluster.cluster.state.commands import BeginShrink, CreateTopic, DeleteTopic, ShrinkTopic, once
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.topics import HERE, Topic
+from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.layouts import Layout, Whereabouts, check_layout, no_such_topic
 from mqcluster.protocol.limits import check_name, check_queue_count
 from mqcluster.protocol.reports import TopicShare
@@ -156,7 +156,7 @@ class TopicHandlers:
         visible = await first_visible_page(
             await self._page_after(request.after),
             lambda last: self._page_after(last.name),
-            lambda row: exchange.user.may(ANY_RIGHT, row.name),
+            lambda row: exchange.user.may(Right.ANY, row.name),
         )
         return Rows(visible)
 

@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from mqcluster.cluster.auth.users import ADMIN, PRODUCE
 from mqcluster.cluster.server.connection_context import DisconnectHooks
 from mqcluster.cluster.server.dispatch import Exchange, handles
+from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.limits import check_name
 from mqcluster.protocol.requests.base import Done, Rows
 from mqcluster.protocol.requests.transactions import (
@@ -36,7 +36,7 @@ class TransactionHandlers:
         checker = (connection, request.checker)
         self._hooks.add(connection, (self, request.checker), partial(self._back_check.end_leases, checker))
         self._back_check.end_leases(checker)  # it asks again only when it has answered all that it was given
-        allowed = partial(connection.may, PRODUCE)
+        allowed = partial(connection.may, Right.PRODUCE)
         await self._back_check.wait_for_due(request.producer_group, allowed)
         async with connection.reading():
             headers, exchange.reply_blob = await self._back_check.lease_due(request.producer_group, allowed, checker)
@@ -50,7 +50,7 @@ class TransactionHandlers:
 
     @handles(ListTransactions)
     async def list_transactions(self, request: ListTransactions, exchange: Exchange) -> Rows[HalfBatchHeader]:
-        allowed = partial(exchange.connection.may, ADMIN)
+        allowed = partial(exchange.connection.may, Right.ADMIN)
         async with exchange.connection.reading():
             headers, exchange.reply_blob = await self._back_check.list_open(request.from_id, allowed)
         return Rows(tuple(headers))

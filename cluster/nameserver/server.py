@@ -10,7 +10,7 @@ import trio
 
 from mqcluster.cluster.auth.acl import check_request, first_visible_page
 from mqcluster.cluster.auth.authentication import Access
-from mqcluster.cluster.auth.users import ANY_RIGHT, User
+from mqcluster.cluster.auth.users import User
 from mqcluster.cluster.nameserver.registry import Registry
 from mqcluster.cluster.server.connection_context import ConnectionContext
 from mqcluster.cluster.server.dispatch import Exchange, Handler, find_handlers, handles, handles_as_stream
@@ -18,6 +18,7 @@ from mqcluster.cluster.server.listener import AuthenticatedConnection, Listener,
 from mqcluster.cluster.server.session import Session
 from mqcluster.protocol import feature_levels
 from mqcluster.protocol.auth.credentials import CredentialsPath
+from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.limits import check_name
 from mqcluster.protocol.net.address import parse_addresses
@@ -124,7 +125,7 @@ class NameServer:
             return self.registry.routes_after(row)
 
         page = await page_after(request.after)
-        return Rows(await first_visible_page(page, page_after, lambda row: exchange.user.may(ANY_RIGHT, row.topic)))
+        return Rows(await first_visible_page(page, page_after, lambda row: exchange.user.may(Right.ANY, row.topic)))
 
     @handles(ListClients)
     async def list_clients(self, request: ListClients, exchange: Exchange) -> Rows[ClientRow]:

@@ -10,6 +10,7 @@ import trio
 
 from mqcluster.cluster.auth.users import User
 from mqcluster.cluster.server.listener import AuthenticatedConnection
+from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.supervisor import Part
 
@@ -42,7 +43,7 @@ class ConnectionContext:
     def user(self) -> User:
         return self._authenticated.user
 
-    def may(self, right: str, topic: str) -> bool:
+    def may(self, right: Right, topic: str) -> bool:
         """Tell whether the caller has the right now, however long ago its request began."""
         return self.user.may(right, topic)
 

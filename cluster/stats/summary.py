@@ -4,9 +4,9 @@ from bisect import insort
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from mqcluster.cluster.auth.users import ADMIN, ANY_RIGHT, EVERY_TOPIC
 from mqcluster.cluster.server.time_slices import TimeSlices
 from mqcluster.cluster.stats.collector import Statistics
+from mqcluster.protocol.auth.rights import EVERY_TOPIC, Right
 from mqcluster.protocol.summary import (
     MAX_SUMMARY_ROWS,
     SubscriptionRow,
@@ -41,7 +41,7 @@ class _TopRows(Generic[T]):
 
 
 async def summarise(
-    statistics: Statistics, slices: TimeSlices, may: Callable[[str, str], bool], text: str = ""
+    statistics: Statistics, slices: TimeSlices, may: Callable[[Right, str], bool], text: str = ""
 ) -> Summary:
     """The totals are of all that `may(right, topic)` allows, and the rows of those with `text` in a name."""
     text = text.lower()
@@ -55,8 +55,8 @@ async def summarise(
     for topic in statistics.topics:
         if slices.is_over:
             await slices.rest()
-        if may(ANY_RIGHT, topic.name):
-            if (topic.undecided or topic.parked) and not may(ADMIN, topic.name):
+        if may(Right.ANY, topic.name):
+            if (topic.undecided or topic.parked) and not may(Right.ADMIN, topic.name):
                 topic = topic._replace(undecided=0, parked=0)
             topic_count += 1
             messages += topic.messages
@@ -69,7 +69,7 @@ async def summarise(
     for subscription in statistics.subscriptions:
         if slices.is_over:
             await slices.rest()
-        if may(ANY_RIGHT, subscription.topic or EVERY_TOPIC):
+        if may(Right.ANY, subscription.topic or EVERY_TOPIC):
             groups.add(subscription.group)
             lag += subscription.lag
             retrying += subscription.retrying

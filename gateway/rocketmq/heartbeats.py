@@ -8,7 +8,6 @@ from itertools import count
 import trio
 
 from mqcluster.client.routing.calls import Call
-from mqcluster.cluster.auth.users import PRODUCE
 from mqcluster.cluster.filters.compiler import compile_filter
 from mqcluster.gateway.rocketmq.channel import ClientChannel
 from mqcluster.gateway.rocketmq.codes import RequestCode, ResponseCode
@@ -16,6 +15,7 @@ from mqcluster.gateway.rocketmq.frames import Document, Request
 from mqcluster.gateway.rocketmq.native_client import NativeClient, deadline
 from mqcluster.gateway.rocketmq.selectors import to_filter
 from mqcluster.gateway.rocketmq.transactions import TransactionChecks
+from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.errors import Error, LimitExceeded, NotFound, Refused
 from mqcluster.protocol.groups import FilterSpec
 from mqcluster.protocol.limits import check_name
@@ -61,7 +61,7 @@ async def heartbeat(checks: TransactionChecks, channel: ClientChannel, native: N
     document = request.document()
     refusal = None
     channel.binary = request.binary
-    producers = document.parts("producerDataSet") if native.user.patterns(PRODUCE) else []
+    producers = document.parts("producerDataSet") if native.user.patterns(Right.PRODUCE) else []
     for producer in producers:
         if (group := producer.text("groupName")) != _INNER_PRODUCER:
             check_name("producer group", group)

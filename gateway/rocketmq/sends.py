@@ -7,7 +7,6 @@ import trio
 
 from mqcluster.client.producer.batches import Batch, Rule
 from mqcluster.client.producer.batches import SendRequest as NativeRequest
-from mqcluster.cluster.auth.users import PRODUCE
 from mqcluster.gateway.rocketmq import replies, retries
 from mqcluster.gateway.rocketmq.bodies import split_batch
 from mqcluster.gateway.rocketmq.channel import ClientChannel
@@ -18,6 +17,7 @@ from mqcluster.gateway.rocketmq.properties import delay_rule, immunity_ms, to_at
 from mqcluster.gateway.rocketmq.send_request import SendRequest, read_send
 from mqcluster.gateway.rocketmq.transactions import TransactionChecks
 from mqcluster.protocol import delays
+from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.batch import Attributes, Outcome
 from mqcluster.protocol.errors import Error, InvalidRequest, LimitExceeded
 from mqcluster.protocol.limits import MAX_BATCH_MESSAGES, check_name
@@ -101,8 +101,8 @@ async def _request_for(native: NativeClient, topic: str, size_bytes: int) -> Nat
     """Return a request with room, once the topic exists."""
     group = native.group
     routes = native.routes
-    if not native.user.may(PRODUCE, topic):  # the leader would refuse the whole request, with others' sends in it
-        raise native.user.refusal(PRODUCE, f"topic {topic!r:.140}")
+    if not native.user.may(Right.PRODUCE, topic):  # the leader would refuse the whole request, with others' sends in it
+        raise native.user.refusal(Right.PRODUCE, f"topic {topic!r:.140}")
     if topic not in routes.known or group.name not in routes.known[topic].confirmed:
         route = await routes.find(topic, deadline())
         if group.name not in route.confirmed:

@@ -4,32 +4,18 @@ A request's frame has the head (id, tag, *fields), and its reply's has (id, erro
 order. Id 0 is the server's own: a `View`, or the error that ends the connection.
 """
 
-import enum
 from collections.abc import Collection
 from functools import cache
-from typing import Any, ClassVar, Final, Generic, Self, TypeVar, get_args
+from typing import Any, ClassVar, Generic, Self, TypeVar, get_args
 
 from msgspec.structs import replace
 
+from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.errors import Refused
 from mqcluster.protocol.schema import Struct, from_plain
 
 ReplyT = TypeVar("ReplyT")
 Row = TypeVar("Row")
-
-# As the name of a topic, it is matched only by the pattern for all topics.
-EVERY_TOPIC: Final = "*"
-
-
-class Right(enum.StrEnum):
-    """What a user must have been granted to make a request."""
-
-    LOGIN = "login"  # nothing but a valid secret
-    ANY = "any"  # any one of the next three
-    PRODUCE = "produce"
-    CONSUME = "consume"
-    ADMIN = "admin"  # it includes the two before it
-    PEERS = "peers"  # only brokers have it
 
 
 class Done(Struct):

@@ -2,8 +2,9 @@
 
 from collections.abc import Collection
 
+from mqcluster.protocol.auth.rights import EVERY_TOPIC, Right
 from mqcluster.protocol.reports import GroupStatus, LaneStatus, ScrubReport
-from mqcluster.protocol.requests.base import EVERY_TOPIC, Done, OperatorRequest, ReplyT, Request, Right, Rows
+from mqcluster.protocol.requests.base import Done, OperatorRequest, ReplyT, Request, Rows
 from mqcluster.protocol.schema import Struct
 from mqcluster.protocol.summary import Summary
 

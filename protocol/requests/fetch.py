@@ -5,9 +5,10 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
+from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.fields import Offset, QueueNumber, TimeMs, TopicId, WaitSeconds
 from mqcluster.protocol.limits import MAX_QUEUES
-from mqcluster.protocol.requests.base import Request, Right
+from mqcluster.protocol.requests.base import Request
 from mqcluster.protocol.schema import Struct, UInt63
 
 

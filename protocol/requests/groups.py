@@ -3,10 +3,11 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.fields import LogAddress, SubscriptionId, TimeMs
 from mqcluster.protocol.groups import FilterSpec
 from mqcluster.protocol.reports import ConsumerGroupInfo
-from mqcluster.protocol.requests.base import Done, OperatorRequest, ReplyT, Request, Right, Rows
+from mqcluster.protocol.requests.base import Done, OperatorRequest, ReplyT, Request, Rows
 from mqcluster.protocol.schema import Struct, UInt63
 
 

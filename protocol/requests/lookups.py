@@ -3,8 +3,9 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.fields import LogAddress, TimeMs
-from mqcluster.protocol.requests.base import Request, Right
+from mqcluster.protocol.requests.base import Request
 from mqcluster.protocol.schema import UInt63
 from mqcluster.protocol.traces import Page, Trace
 

@@ -5,10 +5,11 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
+from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.fields import Attempt, Epoch, Offset, QueueNumber, StreamNumber, SubscriptionId, WaitSeconds
 from mqcluster.protocol.groups import MAX_FAILURES_PER_REQUEST, Assignment, Failure, JoinInfo
 from mqcluster.protocol.limits import MAX_QUEUES
-from mqcluster.protocol.requests.base import Done, Request, Right
+from mqcluster.protocol.requests.base import Done, Request
 from mqcluster.protocol.requests.fetch import DeliveredBatch, StreamOffset
 from mqcluster.protocol.schema import Struct, UInt63
 

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.registry import ClientId, Registration
-from mqcluster.protocol.requests.base import Done, Request, Right, Rows
+from mqcluster.protocol.requests.base import Done, Request, Rows
 from mqcluster.protocol.requests.brokers import BrokerAdminRequest
 from mqcluster.protocol.schema import Struct
 

@@ -5,9 +5,10 @@ from collections.abc import Collection
 from msgspec.structs import astuple
 
 from mqcluster.protocol import delays
+from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.batch import Outcome
 from mqcluster.protocol.errors import Error, PackedError, unpack_error
-from mqcluster.protocol.requests.base import Done, Request, Right, Rows
+from mqcluster.protocol.requests.base import Done, Request, Rows
 from mqcluster.protocol.schema import Struct, UInt32, UInt63
 
 

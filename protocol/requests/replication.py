@@ -1,7 +1,8 @@
 """The requests by which a broker joins its group, and by which brokers and backups copy a group's data."""
 
+from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.fields import LogAddress
-from mqcluster.protocol.requests.base import Done, Request, Right
+from mqcluster.protocol.requests.base import Done, Request
 from mqcluster.protocol.requests.brokers import BrokerAdminRequest
 from mqcluster.protocol.schema import Struct, UInt32
 

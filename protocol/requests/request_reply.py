@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.fields import ErrorText
-from mqcluster.protocol.requests.base import Done, Request, Right
+from mqcluster.protocol.requests.base import Done, Request
 from mqcluster.protocol.schema import Struct, UInt63
 
 

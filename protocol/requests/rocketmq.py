@@ -5,10 +5,11 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
+from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.fields import LogAddress, Offset, WaitSeconds
 from mqcluster.protocol.groups import FilterSpec
 from mqcluster.protocol.limits import MAX_QUEUES
-from mqcluster.protocol.requests.base import Done, ReplyT, Request, Right, Rows
+from mqcluster.protocol.requests.base import Done, ReplyT, Request, Rows
 from mqcluster.protocol.requests.fetch import DeliveredBatch, QueueOffset
 from mqcluster.protocol.rocketmq_groups import GatewayInfo, retry_topic
 from mqcluster.protocol.schema import Struct, UInt63

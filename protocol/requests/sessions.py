@@ -1,6 +1,7 @@
 """The requests that concern the connection itself. Brokers and name servers both take them."""
 
-from mqcluster.protocol.requests.base import Done, Request, Right
+from mqcluster.protocol.auth.rights import Right
+from mqcluster.protocol.requests.base import Done, Request
 from mqcluster.protocol.schema import UInt63
 from mqcluster.protocol.views import View
 

@@ -5,8 +5,9 @@ A stamp orders two values of one setting: the one with the higher stamp is in fo
 
 from typing import NamedTuple
 
+from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.groups import FilterSpec
-from mqcluster.protocol.requests.base import Request, Right
+from mqcluster.protocol.requests.base import Request
 
 
 class CurrentLevels(NamedTuple):

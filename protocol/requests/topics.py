@@ -3,10 +3,11 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.fields import TopicId
 from mqcluster.protocol.layouts import Layout, Whereabouts
 from mqcluster.protocol.reports import TopicShare
-from mqcluster.protocol.requests.base import Done, OperatorRequest, Request, Right, Rows
+from mqcluster.protocol.requests.base import Done, OperatorRequest, Request, Rows
 from mqcluster.protocol.schema import UInt63
 
 

@@ -4,8 +4,9 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
+from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.fields import LogAddress
-from mqcluster.protocol.requests.base import Done, Request, Right, Rows
+from mqcluster.protocol.requests.base import Done, Request, Rows
 from mqcluster.protocol.schema import Struct, UInt63
 from mqcluster.protocol.transactions import MAX_VERDICTS_PER_REQUEST
 

@@ -8,8 +8,9 @@ import pytest
 import trio
 
 from mqcluster.cluster.auth.authentication import Access
-from mqcluster.cluster.auth.users import ADMIN, CONSUME, PRODUCE, User
+from mqcluster.cluster.auth.users import User
 from mqcluster.protocol.auth.credentials import load_credentials
+from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.errors import AccessDenied
 
 
@@ -94,9 +95,9 @@ def test_a_mistake_is_explained_and_changes_nothing(operator, command, status, c
 def test_a_pattern_matches_whole_names_and_only_its_star_is_special():
     user = User("u", produce=("a.b", "x|y", "*.log"), consume=("c*",), admin=("d",))
     topics = ["a.b", "aXb", "a.bc", "a.b\n", "x", "x|y", "q.log", "c", "cc", "d", "*"]
-    assert [topic for topic in topics if user.may(PRODUCE, topic)] == ["a.b", "x|y", "q.log", "d"]
-    assert [topic for topic in topics if user.may(CONSUME, topic)] == ["c", "cc", "d"]
-    assert [topic for topic in topics if user.may(ADMIN, topic)] == ["d"]
+    assert [topic for topic in topics if user.may(Right.PRODUCE, topic)] == ["a.b", "x|y", "q.log", "d"]
+    assert [topic for topic in topics if user.may(Right.CONSUME, topic)] == ["c", "cc", "d"]
+    assert [topic for topic in topics if user.may(Right.ADMIN, topic)] == ["d"]
 
 
 async def test_a_client_command_takes_credentials(broker, operator):

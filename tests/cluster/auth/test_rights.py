@@ -11,9 +11,10 @@ from support import PATIENCE_S, ask_with_blob, read_bodies, take, until
 import mqcluster
 from mqcluster.client.client import open_client
 from mqcluster.cluster.auth import acl
-from mqcluster.cluster.auth.users import ADMIN, ANONYMOUS, ANY_RIGHT, CONSUME, PRODUCE, User
+from mqcluster.cluster.auth.users import ANONYMOUS, User
 from mqcluster.cluster.handlers import topics
 from mqcluster.protocol.auth.credentials import load_credentials
+from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.batch import NO_COLUMNS, pack_payload
 from mqcluster.protocol.codec import checksum
 from mqcluster.protocol.errors import AccessDenied, ProtocolError
@@ -24,7 +25,7 @@ from mqcluster.protocol.net.connection import Connection, dial, open_connection
 from mqcluster.protocol.net.handshake import Caller
 from mqcluster.protocol.net.tls import TlsConnection
 from mqcluster.protocol.reports import Hold
-from mqcluster.protocol.requests.base import Done, Request, Right
+from mqcluster.protocol.requests.base import Done, Request
 from mqcluster.protocol.requests.catalog import REQUESTS
 from mqcluster.protocol.requests.fetch import Fetch, Seek
 from mqcluster.protocol.requests.lookups import ShowMessage
@@ -44,7 +45,11 @@ PAYLOAD = pack_payload([b"x"], NO_COLUMNS).data
 # What a user whose rights are all on other topics may still ask. Their answers are tested below.
 WITHOUT_A_TOPIC = {"OpenProducer", "PollChecks", "EndChecks", "SendReply", "ListTopics", "ListGroups"}
 WITHOUT_A_TOPIC |= {"ListTransactions", "Summarise", "ListRoutes", "LeaveRocketMQGroup"}
-ENOUGH = {PRODUCE: {PRODUCE, ANY_RIGHT}, CONSUME: {CONSUME, ANY_RIGHT}, ADMIN: {PRODUCE, CONSUME, ADMIN, ANY_RIGHT}}
+ENOUGH = {
+    Right.PRODUCE: {Right.PRODUCE, Right.ANY},
+    Right.CONSUME: {Right.CONSUME, Right.ANY},
+    Right.ADMIN: {Right.PRODUCE, Right.CONSUME, Right.ADMIN, Right.ANY},
+}
 
 
 def send_to(producer_id, *topic_names):
@@ -172,7 +177,7 @@ def test_the_requests_that_need_only_a_login_are_few_and_chosen():
 
 
 async def test_what_each_right_allows_through_the_library(broker, operator):
-    for name, right in (("shop", PRODUCE), ("billing", CONSUME), ("lead", ADMIN)):
+    for name, right in (("shop", Right.PRODUCE), ("billing", Right.CONSUME), ("lead", Right.ADMIN)):
         operator.add(name, f"--{right} 'orders.*'")
     topic = "orders.eu"
     async with (

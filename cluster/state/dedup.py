@@ -1,4 +1,7 @@
-"""Deduplication keys: for each topic and key, the receipt of the send that used it first."""
+"""Deduplication keys: for each topic and key, the receipt of the send that used it first.
+
+The leader puts its `dedup_window` setting in each command, and `sends.py` turns that into a key's deadline.
+"""
 
 import struct
 from typing import NamedTuple

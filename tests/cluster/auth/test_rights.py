@@ -250,7 +250,7 @@ async def test_a_refusal_at_the_size_limit_does_not_name_what_holds_the_log(brok
     retention = broker._broker.service.leader.retention
     monkeypatch.setattr(retention, "is_full", lambda: True)
     monkeypatch.setattr(retention, "_limit_bytes", 1)
-    monkeypatch.setattr(retention, "hold", Hold("secret-group", "secret-topic", None))
+    monkeypatch.setattr(retention, "_hold", Hold("secret-group", "secret-topic", None))
     with pytest.raises(mqcluster.DiskFull, match="mqcluster status") as refusal:
         retention.check_room()
     assert "secret" not in str(refusal.value)

@@ -10,8 +10,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-def run_benchmarks(*arguments):
-    command = [sys.executable, "-m", "benchmarks", *map(str, arguments)]
+def run_benchmarks(*arguments, module="benchmarks"):
+    command = [sys.executable, "-m", module, *map(str, arguments)]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
 
 
@@ -56,3 +56,21 @@ def test_medians_are_judged_against_the_best_way_of_the_reference(figures, unit,
     }
     summaries = [figures.summarise(row, figure, samples) for figure in (row.ours, row.reference)]
     assert figures.verdict(row, *summaries) == verdict
+
+
+@pytest.mark.parametrize(
+    ("elections", "longest_wait_ms", "faults", "verdict"),
+    [
+        (0, 50, [], "meets goal"),
+        (0, 250, [], "meets floor"),
+        (0, 251, [], "MISSES FLOOR"),
+        (1, 5, [], "MISSES FLOOR"),
+        (None, 5, [], "MISSES FLOOR"),
+        (0, 5, ["a message is missing"], "MISSES FLOOR"),
+    ],
+)
+def test_a_stress_case_is_judged_by_its_longest_wait(monkeypatch, elections, longest_wait_ms, faults, verdict):
+    monkeypatch.syspath_prepend(ROOT)
+    outcome = importlib.import_module("benchmarks.stress.outcome")
+    sends = [outcome.Send(0, wait_ms / 1000, None) for wait_ms in [longest_wait_ms] + [1] * 200]
+    assert outcome.Outcome(elections, 1.0, sends, faults).verdict == verdict

@@ -15,3 +15,14 @@ def test_a_small_run_reports_each_row_and_leaves_no_data(tmp_path):
     for row in others:
         assert row["ratio"] == row["ours"]["median"] / row["reference"]["median"] > 0
     assert list(data.iterdir()) == []
+
+
+def test_a_small_stress_run_gets_each_case_right_and_leaves_no_data(tmp_path):
+    """The waits depend on the machine, so the exit status is not checked."""
+    names, data, output = ["bad-fetch", "holes"], tmp_path / "data", tmp_path / "json"
+    done = run_benchmarks(*names, "--scale", 0.01, "--dir", data, "--json", output, module="benchmarks.stress")
+    assert [line.split()[1] for line in done.stdout.splitlines()[4:]] == names, done.stderr
+    for (outcome,) in json.loads(output.read_text()).values():
+        assert outcome["faults"] == [], done.stderr
+        assert outcome["sends"] and outcome["elections"] is not None
+    assert list(data.iterdir()) == []

@@ -1,7 +1,7 @@
 """As many clients, open requests and broker groups as a broker takes, and callers that do not keep their side up."""
 
 import gc
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 
 import trio
 
@@ -21,7 +21,7 @@ from mqcluster.protocol.net.connection import STALL_TIMEOUT_S
 from mqcluster.protocol.requests.fetch import Fetch, QueueOffset, Seek
 from mqcluster.protocol.requests.topics import LocateTopic, PlaceTopic
 
-_OTHER_CLIENTS = 3  # the bystander, the case's own client, and the one that watches the term
+_OTHER_CLIENTS = 10  # at most: the bystander, the benchmark's own clients, and the followers' requests
 
 
 async def first_fetch(scene):
@@ -37,30 +37,40 @@ async def expect_a_batch(connection, fetch):
     expect("batches in the reply", len(fetch.read_reply(result).batches), 1)
 
 
-@case("10,000 clients connect and wait for a message. One send wakes them all, and they all leave")
+@case("10,000 clients connect and wait for a message. One send wakes them all, and they all leave at once")
 async def most_clients(scene):
     allow_many_files()
     fetch = await first_fetch(scene)
     leader = await leader_of(scene)
     count = scene.bench.count(MAX_CLIENTS - _OTHER_CLIENTS)
 
-    async def wait_for_message(task_status):
+    connections = []
+
+    async def connect(task_status):
         async with bare_connection(leader) as connection:
             connection.send_request(1, fetch)
+            connections.append(connection)
             task_status.started()
-            await expect_a_batch(connection, fetch)
+            await trio.sleep_forever()
 
-    async def one_more():
-        async with bare_connection(leader) as connection:
-            await connection.ask(LocateTopic(TOPIC))
+    async def take_the_last_places():
+        async with AsyncExitStack() as stack:
+            for _ in range(_OTHER_CLIENTS + 1):
+                connection = await stack.enter_async_context(bare_connection(leader))
+                await connection.ask(LocateTopic(TOPIC))
 
     gc.disable()  # one process stands in for them all, and a collection would stall their logins
     try:
         async with trio.open_nursery() as nursery:
-            await for_each(range(count), lambda _: nursery.start(wait_for_message))
+            await for_each(range(count), lambda _: nursery.start(connect))
             if count + _OTHER_CLIENTS == MAX_CLIENTS:
-                await expect_refusal("a client more", mqcluster.LimitExceeded, one_more())
+                await expect_refusal("a client too many", mqcluster.LimitExceeded, take_the_last_places())
             await scene.client.send(TOPIC, b"wake up")
+            for connection in connections:
+                await expect_a_batch(connection, fetch)
+            for connection in connections:
+                connection.close("it leaves")
+            nursery.cancel_scope.cancel()
     finally:
         gc.enable()
 

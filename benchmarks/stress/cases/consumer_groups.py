@@ -92,7 +92,7 @@ async def holes(scene):
     await client.admin.delete_group(GROUP)
 
 
-@case("1,024 queues are filled, and shared by 32 members that come and go. Then they are reset and deleted")
+@case("1,024 queues are filled, and shared by 256 members that come and go. Then they are reset and deleted")
 async def most_queues(scene):
     client = scene.client
     await client.admin.create_topic(TOPIC, MAX_QUEUES)
@@ -103,7 +103,7 @@ async def most_queues(scene):
     (first,) = await read(client, 1)
     handled = set()
     async with trio.open_nursery() as nursery:
-        for _ in range(scene.bench.count(32)):
+        for _ in range(scene.bench.count(256)):
             nursery.start_soon(lambda: client.consume(TOPIC, lambda message: handled.add(message.id), group=GROUP))
 
         async def is_drained():

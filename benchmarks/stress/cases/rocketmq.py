@@ -14,7 +14,7 @@ from mqcluster.gateway.rocketmq.codes import RequestCode, ResponseCode
 from mqcluster.gateway.rocketmq.frames import MAX_DOCUMENT_BYTES, MAX_FRAME_BYTES, MAX_HEADER_BYTES
 from mqcluster.protocol.limits import MAX_BATCH_MESSAGES, MAX_BODY_BYTES
 from mqcluster.protocol.net.address import free_addresses
-from mqcluster.protocol.rocketmq_groups import MAX_MEMBERS
+from mqcluster.protocol.rocketmq_groups import MAX_MEMBERS, MAX_SUBSCRIPTIONS
 
 _GROUP = "g" * 120
 _SEND_FIELDS = {"a": "producers", "b": TOPIC, "e": 0, "f": 0, "g": 1, "h": 0, "i": ""}
@@ -22,6 +22,7 @@ _PULL_FIELDS = {"consumerGroup": _GROUP, "topic": TOPIC, "queueId": 0, "queueOff
 _MAY_WAIT = {"sysFlag": 6, "subscription": "*", "suspendTimeoutMillis": 20_000}
 _MESSAGE = struct.Struct(">I12xI")  # in a batch: its size, and its body's
 _FOUND_FOR_A_KEY = 64
+_EVERYTHING = {TOPIC: "*"}
 
 
 def with_gateways(bench, root):
@@ -42,8 +43,8 @@ def expect_success(what, answer):
     expect(what, (answer.code, answer.remark if answer.code else ""), (ResponseCode.SUCCESS, ""))
 
 
-def heartbeat(client_id, topics):
-    subscriptions = [{"topic": topic, "subString": "*"} for topic in topics]
+def heartbeat(client_id, filters):
+    subscriptions = [{"topic": topic, "subString": tags} for topic, tags in filters.items()]
     consumer = {"groupName": _GROUP, "consumeType": "CONSUME_PASSIVELY", "subscriptionDataSet": subscriptions}
     return json.dumps({"clientID": client_id, "consumerDataSet": [consumer]}).encode()
 
@@ -53,7 +54,7 @@ def batched(body, properties):
     return _MESSAGE.pack(size_bytes, len(body)) + body + len(properties).to_bytes(2) + properties
 
 
-@case("RocketMQ: a frame of 16 MiB with a 256 KiB header, and a 4 MiB batch under one key", brokers=with_gateways)
+@case("RocketMQ: a frame of 16 MiB with a 256 KiB header, and a 4 MiB batch of keyed messages", brokers=with_gateways)
 async def rocketmq_frames(scene):
     async with rocketmq_caller(await leaders_gateway(scene)) as caller:
         fields = _SEND_FIELDS | {f"x{number:05}": "" for number in range(MAX_HEADER_BYTES // 14 - 20)}
@@ -62,16 +63,16 @@ async def rocketmq_frames(scene):
         answer = await caller.call(RequestCode.SEND_MESSAGE_V2, fields, body)
         expect("the answer to a body over the limit", answer.code, ResponseCode.MESSAGE_ILLEGAL)
         count = scene.bench.count(MAX_BATCH_MESSAGES)
-        batch = batched(b"twelve bytes", b"KEYS\x01k\x02") * count
+        batch = b"".join(batched(b"ten bytes.", b"KEYS\x01%03d\x02" % (number // 100)) for number in range(count))
         expect_success(
             "a batch", await caller.call(RequestCode.SEND_BATCH_MESSAGE, _SEND_FIELDS | {"m": "true"}, batch)
         )
         expect_success(
             "a pull", await caller.call(RequestCode.PULL_MESSAGE, _PULL_FIELDS | _MAY_WAIT | {"queueOffset": 1})
         )
-        query = {"topic": TOPIC, "key": "k", "maxNum": 1000, "beginTimestamp": 0, "endTimestamp": 2**62}
+        query = {"topic": TOPIC, "key": "000", "maxNum": 1000, "beginTimestamp": 0, "endTimestamp": 2**62}
         answer = await caller.call(RequestCode.QUERY_MESSAGE, query)
-        expect("messages found for the key", answer.body.count(b"twelve bytes"), _FOUND_FOR_A_KEY)
+        expect("messages found for the key", answer.body.count(b"ten bytes."), _FOUND_FOR_A_KEY)
     expect("stored messages", (await scene.client.admin.topic(TOPIC)).messages, 1 + count)
 
 
@@ -94,13 +95,13 @@ async def rocketmq_members(scene):
     count = scene.bench.count(MAX_MEMBERS)
     async with AsyncExitStack() as stack:
 
-        async def join(name, topics=(TOPIC,)):
+        async def join(name, filters=_EVERYTHING):
             caller = await stack.enter_async_context(rocketmq_caller(gateway))
-            expect_success("a heartbeat", await caller.call(RequestCode.HEART_BEAT, {}, heartbeat(name, topics)))
+            expect_success("a heartbeat", await caller.call(RequestCode.HEART_BEAT, {}, heartbeat(name, filters)))
             return caller
 
         await for_each([f"member-{number}" for number in range(count - 1)], join)
-        topics = [f"{number:0127}" for number in range(scene.bench.count(MAX_DOCUMENT_BYTES // 160 - 3))]
-        last = await join("last", [TOPIC, *topics])
+        tags = "t" * (MAX_DOCUMENT_BYTES // MAX_SUBSCRIPTIONS - 160)  # the topic's name and the JSON take the rest
+        last = await join("last", _EVERYTHING | {f"{number:0127}": tags for number in range(MAX_SUBSCRIPTIONS - 1)})
         answer = await last.call(RequestCode.GET_CONSUMER_LIST_BY_GROUP, {"consumerGroup": _GROUP})
         expect("members", len(json.loads(answer.body)["consumerIdList"]), count)

@@ -134,14 +134,17 @@ class ProduceHandlers:
     ) -> None:
         batches, payloads, dues_ms = checked
         command = Send(request.producer_id, request.sequence, request.floor, request.chained, self._dedup_ms, batches)
-        answer = partial(self._answer, exchange, received_at)
+        size_bytes = len(blob) + len(batches) * _WORK_PER_BATCH
+        answer = partial(self._answer, exchange, received_at, size_bytes)
         if dues_ms:
             self._submit_delayed(command, b"".join(payloads), min(dues_ms), answer, exchange.connection)
         else:
             self._proposals.submit(command, blob, answer, exchange.connection)
+        exchange.connection.unanswered_send_bytes += size_bytes
         self._clients.add_producer(exchange.connection)
 
-    def _answer(self, exchange: Exchange, received_at: float, result: SendResult | Error) -> None:
+    def _answer(self, exchange: Exchange, received_at: float, size_bytes: int, result: SendResult | Error) -> None:
+        exchange.connection.unanswered_send_bytes -= size_bytes
         if isinstance(result, Error):
             exchange.fail(result)
             return

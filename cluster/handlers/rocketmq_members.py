@@ -6,7 +6,7 @@ import trio
 
 from mqcluster.cluster.filters.compiler import compile_filter
 from mqcluster.cluster.leader.coordinator import Coordinator
-from mqcluster.cluster.leader.rocketmq_registry import Filters, mixed_group
+from mqcluster.cluster.leader.rocketmq_registry import Filters, Listing, mixed_group
 from mqcluster.cluster.server.dispatch import Exchange, handles
 from mqcluster.cluster.state.commands_groups import Enrol, LockChange, LockQueues
 from mqcluster.cluster.state.groups import ConsumerGroups
@@ -45,11 +45,11 @@ class RocketMQMemberHandlers:
     def check_group(self, group: str) -> None:
         check_name("group", group)
         check_name("retry topic", retry_topic(group))
-        if not self._registry.members(group) and self._coordinator.has_native_members(group):
+        if not self._registry.names(group) and self._coordinator.has_native_members(group):
             raise mixed_group(group)
 
     @handles(requests.RocketMQHeartbeat)
-    async def heartbeat(self, request: requests.RocketMQHeartbeat, exchange: Exchange) -> Rows[str]:
+    async def heartbeat(self, request: requests.RocketMQHeartbeat, exchange: Exchange) -> requests.MembersDigest:
         # Requests that arrive together start in any order. One that was withdrawn must not undo a departure.
         await trio.lowlevel.checkpoint_if_cancelled()
         group = request.group
@@ -59,13 +59,13 @@ class RocketMQMemberHandlers:
         if request.broadcast:
             filters = {}
         self._check_filters(group, request.member_name, filters)
-        changed = self._registry.add(group, exchange.connection, request.member_number, request.member_name, filters)
+        self._registry.add(group, exchange.connection, request.member_number, request.member_name, filters)
         await self._subscribe(group, filters)
-        if request.known_members:
+        if request.known_digest is not None:
             with trio.move_on_after(HEARTBEAT_HOLD_S):
-                while await self._member_names(group) == request.known_members:
-                    await changed.wait()
-        return Rows(self._registry.names(group))
+                while (await self._listing(group)).digest == request.known_digest:
+                    await self._registry.changes.wait(group)
+        return requests.MembersDigest(self._registry.listing(group).digest)
 
     async def _subscribe(self, group: str, filters: Filters) -> None:
         """Rights on the retry topic follow from the group's other topics, so it is subscribed to last, never alone."""
@@ -85,12 +85,12 @@ class RocketMQMemberHandlers:
 
     @handles(requests.ListRocketMQMembers)
     async def list_members(self, request: requests.ListRocketMQMembers, exchange: Exchange) -> Rows[str]:
-        return Rows(await self._member_names(request.group))
+        return Rows((await self._listing(request.group)).names)
 
-    async def _member_names(self, group: str) -> tuple[str, ...]:
+    async def _listing(self, group: str) -> Listing:
         if (wait_s := self._registry.started_at + _REJOIN_S - current_clock().monotonic()) > 0:
             await trio.sleep(wait_s)
-        return self._registry.names(group)
+        return self._registry.listing(group)
 
     @handles(requests.LockQueues)
     async def lock(self, request: requests.LockQueues, exchange: Exchange) -> Rows[int]:
@@ -101,7 +101,7 @@ class RocketMQMemberHandlers:
         check_name("topic", topic)
         _check_member_name(name)
         queues = [queue for queue in request.queues if queue < MAX_QUEUES]
-        members = await self._member_names(group)
+        members = (await self._listing(group)).names
         changes = []
         for queue in queues:
             holder = self._holder(group, topic, queue)
@@ -135,14 +135,13 @@ class RocketMQMemberHandlers:
 
     def _check_filters(self, group: str, name: str, filters: Filters) -> None:
         """These members state their filter only in code, so a new one stands once no other member has the old."""
-        for other in self._registry.members(group):
-            if other.name == name:
+        for topic, wanted in filters.items():
+            subscription = self._subscriptions.find(group, topic, "")
+            if subscription is None or subscription.filter in (None, wanted):
                 continue
-            for topic in filters.keys() & other.filters.keys():
-                if other.filters[topic] == filters[topic]:
-                    continue
-                if (subscription := self._subscriptions.find(group, topic, "")) is not None:
-                    subscription.check_filter(filters[topic])
+            others = [member for member in self._registry.members(group) if member.name != name]
+            if any(other.filters.get(topic, wanted) != wanted for other in others):
+                subscription.check_filter(wanted)
 
 
 def _check_member_name(name: str) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import trio
 
@@ -45,7 +46,7 @@ from mqcluster.protocol.requests.members import Heartbeat, HeartbeatReply, Known
 from mqcluster.protocol.requests.shared_settings import SettingsScope
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.supervisor import Part, Supervisor
-from mqcluster.protocol.util.tasks import Alarm, Signal
+from mqcluster.protocol.util.tasks import Alarm
 from mqcluster.replication.group_time import GroupTime
 from mqcluster.replication.leadership import Proposals
 from mqcluster.replication.raft.timeouts import DEFAULT_TIMEOUTS
@@ -91,6 +92,14 @@ class GroupMember:
         return now > min(self.connection.transport.bulk_moved_at + _AFTER_BULK_S, self.expires_at + _LONGEST_BULK_S)
 
 
+class Owners(NamedTuple):
+    """Who holds a subscription's queues. Every member asks after each change, so the rows are read once for all."""
+
+    as_of: int  # a value of `Offsets.ownership_changes`
+    by_queue: list[str | None]
+    by_member: dict[str, dict[int, Ownership]]  # each member's queues
+
+
 @dataclass
 class GroupMembers:
     """The members of one subscription."""
@@ -98,7 +107,7 @@ class GroupMembers:
     topic_id: int
     members: dict[str, GroupMember] = field(default_factory=dict)
     targets: list[str | None] = field(default_factory=list)  # who should own each queue
-    changed: Signal = field(default_factory=Signal)
+    owners: Owners | None = None  # as they were last read
 
 
 class Coordinator:
@@ -139,6 +148,7 @@ class Coordinator:
         # Until then, the owners of the last term keep their queues. Their leader may renew leases until it steps down.
         self._grace_ends_at = current_clock().monotonic() + LEASE_S + quorum_timeout_s - DEFAULT_TIMEOUTS.quorum_s
         self._alarm = Alarm()
+        self._assigned = LongPolls()  # the heartbeats that wait for a subscription's next assignment
 
     # Who the members are
 
@@ -227,10 +237,10 @@ class Coordinator:
         """Return the member's assignments once they differ from `known`, or at the deadline."""
         while True:
             while self._is_rebalancing(subscription.id) and self._groups.get(subscription.id) is group:
-                await group.changed.wait()
+                await self._assigned.wait(subscription.id)
             if (current := self._subscriptions.get(subscription.id)) is None:
                 return _NO_SUBSCRIPTION
-            if self._is_noted_absent(subscription, join.member_id):
+            if self._is_noted_absent(subscription, group, join.member_id):
                 await self._proposals.execute(NoteAbsence(subscription.id, (join.member_id,), False))
                 continue
             if join.state == STAYING:
@@ -241,7 +251,7 @@ class Coordinator:
             if has_left or was_dropped or reply.summary() != known or trio.current_time() >= deadline:
                 return reply
             with trio.move_on_at(deadline):
-                await group.changed.wait()
+                await self._assigned.wait(subscription.id)
 
     def _is_rebalancing(self, subscription_id: int) -> bool:
         return subscription_id in self._unbalanced or subscription_id == self._being_assigned
@@ -257,7 +267,7 @@ class Coordinator:
             member.watchdog = exchange.connection
             member.noted_absent = False
             self._watch_connection(subscription.id, request.member_id, exchange.connection)
-            if self._is_noted_absent(subscription, request.member_id):
+            if self._is_noted_absent(subscription, self._group_of(subscription), request.member_id):
                 await self._proposals.execute(NoteAbsence(subscription.id, (request.member_id,), False))
         return Done()
 
@@ -326,27 +336,37 @@ class Coordinator:
         left_s = max(_RECONNECT_S, self._time.seconds_until(ownership.absent_since_ms) + LEASE_S)
         return GroupMember(min(self._grace_ends_at, current_clock().monotonic() + left_s), noted_absent=True)
 
-    def _is_noted_absent(self, subscription: Subscription, member_id: str) -> bool:
-        return any(
-            each.absent_since_ms is not None and each.held and each.owner == member_id
-            for each in self._ownerships(subscription)
-        )
+    def _owners(self, subscription: Subscription, group: GroupMembers) -> Owners:
+        owners = group.owners
+        as_of = self._offsets.ownership_changes
+        if owners is None or owners.as_of != as_of or len(owners.by_queue) != len(group.targets):
+            owners = group.owners = Owners(as_of, [], {})
+            for queue in range(len(group.targets)):
+                ownership = self._offsets.ownership(subscription, queue)
+                owners.by_queue.append(ownership.owner if ownership.held else None)
+                if ownership.held:
+                    owners.by_member.setdefault(ownership.owner, {})[queue] = ownership
+        return owners
+
+    def _is_noted_absent(self, subscription: Subscription, group: GroupMembers, member_id: str) -> bool:
+        held = self._owners(subscription, group).by_member.get(member_id, {})
+        return any(ownership.absent_since_ms is not None for ownership in held.values())
 
     def _assignments_of(self, subscription: Subscription, group: GroupMembers, member_id: str) -> HeartbeatReply:
+        owners = self._owners(subscription, group)
         assignments = []
-        balanced = True
-        for queue, target in enumerate(group.targets):
-            ownership = self._offsets.ownership(subscription, queue)
-            owner = group.members.get(ownership.owner)
-            if not ownership.held or ownership.owner != target or owner is None or owner.connection is None:
-                balanced = False
-            if ownership.held and ownership.owner == member_id:
-                start = self._offsets.first_unacked(subscription, stream_of(queue, retries=False))
-                retries_start = self._offsets.first_unacked(subscription, stream_of(queue, retries=True))
-                revoked = target != member_id
-                assignments.append(
-                    Assignment(queue, ownership.epoch, revoked, (start, retries_start), ownership.suspect_ends)
-                )
+        for queue, ownership in owners.by_member.get(member_id, {}).items():
+            start = self._offsets.first_unacked(subscription, stream_of(queue, retries=False))
+            retries_start = self._offsets.first_unacked(subscription, stream_of(queue, retries=True))
+            revoked = group.targets[queue] != member_id
+            assignments.append(
+                Assignment(queue, ownership.epoch, revoked, (start, retries_start), ownership.suspect_ends)
+            )
+        balanced = (
+            owners.by_queue == group.targets
+            and None not in owners.by_queue
+            and all(member and member.connection for member in map(group.members.get, owners.by_member))
+        )
         return HeartbeatReply(subscription.id, balanced, tuple(assignments))
 
     def _watch_connection(self, subscription_id: int, member_id: str, connection: ConnectionContext) -> None:
@@ -410,7 +430,7 @@ class Coordinator:
                     self._supervisor.absorb(Part.DUTY, "assigning a consumer group's queues", raised)
                     self._failed.add(subscription_id)
                 self._being_assigned = None
-                group.changed.fire()
+                self._assigned.notify(subscription_id)
                 await trio.lowlevel.checkpoint()
             await self._alarm.sleep_until(trio.current_time() + _LEASE_CHECK_S)
 

@@ -15,6 +15,7 @@ from mqcluster.protocol.util.tasks import Signal
 logger = logging.getLogger("mqcluster.cluster")
 
 MAX_UNAUTHENTICATED = 1024
+CLOSED_AT_ONCE = 16  # see `Connection.closing_turns`
 _BACKLOG = 1024
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 

@@ -35,6 +35,7 @@ class ConnectionContext:
         self.next_read_at = -math.inf  # the throttle sets it
         # The rest of the work on a large send. It is done before the next request is read, which keeps sends in order.
         self.unfinished_send: Callable[[], Awaitable[None]] | None = None
+        self.unanswered_send_bytes = 0  # roughly: each batch counts for something, even if it is empty
         self.lookup_lock = trio.Lock()  # a look-up may take long, so it does not hold up the other reads
         self._authenticated = authenticated
         self._read_lock = trio.Lock()

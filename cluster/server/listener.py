@@ -12,7 +12,13 @@ import trio
 
 from mqcluster.cluster.auth.authentication import Access, check_addresses
 from mqcluster.cluster.auth.users import User
-from mqcluster.cluster.server.accept import UnauthenticatedConnections, accept_forever, bound_address, listen
+from mqcluster.cluster.server.accept import (
+    CLOSED_AT_ONCE,
+    UnauthenticatedConnections,
+    accept_forever,
+    bound_address,
+    listen,
+)
 from mqcluster.protocol.auth.credentials import Claim
 from mqcluster.protocol.errors import ConnectionLost, LimitExceeded, ProtocolError, Redirect, Refused, pack_error
 from mqcluster.protocol.net import heartbeats
@@ -99,6 +105,7 @@ class Listener:
         self._max_clients = max_clients()
         self._unauthenticated = UnauthenticatedConnections()
         self._latest = LatestConnections()
+        self._closing_turns = trio.Semaphore(CLOSED_AT_ONCE)
         self._connections: dict[Proven, set[AuthenticatedConnection]] = {}
         self._warnings = 0
 
@@ -163,6 +170,8 @@ class Listener:
         if is_client and self.clients >= self._max_clients:
             raise LimitExceeded(f"the server has {self.clients:,} clients, which is its limit. Share clients.")
         self.clients += is_client
+        if is_client:
+            authenticated.connection.closing_turns = self._closing_turns
         alike = self._connections.setdefault(proven, set())
         alike.add(authenticated)
         try:

@@ -1,6 +1,7 @@
 """One caller's connection to a broker or a name server: reading requests, holding back a fast sender, and replying."""
 
 from contextlib import closing
+from itertools import count
 from typing import Any, Protocol
 
 import trio
@@ -10,6 +11,7 @@ from mqcluster.cluster.server.connection_context import ConnectionContext
 from mqcluster.cluster.server.dispatch import HANDLED_AT_ONCE, Exchange, Handler, find_handlers, handles_at_once
 from mqcluster.cluster.server.listener import AuthenticatedConnection
 from mqcluster.protocol.errors import ConnectionLost, Deposed, LimitExceeded, ProtocolError, Refused
+from mqcluster.protocol.limits import KIB
 from mqcluster.protocol.net.heartbeats import send_heartbeat_if_due
 from mqcluster.protocol.requests.base import Request
 from mqcluster.protocol.requests.catalog import read_request, read_request_id
@@ -19,6 +21,10 @@ from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import background
 
 MAX_OPEN_REQUESTS = 4096
+# One read from a socket can bring a thousand requests. Other connections get a turn after this many.
+REQUESTS_AT_ONCE = 16
+# A sender with no more than this unanswered is not held back, or a heavy one would take all the room that comes free.
+_LIGHT_SENDER_BYTES = 8 * KIB
 
 
 class Server(Protocol):
@@ -50,6 +56,7 @@ class Session:
     async def serve(self) -> None:
         transport = self._transport
         server = self._server
+        other_requests = count(1)
         with closing(self._connection):
             async with background() as nursery:
                 while True:
@@ -63,7 +70,10 @@ class Session:
                         await transport.wait_for_room()
                     # Only senders are held back. The rest add little to the log, and their number is bounded.
                     if was_send:
-                        await server.wait_for_room_in_log(self._connection)
+                        if self._connection.unanswered_send_bytes > _LIGHT_SENDER_BYTES:
+                            await server.wait_for_room_in_log(self._connection)
+                    elif next(other_requests) % REQUESTS_AT_ONCE == 0 and transport.decoder.frames:
+                        await trio.lowlevel.checkpoint()
 
     def _dispatch(self, head: tuple[Any, ...], blob: memoryview, nursery: trio.Nursery) -> bool:
         """Handle a request or start its task, and tell whether it is a send.

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Sequence
-from operator import attrgetter
+from operator import attrgetter, countOf
 from typing import TypeVar
 
 from mqcluster.cluster.state.send_results import SendResult
@@ -20,6 +20,8 @@ from mqcluster.scheduler.state.format_constants import TRIM_WORK
 
 Result = TypeVar("Result")
 _COLUMNS_BYTES = attrgetter("columns_bytes")
+_DEDUP_KEY = attrgetter("dedup_key")
+_DEDUP_KEY_COST = 7  # looking one up may read the disk
 
 DELETION = Bound(HIGHEST_BOUND, "subscriptions, delayed batches and half batches")
 
@@ -96,7 +98,7 @@ class SendBatch(Struct):
 class Send(Command[SendResult], tag=2):
     """Store a producer's batches. `producers` explains the sequence and the floor."""
 
-    bound = Bound(MAX_REQUEST_BATCHES, "batches")
+    bound = Bound(MAX_REQUEST_BATCHES, "batches, counting one with a deduplication key as 8")
 
     producer_id: UInt63
     sequence: UInt63
@@ -114,7 +116,8 @@ class Send(Command[SendResult], tag=2):
         return any(map(_COLUMNS_BYTES, self.batches))
 
     def cost(self) -> int:
-        return len(self.batches)
+        dedup_keys = len(self.batches) - countOf(map(_DEDUP_KEY, self.batches), None)
+        return len(self.batches) + dedup_keys * _DEDUP_KEY_COST
 
 
 # Topics

@@ -44,6 +44,12 @@ class Offsets:
         self.restarts = QueueRestarts(store)
         self._owners = store.table(b"w", Ownership)
         self._acks = AckTrees(store)
+        self._owners_written = 0
+
+    @property
+    def ownership_changes(self) -> int:
+        """A count that grows whenever any queue's ownership may have changed. It is not part of the state."""
+        return self._owners_written + self.restarts.written
 
     def ownership(self, subscription: Subscription, queue: int) -> Ownership:
         stored = self._owners.get(_KEY.pack(subscription.id, queue)) or Ownership()
@@ -56,6 +62,7 @@ class Offsets:
         return ownership if ownership is not None and (ownership.owner, ownership.epoch) == (member_id, epoch) else None
 
     def set_ownership(self, subscription: Subscription, queue: int, ownership: Ownership) -> None:
+        self._owners_written += 1
         self._owners.put(_KEY.pack(subscription.id, queue), ownership)
 
     def first_unacked(self, subscription: Subscription, stream: int, offset: int = 0) -> int:
@@ -131,5 +138,6 @@ class Offsets:
     def delete(self, subscription: Subscription) -> None:
         low = _KEY.pack(subscription.id, 0)
         high = _KEY.pack(subscription.id + 1, 0)
+        self._owners_written += 1
         self._owners.clear(low, high)
         self._acks.delete(low, high)

@@ -22,12 +22,14 @@ class QueueRestarts:
 
     def __init__(self, store: Store) -> None:
         self._rows = store.table(b"Q", QueueRestart, MANY_CACHED_ROWS)
+        self.written = 0  # how many rows this process has put
 
     def find(self, subscription: Subscription, queue: int) -> QueueRestart | None:
         restart = self._rows.get(_KEY.pack(subscription.topic_id, queue))
         return restart if restart is not None and subscription.id <= restart.last_id else None
 
     def put(self, topic_id: int, queue: int, restart: QueueRestart) -> None:
+        self.written += 1
         self._rows.put(_KEY.pack(topic_id, queue), restart)
 
     def delete_topic(self, topic_id: int) -> None:

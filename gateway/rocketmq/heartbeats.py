@@ -46,11 +46,11 @@ class ConsumerRegistration:
     member_number: int = field(default=0, compare=False)  # tells it from the gateway's other members, at the leader
     scope: trio.CancelScope = field(default_factory=trio.CancelScope, compare=False)
 
-    async def heartbeat(self, group: str, known_members: tuple[str, ...], until: float) -> tuple[str, ...]:
-        """Tell the leader of this member, and return the members' names once they differ from `known_members`."""
+    async def heartbeat(self, group: str, known_digest: int | None, until: float) -> int:
+        """Tell the leader of this member, and return the digest of the members' names once it is not the known one."""
         subscriptions = tuple(TopicFilter(topic, spec.kind, spec.text) for topic, spec in self.filters.items())
-        request = RocketMQHeartbeat(group, self.member_number, self.name, subscriptions, self.broadcast, known_members)
-        return (await self.native.group.call(request, deadline=until)).rows
+        request = RocketMQHeartbeat(group, self.member_number, self.name, subscriptions, self.broadcast, known_digest)
+        return (await self.native.group.call(request, deadline=until)).digest
 
 
 def _filter_in(subscription: Document) -> FilterSpec:
@@ -98,25 +98,23 @@ async def _join(channel: ClientChannel, group: str, registration: ConsumerRegist
         registration.member_number = next(_member_numbers)
     channel.consumers[group] = registration
     try:
-        names = await registration.heartbeat(group, (), deadline())
+        digest = await registration.heartbeat(group, None, deadline())
     except Error:
         leave(channel, group)
         raise
-    channel.nursery.start_soon(_watch_members, channel, group, registration, names)
+    channel.nursery.start_soon(_watch_members, channel, group, registration, digest)
 
 
-async def _watch_members(
-    channel: ClientChannel, group: str, registration: ConsumerRegistration, names: tuple[str, ...]
-) -> None:
+async def _watch_members(channel: ClientChannel, group: str, registration: ConsumerRegistration, digest: int) -> None:
     """Keep the member in its group, and notify the client whenever the list of members changes."""
     notified_of = None
     with registration.scope:
         try:
             while True:
-                if names != notified_of:
+                if digest != notified_of:
                     channel.send_oneway(RequestCode.NOTIFY_CONSUMER_IDS_CHANGED, {"consumerGroup": group})
-                notified_of = names
-                names = await registration.heartbeat(group, names, math.inf)
+                notified_of = digest
+                digest = await registration.heartbeat(group, digest, math.inf)
         except Error as error:
             channel.warn(f"it is out of group {group!r}: {error}")
             if channel.consumers.get(group) is registration:

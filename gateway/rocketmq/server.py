@@ -4,6 +4,7 @@ import logging
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
+from itertools import count
 from typing import cast
 
 import trio
@@ -13,6 +14,7 @@ from mqcluster.cluster.auth.users import ANONYMOUS, User
 from mqcluster.cluster.broker import Broker
 from mqcluster.cluster.nameserver.server import NameServer
 from mqcluster.cluster.server.accept import (
+    CLOSED_AT_ONCE,
     UnauthenticatedConnections,
     accept_forever,
     bound_address,
@@ -20,6 +22,7 @@ from mqcluster.cluster.server.accept import (
     named_address,
 )
 from mqcluster.cluster.server.listener import REVIEW_INTERVAL_S, max_clients
+from mqcluster.cluster.server.session import REQUESTS_AT_ONCE
 from mqcluster.cluster.settings import Settings
 from mqcluster.gateway.rocketmq.acceptor import ChannelAcceptor
 from mqcluster.gateway.rocketmq.acl import identify
@@ -66,6 +69,7 @@ class Gateway:
         self._native_clients: dict[str, NativeClient] = {}
         self._channels: dict[ClientChannel, float] = {}  # when each was last heard
         self._warnings = 0
+        self._closing_turns = trio.Semaphore(CLOSED_AT_ONCE)
         self._is_leader = False
 
     async def run(self, sock: socket.socket) -> None:
@@ -89,6 +93,7 @@ class Gateway:
                 self._acceptor.forget(sock)
                 if channel is not None and first is not None:
                     self._channels[channel] = trio.current_time()
+                    channel.connection.closing_turns = self._closing_turns
                     await self._serve(channel, first)
         except (ConnectionLost, ProtocolError, Refused) as error:
             if not isinstance(error, ConnectionLost) or (channel is not None and channel.connection.abnormal):
@@ -120,6 +125,7 @@ class Gateway:
 
     async def _serve(self, channel: ClientChannel, request: Request) -> None:
         connection = channel.connection
+        spawned = count(1)
         while True:
             # Before each request: one read can bring a thousand small bodies that each expand to the limit.
             if self._broker is not None:
@@ -132,6 +138,8 @@ class Gateway:
                 except BaseException as raised:  # noqa: BLE001 - `absorb` passes on what it must
                     channel.fail_unexpectedly(request, raised)
             if connection.decoder.frames:
+                if request.code not in IN_ORDER and next(spawned) % REQUESTS_AT_ONCE == 0:
+                    await trio.lowlevel.checkpoint()
                 request = cast(Request, connection.decoder.frames.popleft())
                 if connection.congested:
                     await connection.wait_for_room()

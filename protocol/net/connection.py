@@ -44,6 +44,8 @@ class Connection:
         self.abnormal = False  # it was closed over a cut-off frame or a stalled reader
         self.dialled_address = ""  # on the server's side, from the handshake
         self.bulk_moved_at = -math.inf  # when a part of a long frame last came, or the other side took some backlog
+        # Shared by a server's clients. Thousands can go at once, and clearing up after them must not stop all else.
+        self.closing_turns: trio.Semaphore | None = None
         # What `heartbeats.py` goes by.
         self.reading = False  # a task is waiting for the next frame
         self.takes_heartbeats = False  # `receive` counts them, and does not return them
@@ -112,7 +114,7 @@ class Connection:
             except BlockingIOError:
                 continue
             except (OSError, trio.ClosedResourceError) as error:
-                self.close(_describe(error))
+                await self._close_in_turn(_describe(error))
                 continue
             finally:
                 self.reading = False
@@ -123,9 +125,15 @@ class Connection:
                     self.bulk_moved_at = self._clock.monotonic()
             elif decoder.inside_frame:
                 self.abnormal = True
-                self.close("it closed in the middle of a frame, which was dropped")
+                await self._close_in_turn("it closed in the middle of a frame, which was dropped")
             else:
-                self.close("the other side closed the connection")
+                await self._close_in_turn("the other side closed the connection")
+
+    async def _close_in_turn(self, why: str) -> None:
+        if self.closing_turns is not None:
+            async with self.closing_turns:  # which lets the other tasks run while it is held
+                pass
+        self.close(why)
 
     def _read_size(self) -> int:
         return min(self.decoder.missing_bytes, MAX_READ_BYTES) or _READ_BYTES

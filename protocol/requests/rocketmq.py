@@ -35,8 +35,14 @@ class TopicFilter(NamedTuple):
     filter_text: str
 
 
-class RocketMQHeartbeat(Request[Rows[str]], tag=121):
-    """Join a group, or stay in it. The reply is the members' names, once they differ from `known_members`."""
+class MembersDigest(Struct):
+    """A number that changes whenever the names of a group's members do."""
+
+    digest: UInt63
+
+
+class RocketMQHeartbeat(Request[MembersDigest], tag=121):
+    """Join a group, or stay in it. The reply waits until it differs from `known_digest`."""
 
     right = Right.CONSUME
 
@@ -45,7 +51,7 @@ class RocketMQHeartbeat(Request[Rows[str]], tag=121):
     member_name: str
     subscriptions: tuple[TopicFilter, ...]
     broadcast: bool
-    known_members: tuple[str, ...]
+    known_digest: UInt63 | None  # None asks for a reply at once
 
     def named_topics(self) -> Collection[str]:
         """The group's retry topic needs no right of its own, unless it is the only one."""

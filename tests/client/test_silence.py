@@ -181,6 +181,13 @@ async def test_a_large_entry_on_slow_links_between_brokers_is_replicated(hurried
         assert len(slow.connections) == connections
 
 
+async def test_a_sender_with_little_unanswered_is_not_held_back(client, monkeypatch):
+    monkeypatch.setattr(Proposer, "congested", True)
+    with trio.fail_after(PATIENCE_S):
+        for _ in range(50):
+            await client.send("t", bytes(1000))
+
+
 async def test_a_sender_that_the_leader_holds_back_is_not_cut_off(hurried, tmp_path, monkeypatch):
     async with wired(tmp_path) as (client, _, broker):
         await client.send("t", b"first")
@@ -188,7 +195,7 @@ async def test_a_sender_that_the_leader_holds_back_is_not_cut_off(hurried, tmp_p
         monkeypatch.setattr(connection, "STALL_TIMEOUT_S", 5 * CHECK_S)
         with monkeypatch.context() as congestion:
             congestion.setattr(Proposer, "congested", True)
-            await client.send("t", b"the last that is read")
+            await client.send("t", b"the last that is read" * 1000)
             for _ in range(32):  # more than the sockets hold
                 before.send_request(0, Ping(), bytes(MIB))
             await trio.sleep(LONGER_THAN_SILENCE_S)

@@ -69,7 +69,7 @@ class FurnishedGroup(ServingWorld):
         failures = tuple(Failure(0, beat.assignments[0].epoch, n, n + 1, False, "it failed") for n in (0, 1))
         await client.ask(members.Acknowledge(beat.subscription_id, "m", failures, (), (), ()))
         filters = tuple(rocketmq.TopicFilter(topic, *EVERYTHING) for topic in ("orders", retry_topic("java")))
-        await client.ask(rocketmq.RocketMQHeartbeat("java", 1, "name", filters, False, ()))
+        await client.ask(rocketmq.RocketMQHeartbeat("java", 1, "name", filters, False, None))
 
     def leader(self):
         self.wait_for(self.leaders)

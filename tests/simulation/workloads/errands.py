@@ -111,7 +111,7 @@ async def consume_as_rocketmq(scene):
     client = await scene.client_with_topic("legacy", 1)
     receipt = await scene.send(client, *make_batch("legacy", 0, [b"old"]))
     filters = tuple(rocketmq.TopicFilter(topic, *EVERYTHING) for topic in ("legacy", retry_topic("java")))
-    await client.ask(rocketmq.RocketMQHeartbeat("java", 1, "member", filters, False, ()))
+    await client.ask(rocketmq.RocketMQHeartbeat("java", 1, "member", filters, False, None))
     await client.ask(rocketmq.LockQueues("java", "legacy", "member", (0,), True))
     await client.ask(rocketmq.ReadQueue("java", "legacy", 0, 0, None, 10, 0))
     await client.ask(rocketmq.SetOffsets("java", "legacy", (rocketmq.CommittedOffset(0, 1),), True))

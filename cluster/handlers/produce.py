@@ -133,7 +133,15 @@ class ProduceHandlers:
         self, request: requests.Send, exchange: Exchange, blob: memoryview, checked: _Checked, received_at: float
     ) -> None:
         batches, payloads, dues_ms = checked
-        command = Send(request.producer_id, request.sequence, request.floor, request.chained, self._dedup_ms, batches)
+        command = Send(
+            request.producer_id,
+            request.sequence,
+            request.floor,
+            request.chained,
+            self._dedup_ms,
+            batches,
+            hashes_long_keys=True,
+        )
         size_bytes = len(blob) + len(batches) * _WORK_PER_BATCH
         answer = partial(self._answer, exchange, received_at, size_bytes)
         if dues_ms:

@@ -36,6 +36,7 @@ _SPARE_DESCRIPTORS = 128
 # Half of those are for peers, and for callers that have not yet said who they are.
 _SPARE_CONNECTIONS = _SPARE_DESCRIPTORS // 2
 _WARNINGS_PER_REVIEW = 20
+_HEARTBEATS_AT_ONCE = 128
 # A client's new connection has this long to take over the queues and the replies that wait at its earlier one.
 _TAKE_OVER_S = 1.0
 
@@ -125,9 +126,12 @@ class Listener:
     async def _send_heartbeats(self) -> None:
         while True:
             await trio.sleep(heartbeats.CHECK_PERIOD_S)
-            for alike in self._connections.values():
-                for authenticated in alike:
-                    heartbeats.send_heartbeat_if_due(authenticated.connection)
+            everyone = [authenticated for alike in self._connections.values() for authenticated in alike]
+            for number, authenticated in enumerate(everyone, 1):
+                heartbeats.send_heartbeat_if_due(authenticated.connection)
+                if number % _HEARTBEATS_AT_ONCE == 0:
+                    await trio.lowlevel.checkpoint()
+            del everyone  # or it would keep those that close meanwhile
 
     async def _serve_one(
         self, introduce: Callable[[], Introduction], handle: ServeConnection, sock: socket.socket, origin: str

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Sequence
-from operator import attrgetter, countOf
+from operator import attrgetter
 from typing import TypeVar
 
 from mqcluster.cluster.state.send_results import SendResult
@@ -20,8 +20,6 @@ from mqcluster.scheduler.state.format_constants import TRIM_WORK
 
 Result = TypeVar("Result")
 _COLUMNS_BYTES = attrgetter("columns_bytes")
-_DEDUP_KEY = attrgetter("dedup_key")
-_DEDUP_KEY_COST = 7  # looking one up may read the disk
 
 DELETION = Bound(HIGHEST_BOUND, "subscriptions, delayed batches and half batches")
 
@@ -98,7 +96,7 @@ class SendBatch(Struct):
 class Send(Command[SendResult], tag=2):
     """Store a producer's batches. `producers` explains the sequence and the floor."""
 
-    bound = Bound(MAX_REQUEST_BATCHES, "batches, counting one with a deduplication key as 8")
+    bound = Bound(MAX_REQUEST_BATCHES, "batches")
 
     producer_id: UInt63
     sequence: UInt63
@@ -106,6 +104,7 @@ class Send(Command[SendResult], tag=2):
     chained: bool  # store all the batches or none, and after a refusal nothing more from this producer
     dedup_ms: int  # how long a deduplication key is remembered
     batches: Sequence[SendBatch]
+    hashes_long_keys: bool = False  # whether a long deduplication key is remembered by its hash
 
     def encode(self) -> bytes:
         """Skip the usual check, for speed. Each field was checked against the same bound when its request was read."""
@@ -116,8 +115,7 @@ class Send(Command[SendResult], tag=2):
         return any(map(_COLUMNS_BYTES, self.batches))
 
     def cost(self) -> int:
-        dedup_keys = len(self.batches) - countOf(map(_DEDUP_KEY, self.batches), None)
-        return len(self.batches) + dedup_keys * _DEDUP_KEY_COST
+        return len(self.batches)
 
 
 # Topics

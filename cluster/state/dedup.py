@@ -3,10 +3,12 @@
 The leader puts its `dedup_window` setting in each command, and `sends.py` turns that into a key's deadline.
 """
 
+import hashlib
 import struct
 from typing import NamedTuple
 
 from mqcluster.scheduler.state.expiry import Expiry
+from mqcluster.scheduler.state.format_constants import LONGEST_PLAIN_DEDUP_KEY
 from mqcluster.storage.state import Store
 
 _TABLE = b"k"
@@ -41,11 +43,16 @@ class DedupKeys:
 
     def find(self, topic_id: int, key: str, now_ms: int) -> FirstSend | bool:
         """Return False for a key that is not in use."""
-        used = self._keys.get(_row_key(topic_id, key))
+        used = self._keys.get(_hashed_row_key(topic_id, key)) if len(key) > LONGEST_PLAIN_DEDUP_KEY else None
+        used = used or self._keys.get(_row_key(topic_id, key))
         return used.first if used is not None and used.until_ms >= now_ms else False
 
-    def remember(self, topic_id: int, key: str, first: FirstSend | bool, until_ms: int) -> None:
-        row_key = _row_key(topic_id, key)
+    def remember(
+        self, topic_id: int, key: str, first: FirstSend | bool, until_ms: int, *, hash_if_long: bool = False
+    ) -> None:
+        """Two rows have the key in theirs. With long ones, checkpoints could not keep up with a producer."""
+        is_hashed = hash_if_long and len(key) > LONGEST_PLAIN_DEDUP_KEY
+        row_key = _hashed_row_key(topic_id, key) if is_hashed else _row_key(topic_id, key)
         if self._keys.get(row_key) is None:
             self._expiry.add(_TABLE, row_key, until_ms)
         self._keys.put(row_key, UsedKey(until_ms, first))
@@ -60,3 +67,8 @@ class DedupKeys:
 
 def _row_key(topic_id: int, key: str) -> bytes:
     return _TOPIC.pack(topic_id) + key.encode()
+
+
+def _hashed_row_key(topic_id: int, key: str) -> bytes:
+    """UTF-8 never has the byte ff, so no key's own text can be taken for this."""
+    return _TOPIC.pack(topic_id) + b"\xff" + hashlib.sha256(key.encode()).digest()

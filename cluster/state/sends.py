@@ -60,7 +60,7 @@ class Sends:
         results = []
         start = 0
         for number, batch in enumerate(command.batches, 1):
-            results.append(refusal or self._store(context, batch, start, command.dedup_ms))
+            results.append(refusal or self._store(context, batch, start, command))
             start += batch.size_bytes
             if number % _BATCHES_PER_PIECE == 0:
                 yield
@@ -89,7 +89,7 @@ class Sends:
                 yield
         return None
 
-    def _store(self, context: Context, batch: SendBatch, start: int, dedup_ms: int) -> BatchResult:
+    def _store(self, context: Context, batch: SendBatch, start: int, command: Send) -> BatchResult:
         topic = self._topics.find(batch.topic)
         if topic is None or batch.queue >= topic.queues:
             return _no_such_queue(batch, topic)
@@ -116,7 +116,8 @@ class Sends:
         self._effects.append(MessagesStored(batch.messages, batch.size_bytes))
         if batch.dedup_key is not None:
             first = FirstSend(extent.address, batch.messages, batch.queue, offset, received_ms, due_ms)
-            self._dedup_keys.remember(topic.id, batch.dedup_key, first, context.latest_ms + dedup_ms)
+            until_ms = context.latest_ms + command.dedup_ms
+            self._dedup_keys.remember(topic.id, batch.dedup_key, first, until_ms, hash_if_long=command.hashes_long_keys)
         return build_row(Outcome, (extent.address, batch.messages, batch.queue, offset, received_ms, due_ms, False))
 
 

@@ -35,6 +35,9 @@ TOMBSTONE_QUEUES: Final = 1024
 STRETCH_MS: Final = 1000
 STRETCH_BYTES: Final = 64 * 1024
 
+# A deduplication key with more characters is remembered by its SHA-256.
+LONGEST_PLAIN_DEDUP_KEY: Final = 64
+
 # How the acknowledgements of a stream are divided into rows. A node's entries are its bounds, retries and children.
 ACK_NODE_MOST_ENTRIES: Final = 512
 ACK_NODE_MOST_CHILDREN: Final = 128

@@ -48,7 +48,9 @@ TABLES_BY_SUBJECT = {
     },
     "Producers": {
         b"p": TableText("producer id u64", "Its last sequence number, and the results that it may ask for again"),
-        b"k": TableText("topic id u32, key", "A deduplication key, or the token of a RocketMQ send-back"),
+        b"k": TableText(
+            "topic id u32, key (or `ff` and its SHA-256)", "A deduplication key, or the token of a RocketMQ send-back"
+        ),
     },
     "Timers": {
         b"r": TableText("last message's position u64", "A batch with messages that wait"),

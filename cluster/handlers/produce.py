@@ -51,10 +51,15 @@ _DELAY_FACTOR = 8  # due times are among the attributes, and sorting by them cos
 _Checked = tuple[list[SendBatch], list[Buffer], list[int]]
 
 
-def _work_to_check(headers: tuple[BatchHeader, ...]) -> int:
+def _work_to_check(headers: tuple[BatchHeader, ...], blob: memoryview) -> int:
     work = 0
+    start = 0
     for header in headers:
-        work += _WORK_PER_BATCH + header.messages + header.size_bytes // _BODY_BYTES_PER_WORK
+        size_bytes = header.size_bytes
+        if is_compressed(blob, start + header.columns_bytes):
+            size_bytes = expanded_size(blob[start : start + size_bytes], header.columns_bytes)
+        start += header.size_bytes
+        work += _WORK_PER_BATCH + header.messages + size_bytes // _BODY_BYTES_PER_WORK
         work += header.columns_bytes * (1 if header.rule is None else _DELAY_FACTOR)
     return work
 
@@ -110,7 +115,7 @@ class ProduceHandlers:
         received_at = self._clock.monotonic()
         if len(blob) < SMALL_SEND_BYTES:
             self._throttle.small_send_at = received_at
-        if _work_to_check(request.batches) <= _INLINE_WORK:
+        if _work_to_check(request.batches, blob) <= _INLINE_WORK:
             checked = self._check_batches(request.batches, blob, self._time.latest_ms)
             self._submit(request, exchange, blob, checked, received_at)
         else:

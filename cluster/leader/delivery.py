@@ -24,6 +24,8 @@ _FETCH_BYTES = MIB
 _FETCH_BATCHES = 1000
 # Each this many characters of a filter cost about as much as reading the batch again.
 _FILTER_CHARS_PER_READ = 64
+# A batch counts as this large for each message, however well it is compressed.
+_LEAST_MESSAGE_BYTES = 16
 # A large batch is filtered in runs of messages, only as far as its reader has credit for.
 _SHORTEST_RUN = 32
 _LONGEST_RUN = 1024
@@ -84,7 +86,7 @@ class Deliverer:
         oldest = min([source.batch.extent.address for source in chosen])
         if throttle is not None and most_bytes == THROTTLED_REPLY_BYTES:
             throttle.spend(size_bytes)
-        cost_bytes = size_bytes
+        cost_bytes = max(size_bytes, chosen[0].batch.messages * _LEAST_MESSAGE_BYTES)
         if (filter_ := chosen[-1].filter) is not None:
             _, filter_text = filter_.spelling
             cost_bytes *= 1 + len(filter_text) // _FILTER_CHARS_PER_READ

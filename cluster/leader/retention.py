@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, count, islice, takewhile
 
@@ -145,7 +146,7 @@ class Retention:
         if not (trims or by_size or address // segment_bytes > log_start // segment_bytes):
             return
         while next(self._queues.heads(address), None) is not None:
-            if not await self._proposals.execute(TrimQueues(address)):
+            if not await self._proposals.execute(TrimQueues(address, in_steps=True)):
                 return  # a group has been created or reset since
         if not self._disks.takes_sends:
             self._compaction.wake()  # which truncates only where that frees space
@@ -226,7 +227,7 @@ class Retention:
         looks = count(1)
         while heads := list(islice(self._queues.heads(address, after), TRIM_WORK)):
             for after in heads:
-                for subscription, stream in self._log_start.readers(after.topic_id, after.queue):
+                for subscription, stream in self._readers(after):
                     if after.record_address < address and (owed := await self._owed_to(subscription, stream, address)):
                         address = owed
                         holder = subscription
@@ -234,6 +235,14 @@ class Retention:
                         await trio.lowlevel.checkpoint()
             await trio.lowlevel.checkpoint()
         return address, holder
+
+    def _readers(self, head: Head) -> Iterator[tuple[Subscription, int]]:
+        """Yield a queue's readers. They are read in pages, so the state may change between any two."""
+        after_id = 0
+        while page := self._log_start.readers(head.topic_id, head.queue, after_id, TRIM_WORK):
+            yield from page
+            last, _ = page[-1]
+            after_id = last.id
 
     async def _owed_to(self, subscription: Subscription, stream: int, address: int) -> int | None:
         """Return the first record before `address` that a subscription is owed. Skip what its filter rejects."""

@@ -191,6 +191,7 @@ class TrimQueues(Command[bool], tag=31):
     address: UInt63
     even_if_owed: bool = False
     max_work: UInt32 = TRIM_WORK  # counted in queues and their readers
+    in_steps: bool = False  # it may stop among a queue's readers (see `trim_checks`). False in entries of 0.1.0
 
     def cost(self) -> int:
         return self.max_work

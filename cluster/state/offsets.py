@@ -6,6 +6,7 @@ from typing import NamedTuple
 from mqcluster.cluster.state.ack_tree import AckTrees, AckWindow, InPlaceRetry
 from mqcluster.cluster.state.queue_restarts import QueueRestarts
 from mqcluster.cluster.state.subscriptions import Subscription
+from mqcluster.cluster.state.trim_checks import TrimChecks
 from mqcluster.protocol.groups import is_retries, queue_of, stream_of
 from mqcluster.protocol.util.ranges import Bounds
 from mqcluster.storage.queues import Queues
@@ -42,6 +43,7 @@ class Offsets:
     def __init__(self, store: Store, queues: Queues) -> None:
         self._queues = queues
         self.restarts = QueueRestarts(store)
+        self.trim_checks = TrimChecks(store)
         self._owners = store.table(b"w", Ownership)
         self._acks = AckTrees(store)
         self._owners_written = 0
@@ -120,11 +122,13 @@ class Offsets:
     def move(self, subscription: Subscription, queue: int, offset: int) -> None:
         """Start a queue again at `offset`."""
         self._acks.restart(_KEY.pack(subscription.id, stream_of(queue, retries=False)), offset)
+        self.trim_checks.note_owed(subscription.topic_id, queue, offset)
         self._void_fetches(subscription, queue)
 
     def owe_again(self, subscription: Subscription, queue: int, start: int, end: int) -> None:
         """Take back the acknowledgement of some offsets, and have the queue's owner fetch anew."""
         self._acks.take_back(self._key_to_change(subscription, stream_of(queue, retries=False)), start, end)
+        self.trim_checks.note_owed(subscription.topic_id, queue, start)
         self._void_fetches(subscription, queue)
 
     def _void_fetches(self, subscription: Subscription, queue: int) -> None:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from mqcluster.cluster.state.commands import SkipFiltered, TrimQueues, TruncateLog
 from mqcluster.cluster.state.groups import ConsumerGroups
 from mqcluster.cluster.state.subscriptions import Subscription
+from mqcluster.cluster.state.trim_checks import TrimCheck
 from mqcluster.protocol.groups import stream_of
 from mqcluster.scheduler.state.applying import applies
 from mqcluster.scheduler.state.format_constants import STRETCH_BYTES, STRETCH_MS
@@ -84,14 +85,16 @@ class LogStart:
                 high = middle
         return found
 
-    def readers(self, topic_id: int, queue: int) -> list[tuple[Subscription, int]]:
-        """Return the (subscription, stream) pairs that a queue of the index is owed to."""
+    def readers(self, topic_id: int, queue: int, after_id: int, limit: int | None) -> list[tuple[Subscription, int]]:
+        """Return a page of the (subscription, stream) pairs that a queue of the index is owed to, in order of id."""
+        if not self._queues.exists(topic_id):
+            return []
         if (subscription := self._subscriptions.get(topic_id)) is not None:
-            return [(subscription, stream_of(queue, retries=True))]
+            return [(subscription, stream_of(queue, retries=True))] if after_id < subscription.id else []
         stream = stream_of(queue, retries=False)
         return [
             (subscription, stream)
-            for subscription in self._subscriptions.of_topic(topic_id)
+            for subscription in self._subscriptions.of_topic_after(topic_id, after_id, limit)
             if queue < subscription.queues
         ]
 
@@ -117,11 +120,21 @@ class LogStart:
 
     @applies
     def trim(self, context: Context, command: TrimQueues) -> bool:
+        checks = self._offsets.trim_checks
         work = 0
         for head in list(islice(self._queues.heads(command.address), command.max_work)):
-            readers = [] if command.even_if_owed else self.readers(head.topic_id, head.queue)
-            first_owed = min([self.first_owed(subscription, stream) for subscription, stream in readers], default=None)
-            if not self._queues.trim(head, command.address, first_owed):
+            place = head.topic_id, head.queue
+            begun = checks.take(*place)
+            limit = command.max_work - work if command.in_steps else None
+            readers = [] if command.even_if_owed else self.readers(*place, begun.last_id if begun else 0, limit)
+            owed = [self.first_owed(subscription, stream) for subscription, stream in readers]
+            if begun is not None and not command.even_if_owed:
+                owed.append(begun.first_owed)
+            if len(readers) == limit:
+                last, _ = readers[-1]
+                checks.put(*place, TrimCheck(last.id, min(owed)))
+                break
+            if not self._queues.trim(head, command.address, min(owed, default=None)):
                 return False
             work += 1 + len(readers)
             if work >= command.max_work:

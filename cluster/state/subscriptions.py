@@ -121,6 +121,9 @@ class Subscriptions:
     def of_topic(self, topic_id: int) -> list[Subscription]:
         return self.subscriptions_after(b"", topic_id, None)
 
+    def of_topic_after(self, topic_id: int, subscription_id: int, limit: int | None) -> list[Subscription]:
+        return self.subscriptions_after(_ID.pack(topic_id) + _ID.pack(subscription_id), topic_id, limit)
+
     def subscriptions_after(self, topic_key: bytes, topic_id: int | None, limit: int | None) -> list[Subscription]:
         """Return a page of one topic's subscriptions, or of all."""
         low, high = (b"", None) if topic_id is None else (_ID.pack(topic_id), _ID.pack(topic_id + 1))

@@ -45,6 +45,7 @@ TABLES_BY_SUBJECT = {
         b"b": TableText("record's address u64, id u32, queue u16", "That the queue's oldest batch is in that record"),
         b"K": TableText("topic id u32", "That it is being shrunk, and nothing has come in the way"),
         b"Q": TableText("topic id u32, queue u16", "When the queue was last added or taken away"),
+        b"B": TableText("topic id u32, queue u16", "How far a trim has come in checking the queue's readers"),
     },
     "Producers": {
         b"p": TableText("producer id u64", "Its last sequence number, and the results that it may ask for again"),

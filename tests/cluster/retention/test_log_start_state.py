@@ -174,6 +174,46 @@ def test_one_trim_takes_a_bounded_share_of_many_topics(applier):
     assert len(list(applier.machine.queues.heads(end_of(applier)))) == 2 * TRIM_WORK
 
 
+def with_many_readers(applier):
+    """Return the address after a message that 25 groups have passed."""
+    applier.send_one("t", 0, [b"old"])
+    for number in range(25):
+        applier.apply(JoinGroup(f"g{number}", "t", "", EVERYTHING, None))
+    return end_of(applier)
+
+
+def trim_in_steps(applier, address):
+    """Trim as the leader does, and return the result of each command."""
+    results = []
+    while any(applier.machine.queues.heads(address)) and all(results):
+        results.append(applier.apply(TrimQueues(address, max_work=10, in_steps=True)))
+        applier.checkpoint(reopen=True)
+    return results
+
+
+def test_one_trim_looks_at_a_bounded_share_of_a_queues_readers(applier):
+    assert trim_in_steps(applier, with_many_readers(applier)) == [True] * 3
+    assert not applier.read("t", 0)
+
+
+@pytest.mark.parametrize("change", ["first reset", "last reset", "owed again", "new group"])
+def test_a_reader_that_goes_back_between_the_steps_of_a_trim_stops_it(applier, change):
+    address = with_many_readers(applier)
+    assert applier.apply(TrimQueues(address, max_work=10, in_steps=True))
+    group = {"last reset": "g24", "new group": "new"}.get(change, "g0")
+    groups = applier.machine.consumer_groups
+    if change == "new group":
+        applier.apply(JoinGroup(group, "t", "", EVERYTHING, 0))
+    elif change == "owed again":
+        groups.offsets.owe_again(groups.subscriptions.find(group, "t", ""), 0, 0, 1)
+    else:
+        applier.apply(ResetGroup(group, "t", 0))
+    assert trim_in_steps(applier, address) == [True, False]
+    assert [message.body for message in applier.read("t", 0)] == [b"old"]
+    applier.apply(ResetGroup(group, "t", None))
+    assert trim_in_steps(applier, address) == [True] * 3
+
+
 async def expired_by(applier, earliest_ms, latest_ms):
     log = SimpleNamespace(applied=applier._last)
     time = SimpleNamespace(earliest_ms=lambda: earliest_ms, latest_ms=lambda: latest_ms)

@@ -6,6 +6,7 @@ from mqcluster.cluster.state.commands_groups import (
     DeleteSubscriptions,
     FailMessages,
     PurgeDeadLetters,
+    RemoveMember,
     SendBack,
 )
 from mqcluster.protocol.codec import Buffer
@@ -13,7 +14,16 @@ from mqcluster.replication.disk_space import Use
 from mqcluster.scheduler.state.commands import Expire
 
 # An `Expire` finishes the deletion of a topic that has many timers.
-_DELETIONS = (DeleteTopic, DeleteGroup, DeleteSubscriptions, PurgeDeadLetters, Expire, TrimQueues, TruncateLog)
+_DELETIONS = (
+    DeleteTopic,
+    DeleteGroup,
+    DeleteSubscriptions,
+    RemoveMember,
+    PurgeDeadLetters,
+    Expire,
+    TrimQueues,
+    TruncateLog,
+)
 
 
 def use_of(command: object, blob: Buffer) -> Use:

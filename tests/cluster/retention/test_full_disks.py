@@ -168,12 +168,16 @@ async def test_copies_wait_and_say_why_while_acks_and_cancels_go_on(broker, disk
 
 async def test_the_last_of_the_room_is_kept_for_deletions(broker, disk_segments, tmp_path):
     await broker.client.send("big", b"")
+    async with broker.client.subscribe("big", group="g", broadcast="gone", start="earliest") as subscription:
+        await take(subscription, 1)
     disk_segments[tmp_path / "broker"] = 1
     await until(lambda: service_of(broker).node.full_disks)
     async with mqcluster.connect(broker.address, timeout=0.5) as client:
         with pytest.raises(mqcluster.UnknownOutcome, match="disk is nearly full"):
             for number in range(SEGMENT_BYTES):
                 await client.admin.update_group(f"{number:0120}", max_retries=1)
+    with trio.fail_after(10):
+        await broker.client.admin.remove_member("g", "gone")
     await broker.client.admin.delete_topic("big")
 
 

@@ -87,7 +87,7 @@ async def most_requests(scene):
             await expect_a_batch(connection, fetch)
 
 
-@case("A client asks for 4,096 replies of 1 MiB and reads none, until it is cut off after 30 s")
+@case("A client asks for 4,096 replies of 1 MiB and reads none, until it is cut off")
 async def unread_replies(scene):
     fetch = await first_fetch(scene)
     await scene.client.send(TOPIC, bytes(MIB))

@@ -140,9 +140,14 @@ def check_payload(payload: Buffer, count: int, columns_bytes: int, crc: int) -> 
     if columns_bytes > _LARGE_COLUMNS_BYTES:  # bodies alone are quick, however large
         bodies, columns = _check_in_chunks(memoryview(payload), columns_bytes)
     else:
-        bodies = unpack_bodies(payload, columns_bytes)
+        encoded_bodies = expand(payload[columns_bytes:])
+        bodies = decode(encoded_bodies)
         _check_bodies(bodies)
         columns = _check_columns(decode(payload[:columns_bytes])) if columns_bytes else NO_COLUMNS
+        if is_large(expanded_size(payload, columns_bytes), columns_bytes):
+            # It will be read in chunks, so each of its arrays must state its length.
+            read_array_head(memoryview(encoded_bodies), 0)
+            _find_column_chunks(memoryview(payload)[:columns_bytes], _ignore)
     if len(bodies) != count:
         raise ProtocolError(f"a batch's bodies are not {count} byte strings")
     if columns_bytes and any(column is not None and len(column) != count for column in columns):

@@ -49,7 +49,8 @@ def pack_sorted_batch(bodies: Sequence[bytes], columns: Columns, dues_ms: Sequen
     dues = struct.pack(f"<{count}q", *dues_ms)
     order = sorted(range(count), key=dues_ms.__getitem__)
     plain = not any(columns[:4])
-    rows: Sequence[Any] = bodies if plain else list(zip(bodies, to_attributes(columns, count), strict=True))
+    # A large batch's bodies are decoded where they are read, which is slow in any order but their own.
+    rows: list[Any] = list(bodies) if plain else list(zip(bodies, to_attributes(columns, count), strict=True))
     parts = [dues]
     for place in order:
         parts += _pack_message(dues_ms[place], place, encode(rows[place]))

@@ -14,6 +14,7 @@ from mqcluster.protocol.codec import checksum, encode
 from mqcluster.protocol.errors import ProtocolError
 from mqcluster.protocol.limits import KIB
 from mqcluster.protocol.unpacking import Unpacked, check_payload
+from mqcluster.scheduler.sorted_batches import pack_sorted_batch
 
 COUNT = 12_000
 
@@ -140,3 +141,24 @@ def test_checking_a_batch_without_attributes_takes_one_call_of_the_decoder(decod
     _, payload = pack_payload([bytes(100)] * 50_000, Columns())
     check_payload(payload, 50_000, 0, checksum(payload))
     assert not decoded
+
+
+def test_sorting_a_batch_by_due_time_decodes_it_only_a_few_times(decoded):
+    count = 15_000
+    dues_ms = Random(0).sample(range(10**12, 10**12 + 10**6), count)
+    bodies, columns = check([b"%d" % number for number in range(count)], Columns(dues=dues_ms))
+    checking_bytes = sum(decoded)
+    assert pack_sorted_batch(bodies, columns, dues_ms) == pack_sorted_batch(list(bodies), columns, dues_ms)
+    assert sum(decoded) < 4 * checking_bytes
+
+
+@pytest.mark.parametrize("array", ["bodies", "columns", "tags"])
+def test_a_large_batch_that_could_not_be_read_in_chunks_is_refused(array):
+    def encode_array(name, items):
+        return (b"\x9f%b\xff" if name == array else chunked_arrays.array_head(len(items)) + b"%b") % b"".join(items)
+
+    tags = encode_array("tags", [encode("tag")] * 3)
+    columns = encode_array("columns", [tags, *[encode(None)] * (len(Columns._fields) - 1)])
+    payload = columns + encode_array("bodies", [encode(bytes(1024 * KIB))] * 3)
+    with pytest.raises(ProtocolError, match="states its length"):
+        check_payload(payload, 3, len(columns), checksum(payload))

@@ -20,6 +20,7 @@ from mqcluster.scheduler.state.format_constants import TRIM_WORK
 
 Result = TypeVar("Result")
 _COLUMNS_BYTES = attrgetter("columns_bytes")
+_ITEMS_PER_EXTRA = 3
 
 DELETION = Bound(HIGHEST_BOUND, "subscriptions, delayed batches and half batches")
 
@@ -115,7 +116,14 @@ class Send(Command[SendResult], tag=2):
         return any(map(_COLUMNS_BYTES, self.batches))
 
     def cost(self) -> int:
-        return len(self.batches)
+        """A timer and a deduplication key each take more rows. That paces a send, but never has it refused."""
+        cost = count = len(self.batches)
+        for batch in self.batches:
+            if batch.timing is not None:
+                cost += _ITEMS_PER_EXTRA
+            if batch.dedup_key is not None:
+                cost += _ITEMS_PER_EXTRA
+        return max(count, min(cost, self.bound.items))
 
 
 # Topics

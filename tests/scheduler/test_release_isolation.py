@@ -1,5 +1,7 @@
 """A cancel, or a timer that cannot be released, affects no other timer."""
 
+from contextlib import suppress
+
 import pytest
 import trio
 from support import read_all, take, until
@@ -24,35 +26,39 @@ async def put_timers(client, count):
 async def test_no_release_is_built_in_vain_under_a_stream_of_cancels(clock, client, monkeypatch):
     monkeypatch.setattr(release, "_RELEASE_MESSAGES", 50)
     monkeypatch.setattr(release, "_FEW_CANCELS", 10)
-    built, advanced, scanned = [], [], []
-    build, advance, cancelled_in = timers.build_release, Schedule._advance, Schedule.cancelled_in
-    monkeypatch.setattr(timers, "build_release", lambda *given: built.append(0) or build(*given))
-    monkeypatch.setattr(Schedule, "_advance", lambda *given: advanced.append(0) or advance(*given))
-    monkeypatch.setattr(Schedule, "cancelled_in", lambda self, of: scanned.append(of.cancels) or cancelled_in(self, of))
-    ids = await put_timers(client, 1000)
-    cancelled = set()
+    ids = await put_timers(client, 500)
+    built, advanced, scanned, cancelled = [], [], [], set()
+    build, advance, cancelled_in = timers.Timers._build, Schedule._advance, Schedule.cancelled_in
 
-    async def cancel(victims):
-        for message_id in victims:
-            try:
-                await client.cancel(message_id)
-                cancelled.add(message_id)
-            except mqcluster.Conflict:
-                pass
+    async def cancel(message_id):
+        with suppress(mqcluster.Conflict):
+            await client.cancel(message_id)
+            cancelled.add(message_id)
 
-    await cancel(ids[5::50])
-    async with trio.open_nursery() as nursery:
-        for first in range(4):
-            nursery.start_soon(cancel, ids[first * 10 :: 40])
-        clock.jump(2 * HOUR_S)
+    async def build_among_cancels(self, plan):
+        """One cancel is of a message in this release, and one of a later message."""
+        built.append(await build(self, plan))
+        for ahead in (10, 120):
+            nursery.start_soon(cancel, ids[(50 * len(advanced) + len(built) + ahead) % len(ids)])
+        await trio.sleep(0.02)
+        return built[-1]
 
     async def all_are_released():
         return not (await client.admin.schedule_status())[0].waiting
 
-    await until(all_are_released)
+    monkeypatch.setattr(timers.Timers, "_build", build_among_cancels)
+    monkeypatch.setattr(Schedule, "_advance", lambda *given: advanced.append(0) or advance(*given))
+    for message_id in ids[5::25]:
+        await cancel(message_id)
+    with monkeypatch.context() as patch:
+        patch.setattr(Schedule, "cancelled_in", lambda self, of: scanned.append(of) or cancelled_in(self, of))
+        async with trio.open_nursery() as nursery:
+            clock.jump(2 * HOUR_S)
+            await until(lambda: len(advanced) >= 5)
+            assert not scanned
+            await until(all_are_released)
     assert [message.id for message in await read_all(client, "t")] == [id_ for id_ in ids if id_ not in cancelled]
     assert len(built) == len(advanced)
-    assert max(scanned, default=0) <= 10
 
 
 async def find_no_sound_copy(reader, damage):

@@ -11,6 +11,7 @@ from wires import DOWN, UP, open_wires
 
 import mqcluster
 from mqcluster.cluster.handlers import request_reply
+from mqcluster.cluster.server import session
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.net import connection, heartbeats
 from mqcluster.protocol.requests.sessions import Ping
@@ -195,7 +196,9 @@ async def test_a_sender_that_the_leader_holds_back_is_not_cut_off(hurried, tmp_p
         monkeypatch.setattr(connection, "STALL_TIMEOUT_S", 5 * CHECK_S)
         with monkeypatch.context() as congestion:
             congestion.setattr(Proposer, "congested", True)
-            await client.send("t", b"the last that is read" * 1000)
+            # A quick disk answers a send at once, and the sender would then count as a light one.
+            congestion.setattr(session, "_LIGHT_SENDER_BYTES", -1)
+            await client.send("t", b"the last that is read")
             for _ in range(32):  # more than the sockets hold
                 before.send_request(0, Ping(), bytes(MIB))
             await trio.sleep(LONGER_THAN_SILENCE_S)

@@ -85,7 +85,10 @@ async def rocketmq_pulls(scene):
         expect_success("the route", await caller.call(RequestCode.GET_ROUTEINFO_BY_TOPIC, {"topic": TOPIC}))
         await scene.client.send(TOPIC, b"wake up", queue=0)
         for _ in range(count):
-            expect_success("a pull", await caller.answer())
+            # A gateway ends its waiting pulls when it notices that its broker leads. A client then pulls again.
+            while (answer := await caller.answer()).code == ResponseCode.PULL_NOT_FOUND:
+                await caller.send(RequestCode.PULL_MESSAGE, _PULL_FIELDS | _MAY_WAIT)
+            expect_success("a pull", answer)
 
 
 @case("RocketMQ: 2,048 members join a group, one with a heartbeat of 512 KiB, and all leave", brokers=with_gateways)

@@ -190,6 +190,10 @@ class Store:
         self.checkpointed_log_start = rows.get(_LOG_START_KEY, self.checkpointed_log_start)
 
     def checkpoint(self, applied: Mark) -> None:
+        """Write all the changes, also those of a checkpoint that was begun and given up while it waited for space."""
+        if len(self._layers) > 1:
+            self.write_checkpoint(self._layers[-1])
+            self.end_checkpoint()
         self.write_checkpoint(self.begin_checkpoint(applied))
         self.end_checkpoint()
 

@@ -14,6 +14,7 @@ from mqcluster.replication.proposer import Proposer
 from mqcluster.replication.raft.membership import majority
 from mqcluster.replication.raft.messages import Pong
 from mqcluster.replication.raft.replica import Replica
+from mqcluster.replication.shipping.shipper import Shipper
 from mqcluster.storage.space import log_limit
 
 logger = logging.getLogger("mqcluster.replication")
@@ -46,12 +47,13 @@ class DiskSpace:
     date while the log grows.
     """
 
-    def __init__(self, replica: Replica, proposer: Proposer, min_free_bytes: int) -> None:
+    def __init__(self, replica: Replica, proposer: Proposer, shipper: Shipper, min_free_bytes: int) -> None:
         self.min_free_bytes = min_free_bytes
         self.has_min_free = True
         self.majority_has_room = True
         self._replica = replica
         self._proposer = proposer
+        self._shipper = shipper
         self._log = replica.log
         self._segment_bytes = replica.log.segments.segment_bytes
         self._clock = current_clock()
@@ -66,7 +68,7 @@ class DiskSpace:
     # Room in the log
 
     def allows(self, use: Use, size_bytes: int = 0) -> bool:
-        end = self._log.last.end + self._proposer.waiting_bytes + size_bytes
+        end = self._log.last.end + self._proposer.waiting_bytes + self._shipper.held_bytes + size_bytes
         return self._limit - end >= use.segments_left * self._segment_bytes
 
     async def wait_until_allowed(self, use: Use, size_bytes: int = 0) -> None:

@@ -48,6 +48,10 @@ class Shipper:
         self._stragglers_until: float | None = None  # set when a majority has its shipment
         self._ids = count(NO_SHIPMENT + 1)
 
+    @property
+    def held_bytes(self) -> int:
+        return self._held_bytes
+
     def add(self, origin: Hashable, command: Waiting) -> None:
         """Pass a command on to the proposer, now or later, and never before an earlier one of the same origin."""
         shipment = None

@@ -10,6 +10,7 @@ from support import PATIENCE_S, embedded_group, find_leader, read_bodies, until
 
 import mqcluster
 from mqcluster.protocol.errors import ProtocolError
+from mqcluster.replication.disk_space import Use
 from mqcluster.replication.raft.messages import Append, ShipmentMessage, Splice
 from mqcluster.replication.shipping import pacer, shipper
 from mqcluster.replication.shipping.assembler import Assembler
@@ -148,3 +149,11 @@ async def test_a_partly_shipped_batch_is_stored_once_after_the_loss_of(loss, stu
     await until_stored(stuck.other, len(BATCH))
     await stuck.sender.send("t", b"after")
     assert await read_bodies(stuck.other, "t") == [*BATCH, b"after"]
+
+
+async def test_a_held_send_counts_against_the_room_on_the_disks(stuck, monkeypatch):
+    node = stuck.node
+    sends_end = node.log.last.end + sum(map(len, BATCH)) // 2
+    with monkeypatch.context() as patch:
+        patch.setattr(node.disks, "_limit", sends_end + Use.SEND.segments_left * node.log.segments.segment_bytes)
+        assert not node.disks.takes_sends

@@ -37,7 +37,7 @@ async def install_snapshot(
     segments: Segments, me: Identity, address: str, credentials: Credentials, timeouts: Timeouts
 ) -> Identity:
     """Copy from whichever peer is furthest on, until a copy is whole. Return the identity to save."""
-    writer = SnapshotWriter(segments, me.snapshot_index)
+    writer = SnapshotWriter(segments, me.snapshot_index, me.term)
     tries = 0
     too_old: set[str] = set()  # the peers that were already said to have no checkpoint that is new enough
     while True:

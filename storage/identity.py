@@ -43,7 +43,7 @@ class Identity(NamedTuple):
     term: UInt63 = 0
     voted_for: str | None = None
     # Set while it lacks entries that the group has truncated. It keeps its id and its vote, and needs a snapshot that
-    # reaches this index.
+    # reaches this index, or a later term than its own.
     snapshot_index: UInt63 = 0
 
     @property

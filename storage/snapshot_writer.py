@@ -1,5 +1,6 @@
 """Writing copied data into a data directory. Every checksum is checked again here, so damage never spreads."""
 
+import math
 from contextlib import closing
 
 from mqcluster.protocol import snapshots
@@ -82,18 +83,23 @@ class LogCopy:
 class SnapshotWriter:
     """Takes the parts of a snapshot (see `protocol.snapshots`), in place of the directory's state store and log."""
 
-    def __init__(self, segments: Segments, least_index: int = 0) -> None:
+    def __init__(self, segments: Segments, least_index: int = 0, own_term: float = math.inf) -> None:
+        """The checkpoint must reach `least_index`, or be of a later term than `own_term`.
+
+        Once an entry of a later term has committed, whatever this broker holds is before it, or can never commit.
+        """
         self.log = LogCopy(segments)
         self.checkpoint = ORIGIN
         self._disk = segments.disk
         self._least_index = least_index
+        self._own_term = own_term
 
     def take(self, kind: int, data: Buffer) -> None:
         """Write one part. It blocks. After `NoSpace` it may be called again with the same part."""
         if kind == snapshots.HEAD:
             head = from_plain(decode(data), SnapshotHead)
             self.checkpoint = head.checkpoint
-            if self.checkpoint.index < self._least_index:
+            if self.checkpoint.index < self._least_index and self.checkpoint.term <= self._own_term:
                 raise CheckpointTooOld("its checkpoint is too old")
             remove_state(self._disk)
             Leaves(self._disk.path / STATE_FILE, create=True).close()

@@ -59,7 +59,12 @@ class Broker:
         self.id = identity.member_id
         if identity.needs_snapshot:
             sources = [other for other in self.world.running() if self.world.network.reaches(self, other)]
-            sources = [other for other in sources if other.store.checkpointed.index >= identity.snapshot_index]
+            sources = [
+                other
+                for other in sources
+                if other.store.checkpointed.index >= identity.snapshot_index
+                or other.store.checkpointed.term > identity.term
+            ]
             if not sources:
                 self._later(HEARTBEAT_S, self._open)
                 return

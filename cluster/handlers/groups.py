@@ -32,6 +32,7 @@ from mqcluster.cluster.state.commands_groups import (
 from mqcluster.cluster.state.dead_letters import DeadLetter
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.subscriptions import Subscription
+from mqcluster.cluster.state.tokens import step_token
 from mqcluster.cluster.stats.progress import SubscriptionProgress
 from mqcluster.protocol.auth.rights import EVERY_TOPIC, Right
 from mqcluster.protocol.delays import check_delay_list
@@ -149,7 +150,10 @@ class GroupHandlers:
         group = request.group
         check_name("group", group)
         check_name("topic", request.topic)
-        if self._coordinator.rocketmq.members(group) and not self._tokens.is_used(ResetGroup, request.token):
+        check_token(request.token)
+        if self._tokens.is_used(ResetGroup, request.token):
+            return Done()
+        if self._coordinator.rocketmq.members(group) and not self._tokens.steps(ResetGroup, request.token):
             raise Conflict(
                 f"group {group!r} has live RocketMQ consumers, which would commit their own offsets again and so undo "
                 "the reset. Stop them first."
@@ -161,8 +165,8 @@ class GroupHandlers:
             await self._proposals.execute(once(request.token, command))
             return Done()
         queues = subscriptions[0].queues
-        for token, ids in _steps(request.token, subscriptions, MAX_QUEUES // max(queues, _LEAST_COST_QUEUES)):
-            await self._proposals.execute(once(token, replace(command, subscription_ids=ids, queues=queues)))
+        per_step = MAX_QUEUES // max(queues, _LEAST_COST_QUEUES)
+        await self._execute_in_steps(request.token, replace(command, queues=queues), subscriptions, per_step)
         return Done()
 
     @handles(requests.DeleteGroup)
@@ -178,8 +182,8 @@ class GroupHandlers:
                 subscriptions.append(subscription)
         if members:
             raise Conflict(f"group {group!r} has {len(members)} live members, such as {min(members)}. Stop them first.")
-        *earlier_steps, _ = _steps(request.token, subscriptions, SUBSCRIPTIONS_PER_COMMAND)
-        for _, ids in earlier_steps:
+        *earlier_steps, _ = _steps(subscriptions, SUBSCRIPTIONS_PER_COMMAND)
+        for ids in earlier_steps:
             await self._proposals.execute(DeleteSubscriptions(ids))
         await self._proposals.execute(once(request.token, DeleteGroup(group, self._time.latest_ms())))
         return Done()
@@ -200,8 +204,8 @@ class GroupHandlers:
             )
         if any(map(self._coordinator.members, subscriptions)):
             raise Conflict(f"broadcast member {name!r} of group {group!r} is running. Stop it first.")
-        *earlier_steps, (_, last_ids) = _steps(request.token, subscriptions, SUBSCRIPTIONS_PER_COMMAND)
-        for _, ids in earlier_steps:
+        *earlier_steps, last_ids = _steps(subscriptions, SUBSCRIPTIONS_PER_COMMAND)
+        for ids in earlier_steps:
             await self._proposals.execute(DeleteSubscriptions(ids))
         await self._proposals.execute(once(request.token, RemoveMember(group, name, last_ids, self._time.latest_ms())))
         return Done()
@@ -252,11 +256,28 @@ class GroupHandlers:
     async def purge(self, request: requests.PurgeDeadLetters, exchange: Exchange) -> DeadLetterCount:
         check_name("group", request.group)
         only_id = self._parse_id(request.message_id)
-        subscriptions = [each async for each in self._subscriptions_of(request.group)]
-        purged = 0
-        for token, ids in _steps(request.token, subscriptions, SUBSCRIPTIONS_PER_COMMAND):
-            purged += await self._proposals.execute(once(token, PurgeDeadLetters(request.group, only_id, ids)))
-        return DeadLetterCount(purged)
+        token = request.token
+        check_token(token)
+        if not self._tokens.is_used(PurgeDeadLetters, token):
+            subscriptions = [each async for each in self._subscriptions_of(request.group)]
+            command = PurgeDeadLetters(request.group, only_id)
+            await self._execute_in_steps(token, command, subscriptions, SUBSCRIPTIONS_PER_COMMAND)
+        in_earlier_steps = sum(self._tokens.steps(PurgeDeadLetters, token).values())
+        return DeadLetterCount(in_earlier_steps + self._tokens.result(PurgeDeadLetters, token))
+
+    async def _execute_in_steps(
+        self, token: str, command: ResetGroup | PurgeDeadLetters, subscriptions: list[Subscription], per_step: int
+    ) -> None:
+        """Carry a command out for each of the subscriptions that the request has not reached yet.
+
+        A step's token is marked with its last subscription id, so a repeat goes on from there, whatever has been
+        removed or resized meanwhile. The last step uses the request's own token.
+        """
+        reached_id = max(self._tokens.steps(type(command), token), default=0)
+        *earlier_steps, last_ids = _steps([each for each in subscriptions if each.id > reached_id], per_step)
+        for ids in earlier_steps:
+            await self._proposals.execute(once(step_token(token, ids[-1]), replace(command, subscription_ids=ids)))
+        await self._proposals.execute(once(token, replace(command, subscription_ids=last_ids)))
 
     def _is_rocketmq_group(self, group: str) -> bool:
         reads_retry_topic = self._subscriptions.find(group, retry_topic(group), "") is not None
@@ -305,15 +326,10 @@ class GroupHandlers:
         return await self._reader.read(0, _PAGE_BYTES, read_extents, [letter.extent for letter in page])
 
 
-def _steps(token: str, subscriptions: list[Subscription], per_step: int) -> Iterator[tuple[str, list[int]]]:
-    """Split a request into one step or more. Yield each one's token, and the ids of its subscriptions.
-
-    A repeat of the request gets the same steps, so those that are done take no effect again.
-    """
+def _steps(subscriptions: list[Subscription], per_step: int) -> list[list[int]]:
+    """Split the subscriptions' ids, in rising order, into one step or more."""
     ids = sorted(subscription.id for subscription in subscriptions)
-    yield token, ids[:per_step]
-    for start in range(per_step, len(ids), per_step):
-        yield f"{token} {ids[start]}", ids[start : start + per_step]
+    return [ids[start : start + per_step] for start in range(0, len(ids), per_step)] or [[]]
 
 
 def _name_of(subscription: Subscription) -> SubscriptionName:

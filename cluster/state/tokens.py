@@ -39,6 +39,15 @@ class Tokens:
         """Return the result that was stored under a token that is used."""
         return from_plain(self._rows[_key(kind, token)].result, kind.result_type())
 
+    def steps(self, kind: type[Command[Result]], token: str) -> dict[int, Result]:
+        """Return the results of those of a request's steps that have taken effect, by their marks in `step_token`."""
+        prefix = _key(kind, f"{token} ")
+        return {
+            int(mark): from_plain(row.result, kind.result_type())
+            for key, row in self._rows.scan(prefix + b"0", prefix + b":")  # which follows "9"
+            if (mark := key.removeprefix(prefix)).isdigit()
+        }
+
     def remember(self, kind: type[Command[Result]], token: str, result: Result, now_ms: int) -> None:
         until_ms = now_ms + REQUEST_TOKEN_MEMORY_MS
         if not self.is_used(kind, token):
@@ -51,6 +60,11 @@ class Tokens:
             return until_ms
         self._rows.delete(key)
         return None
+
+
+def step_token(token: str, mark: int) -> str:
+    """Return the token for one step of a request. The mark says how far the request has come with that step."""
+    return f"{token} {mark}"
 
 
 def _key(kind: type[Command[Any]], token: str) -> bytes:

@@ -2,13 +2,13 @@
 
 import pytest
 import trio
-from support import find_leader, take
+from support import find_leader, read_bodies, take, until
 
 import mqcluster
 from mqcluster.cluster.handlers import groups as handlers
 from mqcluster.cluster.leader.proposals import TermProposals
-from mqcluster.cluster.state.commands import Once
-from mqcluster.cluster.state.commands_groups import DeleteSubscriptions, JoinGroup, ResetGroup
+from mqcluster.cluster.state.commands import CreateTopic, DeleteTopic, Once
+from mqcluster.cluster.state.commands_groups import DeleteSubscriptions, JoinGroup, PurgeDeadLetters, ResetGroup
 from mqcluster.protocol.errors import Conflict, NotFound
 from mqcluster.protocol.groups import EVERYTHING
 from mqcluster.protocol.requests.groups import ShowGroup
@@ -32,6 +32,28 @@ def proposed(monkeypatch):
 
     monkeypatch.setattr(TermProposals, "execute", noting)
     return commands
+
+
+@pytest.fixture
+async def fail_over(group, monkeypatch):
+    """Give a function that has the leader stop after its first command of a kind, and then the commands `meanwhile`."""
+    execute = TermProposals.execute
+
+    def after_first(kind, leader, *meanwhile):
+        async def stopping(self, command, blob=b""):
+            result = await execute(self, command, blob)
+            if isinstance(command.unwrap() if isinstance(command, Once) else command, kind):
+                monkeypatch.setattr(TermProposals, "execute", execute)
+                for each in meanwhile:
+                    await execute(self, each)
+                nursery.start_soon(lambda: group.stop(leader, abruptly=True))
+                await trio.sleep_forever()
+            return result
+
+        monkeypatch.setattr(TermProposals, "execute", stopping)
+
+    async with trio.open_nursery() as nursery:
+        yield after_first
 
 
 async def test_a_group_is_shown_in_pages(broker, client):
@@ -90,6 +112,57 @@ async def test_a_deletion_goes_on_under_the_next_leader(group, monkeypatch):
         assert steps == [64, 64]
         with pytest.raises(NotFound):
             await client.admin.group("g")
+
+
+@pytest.mark.parametrize("change", ["a subscription goes", "the topic grows"])
+async def test_a_reset_moves_each_subscription_once_across_a_failover(change, group, proposed, fail_over):
+    async with mqcluster.connect(group.addresses) as client:
+        await client.admin.create_topic("t", 256)
+        await client.send("t", "x")
+        leader = await find_leader(client)
+        service = group.brokers[leader]._broker.service
+        await subscribe(service, "t", [f"m{number}" for number in range(10)])
+        ids = sorted(each.id for each in service.machine.consumer_groups.subscriptions.of_group("g"))
+        goes = change == "a subscription goes"
+        fail_over(ResetGroup, leader, DeleteSubscriptions(ids[:1]) if goes else CreateTopic("t", 300, by_restarts=True))
+        await client.admin.reset_group("g", "t", "latest")
+        assert await find_leader(client) != leader
+        assert [each.lag for each in (await client.admin.group("g")).feeds] == [0] * (9 if goes else 10)
+        assert [moved for each in proposed if isinstance(each, ResetGroup) for moved in each.subscription_ids] == ids
+
+
+async def test_a_purge_takes_and_counts_each_letter_across_a_failover(group, fail_over, monkeypatch):
+    monkeypatch.setattr(handlers, "SUBSCRIPTIONS_PER_COMMAND", 2)
+    async with mqcluster.connect(group.addresses) as client:
+        await client.admin.update_group("g", max_retries=0)
+        for topic in "abcde":
+            await client.send(topic, "x")
+            async with client.subscribe(topic, group="g") as subscription:
+                (message,) = await take(subscription, 1)
+                message.retry("no")
+        leader = await find_leader(client)
+        first = group.brokers[leader]._broker.service.machine.consumer_groups.subscriptions.find("g", "a", "")
+        fail_over(PurgeDeadLetters, leader, DeleteSubscriptions([first.id]))
+        assert await client.admin.purge("g") == 5
+        assert await find_leader(client) != leader
+        assert await client.admin.dead_letters("g") == []
+
+
+async def test_the_next_leader_finishes_a_topics_deletion_and_spares_its_successor(group, fail_over):
+    async with mqcluster.connect(group.addresses) as client:
+        await client.send("t", "old")
+        leader = await find_leader(client)
+        service = group.brokers[leader]._broker.service
+        old_id = service.machine.topics.get("t").id
+        await subscribe(service, "t", [f"m{number}" for number in range(150)])
+        fail_over(DeleteTopic, leader, CreateTopic("t", 1), JoinGroup("g", "t", "m149", EVERYTHING, 0))
+        await client.admin.delete_topic("t")
+        machine = group.brokers[await find_leader(client)]._broker.service.machine
+        assert machine is not service.machine
+        await until(lambda: not machine.consumer_groups.subscriptions.left_by(old_id, 1))
+        await client.send("t", "new")
+        assert await read_bodies(client, "t") == [b"new"]
+        assert [(each.broadcast, each.lag) for each in (await client.admin.group("g")).feeds] == [("m149", 1)]
 
 
 async def test_the_last_of_many_readers_stops_a_shrinking(broker, client):

@@ -35,15 +35,29 @@ class ImpliedRights:
         self._subscriptions = machine.consumer_groups.subscriptions
         self._log = log
 
-    def topics(self, request: Request[Any]) -> Iterable[str]:
+    def allows(self, user: User, request: Request[Any]) -> bool:
+        """Tell whether a user has the request's right on every topic that it concerns without naming it."""
+
+        def is_refused(topic: str) -> bool:
+            return not user.may(request.right, topic)
+
         if (group := request.named_group()) is not None:
-            return self.topics_of_group(group)
+            return not self._reads(group, is_refused)
+        if isinstance(request, GroupTopicRequest):
+            if request.topic == retry_topic(request.group):
+                if not self._reads(request.group, _any_topic):
+                    return not is_refused(request.topic)
+            elif not request.is_write():
+                return True
+            # The members share one retry topic. So none may add a topic to the group unless it may read the others.
+            return not self._reads(request.group, is_refused)
+        return not any(map(is_refused, self._topics(request)))
+
+    def _topics(self, request: Request[Any]) -> Iterable[str]:
         match request:
             case Poll() | Acknowledge():
                 subscription = self._subscriptions.get(request.subscription_id)
                 return () if subscription is None else (subscription.topic,)
-            case GroupTopicRequest():
-                return self._topics_of_rocketmq_request(request)
             case CancelMessage():
                 return self._topics_of_delayed_message(request.message_id)
             case DecideTransactions():
@@ -53,26 +67,23 @@ class ImpliedRights:
     def user_of_producer(self, producer_id: int) -> str:
         return self._machine.producers.get(producer_id).user
 
-    def topics_of_group(self, group: str) -> list[str]:
-        """A group's retry topic needs no right, as long as the topics that its retries came from do, or are gone."""
-        retries = retry_topic(group)
-        subscriptions = self._subscriptions.of_group(group)
-        if topics := [subscription.topic for subscription in subscriptions if subscription.topic != retries]:
-            return topics
-        tombstones = self._machine.tombstones
-        return [each.topic for each in subscriptions if not tombstones.knows_every_source(retries, each.topic_id)]
-
     def shows_group(self, user: User, group: str) -> bool:
         """A user sees a group that reads one of the user's topics. Any admin sees one that reads nothing."""
-        if topics := self.topics_of_group(group):
-            return any(user.may(Right.ANY, topic) for topic in topics)
+        if self._reads(group, _any_topic):
+            return self._reads(group, lambda topic: user.may(Right.ANY, topic))
         return bool(user.admin)
 
-    def _topics_of_rocketmq_request(self, request: GroupTopicRequest[Any]) -> Iterable[str]:
-        if request.topic == retry_topic(request.group):
-            return self.topics_of_group(request.group) or (request.topic,)
-        # The members share one retry topic. So none may add a topic to the group unless it may read the others.
-        return self.topics_of_group(request.group) if request.is_write() else ()
+    def _reads(self, group: str, is_wanted: Callable[[str], bool]) -> bool:
+        """Tell whether a group reads a wanted topic that needs a right.
+
+        Its retry topic needs none, as long as the topics that its retries came from do, or are gone.
+        """
+        retries = retry_topic(group)
+        first_of_group = self._subscriptions.first_of_group
+        if first_of_group(group, lambda topic: topic != retries) is not None:
+            return first_of_group(group, lambda topic: topic != retries and is_wanted(topic)) is not None
+        found = first_of_group(group, is_wanted)
+        return found is not None and not self._machine.tombstones.knows_every_source(retries, found.topic_id)
 
     def _topics_of_delayed_message(self, text_id: str) -> Iterable[str]:
         schedule = self._machine.schedule
@@ -91,6 +102,10 @@ class ImpliedRights:
             elif transaction_id >= batch_end and (half_batch := self._machine.transactions.find(transaction_id)):
                 batch_end = half_batch.first_id + len(half_batch.states)
                 yield half_batch.topic
+
+
+def _any_topic(topic: str) -> bool:
+    return True
 
 
 def check_request(user: User, request: Request[Any], implied: Callable[[], ImpliedRights]) -> None:
@@ -122,7 +137,7 @@ def _check_topics(user: User, request: Request[Any], implied: Callable[[], Impli
     if not user.patterns(right):
         raise user.refusal(right, "any topic")
     needs_state = request.named_group() is not None or isinstance(request, _IMPLY_TOPICS)
-    if needs_state and not all(user.may(right, topic) for topic in implied().topics(request)):
+    if needs_state and not implied().allows(user, request):
         raise user.refusal(right, "a topic that this request concerns")  # the user may not know which
 
 

@@ -14,6 +14,7 @@ from mqcluster.cluster.handlers.acks import copy_of
 from mqcluster.cluster.leader.coordinator import Coordinator
 from mqcluster.cluster.leader.starts import find_starts
 from mqcluster.cluster.server.dispatch import Exchange, handles
+from mqcluster.cluster.server.group_listing import FIRST, name_of, subscriptions_in_slices
 from mqcluster.cluster.server.time_slices import TimeSlices
 from mqcluster.cluster.state.commands import once
 from mqcluster.cluster.state.commands_groups import (
@@ -63,7 +64,6 @@ _LEAST_COST_QUEUES = 8  # describing or moving a subscription costs as much as t
 _LETTERS_PER_PAGE = 256
 _PAGE_BYTES = MIB
 _MAX_RETRIES = 1_000_000
-_FIRST = SubscriptionName()
 
 
 class GroupHandlers:
@@ -116,7 +116,7 @@ class GroupHandlers:
                     described.append(self._progress.describe(subscription))
                     room -= max(subscription.queues + len(described[-1].members), _LEAST_COST_QUEUES)
                     if room <= 0:
-                        more_after = _name_of(subscription)
+                        more_after = name_of(subscription)
                         break
         info = ConsumerGroupInfo(group, *self._subscriptions.settings(group), tuple(described))
         if not self._is_visible(exchange.user, group):
@@ -286,18 +286,10 @@ class GroupHandlers:
     def _parse_id(self, message_id: str | None) -> int | None:
         return None if message_id is None else parse_id(self._group_id, message_id)
 
-    async def _subscriptions_of(
-        self, group: str, after: SubscriptionName = _FIRST
-    ) -> AsyncGenerator[Subscription, None]:
-        """Yield a group's subscriptions as they are at that moment, and let other work go on between them."""
+    def _subscriptions_of(self, group: str, after: SubscriptionName = FIRST) -> AsyncGenerator[Subscription, None]:
         check_name("group", group)
         self._subscriptions.settings(group)  # it raises `NotFound` if there is no such group
-        slices = TimeSlices(self._heartbeats)
-        listing = slices.paged(lambda name: self._subscriptions.of_group_after(group, *name), after, _name_of)
-        async with aclosing(listing):
-            async for listed in listing:
-                if (subscription := self._subscriptions.get(listed.id)) is not None:
-                    yield subscription
+        return subscriptions_in_slices(self._subscriptions, group, TimeSlices(self._heartbeats), after)
 
     async def _with_dead_letters(self, group: str) -> list[Subscription]:
         return [each async for each in self._subscriptions_of(group) if self._dead_letters.count(each.id)]
@@ -330,10 +322,6 @@ def _steps(subscriptions: list[Subscription], per_step: int) -> list[list[int]]:
     """Split the subscriptions' ids, in rising order, into one step or more."""
     ids = sorted(subscription.id for subscription in subscriptions)
     return [ids[start : start + per_step] for start in range(0, len(ids), per_step)] or [[]]
-
-
-def _name_of(subscription: Subscription) -> SubscriptionName:
-    return SubscriptionName(subscription.topic, subscription.broadcast)
 
 
 def _header(letter: DeadLetter) -> DeadLetterHeader:

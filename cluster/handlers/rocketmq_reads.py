@@ -12,6 +12,8 @@ from mqcluster.cluster.leader.long_poll import ANY_NEW_TOPIC, LONGEST_WAIT_S, Lo
 from mqcluster.cluster.leader.room import Room
 from mqcluster.cluster.leader.throttle import ReaderThrottle, Throttle
 from mqcluster.cluster.server.dispatch import Exchange, handles
+from mqcluster.cluster.server.group_listing import subscriptions_in_slices
+from mqcluster.cluster.server.time_slices import TimeSlices
 from mqcluster.cluster.state.commands_groups import MarkPulled, MessageCopy, QueueOffset, SendBack, SetOffsets
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.topic_tombstones import NO_SOURCE
@@ -176,9 +178,10 @@ class RocketMQReadHandlers:
         check_token(request.token)
         bodies, columns = check_payload(exchange.blob, 1, request.columns_bytes, checksum(exchange.blob))
         check_body_size(len(bodies[0]))
-        if self._tombstones.was_deleted(name, message.id):
+        if not self._tombstones.was_deleted(name, message.id):
+            await self._check_room(group)
+        if self._tombstones.was_deleted(name, message.id):  # perhaps during that check
             return Done()
-        self._check_room(group)
         level = 0 if message.attempt > self._max_retries(request) else min(request.delay_level, MAX_LEVELS)
         topic = None if name == retry_topic(group) else self._topics.find(name)
         if topic is None:  # it may be in another broker group
@@ -201,7 +204,7 @@ class RocketMQReadHandlers:
         group_limit = self._subscriptions.settings(request.group).max_retries
         return request.max_retries if group_limit is None else group_limit
 
-    def _check_room(self, group: str) -> None:
+    async def _check_room(self, group: str) -> None:
         """A send-back is how a member gets past a message, so it may use the room that is kept for acknowledging.
 
         It can be repeated at will, though. So a group gets one for each message that it is owed.
@@ -209,12 +212,15 @@ class RocketMQReadHandlers:
         try:
             self._room.check()
         except DiskFull:
-            subscriptions = [each for each in self._subscriptions.of_group(group) if not each.broadcast]
-            key = tuple(each.id for each in subscriptions)
-            committed = sum(
-                self._groups.offset(each, queue) or 0 for each in subscriptions for queue in range(each.queues)
-            )
-            stored = sum(sum(self._queues.ends(each.topic_id, each.queues)) for each in subscriptions)
+            ids = []
+            committed = 0
+            stored = 0
+            async for each in subscriptions_in_slices(self._subscriptions, group, TimeSlices(self._heartbeats)):
+                if not each.broadcast:
+                    ids.append(each.id)
+                    committed += sum(self._groups.offset(each, queue) or 0 for queue in range(each.queues))
+                    stored += sum(self._queues.ends(each.topic_id, each.queues))
+            key = tuple(ids)
             reached = max(committed, self._sent_back.get(key, 0))
             if reached >= stored:
                 raise

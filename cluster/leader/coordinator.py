@@ -104,10 +104,15 @@ class Owners(NamedTuple):
 class GroupMembers:
     """The members of one subscription."""
 
+    group_name: str
     topic_id: int
     members: dict[str, GroupMember] = field(default_factory=dict)
     targets: list[str | None] = field(default_factory=list)  # who should own each queue
     owners: Owners | None = None  # as they were last read
+
+    @property
+    def is_attended(self) -> bool:
+        return any(member.is_connected for member in self.members.values())
 
 
 class Coordinator:
@@ -145,6 +150,7 @@ class Coordinator:
         self._with_absent_owners: set[int] = set()  # whose absence is still to be logged
         self._failed: set[int] = set()  # whose assignment met a bug, and is tried again at the next check of leases
         self._being_assigned: int | None = None
+        self._subscription_ids: dict[str, set[int]] = {}  # the keys of `_groups`, by the group's name
         # Until then, the owners of the last term keep their queues. Their leader may renew leases until it steps down.
         self._grace_ends_at = current_clock().monotonic() + LEASE_S + quorum_timeout_s - DEFAULT_TIMEOUTS.quorum_s
         self._alarm = Alarm()
@@ -159,7 +165,8 @@ class Coordinator:
 
     def has_native_members(self, group: str) -> bool:
         """Tell whether a group has members that it is for this leader to give queues to."""
-        return any(map(self._native_members, self._subscriptions.of_group(group)))
+        attended_ids = (each for each in self._subscription_ids.get(group, ()) if self._groups[each].is_attended)
+        return any(map(self._native_members, filter(None, map(self._subscriptions.get, attended_ids))))
 
     def _native_members(self, subscription: Subscription) -> list[str]:
         """Return the members that this leader has heard from, and that take or hold queues."""
@@ -322,11 +329,14 @@ class Coordinator:
         if subscription.id not in self._groups:
             ownerships = self._ownerships(subscription)
             group = GroupMembers(
-                subscription.topic_id, targets=[each.owner if each.held else None for each in ownerships]
+                subscription.group,
+                subscription.topic_id,
+                targets=[each.owner if each.held else None for each in ownerships],
             )
             if current_clock().monotonic() < self._grace_ends_at:
                 group.members = {each.owner: self._expected_member(each) for each in ownerships if each.held}
             self._groups[subscription.id] = group
+            self._subscription_ids.setdefault(subscription.group, set()).add(subscription.id)
         return self._groups[subscription.id]
 
     def _expected_member(self, ownership: Ownership) -> GroupMember:
@@ -445,6 +455,9 @@ class Coordinator:
                     self.review(subscription_id)
             if not group.members and now > self._grace_ends_at and not self._is_rebalancing(subscription_id):
                 del self._groups[subscription_id]
+                self._subscription_ids[group.group_name].remove(subscription_id)
+                if not self._subscription_ids[group.group_name]:
+                    del self._subscription_ids[group.group_name]
 
     async def _note_absences(self, subscription_id: int, group: GroupMembers) -> None:
         """Heartbeats wait meanwhile, so an owner that turns up is not answered before the note is taken back."""

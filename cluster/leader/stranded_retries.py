@@ -6,6 +6,7 @@ from itertools import takewhile
 
 import trio
 
+from mqcluster.cluster.server.group_listing import subscriptions_in_slices
 from mqcluster.cluster.server.time_slices import TimeSlices
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.stats.progress import SubscriptionProgress
@@ -46,10 +47,8 @@ class StrandedRetriesWatch:
         return takewhile(lambda name: name.startswith(RETRY_PREFIX), (name for name, _ in self._topics.after(after)))
 
     async def _warnings_for(self, group: str, slices: TimeSlices) -> list[str]:
-        described = []
-        for listed in self._subscriptions.of_group(group):
-            subscription = self._subscriptions.get(listed.id)  # it may have gone meanwhile
-            if subscription is not None and not subscription.broadcast:
-                described.append(self._progress.describe(subscription))
-            await slices.yield_if_over()
-        return stranded_retries(ConsumerGroupInfo(group, *self._subscriptions.settings(group), tuple(described)))
+        listing = subscriptions_in_slices(self._subscriptions, group, slices)
+        described = [self._progress.describe(each) async for each in listing if not each.broadcast]
+        if (settings := self._subscriptions.find_settings(group)) is None:  # it may have gone meanwhile
+            return []
+        return stranded_retries(ConsumerGroupInfo(group, *settings, tuple(described)))

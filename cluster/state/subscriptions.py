@@ -9,7 +9,7 @@ its topic has now, and is gone as soon as its topic is. The rows are deleted lat
 
 import shlex
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -114,6 +114,26 @@ class Subscriptions:
     def of_group_in(self, group: str, topic: str) -> list[Subscription]:
         rows = self._by_name.scan(_name_key(group, topic, ""), f"{group}\0{topic}\1".encode())
         return list(filter(None, (self.get(subscription_id) for _, subscription_id in rows)))
+
+    def first_of_group(self, group: str, is_wanted: Callable[[str], bool]) -> Subscription | None:
+        """Return the group's first subscription to a topic whose name is wanted.
+
+        Of other topics it reads only keys, and skips their broadcast members.
+        """
+        low = group.encode() + b"\0"
+        last_unwanted = None
+        while True:
+            for key, subscription_id in self._by_name.scan(low, group.encode() + b"\1"):
+                group_and_topic, _, _ = key.rpartition(b"\0")
+                if group_and_topic == last_unwanted:
+                    low = group_and_topic + b"\1"
+                    break
+                if not is_wanted(group_and_topic.partition(b"\0")[2].decode()):
+                    last_unwanted = group_and_topic
+                elif (subscription := self.get(subscription_id)) is not None:
+                    return subscription
+            else:
+                return None
 
     def has_any(self, group: str) -> bool:
         return any(self.of_group_after(group))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import trio
 
+from mqcluster.cluster.server.group_listing import subscriptions_in_slices
 from mqcluster.cluster.server.time_slices import PAGE_ROWS, TimeSlices
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.subscriptions import Subscription
@@ -132,13 +133,10 @@ class StatisticsCollector:
     async def _count_subscriptions(self, slices: TimeSlices) -> list[SubscriptionRow]:
         rows = []
         async for group in slices.paged(lambda after: self._subscriptions.groups_after(after, PAGE_ROWS), "", str):
-            listed = self._subscriptions.of_group(group)
-            if not listed:
+            if not self._subscriptions.has_any(group):
                 rows.append(SubscriptionRow(group, None))
-            for each in listed:
-                if (subscription := self._subscriptions.get(each.id)) is not None:  # it may have gone meanwhile
-                    rows.append(self._subscription_row(subscription))
-                await slices.yield_if_over()
+            async for subscription in subscriptions_in_slices(self._subscriptions, group, slices):
+                rows.append(self._subscription_row(subscription))
         return rows
 
     def _subscription_row(self, subscription: Subscription) -> SubscriptionRow:

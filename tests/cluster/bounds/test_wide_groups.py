@@ -1,17 +1,23 @@
 """A group with more subscriptions and queues than one reply or one command can hold."""
 
+from unittest.mock import patch
+
 import pytest
 import trio
 from support import find_leader, read_bodies, take, until
 
 import mqcluster
+from mqcluster.cluster.auth.acl import ImpliedRights
+from mqcluster.cluster.auth.users import User
 from mqcluster.cluster.handlers import groups as handlers
 from mqcluster.cluster.leader.proposals import TermProposals
+from mqcluster.cluster.server import time_slices
+from mqcluster.cluster.server.group_listing import subscriptions_in_slices
 from mqcluster.cluster.state.commands import CreateTopic, DeleteTopic, Once
 from mqcluster.cluster.state.commands_groups import DeleteSubscriptions, JoinGroup, PurgeDeadLetters, ResetGroup
 from mqcluster.protocol.errors import Conflict, NotFound
 from mqcluster.protocol.groups import EVERYTHING
-from mqcluster.protocol.requests.groups import ShowGroup
+from mqcluster.protocol.requests.groups import DeleteGroup, ShowGroup
 
 
 async def subscribe(service, topic, broadcast_members):
@@ -163,6 +169,67 @@ async def test_the_next_leader_finishes_a_topics_deletion_and_spares_its_success
         await client.send("t", "new")
         assert await read_bodies(client, "t") == [b"new"]
         assert [(each.broadcast, each.lag) for each in (await client.admin.group("g")).feeds] == [("m149", 1)]
+
+
+async def test_a_check_of_rights_skips_broadcast_members(broker, client):
+    service = broker._broker.service
+    for topic in "abc":
+        await client.admin.create_topic(topic, 1)
+        await subscribe(service, topic, [f"m{number}" for number in range(50)])
+    rights = ImpliedRights(service.machine, service.node.log)
+    names = service.machine.consumer_groups.subscriptions._by_name
+    for topics, is_allowed, is_shown in [
+        ("abc", True, True),
+        ("ab", False, True),
+        ("c", False, True),
+        ("d", False, False),
+    ]:
+        user = User("u", admin=tuple(topics))
+        with patch.object(names, "read_row", wraps=names.read_row) as read:
+            assert rights.allows(user, DeleteGroup("g")) == is_allowed
+            assert rights.shows_group(user, "g") == is_shown
+        assert 0 < read.call_count < 20
+
+
+async def test_a_listing_reads_a_page_at_most_between_rests(broker, client):
+    service = broker._broker.service
+    await client.admin.create_topic("t", 1)
+    await subscribe(service, "t", [f"m{number}" for number in range(3 * time_slices.PAGE_ROWS)])
+    subscriptions = service.machine.consumer_groups.subscriptions
+    reads = []
+
+    class Slices(time_slices.TimeSlices):
+        is_over = True
+
+        async def rest(self):
+            reads.append(get.call_count)
+            get.reset_mock()
+
+    with patch.object(subscriptions, "get", wraps=subscriptions.get) as get:
+        listed = [each async for each in subscriptions_in_slices(subscriptions, "g", Slices(None))]
+    assert listed == subscriptions.of_group("g")
+    assert max(reads) <= time_slices.PAGE_ROWS + 1
+
+
+async def test_native_members_are_found_without_reading_idle_subscriptions(broker, client):
+    service = broker._broker.service
+    await client.send("t", "x")
+    await subscribe(service, "t", [f"m{number}" for number in range(50)])
+    await client.send("u", "x")
+    subscriptions = service.machine.consumer_groups.subscriptions
+    coordinator = service.leader.coordinator
+
+    def has_members():
+        with patch.object(subscriptions, "get", wraps=subscriptions.get) as get:
+            found = coordinator.has_native_members("g")
+        assert get.call_count <= 1
+        return found
+
+    assert not has_members()
+    async with client.subscribe("u", group="g") as subscription:
+        await take(subscription, 1)
+        assert has_members()
+    await until(lambda: not has_members())
 
 
 async def test_the_last_of_many_readers_stops_a_shrinking(broker, client):

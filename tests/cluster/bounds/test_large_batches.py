@@ -1,11 +1,12 @@
 """A large batch is decoded a chunk at a time, and only once for all the readers that take a few messages of it."""
 
+import threading
 from functools import partial
 from random import Random
 
 import pytest
 import trio
-from support import until
+from support import read_bodies, until
 
 import mqcluster
 from mqcluster.protocol import chunked_arrays, unpacking
@@ -13,6 +14,9 @@ from mqcluster.protocol.batch import Columns, pack_payload, unpack_bodies, unpac
 from mqcluster.protocol.codec import checksum, encode
 from mqcluster.protocol.errors import ProtocolError
 from mqcluster.protocol.limits import KIB
+from mqcluster.protocol.requests.produce import BatchHeader, Half, OpenProducer, Send
+from mqcluster.protocol.requests.transactions import DecideTransactions, Verdict
+from mqcluster.protocol.transactions import COMMITTED
 from mqcluster.protocol.unpacking import Unpacked, check_payload
 from mqcluster.scheduler.sorted_batches import pack_sorted_batch
 
@@ -117,6 +121,29 @@ async def test_a_send_that_is_checked_on_a_thread_keeps_its_place(client, decode
     assert max(decoded) < 65 * KIB
     (found,) = await client.admin.find_messages("t", "k11999")
     assert found.message.body == b"11999"
+
+
+async def test_a_large_half_batch_is_taken_apart_on_a_thread(client, monkeypatch):
+    await client.admin.create_topic("t", 1)
+    bodies, columns = sample(0)
+    columns_bytes, payload = pack_payload(bodies, columns)
+    header = BatchHeader("t", 0, len(bodies), columns_bytes, len(payload), checksum(payload), None, Half("p", None))
+    deadline = trio.current_time() + 30
+    (brokers,) = await client._cluster.find_groups(deadline)
+    producer = await brokers.call(OpenProducer(), deadline=deadline)
+    send = Send(producer.producer_id, 1, 1, False, (header,))
+    (stored,) = (await brokers.call(send, blob=payload, deadline=deadline)).rows
+    selections = []
+    select = Unpacked.select
+
+    def watched(self, *arguments):
+        selections.append((self.chunks is not None, threading.current_thread() is not threading.main_thread()))
+        return select(self, *arguments)
+
+    monkeypatch.setattr(Unpacked, "select", watched)
+    await brokers.call(DecideTransactions((Verdict(stored.first_id + 1999, COMMITTED, 0),)), deadline=deadline)
+    assert selections == [(True, True)]
+    assert await read_bodies(client, "t") == bodies[-1:]
 
 
 @pytest.mark.parametrize(("where", "wanted"), [(None, range(100)), ("n >= 11900", range(11_900, COUNT))])

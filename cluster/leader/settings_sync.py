@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import trio
 
+from mqcluster.cluster.leader.starts import find_starts
 from mqcluster.cluster.server.dispatch import Exchange, handles
 from mqcluster.cluster.state.commands_groups import AdoptSettings
 from mqcluster.cluster.state.machine import Machine
@@ -78,6 +79,7 @@ class SettingsSync:
         self._shared = machine.shared_settings
         self._subscriptions = machine.consumer_groups.subscriptions
         self._topics = machine.topics
+        self._queues = machine.queues
         self._levels = machine.levels
         self._term_id = secrets.token_hex(8)
         self._down_until: dict[str, float] = {}
@@ -235,7 +237,10 @@ class SettingsSync:
         if news.levels is not None or news.groups:
             await self._proposals.execute(AdoptSettings(news._replace(subscriptions=())))
         for subscriptions in self._in_portions(news.subscriptions):
-            await self._proposals.execute(AdoptSettings(SettingsPage(None, (), tuple(subscriptions))))
+            starts = [
+                await find_starts(self._queues, self._topics.find(each.topic), each.start_ms) for each in subscriptions
+            ]
+            await self._proposals.execute(AdoptSettings(SettingsPage(None, (), tuple(subscriptions)), starts))
         await trio.lowlevel.checkpoint()
 
     def _in_portions(self, subscriptions: tuple[SharedSubscription, ...]) -> list[list[SharedSubscription]]:

@@ -223,6 +223,7 @@ class AdoptSettings(Command[None], tag=23):
     bound = Bound(2 * MAX_QUEUES, "groups and queues")
 
     page: SettingsPage
+    starts: Sequence[Starts | None] = ()  # for each of the page's subscriptions
 
 
 # Dead letters

@@ -298,15 +298,20 @@ class ConsumerGroups:
 
         Return each queue's offset.
         """
+        starts = self.offsets_at(subscription, time_ms, found)
+        for queue, offset in enumerate(starts):
+            self.offsets.move(subscription, queue, offset)
+        self.subscriptions.save(subscription._replace(started=True))
+        return starts
+
+    def offsets_at(self, subscription: Subscription, time_ms: int | None, found: Starts | None) -> tuple[int, ...]:
+        """Return where a time falls in each queue. Only those that the leader has not `found` are searched."""
         topic_id = subscription.topic_id
         # Since the leader looked, the topic may have been replaced or resized.
         starts = list(found.offsets[: subscription.queues]) if found is not None and found.topic_id == topic_id else []
         starts += [
             self._queues.offset_at(topic_id, queue, time_ms) for queue in range(len(starts), subscription.queues)
         ]
-        for queue, offset in enumerate(starts):
-            self.offsets.move(subscription, queue, offset)
-        self.subscriptions.save(subscription._replace(started=True))
         return tuple(starts)
 
     def count_retries(self, subscription: Subscription, count: int) -> None:

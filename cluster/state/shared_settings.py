@@ -4,7 +4,7 @@ Each broker group stores its own copy. This is the state machine's half of keepi
 group has, and adopts what another has that is newer. `settings_sync` carries the lists between the leaders.
 """
 
-from mqcluster.cluster.state.commands_groups import AdoptSettings
+from mqcluster.cluster.state.commands_groups import AdoptSettings, Starts
 from mqcluster.cluster.state.groups import ConsumerGroups
 from mqcluster.cluster.state.retry_policy import RetryPolicy
 from mqcluster.cluster.state.stamps import GroupStamps, Stamps
@@ -93,8 +93,9 @@ class SharedSettings:
             self._levels.replace(news.levels.levels_ms, news.levels.stamp)
         for group in news.groups:
             self._adopt_group(self._merged_group(group))
+        starts = dict(zip(command.page.subscriptions, command.starts, strict=False))
         for subscription in news.subscriptions:
-            self._adopt_subscription(subscription)
+            self._adopt_subscription(subscription, starts.get(subscription))
 
     def _merged_group(self, theirs: SharedGroup) -> SharedGroup:
         ours = self.group(theirs.name)
@@ -164,27 +165,29 @@ class SharedSettings:
             return False
         return theirs.start_ms is not None and stamps.start_ms is not None and theirs.start_ms < stamps.start_ms
 
-    def _adopt_subscription(self, theirs: SharedSubscription) -> None:
+    def _adopt_subscription(self, theirs: SharedSubscription, found: Starts | None) -> None:
         ours = self._subscriptions.ensure(theirs.group, theirs.topic, theirs.broadcast)
         stamps = self._stamps.of_subscription(ours.id)
         if self._has_newer_filter(theirs, ours):
             ours = self._subscriptions.save(ours._replace(filter=theirs.filter))
             stamps = stamps._replace(filter=theirs.filter_stamp)
         if (start_ms := self._start_for(theirs, ours)) is not None:
-            self._consumer_groups.start(ours, start_ms)
+            self._consumer_groups.start(ours, start_ms, found)
             stamps = stamps._replace(started=theirs.started_stamp, start_ms=theirs.start_ms)
         elif self._started_earlier(theirs, ours):
-            offsets = self._rewind(ours, stamps.provisional_offsets, theirs.start_ms)
+            earlier = self._consumer_groups.offsets_at(ours, theirs.start_ms, found)
+            offsets = self._rewind(ours, stamps.provisional_offsets, earlier)
             stamps = stamps._replace(
                 started=theirs.started_stamp, start_ms=theirs.start_ms, provisional_offsets=offsets
             )
         self._stamps.set_subscription(ours.id, stamps)
 
-    def _rewind(self, ours: Subscription, started_at: tuple[int, ...], start_ms: int | None) -> tuple[int, ...]:
-        """Make the messages between an earlier time and our own start owed. Return where each queue now starts."""
+    def _rewind(self, ours: Subscription, started_at: tuple[int, ...], earlier: tuple[int, ...]) -> tuple[int, ...]:
+        """Make the messages between earlier offsets and our own start owed. Return where each queue now starts."""
         starts = []
         for queue, own_start in enumerate(started_at[: ours.queues]):
-            start = min(own_start, self._queues.offset_at(ours.topic_id, queue, start_ms))
+            kept_from, _ = self._queues.span(ours.topic_id, queue)  # retention may have passed what the leader found
+            start = min(own_start, max(earlier[queue], kept_from))
             if start < own_start:
                 self._consumer_groups.offsets.owe_again(ours, queue, start, own_start)
             starts.append(start)

@@ -10,6 +10,7 @@ from applying import Applier
 from mqcluster.cluster.state.commands import BeginShrink, CreateTopic, DeleteTopic, ShrinkTopic
 from mqcluster.cluster.state.commands_groups import (
     Acknowledge,
+    AdoptSettings,
     AssignQueues,
     FailedMessage,
     FailMessages,
@@ -27,6 +28,7 @@ from mqcluster.cluster.state.commands_groups import (
 )
 from mqcluster.protocol.errors import Conflict
 from mqcluster.protocol.groups import EVERYTHING, Failure, stream_of
+from mqcluster.protocol.requests.shared_settings import SettingsPage, SharedSubscription
 from mqcluster.scheduler.state.commands import Expire
 from mqcluster.scheduler.state.format_constants import SUBSCRIPTIONS_PER_SWEEP
 
@@ -233,3 +235,18 @@ def test_a_start_that_the_leader_has_found_is_not_searched_for_again(topic):
             topic.apply(JoinGroup(group, "t", "", EVERYTHING, time_ms, starts=starts))
         assert search.call_count == searches
         assert topic.seen_by(group)[0] == [(1, "", 1), (1, "", 1)]
+
+
+@pytest.mark.parametrize("has_started_later", [False, True])
+def test_nor_is_a_start_that_is_adopted_from_another_broker_group(topic, has_started_later):
+    for _ in range(3):
+        topic.applier.now_ms += 1
+        topic.applier.send_one("t", 0, [b"x"])
+    now_ms = topic.applier.now_ms
+    if has_started_later:
+        topic.apply(JoinGroup("g", "t", "", EVERYTHING, None, stamp=now_ms + 1, is_provisional=True))
+    page = SettingsPage(None, (), (SharedSubscription("g", "t", "", None, 0, now_ms - 1, now_ms - 1, True),))
+    with patch.object(topic.applier.machine.queues, "offset_at") as search:
+        topic.apply(AdoptSettings(page, [Starts(topic.row.id, (1,))]))
+    assert not search.called
+    assert topic.groups.unread(topic.subscription("g"), 0) == 2

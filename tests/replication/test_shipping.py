@@ -3,13 +3,14 @@
 import math
 from random import Random
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import trio
 from support import PATIENCE_S, embedded_group, find_leader, read_bodies, until
 
 import mqcluster
-from mqcluster.protocol.errors import ProtocolError
+from mqcluster.protocol.errors import NotLeader, ProtocolError
 from mqcluster.replication.disk_space import Use
 from mqcluster.replication.raft.messages import Append, ShipmentMessage, Splice
 from mqcluster.replication.shipping import pacer, shipper
@@ -116,6 +117,8 @@ async def test_another_clients_send_passes_and_the_senders_own_does_not(stuck, m
             await stuck.other.send("t", body)
     stuck.nursery.start_soon(put_one_more)
     await until(lambda: len(stuck.node.shipper._held) == 2)
+    assert stuck.node.shipper.is_congested_for(stuck.node.shipper._held[0].origin)
+    assert not stuck.node.shipper.is_congested_for("another origin")
     await stuck.other.send("t", b"and this")
     passed = [b"passes", b"so does this", b"and this"]
     assert await read_bodies(stuck.other, "t") == passed
@@ -140,8 +143,12 @@ async def test_a_partly_shipped_batch_is_stored_once_after_the_loss_of(loss, stu
         for connection in stuck.node.transport._dialled.values():
             connection.close("cut")
     elif loss == "the lead":
+        held = stuck.node.shipper._held
+        done = Mock(wraps=held[0].command.done)
+        held[0] = held[0]._replace(command=held[0].command._replace(done=done))
         await until(stuck.node.replica.hand_over)
         await until(lambda: not stuck.node.leading)
+        assert [type(call.args[0]) for call in done.call_args_list] == [NotLeader]
         assert not any(link.shipped for link in stuck.node.links.by_peer.values())
     else:
         await stuck.group.stop(stuck.leader, abruptly=True)

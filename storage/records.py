@@ -8,6 +8,7 @@ from mqcluster.protocol.codec import Buffer, checksum
 from mqcluster.protocol.errors import Damaged
 from mqcluster.protocol.limits import MAX_REQUEST_BYTES, MIB
 from mqcluster.protocol.schema import UInt63
+from mqcluster.protocol.util.buffers import join_buffers
 
 # The kinds of entry.
 NO_OP: Final = 1
@@ -71,7 +72,7 @@ def _salt(address: int) -> int:
 
 
 def make_entry(address: int, index: int, term: int, kind: int, parts: Iterable[Buffer] = ()) -> Entry:
-    record = bytearray().join((bytes(HEADER.size), *parts))
+    record = join_buffers((bytes(HEADER.size), *parts))
     assert len(record) <= MAX_RECORD_BYTES
     HEADER.pack_into(record, 0, 0, len(record), index, term, kind)
     _CRC.pack_into(record, 0, checksum(memoryview(record)[_CRC.size :], _salt(address)))

@@ -3,14 +3,16 @@
 Message payloads and log records travel in the blob, so a broker moves them without encoding them again.
 """
 
+import mmap
 import struct
 from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
-from mqcluster.protocol.codec import decode, encode
+from mqcluster.protocol.codec import Buffer, decode, encode
 from mqcluster.protocol.errors import ProtocolError
 from mqcluster.protocol.limits import KIB, MAX_REQUEST_BYTES, MIB
+from mqcluster.protocol.util.buffers import HUGE_BYTES, huge_buffer
 
 WIRE_VERSION = 2
 MAX_HEAD_BYTES = 2 * MIB
@@ -59,16 +61,44 @@ class FrameDecoder(Decoder):
         self.frames: deque[Frame] = deque()
         self.limit_bytes = MAX_HANDSHAKE_BYTES
         self._greeted = False  # the preamble has come; it is as long as a frame's two lengths
+        self._frame_bytes = 0  # the size of the unfinished frame, as far as it is known
+        self._huge: mmap.mmap | None = None  # the start of a huge frame. `_pieces` come after it
+
+    @property
+    def inside_frame(self) -> bool:
+        return bool(self._pieces) or self._huge is not None
 
     def feed(self, data: bytes) -> None:
         """Take the next bytes, and add the frames that they complete to `frames`."""
+        if self._huge is not None:
+            self._feed_huge(self._huge, data)
+            return
         if self._pieces:
             self._pieces.append(data)
             self.missing_bytes -= len(data)
             if self.missing_bytes > 0:
+                # Only once much has come, so that a frame which is merely announced takes no huge page.
+                if self._frame_bytes >= HUGE_BYTES and self._frame_bytes - self.missing_bytes >= MIB:
+                    self._huge = huge_buffer(self._frame_bytes)
                 return
             data = b"".join(self._pieces)
             self._pieces = []
+        self._split(data)
+
+    def _feed_huge(self, huge: mmap.mmap, data: bytes) -> None:
+        """Copy a huge frame into place as it comes. Joining it at the end would take twice the memory."""
+        inside = data[: self.missing_bytes]
+        for piece in (*self._pieces, inside):
+            huge.write(piece)
+        self._pieces = []
+        self.missing_bytes -= len(inside)
+        if not self.missing_bytes:
+            self._huge = None
+            self._split(memoryview(huge).toreadonly())
+            self._split(data[len(inside) :])
+
+    def _split(self, data: Buffer) -> None:
+        """Take bytes that begin where a frame does."""
         view = memoryview(data)
         start = 0
         size = len(data)
@@ -89,12 +119,13 @@ class FrameDecoder(Decoder):
                     raise ProtocolError("a frame's head is not a CBOR array")
                 self.frames.append((head, view[head_end:end]))
             else:
-                self._check_preamble(data)
+                self._check_preamble(bytes(data))
             start = end
         self.missing_bytes = 0
         if start < size:
-            self._pieces.append(data[start:])
+            self._pieces.append(bytes(data[start:]))
             self.missing_bytes = end - size
+            self._frame_bytes = end - start
 
     def _oversized(self, head_bytes: int, blob_bytes: int) -> ProtocolError:
         return ProtocolError(

@@ -2,6 +2,7 @@
 
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import ProtocolError
+from mqcluster.protocol.util.buffers import join_buffers
 from mqcluster.replication.raft.messages import NO_SHIPMENT, DropPieces, ShipmentMessage, Splice
 
 
@@ -34,4 +35,4 @@ class Assembler:
             parts += self._pieces.pop(splice.shipment_id)
             offset = splice.offset
         self.splices.clear()
-        return memoryview(b"".join([*parts, rest[offset:]]))
+        return memoryview(join_buffers([*parts, rest[offset:]]))

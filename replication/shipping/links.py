@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.limits import MIB
+from mqcluster.protocol.util.buffers import join_buffers
 from mqcluster.replication.raft.membership import majority
 from mqcluster.replication.raft.messages import (
     NO_SHIPMENT,
@@ -71,6 +72,14 @@ class ShippingLink:
             self.pacer.sent(size_bytes, now, is_probe=True)
             self._network.request(self._peer, Piece(NO_SHIPMENT), bytes(size_bytes))
 
+    def placed(self, shipment: Shipment, address: int) -> None:
+        if (shipped := self.shipped.get(shipment.id)) is None:
+            return
+        if self.pacer.is_fast and shipped.size_bytes < len(shipment.blob):
+            self._drop(shipment.id)  # sending that part again costs less than copying the rest at both ends
+        else:
+            shipped.address = address
+
     def send_append(self, append: Append, records: Buffer) -> None:
         """Send records, less the bytes of them that the follower has."""
         start = append.previous.end
@@ -88,7 +97,7 @@ class ShippingLink:
                 offset = blob_offset + shipped.size_bytes
                 self._forget(shipment_id)
                 self._network.request(self._peer, Splice(shipment_id, rest_bytes))
-        self._network.request(self._peer, append, b"".join([*rest, view[offset:]]) if rest else records)
+        self._network.request(self._peer, append, join_buffers([*rest, view[offset:]]) if rest else records)
 
     def drop_all(self) -> None:
         for shipment_id in list(self.shipped):
@@ -141,5 +150,4 @@ class ShippingLinks:
     def placed(self, shipment: Shipment, address: int) -> None:
         """Note where in the log a shipment's blob has been put."""
         for link in self.by_peer.values():
-            if (shipped := link.shipped.get(shipment.id)) is not None:
-                shipped.address = address
+            link.placed(shipment, address)

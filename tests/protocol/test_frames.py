@@ -3,6 +3,7 @@
 import struct
 from contextlib import suppress
 from itertools import accumulate, pairwise
+from random import Random
 
 import pytest
 from hypothesis import given
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from mqcluster.protocol.codec import decode, encode
 from mqcluster.protocol.errors import ProtocolError
 from mqcluster.protocol.net.frames import MAX_FRAME_BYTES, MAX_HEAD_BYTES, PREAMBLE, FrameDecoder, frame_prefix
+from mqcluster.protocol.util.buffers import HUGE_BYTES, join_buffers
 
 scalars = st.none() | st.booleans() | st.integers(-(2**63), 2**63) | st.text(max_size=8) | st.binary(max_size=8)
 heads = st.lists(scalars | st.lists(scalars, max_size=3).map(tuple), max_size=4).map(tuple)
@@ -38,6 +40,32 @@ def test_frames_arrive_whole_however_the_bytes_are_cut(frames, cuts):
     decoder = feed(stream_of(frames), cuts)
     assert list(decoder.frames) == frames
     assert not decoder.inside_frame
+
+
+@pytest.mark.parametrize("piece_bytes", [16_384, 1_000_003])
+@pytest.mark.parametrize("in_bulk", [False, True])
+def test_huge_frames_arrive_whole_among_small_ones(piece_bytes, in_bulk):
+    huge = Random(0).randbytes(HUGE_BYTES + 1)
+    frames = [((1,), b"before"), ((2,), huge), ((3,), huge[::-1]), ((4,), b"after")]
+    data = stream_of(frames)
+    decoder = FrameDecoder()
+    decoder.limit_bytes = MAX_FRAME_BYTES
+    for number, start in enumerate(range(0, len(data), piece_bytes)):
+        piece = data[start : start + piece_bytes]
+        if in_bulk and number % 3 and len(piece) < decoder.missing_bytes:  # as TLS does
+            decoder.feed_inside([piece])
+        else:
+            decoder.feed(piece)
+        assert decoder.inside_frame == (start + piece_bytes < len(data))
+    assert [(head, bytes(blob)) for head, blob in decoder.frames] == frames
+
+
+@pytest.mark.parametrize("size_bytes", [0, HUGE_BYTES])
+def test_joined_buffers_are_a_writable_copy(size_bytes):
+    body = Random(0).randbytes(size_bytes)
+    joined = join_buffers([b"a", memoryview(body), bytearray(b"z")])
+    joined[:1] = b"b"
+    assert bytes(joined) == b"b" + body + b"z"
 
 
 @given(frame_lists, cuts, st.data())

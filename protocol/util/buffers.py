@@ -1,0 +1,31 @@
+"""Memory for the largest frames and records, which costs more to fault in than to fill."""
+
+import mmap
+from collections.abc import Sequence
+from contextlib import suppress
+
+from mqcluster.protocol.codec import Buffer
+from mqcluster.protocol.limits import MIB
+
+# A smaller buffer is likely to come from memory that the C allocator has used before.
+HUGE_BYTES = 6 * MIB
+
+
+def huge_buffer(size_bytes: int) -> mmap.mmap:
+    """Return memory that is taken only as it is written, and in huge pages where the system has them."""
+    buffer = mmap.mmap(-1, size_bytes, access=mmap.ACCESS_COPY)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # the kernel was built without them
+            buffer.madvise(mmap.MADV_HUGEPAGE)
+    return buffer
+
+
+def join_buffers(parts: Sequence[Buffer]) -> bytearray | memoryview:
+    """Return a writable copy of the parts, one after the other."""
+    size_bytes = sum(map(len, parts))
+    if size_bytes < HUGE_BYTES:
+        return bytearray().join(parts)
+    buffer = huge_buffer(size_bytes)
+    for part in parts:
+        buffer.write(part)
+    return memoryview(buffer)

@@ -20,6 +20,8 @@ from mqcluster.protocol.util.tasks import background
 T = TypeVar("T")
 
 _WANTED_OPEN_FILES = 65_536
+# While a thread runs Python, as for a long filter, the event loop waits this long after each of its system calls.
+_SWITCH_INTERVAL_S = 0.001
 
 stop_with_stdin_option = click.option(
     "--stop-with-stdin", is_flag=True, help="Stop when stdin, a pipe from a parent process, closes."
@@ -40,6 +42,7 @@ def serve_until_stopped(
     ceiling = _WANTED_OPEN_FILES if hard == resource.RLIM_INFINITY else hard
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, ceiling), hard))
     reuse_blocks_up_to(4 * MIB)
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
 
     async def serve() -> bool:
         async with until_signalled():

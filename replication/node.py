@@ -151,7 +151,7 @@ class Node:
             self.proposer.add(command, blob, done)
         else:
             self.shipper.add(origin, prepare(command, blob, done))
-        if self.proposer.due or self.shipper.shipments:
+        if self.proposer.due or self.shipper.is_busy:
             self.advance()
 
     def is_congested_for(self, origin: Hashable) -> bool:
@@ -182,9 +182,8 @@ class Node:
             replica = self.replica
             proposer = self.proposer
             self._collect(0)
-            if self.shipper.shipments:
-                now = self._clock.monotonic()
-                self._alarm.ring_by(trio.current_time() + self.shipper.advance(now) - now)
+            if self.shipper.is_busy:
+                self._advance_shipper()
             while True:
                 while proposer.due and replica.leader is self._leader:
                     proposer.propose(self.time.earliest_ms(), self.time.latest_ms())
@@ -193,6 +192,8 @@ class Node:
                     self._collect(_FAST_SYNC_S)
                 replica.advance()
                 self._notice_changes(self._nursery)
+                if self.shipper.is_busy:  # what was just applied may have been in a held command's way
+                    self._advance_shipper()
                 if not proposer.due:
                     break
             self._write()
@@ -214,6 +215,10 @@ class Node:
             self._halt(failure)
         finally:
             self._advancing = False
+
+    def _advance_shipper(self) -> None:
+        now = self._clock.monotonic()
+        self._alarm.ring_by(trio.current_time() + self.shipper.advance(now) - now)
 
     def _halt(self, failure: Exception) -> None:
         """Stop at once, since the state may hold half an entry.

@@ -1,7 +1,7 @@
 """A leader's send loop, for one term: what each follower has, and how much may be in flight to it."""
 
 import math
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.limits import KIB, MIB
@@ -18,6 +18,9 @@ MESSAGE_BYTES = MIB
 # A follower that the majority does not need gets small entries this much later, many in one message and one sync.
 SPARE_DELAY_S = 0.02
 SPARE_BYTES = 256 * KIB
+# It gets a new record that is larger than its window later too, by as long as that takes at this rate. All that
+# follows the record waits for the majority to store it, so the majority has the leader's link and time to itself.
+_HEAD_START_BYTES_PER_S = 50_000_000
 
 
 class LogHost(Protocol):
@@ -31,6 +34,14 @@ class LogHost(Protocol):
 
     def damaged(self, damage: LogDamaged) -> None:
         """Have a damaged record repaired."""
+
+
+class _Deferred(NamedTuple):
+    """A long record that a spare follower is sent later. It is kept here, since the log drops it once it is applied."""
+
+    record: Buffer
+    mark: Mark
+    until: float
 
 
 class FollowerProgress:
@@ -48,6 +59,7 @@ class FollowerProgress:
     def restart(self, start: Mark) -> None:
         """Send from `start`, in a new epoch, so that rejections of what is still in flight are ignored."""
         self.sent = start
+        self.deferred: _Deferred | None = None  # the record after `sent`
         self.window_start = start.end  # what was sent after this address is in flight
         self._long_record_end = 0  # of the last one that `note_sent` did not count in full
         self.epoch += 1
@@ -60,6 +72,7 @@ class FollowerProgress:
             self._long_record_end = mark.end
             self.window_start += excess_bytes
         self.sent = mark
+        self.deferred = None
 
     def is_live(self, now: float) -> bool:
         return now - self.heard_at < self._live_for_s
@@ -109,6 +122,7 @@ class Leader:
     def link_closed(self, peer: str) -> None:
         if (progress := self.progress.get(peer)) is not None:
             progress.heard_at = -math.inf
+            progress.deferred = None
 
     def acknowledged(self, peer: str, ack: Ack, now: float) -> None:
         if (progress := self.progress.get(peer)) is not None:
@@ -153,7 +167,7 @@ class Leader:
                     if progress.sent.end < self._log.log_start:
                         self._offer_log_start(peer, progress)
                         break
-                    found = self._log.read_after(progress.sent, MESSAGE_BYTES) or self._read_disk(peer, progress.sent)
+                    found = self._next_records(peer, progress, now)
                 except LogDamaged as damage:
                     self._host.damaged(damage)
                     break
@@ -164,6 +178,22 @@ class Leader:
                 progress.note_sent(mark)
             if now - progress.sent_at >= HEARTBEAT_S * 0.8:
                 self._append(peer, progress, b"", now)
+
+    def _next_records(self, peer: str, progress: FollowerProgress, now: float) -> tuple[Buffer, Mark] | None:
+        """Return what a follower is to be sent next, and the mark after it, or None if that must wait."""
+        if progress.deferred is None:
+            found = self._log.read_after(progress.sent, MESSAGE_BYTES) or self._read_disk(peer, progress.sent)
+            if found is None:
+                return None
+            records, mark = found
+            if len(records) <= WINDOW_BYTES or mark.index <= self._engine.commit_index:
+                return found
+            progress.deferred = _Deferred(records, mark, now + len(records) / _HEAD_START_BYTES_PER_S)
+        deferred = progress.deferred
+        if now < deferred.until and self._is_spare(progress, now):
+            self.held_until = min(self.held_until, deferred.until)
+            return None
+        return deferred.record, deferred.mark
 
     def _read_disk(self, peer: str, mark: Mark) -> tuple[Buffer, Mark] | None:
         """Return some of the records after `mark`, and the mark after them, or None while they are being read."""

@@ -8,8 +8,8 @@ from itertools import count
 from typing import NamedTuple
 
 from mqcluster.protocol.errors import NotLeader
-from mqcluster.protocol.limits import KIB, MAX_REQUEST_BYTES
-from mqcluster.replication.proposer import Proposer, Waiting
+from mqcluster.protocol.limits import KIB, MAX_REQUEST_BYTES, MIB
+from mqcluster.replication.proposer import OnResult, Proposer, Waiting
 from mqcluster.replication.raft.membership import majority
 from mqcluster.replication.raft.messages import NO_SHIPMENT
 from mqcluster.replication.raft.replica import Replica
@@ -20,6 +20,11 @@ LARGE_BYTES = 64 * KIB
 # Once a majority has a shipment, the other followers get this much more time for it, as a share of what it has taken.
 # What they lack then goes unpaced, which would hold the majority up too if their links share a bottleneck.
 _STRAGGLERS_SHARE = 0.25
+# On any link, a command that is larger than this is held while so much of its like is unanswered. A crowd of them
+# would otherwise queue in the proposer, where nothing can pass.
+_BULKY_BYTES = 3 * MIB
+_UNANSWERED_BULKY_BYTES = 8 * MIB
+_ONE_AT_A_TIME_S = 1.0  # bulky commands go singly for this long after a smaller one has passed them
 
 
 class _Held(NamedTuple):
@@ -27,7 +32,7 @@ class _Held(NamedTuple):
 
     origin: Hashable
     command: Waiting
-    shipment: Shipment | None  # None if it waits only for those before it
+    shipment: Shipment | None  # None if it waits only for its turn
 
 
 class Shipper:
@@ -43,6 +48,9 @@ class Shipper:
         self._links = links
         self._held: deque[_Held] = deque()
         self._held_bytes = 0
+        self._bulky_bytes = 0  # of the bulky commands that the proposer has, and has not answered
+        self._was_passed = False  # since the last `advance`
+        self._one_at_a_time_until = -math.inf
         self._held_by_origin: Counter[Hashable] = Counter()
         self._first_since: float | None = None  # when the first held command became the first
         self._stragglers_until: float | None = None  # set when a majority has its shipment
@@ -52,6 +60,11 @@ class Shipper:
     def held_bytes(self) -> int:
         return self._held_bytes
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether `advance` may have something to do."""
+        return bool(self._held or self.shipments)
+
     def add(self, origin: Hashable, command: Waiting) -> None:
         """Pass a command on to the proposer, now or later, and never before an earlier one of the same origin."""
         shipment = None
@@ -59,7 +72,9 @@ class Shipper:
             shipment = Shipment(next(self._ids), memoryview(command.blob))
             if self._is_ready_for(shipment):
                 shipment = None
-        if shipment is None and origin not in self._held_by_origin:
+        if shipment is None and command.size_bytes <= _BULKY_BYTES and origin not in self._held_by_origin:
+            if self._held:
+                self._was_passed = True
             self._proposer.enqueue(command)
             return
         if shipment is not None:
@@ -75,11 +90,14 @@ class Shipper:
 
     def advance(self, now: float) -> float:
         """Send pieces, and give the proposer the commands that are ready. Return when to call this again."""
+        if self._was_passed:
+            self._was_passed = False
+            self._one_at_a_time_until = now + _ONE_AT_A_TIME_S
         links = self._followers_links()
         for link in links:
             link.ship(self.shipments, now)
         while self._held and self._may_release_first(links, now):
-            self._proposer.enqueue(self._release())
+            self._enqueue(self._release())
         return min((link.pacer.next_piece_at for link in links if link.pacer.next_piece_at > now), default=math.inf)
 
     def abandon(self) -> None:
@@ -90,11 +108,23 @@ class Shipper:
         while self._held:
             self._release().done(NotLeader("the broker no longer leads"))
 
+    def _enqueue(self, command: Waiting) -> None:
+        if command.size_bytes > _BULKY_BYTES:
+            self._bulky_bytes += command.size_bytes
+            command = command._replace(done=partial(self._answer_bulky, command.size_bytes, command.done))
+        self._proposer.enqueue(command)
+
+    def _answer_bulky(self, size_bytes: int, done: OnResult, result: object) -> None:
+        self._bulky_bytes -= size_bytes
+        done(result)
+
     def _followers_links(self) -> list[ShippingLink]:
         return [] if self._replica.leader is None else list(self._links.by_peer.values())
 
     def _may_release_first(self, links: list[ShippingLink], now: float) -> bool:
-        shipment = self._held[0].shipment
+        _, command, shipment = self._held[0]
+        if command.size_bytes > _BULKY_BYTES and not self._has_room_for_bulky(now):
+            return False
         if shipment is None or (links and all(link.is_ready_for(shipment) for link in links)):
             return True
         if self._first_since is None:
@@ -104,6 +134,11 @@ class Shipper:
         if self._stragglers_until is None:
             self._stragglers_until = now + (now - self._first_since) * _STRAGGLERS_SHARE
         return now >= self._stragglers_until
+
+    def _has_room_for_bulky(self, now: float) -> bool:
+        if now < self._one_at_a_time_until:
+            return not self._bulky_bytes
+        return self._bulky_bytes < _UNANSWERED_BULKY_BYTES
 
     def _is_ready_for(self, shipment: Shipment) -> bool:
         """Tell whether a majority can take a shipment's entry at once. The others get the rest of it with the entry."""

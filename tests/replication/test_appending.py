@@ -137,6 +137,33 @@ def test_what_follows_one_long_record_does_not_wait_for_its_ack(world, a, b, c):
     assert a.replica.leader.progress[b.id].sent == entries[2].mark, "held back"
 
 
+def append_with_a_head_start(world, leader, seconds):
+    world.replace("mqcluster.replication.raft.leader.WINDOW_BYTES", 800)
+    world.replace("mqcluster.replication.raft.leader._HEAD_START_BYTES_PER_S", 1000 / seconds)
+    return append(leader, size_bytes=1000)
+
+
+@needs("the majority's head start", "sent to both")
+def test_a_spare_follower_gets_a_long_record_after_the_majority(world, a, b, c):
+    elect(world, a)
+    entry = append_with_a_head_start(world, a, 0.2)
+    world.run(0.1)
+    assert a.log.applied.index == entry.index
+    assert sorted(each.log.last.index for each in (b, c)) == [entry.index - 1, entry.index], "sent to both"
+    after = append(a)
+    world.wait_for(lambda: applied_everywhere(world, after))
+
+
+@needs("a head start ends", "waited for the silent one")
+def test_a_long_record_commits_when_the_follower_with_the_head_start_is_silent(world, a, b, c):
+    elect(world, a)
+    world.run(0.1)
+    first = next(iter(a.replica.leader.progress))
+    (b if b.id == first else c).paused = True
+    entry = append_with_a_head_start(world, a, 0.05)
+    assert world.run(0.15, lambda: a.log.applied.index == entry.index), "waited for the silent one"
+
+
 @needs("capped slices", "the whole tail")
 def test_the_engine_never_copies_the_whole_tail(world, a, b, c):
     elect(world, a)

@@ -1,6 +1,7 @@
 """A large send's bytes go ahead of its entry: others pass it, and it is still stored whole, once and in order."""
 
 import math
+from contextlib import AsyncExitStack
 from random import Random
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -65,6 +66,22 @@ def test_records_arrive_whole_however_much_of_them_went_ahead(seed):
     assert not link.shipped and not wire.assembler._pieces
 
 
+def test_a_link_that_turns_out_fast_gets_a_partly_shipped_record_whole():
+    wire = Wire()
+    links = ShippingLinks(wire)
+    links.opened("peer")
+    link = links.by_peer["peer"]
+    shipment = Shipment(1, memoryview(b"".join(BATCH)))
+    link.pacer.room_bytes = lambda now: 0 if link.shipped else 100
+    link.ship([shipment], 0)
+    link.pacer.is_fast = True
+    links.placed(shipment, 0)
+    links.request("peer", Append(1, 1, Mark(0, 1, 0), 0, 0), shipment.blob)
+    assert wire.records == [shipment.blob]
+    assert wire.carried_bytes == 100 + len(shipment.blob)
+    assert not link.shipped and not wire.assembler._pieces
+
+
 def test_a_splice_without_pieces_is_refused():
     assembler = Assembler()
     assembler.take(Splice(1, 0), b"")
@@ -126,6 +143,31 @@ async def test_another_clients_send_passes_and_the_senders_own_does_not(stuck, m
     await until_stored(stuck.other, 7)
     assert await read_bodies(stuck.other, "t") == [*passed, *BATCH, b"behind"]
     await stuck.group.until_level()
+
+
+async def test_a_small_send_passes_a_crowd_of_bulky_ones(tmp_path, monkeypatch):
+    monkeypatch.setattr(shipper, "_BULKY_BYTES", 10_000)
+    monkeypatch.setattr(shipper, "_UNANSWERED_BULKY_BYTES", 10_000)
+    bulky = bytes(20_000)
+    async with (
+        embedded_group(tmp_path / "group") as group,
+        mqcluster.connect(group.addresses) as client,
+        AsyncExitStack() as stack,
+    ):
+        await client.admin.create_topic("t", queues=1)
+        senders = [await stack.enter_async_context(mqcluster.connect(group.addresses)) for _ in range(3)]
+        for sender in (client, *senders):
+            await sender.send("warm", b"")
+        node = group.brokers[await find_leader(client)]._broker.service.node
+        async with trio.open_nursery() as nursery:
+            with monkeypatch.context() as stalled:
+                stalled.setattr(type(node.proposer), "due", False)
+                for sender in senders:
+                    nursery.start_soon(sender.send, "t", bulky)
+                await until(lambda: len(node.shipper._held) == 2)
+                nursery.start_soon(client.send, "t", b"small")
+                await until(lambda: any(b"small" in bytes(each.blob) for each in node.proposer._waiting))
+        assert await read_bodies(client, "t") == [bulky, b"small", bulky, bulky]
 
 
 async def test_a_follower_that_takes_no_pieces_holds_nothing_up_and_gets_the_rest_with_the_entry(stuck):

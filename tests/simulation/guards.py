@@ -66,6 +66,8 @@ GUARDS = {
     ),
     "byte window": (Leader, "send", "< WINDOW_BYTES", "< math.inf"),
     "one long record passes the window": (FollowerProgress, "note_sent", "excess_bytes > 0", "False"),
+    "the majority's head start": (Leader, "_next_records", "now < deferred.until", "False"),
+    "a head start ends": (Leader, "_next_records", "now < deferred.until", "True"),
     "capped slices": (_Guarded, "_SyncObj__getEntries", "position : position + 2", "position:"),
     "no snapshots": (
         _Guarded,

@@ -20,7 +20,8 @@ from mqcluster.scheduler.state.format_constants import TRIM_WORK
 
 Result = TypeVar("Result")
 _COLUMNS_BYTES = attrgetter("columns_bytes")
-_ITEMS_PER_EXTRA = 3
+_ITEMS_PER_TIMER = 3
+_ITEMS_PER_DEDUP_KEY = 15  # besides its rows, it is looked up in the state's file
 
 DELETION = Bound(HIGHEST_BOUND, "subscriptions, delayed batches and half batches")
 
@@ -120,9 +121,9 @@ class Send(Command[SendResult], tag=2):
         cost = count = len(self.batches)
         for batch in self.batches:
             if batch.timing is not None:
-                cost += _ITEMS_PER_EXTRA
+                cost += _ITEMS_PER_TIMER
             if batch.dedup_key is not None:
-                cost += _ITEMS_PER_EXTRA
+                cost += _ITEMS_PER_DEDUP_KEY
         return max(count, min(cost, self.bound.items))
 
 

@@ -5,12 +5,14 @@ import io
 import os
 import sys
 import traceback
+from contextlib import nullcontext
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from mqcluster.cli.io.terminal import printable
+from mqcluster.cli.runtime.imports import hidden
 from mqcluster.protocol.errors import Error, InvalidRequest
 
 if TYPE_CHECKING:
@@ -71,7 +73,9 @@ class _Commands(click.Group):
             return None
         # What a module defines is never garbage, and having the collector search it slows the start and the exit.
         gc.disable()
-        command: click.Command = getattr(import_module(f"mqcluster.cli.commands.{cmd_name}"), cmd_name)
+        # pysyncobj loads cryptography if it can, for an encryption that we never use. That costs a server 2 MB.
+        with hidden("cryptography") if cmd_name in ("join", "namesrv") else nullcontext():
+            command: click.Command = getattr(import_module(f"mqcluster.cli.commands.{cmd_name}"), cmd_name)
         gc.freeze()
         gc.enable()
         return command

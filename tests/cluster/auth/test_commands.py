@@ -112,3 +112,9 @@ def test_clients_and_the_user_command_do_not_import_cryptography():
     modules = "mqcluster.cli.commands.produce, mqcluster.cli.commands.user"
     code = f"import sys, {modules}; sys.exit('cryptography' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_broker_does_not_import_cryptography_but_still_can():
+    code = "import sys; from mqcluster.cli.main import main; main.get_command(None, 'join')"
+    code += "; assert 'pysyncobj' in sys.modules and 'cryptography' not in sys.modules; import cryptography"
+    subprocess.run([sys.executable, "-c", code], check=True)

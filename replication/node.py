@@ -27,7 +27,7 @@ from mqcluster.replication.log_reader import LogReader
 from mqcluster.replication.proposer import OnResult, Proposal, Proposer, Result, prepare
 from mqcluster.replication.raft.leader import Leader
 from mqcluster.replication.raft.membership import Configuration, feature_level_in_use
-from mqcluster.replication.raft.messages import PieceReceived, Ping, Pong, StateCheckMessage, WholeMessage
+from mqcluster.replication.raft.messages import Ping, Pong, RaftMessage, StateCheckMessage, WholeMessage
 from mqcluster.replication.raft.replica import Replica
 from mqcluster.replication.raft.timeouts import HEARTBEAT_S, Timeouts
 from mqcluster.replication.repair import FellBehind, Repairer
@@ -394,15 +394,15 @@ class Node:
         self.proposer.set_round_trip(self.links.round_trip_to_majority_s(self.replica.membership.current.voters))
 
     def received(self, peer: str, message: WholeMessage, blob: Buffer) -> None:
-        if isinstance(message, Ping):
+        if isinstance(message, RaftMessage):
+            self.replica.receive(peer, message, blob)
+        elif isinstance(message, Ping):
             self.health.on_ping(peer, message)
         elif isinstance(message, Pong):
             self._note_round_trip(peer, message.ping_sent_at)
             self.health.on_pong(peer, message)
         elif isinstance(message, StateCheckMessage):
             self.state_check.receive(peer, message)
-        elif isinstance(message, PieceReceived):
-            self.links.confirmed(peer, self._clock.monotonic())
         else:
-            self.replica.receive(peer, message, blob)
+            self.links.confirmed(peer, self._clock.monotonic())
         self.advance()

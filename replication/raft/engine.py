@@ -64,6 +64,10 @@ def check_private_names() -> None:
 check_private_names()
 
 
+class _Member(str, Node):  # type: ignore[misc]
+    """A member, as the library knows it. It hashes and compares as its id, in C, which every message asks for."""
+
+
 class _Outbox(Transport):  # type: ignore[misc]
     """The library's transport, which passes each message on to a function."""
 
@@ -87,7 +91,7 @@ class _Guarded(SyncObj):  # type: ignore[misc]
     def __init__(self, log: CommitLog, outbox: _Outbox, quorum_timeout_s: float) -> None:
         self._log = log
         conf = SyncObjConf(autoTick=False, useFork=False, leaderFallbackTimeout=quorum_timeout_s)
-        super().__init__(Node(log.identity.member_id), [], conf, transport=outbox)
+        super().__init__(_Member(log.identity.member_id), [], conf, transport=outbox)
         # The journal is swapped in afterwards, since the library's own hook for a journal is a process-wide global.
         self._SyncObj__raftLog = Journal(log)
         self._SyncObj__raftCurrentTerm = max(log.identity.term, log.last.term)
@@ -167,7 +171,7 @@ class Engine:
             self._raft._SyncObj__doChangeCluster(["rem", peer, self._voters.pop(peer)])
         for peer in voters:
             if peer not in self._voters:
-                self._voters[peer] = Node(peer)
+                self._voters[peer] = _Member(peer)
                 self._raft._SyncObj__doChangeCluster(["add", peer, self._voters[peer]])
 
     def adopt_term(self, peer: str, term: int) -> None:
@@ -202,4 +206,4 @@ class Engine:
             self._deliver(node, message)
 
     def _node(self, peer: str) -> Any:
-        return self._voters.get(peer) or Node(peer)
+        return self._voters.get(peer) or _Member(peer)

@@ -171,13 +171,14 @@ class ReplaceState(Struct, tag=22):
     sources: tuple[str, ...]  # the addresses of the members that have the majority's state
 
 
+# The commonest come first, since `isinstance` tries them in order.
 RaftMessage = (
-    PreVote
+    Append
+    | Ack
+    | PreVote
     | PreVoteGranted
     | RequestVote
     | Vote
-    | Append
-    | Ack
     | Reject
     | NewerTerm
     | TimeoutNow

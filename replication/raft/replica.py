@@ -94,8 +94,10 @@ class Replica:
     @property
     def has_backlog(self) -> bool:
         """Whether there are entries that could be applied now."""
-        applicable_index = min(self.engine.commit_index, self.log.durable.index)
-        return self.log.entries[0].index < applicable_index and not self._awaits_read
+        applied_index = self.log.entries[0].index
+        if applied_index == self.log.durable.index or self._awaits_read:
+            return False
+        return applied_index < self.engine.commit_index
 
     # Inputs
 
@@ -188,9 +190,12 @@ class Replica:
 
     def _apply(self, deadline: float) -> None:
         log = self.log
-        limit = min(self.engine.commit_index, log.durable.index, log.applied.index + _APPLY_ENTRIES)
-        end = log.applied.end + _APPLY_BYTES
+        applied = log.entries[0]
         self._awaits_read = False
+        if applied.index == log.durable.index:
+            return
+        limit = min(self.engine.commit_index, log.durable.index, applied.index + _APPLY_ENTRIES)
+        end = applied.end + _APPLY_BYTES
         while log.entries[0].index < limit and log.entries[0].end < end and self._host.can_apply():
             if log.entries[1].record is None and not self._load_until(limit):
                 return

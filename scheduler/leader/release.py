@@ -24,8 +24,9 @@ from mqcluster.storage.segments import Segments
 
 # Only one release is in flight at a time, so these bound how long a backlog can hold up ordinary sends.
 _RELEASE_BYTES = 2 * MIB
-_RELEASE_MESSAGES = 4000  # of sorted batches, which cost work for each message
-RELEASE_BATCHES = Release.bound.items // 3  # each takes a step, its own copy, and may end a run of single messages
+_RELEASE_MESSAGES = 6000  # of sorted batches, which cost work for each message
+RELEASE_BATCHES = Release.bound.items
+_MOST_ITEMS_PER_BATCH = 3
 # A plan reads its batches' cancels if they have no more than this.
 _FEW_CANCELS = 256
 _ID_BYTES = 9
@@ -56,12 +57,21 @@ def plan_release(
     delayed_batches: list[DelayedBatch] = []
     stop = (horizon_ms + 1, 0)
     size_bytes = 0
+    items = 0
+    gathering: set[tuple[int, int]] = set()  # the queues that get single messages
     for delayed in schedule.batches_by_due(leaving_out):
-        if delayed.head_due_ms > horizon_ms or len(delayed_batches) == most_batches or size_bytes >= _RELEASE_BYTES:
+        is_full = size_bytes >= _RELEASE_BYTES or items + _MOST_ITEMS_PER_BATCH > Release.bound.items
+        if delayed.head_due_ms > horizon_ms or len(delayed_batches) == most_batches or is_full:
             stop = min(stop, (delayed.head_due_ms, delayed.head_id))
             break
         delayed_batches.append(delayed)
-        size_bytes += delayed.size_bytes if delayed.cursor is None else 0
+        if delayed.cursor is None:
+            size_bytes += delayed.size_bytes
+            items += _MOST_ITEMS_PER_BATCH  # its step, its copy, and the run of single messages that it may end
+        else:
+            # Sorted batches interleave, so a release gets far only if its plan has them all. They share their copies.
+            items += 1 if (delayed.topic_id, delayed.queue) in gathering else 2
+            gathering.add((delayed.topic_id, delayed.queue))
     cancelled = None
     if sum(delayed.cancels for delayed in delayed_batches) <= _FEW_CANCELS:
         cancelled = {message_id for delayed in delayed_batches for message_id in schedule.cancelled_in(delayed)}

@@ -76,7 +76,7 @@ class ReleasedBatch(Struct):
 class Release(Command[None], tag=5):
     """Put messages that are due in their queues."""
 
-    bound = Bound(1023, "delayed batches and released ones")
+    bound = Bound(1280, "delayed batches and released ones")
     is_traced = True
 
     built_from: BuiltFrom

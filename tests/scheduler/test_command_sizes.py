@@ -44,6 +44,7 @@ def send(applier, bodies, *, cancel_first=False, own_dues=False, attributes=()):
 def apply_measured(applier, command, blob):
     size_bytes = sum(map(len, pack_command(command.encode(), blob)))
     assert size_bytes <= MAX_COMMAND_BYTES
+    command.checked_cost()
     applier.apply(command, blob=blob)
     return size_bytes
 
@@ -115,3 +116,9 @@ def test_a_sweep_takes_one_step_of_a_deletion_unless_the_first_release_wrote_it(
         expiry.add(DELAYED_BATCHES, key, applier.now_ms - 1)
     applier.apply(Expire(one_long_row=one_long_row))
     assert len(list(expiry._rows.scan())) == steps_left
+
+
+def test_one_release_takes_from_a_thousand_sorted_batches_that_interleave(applier):
+    for _ in range(1000):
+        applier.send_one("t", 0, [b"early", b"late"], rule=(delays.AFTER, None), dues=[1, DELAY_MS])
+    assert len(release_all(applier)) == 1

@@ -144,7 +144,7 @@ def check_payload(payload: Buffer, count: int, columns_bytes: int, crc: int) -> 
         bodies = decode(encoded_bodies)
         _check_bodies(bodies)
         columns = _check_columns(decode(payload[:columns_bytes])) if columns_bytes else NO_COLUMNS
-        if is_large(expanded_size(payload, columns_bytes), columns_bytes):
+        if is_large(columns_bytes + len(encoded_bodies), columns_bytes):
             # It will be read in chunks, so each of its arrays must state its length.
             read_array_head(memoryview(encoded_bodies), 0)
             _find_column_chunks(memoryview(payload)[:columns_bytes], _ignore)

@@ -101,6 +101,7 @@ class Node:
         self._writing_index = 0  # the last entry of that round
         self._fast_disk = False
         self._alarm = Alarm()
+        self._wakes_for_held_at = math.inf  # the alarm is set for what the leader holds back until then
         self._nursery: trio.Nursery | None = None
         self._advancing = False
         self._failure: Exception | None = None  # of `advance`
@@ -206,7 +207,8 @@ class Node:
                 leader is None or leader.waits_for_own_sync or self.log.last.index > self._writing_index
             ):
                 self._writer.wake_when_done()
-            if leader is not None and leader.held_until < math.inf:
+            if leader is not None and leader.held_until < self._wakes_for_held_at:
+                self._wakes_for_held_at = leader.held_until
                 self._alarm.ring_by(trio.current_time() + leader.held_until - self._clock.monotonic())
             if replica.has_backlog and self.can_apply() and not self.repairer.busy:
                 self._alarm.ring_by(0)
@@ -295,6 +297,7 @@ class Node:
         next_ping = 0.0
         next_check = 0.0
         while True:
+            self._wakes_for_held_at = math.inf
             now = self._clock.monotonic()
             if now >= next_ping:
                 next_ping = now + PING_PERIOD_S

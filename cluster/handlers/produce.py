@@ -28,7 +28,6 @@ from mqcluster.protocol.limits import (
     check_name,
 )
 from mqcluster.protocol.requests import produce as requests
-from mqcluster.protocol.requests.base import Rows
 from mqcluster.protocol.requests.produce import BatchHeader, BatchRefused, BatchStored, Half, ProducerOpened
 from mqcluster.protocol.unpacking import check_payload
 from mqcluster.protocol.util.clock import current_clock
@@ -167,7 +166,7 @@ class ProduceHandlers:
                 for each in result
             ]
             self._latency.observe(self._clock.monotonic() - received_at)
-            exchange.reply(Rows(tuple(outcomes)))
+            exchange.reply(requests.SendOutcomes(tuple(outcomes)))
         except Exception as raised:  # noqa: BLE001 - this is called from apply, where a failure stops the broker
             exchange.fail_unexpectedly(requests.Send, raised)
 

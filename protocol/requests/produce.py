@@ -8,7 +8,7 @@ from mqcluster.protocol import delays
 from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.batch import Outcome
 from mqcluster.protocol.errors import Error, PackedError, unpack_error
-from mqcluster.protocol.requests.base import Done, Request, Rows
+from mqcluster.protocol.requests.base import Done, Request
 from mqcluster.protocol.schema import Struct, UInt32, UInt63
 
 
@@ -90,7 +90,7 @@ class BatchStored(Struct, tag=0):
     duplicate: bool
 
     def outcome(self) -> Outcome:
-        return Outcome._make(astuple(self))
+        return tuple.__new__(Outcome, astuple(self))  # which skips a call in Python for each batch
 
 
 class BatchRefused(Struct, tag=1):
@@ -102,7 +102,10 @@ class BatchRefused(Struct, tag=1):
         return unpack_error(self.error)
 
 
-SendOutcomes = Rows[BatchStored | BatchRefused]
+class SendOutcomes(Struct):
+    """What became of each batch of a send, in order."""
+
+    rows: tuple[BatchStored | BatchRefused, ...]
 
 
 class Send(Request[SendOutcomes], tag=3):

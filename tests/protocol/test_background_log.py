@@ -50,6 +50,7 @@ def test_lines_past_the_bound_are_dropped_counted_and_then_mentioned(monkeypatch
         lines = filter(str.strip, reader)
         assert [next(lines) for _ in range(10)] == [f"line {number:04}\n" for number in range(10)]
         assert re.match("40 log lines were dropped", next(lines))
+        handler.flush()  # a line counts against the bound until just after it is written
         handler.handle(logging.makeLogRecord({"msg": "and on"}))
         assert next(lines) == "and on\n"
 

@@ -76,6 +76,8 @@ async def test_deleting_a_topic_frees_its_room_and_other_topics_lose_nothing(tmp
         await client.admin.delete_topic("big")
         await until_sends_go(client)
         await until(lambda: all(log_start(broker) > 4 * SEGMENT_BYTES for broker in group.brokers.values()))
+        # Both of the brokers that are left must have freed their files, and know that of each other.
+        await until(lambda: not any(service_of(broker).node.disks.full_members() for broker in group.brokers.values()))
 
         await group.stop(await find_leader(client))
         kept.append(await client.send("kept", b"fourth"))

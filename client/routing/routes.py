@@ -84,7 +84,7 @@ async def survey(cluster: Cluster, topic: str, deadline: float, *, certain: bool
             if errors:
                 raise errors[0]
             await changed.wait()
-        with trio.move_on_after(min(_ELECTION_S, (deadline - trio.current_time()) / 2)):
+        with trio.move_on_at(min(trio.current_time() + _ELECTION_S, (trio.current_time() + deadline) / 2)):
             while result.layout is None and any(group.reachable for group in result.silent):
                 await changed.wait()
         with trio.move_on_after(_SECOND_OPINION_S):

@@ -10,6 +10,7 @@ import trio
 from support import PATIENCE_S, read_all, read_bodies, take, until
 
 import mqcluster
+from mqcluster.client.routing.routes import survey
 from mqcluster.protocol.util.tasks import background
 from tests.cluster.nameserver.clusters import until_led
 
@@ -215,3 +216,12 @@ async def test_finishing_a_half_done_reset_as_its_error_advises_skips_nothing_th
     advised = re.search(r"to the time (\S+)\. ", str(failure.value))[1]
     await wide.admin.reset_group("g", "t", datetime.fromisoformat(advised))
     assert await read_bodies(wide, "t", group="g") == [b"sent since"]
+
+
+async def test_a_survey_whose_deadline_passes_as_the_first_group_answers_does_not_crash(wide, monkeypatch):
+    await wide.admin.create_topic("t")
+    for group in wide._cluster.groups.values():
+        call = group.call
+        monkeypatch.setattr(group, "call", lambda request, deadline, call=call: call(request, deadline=deadline + 60))
+    result = await survey(wide._cluster, "t", trio.current_time(), certain=True)
+    assert result.layout is not None

@@ -38,6 +38,7 @@ class Cluster(Patient):
         self.folder = folder
         self.patches = patches
         self.truncates_log = SHORT_RETENTION in patches
+        self.has_been_full = False  # whether a disk has been, so that the log may have been compacted
         self.has_gateways = gateways
         self.switches = Switches(folder)
         self.client = None

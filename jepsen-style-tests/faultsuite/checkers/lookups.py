@@ -28,7 +28,12 @@ def not_found(ops):
     """A look-up has each message that was acknowledged before it began.
 
     While the log is being truncated, that holds for those at offsets that were still kept when it had ended.
+    After a full disk, it does not hold for one that was cancelled or rolled back, which compaction drops.
     """
+    withdrawn_at = {}
+    for op in ops:
+        if op.kind in ("cancel", "rollback") and op.outcome != FAILED:
+            withdrawn_at.setdefault(op.values[0], op.start)
     places = {message.value: message for message in final_log(ops).values()}
     owed = defaultdict(list)
     for send in sends(ops):
@@ -43,6 +48,8 @@ def not_found(ops):
         for acknowledged, value in owed[op.details["asked"]]:
             place = places.get(value)
             is_kept = kept is None or (place is not None and place.offset >= kept.get(place.queue, math.inf))
+            if op.details.get("may_be_compacted") and place is None and withdrawn_at.get(value, math.inf) < op.end:
+                is_kept = False
             if acknowledged < op.start and is_kept and value not in found:
                 yield f"{value} was acknowledged, and a later {op.kind} of {op.details['asked']} did not have it"
 

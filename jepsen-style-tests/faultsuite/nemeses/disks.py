@@ -52,6 +52,7 @@ async def torn_writes(scene):
 async def full_disk(scene):
     victims = scene.some()
     await scene.group.until_whole()
+    scene.group.cluster.has_been_full = True
     with scene.switch("disk_full", victims):
         yield scene.names(victims)
 

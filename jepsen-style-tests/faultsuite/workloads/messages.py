@@ -107,6 +107,7 @@ class TopicWorkload(Workload):
                     traces = [await client.admin.show_message(asked)]
             if self.cluster.truncates_log:
                 op.details["kept_from"] = _by_queue(await client.admin.topic(self.name), "start_offsets")
+            op.details["may_be_compacted"] = self.cluster.has_been_full
             op.placed = [from_message(trace.message) for trace in traces]
             op.details["states"] = [trace.state for trace in traces]
         return op.outcome == OK

@@ -6,6 +6,7 @@ import trio
 
 from mqcluster.cluster.filters.compiler import compile_filter
 from mqcluster.cluster.leader.coordinator import Coordinator
+from mqcluster.cluster.leader.lock_renewals import Lock, LockRenewals
 from mqcluster.cluster.leader.rocketmq_registry import Filters, Listing, mixed_group
 from mqcluster.cluster.server.dispatch import Exchange, handles
 from mqcluster.cluster.state.commands_groups import Enrol, LockChange, LockQueues
@@ -17,7 +18,6 @@ from mqcluster.protocol.requests import rocketmq as requests
 from mqcluster.protocol.requests.base import Done, Rows
 from mqcluster.protocol.rocketmq_groups import (
     HEARTBEAT_HOLD_S,
-    LOCK_S,
     MAX_MEMBER_NAME_BYTES,
     MAX_SUBSCRIPTIONS,
     retry_topic,
@@ -38,6 +38,7 @@ class RocketMQMemberHandlers:
         self._proposals = proposals
         self._coordinator = coordinator
         self._registry = coordinator.rocketmq
+        self._renewals = LockRenewals()
         self._topics = topics
         self._subscriptions = consumer_groups.subscriptions
         self._offsets = consumer_groups.offsets
@@ -105,30 +106,25 @@ class RocketMQMemberHandlers:
         changes = []
         for queue in queues:
             holder = self._holder(group, topic, queue)
+            lock = Lock(group, topic, queue)
             if holder == name:
                 if not request.wanted:
                     changes.append(LockChange(queue, name, ""))
-            elif request.wanted and (not holder or self._has_lapsed(group, topic, queue, holder in members)):
+            elif request.wanted and (not holder or self._renewals.has_lapsed(lock, holder_is_member=holder in members)):
                 changes.append(LockChange(queue, holder, name))
                 # Otherwise a rival that asks just after the entry is applied would take the lock for a lapsed one.
-                self._registry.renewals(group)[topic, queue] = current_clock().monotonic()
+                self._renewals.renew(lock)
         if changes:
             await self._proposals.execute(LockQueues(group, topic, changes))
         held = tuple(queue for queue in queues if self._holder(group, topic, queue) == name)
-        self._registry.renewals(group).update({(topic, queue): current_clock().monotonic() for queue in held})
+        for queue in held:
+            self._renewals.renew(Lock(group, topic, queue))
         return Rows(held)
 
     def _holder(self, group: str, topic: str, queue: int) -> str:
         subscription = self._subscriptions.find(group, topic, "")
         ownership = subscription and self._offsets.ownership(subscription, queue)
         return ownership.owner if ownership and ownership.held else ""
-
-    def _has_lapsed(self, group: str, topic: str, queue: int, holder_is_member: bool) -> bool:
-        """A lock from an earlier leader counts from this one's start, if its holder has come."""
-        renewed_at = self._registry.renewals(group).get((topic, queue))
-        if renewed_at is None and holder_is_member:
-            renewed_at = self._registry.started_at
-        return renewed_at is None or renewed_at + LOCK_S < current_clock().monotonic()
 
     def _has_topic(self, group: str, topic: str) -> bool:
         return topic == retry_topic(group) or self._topics.find(topic) is not None

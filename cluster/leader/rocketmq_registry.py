@@ -45,11 +45,10 @@ _NOBODY = _listing_of([])
 
 @dataclass
 class _Group:
-    """One group's members and locks."""
+    """One group's members."""
 
     # By a gateway's connection and its number for the member. A member may come through several gateways.
     members: dict[tuple[ConnectionContext, int], RocketMQMember] = field(default_factory=dict)
-    renewed_at: dict[tuple[str, int], float] = field(default_factory=dict)  # each lock, by topic and queue
     listing: Listing | None = None  # None if the names may have changed since it was made
 
 
@@ -88,9 +87,6 @@ class RocketMQRegistry:
     def check_has_no_members(self, group: str) -> None:
         if self.names(group):
             raise mixed_group(group)
-
-    def renewals(self, group: str) -> dict[tuple[str, int], float]:
-        return self._groups[group].renewed_at if group in self._groups else {}
 
     def add(self, group: str, connection: ConnectionContext, number: int, name: str, filters: Filters) -> None:
         names = self.names(group)

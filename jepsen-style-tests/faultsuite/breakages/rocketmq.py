@@ -2,7 +2,7 @@
 
 from faultsuite.breakages.breakage import Breakage
 from mqcluster.client.producer.transactions import Decision
-from mqcluster.cluster.handlers.rocketmq_members import RocketMQMemberHandlers
+from mqcluster.cluster.leader.lock_renewals import LockRenewals
 from mqcluster.gateway.rocketmq.transactions import TransactionChecks
 
 
@@ -16,7 +16,7 @@ def checks_always_commit():
 
 
 def locks_lapse_at_once():
-    RocketMQMemberHandlers._has_lapsed = lambda *lock: True
+    LockRenewals.has_lapsed = lambda *lock, holder_is_member: True
 
 
 GATEWAY_TRANSACTION_BREAKAGES = (Breakage(checks_always_commit, "kill-leader", "visible"),)

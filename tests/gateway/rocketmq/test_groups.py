@@ -2,7 +2,7 @@ import pytest
 from support import read_bodies, until
 
 import mqcluster
-from mqcluster.cluster.handlers import rocketmq_members
+from mqcluster.cluster.leader import lock_renewals
 from mqcluster.cluster.leader.proposals import TermProposals
 from mqcluster.gateway.rocketmq.codes import RequestCode, ResponseCode
 from tests.gateway.rocketmq.remoting import address_of, records, remote_at
@@ -98,8 +98,21 @@ async def test_a_lock_has_one_holder_until_it_is_given_back_or_lapses(client, re
     assert not await remote.lock("b", "g", "t")
     await remote.lock("a", "g", "t", RequestCode.UNLOCK_BATCH_MQ)
     assert [await remote.lock(name, "g", "t") for name in "ba"] == [True, False]
-    monkeypatch.setattr(rocketmq_members, "LOCK_S", 0.0)
+    monkeypatch.setattr(lock_renewals, "LOCK_S", 0.0)
     assert await remote.lock("a", "g", "t")
+
+
+async def test_a_lock_outlasts_the_connection_of_the_groups_only_member(broker, client, remote):
+    async with remote_at(address_of(broker)) as first:
+        await first.join("a", "g", "t")
+        assert await first.lock("a", "g", "t")
+
+    async def has_left():
+        return not (await subscription_of(client)).members
+
+    await until(has_left)
+    await remote.join("b", "g", "t")
+    assert not await remote.lock("b", "g", "t")
 
 
 async def test_a_lock_has_not_lapsed_while_its_holder_waits_for_the_answer(remote, monkeypatch):

@@ -38,7 +38,6 @@ from mqcluster.protocol.requests.brokers import (
     TransferLeadership,
 )
 from mqcluster.protocol.requests.name_server import ClientRow, ListClients, ListRoutes, RouteRow
-from mqcluster.protocol.requests.topics import ListWrittenGroups
 from mqcluster.protocol.requests.transactions import ListTransactions
 from mqcluster.protocol.transactions import COMMITTED, RESUME, ROLLED_BACK
 from mqcluster.protocol.util.times import Duration, to_delays_ms
@@ -86,19 +85,10 @@ class Admin(LookupAdmin, GroupAdmin, DashboardAdmin):
 
     async def missing_groups(self) -> list[str]:
         """Name the broker groups that topics are written in, but that no server lists, and so neither does `status`."""
-        written: set[str] = set()
-
-        async def ask(group: BrokerGroup) -> None:
-            with suppress(Unavailable):  # it has no leader
-                reply = await group.call(ListWrittenGroups(), deadline=trio.current_time() + _STATUS_WAIT_S)
-                written.update(reply.rows)
-
-        groups = await self._groups()
-        await on_all([group for group in groups if group.reachable], ask)
-        return sorted(written - {group.name for group in groups})
+        return await self._missing_from(await self._groups())
 
     async def _status_and_missing(self) -> tuple[list[GroupStatus], list[str]]:
-        """Only a leader can tell action is missing, so without one this waits no longer than `status`."""
+        """Only a leader can tell what is missing, so without one this waits no longer than `status`."""
         statuses = await self.status()
         if not any(status.leader for status in statuses):
             return statuses, []

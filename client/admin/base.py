@@ -1,17 +1,20 @@
 """Making an admin request of every broker group."""
 
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from typing import TypeVar
 
 import trio
 
 from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.client.routing.cluster import Cluster, on_each
-from mqcluster.protocol.errors import Error, NotFound, UnknownOutcome
+from mqcluster.protocol.errors import Error, NotFound, Unavailable, UnknownOutcome
 from mqcluster.protocol.requests.base import Request, Rows
+from mqcluster.protocol.requests.topics import ListWrittenGroups
 
 T = TypeVar("T")
 Key = TypeVar("Key")
+_LEADER_WAIT_S = 1.5
 _REPEAT = "It is safe to repeat, which finishes it."
 
 
@@ -27,6 +30,23 @@ class AdminBase:
 
     async def _groups(self) -> list[BrokerGroup]:
         return await self._cluster.find_groups(self._deadline())
+
+    async def _missing_from(self, groups: list[BrokerGroup]) -> list[str]:
+        """Name the other broker groups in which topics are written, as far as these groups' leaders know."""
+        written: set[str] = set()
+
+        async def ask(group: BrokerGroup) -> None:
+            with suppress(Unavailable):  # it has no leader
+                reply = await group.call(ListWrittenGroups(), deadline=trio.current_time() + _LEADER_WAIT_S)
+                written.update(reply.rows)
+
+        await on_all([group for group in groups if group.reachable], ask)
+        return sorted(written - {group.name for group in groups})
+
+    async def _groups_with_missing(self) -> list[BrokerGroup]:
+        """Include those that are down and no longer listed, so that a call which needs them fails."""
+        groups = await self._groups()
+        return [*groups, *map(self._cluster.group, await self._missing_from(groups))]
 
     async def _call(self, group: BrokerGroup, request: Request[T]) -> T:
         return await group.call(request, deadline=self._deadline())
@@ -45,11 +65,9 @@ class AdminBase:
             after = key(page[-1])
         return rows
 
-    async def _everywhere(self, request: Request[T], remedy: str = _REPEAT) -> list[T]:
+    async def _everywhere(self, request: Request[T]) -> list[T]:
         """Make a request of every broker group."""
-        return await on_all(
-            await self._groups(), lambda group: self._call(group, request), writes=request.is_write(), remedy=remedy
-        )
+        return await on_all(await self._groups(), lambda group: self._call(group, request), writes=request.is_write())
 
 
 async def on_all(

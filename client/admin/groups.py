@@ -140,7 +140,7 @@ class GroupAdmin(AdminBase):
             page, blob = await self._call_in_full(brokers, ListDeadLetters(group, 0, 0))
             return brokers, page, blob
 
-        for brokers, page, blob in await on_all(await self._groups(), first_page):
+        for brokers, page, blob in await on_all(await self._groups_with_missing(), first_page):
             while page.letters:
                 yield read_dead_letters(brokers, page, blob)
                 next_page = ListDeadLetters(group, page.subscription_id, page.letters[-1].id + 1)
@@ -158,7 +158,9 @@ class GroupAdmin(AdminBase):
         check_name("group", request.group)
         if request.message_id is None:
             remedy = "Repeating it finishes it, but also takes the letters that have died since."
-            return sum(count.letters for count in await self._everywhere(request, remedy))
+            groups = await self._groups_with_missing()
+            counts = await on_all(groups, lambda group: self._call(group, request), writes=True, remedy=remedy)
+            return sum(count.letters for count in counts)
         text_size("a message id", request.message_id)
         brokers = await self._cluster.group_of(request.message_id, self._deadline())
         return (await self._call(brokers, request)).letters

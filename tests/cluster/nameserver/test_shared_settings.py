@@ -188,4 +188,8 @@ async def test_a_reset_that_misses_a_broker_group_of_the_topic_says_so(nothing):
         with pytest.raises(mqcluster.UnknownOutcome, match="but not in b"):
             await client.admin.reset_group("g", "t", "earliest")
         with pytest.raises(mqcluster.UnknownOutcome, match="but not in b"):
+            await client.admin.redrive("g")
+        with pytest.raises(mqcluster.Unavailable):
+            await client.admin.dead_letters("g")
+        with pytest.raises(mqcluster.UnknownOutcome, match="but not in b"):
             await client.admin.delete_group("g")

@@ -2,6 +2,7 @@
 
 import trio
 
+import mqcluster
 from faultsuite.breakages.redrive import REDRIVE_BREAKAGES
 from faultsuite.checkers import redrive
 from faultsuite.checkers.redrive import PURGE, REDRIVE
@@ -137,5 +138,6 @@ class RedriveWorkload(Workload):
         await self.cluster.retry(f"{self.name} to have no lag", is_settled)
 
     async def _subscription_info(self):
-        (subscription,) = (await self._admin.group(self.name)).feeds
-        return subscription
+        if not (subscriptions := (await self._admin.group(self.name)).feeds):
+            raise mqcluster.Unavailable(f"no name server lists {self.broker_group.name}")
+        return subscriptions[0]

@@ -39,11 +39,12 @@ async def broker(tmp_path):
         yield broker
 
 
-async def fill_disk(client, cause, **options):
+async def fill_disk(client, cause, before_each=lambda: None, **options):
     """Send to the topic "big" until a refusal names this cause. Return the receipts."""
     receipts = []
     with trio.fail_after(30):
         while True:
+            before_each()
             try:
                 receipts.append(await client.send("big", BODY, queue=0, **options))
             except mqcluster.DiskFull as refusal:
@@ -92,8 +93,10 @@ async def test_timers_that_fall_due_on_a_full_disk_all_arrive(clock, broker, dis
     disk_segments[tmp_path / "broker"] = 16
     client = broker.client
     await client.admin.create_topic("big", 1)
-    service_of(broker).node.disks.min_free_bytes = STATE_RESERVE_BYTES + 7 * SEGMENT_BYTES  # as the default is
-    receipts = await fill_disk(client, "delayed messages", delay=3600)
+    disks = service_of(broker).node.disks
+    disks.min_free_bytes = STATE_RESERVE_BYTES + 7 * SEGMENT_BYTES  # as the default is
+    # Real segments are too large for several to fill between two readings of the free space.
+    receipts = await fill_disk(client, "delayed messages", before_each=disks.refresh, delay=3600)
     clock.jump(3600)
     async with client.subscribe("big", start="earliest") as messages:
         assert [message.id for message in await take(messages, len(receipts))] == [receipt.id for receipt in receipts]

@@ -47,7 +47,7 @@ def test_the_limit_does_not_count_the_line_end_or_the_mark(step):
         read(Dribble(b"a\n\n" + b"x" * 101 + b"\n", step))
 
 
-@pytest.mark.parametrize("data", [b"plain\n", gzip.compress(b"a\nb\n")[:-10]])
+@pytest.mark.parametrize("data", [b"plain\n", gzip.compress(b"a\nb\n", mtime=0)[:-10]])
 def test_a_bad_gzip_file_is_refused(data):
     with pytest.raises(BadInput, match="not gzip, or is damaged"):
         read(gzip.open(io.BytesIO(data)))  # noqa: SIM115

@@ -4,6 +4,7 @@ import pytest
 import trio
 from support import lone_broker, read_bodies, until
 
+from mqcluster.client.producer import back_check
 from mqcluster.gateway.rocketmq.codes import RequestCode, ResponseCode
 from mqcluster.gateway.rocketmq.native_client import NativeClient
 from mqcluster.testing.hooks import lead_clock
@@ -99,11 +100,20 @@ async def test_a_check_rolls_back_at_once_when_the_local_work_has_ended(broker, 
     assert await read_bodies(client, "t") == []
 
 
-async def test_a_transaction_that_never_ends_is_rolled_back_by_a_second_check(broker, client, remote):
+async def test_a_transaction_that_never_ends_is_rolled_back_by_a_second_check(broker, client, remote, monkeypatch):
+    check_and_answer = back_check._Checks._check_and_answer
+    answered = []
+
+    async def note_the_end(self, info):
+        await check_and_answer(self, info)
+        answered.append(info)
+
+    monkeypatch.setattr(back_check._Checks, "_check_and_answer", note_the_end)
     await begin(remote, b"")
     set_clock(broker, 301)
     await answer_check(remote, ROLLBACK)
     await until_open(client, [1])
+    await until(lambda: answered)  # a check that overlaps the one before is not passed on to the producer
     set_clock(broker, 301 + 601)
     await answer_check(remote, ROLLBACK)
     await until_open(client, [])

@@ -149,23 +149,26 @@ class Brokers:
     async def _drive_clock(self, broker: EmbeddedBroker) -> None:
         """Keep a broker's clock where the test has put it, and move it on while delays are being skipped."""
         known = None
+        in_place_due_ms = self._in_place_due_ms
         while True:
             if (service := self._set_clock(broker)) is not None:
                 if service is not known:
                     known = service
                     watch_retries_in_place(service, self._note_retry_in_place)
                 if self._skipping and service.node.leading:
-                    self._skip_to_next_due(service)
+                    self._skip_to_next_due(service, in_place_due_ms)
+            # A member counts a retry's delay from the leader's answer, so that must leave before the clock moves.
+            in_place_due_ms = self._in_place_due_ms
             await trio.sleep(_POLL_S if self._skipping else 5 * _POLL_S)
 
     def _note_retry_in_place(self, due_ms: int) -> None:
         self._in_place_due_ms = max(self._in_place_due_ms, due_ms)
 
-    def _skip_to_next_due(self, service: Service) -> None:
+    def _skip_to_next_due(self, service: Service, in_place_due_ms: float) -> None:
         now_ms = service.node.time.earliest_ms()
         due_ms = _next_due_ms(service)
-        if self._in_place_due_ms > now_ms:
-            due_ms = min(due_ms, self._in_place_due_ms)
+        if in_place_due_ms > now_ms:
+            due_ms = min(due_ms, in_place_due_ms)
         if now_ms < due_ms < math.inf:
             self._move_clock((due_ms - now_ms) / 1000)
 

@@ -145,7 +145,11 @@ async def test_a_member_that_is_cancelled_while_it_joins_leaves_no_ghost(client,
     await until_feed(client, lambda info: not info.members)
 
 
-async def test_a_withdrawn_heartbeat_does_not_undo_the_leaving_that_follows_it(broker, client, endless_leases):
+async def test_a_withdrawn_heartbeat_does_not_undo_the_leaving_that_follows_it(
+    broker, client, endless_leases, monkeypatch
+):
+    # A session that yielded between the two would start the heartbeat before it is withdrawn.
+    monkeypatch.setattr("mqcluster.cluster.server.session.REQUESTS_AT_ONCE", 10_000)
     await fill(client, 1)
     async with bare_member(broker) as leaver:
         await leaver.settle(releases=[(0, leaver.grants[0].epoch)])

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import trio
 
 from mqcluster.client.admin.backup import BackupInfo, save_backup
-from mqcluster.client.admin.base import on_all
+from mqcluster.client.admin.base import LEADER_WAIT_S, on_all
 from mqcluster.client.admin.dashboard import DashboardAdmin
 from mqcluster.client.admin.groups import GroupAdmin
 from mqcluster.client.admin.lookup import LookupAdmin
@@ -42,8 +42,6 @@ from mqcluster.protocol.requests.transactions import ListTransactions
 from mqcluster.protocol.transactions import COMMITTED, RESUME, ROLLED_BACK
 from mqcluster.protocol.util.times import Duration, to_delays_ms
 
-# `status` must answer when a group is down, so it waits only this long for a leader or for any one broker.
-_STATUS_WAIT_S = 1.5
 _RETRY_S = 0.1
 
 Row = TypeVar("Row", RouteRow, ClientRow)
@@ -62,7 +60,7 @@ class Admin(LookupAdmin, GroupAdmin, DashboardAdmin):
         deadline = self._deadline()
         while True:
             try:
-                groups = await cluster.find_groups(min(deadline, trio.current_time() + _STATUS_WAIT_S))
+                groups = await cluster.find_groups(min(deadline, trio.current_time() + LEADER_WAIT_S))
             except Unavailable:  # none is bootstrapped yet
                 groups = [group for group in cluster.groups.values() if group.reachable]
             statuses = await on_all(groups, lambda group: self._status(group, deadline))
@@ -73,11 +71,11 @@ class Admin(LookupAdmin, GroupAdmin, DashboardAdmin):
 
     async def _status(self, group: BrokerGroup, deadline: float) -> GroupStatus | None:
         """Ask the leader, or else any broker that answers, starting with the one in the latest term."""
-        wait_s = _STATUS_WAIT_S if group.id else 0.0  # a group that is not bootstrapped has no leader to wait for
+        wait_s = LEADER_WAIT_S if group.id else 0.0  # a group that is not bootstrapped has no leader to wait for
         with suppress(Unavailable):
             return await group.call(ShowStatus(), deadline=min(deadline, trio.current_time() + wait_s))
         for link in sorted(group.links.values(), key=lambda link: link.view.term if link.view else -1, reverse=True):
-            with suppress(ConnectionLost), trio.move_on_after(_STATUS_WAIT_S):
+            with suppress(ConnectionLost), trio.move_on_after(LEADER_WAIT_S):
                 if link.view is not None:
                     async with connect_to(link.address, self._cluster.credentials) as (connection, _):
                         return await connection.ask(ShowStatus())

@@ -14,7 +14,8 @@ from mqcluster.protocol.requests.topics import ListWrittenGroups
 
 T = TypeVar("T")
 Key = TypeVar("Key")
-_LEADER_WAIT_S = 1.5
+# `status` must answer when a group is down, so it waits only this long for a leader or for any one broker.
+LEADER_WAIT_S = 1.5
 _REPEAT = "It is safe to repeat, which finishes it."
 
 
@@ -37,7 +38,7 @@ class AdminBase:
 
         async def ask(group: BrokerGroup) -> None:
             with suppress(Unavailable):  # it has no leader
-                reply = await group.call(ListWrittenGroups(), deadline=trio.current_time() + _LEADER_WAIT_S)
+                reply = await group.call(ListWrittenGroups(), deadline=trio.current_time() + LEADER_WAIT_S)
                 written.update(reply.rows)
 
         await on_all([group for group in groups if group.reachable], ask)

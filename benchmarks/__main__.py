@@ -10,20 +10,10 @@ import click
 
 from benchmarks import report
 from benchmarks.bench import GB, BenchError
-from benchmarks.command import open_bench, run_options
+from benchmarks.command import open_bench, run_options, select
 from benchmarks.rows import DEFAULT_SUITES, SUITES
 
-ROWS = {row.name: row for rows in SUITES.values() for row in rows}
 _LISTING = "\n\n".join(f"{suite}: {', '.join(row.name for row in rows)}" for suite, rows in SUITES.items())
-
-
-def select(names):
-    rows = []
-    for name in names or DEFAULT_SUITES:
-        if name not in SUITES and name not in ROWS:
-            raise click.UsageError(f"there is no row or suite {name!r}. --help lists them.")
-        rows += SUITES.get(name) or [ROWS[name]]
-    return list(dict.fromkeys(rows))
 
 
 def load(measurement):
@@ -68,7 +58,7 @@ def main(names, runs, scale, json_file, parent, no_peers):
 
     Exits 1 if a measurement fails, whatever the verdicts.
     """
-    rows = select(names)
+    rows = select(names or DEFAULT_SUITES, SUITES, "row")
     measurements = [figure.measurement for row in rows for figure in (row.ours, row.reference) if figure]
     functions = {m: load(m) for m in measurements if not (no_peers and m.function.startswith("peers."))}
     with open_bench(parent, runs, scale) as bench:

@@ -47,3 +47,14 @@ def open_bench(parent, runs, scale):
         os.environ["XDG_CONFIG_HOME"] = root
         with Bench(Path(root), runs, scale) as bench:
             yield bench
+
+
+def select(names, suites, kind):
+    """Return the rows or cases that are named, each once. A suite's name stands for all that are in it."""
+    choices = {each.name: [each] for suite in suites.values() for each in suite} | suites
+    selected = []
+    for name in names:
+        if name not in choices:
+            raise click.UsageError(f"there is no {kind} or suite {name!r}. --help lists them.")
+        selected += choices[name]
+    return list(dict.fromkeys(selected))

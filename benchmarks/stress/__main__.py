@@ -6,24 +6,14 @@ import sys
 import click
 import msgspec
 
-from benchmarks.command import open_bench, run_options
+from benchmarks.command import open_bench, run_options, select
 from benchmarks.report import describe_machine, format_table
 from benchmarks.stress.case import find_cases
 from benchmarks.stress.outcome import FLOOR_MS, GOAL_MS, HEADINGS
 from benchmarks.stress.running import run_case
 
 SUITES = {suite: cases for suite, cases in find_cases().items() if cases}
-CASES = {case.name: case for cases in SUITES.values() for case in cases}
 _LISTING = "\n\n".join(f"{suite}: {', '.join(case.name for case in cases)}" for suite, cases in SUITES.items())
-
-
-def select(names):
-    cases = []
-    for name in names or SUITES:
-        if name not in SUITES and name not in CASES:
-            raise click.UsageError(f"there is no case or suite {name!r}. --help lists them.")
-        cases += [CASES[name]] if name in CASES else SUITES[name]
-    return list(dict.fromkeys(cases))
 
 
 @click.command(epilog=_LISTING, context_settings={"default_map": {"runs": 1}})
@@ -35,7 +25,7 @@ def main(names, runs, scale, parent, json_file):
 
     Exits 1 if any run of any case misses the floor.
     """
-    cases = select(names)
+    cases = select(names or SUITES, SUITES, "case")
     lines = []
     outcomes = {case.name: [] for case in cases}
     with open_bench(parent, runs, scale) as bench:

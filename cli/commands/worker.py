@@ -46,6 +46,7 @@ _Running = dict[BaseProcess, ProcessGroup]
 @click.option("--drain-timeout", type=DURATION, help="Cut handlers short this long after SIGTERM. By default, never.")
 @click.option("--idle", type=DURATION, help="Stop after this long connected and caught up.")
 @click.option("--trio", "on_trio", is_flag=True, help="Run an async handler on trio, not asyncio.")
+@click.option("--hooks", multiple=True, metavar="MODULE[:OBJECT]", help="Code to run around each process and message.")
 @server_options
 @log_options
 def worker(processes: int, **options: Any) -> None:

@@ -48,11 +48,40 @@ def too_many(message, client, more):
     pass
 """
 
+HOOKS = """
+import contextlib, sys
+
+@contextlib.contextmanager
+def around_process():
+    print("process", "shop" in sys.modules, flush=True)
+    yield
+    print("process ends", flush=True)
+
+@contextlib.contextmanager
+def around_message(message):
+    print("message", message.attempt, flush=True)
+    if message.attempt == 1:
+        raise ConnectionError
+    yield
+    print("message ends", flush=True)
+
+class awaited:
+    @contextlib.asynccontextmanager
+    async def around_async_message(message):
+        print("awaited", flush=True)
+        yield
+
+class failing:
+    def around_process():
+        raise KeyError("no settings")
+"""
+
 
 @pytest.fixture
 def worker(tmp_path, mqcluster_broker):
     (tmp_path / "shop.py").write_text(HANDLERS)
     (tmp_path / "broken.py").write_text("import no_such_library")
+    (tmp_path / "hooks.py").write_text(HOOKS)
     started = []
 
     def start(handler, *options):
@@ -80,6 +109,19 @@ def test_each_kind_of_handler_gets_every_message_and_a_client(worker, mqcluster_
     client.send_batch("t", [b"1", b"2", b"3"])
     assert finish(worker(*f"shop:{handler}".split(), "--idle", "100ms", "--concurrency", "2")) == ""
     assert (client.admin.topic("out").messages, client.admin.group("g").lag) == (3, 0)
+
+
+@pytest.mark.parametrize(("handler", "inner"), [("plain", []), ("on_asyncio", ["awaited"])])
+def test_hooks_run_around_the_process_and_each_message(worker, mqcluster_broker, handler, inner):
+    mqcluster_broker.client.admin.update_group("g", retry_delays=[0])
+    mqcluster_broker.client.send("t", "1")
+    process = worker(f"shop:{handler}", "--hooks", "hooks", "--hooks", "hooks:awaited")
+    expected = ["process False", "message 1", "message 2", *inner, "message ends"]
+    assert [process.stdout.readline().strip() for _ in expected] == expected
+    process.terminate()
+    assert process.stdout.read() == "process ends\n"
+    assert "ConnectionError" in finish(process)
+    assert mqcluster_broker.client.admin.topic("out").messages == 1
 
 
 def test_sigterm_lets_every_process_finish_what_it_has_begun(worker, mqcluster_broker):
@@ -151,6 +193,8 @@ def test_what_a_process_started_ends_with_it(worker, mqcluster_broker, tmp_path)
         ("shop:absent", 2, "has no function 'absent'"),
         ("shop:too_many", 2, "a message and a client"),
         ("broken:handle", 1, "No module named 'no_such_library'"),
+        ("shop:plain --hooks shop", 2, "shop has no hooks"),
+        ("shop:plain --hooks hooks:failing", 1, "no settings"),
         ("shop:plain --where (", 2, "filter"),
     ],
 )

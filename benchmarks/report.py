@@ -26,7 +26,7 @@ def markdown(rows, samples):
     lines = []
     for row in rows:
         ours, reference, ratio, judged = _judge(row, samples)
-        figures = _figure(row, row.ours, ours), _figure(row, row.reference, reference)
+        figures = format_figure(row, row.ours, ours), format_figure(row, row.reference, reference)
         targets = _target(row, row.floor), _target(row, row.goal)
         lines.append(
             (row.name, row.title, *figures, "" if ratio is None else f"{format_number(ratio)}x", *targets, judged)
@@ -60,7 +60,7 @@ def format_number(value):
     return f"{float(f'{value:.3g}'):,.10g}"
 
 
-def _figure(row, figure, summary):
+def format_figure(row, figure, summary):
     if summary is None:
         return "not measured" if figure else ""
     label = ", ".join(filter(None, (figure.label, None if figure.key else summary.key)))

@@ -1,6 +1,7 @@
 """The slow tests that go with tests/test_benchmarks.py."""
 
 import json
+import sys
 
 from tests.test_benchmarks import run_benchmarks
 
@@ -25,4 +26,16 @@ def test_a_small_stress_run_gets_each_case_right_and_leaves_no_data(tmp_path):
     for (outcome,) in json.loads(output.read_text()).values():
         assert outcome["faults"] == [], done.stderr
         assert outcome["sends"] and outcome["elections"] is not None
+    assert list(data.iterdir()) == []
+
+
+def test_versions_are_measured_in_turns_in_rows_of_both_commands(tmp_path):
+    names, data, output = ["rivals:put", "put"], tmp_path / "data", tmp_path / "json"
+    options = ["--runs", 1, "--scale", 0.005, "--dir", data, "--json", output]
+    done = run_benchmarks(sys.executable, *names, *options, module="benchmarks.versions")
+    assert done.returncode == 0, done.stderr
+    assert [line.split()[1] for line in done.stdout.splitlines()[4:]] == names
+    these, others = json.loads(output.read_text())["samples"]
+    assert these.keys() == others.keys() == {"rivals put", "ours.sending:pipelined 100"}
+    assert these != others
     assert list(data.iterdir()) == []

@@ -1,0 +1,1 @@
+"""This version of mqcluster beside another, row by row."""

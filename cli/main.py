@@ -14,6 +14,7 @@ import click
 from mqcluster.cli.io.terminal import printable
 from mqcluster.cli.runtime.imports import hidden
 from mqcluster.protocol.errors import Error, InvalidRequest
+from mqcluster.protocol.util.platforms import refuse_on_windows
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -60,6 +61,8 @@ _SECTIONS = {
     },
 }
 _SUMMARIES = {name: summary for section in _SECTIONS.values() for name, summary in section.items()}
+# These run servers or groups of processes, or work on a server's files.
+_NOT_ON_WINDOWS = (*_SECTIONS["Run brokers"], *_SECTIONS["Control access"], "worker", "restore", "verify", "recover")
 
 
 class _Commands(click.Group):
@@ -71,6 +74,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _SUMMARIES:
             return None
+        if cmd_name in _NOT_ON_WINDOWS:
+            refuse_on_windows(f"`mqcluster {cmd_name}`")
         # What a module defines is never garbage, and having the collector search it slows the start and the exit.
         gc.disable()
         # pysyncobj loads cryptography if it can, for an encryption that we never use. That costs a server 2 MB.

@@ -10,6 +10,8 @@ from typing import Self
 
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.limits import KIB, MIB
+from mqcluster.protocol.util.platforms import sync_folder
+from mqcluster.storage import system_calls
 
 # A smaller write costs less through the page cache than by a trip of its own to the device.
 _DIRECT_BYTES = 256 * KIB
@@ -32,7 +34,7 @@ class DirectWriter:
     def __init__(self, path: str) -> None:
         self._path = path
         self._fd: int | None = None
-        self._refused = False
+        self._refused = not system_calls.HAS_DIRECT_WRITES
         self._staging = memoryview(mmap.mmap(-1, _STAGING_BYTES, mmap.MAP_PRIVATE))  # it starts on a page
 
     def write_pages(self, offset: int, data: memoryview) -> int:
@@ -88,7 +90,7 @@ class File:
         _write_all(self._fd, offset, data)
 
     def sync(self) -> None:
-        os.fdatasync(self._fd)
+        system_calls.sync_data(self._fd)
 
     def rewrite(self, offset: int, end: int) -> None:
         """Write the pages of a range again as they read now, so that the next `sync` covers them.
@@ -108,7 +110,7 @@ class File:
             pages = data + bytes(-len(data) % mmap.PAGESIZE)
             if self._direct.write_pages(start, memoryview(pages)) < len(pages):
                 # O_DIRECT is refused. Dropping the pages first comes nearest to it.
-                os.posix_fadvise(self._fd, start, len(pages), os.POSIX_FADV_DONTNEED)
+                system_calls.uncache(self._fd, start, len(pages))
                 _write_all(self._fd, start, data)
         if self.size() > size_bytes:  # the last page was filled up with zeros
             os.ftruncate(self._fd, size_bytes)
@@ -116,7 +118,7 @@ class File:
     def allocate(self, size_bytes: int) -> None:
         """Grow the file with zeros, reserving their space."""
         try:
-            os.posix_fallocate(self._fd, 0, size_bytes)
+            system_calls.allocate(self._fd, size_bytes)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise NoSpace(error.errno, error.strerror) from None
@@ -124,7 +126,7 @@ class File:
 
     def uncache(self) -> None:
         """Drop the pages that are on disk from the page cache, and start to write out the others."""
-        os.posix_fadvise(self._fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        system_calls.uncache(self._fd)
 
     def truncate(self, size_bytes: int) -> None:
         os.ftruncate(self._fd, size_bytes)
@@ -160,11 +162,7 @@ class Disk:
 
     def sync(self) -> None:
         """Make the creation, renaming and removal of files durable."""
-        fd = os.open(self.path, os.O_RDONLY)
-        try:
-            os.fsync(fd)
-        finally:
-            os.close(fd)
+        sync_folder(self.path)
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self.path).free

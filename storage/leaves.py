@@ -70,7 +70,8 @@ class Leaves:
             self._db = sqlite3.connect(path, timeout=1.0, isolation_level=None, check_same_thread=False)
         try:
             with self._errors():
-                self._db.executescript("PRAGMA synchronous = FULL; PRAGMA cell_size_check = ON")
+                # Only macOS heeds `fullfsync`.
+                self._db.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA cell_size_check = ON")
                 # Wipe old versions of leaves. Their checksums are sound, so a damaged pointer must not find one.
                 self._db.execute("PRAGMA secure_delete = ON")
                 # SQLite ignores a failed sync in a checkpoint of its own, and the next one would empty the WAL.

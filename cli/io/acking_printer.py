@@ -13,19 +13,23 @@ from mqcluster.cli.io.bodies import for_stdout, join_lines
 from mqcluster.client.json_forms import messages_jsonl
 from mqcluster.client.message import Message
 from mqcluster.protocol.errors import Error
+from mqcluster.protocol.limits import KIB
+from mqcluster.protocol.util.platforms import IS_WINDOWS
+
+# A pipe that is ready takes this much without blocking.
+_PIPE_BYTES = 4 * KIB if IS_WINDOWS else select.PIPE_BUF
 
 
 class Printer:
     """Writes messages to stdout, and acknowledges each once its whole line is written.
 
-    It uses no thread, so a cancellation never leaves a write under way whose outcome is unknown.
+    A cancellation never leaves a write under way whose outcome is unknown.
     """
 
     def __init__(self, *, jsonl: bool) -> None:
         self._jsonl = jsonl
         self._fd = sys.stdout.fileno()
-        # A pipe that is ready takes PIPE_BUF bytes without blocking. A file takes everything.
-        self._piece_bytes = sys.maxsize if sys.stdout.seekable() and not sys.stdout.isatty() else select.PIPE_BUF
+        self._piece_bytes = sys.maxsize if sys.stdout.seekable() and not sys.stdout.isatty() else _PIPE_BYTES
         self._messages: list[Message] = []
         self._data = memoryview(b"")
         self._bounds = [0]  # where each message's line starts, and where the last one ends
@@ -50,16 +54,22 @@ class Printer:
         """Write until the first `count` messages are out. Each write ends at a line's end if it can."""
         bounds = self._bounds
         while self._acknowledged < count:
-            if not select.select([], [self._fd], [], 0)[1]:
-                await trio.lowlevel.wait_writable(self._fd)
             start = self._written_bytes
             limit = min(start + self._piece_bytes, bounds[count])
             line_end = bounds[bisect_right(bounds, limit) - 1]
-            self._write(self._data[start : line_end if line_end > start else limit])
+            await self._write_when_ready(self._data[start : line_end if line_end > start else limit])
             whole = bisect_right(bounds, self._written_bytes) - 1
             for message in self._messages[self._acknowledged : whole]:
                 message.ack()
             self._acknowledged = whole
+
+    async def _write_when_ready(self, piece: memoryview) -> None:
+        if IS_WINDOWS:  # it can wait only for sockets
+            await trio.to_thread.run_sync(self._write, piece)
+            return
+        if not select.select([], [self._fd], [], 0)[1]:
+            await trio.lowlevel.wait_writable(self._fd)
+        self._write(piece)
 
     def _write(self, piece: memoryview) -> None:
         try:

@@ -2,7 +2,6 @@
 
 import codecs
 import gzip
-import select
 import zlib
 from collections.abc import Sequence
 from io import BufferedIOBase
@@ -10,10 +9,10 @@ from typing import NamedTuple
 
 import trio
 
+from mqcluster.cli.io.chunks import chunks_of
 from mqcluster.protocol.errors import Error
-from mqcluster.protocol.limits import KIB, MIB
+from mqcluster.protocol.limits import MIB
 
-_CHUNK_BYTES = 512 * KIB
 # Splitting such text at newline bytes would garble every line. UTF-32 is first, since its mark starts like UTF-16's.
 _WIDE_MARKS = {
     "UTF-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
@@ -37,7 +36,7 @@ class LineReader:
     """Yields the lines that are not blank, without their line ends or a leading byte-order mark."""
 
     def __init__(self, file: BufferedIOBase, limit_bytes: int) -> None:
-        self._file = file
+        self._chunks = chunks_of(file)
         self._limit_bytes = limit_bytes
         self._partial = bytearray()
         self._next_number = 1
@@ -45,18 +44,17 @@ class LineReader:
 
     async def wait(self) -> None:
         """Wait until `read` will not block."""
-        # Files are always ready, and cannot be given to the event loop.
-        if self._ended or select.select([self._file], [], [], 0)[0]:
+        if self._ended:
             await trio.lowlevel.checkpoint()
         else:
-            await trio.lowlevel.wait_readable(self._file.fileno())
+            await self._chunks.wait()
 
     def read(self) -> Lines | None:
         """Return the whole lines that have arrived, which may be none; or None at the end."""
         if self._ended:
             return None
         try:
-            chunk = self._file.read1(_CHUNK_BYTES)
+            chunk = self._chunks.read()
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise BadInput(f"the file is not gzip, or is damaged ({error}). Get a whole copy.") from None
         self._ended = not chunk

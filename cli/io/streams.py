@@ -59,6 +59,9 @@ async def read_stdin(limit_bytes: int, *, one_line: bool = False) -> bytes:
 
 
 def stdout_is_closed() -> bool:
+    """Where the system cannot tell, as on Windows, it counts as open."""
+    if not hasattr(select, "poll"):
+        return False
     poller = select.poll()
     poller.register(sys.stdout, 0)
     return bool(poller.poll(0))

@@ -38,9 +38,7 @@ def serve_until_stopped(
     opening: AbstractAsyncContextManager[T], until_done: Callable[[T], Awaitable[object]], stop_with_stdin: bool
 ) -> bool:
     """Run a server until `until_done` returns or it is told to stop. Return True in the first case."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    ceiling = _WANTED_OPEN_FILES if hard == resource.RLIM_INFINITY else hard
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, ceiling), hard))
+    _allow_more_open_files()
     reuse_blocks_up_to(4 * MIB)
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
 
@@ -58,6 +56,18 @@ def serve_until_stopped(
         return not stopping.cancelled_caught
 
     return trio.run(serve)
+
+
+def _allow_more_open_files() -> None:
+    """macOS starts at 256, and reports no hard limit, but refuses more than its kernel allows a process."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _WANTED_OPEN_FILES if hard == resource.RLIM_INFINITY else hard
+    while wanted > soft:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            return
+        except (ValueError, OSError):
+            wanted //= 2
 
 
 async def _cancel_afterwards(scope: trio.CancelScope, stop_with_stdin: bool) -> None:

@@ -15,6 +15,7 @@ from mqcluster.cli.io.streams import write_to
 from mqcluster.client.json_forms import message_json
 from mqcluster.client.message import Message
 from mqcluster.protocol.limits import MIB
+from mqcluster.protocol.util.platforms import IS_WINDOWS
 
 _STOP_GRACE_S = 0.25
 _TAIL_BYTES = 800
@@ -40,11 +41,11 @@ async def run_for(command: str, message: Message) -> Failure | None:
         shell=True,
         stdin=message.body,
         stderr=subprocess.PIPE,
-        env=os.environb | _variables(message),
+        env=os.environ | _variables(message),
         check=False,
-        process_group=0,
-        deliver_cancel=_stop,
     )
+    if not IS_WINDOWS:  # which has no process groups, so there only the shell is ended
+        run = partial(run, process_group=0, deliver_cancel=_stop)
     async with trio.open_nursery() as nursery:
         try:
             process = await nursery.start(run)
@@ -77,7 +78,7 @@ async def _relay_stderr(process: trio.Process) -> bytes:
     return tail
 
 
-def _variables(message: Message) -> dict[bytes, bytes]:
+def _variables(message: Message) -> dict[str, str]:
     """The values are UTF-8, like `--format jsonl`, since the locale may have no way to spell them."""
     variables = {}
     for name, value in message_json(message, with_body=False).items():
@@ -88,7 +89,7 @@ def _variables(message: Message) -> dict[bytes, bytes]:
         else:
             text = json.dumps(value, ensure_ascii=False)
         text = text.replace("\0", "\\x00")  # no variable holds a NUL
-        variables[f"MQCLUSTER_MESSAGE_{name.upper()}".encode()] = text.encode()
+        variables[f"MQCLUSTER_MESSAGE_{name.upper()}"] = os.fsdecode(text.encode())
     return variables
 
 

@@ -24,6 +24,7 @@ from mqcluster.protocol.errors import (
 from mqcluster.protocol.net.handshake import connect_to
 from mqcluster.protocol.reports import GroupStatus
 from mqcluster.protocol.requests.replication import Backup
+from mqcluster.protocol.util.platforms import sync_file, sync_folder
 
 _RETRY_S = 0.1
 
@@ -84,7 +85,7 @@ async def _copy(
                 await trio.to_thread.run_sync(snapshots.write_part, file, *part)
                 on_progress(file.tell())
     file.flush()
-    await trio.to_thread.run_sync(os.fsync, file.fileno())
+    await trio.to_thread.run_sync(sync_file, file.fileno())
 
 
 @contextmanager
@@ -102,10 +103,6 @@ def _replacing(path: Path, overwrite: bool) -> Iterator[BinaryIO]:
             os.replace(partial_path, path)
         finally:
             Path(partial_path).unlink(missing_ok=True)
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        sync_folder(path.parent)
     except OSError as error:
         raise InvalidRequest(f"cannot write {path}: {error.strerror}. Choose another place for it.") from None

@@ -15,6 +15,7 @@ from mqcluster.cluster.auth.users import User, format_users, read_users
 from mqcluster.protocol.auth.credentials import AUTHORITIES_FILE, CERTIFICATE_FILE, PEER_SECRETS_FILE, USERS_FILE
 from mqcluster.protocol.auth.private_files import read_text
 from mqcluster.protocol.errors import NotFound
+from mqcluster.protocol.util.platforms import sync_file
 from mqcluster.storage.disk import Disk
 
 
@@ -34,7 +35,7 @@ def write_private(path: Path, text: str) -> None:
             if os.geteuid() == 0:
                 owner = path.parent.stat()
                 os.fchown(file.fileno(), owner.st_uid, owner.st_gid)
-            os.fsync(file.fileno())
+            sync_file(file.fileno())
         temporary.replace(path)
     Disk(path.parent).sync()
 

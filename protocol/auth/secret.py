@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mqcluster.protocol.auth.private_files import MIN_SECRET_CHARS, read_text
 from mqcluster.protocol.errors import AccessDenied
+from mqcluster.protocol.util.platforms import sync_file
 
 
 def secret_path() -> Path:
@@ -34,7 +35,7 @@ def _create(path: Path) -> None:
     with tempfile.NamedTemporaryFile("w", dir=path.parent) as temporary:
         temporary.write(secrets.token_hex(32) + "\n")
         temporary.flush()
-        os.fsync(temporary.fileno())
+        sync_file(temporary.fileno())
         # Of processes that start together, the first to link wins, and none sees half a file.
         with suppress(FileExistsError):
             os.link(temporary.name, path)

@@ -18,6 +18,7 @@ from mqcluster.protocol.limits import KIB
 from mqcluster.protocol.net.connection import MAX_READ_BYTES, Connection
 from mqcluster.protocol.net.frames import PREAMBLE, frame_prefix
 from mqcluster.protocol.util.clock import current_clock
+from mqcluster.protocol.util.platforms import IS_LINUX
 
 logger = logging.getLogger("mqcluster.access")
 
@@ -85,7 +86,7 @@ class TlsConnection(Connection):
         view = memoryview(data)
         for start in range(0, len(view), _PIECE_BYTES):
             self._take_piece(view[start : start + _PIECE_BYTES])
-        if self._host is None and not self.closed:  # only servers are sure to be on Linux
+        if self._host is None and IS_LINUX and not self.closed:
             self._await_the_rest()
 
     def _await_the_rest(self) -> None:

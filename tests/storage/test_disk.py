@@ -4,9 +4,12 @@ import errno
 import mmap
 import os
 import random
+from unittest.mock import Mock
 
 import pytest
 
+from mqcluster.protocol.util import platforms
+from mqcluster.storage import system_calls
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.segments import Segments
 
@@ -51,3 +54,38 @@ def test_any_other_failure_is_raised(tmp_path, monkeypatch):
     failing_direct_open(monkeypatch, errno.EIO)
     with pytest.raises(OSError, match="Input/output error"):
         append_and_compare(tmp_path)
+
+
+@pytest.fixture
+def full_syncs(monkeypatch):
+    """Take away the calls that macOS lacks. Give a mock of its `fcntl`."""
+    for name in ("O_DIRECT", "fdatasync", "posix_fadvise", "posix_fallocate"):
+        monkeypatch.delattr(os, name, raising=False)
+    monkeypatch.setattr(system_calls, "HAS_DIRECT_WRITES", False)
+    monkeypatch.setattr(platforms, "IS_MACOS", True)
+    monkeypatch.setattr(platforms, "fcntl", Mock(F_FULLFSYNC=51))
+    monkeypatch.setattr(os, "fsync", Mock())
+    return platforms.fcntl.fcntl
+
+
+def test_macos_syncs_through_the_drives_cache(tmp_path, full_syncs):
+    append_and_compare(tmp_path)
+    assert {call.args[1] for call in full_syncs.mock_calls} == {51} and not os.fsync.called
+
+
+def test_macos_falls_back_to_fsync_only_where_there_is_nothing_better(tmp_path, full_syncs):
+    with Disk(tmp_path).open("file", writable=True) as file:
+        full_syncs.side_effect = OSError(errno.EIO, "Input/output error")
+        with pytest.raises(OSError, match="Input/output error"):
+            file.sync()
+        assert not os.fsync.called
+        full_syncs.side_effect = OSError(errno.ENOTSUP, "Operation not supported")
+        file.sync()
+        assert os.fsync.called
+
+
+def test_macos_allocates_without_touching_what_is_written(tmp_path, full_syncs):
+    with Disk(tmp_path).open("file", writable=True) as file:
+        file.write(0, b"kept")
+        file.allocate(MIB + 10)
+        assert file.read(0, 2 * MIB) == b"kept" + bytes(MIB + 6)

@@ -139,8 +139,14 @@ class Broker:
             raise NotLeader("this broker does not lead")
         return leader
 
+    def is_heartbeat_late(self) -> bool:
+        return self.service is not None and self.service.node.heartbeat_priority.is_late()
+
+    def has_room_in_log(self, connection: ConnectionContext) -> bool:
+        return self.service is None or not self.service.node.is_congested_for(connection)
+
     async def wait_for_room_in_log(self, connection: ConnectionContext) -> None:
-        while self.service is not None and self.service.node.is_congested_for(connection):
+        while self.service is not None and not self.has_room_in_log(connection):
             await self.service.node.progressed.wait()
 
     # Its life

@@ -18,7 +18,10 @@ class HeartbeatPriority:
         self._clock = current_clock()
         self.late_at = math.inf  # the monotonic time at which the next heartbeat is overdue. The node moves it on
 
+    def is_late(self) -> bool:
+        return self._clock.monotonic() > self.late_at
+
     async def yield_to_heartbeats(self) -> None:
         """Return at once, without letting other tasks run, unless a heartbeat is overdue."""
-        while self._clock.monotonic() > self.late_at:
+        while self.is_late():
             await trio.lowlevel.checkpoint()

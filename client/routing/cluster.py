@@ -200,7 +200,7 @@ class Cluster:
                         connection.is_spare = link.is_spare
                         connection.on_silence = partial(self._on_silence, link, connection)
                         connection.send_request(_WATCH_ID, Watch(self._name))
-                        await self._read(link, connection)
+                        await connection.handle_frames(partial(self._take_replies, link, connection))
                 except Redirect as redirect:
                     link.problem = ConnectionLost(f"its address is {redirect}")
                     self._link(str(redirect), is_bootstrap=True)
@@ -229,9 +229,9 @@ class Cluster:
             link.group.choose_leader()
         self.changed.fire()
 
-    async def _read(self, link: Link, connection: Connection) -> None:
-        while True:
-            head, blob = await connection.receive()
+    def _take_replies(self, link: Link, connection: Connection) -> bool:
+        while (frame := connection.next_frame()) is not None:
+            head, blob = frame
             call_id, result = read_reply_head(head)
             if call_id > _WATCH_ID:
                 if link.group is not None:
@@ -240,6 +240,7 @@ class Cluster:
                 raise result
             elif not self._closed:
                 self._on_view(link, from_plain(result, View))
+        return True
 
     def _on_view(self, link: Link, view: View) -> None:
         if view.group_name:

@@ -79,8 +79,14 @@ class NameServer:
         request.check_supported(self.address, feature_levels.FEATURE_LEVEL)
         return self.handlers.get(type(request)) or self._refuse_as_not_a_broker()
 
+    def is_heartbeat_late(self) -> bool:
+        return False
+
     async def yield_to_heartbeats(self) -> None:
         """It takes no part in Raft."""
+
+    def has_room_in_log(self, connection: ConnectionContext) -> bool:
+        return True
 
     async def wait_for_room_in_log(self, connection: ConnectionContext) -> None:
         """It has no log."""

@@ -1,7 +1,7 @@
 """One caller's connection to a broker or a name server: reading requests, holding back a fast sender, and replying."""
 
 from contextlib import closing
-from itertools import count
+from functools import partial
 from typing import Any, Protocol
 
 import trio
@@ -36,11 +36,17 @@ class Server(Protocol):
     def handler_for(self, request: Request[Any]) -> Handler:
         """Return the request's handler, or raise the reason why this server does not take it now."""
 
+    def is_heartbeat_late(self) -> bool:
+        """Tell whether Raft's heartbeats are overdue."""
+
     async def yield_to_heartbeats(self) -> None:
-        """Return at once, unless Raft's heartbeats are overdue."""
+        """Return at once, unless they are."""
+
+    def has_room_in_log(self, connection: ConnectionContext) -> bool:
+        """Tell whether few enough sends wait to be replicated."""
 
     async def wait_for_room_in_log(self, connection: ConnectionContext) -> None:
-        """Return at once, unless too many sends wait to be replicated."""
+        """Return at once, unless there is none."""
 
 
 class Session:
@@ -54,26 +60,41 @@ class Session:
         self.handlers = find_handlers([self])
 
     async def serve(self) -> None:
-        transport = self._transport
-        server = self._server
-        other_requests = count(1)
         with closing(self._connection):
             async with background() as nursery:
                 while True:
-                    frame = await transport.receive()
-                    await server.yield_to_heartbeats()
-                    was_send = self._dispatch(*frame, nursery)
-                    del frame  # or every idle connection would keep its last payload
-                    if self._connection.unfinished_send is not None:
-                        await self._connection.finish_send()
-                    if transport.congested:
-                        await transport.wait_for_room()
-                    # Only senders are held back. The rest add little to the log, and their number is bounded.
-                    if was_send:
-                        if self._connection.unanswered_send_bytes > _LIGHT_SENDER_BYTES:
-                            await server.wait_for_room_in_log(self._connection)
-                    elif next(other_requests) % REQUESTS_AT_ONCE == 0 and transport.decoder.frames:
-                        await trio.lowlevel.checkpoint()
+                    await self._transport.handle_frames(partial(self._take_requests, nursery))
+                    await self._wait_for_turn()
+
+    def _take_requests(self, nursery: trio.Nursery) -> bool:
+        """Dispatch the requests that have come. Return False as soon as the next must `_wait_for_turn`."""
+        transport = self._transport
+        connection = self._connection
+        frames = transport.decoder.frames
+        other_requests = 0
+        while frames:
+            if other_requests == REQUESTS_AT_ONCE or self._server.is_heartbeat_late():
+                return False
+            # Only senders are held back. The rest add little to the log, and their number is bounded.
+            if not self._dispatch(*frames.popleft(), nursery):
+                other_requests += 1
+            elif connection.unfinished_send is not None or self._must_hold_sender_back():
+                return False
+            if transport.congested:
+                return False
+        return True
+
+    def _must_hold_sender_back(self) -> bool:
+        connection = self._connection
+        return connection.unanswered_send_bytes > _LIGHT_SENDER_BYTES and not self._server.has_room_in_log(connection)
+
+    async def _wait_for_turn(self) -> None:
+        await self._connection.finish_send()
+        await trio.lowlevel.checkpoint()
+        await self._transport.wait_for_room()
+        if self._must_hold_sender_back():
+            await self._server.wait_for_room_in_log(self._connection)
+        await self._server.yield_to_heartbeats()
 
     def _dispatch(self, head: tuple[Any, ...], blob: memoryview, nursery: trio.Nursery) -> bool:
         """Handle a request or start its task, and tell whether it is a send.

@@ -2,24 +2,28 @@
 
 Sending is a plain call that writes straight to the socket. Only what the socket will not take
 is queued for a task, and senders check `congested` to keep that queue bounded.
+
+There are two ways to read. `receive` returns the next frame. `handle_frames` has a function called as frames come,
+which wakes no task.
 """
 
 import math
 import os
 import socket
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
 import trio
-from trio.lowlevel import notify_closing, wait_readable, wait_writable
+from trio.lowlevel import wait_writable
 
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import ConnectionLost, Error
 from mqcluster.protocol.limits import KIB, MIB
 from mqcluster.protocol.net.address import split_address
 from mqcluster.protocol.net.frames import PREAMBLE, Frame, FrameDecoder, frame_prefix
+from mqcluster.protocol.net.poller import OnReadable, call_in_own_task, call_while_readable, notify_closing
 from mqcluster.protocol.replies import read_reply_head
 from mqcluster.protocol.requests.base import ReplyT, Request
 from mqcluster.protocol.schema import to_plain
@@ -32,6 +36,8 @@ _READ_BYTES = 64 * KIB
 MAX_READ_BYTES = MIB
 _COPY_BELOW_BYTES = 32 * KIB
 HEARTBEAT = ()  # the head of a frame that only shows a caller that its connection works
+
+_Wait = Callable[[socket.socket, OnReadable], Awaitable[None]]
 
 
 class Connection:
@@ -48,7 +54,7 @@ class Connection:
         self.closing_turns: trio.Semaphore | None = None
         # What `heartbeats.py` goes by.
         self.reading = False  # a task is waiting for the next frame
-        self.takes_heartbeats = False  # `receive` counts them, and does not return them
+        self.takes_heartbeats = False  # `next_frame` counts them, and does not return them
         self.heartbeats = 0
         self.missed_checks = 0  # how many in a row have found no new heartbeat
         self.is_spare: Callable[[], bool] = lambda: False  # while nothing depends on it, it is not worth a ping
@@ -61,6 +67,7 @@ class Connection:
         self._backlog_bytes = 0
         self._changed = Signal()
         self._why_closed = "the connection was closed"
+        self._why_ended: str | None = None  # set once a read has met the end, while it waits for its turn to be closed
         try:
             sock.setblocking(False)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -97,37 +104,69 @@ class Connection:
             self._backlog_bytes += len(data) - sent
             self._changed.fire()
 
+    def next_frame(self) -> Frame | None:
+        """Take the next of the frames that have come, if there is one."""
+        frames = self.decoder.frames
+        while frames:
+            frame = frames.popleft()
+            if not (self.takes_heartbeats and frame[0] == HEARTBEAT):
+                return frame
+            self.heartbeats += 1
+        return None
+
     async def receive(self) -> Frame:
-        decoder = self.decoder
-        while True:
-            while decoder.frames:
-                frame = decoder.frames.popleft()
-                if not (self.takes_heartbeats and frame[0] == HEARTBEAT):
-                    return frame
-                self.heartbeats += 1
-            if self.closed:
-                raise ConnectionLost(self._why_closed)
+        while (frame := self.next_frame()) is None:
+            await self._read_while(lambda: not self.decoder.frames, call_in_own_task)
+        return frame
+
+    async def handle_frames(self, handle: Callable[[], bool]) -> None:
+        """Call `handle` now and whenever more has come, until it returns False. Raise what it raises.
+
+        It takes what it wants with `next_frame`. It may be called from another task, while this one waits.
+        """
+        if handle():
+            await self._read_while(handle, call_while_readable)
+
+    async def _read_while(self, wants_more: Callable[[], bool], wait: _Wait) -> None:
+        """Read until `wants_more` says no, or raise `ConnectionLost` if the connection ends first."""
+        satisfied = False
+
+        def on_readable() -> bool:
+            nonlocal satisfied
+            self._read()
+            satisfied = not wants_more()
+            return not satisfied and self._why_ended is None
+
+        if not self.closed and self._why_ended is None:
             self.reading = True
             try:
-                await wait_readable(self._sock)
-                data = self._sock.recv(self._read_size())
-            except BlockingIOError:
-                continue
-            except (OSError, trio.ClosedResourceError) as error:
-                await self._close_in_turn(_describe(error))
-                continue
+                await wait(self._sock, on_readable)
             finally:
                 self.reading = False
-            if data:
-                self._received_bytes += len(data)
-                self._take(data)
-                if decoder.missing_bytes:
-                    self.bulk_moved_at = self._clock.monotonic()
-            elif decoder.inside_frame:
-                self.abnormal = True
-                await self._close_in_turn("it closed in the middle of a frame, which was dropped")
-            else:
-                await self._close_in_turn("the other side closed the connection")
+        if satisfied:
+            return
+        if self._why_ended is not None:
+            await self._close_in_turn(self._why_ended)
+        raise ConnectionLost(self._why_closed)
+
+    def _read(self) -> None:
+        try:
+            data = self._sock.recv(self._read_size())
+        except BlockingIOError:
+            return
+        except OSError as error:
+            self._why_ended = _describe(error)
+            return
+        if data:
+            self._received_bytes += len(data)
+            self._take(data)
+            if self.decoder.missing_bytes:
+                self.bulk_moved_at = self._clock.monotonic()
+        elif self.decoder.inside_frame:
+            self.abnormal = True
+            self._why_ended = "it closed in the middle of a frame, which was dropped"
+        else:
+            self._why_ended = "the other side closed the connection"
 
     async def _close_in_turn(self, why: str) -> None:
         if self.closing_turns is not None:

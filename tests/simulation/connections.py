@@ -83,10 +83,10 @@ class MemoryConnection(Connection):
         except* ConnectionLost:
             pass
 
-    async def receive(self):
+    async def handle_frames(self, handle):
         while not self.closed:
-            if self.decoder.frames:
-                return self.decoder.frames.popleft()
+            if not handle():
+                return
             await self._arrived.wait()
         raise ConnectionLost("the connection was closed")
 

@@ -3,7 +3,6 @@
 Waking another thread costs far more than one message does. So messages go over in batches, and so do their outcomes.
 """
 
-import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
@@ -64,7 +63,7 @@ class PutBuffer(Generic[P]):
         self._no_batch.mark_forwarded()
         self._no_batch.is_reported = True
 
-        self._lock = threading.Lock()  # guards the rest of this paragraph
+        self._lock = bridge.threads.new_lock()  # guards the rest of this paragraph
         self._filling = self._no_batch
         self._newest = self._no_batch
         self._staged: list[StagedBatch] = []

@@ -2,17 +2,15 @@
 
 import atexit
 import logging
-import math
 import os
 import sys
-import threading
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
-import trio
-
 from mqcluster.client.bridge.client_calls import ClientCalls, ClientOf
+from mqcluster.client.bridge.threads import Thread
 from mqcluster.client.bridge.trio_thread import Job, OpenRoot, RemoteBlock
 from mqcluster.client.consumer.termination import before_ending
 
@@ -22,26 +20,15 @@ T = TypeVar("T")
 
 _open: dict[ClientCalls, None] = {}  # in the order of opening
 _inherited: list[ClientCalls] = []  # from before a fork; never freed, since their tasks would clean up after the parent
-_limiter = trio.lowlevel.RunVar[trio.CapacityLimiter | None]("limiter", None)
-
-
-class _ThreadState(threading.local):
-    """For each thread, the threads of the bridges whose handlers it is running."""
-
-    handles_for: tuple[threading.Thread, ...] = ()
-
-
-_this_thread = _ThreadState()
+# For each thread or greenlet, the threads of the bridges whose handlers it is running.
+_handles_for: ContextVar[tuple[Thread, ...]] = ContextVar("handles_for", default=())
 
 
 def until_done(job: Job[Any]) -> None:
     if not job.done:
         if job.bridge.forked:
             raise job.bridge.why_gone()
-        lock = threading.Lock()
-        lock.acquire()
-        job.watch(lock.release)
-        lock.acquire()
+        job.bridge.threads.wait(job.watch)
 
 
 def outcome(job: Job[T]) -> T:
@@ -74,26 +61,22 @@ def leave(closed: Job[None], error: BaseException | None = None) -> None:
                 raise
 
 
-def as_handler(bridge_thread: threading.Thread, function: Callable[[], T]) -> T:
+def as_handler(bridge_thread: Thread, function: Callable[[], T]) -> T:
     """Call the function as a handler of that bridge, so that it can close the client without waiting for itself."""
-    before = _this_thread.handles_for
-    _this_thread.handles_for = (*before, bridge_thread)
+    token = _handles_for.set((*_handles_for.get(), bridge_thread))
     try:
         return function()
     finally:
-        _this_thread.handles_for = before
-
-
-async def _run_in_thread(function: Callable[[], Any]) -> Any:
-    if _limiter.get() is None:
-        _limiter.set(trio.CapacityLimiter(math.inf))  # each caller has a limit of its own
-    call = partial(as_handler, threading.current_thread(), function)
-    return await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=_limiter.get())
+        _handles_for.reset(token)
 
 
 def open_bridge(open_root: OpenRoot, client_of: ClientOf = lambda client: client) -> ClientCalls:
     """Start trio's thread, and wait until the root block is open. It is closed at exit, if not before."""
-    calls = ClientCalls(open_root, _run_in_thread, client_of)
+
+    async def run_in_program(function: Callable[[], Any]) -> Any:
+        return await calls.bridge.threads.run_in_program(partial(as_handler, calls.bridge.thread, function))
+
+    calls: ClientCalls = ClientCalls(open_root, run_in_program, client_of)
     _open[calls] = None
     calls.bridge.root.closed.watch(lambda: _open.pop(calls, None))
     _close_at_exit_of_child()
@@ -109,7 +92,7 @@ def close_bridge(calls: ClientCalls, error: BaseException | None = None) -> None
     if calls.bridge.forked:
         return
     # It would wait for itself in one of its own handlers, or in a signal handler that has interrupted a `put`.
-    in_own_handler = calls.bridge.thread in _this_thread.handles_for
+    in_own_handler = calls.bridge.thread in _handles_for.get()
     may_wait = not in_own_handler and not any(buffer.is_stuck() for buffer in list(calls.put_buffers))
     closed = calls.bridge.close(error)
     if may_wait:

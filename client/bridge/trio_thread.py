@@ -1,6 +1,5 @@
 """The thread that runs trio, and the two things that other threads have it do: run a job, and hold a block open."""
 
-import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from functools import partial
@@ -8,6 +7,7 @@ from typing import Any, Generic, TypeVar, TypeVarTuple
 
 import trio
 
+from mqcluster.client.bridge.threads import threads_in_use
 from mqcluster.client.routing.broker_group import client_closed
 from mqcluster.protocol.errors import BrokerFailed, Error, InvalidRequest, UnknownOutcome
 from mqcluster.protocol.util.clock import current_clock
@@ -85,12 +85,11 @@ class Bridge:
         self._services: dict[Job[None], Callable[[], object]] = {}  # each with what stops it
         self._handler_services: set[Job[None]] = set()  # those that call the program's handlers
         self._interruptible: set[trio.CancelScope] = set()
-        self._started = threading.Event()
+        self.threads = threads_in_use()
+        self._started: Job[None] = Job(self)
         self._root_closed = trio.Event()
-        run = current_clock().run
-        self.thread = threading.Thread(target=run, args=(self._run,), name="mqcluster bridge", daemon=True)
-        self.thread.start()
-        self._started.wait()
+        self.thread = self.threads.start(partial(current_clock().run, self._run), "mqcluster bridge")
+        self.threads.wait(self._started.watch)
         self.root = RemoteBlock(self, partial(self._hold_root, open_root))
         self.root.closed.watch(partial(self.soon, self._root_closed.set))
 
@@ -153,7 +152,7 @@ class Bridge:
     async def _run(self) -> None:
         async with trio.open_nursery() as self._nursery:
             self._token = trio.lowlevel.current_trio_token()
-            self._started.set()
+            self._started.finish()
             await self._root_closed.wait()
             with trio.move_on_after(_CLOSING_S):
                 while self._jobs:  # noqa: ASYNC110 - this happens once, and briefly

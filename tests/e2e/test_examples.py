@@ -7,6 +7,7 @@ import time
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+import pytest
 from support import PATIENCE_S
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -43,8 +44,9 @@ def test_fastapi_app(mqcluster_broker):
     assert group.lag == 0 and not group.feeds[0].members
 
 
-def test_flask_app(mqcluster_broker):
-    with web_server("gunicorn --bind fd://{} --preload --workers 2 flask_app:app") as call:
+@pytest.mark.parametrize("options", ["--preload", "--worker-class gevent", "--worker-class gevent --preload"])
+def test_flask_app(options, mqcluster_broker):
+    with web_server(f"gunicorn --bind fd://{{}} {options} --workers 2 flask_app:app") as call:
         for number in range(20):
             call("POST", f"/orders/o-{number}")
             call("GET", f"/products/p-{number}")

@@ -162,6 +162,7 @@ def broker_group_json(status: GroupStatus) -> JsonObject:
     return status._asdict() | {
         "members": [member._asdict() for member in status.members],
         "held_by": None if status.held_by is None else status.held_by._asdict(),
+        "slowed": [slowed._asdict() for slowed in status.slowed],
     }
 
 

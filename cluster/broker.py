@@ -25,6 +25,7 @@ from mqcluster.cluster.stats.counters import MetricsSnapshot
 from mqcluster.cluster.stats.status import why_not_ready
 from mqcluster.cluster.stats.summary import summarise
 from mqcluster.cluster.wiring import Service
+from mqcluster.protocol.auth.quotas import Creation
 from mqcluster.protocol.errors import BrokerFailed, Damaged, InvalidRequest, NotLeader, Unavailable
 from mqcluster.protocol.feature_levels import BASE_FEATURE_LEVEL
 from mqcluster.protocol.net.handshake import Introduction
@@ -57,6 +58,7 @@ class Broker:
         self.access = access
         self.credentials = access.credentials
         self.supervisor = supervisor
+        self.usage = listener.usage
         self.service: Service | None = None  # set while its data is open
         self.make_dashboard_link: Callable[[User, float], str] | None = None  # set while it serves a dashboard
         self.gateway: GatewayInfo | None = None  # set if it takes RocketMQ's protocol
@@ -88,7 +90,7 @@ class Broker:
 
     def status(self) -> GroupStatus:
         if self.service is not None:
-            return self.service.status()
+            return self.service.status()._replace(slowed=self.usage.slowed_users())
         identity = self._directory.identity
         members = tuple(
             MemberStatus(peer, "learner" if peer == self.address else "unreachable") for peer in identity.peers
@@ -132,6 +134,9 @@ class Broker:
                 raise Unavailable("this broker has no data yet")
             self.service.feature_level.check_request(request)
         return handler
+
+    async def claim(self, user: User, creation: Creation) -> None:
+        await self.leader_term().claims.claim(user, creation)
 
     def leader_term(self) -> LeaderTerm:
         """Return the present term, or raise `NotLeader`."""

@@ -90,6 +90,10 @@ class ProducerExpired(Refused):
     """The group no longer remembers this producer or this request."""
 
 
+class Slowed(Error):
+    """Not a failure: the request waits for its user's quota, and its reply is still to come."""
+
+
 class Redirect(Refused):
     """The broker was reached under another address than its own. The error's text is its own address."""
 

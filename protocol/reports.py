@@ -43,6 +43,21 @@ class Hold(NamedTuple):
         )
 
 
+class SlowedUser(NamedTuple):
+    """A user whose requests have had to wait for its quota in the last 10 seconds."""
+
+    user: str
+    direction: str  # send or read
+    quota_bytes_per_s: int
+    waiting_requests: int  # at this moment. Of one connection's sends, only the first counts
+
+    def explain(self) -> str:
+        return (
+            f"User {self.user!r} is being slowed to its quota: it may {self.direction} {self.quota_bytes_per_s:,} "
+            f"bytes a second. To change that, run: mqcluster user quota {self.user} --{self.direction}-rate SIZE"
+        )
+
+
 class GroupStatus(NamedTuple):
     """A broker group: its leader, its members and the size of its log."""
 
@@ -53,6 +68,7 @@ class GroupStatus(NamedTuple):
     log_bytes: int
     members: tuple[MemberStatus, ...]
     held_by: Hold | None = None  # only the leader knows
+    slowed: tuple[SlowedUser, ...] = ()
 
 
 class TopicShare(NamedTuple):

@@ -127,6 +127,8 @@ def _as_lines(groups: list[GroupStatus], missing: list[str]) -> Iterator[str]:
             yield one_line(f"State mismatch at {', '.join(differing)}. The leader's log says what is being done.")
         if group.held_by is not None:
             yield one_line(f"Retention cannot cut the log. {group.held_by.explain()}")
+        for slowed in group.slowed:
+            yield one_line(slowed.explain())
     for name in missing:
         yield one_line(f"Group {name}: missing. Topics are written there, but no server lists it. Start its brokers.")
 

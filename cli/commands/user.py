@@ -1,16 +1,18 @@
-"""`mqcluster user`: adding users, changing their rights, and rotating their secrets."""
+"""`mqcluster user`: adding users, changing their rights and quotas, and rotating their secrets."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 import trio
 
-from mqcluster.cli.io.terminal import say, show_json, show_table
+from mqcluster.cli.io.terminal import format_size, say, show_json, show_table
 from mqcluster.cli.options import F, Parsed, examples, folder_option, json_option, yes_option
 from mqcluster.cli.runtime.running import ask
 from mqcluster.cluster.auth.access_folder import new_secret, open_folder
+from mqcluster.cluster.auth.quota import RATES, UNLIMITED, Quota, parse_limit, parse_quota
 from mqcluster.cluster.auth.users import User, check_pattern, check_user_name
 from mqcluster.protocol.auth.rights import GRANTABLE_RIGHTS, Right
 from mqcluster.protocol.errors import Conflict, NotFound
@@ -23,6 +25,31 @@ _MEANINGS = {
     Right.CONSUME: "Read these topics.",
     Right.ADMIN: "Both, and manage them and their groups; with '*', the brokers too.",
 }
+_LIMITS = {
+    "send_rate": "Bytes a second that its clients may send, such as 10MiB. Past that they are slowed.",
+    "read_rate": "Bytes a second that they may read.",
+    "connections": "Clients that it may have at once.",
+    "topics": "Topics that it may create.",
+    "groups": "Consumer groups that it may create.",
+}
+
+
+def _quota_options(callback: F) -> F:
+    """An option that is given has a number or `UNLIMITED`, and the others have None."""
+    for name, meaning in reversed(_LIMITS.items()):
+        limit = Parsed("size" if name in RATES else "number", partial(_read_limit, name))
+        callback = click.option(f"--{name.replace('_', '-')}", type=limit, help=meaning)(callback)
+    return callback
+
+
+def _read_limit(name: str, text: str) -> int | str:
+    limit = parse_limit(name, text)
+    return UNLIMITED if limit is None else limit
+
+
+def _take_limits(options: dict[str, Any]) -> dict[str, object]:
+    """Remove the quota's options, and return those that were given."""
+    return {name: limit for name in _LIMITS if (limit := options.pop(name)) is not None}
 
 
 def _rights_options(callback: F) -> F:
@@ -44,15 +71,17 @@ def user() -> None:
 @user.command(epilog=examples("mqcluster user add shop --produce 'orders.*' --consume prices"))
 @_name_argument
 @_rights_options
+@_quota_options
 @folder_option
-def add(name: str, path: Path, **rights: Any) -> None:
+def add(name: str, path: Path, **options: Any) -> None:
     """Add a user, and write the one file that its clients need."""
-    _require_a_right(rights)
+    quota = parse_quota(_take_limits(options))
+    _require_a_right(options)
     with open_folder(path) as folder:
         # Some file systems would give names that differ only in case the same file.
         if taken := next((other for other in folder.users() if other.lower() == name.lower()), None):
             raise Conflict(f"user {taken!r} already exists. To add rights, run: mqcluster user grant {taken}")
-        folder.save_user(User(name, (new_secret().encode(),), **rights))
+        folder.save_user(User(name, (new_secret().encode(),), quota=quota, **options))
     say(f"{folder.copy_advice}\nClients connect as {name} with: --credentials {folder.file_of(name)}")
 
 
@@ -99,27 +128,59 @@ def revoke(name: str, path: Path, **rights: Patterns) -> None:
     say(folder.copy_advice)
 
 
+@user.command(
+    "quota",
+    epilog=examples(
+        "mqcluster user quota shop --send-rate 10MiB --topics 20", "mqcluster user quota shop --send-rate unlimited"
+    ),
+)
+@_name_argument
+@_quota_options
+@folder_option
+def set_quota(name: str, path: Path, **options: Any) -> None:
+    """Limit what a user may use of each broker group. `unlimited` lifts a limit, and those not given stay."""
+    if not (changes := _take_limits(options)):
+        raise click.UsageError("no limit was given. Give one, such as --send-rate 10MiB, or see: mqcluster user list")
+    with open_folder(path) as folder:
+        before = folder.user(name)
+        quota = parse_quota((before.quota or Quota()).limits() | changes)
+        folder.save_user(replace(before, quota=quota))
+    say(f"The quota of {name}: {_describe(quota) or UNLIMITED}.\n{folder.copy_advice}")
+
+
 @user.command("list", epilog=examples("mqcluster user list"))
 @json_option
 @folder_option
 def list_users(as_json: bool, path: Path) -> None:
-    """List the users and their rights."""
+    """List the users, their rights and their quotas."""
     with open_folder(path) as folder:
         users = sorted(folder.users().values(), key=lambda each: each.name)
     if as_json:
         show_json({"users": [_user_json(each) for each in users]})
     else:
-        show_table(("USER", *map(str.upper, GRANTABLE_RIGHTS), "SECRETS"), map(_user_row, users))
+        show_table(("USER", *map(str.upper, GRANTABLE_RIGHTS), "SECRETS", "QUOTA"), map(_user_row, users))
 
 
 def _user_json(listed: User) -> dict[str, object]:
     rights = {right.value: getattr(listed, right) for right in GRANTABLE_RIGHTS}
-    return {"name": listed.name, **rights, "rotating": len(listed.secrets) > 1}
+    return {
+        "name": listed.name,
+        **rights,
+        "rotating": len(listed.secrets) > 1,
+        "quota": asdict(listed.quota or Quota()),
+    }
 
 
 def _user_row(listed: User) -> tuple[object, ...]:
     patterns = [" ".join(getattr(listed, right)) or None for right in GRANTABLE_RIGHTS]
-    return listed.name, *patterns, len(listed.secrets)
+    return listed.name, *patterns, len(listed.secrets), _describe(listed.quota) or None
+
+
+def _describe(quota: Quota | None) -> str:
+    return ", ".join(
+        f"{name.removesuffix('_rate')} {format_size(limit)}/s" if name in RATES else f"{name} {limit:,}"
+        for name, limit in (quota or Quota()).limits().items()
+    )
 
 
 @user.command(epilog=examples("mqcluster user rotate shop"))

@@ -87,11 +87,11 @@ class SendPipeline:
             elif len(self._in_flight) < self._depth and self._has_window():
                 self.seal()
             else:
-                with trio.move_on_at(request.deadline) as waiting:
+                with trio.move_on_at(self.group.put_off(request.deadline)) as waiting:
                     await self._drained.wait()
                 if not self._chained:
                     await trio.lowlevel.checkpoint()  # the tasks that were just answered send again, and join it
-                if waiting.cancelled_caught and request is self.open:
+                if waiting.cancelled_caught and request is self.open and self.group.has_passed(request.deadline):
                     self.open = None
                     self._finish(request, self.group.unavailable())
 

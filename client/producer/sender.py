@@ -180,10 +180,10 @@ class Sender:
         pinned = route.pinned(*choice)
         name, _ = pinned or route.next_slot(self._is_up)
         pipeline = self.pipelines[name]
-        if trio.current_time() >= deadline:
+        if pipeline.group.has_passed(deadline):
             raise pipeline.group.unavailable()
         may_move = not pinned and len(route.layout.shares) > 1
-        with trio.move_on_at(deadline) as waiting:
+        with trio.move_on_at(pipeline.group.put_off(deadline)) as waiting:
             async with background() if may_move else nullcontext() as nursery:
                 if nursery is not None:
                     nursery.start_soon(self._cancel_when_down, name, waiting)

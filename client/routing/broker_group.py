@@ -25,6 +25,7 @@ from mqcluster.protocol.errors import (
     NotLeader,
     ProtocolError,
     Refused,
+    Slowed,
     Unavailable,
     UnknownOutcome,
 )
@@ -43,6 +44,8 @@ logger = logging.getLogger("mqcluster.client")
 _NO_BLOB = memoryview(b"")
 # A deadline that is noticed this late passed while the program blocked its thread. Its answer may be waiting.
 _BLOCKED_S = 1.0
+# No deadline passes for this long after the leader has said that it slows this client. It says so each second.
+SLOWED_GRACE_S = 10.0
 
 
 class Link:
@@ -96,6 +99,7 @@ class BrokerGroup:
         self._clock = current_clock()
         self._clock_lead_s = 0.0
         self._term = 0
+        self._patient_until = -math.inf
         self._calls: dict[int, Call[Any]] = {}
         self._ids = count(2)  # 0 is the server's own, and 1 is the `Watch`
         self._alarm = Alarm()
@@ -124,6 +128,13 @@ class BrokerGroup:
             self._clock_lead_s = lead_s
             for watcher in self.clock_watchers:
                 watcher()
+
+    def put_off(self, deadline: float) -> float:
+        """Return the time to give up at. A client that is over its quota is slowed, and does not time out."""
+        return max(deadline, self._patient_until)
+
+    def has_passed(self, deadline: float) -> bool:
+        return trio.current_time() >= self.put_off(deadline)
 
     def check_open(self) -> None:
         if self._closed:
@@ -251,8 +262,11 @@ class BrokerGroup:
 
     async def _enforce_deadlines(self) -> None:
         while True:
-            await self._alarm.sleep_until(min((call.deadline for call in self._calls.values()), default=math.inf))
+            first = min((call.deadline for call in self._calls.values()), default=math.inf)
+            await self._alarm.sleep_until(self.put_off(first))
             now = trio.current_time()
+            if now < self._patient_until:
+                continue
             overdue = [call for call in self._calls.values() if call.deadline <= now]
             if any(now - call.deadline > _BLOCKED_S and call.sent for call in overdue):
                 await trio.sleep(_BLOCKED_S)
@@ -269,6 +283,9 @@ class BrokerGroup:
             call.done(refusal or Unavailable(f"nothing was done, since {why}"), _NO_BLOB)
 
     def answered(self, link: Link, call_id: int, result: Any, blob: memoryview) -> None:
+        if type(result) is Slowed:
+            self._patient_until = trio.current_time() + SLOWED_GRACE_S
+            return
         if link is not self.leader or (call := self._calls.get(call_id)) is None:
             return
         call.sent = type(result) is Deposed  # a deposed leader may have stored it, so it stays in doubt

@@ -1,4 +1,4 @@
-"""Users, their rights on patterns of topics, and the file that lists them."""
+"""Users, their rights on patterns of topics, their quotas, and the file that lists them."""
 
 import fnmatch
 import re
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import tomli_w
 
+from mqcluster.cluster.auth.quota import Quota, parse_quota
 from mqcluster.protocol.auth.credentials import MAX_SECRETS
 from mqcluster.protocol.auth.private_files import check_secret, read_toml
 from mqcluster.protocol.auth.rights import EVERY_TOPIC, GRANTABLE_RIGHTS, Right
@@ -28,6 +29,7 @@ class User:
     consume: tuple[str, ...] = ()
     admin: tuple[str, ...] = ()
     peer: bool = False  # it is another server of the cluster
+    quota: Quota | None = None
 
     def may(self, right: Right, topic: str) -> bool:
         return self._matchers[right](topic) is not None
@@ -96,10 +98,14 @@ def _parse_user(name: str, table: object, path: Path) -> User:
     if not isinstance(table, dict):
         raise InvalidRequest(f"{name!r} is outside any user's table. Put it below a line such as [alice].")
     lists = {key.lower(): value for key, value in table.items()}
+    try:
+        quota = parse_quota(lists.pop("quota", {}))
+    except InvalidRequest as error:
+        raise InvalidRequest(f"the quota of user {name!r} is wrong: {error}") from None
     for key, value in lists.items():
         if key not in ("secrets", *GRANTABLE_RIGHTS):
             raise InvalidRequest(
-                f"user {name!r} has the unknown key {key!r:.20}. Use secrets, {', '.join(GRANTABLE_RIGHTS)}."
+                f"user {name!r} has the unknown key {key!r:.20}. Use secrets, {', '.join(GRANTABLE_RIGHTS)}, quota."
             )
         if not (isinstance(value, list) and all(isinstance(item, str) for item in value)):
             raise InvalidRequest(f"{key} of user {name!r} is not a list of strings. Write it in [ ].")
@@ -109,15 +115,24 @@ def _parse_user(name: str, table: object, path: Path) -> User:
         raise InvalidRequest(f"user {name!r} has more than {MAX_SECRETS} secrets. Remove the oldest.")
     patterns = {right: tuple(map(check_pattern, lists.get(right, ()))) for right in GRANTABLE_RIGHTS}
     return User(
-        name, secrets, produce=patterns[Right.PRODUCE], consume=patterns[Right.CONSUME], admin=patterns[Right.ADMIN]
+        name,
+        secrets,
+        produce=patterns[Right.PRODUCE],
+        consume=patterns[Right.CONSUME],
+        admin=patterns[Right.ADMIN],
+        quota=quota,
     )
 
 
 def format_users(users: Iterable[User]) -> str:
     """Return the text of the users file. It has a comment even with no users, since servers ignore an empty file."""
-    tables = {}
+    tables: dict[str, dict[str, object]] = {}
     for user in users:
         secrets = tuple(secret.decode() for secret in user.secrets)
         lists = {"secrets": secrets, Right.PRODUCE: user.produce, Right.CONSUME: user.consume, Right.ADMIN: user.admin}
         tables[user.name] = {key: values for key, values in lists.items() if values}
-    return "# Users, with their secrets and rights. `mqcluster user` rewrites this file.\n\n" + tomli_w.dumps(tables)
+        if user.quota is not None:
+            tables[user.name]["quota"] = user.quota.limits()
+    return "# Users, with their secrets, rights and quotas. `mqcluster user` rewrites this file.\n\n" + tomli_w.dumps(
+        tables
+    )

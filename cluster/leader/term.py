@@ -24,6 +24,7 @@ from mqcluster.cluster.handlers.rocketmq_members import RocketMQMemberHandlers
 from mqcluster.cluster.handlers.rocketmq_reads import RocketMQReadHandlers
 from mqcluster.cluster.handlers.topics import TopicHandlers
 from mqcluster.cluster.handlers.transactions import TransactionHandlers
+from mqcluster.cluster.leader.claims import Claims
 from mqcluster.cluster.leader.clients import ConnectedClients
 from mqcluster.cluster.leader.compaction import Compaction
 from mqcluster.cluster.leader.coordinator import Coordinator
@@ -81,6 +82,7 @@ class LeaderTerm:
         self.implied_rights = ImpliedRights(machine, log)
         self.feature_level = GroupFeatureLevel(node.replica, node.transport, node.store)
         self.proposals = proposals = TermProposals(term, self.feature_level, node.disks)
+        self.claims = Claims(proposals, machine.owners)
         self.timers = Timers(
             proposals,
             reader,

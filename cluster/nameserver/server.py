@@ -18,6 +18,7 @@ from mqcluster.cluster.server.listener import AuthenticatedConnection, Listener,
 from mqcluster.cluster.server.session import Session
 from mqcluster.protocol import feature_levels
 from mqcluster.protocol.auth.credentials import CredentialsPath
+from mqcluster.protocol.auth.quotas import Creation
 from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.limits import check_name
@@ -50,6 +51,7 @@ class NameServer:
         self.address = listener.address
         self.access = access
         self.supervisor = supervisor
+        self.usage = listener.usage
         self.registry = Registry()
         self.handlers = find_handlers([self])
         self._listener = listener
@@ -81,6 +83,9 @@ class NameServer:
 
     def is_heartbeat_late(self) -> bool:
         return False
+
+    async def claim(self, user: User, creation: Creation) -> None:
+        self._refuse_as_not_a_broker()
 
     async def yield_to_heartbeats(self) -> None:
         """It takes no part in Raft."""

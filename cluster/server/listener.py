@@ -4,13 +4,14 @@ import logging
 import resource
 import socket
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 
 import trio
 
 from mqcluster.cluster.auth.authentication import Access, check_addresses
+from mqcluster.cluster.auth.usage import Usage
 from mqcluster.cluster.auth.users import User
 from mqcluster.cluster.server.accept import (
     CLOSED_AT_ONCE,
@@ -22,7 +23,7 @@ from mqcluster.cluster.server.accept import (
 from mqcluster.protocol.auth.credentials import Claim
 from mqcluster.protocol.errors import ConnectionLost, LimitExceeded, ProtocolError, Redirect, Refused, pack_error
 from mqcluster.protocol.net import heartbeats
-from mqcluster.protocol.net.connection import Connection, open_connection
+from mqcluster.protocol.net.connection import HEARTBEAT, Connection, open_connection
 from mqcluster.protocol.net.handshake import Caller, Introduction, Proven, admit_caller
 from mqcluster.protocol.net.tls import TlsConnection
 from mqcluster.protocol.util.supervisor import Part, Supervisor
@@ -51,6 +52,7 @@ class AuthenticatedConnection:
     user: User  # replaced when the user's rights change, so read it for each request
     latest: "LatestConnections"
     supervisor: Supervisor
+    usage: Usage = field(default_factory=Usage)  # the whole server's
 
 
 class LatestConnections:
@@ -100,6 +102,7 @@ class Listener:
         self.bound_address = bound_address(sock)
         self.address = advertise or self.bound_address
         self.clients = 0
+        self.usage = Usage()
         self._sock = sock
         self._access = access
         self._supervisor = supervisor
@@ -108,6 +111,7 @@ class Listener:
         self._latest = LatestConnections()
         self._closing_turns = trio.Semaphore(CLOSED_AT_ONCE)
         self._connections: dict[Proven, set[AuthenticatedConnection]] = {}
+        self._crowded: set[Proven] = set()  # since the last review, these were refused for their quota
         self._warnings = 0
 
     async def serve(self, introduce: Callable[[], Introduction], handle: ServeConnection) -> None:
@@ -150,9 +154,9 @@ class Listener:
                 caller, proven = admitted
                 if (user := self._user_of(proven)) is not None:
                     authenticated = AuthenticatedConnection(
-                        connection, origin, caller, user, self._latest, self._supervisor
+                        connection, origin, caller, user, self._latest, self._supervisor, self.usage
                     )
-                    with self._counted(authenticated, proven):
+                    with self._within_quota(user, proven), self._counted(authenticated, proven):
                         is_raft_link = bool(caller.member_id)
                         await handle(authenticated)
             except ConnectionLost as error:
@@ -166,6 +170,18 @@ class Listener:
                 if is_raft_link:  # the replica may have taken half a message, so it must not go on
                     raise
                 self._supervisor.absorb(Part.CONNECTION, "a connection", raised)
+
+    @contextmanager
+    def _within_quota(self, user: User, proven: Proven) -> Iterator[None]:
+        """A gateway's connection on behalf of a user is not that user's own."""
+        with ExitStack() as counting:
+            try:
+                if not proven.claim.by_peer:
+                    counting.enter_context(self.usage.connected(user))
+            except LimitExceeded:
+                self._crowded.add(proven)
+                raise
+            yield
 
     @contextmanager
     def _counted(self, authenticated: AuthenticatedConnection, proven: Proven) -> Iterator[None]:
@@ -205,6 +221,7 @@ class Listener:
             logger.warning("%d more connections were closed", self._warnings - _WARNINGS_PER_REVIEW)
         self._warnings = 0
         self._latest.close_given_up()
+        self._probe_crowded()
         self._access.refresh()
         for proven, alike in self._connections.items():
             user = self._user_of(proven)
@@ -217,6 +234,12 @@ class Listener:
                     )
                 else:
                     authenticated.user = user
+
+    def _probe_crowded(self) -> None:
+        """A connection whose client has gone unheard must not keep its place. Writing to it makes TCP find out."""
+        while self._crowded:
+            for authenticated in self._connections.get(self._crowded.pop(), ()):
+                authenticated.connection.send(HEARTBEAT)
 
     def _warn(self, text: str, origin: str, why: object) -> None:
         """Callers who have not logged in must not be able to fill the disk with these."""

@@ -7,9 +7,11 @@ from typing import Any, Protocol
 import trio
 
 from mqcluster.cluster.auth.users import User
+from mqcluster.cluster.server.admission import Admission
 from mqcluster.cluster.server.connection_context import ConnectionContext
 from mqcluster.cluster.server.dispatch import HANDLED_AT_ONCE, Exchange, Handler, find_handlers, handles_at_once
 from mqcluster.cluster.server.listener import AuthenticatedConnection
+from mqcluster.protocol.auth.quotas import Creation, Traffic
 from mqcluster.protocol.errors import ConnectionLost, Deposed, LimitExceeded, ProtocolError, Refused
 from mqcluster.protocol.limits import KIB
 from mqcluster.protocol.net.heartbeats import send_heartbeat_if_due
@@ -36,6 +38,9 @@ class Server(Protocol):
     def handler_for(self, request: Request[Any]) -> Handler:
         """Return the request's handler, or raise the reason why this server does not take it now."""
 
+    async def claim(self, user: User, creation: Creation) -> None:
+        """Count a topic or a group against the user's quota unless it exists, or raise `LimitExceeded`."""
+
     def is_heartbeat_late(self) -> bool:
         """Tell whether Raft's heartbeats are overdue."""
 
@@ -56,11 +61,12 @@ class Session:
         self._server = server
         self._transport = authenticated.connection
         self._connection = ConnectionContext(authenticated)
+        self._admission = Admission(self._connection, authenticated.usage, self._start_held, server.claim)
         self._open: dict[int, trio.CancelScope] = {}  # by request id
         self.handlers = find_handlers([self])
 
     async def serve(self) -> None:
-        with closing(self._connection):
+        with closing(self._connection), closing(self._admission):
             async with background() as nursery:
                 while True:
                     await self._transport.handle_frames(partial(self._take_requests, nursery))
@@ -78,6 +84,8 @@ class Session:
             # Only senders are held back. The rest add little to the log, and their number is bounded.
             if not self._dispatch(*frames.popleft(), nursery):
                 other_requests += 1
+                if self._admission.is_full:
+                    return False
             elif connection.unfinished_send is not None or self._must_hold_sender_back():
                 return False
             if transport.congested:
@@ -91,6 +99,7 @@ class Session:
     async def _wait_for_turn(self) -> None:
         await self._connection.finish_send()
         await trio.lowlevel.checkpoint()
+        await self._admission.wait_for_room()
         await self._transport.wait_for_room()
         if self._must_hold_sender_back():
             await self._server.wait_for_room_in_log(self._connection)
@@ -103,26 +112,44 @@ class Session:
         """
         request_id = read_request_id(head)
         if request_id in self._open:
-            raise ProtocolError(f"request id {request_id} is already in use")
+            raise _id_in_use(request_id)
         exchange = Exchange(self._connection, request_id, blob)
         request = None
         try:
             request = read_request(head)
-            if type(request) in HANDLED_AT_ONCE:
-                self._handler_for(request).run(request, exchange)
-                return type(request) is Send
-            if len(self._open) >= MAX_OPEN_REQUESTS:
-                raise LimitExceeded(
-                    f"this connection has {MAX_OPEN_REQUESTS:,} requests open, which is the limit. "
-                    "Spread the work over more clients."
-                )
-            self._open[request_id] = trio.CancelScope()
-            nursery.start_soon(self._handle, request, exchange)
-        except (Refused, ProtocolError) as error:
-            exchange.fail(error)
+            if (exchange.user.quota is not None or self._admission.held) and request.traffic is Traffic.SEND:
+                self._handler_for(request)  # what is refused anyway neither waits nor counts
+                if self._admission.holds(request, exchange, nursery):
+                    return False
+            self._start(request, exchange, nursery)
+            return type(request) is Send
         except Exception as raised:  # noqa: BLE001 - `absorb` passes on what it must
-            exchange.fail_unexpectedly(Request if request is None else type(request), raised)
+            _fail(exchange, request, raised)
         return False
+
+    def _start(self, request: Request[Any], exchange: Exchange, nursery: trio.Nursery) -> None:
+        if type(request) in HANDLED_AT_ONCE:
+            self._handler_for(request).run(request, exchange)
+            return
+        if len(self._open) >= MAX_OPEN_REQUESTS:
+            raise LimitExceeded(
+                f"this connection has {MAX_OPEN_REQUESTS:,} requests open, which is the limit. "
+                "Spread the work over more clients."
+            )
+        self._open[exchange.request_id] = trio.CancelScope()
+        nursery.start_soon(self._handle, request, exchange)
+
+    async def _start_held(self, request: Request[Any], exchange: Exchange, nursery: trio.Nursery) -> None:
+        """Start a send that has waited for its quota, and return when the next may follow."""
+        try:
+            if exchange.request_id in self._open:
+                raise _id_in_use(exchange.request_id)
+            self._start(request, exchange, nursery)
+        except Exception as raised:  # noqa: BLE001 - `absorb` passes on what it must
+            _fail(exchange, request, raised)
+        await self._connection.finish_send()
+        if self._must_hold_sender_back():
+            await self._server.wait_for_room_in_log(self._connection)
 
     def _handler_for(self, request: Request[Any]) -> Handler:
         self._server.check_rights(request, self._connection.user)
@@ -134,10 +161,14 @@ class Session:
                 await self._server.yield_to_heartbeats()
                 await self._transport.wait_for_room()
                 handler = self._handler_for(request)
+                if exchange.user.quota is not None:
+                    await self._admission.admit(request, exchange)
+                    handler = self._handler_for(request)  # the lead or the right may have gone meanwhile
                 reply = await handler.run(request, exchange)
                 if exchange.reply_blob is not None:
                     # During a long poll the right may have been taken away, or an id may have come to mean a topic.
                     self._server.check_rights(request, exchange.user)
+                    self._admission.count(Traffic.READ, len(exchange.reply_blob))
                 if handler.returns_reply:
                     exchange.reply(reply, exchange.reply_blob or b"")
         except (Refused, Deposed, ProtocolError) as error:
@@ -158,3 +189,14 @@ class Session:
     def _abandon(self, request: Abandon, exchange: Exchange) -> None:
         if (scope := self._open.get(request.request_id)) is not None:
             scope.cancel()
+
+
+def _id_in_use(request_id: int) -> ProtocolError:
+    return ProtocolError(f"request id {request_id} is already in use")
+
+
+def _fail(exchange: Exchange, request: Request[Any] | None, raised: Exception) -> None:
+    if isinstance(raised, Refused | ProtocolError):
+        exchange.fail(raised)
+    else:
+        exchange.fail_unexpectedly(Request if request is None else type(request), raised)

@@ -7,6 +7,7 @@ from typing import Any
 from mqcluster.cluster.state.commands import Barrier, Once, UseFeatureLevel
 from mqcluster.cluster.state.dedup import DedupKeys
 from mqcluster.cluster.state.groups import ConsumerGroups
+from mqcluster.cluster.state.owners import Owners
 from mqcluster.cluster.state.producers import Producers
 from mqcluster.cluster.state.redrives import Redrives
 from mqcluster.cluster.state.relocation import Relocation
@@ -57,7 +58,8 @@ class Machine:
         effects = self._effects
         self.expiry = Expiry(store)
         self.queues = Queues(store, effects)
-        self.topics = Topics(store, self.queues, effects)
+        self.owners = Owners(store, self.expiry)
+        self.topics = Topics(store, self.queues, self.owners, effects)
         self.producers = Producers(store, self.expiry)
         self.dedup_keys = DedupKeys(store, self.expiry)
         self.schedule = Schedule(store, self.queues, self.expiry, effects)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from mqcluster.cluster.state.retry_policy import RetryPolicy
 from mqcluster.cluster.state.shrinking import ShrinkMarks
 from mqcluster.cluster.state.topics import Topics
+from mqcluster.protocol.auth.quotas import Counted
 from mqcluster.protocol.errors import Conflict, NotFound
 from mqcluster.protocol.groups import TAGS, is_retries, queue_of
 from mqcluster.storage.effects import Effect, Effects
@@ -81,6 +82,7 @@ class Subscriptions:
         self._subscriptions = store.table(b"f", Subscription)
         self._by_name = store.table(b"F", int)  # group, topic, broadcast member -> id
         self._by_topic = store.table(b"T", bool)  # topic id, subscription id
+        topics.owners.register(Counted.GROUP, lambda group: self.find_settings(group) is not None)
 
     def find_settings(self, group: str) -> RetryPolicy | None:
         return self._groups.get(group.encode())
@@ -207,6 +209,7 @@ class Subscriptions:
 
     def delete_group(self, group: str) -> None:
         self._groups.delete(group.encode())
+        self._topics.owners.release(Counted.GROUP, group)
         self._effects.append(GroupSettingsChanged())
 
 

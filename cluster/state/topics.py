@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from mqcluster.cluster.state.owners import Owners
+from mqcluster.protocol.auth.quotas import Counted
 from mqcluster.protocol.layouts import Layout, no_such_topic
 from mqcluster.protocol.limits import DEFAULT_QUEUES
 from mqcluster.storage.effects import Effect, Effects
@@ -44,7 +46,8 @@ class LayoutWritten(Effect):
 class Topics:
     """The tables of topics and of layouts, by name."""
 
-    def __init__(self, store: Store, queues: Queues, effects: Effects) -> None:
+    def __init__(self, store: Store, queues: Queues, owners: Owners, effects: Effects) -> None:
+        self.owners = owners
         self._effects = effects
         self._queues = queues
         self._topics = store.table(b"t", Topic, MANY_CACHED_ROWS // DEFAULT_QUEUES)
@@ -52,6 +55,7 @@ class Topics:
         self._names = store.table(b"I", str)  # by id
         self._last_id = store.cell(b"ntopic", int, 0)
         self._layout_changes = store.cell(b"nlayouts", int, 0)
+        owners.register(Counted.TOPIC, lambda name: self.find(name) is not None or self.layout(name) is not None)
 
     @property
     def layout_changes(self) -> int:
@@ -110,6 +114,7 @@ class Topics:
             self._names.delete(_id_key(topic.id))
         self._topics.delete(name.encode())
         self._layouts.delete(name.encode())
+        self.owners.release(Counted.TOPIC, name)
         self._effects.append(LayoutWritten())
         self._layout_changes.set(self.layout_changes + 1)
         self._effects.append(TopicChanged(name))

@@ -10,6 +10,7 @@ import trio
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
+from mqcluster.cluster.auth.usage import Usage
 from mqcluster.cluster.broker import Broker
 from mqcluster.cluster.stats.counters import MetricsSnapshot
 from mqcluster.protocol.errors import InternalError
@@ -45,6 +46,7 @@ class Metrics:
     async def _collect(self) -> list[Metric]:
         summary = await self._summary()  # it may wait, so it goes before the figures that are read at once
         families = list(_process_metrics(self._broker))
+        families += _quota_metrics(self._broker.usage)
         if (snapshot := self._broker.metrics()) is not None:
             families += _replication_metrics(snapshot)
             families += _traffic_metrics(snapshot)
@@ -100,6 +102,24 @@ def _process_metrics(broker: Broker) -> Iterator[Metric]:
     for part, count in broker.supervisor.failures.items():
         failures.add_metric([part], count)
     yield failures
+
+
+def _quota_metrics(usage: Usage) -> Iterable[Metric]:
+    """Only a user who has had a quota has rows."""
+
+    def by_user(name: str, description: str, label: str) -> CounterMetricFamily:
+        return CounterMetricFamily(_PREFIX + name, description, labels=["user", label])
+
+    counted = by_user("user_bytes_total", "Bytes that counted against the user's rate.", "direction")
+    slowed = by_user("user_slowed_seconds_total", "Time for which a request waited for the user's rate.", "direction")
+    refused = by_user("user_refusals_total", "Connections, topics and groups over the user's quota.", "quota")
+    for user, used in usage.by_user.items():
+        for traffic, meter in used.meters.items():
+            counted.add_metric([user, traffic], meter.total_bytes)
+            slowed.add_metric([user, traffic], meter.slowed_s)
+        for quota, count in used.refusals.items():
+            refused.add_metric([user, quota], count)
+    return counted, slowed, refused
 
 
 def _replication_metrics(snapshot: MetricsSnapshot) -> Iterator[Metric]:

@@ -113,9 +113,9 @@ async def _request_for(native: NativeClient, topic: str, size_bytes: int) -> Nat
         if (native_request := pipeline.new_request(TIMEOUT_S, deadline())) is not None:
             break
         give_up_at = min(give_up_at, deadline())
-        with trio.move_on_at(give_up_at) as waiting:
+        with trio.move_on_at(group.put_off(give_up_at)) as waiting:
             await pipeline.wait()
-        if waiting.cancelled_caught:
+        if waiting.cancelled_caught and group.has_passed(give_up_at):
             raise group.unavailable()
     return native_request
 

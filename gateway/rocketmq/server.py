@@ -3,7 +3,7 @@
 import logging
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import ExitStack, asynccontextmanager, closing
 from itertools import count
 from typing import cast
 
@@ -152,7 +152,8 @@ class Gateway:
     async def _dispatch(self, channel: ClientChannel, request: Request) -> None:
         user, secret = identify(request, self._access, anonymous=self._anonymous)
         code = request.code
-        if secret:
+        if secret and (user.name, secret) not in channel.keys:
+            self._count(channel, user)
             channel.keys.add((user.name, secret))
         if (handler := self._handlers.get(code)) is None:
             where = "" if self._broker else " on a name server"
@@ -166,6 +167,13 @@ class Gateway:
         if code in IN_ORDER:
             return await handler(channel, native, request)
         return channel.spawn(handler, native, request)
+
+    def _count(self, channel: ClientChannel, user: User) -> None:
+        """A connection counts for each user who signs on it. One over a quota has each request refused."""
+        if all(name != user.name for name, _ in channel.keys):
+            counted = ExitStack()
+            counted.enter_context(self._server.usage.connected(user))
+            channel.on_close[counted] = counted.close
 
     def _connect(self, user: User) -> NativeClient:
         credentials = self._access.acting_as(user)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar, get_args
 
 from msgspec.structs import replace
 
+from mqcluster.protocol.auth.quotas import Creation, Traffic
 from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.errors import Refused
 from mqcluster.protocol.schema import Struct, from_plain
@@ -34,6 +35,8 @@ class Request(Struct, Generic[ReplyT]):
     right: ClassVar[Right] = Right.PEERS
     # Whether it changes something that the caller must know about. If so, a lost reply is an `UnknownOutcome`.
     writes: ClassVar[bool] = False
+    # The rate of its user's quota that it waits for, if it or its reply carries messages.
+    traffic: ClassVar[Traffic | None] = None
 
     def named_topics(self) -> Collection[str]:
         """Return the topics that the request names. The user needs the right on each.
@@ -44,6 +47,10 @@ class Request(Struct, Generic[ReplyT]):
 
     def named_group(self) -> str | None:
         """Return the consumer group on all of whose topics the user needs the right, if there is one."""
+        return None
+
+    def creation(self) -> Creation | None:
+        """Return the topic or group that the request creates if it is missing, which counts against a quota."""
         return None
 
     def is_write(self) -> bool:

@@ -5,6 +5,7 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
+from mqcluster.protocol.auth.quotas import Traffic
 from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.fields import Offset, QueueNumber, TimeMs, TopicId, WaitSeconds
 from mqcluster.protocol.limits import MAX_QUEUES
@@ -82,6 +83,7 @@ class Fetch(Request[FetchReply], tag=5):
     """Wait for messages, or for the topic to differ from what the reader knows of it."""
 
     right = Right.CONSUME
+    traffic = Traffic.READ
 
     topic: str
     topic_id: TopicId

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from mqcluster.protocol.auth.quotas import Counted, Creation, Traffic
 from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.fields import LogAddress, SubscriptionId, TimeMs
 from mqcluster.protocol.groups import FilterSpec
@@ -63,6 +64,9 @@ class UpdateGroup(GroupChange[Done], tag=35):
     def named_topics(self) -> Collection[str]:
         return () if self.topic is None else (self.topic,)
 
+    def creation(self) -> Creation:
+        return Creation(Counted.GROUP, self.group)
+
 
 class ResetGroup(OperatorRequest[Done], tag=36):
     """Move a consumer group's offsets in one topic to a time."""
@@ -113,6 +117,7 @@ class ListDeadLetters(Request[DeadLetterPage], tag=38):
     """Ask for a page of a group's dead letters, from a subscription and a message on. An empty page is the last."""
 
     right = Right.CONSUME
+    traffic = Traffic.READ
 
     group: str
     from_subscription_id: SubscriptionId

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from mqcluster.protocol.auth.quotas import Traffic
 from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.fields import LogAddress, TimeMs
 from mqcluster.protocol.requests.base import Request
@@ -22,6 +23,7 @@ class FindMessages(Request[Page], tag=80):
     """Ask for a page of a topic's messages that have a key, oldest first."""
 
     right = Right.CONSUME
+    traffic = Traffic.READ
 
     topic: str
     key: str
@@ -39,5 +41,6 @@ class ShowMessage(Request[Page], tag=81):
     """Ask for one message. The handler checks the user's right on its topic."""
 
     right = Right.CONSUME
+    traffic = Traffic.READ
 
     message_id: str

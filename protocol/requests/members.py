@@ -5,6 +5,7 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
+from mqcluster.protocol.auth.quotas import Counted, Creation, Traffic
 from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.fields import Attempt, Epoch, Offset, QueueNumber, StreamNumber, SubscriptionId, WaitSeconds
 from mqcluster.protocol.groups import MAX_FAILURES_PER_REQUEST, Assignment, Failure, JoinInfo
@@ -55,6 +56,9 @@ class Heartbeat(Request[HeartbeatReply], tag=30):
     def named_topics(self) -> Collection[str]:
         return (self.member.topic,)
 
+    def creation(self) -> Creation:
+        return Creation(Counted.GROUP, self.member.group)
+
 
 class RenewLease(Request[Done], tag=29):
     """Keep a member's queues while a handler blocks its thread. Another thread sends it, over its own connection."""
@@ -102,6 +106,7 @@ class Poll(Request[PollReply], tag=31):
     """Wait for messages in the streams that a member owns."""
 
     right = Right.CONSUME
+    traffic = Traffic.READ
 
     subscription_id: SubscriptionId
     member_id: str

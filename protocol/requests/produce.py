@@ -5,6 +5,7 @@ from collections.abc import Collection
 from msgspec.structs import astuple
 
 from mqcluster.protocol import delays
+from mqcluster.protocol.auth.quotas import Traffic
 from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.batch import Outcome
 from mqcluster.protocol.errors import Error, PackedError, unpack_error
@@ -113,6 +114,7 @@ class Send(Request[SendOutcomes], tag=3):
 
     right = Right.PRODUCE
     writes = True
+    traffic = Traffic.SEND
 
     producer_id: UInt63
     sequence: UInt63

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from mqcluster.protocol.auth.quotas import Traffic
 from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.fields import ErrorText
 from mqcluster.protocol.requests.base import Done, Request
@@ -28,6 +29,7 @@ class AwaitReplies(Request[ReplyPage], tag=60):
     """Wait for the replies in a caller's mailbox. Without `wait`, only ask for the time."""
 
     right = Right.PRODUCE
+    traffic = Traffic.READ
 
     caller: str
     wait: bool
@@ -37,6 +39,7 @@ class SendReply(Request[Done], tag=61):
     """Put a reply, which is the request's blob, in a caller's mailbox."""
 
     right = Right.CONSUME
+    traffic = Traffic.SEND
 
     caller: str
     correlation_id: UInt63

@@ -5,6 +5,7 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
+from mqcluster.protocol.auth.quotas import Counted, Creation, Traffic
 from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.fields import LogAddress, Offset, WaitSeconds
 from mqcluster.protocol.groups import FilterSpec
@@ -61,6 +62,9 @@ class RocketMQHeartbeat(Request[MembersDigest], tag=121):
     def named_group(self) -> str:
         return self.group
 
+    def creation(self) -> Creation | None:
+        return None if self.broadcast else Creation(Counted.GROUP, self.group)
+
 
 class LeaveRocketMQGroup(Request[Done], tag=122):
     """End a membership that came over the same connection."""
@@ -94,6 +98,9 @@ class GroupTopicRequest(Request[ReplyT]):
         """The right on the group's retry topic follows from its other topics, which the broker checks."""
         return () if self.topic == retry_topic(self.group) else (self.topic,)
 
+    def creation(self) -> Creation | None:
+        return Creation(Counted.GROUP, self.group) if self.writes else None
+
 
 class LockQueues(GroupTopicRequest[Rows[int]], tag=124):
     """Take or renew locks on queues, or give them back. The reply is those of the queues that the member then holds."""
@@ -116,6 +123,8 @@ class ReadQueueReply(Struct):
 
 class ReadQueue(GroupTopicRequest[ReadQueueReply], tag=125):
     """Wait for messages in one queue."""
+
+    traffic = Traffic.READ
 
     queue: UInt63
     offset: Offset

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from mqcluster.protocol.auth.quotas import Counted, Creation
 from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.fields import TopicId
 from mqcluster.protocol.layouts import Layout, Whereabouts
@@ -33,6 +34,9 @@ class EnsureTopic(Request[Whereabouts], tag=4):
     def named_topics(self) -> Collection[str]:
         return (self.topic,)
 
+    def creation(self) -> Creation:
+        return Creation(Counted.TOPIC, self.topic)
+
 
 class PlaceTopic(OperatorRequest[Whereabouts], tag=14):
     """Create a topic, or give it a new layout."""
@@ -44,6 +48,9 @@ class PlaceTopic(OperatorRequest[Whereabouts], tag=14):
 
     def named_topics(self) -> Collection[str]:
         return (self.topic,)
+
+    def creation(self) -> Creation:
+        return Creation(Counted.TOPIC, self.topic)
 
 
 class ShrinkTopic(OperatorRequest[Done], tag=18):

@@ -4,6 +4,7 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
+from mqcluster.protocol.auth.quotas import Traffic
 from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.fields import LogAddress
 from mqcluster.protocol.requests.base import Done, Request, Rows
@@ -63,5 +64,6 @@ class ListTransactions(Request[Rows[HalfBatchHeader]], tag=52):
     """Ask for a page of the transactions that have no decision. An empty page is the last."""
 
     right = Right.ADMIN
+    traffic = Traffic.READ
 
     from_id: LogAddress

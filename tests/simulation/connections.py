@@ -120,7 +120,8 @@ class Answer(NamedTuple):
 class Client:
     """Asks any broker that thinks that it leads, unless it has heard from a later leader. Some replies get lost."""
 
-    def __init__(self, world, lost_replies=0.05):
+    def __init__(self, world, lost_replies=0.05, user=PEER):
+        self._user = user
         self._world = world
         self._lost_replies = lost_replies
         self._connections = {}
@@ -144,7 +145,7 @@ class Client:
     async def _try(self, broker, request, blob):
         connection = self._connections.get(broker)
         if connection is None or connection.closed:
-            connection = self._connections[broker] = broker.connect(PEER)
+            connection = self._connections[broker] = broker.connect(self._user)
         answered = trio.Event()
         answers = []
 

@@ -15,6 +15,7 @@ from simulation.world import World
 
 from mqcluster.cluster import broker as real_broker
 from mqcluster.cluster import wiring
+from mqcluster.cluster.auth.usage import Usage
 from mqcluster.cluster.settings import Settings
 from mqcluster.protocol import feature_levels
 from mqcluster.protocol.errors import LimitExceeded, ProtocolError
@@ -123,7 +124,7 @@ class ServingBroker(Broker):
             self._server = real_broker.Broker(
                 self.world.settings,
                 SimpleNamespace(identity=self.log.identity, repairs=0),
-                SimpleNamespace(address=self.address),
+                SimpleNamespace(address=self.address, usage=Usage()),
                 SimpleNamespace(credentials=None),
                 self.world.supervisor,
             )

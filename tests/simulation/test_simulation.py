@@ -13,6 +13,8 @@ from simulation.commands import never_seen
 from simulation.guards import without
 from simulation.run import simulate
 
+from mqcluster.storage.records import LogDamaged
+
 SEEDS = 60
 
 
@@ -78,5 +80,5 @@ def test_it_notices_a_guard_that_is_removed(guard):
     """No seed is named, since any change to the timing gives each seed another run."""
     with without(guard), pytest.raises(Violation):
         for seed in range(500):
-            with suppress(KeyError):  # a broken broker may also crash, which is not the checker's catch
+            with suppress(KeyError, LogDamaged):  # a broken broker may also crash, which is not the checker's catch
                 simulate(seed)

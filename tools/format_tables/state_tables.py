@@ -91,6 +91,10 @@ TABLES_BY_SUBJECT = {
             "topic id u32, source's id u32", "That a retry or dead-letter topic has copies from that topic"
         ),
     },
+    "Quotas": {
+        b"W": TableText("0 and a topic, or 1 and a group", "The user whose quota it counts against"),
+        b"X": TableText("0 for topics or 1 for groups, user", "How many count against that user's quota"),
+    },
 }
 
 

@@ -64,6 +64,7 @@ def test_rights_are_granted_listed_and_revoked(operator):
         "consume": ["c"],
         "admin": [],
         "rotating": False,
+        "quota": dict.fromkeys(("send_rate", "read_rate", "connections", "topics", "groups")),
     }
 
 

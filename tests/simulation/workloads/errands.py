@@ -13,11 +13,13 @@ from simulation.checker import require
 from simulation.connections import Client
 from simulation.scene import layout_of, make_batch
 
+from mqcluster.cluster.auth.quota import Quota
+from mqcluster.cluster.auth.users import User
 from mqcluster.cluster.leader.settings_sync import SettingsSync
 from mqcluster.cluster.state.commands import GiveUp
 from mqcluster.protocol import feature_levels
 from mqcluster.protocol.batch import Columns, pack_payload
-from mqcluster.protocol.errors import Conflict, Deposed, NotFound, NotLeader
+from mqcluster.protocol.errors import Conflict, Deposed, LimitExceeded, NotFound, NotLeader
 from mqcluster.protocol.groups import CRASHED, EVERYTHING, STAYING, TAGS, FilterSpec, JoinInfo
 from mqcluster.protocol.registry import Listing
 from mqcluster.protocol.requests import brokers, groups, members, replication, rocketmq, shared_settings, topics
@@ -49,6 +51,17 @@ async def resize_and_delete_a_topic(scene):
     require((await client.ask(topics.LocateTopic("scratch"))).queues == 1, "a topic shrinks")
     await scene.send(client, *make_batch("scratch", 0, [b"orphan"], rule=DelayBy(scene.rng.randrange(300))))
     await _delete_topic(client, "scratch")
+
+
+@errand
+async def use_up_a_quota_of_topics(scene):
+    client = Client(scene.world, user=User("tenant", admin=("*",), quota=Quota(topics=1)))
+    await client.ask(topics.PlaceTopic("owned", layout_of(1), None, scene.token()))
+    with suppress(LimitExceeded):
+        await client.ask(topics.PlaceTopic("extra", layout_of(1), None, scene.token()))
+        require(False, "a quota holds through failovers")
+    await _delete_topic(client, "owned")
+    await client.ask(topics.PlaceTopic("extra", layout_of(1), None, scene.token()))
 
 
 @errand

@@ -11,7 +11,7 @@ import click
 
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.limits import check_name
-from mqcluster.protocol.net.address import parse_address, parse_addresses
+from mqcluster.protocol.net.address import parse_address, parse_addresses, parse_servers
 from mqcluster.protocol.util.durations import parse_duration_ms
 from mqcluster.protocol.util.sizes import parse_size_bytes
 from mqcluster.protocol.util.times import in_local_zone
@@ -94,6 +94,7 @@ def name_of(kind: str) -> Parsed:
 
 ADDRESS = Parsed("host:port", parse_address)
 ADDRESSES = Parsed("host:port,...", parse_addresses)
+SERVERS = Parsed("host:port,...", lambda text: tuple(map(str, parse_servers(text))))
 DURATION = Parsed("duration", parse_seconds)
 GROUP = name_of("group")
 MEMBER = name_of("broadcast member")

@@ -39,7 +39,7 @@ from mqcluster.protocol.auth.credentials import Credentials, CredentialsPath, lo
 from mqcluster.protocol.batch import make_attributes
 from mqcluster.protocol.errors import Conflict, InvalidRequest
 from mqcluster.protocol.limits import check_name, text_size
-from mqcluster.protocol.net.address import DEFAULT_ADDRESS, parse_addresses
+from mqcluster.protocol.net.address import DEFAULT_ADDRESS, parse_servers
 from mqcluster.protocol.requests.produce import CancelMessage
 from mqcluster.protocol.util.tasks import sheltered
 from mqcluster.protocol.util.times import Duration, to_seconds
@@ -286,7 +286,7 @@ def connect(
     """
     if servers is None:
         servers = os.environ.get("MQCLUSTER_SERVERS") or DEFAULT_ADDRESS
-    addresses = parse_addresses(servers)
+    addresses = [str(server) for server in parse_servers(servers)]
     if not addresses:
         raise InvalidRequest(f"no servers were given. Give HOST:PORT, such as {DEFAULT_ADDRESS}.")
     return open_client(

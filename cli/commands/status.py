@@ -31,10 +31,13 @@ _CLEAR_SCREEN = "\x1b[H\x1b[J"
     epilog=examples("mqcluster status --servers 127.0.0.1:9400,127.0.0.1:9401 --json", "mqcluster status --watch")
 )
 @json_option
+@click.option("--check", is_flag=True, help="Exit 1, and say why, unless every group and broker is healthy.")
 @click.option("--watch", is_flag=True, help="Keep showing it, through any outage, until Ctrl-C.")
 @click.option("--interval", type=DURATION, help="The pause between the reports of --watch.  [default: 1s]")
 @server_options
-def status(servers: tuple[str, ...], timeout: float, as_json: bool, watch: bool, interval: float | None) -> None:
+def status(
+    servers: tuple[str, ...], timeout: float, as_json: bool, check: bool, watch: bool, interval: float | None
+) -> None:
     """Show each group's leader and brokers. LAG counts the log entries by which a broker trails the leader."""
 
     async def show_once(client: Client) -> None:
@@ -43,7 +46,11 @@ def status(servers: tuple[str, ...], timeout: float, as_json: bool, watch: bool,
             show_json({"groups": list(map(broker_group_json, groups)), "missing": missing})
         else:
             show("\n".join(_as_lines(groups, missing)))
+        if check and (problems := list(_problems(groups, missing))):
+            raise click.ClickException(one_line(f"not healthy: {'; '.join(problems)}."))
 
+    if check and watch:
+        raise click.UsageError("--check and --watch were given together, but --watch never ends. Give one.")
     if interval is not None and not watch:
         raise click.UsageError("--interval is for --watch. Give that too.")
     if interval is not None and interval < _SHORTEST_INTERVAL_S:
@@ -52,6 +59,24 @@ def status(servers: tuple[str, ...], timeout: float, as_json: bool, watch: bool,
         trio.run(_Watch(interval or _INTERVAL_S, as_json=as_json).run, servers, min(timeout, _WATCH_TIMEOUT_S))
     else:
         run_with_client(servers, timeout, show_once)
+
+
+def _problems(groups: list[GroupStatus], missing: list[str]) -> Iterator[str]:
+    """Say what fails `--check`. Lag does not, since a healthy follower has some under load."""
+    for group in groups:
+        if group.leader is None:
+            yield f"group {group.name} has no leader"
+        for member in group.members:
+            if member.role == "unreachable":
+                yield f"{member.address} is unreachable"
+            elif member.role == "learner":
+                yield f"{member.address} does not vote yet"
+            if member.disk_full:
+                yield f"the disk of {member.address} is full"
+            if member.state_differs:
+                yield f"the state of {member.address} differs"
+    for name in missing:
+        yield f"group {name} is missing"
 
 
 class _Watch:

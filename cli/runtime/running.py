@@ -12,7 +12,7 @@ import click
 import trio
 
 from mqcluster.cli.io.streams import read_stdin
-from mqcluster.cli.options import ADDRESSES, DURATION, setting
+from mqcluster.cli.options import DURATION, SERVERS, setting
 from mqcluster.client.client import Client, connect
 from mqcluster.client.consumer.options import DEFAULT_DRAIN_S
 from mqcluster.protocol.net.address import DEFAULT_ADDRESS
@@ -96,7 +96,7 @@ def client_command(body: Callable[..., Awaitable[None]]) -> Callable[..., None]:
 
 
 def server_options(callback: Callable[..., None]) -> Callable[..., None]:
-    servers = setting("--servers", type=ADDRESSES, default=DEFAULT_ADDRESS, help="Any brokers or name servers.")
+    servers = setting("--servers", type=SERVERS, default=DEFAULT_ADDRESS, help="Any brokers or name servers.")
     timeout = setting("--timeout", type=DURATION, default="30s", help="How long a request may take, with failovers.")
     return servers(timeout(credentials_option(callback)))
 

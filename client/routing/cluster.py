@@ -12,6 +12,7 @@ import socket
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -32,7 +33,9 @@ from mqcluster.protocol.errors import (
 )
 from mqcluster.protocol.groups import IDLE_PING_PERIOD_S
 from mqcluster.protocol.ids import foreign_message, is_in_group
+from mqcluster.protocol.net.address import parse_servers
 from mqcluster.protocol.net.connection import Connection
+from mqcluster.protocol.net.forwards import Forwards
 from mqcluster.protocol.net.handshake import connect_to
 from mqcluster.protocol.replies import read_reply_head
 from mqcluster.protocol.requests.sessions import Ping, Watch
@@ -66,7 +69,9 @@ class Cluster:
     def __init__(
         self, servers: Sequence[str], credentials: Credentials, nursery: trio.Nursery, *, compress: bool = False
     ) -> None:
-        self.credentials = credentials
+        given = parse_servers(servers)
+        self._forwards = Forwards(given)
+        self.credentials = replace(credentials, forwards=self._forwards)
         self.nursery = nursery
         self._compress = compress
         self.groups: dict[str, BrokerGroup] = {}  # each that it has ever heard of, in that order
@@ -78,8 +83,8 @@ class Cluster:
         self._name = new_client_name()
         self._closed = False
         self._stragglers_until = math.inf
-        for address in servers:
-            self._link(address, is_bootstrap=True)
+        for server in given:
+            self._link(server.address, is_bootstrap=True)
         nursery.start_soon(self._keep_pinging)
 
     def group(self, name: str) -> BrokerGroup:
@@ -194,6 +199,7 @@ class Cluster:
         retry_s = _FIRST_RETRY_S
         with link.scope:
             while True:
+                stands_for = None  # the link to the server's own address, if this is another
                 try:
                     async with connect_to(link.address, self.credentials) as (connection, _):
                         link.connection = connection
@@ -202,15 +208,32 @@ class Cluster:
                         connection.send_request(_WATCH_ID, Watch(self._name))
                         await connection.handle_frames(partial(self._take_replies, link, connection))
                 except Redirect as redirect:
-                    link.problem = ConnectionLost(f"its address is {redirect}")
-                    self._link(str(redirect), is_bootstrap=True)
-                except (ConnectionLost, InternalError, ProtocolError, Refused) as error:
+                    stands_for = self._follow_redirect(link, str(redirect))
+                except ConnectionLost as error:
+                    lacks_forward = self._forwards and not link.is_bootstrap and not self._forwards.to(link.address)
+                    link.problem = ConnectionLost(f"{error}; it has no port forward") if lacks_forward else error
+                except (InternalError, ProtocolError, Refused) as error:
                     link.problem = error
                 finally:
                     retry_s = _FIRST_RETRY_S if link.view else min(retry_s * 1.5, _LONGEST_RETRY_S)
                     self._lose(link)
                 with trio.move_on_after(retry_s) as link.pause:
                     await trio.sleep_forever()
+                while stands_for is not None and stands_for.view is not None:
+                    await self.changed.wait()
+
+    def _follow_redirect(self, link: Link, address: str) -> Link:
+        """A server has proved that its own address is another. What was dialled may be the only way to reach it."""
+        if (forward := self._forwards.to(link.address)) is not None:
+            link.problem = ConnectionLost(f"the port forward {forward} leads to {address}")
+        elif self.credentials.current().tls is None:
+            advice = f"if this is your own port forward, give the server as {link.address}={address}"
+            link.problem = ConnectionLost(f"its address is {address}; {advice}")
+        else:
+            link.problem = ConnectionLost(f"its address is {address}")
+            self._forwards.found(link.address, address)
+        self._link(address, is_bootstrap=True)
+        return self.links[address]
 
     def _on_silence(self, link: Link, connection: Connection) -> None:
         link.fell_silent = True

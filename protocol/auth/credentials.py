@@ -11,6 +11,7 @@ from typing import NamedTuple
 from mqcluster.protocol.auth.private_files import Watched, check_secret, read_text, read_toml
 from mqcluster.protocol.auth.secret import load_secret, secret_path
 from mqcluster.protocol.errors import AccessDenied
+from mqcluster.protocol.net.forwards import Forwards
 
 CredentialsPath = str | os.PathLike[str] | None
 
@@ -41,14 +42,15 @@ class Login:
 
 @dataclass(frozen=True)
 class Credentials:
-    """Where a login comes from, and a way to read its latest version."""
+    """What a caller needs for each connection: a way to read its latest login, and the forwards that it trusts."""
 
     source: Path
     current: Callable[[], Login] = field(repr=False)  # follows changes to the files
+    forwards: Forwards | None = None  # only a client has any
 
     def acting_as(self, user: str) -> "Credentials":
         """Return a peer's credentials with only the rights of `user`."""
-        return Credentials(self.source, lambda: replace(self.current(), claim=Claim(user)))
+        return replace(self, current=lambda: replace(self.current(), claim=Claim(user)))
 
 
 def load_credentials(path: CredentialsPath = None) -> Credentials:

@@ -3,6 +3,7 @@
 import logging
 import os
 import shlex
+import stat
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from mqcluster.protocol.errors import AccessDenied
 from mqcluster.protocol.limits import MIB
+from mqcluster.protocol.util.platforms import IS_WINDOWS
 
 logger = logging.getLogger("mqcluster.access")
 
@@ -22,18 +24,35 @@ T = TypeVar("T")
 def read_text(path: Path, *, private: bool = True) -> str:
     try:
         with path.open("rb") as file:
-            mode = os.fstat(file.fileno()).st_mode
+            is_exposed = private and _others_can_use(path, file.fileno())
             data = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
         raise AccessDenied(f"cannot read {path}: {error.strerror}. Check the path and its owner.") from None
-    if private and os.name == "posix" and mode & 0o077:
-        raise AccessDenied(f"other accounts can use the secret in {path}. Run: chmod 600 {shlex.quote(str(path))}")
+    if is_exposed:
+        raise AccessDenied(
+            f"other accounts can use the secret in {path}. In a container, mount the file or its folder read-only. "
+            f"Elsewhere, make it private. Run: chmod 600 {shlex.quote(str(path))}"
+        )
     if len(data) > _MAX_FILE_BYTES:
         raise AccessDenied(f"{path} is over the limit of {_MAX_FILE_BYTES // MIB} MiB. Check the path.")
     try:
         return data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError:
         raise AccessDenied(f"{path} is not UTF-8. Save it as that, or replace it.") from None
+
+
+def _others_can_use(path: Path, fd: int) -> bool:
+    if IS_WINDOWS:  # whose modes say nothing of who may read
+        return False
+    status = os.fstat(fd)
+    if not status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+        return False
+    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        return True
+    # This is how a container is given a secret, and only its own processes see the mount. That the file system is
+    # read-only would not be enough: systemd's ProtectSystem shows a service the whole of the host's that way.
+    is_mounted = os.path.ismount(path) or os.path.ismount(os.path.realpath(path.parent))
+    return not (is_mounted and os.fstatvfs(fd).f_flag & os.ST_RDONLY)
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import socket
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 from mqcluster.protocol.errors import InvalidRequest
 
@@ -39,8 +40,34 @@ def parse_address(address: str) -> str:
 
 def parse_addresses(addresses: str | Iterable[str]) -> tuple[str, ...]:
     """Read a list or a comma-separated string, and drop repeats."""
+    return tuple(dict.fromkeys(map(parse_address, _listed(addresses))))
+
+
+class Server(NamedTuple):
+    """A server that a client is given. It is written as ADDRESS, or as FORWARD=ADDRESS."""
+
+    address: str
+    forward: str | None = None  # a port that leads to it, to be dialled in its place
+
+    def __str__(self) -> str:
+        return self.address if self.forward is None else f"{self.forward}={self.address}"
+
+
+def parse_servers(servers: str | Iterable[str]) -> tuple[Server, ...]:
+    """Read a list or a comma-separated string, and drop repeats."""
+    return tuple(dict.fromkeys(map(_parse_server, _listed(servers))))
+
+
+def _parse_server(text: str) -> Server:
+    if isinstance(text, str) and "=" in text:
+        forward, _, address = text.partition("=")
+        return Server(parse_address(address), parse_address(forward))
+    return Server(parse_address(text))
+
+
+def _listed(addresses: str | Iterable[str]) -> list[str]:
     parts = addresses.split(",") if isinstance(addresses, str) else addresses
-    return tuple(dict.fromkeys(parse_address(part) for part in parts if str(part).strip()))
+    return [part for part in parts if str(part).strip()]
 
 
 def is_wildcard(address: str) -> bool:

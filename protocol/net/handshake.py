@@ -128,6 +128,14 @@ def _denied(connection: Connection, claim: Claim) -> AccessDenied:
     )
 
 
+def _check_loopback(address: str) -> None:
+    if not is_loopback(address):
+        raise AccessDenied(
+            f"{address} is not a loopback address, so nothing is sent there without TLS. "
+            "Give a user's file with --credentials or MQCLUSTER_CREDENTIALS."
+        )
+
+
 def _send(connection: Connection, frame: Struct) -> None:
     connection.send(tuple(to_plain(frame)))
 
@@ -155,15 +163,15 @@ async def connect_to(
 ) -> AsyncIterator[tuple[Connection, Introduction]]:
     """Dial a server and shake hands with it. The connection lasts for the block."""
     login = credentials.current()
-    if login.tls is None and not is_loopback(address):
-        raise AccessDenied(
-            f"{address} is not a loopback address, so nothing is sent there without TLS. "
-            "Give a user's file with --credentials or MQCLUSTER_CREDENTIALS."
-        )
+    forwards = credentials.forwards
+    if login.tls is None:
+        _check_loopback(address)
+        if forwards is not None:
+            _check_loopback(forwards.to(address) or address)
     deadline = trio.current_time() + HANDSHAKE_TIMEOUT_S
     silent = ConnectionLost(f"no answer within {HANDSHAKE_TIMEOUT_S:g} s")
     with trio.move_on_at(deadline) as dialling:
-        sock = await connections.dial(address)
+        sock = await (connections.dial(address) if forwards is None else forwards.dial(address))
     if dialling.cancelled_caught:
         raise silent
     host = split_address(address)[0]

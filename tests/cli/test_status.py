@@ -5,7 +5,9 @@ import pty
 
 import pytest
 
+from mqcluster.cli.commands.status import _problems
 from mqcluster.protocol.net.address import free_addresses
+from mqcluster.protocol.reports import GroupStatus, MemberStatus
 
 WATCH = ("status", "--watch", "--interval", "100ms")
 
@@ -44,3 +46,23 @@ def test_a_bad_interval_is_refused(mq, options, words):
 def test_a_watch_that_is_not_let_in_fails(mq, tmp_path):
     mq.leader()
     assert "secret" in mq.fail("status", "--watch", env={"XDG_CONFIG_HOME": str(tmp_path / "stranger")})
+
+
+def test_check_passes_a_healthy_group_and_is_not_for_a_watch(mq):
+    assert mq.json("status", "--check")["groups"][0]["leader"] == mq.servers
+    assert "Give one" in mq.fail("status", "--check", "--watch", status=2)
+
+
+@pytest.mark.parametrize(
+    ("leader", "member", "missing", "problem"),
+    [
+        (None, MemberStatus("a:1", "follower"), [], "group g has no leader"),
+        ("b:1", MemberStatus("a:1", "unreachable"), [], "a:1 is unreachable"),
+        ("b:1", MemberStatus("a:1", "learner"), [], "a:1 does not vote yet"),
+        ("b:1", MemberStatus("a:1", "follower", disk_full=True), [], "the disk of a:1 is full"),
+        ("b:1", MemberStatus("a:1", "follower", state_differs=True), [], "the state of a:1 differs"),
+        ("b:1", MemberStatus("a:1", "follower", lag=9), ["h"], "group h is missing"),
+    ],
+)
+def test_check_names_each_kind_of_trouble(leader, member, missing, problem):
+    assert list(_problems([GroupStatus("g", "id", 1, leader, 0, (member,))], missing)) == [problem]

@@ -1,6 +1,9 @@
 """The per-user secret file."""
 
 import shlex
+import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -65,3 +68,35 @@ def test_a_file_that_the_parser_gives_up_on_is_refused_like_any_bad_edit(value, 
     path.write_text(f"secrets = {value}")
     with pytest.raises(AccessDenied, match="Correct it"):
         read_toml(path)
+
+
+# Each runs in a mount namespace of its own, where `volume` is a file system with a `secret` in it.
+READ_ONLY = "mount -o remount,ro volume"
+AS_KUBERNETES = "mkdir volume/..1 && mv volume/secret volume/..1 && ln -s ..1/secret volume/secret"
+ONE_FILE = "touch secret && mount --bind volume/secret secret && mount -o remount,bind,ro secret"
+IN_A_FOLDER = "mkdir volume/etc && mv volume/secret volume/etc"
+
+
+@pytest.mark.parametrize(
+    ("mode", "steps", "path", "is_accepted"),
+    [
+        ("644", f"{AS_KUBERNETES} && {READ_ONLY}", "volume/secret", True),
+        ("440", READ_ONLY, "volume/secret", True),
+        ("444", ONE_FILE, "secret", True),
+        ("644", "true", "volume/secret", False),
+        ("666", READ_ONLY, "volume/secret", False),
+        ("644", f"{IN_A_FOLDER} && {READ_ONLY}", "volume/etc/secret", False),
+    ],
+)
+def test_a_secret_that_is_mounted_read_only_may_be_readable_by_all(mode, steps, path, is_accepted, tmp_path):
+    unshare = ["unshare", "--map-root-user", "--mount", "sh", "-ec"]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        pytest.skip("it needs a mount namespace")
+    read = f"from mqcluster.protocol.auth.private_files import *; print(read_text(Path({path!r})), end='')"
+    script = f"""
+        mkdir volume && mount -t tmpfs none volume && echo text > volume/secret && chmod {mode} volume/secret
+        {steps}
+        {shlex.join([sys.executable, "-c", read])}
+    """
+    done = subprocess.run([*unshare, script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == "text\n" if is_accepted else "mount the file or its folder read-only" in done.stderr

@@ -39,7 +39,7 @@ _SECTIONS = {
         "dlq": "List, redrive and purge a group's dead letters.",
         "txn": "List and decide open transactions.",
         "message": "Find, trace and cancel messages.",
-        "schedule": "Show delayed messages, and set the delay levels.",
+        "schedule": "Send recurring messages, show delayed ones, and set the delay levels.",
     },
     "Control access": {
         "access": "Make and rotate a cluster's certificates.",

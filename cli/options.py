@@ -125,13 +125,17 @@ def setting(name: str, *names: str, **attributes: Any) -> Callable[[F], F]:
     return click.option(name, *names, envvar=variable, show_envvar=True, show_default=True, **attributes)
 
 
-def attribute_options(callback: F) -> F:
+def label_options(callback: F) -> F:
     tag = click.option("--tag", type=TEXT, help="The tag, which consumers can filter by.")
     keys = click.option("--key", "keys", type=TEXT, multiple=True, help="A key for look-up. May be repeated.")
-    shard_key = click.option("--shard-key", type=TEXT, help="Messages with one shard key stay in order.")
     pair = Parsed("name=value", _parse_property)
     properties = click.option("--property", "properties", type=pair, multiple=True, help="May be repeated.")
-    return tag(keys(shard_key(properties(callback))))
+    return tag(keys(properties(callback)))
+
+
+def attribute_options(callback: F) -> F:
+    shard_key = click.option("--shard-key", type=TEXT, help="Messages with one shard key stay in order.")
+    return label_options(shard_key(callback))
 
 
 def filter_options(callback: F) -> F:

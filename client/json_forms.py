@@ -16,6 +16,7 @@ from typing import Any
 
 from mqcluster.client.admin.dead_letters import DeadLetter
 from mqcluster.client.admin.lookup import GroupProgress, MessageStory
+from mqcluster.client.admin.schedules import ScheduleInfo
 from mqcluster.client.message import Message
 from mqcluster.client.producer.receipts import Receipt
 from mqcluster.client.producer.transactions import TransactionInfo
@@ -164,6 +165,19 @@ def broker_group_json(status: GroupStatus) -> JsonObject:
         "held_by": None if status.held_by is None else status.held_by._asdict(),
         "slowed": [slowed._asdict() for slowed in status.slowed],
     }
+
+
+def schedule_json(info: ScheduleInfo) -> JsonObject:
+    fields = info._asdict() | {
+        "every": None if info.every is None else format_duration_ms(round(info.every.total_seconds() * 1000)),
+        "next_at": _optional_time(info.next_at),
+        "last_at": _optional_time(info.last_at),
+    }
+    del fields["body"]
+    try:
+        return fields | {"body": info.body.decode()}
+    except UnicodeDecodeError:
+        return fields | {"body_base64": b64encode(info.body).decode()}
 
 
 def delay_level_json(lane: LaneStatus) -> JsonObject:

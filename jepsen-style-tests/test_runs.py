@@ -15,6 +15,7 @@ from faultsuite.workloads import WORKLOADS, workloads_for
 NEMESES = available_nemeses(WORKLOADS)
 EXPECTED_OPERATIONS = (
     *("queue: send", "queue: put", "queue: read", "timers: send", "timers: put", "timers: cancel"),
+    *("recurring: add", "recurring: read"),
     *("group: ack", "retry: retry", "retry: dead-letter", "ordered: ack", "ordered: retry"),
     *("bank: commit", "bank: rollback", "bank: kill", "outbox: credit", "outbox: kill"),
     *("queue: find", "timers: find", "bank: find", "rocketmq: send", "rocketmq: read"),

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from mqcluster.client.admin.admin import Admin
     from mqcluster.client.admin.dead_letters import DeadLetter
     from mqcluster.client.admin.lookup import GroupProgress, MessageStory
+    from mqcluster.client.admin.schedules import ScheduleInfo
     from mqcluster.client.client import Client, connect
     from mqcluster.client.consumer.subscription import Subscription
     from mqcluster.client.message import Message
@@ -84,6 +85,7 @@ __all__ = [
     "Reply",
     "RequestFailed",
     "RouteInfo",
+    "ScheduleInfo",
     "ScrubReport",
     "Subscription",
     "TopicInfo",
@@ -109,6 +111,7 @@ _MODULES = (
     "client.producer.records",
     "client.producer.request_reply",
     "client.admin.lookup",
+    "client.admin.schedules",
     "embedding.core",
 )
 

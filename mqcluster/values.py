@@ -2,6 +2,7 @@
 
 from mqcluster.client.admin.dead_letters import DeadLetter
 from mqcluster.client.admin.lookup import GroupProgress, MessageStory
+from mqcluster.client.admin.schedules import ScheduleInfo
 from mqcluster.client.message import Message
 from mqcluster.client.producer.receipts import Receipt
 from mqcluster.client.producer.records import Outgoing
@@ -70,6 +71,7 @@ __all__ = [
     "Reply",
     "RequestFailed",
     "RouteInfo",
+    "ScheduleInfo",
     "ScrubReport",
     "TopicInfo",
     "TopicShare",

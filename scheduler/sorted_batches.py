@@ -92,6 +92,11 @@ def _read_dues(segments: Segments, delayed: DelayedBatch) -> memoryview:
     return read_extents(segments, [delayed.extent._replace(size_bytes=delayed.messages * DUE.size)])[0]
 
 
+def read_all_dues(segments: Segments, delayed: DelayedBatch) -> Sequence[int]:
+    """Return the due times of a sorted batch in sending order, with those of the released messages."""
+    return struct.unpack(f"<{delayed.messages}q", _read_dues(segments, delayed))
+
+
 def rest_of_sorted_batch(segments: Segments, delayed: DelayedBatch) -> bytes:
     """Return a sorted batch without the messages that have been released."""
     parts = [bytes(_read_dues(segments, delayed))]

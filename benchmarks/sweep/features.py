@@ -62,6 +62,7 @@ FEATURES = {
     "send": Feature("One send at a time", programs.send, count=FEW),
     "commit": Feature("One transaction at a time", programs.commit, count=FEW),
     "cancel": Feature("One timer sent and cancelled at a time", programs.cancel, count=FEW),
+    "schedule": Feature("One schedule added and removed at a time", programs.schedule, count=FEW),
     "request": Feature("One request at a time", programs.request, count=FEW),
     "read": _reading("Reading bodies", programs.read, _CONSUME),
     "fields": _reading("Reading every field", programs.read_fields, f"{_CONSUME} --format jsonl"),

@@ -60,6 +60,13 @@ async def cancel(client, topic, items):
     return len(items)
 
 
+async def schedule(client, topic, items):
+    for body, _, _ in items:
+        await client.admin.add_schedule(topic, topic, body[:1000], cron="0 3 * * *", tz="Europe/Berlin")
+        await client.admin.remove_schedule(topic)
+    return len(items)
+
+
 async def request(client, topic, items):
     return sum([(await client.request(topic, body)).body == body for body, _, _ in items])
 

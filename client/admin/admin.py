@@ -14,6 +14,7 @@ from mqcluster.client.admin.base import LEADER_WAIT_S, on_all
 from mqcluster.client.admin.dashboard import DashboardAdmin
 from mqcluster.client.admin.groups import GroupAdmin
 from mqcluster.client.admin.lookup import LookupAdmin
+from mqcluster.client.admin.schedules import ScheduleAdmin
 from mqcluster.client.producer.transactions import Deciders, TransactionInfo, read_half_batches
 from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.client.routing.cluster import Cluster
@@ -47,7 +48,7 @@ _RETRY_S = 0.1
 Row = TypeVar("Row", RouteRow, ClientRow)
 
 
-class Admin(LookupAdmin, GroupAdmin, DashboardAdmin):
+class Admin(LookupAdmin, GroupAdmin, ScheduleAdmin, DashboardAdmin):
     """An operator's calls: topics, consumer groups, messages, transactions and the brokers themselves."""
 
     def __init__(self, cluster: Cluster, deciders: Deciders, timeout_s: float) -> None:

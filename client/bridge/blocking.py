@@ -223,6 +223,7 @@ class Admin:
         return client.admin
 
     # `python -m tools.bridged_admin` writes these.
+    add_schedule = _bridged(core_admin.Admin.add_schedule)
     backup = _bridged(core_admin.Admin.backup)
     clients = _bridged(core_admin.Admin.clients)
     commit_transaction = _bridged(core_admin.Admin.commit_transaction)
@@ -230,6 +231,7 @@ class Admin:
     dashboard_links = _bridged(core_admin.Admin.dashboard_links)
     dead_letter_pages = _bridged_pages(core_admin.Admin.dead_letter_pages)
     dead_letters = _bridged(core_admin.Admin.dead_letters)
+    delayed_messages = _bridged(core_admin.Admin.delayed_messages)
     delete_group = _bridged(core_admin.Admin.delete_group)
     delete_topic = _bridged(core_admin.Admin.delete_topic)
     find_messages = _bridged(core_admin.Admin.find_messages)
@@ -241,11 +243,13 @@ class Admin:
     purge = _bridged(core_admin.Admin.purge)
     redrive = _bridged(core_admin.Admin.redrive)
     remove_member = _bridged(core_admin.Admin.remove_member)
+    remove_schedule = _bridged(core_admin.Admin.remove_schedule)
     reset_group = _bridged(core_admin.Admin.reset_group)
     resume_transaction = _bridged(core_admin.Admin.resume_transaction)
     rollback_transaction = _bridged(core_admin.Admin.rollback_transaction)
     routes = _bridged(core_admin.Admin.routes)
     schedule_status = _bridged(core_admin.Admin.schedule_status)
+    schedules = _bridged(core_admin.Admin.schedules)
     scrub = _bridged(core_admin.Admin.scrub)
     set_levels = _bridged(core_admin.Admin.set_levels)
     show_message = _bridged(core_admin.Admin.show_message)

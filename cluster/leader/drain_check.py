@@ -30,6 +30,8 @@ class DrainCheck:
         """
         if not self._going:
             return
+        if not self._going.start:
+            self._topic_changes.check_no_schedules(self._name, self._topic)
         retries_before = await self._retries_ever()
         unread = await self._unread()
         waiting = await self._waiting(0)

@@ -9,6 +9,7 @@ from mqcluster.cluster.state.commands_groups import (
     RemoveMember,
     SendBack,
 )
+from mqcluster.cluster.state.commands_recurring import RemoveSchedule
 from mqcluster.protocol.codec import Buffer
 from mqcluster.replication.disk_space import Use
 from mqcluster.scheduler.state.commands import Expire
@@ -19,6 +20,7 @@ _DELETIONS = (
     DeleteGroup,
     DeleteSubscriptions,
     RemoveMember,
+    RemoveSchedule,
     PurgeDeadLetters,
     Expire,
     TrimQueues,

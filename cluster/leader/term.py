@@ -19,6 +19,7 @@ from mqcluster.cluster.handlers.fetch import FetchHandlers
 from mqcluster.cluster.handlers.groups import GroupHandlers
 from mqcluster.cluster.handlers.lookups import LookupHandlers
 from mqcluster.cluster.handlers.produce import ProduceHandlers
+from mqcluster.cluster.handlers.recurring import RecurringHandlers
 from mqcluster.cluster.handlers.request_reply import ReplyMailboxes
 from mqcluster.cluster.handlers.rocketmq_members import RocketMQMemberHandlers
 from mqcluster.cluster.handlers.rocketmq_reads import RocketMQReadHandlers
@@ -32,6 +33,7 @@ from mqcluster.cluster.leader.delivery import Deliverer
 from mqcluster.cluster.leader.feature_level import GroupFeatureLevel
 from mqcluster.cluster.leader.long_poll import ANY_NEW_TOPIC, LongPolls
 from mqcluster.cluster.leader.proposals import WRITE_PROGRESS, TermProposals, WriteProgress
+from mqcluster.cluster.leader.recurring import RecurringSender
 from mqcluster.cluster.leader.relocation import Truncator
 from mqcluster.cluster.leader.retention import Retention
 from mqcluster.cluster.leader.room import Room
@@ -43,6 +45,7 @@ from mqcluster.cluster.server.connection_context import DisconnectHooks
 from mqcluster.cluster.server.dispatch import Exchange, Handler, find_handlers
 from mqcluster.cluster.shared_parts import SharedParts
 from mqcluster.cluster.state.machine import Machine
+from mqcluster.cluster.state.recurring import ScheduleAdded
 from mqcluster.cluster.state.subscriptions import GroupSettingsChanged, SubscriptionChanged
 from mqcluster.cluster.state.topics import LayoutWritten, TopicChanged, TopicCreated, TopicResized
 from mqcluster.protocol.errors import Deposed, NotLeader, Unavailable
@@ -105,6 +108,7 @@ class LeaderTerm:
         )
         self.state_comparison = StateComparison(term, node, shared.counters, settings.state_check_interval_s)
         room = Room(self.retention, node.disks)
+        self._recurring = RecurringSender(proposals, time, machine.recurring, machine.topics, room, shared.supervisor)
         throttle = Throttle(log)
         long_polls = LongPolls()
         latency = shared.counters.send_latency
@@ -137,7 +141,8 @@ class LeaderTerm:
             self.mailboxes,
             self.settings_sync,
             self.brokers,
-            DelayHandlers(proposals, reader, time, membership, machine.schedule, self.timers),
+            DelayHandlers(proposals, reader, time, membership, machine.topics, machine.schedule, self.timers),
+            RecurringHandlers(proposals, time, machine.recurring, room, settings.max_body_bytes),
             FetchHandlers(time, heartbeats, machine, long_polls, deliverer, throttle),
             GroupHandlers(
                 proposals,
@@ -186,6 +191,7 @@ class LeaderTerm:
         on(TopicChanged, lambda _: compaction.wake())
         on(GroupSettingsChanged, lambda _: self.settings_sync.note_settings_changed())
         on(TimerAdded, lambda effect: self.timers.wake_by(effect.due_ms))
+        on(ScheduleAdded, lambda _: self._recurring.wake())
         on(CheckScheduled, lambda effect: self.back_check.wake_by(effect.producer_group, effect.due_ms))
 
     @property
@@ -196,6 +202,7 @@ class LeaderTerm:
         """Run until the end of the term cancels it. A duty that fails is started again, and the others go on."""
         duties: list[Callable[[], Awaitable[None]]] = [
             self.timers.release_due_messages,
+            self._recurring.send_recurring_messages,
             self.coordinator.keep_queues_shared,
             self.retention.truncate_when_due,
             self.compaction.compact_when_full,

@@ -21,6 +21,7 @@ from mqcluster.cluster.state.commands_groups import (
     RedriveToTopic,
     SendBack,
 )
+from mqcluster.cluster.state.commands_recurring import FireSchedules
 from mqcluster.cluster.state.dead_letters import LETTERS, subscription_of_letter
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.batch import Attributes, Columns, to_columns
@@ -179,6 +180,8 @@ def _mentions(context: Context, command: Command[Any], machine: Machine) -> Iter
             return _sent(context, command)
         case Release():
             return _released(context, command)
+        case FireSchedules():
+            return _fired(context, command)
         case Decide():
             return _decided(context, command)
         case FailMessages():
@@ -244,6 +247,26 @@ def _released(context: Context, command: Release) -> Iterator[Copy]:
             due_ms=batch.due_ms,
         )
         address += batch.size_bytes
+
+
+def _fired(context: Context, command: FireSchedules) -> Iterator[Copy]:
+    """Each is a new message, whose id is its address. So it counts as a send."""
+    address = context.blob_address
+    for firing in command.firings:
+        yield Copy(
+            Send,
+            context.latest_ms,
+            address,
+            firing.size_bytes,
+            1,
+            firing.columns_bytes,
+            first_id=address,
+            owner=firing.topic_id,
+            queue=firing.queue,
+            queued=True,
+            due_ms=firing.due_ms,
+        )
+        address += firing.size_bytes
 
 
 def _decided(context: Context, command: Decide) -> Iterator[Copy | Event]:

@@ -9,6 +9,7 @@ from mqcluster.cluster.state.dedup import DedupKeys
 from mqcluster.cluster.state.groups import ConsumerGroups
 from mqcluster.cluster.state.owners import Owners
 from mqcluster.cluster.state.producers import Producers
+from mqcluster.cluster.state.recurring import RecurringMessages
 from mqcluster.cluster.state.redrives import Redrives
 from mqcluster.cluster.state.relocation import Relocation
 from mqcluster.cluster.state.retention import LogStart
@@ -74,6 +75,7 @@ class Machine:
         self.relocation = Relocation(
             store, self.queues, self.schedule, self.transactions, self.consumer_groups.dead_letters, effects
         )
+        self.recurring = RecurringMessages(store, self.topics, self.queues, self.expiry, effects)
         self.tombstones = TopicTombstones(store, self.queues)
         self.shared_settings = SharedSettings(
             self.topics, self.queues, self.consumer_groups, self.levels, self.tombstones, stamps
@@ -84,6 +86,7 @@ class Machine:
             self.schedule,
             self.transactions,
             self.consumer_groups,
+            self.recurring,
             self.tombstones,
             stamps,
             self.expiry,

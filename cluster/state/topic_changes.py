@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from mqcluster.cluster.state.commands import BeginShrink, CreateTopic, DeleteTopic, ShrinkTopic
 from mqcluster.cluster.state.groups import ConsumerGroups
 from mqcluster.cluster.state.queue_restarts import QueueRestart
+from mqcluster.cluster.state.recurring import RecurringMessages
 from mqcluster.cluster.state.shrinking import ShrinkMark
 from mqcluster.cluster.state.stamps import Stamps
 from mqcluster.cluster.state.topic_tombstones import TopicTombstones
@@ -49,6 +50,7 @@ class TopicChanges:
         schedule: Schedule,
         transactions: Transactions,
         consumer_groups: ConsumerGroups,
+        recurring: RecurringMessages,
         tombstones: TopicTombstones,
         stamps: Stamps,
         expiry: Expiry,
@@ -60,6 +62,7 @@ class TopicChanges:
         self._schedule = schedule
         self._transactions = transactions
         self._consumer_groups = consumer_groups
+        self._recurring = recurring
         self._tombstones = tombstones
         self._subscriptions = consumer_groups.subscriptions
         self._shrink_marks = consumer_groups.subscriptions.shrink_marks
@@ -112,6 +115,8 @@ class TopicChanges:
         if command.queues < topic.queues:
             if command.queues < (written := self._topics.write_queues(name)):
                 raise Conflict(f"topic {name!r} writes to {written} queues, so it must read as many. Lower -w first.")
+            if not command.queues:
+                self.check_no_schedules(name, topic)
             if command.begun_at and self._shrink_marks.get(topic.id) != self._mark(
                 topic, command.queues, command.begun_at
             ):
@@ -125,6 +130,14 @@ class TopicChanges:
             self._resize(name, topic, command.queues, context.blob_address if command.begun_at else None)
         self._shrink_marks.remove(topic.id)
 
+    def check_no_schedules(self, name: str, topic: Topic) -> None:
+        """Refuse to take a topic's last queues from a broker group whose leader sends it recurring messages."""
+        if (schedule := next(self._recurring.names_in(topic.id), None)) is not None:
+            raise Conflict(
+                f"topic {name!r} cannot leave this broker group, which has its schedule {schedule!r}. "
+                "Add each of its schedules again, which moves it to a group where the topic is written."
+            )
+
     @applies
     def delete(self, context: Context, command: DeleteTopic) -> None:
         name = command.name
@@ -137,6 +150,7 @@ class TopicChanges:
         self._topics.delete(name)
         if topic is not None:
             self._restarts.delete_topic(topic_id)
+            self._recurring.note_topic_deleted(topic_id, context.earliest_ms)
             self._shrink_marks.remove(topic_id)
             if command.stamp:
                 self._stamps.delete_topic(name, command.stamp)

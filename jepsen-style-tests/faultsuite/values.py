@@ -31,7 +31,7 @@ def value_of(body):
     return value if body == body_of(value) else f"a changed body, {body[:40]!r}"
 
 
-def _due_ms(due_at):
+def due_ms_of(due_at):
     return due_at and round(due_at.timestamp() * 1000)
 
 
@@ -45,11 +45,11 @@ def from_receipt(value, receipt):
         queue_name(receipt.broker_group, receipt.queue),
         receipt.offset,
         receipt.id,
-        _due_ms(receipt.due_at),
+        due_ms_of(receipt.due_at),
         receipt.duplicate,
     )
 
 
 def from_message(message):
     queue = queue_name(message.broker_group, message.queue)
-    return Placed(value_of(message.body), queue, message.offset, message.id, _due_ms(message.due_at))
+    return Placed(value_of(message.body), queue, message.offset, message.id, due_ms_of(message.due_at))

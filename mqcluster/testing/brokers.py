@@ -144,7 +144,11 @@ class Brokers:
 
     async def _has_released_all_due(self, broker: EmbeddedBroker) -> bool:
         service = self._set_clock(broker)
-        return service is not None and service.node.leading and _next_due_ms(service) > service.node.time.earliest_ms()
+        if service is None or not service.node.leading:
+            return False
+        now_ms = service.node.time.earliest_ms()
+        recurring = next(service.machine.recurring.by_next_time(), None)
+        return _next_due_ms(service) > now_ms and (recurring is None or (recurring.next_ms or 0) > now_ms)
 
     async def _drive_clock(self, broker: EmbeddedBroker) -> None:
         """Keep a broker's clock where the test has put it, and move it on while delays are being skipped."""

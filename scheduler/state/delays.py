@@ -145,10 +145,16 @@ class Schedule:
         )
         return {_ID.unpack(key)[0] for key, _ in rows}
 
-    def batches_by_due(self, leaving_out: Container[int] = ()) -> Iterator[DelayedBatch]:
-        """Yield the batches in the order of their next messages, but none whose last id is in `leaving_out`."""
+    def batches_by_due(
+        self, leaving_out: Container[int] = (), after: tuple[int, int] | None = None
+    ) -> Iterator[DelayedBatch]:
+        """Yield the batches in the order of their next messages, from `after` a due time and id.
+
+        It yields none whose last id is in `leaving_out`.
+        """
+        start = b"" if after is None else _DUE.pack(0, *after)[_LANE.size :] + b"\0"
         lanes = [key for key, counts in self._lane_counts.scan() if counts.waiting]
-        heads = [((key[_LANE.size :], last) for key, last in self._lane_rows(lane)) for lane in lanes]
+        heads = [((key[_LANE.size :], last) for key, last in self._lane_rows(lane, start)) for lane in lanes]
         for _, last_id in heapq.merge(*heads):
             if last_id not in leaving_out:
                 yield self._batches[_ID.pack(last_id)]
@@ -170,8 +176,8 @@ class Schedule:
             lanes.append(LaneStatus(lane or None, delay_ms, released, waiting, head and _DUE.unpack(head[0])[1]))
         return lanes
 
-    def _lane_rows(self, lane: bytes) -> Iterator[tuple[bytes, int]]:
-        return self._by_due.scan(lane, lane + b"\xff")
+    def _lane_rows(self, lane: bytes, start: bytes = b"") -> Iterator[tuple[bytes, int]]:
+        return self._by_due.scan(lane + start, lane + b"\xff")
 
     # Changes
 

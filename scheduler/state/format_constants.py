@@ -25,6 +25,7 @@ ROWS_PER_SWEEP: Final = 500  # the default of `Expire.max_rows`
 TRIM_WORK: Final = 128  # the default of `TrimQueues.max_work`
 ORPHANS_PER_SWEEP: Final = 2000  # the rows that are looked at, at a time, after a topic is deleted
 SUBSCRIPTIONS_PER_SWEEP: Final = 64  # how many of a deleted topic's subscriptions are deleted at a time
+SCHEDULES_PER_SWEEP: Final = 256  # the same for its recurring messages
 
 # How many of a producer's results are remembered.
 SEND_WINDOW: Final = 64

@@ -3,11 +3,14 @@
 import pytest
 from msgspec.structs import replace
 from samples import sample_request
+from support import ask_with_blob
 
 import mqcluster
 from mqcluster.cluster.nameserver.server import open_name_server
+from mqcluster.protocol.batch import NO_COLUMNS, pack_payload
 from mqcluster.protocol.feature_levels import FEATURE_LEVEL
 from mqcluster.protocol.layouts import Layout
+from mqcluster.protocol.recurrence import Recurrence
 from mqcluster.protocol.requests.base import OperatorRequest
 from mqcluster.protocol.requests.brokers import SetDelayLevels
 from mqcluster.protocol.requests.catalog import REQUESTS
@@ -20,6 +23,7 @@ from mqcluster.protocol.requests.groups import (
     UpdateGroup,
 )
 from mqcluster.protocol.requests.rocketmq import SendBack
+from mqcluster.protocol.requests.schedules import AddSchedule, RemoveSchedule
 from mqcluster.protocol.requests.sessions import Abandon, Ping
 from mqcluster.protocol.requests.topics import PlaceTopic, ShrinkTopic
 from mqcluster.protocol.schema import to_plain
@@ -59,14 +63,17 @@ async def test_a_request_with_an_empty_token_is_refused(broker, client):
         RemoveMember("g", "m"),
         DeleteGroup("g"),
         SetDelayLevels((1,)),
+        AddSchedule("s", "t", Recurrence(every_ms=60_000), 0),
+        RemoveSchedule("s"),
         ShrinkTopic("t", 1, only_check=False),
         PlaceTopic("new", Layout(1, (("default", 4),)), None),
     ]
     assert set(map(type, requests)) == {each for each in REQUESTS.values() if issubclass(each, OperatorRequest)}
     async with session(broker, None) as connection:
         for request in requests:
+            blob = pack_payload([b""], NO_COLUMNS).data if isinstance(request, AddSchedule) else b""
             with pytest.raises(mqcluster.InvalidRequest, match="token is empty"):
-                await connection.ask(request)
-            await connection.ask(request.with_token("a token"))
+                await ask_with_blob(connection, request, blob)
+            await ask_with_blob(connection, request.with_token("a token"), blob)
         with pytest.raises(mqcluster.InvalidRequest, match="token is empty"):
             await connection.ask(replace(sample_request(SendBack, "t"), token=""))

@@ -11,10 +11,11 @@ from simulation.scene import layout_of, make_batch
 from simulation.serving import ServingWorld
 
 from mqcluster.cluster.auth.users import PEER, User
-from mqcluster.protocol.batch import Columns
+from mqcluster.protocol.batch import Columns, pack_payload
 from mqcluster.protocol.errors import Error, ProducerExpired, ProtocolError
 from mqcluster.protocol.groups import EVERYTHING, STAYING, Failure, JoinInfo
-from mqcluster.protocol.requests import groups, members, produce, rocketmq, topics
+from mqcluster.protocol.recurrence import Recurrence
+from mqcluster.protocol.requests import groups, members, produce, rocketmq, schedules, topics
 from mqcluster.protocol.requests.catalog import read_request
 from mqcluster.protocol.requests.replication import Backup, ReadLog, ReadSnapshot
 from mqcluster.protocol.requests.sessions import Watch
@@ -63,6 +64,8 @@ class FurnishedGroup(ServingWorld):
         await client.ask(
             members.Heartbeat(JoinInfo("caches", "orders", "cache", "m", *EVERYTHING, 0, STAYING), None, 0)
         )
+        nightly = schedules.AddSchedule("name", "orders", Recurrence("0 3 * * *", "Europe/Berlin"), 0, 0, "add")
+        await client.ask(nightly, pack_payload([b"a"], Columns()).data)
         client.disconnect()
         join = JoinInfo("billing", "orders", "", "m", *EVERYTHING, 0, STAYING)
         beat = await client.ask(members.Heartbeat(join, None, 0))

@@ -16,6 +16,7 @@ from mqcluster.protocol.limits import MAX_FILTER_BYTES, MAX_KEY_BYTES, MAX_QUEUE
 from mqcluster.protocol.requests.produce import Send
 from mqcluster.protocol.requests.request_reply import SendReply
 from mqcluster.protocol.requests.rocketmq import SendBack
+from mqcluster.protocol.requests.schedules import AddSchedule
 
 type_info = cache(inspect.type_info)
 
@@ -46,6 +47,9 @@ class Situation:
             "key": "k",
             "limit": 10,
             "credit": 10,
+            "cron": "",
+            "tz": "",
+            "every_ms": 60_000,
             "member_id": "m",
             "name_contains": "",
             "shares": (("default", rng.randint(1, 4)),),
@@ -135,7 +139,14 @@ class Situation:
     def blob_for(self, request):
         if isinstance(request, Send):
             return self._payload * len(request.batches)
+        if isinstance(request, AddSchedule):
+            return self._recurring_payload(request.columns_bytes)
         return self._payload if isinstance(request, SendBack | SendReply) else b""
+
+    def _recurring_payload(self, columns_bytes):
+        """Return one message whose columns have the size that the request gives, if there is such a one."""
+        payloads = (pack_payload([b"body"], Columns(["t" * length])) for length in range(64))
+        return next((each.data for each in payloads if each.columns_bytes == columns_bytes), self._payload)
 
     def edges(self, kind, value, name="", path=()):
         """Yield each path in a value, with each value at an edge of the type that is declared there."""

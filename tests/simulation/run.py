@@ -7,6 +7,7 @@ from simulation.serving import ServingWorld
 from simulation.workloads.consumers import consumers
 from simulation.workloads.errands import ERRANDS
 from simulation.workloads.producers import producers, stale_releases
+from simulation.workloads.recurring import recurring
 from simulation.workloads.transactions import transactions
 
 from mqcluster.protocol.limits import MIB
@@ -54,7 +55,10 @@ def simulate(seed):
 def _start_workloads(scene):
     """Start this seed's share of the workloads. Return a list from which each removes itself when it is done."""
     rng = scene.rng
-    unfinished = [producers, *(each for each in (stale_releases, transactions, consumers) if rng.random() < 0.4)]
+    unfinished = [
+        producers,
+        *(each for each in (stale_releases, transactions, consumers, recurring) if rng.random() < 0.4),
+    ]
     unfinished += rng.sample(ERRANDS, 2)
     scene.senders = sum(each in _SENDERS for each in unfinished)
 

@@ -29,9 +29,16 @@ TABLES_BY_SUBJECT = {
         b"x": TableText(
             "time u64, a table's byte, a key",
             "When to see whether that row can be forgotten. For `r` and `O`: where the search for the rows of deleted "
-            "topics goes on. For `T`: a deleted topic that has subscriptions left",
+            "topics goes on. For `T`: a deleted topic that has subscriptions left. For `C`: one with schedules left",
         ),
         b"R": TableText("command's tag u8, token", "The result of an operator's request, for its repeats"),
+    },
+    "Recurring messages": {
+        b"Cr": TableText("name", "A schedule's times, and how far it has come"),
+        b"Cp": TableText("name", "The message that it sends"),
+        b"Cd": TableText("next time u64, name", "Its name, unless it has no more times"),
+        b"Ct": TableText("topic id u32, name", "Its name"),
+        b"Cn": TableText("", "How many schedules have rows, with those of deleted topics"),
     },
     "Topics and queues": {
         b"t": TableText("topic", "A topic that has queues in this broker group"),

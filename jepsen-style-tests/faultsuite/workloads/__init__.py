@@ -6,6 +6,7 @@ from faultsuite.workloads.extend import ExtendWorkload
 from faultsuite.workloads.groups import GroupWorkload, OrderedWorkload, RetryWorkload
 from faultsuite.workloads.outbox import OutboxWorkload
 from faultsuite.workloads.queue import QueueWorkload
+from faultsuite.workloads.recurring import RecurringWorkload
 from faultsuite.workloads.redrive import RedriveWorkload
 from faultsuite.workloads.request_reply import RequestReplyWorkload
 from faultsuite.workloads.rocketmq import RocketMqWorkload
@@ -19,6 +20,7 @@ WORKLOADS = {
     for workload in (
         QueueWorkload,
         TimerWorkload,
+        RecurringWorkload,
         GroupWorkload,
         RetryWorkload,
         OrderedWorkload,

@@ -44,7 +44,7 @@ from tests.cluster.auth.secured import Operator, session
 PAYLOAD = pack_payload([b"x"], NO_COLUMNS).data
 # What a user whose rights are all on other topics may still ask. Their answers are tested below.
 WITHOUT_A_TOPIC = {"OpenProducer", "PollChecks", "EndChecks", "SendReply", "ListTopics", "ListGroups"}
-WITHOUT_A_TOPIC |= {"ListTransactions", "Summarise", "ListRoutes", "LeaveRocketMQGroup"}
+WITHOUT_A_TOPIC |= {"ListTransactions", "Summarise", "ListRoutes", "LeaveRocketMQGroup", "ListSchedules"}
 ENOUGH = {
     Right.PRODUCE: {Right.PRODUCE, Right.ANY},
     Right.CONSUME: {Right.CONSUME, Right.ANY},
@@ -78,6 +78,7 @@ async def requests(broker):
     (status,) = await client.admin.status()
     timer = await client.send(name, b"later", delay=3600)
     await client.admin.update_group(name, topic=name, tags="*")
+    await client.admin.add_schedule(name, name, b"", every=3600)
     feed_id = broker._broker.service.machine.consumer_groups.subscriptions.of_group(name)[0].id
     async with session(broker, broker._broker.credentials) as connection:
         producer_id = await open_producer(connection)
@@ -174,6 +175,28 @@ async def test_every_right_on_other_topics_allows_nothing_that_concerns_this_one
 def test_the_requests_that_need_only_a_login_are_few_and_chosen():
     chosen = {"Watch", "Abandon", "Ping", "ShowStatus", "ListWrittenGroups", "MakeDashboardLink", "ShowGateway"}
     assert needing(Right.LOGIN) == chosen
+
+
+async def test_a_schedule_is_seen_and_changed_by_the_rights_on_its_topic(broker, operator):
+    await broker.client.admin.add_schedule("theirs", "private", b"secret", every=3600)
+    operator.add("lead", "--admin 'orders.*'")
+    operator.add("shop", "--produce '*'")
+    async with operator.connect(broker, "lead") as lead, operator.connect(broker, "shop") as shop:
+        own = await lead.admin.add_schedule("ours", "orders.eu", b"", every=3600)
+        for topic in ("private", "orders.eu"):
+            await shop.send(topic, b"", delay=3600)
+        assert [message.topic for message in await lead.admin.delayed_messages()] == ["orders.eu"]
+        assert (await lead.admin.schedules(), await shop.admin.schedules()) == ([own], [])
+        for denied in (
+            lambda: lead.admin.add_schedule("theirs", "orders.eu", b"", every=1),
+            lambda: lead.admin.add_schedule("ours", "private", b"", every=1),
+            lambda: lead.admin.remove_schedule("theirs"),
+            lambda: shop.admin.add_schedule("new", "orders.eu", b"", every=1),
+            lambda: shop.admin.delayed_messages("orders.eu"),
+        ):
+            with pytest.raises(AccessDenied):
+                await denied()
+    assert [info.topic for info in await broker.client.admin.schedules()] == ["orders.eu", "private"]
 
 
 async def test_what_each_right_allows_through_the_library(broker, operator):

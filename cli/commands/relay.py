@@ -1,18 +1,12 @@
 """`mqcluster relay`: sending the rows of a database's outbox."""
 
-import logging
-import signal
-import threading
-
 import click
 
 from mqcluster.cli.io.logs import logged
 from mqcluster.cli.options import DURATION, examples, setting
 from mqcluster.cli.runtime.running import server_options
 from mqcluster.client.bridge.blocking import connect
-from mqcluster.protocol.errors import GroupReplaced
-
-logger = logging.getLogger("mqcluster.outbox")
+from mqcluster.relaying.service import relay_until_signalled
 
 
 @click.command(epilog=examples("MQCLUSTER_DATABASE=postgresql+psycopg://shop@db/shop mqcluster relay"))
@@ -29,23 +23,12 @@ def relay(database: str, table: str, poll: float, servers: tuple[str, ...], time
         raise click.ClickException("the relay needs SQLAlchemy. Run: pip install sqlalchemy") from None
     from mqcluster.outbox import Outbox
 
-    stop = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=stop.set).start())
     try:
         engine = sqlalchemy.create_engine(database, pool_pre_ping=True)
-        replaced = False
-        while not stop.is_set():
-            try:
-                with connect(servers, timeout=timeout) as client:
-                    if replaced:
-                        logger.warning("connected to the new broker group")
-                    Outbox(name=table).relay(engine, client, stop=stop, poll=poll)
-                return
-            except GroupReplaced as error:
-                logger.warning("connecting again, since %s", error)
-                replaced = True
-    except KeyboardInterrupt:
-        return
+        relay_until_signalled(
+            lambda: connect(servers, timeout=timeout),
+            lambda client, stop: Outbox(name=table).relay(engine, client, stop=stop, poll=poll),
+        )
     except (sqlalchemy.exc.SQLAlchemyError, ModuleNotFoundError) as error:
         cause = str(getattr(error, "orig", error)).partition("\n")[0]
         raise click.ClickException(

@@ -17,14 +17,14 @@ except ModuleNotFoundError as missing:
 from mqcluster.blocking import Client
 from mqcluster.client.message import Message
 from mqcluster.client.producer.records import Body, SendOptions
-from mqcluster.outbox.relay import Relay
-from mqcluster.outbox.rows import inbox_keys, make_row
 from mqcluster.outbox.store import EngineStore
 from mqcluster.outbox.transactions import TableAccess, Transactional
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.limits import MAX_BODY_BYTES
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.times import Duration, to_seconds
+from mqcluster.relaying.relay import Relay
+from mqcluster.relaying.rows import handled_before_ms, inbox_keys, make_row
 
 __all__ = ["Inbox", "Outbox"]
 
@@ -126,7 +126,7 @@ class Inbox:
 
     def prune(self, connection: Transactional, *, older_than: Duration) -> None:
         """Forget messages that were handled that long ago. A repeat of one would then count as new."""
-        before_ms = int((current_clock().wall() - to_seconds("older_than", older_than)) * 1000)
+        before_ms = handled_before_ms(older_than)
         TableAccess(connection, self.table).execute(self.table.delete().where(self.table.c.handled_ms < before_ms))
 
 

@@ -6,13 +6,12 @@ from contextlib import contextmanager
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
-from mqcluster.outbox.rows import Row
 from mqcluster.outbox.transactions import is_mysql
+from mqcluster.relaying.relay import SQLITE_MISTAKES
+from mqcluster.relaying.rows import Row
 
 # No database chosen, an unknown column, access denied to a table or a column, and an unknown table.
 _MYSQL_MISTAKES = (1046, 1054, 1142, 1143, 1146)
-# A missing table or column, and a file that is no database.
-_SQLITE_MISTAKES = ("SQLITE_ERROR", "SQLITE_NOTADB")
 # The class of SQLSTATE for a missing table, column or privilege.
 _POSTGRESQL_MISTAKES = "42"
 
@@ -56,7 +55,7 @@ class EngineStore:
         dialect = self._engine.dialect
         detail = error.orig.args[0] if error.orig is not None and error.orig.args else None
         if dialect.name == "sqlite":
-            return getattr(error.orig, "sqlite_errorname", None) in _SQLITE_MISTAKES
+            return getattr(error.orig, "sqlite_errorname", None) in SQLITE_MISTAKES
         if dialect.driver == "pg8000":  # it calls nearly everything a ProgrammingError
             return isinstance(detail, dict) and detail["C"].startswith(_POSTGRESQL_MISTAKES)
         if is_mysql(dialect):  # its drivers disagree on the classes, and one calls read-only a ProgrammingError

@@ -128,4 +128,4 @@ def client(mqcluster_broker):
 
 @pytest.fixture
 def quick_retries(monkeypatch):
-    monkeypatch.setattr("mqcluster.outbox.relay._RETRY_S", 0.05)
+    monkeypatch.setattr("mqcluster.relaying.relay._RETRY_S", 0.05)

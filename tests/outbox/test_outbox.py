@@ -134,7 +134,7 @@ def test_the_relay_outlasts_a_pool_that_runs_out(engine, outbox, client, monkeyp
             raise failure
         return oldest(*arguments, **options)
 
-    monkeypatch.setattr("mqcluster.outbox.relay._RETRY_S", 0)
+    monkeypatch.setattr("mqcluster.relaying.relay._RETRY_S", 0)
     monkeypatch.setattr(EngineStore, "oldest", attempt)
     outbox.relay(engine, client, stop=stop, poll=0)
     assert len(read(client)) == 1

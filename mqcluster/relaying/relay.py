@@ -7,11 +7,11 @@ from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from mqcluster.blocking import Client, Pending
-from mqcluster.outbox.holds import Holds
-from mqcluster.outbox.rows import Row, send_arguments
 from mqcluster.protocol.errors import AccessDenied, Error, GroupReplaced, InvalidRequest, ProtocolError
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.util.clock import current_clock
+from mqcluster.relaying.holds import Holds
+from mqcluster.relaying.rows import Row, send_arguments
 
 logger = logging.getLogger("mqcluster.outbox")
 
@@ -19,6 +19,8 @@ _PAGE_ROWS = 400
 _PAGE_BYTES = 16 * MIB
 _RETRY_S = 2.0
 _REMIND_S = 60.0
+# SQLite's errors that waiting will not cure: a missing table or column, and a file that is no database.
+SQLITE_MISTAKES = ("SQLITE_ERROR", "SQLITE_NOTADB")
 
 
 class Store(Protocol):

@@ -7,8 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mqcluster.outbox.rows import Row, ordering_key
 from mqcluster.protocol.util.clock import current_clock
+from mqcluster.relaying.rows import Row, ordering_key
 
 
 class Refusal(NamedTuple):

@@ -10,7 +10,8 @@ from mqcluster.client.message import OUTBOX_PROPERTY, Message
 from mqcluster.client.producer.records import Body, SendOptions, make_record
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.limits import check_name
-from mqcluster.protocol.util.times import from_epoch_ms, to_epoch_ms, to_seconds
+from mqcluster.protocol.util.clock import current_clock
+from mqcluster.protocol.util.times import Duration, from_epoch_ms, to_epoch_ms, to_seconds
 
 
 class NewRow(NamedTuple):
@@ -92,3 +93,8 @@ def inbox_keys(message: Message, group: str) -> InboxKeys:
     key = (message.all_properties.get(OUTBOX_PROPERTY) or message.id).encode()
     qualified = b"\xff".join([group.encode(), message.topic.encode(), key])  # UTF-8 never has that byte
     return InboxKeys(current=sha256(qualified).hexdigest(), unqualified=sha256(key).hexdigest())
+
+
+def handled_before_ms(older_than: Duration) -> int:
+    """Return the `handled_ms` below which the inbox's records are that old."""
+    return int((current_clock().wall() - to_seconds("older_than", older_than)) * 1000)

@@ -9,6 +9,7 @@ import trio
 from mqcluster.protocol.errors import Unavailable
 from mqcluster.protocol.limits import KIB, MIB
 from mqcluster.protocol.unpacking import Unpacked
+from mqcluster.replication.page_cache import PageCachePolicy
 from mqcluster.replication.repair import Repairer
 from mqcluster.replication.segment_gc import SegmentCollector
 from mqcluster.storage.large_batches import LargeBatches
@@ -19,7 +20,7 @@ from mqcluster.storage.segments import Segments
 from mqcluster.storage.state import Store
 
 # Small reads of what was just written come from the page cache, and cost less than a hop to a thread. What a
-# broker wrote as a follower, or before it started, may be only on the disk.
+# broker wrote past that cache, or before it started, may be only on the disk.
 _INLINE_BYTES = 256 * KIB
 _RECENT_BYTES = 64 * MIB
 
@@ -32,6 +33,7 @@ class LogReader:
 
     def __init__(self, log: CommitLog, store: Store, segment_gc: SegmentCollector, repairer: Repairer) -> None:
         self.large_batches = LargeBatches()
+        self.page_cache = PageCachePolicy()
         self._log = log
         self._store = store
         self._segment_gc = segment_gc
@@ -54,6 +56,7 @@ class LogReader:
     async def read_once(self, address: int, size_bytes: int, read: Callable[[Segments, *Args], T], *args: *Args) -> T:
         """Like `read`, for a caller that cannot wait. It gets `LogDamaged`, and should pass that to `mend`."""
         log = self._log
+        self.page_cache.note_read()
         if size_bytes <= _INLINE_BYTES and address >= max(log.cached_from, log.applied.end - _RECENT_BYTES):
             return read(log.segments, *args)
         with self.keeping_log():

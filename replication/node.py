@@ -38,6 +38,7 @@ from mqcluster.replication.snapshot_transfer import SnapshotSender
 from mqcluster.replication.state_check import StateCheck
 from mqcluster.replication.transport import Transport
 from mqcluster.storage.checkpoints import Checkpointer
+from mqcluster.storage.disk import DIRECT_BYTES
 from mqcluster.storage.log import CommitLog
 from mqcluster.storage.records import Entry, LogDamaged
 from mqcluster.storage.segments import Records
@@ -51,7 +52,10 @@ _STALL_S = 1.0
 _LATE_S = 0.02  # a heartbeat that is this late holds requests back
 # Where syncs are this fast, the event loop waits that long for a small one instead of being woken for it.
 _FAST_SYNC_S = 0.001
+_SLOW_SYNCS_IN_A_ROW = 8  # it gives that up after so many that took longer
 _SMALL_ROUND_BYTES = 64 * KIB
+# A follower leaves less than this for its timer to apply. Together it costs a fraction, and holds up no send.
+_APPLY_LATER_BYTES = 4 * KIB
 
 # Applies an entry, and returns the result of each command in it. It yields between bounded pieces of work.
 Apply = Callable[[Entry], Generator[None, None, Sequence[object]]]
@@ -99,9 +103,11 @@ class Node:
         self.sync_time = self._writer.sync_time
         self._writing_since: float | None = None  # set while the writer has a round
         self._writing_index = 0  # the last entry of that round
-        self._fast_disk = False
+        self._slow_syncs = _SLOW_SYNCS_IN_A_ROW  # in a row
+        self._applies_later = False  # in this call of `advance`
         self._alarm = Alarm()
-        self._wakes_for_held_at = math.inf  # the alarm is set for what the leader holds back until then
+        self._held_alarm = Alarm()  # for what the leader holds back from a follower
+        self._held_until = math.inf  # what that is set for
         self._nursery: trio.Nursery | None = None
         self._advancing = False
         self._failure: Exception | None = None  # of `advance`
@@ -120,6 +126,7 @@ class Node:
                 nursery.start_soon(self.checkpointer.run)
                 nursery.start_soon(self.repairer.run)
                 nursery.start_soon(self.segment_gc.run)
+                nursery.start_soon(self._send_what_was_held)
                 await self._keep_time()
             finally:
                 self._nursery = None
@@ -174,7 +181,7 @@ class Node:
             raise results[0]
         return cast(Result, results[0])
 
-    def advance(self) -> None:
+    def advance(self, *, on_timer: bool = False) -> None:
         """Do all that is now possible. Every event ends here."""
         if self._advancing or self._nursery is None:
             return
@@ -183,13 +190,16 @@ class Node:
             replica = self.replica
             proposer = self.proposer
             self._collect(0)
+            backlog_bytes = self.log.durable.end - self.log.applied.end
+            self._applies_later = replica.follower is not None and backlog_bytes < _APPLY_LATER_BYTES and not on_timer
             if self.shipper.is_busy:
                 self._advance_shipper()
             while True:
-                while proposer.due and replica.leader is self._leader:
-                    proposer.propose(self.time.earliest_ms(), self.time.latest_ms())
+                if proposer.waiting_bytes:
+                    self._propose()
                 # A leader with followers sends before it writes, since their round trip takes longer than its sync.
-                if (replica.leader is None or replica.leader.alone) and self._write() and self._fast_disk:
+                writes_first = replica.leader is None or replica.leader.alone
+                if writes_first and self._write() and self._slow_syncs < _SLOW_SYNCS_IN_A_ROW:
                     self._collect(_FAST_SYNC_S)
                 replica.advance()
                 self._notice_changes(self._nursery)
@@ -207,9 +217,9 @@ class Node:
                 leader is None or leader.waits_for_own_sync or self.log.last.index > self._writing_index
             ):
                 self._writer.wake_when_done()
-            if leader is not None and leader.held_until < self._wakes_for_held_at:
-                self._wakes_for_held_at = leader.held_until
-                self._alarm.ring_by(trio.current_time() + leader.held_until - self._clock.monotonic())
+            if leader is not None and leader.held_until != self._held_until:
+                self._held_until = leader.held_until
+                self._held_alarm.move_to(trio.current_time() + leader.held_until - self._clock.monotonic())
             if replica.has_backlog and self.can_apply() and not self.repairer.busy:
                 self._alarm.ring_by(0)
             self.progressed.fire()
@@ -217,6 +227,15 @@ class Node:
             self._halt(failure)
         finally:
             self._advancing = False
+
+    def _propose(self) -> None:
+        """The next entry goes out as soon as the last has committed, and is synced while that one is applied."""
+        replica = self.replica
+        replica.count_replicas()
+        while self.proposer.due and replica.leader is self._leader:
+            self.proposer.propose(self.time.earliest_ms(), self.time.latest_ms())
+        if replica.has_backlog:
+            self._write()
 
     def _advance_shipper(self) -> None:
         now = self._clock.monotonic()
@@ -238,7 +257,7 @@ class Node:
         """Start a round if there is work and none is under way. Return whether a small one was started."""
         if self._writing_since is not None:
             return False
-        work = self.log.next_round(cached=self.replica.leader is not None)  # consumers read only the leader's log
+        work = self.log.next_round(cached=self._writes_through_cache())
         if work is None:
             return False
         self._writing_since = self._clock.monotonic()
@@ -246,12 +265,18 @@ class Node:
         self._writer.submit(work)
         return work.last.end - work.address < _SMALL_ROUND_BYTES
 
+    def _writes_through_cache(self) -> bool:
+        if self.replica.leader is None:  # consumers read only the leader's log
+            return False
+        return self.log.last.end - self.log.durable.end < DIRECT_BYTES or self.reader.page_cache.wants_cache()
+
     def _collect(self, wait_s: float) -> None:
         """Take the writer's round if it is done, blocking for at most `wait_s`."""
         if self._writing_since is None:
             return
         if (work := self._writer.collect(wait_s)) is not None:
-            self._fast_disk = self._clock.monotonic() - self._writing_since < _FAST_SYNC_S
+            was_fast = self._clock.monotonic() - self._writing_since < _FAST_SYNC_S
+            self._slow_syncs = 0 if was_fast else self._slow_syncs + 1
             self._writing_since = None
             self.log.finish(work)
             self.replica.synced()
@@ -297,7 +322,6 @@ class Node:
         next_ping = 0.0
         next_check = 0.0
         while True:
-            self._wakes_for_held_at = math.inf
             now = self._clock.monotonic()
             if now >= next_ping:
                 next_ping = now + PING_PERIOD_S
@@ -309,10 +333,16 @@ class Node:
                 self.health.refresh()
                 self._notice_full_disks()
                 self._hand_over_if_unfit(now)
-            self.advance()
+            self.advance(on_timer=True)
             wait_s = HEARTBEAT_S if self.replica.leader else min(HEARTBEAT_S, self.replica.timer.deadline - now)
             self.heartbeat_priority.late_at = self._clock.monotonic() + HEARTBEAT_S + _LATE_S
             await self._alarm.sleep_until(trio.current_time() + wait_s)
+
+    async def _send_what_was_held(self) -> None:
+        while True:
+            await self._held_alarm.sleep_until(math.inf)
+            self._held_until = math.inf
+            self.advance()
 
     def _notice_full_disks(self) -> None:
         full_disks = () if self.disks.takes_sends else tuple(self.disks.full_members())
@@ -352,7 +382,7 @@ class Node:
         self.proposer.applied(entry.index, entry.term, results)
 
     def can_apply(self) -> bool:
-        return self.checkpointer.has_room()
+        return not self._applies_later and self.checkpointer.has_room()
 
     def read_log(self, reader: str, address: int, end: int, about_bytes: int) -> Records | None:
         return self._reads.read(self.replica.engine.term, reader, address, end, about_bytes)

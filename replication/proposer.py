@@ -103,9 +103,12 @@ class Proposer:
         """
         if not self._waiting or self._replica.successor is not None or self._in_flight_cost >= _IN_FLIGHT_COST:
             return False
-        if self._waiting_bytes < _SMALL_BYTES:
-            return len(self._in_flight) < self._small_entries_in_flight
         log = self._replica.log
+        if self._waiting_bytes < _SMALL_BYTES:
+            most = self._small_entries_in_flight
+            in_flight = len(self._in_flight)
+            # One that has committed, and is about to be applied, does not count.
+            return in_flight < most or (in_flight == most and log.last.index - self._replica.engine.commit_index < most)
         return log.last.end - log.applied.end < _IN_FLIGHT_BYTES
 
     def set_round_trip(self, seconds: float) -> None:

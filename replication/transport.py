@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import trio
@@ -136,25 +137,28 @@ class Transport:
 
     async def _read(self, peer: str, connection: Connection) -> None:
         self._arrivals[connection] = _Arrivals()
-        assembler = Assembler()
         try:
-            while True:
-                head, blob = await connection.receive()
-                message = unpack_message(head)
-                if isinstance(message, ShipmentMessage):
-                    assembler.take(message, blob)
-                    if isinstance(message, Piece):
-                        connection.send(pack_message(PieceReceived()))
-                elif message is not None:
-                    if assembler.splices and isinstance(message, Append):
-                        blob = assembler.whole_records(blob)
-                    self._listener.received(peer, message, blob)
-                elif head and head[0] == _REFUSAL:
-                    raise ConnectionLost("it refused the link")
-                else:
-                    logger.debug("skipped a message of an unknown kind from member %s", peer)
+            await connection.handle_frames(partial(self._take_frames, peer, connection, Assembler()), in_own_task=True)
         finally:
             del self._arrivals[connection]
+
+    def _take_frames(self, peer: str, connection: Connection, assembler: Assembler) -> bool:
+        while (frame := connection.next_frame()) is not None:
+            head, blob = frame
+            message = unpack_message(head)
+            if isinstance(message, ShipmentMessage):
+                assembler.take(message, blob)
+                if isinstance(message, Piece):
+                    connection.send(pack_message(PieceReceived()))
+            elif message is not None:
+                if assembler.splices and isinstance(message, Append):
+                    blob = assembler.whole_records(blob)
+                self._listener.received(peer, message, blob)
+            elif head and head[0] == _REFUSAL:
+                raise ConnectionLost("it refused the link")
+            else:
+                logger.debug("skipped a message of an unknown kind from member %s", peer)
+        return True
 
     async def _keep_dialling(self, member: Member, scope: trio.CancelScope) -> None:
         retry_s = _FIRST_RETRY_S

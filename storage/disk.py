@@ -14,7 +14,7 @@ from mqcluster.protocol.util.platforms import sync_folder
 from mqcluster.storage import system_calls
 
 # A smaller write costs less through the page cache than by a trip of its own to the device.
-_DIRECT_BYTES = 256 * KIB
+DIRECT_BYTES = 256 * KIB
 _STAGING_BYTES = MIB
 
 
@@ -79,7 +79,7 @@ class File:
 
     def write(self, offset: int, data: Buffer, *, cached: bool = True) -> None:
         """With `cached=False`, the whole pages of a large write go past the page cache. They still need a `sync`."""
-        if not cached and len(data) >= _DIRECT_BYTES:
+        if not cached and len(data) >= DIRECT_BYTES:
             self._direct = self._direct or DirectWriter(self.path)
             view = memoryview(data)
             head_bytes = -offset % mmap.PAGESIZE  # up to the first page boundary

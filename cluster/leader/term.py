@@ -46,6 +46,7 @@ from mqcluster.cluster.server.dispatch import Exchange, Handler, find_handlers
 from mqcluster.cluster.shared_parts import SharedParts
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.recurring import ScheduleAdded
+from mqcluster.cluster.state.sends import MessagesStored
 from mqcluster.cluster.state.subscriptions import GroupSettingsChanged, SubscriptionChanged
 from mqcluster.cluster.state.topics import LayoutWritten, TopicChanged, TopicCreated, TopicResized
 from mqcluster.protocol.errors import Deposed, NotLeader, Unavailable
@@ -181,6 +182,7 @@ class LeaderTerm:
 
         self.effects = SupervisedEffects(shared.supervisor)
         on = self.effects.on
+        on(MessagesStored, lambda effect: node.reader.page_cache.note_batch(effect.messages, effect.size_bytes))
         on(QueuesChanged, lambda effect: long_polls.notify(effect.topic_id))
         on(TopicCreated, lambda _: long_polls.notify(ANY_NEW_TOPIC))
         on(TopicCreated, lambda _: self.settings_sync.note_topic_created())

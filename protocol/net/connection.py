@@ -119,13 +119,14 @@ class Connection:
             await self._read_while(lambda: not self.decoder.frames, call_in_own_task)
         return frame
 
-    async def handle_frames(self, handle: Callable[[], bool]) -> None:
+    async def handle_frames(self, handle: Callable[[], bool], *, in_own_task: bool = False) -> None:
         """Call `handle` now and whenever more has come, until it returns False. Raise what it raises.
 
-        It takes what it wants with `next_frame`. It may be called from another task, while this one waits.
+        It takes what it wants with `next_frame`. It may be called from another task, while this one waits. A
+        connection that is read `in_own_task` never waits behind a crowd of others.
         """
         if handle():
-            await self._read_while(handle, call_while_readable)
+            await self._read_while(handle, call_in_own_task if in_own_task else call_while_readable)
 
     async def _read_while(self, wants_more: Callable[[], bool], wait: _Wait) -> None:
         """Read until `wants_more` says no, or raise `ConnectionLost` if the connection ends first."""

@@ -69,6 +69,10 @@ class Alarm:
         if deadline < self._scope.deadline:
             self._scope.deadline = deadline
 
+    def move_to(self, deadline: float) -> None:
+        """Ring at this time, even if that is later than it was set for."""
+        self._scope.deadline = deadline
+
     async def sleep_until(self, deadline: float) -> None:
         self.ring_by(deadline)
         try:

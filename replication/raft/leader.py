@@ -17,6 +17,8 @@ WINDOW_BYTES = 8 * MIB
 MESSAGE_BYTES = MIB
 # A follower that the majority does not need gets small entries this much later, many in one message and one sync.
 SPARE_DELAY_S = 0.02
+# It gets them this much sooner if nothing waits for a majority just then, so that its work holds up no send.
+_SPARE_EARLY_S = 0.006
 SPARE_BYTES = 256 * KIB
 # It gets a new record that is larger than its window later too, by as long as that takes at this rate. All that
 # follows the record waits for the majority to store it, so the majority has the leader's link and time to itself.
@@ -152,11 +154,12 @@ class Leader:
         last = self._log.last
         last_index = last.index
         self.held_until = math.inf
+        early_s = _SPARE_EARLY_S if self._log.applied.index == last_index else 0
         for peer, progress in self.progress.items():
             if peer not in linked:
                 continue
             due = progress.sent_at + SPARE_DELAY_S
-            if now < due and 0 < last.end - progress.sent.end < SPARE_BYTES and self._is_spare(progress, now):
+            if now < due - early_s and 0 < last.end - progress.sent.end < SPARE_BYTES and self._is_spare(progress, now):
                 self.held_until = min(self.held_until, due)
                 continue
             # A follower whose disk is full never opens its window, and only a snapshot can free that disk.

@@ -174,19 +174,27 @@ class Replica:
         if self.leader is None and now >= self.timer.deadline:
             self._stand(now)
         if self.leader is not None:
-            if now >= self._recount_at:
-                self._recount_at = now + _RECOUNT_S
-                self.engine.tick()
-                self._notice_role()
+            self.count_replicas()
         elif self._unsure and self.follower is not None and self.follower.caught_up:
             self._become_sound()
-        if self.leader is not None:
+        # Entries that wait for a majority are sent first. Otherwise, answering those who sent the last ones is.
+        sends_first = self.log.last.index > self.engine.commit_index
+        if self.leader is not None and sends_first:
             self.leader.send(now, self.linked)
         self._apply(now + _APPLY_S)
+        if self.leader is not None and not sends_first:
+            self.leader.send(now, self.linked)
         if self.successor is not None:
             self._continue_handover(now)
         elif self._has_learners:
             self._promote(now)
+
+    def count_replicas(self) -> None:
+        """On a leader, commit what a majority has, or step down if none answers. `advance` does it too."""
+        if self.leader is not None and (now := self._clock()) >= self._recount_at:
+            self._recount_at = now + _RECOUNT_S
+            self.engine.tick()
+            self._notice_role()
 
     def _apply(self, deadline: float) -> None:
         log = self.log

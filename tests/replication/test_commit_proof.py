@@ -22,6 +22,7 @@ class Leader:
     def __init__(self):
         self.leader = self
         self.log = SimpleNamespace(last=ORIGIN, applied=ORIGIN)
+        self.engine = SimpleNamespace(commit_index=0)
         self.entries = []
         self.proposer = proposer.Proposer(self)
 
@@ -37,9 +38,14 @@ class Leader:
             self.proposer.add(command, bytes(blob_bytes), lambda _: None)
         self._propose_what_is_due()
 
+    def commit_one(self):
+        self.engine.commit_index = min(self.engine.commit_index + 1, self.log.last.index)
+        self._propose_what_is_due()
+
     def apply_one(self):
         if self.log.applied != self.log.last:
             entry = self.entries[self.log.applied.index]
+            self.engine.commit_index = max(self.engine.commit_index, entry.index)
             self.log.applied = entry.mark
             self.proposer.applied(entry.index, entry.term, list(unpack_commands(entry)))
             self._propose_what_is_due()
@@ -59,13 +65,16 @@ SUBMISSIONS = st.one_of(
 
 
 @settings(max_examples=100, deadline=None)
-@given(st.lists(st.none() | SUBMISSIONS, max_size=20), st.sampled_from([0, 0.08]))
+@given(
+    st.lists(st.sampled_from([Leader.commit_one, Leader.apply_one]) | SUBMISSIONS, max_size=20),
+    st.sampled_from([0, 0.08]),
+)
 def test_no_more_is_proved_than_had_applied(steps, round_trip_s):
     leader = Leader()
     leader.proposer.set_round_trip(round_trip_s)
     for step in steps:
-        if step is None:
-            leader.apply_one()
+        if callable(step):
+            step(leader)
         else:
             leader.submit(*step)
         assert leader.proved() <= leader.log.applied.end
@@ -84,6 +93,14 @@ def test_a_small_entry_proves_all_commands_before_it():
         leader.submit(blob_bytes)
         leader.apply_one()
     assert leader.proved() == leader.entries[-1].address
+
+
+def test_the_next_small_entry_follows_a_commit_and_proves_only_what_had_applied():
+    leader = Leader()
+    for committed in (0, 0, 1, 2):
+        leader.engine.commit_index = committed
+        leader.submit(10)
+    assert (len(leader.entries), leader.proved()) == (2, 0)
 
 
 def test_distant_brokers_have_several_small_entries_in_flight_and_each_proves_what_had_applied():

@@ -146,6 +146,7 @@ class Broker:
     def advance(self):
         replica, proposer = self.replica, self.proposer
         while True:
+            replica.count_replicas()
             while proposer.due and replica.leader is self._leader:
                 proposer.propose(self.world.now_ms, self.world.now_ms)
             replica.advance()

@@ -179,7 +179,7 @@ async def test_a_bug_in_apply_stops_the_broker_though_a_request_ran_it_and_saves
                 # As on a fast disk, the sync is over in time for the handler's own call to apply the entry.
                 collect = node._writer.collect
                 node._writer.collect = lambda wait_s: collect(PATIENCE_S)
-                node._fast_disk = True
+                node._slow_syncs = 0
                 await broker.client.send("t", b"y")
     assert failures(broker._broker) == {}
     with closing(Store.open(Disk(tmp_path))) as store:

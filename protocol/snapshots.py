@@ -1,7 +1,8 @@
 """A snapshot of a broker group's data: the stream that fills a new broker, and the backup file that holds it.
 
 A snapshot is a run of parts: one HEAD, the state store's leaves, the log's records up to the store's checkpoint, and
-END. On the wire each is a reply to one request, whose result is a `PartHeader`.
+END. On the wire each is a reply to one request, whose result is a `PartHeader`. Over a slow link, some or all of a
+part's data comes ahead of that reply, in pieces that the caller confirms.
 """
 
 import struct
@@ -14,13 +15,14 @@ from mqcluster.protocol.codec import Buffer, checksum
 from mqcluster.protocol.errors import ConnectionLost, Damaged, InvalidRequest, ProtocolError
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.net.connection import Connection
-from mqcluster.protocol.requests.replication import PartHeader
+from mqcluster.protocol.requests.replication import ConfirmPiece, PartHeader
 from mqcluster.protocol.schema import from_plain
 
 HEAD: Final = 1  # CBOR: the log start, and the checkpoint's (index, term, end)
 STATE: Final = 2  # CBOR: sealed leaves
 LOG: Final = 3  # whole records
 END: Final = 4
+PIECE: Final = 255  # only on the wire
 
 BACKUP_VERSION = 2  # format 1 has the same parts, with fewer tables and commands in them
 _MAGIC = b"MQCLBACK"
@@ -46,13 +48,24 @@ async def receive_parts(connection: Connection, patience_s: float) -> AsyncGener
     """Yield each part, END included."""
     kind = crc = 0
     while kind != END:
-        result, data = await _next_reply(connection, patience_s)
-        header = from_plain(result, PartHeader)
+        header, data = await _next_part(connection, patience_s)
         kind = header.kind
         crc = chained(crc, kind, data)
         if crc != header.crc:
             raise ProtocolError("a part of the copy does not match its checksum")
         yield Part(kind, crc, data)
+
+
+async def _next_part(connection: Connection, patience_s: float) -> tuple[PartHeader, memoryview]:
+    ahead = bytearray()
+    while len(ahead) <= _MAX_PART_BYTES:
+        result, data = await _next_reply(connection, patience_s)
+        header = from_plain(result, PartHeader)
+        if header.kind != PIECE:
+            return header, memoryview(b"".join((ahead, data))) if ahead else data
+        ahead += data
+        connection.send_request(0, ConfirmPiece())
+    raise ProtocolError("a part of the copy is too long")
 
 
 async def _next_reply(connection: Connection, patience_s: float) -> tuple[object, memoryview]:

@@ -22,4 +22,6 @@ STATE_NAMES = {UNDECIDED: "undecided", COMMITTED: "committed", ROLLED_BACK: "rol
 
 LOCAL_WORK_MS = 600_000  # the time that a RocketMQ producer's local work gets
 DECISION_MEMORY_MS = 3_600_000
-MAX_VERDICTS_PER_REQUEST = 4096
+MAX_VERDICTS_PER_REQUEST = 1024
+# A half batch is one row, which each verdict and each check goes through whole.
+MAX_HALF_BATCH_MESSAGES = 4096

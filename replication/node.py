@@ -5,13 +5,13 @@ import math
 from collections.abc import AsyncIterator, Callable, Generator, Hashable, Sequence
 from contextlib import asynccontextmanager
 from random import Random
-from typing import Any, cast
+from typing import Any, TypeVarTuple, cast
 
 import trio
 
 from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.codec import Buffer
-from mqcluster.protocol.errors import Error, NotLeader
+from mqcluster.protocol.errors import Error, NotLeader, ProtocolError, Refused
 from mqcluster.protocol.limits import KIB
 from mqcluster.protocol.net.handshake import Caller
 from mqcluster.protocol.util.clock import current_clock
@@ -33,13 +33,14 @@ from mqcluster.replication.raft.timeouts import HEARTBEAT_S, Timeouts
 from mqcluster.replication.repair import FellBehind, Repairer
 from mqcluster.replication.segment_gc import SegmentCollector
 from mqcluster.replication.shipping.links import ShippingLinks
-from mqcluster.replication.shipping.shipper import Shipper
+from mqcluster.replication.shipping.shipper import LARGE_BYTES, Shipper
 from mqcluster.replication.snapshot_transfer import SnapshotSender
 from mqcluster.replication.state_check import StateCheck
 from mqcluster.replication.transport import Transport
 from mqcluster.storage.checkpoints import Checkpointer
 from mqcluster.storage.disk import DIRECT_BYTES
 from mqcluster.storage.log import CommitLog
+from mqcluster.storage.preallocation import Preallocator
 from mqcluster.storage.records import Entry, LogDamaged
 from mqcluster.storage.segments import Records
 from mqcluster.storage.state import Store
@@ -56,6 +57,8 @@ _SLOW_SYNCS_IN_A_ROW = 8  # it gives that up after so many that took longer
 _SMALL_ROUND_BYTES = 64 * KIB
 # A follower leaves less than this for its timer to apply. Together it costs a fraction, and holds up no send.
 _APPLY_LATER_BYTES = 4 * KIB
+
+Args = TypeVarTuple("Args")
 
 # Applies an entry, and returns the result of each command in it. It yields between bounded pieces of work.
 Apply = Callable[[Entry], Generator[None, None, Sequence[object]]]
@@ -77,7 +80,7 @@ class Node:
         self._clock = current_clock()
         self.log = log
         self.store = store
-        self.transport = Transport(Caller(log.identity.group_id, log.identity.member_id), credentials, self)
+        self.transport = Transport(Caller(log.identity.group_id, log.identity.member_id), credentials, self, supervisor)
         self.links = ShippingLinks(self.transport)
         self.replica = Replica(log, store, self.links, self, self._clock.monotonic, Random(), timeouts)
         self.proposer = Proposer(self.replica)
@@ -100,6 +103,7 @@ class Node:
         self._apply = apply
         self._reads = BackgroundReads(log, self.segment_gc, self.advance)
         self._writer = LogWriter(log, self.advance)
+        self._preallocator = Preallocator(log.segments)
         self.sync_time = self._writer.sync_time
         self._writing_since: float | None = None  # set while the writer has a round
         self._writing_index = 0  # the last entry of that round
@@ -122,6 +126,7 @@ class Node:
             self._nursery = nursery
             try:
                 nursery.start_soon(self._writer.run)
+                nursery.start_soon(self._preallocator.run)
                 nursery.start_soon(self._reads.run)
                 nursery.start_soon(self.checkpointer.run)
                 nursery.start_soon(self.repairer.run)
@@ -167,7 +172,10 @@ class Node:
         return self.proposer.congested or self.shipper.is_congested_for(origin)
 
     async def execute(self, command: Proposal[Result], blob: Buffer = b"") -> Result:
-        """Replicate a command, and return its result or raise its refusal."""
+        """Replicate a command, and return its result or raise its refusal.
+
+        Others may pass one with a large blob. They could as well have come while that blob was being read.
+        """
         finished = trio.Event()
         results = []
 
@@ -175,7 +183,7 @@ class Node:
             results.append(result)
             finished.set()
 
-        self.submit(command, blob, done)
+        self.submit(command, blob, done, finished if len(blob) > LARGE_BYTES else None)
         await finished.wait()
         if isinstance(results[0], Error):
             raise results[0]
@@ -263,6 +271,7 @@ class Node:
         self._writing_since = self._clock.monotonic()
         self._writing_index = work.last.index
         self._writer.submit(work)
+        self._preallocator.note_end(work.last.end)
         return work.last.end - work.address < _SMALL_ROUND_BYTES
 
     def _writes_through_cache(self) -> bool:
@@ -395,19 +404,29 @@ class Node:
 
     # What the transport reports
 
+    def _tell_replica(self, event: Callable[[*Args], None], *args: *Args) -> None:
+        """A bug elsewhere in a link's task ends only that link. One in Raft may have left it with half a message."""
+        try:
+            if self._failure is None:
+                event(*args)
+        except (ProtocolError, Refused):  # it has refused the message as a whole
+            raise
+        except Exception as failure:  # noqa: BLE001 - raised again by `run`
+            self._halt(failure)
+
     def least_feature_level(self) -> int:
         return feature_level_in_use(self.store)
 
     def link_opened(self, peer: str) -> None:
         self.links.opened(peer)
         self.health.ping(peer)
-        self.replica.link_opened(peer)
+        self._tell_replica(self.replica.link_opened, peer)
         self.changed.fire()
         self.advance()
 
     def link_closed(self, peer: str) -> None:
         self.links.closed(peer)
-        self.replica.link_closed(peer)
+        self._tell_replica(self.replica.link_closed, peer)
         self._reads.forget(peer)
         self.changed.fire()
 
@@ -415,7 +434,7 @@ class Node:
         self.replica.replaced.add(peer)
 
     def caller_left(self, peer: str) -> None:
-        self.replica.caller_left(peer)
+        self._tell_replica(self.replica.caller_left, peer)
         self._alarm.ring_by(0)
 
     def still_receiving(self, peer: str) -> None:
@@ -428,7 +447,7 @@ class Node:
 
     def received(self, peer: str, message: WholeMessage, blob: Buffer) -> None:
         if isinstance(message, RaftMessage):
-            self.replica.receive(peer, message, blob)
+            self._tell_replica(self.replica.receive, peer, message, blob)
         elif isinstance(message, Ping):
             self.health.on_ping(peer, message)
         elif isinstance(message, Pong):

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager, closing
+from functools import partial
 from typing import Any, NamedTuple
 
 import trio
@@ -16,6 +17,7 @@ from mqcluster.protocol.requests.replication import PartHeader
 from mqcluster.protocol.schema import to_plain
 from mqcluster.protocol.util.tasks import background
 from mqcluster.replication.segment_gc import SegmentCollector
+from mqcluster.replication.shipping.paced_stream import PacedStream
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.leaves import END_KEY, STATE_FILE, Leaves
 from mqcluster.storage.log import CommitLog
@@ -88,10 +90,11 @@ class _Parts:
         self.connection = connection
         self._reply = reply
         self._crc = 0
+        self._stream = PacedStream(connection, partial(reply, to_plain(PartHeader(snapshots.PIECE, 0))))
 
     async def send(self, kind: int, data: Buffer) -> None:
         self._crc = snapshots.chained(self._crc, kind, data)
-        self._reply(to_plain(PartHeader(kind, self._crc)), data)
+        self._reply(to_plain(PartHeader(kind, self._crc)), await self._stream.send_ahead(data))
         await self.connection.wait_for_room()
 
 

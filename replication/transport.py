@@ -13,6 +13,7 @@ from mqcluster.protocol.errors import AccessDenied, Conflict, ConnectionLost, Pr
 from mqcluster.protocol.limits import KIB
 from mqcluster.protocol.net.connection import Connection
 from mqcluster.protocol.net.handshake import Caller, connect_to
+from mqcluster.protocol.util.supervisor import Part, Supervisor
 from mqcluster.replication.raft.membership import Configuration, Member
 from mqcluster.replication.raft.messages import (
     Append,
@@ -59,7 +60,8 @@ class _Arrivals:
 class Transport:
     """Keeps a link open to each member, and carries the messages of `raft.messages` over the links."""
 
-    def __init__(self, me: Caller, credentials: Credentials, listener: Listener) -> None:
+    def __init__(self, me: Caller, credentials: Credentials, listener: Listener, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
         self._me = me
         self._credentials = credentials
         self._listener = listener
@@ -184,6 +186,8 @@ class Transport:
                     if type(error) not in reported and retry_s == _LONGEST_RETRY_S:
                         logger.warning("cannot reach %s: %s", member.address, error)
                         reported.add(type(error))
+                except BaseException as raised:  # noqa: BLE001 - `absorb` passes on what it must
+                    self._supervisor.absorb(Part.CONNECTION, "a link to another broker", raised)
                 with trio.move_on_after(retry_s) as self._pauses[member.id]:
                     await trio.sleep_forever()
                 retry_s = min(retry_s * 2, _LONGEST_RETRY_S)

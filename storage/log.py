@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.limits import KIB, MIB
+from mqcluster.protocol.util.buffers import HUGE_BYTES
 from mqcluster.storage.identity import Identity, save_identity
 from mqcluster.storage.records import MEMBERS, NO_OP, Entry, Mark, make_entry
 from mqcluster.storage.segments import Segments
@@ -134,6 +135,8 @@ class CommitLog:
         if last.index == start.index and identity is None and not self._erase:
             return None
         waiting = self.entries[start.index + 1 - self.entries[0].index :]
+        if cached and last.end - start.end >= HUGE_BYTES:  # all that follows would wait for its pages to be found
+            cached = all(entry.end - entry.address < HUGE_BYTES for entry in waiting)
         work = Round(identity, self._erase, start.end, [entry.record or b"" for entry in waiting], last, cached)
         self._handed_out = last
         self._handed_out_identity = self.identity

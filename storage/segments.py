@@ -13,6 +13,7 @@ from mqcluster.storage.records import Entry, LogDamaged, parse_entries, record_s
 
 SEGMENT_BYTES = 64 * MIB
 SPARE_FILE = "spare"  # a freed segment, wiped to zeros
+FRESH_FILE = "fresh"  # a new segment that is allocated ahead. It is of use once it has its full size
 _NAME = re.compile(r"[0-9a-f]{16}\.log")
 
 
@@ -84,13 +85,21 @@ class Segments:
             yield from entries
             address = entries[-1].end
 
-    def has_spare(self) -> bool:
+    def ready_bytes(self) -> int:
+        """Return how much of the next segment is allocated already."""
+        return max(self._size_of(SPARE_FILE), self._size_of(FRESH_FILE))
+
+    def spare_bytes(self) -> int:
+        """Return all the space that is allocated for segments to come."""
+        return self._size_of(SPARE_FILE) + self._size_of(FRESH_FILE)
+
+    def _size_of(self, name: str) -> int:
         """It is asked many times a second, so it does not list the folder."""
         try:
-            self.disk.open(SPARE_FILE).close()
+            with self.disk.open(name) as file:
+                return file.size()
         except FileNotFoundError:
-            return False
-        return True
+            return 0
 
     def needs_new_file(self, address: int, size_bytes: int) -> bool:
         return (address - 1) // self.segment_bytes != (address + size_bytes - 1) // self.segment_bytes
@@ -156,13 +165,15 @@ class Segments:
         return self._file
 
     def _take_spare(self, start: int) -> None:
-        """Rename the spare to be the file at `start`, if there is a spare and no such file."""
+        """Rename the spare, or else the fresh file, to be the file at `start`, unless there is such a file."""
         with suppress(FileNotFoundError):
             self.disk.open(segment_name(start)).close()
             return
-        with suppress(FileNotFoundError):
-            self.disk.rename(SPARE_FILE, segment_name(start))
-            self.disk.sync()
+        for name in (SPARE_FILE, FRESH_FILE):
+            if self._size_of(name) == self.segment_bytes:
+                self.disk.rename(name, segment_name(start))
+                self.disk.sync()
+                return
 
     def spans(self, address: int, size_bytes: int) -> Iterator[FileSpan]:
         """Split a range of the log among the files that it touches."""

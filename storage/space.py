@@ -21,7 +21,8 @@ T = TypeVar("T")
 
 
 def can_start_segment(segments: Segments) -> bool:
-    return segments.disk.free_bytes() >= segments.segment_bytes + STATE_RESERVE_BYTES or segments.has_spare()
+    segment_bytes = segments.segment_bytes
+    return segments.disk.free_bytes() >= segment_bytes + STATE_RESERVE_BYTES or segments.ready_bytes() == segment_bytes
 
 
 def log_limit(segments: Segments, end: int, free_bytes: int) -> int:
@@ -31,7 +32,7 @@ def log_limit(segments: Segments, end: int, free_bytes: int) -> int:
     of another file could take a whole segment off the limit.
     """
     segment_bytes = segments.segment_bytes
-    allocated_end = end + -end % segment_bytes + (segment_bytes if segments.has_spare() else 0)
+    allocated_end = end + -end % segment_bytes + segments.spare_bytes()
     return allocated_end + max(0, free_bytes - STATE_RESERVE_BYTES - segment_bytes)
 
 

@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any, NamedTuple, TypedDict
 
 from mqcluster.client.message import REQUEST_PROPERTY
-from mqcluster.client.producer.batches import MESSAGE_COST_BYTES, Rule
+from mqcluster.client.producer.batches import MESSAGE_COST_BYTES, REQUEST_BYTES, Rule
 from mqcluster.client.producer.delay_rules import make_rule
 from mqcluster.client.routing.queue_choice import Place
 from mqcluster.protocol import delays
@@ -24,6 +24,7 @@ from mqcluster.protocol.limits import (
     encode_text,
     text_size,
 )
+from mqcluster.protocol.transactions import MAX_HALF_BATCH_MESSAGES
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.times import Duration
 
@@ -161,6 +162,7 @@ def as_half(record: Record, producer_group: str) -> Record:
     body, attributes, size_bytes, place, dedup_key, rule = record
     if dedup_key is not None:
         raise InvalidRequest("a transaction takes no dedup_key: its own id tells it from any other. Leave it out.")
+    size_bytes += REQUEST_BYTES // MAX_HALF_BATCH_MESSAGES  # so no request has room for a longer batch
     return body, attributes, size_bytes, place, None, (delays.HALF, (producer_group, rule))
 
 

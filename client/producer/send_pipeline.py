@@ -25,6 +25,9 @@ from mqcluster.protocol.util.tasks import Signal
 BUFFER_BYTES = 8 * MIB
 # While this many requests are in flight, one that is not full goes on filling.
 _PIPELINE_DEPTH = 2
+# An awaited send waits for the one before it no longer than this, or on a slow link it would take two round trips.
+_PATIENCE_S = 0.02
+_IMPATIENT_DEPTH = 16
 # Messages without a key go to other groups while a request has waited this long.
 _STALLED_S = 1.0
 # An idle producer takes a new id well before the group forgets its old one.
@@ -84,16 +87,26 @@ class SendPipeline:
             request = self.open
             if request is None:
                 await self._filling.wait()
-            elif len(self._in_flight) < self._depth and self._has_window():
+            elif self._has_window() and (len(self._in_flight) < self._depth or self._patience_s() <= 0):
                 self.seal()
             else:
-                with trio.move_on_at(self.group.put_off(request.deadline)) as waiting:
+                wake_at = min(self.group.put_off(request.deadline), trio.current_time() + self._patience_s())
+                with trio.move_on_at(wake_at) as waiting:
                     await self._drained.wait()
                 if not self._chained:
                     await trio.lowlevel.checkpoint()  # the tasks that were just answered send again, and join it
                 if waiting.cancelled_caught and request is self.open and self.group.has_passed(request.deadline):
                     self.open = None
                     self._finish(request, self.group.unavailable())
+
+    def _patience_s(self) -> float:
+        """Return for how much longer the open request waits for those in flight."""
+        if self._chained or len(self._in_flight) >= _IMPATIENT_DEPTH or not self._has_window():
+            return math.inf
+        latest = next(reversed(self._in_flight.values())).call
+        if latest is None or not latest.sent:  # there is no leader
+            return math.inf
+        return latest.sent_at + _PATIENCE_S - self._clock.monotonic()
 
     def new_request(self, timeout_s: float, deadline: float) -> SendRequest | None:
         """Send the open request and return an empty one, if that needs no `wait`. Then `wake`, or `seal`."""

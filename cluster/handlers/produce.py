@@ -29,6 +29,7 @@ from mqcluster.protocol.limits import (
 )
 from mqcluster.protocol.requests import produce as requests
 from mqcluster.protocol.requests.produce import BatchHeader, BatchRefused, BatchStored, Half, ProducerOpened
+from mqcluster.protocol.transactions import MAX_HALF_BATCH_MESSAGES
 from mqcluster.protocol.unpacking import check_payload
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.histogram import Histogram
@@ -204,6 +205,8 @@ class ProduceHandlers:
             elif isinstance(rule, Half):
                 if columns.dues or header.dedup_key is not None:
                     raise ProtocolError("a half batch has due times or a deduplication key")
+                if header.messages > MAX_HALF_BATCH_MESSAGES:
+                    raise LimitExceeded(f"a half batch is limited to {MAX_HALF_BATCH_MESSAGES:,} messages. Split it.")
                 half = self._half_rule(rule, now_ms())
             else:
                 timing, payload, crc = fix_timing(rule.kind_and_value(), payload, crc, bodies, columns, now_ms())

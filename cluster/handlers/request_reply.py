@@ -31,7 +31,7 @@ class _Reply:
 
     correlation_id: int
     error: str | None
-    body: bytes
+    body: Buffer
     received: trio.Event = field(default_factory=trio.Event)
     awaited: bool = True  # by its responder
     sent_over: ConnectionContext | None = None
@@ -78,7 +78,8 @@ class ReplyMailboxes:
         if self._held_bytes >= _HELD_BYTES or mailbox.size_bytes >= _HELD_BYTES_PER_CALLER:
             raise LimitExceeded("too many replies are waiting for their callers. Send this one again shortly.")
         self._mailboxes[caller] = mailbox
-        reply = _Reply(request.correlation_id, error, bytes(body))
+        # A short body is copied, or it would keep all that was read with it.
+        reply = _Reply(request.correlation_id, error, bytes(body) if len(body) < _PAGE_BYTES else body)
         mailbox.replies[reply] = None
         mailbox.size_bytes += reply.size_bytes
         self._held_bytes += reply.size_bytes
@@ -114,7 +115,7 @@ class ReplyMailboxes:
             page = _page(mailbox) if mailbox.polls == poll else []
             for reply in page:
                 reply.sent_over = connection
-        exchange.reply_blob = b"".join([reply.body for reply in page])
+        exchange.reply_blob = page[0].body if len(page) == 1 else b"".join([reply.body for reply in page])
         headers = tuple(ReplyHeader(reply.correlation_id, reply.error, len(reply.body)) for reply in page)
         return ReplyPage(began_ms, self._time.real_ms(self._time.earliest_ms()), headers)
 

@@ -142,7 +142,6 @@ class Listener:
     ) -> None:
         context = self._access.tls_context()
         admitted = None
-        is_raft_link = False
         async with open_connection(TlsConnection(sock, context) if context else Connection(sock)) as connection:
             try:
                 with self._unauthenticated.waiting(origin):
@@ -157,7 +156,6 @@ class Listener:
                         connection, origin, caller, user, self._latest, self._supervisor, self.usage
                     )
                     with self._within_quota(user, proven), self._counted(authenticated, proven):
-                        is_raft_link = bool(caller.member_id)
                         await handle(authenticated)
             except ConnectionLost as error:
                 if connection.abnormal:
@@ -166,9 +164,7 @@ class Listener:
                 if not isinstance(error, Redirect):
                     self._warn("closed the connection from %s: %s", origin, error)
                 connection.send((0, pack_error(error), None))
-            except BaseException as raised:
-                if is_raft_link:  # the replica may have taken half a message, so it must not go on
-                    raise
+            except BaseException as raised:  # noqa: BLE001 - `absorb` passes on what it must
                 self._supervisor.absorb(Part.CONNECTION, "a connection", raised)
 
     @contextmanager

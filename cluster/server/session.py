@@ -18,6 +18,7 @@ from mqcluster.protocol.net.heartbeats import send_heartbeat_if_due
 from mqcluster.protocol.requests.base import Request
 from mqcluster.protocol.requests.catalog import read_request, read_request_id
 from mqcluster.protocol.requests.produce import Send
+from mqcluster.protocol.requests.replication import ConfirmPiece
 from mqcluster.protocol.requests.sessions import Abandon, Ping
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import background
@@ -184,6 +185,10 @@ class Session:
     def _ping(self, request: Ping, exchange: Exchange) -> None:
         self._connection.pinged_at = current_clock().monotonic()
         send_heartbeat_if_due(self._transport)
+
+    @handles_at_once(ConfirmPiece)
+    def _confirm_piece(self, request: ConfirmPiece, exchange: Exchange) -> None:
+        self._transport.on_confirmation()
 
     @handles_at_once(Abandon)
     def _abandon(self, request: Abandon, exchange: Exchange) -> None:

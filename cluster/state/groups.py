@@ -239,7 +239,7 @@ class ConsumerGroups:
     def delete_group(self, context: Context, group: str, stamp: int) -> None:
         self.subscriptions.settings(group)  # refuses a group that does not exist
         self.delete_subscriptions(self.subscriptions.of_group(group))
-        self._schedule.drop_orphans(b"", context.earliest_ms)
+        self._schedule.drop_orphans(b"", context.earliest_ms, as_released=not stamp)
         self.subscriptions.delete_group(group)
         if stamp:
             self._stamps.delete_group(group, stamp)

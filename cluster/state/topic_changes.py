@@ -157,7 +157,7 @@ class TopicChanges:
             self._delete_subscriptions(
                 topic_id, SUBSCRIPTIONS_PER_SWEEP if command.in_steps else None, context.earliest_ms
             )
-            self._transactions.drop_orphans(b"", context.earliest_ms)
+            self._transactions.drop_orphans(b"", context.earliest_ms, as_released=not command.in_steps)
 
     def _delete_subscriptions(self, topic_id: int, limit: int | None, now_ms: int) -> None:
         """Delete some of a deleted topic's subscriptions. Leave the rest to the expiry, or else drop the timers."""
@@ -167,7 +167,7 @@ class TopicChanges:
             self._subscriptions.forget_up_to(left[-1])
             self._expiry.add(_LEFT_SUBSCRIPTIONS, topic_id.to_bytes(4), now_ms - 1)  # which is due at once
         else:
-            self._schedule.drop_orphans(b"", now_ms)
+            self._schedule.drop_orphans(b"", now_ms, as_released=limit is None)
 
     def _sweep_subscriptions(self, key: bytes, now_ms: int) -> None:
         self._delete_subscriptions(int.from_bytes(key), SUBSCRIPTIONS_PER_SWEEP, now_ms)

@@ -31,6 +31,8 @@ from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import Signal, background
 
 STALL_TIMEOUT_S = 30.0
+# A socket takes a little more long before it counts as writable. So it is tried this often, to see when that ends.
+_STALL_CHECKS = 30
 _CONGESTED_BYTES = 2 * MIB
 _READ_BYTES = 64 * KIB
 MAX_READ_BYTES = MIB
@@ -60,6 +62,7 @@ class Connection:
         self.is_spare: Callable[[], bool] = lambda: False  # while nothing depends on it, it is not worth a ping
         self.acknowledged_bytes = 0  # how many had arrived when this side last sent a heartbeat
         self.on_silence: Callable[[], None] = lambda: None  # called before it is closed for lack of heartbeats
+        self.on_confirmation: Callable[[], None] = lambda: None  # the caller has a piece of a paced answer
         self._clock = current_clock()
         self._received_bytes = 0
         self._sock = sock
@@ -233,13 +236,14 @@ class Connection:
 
     async def drain_backlog(self) -> None:
         """Write what the socket would not take at once, until the connection closes or its reader stalls."""
+        stalled_checks = 0
         while not self.closed:
             if not self._backlog:
                 await self._changed.wait()
                 continue
             heartbeats_before = self.heartbeats
             try:
-                with trio.move_on_after(STALL_TIMEOUT_S) as waiting:
+                with trio.move_on_after(STALL_TIMEOUT_S / _STALL_CHECKS) as waiting:
                     await wait_writable(self._sock)
             except trio.ClosedResourceError:
                 return
@@ -252,7 +256,8 @@ class Connection:
                     break
             # A slow reader has made some room by now, and a server that holds a sender back sends heartbeats.
             alive = self._backlog_bytes < backlog_before or self.heartbeats > heartbeats_before
-            if waiting.cancelled_caught and not alive:
+            stalled_checks = 0 if alive else stalled_checks + waiting.cancelled_caught
+            if stalled_checks >= _STALL_CHECKS:
                 self.abnormal = True
                 self.close(f"the other side read nothing for {STALL_TIMEOUT_S:g} s, so it was cut off")
             self._changed.fire()

@@ -94,7 +94,7 @@ class FrameDecoder(Decoder):
         self.missing_bytes -= len(inside)
         if not self.missing_bytes:
             self._huge = None
-            self._split(memoryview(huge).toreadonly())
+            self._split(memoryview(huge)[: huge.tell()].toreadonly())
             self._split(data[len(inside) :])
 
     def _split(self, data: Buffer) -> None:

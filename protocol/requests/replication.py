@@ -14,6 +14,12 @@ class PartHeader(Struct):
     crc: UInt32
 
 
+class ConfirmPiece(Request[Done], tag=103):
+    """Say that a piece of a snapshot's part has come, so that the next may. It gets no reply."""
+
+    right = Right.LOGIN
+
+
 class AddBroker(Request[Done], tag=100):
     """Ask the leader to take the calling broker into the group."""
 

@@ -147,6 +147,12 @@ class DropPieces(Struct, tag=17):
     shipment_id: UInt63
 
 
+class ExpectHuge(Struct, tag=18):
+    """Says that a huge record will come soon, so that the follower can get memory ready for it."""
+
+    size_bytes: UInt63
+
+
 class RequestDigest(Struct, tag=20):
     """Asks a follower for the digest of a slice of its state, as it is just after an entry."""
 
@@ -186,7 +192,7 @@ RaftMessage = (
     | Superseded
 )
 StateCheckMessage = RequestDigest | Digest | ReplaceState
-ShipmentMessage = Piece | Splice | DropPieces
+ShipmentMessage = Piece | Splice | DropPieces | ExpectHuge
 # The transport puts shipments back together, and passes only these on.
 WholeMessage = RaftMessage | StateCheckMessage | Ping | Pong | PieceReceived
 PeerMessage = WholeMessage | ShipmentMessage

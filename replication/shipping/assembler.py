@@ -2,8 +2,9 @@
 
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import ProtocolError
-from mqcluster.protocol.util.buffers import join_buffers
-from mqcluster.replication.raft.messages import NO_SHIPMENT, DropPieces, ShipmentMessage, Splice
+from mqcluster.protocol.net.frames import MAX_FRAME_BYTES
+from mqcluster.protocol.util.buffers import RESERVE, join_buffers
+from mqcluster.replication.raft.messages import NO_SHIPMENT, DropPieces, ExpectHuge, ShipmentMessage, Splice
 
 
 class Assembler:
@@ -21,6 +22,8 @@ class Assembler:
             self.splices.append(message)
         elif isinstance(message, DropPieces):
             self._pieces.pop(message.shipment_id, None)
+        elif isinstance(message, ExpectHuge):
+            RESERVE.fill(min(message.size_bytes, MAX_FRAME_BYTES))
         elif message.shipment_id != NO_SHIPMENT:
             self._pieces.setdefault(message.shipment_id, []).append(blob)
 

@@ -93,14 +93,16 @@ class Pacer:
             spacing_s = size_bytes / (self._bytes_per_s * _HEADROOM)
             self.next_piece_at = max(self.next_piece_at, now - _CATCH_UP_S) + spacing_s
 
-    def confirmed(self, now: float) -> None:
-        """The oldest piece in flight has arrived."""
+    def confirmed(self, now: float, *, is_only_measure: bool = False) -> None:
+        """The oldest piece in flight has arrived. Without pings, pieces are the only measure of the round trip."""
         if not self._in_flight:
             raise ProtocolError("a member confirmed a piece that it was not sent")
         piece = self._in_flight.popleft()
         self._in_flight_bytes -= piece.size_bytes
         self._confirmed_bytes += piece.size_bytes
         round_trip_s = now - piece.sent_at
+        if is_only_measure:
+            self.shortest_s = min(self.shortest_s or math.inf, round_trip_s)
         delivered_bytes = self._confirmed_bytes - piece.confirmed_bytes
         if delivered_bytes >= max(_PROOF_BYTES, _FAST_BYTES_PER_S * round_trip_s):
             self.is_fast = True

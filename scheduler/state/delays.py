@@ -7,6 +7,7 @@ state has two rows for a batch, however many messages and due times it has.
 import heapq
 import struct
 from collections.abc import Container, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from mqcluster.scheduler.state.format_constants import (
     CANCEL_MEMORY_MS,
     DEFAULT_LEVELS_MS,
     DUE_TIME_BYTES,
+    ORPHANS_PER_STEP,
     ORPHANS_PER_SWEEP,
 )
 from mqcluster.storage.command_framing import Context
@@ -28,6 +30,7 @@ from mqcluster.storage.state import Store
 
 EXACT_LANE = 0
 
+_ORPHANS = b"1"  # in the expiry, for the next step of `drop_orphans`
 _ID = struct.Struct(">Q")
 _LANE = struct.Struct(">H")
 _DUE = struct.Struct(">HQQ")  # lane, due time, message id
@@ -110,7 +113,8 @@ class Schedule:
         self._aliases = store.table(_ALIASES, int)  # a message's id -> its id in the batch that holds a copy of it
         expiry.register(_CANCELLED, self._forget_cancel)
         expiry.register(_ALIASES, self._forget_alias)
-        expiry.register(DELAYED_BATCHES, self.drop_orphans, is_long=True)
+        expiry.register(_ORPHANS, self.drop_orphans, is_long=True)
+        expiry.register(DELAYED_BATCHES, partial(self.drop_orphans, as_released=True), is_long=True)
 
     # Questions
 
@@ -239,14 +243,19 @@ class Schedule:
         self._aliases.put(_ID.pack(message_id), copy_id)
         self._expiry.add(_ALIASES, _ID.pack(message_id), due_ms + CANCEL_MEMORY_MS)
 
-    def drop_orphans(self, start: bytes, now_ms: int) -> None:
-        """Drop the batches of deleted topics and groups. It looks at some now, and leaves the rest to the expiry."""
-        rows = list(islice(self._batches.scan(start), ORPHANS_PER_SWEEP + 1))
-        for key, delayed in rows[:ORPHANS_PER_SWEEP]:
+    def drop_orphans(self, start: bytes, now_ms: int, *, as_released: bool = False) -> None:
+        """Drop the batches of deleted topics and groups. It looks at some now, and leaves the rest to the expiry.
+
+        A deletion by 0.1.0 goes in longer steps, `as_released`.
+        """
+        most = ORPHANS_PER_SWEEP if as_released else ORPHANS_PER_STEP
+        rows = list(islice(self._batches.scan(start), most + 1))
+        for key, delayed in rows[:most]:
             if not self._queues.exists(delayed.topic_id):
                 self.give_up(key, now_ms)
-        if len(rows) > ORPHANS_PER_SWEEP:
-            self._expiry.add(DELAYED_BATCHES, rows[-1][0], now_ms)
+        if len(rows) > most:
+            table, at_ms = (DELAYED_BATCHES, now_ms) if as_released else (_ORPHANS, now_ms - 1)  # which is due at once
+            self._expiry.add(table, rows[-1][0], at_ms)
 
     @applies
     def cancel(self, context: Context, command: Cancel) -> None:

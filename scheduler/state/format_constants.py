@@ -24,6 +24,7 @@ DELETION_MEMORY_MS: Final = 30 * 24 * _HOUR_MS
 ROWS_PER_SWEEP: Final = 500  # the default of `Expire.max_rows`
 TRIM_WORK: Final = 128  # the default of `TrimQueues.max_work`
 ORPHANS_PER_SWEEP: Final = 2000  # the rows that are looked at, at a time, after a topic is deleted
+ORPHANS_PER_STEP: Final = 250  # the same, in entries that are newer than 0.1.0
 SUBSCRIPTIONS_PER_SWEEP: Final = 64  # how many of a deleted topic's subscriptions are deleted at a time
 SCHEDULES_PER_SWEEP: Final = 256  # the same for its recurring messages
 

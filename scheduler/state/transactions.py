@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from mqcluster.scheduler.state.commands import (
 )
 from mqcluster.scheduler.state.delays import Schedule
 from mqcluster.scheduler.state.expiry import Expiry
-from mqcluster.scheduler.state.format_constants import DECISION_MEMORY_MS, ORPHANS_PER_SWEEP
+from mqcluster.scheduler.state.format_constants import DECISION_MEMORY_MS, ORPHANS_PER_STEP, ORPHANS_PER_SWEEP
 from mqcluster.storage.command_framing import Context
 from mqcluster.storage.effects import Effect, Effects
 from mqcluster.storage.queues import Extent, Queues
@@ -26,6 +27,7 @@ from mqcluster.storage.state import Store
 _TABLE = b"h"
 OPEN = b"O"
 _RECENT_ROWS = 1024
+_ORPHANS = b"2"  # in the expiry, for the next step of `drop_orphans`
 _ID = struct.Struct(">Q")
 
 
@@ -98,7 +100,8 @@ class Transactions:
         self._open = store.table(OPEN, bool)  # rows with an undecided or parked one
         self._recent: dict[int, bytes] = {}  # first id -> key, which spares most decisions a scan
         expiry.register(_TABLE, self._forget)
-        expiry.register(OPEN, self.drop_orphans, is_long=True)
+        expiry.register(_ORPHANS, self.drop_orphans, is_long=True)
+        expiry.register(OPEN, partial(self.drop_orphans, as_released=True), is_long=True)
 
     def find(self, transaction_id: int) -> HalfBatch | None:
         if (key := self._recent.pop(transaction_id, None)) is not None and (found := self._rows.get(key)):
@@ -134,14 +137,19 @@ class Transactions:
             self._recent.clear()
         self._recent[half_batch.first_id] = half_batch.key
 
-    def drop_orphans(self, start: bytes, now_ms: int) -> None:
-        """Roll back the transactions of deleted topics. It looks at some now, and leaves the rest to the expiry."""
-        keys = [key for key, _ in islice(self._open.scan(start), ORPHANS_PER_SWEEP + 1)]
-        for key in keys[:ORPHANS_PER_SWEEP]:
+    def drop_orphans(self, start: bytes, now_ms: int, *, as_released: bool = False) -> None:
+        """Roll back the transactions of deleted topics. It looks at some now, and leaves the rest to the expiry.
+
+        A deletion by 0.1.0 goes in longer steps, `as_released`.
+        """
+        most = ORPHANS_PER_SWEEP if as_released else ORPHANS_PER_STEP
+        keys = [key for key, _ in islice(self._open.scan(start), most + 1)]
+        for key in keys[:most]:
             if not self._queues.exists(self._rows[key].topic_id):
                 self.give_up(key, now_ms)
-        if len(keys) > ORPHANS_PER_SWEEP:
-            self._expiry.add(OPEN, keys[-1], now_ms)
+        if len(keys) > most:
+            table, at_ms = (OPEN, now_ms) if as_released else (_ORPHANS, now_ms - 1)  # which is due at once
+            self._expiry.add(table, keys[-1], at_ms)
 
     @applies
     def decide(self, context: Context, command: Decide) -> tuple[ChangeResult, ...]:

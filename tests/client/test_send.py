@@ -6,7 +6,7 @@ from enum import StrEnum
 
 import pytest
 import trio
-from support import lone_broker, read_all, read_bodies, take
+from support import lone_broker, read_all, read_bodies, take, until
 
 import mqcluster
 from mqcluster import Outgoing
@@ -207,3 +207,16 @@ async def test_without_auto_creation_a_send_names_the_missing_topic(tmp_path):
             await broker.client.send("orders", b"")
         await broker.client.admin.create_topic("orders")
         assert (await broker.client.send("orders", b"")).offset == 0
+
+
+async def test_a_send_does_not_wait_out_the_round_trip_of_the_one_before(relayed):
+    client, relay = relayed
+    await client.send("t", b"first")
+    relay.lose_requests = True
+    async with trio.open_nursery() as nursery:
+        for count in (1, 2):
+            nursery.start_soon(client.send, "t", bytes(10_000))
+            with trio.fail_after(3):  # which is before the client would give up the silent connection
+                await until(lambda count=count: relay.lost_bytes > count * 10_000)
+        relay.mend()
+    assert (await client.admin.topic("t")).messages == 3

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from mqcluster.protocol.codec import decode, encode
 from mqcluster.protocol.errors import ProtocolError
 from mqcluster.protocol.net.frames import MAX_FRAME_BYTES, MAX_HEAD_BYTES, PREAMBLE, FrameDecoder, frame_prefix
-from mqcluster.protocol.util.buffers import HUGE_BYTES, join_buffers
+from mqcluster.protocol.util.buffers import HUGE_BYTES, RESERVE, join_buffers
 
 scalars = st.none() | st.booleans() | st.integers(-(2**63), 2**63) | st.text(max_size=8) | st.binary(max_size=8)
 heads = st.lists(scalars | st.lists(scalars, max_size=3).map(tuple), max_size=4).map(tuple)
@@ -126,3 +126,19 @@ def test_an_oversized_frame_is_refused_by_its_lengths_alone(head_bytes, blob_byt
 
 def test_the_wire_format_is_fixed():
     assert stream_of([((1, "a"), b"xy")]) == b"MQCL\2\0\0\0" + b"\4\0\0\0\2\0\0\0" + b"\x82\1\x61a" + b"xy"
+
+
+@pytest.mark.parametrize("spare_bytes", [-1, 5000])
+def test_a_reserve_of_another_size_changes_neither_a_frame_nor_a_join(spare_bytes):
+    huge = Random(0).randbytes(HUGE_BYTES + 1)
+    RESERVE.fill(len(huge) + spare_bytes)
+    assert join_buffers([huge[:5], huge[5:]]) == huge
+    decoder = FrameDecoder()
+    decoder.limit_bytes = 2 * HUGE_BYTES
+    stream = PREAMBLE + frame_prefix((1,), len(huge)) + huge
+    if RESERVE.is_filling:
+        RESERVE._thread.join()
+    RESERVE.fill(len(huge) + spare_bytes)
+    for start in range(0, len(stream), 2**20):
+        decoder.feed(stream[start : start + 2**20])
+    assert list(decoder.frames) == [((1,), huge)] and not decoder.inside_frame

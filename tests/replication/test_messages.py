@@ -6,7 +6,7 @@ from typing import get_args
 import pytest
 import trio
 from msgspec.structs import astuple
-from support import PATIENCE_S, find_leader, until
+from support import PATIENCE_S, failing, find_leader, until
 
 import mqcluster
 from mqcluster.protocol.codec import decode, encode
@@ -37,6 +37,7 @@ EXAMPLES = [
     messages.Piece(1),
     messages.PieceReceived(),
     messages.Splice(1, 60),
+    messages.ExpectHuge(2**24),
     messages.DropPieces(1),
 ]
 UNKNOWN = [(999, "from a later release"), ("append_entries", {"transmission": "finish"}), ()]
@@ -103,3 +104,16 @@ async def test_a_malformed_message_closes_its_link_and_no_broker_stops(group):
         await until(lambda: transport._dialled.get(peer) not in (None, connection))
         await client.admin.create_topic("orders")
         await group.until_level()
+
+
+@pytest.mark.plants_bugs
+@pytest.mark.parametrize("step", ["on_ping", "on_pong"])  # on an accepted link, and on a dialled one
+async def test_a_bug_in_a_links_task_ends_only_that_link(group, step):
+    async with mqcluster.connect(group.addresses) as client:
+        broker = group.brokers[await find_leader(client)]._broker
+        service = broker.service
+        with failing(service.node.health, step, times=1):
+            await until(lambda: broker.supervisor.failures["connection"])
+        await client.admin.create_topic("orders")
+        await group.until_level()
+        assert broker.service is service

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import AsyncExitStack
+from functools import partial
 from random import Random
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -11,7 +12,11 @@ import trio
 from support import PATIENCE_S, embedded_group, find_leader, read_bodies, until
 
 import mqcluster
+from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.errors import NotLeader, ProtocolError
+from mqcluster.protocol.net.handshake import connect_to
+from mqcluster.protocol.requests.replication import Backup
+from mqcluster.protocol.snapshots import read_backup
 from mqcluster.replication.disk_space import Use
 from mqcluster.replication.raft.messages import Append, ShipmentMessage, Splice
 from mqcluster.replication.shipping import pacer, shipper
@@ -145,9 +150,10 @@ async def test_another_clients_send_passes_and_the_senders_own_does_not(stuck, m
     await stuck.group.until_level()
 
 
-async def test_a_small_send_passes_a_crowd_of_bulky_ones(tmp_path, monkeypatch):
-    monkeypatch.setattr(shipper, "_BULKY_BYTES", 10_000)
-    monkeypatch.setattr(shipper, "_UNANSWERED_BULKY_BYTES", 10_000)
+@pytest.mark.parametrize(("measure", "limit"), [("BYTES", 10_000), ("COST", 1)])
+async def test_a_small_send_passes_a_crowd_of_bulky_ones(tmp_path, monkeypatch, measure, limit):
+    monkeypatch.setattr(shipper, f"_BULKY_{measure}", limit)
+    monkeypatch.setattr(shipper, f"_UNANSWERED_BULKY_{measure}", limit)
     bulky = bytes(20_000)
     async with (
         embedded_group(tmp_path / "group") as group,
@@ -162,8 +168,8 @@ async def test_a_small_send_passes_a_crowd_of_bulky_ones(tmp_path, monkeypatch):
         async with trio.open_nursery() as nursery:
             with monkeypatch.context() as stalled:
                 stalled.setattr(type(node.proposer), "due", False)
-                for sender in senders:
-                    nursery.start_soon(sender.send, "t", bulky)
+                for number, sender in enumerate(senders):
+                    nursery.start_soon(partial(sender.send, "t", bulky, dedup_key=str(number)))  # a key costs more
                 await until(lambda: len(node.shipper._held) == 2)
                 nursery.start_soon(client.send, "t", b"small")
                 await until(lambda: any(b"small" in bytes(each.blob) for each in node.proposer._waiting))
@@ -206,3 +212,30 @@ async def test_a_held_send_counts_against_the_room_on_the_disks(stuck, monkeypat
     with monkeypatch.context() as patch:
         patch.setattr(node.disks, "_limit", sends_end + Use.SEND.segments_left * node.log.segments.segment_bytes)
         assert not node.disks.takes_sends
+
+
+async def test_a_send_passes_a_large_release_that_is_being_shipped(stuck):
+    stuck.go = True
+    await until_stored(stuck.other, len(BATCH))
+    await stuck.sender.send_batch("t", BATCH, delay=0.3)
+    stuck.go = False
+    await until(lambda: stuck.node.shipper.shipments)
+    await stuck.other.send("t", b"passes")
+    stuck.go = True
+    await until_stored(stuck.other, 2 * len(BATCH) + 1)
+    assert await read_bodies(stuck.other, "t") == [*BATCH, b"passes", *BATCH]
+
+
+async def test_a_snapshot_over_a_slow_link_waits_for_each_window_to_be_confirmed(broker, client, monkeypatch, tmp_path):
+    monkeypatch.setattr(pacer, "_FAST_BYTES_PER_S", math.inf)
+    await client.send_batch("t", BATCH * 4)
+    async with connect_to(broker.address, load_credentials()) as (connection, _):
+        connection.send_request(1, Backup())
+        await until(lambda: broker._broker.service.node.segment_gc._pins)
+        with trio.move_on_after(0.3):
+            while True:
+                await connection.reply()
+        assert connection.arrived_bytes() < sum(map(len, BATCH))
+    await client.admin.backup(tmp_path / "backup")
+    with (tmp_path / "backup").open("rb") as file:
+        assert b"".join(data for _, data in read_backup(file)).count(BATCH[0]) == 4

@@ -9,6 +9,7 @@ from benchmarks.bench import expect
 from benchmarks.ours.group import settled
 from benchmarks.slow_links import UNLIMITED, Link, SlowGroup
 from benchmarks.stress.case import case
+from benchmarks.stress.tools import until
 from mqcluster.protocol.limits import KIB, MAX_BODY_BYTES
 
 DISTANT = Link(mbit_per_s=20, round_trip_ms=80)
@@ -35,6 +36,14 @@ async def a_follower(client):
     return next(member.address for member in status.members if member.address != status.leader)
 
 
+async def wipe_a_follower_after_sending(scene, body):
+    follower = await a_follower(scene.client)
+    await trio.to_thread.run_sync(scene.group.kill, follower)
+    await scene.client.send(_TOPIC, body)
+    await trio.to_thread.run_sync(shutil.rmtree, scene.group.data_dir(follower))
+    scene.group.start(follower)
+
+
 @case("An 8 MB batch, with 100 Mbit/s between brokers", brokers=linked_by(Link(mbit_per_s=100)))
 async def slow_lan(scene):
     await send_and_check(scene.client, [bytes(scene.bench.count(1_000_000))] * 8)
@@ -58,11 +67,23 @@ async def slow_client(scene):
 @case("A 4 MiB send while a wiped follower copies 4 MiB, at 20 Mbit/s and 80 ms", brokers=linked_by(DISTANT))
 async def slow_snapshot(scene):
     body = largest_batch(scene.bench)[0]
-    follower = await a_follower(scene.client)
-    await trio.to_thread.run_sync(scene.group.kill, follower)
-    await scene.client.send(_TOPIC, body)
-    await trio.to_thread.run_sync(shutil.rmtree, scene.group.data_dir(follower))
-    scene.group.start(follower)
+    await wipe_a_follower_after_sending(scene, body)
     await scene.client.send(_TOPIC, body)
     await settled(scene.client)
     expect("stored messages", (await scene.client.admin.topic(_TOPIC)).messages, 2)
+
+
+@case("A delayed 4 MiB message is released, at 20 Mbit/s and 80 ms", brokers=linked_by(DISTANT))
+async def slow_release(scene):
+    await scene.client.send(_TOPIC, largest_batch(scene.bench)[0], delay=0.1)
+
+    async def is_released():
+        return (await scene.client.admin.topic(_TOPIC)).messages == 1
+
+    await until(is_released)
+
+
+@case("A wiped follower copies 4 MiB over the leader's one uplink", brokers=linked_by(DISTANT, shared_uplink=True))
+async def slow_uplink_snapshot(scene):
+    await wipe_a_follower_after_sending(scene, largest_batch(scene.bench)[0])
+    await settled(scene.client)

@@ -217,3 +217,24 @@ async def test_odd_arguments_get_an_answer_and_stop_nothing(broker, client):
     assert [info.checks for info in await client.admin.transactions()] == [0]
     await txn.commit()
     assert await read_bodies(client, "t") == [b"m"]
+
+
+async def test_a_client_splits_a_crowd_of_transactions_into_the_half_batches_that_brokers_take(client, monkeypatch):
+    async def transact():
+        async with client.transaction("t", b"", producer_group="p", queue=0):
+            pass
+
+    async def crowd():
+        async with trio.open_nursery() as nursery:
+            for _ in range(20):
+                nursery.start_soon(transact)
+
+    await transact()
+    monkeypatch.setattr("mqcluster.cluster.handlers.produce.MAX_HALF_BATCH_MESSAGES", 8)
+    with monkeypatch.context() as patch:
+        patch.setattr("mqcluster.client.producer.records.MAX_HALF_BATCH_MESSAGES", 8)
+        await crowd()
+    assert (await client.admin.topic("t")).messages == 21
+    with pytest.raises(ExceptionGroup) as raised:
+        await crowd()
+    assert raised.group_contains(mqcluster.LimitExceeded, match="a half batch is limited")

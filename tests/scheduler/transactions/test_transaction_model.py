@@ -274,6 +274,7 @@ def applier():
 
 def test_a_deleted_topic_loses_more_transactions_than_one_sweep_takes(applier, monkeypatch):
     monkeypatch.setattr(transactions, "ORPHANS_PER_SWEEP", 2)
+    monkeypatch.setattr(transactions, "ORPHANS_PER_STEP", 2)
     gone, _ = (applier.apply(CreateTopic(name, 1)) for name in ("gone", "kept"))
     ids = [store_halves(applier, topic, "g", [b"m"]) for topic in ("gone", "kept") * 4]
     applier.apply(DeleteTopic("gone", gone.id))

@@ -25,6 +25,8 @@ P = TypeVar("P", bound=PendingBase)
 
 ClientOf = Callable[[Any], Client | None]
 
+_SEND = Client.send  # as the bridged clients have it, even after tracing has replaced it
+
 
 class ClientCalls:
     """Starts each of a client's calls on trio's thread, and returns the job or block to wait for.
@@ -44,7 +46,7 @@ class ClientCalls:
         self, method: Callable[..., Awaitable[T]], target_of: Callable[[Client], object], *args: Any, **kw: Any
     ) -> Job[T]:
         """Call a method of the client, or of its `admin`, whichever `target_of` picks."""
-        if method is Client.send:
+        if method is _SEND:
             return send(self.bridge, self.opened.value, *args, **kw)  # type: ignore[return-value]
         if callable(report := kw.get("on_progress")):  # a backup's callback is the program's code
             kw["on_progress"] = lambda size: self.bridge.call(partial(self._run_in_program, partial(report, size)))

@@ -6,6 +6,7 @@ The program's greenlets wait for that thread through their hub, and its handlers
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import copy_context
 from typing import Any
 
 import gevent
@@ -88,7 +89,7 @@ class Greenlets(Threads):
             with suppress(trio.RunFinishedError):
                 token.run_sync_soon(finished.set)
 
-        self._hub.loop.run_callback_threadsafe(gevent.spawn, run)
+        self._hub.loop.run_callback_threadsafe(gevent.spawn, copy_context().run, run)
         await finished.wait()
         if error is not None:
             raise error

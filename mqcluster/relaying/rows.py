@@ -3,8 +3,9 @@
 import json
 import uuid
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 from mqcluster.client.message import OUTBOX_PROPERTY, Message
 from mqcluster.client.producer.records import Body, SendOptions, make_record
@@ -31,10 +32,28 @@ class Row(NamedTuple):
     options_json: str
 
 
+def around_new_row(topic: str, arguments: dict[str, Any]) -> AbstractContextManager[object]:
+    """Tracing replaces this, to put its context in the message's properties."""
+    return nullcontext()
+
+
 def make_row(
     topic: str, body: Body, tag: str | None, keys: Sequence[str] | None, shard_key: str | None, options: SendOptions
 ) -> NewRow:
     """Turn a send's arguments into a row, and refuse those that no broker would take."""
+    arguments: dict[str, Any] = {"tag": tag, "keys": keys, "shard_key": shard_key, **options}
+    with around_new_row(topic, arguments):
+        return _checked_row(topic, body, **arguments)
+
+
+def _checked_row(
+    topic: str,
+    body: Body,
+    tag: str | None,
+    keys: Sequence[str] | None,
+    shard_key: str | None,
+    **options: Unpack[SendOptions],
+) -> NewRow:
     check_name("topic", topic)
     make_record(body, tag, keys, shard_key, options)
     if (queue := options.get("queue")) is not None and (type(queue) is not int or queue < 0):

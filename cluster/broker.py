@@ -23,7 +23,7 @@ from mqcluster.cluster.server.time_slices import TimeSlices
 from mqcluster.cluster.settings import Settings
 from mqcluster.cluster.stats.counters import MetricsSnapshot
 from mqcluster.cluster.stats.status import why_not_ready
-from mqcluster.cluster.stats.summary import summarise
+from mqcluster.cluster.stats.summary import Summary, summarise
 from mqcluster.cluster.wiring import Service
 from mqcluster.protocol.auth.quotas import Creation
 from mqcluster.protocol.errors import BrokerFailed, Damaged, InvalidRequest, NotLeader, Unavailable
@@ -33,7 +33,6 @@ from mqcluster.protocol.registry import Listing
 from mqcluster.protocol.reports import GroupStatus, MemberStatus
 from mqcluster.protocol.requests.base import Request
 from mqcluster.protocol.rocketmq_groups import GatewayInfo
-from mqcluster.protocol.summary import Summary
 from mqcluster.protocol.util.supervisor import Part, Supervisor
 from mqcluster.protocol.util.tasks import Signal, background
 from mqcluster.protocol.views import View
@@ -112,7 +111,7 @@ class Broker:
         if (service := self.service) is None:
             return None
         statistics = await service.statistics.recent()
-        return await summarise(statistics, TimeSlices(service.node.heartbeat_priority), lambda right, topic: True)
+        return await summarise(statistics, TimeSlices(service.node.heartbeat_priority))
 
     async def yield_to_heartbeats(self) -> None:
         if self.service is not None:

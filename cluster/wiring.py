@@ -53,15 +53,18 @@ class Service:
         progress = SubscriptionProgress(
             machine.consumer_groups, machine.queues, node.time, log.identity.group_name, self._members_of
         )
-        self.statistics = StatisticsCollector(node.heartbeat_priority, machine, progress)
         self.topic_watchers: list[Callable[[str], None]] = []  # each is told the name of every topic that changes
         self.levels_changed = Signal()
         self._effects = SupervisedEffects(supervisor)
+        counters = Counters(self._effects)
+        self.statistics = StatisticsCollector(
+            node.heartbeat_priority, node.time, machine, progress, counters, log.identity.group_name
+        )
         self._shared = SharedParts(
             settings,
             credentials,
             supervisor,
-            Counters(self._effects),
+            counters,
             self.index,
             progress,
             self.statistics,

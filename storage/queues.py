@@ -185,6 +185,16 @@ class Queues:
             return None
         return offset + address - batch.first_extent.address
 
+    def offset_from(self, topic_id: int, queue: int, address: int | None) -> int:
+        """Return the offset of the first message that entered the queue at or after an address, or else the end."""
+        start, end = self.span(topic_id, queue)
+        if address is None:
+            return end
+        offset = self._search(topic_id, queue, start, end, lambda b: b.first_extent.address + b.messages <= address)
+        if offset == end:
+            return end
+        return offset + max(0, address - next(self.batches(topic_id, queue, offset)).first_extent.address)
+
     def heads(self, address: int, after: Head | None = None) -> Iterator[Head]:
         """Yield the queues that start before the record at `address`, oldest first."""
         rows = self._heads.scan(b"" if after is None else _HEAD.pack(*after) + b"\0", _HEAD.pack(address, 0, 0))

@@ -4,7 +4,7 @@ import click
 
 from mqcluster.cli.io.listing import show_pages
 from mqcluster.cli.io.terminal import counted, one_line, say
-from mqcluster.cli.options import examples, group_argument, json_option, yes_option
+from mqcluster.cli.options import MEMBER, TOPIC, examples, group_argument, json_option, yes_option
 from mqcluster.cli.runtime.running import ask, client_command
 from mqcluster.client.client import Client
 from mqcluster.client.json_forms import dead_letter_json
@@ -31,10 +31,13 @@ async def list_letters(client: Client, name: str, as_json: bool) -> None:
 @dlq.command(epilog=examples("mqcluster dlq redrive billing --id 5f3a9c0e00000000000001b4"))
 @group_argument
 @_id_option
+@click.option("--topic", type=TOPIC, help="Only the letters of this topic.")
+@click.option("--member", type=MEMBER, help="Only the letters of this broadcast member.")
 @client_command
-async def redrive(client: Client, name: str, message_id: str | None) -> None:
+async def redrive(client: Client, name: str, message_id: str | None, topic: str | None, member: str | None) -> None:
     """Deliver dead letters again, to this group alone, from attempt 1."""
-    say(f"Redrove {counted(await client.admin.redrive(name, message_id), 'dead letter')} to group {name}.")
+    count = await client.admin.redrive(name, message_id, topic=topic, broadcast=member)
+    say(f"Redrove {counted(count, 'dead letter')} to group {name}.")
 
 
 @dlq.command(epilog=examples("mqcluster dlq purge billing --yes"))

@@ -11,9 +11,10 @@ import trio
 
 from mqcluster.client.admin.backup import BackupInfo, save_backup
 from mqcluster.client.admin.base import LEADER_WAIT_S, on_all
+from mqcluster.client.admin.browsing import BrowsingAdmin
 from mqcluster.client.admin.dashboard import DashboardAdmin
+from mqcluster.client.admin.figures import FiguresAdmin
 from mqcluster.client.admin.groups import GroupAdmin
-from mqcluster.client.admin.lookup import LookupAdmin
 from mqcluster.client.admin.schedules import ScheduleAdmin
 from mqcluster.client.producer.transactions import Deciders, TransactionInfo, read_half_batches
 from mqcluster.client.routing.broker_group import BrokerGroup
@@ -48,7 +49,7 @@ _RETRY_S = 0.1
 Row = TypeVar("Row", RouteRow, ClientRow)
 
 
-class Admin(LookupAdmin, GroupAdmin, ScheduleAdmin, DashboardAdmin):
+class Admin(BrowsingAdmin, FiguresAdmin, GroupAdmin, ScheduleAdmin, DashboardAdmin):
     """An operator's calls: topics, consumer groups, messages, transactions and the brokers themselves."""
 
     def __init__(self, cluster: Cluster, deciders: Deciders, timeout_s: float) -> None:
@@ -204,7 +205,7 @@ class Admin(LookupAdmin, GroupAdmin, ScheduleAdmin, DashboardAdmin):
     async def schedule_status(self) -> list[LaneStatus]:
         """Describe the lane of exact times, and then each delay level, summed over the broker groups."""
         lanes: dict[tuple[int, int], LaneStatus] = {}
-        for listing in await self._everywhere(ShowSchedule()):
+        for listing in await on_all(await self._groups_with_missing(), lambda group: self._call(group, ShowSchedule())):
             for lane in listing.rows:
                 key = (lane.level or 0, lane.delay_ms or 0)
                 lanes[key] = _sum_lanes(lanes[key], lane) if key in lanes else lane
@@ -219,7 +220,7 @@ class Admin(LookupAdmin, GroupAdmin, ScheduleAdmin, DashboardAdmin):
         return [info async for page in self.transaction_pages() for info in page]
 
     async def transaction_pages(self) -> AsyncGenerator[list[TransactionInfo], None]:
-        for group in await self._groups():
+        for group in await self._groups_with_missing():
             next_id = 0
             while True:
                 reply, blob = await self._call_in_full(group, ListTransactions(next_id))

@@ -55,6 +55,31 @@ class AdminBase:
     async def _call_in_full(self, group: BrokerGroup, request: Request[T]) -> tuple[T, memoryview]:
         return await group.call_in_full(request, deadline=self._deadline())
 
+    async def _on_available(
+        self, groups: Iterable[BrokerGroup], act: Callable[[BrokerGroup], Awaitable[T]]
+    ) -> tuple[dict[str, T], dict[str, str]]:
+        """Return the results of the groups that answer, and why each of the others did not. It is for reads.
+
+        `NotFound` is an error only if every group says so.
+        """
+
+        async def act_if_led(group: BrokerGroup) -> T:
+            with trio.move_on_after(LEADER_WAIT_S):
+                while group.leader is None and any(link.view or not link.tried for link in group.links.values()):
+                    await self._cluster.changed.wait()
+            if group.leader is None:
+                raise group.unavailable()
+            return await act(group)
+
+        results = await on_each(groups, act_if_led)
+        answers = {name: result for name, result in results.items() if not isinstance(result, Error)}
+        errors = {name: result for name, result in results.items() if isinstance(result, Error)}
+        silent = [name for name, error in errors.items() if isinstance(error, Unavailable)]
+        for error in errors.values():
+            if not isinstance(error, Unavailable) and not (isinstance(error, NotFound) and (answers or silent)):
+                raise error
+        return answers, {name: str(errors[name]) for name in silent}
+
     async def _pages(
         self, group: BrokerGroup, page_after: Callable[[Key], Request[Rows[T]]], start: Key, key: Callable[[T], Key]
     ) -> list[T]:

@@ -1,17 +1,15 @@
-"""The admin calls behind the dashboard."""
+"""The admin calls behind the dashboard's logins."""
 
 from contextlib import suppress
 
 import trio
 
 from mqcluster.client.admin.base import AdminBase
-from mqcluster.client.routing.cluster import on_each
 from mqcluster.protocol.auth.dashboard_links import bind_to_login, new_login_id
-from mqcluster.protocol.errors import ConnectionLost, Error, ProtocolError
+from mqcluster.protocol.errors import ConnectionLost, ProtocolError
 from mqcluster.protocol.limits import check_link_lifetime
 from mqcluster.protocol.net.handshake import connect_to
-from mqcluster.protocol.requests.brokers import MakeDashboardLink, Summarise
-from mqcluster.protocol.summary import Summary
+from mqcluster.protocol.requests.brokers import MakeDashboardLink
 from mqcluster.protocol.util.times import Duration, to_seconds
 
 DEFAULT_LINK_LIFETIME_S = 12 * 3600.0
@@ -19,7 +17,7 @@ _LINK_WAIT_S = 2.0
 
 
 class DashboardAdmin(AdminBase):
-    """The part of `Admin` that makes the dashboard's links and reads its summaries."""
+    """The part of `Admin` that makes the dashboard's links."""
 
     async def dashboard_links(self, valid_for: Duration = DEFAULT_LINK_LIFETIME_S) -> dict[str, str]:
         """Return, by broker, a link that logs in to its dashboard as this user. Silent brokers are left out.
@@ -56,7 +54,6 @@ class DashboardAdmin(AdminBase):
                 return bind_to_login(link, login_id) if link else None
         raise ConnectionLost(f"{address} did not answer within {_LINK_WAIT_S:g} s")
 
-    async def _summaries(self, text: str) -> dict[str, Summary | Error]:
-        """Return each broker group's summary, or why it gave none."""
-        deadline = self._deadline()
-        return await on_each(await self._groups(), lambda group: group.call(Summarise(text), deadline=deadline))
+    def _links_version(self) -> str:
+        """Return a text that changes when a broker goes or comes, which may have made a link useless."""
+        return ",".join(str(link.connections if link.view else 0) for link in self._cluster.links.values())

@@ -25,38 +25,49 @@ from mqcluster.protocol.requests.groups import (
     RemoveMember,
     ResetGroup,
     ShowGroup,
+    SubscriptionChoice,
     UpdateGroup,
 )
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.times import Duration, to_delays_ms
+
+_ALL = SubscriptionChoice()
 
 
 class GroupAdmin(AdminBase):
     """The part of `Admin` that looks after consumer groups."""
 
     async def groups(self) -> list[ConsumerGroupInfo]:
-        listings = await on_all(await self._groups(), lambda group: self._pages(group, ListGroups, "", str))
+        broker_groups = await self._groups_with_missing()
+        listings = await on_all(broker_groups, lambda group: self._pages(group, ListGroups, "", str))
         groups = []
         for name in sorted(set().union(*listings)):
             with suppress(NotFound):
-                groups.append(await self.group(name))
+                groups.append(await self._group_among(broker_groups, name))
         return groups
 
     async def group(self, name: str) -> ConsumerGroupInfo:
+        """Describe a consumer group. It fails while a broker group is down, since the lag would be too low."""
         check_name("group", name)
-        infos = await on_all(await self._groups(), lambda brokers: self._group_in(brokers, name))
+        return await self._group_among(await self._groups_with_missing(), name)
+
+    async def _group_among(
+        self, broker_groups: list[BrokerGroup], name: str, only: SubscriptionChoice = _ALL
+    ) -> ConsumerGroupInfo:
+        check_name("group", name)
+        infos = await on_all(broker_groups, lambda brokers: self._group_in(brokers, name, only))
         parts: defaultdict[tuple[str, str], list[FeedInfo]] = defaultdict(list)
         for info in infos:
             for subscription in info.feeds:
                 parts[subscription.topic, subscription.broadcast or ""].append(subscription)
         return infos[0]._replace(feeds=tuple(_merged(parts[key]) for key in sorted(parts)))
 
-    async def _group_in(self, brokers: BrokerGroup, name: str) -> ConsumerGroupInfo:
+    async def _group_in(self, brokers: BrokerGroup, name: str, only: SubscriptionChoice) -> ConsumerGroupInfo:
         """Return what one broker group has of a consumer group, from all its pages."""
-        page = await self._call(brokers, ShowGroup(name))
+        page = await self._call(brokers, ShowGroup(name, only=only))
         subscriptions = list(page.info.feeds)
         while page.more_after is not None:
-            page = await self._call(brokers, ShowGroup(name, page.more_after))
+            page = await self._call(brokers, ShowGroup(name, page.more_after, only))
             subscriptions += page.info.feeds
         return page.info._replace(feeds=tuple(subscriptions))
 
@@ -104,14 +115,15 @@ class GroupAdmin(AdminBase):
 
     async def delete_group(self, name: str) -> None:
         """Delete a group that has no live members, with its offsets, retries and dead letters."""
-        topics = {subscription.topic for subscription in (await self.group(name)).feeds}
+        topics = {subscription.topic for subscription in (await self._group_among(await self._groups(), name)).feeds}
         with suppress(NotFound):
             await self._change_with_holders(topics, DeleteGroup(name), "Repeating it finishes it.")
 
     async def remove_member(self, group: str, broadcast: str) -> None:
         """Delete the offsets, retries and dead letters of a broadcast member that is not running."""
         check_name("broadcast member", broadcast)
-        topics = {each.topic for each in (await self.group(group)).feeds if each.broadcast == broadcast}
+        info = await self._group_among(await self._groups(), group, SubscriptionChoice(broadcast=broadcast))
+        topics = {subscription.topic for subscription in info.feeds}
         await self._change_with_holders(topics, RemoveMember(group, broadcast), "Repeating it finishes it.")
 
     async def _change_with_holders(self, topics: Iterable[str], request: OperatorRequest[Done], remedy: str) -> None:
@@ -146,9 +158,20 @@ class GroupAdmin(AdminBase):
                 next_page = ListDeadLetters(group, page.subscription_id, page.letters[-1].id + 1)
                 page, blob = await self._call_in_full(brokers, next_page)
 
-    async def redrive(self, group: str, message_id: str | None = None) -> int:
-        """Deliver dead letters again, to this group alone, from attempt 1. Return how many."""
-        return await self._change_dead_letters(RedriveDeadLetters(group, message_id))
+    async def redrive(
+        self, group: str, message_id: str | None = None, *, topic: str | None = None, broadcast: str | None = None
+    ) -> int:
+        """Deliver dead letters again, to this group alone, from attempt 1. Return how many.
+
+        `topic` and `broadcast` keep it to one topic's letters and one broadcast member's. "" names the shared ones.
+        """
+        if topic is not None:
+            check_name("topic", topic)
+        if broadcast:
+            check_name("broadcast member", broadcast)
+        return await self._change_dead_letters(
+            RedriveDeadLetters(group, message_id, only=SubscriptionChoice(topic, broadcast))
+        )
 
     async def purge(self, group: str, message_id: str | None = None) -> int:
         """Delete dead letters, and return how many."""

@@ -69,7 +69,7 @@ class LookupAdmin(TopicAdmin):
                 f"there is no message {message_id.strip().lower()}. Check the id; "
                 "or else retention has removed the message, or its topic was deleted."
             )
-        return _read_trace(group, rows[0])
+        return read_trace(group, rows[0])
 
     async def find_messages(
         self, topic: str, key: str, *, since: datetime | None = None, limit: int | None = None
@@ -103,7 +103,7 @@ class LookupAdmin(TopicAdmin):
                 except NotFound:  # this group has yet to make its queues, or the topic has just been deleted
                     search.cursor = None
                     return
-                search.traces = [_read_trace(group, row) for row in rows if row.trace.id not in search.seen]
+                search.traces = [read_trace(group, row) for row in rows if row.trace.id not in search.seen]
                 search.seen.update(row.trace.id for row in rows)
                 search.cursor = page.cursor
 
@@ -141,7 +141,7 @@ def _merge(searches: list[_Search]) -> list[MessageStory]:
     return merged
 
 
-def _read_trace(group: BrokerGroup, traced: TracedMessage) -> MessageStory:
+def read_trace(group: BrokerGroup, traced: TracedMessage) -> MessageStory:
     trace = traced.trace
     header = DeliveredBatch(
         stream=0,

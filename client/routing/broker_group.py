@@ -56,6 +56,7 @@ class Link:
         self.is_bootstrap = is_bootstrap  # the program gave this address, so it is never forgotten
         self.group: BrokerGroup | None = None
         self.connection: Connection | None = None
+        self.connections = 0  # how many it has had
         self.view: View | None = None
         self.directory: tuple[Listing, ...] = ()  # a name server's is kept while it is down
         self.tried = False  # an attempt to connect has ended, well or badly

@@ -203,6 +203,7 @@ class Cluster:
                 try:
                     async with connect_to(link.address, self.credentials) as (connection, _):
                         link.connection = connection
+                        link.connections += 1
                         connection.is_spare = link.is_spare
                         connection.on_silence = partial(self._on_silence, link, connection)
                         connection.send_request(_WATCH_ID, Watch(self._name))

@@ -11,11 +11,20 @@ import trio
 
 from mqcluster.cluster.auth.users import User
 from mqcluster.cluster.state.machine import Machine
+from mqcluster.cluster.state.subscriptions import no_such_group
 from mqcluster.protocol.auth.rights import EVERY_TOPIC, Right
 from mqcluster.protocol.errors import AccessDenied
 from mqcluster.protocol.ids import parse_id
+from mqcluster.protocol.limits import check_name
 from mqcluster.protocol.reports import GroupStatus
 from mqcluster.protocol.requests.base import Request
+from mqcluster.protocol.requests.groups import (
+    DeleteGroup,
+    ListDeadLetters,
+    PurgeDeadLetters,
+    RedriveDeadLetters,
+    RemoveMember,
+)
 from mqcluster.protocol.requests.members import Acknowledge, Poll
 from mqcluster.protocol.requests.produce import CancelMessage, Send
 from mqcluster.protocol.requests.request_reply import AwaitReplies
@@ -73,6 +82,12 @@ class ImpliedRights:
             return self._reads(group, lambda topic: user.may(Right.ANY, topic))
         return bool(user.admin)
 
+    def check_group_is_shown(self, user: User, group: str) -> None:
+        """A group that is hidden from the user gets the same answer as one that does not exist."""
+        check_name("group", group)
+        if self._subscriptions.find_settings(group) is None or not self.shows_group(user, group):
+            raise no_such_group(group)
+
     def _reads(self, group: str, is_wanted: Callable[[str], bool]) -> bool:
         """Tell whether a group reads a wanted topic that needs a right.
 
@@ -126,6 +141,7 @@ def check_request(user: User, request: Request[Any], implied: Callable[[], Impli
         _check_owner(user, request.caller.partition("/")[0])
 
 
+_OF_AN_EXISTING_GROUP = (DeleteGroup, RemoveMember, ListDeadLetters, RedriveDeadLetters, PurgeDeadLetters)
 _IMPLY_TOPICS = (Poll, Acknowledge, GroupTopicRequest, CancelMessage, DecideTransactions)
 
 
@@ -136,6 +152,8 @@ def _check_topics(user: User, request: Request[Any], implied: Callable[[], Impli
             raise user.refusal(right, "all topics ('*')" if topic == EVERY_TOPIC else f"topic {topic!r:.140}")
     if not user.patterns(right):
         raise user.refusal(right, "any topic")
+    if isinstance(request, _OF_AN_EXISTING_GROUP):
+        implied().check_group_is_shown(user, request.group)
     needs_state = request.named_group() is not None or isinstance(request, _IMPLY_TOPICS)
     if needs_state and not implied().allows(user, request):
         raise user.refusal(right, "a topic that this request concerns")  # the user may not know which

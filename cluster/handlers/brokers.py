@@ -6,15 +6,11 @@ import trio
 
 from mqcluster.cluster.leader.feature_level import GroupFeatureLevel
 from mqcluster.cluster.server.dispatch import Exchange, handles
-from mqcluster.cluster.server.time_slices import TimeSlices
-from mqcluster.cluster.stats.collector import StatisticsCollector
-from mqcluster.cluster.stats.summary import summarise
 from mqcluster.protocol.errors import Conflict, Deposed, NotLeader
 from mqcluster.protocol.limits import check_name
 from mqcluster.protocol.net.address import parse_address
 from mqcluster.protocol.requests.base import Done
-from mqcluster.protocol.requests.brokers import RemoveBroker, Summarise, TransferLeadership
-from mqcluster.protocol.summary import Summary
+from mqcluster.protocol.requests.brokers import RemoveBroker, TransferLeadership
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.replication.leadership import Term
 from mqcluster.replication.node import Node
@@ -26,21 +22,11 @@ _CONFIGURATION_WAIT_S = 5.0
 class BrokerHandlers:
     """The only handlers that act on Raft itself, and so the only ones that are given the node."""
 
-    def __init__(
-        self, term: Term, node: Node, feature_level: GroupFeatureLevel, statistics: StatisticsCollector
-    ) -> None:
+    def __init__(self, term: Term, node: Node, feature_level: GroupFeatureLevel) -> None:
         self._term = term
         self._node = node
         self._replica = node.replica
         self._feature_level = feature_level
-        self._statistics = statistics
-
-    @handles(Summarise)
-    async def summarise(self, request: Summarise, exchange: Exchange) -> Summary:
-        statistics = await self._statistics.recent()
-        async with exchange.connection.reading():
-            slices = TimeSlices(self._node.heartbeat_priority)
-            return await summarise(statistics, slices, exchange.connection.may, request.name_contains)
 
     @handles(TransferLeadership)
     async def transfer(self, request: TransferLeadership, exchange: Exchange) -> Done:

@@ -32,7 +32,7 @@ from mqcluster.cluster.state.commands_groups import (
 )
 from mqcluster.cluster.state.dead_letters import DeadLetter
 from mqcluster.cluster.state.machine import Machine
-from mqcluster.cluster.state.subscriptions import Subscription
+from mqcluster.cluster.state.subscriptions import Subscription, no_such_group
 from mqcluster.cluster.state.tokens import step_token
 from mqcluster.cluster.stats.progress import SubscriptionProgress
 from mqcluster.protocol.auth.rights import EVERY_TOPIC, Right
@@ -48,6 +48,7 @@ from mqcluster.protocol.requests.groups import (
     DeadLetterHeader,
     DeadLetterPage,
     GroupPage,
+    SubscriptionChoice,
     SubscriptionName,
 )
 from mqcluster.protocol.rocketmq_groups import retry_topic
@@ -107,20 +108,22 @@ class GroupHandlers:
     @handles(requests.ShowGroup)
     async def show(self, request: requests.ShowGroup, exchange: Exchange) -> GroupPage:
         group = request.group
+        check_name("group", group)
+        if not self._is_visible(exchange.user, group):
+            raise no_such_group(group)
         described = []
         room = _QUEUES_PER_PAGE
         more_after = None
         async with aclosing(self._subscriptions_of(group, request.after)) as subscriptions:
             async for subscription in subscriptions:
-                if exchange.user.may(Right.ANY, subscription.topic):
+                is_wanted = request.only.includes(subscription.topic, subscription.broadcast)
+                if is_wanted and exchange.user.may(Right.ANY, subscription.topic):
                     described.append(self._progress.describe(subscription))
                     room -= max(subscription.queues + len(described[-1].members), _LEAST_COST_QUEUES)
                     if room <= 0:
                         more_after = name_of(subscription)
                         break
         info = ConsumerGroupInfo(group, *self._subscriptions.settings(group), tuple(described))
-        if not self._is_visible(exchange.user, group):
-            raise exchange.user.refusal(Right.ANY, "a topic of this group")
         return GroupPage(info, more_after)
 
     def _is_visible(self, user: User, group: str) -> bool:
@@ -212,7 +215,7 @@ class GroupHandlers:
 
     @handles(requests.ListDeadLetters)
     async def list_dead_letters(self, request: requests.ListDeadLetters, exchange: Exchange) -> DeadLetterPage:
-        subscriptions = await self._with_dead_letters(request.group)
+        subscriptions = await self._with_dead_letters(request.group, request.only)
         async with exchange.connection.reading():
             for subscription in sorted(each for each in subscriptions if each.id >= request.from_subscription_id):
                 from_id = request.from_message_id if subscription.id == request.from_subscription_id else 0
@@ -230,7 +233,7 @@ class GroupHandlers:
         only_id = self._parse_id(request.message_id)
         progress = await self._proposals.execute(once(request.token, BeginRedrive(group)))
         kind: type[Redrive | RedriveToTopic] = RedriveToTopic if self._is_rocketmq_group(group) else Redrive
-        for subscription in await self._with_dead_letters(group):
+        for subscription in await self._with_dead_letters(group, request.only):
             for page in self._pages(subscription, only_id):
                 if letters := list(filter(progress.covers, page)):
                     await self._redrive_letters(kind, subscription, letters, request.token)
@@ -291,8 +294,12 @@ class GroupHandlers:
         self._subscriptions.settings(group)  # it raises `NotFound` if there is no such group
         return subscriptions_in_slices(self._subscriptions, group, TimeSlices(self._heartbeats), after)
 
-    async def _with_dead_letters(self, group: str) -> list[Subscription]:
-        return [each async for each in self._subscriptions_of(group) if self._dead_letters.count(each.id)]
+    async def _with_dead_letters(self, group: str, only: SubscriptionChoice) -> list[Subscription]:
+        return [
+            each
+            async for each in self._subscriptions_of(group)
+            if only.includes(each.topic, each.broadcast) and self._dead_letters.count(each.id)
+        ]
 
     def _pages(self, subscription: Subscription, only_id: int | None) -> Iterator[list[DeadLetter]]:
         """Yield a subscription's letters, or just one. The state may change between pages."""

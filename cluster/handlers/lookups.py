@@ -1,6 +1,8 @@
 """The requests that find messages, by key or by id."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from operator import itemgetter
 from typing import NamedTuple
 
 import trio
@@ -44,8 +46,17 @@ class Cursor(NamedTuple):
     position: int  # in the order of sending, within that record
 
 
+class _Match(NamedTuple):
+    """A message of a record that has the key."""
+
+    copy: Copy
+    contents: Contents
+    index_in_copy: int
+    position: int  # in the order of sending
+
+
 class LookupHandlers:
-    """Searches the look-up index, and traces each message that it search to."""
+    """Searches the look-up index, and traces each message that it finds."""
 
     def __init__(
         self,
@@ -80,8 +91,11 @@ class LookupHandlers:
             )
             most = max(1, min(request.limit, PAGE_MESSAGES, _PAGE_ROWS // (len(subscriptions) + 1)))
             start = max(log_start, self._machine.log_start.address_before(request.since_ms))
-            cursor = max(Cursor(start, 0), Cursor(request.from_address, request.from_position))
-            following = await self._collect(search, topic, request.key, most, start, cursor)
+            if request.backwards:
+                following = await self._collect_backwards(search, request, most, start)
+            else:
+                cursor = max(Cursor(start, 0), Cursor(request.from_address, request.from_position))
+                following = await self._collect(search, request, most, start, cursor)
             traces = await self._trace(search, topic)
             return following, [trace for trace in traces if trace.stored_ms >= request.since_ms]
 
@@ -118,35 +132,58 @@ class LookupHandlers:
                 exchange.reply_blob = encode([_with_message(search, trace) for trace in traces])
         return Page(cursor=cursor)
 
-    async def _collect(self, search: Search, topic: str, key: str, most: int, start: int, at: Cursor) -> Cursor | None:
+    async def _collect(self, search: Search, request: FindMessages, most: int, start: int, at: Cursor) -> Cursor | None:
         """Open a case for each message from `at` on, until the page is full. Return where to go on, if anywhere."""
         address, position = at
-        text = key.encode()
-        of_copies = topic.startswith((RETRY_PREFIX, DEAD_LETTER_PREFIX))  # whose sends were to other topics
         for _ in search.passes():
             end = self._log.applied.end
             (addresses,) = (
-                await self._index.search(KEYS, hash_keys([key]), Span(address, end), _PAGE_RECORDS)
+                await self._index.search(KEYS, hash_keys([request.key]), Span(address, end), _PAGE_RECORDS)
             ).values()
             for address in addresses:
-                entry = await search.read_entry(address)
-                for copy in read_mentions(entry, self._machine):
-                    await search.slices.yield_if_over()
-                    if not (isinstance(copy, Copy) and self._may_be_of(copy, topic) and may_hold(entry, copy, text)):
-                        continue
-                    if copy.address + copy.messages <= position:
-                        continue
-                    contents = await read_contents(entry, copy)
-                    for index, place in sorted(await _places(copy, contents, key), key=lambda pair: pair[1]):
-                        # A later copy of a message whose send is searched too would only repeat it.
-                        if place >= position and (copy.kind is Send or contents.ids[index] < start or of_copies):
-                            if len(search.cases) >= most or search.size_bytes >= _PAGE_BYTES:
-                                return Cursor(address, place)
-                            await search.add(copy, contents, index)
+                async with aclosing(self._matches(search, request, start, address, Span(position, end))) as matches:
+                    async for match in matches:
+                        if not await _add_if_room(search, match, most):
+                            return Cursor(address, match.position)
             if len(addresses) == _PAGE_RECORDS:
                 return Cursor(address + 1, 0)
             address = max(address, end)
         return None
+
+    async def _collect_backwards(self, search: Search, request: FindMessages, most: int, start: int) -> Cursor | None:
+        """The same, from the last message before the request's cursor."""
+        (key_hash,) = hash_keys([request.key])
+        records = Span(start, max(start, min(request.from_address, self._log.applied.end)))
+        addresses, searched_from = await self._index.search_last(KEYS, key_hash, records, _PAGE_RECORDS)
+        positions = Span(0, request.from_position)
+        for address in reversed(addresses):
+            async with aclosing(self._matches(search, request, start, address, positions)) as matches:
+                async for match in matches:
+                    if not await _add_if_room(search, match, most):
+                        return Cursor(address + 1, match.position + 1)
+        return None if searched_from == start else Cursor(searched_from, request.from_position)
+
+    async def _matches(
+        self, search: Search, request: FindMessages, start: int, address: int, positions: Span
+    ) -> AsyncGenerator[_Match, None]:
+        """Yield the messages of one record that have the key, in the request's direction."""
+        text = request.key.encode()
+        of_copies = request.topic.startswith((RETRY_PREFIX, DEAD_LETTER_PREFIX))  # whose sends were to other topics
+        entry = await search.read_entry(address)
+        mentions = read_mentions(entry, self._machine)
+        for copy in reversed(list(mentions)) if request.backwards else mentions:
+            await search.slices.yield_if_over()
+            if not (isinstance(copy, Copy) and self._may_be_of(copy, request.topic) and may_hold(entry, copy, text)):
+                continue
+            if copy.address + copy.messages <= positions.start or copy.address >= positions.end:
+                continue
+            contents = await read_contents(entry, copy)
+            places = sorted(await _places(copy, contents, request.key), key=itemgetter(1), reverse=request.backwards)
+            for index, place in places:
+                # A later copy of a message whose send is searched too would only repeat it.
+                is_first = copy.kind is Send or contents.ids[index] < start or of_copies
+                if is_first and positions.start <= place < positions.end:
+                    yield _Match(copy, contents, index, place)
 
     def _may_be_of(self, copy: Copy, topic: str) -> bool:
         if copy.kind is RedriveToTopic or (copy.sent_back and copy.sent_back[1] == topic):
@@ -172,6 +209,14 @@ class LookupHandlers:
                 return list(filter(None, traces))
 
 
+async def _add_if_room(search: Search, match: _Match, most: int) -> bool:
+    if len(search.cases) >= most or search.size_bytes >= _PAGE_BYTES:
+        return False
+    await search.add(match.copy, match.contents, match.index_in_copy)
+    search.cases[match.contents.ids[match.index_in_copy]].position = match.position
+    return True
+
+
 async def _places(copy: Copy, contents: Contents, key: str) -> list[tuple[int, int]]:
     """Return the index of each message with the key, and a position that follows the order of sending."""
     places = await contents.with_key(key)
@@ -179,7 +224,7 @@ async def _places(copy: Copy, contents: Contents, key: str) -> list[tuple[int, i
 
 
 def _with_message(search: Search, trace: Trace) -> TracedMessage:
-    message = search.cases[trace.id].message
-    assert message is not None
-    body, columns = message
-    return TracedMessage(trace, *pack_payload([body], columns))
+    case = search.cases[trace.id]
+    assert case.message is not None
+    body, columns = case.message
+    return TracedMessage(trace, *pack_payload([body], columns), case.position)

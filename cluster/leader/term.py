@@ -18,11 +18,13 @@ from mqcluster.cluster.handlers.delays import DelayHandlers
 from mqcluster.cluster.handlers.fetch import FetchHandlers
 from mqcluster.cluster.handlers.groups import GroupHandlers
 from mqcluster.cluster.handlers.lookups import LookupHandlers
+from mqcluster.cluster.handlers.newest import NewestHandlers
 from mqcluster.cluster.handlers.produce import ProduceHandlers
 from mqcluster.cluster.handlers.recurring import RecurringHandlers
 from mqcluster.cluster.handlers.request_reply import ReplyMailboxes
 from mqcluster.cluster.handlers.rocketmq_members import RocketMQMemberHandlers
 from mqcluster.cluster.handlers.rocketmq_reads import RocketMQReadHandlers
+from mqcluster.cluster.handlers.statistics import StatisticsHandlers
 from mqcluster.cluster.handlers.topics import TopicHandlers
 from mqcluster.cluster.handlers.transactions import TransactionHandlers
 from mqcluster.cluster.leader.claims import Claims
@@ -131,7 +133,7 @@ class LeaderTerm:
         self.mailboxes = ReplyMailboxes(time, hooks, settings.max_body_bytes)
         topics = TopicHandlers(proposals, time, log, heartbeats, machine, self.settings_sync, room, settings)
         rocketmq_members = RocketMQMemberHandlers(proposals, machine.topics, machine.consumer_groups, coordinator)
-        self.brokers = BrokerHandlers(term, node, self.feature_level, shared.statistics)
+        self.brokers = BrokerHandlers(term, node, self.feature_level)
         self._stranded_retries = StrandedRetriesWatch(heartbeats, machine, shared.progress)
         handlers = [
             acks,
@@ -145,6 +147,8 @@ class LeaderTerm:
             DelayHandlers(proposals, reader, time, membership, machine.topics, machine.schedule, self.timers),
             RecurringHandlers(proposals, time, machine.recurring, room, settings.max_body_bytes),
             FetchHandlers(time, heartbeats, machine, long_polls, deliverer, throttle),
+            NewestHandlers(heartbeats, machine, deliverer),
+            StatisticsHandlers(heartbeats, shared.statistics),
             GroupHandlers(
                 proposals,
                 reader,

@@ -151,6 +151,13 @@ class Index:
             except TableDamaged as damage:
                 self._note_damage(damage)
 
+    async def search_last(self, family: int, value: int, within: Span, limit: int) -> tuple[list[int], int]:
+        """Return at most `limit` of a hash's last records `within` a span, and the address from which that is all."""
+        start = within.start
+        while len(found := (await self.search(family, [value], Span(start, within.end), limit + 1))[value]) > limit:
+            start = max(found[1], (start + within.end) // 2)
+        return found, start
+
     async def scrub(self) -> None:
         """Check every file, and return when those that are damaged have been made again."""
         for span in list(self._spans):

@@ -60,6 +60,7 @@ class Case:
 
     def __init__(self, message_id: int) -> None:
         self.id = message_id
+        self.position = 0  # in the order of sending, if it was found by a key
         self.message: tuple[bytes, Columns] | None = None  # of the copy that its trace rests on
         self.candidates: dict[int, Candidate] = {}  # by the address of the copy
 

@@ -89,7 +89,7 @@ class Subscriptions:
 
     def settings(self, group: str) -> RetryPolicy:
         if (settings := self.find_settings(group)) is None:
-            raise NotFound(f"there is no consumer group {group!r}. To see those that exist, run: mqcluster group list")
+            raise no_such_group(group)
         return settings
 
     def groups_after(self, name: str, limit: int) -> list[str]:
@@ -220,3 +220,7 @@ def _name_key(group: str, topic: str, broadcast: str) -> bytes:
 def _describe(spelling: FilterSpelling) -> str:
     kind, text = spelling
     return f"tags {text!r}" if kind == TAGS else f"the condition {text!r}"
+
+
+def no_such_group(group: str) -> NotFound:
+    return NotFound(f"there is no consumer group {group!r}. To see those that exist, run: mqcluster group list")

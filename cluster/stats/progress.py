@@ -27,7 +27,7 @@ class SubscriptionProgress:
         self._broker_group = broker_group
         self._members_of = members_of
 
-    def describe(self, subscription: Subscription) -> FeedInfo:
+    def describe(self, subscription: Subscription, now_ms: int | None = None) -> FeedInfo:
         offsets = self._consumer_groups.offsets
         members = self._members_of(subscription)
         retrying = self._consumer_groups.retries_ever(subscription)
@@ -44,7 +44,7 @@ class SubscriptionProgress:
             retrying -= offsets.acked_count(subscription, stream_of(queue, retries=True))
             if offset < end:
                 unread_since_ms.append(next(self._queues.batches(subscription.topic_id, queue, offset)).stored_ms)
-        age_ms = max(0, self._time.latest_ms() - min(unread_since_ms)) if unread_since_ms else None
+        age_ms = max(0, (now_ms or self._time.latest_ms()) - min(unread_since_ms)) if unread_since_ms else None
         filter_kind, filter_text = subscription.filter or (None, None)
         return FeedInfo(
             subscription.topic,

@@ -11,13 +11,14 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from mqcluster.cluster.broker import Broker
-from mqcluster.gateway.http import api
+from mqcluster.gateway.http.api.call import Call, Handler, why_not_read
+from mqcluster.gateway.http.api.catalog import ACTIONS, READS
 from mqcluster.gateway.http.clients import Clients
 from mqcluster.gateway.http.guard import Guard
 from mqcluster.gateway.http.logouts import Logouts
 from mqcluster.gateway.http.metrics import CONTENT_TYPE, Metrics
 from mqcluster.gateway.http.tokens import Tokens
-from mqcluster.protocol.errors import AccessDenied, Conflict, Error, InternalError, InvalidRequest, NotFound
+from mqcluster.protocol.errors import AccessDenied, Conflict, Error, InternalError, InvalidRequest, NotFound, Refused
 from mqcluster.protocol.util.supervisor import Part, Supervisor
 
 _STATIC = Path(__file__).with_name("static")
@@ -38,20 +39,22 @@ def make_app(broker: Broker, tokens: Tokens, clients: Clients, logouts: Logouts)
             return PlainTextResponse(f"not ready: {why}\n", 503)
         return PlainTextResponse("ready\n")
 
-    async def answer(handler: api.Handler, request: Request) -> Response:
+    async def answer(handler: Handler, request: Request) -> Response:
         login = tokens.read(_token_of(request))
         if login is None or tokens.is_ended(login):
             return _no_login()
-        call = partial(api.Call, login, broker.address, request.query_params)
+        call = partial(Call, login, broker.address, request.query_params)
         try:
             if request.method == "POST":
                 async with clients.for_acting(login.user) as client:
-                    return JSONResponse(await handler(call(client.admin)))
+                    return JSONResponse(await handler(call(client)))
             client = await clients.for_reading(login.user)
-            return JSONResponse(await handler(call(client.admin)))
+            return JSONResponse(await handler(call(client)))
         except Error as error:
             status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
-            return JSONResponse({"error": str(error)}, status)
+            if request.method == "POST":
+                return JSONResponse({"error": str(error), "is_refused": isinstance(error, Refused)}, status)
+            return JSONResponse({"error": why_not_read(str(error))}, status)
 
     async def log_out(request: Request) -> Response:
         if (login := tokens.read(_token_of(request))) is None:
@@ -67,7 +70,7 @@ def make_app(broker: Broker, tokens: Tokens, clients: Clients, logouts: Logouts)
     for file in (file for file in _STATIC.iterdir() if file.suffix in _MEDIA_TYPES):
         path = "/" if file.name == "index.html" else f"/{file.name}"
         routes.append(_static_route(path, file.read_bytes(), _MEDIA_TYPES[file.suffix]))
-    for method, handlers in (("GET", api.READS), ("POST", api.ACTIONS)):
+    for method, handlers in (("GET", READS), ("POST", ACTIONS)):
         for name, handler in handlers.items():
             routes.append(route(f"/api/{name}", partial(answer, handler), method))
     routes.append(route("/api/logout", log_out, "POST"))

@@ -13,8 +13,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from mqcluster.cluster.auth.usage import Usage
 from mqcluster.cluster.broker import Broker
 from mqcluster.cluster.stats.counters import MetricsSnapshot
+from mqcluster.cluster.stats.summary import Summary
 from mqcluster.protocol.errors import InternalError
-from mqcluster.protocol.summary import SubscriptionRow, Summary
+from mqcluster.protocol.summary import SubscriptionRow
 from mqcluster.protocol.util.background_log import BackgroundHandler
 from mqcluster.protocol.util.histogram import BOUNDS_S, Histogram
 from mqcluster.protocol.util.supervisor import Part
@@ -176,7 +177,7 @@ def _timer_metrics(snapshot: MetricsSnapshot) -> Iterator[Metric]:
 
 def _total_metrics(summary: Summary) -> Iterator[Metric]:
     totals = summary.totals
-    yield _gauge("census_age_seconds", "The age of the figures on topics and groups.", summary.age_ms / 1000)
+    yield _gauge("census_age_seconds", "The age of the figures on topics and groups.", totals.age_ms / 1000)
     yield _gauge("topics", "Topics.", totals.topics)
     yield _gauge("consumer_groups", "Consumer groups.", totals.groups)
     yield _gauge("kept_messages", "Messages in all topics.", totals.messages)

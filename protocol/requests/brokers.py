@@ -6,7 +6,6 @@ from mqcluster.protocol.auth.rights import EVERY_TOPIC, Right
 from mqcluster.protocol.reports import GroupStatus, LaneStatus, ScrubReport
 from mqcluster.protocol.requests.base import Done, OperatorRequest, ReplyT, Request, Rows
 from mqcluster.protocol.schema import Struct
-from mqcluster.protocol.summary import Summary
 
 
 class BrokerAdminRequest(Request[ReplyT]):
@@ -56,14 +55,6 @@ class SetDelayLevels(OperatorRequest[Done], tag=22):
 
     def named_topics(self) -> Collection[str]:
         return (EVERY_TOPIC,)
-
-
-class Summarise(Request[Summary], tag=85):
-    """Ask for the totals, and the busiest topics and groups. Only the user's own topics are counted."""
-
-    right = Right.ANY
-
-    name_contains: str
 
 
 class DashboardLink(Struct):

@@ -18,6 +18,7 @@ from mqcluster.protocol.requests import (
     schedules,
     sessions,
     shared_settings,
+    statistics,
     topics,
     transactions,
 )
@@ -38,6 +39,7 @@ _SUBJECTS = (
     schedules,
     sessions,
     shared_settings,
+    statistics,
     topics,
     transactions,
 )

@@ -27,6 +27,16 @@ class SubscriptionName(NamedTuple):
     broadcast: str = ""
 
 
+class SubscriptionChoice(NamedTuple):
+    """Picks some of a group's subscriptions. None stands for any, and an empty `broadcast` for the shared one."""
+
+    topic: str | None = None
+    broadcast: str | None = None
+
+    def includes(self, topic: str, broadcast: str) -> bool:
+        return self.topic in (None, topic) and self.broadcast in (None, broadcast)
+
+
 class GroupPage(Struct):
     """A consumer group, with some of its subscriptions."""
 
@@ -41,6 +51,7 @@ class ShowGroup(Request[GroupPage], tag=34):
 
     group: str
     after: SubscriptionName = SubscriptionName()
+    only: SubscriptionChoice = SubscriptionChoice()
 
 
 class GroupChange(OperatorRequest[ReplyT]):
@@ -122,6 +133,7 @@ class ListDeadLetters(Request[DeadLetterPage], tag=38):
     group: str
     from_subscription_id: SubscriptionId
     from_message_id: LogAddress
+    only: SubscriptionChoice = SubscriptionChoice()
 
     def named_group(self) -> str:
         return self.group
@@ -138,6 +150,7 @@ class RedriveDeadLetters(GroupChange[DeadLetterCount], tag=39):
 
     message_id: str | None
     token: str = ""
+    only: SubscriptionChoice = SubscriptionChoice()
 
 
 class PurgeDeadLetters(GroupChange[DeadLetterCount], tag=40):

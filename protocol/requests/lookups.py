@@ -1,4 +1,4 @@
-"""The requests that find messages, by key or by id. A reply's blob is a CBOR array of `TracedMessage`."""
+"""The requests that find messages, by key, by id or by age. The blob of a `Page` is an array of `TracedMessage`."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -7,7 +7,8 @@ from mqcluster.protocol.auth.quotas import Traffic
 from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.fields import LogAddress, TimeMs
 from mqcluster.protocol.requests.base import Request
-from mqcluster.protocol.schema import UInt63
+from mqcluster.protocol.requests.fetch import DeliveredBatch
+from mqcluster.protocol.schema import Struct, UInt63
 from mqcluster.protocol.traces import Page, Trace
 
 
@@ -17,6 +18,7 @@ class TracedMessage(NamedTuple):
     trace: Trace
     columns_bytes: int
     payload: bytes
+    position: int = 0  # in the order of sending, for a search that goes backwards
 
 
 class FindMessages(Request[Page], tag=80):
@@ -32,6 +34,8 @@ class FindMessages(Request[Page], tag=80):
     # The cursor of the previous page: the address of a log record, and the position to start at in it.
     from_address: LogAddress
     from_position: LogAddress
+    # The newest first: of the records that start before `from_address`, the messages before `from_position`.
+    backwards: bool = False
 
     def named_topics(self) -> Collection[str]:
         return (self.topic,)
@@ -44,3 +48,24 @@ class ShowMessage(Request[Page], tag=81):
     traffic = Traffic.READ
 
     message_id: str
+
+
+class NewestPage(Struct):
+    """Some of a topic's batches, the newest first. Their payloads follow each other in the reply's blob."""
+
+    batches: tuple[DeliveredBatch, ...]
+    addresses: tuple[LogAddress, ...]  # where each first lay. A message's position is that plus its place in the batch
+    more_before: LogAddress | None  # None on the last page, which is empty
+
+
+class ListNewest(Request[NewestPage], tag=82):
+    """Ask for a page of a topic's messages, from the newest or from just before a position."""
+
+    right = Right.CONSUME
+    traffic = Traffic.READ
+
+    topic: str
+    before: LogAddress | None
+
+    def named_topics(self) -> Collection[str]:
+        return (self.topic,)

@@ -1,7 +1,7 @@
 // Live line charts, of what this page has seen in the last minutes.
 
-import { h } from "./dom.js";
-import { clock, compact } from "./format.js";
+import { h, redraw } from "./dom.js";
+import { clock, compact, number, rate } from "./format.js";
 
 const [HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [190, 50, 14, 10, 24];
 const SPANS_MS = [60000, 120000, 300000, 900000];
@@ -11,12 +11,18 @@ const histories = new Map();
 const pointers = new Map(); // by a chart's title, where the pointer is over it
 
 // Add a point to a series and return all its points. A value of null is a gap.
-export function record(name, at, value) {
+function record(name, at, value) {
   for (const [key, points] of histories) if (points.at(-1).at < at - SPANS_MS.at(-1)) histories.delete(key);
   const points = (histories.get(name) ?? []).filter((point) => point.at >= at - SPANS_MS.at(-1));
-  if (points.at(-1)?.at !== at) points.push({ at, value });
+  if (!points.length || points.at(-1).at < at) points.push({ at, value });
   histories.set(name, points);
   return points;
+}
+
+// Record the rates and the lag of some totals. A total that lacks a broker group's part is a gap, not a fall.
+export function recordAll(name, { at, isPartial }, totals) {
+  const series = (field) => record(`${name} ${field}`, at, isPartial ? null : totals[field]);
+  return { appended: series("append_rate"), consumed: series("consume_rate"), lag: series("lag") };
 }
 
 function svg(tag, attributes, ...children) {
@@ -44,7 +50,7 @@ function runsOf(points) {
 }
 
 // Each line is {name, points, tone}. Two charts share a row if the page is wide enough.
-export function chart(title, lines, format) {
+function chart(title, lines, format) {
   const pageWidth = document.getElementById("page").clientWidth;
   const width = (pageWidth > 760 ? (pageWidth - 16) / 2 : pageWidth) - 34;
   const points = lines.flatMap((line) => line.points);
@@ -79,9 +85,15 @@ export function chart(title, lines, format) {
   const point = (event) => {
     if (event.type === "pointerleave") pointers.delete(title);
     else pointers.set(title, event.clientX - event.currentTarget.getBoundingClientRect().left);
-    dispatchEvent(new Event("redraw"));
+    redraw();
   };
   drawing.onpointermove = drawing.onpointerleave = point;
   const when = pointers.has(title) && h("span.faint", null, clock(picked));
   return h("section.panel.chart", null, h("header", null, h("h2", null, title), when, legend), drawing);
+}
+
+export function rateAndLag({ appended, consumed, lag }) {
+  const rates = [{ name: "In", points: appended, tone: "first" }, { name: "Consumed", points: consumed, tone: "second" }];
+  const owed = [{ name: "Owed", points: lag, tone: "third" }];
+  return h(".pair", null, chart("Messages a second", rates.filter((line) => line.points), rate), chart("Lag", owed, number));
 }

@@ -1,27 +1,7 @@
-// One look at the whole cluster: each broker group's summary, added up.
+// One look at the whole cluster: its brokers, its totals, and what is wrong with it.
 
-import { sum } from "./format.js";
+import { number } from "./format.js";
 import { get } from "./session.js";
-
-const add = (a, b) => (a == null || b == null ? null : a + b);
-const most = (a, b) => (a == null ? b : Math.max(a, b ?? 0));
-// These are the same in each broker group that has a share, or else the worst counts.
-const NOT_ADDED = { topics: most, groups: most, members: most, oldest_unread_age_ms: most };
-const NAMES = ["name", "group", "topic", "broadcast"];
-
-function merge(a, b) {
-  const merged = (key) => (NAMES.includes(key) ? a[key] : (NOT_ADDED[key] ?? add)(a[key], b[key]));
-  return Object.fromEntries(Object.keys(a).map((key) => [key, merged(key)]));
-}
-
-function mergeRows(rows) {
-  const byName = new Map();
-  for (const row of rows) {
-    const key = NAMES.map((name) => row[name]).join(" ");
-    byName.set(key, byName.has(key) ? merge(byName.get(key), row) : row);
-  }
-  return [...byName.values()];
-}
 
 const seen = new Set();
 
@@ -36,31 +16,30 @@ function vanished(groups, missing) {
   ];
 }
 
-export async function lookAtCluster(filter) {
-  const { groups, missing, summaries } = await get("overview", { filter });
-  const parts = Object.values(summaries).filter((summary) => !summary.error);
-  const errors = Object.values(summaries).flatMap((summary) => summary.error ?? []);
-  const rows = (kind) => mergeRows(parts.flatMap((part) => part[kind]));
-  const topics = rows("topics");
-  const subscriptions = rows("subscriptions").sort((a, b) => b.lag - a.lag);
-  const totals = parts.length ? parts.map((part) => part.totals).reduce(merge) : {};
-  if (parts.length > 1) {
-    // A name may be in one broker group or in several, which only the rows tell.
-    totals.topics = Math.max(totals.topics, topics.length);
-    totals.groups = Math.max(totals.groups, new Set(subscriptions.map((subscription) => subscription.group)).size);
-  }
+function troublesOf({ name, leader, members }) {
+  const about = (has, text) => members.filter(has).map(({ address }) => `Broker ${address} of broker group ${name} ${text}.`);
+  if (!leader) return [`Broker group ${name} has no leader.`];
+  return [
+    ...about((member) => member.role === "unreachable", "is unreachable"),
+    ...about((member) => member.disk_full, "has a full disk"),
+    ...about((member) => member.state_differs, "has a state that differs from the others'"),
+  ];
+}
+
+export async function lookAtCluster() {
+  const { groups, missing, totals, errors, now_ms } = await get("overview");
+  const gaps = [...new Set([...errors, ...vanished(groups, missing)])];
   return {
-    at: Date.now(),
+    at: now_ms, // by the brokers' clock, never the browser's
     groups,
-    errors: [...errors.map((error) => error.replace(/^.*?the deadline passed: /, "")), ...vanished(groups, missing)],
-    totals,
-    ageMs: Math.max(0, ...parts.map((part) => part.age_ms)),
-    topics,
-    subscriptions,
-    dead: rows("dead").sort((a, b) => b.dead_letters - a.dead_letters),
-    isTruncated: (kind) => parts.some((part) => part[kind].length >= 200),
+    totals: totals ?? {},
+    isPartial: gaps.length > 0,
+    troubles: [...groups.flatMap(troublesOf), ...gaps.map((gap) => `Figures are missing: ${gap}`)],
   };
 }
 
-// The sum of a field, or null if a row does not know it yet.
-export const total = (rows, field) => (rows.some((row) => row[field] == null) ? null : sum(rows, (row) => row[field]));
+// A sum over the broker groups. While one of them does not answer, it is only the least that there are.
+export function total(cluster, value, format = number) {
+  if (value == null) return null;
+  return cluster.isPartial ? `≥\u00a0${format(value)}` : format(value);
+}

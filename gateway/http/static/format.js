@@ -1,4 +1,4 @@
-// Numbers, sizes and times as people read them.
+// Numbers, sizes, times and users' text as people read them.
 
 const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 const brief = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
@@ -12,6 +12,26 @@ export const sentence = (text) => text[0].toUpperCase() + text.slice(1);
 export const clock = (moment) => new Date(moment).toISOString().slice(11, 19);
 export const time = (moment) => (moment == null ? null : `${new Date(moment).toISOString().slice(0, 10)} ${clock(moment)} UTC`);
 export const sum = (rows, of) => rows.reduce((total, row) => total + of(row), 0);
+// Fields that are null or undefined are left out.
+export const queryString = (query) => String(new URLSearchParams(Object.entries(query ?? {}).filter(([, value]) => value != null)));
+
+// What the command line escapes (control characters but tab and newline, line separators and bidirectional
+// overrides), and the characters that a browser draws as nothing.
+const UNSAFE = /[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\xad\u061c\u200b\u200e\u200f\u2060\ufeff]/g;
+
+export function printable(text) {
+  return text.replace(UNSAFE, (character) => {
+    const digits = character.charCodeAt(0).toString(16);
+    if (character === "\r") return "\\r";
+    return digits.length > 2 ? `\\u${digits.padStart(4, "0")}` : `\\x${digits.padStart(2, "0")}`;
+  });
+}
+
+// The line that says what went wrong. In a Python traceback that is the last one.
+export function gist(error) {
+  const lines = error.trim().split(/\r?\n/);
+  return error.includes("Traceback (most recent call last)") ? lines.at(-1) : lines[0];
+}
 
 export function size(bytes) {
   const power = Math.min(4, Math.floor(Math.log2(bytes || 1) / 10));

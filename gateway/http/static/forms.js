@@ -1,29 +1,33 @@
-// The controls with which people ask and act.
+// The controls with which people ask.
 
-import { confirmed, h, href, toast } from "./dom.js";
-import { sentence } from "./format.js";
-import { post } from "./session.js";
-
-const refresh = () => dispatchEvent(new Event("refresh"));
+import { h, href, hrefHere, refresh } from "./dom.js";
 
 export function filterBox(query, label) {
   const oninput = ({ target }) => {
-    history.replaceState(null, "", href(location.hash.slice(2).split("?")[0], { filter: target.value.trim() }));
+    const now = Object.fromEntries(new URLSearchParams(location.hash.split("?")[1]));
+    history.replaceState(null, "", hrefHere({ ...now, filter: target.value.trim(), after: null }));
     refresh();
   };
   return h("input", { type: "search", placeholder: label, "aria-label": label, value: query.filter, oninput });
 }
 
-const field = (name, label, value, type = "text") =>
-  h("input", { name, type, value, placeholder: label, "aria-label": label, required: "", spellcheck: "false" });
+// Each choice is [label, address, whether it is the current one].
+export function tabs(choices) {
+  return h(".tabs", null, choices.map(([label, to, isOn]) => h("a", { href: to, "aria-current": isOn && "true" }, label)));
+}
 
-function form(page, button, ...fields) {
+const field = (name, label, value, type = "text") =>
+  h("input", { name, type, value, placeholder: label, "aria-label": label, required: "", spellcheck: "false", autocapitalize: "off" });
+
+function form(page, label, ...fields) {
   const onsubmit = (event) => {
     event.preventDefault();
-    location.hash = href(page, new FormData(event.target));
+    // A key may really end in a space, which a name or an id never does.
+    const values = [...new FormData(event.target)].map(([name, value]) => [name, name === "key" ? value : value.trim()]);
+    location.hash = href(page, Object.fromEntries(values));
     refresh();
   };
-  return h("form", { onsubmit }, fields, h("button.primary", null, button));
+  return h("form", { onsubmit }, fields, h("button.primary", null, label));
 }
 
 export function keySearch({ topic, key }, { topicIsFixed } = {}) {
@@ -31,17 +35,3 @@ export function keySearch({ topic, key }, { topicIsFixed } = {}) {
 }
 
 export const idSearch = ({ id }) => form("message", "Show by id", field("id", "Message id", id));
-
-// A button that asks first if it has a `question`, and then tells what `done(result)` says.
-export function action(label, name, query, { question, done }) {
-  const onclick = async () => {
-    if (question && !(await confirmed(question, label))) return;
-    try {
-      toast(done(await post(name, query)));
-    } catch (failure) {
-      toast(sentence(failure.message), "bad");
-    }
-    refresh();
-  };
-  return h("button", { onclick }, label);
-}

@@ -1,85 +1,97 @@
 // Consumer groups.
 
-import { record } from "./chart.js";
+import { rateAndLag, recordAll } from "./chart.js";
 import { total } from "./cluster.js";
-import { code, empty, facts, groupLink, h, link, note, panel, table, topicLink } from "./dom.js";
-import { filterBox } from "./forms.js";
+import { broadcastMember, code, empty, facts, groupLink, h, href, link, note, panel, tile, topicLink, warning } from "./dom.js";
 import { duration, number, rate } from "./format.js";
-import { rateAndLag } from "./overview.js";
+import { filterBox } from "./forms.js";
+import { longTable, pagedTable } from "./lists.js";
 import { get } from "./session.js";
 
-const STUCK_MS = 5000;
+// The query that names exactly one subscription of a group. An empty `broadcast` is the shared one.
+export const subscriptionOf = ({ topic, broadcast }) => ({ topic, broadcast: broadcast ?? "" });
+export const subscriptionKey = (row) => `${row.group} ${row.topic} ${row.broadcast}`;
 
-const deadLetters = (group, count) => (count ? h("span.warn", null, link(number(count), "dead-letters", { group })) : "0");
-export const broadcastMember = (row) => row.broadcast && h("span.faint", null, ` as ${row.broadcast}`);
-
-export function subscriptionTable(rows) {
-  const columns = [
-    ["Group", (row) => [groupLink(row.group), broadcastMember(row)], "name"],
-    ["Topic", (row) => topicLink(row.topic), "name"],
-    ["Members", (row) => (row.lag && !row.members ? h("span.warn", null, "none") : number(row.members)), "n"],
-    ["Consumed/s", (row) => rate(row.rate), "n"],
-    ["Lag", (row) => number(row.lag), "n"],
+function figureColumns(cluster) {
+  const letters = (row) => link(total(cluster, row.dead_letters), "letters", { group: row.group, ...(row.has_others ? {} : subscriptionOf(row)) });
+  return [
+    ["Lag", (row) => total(cluster, row.lag), "n"],
     ["Oldest unread", (row) => duration(row.oldest_unread_age_ms), "n"],
-    ["Retrying", (row) => number(row.retrying), "n"],
-    ["Dead letters", (row) => deadLetters(row.group, row.dead_letters), "n"],
+    ["Members", (row) => (row.lag && !row.members ? warning("none") : number(row.members)), "n"],
+    ["Consumed/s", (row) => total(cluster, row.rate, rate), "n"],
+    ["Retrying", (row) => total(cluster, row.retrying), "n"],
+    ["Dead letters", (row) => (row.dead_letters ? warning(letters(row)) : total(cluster, 0)), "n"],
   ];
-  return table(columns, rows);
 }
 
-// Those that keep up go by name, since rows that moved with every count would be hard to click.
-const stuckLag = (row) => (row.oldest_unread_age_ms > STUCK_MS ? row.lag : 0);
-const stuckFirst = (a, b) => stuckLag(b) - stuckLag(a) || `${a.group} ${a.topic}`.localeCompare(`${b.group} ${b.topic}`);
+export function groupsLayout(cluster) {
+  const reads = (row) => row.topic && [topicLink(row.topic), broadcastMember(row), row.has_others && h("span.faint", null, " and others")];
+  const columns = [["Group", (row) => groupLink(row.group), "name"], ["Reads", reads, "name"], ...figureColumns(cluster)];
+  return { name: "groups", columns, key: (row) => row.group };
+}
+
+// A row has the name that `field` gives, "group" or "topic", and leads to the whole of that subscription.
+export function subscriptionsLayout(cluster, heading, field) {
+  const name = (row) => [link(row[field], "group", { name: row.group, ...subscriptionOf(row) }), broadcastMember(row)];
+  return { name: "subscriptions", columns: [[heading, name, "name"], ...figureColumns(cluster)], key: subscriptionKey };
+}
 
 export const groups = {
   title: () => "Consumer groups",
   controls: (query) => filterBox(query, "Filter by group or topic"),
-  filter: (query) => query.filter,
-  draw(cluster, query) {
-    if (cluster.subscriptions.length) {
-      const truncated = cluster.isTruncated("subscriptions") && note("These are the furthest behind. Filter to see others.");
-      return panel(null, subscriptionTable(cluster.subscriptions.toSorted(stuckFirst)), truncated);
-    }
-    if (cluster.errors.length) return null;
-    const hint = ["Start one with ", code("mqcluster consume TOPIC --group GROUP")];
-    return panel(null, query.filter ? empty("No group or topic has that in its name") : empty("No consumer groups", hint));
+  load: ({ filter, after }) => get("groups", { filter, after }),
+  draw(cluster, query, listing) {
+    const hint = ["Start one with ", code("mqcluster consume greetings --group readers")];
+    const none = query.filter ? empty("No group or topic has that in its name") : empty("No consumer groups", hint);
+    return panel(null, pagedTable(groupsLayout(cluster), listing, { cluster, query, none }));
   },
 };
 
-function subscriptionPanel(name, subscription) {
+function subscriptionPanel(cluster, subscription) {
   const columns = [
+    ["Queue", (queue) => `Queue ${queue.queue}`],
     ["Broker group", (queue) => queue.broker_group],
-    ["Queue", (queue) => number(queue.queue), "n"],
     ["Offset", (queue) => number(queue.offset), "n"],
     ["Lag", (queue) => number(queue.lag), "n"],
     ["Owner", (queue) => queue.owner, "mono"],
   ];
   const about = facts([
     ["Filter", subscription.filter && code(subscription.filter)],
-    ["Members", subscription.members.length ? number(subscription.members.length) : h("span.warn", null, "none")],
-    ["Lag", `${number(subscription.lag)}, with ${number(subscription.retrying)} retrying`],
-    ["Oldest unread", duration(subscription.oldest_unread_age_ms)],
-    ["Dead letters", deadLetters(name, subscription.dead_letters)],
+    ["Members", subscription.members.length ? number(subscription.members.length) : warning("none")],
+    ["Lag", `${total(cluster, subscription.lag)}, with ${total(cluster, subscription.retrying)} retrying`],
   ]);
-  return panel(h("span", null, "Reads ", topicLink(subscription.topic), broadcastMember(subscription)), about, table(columns, subscription.queues));
+  const queues = longTable({ name: "queues", columns, key: (queue) => `${queue.broker_group} ${queue.queue}` }, subscription.queues);
+  return panel(h("span", null, "Reads ", topicLink(subscription.topic), broadcastMember(subscription)), about, queues);
+}
+
+function groupTiles(cluster, name, totals) {
+  return h(".tiles", null, [
+    tile("Lag", total(cluster, totals.lag)),
+    tile("Oldest unread", duration(totals.oldest_unread_age_ms)),
+    tile("Retrying", total(cluster, totals.retrying)),
+    tile("Dead letters", total(cluster, totals.dead_letters), { to: href("letters", { group: name }), alarm: totals.dead_letters }),
+  ]);
 }
 
 export const group = {
   under: "groups",
+  needs: "name",
   title: ({ name }) => `Group ${name}`,
-  filter: ({ name }) => name,
-  load: ({ name }) => get("group", { name }),
-  draw(cluster, { name }, info) {
-    const rows = cluster.subscriptions.filter((row) => row.group === name && row.topic);
-    const series = (field) => record(`group ${name} ${field}`, cluster.at, rows.length ? total(rows, field) : null);
+  load: ({ name, topic, broadcast, after }) => get("group", { name, topic, broadcast, after }),
+  draw(cluster, query, info) {
+    const totals = info.totals ?? {};
+    const { consumed, lag } = recordAll(`group ${query.name}`, cluster, totals);
+    const subscriptions = { ...info.subscriptions, rows: info.subscriptions.rows.filter((row) => row.topic) };
+    const none = note("It reads no topic yet.");
     const retries = facts([
       ["At most", info.max_retries == null ? "16, or no limit for ordered consumers" : number(info.max_retries)],
       ["Delays", info.retry_delays_ms.map(duration).join(" ")],
     ]);
     return [
-      rateAndLag([null, series("rate"), series("lag")]),
-      info.topics.map((subscription) => subscriptionPanel(name, subscription)),
-      info.more && note("It reads more than is shown here. For all of it, run ", code("mqcluster group show")),
+      groupTiles(cluster, query.name, totals),
+      rateAndLag({ consumed, lag }),
+      panel("Topics", pagedTable(subscriptionsLayout(cluster, "Topic", "topic"), subscriptions, { cluster, query, none })),
+      info.chosen && subscriptionPanel(cluster, info.chosen),
       panel("Retries", retries),
     ];
   },

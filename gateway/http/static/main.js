@@ -1,23 +1,20 @@
-// Choosing the page, and keeping it up to date.
-//
-// A page has `title(query)` and `draw(cluster, query, data)`. It may have `load(query)` for its data, at most
-// `everyMs`; `filter(query)` for the cluster's rows; and `controls(query)`, which are made once.
+// Showing the page that the address names, and keeping it up to date.
 
 import { lookAtCluster } from "./cluster.js";
+import { closeDialog } from "./dialog.js";
 import { code, empty, h, href, panel, patch } from "./dom.js";
 import { clock, compact, duration, sentence } from "./format.js";
-import { group, groups } from "./groups.js";
-import { message, search } from "./messages.js";
-import { overview, recordTotals } from "./overview.js";
+import { forgetRows } from "./lists.js";
+import { announceNewLeaders, drawNotices } from "./notices.js";
+import { recordTotals } from "./overview.js";
+import { MENU, route } from "./pages.js";
+import { Poller } from "./poller.js";
 import { Failure, forgetLogin, get, hasToken, isLink, learnOtherBrokers, logOut, moveToAnotherBroker, takeLink } from "./session.js";
-import { topic, topics } from "./topics.js";
-import { deadLetters, timers, transactions } from "./waiting.js";
 
-const PAGES = new Map(Object.entries({ "": overview, topics, topic, groups, group, timers, transactions, "dead-letters": deadLetters, search, message }));
-const ALARMS = { transactions: "parked", "dead-letters": "dead_letters" };
 const POLL_MS = 1000;
-const LINKS_MS = 10000;
-const STALE_MS = 5000;
+const LINKS_MS = 400;
+const TICK_MS = 250;
+const OLD_COUNT_MS = 5000;
 const REFUSED = "The broker refused this login. A link ends when it expires, when its broker stops, when its user changes, or on logging out.";
 const LOGGED_OUT = {
   everywhere: "The login has ended on every broker.",
@@ -28,35 +25,34 @@ const LOGGED_OUT = {
 
 const part = (id) => document.getElementById(id);
 let login = null;
-let cluster = null;
-let trouble = null;
-let view = null;
+let cluster = null; // the last look at it
+let lookFailure = null;
+let view = null; // the page that is open, and what has been loaded for it
 let whyLoggedOut = null;
-let linksDueAt = 0;
-let isWanted = false;
-let wake = () => {};
 
-function route() {
-  const [, name, query] = location.hash.match(/^#\/([^?]*)\??(.*)/) ?? [];
-  const known = PAGES.has(name) ? name : "";
-  return { name: known, page: PAGES.get(known), query: Object.fromEntries(new URLSearchParams(query)) };
-}
+// The cluster and the page are asked for apart, so that a slow search never holds up the news of a failure.
+const looks = new Poller(() => look().catch(recover), () => POLL_MS);
+const loads = new Poller(load, () => (view?.failure ? POLL_MS : (view?.page.everyMs ?? POLL_MS)));
+const links = new Poller(() => login && learnOtherBrokers(login.broker), () => LINKS_MS);
 
 function open() {
   const { name, page, query } = route();
-  view = { name, page, query, content: h(".content", null, h("p.note", null, "Loading…")), dueAt: 0 };
+  closeDialog();
+  view = { name, page, content: h(".content", null, h("p.note", null, "Loading…")) };
   document.title = `${page.title(query)} · mqcluster`;
   const controls = h(".controls", null, page.controls?.(query));
   part("page").replaceChildren(h("header", null, h("h1", null, page.title(query)), controls), view.content);
   draw();
+  loads.wake();
 }
 
 function showLoggedOut() {
-  login = cluster = view = trouble = null;
+  login = cluster = view = lookFailure = null;
   const hint = [whyLoggedOut ? `${whyLoggedOut} ` : "", "To log in, run ", code("mqcluster dashboard"), " and open the link that it prints."];
+  closeDialog();
   document.title = "mqcluster";
   part("page").replaceChildren(panel(null, empty("You are not logged in", hint)));
-  for (const id of ["nav", "who", "trouble"]) patch(part(id));
+  for (const id of ["nav", "who", "trouble", "notices"]) patch(part(id));
 }
 
 async function leave() {
@@ -69,76 +65,93 @@ async function leave() {
 
 function drawFrame() {
   const entry = ([name, page]) => {
-    const count = cluster?.totals[ALARMS[name]];
+    const count = cluster && page.alarm?.(cluster);
     const isCurrent = name === (view.page.under ?? view.name);
     return h("a", { href: href(name), "aria-current": isCurrent && "page" }, page.title({}), count > 0 && h("b", null, compact(count)));
   };
-  patch(part("nav"), [...PAGES].filter(([, page]) => !page.under).map(entry));
-  const age = cluster?.ageMs > STALE_MS && h("p", null, `Counted ${duration(cluster.ageMs)} ago`);
-  patch(part("who"), h("p", null, "Served by ", h("span", null, login.broker)), age, h("p", null, login.user && `${login.user} · `, h("button", { onclick: leave }, "Log out")));
+  patch(part("nav"), MENU.map(entry));
+  const ageMs = cluster?.totals.age_ms;
+  patch(part("who"), [
+    h("p", null, "Served by ", h("span", null, login.broker)),
+    ageMs > OLD_COUNT_MS && h("p", null, `Counted ${duration(ageMs)} ago`),
+    h("p", { "data-key": "user" }, login.user && `${login.user} · `, h("button", { onclick: leave }, "Log out")),
+  ]);
 }
 
-function drawTroubles() {
-  const troubles = trouble ? [trouble] : [...new Set(cluster?.errors)].map((error) => `Figures are missing: ${error}`);
-  patch(part("trouble"), troubles.map((text) => h("p", null, text)));
+// Returns why what is shown may no longer be so, and since when, if there is a reason.
+function doubt() {
+  const since = (at) => (at ? ` What is shown is from ${clock(at)} UTC.` : "");
+  if (lookFailure) return sentence(lookFailure.message) + since(cluster?.at);
+  if (looks.isLate && cluster) return `The broker is slow to answer.${since(cluster.at)}`;
+  if (loads.isLate && view?.loadedAt) return `The broker is slow to answer.${since(view.loadedAt)}`;
+  return null;
+}
+
+function drawNews() {
+  const whyStale = doubt();
+  part("page").classList.toggle("stale", whyStale !== null);
+  const troubles = [whyStale, ...(cluster?.troubles ?? [])].filter(Boolean);
+  patch(part("trouble"), troubles.map((text) => h("p.bad", null, text)));
+  if (login) drawNotices(part("notices"));
 }
 
 function draw() {
-  drawTroubles();
+  drawNews();
   if (!view) return;
   drawFrame();
   if (view.failure) patch(view.content, panel(null, empty("This cannot be shown", sentence(view.failure.message))));
-  else if (view.cluster) patch(view.content, view.page.draw(view.cluster, view.query, view.data));
-}
-
-async function load(shown, query) {
-  if (Date.now() < shown.dueAt) return;
-  try {
-    [shown.data, shown.failure] = [await shown.page.load?.(query), null];
-    shown.dueAt = isWanted ? 0 : Date.now() + (shown.page.everyMs ?? 0);
-  } catch (failure) {
-    if (!(failure.status > 0) || failure.status === 401) throw failure;
-    shown.failure = failure;
+  else if (cluster && view.query) {
+    const isPartial = cluster.isPartial || view.data?.is_partial;
+    patch(view.content, view.page.draw({ ...cluster, isPartial }, view.query, view.data));
   }
 }
 
-const roles = ({ groups }) => groups.flatMap((group) => group.members.map((member) => member.role)).join();
-
-async function update() {
+async function look() {
   if (!hasToken()) return showLoggedOut();
   login ??= await get("login");
   if (!view) open();
-  const [shown, { query }] = [view, route()];
-  if (Date.now() >= linksDueAt) {
-    linksDueAt = Date.now() + LINKS_MS;
-    learnOtherBrokers(login.broker).catch(() => (linksDueAt = 0));
-  }
-  const [look] = await Promise.all([lookAtCluster(shown.page.filter?.(query) ?? ""), load(shown, query)]);
-  // A broker that has started again has new links.
-  if (cluster && roles(cluster) !== roles(look)) linksDueAt = 0;
-  [cluster, shown.cluster, shown.query, trouble] = [look, look, query, null];
-  recordTotals(look);
+  const seen = await lookAtCluster();
+  if (!hasToken()) return;
+  cluster = seen;
+  lookFailure = null;
+  recordTotals(cluster);
+  announceNewLeaders(cluster);
+  draw();
 }
 
 async function recover(failure) {
   if (!(failure instanceof Failure)) reportError(failure);
+  if (failure.status !== 401) lookFailure = failure;
   // A broker that has started again refuses the login, while the others still take it.
-  if ([0, 401].includes(failure.status)) await moveToAnotherBroker();
+  if ([0, 401].includes(failure.status)) await moveToAnotherBroker(login?.broker);
   if (failure.status === 401 && hasToken()) {
     whyLoggedOut = REFUSED;
     forgetLogin();
   }
-  if (!hasToken()) return showLoggedOut();
-  trouble = sentence(failure.message) + (cluster ? ` What is shown is from ${clock(cluster.at)} UTC.` : "");
+  if (!hasToken()) showLoggedOut();
 }
 
-function refresh() {
-  if (view) view.dueAt = 0;
-  isWanted = true;
-  wake();
+async function load() {
+  const loading = view;
+  if (!loading) return;
+  const { query } = route();
+  try {
+    loading.data = await loading.page.load?.(query);
+    if (JSON.stringify(query) !== JSON.stringify(loading.query)) forgetRows();
+    Object.assign(loading, { query, failure: null, loadedAt: cluster?.at });
+  } catch (failure) {
+    if (!(failure instanceof Failure)) throw failure;
+    // `look` meets the same loss of the broker or the login, and deals with it.
+    if (failure.status === 401 || (failure.status === 0 && lookFailure)) return;
+    loading.failure = failure;
+  }
+  draw();
 }
 
-addEventListener("refresh", refresh);
+addEventListener("refresh", () => {
+  looks.wake();
+  loads.wake();
+});
 addEventListener("redraw", draw);
 addEventListener("resize", draw);
 addEventListener("hashchange", () => {
@@ -147,18 +160,8 @@ addEventListener("hashchange", () => {
     forgetLogin();
     location.reload();
   } else if (login) open();
-  refresh();
 });
 
 if (takeLink()) await leave();
-for (;;) {
-  isWanted = false;
-  try {
-    await update();
-    draw();
-  } catch (failure) {
-    await recover(failure);
-    drawTroubles();
-  }
-  if (!isWanted) await new Promise((resolve) => setTimeout((wake = resolve), POLL_MS));
-}
+for (const poller of [looks, loads, links]) poller.run();
+setInterval(drawNews, TICK_MS);

@@ -1,77 +1,70 @@
 // Finding a message, and showing what became of it.
 
-import { badge, code, empty, facts, groupLink, h, messageLink, note, panel, table, topicLink } from "./dom.js";
-import { action, idSearch, keySearch } from "./forms.js";
+import { redriveButton } from "./dead-letters.js";
+import { badge, broadcastMember, code, empty, facts, groupLink, h, messageLink, note, panel, topicLink } from "./dom.js";
 import { number, size, time } from "./format.js";
-import { broadcastMember } from "./groups.js";
+import { idSearch, keySearch } from "./forms.js";
+import { pagedTable } from "./lists.js";
+import { preview } from "./preview.js";
 import { get } from "./session.js";
-
-const chip = (label, text) => text != null && h("span.chip", null, h("i", null, `${label} `), h("bdi", null, text));
-
-export function preview(message) {
-  const chips = [chip("tag", message.tag), message.keys.slice(0, 3).map((key) => chip("key", key)), message.binary && chip("body", "binary")];
-  return [h(".clamp.mono", null, message.body, message.truncated && "…"), h(".chips", null, chips)];
-}
-
-export function redrive(group, id) {
-  return action("Redrive", "redrive", { group, id }, { done: ({ count }) => (count ? `Redrove ${id}.` : `${id} was no longer a dead letter.`) });
-}
-
-export function decisions(id, state) {
-  const decide = (label, name, effect, outcome) =>
-    action(label, name, { id }, {
-      question: effect && `${label} transaction ${id}? Its message will ${effect}. That is final.`,
-      done: () => `Transaction ${id} ${outcome}.`,
-    });
-  return h(".actions", null, [
-    state === "parked" && decide("Resume", "resume", null, "will be checked again"),
-    decide("Commit", "commit", "be delivered", "is committed"),
-    decide("Roll back", "rollback", "never be delivered", "is rolled back"),
-  ]);
-}
+import { cancelButton } from "./timers.js";
+import { decisionButtons } from "./transactions.js";
 
 const controls = (query) => [keySearch(query), idSearch(query)];
+
+// A pasted key often brings a space along. If that one finds nothing, the key without it is tried.
+async function find({ topic, key, after }) {
+  const listing = await get("find", { topic, key, after });
+  if (listing.rows.length || listing.next || key.trim() === key || !key.trim()) return listing;
+  return { ...(await get("find", { topic, key: key.trim(), after })), isTrimmed: true };
+}
+
+function groupsInBrief({ groups, group_count }) {
+  const line = (row) => h("div.progress", null, badge(row.state), groupLink(row.group), broadcastMember(row));
+  return groups.length ? [groups.map(line), group_count > groups.length && h("small", null, `and ${number(group_count - groups.length)} more`)] : null;
+}
 
 export const search = {
   title: () => "Search",
   everyMs: 10000,
   controls,
-  load: ({ topic, key }) => key != null && get("find", { topic, key }),
-  draw(cluster, { topic, key }, listing) {
-    if (key == null) {
-      return panel(null, empty("Where is that message?", "Give its topic and one of its keys or its shard key, or else its id."));
-    }
-    if (!listing.rows.length) return panel(null, empty("No message found", "Nothing that ", topicLink(topic), " keeps has the key ", code(key)));
-    const progress = (row) => h("div.progress", null, badge(row.state), groupLink(row.group), broadcastMember(row));
+  load: (query) => (query.topic && query.key ? find(query) : null),
+  draw(cluster, query, listing) {
+    if (!listing) return panel(null, empty("Where is that message?", "Give its topic and one of its keys or its shard key, or else its id."));
     const columns = [
       ["Id", (trace) => [messageLink(trace.id), h("small", null, time(trace.sent_at))], "nowrap"],
       ["State", (trace) => badge(trace.state)],
-      ["Message", (trace) => preview(trace), "text"],
-      ["Groups", (trace) => (trace.groups.length ? [trace.groups.map(progress), trace.more && "…"] : null), "name"],
+      ["Message", preview, "text"],
+      ["Groups", groupsInBrief, "name"],
     ];
-    const more = listing.more && note(`These are the oldest ${listing.rows.length}. For all, run `, code("mqcluster message find"));
-    return panel(null, table(columns, listing.rows), more);
+    const quoted = (key) => code(`"${key}"`);
+    const none = empty("No message found", "Nothing that ", topicLink(query.topic), " keeps has the key ", quoted(query.key), ". A key must match exactly, in case too.");
+    const trimmed = listing.isTrimmed && note("No message has the key ", quoted(query.key), ", with its spaces. These have ", quoted(query.key.trim()));
+    const list = pagedTable({ name: "found", columns, key: (trace) => trace.id }, listing, { cluster, query, none });
+    return listing.rows.length ? panel("Newest first", trimmed, list) : panel(null, list);
   },
 };
 
-function progressTable({ id, groups }) {
+function progressTable(cluster, query, { id, topic, groups, next }) {
   const when = (row) => (row.retry_at ? `again at ${time(row.retry_at)}` : row.failed_at && `failed at ${time(row.failed_at)}`);
   const columns = [
     ["Group", (row) => [groupLink(row.group), broadcastMember(row)], "name"],
     ["State", (row) => [badge(row.state), h("small", null, row.member)]],
     ["Failures", (row) => number(row.failures), "n"],
-    ["Last error", (row) => row.error && [h(".warn", null, row.error), h("small", null, when(row))], "text"],
-    ["", (row) => row.state === "dead" && redrive(row.group, id), "n"],
+    ["Last error", (row) => row.error && [h("pre.warn", null, row.error), h("small", null, when(row))], "text wide"],
+    ["", (row) => row.state === "dead" && h(".actions", null, redriveButton(row.group, { id, topic, broadcast: row.broadcast })), "do"],
   ];
-  return table(columns, groups);
+  const layout = { name: "progress", columns, key: (row) => `${row.group} ${row.broadcast}` };
+  return pagedTable(layout, { rows: groups, next }, { cluster, query, none: note("No group reads this topic.") });
 }
 
 export const message = {
   under: "search",
+  needs: "id",
   title: () => "Message",
   everyMs: 5000,
   controls,
-  load: ({ id }) => get("message", { id }),
+  load: ({ id, after }) => get("message", { id, after }),
   draw(cluster, query, message) {
     const { state } = message;
     const about = facts([
@@ -86,13 +79,13 @@ export const message = {
       ["Shard key", message.shard_key == null ? null : code(message.shard_key)],
     ]);
     const properties = Object.entries(message.properties);
-    const more = message.more && note("More groups read it. For all, run ", code("mqcluster message show"));
-    const isOpen = ["undecided", "parked"].includes(state);
+    const buttons = [["undecided", "parked"].includes(state) && decisionButtons(message), state === "scheduled" && cancelButton(message)];
     const kind = `${size(message.size_bytes)}${message.binary ? ", in hexadecimal" : ""}${message.truncated ? ", of which this is the start" : ""}`;
+    const rest = message.truncated && note("For all of it, run ", code(`mqcluster message show ${message.id} --json`));
     return [
-      panel([h("span.mono", null, message.id), badge(state), isOpen && decisions(message.id, state)], about),
-      state === "stored" && panel("Consumer groups", message.groups.length ? progressTable(message) : note("No group reads this topic."), more),
-      panel(["Body", h("span.faint", null, kind)], h("pre", null, message.body)),
+      panel([h("span.mono", null, message.id), badge(state), buttons], about),
+      state === "stored" && panel("Consumer groups", progressTable(cluster, query, message)),
+      panel(["Body", h("span.faint", null, kind)], h("pre", null, message.body), rest),
       properties.length > 0 && panel("Properties", facts(properties.map(([name, value]) => [name, code(value)]))),
     ];
   },

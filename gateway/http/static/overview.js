@@ -1,21 +1,17 @@
 // The first page: is anything wrong, and how fast is it all going?
 
-import { chart, record } from "./chart.js";
-import { badge, code, empty, h, link, note, panel, table, tile } from "./dom.js";
+import { rateAndLag, recordAll } from "./chart.js";
+import { total } from "./cluster.js";
+import { badge, code, empty, h, href, link, note, panel, tile } from "./dom.js";
 import { counted, duration, number, rate, size } from "./format.js";
-import { subscriptionTable } from "./groups.js";
+import { groupsLayout } from "./groups.js";
+import { table } from "./lists.js";
+import { get } from "./session.js";
 
 const SKEW_WORTH_SHOWING_MS = 100;
+const GROUPS_SHOWN = 5;
 
-export function recordTotals({ at, totals }) {
-  return ["append_rate", "consume_rate", "lag"].map((name) => record(name, at, totals[name]));
-}
-
-export function rateAndLag([appended, consumed, lag]) {
-  const rates = [{ name: "In", points: appended, tone: "first" }, { name: "Consumed", points: consumed, tone: "second" }];
-  const owed = [{ name: "Owed", points: lag, tone: "third" }];
-  return h(".pair", null, chart("Messages a second", rates.filter((line) => line.points), rate), chart("Lag", owed, number));
-}
+export const recordTotals = (cluster) => recordAll("all", cluster, cluster.totals);
 
 function brokerGroup(group) {
   const skew = (ms) => (Math.abs(ms) < SKEW_WORTH_SHOWING_MS ? "in step" : `${duration(Math.abs(ms))} ${ms > 0 ? "ahead" : "behind"}`);
@@ -28,34 +24,41 @@ function brokerGroup(group) {
   const about = h("span.faint", null, `term ${number(group.term)} · log ${size(group.log_bytes)}`);
   return panel(
     [`Broker group ${group.name}`, !group.leader && badge("no leader"), about],
-    table(columns, group.members),
+    table({ name: `brokers of ${group.name}`, columns, key: (member) => member.address }, group.members),
     group.hold_explanation && note("Retention cannot cut the log. ", group.hold_explanation),
   );
 }
 
+function tiles(cluster) {
+  const { totals } = cluster;
+  const about = (value, text) => total(cluster, value, text);
+  const oldest = totals.oldest_unread_age_ms == null ? null : `oldest unread ${duration(totals.oldest_unread_age_ms)}`;
+  return h(".tiles", null, [
+    tile("Topics", total(cluster, totals.topics), { to: href("topics"), detail: about(totals.messages, (n) => counted(n, "message")) }),
+    tile("Incoming a second", total(cluster, totals.append_rate, rate), { detail: about(totals.consume_rate, (n) => `${rate(n)} consumed a second`) }),
+    tile("Lag", total(cluster, totals.lag), { to: href("groups"), detail: oldest }),
+    tile("Dead letters", total(cluster, totals.dead_letters), {
+      to: href("dead-letters"),
+      alarm: totals.dead_letters,
+      detail: about(totals.retrying, (n) => `${number(n)} retrying`),
+    }),
+    tile("Parked transactions", total(cluster, totals.parked), {
+      to: href("transactions"),
+      alarm: totals.parked,
+      detail: about(totals.undecided, (n) => `${number(n)} undecided`),
+    }),
+  ]);
+}
+
 export const overview = {
   title: () => "Overview",
-  draw(cluster) {
-    const { totals, subscriptions } = cluster;
-    const about = (count, text) => (count == null ? null : text(count));
-    const tiles = [
-      tile("Topics", number(totals.topics), { page: "topics", detail: about(totals.messages, (n) => counted(n, "message")) }),
-      tile("Incoming a second", rate(totals.append_rate), { detail: about(totals.consume_rate, (n) => `${rate(n)} consumed a second`) }),
-      tile("Lag", number(totals.lag), { page: "groups", detail: about(totals.groups, (n) => `in ${counted(n, "consumer group")}`) }),
-      tile("Dead letters", number(totals.dead_letters), {
-        page: "dead-letters",
-        alarm: totals.dead_letters,
-        detail: about(totals.retrying, (n) => `${number(n)} retrying`),
-      }),
-      tile("Parked transactions", number(totals.parked), {
-        page: "transactions",
-        alarm: totals.parked,
-        detail: about(totals.undecided, (n) => `${number(n)} undecided`),
-      }),
-    ];
-    const behind = subscriptions.length
-      ? panel(["Furthest behind", link("All groups", "groups")], subscriptionTable(subscriptions.slice(0, 5)))
-      : totals.topics === 0 && panel(null, empty("No messages yet", "Send one with ", code("mqcluster produce greetings hello")));
-    return [h(".tiles", null, tiles), rateAndLag(recordTotals(cluster)), cluster.groups.map(brokerGroup), behind];
+  // The brokers are shown even to a user who may see no group.
+  load: () => get("groups").catch(() => ({ rows: [] })),
+  draw(cluster, query, { rows }) {
+    const isNew = cluster.totals.topics === 0 && !cluster.isPartial;
+    const groups = rows.length
+      ? panel(["Furthest behind", link("All groups", "groups")], table(groupsLayout(cluster), rows.slice(0, GROUPS_SHOWN)))
+      : isNew && panel(null, empty("No messages yet", "Send one with ", code("mqcluster produce greetings hello")));
+    return [tiles(cluster), rateAndLag(recordTotals(cluster)), cluster.groups.map(brokerGroup), groups];
   },
 };

@@ -1,19 +1,26 @@
 // The login, the calls that carry it, and moving to another broker when this one has gone.
 
+import { queryString } from "./format.js";
+
 const PATIENCE_MS = 8000;
 const ACTION_PATIENCE_MS = 120000;
 const PROBE_MS = 1500;
+const BUSY_PAUSE_MS = 200;
+// A broker that has just started takes calls a moment before it serves its dashboard.
+const LINKS_SETTLE_MS = 5000;
 
 export class Failure extends Error {
-  constructor(message, status) {
+  constructor(message, status, isRefusal = false) {
     super(message);
     this.status = status; // 0 if there was no answer
+    this.isRefusal = isRefusal; // the call has had no effect, and will have none
   }
 }
 
 // Each tab has its own sessionStorage, which outlasts a reload.
 let token = sessionStorage.getItem("token");
 let others = {}; // by broker, a link with the same login
+let othersVersion = { text: null, seenAt: 0 };
 
 async function call(method, name, query, { patienceMs, keepalive = false }) {
   const signal = AbortSignal.timeout(patienceMs);
@@ -21,15 +28,20 @@ async function call(method, name, query, { patienceMs, keepalive = false }) {
   try {
     const headers = { Authorization: `Bearer ${token}` };
     const options = { method, headers, signal, keepalive, credentials: "omit" };
-    response = await fetch(`/api/${name}?${new URLSearchParams(query)}`, options);
+    response = await fetch(`/api/${name}?${queryString(query)}`, options);
     text = await response.text();
   } catch {
-    const doubt = method === "GET" ? "" : " The action may or may not have taken effect.";
-    throw new Failure(`the broker that serves this page does not answer.${doubt}`, 0);
+    throw new Failure("the broker that serves this page does not answer.", 0);
+  }
+  if (response.ok) return JSON.parse(text);
+  if (response.status === 429) {
+    // Other tabs share the connection, and have used up its calls. This one was not begun.
+    await new Promise((resolve) => setTimeout(resolve, BUSY_PAUSE_MS));
+    return call(method, name, query, { patienceMs, keepalive });
   }
   const isJson = response.headers.get("Content-Type") === "application/json";
-  if (!response.ok) throw new Failure(isJson ? JSON.parse(text).error : text || response.statusText, response.status);
-  return JSON.parse(text);
+  const answer = isJson ? JSON.parse(text) : { error: text || response.statusText };
+  throw new Failure(answer.error, response.status, answer.is_refused ?? response.status < 500);
 }
 
 export const get = (name, query) => call("GET", name, query, { patienceMs: PATIENCE_MS });
@@ -41,7 +53,20 @@ export const hasToken = () => token !== null;
 export function forgetLogin() {
   token = null;
   others = {};
-  sessionStorage.removeItem("token");
+  sessionStorage.clear();
+}
+
+// What the tab remembers outlasts a reload, goes along to another broker, and ends with the login.
+export function recall() {
+  try {
+    return { ...JSON.parse(sessionStorage.getItem("memory")) };
+  } catch {
+    return {}; // it came in a mangled link
+  }
+}
+
+export function remember(changes) {
+  if (hasToken()) sessionStorage.setItem("memory", JSON.stringify({ ...recall(), ...changes }));
 }
 
 export const isLink = () => location.hash.startsWith("#login=");
@@ -54,6 +79,7 @@ export function takeLink() {
   history.replaceState(null, "", `#/${fields.get("page") ?? ""}`);
   token = encodeURI(fields.get("login")); // a mangled link must still fit in a header, to be refused
   sessionStorage.setItem("token", token);
+  sessionStorage.setItem("memory", fields.get("memory"));
   return fields.has("logout");
 }
 
@@ -72,16 +98,22 @@ export async function logOut() {
   }
 }
 
+// A link ends when its broker stops. The version changes with that, so asking often costs little.
 export async function learnOtherBrokers(own) {
-  const links = await get("links");
-  delete links[own];
-  if (hasToken()) others = links;
+  const isSettled = performance.now() - othersVersion.seenAt > LINKS_SETTLE_MS;
+  const answer = await get("links", { version: isSettled ? othersVersion.text : null }).catch(() => null);
+  if (!answer?.links || !hasToken()) return;
+  if (answer.version !== othersVersion.text) othersVersion = { text: answer.version, seenAt: performance.now() };
+  others = answer.links;
+  delete others[own];
 }
 
 // This returns only if there is none to move to. The login goes along, and no copy stays behind.
-export async function moveToAnotherBroker() {
+export async function moveToAnotherBroker(own) {
   const link = await firstThatAnswers(Object.values(others));
-  if (link && hasToken()) await leaveFor(`${link}&${new URLSearchParams({ page: location.hash.slice(2) })}`);
+  if (!link || !hasToken()) return;
+  const memory = JSON.stringify({ ...recall(), movedFrom: own });
+  await leaveFor(`${link}&${queryString({ page: location.hash.slice(2), memory })}`);
 }
 
 function firstThatAnswers(links) {

@@ -13,11 +13,12 @@ from mqcluster.client.client import open_client
 from mqcluster.cluster.auth import acl
 from mqcluster.cluster.auth.users import ANONYMOUS, User
 from mqcluster.cluster.handlers import topics
+from mqcluster.cluster.state.subscriptions import no_such_group
 from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.batch import NO_COLUMNS, pack_payload
 from mqcluster.protocol.codec import checksum
-from mqcluster.protocol.errors import AccessDenied, ProtocolError
+from mqcluster.protocol.errors import AccessDenied, ProtocolError, pack_error
 from mqcluster.protocol.feature_levels import FEATURE_LEVEL
 from mqcluster.protocol.groups import JoinInfo
 from mqcluster.protocol.ids import parse_id
@@ -45,6 +46,7 @@ PAYLOAD = pack_payload([b"x"], NO_COLUMNS).data
 # What a user whose rights are all on other topics may still ask. Their answers are tested below.
 WITHOUT_A_TOPIC = {"OpenProducer", "PollChecks", "EndChecks", "SendReply", "ListTopics", "ListGroups"}
 WITHOUT_A_TOPIC |= {"ListTransactions", "Summarise", "ListRoutes", "LeaveRocketMQGroup", "ListSchedules"}
+WITHOUT_A_TOPIC |= {"ListTopicRows", "ListSubscriptionRows"}
 ENOUGH = {
     Right.PRODUCE: {Right.PRODUCE, Right.ANY},
     Right.CONSUME: {Right.CONSUME, Right.ANY},
@@ -99,13 +101,14 @@ async def requests(broker):
 
 
 async def allowed_among(server, credentials, requests):
-    """Return the names of the requests that are not refused for lack of a right."""
+    """Return the names of the requests that are not refused for lack of a right, or told that their group is hidden."""
+    hidden = pack_error(no_such_group("private"))
     allowed = set()
     async with session(server, credentials) as connection:
         for request in requests:
             connection.send_request(1, request)
             error = (await connection.receive())[0][1]
-            if error is None or error[0] != "AccessDenied":
+            if error is None or (error[0] != "AccessDenied" and tuple(error) != hidden):
                 allowed.add(type(request).__name__)
     return allowed
 

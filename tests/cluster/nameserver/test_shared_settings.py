@@ -189,7 +189,16 @@ async def test_a_reset_that_misses_a_broker_group_of_the_topic_says_so(nothing):
             await client.admin.reset_group("g", "t", "earliest")
         with pytest.raises(mqcluster.UnknownOutcome, match="but not in b"):
             await client.admin.redrive("g")
-        with pytest.raises(mqcluster.Unavailable):
-            await client.admin.dead_letters("g")
+        admin = client.admin
+
+        async def fails(call, *arguments):
+            with pytest.raises(mqcluster.Unavailable, match="'b'"):
+                await call(*arguments)
+
+        async with trio.open_nursery() as nursery:  # each would give a part as if it were the whole
+            for call in ((admin.dead_letters, "g"), (admin.group, "g"), (admin.groups,)):
+                nursery.start_soon(fails, *call)
+            for call in (admin.transactions, admin.schedule_status):
+                nursery.start_soon(fails, call)
         with pytest.raises(mqcluster.UnknownOutcome, match="but not in b"):
             await client.admin.delete_group("g")

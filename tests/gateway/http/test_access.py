@@ -10,7 +10,7 @@ from support import PATIENCE_S, lone_broker, take, until
 import mqcluster
 from mqcluster.client.client import Client
 from mqcluster.gateway.http import tokens
-from mqcluster.gateway.http.api import ACTIONS, READS
+from mqcluster.gateway.http.api.catalog import ACTIONS, READS
 from mqcluster.gateway.http.server import MAX_CONNECTIONS
 from mqcluster.protocol.net.address import free_addresses
 from tests.cluster.auth.secured import Operator
@@ -39,7 +39,7 @@ async def test_no_call_is_answered_without_a_login(site):
 
 async def test_a_login_ends_and_cannot_be_renewed_from_the_page(broker, client, visit, clock):
     site = visit((await client.admin.dashboard_links(valid_for=600))[broker.address])
-    renewed = visit((await site.api("links")).json[broker.address])
+    renewed = visit((await site.api("links")).json["links"][broker.address])
     assert (await renewed.api("login")).status == 200
     clock.move_wall(660)
     assert [(await each.api("login")).status for each in (site, renewed)] == [401, 401]
@@ -49,7 +49,7 @@ async def test_a_login_ends_and_cannot_be_renewed_from_the_page(broker, client, 
 
 async def test_logging_out_ends_the_links_that_came_of_the_login_and_no_other(broker, client, site, visit):
     other = visit((await client.admin.dashboard_links())[broker.address])
-    renewed = visit((await site.api("links")).json[broker.address])
+    renewed = visit((await site.api("links")).json["links"][broker.address])
     for _ in range(2):
         assert (await renewed.api("logout", "POST")).json == {"everywhere": True}
     assert [(await each.api("links")).status for each in (site, renewed, other)] == [401, 401, 200]
@@ -116,6 +116,9 @@ async def test_bad_input_is_told_why(site):
         ("topic?name=a/b", 400, "not a valid topic name"),
         ("topic?name=%ff%00", 400, "not a valid topic name"),
         ("group?name=nobody", 404, "no consumer group"),
+        ("topics?after=7", 400, "first page"),
+        ("topics?order=colour", 400, "no order"),
+        ('newest?topic=t&after={"default":[0,-1]}', 400, "first page"),
         ("message?id=42", 400, "not a message id"),
     ]:
         reply = await site.api(call)
@@ -126,7 +129,7 @@ async def test_bad_input_is_told_why(site):
 async def test_long_lists_and_bodies_are_cut(client, site):
     await client.send_batch("orders", ["é" * 1000] * 150, keys=["k"])
     found = (await site.api("find?topic=orders&key=k")).json
-    assert (len(found["rows"]), found["more"], found["rows"][0]["body"]) == (100, True, "é" * 150)
+    assert (len(found["rows"]), bool(found["next"]), found["rows"][0]["body"]) == (50, True, "é" * 150)
     receipt = await client.send("orders", b"\xff" * 2**20)
     message = (await site.api(f"message?id={receipt.id}")).json
     assert (message["body"].split(), message["truncated"], message["size_bytes"]) == (["ff"] * 2**16, True, 2**20)
@@ -200,19 +203,25 @@ async def log_in(operator, visit, tmp_path):
 async def test_a_user_sees_and_does_what_the_broker_allows(log_in):
     def calls(topic):
         reads = [f"topic?name={topic}", f"group?name={topic}-readers", f"dead-letters?group={topic}-readers"]
-        reads += [f"find?topic={topic}&key=k", f"message?id={log_in.letters[topic]}"]
+        reads += [f"find?topic={topic}&key=k", f"message?id={log_in.letters[topic]}", f"newest?topic={topic}"]
         actions = [f"redrive?group={topic}-readers", f"resume?id={log_in.transactions[topic]}"]
         return [(call, "GET") for call in reads] + [(call, "POST") for call in actions]
 
-    for right, allowed in (("produce", "YYnnnnY"), ("consume", "YYYYYnn"), ("admin", "YYYYYYY")):
+    for right, allowed in (("produce", "YYnnnnnY"), ("consume", "YYYYYYnn"), ("admin", "YYYYYYYY")):
         site = await log_in(right + "-user", f"--{right} public")
         overview = await site.api("overview")
-        totals = overview.json["summaries"]["default"]["totals"]
+        totals = overview.json["totals"]
         assert (totals["topics"], totals["dead_letters"], totals["undecided"]) == (1, 1, right == "admin")
-        assert "public-readers" in overview.text
-        assert "private" not in overview.text + (await site.api("transactions")).text
+        lists = [(await site.api(call)).text for call in ("topics", "groups", "with-dead-letters", "transactions")]
+        assert "public-readers" in lists[1]
+        assert "private" not in overview.text + "".join(lists)
         assert (await site.api("timers")).status == 403
-        assert {(await site.api(*call)).status for call in calls("private")} == {403}
+        for call, method in calls("private"):
+            reply = await site.api(call, method)
+            assert reply.status == 403 or "there is no consumer group" in reply.text
+            if "readers" in call:  # a hidden group gets the very answer of one that does not exist
+                absent = await site.api(call.replace("private", "absent"), method)
+                assert (absent.status, absent.text.replace("absent", "private")) == (reply.status, reply.text)
         statuses = [(await site.api(*call)).status for call in calls("public")]
         assert statuses == [200 if answer == "Y" else 403 for answer in allowed]
     assert site.url.scheme == "https"

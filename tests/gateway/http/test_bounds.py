@@ -13,16 +13,17 @@ from mqcluster.protocol.limits import MIB
 async def test_a_list_of_large_messages_reads_only_a_few(client, site, monkeypatch):
     for _ in range(40):
         await client.send("orders", b"x" * MIB, keys=["k"])
-    read, message_pages = [], Admin.message_pages
+    read = []
+    look_up = Admin._look_up
 
-    async def counted_pages(*arguments, **options):
-        async for page in message_pages(*arguments, **options):
-            read.append(len(page))
-            yield page
+    async def counted_look_up(*arguments):
+        page, found = await look_up(*arguments)
+        read.append(len(found))
+        return page, found
 
-    monkeypatch.setattr(Admin, "message_pages", counted_pages)
+    monkeypatch.setattr(Admin, "_look_up", counted_look_up)
     found = (await site.api("find?topic=orders&key=k")).json
-    assert (found["more"], len(found["rows"])) == (True, sum(read))
+    assert (bool(found["next"]), len(found["rows"])) == (True, sum(read))
     assert sum(read) < 30
 
 

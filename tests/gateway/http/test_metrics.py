@@ -12,9 +12,9 @@ import mqcluster
 from mqcluster.cluster.state.commands import Barrier, CreateTopic
 from mqcluster.cluster.state.commands_groups import UpdateGroup
 from mqcluster.cluster.state.topics import HERE
+from mqcluster.cluster.stats.summary import MAX_SUMMARY_ROWS
 from mqcluster.protocol.layouts import Layout
 from mqcluster.protocol.net.address import free_addresses
-from mqcluster.protocol.summary import MAX_SUMMARY_ROWS
 from mqcluster.protocol.util.tasks import background
 
 
@@ -135,9 +135,9 @@ async def test_ten_thousand_topics_and_groups_give_a_bounded_answer_in_short_tim
     assert metrics["topic_kept_messages topic-9876"] == metrics["group_lag_messages group-9876 topic-9876"] == 3
     assert len(metrics) < 6 * MAX_SUMMARY_ROWS + 100
     assert len((await site.fetch("/metrics")).text) < 150_000
-    assert len((await site.api("overview")).text) < 100_000
-    (summary,) = (await site.api("overview?filter=GROUP-7777")).json["summaries"].values()
-    assert [row["topic"] for row in summary["subscriptions"]] == ["topic-7777"]
+    for call in ("overview", "topics", "groups"):
+        assert len((await site.api(call)).text) < 20_000
+    assert [row["topic"] for row in (await site.api("groups?filter=GROUP-7777")).json["rows"]] == ["topic-7777"]
 
 
 async def test_a_broker_that_waits_for_its_peers_is_alive_but_not_ready(visit, tmp_path):

@@ -3,6 +3,7 @@
 import shutil
 import time
 from contextlib import contextmanager
+from urllib.parse import urlencode, urlsplit
 
 from playwright.sync_api import expect
 from support import PATIENCE_S
@@ -25,6 +26,50 @@ def brokers(root, size, credentials=None):
             yield group, client, links
         group.kill(*group.processes)
     shutil.rmtree(root)
+
+
+@contextmanager
+def watched_page(browser, **options):
+    """It fails the test if a script does, or opens a dialog, or if anything is asked of another host."""
+    with browser.new_context(**options) as context:
+        page, faults = context.new_page(), []
+        page.on("pageerror", faults.append)
+        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+        hosts = ("127.0.0.1", "rebound.test")
+        page.on("request", lambda request: urlsplit(request.url).hostname in hosts or faults.append(request.url))
+        yield page
+    assert faults == []
+
+
+def bury(client, topic, group, count, error="it broke", broadcast=None):
+    """Make dead letters of the next messages that a group gets."""
+    client.admin.update_group(group, max_retries=0)
+    with client.subscribe(topic, group=group, broadcast=broadcast, start="earliest") as messages:
+        for _ in range(count):
+            next(messages).retry(error)
+
+
+def leave_undecided(client, topic, body):
+    with client.transaction(topic, body, producer_group="checkout") as txn:
+        txn.defer()
+    return txn.id
+
+
+def open_at(page, link, address):
+    page.goto(f"{link}&{urlencode({'page': address})}")
+
+
+def row_with(page, text):
+    return page.get_by_role("row").filter(has_text=text)
+
+
+def centre_of(locator):
+    box = locator.bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
+def wait_for_move(page, link):
+    page.wait_for_url(lambda url: urlsplit(url).netloc != urlsplit(link).netloc, timeout=2 * PATIENCE_S * 1000)
 
 
 def go(page, name):

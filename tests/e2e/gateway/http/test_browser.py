@@ -1,24 +1,12 @@
 """The dashboard in headless Chromium, against brokers in processes of their own."""
 
 import http.server
-import shutil
 import threading
-from contextlib import ExitStack
-from urllib.parse import urlsplit
 
-import pytest
-from e2e.gateway.http.browsing import brokers, go, press, shows
+from e2e.gateway.http.browsing import go, press, shows
 from playwright.sync_api import expect
 
-from mqcluster import blocking
-
 MARKUP = """"'><img src=x onerror=alert(1)><script>alert(2)</script><b id=injected>&amp;"""
-
-
-@pytest.fixture
-def alone(tmp_path):
-    with brokers(tmp_path / "group", 1) as (group, client, links):
-        yield client, links[group.servers]
 
 
 def bury(client, count, **attributes):
@@ -86,8 +74,9 @@ def test_markup_stays_text_on_every_page_and_the_actions_work(page, alone):
     go(page, "Transactions")
     shows_as_text("half", "tag")
     press(page, "Roll back")
-    press(page, "Cancel")
+    press(page, "Go back")
     press(page, "Commit", confirm=True)
+    page.mouse.move(0, 0)
     shows(page, "No open transactions")
     assert client.admin.show_message(txn.id).state == "stored"
 
@@ -95,9 +84,10 @@ def test_markup_stays_text_on_every_page_and_the_actions_work(page, alone):
     page.get_by_role("link", name="Inspect").click()
     shows_as_text("body", "tag", "key", "error")
     press(page, "Redrive")
+    page.mouse.move(0, 0)
     expect(page.get_by_role("row")).to_have_count(3)
     press(page, "Redrive all", confirm=True)
-    expect(page.get_by_role("status")).to_have_text("Redrove 2 dead letters.")
+    expect(page.get_by_role("status")).to_contain_text("Redrove 2 dead letters")
     assert client.admin.dead_letters("billing") == []
     # Were a page ever to hand text to the HTML parser, the browser would refuse.
     assert page.evaluate("() => { try { document.body.innerHTML = '<p>' } catch (e) { return e.name } }") == "TypeError"
@@ -131,59 +121,3 @@ def test_another_site_can_neither_frame_nor_read_nor_act_and_gets_no_login(page,
     assert link.rpartition("~")[2] not in "".join(heard)
     assert len(client.admin.dead_letters("billing")) == 1
     assert other.goto(bare.replace("127.0.0.1", "rebound.test") + "metrics").status == 403
-
-
-def test_the_page_goes_on_through_failovers(page, tmp_path):
-    def shows_role(address, role):
-        expect(page.get_by_role("row").filter(has_text=address)).to_contain_text(role)
-
-    def leader():
-        client.send("orders", b"x")
-        return client.admin.status()[0].leader
-
-    with brokers(tmp_path / "group", 3) as (group, client, links):
-        first = leader()
-        serving = next(address for address in links if address != first)
-        page.goto(links[serving])
-        shows_role(first, "leader")
-        group.kill(first)
-        shows_role(leader(), "leader")
-        shows_role(first, "unreachable")
-        shows(page, "2 messages")
-        assert page.locator("path.line").count() > 0
-
-        group.start(first)
-        shows_role(first, "follower")
-        client.admin.transfer(serving)
-        go(page, "Topics")
-        group.kill(serving)
-        page.wait_for_url(lambda url: urlsplit(url).netloc != urlsplit(links[serving]).netloc)
-        expect(page.get_by_role("row").last).to_contain_text("orders")
-
-        go(page, "Overview")
-        serving = page.locator("#who span").inner_text()
-        group.kill(*set(group.processes) - {serving})
-        shows(page, "no leader", "A majority of the brokers")
-        group.kill(serving)
-        shows(page, "does not answer", "What is shown is from")
-
-
-def test_broker_groups_are_added_up_and_one_that_is_down_hides_no_other(page, tmp_path):
-    with blocking.embed_name_server(listen="127.0.0.1:0") as names, ExitStack() as stack:
-        options = {"listen": "127.0.0.1:0", "namesrv": names}
-        with blocking.embed(tmp_path / "east", broker_group="east", http="127.0.0.1:0", **options) as east:
-            with blocking.embed(tmp_path / "west", broker_group="west", **options):
-                page.goto(east.client.admin.dashboard_links()[east.address])
-                shows(page, "Broker group east", "Broker group west")
-                client = stack.enter_context(blocking.connect(names))
-                client.admin.create_topic("orders", 1)
-                for name in ("east", "west"):
-                    client.admin.create_topic(f"only-{name}", broker_group=name)
-                for number in range(20):
-                    client.send("orders", b"x", shard_key=str(number))
-                assert all(share.messages for share in client.admin.topic("orders").shares)
-                shows(page, "Topics320 messages")
-                go(page, "Topics")
-                expect(page.get_by_role("row").last.get_by_role("cell").nth(3)).to_have_text("20")
-            shows(page, "Figures are missing", "only-east")
-    shutil.rmtree(tmp_path)

@@ -1,13 +1,15 @@
 """Logging in to the dashboard and out of it, in headless Chromium, against brokers with TLS and users."""
 
+import os
+import shutil
 import signal
+import subprocess
 import time
 from contextlib import contextmanager
-from urllib.parse import urlsplit
 
 import pytest
-from e2e.gateway.http.browsing import brokers, go, press, shows
-from playwright.sync_api import expect
+from e2e.gateway.http.browsing import brokers, go, press, shows, wait_for_move, watched_page
+from playwright.sync_api import Error, expect
 from support import PATIENCE_S
 
 from mqcluster import blocking
@@ -64,7 +66,7 @@ def until(condition):
 
 def log_in(page, link, user):
     """Return once the page knows where else it could go."""
-    with page.expect_response("**/api/links?") as links:
+    with page.expect_response("**/api/links?*") as links:
         page.goto(link)
     links.value.finished()
     is_logged_in(page, user)
@@ -79,10 +81,6 @@ def is_logged_out(page, *texts):
     assert page.evaluate("localStorage.length + sessionStorage.length") == 0
 
 
-def wait_for_move(page, link):
-    page.wait_for_url(lambda url: urlsplit(url).netloc != urlsplit(link).netloc, timeout=2 * PATIENCE_S * 1000)
-
-
 def bare(link):
     return link.partition("#")[0]
 
@@ -94,7 +92,7 @@ def test_each_tab_has_its_own_login(page, cluster):
     for _ in range(2):
         for tab, user, topics in ((page, "clerk", ["public"]), (other, "boss", ["private", "public"])):
             tab.goto(bare(tab.url) + "#/topic?name=private")
-            shows(tab, "This cannot be shown" if user == "clerk" else "Queues")
+            shows(tab, "This cannot be shown" if user == "clerk" else "Next offset")
             go(tab, "Topics")
             expect(tab.get_by_role("row")).to_have_count(1 + len(topics))
             is_logged_in(tab, user)
@@ -165,3 +163,31 @@ def test_logging_out_goes_through_another_broker_if_its_own_does_not_answer(page
         until(lambda: not any(map(cluster.accepts, links[1:])))
         is_logged_out(page, "a broker has not answered")
     until(lambda: not cluster.accepts(links[0]))
+
+
+def test_a_browser_that_trusts_the_authority_stays_logged_in_through_a_rolling_restart(
+    launch, browser, cluster, tmp_path
+):
+    if shutil.which("certutil") is None:
+        pytest.skip("there is no certutil on PATH")
+    database = tmp_path / "home/.pki/nssdb"  # where Chromium looks for its user's authorities
+    database.mkdir(parents=True)
+    authorities = cluster.operator.server / "authorities.pem"
+    for options in (["-N", "--empty-password"], ["-A", "-n", "mqcluster", "-t", "C,,", "-i", authorities]):
+        subprocess.run(["certutil", "-d", f"sql:{database}", *options], check=True)
+    links = cluster.links("boss")
+    with watched_page(browser) as page, pytest.raises(Error, match="ERR_CERT_AUTHORITY_INVALID"):
+        page.goto(links[0])
+
+    group = cluster.group
+    with launch(env=os.environ | {"HOME": str(tmp_path / "home")}) as trusting, watched_page(trusting) as page:
+        log_in(page, links[0], "boss")
+        go(page, "Topics")
+        for address in reversed(group.addresses):  # the page's own is the last, so every link that it began with ends
+            group.stop(address)
+            group.start(address)
+            cluster.links("clerk")  # which waits until all three serve again
+        wait_for_move(page, links[0])
+        is_logged_in(page, "boss")
+        shows(page, "private", f"moved here from broker {group.addresses[0]}")
+        assert page.url.startswith("https://")

@@ -1,0 +1,99 @@
+"""What the dashboard says is so."""
+
+import re
+import time
+
+from e2e.gateway.http.browsing import bury, go, open_at, press, row_with, shows
+from playwright.sync_api import expect
+
+from mqcluster.cluster.handlers import statistics
+
+TRACEBACK = "Traceback (most recent call last):\n  File \"jobs.py\", line 7, in charge\n    pay()\nKeyError: 'card'\n"
+
+
+def test_many_topics_and_a_wide_group_hide_nothing(page, alone, monkeypatch):
+    monkeypatch.setattr(statistics, "_STUCK_MS", 0)
+    client, link = alone
+    client.send("events", b"x")
+    client.admin.update_group("long-stuck", topic="events", tags="*")
+    client.send("mail", b"x")
+    client.admin.update_group("retrying", retry_delays="1h")
+    with client.subscribe("mail", group="retrying") as messages:
+        next(messages).retry()
+    client.consume("mail", lambda message: None, group="healthy", idle=0)
+    tenants = [f"events.tenant-{number:04}" for number in range(600)]
+    with client.producer() as producer:
+        for topic in tenants:
+            producer.put_many(topic, [b"x"] * 5)
+    for topic in tenants[:300]:
+        client.admin.update_group("a-wide-one", topic=topic, tags="*")
+
+    open_at(page, link, "groups")
+    names = page.locator("tbody td:first-child")
+    expect(names).to_have_text(["long-stuck", "a-wide-one", "retrying", "healthy"])
+    expect(row_with(page, "a-wide-one")).to_contain_text("1,500")
+    page.get_by_role("link", name="a-wide-one").click()
+    expect(page.locator(".tile").first).to_have_text("Lag1,500")
+
+    go(page, "Topics")
+    shows(page, "602 topics in all")
+    page.get_by_label("Filter by name").press_sequentially("events", delay=60)
+    expect(names).to_have_text(["events", *tenants[:49]])
+    for step, expected in (("Next", tenants[49:99]), ("Next", tenants[99:149]), ("Previous", tenants[49:99])):
+        page.get_by_role("link", name=step).click()
+        expect(names).to_have_text(expected)
+    page.get_by_role("link", name="First").click()
+    page.get_by_role("link", name="events", exact=True).click()
+    expect(row_with(page, "long-stuck")).to_be_visible()
+
+
+def test_a_new_topic_s_first_messages_are_in_the_rate(page, alone):
+    client, link = alone
+    client.send("old", b"x")
+    page.goto(link)
+    incoming = page.locator(".tile").filter(has_text="Incoming").locator("strong")
+    expect(incoming).to_have_text("0")
+    client.send_batch("new", [b"x"] * 5000)
+    page.wait_for_function("(element) => /^[1-9]/.test(element.textContent)", arg=incoming.element_handle())
+    expect(incoming).to_have_text("0")
+
+
+def test_bytes_and_tracebacks_are_shown_as_they_are(page, alone):
+    client, link = alone
+    client.send("orders", b"\0\0\0*", queue=0)
+    client.send("orders", "pay \u202e001", tag="a\u202eb", queue=0)
+    client.send("orders", b"\xff\0", queue=0)
+    bury(client, "orders", "billing", 3, error=TRACEBACK)
+    open_at(page, link, "letters?group=billing")
+    shows(page, r"\x00\x00\x00*", r"pay \u202e001", r"a\u202eb", "ff 00")
+    expect(page.locator(".clamp.warn")).to_have_text(["KeyError: 'card'"] * 3)
+    page.locator("a.mono").first.click()
+    expect(page.locator("pre").last).to_have_text(r"\x00\x00\x00*")
+    assert page.locator("pre.warn").inner_text().strip() == TRACEBACK.strip()
+
+
+def test_the_newest_messages_come_first_and_a_pasted_key_finds_them(page, alone):
+    client, link = alone
+    client.send_batch("orders", [f"step {number}." for number in range(130)], keys=["o-1"], queue=0)
+    bodies = page.locator(".clamp")
+    open_at(page, link, "topic?name=orders")
+    page.get_by_role("link", name="Newest messages").click()
+    expect(bodies.first).to_have_text("step 129.")
+    page.get_by_label("Key").fill("o-1 ")
+    press(page, "Find by key")
+    shows(page, 'No message has the key "o-1 ", with its spaces')
+    for first in (129, 79):
+        expect(bodies.first).to_have_text(f"step {first}.")
+        page.get_by_role("link", name="Next").click()
+    expect(bodies.last).to_have_text("step 0.")
+
+
+def test_next_due_goes_by_the_brokers_clock_and_an_address_without_a_name_leads_to_the_list(page, alone):
+    client, link = alone
+    client.send("mail", b"later", delay=7200)
+    page.clock.set_system_time(time.time() + 86_400)
+    open_at(page, link, "timers")
+    expect(page.locator(".tile").filter(has_text="Next due")).to_contain_text(re.compile("in (1h59m|2h)"))
+    for address, title in (("topic", "Topics"), ("group?name=", "Consumer groups"), ("message", "Search")):
+        page.goto(f"{link.partition('#')[0]}#/{address}")
+        expect(page.get_by_role("heading", level=1)).to_have_text(title)

@@ -58,6 +58,23 @@ class SlowedUser(NamedTuple):
         )
 
 
+class Allowance(NamedTuple):
+    """One field of a user's quota, and what the user has used of it at the broker that was asked."""
+
+    name: str  # send_rate, read_rate, connections, topics or groups
+    limit: int
+    used: int  # for a rate, the bytes since that broker started
+    refusals: int  # since then
+
+
+class UserQuota(NamedTuple):
+    """The fields of a user's quota that have a limit."""
+
+    user: str
+    broker_group: str
+    allowances: tuple[Allowance, ...]
+
+
 class GroupStatus(NamedTuple):
     """A broker group: its leader, its members and the size of its log."""
 

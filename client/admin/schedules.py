@@ -91,7 +91,7 @@ class ScheduleAdmin(TopicAdmin):
         added = await home.call(request, deadline=self._deadline(), blob=payload.data)
         if len(self._cluster.groups) > 1:  # of two calls that raced with different topics, one must prevail
             await self._remove_from((await self._schedule_holders(name))[1:], name)
-        return _read_schedule(home, added)
+        return read_schedule(home, added)
 
     async def remove_schedule(self, name: str) -> None:
         """Stop a recurring message. Those that it has sent stay in their queue."""
@@ -104,7 +104,7 @@ class ScheduleAdmin(TopicAdmin):
 
         async def ask(group: BrokerGroup) -> list[ScheduleInfo]:
             rows = await self._pages(group, ListSchedules, "", attrgetter("name"))
-            return [_read_schedule(group, row) for row in rows]
+            return [read_schedule(group, row) for row in rows]
 
         listings = await on_all(await self._groups(), ask)
         return sorted((info for listing in listings for info in listing), key=attrgetter("name"))
@@ -168,7 +168,7 @@ class ScheduleAdmin(TopicAdmin):
             page, blob = await self._call_in_full(group, request)
             if not page.rows:
                 break
-            messages += [_read_delayed(group, row, payload) for row, payload in split_reply(page.rows, blob)]
+            messages += [read_delayed(group, row, payload) for row, payload in split_reply(page.rows, blob)]
             due_ms = page.rows[-1].due_ms
             after_id = page.rows[-1].position
         return messages
@@ -201,7 +201,7 @@ def _pack_message(
     return payload
 
 
-def _read_schedule(group: BrokerGroup, row: ListedSchedule) -> ScheduleInfo:
+def read_schedule(group: BrokerGroup, row: ListedSchedule) -> ScheduleInfo:
     (body,) = unpack_bodies(row.payload, row.columns_bytes)
     ((tag, keys, _, properties),) = to_attributes(unpack_columns(row.payload, row.columns_bytes), 1)
     cron, tz, every_ms = row.recurrence
@@ -222,7 +222,7 @@ def _read_schedule(group: BrokerGroup, row: ListedSchedule) -> ScheduleInfo:
     )
 
 
-def _read_delayed(group: BrokerGroup, row: DelayedMessage, payload: memoryview) -> Message:
+def read_delayed(group: BrokerGroup, row: DelayedMessage, payload: memoryview) -> Message:
     header = DeliveredBatch(
         stream=0,
         size_bytes=row.size_bytes,

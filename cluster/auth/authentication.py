@@ -76,6 +76,9 @@ class Access:
     def user(self, name: str) -> User | None:
         return self._users().get(name)
 
+    def users(self) -> Iterable[User]:
+        return self._users().values()
+
     def acting_as(self, user: User) -> Credentials:
         """Return credentials with which any broker grants what `user`, or `ANONYMOUS`, may do at the time."""
         return self.credentials.acting_as(user.name)

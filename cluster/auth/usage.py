@@ -9,8 +9,8 @@ import trio
 
 from mqcluster.cluster.auth.quota import over_quota
 from mqcluster.cluster.auth.users import User
-from mqcluster.protocol.auth.quotas import Traffic
-from mqcluster.protocol.reports import SlowedUser
+from mqcluster.protocol.auth.quotas import Counted, Traffic
+from mqcluster.protocol.reports import Allowance, SlowedUser
 from mqcluster.protocol.util.clock import current_clock
 
 # A user who has been quiet may be this far ahead of its rate.
@@ -111,6 +111,15 @@ class Usage:
             yield
         finally:
             usage.connections -= 1
+
+    def allowances(self, user: User, owned: Callable[[Counted, str], int]) -> tuple[Allowance, ...]:
+        """Set a user's quota beside its use. `owned` counts the topics or groups that a user has created."""
+        usage = self.by_user.get(user.name) or UserUsage()
+        used = {f"{traffic}_rate": meter.total_bytes for traffic, meter in usage.meters.items()}
+        used |= {kind.plural: owned(kind, user.name) for kind in Counted}
+        used["connections"] = usage.connections
+        limits = {} if user.quota is None else user.quota.limits()
+        return tuple(Allowance(name, limit, used.get(name, 0), usage.refusals[name]) for name, limit in limits.items())
 
     def slowed_users(self) -> tuple[SlowedUser, ...]:
         """Return those who have had to wait in the last few seconds."""

@@ -1,23 +1,29 @@
 """The requests that a broker takes whether it leads or not, even while it waits for its data."""
 
+import heapq
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Protocol
 
 from mqcluster.cluster.auth.acl import visible_status
+from mqcluster.cluster.auth.authentication import Access
+from mqcluster.cluster.auth.usage import Usage
 from mqcluster.cluster.auth.users import User
 from mqcluster.cluster.leader.term import LeaderTerm
 from mqcluster.cluster.server.dispatch import Exchange, handles, handles_as_stream
 from mqcluster.cluster.state.commands import Barrier
 from mqcluster.cluster.wiring import Service
+from mqcluster.protocol.auth.rights import EVERY_TOPIC, Right
 from mqcluster.protocol.errors import AccessDenied, Unavailable
 from mqcluster.protocol.limits import check_link_lifetime, check_name
-from mqcluster.protocol.reports import GroupStatus, ScrubReport
-from mqcluster.protocol.requests.base import Done
-from mqcluster.protocol.requests.brokers import DashboardLink, MakeDashboardLink, Scrub, ShowStatus
+from mqcluster.protocol.reports import GroupStatus, ScrubReport, UserQuota
+from mqcluster.protocol.requests.base import Done, Rows
+from mqcluster.protocol.requests.brokers import DashboardLink, ListQuotas, MakeDashboardLink, Scrub, ShowStatus
 from mqcluster.protocol.requests.replication import AddBroker, Backup, ReadLog, ReadSnapshot
 from mqcluster.protocol.requests.rocketmq import GatewayReply, ShowGateway
 from mqcluster.protocol.requests.sessions import Watch
 from mqcluster.protocol.rocketmq_groups import GatewayInfo
+from mqcluster.protocol.summary import ROWS_PER_PAGE
 from mqcluster.protocol.views import View
 from mqcluster.replication.node import Node
 
@@ -26,6 +32,8 @@ class Host(Protocol):
     """The broker. It has no service while its group is being bootstrapped, or while it installs a snapshot."""
 
     address: str
+    access: Access
+    usage: Usage
     service: Service | None
     gateway: GatewayInfo | None
     make_dashboard_link: Callable[[User, float], str] | None
@@ -64,6 +72,19 @@ class AnyBrokerHandlers:
     @handles(ShowStatus)
     async def show_status(self, request: ShowStatus, exchange: Exchange) -> GroupStatus:
         return visible_status(exchange.user, self._host.status())
+
+    @handles(ListQuotas)
+    async def list_quotas(self, request: ListQuotas, exchange: Exchange) -> Rows[UserQuota]:
+        """Only the leader's usage tells much, since sends and reads go there."""
+        host = self._host
+        owners = self._service().machine.owners
+        users = host.access.users() if exchange.user.may(Right.ADMIN, EVERY_TOPIC) else [exchange.user]
+        limited = (user for user in users if user.quota is not None and user.name > request.after)
+        page = heapq.nsmallest(ROWS_PER_PAGE, limited, key=attrgetter("name"))
+        broker_group = self._node().log.identity.group_name
+        return Rows(
+            tuple(UserQuota(user.name, broker_group, host.usage.allowances(user, owners.count)) for user in page)
+        )
 
     @handles(MakeDashboardLink)
     async def make_dashboard_link(self, request: MakeDashboardLink, exchange: Exchange) -> DashboardLink:
@@ -108,10 +129,13 @@ class AnyBrokerHandlers:
         await node.checkpointer.catch_up()
         await node.snapshot_sender.send_all(exchange.connection.transport, exchange.reply)
 
-    def _node(self) -> Node:
+    def _service(self) -> Service:
         if self._host.service is None:
             raise Unavailable("this broker has no data yet")
-        return self._host.service.node
+        return self._host.service
+
+    def _node(self) -> Node:
+        return self._service().node
 
     def _node_of(self, group_id: str) -> Node:
         node = self._node()

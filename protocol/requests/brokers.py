@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from mqcluster.protocol.auth.rights import EVERY_TOPIC, Right
-from mqcluster.protocol.reports import GroupStatus, LaneStatus, ScrubReport
+from mqcluster.protocol.reports import GroupStatus, LaneStatus, ScrubReport, UserQuota
 from mqcluster.protocol.requests.base import Done, OperatorRequest, ReplyT, Request, Rows
 from mqcluster.protocol.schema import Struct
 
@@ -55,6 +55,14 @@ class SetDelayLevels(OperatorRequest[Done], tag=22):
 
     def named_topics(self) -> Collection[str]:
         return (EVERY_TOPIC,)
+
+
+class ListQuotas(Request[Rows[UserQuota]], tag=83):
+    """Ask for a page of the users who have a quota, by name. Only an admin of every topic sees others' quotas."""
+
+    right = Right.ANY
+
+    after: str
 
 
 class DashboardLink(Struct):

@@ -33,8 +33,11 @@ READS: dict[str, Handler] = {
     "groups": figures.groups,
     "group": figures.group,
     "with-dead-letters": figures.with_dead_letters,
+    "quotas": figures.quotas,
     "newest": messages.newest,
-    "timers": messages.timers,
+    "waiting": messages.waiting,
+    "lanes": messages.lanes,
+    "schedules": messages.schedules,
     "transactions": messages.transactions,
     "dead-letters": messages.dead_letters,
     "count-dead-letters": messages.count_dead_letters,
@@ -48,4 +51,5 @@ ACTIONS: dict[str, Handler] = {
     "rollback": lambda call: call.admin.rollback_transaction(call.required("id")),
     "resume": lambda call: call.admin.resume_transaction(call.required("id")),
     "cancel": lambda call: call.client.cancel(call.required("id")),
+    "remove-schedule": lambda call: call.admin.remove_schedule(call.required("name")),
 }

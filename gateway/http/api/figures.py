@@ -1,4 +1,4 @@
-"""The calls about brokers, topics and consumer groups."""
+"""The calls about brokers, topics, consumer groups and quotas."""
 
 import trio
 
@@ -6,7 +6,7 @@ from mqcluster.client import json_forms
 from mqcluster.client.json_forms import JsonObject
 from mqcluster.gateway.http.api.call import Call, listing_json, why_not_read
 from mqcluster.protocol.errors import Error
-from mqcluster.protocol.reports import GroupStatus
+from mqcluster.protocol.reports import GroupStatus, UserQuota
 from mqcluster.protocol.requests.groups import SubscriptionChoice
 from mqcluster.protocol.requests.statistics import ListSubscriptionRows, ListTopicRows
 from mqcluster.protocol.summary import Place, SubscriptionRow, TopicRow
@@ -86,3 +86,10 @@ async def group(call: Call) -> JsonObject:
         "retry_delays_ms": info.retry_delays_ms,
         "chosen": next(iter(json_forms.consumer_group_json(info)["topics"]), None),
     }
+
+
+async def quotas(call: Call) -> JsonObject:
+    def describe(quota: UserQuota) -> JsonObject:
+        return quota._asdict() | {"allowances": {each.name: each._asdict() for each in quota.allowances}}
+
+    return await listing_json(await call.admin._quotas_after(call.after(dict[str, str]) or {}), describe)

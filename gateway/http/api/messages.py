@@ -1,15 +1,18 @@
 """The calls that list messages, and the one that shows a single message."""
 
 import codecs
+from contextlib import suppress
 
 from mqcluster.client import json_forms
 from mqcluster.client.admin.browsing import Positions
 from mqcluster.client.admin.dead_letters import DeadLetter
 from mqcluster.client.admin.lookup import MessageStory
+from mqcluster.client.admin.schedules import ScheduleInfo
 from mqcluster.client.json_forms import JsonObject
 from mqcluster.client.message import Message
 from mqcluster.client.producer.transactions import TransactionInfo
 from mqcluster.gateway.http.api.call import Call, listing_json
+from mqcluster.protocol.errors import AccessDenied, Unavailable
 from mqcluster.protocol.limits import KIB
 from mqcluster.protocol.schema import UInt63
 from mqcluster.protocol.summary import ROWS_PER_PAGE
@@ -31,8 +34,25 @@ def _listed_json(message: Message) -> JsonObject:
     return json_forms.message_json(message, with_body=False) | _preview(message.body)
 
 
-async def timers(call: Call) -> JsonObject:
-    return {"lanes": [json_forms.delay_level_json(lane) for lane in await call.admin.schedule_status()]}
+async def waiting(call: Call) -> JsonObject:
+    """List the delayed messages, with the lanes' counts if those can be had whole and the user may see them."""
+    listing = await call.admin._delayed_after(call.query.get("topic"), _positions(call))
+    counts = None
+    if not listing.silent:
+        with suppress(AccessDenied, Unavailable):
+            counts = await lanes(call)
+    return await listing_json(listing, _listed_json) | {"lanes": counts}
+
+
+async def lanes(call: Call) -> list[JsonObject]:
+    return [json_forms.delay_level_json(lane) for lane in await call.admin.schedule_status()]
+
+
+async def schedules(call: Call) -> JsonObject:
+    def describe(info: ScheduleInfo) -> JsonObject:
+        return json_forms.schedule_json(info._replace(body=b"")) | _preview(info.body)
+
+    return await listing_json(await call.admin._schedules_after(call.after(dict[str, str]) or {}), describe)
 
 
 async def transactions(call: Call) -> JsonObject:

@@ -10,7 +10,8 @@ import { deadLetters, lettersOfGroup } from "./dead-letters.js";
 import { group, groups } from "./groups.js";
 import { message, search } from "./messages.js";
 import { overview } from "./overview.js";
-import { timers } from "./timers.js";
+import { quotas } from "./quotas.js";
+import { levels, recurring, timers } from "./timers.js";
 import { newest, topic, topics } from "./topics.js";
 import { transactions } from "./transactions.js";
 
@@ -22,9 +23,12 @@ const PAGES = new Map([
   ["groups", groups],
   ["group", group],
   ["timers", timers],
+  ["recurring", recurring],
+  ["levels", levels],
   ["transactions", transactions],
   ["dead-letters", deadLetters],
   ["letters", lettersOfGroup],
+  ["quotas", quotas],
   ["search", search],
   ["message", message],
 ]);

@@ -46,7 +46,7 @@ PAYLOAD = pack_payload([b"x"], NO_COLUMNS).data
 # What a user whose rights are all on other topics may still ask. Their answers are tested below.
 WITHOUT_A_TOPIC = {"OpenProducer", "PollChecks", "EndChecks", "SendReply", "ListTopics", "ListGroups"}
 WITHOUT_A_TOPIC |= {"ListTransactions", "Summarise", "ListRoutes", "LeaveRocketMQGroup", "ListSchedules"}
-WITHOUT_A_TOPIC |= {"ListTopicRows", "ListSubscriptionRows"}
+WITHOUT_A_TOPIC |= {"ListTopicRows", "ListSubscriptionRows", "ListQuotas"}
 ENOUGH = {
     Right.PRODUCE: {Right.PRODUCE, Right.ANY},
     Right.CONSUME: {Right.CONSUME, Right.ANY},

@@ -215,7 +215,7 @@ async def test_a_user_sees_and_does_what_the_broker_allows(log_in):
         lists = [(await site.api(call)).text for call in ("topics", "groups", "with-dead-letters", "transactions")]
         assert "public-readers" in lists[1]
         assert "private" not in overview.text + "".join(lists)
-        assert (await site.api("timers")).status == 403
+        assert ((await site.api("lanes")).status, (await site.api("quotas")).json["rows"]) == (403, [])
         for call, method in calls("private"):
             reply = await site.api(call, method)
             assert reply.status == 403 or "there is no consumer group" in reply.text

@@ -3,7 +3,7 @@
 import http.server
 import threading
 
-from e2e.gateway.http.browsing import go, press, shows
+from e2e.gateway.http.browsing import go, press, row_with, shows
 from playwright.sync_api import expect
 
 MARKUP = """"'><img src=x onerror=alert(1)><script>alert(2)</script><b id=injected>&amp;"""
@@ -30,6 +30,7 @@ def test_logging_in_and_out_and_every_empty_page(page, alone):
         "Timers": "No delayed messages",
         "Transactions": "No open transactions",
         "Dead letters": "No dead letters",
+        "Quotas": "No quotas",
         "Search": "Where is that message?",
     }.items():
         go(page, name)
@@ -50,14 +51,16 @@ def test_markup_stays_text_on_every_page_and_the_actions_work(page, alone):
     attributes = {"tag": MARKUP + "tag", "keys": [MARKUP + "key"], "properties": {MARKUP + "name": MARKUP + "value"}}
     bury(client, 3, **attributes)
     client.admin.update_group("audit", topic="orders", where="a = '" + MARKUP.replace("'", "") + "'")
-    client.send("mail", b"later", delay_level=17)
+    client.send("mail", MARKUP + "later", delay_level=17)
     with client.transaction("orders", MARKUP + "half", producer_group="checkout", tag=MARKUP + "tag") as txn:
         txn.defer()
     page.goto(link)
     page.get_by_role("link", name="audit").click()
     shows(page, MARKUP.replace("'", ""), "Lag3, with 0 retrying")
     go(page, "Timers")
-    shows(page, "Level 17")
+    shows_as_text("later")
+    page.get_by_role("link", name="Levels").click()
+    expect(row_with(page, "Level 17").get_by_role("cell").nth(2)).to_have_text("1")
     go(page, "Topics")
     page.get_by_label("Filter by name").fill("ORD")
     expect(page.get_by_role("row")).to_have_count(2)

@@ -70,3 +70,23 @@ def test_a_redrive_keeps_to_its_row_s_member_and_topic(page, alone):
     page.get_by_role("dialog").get_by_role("button", name="Redrive all").click()
     shows(page, "Redrove 3 dead letters of orders")
     assert left("billing") == [("refunds", None)]
+
+
+def test_a_delayed_message_is_cancelled_and_a_recurring_one_removed(page, alone):
+    client, link = alone
+    receipts = [client.send("mail", f"reminder {hours}.", delay=3600 * hours) for hours in range(52, 0, -1)]
+    for name in ("backup", "report"):
+        client.admin.add_schedule(name, "chores", b"go", cron="0 3 * * *", tz="Europe/Berlin")
+    open_at(page, link, "timers")
+    expect(page.locator(".clamp").first).to_have_text("reminder 1.")
+    page.get_by_role("link", name="Next").click()
+    expect(page.locator(".clamp")).to_have_text(["reminder 51.", "reminder 52."])
+    press(page, "Cancel", confirm=True)
+    shows(page, f"{receipts[1].id} of mail is cancelled")
+    assert [client.admin.show_message(receipt.id).state for receipt in receipts[:2]] == ["scheduled", "cancelled"]
+
+    page.get_by_role("link", name="Recurring").click()
+    shows(page, "0 3 * * *", "Europe/Berlin")
+    press(page, "Remove", confirm=True)
+    shows(page, "backup is removed")
+    assert [info.name for info in client.admin.schedules()] == ["report"]

@@ -6,7 +6,9 @@ import time
 from e2e.gateway.http.browsing import bury, go, open_at, press, row_with, shows
 from playwright.sync_api import expect
 
+from mqcluster import blocking
 from mqcluster.cluster.handlers import statistics
+from tests.cluster.auth.secured import Operator
 
 TRACEBACK = "Traceback (most recent call last):\n  File \"jobs.py\", line 7, in charge\n    pay()\nKeyError: 'card'\n"
 
@@ -97,3 +99,25 @@ def test_next_due_goes_by_the_brokers_clock_and_an_address_without_a_name_leads_
     for address, title in (("topic", "Topics"), ("group?name=", "Consumer groups"), ("message", "Search")):
         page.goto(f"{link.partition('#')[0]}#/{address}")
         expect(page.get_by_role("heading", level=1)).to_have_text(title)
+
+
+def test_a_user_who_is_slowed_is_named_to_an_admin_and_not_to_others(page, tmp_path):
+    def link_of(user):
+        with blocking.connect(broker.address, credentials=operator.file_of(user)) as client:
+            return client.admin.dashboard_links()[broker.address]
+
+    operator = Operator(tmp_path / "access")
+    for user, rights in (("boss", "--admin '*'"), ("flood", "--produce logs"), ("clerk", "--consume logs")):
+        operator.add(user, rights)
+    operator.run("user quota flood --send-rate 1KiB --topics 3")
+    options = {"listen": "127.0.0.1:0", "http": "127.0.0.1:0", "credentials": operator.server}
+    with blocking.embed(tmp_path / "broker", **options) as broker:
+        open_at(page, link_of("boss"), "quotas")
+        shows(page, "1.0 KiB/s", "0 of 3")
+        with blocking.connect(broker.address, credentials=operator.file_of("flood")) as client:
+            for _ in range(2):
+                client.send("logs", b"x" * 1500)
+        shows(page, "KiB/s slowed", "1 of 3", "mqcluster user quota flood --send-rate")
+        open_at(page, link_of("clerk"), "quotas")
+        shows(page, "No quotas")
+        expect(page.get_by_role("main")).not_to_contain_text("flood")

@@ -41,7 +41,7 @@ def test_nothing_is_off_screen_and_all_text_has_enough_contrast(page, alone):
     leave_undecided(client, topic, b"half")
     open_at(page, link, "")
     for address, text in {
-        "": "Furthest behind",
+        "": "longest stuck",
         "topics": "Messages ever",
         f"topic?name={topic}": "Next offset",
         "groups": "billing",

@@ -224,6 +224,19 @@ LOOKUP = [
     Row("find-failover", "The first on a new leader, straight after that", "s", among_ten_million(key="failover s")),
     Row("index-memory", "Peak memory meanwhile", "MB", among_ten_million(key="MB"), None, *MEMORY),
 ]
+
+deduplicated, indexed = (partial(figure, f"ours.sustained:{name}") for name in ("deduplicated", "indexed"))
+STEADY = Target(0.75)
+
+SUSTAINED = [
+    Row("dedup", "A random `dedup_key` on each message, for 60 s", "msg/s", deduplicated(key="rate")),
+    Row("dedup-steady", "Its last 10 s", "msg/s",
+        deduplicated(key="last"), deduplicated(key="first", label="the first 10 s"), STEADY),
+    Row("dedup-memory", "Peak memory meanwhile", "MB", deduplicated(key="MB"), None, *MEMORY),
+    Row("keys", "A distinct key for look-up on each, for 40 s and until it is indexed", "msg/s", indexed(key="rate")),
+    Row("keys-steady", "Its last 10 s", "msg/s",
+        indexed(key="last"), indexed(key="first", label="the first 10 s"), STEADY),
+]
 # fmt: on
 
 SUITES = {
@@ -236,6 +249,7 @@ SUITES = {
     "scale": SCALE,
     "apis": APIS,
     "lookup": LOOKUP,
+    "sustained": SUSTAINED,
     "heavy": HEAVY,
 }
 DEFAULT_SUITES = ["core"]

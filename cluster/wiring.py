@@ -1,6 +1,7 @@
 """A broker's parts while its data is open, wired together. Those of a leader are in `leader/term.py`."""
 
 from collections.abc import Callable, Generator
+from contextlib import suppress
 
 import trio
 
@@ -19,6 +20,7 @@ from mqcluster.cluster.stats.counters import Counters, MetricsSnapshot
 from mqcluster.cluster.stats.progress import SubscriptionProgress
 from mqcluster.cluster.stats.status import group_status
 from mqcluster.protocol.auth.credentials import Credentials
+from mqcluster.protocol.errors import Damaged
 from mqcluster.protocol.registry import ClientId, Listing
 from mqcluster.protocol.reports import GroupStatus
 from mqcluster.protocol.util.supervisor import Part, Supervisor
@@ -44,6 +46,8 @@ class Service:
         other_groups: Callable[[], tuple[Listing, ...]],
     ) -> None:
         self.machine = machine = Machine(store)
+        with suppress(Damaged):  # the broker repairs that when it meets it while serving
+            machine.dedup_keys.journal.warm_up()
         self.node = node = Node(
             log, store, self._apply, credentials, supervisor, settings.min_free_bytes, settings.timeouts
         )

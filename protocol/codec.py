@@ -1,6 +1,8 @@
 """CBOR and CRC32C, as the wire and the disk use them."""
 
+from collections.abc import Iterable, Iterator
 from io import BytesIO
+from itertools import repeat
 from typing import Any, NoReturn
 
 import cbor2
@@ -48,3 +50,7 @@ def decode_prefix(data: bytes) -> tuple[Any, int] | None:
 def checksum(data: Buffer, salt: int = 0) -> int:
     crc: int = extend(salt, data)
     return crc
+
+
+def checksums(pieces: Iterable[Buffer]) -> Iterator[int]:
+    return map(extend, repeat(0), pieces)

@@ -104,12 +104,22 @@ class Unpacked:
 
     def select(self, indexes: Sequence[int], origins: Sequence[Origin] | None = None) -> Payload:
         """Pack some of the messages as a batch of their own, in which they keep their ids."""
-        encoded = {name: _encode_selection(column, indexes) for name, column in self.columns._asdict().items()}
+        encoded = self._encode_columns(indexes)
         if not self.columns.ids:
             encoded["ids"] = encode([self._first_id + index for index in indexes])
         if origins:
             encoded["origins"] = encode(origins)
-        packed = b"".join((array_head(len(encoded)), *encoded.values()))
+        return self._pack(encoded, indexes)
+
+    def reduce_to(self, indexes: Sequence[int]) -> Payload:
+        """Pack some of a producer's messages as if it had sent only those."""
+        return self._pack(self._encode_columns(indexes) if self.columns_bytes else {}, indexes)
+
+    def _encode_columns(self, indexes: Sequence[int]) -> dict[str, bytes]:
+        return {name: _encode_selection(column, indexes) for name, column in self.columns._asdict().items()}
+
+    def _pack(self, columns: dict[str, bytes], indexes: Sequence[int]) -> Payload:
+        packed = b"".join((array_head(len(columns)), *columns.values())) if columns else b""
         return Payload(len(packed), packed + _encode_selection(self.bodies, indexes))
 
 

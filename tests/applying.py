@@ -65,7 +65,7 @@ class Applier:
 
     def send(self, producer_id, sequence, floor, batches, *, chained=False):
         headers, payloads = zip(*batches, strict=True)
-        command = Send(producer_id, sequence, floor, chained, DEDUP_MS, headers)
+        command = Send(producer_id, sequence, floor, chained, DEDUP_MS, headers, hashes_keys=True)
         return self.apply(command, blob=b"".join(payloads))
 
     def send_one(self, *arguments, **options):

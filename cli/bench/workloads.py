@@ -101,6 +101,16 @@ async def put_records(client: Client, topic: str, chunks: Iterable[Iterable[Reco
     return Timed(producer.stored, time.perf_counter() - start)
 
 
+async def put_columns(client: Client, topic: str, chunks: Iterable[Sequence[Record]]) -> Timed:
+    """Turning the records into lists is part of the time."""
+    start = time.perf_counter()
+    async with client.producer() as producer:
+        for chunk in chunks:
+            bodies, keys, tags = zip(*chunk, strict=True)
+            await producer.put_many(topic, bodies, shard_keys=keys, tags=tags)
+    return Timed(producer.stored, time.perf_counter() - start)
+
+
 async def in_tasks(sends: Iterable[Callable[[str, bytes], Awaitable[object]]], topic: str, seconds: float) -> Timed:
     """Give each of `sends` a task, which awaits `send(topic, body)` again and again."""
     count = 0
@@ -130,7 +140,7 @@ async def pipelined(trial: Trial, size_bytes: int) -> Figures:
 
 async def keyed(trial: Trial, records: Sequence[Record]) -> Figures:
     client, topic, seconds = trial
-    return await _checked_rate(client, [topic], await put_records(client, topic, in_chunks(records, seconds)))
+    return await _checked_rate(client, [topic], await put_columns(client, topic, in_chunks(records, seconds)))
 
 
 async def spread(trial: Trial, count: int) -> Figures:

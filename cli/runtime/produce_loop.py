@@ -4,7 +4,7 @@ import json
 import math
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import trio
 
@@ -22,6 +22,8 @@ from mqcluster.protocol.errors import InvalidRequest
 _PAUSE_S = 0.05
 # After Ctrl-C, the receipts of what was stored have this long to be written.
 _LAST_RECEIPTS_S = 0.2
+# The arguments of `put` that `put_many` takes as lists, and their names there.
+_LISTS = {"tag": "tags", "keys": "keys", "shard_key": "shard_keys", "dedup_key": "dedup_keys"}
 
 
 class _Chunk(NamedTuple):
@@ -43,7 +45,6 @@ class ProduceRun:
         self._producer: Producer | None = None
         self._last: Pending | None = None
         self._unreported: deque[Pending] = deque()
-        self._duplicates = 0
         # From the last stored message on.
         self._chunks: deque[_Chunk] = deque()
         self._read = 0
@@ -72,27 +73,52 @@ class ProduceRun:
         return self._source.read()
 
     async def _put(self, producer: Producer, lines: Lines) -> None:
-        """There are three loops for speed: each does only the work for a line that the options call for."""
-        put = producer.put
-        topic = self._topic
         template = self._template
-        keep_receipts = self._print_receipts or template.deduplicates
-        last = self._last
-        if keep_receipts or template.reads_json:
-            for number, line in zip(lines.numbers, lines.texts, strict=True):
-                try:
-                    body, arguments = template.fill(line)
-                    last = await put(topic, body, **arguments)
-                except InvalidRequest as error:
-                    raise BadInput(f"{self._unit} {number}: {error}") from None
-                if keep_receipts:
-                    self._unreported.append(last)
-        elif shared := template.shared:
-            for line in lines.texts:
-                last = await put(topic, line, **shared)
-        else:
-            last = await producer.put_many(topic, lines.texts) or last
-        self._last = last
+        try:
+            if self._print_receipts or not template.shared.keys() <= _LISTS.keys():
+                for line in lines.texts:
+                    await self._put_one(producer, *template.fill(line))
+            elif template.reads_json or template.deduplicates:
+                await self._put_varied(producer, lines.texts)
+            else:
+                lists: Any = {_LISTS[name]: [value] * len(lines.texts) for name, value in template.shared.items()}
+                self._last = await producer.put_many(self._topic, lines.texts, **lists) or self._last
+        except InvalidRequest as error:
+            if not (self._print_receipts or template.reads_json or template.deduplicates):
+                raise  # it is about the options, and not about a line
+            number = self._line_of(producer._sender.put_so_far() + 1)
+            raise BadInput(f"{self._unit} {number}: {error}") from None
+
+    async def _put_one(self, producer: Producer, body: bytes, arguments: dict[str, Any]) -> None:
+        self._last = await producer.put(self._topic, body, **arguments)
+        if self._print_receipts:
+            self._unreported.append(self._last)
+
+    async def _put_varied(self, producer: Producer, texts: Sequence[bytes]) -> None:
+        """Put lines that each have their own arguments. They go in lists, but for those that have properties."""
+        bodies: list[bytes] = []
+        all_arguments: list[dict[str, Any]] = []
+
+        async def put_gathered() -> None:
+            lists: Any = {plural: [each.get(name) for each in all_arguments] for name, plural in _LISTS.items()}
+            self._last = await producer.put_many(self._topic, bodies, **lists) or self._last
+            bodies.clear()
+            all_arguments.clear()
+
+        for line in texts:
+            try:
+                body, arguments = self._template.fill(line)
+            except InvalidRequest:
+                await put_gathered()
+                raise
+            if "properties" in arguments:
+                if bodies:
+                    await put_gathered()
+                await self._put_one(producer, body, arguments)
+            else:
+                bodies.append(body)
+                all_arguments.append(arguments)
+        await put_gathered()
 
     async def _report(self) -> None:
         """Pass on the receipts that have come, in the order of the input."""
@@ -100,8 +126,7 @@ class ProduceRun:
         receipts = []
         while self._unreported and self._unreported[0].done and self._unreported[0].error is None:
             receipts.append(self._unreported.popleft().result())
-        self._duplicates += sum(receipt.duplicate for receipt in receipts)
-        if receipts and self._print_receipts:
+        if receipts:
             await write_stdout("".join(map(_format_receipt, receipts)).encode())
 
     def _remember(self, numbers: Sequence[int], stored: int) -> None:
@@ -139,9 +164,10 @@ class ProduceRun:
 
     def describe_success(self) -> str:
         """Say what was stored, after a success."""
-        text = f"Stored {counted(self._read - self._duplicates, 'message')} in {self._topic}"
-        if self._duplicates:
-            text += f", and skipped {self._duplicates:,} that --dedup-key shows to be stored already"
+        duplicates = self._producer.duplicates if self._producer else 0
+        text = f"Stored {counted(self._read - duplicates, 'message')} in {self._topic}"
+        if duplicates:
+            text += f", and skipped {duplicates:,} that --dedup-key shows to be stored already"
         if self._read == 1 and self._last is not None:
             receipt = self._last.result()
             text += f": id {receipt.id}" + (f", due at {format_time(receipt.due_at)}" if receipt.due_at else "")

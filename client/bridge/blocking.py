@@ -30,6 +30,7 @@ from mqcluster.client.consumer.handler_loop import NOT_AWAITED, handle_each_bloc
 from mqcluster.client.consumer.options import DEFAULT_DRAIN_S, ReadOptions
 from mqcluster.client.consumer.subscription import DEFAULT_RECEIVE_LIMIT
 from mqcluster.client.message import Message
+from mqcluster.client.producer.chunks import ManyOptions
 from mqcluster.client.producer.receipts import Receipt
 from mqcluster.client.producer.records import Body, SendOptions
 from mqcluster.client.producer.transactions import Decision
@@ -122,6 +123,10 @@ class Producer(Closing):
     def unknown(self) -> int:
         return self._buffer.unknown
 
+    @property
+    def duplicates(self) -> int:
+        return self._buffer.duplicates
+
     def put(
         self,
         topic: str,
@@ -145,10 +150,13 @@ class Producer(Closing):
             result = result.try_again()
         return result  # type: ignore[return-value]
 
-    def put_many(self, topic: str, bodies: Sequence[Body]) -> Pending | None:
-        """Queue messages that have only a body, faster than a `put` for each. Return the last one's handle."""
+    def put_many(self, topic: str, bodies: Sequence[Body], **options: Unpack[ManyOptions]) -> Pending | None:
+        """Queue messages faster than a `put` for each. Return the last one's handle.
+
+        `tags`, `keys`, `shard_keys` and `dedup_keys` are lists, with a value or None for each body.
+        """
         pending = None
-        for step in self._buffer.put_many(topic, bodies):
+        for step in self._buffer.put_many(topic, bodies, options):
             if isinstance(step, Job):
                 outcome(step)
             else:

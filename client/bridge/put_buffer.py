@@ -8,15 +8,15 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from threading import get_ident
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, NoReturn, TypeVar
 
 import trio
 
 from mqcluster.client.bridge.staged_batch import PendingBase, StagedBatch
 from mqcluster.client.bridge.trio_thread import Bridge, Job, RemoteBlock, RunInProgram
 from mqcluster.client.client import Client
-from mqcluster.client.producer.batches import MESSAGE_COST_BYTES, REQUEST_BYTES, fitting
-from mqcluster.client.producer.producer import check_many
+from mqcluster.client.producer.batches import MESSAGE_COST_BYTES, REQUEST_BYTES
+from mqcluster.client.producer.chunks import Chunk, ManyOptions, check_many
 from mqcluster.client.producer.records import Body, Record, SendOptions, make_record
 from mqcluster.client.routing.queue_choice import Place
 from mqcluster.protocol.batch import NO_ATTRIBUTES, make_attributes, to_keys
@@ -29,7 +29,7 @@ P = TypeVar("P", bound=PendingBase)
 _BUFFER_BYTES = 6 * REQUEST_BYTES
 _CANCEL_GRACE_S = 0.1
 _STUCK_S = 0.5
-_BODIES_PER_LOCK = 1024
+_CHUNK_COST_BYTES = 1024  # what a chunk counts as, besides its messages
 
 
 class MustWait(NamedTuple, Generic[P]):
@@ -56,6 +56,7 @@ class PutBuffer(Generic[P]):
         self.bridge = bridge
         self.stored = 0
         self.unknown = 0
+        self.duplicates = 0
         self._pending_type = pending_type
         self._one_thread = one_thread
         self._run_in_program = run_in_program
@@ -141,8 +142,7 @@ class PutBuffer(Generic[P]):
         has_options = place is not None or dedup_key is not None or rule is not None
         with self._lock:
             if self._refusal is not None or self._callback_error is not None:
-                self._raise_from_callback()
-                raise Refused(self._refusal)
+                self._raise_refusal()
             if self._staged and self._filling.room_bytes < size_bytes:
                 return MustWait(self._emptied, partial(self._put_record, pending, topic, record, on_done))
             batch = self._batch_for(topic, has_options, attributes is not NO_ATTRIBUTES)
@@ -196,32 +196,40 @@ class PutBuffer(Generic[P]):
             self.bridge.soon(self._progressed.fire)
         return batch
 
-    def put_many(self, topic: str, bodies: Sequence[Body]) -> Iterator[P | Job[None]]:
-        """Stage bare bodies. Yield each job that must be waited for, and now and then the latest body's handle."""
-        all_bytes = check_many(bodies)
-        position = 0
-        while position < len(bodies):
-            pending = self.put(topic, bodies[position], None, None, None, None, {})
+    def put_many(self, topic: str, bodies: Sequence[Body], options: ManyOptions) -> Iterator[P | Job[None]]:
+        """Stage many messages. Yield each job that must be waited for, and now and then the latest one's handle."""
+        for checked in check_many(bodies, options):
+            if isinstance(checked, Chunk):
+                pending = self._put_chunk(topic, checked)
+            else:
+                pending = self._put_record(self._pending_type(), topic, checked, None)
             while isinstance(pending, MustWait):
                 yield pending.job
                 pending = pending.try_again()
-            position += 1
-            if all_bytes:
-                more = bodies[position : position + _BODIES_PER_LOCK]
-                position += self._extend(pending, topic, more)  # type: ignore[arg-type]
             yield pending
 
-    def _extend(self, pending: P, topic: str, bodies: Sequence[bytes]) -> int:
-        """Add some of the first bodies to the handle's batch, and move the handle to the last. Return how many."""
+    def _put_chunk(self, topic: str, chunk: Chunk) -> P | MustWait[P]:
+        """Stage a chunk as a batch of its own, and return the handle of its last message."""
+        if not self._is_route_checked(topic, None):
+            check = self.bridge.call(partial(self._check_route, topic, None, chunk.record(0)))
+            return MustWait(check, partial(self._put_chunk, topic, chunk))
+        size_bytes = chunk.size_bytes + _CHUNK_COST_BYTES
         with self._lock:
-            batch = self._filling
-            if pending.batch is not batch or not self._owns_plain(topic):
-                return 0
-            bodies, size_bytes = fitting(bodies, batch.room_bytes)
-            batch.room_bytes -= size_bytes
-            batch.bodies += bodies
-            pending.index = len(batch.bodies) - 1
-        return len(bodies)
+            if self._refusal is not None or self._callback_error is not None:
+                self._raise_refusal()
+            if self._staged and self._filling.room_bytes < size_bytes:
+                return MustWait(self._emptied, partial(self._put_chunk, topic, chunk))
+            batch = StagedBatch(self.bridge, self._filling.room_bytes - size_bytes)
+            batch.chunk_topic = topic
+            batch.chunk = chunk
+            pending = self._pending_type()
+            pending.batch = self._start(batch)
+            pending.index = 0
+        return pending
+
+    def _raise_refusal(self) -> NoReturn:
+        self._raise_from_callback()
+        raise Refused(self._refusal)
 
     def flush(self) -> Job[None]:
         return self.bridge.call(self._flush)
@@ -320,6 +328,8 @@ class PutBuffer(Generic[P]):
             for sent in set(batch.sent_batches):
                 if sent.outcome is None:
                     await sent.finished.wait()
+            for finished in batch.other_requests:
+                await finished.wait()
             self._finish(batch)
             if batch.callbacks:
                 await self._run_in_program(partial(self._run_callbacks, batch))
@@ -329,6 +339,7 @@ class PutBuffer(Generic[P]):
     def _finish(self, batch: StagedBatch) -> None:
         self.stored = self._producer.stored
         self.unknown = self._producer.unknown
+        self.duplicates = self._producer.duplicates
         if (failure := self._producer._sender.failure) is not None:
             self._refuse(f"this message was not stored, since an earlier one failed: {failure}")
         batch.finished.finish()

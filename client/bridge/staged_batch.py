@@ -5,8 +5,11 @@ from bisect import bisect_right
 from collections.abc import Callable
 from typing import Final, NamedTuple
 
+import trio
+
 from mqcluster.client.bridge.trio_thread import Bridge, Job
 from mqcluster.client.producer.batches import MESSAGE_COST_BYTES, Batch
+from mqcluster.client.producer.chunks import CHUNK_MESSAGES, Chunk
 from mqcluster.client.producer.producer import Producer
 from mqcluster.client.producer.receipts import Receipt
 from mqcluster.client.producer.records import Record
@@ -24,8 +27,9 @@ class _Failure(NamedTuple):
 
 
 class StagedBatch:
-    """Messages that go over to trio's thread together. It holds one of three kinds, the cheapest first.
+    """Messages that go over to trio's thread together. It holds one of four kinds, the cheapest first.
 
+    - Chunk: some messages of a `put_many` for `chunk_topic`. Only the last has a handle, whose index is 0.
     - Plain: bare bodies, all for `plain_topic`.
     - Labelled: bodies with a tag, keys or a shard key, all for `labelled_topic`.
     - Mixed: records with any options, for any topics.
@@ -50,6 +54,8 @@ class StagedBatch:
         # A mixed batch has these two instead.
         self.topics: list[str] = []
         self.records: list[Record] = []
+        self.chunk_topic: str | None = None
+        self.chunk: Chunk | None = None
         self.callbacks: list[Callable[[], object]] = []
         self.finished: Job[None] = Job(bridge)  # done when every message is stored or has failed
         self.is_forwarded = False  # the producer has taken all that it will take
@@ -58,11 +64,12 @@ class StagedBatch:
         self.sent_batches: list[Batch] = []
         self._span_starts: list[int] = []
         self._span_indexes: list[int] = []
+        self.other_requests: list[trio.Event] = []  # each is set when a request with more of a chunk has finished
         self._failure: _Failure | None = None
 
     @property
     def is_mixed(self) -> bool:
-        return self.plain_topic is NO_TOPIC and self.labelled_topic is NO_TOPIC
+        return self.plain_topic is NO_TOPIC and self.labelled_topic is NO_TOPIC and self.chunk_topic is None
 
     def close(self) -> None:
         self.is_open = False
@@ -80,21 +87,32 @@ class StagedBatch:
 
     async def forward(self, producer: Producer) -> None:
         """Give the messages to the producer, and record where each one went."""
-        if isinstance(self.plain_topic, str):
+        if self.chunk_topic is not None and self.chunk is not None:
+            await self._forward_chunk(producer, self.chunk_topic, self.chunk)
+        elif isinstance(self.plain_topic, str):
             await self._forward_plain(producer, self.plain_topic)
         elif isinstance(self.labelled_topic, str):
             await self._forward_labelled(producer, self.labelled_topic)
         else:
             await self._forward_mixed(producer)
 
+    async def _forward_chunk(self, producer: Producer, topic: str, chunk: Chunk) -> None:
+        self._span_starts.append(0)
+        try:
+            batch, index = await producer._put_chunk(topic, chunk)
+        finally:
+            self.other_requests = [request.finished for request in producer._sender.unfinished()]
+        self.sent_batches.append(batch)
+        self._span_indexes.append(index)
+
     async def _forward_plain(self, producer: Producer, topic: str) -> None:
-        bodies = self.bodies[: self.count]
         position = 0
-        while position < len(bodies):
+        while position < self.count:
             self._span_starts.append(position)
-            first, count = await producer._put_from(topic, bodies, position, all_bytes=True)
-            self.sent_batches.append(first.batch)
-            self._span_indexes.append(first.index)
+            bodies = self.bodies[position : min(position + CHUNK_MESSAGES, self.count)]
+            count, batch = await producer._put_first_of(topic, Chunk(bodies))
+            self.sent_batches.append(batch)
+            self._span_indexes.append(len(batch.bodies) - count)
             position += count
 
     async def _forward_labelled(self, producer: Producer, topic: str) -> None:
@@ -132,6 +150,7 @@ class StagedBatch:
         self.attributes = []
         self.topics = []
         self.records = []
+        self.chunk = None
         self.is_forwarded = True
 
 

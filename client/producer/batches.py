@@ -1,7 +1,8 @@
 """A send request while it is being filled, and its batches."""
 
 import math
-from collections.abc import Callable, Sequence
+from bisect import bisect_right
+from collections.abc import Callable
 from typing import Any
 
 import trio
@@ -16,6 +17,7 @@ from mqcluster.protocol.batch import (
     NO_COLUMNS,
     Attributes,
     Outcome,
+    SplitOutcome,
     pack_payload,
     to_columns,
 )
@@ -35,7 +37,7 @@ _LARGEST_REQUEST_BYTES = 3 * REQUEST_BYTES  # too small for more messages than o
 MESSAGE_COST_BYTES = 16
 _BATCH_COST_BYTES = 256
 # A broker applies a request in one go while all others wait, and may read its disk for each deduplication key.
-_DEDUP_KEYS_PER_REQUEST = 128
+_DEDUP_KEYS_PER_REQUEST = 1024
 # Awaited sends that share a request share its deadline, which may cost the later ones this part of their timeout.
 _SHARED_DEADLINE_SLACK = 0.01
 
@@ -53,6 +55,7 @@ class Batch:
         "callbacks",
         "count",
         "dedup_key",
+        "dedup_keys",
         "dues",
         "finished",
         "group",
@@ -71,32 +74,28 @@ class Batch:
         self.topic = topic
         self.queue = queue
         self.rule = rule
-        self.dedup_key = dedup_key
+        self.dedup_key = dedup_key  # of the whole batch
+        self.dedup_keys: list[str] = []  # or else one for each message, or for none
         self.bodies: list[bytes] = []
         self.attributes: list[Attributes] = []  # it stops at the last message that has any
         self.dues: list[int] = []  # each message's value for the rule
         self.callbacks: list[tuple[Callable[[Any], object], Any]] = []  # each with its argument
         self.limit = 0  # messages without a key go here while it has fewer
         self.count = 0
-        self.outcome: Outcome | Error | None = None
+        self.outcome: Outcome | SplitOutcome | Error | None = None
 
     def append(self, body: bytes, attributes: Attributes, size_bytes: int, rule: Rule) -> None:
         if attributes is not NO_ATTRIBUTES:
             if len(self.attributes) < len(self.bodies):
-                self.attributes += [NO_ATTRIBUTES] * (len(self.bodies) - len(self.attributes))
+                self.pad_attributes()
             self.attributes.append(attributes)
         if rule is not None and rule[0] in (delays.AFTER, delays.AT):
             self.dues.append(rule[1])
         self.bodies.append(body)
         self.request.room_bytes -= size_bytes
 
-    def fill(self, bodies: Sequence[bytes], start: int) -> int:
-        """Add plain bodies from `start` on, as far as its limit and the room go. Return how many."""
-        more = bodies[start : start + max(0, self.limit - len(self.bodies))]
-        more, size_bytes = fitting(more, self.request.room_bytes)
-        self.request.room_bytes -= size_bytes
-        self.bodies += more
-        return len(more)
+    def pad_attributes(self) -> None:
+        self.attributes += [NO_ATTRIBUTES] * (len(self.bodies) - len(self.attributes))
 
     def seal(self) -> tuple[BatchHeader, bytes]:
         """Return the header and the payload, and let go of the messages."""
@@ -110,7 +109,7 @@ class Batch:
             rule = (kind, None)
         columns = NO_COLUMNS
         if self.attributes or self.dues:
-            self.attributes += [NO_ATTRIBUTES] * (self.count - len(self.attributes))
+            self.pad_attributes()
             columns = to_columns(self.attributes, self.dues or None)
         columns_bytes, payload = pack_payload(self.bodies, columns, compressed=self.group.compress and not rule)
         self.bodies = []
@@ -119,12 +118,27 @@ class Batch:
         header = BatchHeader(
             self.topic, self.queue, self.count, columns_bytes, len(payload), checksum(payload), self.dedup_key, declared
         )
+        if self.dedup_keys:
+            if self.count == 1:  # the leader has less to do for the key of a whole batch
+                header.dedup_key = self.dedup_keys[0]
+            else:
+                header.dedup_keys = tuple(self.dedup_keys)
+            self.dedup_keys = []
         return header, payload
+
+    def duplicates(self) -> int:
+        """Count the messages that were not stored, because their deduplication keys had been used."""
+        parts = self.outcome.parts if isinstance(self.outcome, SplitOutcome) else [self.outcome]
+        return sum([part.messages for part in parts if isinstance(part, Outcome) and part.duplicate])
 
     def receipt(self, index: int) -> Receipt:
         outcome = self.outcome
+        if type(outcome) is SplitOutcome:
+            part = bisect_right(outcome.first_indexes, index) - 1
+            index -= outcome.first_indexes[part]
+            outcome = outcome.parts[part]
         if not isinstance(outcome, Outcome):
-            if outcome is None:
+            if not isinstance(outcome, Error):
                 raise InvalidRequest("the send is not done yet. Await it first.")
             raise type(outcome)(*outcome.args)  # a copy, since many tasks may raise it
         first_id, _, queue, offset, received_ms, due_ms, duplicate = outcome
@@ -153,6 +167,7 @@ class SendRequest:
         self.batches: list[Batch] = []
         self.last: dict[Lane, dict[int, Batch]] = {}  # by lane and queue, the batch that may take more
         self.room_bytes = self._capacity_bytes = self._header_room_bytes = REQUEST_BYTES
+        self.room_for_dedup_keys = _DEDUP_KEYS_PER_REQUEST
         self._largest_bytes = _LARGEST_REQUEST_BYTES if chained else REQUEST_BYTES
         self.sequence = self.messages = 0
         self.call: Call[SendOutcomes] | None = None
@@ -160,6 +175,10 @@ class SendRequest:
     @property
     def size_bytes(self) -> int:
         return self._capacity_bytes - self.room_bytes
+
+    @property
+    def has_dedup_keys(self) -> bool:
+        return self.room_for_dedup_keys < _DEDUP_KEYS_PER_REQUEST
 
     def _grow(self, by_bytes: int) -> None:
         self._capacity_bytes += by_bytes
@@ -175,10 +194,32 @@ class SendRequest:
         )
 
     def batch_for(self, topic: str, queue: int, rule: Rule, dedup_key: str | None) -> Batch:
-        batch = None if dedup_key is not None else self.last.get(lane_of(topic, rule), {}).get(queue)
-        if batch is None or not can_share(batch.rule, rule):
-            return self.open_batch(topic, queue, rule, dedup_key, shared=dedup_key is None)
+        """Return the batch that is to take one more message, and note the message's deduplication key."""
+        if dedup_key is None:
+            return self.shared_batch(topic, queue, rule, deduplicated=False)
+        if rule is not None:
+            return self.open_batch(topic, queue, rule, dedup_key, shared=False)
+        batch = self.shared_batch(topic, queue, None, deduplicated=True)
+        batch.dedup_keys.append(dedup_key)
+        self.count_dedup_keys(1)
         return batch
+
+    def shared_batch(self, topic: str, queue: int, rule: Rule, *, deduplicated: bool) -> Batch:
+        """Return the queue's open batch, or a new one if that has messages of another kind."""
+        by_queue = self.last.get(lane_of(topic, rule))
+        batch = None if by_queue is None else by_queue.get(queue)
+        if batch is None or bool(batch.dedup_keys) != deduplicated or not can_share(batch.rule, rule):
+            return self.open_batch(topic, queue, rule, None, shared=True)
+        return batch
+
+    def count_dedup_keys(self, count: int) -> None:
+        self.room_for_dedup_keys -= count
+        if self.room_for_dedup_keys <= 0:
+            self._take_no_more()
+
+    def _take_no_more(self) -> None:
+        self._grow(-max(0, self.room_bytes))
+        self._largest_bytes = 0
 
     def open_batch(self, topic: str, queue: int, rule: Rule, dedup_key: str | None, *, shared: bool) -> Batch:
         """Start a batch. Nothing more goes in the queue's previous one, which keeps the queue in order."""
@@ -187,23 +228,17 @@ class SendRequest:
             previous.limit = 0
         batch = Batch(self, topic, queue, rule, dedup_key)
         self.batches.append(batch)
-        header_bytes = _BATCH_COST_BYTES + len(dedup_key or "")
-        self.room_bytes -= header_bytes
-        self._header_room_bytes -= header_bytes if dedup_key is None else REQUEST_BYTES // _DEDUP_KEYS_PER_REQUEST
+        self.room_bytes -= _BATCH_COST_BYTES
+        self._header_room_bytes -= _BATCH_COST_BYTES
+        if dedup_key is not None:
+            self.count_dedup_keys(1)
         if shared:
             by_queue[queue] = batch
         if self._header_room_bytes <= 0:
-            self._grow(-max(0, self.room_bytes))  # it has as many batches as it may, so it is full
+            self._take_no_more()  # it has as many batches as it may
         elif shared and previous is None and self._capacity_bytes < self._largest_bytes:
             self._grow(_QUEUE_ROOM_BYTES)
         return batch
-
-
-def fitting(bodies: Sequence[bytes], room_bytes: int) -> tuple[Sequence[bytes], int]:
-    """Return some of the first bodies, which fit, and what they count as."""
-    while (size_bytes := sum(map(len, bodies)) + len(bodies) * MESSAGE_COST_BYTES) > room_bytes and bodies:
-        bodies = bodies[: len(bodies) // 2]
-    return bodies, size_bytes
 
 
 def lane_of(topic: str, rule: Rule) -> Lane:

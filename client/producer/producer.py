@@ -7,13 +7,15 @@ from typing import Unpack
 import trio
 
 from mqcluster.client.producer.batches import MESSAGE_COST_BYTES, Batch
+from mqcluster.client.producer.bulk import Joined, join_chunk
+from mqcluster.client.producer.chunks import Chunk, ManyOptions, check_many
 from mqcluster.client.producer.receipts import Pending
 from mqcluster.client.producer.records import Body, Record, SendOptions, make_record
 from mqcluster.client.producer.sender import ChainedSender
 from mqcluster.client.routing.cluster import Cluster
 from mqcluster.client.routing.routes import Routes
 from mqcluster.protocol.batch import make_attributes, to_keys
-from mqcluster.protocol.errors import Error, InvalidRequest, UnknownOutcome
+from mqcluster.protocol.errors import Error, UnknownOutcome
 from mqcluster.protocol.util.tasks import sheltered
 
 # A block that is cancelled still gives what was put this long to be stored.
@@ -39,6 +41,11 @@ class Producer:
         if self._sender.failure is None:
             return 0
         return max(0, self._sender.possibly_stored - self.stored)
+
+    @property
+    def duplicates(self) -> int:
+        """How many messages count as stored because an earlier send had their `dedup_key`."""
+        return self._sender.duplicates
 
     async def put(
         self,
@@ -91,15 +98,22 @@ class Producer:
             batch.callbacks.append((on_done, pending))
         return pending
 
-    async def put_many(self, topic: str, bodies: Sequence[Body]) -> Pending | None:
-        """Queue messages that have only a body, faster than a `put` for each. Return the last one's handle."""
-        all_bytes = check_many(bodies)
-        pending = None
-        position = 0
-        while position < len(bodies):
-            pending, added = await self._put_from(topic, bodies, position, all_bytes=all_bytes)
-            pending.index += added - 1
-            position += added
+    async def put_many(self, topic: str, bodies: Sequence[Body], **options: Unpack[ManyOptions]) -> Pending | None:
+        """Queue messages faster than a `put` for each. Return the last one's handle.
+
+        `tags`, `keys`, `shard_keys` and `dedup_keys` are lists, with a value or None for each body.
+        """
+        batch = None
+        for checked in check_many(bodies, options):
+            if isinstance(checked, Chunk):
+                batch, index = await self._put_chunk(topic, checked)
+            else:
+                batch, index = await self._put_record(topic, checked)
+        if batch is None:
+            return None
+        pending = Pending()
+        pending.batch = batch
+        pending.index = index
         return pending
 
     async def flush(self) -> None:
@@ -118,14 +132,19 @@ class Producer:
 
     # The asyncio and blocking producers use these too, to pass on what they have buffered.
 
-    async def _put_from(
-        self, topic: str, bodies: Sequence[Body], position: int, *, all_bytes: bool
-    ) -> tuple[Pending, int]:
-        """Queue the bodies from `position` on that go in one batch. Return the first one's handle, and how many."""
-        pending = await self.put(topic, bodies[position])
-        if not all_bytes:
-            return pending, 1
-        return pending, 1 + pending.batch.fill(bodies, position + 1)  # type: ignore[arg-type]
+    async def _put_chunk(self, topic: str, chunk: Chunk) -> tuple[Batch, int]:
+        """Queue every message of a chunk. Return the last one's batch, and its index there."""
+        while True:
+            count, batch = await self._put_first_of(topic, chunk)
+            if count == len(chunk.bodies):
+                return batch, len(batch.bodies) - 1
+            chunk = chunk.part(count)
+
+    async def _put_first_of(self, topic: str, chunk: Chunk) -> Joined:
+        """Queue a chunk's first message, and as many of the next as need no wait."""
+        batch, _ = await self._put_record(topic, chunk.record(0))
+        count, batch = join_chunk(self._sender, topic, chunk.part(1), batch)
+        return Joined(1 + count, batch)
 
     async def _put_record(self, topic: str, record: Record) -> tuple[Batch, int]:
         """Queue any message, waiting for room if it must. Return its batch, and its index there."""
@@ -142,13 +161,6 @@ class Producer:
     async def _check_route(self, topic: str, record: Record) -> None:
         """Raise if the message's topic or queue is wrong."""
         await self._sender.choose(topic, record, trio.current_time() + self._timeout_s)
-
-
-def check_many(bodies: Sequence[Body]) -> bool:
-    """Check the argument of `put_many`, and return whether the bodies are all `bytes`."""
-    if isinstance(bodies, Body) or not isinstance(bodies, Sequence):
-        raise InvalidRequest("put_many takes a list of bodies. To send one, use put.")
-    return set(map(type, bodies)) == {bytes}
 
 
 @asynccontextmanager

@@ -115,6 +115,8 @@ def make_record(body: Any, tag: Any, keys: Any, shard_key: Any, options: SendOpt
     else:
         attributes = NO_ATTRIBUTES
         size_bytes = 0
+    if dedup_key is not None:
+        size_bytes += len(dedup_key)
     return body, attributes, len(body) + size_bytes + MESSAGE_COST_BYTES, place, dedup_key, rule
 
 

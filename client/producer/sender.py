@@ -62,6 +62,14 @@ class Sender:
             self._nursery.start_soon(self.pipelines[group.name].run)
         return self.pipelines[group.name]
 
+    def known_route(self, topic: str) -> Route | None:
+        return self._known.get(topic)
+
+    def open_request(self, route: Route, group_name: str) -> SendRequest | None:
+        """Return the request that is being filled for a broker group, if the topic's messages may go in it."""
+        pipeline = self.pipelines.get(group_name)
+        return pipeline.open if pipeline is not None and group_name in route.confirmed else None
+
     def join_labelled(self, topic: str, body: bytes, labels: tuple[Attributes, int], timeout_s: float) -> Batch | None:
         """A short cut for `join`: one more undelayed message with attributes, if its batch is open and has room.
 
@@ -83,6 +91,8 @@ class Sender:
         fits = size_bytes <= request.room_bytes if self._chained else request.takes(body, size_bytes, timeout_s)
         if not fits or len(body) > batch.group.max_body_bytes or len(batch.attributes) != len(batch.bodies):
             return None
+        if batch.dedup_keys:
+            return None
         request.room_bytes -= size_bytes
         batch.attributes.append(attributes)
         batch.bodies.append(body)
@@ -102,8 +112,8 @@ class Sender:
             and can_share(batch.rule, rule)
             and batch.request.takes(body, size_bytes, timeout_s)
         ):
-            name, queue = pinned or route.next_slot(self._is_up)
-            request = self.pipelines[name].open if name in self.pipelines and name in route.confirmed else None
+            name, queue = pinned or route.next_slot(self.is_up)
+            request = self.open_request(route, name)
             if request is None or not request.takes(body, size_bytes, timeout_s):
                 return None
             batch = self._batch_for(request, route, queue, rule, dedup_key, round_robin=not pinned)
@@ -153,7 +163,7 @@ class Sender:
         """Say where a message would go, for a caller that must know beforehand."""
         route = await self._routes.find(topic, deadline)
         if (slot := route.pinned(*queue_choice(record))) is None:
-            slot = route.next_slot(self._is_up)
+            slot = route.next_slot(self.is_up)
             route.advance()
         return slot
 
@@ -166,7 +176,7 @@ class Sender:
         if not isinstance(topic, str) or (route := self._known.get(topic)) is None:
             return None
         pinned = route.pinned(*choice)
-        name, queue = pinned or route.next_slot(self._is_up)
+        name, queue = pinned or route.next_slot(self.is_up)
         pipeline = self.pipelines.get(name) or self.pipeline(self._cluster.group(name))
         check_body_size(body_bytes, pipeline.group.max_body_bytes)
         if name in route.confirmed and (request := pipeline.new_request(timeout_s, deadline)) is not None:
@@ -178,7 +188,7 @@ class Sender:
             await self._routes.find(topic, deadline)
             return
         pinned = route.pinned(*choice)
-        name, _ = pinned or route.next_slot(self._is_up)
+        name, _ = pinned or route.next_slot(self.is_up)
         pipeline = self.pipelines[name]
         if pipeline.group.has_passed(deadline):
             raise pipeline.group.unavailable()
@@ -192,7 +202,7 @@ class Sender:
     async def _cancel_when_down(self, name: str, waiting: trio.CancelScope) -> None:
         while not waiting.cancel_called:
             await trio.sleep(_RECONSIDER_S)
-            if not self._is_up(name):
+            if not self.is_up(name):
                 waiting.cancel()
 
     def _batch_for(
@@ -207,15 +217,18 @@ class Sender:
         batch.limit = route.advance()
         return batch
 
-    def _is_up(self, name: str) -> bool:
+    def is_up(self, name: str) -> bool:
         group = self._cluster.groups.get(name)
         pipeline = self.pipelines.get(name)
         return group is not None and group.leader is not None and not (pipeline and pipeline.stalled)
 
+    def unfinished(self) -> list[SendRequest]:
+        return [request for pipeline in self.pipelines.values() for request in pipeline.unfinished()]
+
     async def flush(self) -> None:
         """Wait until every request so far has finished."""
         await trio.lowlevel.checkpoint()
-        for request in [request for pipeline in self.pipelines.values() for request in pipeline.unfinished()]:
+        for request in self.unfinished():
             await request.finished.wait()
 
     def close(self, owner: str) -> None:
@@ -253,6 +266,7 @@ class ChainedSender(Sender):
         super().__init__(cluster, routes, nursery)
         self.failure: Error | None = None
         self.possibly_stored = 0  # no message after the first this many is stored
+        self.duplicates = 0
         self._chained = True
         self._sealed = 0
         self._broken = False
@@ -262,22 +276,24 @@ class ChainedSender(Sender):
     def stored(self) -> int:
         return min((span.at_open for span in self._spans.values()), default=self._sealed)
 
-    def _put_so_far(self) -> int:
+    def put_so_far(self) -> int:
         requests = [pipeline.open for pipeline in self.pipelines.values() if pipeline.open is not None]
         return self._sealed + sum([len(batch.bodies) for request in requests for batch in request.batches])
 
     def opened(self, request: SendRequest) -> None:
-        self._spans[request] = _PutRange(self._put_so_far())
+        self._spans[request] = _PutRange(self.put_so_far())
 
     def sealed(self, request: SendRequest) -> None:
         self._sealed += request.messages
-        self._spans[request].at_seal = self._put_so_far()
+        self._spans[request].at_seal = self.put_so_far()
 
     def finished(self, request: SendRequest, failure: Error | None) -> None:
         if failure is None or isinstance(failure, UnknownOutcome):
             self.possibly_stored = max(self.possibly_stored, self._spans[request].at_seal)
         if failure is None:
             del self._spans[request]
+            if request.has_dedup_keys:
+                self.duplicates += sum([batch.duplicates() for batch in request.batches])
         self.failure = self.failure or failure
         super().finished(request, failure)
         if failure is not None and not self._broken:

@@ -1,67 +1,47 @@
 """The leader's handling of a send request, up to the log."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
+from contextlib import ExitStack
 from functools import partial
 
 import trio
 
+from mqcluster.cluster.handlers.repeated_keys import RepeatedKeys
+from mqcluster.cluster.handlers.send_checks import STEP_WORK, WORK_PER_BATCH, SendCheck
 from mqcluster.cluster.leader.clients import ConnectedClients
 from mqcluster.cluster.leader.room import Room
 from mqcluster.cluster.leader.throttle import SMALL_SEND_BYTES, Throttle
 from mqcluster.cluster.server.dispatch import Exchange, handles, handles_at_once
+from mqcluster.cluster.server.time_slices import TimeSlices
 from mqcluster.cluster.settings import Settings
-from mqcluster.cluster.state.commands import HalfRule, OpenProducer, Send, SendBatch
-from mqcluster.cluster.state.producers import Producers
-from mqcluster.cluster.state.send_results import BatchRefusal, SendResult
-from mqcluster.protocol.batch import NO_COLUMNS
+from mqcluster.cluster.state.commands import OpenProducer, Send, SendBatch
+from mqcluster.cluster.state.machine import Machine
+from mqcluster.cluster.state.send_results import BatchRefusal, BatchResult, SendResult, SplitResult
+from mqcluster.protocol.batch import Outcome
 from mqcluster.protocol.codec import Buffer
-from mqcluster.protocol.compression import check_expanded_size, expanded_size, is_compressed
-from mqcluster.protocol.delays import check_delay
 from mqcluster.protocol.errors import Error, LimitExceeded, ProtocolError, Refused, pack_error
-from mqcluster.protocol.limits import (
-    KIB,
-    MAX_REQUEST_BATCHES,
-    MAX_REQUEST_BYTES,
-    MIB,
-    check_body_size,
-    check_key,
-    check_name,
-)
+from mqcluster.protocol.limits import MAX_REQUEST_BATCHES, MAX_REQUEST_BYTES, MIB
 from mqcluster.protocol.requests import produce as requests
-from mqcluster.protocol.requests.produce import BatchHeader, BatchRefused, BatchStored, Half, ProducerOpened
-from mqcluster.protocol.transactions import MAX_HALF_BATCH_MESSAGES
-from mqcluster.protocol.unpacking import check_payload
+from mqcluster.protocol.requests.produce import BatchRefused, BatchSplit, BatchStored, ProducerOpened
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.histogram import Histogram
 from mqcluster.replication.group_time import GroupTime
+from mqcluster.replication.heartbeat_priority import HeartbeatPriority
 from mqcluster.replication.leadership import Proposals
 from mqcluster.replication.proposer import OnResult
-from mqcluster.scheduler.leader.timers import Timers, fix_timing
-from mqcluster.scheduler.state.commands import DelayRule
+from mqcluster.scheduler.leader.timers import Timers
 
 _NO_BLOB = memoryview(b"")
-
-# Checking a send is counted in bytes of attributes. This much takes about 15 ms, and more is done on a thread.
-_INLINE_WORK = 512 * KIB
-_WORK_PER_BATCH = 256
-_BODY_BYTES_PER_WORK = 16
-_DELAY_FACTOR = 8  # due times are among the attributes, and sorting by them costs more than decoding them
-
-# The batches and their payloads as they are to be stored, and the delayed ones' first due times.
-_Checked = tuple[list[SendBatch], list[Buffer], list[int]]
+# A long check competes with applying, whose steps are about as long.
+_SLICE_S = 0.005
 
 
-def _work_to_check(headers: tuple[BatchHeader, ...], blob: memoryview) -> int:
-    work = 0
-    start = 0
-    for header in headers:
-        size_bytes = header.size_bytes
-        if is_compressed(blob, start + header.columns_bytes):
-            size_bytes = expanded_size(blob[start : start + size_bytes], header.columns_bytes)
-        start += header.size_bytes
-        work += _WORK_PER_BATCH + header.messages + size_bytes // _BODY_BYTES_PER_WORK
-        work += header.columns_bytes * (1 if header.rule is None else _DELAY_FACTOR)
-    return work
+def _reply_part(result: Outcome | BatchRefusal) -> BatchStored | BatchRefused:
+    return BatchStored(*result) if isinstance(result, Outcome) else BatchRefused(pack_error(result.to_error()))
+
+
+def _reply_row(result: BatchResult) -> BatchStored | BatchRefused | BatchSplit:
+    return BatchSplit(tuple(map(_reply_part, result.parts))) if isinstance(result, SplitResult) else _reply_part(result)
 
 
 class ProduceHandlers:
@@ -71,7 +51,8 @@ class ProduceHandlers:
         self,
         proposals: Proposals,
         time: GroupTime,
-        producers: Producers,
+        heartbeats: HeartbeatPriority,
+        machine: Machine,
         timers: Timers,
         room: Room,
         throttle: Throttle,
@@ -82,14 +63,15 @@ class ProduceHandlers:
         self._clock = current_clock()
         self._proposals = proposals
         self._time = time
-        self._producers = producers
+        self._heartbeats = heartbeats
+        self._producers = machine.producers
+        self._repeated_keys = RepeatedKeys(machine.topics, machine.dedup_keys, time)
         self._timers = timers
         self._room = room
         self._throttle = throttle
         self._clients = clients
         self._latency = latency
-        self._max_body_bytes = settings.max_body_bytes
-        self._first_check_ms = settings.check_policy.first_ms
+        self._settings = settings
         self._dedup_ms = round(settings.dedup_window_s * 1000)
         self._checking = trio.CapacityLimiter(1)  # more threads would only take the interpreter from the event loop
 
@@ -115,29 +97,43 @@ class ProduceHandlers:
         received_at = self._clock.monotonic()
         if len(blob) < SMALL_SEND_BYTES:
             self._throttle.small_send_at = received_at
-        if _work_to_check(request.batches, blob) <= _INLINE_WORK:
-            checked = self._check_batches(request.batches, blob, self._time.latest_ms)
-            self._submit(request, exchange, blob, checked, received_at)
+        check = SendCheck(request.batches, blob, self._settings)
+        is_checked = check.step(STEP_WORK, self._time.latest_ms)
+        if is_checked and not check.dedup_keys:
+            self._submit(request, exchange, blob, check, received_at)
+        elif is_checked and self._repeated_keys.claim_if_all_new(check.batches):
+            with ExitStack() as on_failure:
+                on_failure.callback(self._repeated_keys.release, check.batches)
+                self._submit(request, exchange, blob, check, received_at)
+                on_failure.pop_all()
         else:
-            exchange.connection.unfinished_send = partial(self._check_on_a_thread, request, exchange, blob, received_at)
+            exchange.connection.unfinished_send = partial(self._finish, request, exchange, blob, check, received_at)
 
-    async def _check_on_a_thread(
-        self, request: requests.Send, exchange: Exchange, blob: memoryview, received_at: float
+    async def _finish(
+        self, request: requests.Send, exchange: Exchange, blob: Buffer, check: SendCheck, received_at: float
     ) -> None:
-        now_ms = self._time.latest_ms()
+        """Go on with a send that takes long to check, or that may repeat some deduplication keys."""
+        slices = TimeSlices(self._heartbeats)
+        slices.slice_s = _SLICE_S
         try:
-            check = partial(self._check_batches, request.batches, blob, lambda: now_ms)
-            checked = await trio.to_thread.run_sync(check, limiter=self._checking)
-            self._submit(request, exchange, blob, checked, received_at)
+            await check.finish(self._time.latest_ms(), slices, self._checking)
+            with ExitStack() as on_failure:
+                if check.dedup_keys:
+                    await self._repeated_keys.claim(check.batches)
+                    on_failure.callback(self._repeated_keys.release, check.batches)
+                    if await self._repeated_keys.leave_out(check.batches, check.payloads, slices):
+                        blob = b"".join(check.payloads)
+                self._submit(request, exchange, blob, check, received_at)
+                on_failure.pop_all()
         except (Refused, ProtocolError) as error:
             exchange.fail(error)
         except Exception as raised:  # noqa: BLE001 - as for any request, a bug ends only this one
             exchange.fail_unexpectedly(requests.Send, raised)
 
     def _submit(
-        self, request: requests.Send, exchange: Exchange, blob: memoryview, checked: _Checked, received_at: float
+        self, request: requests.Send, exchange: Exchange, blob: Buffer, check: SendCheck, received_at: float
     ) -> None:
-        batches, payloads, dues_ms = checked
+        batches = check.batches
         command = Send(
             request.producer_id,
             request.sequence,
@@ -145,102 +141,38 @@ class ProduceHandlers:
             request.chained,
             self._dedup_ms,
             batches,
-            hashes_long_keys=True,
+            hashes_keys=True,
         )
-        size_bytes = len(blob) + len(batches) * _WORK_PER_BATCH
-        answer = partial(self._answer, exchange, received_at, size_bytes)
-        if dues_ms:
-            self._submit_delayed(command, b"".join(payloads), min(dues_ms), answer, exchange.connection)
+        size_bytes = len(blob) + (len(batches) + check.dedup_keys) * WORK_PER_BATCH
+        claimed = batches if check.dedup_keys else None
+        answer = partial(self._answer, exchange, received_at, size_bytes, claimed)
+        if check.dues_ms:
+            self._submit_delayed(command, b"".join(check.payloads), min(check.dues_ms), answer, exchange.connection)
         else:
             self._proposals.submit(command, blob, answer, exchange.connection)
         exchange.connection.unanswered_send_bytes += size_bytes
         self._clients.add_producer(exchange.connection)
 
-    def _answer(self, exchange: Exchange, received_at: float, size_bytes: int, result: SendResult | Error) -> None:
+    def _answer(
+        self,
+        exchange: Exchange,
+        received_at: float,
+        size_bytes: int,
+        claimed: list[SendBatch] | None,
+        result: SendResult | Error,
+    ) -> None:
         exchange.connection.unanswered_send_bytes -= size_bytes
+        if claimed is not None:
+            self._repeated_keys.release(claimed)
         if isinstance(result, Error):
             exchange.fail(result)
             return
         try:
-            outcomes = [
-                BatchRefused(pack_error(each.to_error())) if isinstance(each, BatchRefusal) else BatchStored(*each)
-                for each in result
-            ]
+            rows = [BatchStored(*each) if type(each) is Outcome else _reply_row(each) for each in result]
             self._latency.observe(self._clock.monotonic() - received_at)
-            exchange.reply(requests.SendOutcomes(tuple(outcomes)))
+            exchange.reply(requests.SendOutcomes(tuple(rows)))
         except Exception as raised:  # noqa: BLE001 - this is called from apply, where a failure stops the broker
             exchange.fail_unexpectedly(requests.Send, raised)
-
-    def _check_batches(self, headers: tuple[BatchHeader, ...], blob: memoryview, now_ms: Callable[[], int]) -> _Checked:
-        """It may run on a thread, so it uses nothing that changes."""
-        batches = []
-        payloads = []
-        dues_ms = []
-        start = 0
-        expanded_bytes = 0
-        for header in headers:
-            check_name("topic", header.topic)
-            if header.dedup_key is not None:
-                check_key("a deduplication key", header.dedup_key)
-            rule = header.rule
-            crc = header.crc
-            size_bytes = header.size_bytes
-            columns_bytes = header.columns_bytes
-            payload: Buffer = blob[start : start + size_bytes]
-            start += size_bytes
-            if is_compressed(payload, columns_bytes):
-                if rule is not None:  # releases and commits size their entries by what is stored
-                    raise ProtocolError("a delayed or half batch is compressed")
-                size_bytes = expanded_size(payload, columns_bytes)
-                expanded_bytes += size_bytes
-                check_expanded_size(expanded_bytes)
-            bodies, columns = check_payload(payload, header.messages, columns_bytes, crc)
-            if size_bytes > self._max_body_bytes:
-                check_body_size(max(map(len, bodies)), self._max_body_bytes)
-            timing = None
-            half = None
-            if rule is None:
-                if columns.dues:
-                    raise ProtocolError("a batch has due times but no delay rule")
-            elif isinstance(rule, Half):
-                if columns.dues or header.dedup_key is not None:
-                    raise ProtocolError("a half batch has due times or a deduplication key")
-                if header.messages > MAX_HALF_BATCH_MESSAGES:
-                    raise LimitExceeded(f"a half batch is limited to {MAX_HALF_BATCH_MESSAGES:,} messages. Split it.")
-                half = self._half_rule(rule, now_ms())
-            else:
-                timing, payload, crc = fix_timing(rule.kind_and_value(), payload, crc, bodies, columns, now_ms())
-                dues_ms.append(timing.first_due_ms)
-            batches.append(
-                SendBatch(
-                    header.topic,
-                    header.queue,
-                    header.messages,
-                    columns_bytes,
-                    len(payload),
-                    crc,
-                    header.dedup_key,
-                    timing,
-                    half,
-                )
-            )
-            payloads.append(payload)
-        if start != len(blob):
-            raise ProtocolError("a send's batches do not add up to its blob")
-        return batches, payloads, dues_ms
-
-    def _half_rule(self, half: Half, now_ms: int) -> HalfRule:
-        """A producer's immunity puts the first check off. It never hastens it."""
-        check_delay("a transaction's immunity", half.immunity_ms)
-        check_name("producer group", half.producer_group)
-        delay = None
-        if half.delay is not None:
-            kind, value = half.delay.kind_and_value()
-            if value is None:
-                raise ProtocolError("a half batch has a malformed delay: it needs one value for all its messages")
-            delay = DelayRule(kind, value)
-            fix_timing(delay, b"", 0, (), NO_COLUMNS, now_ms)  # refuse now what its commit would
-        return HalfRule(half.producer_group, delay, max(self._first_check_ms, half.immunity_ms))
 
     def _submit_delayed(self, command: Send, blob: bytes, due_ms: int, answer: OnResult, origin: Hashable) -> None:
         """Until the send is applied, no release may pass its first due time."""

@@ -164,7 +164,7 @@ class LeaderTerm:
                 proposals, reader, log, node.segment_gc, heartbeats, machine, shared.lookup_index, coordinator
             ),
             ProduceHandlers(
-                proposals, time, machine.producers, self.timers, room, throttle, self.clients, latency, settings
+                proposals, time, heartbeats, machine, self.timers, room, throttle, self.clients, latency, settings
             ),
             RocketMQReadHandlers(
                 proposals,

@@ -21,7 +21,8 @@ from mqcluster.scheduler.state.format_constants import TRIM_WORK
 Result = TypeVar("Result")
 _COLUMNS_BYTES = attrgetter("columns_bytes")
 _ITEMS_PER_TIMER = 3
-_ITEMS_PER_DEDUP_KEY = 15  # besides its rows, it is looked up in the state's file
+_ITEMS_PER_REPEATED_KEY = 3  # it is read from the state's file
+_NEW_KEYS_PER_ITEM = 2
 
 DELETION = Bound(HIGHEST_BOUND, "subscriptions, delayed batches and half batches")
 
@@ -81,6 +82,13 @@ class HalfRule(Struct):
     first_check_ms: UInt63  # how long after the send
 
 
+class KeyColumn(Struct):
+    """A deduplication key for each message that was sent in a batch."""
+
+    keys: Sequence[str]
+    left_out: Sequence[UInt32] = ()  # the indexes of those that were repeats, whose messages are not in the blob
+
+
 class SendBatch(Struct):
     """A batch in a send's blob, and where it goes."""
 
@@ -93,6 +101,15 @@ class SendBatch(Struct):
     dedup_key: str | None = None
     timing: Timing | None = None
     half: HalfRule | None = None
+    key_column: KeyColumn | None = None  # only without a `dedup_key`, a `timing` and a `half`
+
+    def all_dedup_keys(self) -> Sequence[str]:
+        if self.key_column is not None:
+            return self.key_column.keys
+        return () if self.dedup_key is None else (self.dedup_key,)
+
+    def messages_per_key(self) -> int:
+        return self.messages if self.key_column is None else 1
 
 
 class Send(Command[SendResult], tag=2):
@@ -106,7 +123,7 @@ class Send(Command[SendResult], tag=2):
     chained: bool  # store all the batches or none, and after a refusal nothing more from this producer
     dedup_ms: int  # how long a deduplication key is remembered
     batches: Sequence[SendBatch]
-    hashes_long_keys: bool = False  # whether a long deduplication key is remembered by its hash
+    hashes_keys: bool = False  # whether its deduplication keys go in the journal, or else in a row each
 
     def encode(self) -> bytes:
         """Skip the usual check, for speed. Each field was checked against the same bound when its request was read."""
@@ -123,7 +140,9 @@ class Send(Command[SendResult], tag=2):
             if batch.timing is not None:
                 cost += _ITEMS_PER_TIMER
             if batch.dedup_key is not None:
-                cost += _ITEMS_PER_DEDUP_KEY
+                cost += _ITEMS_PER_REPEATED_KEY  # which it may be
+            elif (column := batch.key_column) is not None:
+                cost += len(column.keys) // _NEW_KEYS_PER_ITEM + len(column.left_out) * _ITEMS_PER_REPEATED_KEY
         return max(count, min(cost, self.bound.items))
 
 

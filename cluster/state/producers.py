@@ -44,7 +44,7 @@ def _read_producer(plain: Any) -> Producer:
 def _canonical_producer(plain: Any) -> Any:
     """Leave out why a batch was refused. Data format 1 has a text, where a replica that replays it has a code."""
     last_sequence, broken, used_ms, results, *rest = plain
-    outcomes = [[batch if isinstance(batch[0], int) else None for batch in result] for result in results]
+    outcomes = [[None if isinstance(batch[0], str) else batch for batch in result] for result in results]
     return without_defaults(Producer)([last_sequence, broken, used_ms, outcomes, *rest])
 
 

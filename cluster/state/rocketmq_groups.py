@@ -96,11 +96,11 @@ class RocketMQGroups:
         if command.source_id != NO_SOURCE and not self._queues.exists(command.source_id):
             return
         token_key = f"{command.group} {command.token}"
-        if self._dedup_keys.find(_TOKENS, token_key, context.earliest_ms):
+        if self._dedup_keys.find_row(_TOKENS, token_key, context.earliest_ms):
             return
         subscription = self._subscription(command.group, command.topic)
         now_ms = context.latest_ms
-        self._dedup_keys.remember(_TOKENS, token_key, True, now_ms + SEND_BACK_TOKEN_MEMORY_MS)
+        self._dedup_keys.remember_in_row(_TOKENS, token_key, True, now_ms + SEND_BACK_TOKEN_MEMORY_MS)
         copy = command.copy
         extent = context.extent(0, copy.size_bytes, copy.crc)
         self._effects.append(DeliveryFailed())

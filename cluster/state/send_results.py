@@ -44,12 +44,24 @@ class BatchRefusal(NamedTuple):
                 return unpack_error(self.arguments)
 
 
-BatchResult = Outcome | BatchRefusal
+class SplitResult(NamedTuple):
+    """A batch in which some messages repeated their deduplication keys."""
+
+    parts: tuple[Outcome | BatchRefusal, ...]  # for its messages, in order. A refusal is of one
+
+
+BatchResult = Outcome | BatchRefusal | SplitResult
 SendResult = tuple[BatchResult, ...]
 
 
 def read_batch_result(plain: Any) -> BatchResult:
-    """Read a stored result. An outcome starts with a number, and a refusal with its code."""
+    """Read a stored result. An outcome starts with a number, a refusal with its code, and a split one with an array."""
+    if isinstance(plain[0], int | str):
+        return _read_part(plain)
+    return SplitResult(tuple(map(_read_part, plain[0])))
+
+
+def _read_part(plain: Any) -> Outcome | BatchRefusal:
     if isinstance(plain[0], int):
         return Outcome(*plain[: len(Outcome._fields)])
     code, arguments, *_ = plain

@@ -3,11 +3,14 @@
 from collections.abc import Generator, Sequence
 
 from mqcluster.cluster.state.commands import HalfRule, Send, SendBatch
-from mqcluster.cluster.state.dedup import DedupKeys, FirstSend
+from mqcluster.cluster.state.dedup import DedupKeys
+from mqcluster.cluster.state.key_journal import FirstSend
 from mqcluster.cluster.state.producers import Producers, earlier_result
-from mqcluster.cluster.state.send_results import BatchRefusal, BatchResult, RefusalCode, SendResult
+from mqcluster.cluster.state.repeats import CheckedKeys, find_repeats
+from mqcluster.cluster.state.send_results import BatchRefusal, BatchResult, RefusalCode, SendResult, SplitResult
 from mqcluster.cluster.state.topics import Topic, Topics
 from mqcluster.protocol.batch import Outcome
+from mqcluster.protocol.errors import OutOfSequence
 from mqcluster.protocol.transactions import UNDECIDED
 from mqcluster.scheduler.state.applying import applies
 from mqcluster.scheduler.state.delays import Schedule
@@ -54,51 +57,81 @@ class Sends:
         producer = self._producers.get(command.producer_id)
         if (result := earlier_result(producer, command.sequence, command.floor)) is not None:
             return result
+        batches = command.batches
+        checked_keys = yield from find_repeats(self._topics, self._dedup_keys, batches, context.earliest_ms)
         refusal = BatchRefusal(RefusalCode.AFTER_REFUSAL) if producer.broken else None
         if command.chained and refusal is None:  # all of it or none, so that what is stored is a prefix of what was put
-            refusal = yield from self._first_refusal(context, command.batches)
-        results = []
+            refusal = yield from self._first_refusal(batches, checked_keys)
+        if refusal is None and checked_keys:
+            _check_left_out(batches, checked_keys)
+        results: list[BatchResult] = []
         start = 0
-        for number, batch in enumerate(command.batches, 1):
-            results.append(refusal or self._store(context, batch, start, command))
+        for number, batch in enumerate(batches):
+            if refusal is not None:
+                results.append(refusal)
+            elif (topic := self._topics.find(batch.topic)) is None or batch.queue >= topic.queues:
+                results.append(_no_such_queue(batch, topic))
+            elif number in checked_keys:
+                results.append(self._store_new(context, batch, start, topic, command, checked_keys[number]))
+            else:
+                results.append(self._store(context, batch, start, topic))
             start += batch.size_bytes
-            if number % _BATCHES_PER_PIECE == 0:
+            if len(results) % _BATCHES_PER_PIECE == 0 or batch.key_column is not None:
                 yield
         result = tuple(results)
         self._producers.record(command, producer, result, refusal is not None, context.latest_ms)
         return result
 
     def _first_refusal(
-        self, context: Context, batches: Sequence[SendBatch]
+        self, batches: Sequence[SendBatch], checked_keys: dict[int, CheckedKeys]
     ) -> Generator[None, None, BatchRefusal | None]:
         """Find out, without storing anything, whether some batch would be refused."""
-        counts: dict[tuple[str, str], int] = {}  # of the first batch here with each topic and deduplication key
-        for number, batch in enumerate(batches, 1):
+        for number, batch in enumerate(batches):
             topic = self._topics.find(batch.topic)
             if topic is None or batch.queue >= topic.queues:
                 return _no_such_queue(batch, topic)
-            if batch.dedup_key is not None:
-                first = self._dedup_keys.find(topic.id, batch.dedup_key, context.earliest_ms)
-                if isinstance(first, FirstSend):
-                    first_count = first.messages
-                else:
-                    first_count = counts.setdefault((batch.topic, batch.dedup_key), batch.messages)
-                if first_count != batch.messages:
-                    return _different_count(batch, first_count)
-            if number % _BATCHES_PER_PIECE == 0:
+            if number in checked_keys:
+                for index, repeat in sorted(checked_keys[number].repeats.items()):
+                    if repeat.messages != batch.messages_per_key():
+                        return _different_count(batch, index, repeat.messages)
+            if (number + 1) % _BATCHES_PER_PIECE == 0:
                 yield
         return None
 
-    def _store(self, context: Context, batch: SendBatch, start: int, command: Send) -> BatchResult:
-        topic = self._topics.find(batch.topic)
-        if topic is None or batch.queue >= topic.queues:
-            return _no_such_queue(batch, topic)
-        if batch.dedup_key is not None:
-            first = self._dedup_keys.find(topic.id, batch.dedup_key, context.earliest_ms)
-            if isinstance(first, FirstSend):
-                if first.messages != batch.messages:
-                    return _different_count(batch, first.messages)
-                return Outcome(*first, duplicate=True)
+    def _store_new(
+        self, context: Context, batch: SendBatch, start: int, topic: Topic, command: Send, checked: CheckedKeys
+    ) -> BatchResult:
+        """Store a batch that has deduplication keys, unless they are all repeats."""
+        hashes, repeats = checked
+        new_hashes = [hashed for index, hashed in enumerate(hashes) if index not in repeats] if repeats else hashes
+        stored = None
+        if new_hashes:
+            outcome = self._store(context, batch, start, topic)
+            first_id, _, queue, offset, received_ms, due_ms, _ = outcome
+            stored = build_row(FirstSend, (first_id, batch.messages_per_key(), queue, offset, received_ms, due_ms))
+            until_ms = context.latest_ms + command.dedup_ms
+            if command.hashes_keys:
+                self._dedup_keys.journal.remember(new_hashes, stored, until_ms)
+            else:
+                (key,) = batch.all_dedup_keys()
+                self._dedup_keys.remember_in_row(topic.id, key, stored, until_ms)
+            if not repeats:
+                return outcome
+        parts: list[Outcome | BatchRefusal] = []
+        new_count = 0
+        for index, key in enumerate(batch.all_dedup_keys()):
+            if (repeat := repeats.get(index)) is None:
+                assert stored is not None
+                _add_part(parts, Outcome(*stored.later(new_count), duplicate=False))
+                new_count += 1
+            elif repeat.messages != batch.messages_per_key():
+                parts.append(_different_count(batch, index, repeat.messages))
+            else:
+                first = repeat.first or self._dedup_keys.find(topic.id, [key], [hashes[index]], 0)[0]
+                _add_part(parts, Outcome(*first, duplicate=True))
+        return parts[0] if len(parts) == 1 else SplitResult(tuple(parts))
+
+    def _store(self, context: Context, batch: SendBatch, start: int, topic: Topic) -> Outcome:
         # A message's id is its batch's address plus its index in the batch, which has a byte or more for each.
         extent = context.extent(start, batch.size_bytes, batch.crc)
         offset = received_ms = due_ms = None
@@ -114,11 +147,26 @@ class Sends:
                 topic.id, batch.queue, extent, batch.messages, batch.columns_bytes, extent.address, context.latest_ms
             )
         self._effects.append(MessagesStored(batch.messages, batch.size_bytes))
-        if batch.dedup_key is not None:
-            first = FirstSend(extent.address, batch.messages, batch.queue, offset, received_ms, due_ms)
-            until_ms = context.latest_ms + command.dedup_ms
-            self._dedup_keys.remember(topic.id, batch.dedup_key, first, until_ms, hash_if_long=command.hashes_long_keys)
         return build_row(Outcome, (extent.address, batch.messages, batch.queue, offset, received_ms, due_ms, False))
+
+
+def _check_left_out(batches: Sequence[SendBatch], checked_keys: dict[int, CheckedKeys]) -> None:
+    """Refuse a send unless the leader left out just the repeats. The client then sends it again."""
+    for number, (hashes, repeats) in checked_keys.items():
+        column = batches[number].key_column
+        if column is not None and len(repeats) < len(hashes) and repeats.keys() != set(column.left_out):
+            raise OutOfSequence("a deduplication key was used or forgotten while the request was on its way")
+
+
+def _add_part(parts: list[Outcome | BatchRefusal], outcome: Outcome) -> None:
+    """Add a message's outcome, as part of the last one if it goes on from there."""
+    last = parts[-1] if parts else None
+    if isinstance(last, Outcome) and last.offset is not None:
+        count = last.messages
+        if outcome == (last.first_id + count, 1, last.queue, last.offset + count, None, None, last.duplicate):
+            parts[-1] = build_row(Outcome, (last.first_id, count + 1, *last[2:]))
+            return
+    parts.append(outcome)
 
 
 def _half_batch(context: Context, batch: SendBatch, half: HalfRule, topic: Topic, extent: Extent) -> HalfBatch:
@@ -147,5 +195,6 @@ def _no_such_queue(batch: SendBatch, topic: Topic | None) -> BatchRefusal:
     return BatchRefusal(RefusalCode.NO_QUEUE, (batch.topic, batch.queue, topic.queues))
 
 
-def _different_count(batch: SendBatch, first_count: int) -> BatchRefusal:
-    return BatchRefusal(RefusalCode.DEDUP_COUNT, (batch.dedup_key, first_count, batch.messages))
+def _different_count(batch: SendBatch, key_index: int, first_count: int) -> BatchRefusal:
+    arguments = (batch.all_dedup_keys()[key_index], first_count, batch.messages_per_key())
+    return BatchRefusal(RefusalCode.DEDUP_COUNT, arguments)

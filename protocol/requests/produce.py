@@ -1,13 +1,14 @@
 """The requests that send messages, and that cancel a delayed one."""
 
 from collections.abc import Collection
+from itertools import accumulate
 
 from msgspec.structs import astuple
 
 from mqcluster.protocol import delays
 from mqcluster.protocol.auth.quotas import Traffic
 from mqcluster.protocol.auth.rights import Right
-from mqcluster.protocol.batch import Outcome
+from mqcluster.protocol.batch import Outcome, SplitOutcome
 from mqcluster.protocol.errors import Error, PackedError, unpack_error
 from mqcluster.protocol.requests.base import Done, Request
 from mqcluster.protocol.schema import Struct, UInt32, UInt63
@@ -77,6 +78,7 @@ class BatchHeader(Struct):
     crc: UInt32
     dedup_key: str | None
     rule: DeliveryRule | None  # None: deliver at once
+    dedup_keys: tuple[str, ...] = ()  # one for each message, in a batch that has no `dedup_key` and no rule
 
 
 class BatchStored(Struct, tag=0):
@@ -103,10 +105,20 @@ class BatchRefused(Struct, tag=1):
         return unpack_error(self.error)
 
 
+class BatchSplit(Struct, tag=2):
+    """A batch in which some messages repeated their deduplication keys."""
+
+    parts: tuple[BatchStored | BatchRefused, ...]  # for its messages, in order. A refusal is of one
+
+    def outcome(self) -> SplitOutcome:
+        counts = [part.messages if isinstance(part, BatchStored) else 1 for part in self.parts[:-1]]
+        return SplitOutcome(list(accumulate(counts, initial=0)), [part.outcome() for part in self.parts])
+
+
 class SendOutcomes(Struct):
     """What became of each batch of a send, in order."""
 
-    rows: tuple[BatchStored | BatchRefused, ...]
+    rows: tuple[BatchStored | BatchRefused | BatchSplit, ...]
 
 
 class Send(Request[SendOutcomes], tag=3):

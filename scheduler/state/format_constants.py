@@ -37,8 +37,10 @@ TOMBSTONE_QUEUES: Final = 1024
 STRETCH_MS: Final = 1000
 STRETCH_BYTES: Final = 64 * 1024
 
-# A deduplication key with more characters is remembered by its SHA-256.
-LONGEST_PLAIN_DEDUP_KEY: Final = 64
+# How deduplication keys are stored. A page ends once it has this many keys, or this many runs of them.
+DEDUP_PAGE_KEYS: Final = 64
+DEDUP_PAGE_RUNS: Final = 8
+DEDUP_BUCKETS: Final = 32768
 
 # How the acknowledgements of a stream are divided into rows. A node's entries are its bounds, retries and children.
 ACK_NODE_MOST_ENTRIES: Final = 512

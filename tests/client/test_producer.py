@@ -263,11 +263,11 @@ async def test_a_request_over_many_queues_grows_and_stays_within_the_brokers_lim
 
 async def test_an_entry_holds_few_dedup_keys_since_all_else_waits_while_it_is_applied(broker, client, monkeypatch):
     node = broker._broker.service.node
-    batches_in_each = []
+    keys_in_each = []
 
     def counted(entry, apply=node._apply):
         results = yield from apply(entry)
-        batches_in_each.append(sum(len(result) for result in results if type(result) is tuple))
+        keys_in_each.append(sum(batch.messages for result in results if type(result) is tuple for batch in result))
         return results
 
     await client.send("orders", b"")
@@ -275,4 +275,4 @@ async def test_an_entry_holds_few_dedup_keys_since_all_else_waits_while_it_is_ap
     async with client.producer() as producer:
         for number in range(3000):
             await producer.put("orders", b"", dedup_key=f"{number:036}")
-    assert sum(batches_in_each) == 3000 and max(batches_in_each) <= 256
+    assert sum(keys_in_each) == 3000 and max(keys_in_each) <= 2048

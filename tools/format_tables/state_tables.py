@@ -29,7 +29,8 @@ TABLES_BY_SUBJECT = {
         b"x": TableText(
             "time u64, a table's byte, a key",
             "When to see whether that row can be forgotten. For `r` and `O`: where the search for the rows of deleted "
-            "topics goes on. For `T`: a deleted topic that has subscriptions left. For `C`: one with schedules left",
+            "topics goes on. For `T`: a deleted topic that has subscriptions left. For `C`: one with schedules left. "
+            "For `D`: a page in `Dp`",
         ),
         b"R": TableText("command's tag u8, token", "The result of an operator's request, for its repeats"),
     },
@@ -56,9 +57,14 @@ TABLES_BY_SUBJECT = {
     },
     "Producers": {
         b"p": TableText("producer id u64", "Its last sequence number, and the results that it may ask for again"),
-        b"k": TableText(
-            "topic id u32, key (or `ff` and its SHA-256)", "A deduplication key, or the token of a RocketMQ send-back"
+        b"Dp": TableText("page u40", "Some deduplication keys, each as 16 bytes of BLAKE2s of topic id u32 and key"),
+        b"Dh": TableText("", "Which of those pages is open, and which have expired"),
+        b"Db": TableText(
+            "bucket u16",
+            "Page u40 and bytes 2 to 4 of the hash, for each key whose hash starts with the bucket's 15 bits. "
+            "It is written when a page with its number, modulo `DEDUP_BUCKETS`, ends",
         ),
+        b"k": TableText("topic id u32, key", "A RocketMQ send-back's token, or a deduplication key of data format 1"),
     },
     "Timers": {
         b"r": TableText("last message's position u64", "A batch with messages that wait"),

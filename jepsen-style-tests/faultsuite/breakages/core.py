@@ -46,7 +46,7 @@ def no_retry_deduplication():
 
 
 def no_key_deduplication():
-    dedup.DedupKeys.find = lambda *key: None
+    dedup.DedupKeys.find = lambda *keys: {}
 
 
 class _MatchesAnything(int):

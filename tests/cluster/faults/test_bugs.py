@@ -10,7 +10,7 @@ from support import PATIENCE_S, failing, lone_broker, read_bodies, take, until
 
 import mqcluster
 from mqcluster.cluster.handlers.any_broker import AnyBrokerHandlers
-from mqcluster.cluster.handlers.produce import ProduceHandlers
+from mqcluster.cluster.handlers.send_checks import SendCheck
 from mqcluster.cluster.handlers.topics import TopicHandlers
 from mqcluster.cluster.leader.coordinator import Coordinator
 from mqcluster.cluster.leader.long_poll import LongPolls
@@ -58,7 +58,7 @@ async def test_a_handlers_bug_ends_one_request_and_is_not_repeated_at_any_broker
 async def test_a_bug_before_or_after_a_send_is_stored_leaves_its_outcome_unknown(broker, client, is_stored):
     await client.send("t", b"before", queue=0)
     latency = broker._broker.service._shared.counters.send_latency
-    place = (latency, "observe") if is_stored else (ProduceHandlers, "_check_batches")
+    place = (latency, "observe") if is_stored else (SendCheck, "step")
     with failing(*place), pytest.raises(mqcluster.UnknownOutcome, match="Send failed inside the server"):
         await client.send("t", b"unlucky", queue=0)
     await client.send("t", b"after", queue=0)

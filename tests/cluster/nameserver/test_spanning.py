@@ -35,6 +35,19 @@ async def test_pipelined_sends_spread_and_keep_each_key_in_order(wide):
         assert numbers == sorted(numbers)
 
 
+async def test_put_many_sends_each_key_where_put_does(wide):
+    keys = [f"k{number % 50}" for number in range(5000)]
+    ids = list(map(str, range(5000)))
+    async with wide.producer() as producer:
+        await producer.put_many("t", ids, shard_keys=keys, dedup_keys=ids)
+        repeats = [await producer.put("t", b"", shard_key=keys[n], dedup_key=ids[n]) for n in range(0, 5000, 7)]
+    assert (producer.stored, producer.duplicates) == (5000 + len(repeats), len(repeats))
+    messages = await read_all(wide, "t")
+    assert len(messages) == 5000 and len({(message.broker_group, message.queue) for message in messages}) == 8
+    for key in keys[:50]:
+        assert [message.body.decode() for message in messages if message.shard_key == key] == ids[int(key[1:]) :: 50]
+
+
 async def test_a_caller_picks_a_queue_over_the_cluster_or_in_one_group(wide):
     receipts = [await wide.send("t", b"x", **place) for place in ({"queue": 5}, {"queue": 1, "broker_group": "b"})]
     assert [(receipt.broker_group, receipt.queue) for receipt in receipts] == [("b", 1)] * 2

@@ -3,7 +3,7 @@
 import pytest
 from support import failing, read_bodies, until
 
-from mqcluster.cluster.handlers.produce import ProduceHandlers
+from mqcluster.cluster.handlers.send_checks import SendCheck
 from mqcluster.gateway.rocketmq.codes import RequestCode, ResponseCode
 from mqcluster.gateway.rocketmq.native_client import NativeClient
 from mqcluster.gateway.rocketmq.server import Gateway
@@ -17,7 +17,7 @@ async def test_a_bug_ends_one_request_and_a_producer_does_not_repeat_it(broker, 
     with failing(NativeClient, "call"):
         answer = await remote.call(RequestCode.GET_CONSUMER_LIST_BY_GROUP, {"consumerGroup": "g"})
     assert answer.code == ResponseCode.SYSTEM_ERROR and "failed inside the server" in answer.remark
-    for place in ((Gateway, "_dispatch"), (ProduceHandlers, "_check_batches")):
+    for place in ((Gateway, "_dispatch"), (SendCheck, "step")):
         with failing(*place):
             answer = await remote.send("t", b"unlucky")
         assert answer.code == ResponseCode.MESSAGE_ILLEGAL and "failed inside the server" in answer.remark

@@ -71,7 +71,8 @@ def around_send_batch(spans: Spans, call: Call) -> Iterator[None]:
     with spans.sending("send_batch", "send", arguments["topic"], arguments) as span:
         if isinstance(bodies := arguments["bodies"], Iterable) and not isinstance(bodies, Body | Outgoing):
             # Lazily, since the batch's limits must stop an endless iterator. Another thread may run it.
-            arguments["bodies"] = map(partial(copy_context().run, _with_own_context, arguments), bodies)
+            context = copy_context()
+            arguments["bodies"] = (context.run(_with_own_context, arguments, body) for body in bodies)
         yield
         span.set_attribute(MESSAGE_COUNT, len(call.result))
 

@@ -70,7 +70,8 @@ class Cluster:
         self, servers: Sequence[str], credentials: Credentials, nursery: trio.Nursery, *, compress: bool = False
     ) -> None:
         given = parse_servers(servers)
-        self._forwards = Forwards(given)
+        inherited = () if credentials.forwards is None else credentials.forwards.servers  # from another client
+        self._forwards = Forwards([*inherited, *given])
         self.credentials = replace(credentials, forwards=self._forwards)
         self.nursery = nursery
         self._compress = compress

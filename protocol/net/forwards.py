@@ -22,7 +22,8 @@ class Forwards:
     """The forwards that one client knows: those that the program gave, and those that it has found."""
 
     def __init__(self, servers: Iterable[Server] = ()) -> None:
-        self._given = {server.address: server.forward for server in servers if server.forward}
+        self.servers = tuple(servers)
+        self._given = {server.address: server.forward for server in self.servers if server.forward}
         self._found: dict[str, str] = {}  # by the address that was dialled, the server that answered there
         self._found_one = Signal()
 

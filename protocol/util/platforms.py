@@ -11,9 +11,6 @@ IS_LINUX = sys.platform == "linux"
 IS_MACOS = sys.platform == "darwin"
 IS_WINDOWS = sys.platform == "win32"
 
-if not IS_WINDOWS:
-    import fcntl
-
 # How a file system, such as a network share, says that it has no F_FULLFSYNC.
 _UNSUPPORTED = (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY)
 
@@ -26,6 +23,8 @@ def refuse_on_windows(what: str) -> None:
 def sync_file(fd: int) -> None:
     """Make a file durable. On macOS `fsync` would leave it in the drive's cache."""
     if IS_MACOS:
+        import fcntl  # which Windows lacks
+
         try:
             fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # type: ignore[attr-defined,unused-ignore]
             return

@@ -1,6 +1,7 @@
 """Writes that go past the page cache leave the same bytes as those that go through it."""
 
 import errno
+import fcntl
 import mmap
 import os
 import random
@@ -63,9 +64,10 @@ def full_syncs(monkeypatch):
         monkeypatch.delattr(os, name, raising=False)
     monkeypatch.setattr(system_calls, "HAS_DIRECT_WRITES", False)
     monkeypatch.setattr(platforms, "IS_MACOS", True)
-    monkeypatch.setattr(platforms, "fcntl", Mock(F_FULLFSYNC=51))
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", Mock())
     monkeypatch.setattr(os, "fsync", Mock())
-    return platforms.fcntl.fcntl
+    return fcntl.fcntl
 
 
 def test_macos_syncs_through_the_drives_cache(tmp_path, full_syncs):

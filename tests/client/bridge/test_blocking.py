@@ -19,7 +19,15 @@ from mqcluster import blocking
 
 def start(program):
     prelude = "import os, sys, time\nfrom mqcluster import blocking\nclient = blocking.connect()\n"
-    command = [sys.executable, "-u", "-c", prelude + textwrap.dedent(program)]
+    # From 3.12 on, Python warns of any fork in a process that has threads.
+    command = [
+        sys.executable,
+        "-W",
+        "ignore:This process:DeprecationWarning",
+        "-u",
+        "-c",
+        prelude + textwrap.dedent(program),
+    ]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 

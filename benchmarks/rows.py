@@ -130,6 +130,7 @@ TLS = [
 ]
 
 scan, listing, flood = (partial(figure, f"ours.isolation:{job}") for job in ("cold_scan", "listing", "flood"))
+over_quota = partial(figure, "ours.quotas:flood")
 
 SHARING = [
     Row("topics-10k", "Pipelined `put` to 100 of 10,000 topics", "msg/s",
@@ -146,6 +147,10 @@ SHARING = [
         listing(key="beside"), listing(key="alone", label="alone")),
     Row("flood", "A topic's description, p99, beside a flood of sends", "ms",
         flood(key="beside"), flood(key="alone", label="alone")),
+    Row("quota", "One send at a time, p99, beside a user who offers ten times its quota of 1 MB/s", "ms",
+        over_quota(1, key="beside"), over_quota(1, key="alone", label="alone"), Target(2)),
+    Row("quota-10", "The same, with a quota of 10 MB/s", "ms",
+        over_quota(10, key="beside"), over_quota(10, key="alone", label="alone"), Target(2)),
 ]
 
 many_topics, many_groups = (partial(figure, f"ours.scale:{name}") for name in ("topics", "groups"))

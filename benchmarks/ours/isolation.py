@@ -1,5 +1,6 @@
 """What one client feels while another works the brokers hard. The other runs in a process of its own."""
 
+import math
 import os
 import subprocess
 import sys
@@ -25,8 +26,10 @@ async def scan(client):
 
 async def flood(client):
     body = os.urandom(1024)
+    start = trio.current_time()
     async with client.producer() as producer:
         while True:
+            await trio.sleep_until(start + total / float(sys.argv[4]))
             await producer.put_many("flood", [body] * 1000)
             done(1024 * 1000)
 
@@ -53,8 +56,8 @@ trio.run(main)
 
 
 @contextmanager
-def _other(job, group, figures):
-    command = [sys.executable, "-c", _OTHER, job, group.servers, TOPIC]
+def _other(job, group, figures, most_mb_per_s):
+    command = [sys.executable, "-c", _OTHER, job, group.servers, TOPIC, str(most_mb_per_s * MB)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         start = trio.current_time()
@@ -66,14 +69,15 @@ def _other(job, group, figures):
     figures["its MB/s"] = figures["its rate"] / MB
 
 
-async def _beside(job, bench, group, client, probe):
+async def beside(job, bench, group, client, probe, most_mb_per_s=math.inf, warm_up_s=0):
     async def p99():
         return percentiles_ms(await time_each(probe, bodies_for(100, bench.seconds(_PROBE_S))))["p99"]
 
     await client.send("probe", b"")
     term = (await settled(client)).term
     figures = {"alone": await p99()}
-    with _other(job, group, figures):
+    with _other(job, group, figures, most_mb_per_s):
+        await trio.sleep(warm_up_s)
         figures["beside"] = await p99()
     expect("the term", (await client.admin.status())[0].term, term)
     return figures
@@ -88,16 +92,16 @@ async def cold_scan(bench, group, client):
     for path in group.root.glob("*/*.log"):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    return await _beside("scan", bench, group, client, partial(client.send, "probe"))
+    return await beside("scan", bench, group, client, partial(client.send, "probe"))
 
 
 @on_group
 async def listing(bench, group, client):
     await create_topics(client, [f"topic-{number}" for number in range(bench.count(10_000))])
-    return await _beside("listing", bench, group, client, partial(client.send, "probe"))
+    return await beside("listing", bench, group, client, partial(client.send, "probe"))
 
 
 @on_group
 async def flood(bench, group, client):
     """A send would wait its turn in the one log, so the probe is a read."""
-    return await _beside("flood", bench, group, client, lambda _: client.admin.topic("probe"))
+    return await beside("flood", bench, group, client, lambda _: client.admin.topic("probe"))

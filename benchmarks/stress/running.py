@@ -9,10 +9,10 @@ import trio
 
 import mqcluster
 from benchmarks.bench import expect
-from benchmarks.ours.group import settled
 from benchmarks.stress.bystander import TOPIC, bystander
 from benchmarks.stress.case import Scene
 from benchmarks.stress.outcome import Outcome
+from benchmarks.stress.tools import caught_up
 
 _GIVE_UP_S = 240
 _SETTLING_S = 30
@@ -62,7 +62,7 @@ async def _watch(bench, group, case, outcome):
 
 async def _settled_term(client, group):
     with trio.fail_after(_SETTLING_S):
-        return (await settled(client, len(group.addresses))).term
+        return (await caught_up(client, len(group.addresses))).term
 
 
 async def _check_bystander(client, case, sends):

@@ -7,11 +7,14 @@ import trio
 
 import mqcluster
 from benchmarks.bench import BenchError
+from benchmarks.ours.group import POLL_S
 from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.limits import MAX_BATCH_MESSAGES
 from mqcluster.protocol.net.handshake import connect_to
 
 TOPIC = "stress"
+# On a slow link, so many of the bystander's sends may always be under way. It makes 20 a second.
+_UNDER_WAY = 4
 
 
 async def for_each(items, action, at_once=100):
@@ -51,6 +54,23 @@ async def until(condition):
     """Wait until `await condition()` is true."""
     while not await condition():  # noqa: ASYNC110
         await trio.sleep(0.1)
+
+
+async def caught_up(client, brokers=3):
+    """Wait until every broker votes, and has all that the log had at the call. Return the group's status.
+
+    One that stays within the last few entries for a second has, since the bystander adds more than that.
+    """
+    near_since = trio.current_time()
+    while True:
+        (status,) = await client.admin.status()
+        voters = [member for member in status.members if member.role in ("leader", "follower")]
+        lags = [member.lag for member in voters if member.lag is not None]
+        if not len(lags) == len(status.members) == brokers or max(lags) > _UNDER_WAY:
+            near_since = trio.current_time()
+        elif not max(lags) or trio.current_time() > near_since + 1:
+            return status
+        await trio.sleep(POLL_S)
 
 
 async def expect_refusal(what, error_type, attempt):

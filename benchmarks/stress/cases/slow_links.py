@@ -6,10 +6,9 @@ import shutil
 import trio
 
 from benchmarks.bench import expect
-from benchmarks.ours.group import settled
 from benchmarks.slow_links import UNLIMITED, Link, SlowGroup
 from benchmarks.stress.case import case
-from benchmarks.stress.tools import until
+from benchmarks.stress.tools import caught_up, until
 from mqcluster.protocol.limits import KIB, MAX_BODY_BYTES
 
 DISTANT = Link(mbit_per_s=20, round_trip_ms=80)
@@ -32,7 +31,7 @@ async def send_and_check(client, bodies):
 
 
 async def a_follower(client):
-    status = await settled(client)
+    status = await caught_up(client)
     return next(member.address for member in status.members if member.address != status.leader)
 
 
@@ -69,7 +68,7 @@ async def slow_snapshot(scene):
     body = largest_batch(scene.bench)[0]
     await wipe_a_follower_after_sending(scene, body)
     await scene.client.send(_TOPIC, body)
-    await settled(scene.client)
+    await caught_up(scene.client)
     expect("stored messages", (await scene.client.admin.topic(_TOPIC)).messages, 2)
 
 
@@ -86,4 +85,4 @@ async def slow_release(scene):
 @case("A wiped follower copies 4 MiB over the leader's one uplink", brokers=linked_by(DISTANT, shared_uplink=True))
 async def slow_uplink_snapshot(scene):
     await wipe_a_follower_after_sending(scene, largest_batch(scene.bench)[0])
-    await settled(scene.client)
+    await caught_up(scene.client)

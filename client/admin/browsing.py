@@ -5,7 +5,7 @@ from operator import attrgetter
 
 from mqcluster.client.admin.dead_letters import DeadLetter, read_dead_letters
 from mqcluster.client.admin.figures import Listing
-from mqcluster.client.admin.lookup import LookupAdmin, MessageStory, read_trace
+from mqcluster.client.admin.lookup import LOG_END, LookupAdmin, MessageStory, read_trace
 from mqcluster.client.admin.merging import Chunk, MergingAdmin
 from mqcluster.client.admin.schedules import ScheduleInfo, read_delayed, read_schedule
 from mqcluster.client.message import Message, ReceivedBatch, split_reply
@@ -25,7 +25,6 @@ Positions = Mapping[str, Position]  # by broker group
 Names = Mapping[str, str]  # the same, for a list that goes by name
 
 _START = (0, 0)
-_END = (2**62, 2**62)
 
 
 class BrowsingAdmin(LookupAdmin, MergingAdmin):
@@ -33,14 +32,16 @@ class BrowsingAdmin(LookupAdmin, MergingAdmin):
 
     async def _newest_messages(self, topic: str, after: Positions) -> Listing[Message, Positions]:
         async def read(group: BrokerGroup, position: Position) -> Chunk[Message, Position]:
-            page, blob = await self._call_in_full(group, ListNewest(topic, None if position == _END else position[1]))
+            page, blob = await self._call_in_full(
+                group, ListNewest(topic, None if position == LOG_END else position[1])
+            )
             rows = []
             for (header, payload), address in zip(split_reply(page.batches, blob), page.addresses, strict=True):
                 messages = list(ReceivedBatch((group.id, group.name), topic, header, payload).messages())
                 rows += [(message, (0, address + message.slot)) for message in reversed(messages)]
             return Chunk(rows, None if page.more_before is None else (0, page.more_before), len(blob))
 
-        return await self._merged_page(read, after, _END, lambda message: -message.stored_at.timestamp())
+        return await self._merged_page(read, after, LOG_END, lambda message: -message.stored_at.timestamp())
 
     async def _newest_with_key(self, topic: str, key: str, after: Positions) -> Listing[MessageStory, Positions]:
         async def read(group: BrokerGroup, position: Position) -> Chunk[MessageStory, Position]:
@@ -49,7 +50,7 @@ class BrowsingAdmin(LookupAdmin, MergingAdmin):
             rows = [(read_trace(group, each), (each.position, each.position)) for each in found]
             return Chunk(rows, page.cursor, sum(len(each.payload) for each in found))
 
-        return await self._merged_page(read, after, _END, lambda trace: -trace.sent_at.timestamp())
+        return await self._merged_page(read, after, LOG_END, lambda trace: -trace.sent_at.timestamp())
 
     async def _dead_letters_after(
         self, name: str, only: SubscriptionChoice, after: Positions

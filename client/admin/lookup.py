@@ -22,6 +22,8 @@ from mqcluster.protocol.util.times import from_epoch_ms, to_epoch_ms
 
 _NO_LIMIT = 2**62
 
+LOG_END = (2**62, 2**62)  # the cursor from which a search goes backwards
+
 
 class GroupProgress(NamedTuple):
     """How far a group, or a broadcast member, has got with one message."""
@@ -113,6 +115,21 @@ class LookupAdmin(TopicAdmin):
                 return
             left -= len(page)
             yield page
+
+    async def _newest_first(
+        self, group: BrokerGroup, topic: str, key: str, since_ms: int, page_messages: int
+    ) -> AsyncGenerator[MessageStory, None]:
+        """Yield one broker group's messages with a key, so that a caller who wants the last few need not see all."""
+        cursor: tuple[int, int] | None = LOG_END
+        seen: set[int] = set()
+        while cursor is not None:
+            request = FindMessages(topic, key, since_ms, page_messages, *cursor, backwards=True)
+            page, rows = await self._look_up(group, request)
+            for row in rows:
+                if row.trace.id not in seen:
+                    seen.add(row.trace.id)
+                    yield read_trace(group, row)
+            cursor = page.cursor
 
     async def _look_up(
         self, group: BrokerGroup, request: FindMessages | ShowMessage

@@ -51,7 +51,7 @@ class ImpliedRights:
             return not user.may(request.right, topic)
 
         if (group := request.named_group()) is not None:
-            return not self._reads(group, is_refused)
+            return not self._reads(group, is_refused, user.prefixes(request.right))
         if isinstance(request, GroupTopicRequest):
             if request.topic == retry_topic(request.group):
                 if not self._reads(request.group, _any_topic):
@@ -59,7 +59,7 @@ class ImpliedRights:
             elif not request.is_write():
                 return True
             # The members share one retry topic. So none may add a topic to the group unless it may read the others.
-            return not self._reads(request.group, is_refused)
+            return not self._reads(request.group, is_refused, user.prefixes(request.right))
         return not any(map(is_refused, self._topics(request)))
 
     def _topics(self, request: Request[Any]) -> Iterable[str]:
@@ -88,7 +88,7 @@ class ImpliedRights:
         if self._subscriptions.find_settings(group) is None or not self.shows_group(user, group):
             raise no_such_group(group)
 
-    def _reads(self, group: str, is_wanted: Callable[[str], bool]) -> bool:
+    def _reads(self, group: str, is_wanted: Callable[[str], bool], unwanted_prefixes: Sequence[str] = ()) -> bool:
         """Tell whether a group reads a wanted topic that needs a right.
 
         Its retry topic needs none, as long as the topics that its retries came from do, or are gone.
@@ -96,7 +96,8 @@ class ImpliedRights:
         retries = retry_topic(group)
         first_of_group = self._subscriptions.first_of_group
         if first_of_group(group, lambda topic: topic != retries) is not None:
-            return first_of_group(group, lambda topic: topic != retries and is_wanted(topic)) is not None
+            found = first_of_group(group, lambda topic: topic != retries and is_wanted(topic), unwanted_prefixes)
+            return found is not None
         found = first_of_group(group, is_wanted)
         return found is not None and not self._machine.tombstones.knows_every_source(retries, found.topic_id)
 

@@ -40,6 +40,10 @@ class User:
         consume = self.consume if right in (Right.CONSUME, Right.ANY) else ()
         return self.admin + produce + consume
 
+    def prefixes(self, right: Right) -> list[str]:
+        """Return the starts of names on all of whose topics the user has a right."""
+        return [pattern[:-1] for pattern in self.patterns(right) if pattern.find("*") == len(pattern) - 1]
+
     def refusal(self, right: Right, where: str) -> AccessDenied:
         """Return the error for a right that the user lacks. `where` names the topics, as in "topic 'orders'"."""
         if right == Right.ANY:

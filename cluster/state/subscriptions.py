@@ -9,7 +9,7 @@ its topic has now, and is gone as soon as its topic is. The rows are deleted lat
 
 import shlex
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -117,10 +117,12 @@ class Subscriptions:
         rows = self._by_name.scan(_name_key(group, topic, ""), f"{group}\0{topic}\1".encode())
         return list(filter(None, (self.get(subscription_id) for _, subscription_id in rows)))
 
-    def first_of_group(self, group: str, is_wanted: Callable[[str], bool]) -> Subscription | None:
+    def first_of_group(
+        self, group: str, is_wanted: Callable[[str], bool], unwanted_prefixes: Sequence[str] = ()
+    ) -> Subscription | None:
         """Return the group's first subscription to a topic whose name is wanted.
 
-        Of other topics it reads only keys, and skips their broadcast members.
+        Of other topics it reads only keys, and skips their broadcast members. It skips all with an unwanted prefix.
         """
         low = group.encode() + b"\0"
         last_unwanted = None
@@ -130,7 +132,11 @@ class Subscriptions:
                 if group_and_topic == last_unwanted:
                     low = group_and_topic + b"\1"
                     break
-                if not is_wanted(group_and_topic.partition(b"\0")[2].decode()):
+                topic = group_and_topic.partition(b"\0")[2].decode()
+                if prefix := next(filter(topic.startswith, unwanted_prefixes), None):
+                    low = f"{group}\0{prefix}".encode() + b"\xff"
+                    break
+                if not is_wanted(topic):
                     last_unwanted = group_and_topic
                 elif (subscription := self.get(subscription_id)) is not None:
                     return subscription

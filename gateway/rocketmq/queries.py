@@ -1,7 +1,7 @@
 """Looking messages up by key and by id."""
 
 from collections import deque
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 from mqcluster.client.message import Message
 from mqcluster.gateway.rocketmq.channel import ClientChannel
@@ -12,7 +12,6 @@ from mqcluster.gateway.rocketmq.native_client import NativeClient
 from mqcluster.protocol.errors import NotFound
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.traces import STORED
-from mqcluster.protocol.util.times import from_epoch_ms
 
 _MOST_MESSAGES = 64
 _ANSWER_BYTES = 8 * MIB
@@ -49,21 +48,25 @@ async def _newest(channel: ClientChannel, native: NativeClient, request: Request
     group = native.group
     since_ms = request.number("beginTimestamp", 0)
     until_ms = request.number("endTimestamp", _LATEST_MS)
-    records: deque[bytes] = deque(maxlen=min(max(request.number("maxNum"), 1), _MOST_MESSAGES))
+    most = min(max(request.number("maxNum"), 1), _MOST_MESSAGES)
     if request.fields.get("_UNIQUE_KEY_QUERY") == "true":
         since_ms = 0  # the client guesses this from the id
         if (message_id := native_id(group.id, key)) is not None:
             return deque([_record(channel, (await native.admin.show_message(message_id)).message)])
-    since = from_epoch_ms(min(max(since_ms, 0), _LATEST_MS))
-    async with aclosing(native.admin.message_pages(topic, key, since=since)) as pages:
-        async for page in pages:
-            for trace in page:
-                message = trace.message
-                is_here = trace.state == STORED and message.broker_group == group.name
-                if is_here and message.batch.stored_ms <= until_ms:
-                    records.append(_record(channel, message))
-            while sum(map(len, records)) > _ANSWER_BYTES:
-                records.popleft()
+    records: deque[bytes] = deque()
+    size_bytes = 0
+    async with aclosing(
+        native.admin._newest_first(group, topic, key, min(max(since_ms, 0), _LATEST_MS), most)
+    ) as found:
+        with suppress(NotFound):  # the topic has no queues here
+            async for trace in found:
+                if trace.state == STORED and trace.message.batch.stored_ms <= until_ms:
+                    record = _record(channel, trace.message)
+                    if (size_bytes := size_bytes + len(record)) > _ANSWER_BYTES:
+                        break
+                    records.appendleft(record)
+                    if len(records) == most:
+                        break
     return records
 
 

@@ -29,6 +29,7 @@ class Shipment:
 
     id: int
     blob: memoryview
+    even_if_fast: bool = False  # it would hold up a fast link too
 
 
 @dataclass
@@ -52,7 +53,9 @@ class ShippingLink:
     def is_ready_for(self, shipment: Shipment) -> bool:
         """Tell whether a shipment's entry would not hold this link up."""
         shipped = self.shipped.get(shipment.id)
-        return self.pacer.is_fast or (shipped is not None and shipped.size_bytes == len(shipment.blob))
+        if self.pacer.is_fast and not shipment.even_if_fast:
+            return True
+        return shipped is not None and shipped.size_bytes == len(shipment.blob)
 
     def ship(self, shipments: Iterable[Shipment], now: float) -> None:
         """Send as many pieces as the pacer allows."""
@@ -75,7 +78,7 @@ class ShippingLink:
     def placed(self, shipment: Shipment, address: int) -> None:
         if (shipped := self.shipped.get(shipment.id)) is None:
             return
-        if self.pacer.is_fast and shipped.size_bytes < len(shipment.blob):
+        if self.pacer.is_fast and not shipment.even_if_fast and shipped.size_bytes < len(shipment.blob):
             self._drop(shipment.id)  # sending that part again costs less than copying the rest at both ends
         else:
             shipped.address = address

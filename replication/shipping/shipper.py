@@ -58,6 +58,7 @@ class Shipper:
         self._held_cost = 0
         self._bulky_cost = 0
         self._has_reserved = False  # memory for the first held command's record
+        self._small_origin: Hashable = None  # of the last small command since the last huge one
         self._was_passed = False  # since the last `advance`
         self._one_at_a_time_until = -math.inf
         self._held_by_origin: Counter[Hashable] = Counter()
@@ -78,12 +79,13 @@ class Shipper:
         """Pass a command on to the proposer, now or later, and never before an earlier one of the same origin."""
         shipment = None
         if len(command.blob) > LARGE_BYTES:
-            shipment = Shipment(next(self._ids), memoryview(command.blob))
+            shipment = Shipment(next(self._ids), memoryview(command.blob), self._is_huge_among_small(origin, command))
             if self._is_ready_for(shipment):
                 shipment = None
         if shipment is None and not _is_bulky(command) and origin not in self._held_by_origin:
             if self._held:
                 self._was_passed = True
+            self._small_origin = origin
             self._proposer.enqueue(command)
             return
         if shipment is not None:
@@ -93,6 +95,14 @@ class Shipper:
         self._held_bytes += command.size_bytes
         self._held_cost += command.cost
         self._held_by_origin[origin] += 1
+
+    def _is_huge_among_small(self, origin: Hashable, command: Waiting) -> bool:
+        """Shipping over a fast link costs a copy, which is worth it only if somebody else would wait."""
+        if command.size_bytes < HUGE_BYTES:
+            return False
+        small_origin = self._small_origin
+        self._small_origin = None
+        return small_origin not in (None, origin)
 
     def is_congested_for(self, origin: Hashable) -> bool:
         """Tell whether an origin should add nothing for now. One whose commands pass those that are held never is."""

@@ -239,3 +239,21 @@ async def test_a_snapshot_over_a_slow_link_waits_for_each_window_to_be_confirmed
     await client.admin.backup(tmp_path / "backup")
     with (tmp_path / "backup").open("rb") as file:
         assert b"".join(data for _, data in read_backup(file)).count(BATCH[0]) == 4
+
+
+async def test_a_huge_send_is_shipped_over_fast_links_only_if_others_are_sending(group, monkeypatch):
+    monkeypatch.setattr(shipper, "HUGE_BYTES", 100_000)
+    async with mqcluster.connect(group.addresses) as sender, mqcluster.connect(group.addresses) as other:
+        await sender.admin.create_topic("t", queues=1)
+        node = group.brokers[await find_leader(sender)]._broker.service.node
+        await until(lambda: len(node.links.by_peer) == 2)
+        monkeypatch.setattr(pacer, "_DOUBT_S", math.inf)
+        for link in node.links.by_peer.values():
+            link.pacer.is_fast = True
+        node.shipper._placed = placed = Mock(wraps=node.shipper._placed)
+        for neighbour, shipments in ((sender, 0), (other, 1)):
+            await neighbour.send("t", b"small")
+            await sender.send_batch("t", BATCH)
+            assert placed.call_count == shipments
+        assert await read_bodies(other, "t") == [b"small", *BATCH] * 2
+        await group.until_level()

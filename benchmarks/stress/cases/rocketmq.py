@@ -54,7 +54,7 @@ def batched(body, properties):
     return _MESSAGE.pack(size_bytes, len(body)) + body + len(properties).to_bytes(2) + properties
 
 
-@case("RocketMQ: a frame of 16 MiB with a 256 KiB header, and a 4 MiB batch of keyed messages", brokers=with_gateways)
+@case("RocketMQ: a frame of 16 MiB with a 256 KiB header, and a 4 MiB batch under one key", brokers=with_gateways)
 async def rocketmq_frames(scene):
     async with rocketmq_caller(await leaders_gateway(scene)) as caller:
         fields = _SEND_FIELDS | {f"x{number:05}": "" for number in range(MAX_HEADER_BYTES // 14 - 20)}
@@ -63,7 +63,7 @@ async def rocketmq_frames(scene):
         answer = await caller.call(RequestCode.SEND_MESSAGE_V2, fields, body)
         expect("the answer to a body over the limit", answer.code, ResponseCode.MESSAGE_ILLEGAL)
         count = scene.bench.count(MAX_BATCH_MESSAGES)
-        batch = b"".join(batched(b"ten bytes.", b"KEYS\x01%03d\x02" % (number // 100)) for number in range(count))
+        batch = batched(b"ten bytes.", b"KEYS\x01000\x02") * count
         expect_success(
             "a batch", await caller.call(RequestCode.SEND_BATCH_MESSAGE, _SEND_FIELDS | {"m": "true"}, batch)
         )

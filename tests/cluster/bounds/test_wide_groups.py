@@ -245,3 +245,17 @@ async def test_the_last_of_many_readers_stops_a_shrinking(broker, client):
         await client.admin.update_topic("t", read_queues=1)
     await client.admin.reset_group("g", "t", "latest")
     assert (await client.admin.update_topic("t", read_queues=1)).queues == 1
+
+
+async def test_the_rights_on_a_wide_group_take_a_look_for_each_pattern_and_miss_no_topic(broker, client):
+    service = broker._broker.service
+    for topic in ("a", *(f"shop.{number}" for number in range(20)), "shop_", "z"):
+        await client.admin.create_topic(topic, 1)
+        await subscribe(service, topic, [""])
+    rights = ImpliedRights(service.machine, service.node.log)
+    patterns = ("a", "shop.*", "shop_", "z*")
+    with patch.object(User, "may", autospec=True, side_effect=User.may) as may:
+        assert rights.allows(User("all", admin=patterns), DeleteGroup("g"))
+    assert may.call_count <= len(patterns)
+    for lacking in patterns:
+        assert not rights.allows(User("most", admin=tuple(set(patterns) - {lacking})), DeleteGroup("g"))

@@ -1,5 +1,6 @@
 import zlib
 from datetime import UTC, datetime, timedelta
+from unittest.mock import patch
 
 import lz4.frame
 import pytest
@@ -7,6 +8,7 @@ import trio
 import zstandard
 from support import lone_broker, read_all, read_bodies, until
 
+from mqcluster.client.admin.lookup import LookupAdmin
 from mqcluster.gateway.rocketmq import channel
 from mqcluster.gateway.rocketmq.codes import RequestCode, ResponseCode
 from tests.gateway.rocketmq.remoting import address_of, batch_of, records, remote_at, send_fields
@@ -152,3 +154,14 @@ async def test_a_native_message_is_found_by_the_ids_that_a_consumer_sees(client,
         assert (
             await remote.call(RequestCode.VIEW_MESSAGE_BY_ID, {"offset": 2**62})
         ).code == ResponseCode.QUERY_NOT_FOUND
+
+
+async def test_a_query_gives_the_last_messages_with_a_key_without_going_through_the_others(client, remote):
+    await client.send_batch("t", [b"%d" % number for number in range(2000)], keys=["k"])
+    query = {"topic": "t", "key": "k", "maxNum": 3}
+    with patch.object(LookupAdmin, "_look_up", autospec=True, side_effect=LookupAdmin._look_up) as look_up:
+        found = records((await remote.call(RequestCode.QUERY_MESSAGE, query)).body)
+    assert [record.body for record in found] == [b"1997", b"1998", b"1999"]
+    assert look_up.call_count < 5
+    for nothing in ({"endTimestamp": 1, "maxNum": 64}, {"topic": "missing"}):
+        assert (await remote.call(RequestCode.QUERY_MESSAGE, query | nothing)).code == ResponseCode.QUERY_NOT_FOUND

@@ -80,9 +80,11 @@ class SlowGroup(LocalGroup):
 
     async def _relay(self, broker, near):
         with suppress(OSError):
-            caller = self._who_dialled(near.socket.getpeername()[1], near.socket.getsockname()[1])
             far = await trio.open_tcp_stream(*split_address(self._listening_at[broker]))
             async with far, trio.open_nursery() as nursery:
+                # On a thread, since the search can take 100 ms, and every link would stand still for it.
+                ports = near.socket.getpeername()[1], near.socket.getsockname()[1]
+                caller = await trio.to_thread.run_sync(self._who_dialled, *ports)
                 nursery.start_soon(self._carry, near, far, caller, broker, nursery)
                 nursery.start_soon(self._carry, far, near, broker, caller, nursery)
 

@@ -176,7 +176,16 @@ async def test_every_right_on_other_topics_allows_nothing_that_concerns_this_one
 
 
 def test_the_requests_that_need_only_a_login_are_few_and_chosen():
-    chosen = {"Watch", "Abandon", "Ping", "ShowStatus", "ListWrittenGroups", "MakeDashboardLink", "ShowGateway"}
+    chosen = {
+        "ConfirmPiece",
+        "Watch",
+        "Abandon",
+        "Ping",
+        "ShowStatus",
+        "ListWrittenGroups",
+        "MakeDashboardLink",
+        "ShowGateway",
+    }
     assert needing(Right.LOGIN) == chosen
 
 

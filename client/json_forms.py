@@ -90,6 +90,7 @@ def dead_letter_json(letter: DeadLetter, *, with_body: bool = True) -> JsonObjec
         "error": letter.error,
         "died_at": format_time(letter.died_at),
         "broadcast": letter.broadcast,
+        "rejected": letter.rejected,
     }
 
 

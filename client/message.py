@@ -11,6 +11,7 @@ from mqcluster.client.producer.delay_rules import read_delay_ms
 from mqcluster.protocol.batch import Columns, unpack_bodies, unpack_columns
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.ids import format_id
+from mqcluster.protocol.limits import MAX_ERROR_CHARS
 from mqcluster.protocol.rocketmq_groups import ROCKETMQ_PROPERTY
 from mqcluster.protocol.util.times import Duration, from_epoch_ms
 
@@ -241,10 +242,14 @@ def position_of(message: Message) -> int:
 
 def _as_text(reason: str | BaseException) -> str:
     if isinstance(reason, BaseException):
-        return describe_error(reason)
+        reason = describe_error(reason)
     if not isinstance(reason, str):
         raise InvalidRequest(f"the reason must be text or an exception, not {reason!r:.40}. Give a delay as delay=.")
-    return reason
+    if len(reason) <= MAX_ERROR_CHARS:
+        return reason
+    # A traceback ends with what went wrong, so a long reason loses its middle.
+    start = reason[: MAX_ERROR_CHARS // 4] + "\n...\n"
+    return start + reason[len(start) - MAX_ERROR_CHARS :]
 
 
 def describe_error(error: BaseException) -> str:

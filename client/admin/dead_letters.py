@@ -17,6 +17,7 @@ class DeadLetter(NamedTuple):
     error: str
     died_at: datetime
     broadcast: str | None  # the broadcast member that it failed in
+    rejected: bool = False  # by `message.reject`, and not for lack of retries
 
 
 class _DeadBatch(ReceivedBatch):
@@ -42,5 +43,6 @@ def read_dead_letters(group: BrokerGroup, page: DeadLetterPage, blob: memoryview
             offsets=None,
         )
         (message,) = _DeadBatch((group.id, group.name), page.topic, header, payload).messages()
-        letters.append(DeadLetter(message, letter.error, from_epoch_ms(letter.died_ms), page.broadcast or None))
+        died_at = from_epoch_ms(letter.died_ms)
+        letters.append(DeadLetter(message, letter.error, died_at, page.broadcast or None, letter.rejected))
     return letters

@@ -333,5 +333,11 @@ def _steps(subscriptions: list[Subscription], per_step: int) -> list[list[int]]:
 
 def _header(letter: DeadLetter) -> DeadLetterHeader:
     return DeadLetterHeader(
-        letter.id, letter.extent.size_bytes, letter.columns_bytes, letter.queue, letter.died_ms, letter.error
+        letter.id,
+        letter.extent.size_bytes,
+        letter.columns_bytes,
+        letter.queue,
+        letter.died_ms,
+        letter.error,
+        letter.rejected,
     )

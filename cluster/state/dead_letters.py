@@ -24,6 +24,7 @@ class DeadLetter(NamedTuple):
     died_ms: int
     error: str
     round: int = 0  # how many redrives had begun when it died
+    rejected: bool = False  # by its consumer, whatever retries it had left
 
 
 class _LetterRow(NamedTuple):
@@ -38,6 +39,7 @@ class _LetterRow(NamedTuple):
     died_ms: int
     error: str
     round: int = 0
+    rejected: bool = False
 
 
 class DeadLetters:
@@ -85,7 +87,13 @@ class DeadLetters:
     def add(self, subscription_id: int, letter: DeadLetter) -> None:
         self.remove(subscription_id, letter.id)
         row = _LetterRow(
-            *letter.extent, letter.columns_bytes, letter.queue, letter.died_ms, letter.error, self._round.get()
+            *letter.extent,
+            letter.columns_bytes,
+            letter.queue,
+            letter.died_ms,
+            letter.error,
+            self._round.get(),
+            letter.rejected,
         )
         self._letters.put(_KEY.pack(subscription_id, letter.id), row)
         self._anchors.add(letter.extent.address, LETTERS, _KEY.pack(subscription_id, letter.id))
@@ -113,4 +121,4 @@ def subscription_of_letter(key: bytes) -> int:
 def _letter(key: bytes, row: _LetterRow) -> DeadLetter:
     _, message_id = _KEY.unpack(key)
     extent = Extent(row.address, row.size_bytes, row.crc, row.record_address)
-    return DeadLetter(message_id, extent, row.columns_bytes, row.queue, row.died_ms, row.error, row.round)
+    return DeadLetter(message_id, extent, row.columns_bytes, row.queue, row.died_ms, row.error, row.round, row.rejected)

@@ -185,7 +185,9 @@ class ConsumerGroups:
         offsets.acknowledge(subscription, stream, (offset, offset + 1))
         extent = context.extent(start, copy.size_bytes, copy.crc)
         if in_place or failure.rejected or settings.is_last(attempt, in_place=False):
-            letter = DeadLetter(copy.message_id, extent, copy.columns_bytes, queue, context.latest_ms, error)
+            letter = DeadLetter(
+                copy.message_id, extent, copy.columns_bytes, queue, context.latest_ms, error, rejected=failure.rejected
+            )
             self.dead_letters.add(subscription.id, letter)
         else:
             timing = Timing(EXACT_LANE, context.latest_ms, context.latest_ms + settings.retry_delay_ms(failure))

@@ -113,6 +113,7 @@ class DeadLetterHeader(NamedTuple):
     queue: int
     died_ms: int
     error: str
+    rejected: bool = False
 
 
 class DeadLetterPage(Struct):

@@ -2,7 +2,7 @@
 
 import { actionButton } from "./actions.js";
 import { total } from "./cluster.js";
-import { broadcastMember, empty, facts, groupLink, h, link, messageLink, panel, topicLink } from "./dom.js";
+import { badge, broadcastMember, empty, facts, groupLink, h, link, messageLink, panel, topicLink } from "./dom.js";
 import { counted, gist, time } from "./format.js";
 import { filterBox } from "./forms.js";
 import { subscriptionKey, subscriptionOf } from "./groups.js";
@@ -72,7 +72,7 @@ export const lettersOfGroup = {
       ["Id", (row) => [messageLink(row.id), h("small", null, `died ${time(row.died_at)}`)], "nowrap"],
       ["Topic", (row) => [topicLink(row.topic), broadcastMember(row)], "name"],
       ["Message", preview, "text"],
-      ["Last error", (row) => [h(".clamp.warn", null, gist(row.error)), h("small", null, `attempt ${row.attempt}`)], "text"],
+      ["Last error", (row) => [h(".clamp.warn", null, gist(row.error)), h("small", null, row.rejected && [badge("rejected"), " "], `attempt ${row.attempt}`)], "text"],
       ["", (row) => h(".actions", null, redriveButton(group, row)), "do"],
     ];
     const whose = h("span", null, "Group ", groupLink(group), broadcastMember(query), query.topic && [", topic ", topicLink(query.topic)]);

@@ -73,6 +73,13 @@ def test_bytes_and_tracebacks_are_shown_as_they_are(page, alone):
     expect(page.locator("pre").last).to_have_text(r"\x00\x00\x00*")
     assert page.locator("pre.warn").inner_text().strip() == TRACEBACK.strip()
 
+    client.send("orders", b"unwanted")
+    with client.subscribe("orders", group="billing") as messages:
+        next(messages).reject(TRACEBACK.replace("    pay()\n", "    pay()\n" * 200))  # too long to be kept whole
+    page.go_back()
+    expect(row_with(page, "rejected")).to_have_count(1)
+    expect(row_with(page, "rejected")).to_contain_text("unwantedKeyError: 'card'")
+
 
 def test_the_newest_messages_come_first_and_a_pasted_key_finds_them(page, alone):
     client, link = alone

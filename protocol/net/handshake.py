@@ -8,6 +8,7 @@
 With credentials, all of it travels inside TLS, after the caller has checked the server's certificate.
 The proofs cover the feature levels and the dialled address, so another account's process cannot relay a handshake
 from a port of its own to a real broker. Until the server's proof, nothing that it says is believed.
+Through a port forward that it trusts, the caller gives the address of the server behind it. See `forwards.py`.
 """
 
 import hmac

@@ -6,7 +6,7 @@ compressed.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from operator import itemgetter
+from itertools import chain
 from typing import Any, NamedTuple
 
 from mqcluster.protocol.codec import Buffer, decode, encode
@@ -33,7 +33,7 @@ Origin = tuple[int, int, bool] | tuple[int, int, bool, int]
 
 # The most that CBOR adds around one string. Counted for each key and property, so empty ones are not free.
 ITEM_BYTES = 3
-_FIELDS = [itemgetter(field) for field in range(len(NO_ATTRIBUTES))]
+ATTRIBUTE_FIELDS = len(NO_ATTRIBUTES)
 
 
 class Columns(NamedTuple):
@@ -120,13 +120,19 @@ def make_attributes(tag: Any, keys: Any, shard_key: Any, properties: Any) -> tup
 
 def to_columns(attributes: Sequence[Attributes], dues: Column = None, ids: Column = None) -> Columns:
     """Turn each message's attributes into a column for each attribute."""
-    tags, keys, shard_keys, properties = [_unless_blank(list(map(field, attributes))) for field in _FIELDS]
+    return columns_of_values(list(chain.from_iterable(attributes)), dues, ids)
+
+
+def columns_of_values(values: list[Any], dues: Column = None, ids: Column = None) -> Columns:
+    """Do the same for attributes that follow each other in one list."""
+    columns = [_unless_blank(values[field::ATTRIBUTE_FIELDS]) for field in range(ATTRIBUTE_FIELDS)]
+    tags, keys, shard_keys, properties = columns
     return Columns(tags, keys, shard_keys, properties, dues, ids)
 
 
 def _unless_blank(column: list[Any]) -> Column:
-    """Return None for a column in which no message has a value. `any` finds most others at their first."""
-    return column if any(column) or column.count(None) < len(column) else None
+    """Return None for a column in which no message has a value."""
+    return column if column and (column[0] is not None or column.count(None) < len(column)) else None
 
 
 def to_attributes(columns: Columns, count: int) -> list[Attributes]:
@@ -136,11 +142,11 @@ def to_attributes(columns: Columns, count: int) -> list[Attributes]:
 
 
 def pack_payload(bodies: Sequence[bytes], columns: Columns, *, compressed: bool = False) -> Payload:
-    packed = b"" if columns == NO_COLUMNS else encode(tuple(columns))
+    packed = b"" if columns is NO_COLUMNS or columns == NO_COLUMNS else encode(tuple(columns))
     data = encode(bodies)
     if compressed:  # a message's id is an address inside its batch, which must have a byte or more for each
         data = compress(data).ljust(len(bodies), b"\0")
-    return Payload(len(packed), packed + data)
+    return tuple.__new__(Payload, (len(packed), packed + data))  # which skips a call in Python for each batch
 
 
 def unpack_bodies(payload: Buffer, columns_bytes: int) -> tuple[bytes, ...]:

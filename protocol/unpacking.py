@@ -34,6 +34,8 @@ from mqcluster.protocol.limits import (
 _LARGE_COLUMNS_BYTES = 128 * KIB
 _LARGE_BYTES = 2 * MIB
 _NULL = encode(None)
+# An array of one byte string starts with one of these, and then has the string's length in so many bytes.
+_LONE_BODY_LENGTH_BYTES = {b"\x81\x58": 1, b"\x81\x59": 2}
 
 
 def is_large(size_bytes: int, columns_bytes: int) -> bool:
@@ -136,6 +138,8 @@ def check_payload(payload: Buffer, count: int, columns_bytes: int, crc: int) -> 
     """
     if checksum(payload) != crc:
         raise ProtocolError("a batch does not match its checksum")
+    if count == 1 and not columns_bytes and (body := _lone_short_body(payload)) is not None:
+        return (body,), NO_COLUMNS
     if not 0 < count <= MAX_BATCH_MESSAGES:
         raise LimitExceeded(
             f"a batch of {count:,} messages is outside the limit of 1 to {MAX_BATCH_MESSAGES:,}. Send several batches."
@@ -163,6 +167,15 @@ def check_payload(payload: Buffer, count: int, columns_bytes: int, crc: int) -> 
     if columns_bytes and any(column is not None and len(column) != count for column in columns):
         raise _malformed_columns()
     return bodies, columns
+
+
+def _lone_short_body(payload: Buffer) -> bytes | None:
+    """Read the commonest payload, an array of one byte string, without the cost of starting the decoder."""
+    length_bytes = _LONE_BODY_LENGTH_BYTES.get(bytes(payload[:2]))
+    if length_bytes is None:
+        return None
+    start = 2 + length_bytes
+    return bytes(payload[start:]) if int.from_bytes(payload[2:start]) == len(payload) - start else None
 
 
 def _check_in_chunks(payload: memoryview, columns_bytes: int) -> tuple[Sequence[bytes], Columns]:

@@ -1,6 +1,7 @@
 """Checkpoints the state store in the background, often enough to keep memory and restarts small."""
 
 import logging
+import math
 
 import trio
 
@@ -17,8 +18,13 @@ logger = logging.getLogger("mqcluster.storage")
 _PERIOD_S = 1.0
 _LOG_BYTES = 128 * MIB
 _ROWS = 10_000
+# Rows that lie apart cost a leaf each, so such a checkpoint takes about as long for many as for few. After a long one,
+# the next waits this many times as long, but not beyond so many rows or seconds.
+_REST_FACTOR = 4
+_ROWS_IN_A_REST = 40_000
+_LONGEST_REST_S = 5.0
 # Applying pauses here, until the checkpoint under way is done.
-_MAX_ROWS = 3 * _ROWS
+_MAX_ROWS = 50_000
 
 
 class Checkpointer:
@@ -29,12 +35,15 @@ class Checkpointer:
         self._store = store
         self._alarm = Alarm()
         self._saved = Signal()
+        self._rest_until = -math.inf
 
     def has_room(self) -> bool:
         """Tell whether another entry may be applied, and bring the next checkpoint forward if need be."""
         rows = self._store.unsaved_rows
-        if rows > _ROWS or self._log.applied.end - self._store.checkpointed.end > _LOG_BYTES:
+        if rows > _ROWS_IN_A_REST or self._log.applied.end - self._store.checkpointed.end > _LOG_BYTES:
             self._alarm.ring_by(0)
+        elif rows > _ROWS:
+            self._alarm.ring_by(self._rest_until)
         return rows < _MAX_ROWS
 
     async def catch_up(self) -> None:
@@ -46,8 +55,13 @@ class Checkpointer:
 
     async def run(self) -> None:
         while True:
-            await self._alarm.sleep_until(trio.current_time() + _PERIOD_S)
+            await self._alarm.sleep_until(max(trio.current_time() + _PERIOD_S, self._rest_until))
+            started_at = trio.current_time()
+            has_many_rows = self._store.unsaved_rows > _ROWS // 2
             await self.checkpoint()
+            if has_many_rows:  # or else it was the disk that took the time
+                now = trio.current_time()
+                self._rest_until = now + min((now - started_at) * _REST_FACTOR, _LONGEST_REST_S)
 
     async def checkpoint(self) -> None:
         """Write one, and wait for space if the disk is full."""

@@ -26,6 +26,9 @@ _CACHED_ROWS = 4096
 # For small rows that every send needs. It covers 16,384 busy topics of four queues.
 MANY_CACHED_ROWS = 65_536
 _CACHED_LEAVES = 8
+# New keys are put in order when a scan needs that, or when there are this many.
+_MOST_UNSORTED_KEYS = 4096
+_KEYS_MERGED_PER_INSERT = 64  # inserting one key takes about as long as passing this many in a merge
 _ABSENT: Any = object()
 
 
@@ -34,8 +37,25 @@ class Changes:
 
     def __init__(self) -> None:
         self.rows: dict[bytes, Any] = {}
-        self.keys: list[bytes] = []
         self.cleared: list[bytes] = []  # sorted bounds, as in `protocol.util.ranges`
+        self.unsorted_keys: list[bytes] = []  # of the newest rows
+        self._keys: list[bytes] = []
+
+    @property
+    def keys(self) -> list[bytes]:
+        """The keys of the rows, in order."""
+        if self.unsorted_keys:
+            self.sort_keys()
+        return self._keys
+
+    def sort_keys(self) -> None:
+        if len(self.unsorted_keys) * _KEYS_MERGED_PER_INSERT < len(self._keys):
+            for key in self.unsorted_keys:
+                insort(self._keys, key)
+        else:
+            self._keys += self.unsorted_keys
+            self._keys.sort()
+        self.unsorted_keys.clear()
 
     def clear(self, low: bytes, high: bytes) -> None:
         start = bisect_left(self.keys, low)
@@ -92,7 +112,7 @@ class Store:
 
     @property
     def unsaved_rows(self) -> int:
-        return len(self._fresh.keys) + len(self._fresh.cleared)
+        return len(self._fresh.rows) + len(self._fresh.cleared)
 
     def set_log_start(self, address: int) -> None:
         self.log_start = address
@@ -123,7 +143,9 @@ class Store:
     def put(self, key: bytes, value: Any) -> None:
         fresh = self._fresh
         if key not in fresh.rows:
-            insort(fresh.keys, key)
+            fresh.unsorted_keys.append(key)
+            if len(fresh.unsorted_keys) == _MOST_UNSORTED_KEYS:
+                fresh.sort_keys()
         fresh.rows[key] = value
 
     def clear(self, low: bytes, high: bytes) -> None:
@@ -174,6 +196,7 @@ class Store:
         """Freeze the changes so far. Call it between entries, and again only after `end_checkpoint`."""
         self.put(APPLIED_KEY, tuple(applied))
         frozen = self._fresh
+        frozen.sort_keys()  # here, since the other thread must not change it
         self._fresh = Changes()
         self._layers = [self._fresh, frozen]
         return frozen

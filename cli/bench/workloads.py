@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequen
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import trio
@@ -106,7 +107,7 @@ async def put_columns(client: Client, topic: str, chunks: Iterable[Sequence[Reco
     start = time.perf_counter()
     async with client.producer() as producer:
         for chunk in chunks:
-            bodies, keys, tags = zip(*chunk, strict=True)
+            bodies, keys, tags = [list(map(itemgetter(field), chunk)) for field in range(3)]
             await producer.put_many(topic, bodies, shard_keys=keys, tags=tags)
     return Timed(producer.stored, time.perf_counter() - start)
 

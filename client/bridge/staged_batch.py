@@ -110,7 +110,7 @@ class StagedBatch:
         while position < self.count:
             self._span_starts.append(position)
             bodies = self.bodies[position : min(position + CHUNK_MESSAGES, self.count)]
-            count, batch = await producer._put_first_of(topic, Chunk(bodies))
+            count, batch = await producer._put_first_of(topic, Chunk(bodies).start_within_size())
             self.sent_batches.append(batch)
             self._span_indexes.append(len(batch.bodies) - count)
             position += count

@@ -2,7 +2,8 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Any
 
 import trio
@@ -13,13 +14,14 @@ from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.client.routing.calls import Call
 from mqcluster.protocol import delays
 from mqcluster.protocol.batch import (
+    ATTRIBUTE_FIELDS,
     NO_ATTRIBUTES,
     NO_COLUMNS,
     Attributes,
     Outcome,
     SplitOutcome,
+    columns_of_values,
     pack_payload,
-    to_columns,
 )
 from mqcluster.protocol.codec import checksum
 from mqcluster.protocol.errors import Error, InvalidRequest
@@ -41,6 +43,9 @@ _DEDUP_KEYS_PER_REQUEST = 1024
 # Awaited sends that share a request share its deadline, which may cost the later ones this part of their timeout.
 _SHARED_DEADLINE_SLACK = 0.01
 
+# Stands for the lists that most batches have no use for. A send to many topics makes a batch for each message.
+_NEVER_FILLED: list[Any] = []
+
 Rule = PlainRule | None
 # Which messages of a topic keep their order among themselves. `lane_of` makes one.
 Lane = str | tuple[str, bool]
@@ -50,7 +55,7 @@ class Batch:
     """Messages for one queue that are sent together, and later what became of them."""
 
     __slots__ = (
-        "attributes",
+        "attribute_values",
         "bodies",
         "callbacks",
         "count",
@@ -75,10 +80,11 @@ class Batch:
         self.queue = queue
         self.rule = rule
         self.dedup_key = dedup_key  # of the whole batch
-        self.dedup_keys: list[str] = []  # or else one for each message, or for none
+        self.dedup_keys: list[str] = _NEVER_FILLED  # or else one for each message, or for none
         self.bodies: list[bytes] = []
-        self.attributes: list[Attributes] = []  # it stops at the last message that has any
-        self.dues: list[int] = []  # each message's value for the rule
+        # Each message's `Attributes` in a row, up to the last that has any. Tuples would keep the collector busy.
+        self.attribute_values: list[Any] = []
+        self.dues: list[int] = _NEVER_FILLED if rule is None else []  # each message's value for the rule
         self.callbacks: list[tuple[Callable[[Any], object], Any]] = []  # each with its argument
         self.limit = 0  # messages without a key go here while it has fewer
         self.count = 0
@@ -86,16 +92,21 @@ class Batch:
 
     def append(self, body: bytes, attributes: Attributes, size_bytes: int, rule: Rule) -> None:
         if attributes is not NO_ATTRIBUTES:
-            if len(self.attributes) < len(self.bodies):
+            if len(self.attribute_values) < len(self.bodies) * ATTRIBUTE_FIELDS:
                 self.pad_attributes()
-            self.attributes.append(attributes)
+            self.attribute_values += attributes
         if rule is not None and rule[0] in (delays.AFTER, delays.AT):
             self.dues.append(rule[1])
         self.bodies.append(body)
         self.request.room_bytes -= size_bytes
 
     def pad_attributes(self) -> None:
-        self.attributes += [NO_ATTRIBUTES] * (len(self.bodies) - len(self.attributes))
+        self.attribute_values += [None] * (len(self.bodies) * ATTRIBUTE_FIELDS - len(self.attribute_values))
+
+    def set_messages(self, bodies: list[bytes], attributes: Iterable[Attributes]) -> None:
+        """Fill a batch that takes no other messages."""
+        self.bodies = bodies
+        self.attribute_values = list(chain.from_iterable(attributes))
 
     def seal(self) -> tuple[BatchHeader, bytes]:
         """Return the header and the payload, and let go of the messages."""
@@ -108,12 +119,12 @@ class Batch:
             kind, _ = rule
             rule = (kind, None)
         columns = NO_COLUMNS
-        if self.attributes or self.dues:
+        if self.attribute_values or self.dues:
             self.pad_attributes()
-            columns = to_columns(self.attributes, self.dues or None)
+            columns = columns_of_values(self.attribute_values, self.dues or None)
         columns_bytes, payload = pack_payload(self.bodies, columns, compressed=self.group.compress and not rule)
-        self.bodies = []
-        self.attributes = []
+        self.bodies.clear()
+        self.attribute_values.clear()
         declared = None if rule is None else declared_rule(rule)
         header = BatchHeader(
             self.topic, self.queue, self.count, columns_bytes, len(payload), checksum(payload), self.dedup_key, declared
@@ -123,7 +134,7 @@ class Batch:
                 header.dedup_key = self.dedup_keys[0]
             else:
                 header.dedup_keys = tuple(self.dedup_keys)
-            self.dedup_keys = []
+            self.dedup_keys = _NEVER_FILLED
         return header, payload
 
     def duplicates(self) -> int:
@@ -209,7 +220,9 @@ class SendRequest:
         by_queue = self.last.get(lane_of(topic, rule))
         batch = None if by_queue is None else by_queue.get(queue)
         if batch is None or bool(batch.dedup_keys) != deduplicated or not can_share(batch.rule, rule):
-            return self.open_batch(topic, queue, rule, None, shared=True)
+            batch = self.open_batch(topic, queue, rule, None, shared=True)
+            if deduplicated:
+                batch.dedup_keys = []
         return batch
 
     def count_dedup_keys(self, count: int) -> None:

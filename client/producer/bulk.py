@@ -1,13 +1,14 @@
 """Adding a chunk of messages to the requests that are open, without a step in Python for each."""
 
-from bisect import bisect_right
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mqcluster.client.producer.batches import Batch, SendRequest
 from mqcluster.client.producer.chunks import Chunk
 from mqcluster.client.producer.sender import Sender
 from mqcluster.client.routing.queue_choice import Route
+from mqcluster.protocol.batch import ATTRIBUTE_FIELDS
+from mqcluster.protocol.limits import MAX_BODY_BYTES
 from mqcluster.protocol.sharding import queues_for_keys
 
 
@@ -19,14 +20,15 @@ class Joined(NamedTuple):
 
 
 def join_chunk(sender: Sender, topic: str, chunk: Chunk, previous: Batch) -> Joined:
-    """Add as many of the first messages as the open requests have room for. `previous` took the message before them."""
+    """Add as many of the first messages as the open requests take. `previous` took the message before them.
+
+    A request with any room takes them all, since finding out how many fit would cost more than it saves.
+    """
     route = sender.known_route(topic)
     if route is None or not chunk.bodies:
         return Joined(0, previous)
     if chunk.shard_keys is None and chunk.dedup_keys is None:
         return _join_round_robin(sender, topic, chunk, previous)
-    if len(route.layout.shares) == 1:  # so that no key is hashed twice
-        chunk = chunk.part(0, _how_many_fit(chunk, previous.request))
     slot_indexes = _slot_indexes(sender, route, chunk)
     indexes_by_slot: dict[int, list[int]] = {slot: [] for slot in dict.fromkeys(slot_indexes)}
     requests: dict[str, SendRequest] = {}  # by broker group
@@ -77,23 +79,23 @@ def _slot_indexes(sender: Sender, route: Route, chunk: Chunk) -> list[int]:
 
 def _how_many_fit(chunk: Chunk, request: SendRequest) -> int:
     """Count the first messages that the request could take, if they all went there."""
-    count = len(chunk.bodies)
+    count = len(chunk.bodies) if request.room_bytes > 0 else 0
     if chunk.dedup_keys is not None:
         count = min(count, request.room_for_dedup_keys)
-    size_bytes = chunk.size_bytes
-    if size_bytes > request.room_bytes:
-        count = min(count, bisect_right(chunk.sizes_so_far(), request.room_bytes))
-    largest_bytes = request.group.max_body_bytes
-    if size_bytes > largest_bytes and max(map(len, chunk.bodies), default=0) > largest_bytes:
-        count = min(count, [len(body) > largest_bytes for body in chunk.bodies].index(True))
+    limit_bytes = request.group.max_body_bytes
+    if limit_bytes < MAX_BODY_BYTES:
+        count = next((index for index in range(count) if len(chunk.bodies[index]) > limit_bytes), count)
     return count
 
 
 def _extend(batch: Batch, chunk: Chunk) -> None:
     if chunk.has_attributes:
-        blank = [None] * len(chunk.bodies)
+        values: list[Any] = [None] * (len(chunk.bodies) * ATTRIBUTE_FIELDS)
+        for field, column in enumerate((chunk.tags, chunk.keys, chunk.shard_keys)):
+            if column is not None:
+                values[field::ATTRIBUTE_FIELDS] = column
         batch.pad_attributes()
-        batch.attributes += zip(chunk.tags or blank, chunk.keys or blank, chunk.shard_keys or blank, blank, strict=True)
+        batch.attribute_values += values
     batch.bodies += chunk.bodies
     batch.request.room_bytes -= chunk.size_bytes
     if chunk.dedup_keys is not None:

@@ -1,8 +1,8 @@
 """The arguments of `put_many`, checked a chunk at a time by loops that all run in C."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate, chain, repeat
-from operator import add, itemgetter
+from itertools import chain, repeat
+from operator import itemgetter
 from types import NoneType
 from typing import Any, NamedTuple, TypedDict
 
@@ -57,9 +57,12 @@ class Chunk(NamedTuple):
     def _each_column(self, take: Any) -> "Chunk":
         return Chunk._make([*[column and take(column) for column in self[:-1]], self.extra_bytes])
 
-    def sizes_so_far(self) -> list[int]:
-        """Return for each message what it and those before it count as."""
-        return list(accumulate(map(add, map(len, self.bodies), repeat(self.extra_bytes))))
+    def start_within_size(self) -> "Chunk":
+        """Return some of the first messages, which are about as large as a request at most, or else just one."""
+        chunk = self
+        while len(chunk.bodies) > 1 and (size_bytes := chunk.size_bytes) > _CHUNK_BYTES:
+            chunk = chunk.part(0, max(1, len(chunk.bodies) * _CHUNK_BYTES // size_bytes))
+        return chunk
 
     def record(self, index: int) -> Record:
         body = self.bodies[index]
@@ -74,13 +77,12 @@ def _value(column: Sequence[Any] | None, index: int) -> Any:
 
 def check_many(bodies: Sequence[Body], options: ManyOptions) -> Iterator[Chunk | Record]:
     """Yield the messages in chunks. Unusual ones come one by one, and one that is wrong raises in its turn."""
-    if isinstance(bodies, Body) or not isinstance(bodies, Sequence):
-        raise InvalidRequest("put_many takes a list of bodies. To send one, use put.")
-    columns = [bodies, *_check_lists(len(bodies), **options)]
+    lists = _check_lists(bodies, **options)
+    columns = [each if each is None or type(each) is list else list(each) for each in (bodies, *lists)]
     start = 0
     while start < len(bodies):
         stop = start + CHUNK_MESSAGES
-        some = [None if column is None else list(column[start:stop]) for column in columns]
+        some = [None if column is None else column[start:stop] for column in columns]
         if (chunk := _as_chunk(*some)) is not None:
             yield from _within_size(chunk)
         else:
@@ -90,9 +92,19 @@ def check_many(bodies: Sequence[Body], options: ManyOptions) -> Iterator[Chunk |
         start = stop
 
 
+def as_puts(bodies: Sequence[Body], options: ManyOptions) -> Iterator[dict[str, Any]]:
+    """Return for each body the arguments of the `put` that would do the same."""
+    lists = [repeat(None) if each is None else each for each in _check_lists(bodies, **options)]
+    names = ("body", "tag", "keys", "shard_key", "dedup_key")
+    return (dict(zip(names, row, strict=True)) for row in zip(bodies, *lists, strict=False))
+
+
 def _check_lists(
-    count: int, *, tags: Any = None, keys: Any = None, shard_keys: Any = None, dedup_keys: Any = None
+    bodies: Any, *, tags: Any = None, keys: Any = None, shard_keys: Any = None, dedup_keys: Any = None
 ) -> list[Sequence[Any] | None]:
+    if isinstance(bodies, Body) or not isinstance(bodies, Sequence):
+        raise InvalidRequest("put_many takes a list of bodies. To send one, use put.")
+    count = len(bodies)
     lists: Mapping[str, Any] = {"tags": tags, "keys": keys, "shard_keys": shard_keys, "dedup_keys": dedup_keys}
     for name, values in lists.items():
         if values is None:
@@ -134,13 +146,13 @@ def _as_chunk(bodies: Any, tags: Any, keys: Any, shard_keys: Any, dedup_keys: An
     return Chunk(bodies, tags, keys, shard_keys, dedup_keys, extra_bytes)
 
 
-def _unless_blank(values: list[Any] | None) -> list[Any] | None:
+def _unless_blank(values: Sequence[Any] | None) -> Sequence[Any] | None:
     if values is None or (values[0] is None and values.count(None) == len(values)):
         return None
     return values
 
 
-def _longest_bytes(values: list[Any] | None) -> int:
+def _longest_bytes(values: Sequence[Any] | None) -> int:
     """Return a bound on the encoded size of each value. Raise `ValueError` unless each is None or a short text."""
     if not values:
         return 0
@@ -155,13 +167,11 @@ def _longest_bytes(values: list[Any] | None) -> int:
 
 
 def _within_size(chunk: Chunk) -> Iterator[Chunk | Record]:
-    """Yield a chunk in parts that are not much larger than a request."""
-    count = len(chunk.bodies)
-    if chunk.size_bytes <= _CHUNK_BYTES:
-        yield chunk
-    elif count > 1:
-        yield from _within_size(chunk.part(0, count // 2))
-        yield from _within_size(chunk.part(count // 2))
-    else:
-        check_body_size(len(chunk.bodies[0]))
-        yield chunk.record(0)
+    while chunk.bodies:
+        part = chunk.start_within_size()
+        if len(part.bodies) == 1:
+            check_body_size(len(part.bodies[0]))
+            yield part.record(0)
+        else:
+            yield part
+        chunk = chunk.part(len(part.bodies))

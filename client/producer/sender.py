@@ -14,7 +14,7 @@ from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.client.routing.cluster import Cluster
 from mqcluster.client.routing.queue_choice import Route, Slot
 from mqcluster.client.routing.routes import Routes
-from mqcluster.protocol.batch import Attributes
+from mqcluster.protocol.batch import ATTRIBUTE_FIELDS, Attributes
 from mqcluster.protocol.errors import AccessDenied, Error, InvalidRequest, NotFound, Refused, UnknownOutcome
 from mqcluster.protocol.limits import check_body_size
 from mqcluster.protocol.sharding import queue_for_key
@@ -89,12 +89,12 @@ class Sender:
         request = batch.request
         size_bytes += len(body) + MESSAGE_COST_BYTES
         fits = size_bytes <= request.room_bytes if self._chained else request.takes(body, size_bytes, timeout_s)
-        if not fits or len(body) > batch.group.max_body_bytes or len(batch.attributes) != len(batch.bodies):
+        if not fits or len(body) > batch.group.max_body_bytes or batch.dedup_keys:
             return None
-        if batch.dedup_keys:
+        if len(batch.attribute_values) != len(batch.bodies) * ATTRIBUTE_FIELDS:
             return None
         request.room_bytes -= size_bytes
-        batch.attributes.append(attributes)
+        batch.attribute_values.extend(attributes)
         batch.bodies.append(body)
         return batch
 
@@ -153,8 +153,7 @@ class Sender:
         if opening.round_robin:
             opening.route.advance()
         batch = opening.request.open_batch(topic, opening.queue, rule, choice.dedup_key, shared=False)
-        batch.bodies = whole.bodies
-        batch.attributes = whole.attributes
+        batch.set_messages(whole.bodies, whole.attributes)
         opening.request.room_bytes -= whole.size_bytes
         opening.pipeline.wake()
         return batch
@@ -250,7 +249,8 @@ class Sender:
                 if isinstance(batch.outcome, NotFound | InvalidRequest | AccessDenied):  # its route may be stale
                     self._known.pop(batch.topic, None)
         for batch in request.batches:
-            callbacks = batch.callbacks
+            if not (callbacks := batch.callbacks):
+                continue
             batch.callbacks = []
             for on_done, pending in callbacks:
                 try:

@@ -91,8 +91,7 @@ async def _send_batch(channel: ClientChannel, native: NativeClient, request: Req
     native_request = await _request_for(native, message.topic, size_bytes)
     batch = native_request.open_batch(message.topic, message.queue, None, None, shared=False)
     _expect_receipt(channel, native, request, batch, len(bodies))
-    batch.bodies = bodies
-    batch.attributes = all_attributes
+    batch.set_messages(bodies, all_attributes)
     native_request.room_bytes -= size_bytes
     _wake_pipeline(native)
 

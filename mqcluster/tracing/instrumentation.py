@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 from opentelemetry.trace import TracerProvider
 
 import mqcluster
 from mqcluster import aio, blocking
 from mqcluster.client.message import Message
-from mqcluster.client.producer.producer import check_many
+from mqcluster.client.producer.chunks import ManyOptions, as_puts
 from mqcluster.client.producer.records import Body
 from mqcluster.relaying import rows
 from mqcluster.tracing import wrappers
@@ -75,28 +75,29 @@ def _wrap(owner: type, name: str, around: Around, *, is_async: bool) -> None:
 
 
 def _put_each(spans: Spans, put: Method, *, is_async: bool) -> Method:
-    """Make a `put_many` that gives each message the context of one span. The usual one sends only bodies."""
+    """Make a `put_many` that gives each message the context of one span. The usual one sends no properties."""
 
     @contextmanager
     def shared_options(topic: str, bodies: Sequence[Body]) -> Iterator[Options]:
-        check_many(bodies)
         options: Options = {}
         with spans.sending("put_many", "create", topic, options) as span:
             span.set_attribute(MESSAGE_COUNT, len(bodies))
             yield options
 
-    def put_many(self: object, topic: str, bodies: Sequence[Body]) -> Any:
+    def put_many(self: object, topic: str, bodies: Sequence[Body], **lists: Unpack[ManyOptions]) -> Any:
         pending = None
+        puts = as_puts(bodies, lists)
         with shared_options(topic, bodies) as options:
-            for body in bodies:
-                pending = put(self, topic, body, **options)
+            for arguments in puts:
+                pending = put(self, topic, **arguments, **options)
         return pending
 
-    async def put_many_async(self: object, topic: str, bodies: Sequence[Body]) -> Any:
+    async def put_many_async(self: object, topic: str, bodies: Sequence[Body], **lists: Unpack[ManyOptions]) -> Any:
         pending = None
+        puts = as_puts(bodies, lists)
         with shared_options(topic, bodies) as options:
-            for body in bodies:
-                pending = await put(self, topic, body, **options)
+            for arguments in puts:
+                pending = await put(self, topic, **arguments, **options)
         return pending
 
     return put_many_async if is_async else put_many

@@ -83,6 +83,8 @@ export const group = {
     const { consumed, lag } = recordAll(`group ${query.name}`, cluster, totals);
     const subscriptions = { ...info.subscriptions, rows: info.subscriptions.rows.filter((row) => row.topic) };
     const none = note("It reads no topic yet.");
+    const topics = panel("Topics", pagedTable(subscriptionsLayout(cluster, "Topic", "topic"), subscriptions, { cluster, query, none }));
+    const chosen = info.chosen && subscriptionPanel(cluster, info.chosen);
     const retries = facts([
       ["At most", info.max_retries == null ? "16, or no limit for ordered consumers" : number(info.max_retries)],
       ["Delays", info.retry_delays_ms.map(duration).join(" ")],
@@ -90,8 +92,7 @@ export const group = {
     return [
       groupTiles(cluster, query.name, totals),
       rateAndLag({ consumed, lag }),
-      panel("Topics", pagedTable(subscriptionsLayout(cluster, "Topic", "topic"), subscriptions, { cluster, query, none })),
-      info.chosen && subscriptionPanel(cluster, info.chosen),
+      query.topic ? [chosen, topics] : [topics, chosen], // what was just clicked must not lie below a long list
       panel("Retries", retries),
     ];
   },

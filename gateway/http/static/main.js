@@ -99,8 +99,10 @@ function draw() {
   drawNews();
   if (!view) return;
   drawFrame();
-  if (view.failure) patch(view.content, panel(null, empty("This cannot be shown", sentence(view.failure.message))));
-  else if (cluster && view.query) {
+  if (view.failure) {
+    const caveat = view.failure.status === 404 && cluster?.isPartial && "It may be in a broker group that does not answer. ";
+    patch(view.content, panel(null, empty("This cannot be shown", caveat, sentence(view.failure.message))));
+  } else if (cluster && view.query) {
     const isPartial = cluster.isPartial || view.data?.is_partial;
     patch(view.content, view.page.draw({ ...cluster, isPartial }, view.query, view.data));
   }

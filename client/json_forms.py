@@ -20,7 +20,7 @@ from mqcluster.client.admin.schedules import ScheduleInfo
 from mqcluster.client.message import Message
 from mqcluster.client.producer.receipts import Receipt
 from mqcluster.client.producer.transactions import TransactionInfo
-from mqcluster.protocol.reports import ConsumerGroupInfo, FeedInfo, GroupStatus, LaneStatus, TopicInfo
+from mqcluster.protocol.reports import ConsumerGroupInfo, FeedInfo, GroupStatus, LaneStatus, TopicInfo, TopicUsage
 from mqcluster.protocol.util.durations import format_duration_ms
 from mqcluster.protocol.util.times import from_epoch_ms
 
@@ -121,15 +121,23 @@ def receipt_json(receipt: Receipt) -> JsonObject:
     return receipt._asdict() | {"due_at": _optional_time(receipt.due_at)}
 
 
+def usage_json(usage: TopicUsage) -> JsonObject:
+    return usage._asdict() | {"held_by": None if usage.held_by is None else usage.held_by._asdict()}
+
+
 def topic_json(info: TopicInfo) -> JsonObject:
     return {
         "name": info.name,
         "queues": info.queues,
         "write_queues": info.write_queues,
         "messages": info.messages,
+        "size_bytes": info.size_bytes,
         "end_offsets": info.end_offsets,
         "read_queues": info.queues,
-        "broker_groups": [share._asdict() | {"read_queues": share.read_queues} for share in info.shares],
+        "broker_groups": [
+            share._asdict() | {"read_queues": share.read_queues, "usage": usage_json(share.usage)}
+            for share in info.shares
+        ],
     }
 
 
@@ -164,6 +172,7 @@ def broker_group_json(status: GroupStatus) -> JsonObject:
     return status._asdict() | {
         "members": [member._asdict() for member in status.members],
         "held_by": None if status.held_by is None else status.held_by._asdict(),
+        "largest_topics": list(map(usage_json, status.largest_topics)),
         "slowed": [slowed._asdict() for slowed in status.slowed],
     }
 

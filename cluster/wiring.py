@@ -22,7 +22,7 @@ from mqcluster.cluster.stats.status import group_status
 from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.errors import Damaged
 from mqcluster.protocol.registry import ClientId, Listing
-from mqcluster.protocol.reports import GroupStatus
+from mqcluster.protocol.reports import GroupStatus, TopicUsage
 from mqcluster.protocol.util.supervisor import Part, Supervisor
 from mqcluster.protocol.util.tasks import Signal
 from mqcluster.protocol.views import View
@@ -62,7 +62,7 @@ class Service:
         self._effects = SupervisedEffects(supervisor)
         counters = Counters(self._effects)
         self.statistics = StatisticsCollector(
-            node.heartbeat_priority, node.time, machine, progress, counters, log.identity.group_name
+            node.heartbeat_priority, node.time, machine, progress, counters, log.identity.group_name, self._usage_of
         )
         self._shared = SharedParts(
             settings,
@@ -128,6 +128,9 @@ class Service:
     def _members_of(self, subscription: Subscription) -> list[str]:
         return [] if self.leader is None else self.leader.coordinator.members(subscription)
 
+    def _usage_of(self, topic: str) -> TopicUsage | None:
+        return None if self.leader is None else self.leader.retention.usage.of(topic)
+
     def connected_clients(self) -> list[ClientId]:
         return [] if self.leader is None else self.leader.clients.sorted_ids()
 
@@ -150,10 +153,11 @@ class Service:
         )
 
     def status(self) -> GroupStatus:
-        log_bytes = self.node.log.applied.end - self.machine.log_start.address
+        log_bytes = self.node.log.applied.end - self.machine.log_start.gaps.size_bytes
         if (leader := self.leader) is None:
             return group_status(self.node, log_bytes, hold=None, differing=())
-        return group_status(self.node, log_bytes, leader.retention.hold, leader.state_comparison.differing)
+        status = group_status(self.node, log_bytes, leader.retention.hold, leader.state_comparison.differing)
+        return status._replace(largest_topics=leader.retention.usage.largest())
 
     def metrics(self) -> MetricsSnapshot:
         node = self.node

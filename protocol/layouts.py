@@ -8,17 +8,30 @@ from mqcluster.protocol.schema import UInt63
 
 # The version of a layout that was made while a group could not be asked. Any that the group has prevails.
 PROVISIONAL = 0
+FOREVER_MS = 2**62
 
 
 class Layout(NamedTuple):
-    """How many queues of a topic each broker group has written. Of two layouts, the greater is in force."""
+    """How many queues of a topic each broker group has written. Of two layouts, the greater is in force.
+
+    It also carries the topic's retention, which so reaches every broker group that the topic does.
+    """
 
     version: UInt63
     shares: tuple[tuple[str, UInt63], ...]  # (broker group, how many of its queues are written), by name
+    retention_ms: UInt63 = 0  # 0 for the broker's setting, or `FOREVER_MS`
+    retention_bytes: UInt63 = 0  # in each broker group. 0 for no limit
 
     def renamed(self, old: str, new: str) -> "Layout":
         shares = [(new if name == old else name, count) for name, count in self.shares]
-        return Layout(self.version, tuple(sorted(shares)))
+        return self._replace(shares=tuple(sorted(shares)))
+
+    @property
+    def has_own_retention(self) -> bool:
+        return bool(self.retention_ms or self.retention_bytes)
+
+    def with_retention_of(self, other: "Layout") -> "Layout":
+        return self._replace(retention_ms=other.retention_ms, retention_bytes=other.retention_bytes)
 
     def written_groups(self) -> list[str]:
         """Name the broker groups that have a queue that is written."""
@@ -47,7 +60,7 @@ def check_layout(layout: Layout) -> Layout:
             raise LimitExceeded(f"a topic cannot have {count:,} queues in a group. Give at most {MAX_QUEUES:,}.")
     if not any(count for _, count in layout.shares):
         raise InvalidRequest("a topic needs a queue that is written, in at least one broker group. Give one or more.")
-    return Layout(layout.version, tuple(sorted(dict(layout.shares).items())))
+    return layout._replace(shares=tuple(sorted(dict(layout.shares).items())))
 
 
 def no_such_topic(name: str) -> NotFound:

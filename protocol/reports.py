@@ -15,7 +15,7 @@ class MemberStatus(NamedTuple):
 
 
 class Hold(NamedTuple):
-    """What keeps retention from truncating the log.
+    """What keeps retention from freeing a part of the log.
 
     Without a group, it is a topic whose messages have not expired. Without either, waiting messages fill the log.
     """
@@ -27,8 +27,8 @@ class Hold(NamedTuple):
     def explain(self) -> str:
         if self.group is None and self.topic is not None:
             return (
-                f"Its messages have not expired, and topic {self.topic!r} has the most. Add disk space, restart the "
-                f"brokers with a shorter --retention, or run: mqcluster topic delete '{self.topic}'"
+                f"Its messages have not expired, and topic {self.topic!r} has the most. Add disk space, give it a "
+                f"shorter --retention with topic update, or run: mqcluster topic delete '{self.topic}'"
             )
         if self.group is None:
             return (
@@ -75,6 +75,29 @@ class UserQuota(NamedTuple):
     allowances: tuple[Allowance, ...]
 
 
+class TopicUsage(NamedTuple):
+    """What a topic takes of one broker group's log, and why."""
+
+    name: str
+    size_bytes: int  # of all its messages that are kept, with its groups' retries
+    waiting_bytes: int  # how much of that is delayed messages, open transactions and dead letters
+    retention_ms: int | None  # its own, or else the leader's setting. None is forever
+    retention_bytes: int | None  # its own limit
+    held_by: Hold | None  # what keeps messages that retention would have deleted
+    refuses_sends: bool
+    deleted_early: int  # messages that a size limit has taken before their time, since this broker began to lead
+
+    def joined(self, other: "TopicUsage") -> "TopicUsage":
+        """Add what the topic takes in another broker group."""
+        return self._replace(
+            size_bytes=self.size_bytes + other.size_bytes,
+            waiting_bytes=self.waiting_bytes + other.waiting_bytes,
+            held_by=self.held_by or other.held_by,
+            refuses_sends=self.refuses_sends or other.refuses_sends,
+            deleted_early=self.deleted_early + other.deleted_early,
+        )
+
+
 class GroupStatus(NamedTuple):
     """A broker group: its leader, its members and the size of its log."""
 
@@ -86,6 +109,7 @@ class GroupStatus(NamedTuple):
     members: tuple[MemberStatus, ...]
     held_by: Hold | None = None  # only the leader knows
     slowed: tuple[SlowedUser, ...] = ()
+    largest_topics: tuple[TopicUsage, ...] = ()  # only the leader knows
 
 
 class TopicShare(NamedTuple):
@@ -95,6 +119,7 @@ class TopicShare(NamedTuple):
     write_queues: int
     end_offsets: tuple[int, ...]  # for each queue that is read, the offset of its next message
     start_offsets: tuple[int, ...]  # and of the oldest that retention has kept
+    usage: TopicUsage
 
     @property
     def messages(self) -> int:
@@ -128,6 +153,11 @@ class TopicInfo(NamedTuple):
     def messages(self) -> int:
         """How many are kept."""
         return sum(share.messages for share in self.shares)
+
+    @property
+    def size_bytes(self) -> int:
+        """What those take on one broker of each broker group."""
+        return sum(share.usage.size_bytes for share in self.shares)
 
 
 class ClientInfo(NamedTuple):

@@ -2,6 +2,7 @@
 
 from typing import Generic, NamedTuple, Self, TypeVar
 
+from mqcluster.protocol.reports import TopicUsage
 from mqcluster.protocol.schema import Struct
 
 ROWS_PER_PAGE = 50
@@ -18,6 +19,7 @@ class TopicRow(NamedTuple):
     undecided: int
     parked: int
     is_home: bool  # true in just one of its broker groups, so that their counts of topics add up
+    usage: TopicUsage | None = None  # only the leader knows
 
     @property
     def key(self) -> str:
@@ -32,6 +34,7 @@ class TopicRow(NamedTuple):
             rate=_sum_if_known(self.rate, other.rate),
             undecided=self.undecided + other.undecided,
             parked=self.parked + other.parked,
+            usage=self.usage.joined(other.usage) if self.usage and other.usage else self.usage or other.usage,
         )
 
 

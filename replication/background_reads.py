@@ -66,7 +66,7 @@ class BackgroundReads:
                 nursery.start_soon(self._perform, read)
 
     async def _perform(self, read: _Read) -> None:
-        with self._segment_gc.keeping(self._log.log_start):
+        with self._segment_gc.keeping(self._log.gaps):
             try:
                 read.results = await trio.to_thread.run_sync(self._read_ahead, read)
             except LogDamaged as damage:

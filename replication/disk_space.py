@@ -15,17 +15,22 @@ from mqcluster.replication.raft.membership import majority
 from mqcluster.replication.raft.messages import Pong
 from mqcluster.replication.raft.replica import Replica
 from mqcluster.replication.shipping.shipper import Shipper
-from mqcluster.storage.space import log_limit
+from mqcluster.storage.space import STATE_RESERVE_BYTES, log_limit
 
 logger = logging.getLogger("mqcluster.replication")
 
 # Disks that fill, or are freed, together do not say so at the same moment. A difference counts once it has lasted.
 _SETTLING_S = 3.0
+# Timers may fall due in any order. Sends leave room to release one in this many, which frees enough of each segment
+# for compaction to make room for the next.
+_WAITING_PER_RELEASE_BYTE = 32
 
 
 class Use(enum.Enum):
     """A kind of entry, and how many segments of room it must leave."""
 
+    # Timers that have filled the disk must leave room to release whole segments of them.
+    DELAYED_SEND = ("delayed and transactional sends", 4)
     SEND = ("sends", 3)
     # Once a segment of timers has been released, compaction can free their first copies.
     COPY = ("releases of timers, commits of transactions and redrives", 2)
@@ -50,6 +55,7 @@ class DiskSpace:
     def __init__(self, replica: Replica, proposer: Proposer, shipper: Shipper, min_free_bytes: int) -> None:
         self.min_free_bytes = min_free_bytes
         self.has_min_free = True
+        self.waiting_messages_bytes = 0  # of timers and the like. The leader says
         self.majority_has_room = True
         self._replica = replica
         self._proposer = proposer
@@ -59,6 +65,7 @@ class DiskSpace:
         self._clock = current_clock()
         self.own_limit = log_limit(self._log.segments, self._log.durable.end, self._log.segments.disk.free_bytes())
         self._limit = self.own_limit  # the lower of this broker's and a majority's
+        self._crowded_below_bytes = self._room_to_be_crowded()
         self._reports: dict[str, Pong] = {}
         self._grown = Signal()
         self._waiting: set[Use] = set()  # those that have been logged as waiting
@@ -68,8 +75,10 @@ class DiskSpace:
     # Room in the log
 
     def allows(self, use: Use, size_bytes: int = 0) -> bool:
-        end = self._log.last.end + self._proposer.waiting_bytes + self._shipper.held_bytes + size_bytes
-        return self._limit - end >= use.segments_left * self._segment_bytes
+        return self._room_bytes() - size_bytes >= use.segments_left * self._segment_bytes
+
+    def _room_bytes(self) -> int:
+        return self._limit - self._log.last.end - self._proposer.waiting_bytes - self._shipper.held_bytes
 
     async def wait_until_allowed(self, use: Use, size_bytes: int = 0) -> None:
         while not self.allows(use, size_bytes):
@@ -84,7 +93,31 @@ class DiskSpace:
 
     @property
     def takes_sends(self) -> bool:
-        return self.majority_has_room and self.allows(Use.SEND)
+        return self.majority_has_room and self.allows(Use.SEND, self._release_room_bytes)
+
+    @property
+    def _release_room_bytes(self) -> int:
+        return self.waiting_messages_bytes // _WAITING_PER_RELEASE_BYTE
+
+    @property
+    def reserve_for_small_topics_bytes(self) -> int:
+        """The largest topics' sends are refused at least this much sooner than all sends."""
+        return self._segment_bytes // 2
+
+    @property
+    def is_crowded(self) -> bool:
+        """Tell whether so little room is left that some sends, or all, are refused."""
+        return self._room_bytes() < self._crowded_below_bytes or not self.majority_has_room
+
+    def _room_to_be_crowded(self) -> float:
+        sends_stop_at = Use.SEND.segments_left * self._segment_bytes + self._release_room_bytes
+        sends_stop_at = max(sends_stop_at, self.min_free_bytes - STATE_RESERVE_BYTES)
+        delayed_sends_stop_at = Use.DELAYED_SEND.segments_left * self._segment_bytes
+        return max(sends_stop_at + self.reserve_for_small_topics_bytes, delayed_sends_stop_at)
+
+    def is_waiting(self, use: Use) -> bool:
+        """Tell whether entries of a kind have had to wait since there last was room for sends."""
+        return use in self._waiting
 
     # The members
 
@@ -102,7 +135,9 @@ class DiskSpace:
         return [member.address for member in members if self._is_reachable(member.id) and self.is_full(member.id)]
 
     def describe(self) -> str:
-        return f"the disk is nearly full on {', '.join(self.full_members()) or 'the leader'}"
+        members = self._replica.membership.current.members
+        tightest = [member.address for member in members if self._limit_of(member.id) <= self._limit]
+        return f"the disk is nearly full on {', '.join(self.full_members() or tightest) or 'the leader'}"
 
     def better_leaders(self) -> list[str]:
         """Return the peers to hand the lead to, if this broker's disk is full and theirs have more room."""
@@ -144,6 +179,7 @@ class DiskSpace:
     def _measure(self) -> None:
         log = self._log
         free_bytes = log.segments.disk.free_bytes()
+        self._crowded_below_bytes = self._room_to_be_crowded()
         self.has_min_free = free_bytes >= self.min_free_bytes
         limit = log_limit(log.segments, log.durable.end, free_bytes)
         if log.segments.needs_new_file(log.durable.end, log.last.end - log.durable.end):

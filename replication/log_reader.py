@@ -49,7 +49,7 @@ class LogReader:
             try:
                 return await self.read_once(address, size_bytes, read, *args)
             except LogDamaged as damage:
-                if damage.address < self._log.log_start:
+                if damage.address in self._log.gaps:
                     raise Unavailable("retention cut the log while a read waited for a repair. Try again.") from None
                 await self.mend(damage)
 
@@ -64,7 +64,7 @@ class LogReader:
 
     def keeping_log(self) -> AbstractContextManager[None]:
         """Keep all that the state points to now readable for the length of the block."""
-        return self._segment_gc.keeping(self._store.log_start)
+        return self._segment_gc.keeping(self._store.gaps)
 
     async def mend(self, damage: LogDamaged) -> None:
         """Have a record repaired, and wait for that. The repair goes on if the wait is cancelled."""

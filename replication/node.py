@@ -90,7 +90,7 @@ class Node:
         self.repairer = Repairer(self.replica, credentials, supervisor)
         self.state_check = StateCheck(self.replica, store, self.transport, self.repairer)
         self.checkpointer = Checkpointer(log, store)
-        self.segment_gc = SegmentCollector(log, store, self.repairer.files_lock)
+        self.segment_gc = SegmentCollector(log, store, self.repairer.files_lock, supervisor)
         self.snapshot_sender = SnapshotSender(log, self.segment_gc, self.damaged)
         self.reader = LogReader(log, store, self.segment_gc, self.repairer)
         self.time = GroupTime(self.health.clock)

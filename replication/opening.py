@@ -41,6 +41,7 @@ from mqcluster.storage.records import MEMBERS, LogDamaged
 from mqcluster.storage.recovery import Verdict, read_tail, truncate_tail
 from mqcluster.storage.rewriting import rewrite_unsynced
 from mqcluster.storage.segments import Segments
+from mqcluster.storage.snapshot_writer import LogCopy
 from mqcluster.storage.space import run_with_space
 from mqcluster.storage.state import Store
 
@@ -73,7 +74,7 @@ def open_log(segments: Segments, store: Store, identity: Identity) -> CommitLog:
     if tail.verdict is not Verdict.CLEAN:
         save_identity(segments.disk, identity)
     truncate_tail(segments, store.checkpointed.end, tail.end)
-    return CommitLog(segments, identity, store.checkpointed, tail.entries, store.log_start)
+    return CommitLog(segments, identity, store.checkpointed, tail.entries, store.gaps)
 
 
 def surviving_configuration(segments: Segments) -> Configuration | None:
@@ -99,6 +100,7 @@ class DataDirectory:
         self._opened: tuple[CommitLog, Store] | None = None
         self._given_peers = tuple(dict.fromkeys((*peers, address)))
         self._trusted_peers: tuple[str, ...] = ()  # if there are any, the next snapshot comes from one of them
+        self._fell_behind = False  # the next snapshot need not bring the log that is here
         name = group_name or DEFAULT_GROUP_NAME
         empty = Identity(new_member_id(), group_name=name, peers=self._given_peers)
         rewrite_unsynced(Segments(disk))
@@ -140,6 +142,7 @@ class DataDirectory:
         if isinstance(damage, FellBehind):  # which has lost nothing, so it keeps its place
             logger.warning("%s; copying the data from a peer", damage)
             self._save(self.identity._replace(snapshot_index=damage.snapshot_index))
+            self._fell_behind = True
             return
         if isinstance(damage, StateDiffers):
             logger.warning("%s; copying the data from %s", damage, " or ".join(damage.sources))
@@ -173,8 +176,9 @@ class DataDirectory:
                 peers = self._trusted_peers or tuple(dict.fromkeys((*self.identity.peers, *self._given_peers)))
                 self._trusted_peers = ()
                 with closing(Segments(self.disk)) as segments:
+                    log = await trio.to_thread.run_sync(self._log_to_fill, segments)
                     identity = await install_snapshot(
-                        segments, self.identity._replace(peers=peers), self._address, credentials, timeouts
+                        log, self.identity._replace(peers=peers), self._address, credentials, timeouts
                     )
                 await trio.to_thread.run_sync(self._save, identity)
             try:
@@ -184,6 +188,14 @@ class DataDirectory:
                 raise no_peer_to_repair_from(self.disk, damage) from None
             except Damaged as damage:
                 await trio.to_thread.run_sync(self.start_over, damage)
+
+    def _log_to_fill(self, segments: Segments) -> LogCopy:
+        """A broker that has only fallen behind keeps its log up to its checkpoint, all of which is committed."""
+        if self._fell_behind:
+            self._fell_behind = False
+            with suppress(Damaged), closing(Store.open(self.disk)) as store:
+                return LogCopy(segments, store.checkpointed.end, store.gaps)
+        return LogCopy(segments)
 
     def close(self, *, checkpoint: bool) -> None:
         if self._opened is not None:

@@ -108,7 +108,8 @@ class Repairer:
 
     async def _scrub_now_and_then(self) -> None:
         segments = self._log.segments
-        starts = range(self._log.log_start, self._log.applied.end, segments.segment_bytes)
+        runs = self._log.gaps.kept(0, self._log.applied.end)
+        starts = (span.file_start for run in runs for span in segments.spans(run.start, len(run)))
         whole = await trio.to_thread.run_sync(all, map(segments.is_whole, starts))
         await self.scrub(gently=whole)
         while True:
@@ -132,9 +133,10 @@ class Repairer:
                 await trio.sleep(pause_s)
         address = 0
         end = log.applied.end
-        while (address := max(address, log.log_start)) < end:
+        while (address := log.gaps.skip(address)) < end:
+            run_end = log.gaps.run_end(address, end)
             try:
-                _, records = await trio.to_thread.run_sync(segments.read_entries, address, end, step_bytes)
+                _, records = await trio.to_thread.run_sync(segments.read_entries, address, run_end, step_bytes)
             except LogDamaged as damage:
                 await self.mend(damage)
             else:
@@ -173,7 +175,7 @@ class Repairer:
     async def _mend_from_peers(self, damage: LogDamaged) -> None:
         log = self._log
         replica = self._replica
-        if damage.address < log.log_start:  # a reader was overtaken by a truncation
+        if damage.address in log.gaps:  # a reader was overtaken by a truncation
             return
         alone = len(replica.membership.current.members) == 1
         # Past what is applied, or in a file that the writer has lost, only recovery can say what is gone.
@@ -183,10 +185,10 @@ class Repairer:
             raise damage
         logger.warning("%s; copying it from a peer", damage)
         # If the peers have truncated that record, so will this broker.
-        while damage.address >= log.log_start:
+        while damage.address not in log.gaps:
             async with self.files_lock:
                 with closing(Segments(log.segments.disk, log.segments.segment_bytes)) as segments:
-                    copy = LogCopy(segments, damage.address)
+                    copy = LogCopy(segments, damage.address, log.gaps)
                     source = await self._copy_from_any(copy)
                     await trio.to_thread.run_sync(copy.sync)
             if source is not None:
@@ -199,7 +201,7 @@ class Repairer:
         """Return the address of the peer that had at least the first record."""
         replica = self._replica
         start = copy.address
-        limit = self._log.applied.end
+        limit = copy.gaps.run_end(start, self._log.applied.end)
 
         async def take(kind: int, records: memoryview) -> None:
             if kind == snapshots.LOG:

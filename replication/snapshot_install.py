@@ -21,8 +21,7 @@ from mqcluster.replication.raft.timeouts import Timeouts
 from mqcluster.replication.snapshot_transfer import receive_copy
 from mqcluster.storage.disk import Disk, NoSpace
 from mqcluster.storage.identity import Identity
-from mqcluster.storage.segments import Segments
-from mqcluster.storage.snapshot_writer import CheckpointTooOld, SnapshotWriter
+from mqcluster.storage.snapshot_writer import CheckpointTooOld, LogCopy, SnapshotWriter
 from mqcluster.storage.space import can_start_segment, run_with_space
 from mqcluster.storage.state import Store
 
@@ -34,10 +33,10 @@ _REPORT_AFTER_TRIES = 20
 
 
 async def install_snapshot(
-    segments: Segments, me: Identity, address: str, credentials: Credentials, timeouts: Timeouts
+    log: LogCopy, me: Identity, address: str, credentials: Credentials, timeouts: Timeouts
 ) -> Identity:
     """Copy from whichever peer is furthest on, until a copy is whole. Return the identity to save."""
-    writer = SnapshotWriter(segments, me.snapshot_index, me.term)
+    writer = SnapshotWriter(log, me.snapshot_index, me.term)
     tries = 0
     too_old: set[str] = set()  # the peers that were already said to have no checkpoint that is new enough
     while True:
@@ -58,7 +57,7 @@ async def install_snapshot(
             except Error as error:
                 logger.warning("the copy from %s failed: %s", source.address, error)
             else:
-                size_bytes = writer.checkpoint.end - writer.log.start
+                size_bytes = log.gaps.kept_bytes(0, writer.checkpoint.end)
                 logger.info("copied %s bytes in %.2f s", f"{size_bytes:,}", current_clock().monotonic() - started)
                 return me.with_snapshot()._replace(peers=tuple(member.address for member in configuration.members))
         tries += 1
@@ -74,7 +73,7 @@ def _has_snapshot(me: Identity, other: Introduction) -> bool:
 async def _copy_from(source: Introduction, writer: SnapshotWriter, credentials: Credentials) -> Configuration:
     disk = writer.log.segments.disk
     async with connect_to(source.address, credentials) as (connection, _):
-        request = ReadSnapshot(source.group_id, writer.log.start, writer.log.address)
+        request = ReadSnapshot(source.group_id, writer.log.gaps.size_bytes, writer.log.address)
         await receive_copy(connection, request, partial(_take_with_space, writer))
     return await trio.to_thread.run_sync(_stored_configuration, disk)
 
@@ -96,6 +95,8 @@ async def _take_with_space(writer: SnapshotWriter, kind: int, data: memoryview) 
 def _take(writer: SnapshotWriter, kind: int, data: memoryview) -> None:
     """Like the log's writer, leave the state store its room."""
     segments = writer.log.segments
+    if kind == snapshots.LOG:
+        writer.begin_log()
     grows = kind == snapshots.LOG and not segments.is_whole(writer.log.address + len(data) - 1)
     if grows and not can_start_segment(segments):
         raise NoSpace(errno.ENOSPC, "the disk is nearly full")

@@ -19,10 +19,11 @@ from mqcluster.protocol.util.tasks import background
 from mqcluster.replication.segment_gc import SegmentCollector
 from mqcluster.replication.shipping.paced_stream import PacedStream
 from mqcluster.storage.disk import Disk
+from mqcluster.storage.gaps import Gaps
 from mqcluster.storage.leaves import END_KEY, STATE_FILE, Leaves
 from mqcluster.storage.log import CommitLog
 from mqcluster.storage.records import LogDamaged
-from mqcluster.storage.snapshot_writer import SnapshotHead
+from mqcluster.storage.snapshot_writer import SnapshotHead, resume_at
 from mqcluster.storage.state import Store
 
 _CHUNK_BYTES = MIB
@@ -48,10 +49,10 @@ class SnapshotSender:
         self._segment_gc = segment_gc
         self._on_damage = on_damage
 
-    async def send_all(self, connection: Connection, reply: Reply, has_from: int = 0, has_until: int = 0) -> None:
-        """Send the last checkpoint and its log, less what the caller has from an earlier attempt."""
+    async def send_all(self, connection: Connection, reply: Reply, lacks_bytes: int = 0, has_until: int = 0) -> None:
+        """Send the last checkpoint and its log, less what the caller has already."""
         parts = _Parts(connection, reply)
-        with self._segment_gc.keeping(self._log.log_start):
+        with self._segment_gc.keeping(self._log.gaps):
             async with reading_leaves(self._log.segments.disk) as leaves:
                 await trio.to_thread.run_sync(leaves.freeze)
                 frozen = await trio.to_thread.run_sync(Store, leaves, leaves)
@@ -60,25 +61,29 @@ class SnapshotSender:
                 while key != END_KEY and not connection.closed:
                     sealed, key = await trio.to_thread.run_sync(leaves.sealed_from, key, _CHUNK_BYTES)
                     await parts.send(snapshots.STATE, encode(sealed))
-            address = has_until if has_from <= frozen.log_start <= has_until else frozen.log_start
+            address = resume_at(frozen.gaps, has_until, lacks_bytes)
             end = frozen.checkpointed.end
-            await self._send_log(parts, address, end, end, trusted=address == frozen.log_start)
+            await self._send_log(parts, frozen.gaps, address, end, end, trusted=address == frozen.log_start)
 
     async def send_log(self, connection: Connection, reply: Reply, address: int, until: int) -> None:
-        """Send whole records from `address`, until they reach `until` or what is applied here runs out."""
-        await self._send_log(_Parts(connection, reply), address, until, self._log.applied.end, trusted=False)
+        """Send whole records from `address`, until they reach `until`, a gap, or the end of what is applied here."""
+        gaps = self._log.gaps
+        end = gaps.run_end(address, self._log.applied.end)
+        await self._send_log(_Parts(connection, reply), gaps, address, until, end, trusted=False)
 
-    async def _send_log(self, parts: "_Parts", address: int, until: int, end: int, *, trusted: bool) -> None:
+    async def _send_log(
+        self, parts: "_Parts", gaps: Gaps, address: int, until: int, end: int, *, trusted: bool
+    ) -> None:
         read = self._log.segments.read_entries
         while address < min(until, end) and not parts.connection.closed:
             try:
-                _, records = await trio.to_thread.run_sync(read, address, end, _LOG_CHUNK_BYTES)
+                _, records = await trio.to_thread.run_sync(read, address, gaps.run_end(address, end), _LOG_CHUNK_BYTES)
             except LogDamaged as damage:
                 if trusted:  # if not, the caller may have given an address at which no record starts
                     self._on_damage(damage)
                 raise Unavailable(str(damage)) from None
             await parts.send(snapshots.LOG, records)
-            address = address + len(records)
+            address = gaps.skip(address + len(records))
             trusted = True
         await parts.send(snapshots.END, b"")
 

@@ -1,6 +1,6 @@
 """Finds, by address, the rows whose keys do not say where in the log their bytes lie.
 
-An anchor may outlive its row. It goes when the log is truncated past it.
+An anchor may outlive its row. It goes with the part of the log that it points to.
 """
 
 import struct
@@ -27,5 +27,5 @@ class Anchors:
     def add(self, address: int, table: bytes, key: bytes) -> None:
         self.rows.put(ADDRESS.pack(address), Anchor(table, key))
 
-    def drop_before(self, address: int) -> None:
-        self.rows.clear(b"", ADDRESS.pack(address))
+    def drop(self, start: int, end: int) -> None:
+        self.rows.clear(ADDRESS.pack(start), ADDRESS.pack(end))

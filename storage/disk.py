@@ -16,6 +16,7 @@ from mqcluster.storage import system_calls
 # A smaller write costs less through the page cache than by a trip of its own to the device.
 DIRECT_BYTES = 256 * KIB
 _STAGING_BYTES = MIB
+_STAT_BLOCK_BYTES = 512
 
 
 class NoSpace(OSError):
@@ -123,6 +124,15 @@ class File:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise NoSpace(error.errno, error.strerror) from None
             raise
+
+    def punch(self, offset: int, size_bytes: int) -> bool:
+        """Free the whole pages of a range, which then read as zeros. Return False if the file system cannot."""
+        start = offset + -offset % mmap.PAGESIZE
+        end = offset + size_bytes - (offset + size_bytes) % mmap.PAGESIZE
+        return start >= end or system_calls.punch_hole(self._fd, start, end - start)
+
+    def allocated_bytes(self) -> int:
+        return os.fstat(self._fd).st_blocks * _STAT_BLOCK_BYTES
 
     def uncache(self) -> None:
         """Drop the pages that are on disk from the page cache, and start to write out the others."""

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.limits import KIB, MIB
 from mqcluster.protocol.util.buffers import HUGE_BYTES
+from mqcluster.storage.gaps import NO_GAPS, Gaps
 from mqcluster.storage.identity import Identity, save_identity
 from mqcluster.storage.records import MEMBERS, NO_OP, Entry, Mark, make_entry
 from mqcluster.storage.segments import Segments
@@ -39,10 +40,10 @@ class CommitLog:
     """The end of the log: what has been appended, how much of that is durable, and how much has been applied."""
 
     def __init__(
-        self, segments: Segments, identity: Identity, applied: Mark, tail: Iterable[Entry], log_start: int = 0
+        self, segments: Segments, identity: Identity, applied: Mark, tail: Iterable[Entry], gaps: Gaps = NO_GAPS
     ) -> None:
         self.segments = segments
-        self.log_start = log_start  # the address of the first record that is kept. It follows the checkpoint's
+        self.gaps = gaps  # what may be gone from the disk. It follows the checkpoint's
         self.identity = self.durable_identity = identity
         # The last applied entry comes first.
         self.entries = [Entry(None, applied.index, applied.term, applied.end, applied.end, NO_OP), *tail]
@@ -53,6 +54,11 @@ class CommitLog:
         self._just_applied: deque[Entry] = deque()
         self.cached_from = self.durable.end  # what was written from this address on went through the page cache
         self.watermark = Watermark(segments.disk)
+
+    @property
+    def log_start(self) -> int:
+        """The address of the first record that is kept."""
+        return self.gaps.log_start
 
     @property
     def applied(self) -> Entry:

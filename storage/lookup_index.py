@@ -31,6 +31,7 @@ _ENTRY_BYTES = 8  # the hash, and then the record's distance from the start of t
 _WORD = struct.Struct("<I")
 _ROW = struct.Struct("<III")  # where a bucket starts, its checksum, and where the next one starts
 _HEAD_BYTES = (4 * _BUCKETS + 2) * _WORD.size
+_DRAFT_FILE = "index.draft"
 _NAME = re.compile(r"([0-9a-f]{16})-([0-9a-f]{16})\.index")
 
 
@@ -100,18 +101,30 @@ class TableFiles:
 
     def save(self, table: Table) -> Span:
         span = Span(table.start, table.end)
+        self._write(table, span.file_name)
+        return span
+
+    def replace(self, table: Table) -> Span:
+        """Like `save`, where a search may be reading a file of the same span."""
+        span = Span(table.start, table.end)
+        self._disk.remove(_DRAFT_FILE)
+        self._write(table, _DRAFT_FILE)
+        self._disk.rename(_DRAFT_FILE, span.file_name)
+        return span
+
+    def _write(self, table: Table, name: str) -> None:
+        span = Span(table.start, table.end)
         buckets = [memoryview(bucket).cast("B") for bucket in table.buckets]
         *starts, size_bytes = accumulate(map(len, buckets), initial=_HEAD_BYTES)
         rows = [word for start, data in zip(starts, buckets, strict=True) for word in (start, checksum(data))]
         head = struct.pack(f"<{len(rows) + 1}I", *rows, size_bytes)
         try:
-            with self._disk.open(span.file_name, writable=True) as file:
+            with self._disk.open(name, writable=True) as file:
                 file.allocate(size_bytes)
                 file.write(0, b"".join([head, _WORD.pack(checksum(head, self._salt(span))), *buckets]))
         except OSError:
-            self.remove([span])
+            self._disk.remove(name)
             raise
-        return span
 
     def check(self, span: Span) -> None:
         """Read a whole file, and raise `TableDamaged` if it is not sound."""

@@ -1,13 +1,17 @@
 """Queue indexes: for each queue, where its batches lie in the log.
 
-A queue's batches entered it in the order of their addresses. On a nearly full disk some may be relocated, so all that
+A queue's batches entered it in the order of their addresses. Some may be relocated since, so all that
 rests on that order goes by where each batch first lay.
+
+Each queue has a running total of its bytes, from which its size follows at once. 0.1.0 kept none, so each broker's
+totals start where it was upgraded. No command's result depends on them, and replicas do not compare them.
 """
 
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, starmap
-from typing import NamedTuple
+from statistics import fmean
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -16,7 +20,7 @@ from mqcluster.protocol.limits import KIB
 from mqcluster.protocol.schema import Struct
 from mqcluster.storage.effects import Effect, Effects
 from mqcluster.storage.records import LogDamaged
-from mqcluster.storage.rows import build_row
+from mqcluster.storage.rows import RowCodec, build_row, codec_of
 from mqcluster.storage.segments import Segments
 from mqcluster.storage.state import MANY_CACHED_ROWS, Store
 
@@ -30,6 +34,8 @@ _HEAD = struct.Struct(">QIH")  # the fields of a `Head`
 _FEW_ROWS = 16
 # Reading across a gap this small is cheaper than another system call.
 _GAP_BYTES = 16 * KIB
+# The size of a queue that has no running total yet is judged from this many of its batches.
+_SAMPLES = 8
 
 
 class Extent(NamedTuple):
@@ -63,11 +69,31 @@ class Head(NamedTuple):
     queue: int
 
 
+class QueueId(NamedTuple):
+    """A queue of a topic, or of a subscription's retries."""
+
+    topic_id: int
+    queue: int
+
+    @property
+    def following(self) -> "QueueId":
+        return QueueId(self.topic_id, self.queue + 1)
+
+
 class QueueSpan(NamedTuple):
     """The offsets that a queue has."""
 
     start: int  # of its oldest message that is kept
     end: int  # which its next message will get
+
+
+class _SpanRow(NamedTuple):
+    """A queue's offsets, and its running total."""
+
+    start: int
+    end: int
+    bytes_ever: int = 0
+    dropped_bytes: int | None = None  # the total before its oldest batch. None while that batch is from 0.1.0
 
 
 class _BatchRow(Struct):
@@ -83,6 +109,7 @@ class _BatchRow(Struct):
     stored_ms: int
     due_ms: int | None
     moved_from: tuple[int, int] | None = None  # if it has been relocated, its first address and record address
+    bytes_before: int | None = None  # the queue's running total. None in a row of 0.1.0
 
 
 class QueuesChanged(Effect):
@@ -91,7 +118,20 @@ class QueuesChanged(Effect):
     topic_id: int
 
 
-_EMPTY = QueueSpan(0, 0)
+class BatchesDropped(Effect):
+    """About this many bytes between two addresses of the log are no longer needed."""
+
+    start: int
+    end: int | None  # None if they may be anywhere
+    size_bytes: int
+
+
+_EMPTY = _SpanRow(0, 0, 0, 0)
+
+
+def _without_totals(row_type: Any, shared_fields: int) -> RowCodec:
+    codec = codec_of(row_type)
+    return codec._replace(canonical=lambda plain: codec.canonical(plain[:shared_fields]))
 
 
 class Queues:
@@ -100,9 +140,9 @@ class Queues:
     def __init__(self, store: Store, effects: Effects) -> None:
         self._effects = effects
         self._live = store.table(b"z", bool)
-        self._spans = store.table(b"e", QueueSpan, MANY_CACHED_ROWS)
+        self._spans = store.table(b"e", _SpanRow, MANY_CACHED_ROWS, _without_totals(_SpanRow, 2))
         self._heads = store.table(b"b", bool)  # those of a deleted topic stay until they are trimmed
-        self._batches = store.table(QUEUED_BATCHES, _BatchRow)
+        self._batches = store.table(QUEUED_BATCHES, _BatchRow, codec=_without_totals(_BatchRow, 10))
 
     def create(self, topic_id: int) -> None:
         self._live.put(_TOPIC.pack(topic_id), True)
@@ -111,6 +151,7 @@ class Queues:
         return self._live.get(_TOPIC.pack(topic_id)) is not None
 
     def drop(self, topic_id: int) -> None:
+        self._effects.append(BatchesDropped(0, None, self.size_bytes(topic_id)))
         self._live.delete(_TOPIC.pack(topic_id))
         for table in (self._spans, self._batches):
             table.clear(_TOPIC.pack(topic_id), _TOPIC.pack(topic_id + 1))
@@ -118,10 +159,30 @@ class Queues:
 
     def start_at(self, topic_id: int, queue: int, offset: int) -> None:
         """Give a new queue its first offset."""
-        self._spans.put(_QUEUE.pack(topic_id, queue), QueueSpan(offset, offset))
+        self._spans.put(_QUEUE.pack(topic_id, queue), _SpanRow(offset, offset, 0, 0))
 
     def span(self, topic_id: int, queue: int) -> QueueSpan:
-        return self._spans.get(_QUEUE.pack(topic_id, queue)) or _EMPTY
+        return build_row(QueueSpan, (self._spans.get(_QUEUE.pack(topic_id, queue)) or _EMPTY)[:2])
+
+    def size_bytes(self, topic_id: int) -> int:
+        """Return the size of the batches in all of a topic's queues."""
+        return sum(size_bytes for _, size_bytes in self.sizes_from(QueueId(topic_id, 0), topic_id + 1))
+
+    def sizes_from(self, first: QueueId, end_id: int | None = None) -> Iterator[tuple[QueueId, int]]:
+        """Yield each queue that has had a message, with its size: from one queue on, and up to a topic id."""
+        for key, span in self._spans.scan(_QUEUE.pack(*first), None if end_id is None else _TOPIC.pack(end_id)):
+            queue_id = QueueId(*_QUEUE.unpack(key))
+            yield queue_id, self._size_of(*queue_id, span=span)
+
+    def _size_of(self, topic_id: int, queue: int, *, span: _SpanRow) -> int:
+        if span.start == span.end:
+            return 0
+        if span.dropped_bytes is not None:
+            return span.bytes_ever - span.dropped_bytes
+        messages = span.end - span.start
+        offsets = {span.start + messages * number // _SAMPLES for number in range(_SAMPLES)}
+        samples = [next(self.batches(topic_id, queue, offset)) for offset in offsets]
+        return round(messages * fmean(batch.extent.size_bytes / batch.messages for batch in samples))
 
     def has_from(self, topic_id: int, queue: int, offset: int) -> bool:
         start, end = self.span(topic_id, queue)
@@ -155,11 +216,14 @@ class Queues:
     ) -> int:
         """Add a batch, and return the offset of its first message."""
         key = _QUEUE.pack(topic_id, queue)
-        start, offset = self._spans.get(key) or _EMPTY
+        start, offset, bytes_ever, dropped_bytes = self._spans.get(key) or _EMPTY
         if start == offset:
+            dropped_bytes = bytes_ever
             self._heads.put(_HEAD.pack(extent.record_address, topic_id, queue), True)
-        self._spans.put(key, build_row(QueueSpan, (start, offset + count)))
-        row = _BatchRow(*extent, count, columns_bytes, first_id, stored_ms, due_ms)
+        self._spans.put(
+            key, build_row(_SpanRow, (start, offset + count, bytes_ever + extent.size_bytes, dropped_bytes))
+        )
+        row = _BatchRow(*extent, count, columns_bytes, first_id, stored_ms, due_ms, None, bytes_ever)
         self._batches.put(_BATCH.pack(topic_id, queue, offset + count), row)
         self._effects.append(QueuesChanged(topic_id))
         return offset
@@ -200,29 +264,54 @@ class Queues:
         rows = self._heads.scan(b"" if after is None else _HEAD.pack(*after) + b"\0", _HEAD.pack(address, 0, 0))
         return (Head(*_HEAD.unpack(key)) for key, _ in rows)
 
-    def trim(self, head: Head, address: int, owed: int | None) -> bool:
-        """Drop the first queue's batches before a record, if they end by the offset `owed`. Say whether they do."""
-        place = head.topic_id, head.queue
-        start, end = self.span(*place)
-        batches = list(islice(self.batches(*place, start), _FEW_ROWS + 1))
-        ends = [batch.offset + batch.messages for batch in batches if batch.first_extent.address < address]
-        offset = ends[-1] if ends else start
-        if len(ends) > _FEW_ROWS:
-            offset = self._search(*place, offset, end, lambda batch: batch.first_extent.address < address)
-        if owed is not None and owed < offset:
-            return False
-        if len(ends) > _FEW_ROWS:
+    def offset_before(self, topic_id: int, queue: int, is_old: Callable[[IndexedBatch], bool]) -> int:
+        """Return the offset at which a queue's old batches end."""
+        start, end = self.span(topic_id, queue)
+        for batch in islice(self.batches(topic_id, queue, start), _FEW_ROWS):
+            if not is_old(batch):
+                return batch.offset
+            start = batch.offset + batch.messages
+        return self._search(topic_id, queue, start, end, is_old)
+
+    def trim(self, topic_id: int, queue: int, offset: int) -> int:
+        """Drop a queue's batches that end by an offset. Return how many messages that was."""
+        place = topic_id, queue
+        key = _QUEUE.pack(*place)
+        span = self._spans.get(key) or _EMPTY
+        rows = self._batches.scan(_BATCH.pack(*place, span.start + 1), _BATCH.pack(*place, offset + 1))
+        dropped = list(starmap(_indexed, islice(rows, _FEW_ROWS + 1)))
+        if not dropped:
+            return 0
+        kept = self._batches.first(_BATCH.pack(*place, offset + 1), _QUEUE.pack(topic_id, queue + 1))
+        if kept is None:
+            trimmed = span._replace(start=span.end, dropped_bytes=span.bytes_ever)
+        else:
+            oldest = _indexed(*kept)
+            trimmed = span._replace(start=oldest.offset, dropped_bytes=kept[1].bytes_before)
+        first = dropped[0]
+        last = next(self.batches(*place, trimmed.start - 1))
+        size_before = self._size_of(*place, span=span)
+        if len(dropped) > _FEW_ROWS:
             self._batches.clear(_BATCH.pack(*place, 0), _BATCH.pack(*place, offset + 1))
         else:
-            for batch_end in ends:
-                self._batches.delete(_BATCH.pack(*place, batch_end))
-        if ends:
-            self._spans.put(_QUEUE.pack(*place), QueueSpan(offset, end))
-        # Unlike deleted rows, a cleared range costs later scans nothing.
-        self._heads.clear(b"", _HEAD.pack(*head) + b"\0")
-        if offset < end:
-            self._heads.put(_HEAD.pack(next(self.batches(*place, offset)).first_extent.record_address, *place), True)
-        return True
+            for batch in dropped:
+                self._batches.delete(key_of_batch(topic_id, batch))
+        self._spans.put(key, trimmed)
+        self.forget_head(Head(first.first_extent.record_address, *place))
+        if kept is not None:
+            self._heads.put(_HEAD.pack(oldest.first_extent.record_address, *place), True)
+        low, high = sorted([first.extent, last.extent])
+        size_bytes = max(0, size_before - self._size_of(*place, span=trimmed))
+        self._effects.append(BatchesDropped(low.address, high.address + high.size_bytes, size_bytes))
+        return trimmed.start - span.start
+
+    def forget_head(self, head: Head) -> None:
+        key = _HEAD.pack(*head)
+        first = self._heads.first()
+        if first is not None and first[0] == key:
+            self._heads.clear(b"", key + b"\0")  # unlike a deleted row, a cleared range costs later scans nothing
+        else:
+            self._heads.delete(key)
 
     # Relocation
 
@@ -246,7 +335,8 @@ class Queues:
         )
 
     def give_up(self, key: bytes, now_ms: int) -> None:
-        raise AssertionError("a queue can lose only its oldest batches, which `trim` drops")
+        """A queue can lose only its oldest batches, so all before this one go with it."""
+        self.trim(*_BATCH.unpack(key))
 
     def _search(self, topic_id: int, queue: int, low: int, high: int, before: Callable[[IndexedBatch], bool]) -> int:
         while low < high:
@@ -281,13 +371,14 @@ def topic_of_batch(key: bytes) -> int:
 
 def read_extents(segments: Segments, extents: Sequence[Extent]) -> list[memoryview]:
     """Read and check extents. Neighbours in rising order share one read."""
+    most_between = min(_GAP_BYTES, segments.segment_bytes - 1)  # a whole segment between two may be gone
     pieces = []
     start = 0
     while start < len(extents):
         low = extents[start].address
         high = low + extents[start].size_bytes
         stop = start + 1
-        while stop < len(extents) and 0 <= extents[stop].address - high <= _GAP_BYTES:
+        while stop < len(extents) and 0 <= extents[stop].address - high <= most_between:
             high = extents[stop].address + extents[stop].size_bytes
             stop += 1
         view = memoryview(segments.read(low, high - low))

@@ -7,6 +7,7 @@ exist also makes each later sync cheaper. The wiping is paced, and a log that ou
 from collections.abc import Generator
 
 from mqcluster.protocol.limits import MIB
+from mqcluster.storage.holes import THINNED_FILE
 from mqcluster.storage.segments import SPARE_FILE, Segments, segment_name
 
 SPENT_FILE = "spent"  # a freed segment that has yet to be wiped
@@ -19,7 +20,7 @@ def free_before(segments: Segments, log_start: int, *, keep_one: bool = True) ->
     kept = {SPENT_FILE, SPARE_FILE}.intersection(disk.names())
     freed = [start for start in segments.starts() if start + segments.segment_bytes <= log_start]
     for start in freed:
-        if keep_one and not kept and segments.is_whole(start):
+        if keep_one and not kept and segments.is_whole(start) and not _has_holes(segments, start):
             disk.rename(segment_name(start), SPENT_FILE)
             kept.add(SPENT_FILE)
         else:
@@ -27,6 +28,11 @@ def free_before(segments: Segments, log_start: int, *, keep_one: bool = True) ->
     if freed:
         disk.sync()
     return SPENT_FILE in kept
+
+
+def _has_holes(segments: Segments, start: int) -> bool:
+    """Wiping such a file would take back the space that it has given up."""
+    return segments.allocated_bytes(start) < segments.segment_bytes and THINNED_FILE in segments.disk.names()
 
 
 def wipe_spent(segments: Segments) -> Generator[int, None, None]:

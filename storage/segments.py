@@ -54,6 +54,14 @@ class Segments:
         except FileNotFoundError:
             return False
 
+    def allocated_bytes(self, start: int) -> int:
+        """Return how much of the disk the file that starts at an address takes."""
+        try:
+            with self.disk.open(segment_name(start)) as file:
+                return min(file.allocated_bytes(), self.segment_bytes)
+        except FileNotFoundError:
+            return 0
+
     def read(self, address: int, size_bytes: int) -> bytes:
         """Read unchecked bytes: fewer than asked where a file is missing, short or unreadable."""
         pieces = []

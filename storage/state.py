@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 from mqcluster.protocol.schema import from_plain
-from mqcluster.protocol.util.ranges import add_range
+from mqcluster.protocol.util.ranges import Bounds, add_range
 from mqcluster.storage.disk import Disk
+from mqcluster.storage.gaps import Gaps
 from mqcluster.storage.leaves import STATE_FILE, Leaf, Leaves
 from mqcluster.storage.records import ORIGIN, Mark
 from mqcluster.storage.rows import RowCodec, codec_of
@@ -22,6 +23,7 @@ Row = TypeVar("Row")
 APPLIED_KEY = b"\0applied"
 CONFIGURATION_KEY = b"mroster"
 _LOG_START_KEY = b"\0front"
+_GAPS = b"G"
 _CACHED_ROWS = 4096
 # For small rows that every send needs. It covers 16,384 busy topics of four queues.
 MANY_CACHED_ROWS = 65_536
@@ -78,9 +80,17 @@ class Store:
         self.tables: dict[bytes, Table[Any]] = {}  # by prefix
         applied = self.get(APPLIED_KEY)
         self.checkpointed = ORIGIN if applied is None else from_plain(applied, Mark)
-        # The address of the log's first record that any row may point to: now, and as of the checkpoint.
-        self.log_start: int = self.get(_LOG_START_KEY) or 0
-        self.checkpointed_log_start = self.log_start
+        # Where in the log no row points: now, as of the checkpoint that is being written, and as of the last one.
+        self.gaps = self._load_gaps()
+        self._frozen_gaps = self.gaps
+        self.checkpointed_gaps = self.gaps
+
+    def _load_gaps(self) -> Gaps:
+        log_start = self.get(_LOG_START_KEY)
+        bounds = [0, log_start] if log_start else []
+        for key, end in self.scan(_gap_key(0), _gap_key(2**63)):
+            bounds += int.from_bytes(key[len(_GAPS) :]), end
+        return Gaps(bounds)
 
     @classmethod
     def open(cls, disk: Disk, *, create: bool = False) -> "Store":
@@ -114,9 +124,17 @@ class Store:
     def unsaved_rows(self) -> int:
         return len(self._fresh.rows) + len(self._fresh.cleared)
 
-    def set_log_start(self, address: int) -> None:
-        self.log_start = address
-        self.put(_LOG_START_KEY, address)
+    @property
+    def log_start(self) -> int:
+        """The address of the log's first record that any row may point to."""
+        return self.gaps.log_start
+
+    def add_gaps(self, bounds: Bounds) -> None:
+        """Give up parts of the log. Gaps that touch become one, and one at the front moves the log's start."""
+        self.gaps = self.gaps.plus(bounds)
+        for gap in dict.fromkeys(map(self.gaps.around, bounds[::2])):
+            self.clear(_gap_key(gap.start), _gap_key(gap.stop))
+            self.put(_gap_key(gap.start) if gap.start else _LOG_START_KEY, gap.stop)
 
     def get(self, key: bytes) -> Any:
         for layer in self._layers:
@@ -195,6 +213,7 @@ class Store:
     def begin_checkpoint(self, applied: Mark) -> Changes:
         """Freeze the changes so far. Call it between entries, and again only after `end_checkpoint`."""
         self.put(APPLIED_KEY, tuple(applied))
+        self._frozen_gaps = self.gaps
         frozen = self._fresh
         frozen.sort_keys()  # here, since the other thread must not change it
         self._fresh = Changes()
@@ -210,7 +229,7 @@ class Store:
         rows = self._layers.pop().rows
         self._recent.clear()
         self.checkpointed = from_plain(rows[APPLIED_KEY], Mark)
-        self.checkpointed_log_start = rows.get(_LOG_START_KEY, self.checkpointed_log_start)
+        self.checkpointed_gaps = self._frozen_gaps
 
     def checkpoint(self, applied: Mark) -> None:
         """Write all the changes, also those of a checkpoint that was begun and given up while it waited for space."""
@@ -219,6 +238,10 @@ class Store:
             self.end_checkpoint()
         self.write_checkpoint(self.begin_checkpoint(applied))
         self.end_checkpoint()
+
+
+def _gap_key(start: int) -> bytes:
+    return _GAPS + start.to_bytes(8)
 
 
 class Table(Generic[Row]):

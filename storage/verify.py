@@ -14,6 +14,8 @@ from mqcluster.protocol.errors import Conflict, Damaged, NotFound
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.schema import from_plain
 from mqcluster.storage.disk import Disk
+from mqcluster.storage.gaps import NO_GAPS, Gaps
+from mqcluster.storage.holes import THINNED_FILE
 from mqcluster.storage.identity import IDENTITY_FILE, Identity, Standing, identity_copies
 from mqcluster.storage.leaves import END_KEY, STATE_FILE, WAL_FILE, Leaves
 from mqcluster.storage.records import HEADER, MEMBERS, ORIGIN, LogDamaged, Mark, StoredConfiguration
@@ -38,6 +40,7 @@ class Findings(NamedTuple):
     last_configuration: StoredConfiguration | None  # as of the sound entries
     log_start: int | None = 0  # None if the log's start is gone, and no state store says where it was truncated
     hole: int | None = None  # the first damage before the checkpoint of a truncated log. `sound` looks past it
+    gaps: Gaps = NO_GAPS
 
     @property
     def unfinished(self) -> bool:
@@ -94,9 +97,10 @@ def examine(disk: Disk, on_progress: OnProgress) -> Findings:
         state_damage = str(damage)
     checkpoint = state.checkpoint
     with closing(Segments(disk)) as segments:
-        log = _check_log(segments, state.log_start, checkpoint, on_progress)
+        log = _check_log(segments, state.gaps, checkpoint, on_progress)
         tail = read_tail(segments, log.sound).verdict
-        start_is_unknown = checkpoint is None and bool(segments.starts()) and not any(segments.read(0, HEADER.size))
+        start_is_gone = bool(segments.starts()) and not any(segments.read(0, HEADER.size))
+        start_is_unknown = checkpoint is None and (start_is_gone or THINNED_FILE in disk.names())
     written_bytes = max(log.sound.end, read_watermark(disk) or 0, checkpoint.end if checkpoint else 0)
     if checkpoint is not None and checkpoint.end <= log.sound.end and not log.met_checkpoint:
         checkpoint = None
@@ -110,8 +114,9 @@ def examine(disk: Disk, on_progress: OnProgress) -> Findings:
         written_bytes=written_bytes,
         tail=tail,
         last_configuration=_last_configuration(state, log.configuration),
-        log_start=None if start_is_unknown else state.log_start,
+        log_start=None if start_is_unknown else state.gaps.log_start,
         hole=log.hole,
+        gaps=state.gaps,
     )
 
 
@@ -119,13 +124,13 @@ class _State(NamedTuple):
     """What a sound state store says. The defaults stand for a damaged one."""
 
     checkpoint: Mark | None = None
-    log_start: int = 0
+    gaps: Gaps = NO_GAPS
     configuration: StoredConfiguration | None = None
 
 
 def _last_configuration(state: _State, in_log: StoredConfiguration | None) -> StoredConfiguration | None:
     """Once the log has been truncated, the newest configuration may be in the state store alone."""
-    if not state.log_start or state.configuration is None:
+    if not state.gaps.log_start or state.configuration is None:
         return in_log
     if in_log is None or in_log.log_index < state.configuration.log_index:
         return state.configuration
@@ -155,7 +160,7 @@ def _check_state(disk: Disk, on_progress: OnProgress) -> _State:
                 raise Damaged("the state store has no checkpoint")
             stored = store.get(CONFIGURATION_KEY)
             configuration = None if stored is None else from_plain(stored, StoredConfiguration)
-            return _State(store.checkpointed, store.log_start, configuration)
+            return _State(store.checkpointed, store.gaps, configuration)
 
 
 class _Log(NamedTuple):
@@ -167,27 +172,37 @@ class _Log(NamedTuple):
     hole: int | None = None
 
 
-def _check_log(segments: Segments, log_start: int, checkpoint: Mark | None, on_progress: OnProgress) -> _Log:
+def _check_log(segments: Segments, gaps: Gaps, checkpoint: Mark | None, on_progress: OnProgress) -> _Log:
     """Read up to the first damage. In a truncated log, note damage before the checkpoint, and go on from there."""
-    log = _scan(segments, Mark(0, 0, log_start), checkpoint, on_progress)
-    if log_start and checkpoint is not None and log.sound.end < checkpoint.end:
-        return _scan(segments, checkpoint, None, on_progress)._replace(met_checkpoint=True, hole=log.sound.end)
+    checked_bytes = 0
+
+    def on_read(size_bytes: int) -> None:
+        nonlocal checked_bytes
+        checked_bytes += size_bytes
+        if checked_bytes % MIB < size_bytes:
+            on_progress("Checking the log", checked_bytes)
+
+    for run in gaps.kept(0, sys.maxsize):
+        log = _scan(segments, Mark(0, 0, run.start), run.stop, checkpoint, on_read)
+        if log.sound.end < run.stop:
+            break
+    if gaps.log_start and checkpoint is not None and log.sound.end < checkpoint.end:
+        after = _scan(segments, checkpoint, sys.maxsize, None, on_read)
+        return after._replace(met_checkpoint=True, hole=log.sound.end)
     return log
 
 
-def _scan(segments: Segments, sound: Mark, checkpoint: Mark | None, on_progress: OnProgress) -> _Log:
+def _scan(segments: Segments, sound: Mark, end: int, checkpoint: Mark | None, on_read: Callable[[int], None]) -> _Log:
     configuration = None
     met_checkpoint = False
-    start = sound.end
     with suppress(LogDamaged):
-        for entry in segments.scan(start, sys.maxsize):
-            is_log_start = sound.end and not sound.index  # whose index is not known
-            if not is_log_start and (entry.index != sound.index + 1 or entry.term < sound.term):
+        for entry in segments.scan(sound.end, end):
+            follows_a_gap = sound.end and not sound.index  # so its index is not known
+            if not follows_a_gap and (entry.index != sound.index + 1 or entry.term < sound.term):
                 break
             if entry.kind == MEMBERS:
                 configuration = StoredConfiguration(entry.index, bytes(entry.payload))
-            if entry.end // MIB != sound.end // MIB:
-                on_progress("Checking the log", entry.end - start)
+            on_read(entry.end - entry.address)
             sound = entry.mark
             met_checkpoint |= sound == checkpoint
     return _Log(sound, configuration, met_checkpoint)

@@ -58,10 +58,10 @@ def _agreed() -> bool:
 def _describe(plan: recovery.Plan, findings: Findings) -> None:
     kept = plan.kept
     say(f"The broker at {plan.address} will be the only member of group {plan.configuration.group_name!r}.")
-    if plan.log_start:
+    if plan.gaps.log_start:
         say(
             f"  Kept: the state store, and the log up to entry {kept.index:,} "
-            f"({format_size(kept.end - plan.log_start)})."
+            f"({format_size(plan.gaps.kept_bytes(0, kept.end))})."
         )
     else:
         say(f"  Kept: {counted(kept.index, 'log entry', 'log entries')} ({format_size(kept.end)}).")
@@ -70,8 +70,8 @@ def _describe(plan: recovery.Plan, findings: Findings) -> None:
         say(f"  The last {unconfirmed} of log may not have reached a majority, so any messages there get new ids.")
     if plan.hole is not None:
         say(
-            f"  Lost: the queues' messages up to the last damage, read or not. "
-            f"The first is at {describe_address(plan.hole)}."
+            f"  Lost: each queue's messages up to its last damaged one, read or not. "
+            f"The first damage is at {describe_address(plan.hole)}."
         )
         say("  Delayed messages, open transactions and dead letters are kept, unless they are damaged themselves.")
     if plan.rebuilds_state:

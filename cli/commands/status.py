@@ -12,6 +12,7 @@ import trio
 
 from mqcluster.cli.io.streams import write_stdout
 from mqcluster.cli.io.terminal import format_size, format_table, one_line, show, show_json
+from mqcluster.cli.io.usage import USAGE_COLUMNS, usage_cells
 from mqcluster.cli.options import DURATION, examples, json_option
 from mqcluster.cli.runtime.running import run_with_client, server_options, until_signalled
 from mqcluster.client.client import Client, connect
@@ -150,8 +151,11 @@ def _as_lines(groups: list[GroupStatus], missing: list[str]) -> Iterator[str]:
         yield from format_table(("ADDRESS", "ROLE", "LAG", "CLOCK SKEW", "DISK"), map(_member_row, group.members))
         if differing := [member.address for member in group.members if member.state_differs]:
             yield one_line(f"State mismatch at {', '.join(differing)}. The leader's log says what is being done.")
+        if group.largest_topics:
+            rows = [(usage.name, *usage_cells(usage)) for usage in group.largest_topics]
+            yield from format_table(("LARGEST TOPICS", *USAGE_COLUMNS), rows)
         if group.held_by is not None:
-            yield one_line(f"Retention cannot cut the log. {group.held_by.explain()}")
+            yield one_line(f"Retention cannot free part of the log. {group.held_by.explain()}")
         for slowed in group.slowed:
             yield one_line(slowed.explain())
     for name in missing:

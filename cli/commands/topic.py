@@ -1,18 +1,20 @@
 """`mqcluster topic`: creating, resizing, showing and deleting topics."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import click
 
-from mqcluster.cli.io.terminal import counted, say, show, show_json, show_table
-from mqcluster.cli.options import TOPIC, F, examples, json_option, name_of, yes_option
+from mqcluster.cli.io.terminal import counted, format_size, one_line, say, show, show_json, show_table
+from mqcluster.cli.io.usage import USAGE_COLUMNS, format_retention, usage_cells
+from mqcluster.cli.options import TOPIC, F, Parsed, examples, json_option, name_of, yes_option
 from mqcluster.cli.runtime.running import ask, client_command
 from mqcluster.client.client import Client
 from mqcluster.client.json_forms import topic_json
 from mqcluster.protocol.limits import DEFAULT_GROUP_NAME, MAX_QUEUES
-from mqcluster.protocol.reports import TopicInfo
+from mqcluster.protocol.reports import TopicInfo, TopicShare
+from mqcluster.protocol.topic_retention import to_retention_bytes, to_retention_ms
 
 
 @click.group(epilog=examples("mqcluster topic create orders --queues 8", "mqcluster topic show orders"))
@@ -29,34 +31,78 @@ def _count_options(least: int) -> Callable[[F], F]:
     return lambda callback: both(write(read(where(callback))))
 
 
-@topic.command(epilog=examples("mqcluster topic create orders --queues 8"))
+def _checked_text(name: str, check: Callable[[str], int]) -> Parsed:
+    """The library reads the same text, so it is only checked here."""
+
+    def parse(text: str) -> str:
+        check(text)
+        return text
+
+    return Parsed(name, parse)
+
+
+def _retention_options(callback: F) -> F:
+    time = click.option(
+        "--retention",
+        type=_checked_text("duration", to_retention_ms),
+        help="How long messages are kept: a time, forever, or default for the brokers' setting.",
+    )
+    size = click.option(
+        "--retention-size",
+        type=_checked_text("size", to_retention_bytes),
+        help="The most that it keeps in each broker group: a size, or none.",
+    )
+    return time(size(callback))
+
+
+@topic.command(
+    epilog=examples("mqcluster topic create orders --queues 8", "mqcluster topic create audit --retention forever")
+)
 @click.argument("name", metavar="TOPIC", type=TOPIC)
 @_count_options(least=1)
+@_retention_options
 @json_option
 @client_command
-async def create(client: Client, name: str, as_json: bool, **counts: Any) -> None:
+async def create(client: Client, name: str, as_json: bool, **settings: Any) -> None:
     """Create a topic in every broker group, by default with 4 queues in each.
 
-    It succeeds if the topic exists, unless a count differs. Repeating it finishes a creation that was cut short.
+    It succeeds if the topic exists, unless a setting differs. Repeating it finishes a creation that was cut short.
     """
-    _report(await client.admin.create_topic(name, **counts), as_json)
+    info = await client.admin.create_topic(name, **settings)
+    _report(info, as_json, with_retention=bool(settings["retention"] or settings["retention_size"]))
 
 
-@topic.command(epilog=examples("mqcluster topic update orders -w 2 --yes", "mqcluster topic update orders -r 2"))
+@topic.command(
+    epilog=examples(
+        "mqcluster topic update orders -w 2 --yes",
+        "mqcluster topic update orders -r 2",
+        "mqcluster topic update orders --retention 30d --retention-size 10GiB",
+    )
+)
 @click.argument("name", metavar="TOPIC", type=TOPIC)
 @_count_options(least=0)
+@_retention_options
 @json_option
 @yes_option
 @client_command
-async def update(client: Client, name: str, as_json: bool, yes: bool, **counts: Any) -> None:
-    """Change a topic's queue counts, or add it to a broker group.
+async def update(
+    client: Client,
+    name: str,
+    as_json: bool,
+    yes: bool,
+    retention: str | None,
+    retention_size: str | None,
+    **counts: Any,
+) -> None:
+    """Change a topic's queue counts or retention, or add it to a broker group.
 
     To shrink it, lower the write count, let the groups drain the other queues, and then lower the read count.
     """
     if _moves_shard_keys(await client.admin.topic(name), **counts):
         say("Changing the write count moves shard keys: a key's new messages may overtake its unread ones.")
         await ask(f"Change the write count of {name}?", yes=yes)
-    _report(await client.admin.update_topic(name, **counts), as_json)
+    info = await client.admin.update_topic(name, retention=retention, retention_size=retention_size, **counts)
+    _report(info, as_json, with_retention=bool(retention or retention_size))
 
 
 def _moves_shard_keys(
@@ -74,7 +120,7 @@ def _moves_shard_keys(
     return any(old_count not in (0, new_count) for old_count in old_counts.values())
 
 
-def _report(info: TopicInfo, as_json: bool) -> None:
+def _report(info: TopicInfo, as_json: bool, *, with_retention: bool) -> None:
     if as_json:
         show_json(topic_json(info))
     else:
@@ -83,6 +129,10 @@ def _report(info: TopicInfo, as_json: bool) -> None:
         noun = "broker groups" if len(names) > 1 else "broker group"
         where = "" if names == [DEFAULT_GROUP_NAME] else f" in {noun} {', '.join(names)}"
         say(f"Topic {info.name} has {counted(info.queues, 'queue')}{where}{written}.")
+        if with_retention:
+            usage = info.shares[0].usage
+            limit = "" if usage.retention_bytes is None else f", up to {format_size(usage.retention_bytes)}"
+            say(f"Its retention is {format_retention(usage)}{limit}.")
 
 
 @topic.command("list", epilog=examples("mqcluster topic list --json"))
@@ -94,14 +144,22 @@ async def list_topics(client: Client, as_json: bool) -> None:
     if as_json:
         show_json({"topics": [topic_json(info) for info in topics]})
     elif topics:
-        rows = [
-            (info.name, share.broker_group, share.read_queues, share.write_queues, share.messages)
-            for info in topics
-            for share in info.shares
-        ]
-        show_table(("TOPIC", "BROKER GROUP", "QUEUES", "WRITTEN", "MESSAGES"), rows)
+        rows = [(info.name, *_listed(share)) for info in topics for share in info.shares]
+        show_table(("TOPIC", "BROKER GROUP", "QUEUES", "WRITTEN", "MESSAGES", "SIZE", "RETENTION"), rows)
     else:
         say("There are no topics. Create one with: mqcluster topic create TOPIC")
+
+
+def _listed(share: TopicShare) -> tuple[object, ...]:
+    size = format_size(share.usage.size_bytes)
+    return (
+        share.broker_group,
+        share.read_queues,
+        share.write_queues,
+        share.messages,
+        size,
+        format_retention(share.usage),
+    )
 
 
 @topic.command("show", epilog=examples("mqcluster topic show orders"))
@@ -109,7 +167,7 @@ async def list_topics(client: Client, as_json: bool) -> None:
 @json_option
 @client_command
 async def show_topic(client: Client, name: str, as_json: bool) -> None:
-    """Show a topic's queues."""
+    """Show a topic's queues, what it takes on disk, and what holds that."""
     info = await client.admin.topic(name)
     if as_json:
         show_json(topic_json(info))
@@ -121,6 +179,21 @@ async def show_topic(client: Client, name: str, as_json: bool) -> None:
         for queue, end in enumerate(share.end_offsets)
     ]
     show_table(("BROKER GROUP", "QUEUE", "OLDEST OFFSET", "NEXT OFFSET", "WRITTEN"), rows)
+    usages = [(share.broker_group, *usage_cells(share.usage)) for share in info.shares]
+    show_table(("BROKER GROUP", *USAGE_COLUMNS), usages)
+    for share in info.shares:
+        for note in _notes_on(share):
+            show(one_line(f"In {share.broker_group}: {note}" if len(info.shares) > 1 else note))
+
+
+def _notes_on(share: TopicShare) -> Iterator[str]:
+    usage = share.usage
+    if usage.waiting_bytes:
+        yield f"Delayed messages, open transactions and dead letters take {format_size(usage.waiting_bytes)} of that."
+    if usage.deleted_early:
+        yield f"A size limit has deleted {counted(usage.deleted_early, 'message')} early, under the present leader."
+    if usage.held_by is not None:
+        yield usage.held_by.explain()
 
 
 @topic.command(epilog=examples("mqcluster topic delete orders --yes"))

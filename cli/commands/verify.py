@@ -57,7 +57,8 @@ def _log(findings: Findings) -> str:
     if findings.log_start is None:
         return "not checked: its start is gone, and only the state store knows where retention cut it"
     if findings.log_start:
-        entries = f"{format_size(sound.end - findings.log_start)} up to entry {sound.index:,} (last term {sound.term})"
+        size = format_size(findings.gaps.kept_bytes(0, sound.end))
+        entries = f"{size} up to entry {sound.index:,} (last term {sound.term})"
     if findings.hole is not None:
         return f"DAMAGED in the record at {describe_address(findings.hole)}, before the state store's checkpoint"
     if findings.log_damaged:

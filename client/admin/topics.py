@@ -12,6 +12,9 @@ from mqcluster.protocol.layouts import Layout, check_layout, no_such_topic
 from mqcluster.protocol.limits import DEFAULT_QUEUES, check_name, check_queue_count
 from mqcluster.protocol.reports import TopicInfo, TopicShare
 from mqcluster.protocol.requests.topics import DeleteTopic, ListTopics, LocateTopic, PlaceTopic, ShowTopic, ShrinkTopic
+from mqcluster.protocol.topic_retention import describe_retention, read_retention
+from mqcluster.protocol.util.sizes import Size
+from mqcluster.protocol.util.times import Duration
 
 
 class TopicAdmin(AdminBase):
@@ -25,17 +28,27 @@ class TopicAdmin(AdminBase):
         write_queues: int | None = None,
         read_queues: int | None = None,
         broker_group: str | None = None,
+        retention: Duration | str | None = None,
+        retention_size: Size | None = None,
     ) -> TopicInfo:
         """Create a topic in every broker group or in one, by default with 4 queues in each.
 
-        It succeeds if the topic exists, unless a count differs. Repeating it finishes a creation that was cut short.
+        It succeeds if the topic exists, unless a setting differs. Repeating it finishes a creation that was cut short.
+        `retention` is a duration or "forever", and `retention_size` limits the topic in each broker group.
         """
         write, read = _counts(queues, write_queues, read_queues, least=1)
+        change = read_retention(retention, retention_size)
         known = await survey(self._cluster, name, self._deadline(), certain=False)
         wanted = self._chosen(known, broker_group)
         layout = known.layout
         if layout is None:
             layout = known.new_layout(dict.fromkeys(wanted, write or min(read or DEFAULT_QUEUES, DEFAULT_QUEUES)))
+            layout = change.applied_to(layout)
+        elif change.applied_to(layout) != layout:
+            raise Conflict(
+                f"topic {name!r} already exists with {describe_retention(layout)}. "
+                f"Use it as it is, or change it with: mqcluster topic update '{name}'"
+            )
         elif broker_group is not None and broker_group not in dict(layout.shares):
             if (await self.topic(name)).messages:
                 raise Conflict(
@@ -59,15 +72,25 @@ class TopicAdmin(AdminBase):
         write_queues: int | None = None,
         read_queues: int | None = None,
         broker_group: str | None = None,
+        retention: Duration | str | None = None,
+        retention_size: Size | None = None,
     ) -> TopicInfo:
         """Change a topic's counts in each broker group that it is written in, or in one, which may be new to it.
 
         Changing the write count moves shard keys between queues. Lowering the read count is refused
         while the queues that would go have unread or scheduled messages.
+
+        `retention` (a duration, "forever" or "default") and `retention_size` (a size or "none") hold in all its groups.
         """
         write, read = _counts(queues, write_queues, read_queues, least=0)
+        change = read_retention(retention, retention_size)
         if write is None and read is None:
-            raise InvalidRequest("there is nothing to change. Give queues, write_queues or read_queues.")
+            if retention is None and retention_size is None:
+                raise InvalidRequest(
+                    "there is nothing to change. Give queues, write_queues, read_queues, retention or retention_size."
+                )
+            if broker_group is not None:
+                raise InvalidRequest("a topic has one retention in all its broker groups. Leave the broker group out.")
         known, layout = await self._existing(name)
         shares = dict(layout.shares)
         holders = [group.name for group in self._holders(known, layout)]
@@ -80,7 +103,8 @@ class TopicAdmin(AdminBase):
             shares[group_name] = shares.get(group_name, read or 0) if write is None else write
         if read is not None and (most := max(shares[group] for group in chosen)) > read:
             raise Conflict(f"topic {name!r} writes to {most} queues, so it must read as many. Lower -w first.")
-        changed = check_layout(known.new_layout(shares)) if shares != dict(layout.shares) else layout
+        is_changed = shares != dict(layout.shares) or change.applied_to(layout) != layout
+        changed = change.applied_to(check_layout(known.new_layout(shares))) if is_changed else layout
 
         async def shrink(*, only_check: bool) -> None:
             if read is None:
@@ -93,7 +117,7 @@ class TopicAdmin(AdminBase):
         await shrink(only_check=True)
         await self._place(known, name, layout, {group: max(shares[group], read or 0) for group in chosen})
         if changed != layout:
-            await self._place(known, name, changed, dict.fromkeys(chosen))
+            await self._place(known, name, changed, dict.fromkeys([*chosen, *holders]))
         await shrink(only_check=False)
         return await self.topic(name)
 

@@ -52,7 +52,8 @@ class Survey(NamedTuple):
             version = PROVISIONAL
         else:
             version = 1
-        return Layout(version, tuple(sorted(shares.items())))
+        layout = Layout(version, tuple(sorted(shares.items())))
+        return layout if self.layout is None else layout.with_retention_of(self.layout)
 
 
 async def survey(cluster: Cluster, topic: str, deadline: float, *, certain: bool) -> Survey:

@@ -166,9 +166,11 @@ def _check_owner(user: User, owner: str) -> None:
 
 
 def visible_status(user: User, status: GroupStatus) -> GroupStatus:
-    """Leave out what holds the log, unless the user has a right on its topic. Only an operator sees other users."""
+    """Leave out what concerns the topics that the user has no right on. Only an operator sees other users."""
     if not user.may(Right.ADMIN, EVERY_TOPIC):
         status = status._replace(slowed=tuple(each for each in status.slowed if each.user == user.name))
+    visible = [usage for usage in status.largest_topics if user.may(Right.ANY, usage.name)]
+    status = status._replace(largest_topics=tuple(visible))
     if status.held_by is None or user.may(Right.ANY, status.held_by.topic or EVERY_TOPIC):
         return status
     return status._replace(held_by=None)

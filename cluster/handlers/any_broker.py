@@ -114,7 +114,7 @@ class AnyBrokerHandlers:
     @handles_as_stream(ReadSnapshot)
     async def read_snapshot(self, request: ReadSnapshot, exchange: Exchange) -> None:
         sender = self._node_of(request.group_id).snapshot_sender
-        await sender.send_all(exchange.connection.transport, exchange.reply, request.has_from, request.has_until)
+        await sender.send_all(exchange.connection.transport, exchange.reply, request.lacks_bytes, request.has_until)
 
     @handles_as_stream(ReadLog)
     async def read_log(self, request: ReadLog, exchange: Exchange) -> None:

@@ -122,10 +122,10 @@ class LookupHandlers:
         if waiting.cancelled_caught:
             return Page(unindexed_bytes=max(1, self._log.applied.end - self._index.covered))
         async with exchange.connection.lookup_lock:
-            log_start = self._machine.log_start.address
-            with self._segment_gc.keeping(log_start):
-                search = Search(self._reader, self._log, self._heartbeats, self._machine, self._index, log_start)
-                cursor, traces = await look_up(search, log_start)
+            gaps = self._machine.log_start.gaps
+            with self._segment_gc.keeping(gaps):
+                search = Search(self._reader, self._log, self._heartbeats, self._machine, self._index, gaps)
+                cursor, traces = await look_up(search, gaps.log_start)
             # Once an entry commits in the same term, no other leader has acknowledged anything that this one lacked.
             await self._proposals.execute(Barrier())
             async with exchange.connection.reading():
@@ -167,6 +167,8 @@ class LookupHandlers:
         self, search: Search, request: FindMessages, start: int, address: int, positions: Span
     ) -> AsyncGenerator[_Match, None]:
         """Yield the messages of one record that have the key, in the request's direction."""
+        if address in search.gaps:
+            return
         text = request.key.encode()
         of_copies = request.topic.startswith((RETRY_PREFIX, DEAD_LETTER_PREFIX))  # whose sends were to other topics
         entry = await search.read_entry(address)
@@ -181,7 +183,8 @@ class LookupHandlers:
             places = sorted(await _places(copy, contents, request.key), key=itemgetter(1), reverse=request.backwards)
             for index, place in places:
                 # A later copy of a message whose send is searched too would only repeat it.
-                is_first = copy.kind is Send or contents.ids[index] < start or of_copies
+                send_is_searched = contents.ids[index] >= start and contents.ids[index] not in search.gaps
+                is_first = copy.kind is Send or not send_is_searched or of_copies
                 if is_first and positions.start <= place < positions.end:
                     yield _Match(copy, contents, index, place)
 

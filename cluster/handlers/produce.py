@@ -91,13 +91,11 @@ class ProduceHandlers:
             )
         if not request.batches or not 0 < request.floor <= request.sequence:
             raise ProtocolError("a send has no batches, or a floor above its sequence")
-        # Even without room, a repeat is told that it was stored.
-        if self._room.is_full() and request.sequence > self._producers.get(request.producer_id).last_sequence:
-            self._room.check()
         received_at = self._clock.monotonic()
         if len(blob) < SMALL_SEND_BYTES:
             self._throttle.small_send_at = received_at
-        check = SendCheck(request.batches, blob, self._settings)
+        no_room = self._without_room(request) if self._room.is_short() else ()
+        check = SendCheck(request.batches, blob, self._settings, no_room)
         is_checked = check.step(STEP_WORK, self._time.latest_ms)
         if is_checked and not check.dedup_keys:
             self._submit(request, exchange, blob, check, received_at)
@@ -108,6 +106,17 @@ class ProduceHandlers:
                 on_failure.pop_all()
         else:
             exchange.connection.unfinished_send = partial(self._finish, request, exchange, blob, check, received_at)
+
+    def _without_room(self, request: requests.Send) -> set[int]:
+        """Return the indexes of the batches to refuse. Those of other topics in the request are stored all the same."""
+        if request.sequence <= self._producers.get(request.producer_id).last_sequence:
+            return set()  # even without room, a repeat is told that it was stored
+        kinds = [(header.topic, header.rule is not None) for header in request.batches]
+        refusals = {(topic, waits): self._room.refusal(topic, is_copied_later=waits) for topic, waits in dict.fromkeys(kinds)}
+        first = next(filter(None, refusals.values()), None)
+        if first is not None and (request.chained or all(refusals.values())):
+            raise first
+        return {index for index, kind in enumerate(kinds) if refusals[kind]}
 
     async def _finish(
         self, request: requests.Send, exchange: Exchange, blob: Buffer, check: SendCheck, received_at: float
@@ -134,6 +143,8 @@ class ProduceHandlers:
         self, request: requests.Send, exchange: Exchange, blob: Buffer, check: SendCheck, received_at: float
     ) -> None:
         batches = check.batches
+        if check.no_room:
+            blob = b"".join(check.payloads)
         command = Send(
             request.producer_id,
             request.sequence,

@@ -36,7 +36,7 @@ from mqcluster.protocol.requests import fetch
 from mqcluster.protocol.requests import rocketmq as requests
 from mqcluster.protocol.requests.base import Done, Rows
 from mqcluster.protocol.requests.rocketmq import FoundOffset, GroupOffset, ReadQueueReply
-from mqcluster.protocol.rocketmq_groups import retry_topic
+from mqcluster.protocol.rocketmq_groups import dead_letter_topic, retry_topic
 from mqcluster.protocol.unpacking import check_payload
 from mqcluster.replication.group_time import GroupTime
 from mqcluster.replication.heartbeat_priority import HeartbeatPriority
@@ -179,7 +179,7 @@ class RocketMQReadHandlers:
         bodies, columns = check_payload(exchange.blob, 1, request.columns_bytes, checksum(exchange.blob))
         check_body_size(len(bodies[0]))
         if not self._tombstones.was_deleted(name, message.id):
-            await self._check_room(group)
+            await self._check_room(group, name)
         if self._tombstones.was_deleted(name, message.id):  # perhaps during that check
             return Done()
         level = 0 if message.attempt > self._max_retries(request) else min(request.delay_level, MAX_LEVELS)
@@ -204,13 +204,15 @@ class RocketMQReadHandlers:
         group_limit = self._subscriptions.settings(request.group).max_retries
         return request.max_retries if group_limit is None else group_limit
 
-    async def _check_room(self, group: str) -> None:
+    async def _check_room(self, group: str, topic: str) -> None:
         """A send-back is how a member gets past a message, so it may use the room that is kept for acknowledging.
 
         It can be repeated at will, though. So a group gets one for each message that it is owed.
         """
         try:
-            self._room.check()
+            self._room.check(topic)
+            self._room.check(retry_topic(group))
+            self._room.check(dead_letter_topic(group))
         except DiskFull:
             ids = []
             committed = 0

@@ -1,6 +1,6 @@
 """Checking the batches of a send request, and making of them what the log's command will hold."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import trio
 
@@ -46,10 +46,12 @@ class SendCheck:
         "batches",
         "dedup_keys",
         "dues_ms",
+        "no_room",
         "payloads",
     )
 
-    def __init__(self, headers: Sequence[BatchHeader], blob: memoryview, settings: Settings) -> None:
+    def __init__(self, headers: Sequence[BatchHeader], blob: memoryview, settings: Settings, no_room: Collection[int] = ()) -> None:
+        self.no_room = no_room  # the indexes of the batches that are refused, and whose bytes are left out
         self.batches: list[SendBatch] = []
         self.payloads: list[Buffer] = []  # as they are to be stored
         self.dues_ms: list[int] = []  # the first due time of each delayed batch
@@ -64,6 +66,9 @@ class SendCheck:
         """Check the next batches, as far as that takes no more than `most_work`. Tell whether all are checked."""
         blob = self._blob
         for header in self._headers[len(self.batches) :]:
+            if self.no_room and len(self.batches) in self.no_room:
+                self._leave_out(header)
+                continue
             payload = blob[self._start : self._start + header.size_bytes]
             size_bytes = header.size_bytes
             if compressed := is_compressed(payload, header.columns_bytes):
@@ -76,6 +81,12 @@ class SendCheck:
         if self._start != len(blob):
             raise ProtocolError("a send's batches do not add up to its blob")
         return True
+
+    def _leave_out(self, header: BatchHeader) -> None:
+        check_name("topic", header.topic)
+        self.batches.append(SendBatch(header.topic, header.queue, 0, 0, 0, 0, no_room=True))
+        self.payloads.append(b"")
+        self._start += header.size_bytes
 
     async def finish(self, now_ms: int, slices: TimeSlices, threads: trio.CapacityLimiter) -> None:
         """Check the rest in time slices, and a batch that is too large for one on a thread."""

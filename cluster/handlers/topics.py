@@ -8,6 +8,7 @@ import trio
 
 from mqcluster.cluster.auth.acl import first_visible_page
 from mqcluster.cluster.leader.drain_check import DrainCheck
+from mqcluster.cluster.leader.retention.usage import Usage
 from mqcluster.cluster.leader.room import Room
 from mqcluster.cluster.leader.settings_sync import SettingsSync
 from mqcluster.cluster.server.dispatch import Exchange, handles
@@ -47,6 +48,7 @@ class TopicHandlers:
         machine: Machine,
         settings_sync: SettingsSync,
         room: Room,
+        usage: Usage,
         settings: Settings,
     ) -> None:
         self._proposals = proposals
@@ -55,6 +57,7 @@ class TopicHandlers:
         self._heartbeats = heartbeats
         self._settings_sync = settings_sync
         self._room = room
+        self._usage = usage
         self._auto_create = settings.auto_create_topics
         self._group_name = log.identity.group_name
         self._topics = machine.topics
@@ -80,7 +83,9 @@ class TopicHandlers:
         known = self._whereabouts(name)
         layout = check_layout(request.layout)
         if not known.topic_id and (known.layout != layout or self._group_name in layout.written_groups()):
-            if not self._auto_create:
+            # A retention decides what is deleted, so a producer can neither bring one nor replace one.
+            sets_retention = any(each and each.has_own_retention for each in (layout, known.layout))
+            if not self._auto_create or (sets_retention and not exchange.user.may(Right.ADMIN, name)):
                 raise no_such_topic(name)
             self._room.check()
             layout = layout.renamed(self._group_name, HERE)
@@ -196,4 +201,4 @@ class TopicHandlers:
         spans = [self._queues.span(topic.id, queue) for queue in range(topic.queues)]
         starts = tuple(start for start, _ in spans)
         ends = tuple(end for _, end in spans)
-        return TopicShare(self._group_name, self._topics.write_queues(name), ends, starts)
+        return TopicShare(self._group_name, self._topics.write_queues(name), ends, starts, self._usage.of(name))

@@ -85,6 +85,8 @@ class RecurringSender:
         payloads = []
         for row, payload in due:
             self._set_aside.add(row.revision)
+            if self._room.refusal(self._topics.name_of(row.topic_id)) is not None:
+                continue
             with self._supervisor.containing(Part.DUTY, "working out a schedule's times"):
                 firings.append(self._firing(row, payload, now_ms))
                 payloads.append(payload.data)

@@ -1,6 +1,6 @@
 """How much of a nearly full disk each command may take. `replication.disk_space` has the amounts."""
 
-from mqcluster.cluster.state.commands import DeleteTopic, Once, Relocate, TrimQueues, TruncateLog
+from mqcluster.cluster.state.commands import DeleteTopic, Once, Relocate, ThinLog, TrimChosenQueues, TruncateLog
 from mqcluster.cluster.state.commands_groups import (
     DeleteGroup,
     DeleteSubscriptions,
@@ -23,7 +23,8 @@ _DELETIONS = (
     RemoveSchedule,
     PurgeDeadLetters,
     Expire,
-    TrimQueues,
+    TrimChosenQueues,
+    ThinLog,
     TruncateLog,
 )
 

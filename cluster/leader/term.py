@@ -29,15 +29,13 @@ from mqcluster.cluster.handlers.topics import TopicHandlers
 from mqcluster.cluster.handlers.transactions import TransactionHandlers
 from mqcluster.cluster.leader.claims import Claims
 from mqcluster.cluster.leader.clients import ConnectedClients
-from mqcluster.cluster.leader.compaction import Compaction
 from mqcluster.cluster.leader.coordinator import Coordinator
 from mqcluster.cluster.leader.delivery import Deliverer
 from mqcluster.cluster.leader.feature_level import GroupFeatureLevel
 from mqcluster.cluster.leader.long_poll import ANY_NEW_TOPIC, LongPolls
 from mqcluster.cluster.leader.proposals import WRITE_PROGRESS, TermProposals, WriteProgress
 from mqcluster.cluster.leader.recurring import RecurringSender
-from mqcluster.cluster.leader.relocation import Truncator
-from mqcluster.cluster.leader.retention import Retention
+from mqcluster.cluster.leader.retention.parts import Retention
 from mqcluster.cluster.leader.room import Room
 from mqcluster.cluster.leader.settings_sync import SettingsSync
 from mqcluster.cluster.leader.state_comparison import StateComparison
@@ -50,7 +48,7 @@ from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.recurring import ScheduleAdded
 from mqcluster.cluster.state.sends import MessagesStored
 from mqcluster.cluster.state.subscriptions import GroupSettingsChanged, SubscriptionChanged
-from mqcluster.cluster.state.topics import LayoutWritten, TopicChanged, TopicCreated, TopicResized
+from mqcluster.cluster.state.topics import LayoutWritten, TopicCreated, TopicResized
 from mqcluster.protocol.errors import Deposed, NotLeader, Unavailable
 from mqcluster.protocol.requests.base import Request
 from mqcluster.protocol.util.supervisor import Part
@@ -101,16 +99,12 @@ class LeaderTerm:
         )
         self.back_check = BackCheck(proposals, reader, time, machine.transactions, self.timers, settings.check_policy)
         deliverer = Deliverer(reader, group_id)
-        truncator = Truncator(proposals, reader, log, machine, node.disks)
-        self.compaction = compaction = Compaction(log, machine, node.disks, truncator)
-        self.retention = Retention(
-            proposals, time, log, membership, deliverer, machine, node.disks, truncator, compaction, settings
-        )
+        self.retention = Retention(proposals, node, machine, deliverer, shared.counters, settings)
         self.settings_sync = SettingsSync(
             proposals, time, machine, shared.credentials, group_name, shared.other_groups, node.changed
         )
         self.state_comparison = StateComparison(term, node, shared.counters, settings.state_check_interval_s)
-        room = Room(self.retention, node.disks)
+        room = Room(self.retention, node.disks, has_users=settings.credentials is not None)
         self._recurring = RecurringSender(proposals, time, machine.recurring, machine.topics, room, shared.supervisor)
         throttle = Throttle(log)
         long_polls = LongPolls()
@@ -131,7 +125,9 @@ class LeaderTerm:
         )
         self.clients = ConnectedClients(coordinator, hooks, group_name)
         self.mailboxes = ReplyMailboxes(time, hooks, settings.max_body_bytes)
-        topics = TopicHandlers(proposals, time, log, heartbeats, machine, self.settings_sync, room, settings)
+        topics = TopicHandlers(
+            proposals, time, log, heartbeats, machine, self.settings_sync, room, self.retention.usage, settings
+        )
         rocketmq_members = RocketMQMemberHandlers(proposals, machine.topics, machine.consumer_groups, coordinator)
         self.brokers = BrokerHandlers(term, node, self.feature_level)
         self._stranded_retries = StrandedRetriesWatch(heartbeats, machine, shared.progress)
@@ -193,8 +189,7 @@ class LeaderTerm:
         on(LayoutWritten, lambda _: topics.note_layout_written())
         on(SubscriptionChanged, lambda effect: coordinator.review(effect.subscription_id))
         on(TopicResized, lambda effect: coordinator.review_topic(effect.topic_id))
-        on(SubscriptionChanged, lambda _: compaction.wake())
-        on(TopicChanged, lambda _: compaction.wake())
+        self.retention.listen_to(self.effects)
         on(GroupSettingsChanged, lambda _: self.settings_sync.note_settings_changed())
         on(TimerAdded, lambda effect: self.timers.wake_by(effect.due_ms))
         on(ScheduleAdded, lambda _: self._recurring.wake())
@@ -210,8 +205,7 @@ class LeaderTerm:
             self.timers.release_due_messages,
             self._recurring.send_recurring_messages,
             self.coordinator.keep_queues_shared,
-            self.retention.truncate_when_due,
-            self.compaction.compact_when_full,
+            *self.retention.duties,
             self.settings_sync.keep_up,
             self.state_comparison.compare_regularly,
             self._stranded_retries.warn_now_and_then,

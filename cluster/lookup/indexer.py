@@ -25,6 +25,7 @@ from mqcluster.cluster.lookup.extract import (
     read_mentions,
 )
 from mqcluster.cluster.lookup.indexed_ranges import IndexedRanges
+from mqcluster.cluster.lookup.stale_files import StaleFiles
 from mqcluster.cluster.server.time_slices import SLICE_S, TimeSlices
 from mqcluster.cluster.state.commands import Send
 from mqcluster.cluster.state.machine import Machine
@@ -36,6 +37,7 @@ from mqcluster.replication.disk_space import Use
 from mqcluster.replication.heartbeat_priority import HeartbeatPriority
 from mqcluster.replication.log_reader import LogReader
 from mqcluster.storage.disk import NoSpace
+from mqcluster.storage.gaps import Gaps
 from mqcluster.storage.log import CommitLog
 from mqcluster.storage.lookup_index import EVENTS, KEYS, Span, Table, TableDamaged, TableFiles, Term
 from mqcluster.storage.records import Entry
@@ -96,6 +98,8 @@ class Index:
         self._spans: list[Span] = []  # of the files, in order
         self._families: dict[Span, frozenset[int]] = {}  # that each has terms of
         self._table = Table(0)  # all of the log before its start is in files
+        self._table_gaps = store.gaps  # when the table was started
+        self._stale = StaleFiles()
         self._next_file_start = sys.maxsize  # if the table fills a gap between files, it ends there
         self._opened_at = log.applied.end
         self.ranges = IndexedRanges()
@@ -116,7 +120,12 @@ class Index:
 
     @property
     def _next_range(self) -> tuple[int, int]:
-        return self.ranges.next_from(self._table.end, min(self._log.applied.end, self._next_file_start))
+        gaps = self._store.gaps
+        stop = min(self._log.applied.end, self._next_file_start)
+        start, end = self.ranges.next_from(self._table.end, stop)
+        while start < stop and start in gaps:
+            start, end = self.ranges.next_from(gaps.skip(start), stop)
+        return start, gaps.run_end(start, end)
 
     def note_relocation(self, record_address: int) -> None:
         self.last_relocation = max(self.last_relocation, record_address)
@@ -220,7 +229,7 @@ class Index:
         for span, families in (await trio.to_thread.run_sync(self._files.survey)).items():
             fits = (self._spans[-1].end if self._spans else 0) <= span.start < span.end <= self._opened_at
             if fits and families is not None:
-                self._keep(span, families)
+                self._keep(span, families, self._store.gaps)
             else:
                 strays.append(span)
         await self._remove(strays)
@@ -234,12 +243,32 @@ class Index:
         self._pass_plain_sends()
         table = self._table
         if self._is_full(table) or table.end == self._next_file_start:
-            self._keep(span := await trio.to_thread.run_sync(self._save, table), table.families)
+            self._keep(span := await trio.to_thread.run_sync(self._save, table), table.families, self._table_gaps)
             self._start_table(span.end)
         elif table.end < goal:
             for entry in await read_entries(self._reader, *self._next_range, _STEP_BYTES):
                 if table.end == entry.address and not self._is_full(table):
                     await self._add(table, entry)
+        elif stale := self._stale.next_to_remake(self._spans, self._store.gaps):
+            await self._remake(stale)
+
+    async def _remake(self, stale: list[Span]) -> None:
+        """Index what is left of some spans in one file. The old ones answer until that is there."""
+        table = Table(stale[0].start)
+        gaps = self._store.gaps
+        with self._reader.keeping_log():
+            for span in [span for span in stale if self._families[span]]:  # one without terms has gained none
+                for run in gaps.kept(*span):
+                    table.end = run.start
+                    while table.end < run.stop:
+                        for entry in await read_entries(self._reader, table.end, run.stop, _STEP_BYTES):
+                            await self._add(table, entry)
+        table.end = stale[-1].end
+        remade = await trio.to_thread.run_sync(self._files.replace, table)
+        self._spans = [span for span in self._spans if span not in stale]
+        self._families = {span: self._families[span] for span in self._spans}
+        self._keep(remade, table.families, gaps)
+        await self._remove(set(stale) - {remade})
 
     def _save(self, table: Table) -> Span:
         """Leave the log its room on the disk. Only for a look-up that waits is some of that taken."""
@@ -249,7 +278,8 @@ class Index:
             raise NoSpace(errno.ENOSPC, "its disk is nearly full")
         return self._files.save(table)
 
-    def _keep(self, span: Span, families: frozenset[int]) -> None:
+    def _keep(self, span: Span, families: frozenset[int], gaps: Gaps) -> None:
+        self._stale.note(span, gaps)
         insort(self._spans, span)
         self._families[span] = families
 
@@ -288,6 +318,7 @@ class Index:
             if span.start <= address < span.end:
                 address = span.end
         self._table = Table(address)
+        self._table_gaps = self._store.gaps
         self.ranges.include_all_before(address)
         self._next_file_start = next((span.start for span in self._spans if span.start > address), sys.maxsize)
 

@@ -25,6 +25,7 @@ from mqcluster.replication.heartbeat_priority import HeartbeatPriority
 from mqcluster.replication.log_reader import LogReader
 from mqcluster.scheduler.state.applying import Command
 from mqcluster.scheduler.state.commands import Decide
+from mqcluster.storage.gaps import Gaps
 from mqcluster.storage.log import CommitLog
 from mqcluster.storage.lookup_index import EVENTS, Span
 from mqcluster.storage.records import Entry
@@ -66,7 +67,7 @@ class Case:
 
 
 class Search:
-    """One look-up's reading of the log. The log must be kept from `log_start` on for as long as this is used."""
+    """One look-up's reading of the log. All of the log but `gaps` must be kept for as long as this is used."""
 
     def __init__(
         self,
@@ -75,7 +76,7 @@ class Search:
         heartbeats: HeartbeatPriority,
         machine: Machine,
         index: Index,
-        log_start: int,
+        gaps: Gaps,
     ) -> None:
         self.cases: dict[int, Case] = {}
         self.size_bytes = 0  # of their messages
@@ -85,10 +86,10 @@ class Search:
         self._log = log
         self._machine = machine
         self._index = index
-        self._log_start = log_start
+        self.gaps = gaps
         self._events: dict[EventName, dict[int, Event]] = {}
         self._new_names: set[EventName] = set()
-        self._searched = log_start
+        self._searched = gaps.log_start
         self._positions: dict[int, QueuePosition | None] = {}  # of the first message, by the copy's address
 
     def events(self, kind: type[Command[Any]], *subject: int | str | None) -> list[Event]:
@@ -163,8 +164,8 @@ class Search:
         new_others = [hash_name(name) for name in new_names if name.kind is not FailMessages]
         first_id = min(self.cases)
         addresses = await self._records_with(known, Span(max(self._searched, first_id), end))
-        addresses |= await self._records_with(new_others, Span(self._log_start, end))
-        addresses |= await self._records_with(new_failures, Span(max(self._log_start, first_id), end), _LAST_FAILURES)
+        addresses |= await self._records_with(new_others, Span(self.gaps.log_start, end))
+        addresses |= await self._records_with(new_failures, Span(first_id, end), _LAST_FAILURES)
         self._searched = end
         news = False
         for address in sorted(addresses):
@@ -176,7 +177,8 @@ class Search:
         addresses: set[int] = set()
         if hashes and within.start < within.end:
             for matches in (await self._index.search(EVENTS, hashes, within)).values():
-                addresses.update(matches if only_last is None else matches[-only_last:])
+                kept = [address for address in matches if address not in self.gaps]
+                addresses.update(kept if only_last is None else kept[-only_last:])
         return addresses
 
     async def _read(self, entry: Entry) -> bool:

@@ -29,6 +29,7 @@ from mqcluster.replication.bootstrap import Denial, survey
 from mqcluster.replication.commit_proof import committed_end
 from mqcluster.replication.raft.membership import Configuration, Member, save_configuration, unpack_configuration
 from mqcluster.storage.disk import Disk
+from mqcluster.storage.gaps import NO_GAPS, Gaps
 from mqcluster.storage.identity import Identity, Standing, new_member_id, save_identity
 from mqcluster.storage.leaves import remove_state
 from mqcluster.storage.records import COMMANDS, MEMBERS, Mark, make_entry
@@ -54,7 +55,7 @@ class Plan(NamedTuple):
     term: int  # the recovered group's first
     truncates_tail: bool  # something follows the kept entries
     rebuilds_state: bool  # the state store is made again from the log
-    log_start: int = 0
+    gaps: Gaps = NO_GAPS
     hole: int | None = None  # damage that the state store points into (see `salvage`)
 
 
@@ -99,7 +100,7 @@ def make_plan(disk: Disk, findings: Findings, address: str | None) -> Plan:
         term=max(findings.sound.term, identity.term if identity else 0) + _TERM_LEAP,
         truncates_tail=findings.written_bytes > findings.sound.end or findings.tail is not Verdict.CLEAN,
         rebuilds_state=not findings.log_start and store_is_unusable,
-        log_start=findings.log_start or 0,
+        gaps=findings.gaps,
         hole=findings.hole,
     )
 
@@ -147,7 +148,7 @@ def recover(disk: Disk, plan: Plan, on_progress: OnProgress) -> Path | None:
     old = plan.configuration
     kept = plan.kept
     group_id = successor_id(old.group_id, plan.committed_end)
-    standing = Standing.RECOVERING if plan.log_start else Standing.NEEDS_SNAPSHOT
+    standing = Standing.RECOVERING if plan.gaps.log_start else Standing.NEEDS_SNAPSHOT
     identity = Identity(new_member_id(), standing, group_id, old.group_name, peers=(plan.address,), term=plan.term)
     only_member = Member(identity.member_id, plan.address, voter=True)
     configuration = old._replace(log_index=kept.index + 1, group_id=group_id, members=(only_member,))
@@ -156,7 +157,7 @@ def recover(disk: Disk, plan: Plan, on_progress: OnProgress) -> Path | None:
     with closing(Segments(disk)) as segments:
         rewrite_unsynced(segments)
         aside = _save_aside(segments, kept.end) if plan.truncates_tail else None
-        truncate_tail(segments, plan.log_start if plan.hole is None else kept.end, kept.end)
+        truncate_tail(segments, plan.gaps.whole_from if plan.hole is None else kept.end, kept.end)
         segments.write(kept.end, entry.record or b"")
         truncate_tail(segments, kept.end, entry.end)
         if plan.rebuilds_state:

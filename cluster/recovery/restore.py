@@ -13,7 +13,7 @@ from mqcluster.storage.directory import lock_directory
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.identity import IDENTITY_FILE, Identity, Standing, new_member_id, save_identity
 from mqcluster.storage.segments import Segments
-from mqcluster.storage.snapshot_writer import SnapshotWriter
+from mqcluster.storage.snapshot_writer import LogCopy, SnapshotWriter
 from mqcluster.storage.state import Store
 from mqcluster.storage.verify import OnProgress
 
@@ -63,7 +63,7 @@ def _remove_data(disk: Disk) -> None:
 def _unpack(file: BinaryIO, disk: Disk, address: str, on_progress: OnProgress) -> Plan:
     """Write the backup's log and state store, and return the plan that makes a group of them."""
     with closing(Segments(disk)) as segments:
-        writer = SnapshotWriter(segments)
+        writer = SnapshotWriter(LogCopy(segments))
         for kind, data in read_backup(file):
             try:
                 writer.take(kind, data)
@@ -81,5 +81,5 @@ def _unpack(file: BinaryIO, disk: Disk, address: str, on_progress: OnProgress) -
             term=kept.term + 1,
             truncates_tail=False,
             rebuilds_state=False,
-            log_start=store.log_start,
+            gaps=store.gaps,
         )

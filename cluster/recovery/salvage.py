@@ -1,15 +1,16 @@
 """The last resort for a truncated log that is damaged before its checkpoint: truncating it past the damage.
 
 The state store cannot be rebuilt, and it points into the damaged records. So it is made to point past them, by the
-entries that retention uses. Queues lose their oldest messages, and their offsets go on.
+entries that retention uses. What is sound is relocated. A queue can lose only its oldest messages, so one with a
+damaged batch loses all up to that, and its offsets go on.
 """
 
 import os
 from itertools import chain, pairwise
 from pathlib import Path
 
-from mqcluster.cluster.leader.relocation import build_relocation
-from mqcluster.cluster.state.commands import GiveUp, TrimQueues, TruncateLog
+from mqcluster.cluster.leader.retention.relocation import build_relocation
+from mqcluster.cluster.state.commands import GiveUp, TruncateLog
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.scheduler.state.applying import Command
@@ -59,13 +60,13 @@ def truncate_past_damage(segments: Segments, store: Store, aside: Path, on_progr
     machine = appender.machine
     log_start = store.log_start
     address = _after_last_damage(segments, machine, store.checkpointed.end, on_progress)
-    while next(machine.queues.heads(address), None) is not None:
-        appender.execute(TrimQueues(address, even_if_owed=True))
-    for owed in chain.from_iterable(machine.relocation.pages(log_start, address)):
+    for owed in chain.from_iterable(machine.relocation.pages_with_queues(log_start, address)):
         try:
-            appender.execute(*build_relocation(segments, [owed]))
+            build_relocation(segments, [owed])
         except LogDamaged:
             appender.execute(GiveUp(owed.table, owed.key))
+    for page in filter(None, machine.relocation.pages_with_queues(log_start, address)):
+        appender.execute(*build_relocation(segments, page))
     appender.execute(TruncateLog(address))
     appender.checkpoint()
     for start in segments.starts():
@@ -81,7 +82,7 @@ def _after_last_damage(segments: Segments, machine: Machine, end: int, on_progre
     starts = (stretch.address for stretch in machine.log_start.stretches(log_start))
     for start, stop in pairwise(chain([log_start], starts, [end])):
         try:
-            for _ in segments.scan(start, stop):
+            for _ in segments.scan(start, machine.log_start.gaps.run_end(start, stop)):
                 pass
         except LogDamaged:
             address = stop

@@ -5,7 +5,7 @@
 
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from mqcluster.cluster.state.send_results import SendResult
 from mqcluster.cluster.state.subscriptions import FilterSpelling
@@ -17,6 +17,7 @@ from mqcluster.protocol.schema import Struct, UInt16, UInt32, UInt63, to_plain
 from mqcluster.scheduler.state.applying import FEW_ROWS, HIGHEST_BOUND, Bound, Command, MessageId, decode_command
 from mqcluster.scheduler.state.commands import DelayRule, Timing
 from mqcluster.scheduler.state.format_constants import TRIM_WORK
+from mqcluster.storage.queues import Head
 
 Result = TypeVar("Result")
 _COLUMNS_BYTES = attrgetter("columns_bytes")
@@ -102,6 +103,7 @@ class SendBatch(Struct):
     timing: Timing | None = None
     half: HalfRule | None = None
     key_column: KeyColumn | None = None  # only without a `dedup_key`, a `timing` and a `half`
+    no_room: bool = False  # the leader has refused it, and left its bytes out
 
     def all_dedup_keys(self) -> Sequence[str]:
         if self.key_column is not None:
@@ -212,17 +214,43 @@ class SkipFiltered(Command[None], tag=30):
 
 
 class TrimQueues(Command[bool], tag=31):
-    """Drop some queues' batches before an address. The result is False if a consumer group holds one back."""
+    """Drop some queues' batches before an address. The result is False if a consumer group holds one back.
+
+    Only 0.1.0 proposed it.
+    """
 
     bound = Bound(TRIM_WORK, "queues and their readers")
 
     address: UInt63
     even_if_owed: bool = False
     max_work: UInt32 = TRIM_WORK  # counted in queues and their readers
-    in_steps: bool = False  # it may stop among a queue's readers (see `trim_checks`). False in entries of 0.1.0
 
     def cost(self) -> int:
         return self.max_work
+
+
+class QueueTrim(Struct):
+    """How far one queue is to be trimmed."""
+
+    head: Head  # as the leader saw it. A deleted topic has nothing else left to drop
+    offset: UInt63
+    layout_version: UInt63  # if the topic's is another by now, its retention may be too, and nothing is dropped
+
+
+class TrimChosenQueues(Command[tuple[int, ...]], tag=120):
+    """Drop each queue's batches up to an offset, as far as no group is owed them.
+
+    It may stop among a queue's readers (see `trim_checks`). The result has, for each queue that it finished, how many
+    messages were dropped.
+    """
+
+    bound = Bound(TRIM_WORK, "queues and their readers")
+
+    trims: Sequence[QueueTrim]
+    max_work: UInt32 = TRIM_WORK
+
+    def cost(self) -> int:
+        return max(self.max_work, len(self.trims))
 
 
 class RelocatedRow(Struct):
@@ -254,8 +282,26 @@ class TruncateLog(Command[None], tag=33):
     address: UInt63
 
 
+class LogRange(NamedTuple):
+    """Whole records of the log."""
+
+    start: UInt63
+    end: UInt63
+
+
+class ThinLog(Command[None], tag=121):
+    """Give up parts of the log that no row points into. All other records keep their addresses."""
+
+    bound = Bound(64, "gaps")
+
+    gaps: Sequence[LogRange]
+
+    def cost(self) -> int:
+        return len(self.gaps)
+
+
 class GiveUp(Command[None], tag=35):
-    """Drop a row whose bytes are lost. Only `mqcluster recover` proposes it."""
+    """Drop a row whose bytes are lost, and in a queue all before it. Only `mqcluster recover` proposes it."""
 
     bound = FEW_ROWS
 

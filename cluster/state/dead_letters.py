@@ -64,6 +64,10 @@ class DeadLetters:
             _letter, self._letters.scan(_KEY.pack(subscription_id, message_id), _SUBSCRIPTION.pack(subscription_id + 1))
         )
 
+    def all_after(self, key: bytes) -> Iterator[tuple[bytes, DeadLetter]]:
+        """Yield the letters of every subscription, with their keys."""
+        return ((key, _letter(key, row)) for key, row in self._letters.scan(key + b"\0"))
+
     def find(self, subscription_id: int, message_id: int) -> DeadLetter | None:
         return self.owed(_KEY.pack(subscription_id, message_id))
 

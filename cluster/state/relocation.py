@@ -1,6 +1,6 @@
 """Carries delayed messages, open transactions and dead letters forward in the log, so that they do not hold it.
 
-The batches in queues are trimmed before a truncation, unless it is a compaction. That carries them forward too.
+So it does with the few batches that are still in their queues in a part of the log that is mostly expired.
 
 Only a row's place changes. Its key stays, and with it the ids, the cancels and the order of release.
 """
@@ -88,23 +88,23 @@ class Relocation:
             (self._anchors.rows, None),
         ]
 
-    def pages(self, log_start: int, address: int) -> Iterator[list[OwedRow]]:
+    def pages(self, start: int, address: int) -> Iterator[list[OwedRow]]:
         """Yield what is owed between two addresses. The state may change between pages, and some are empty."""
         for index, table in self._indexes:
-            low: bytes | None = ADDRESS.pack(log_start)
+            low: bytes | None = ADDRESS.pack(start)
             while low is not None:
                 page, low = self._page(index, table, low, address)
                 yield page
 
-    def pages_with_queues(self, log_start: int, address: int) -> Iterator[list[OwedRow]]:
+    def pages_with_queues(self, start: int, address: int) -> Iterator[list[OwedRow]]:
         """Like `pages`, for a part of the log from which the queues may not have been trimmed."""
-        return chain(self.pages(log_start, address), self._queued_pages(log_start, address))
+        return chain(self.pages(start, address), self._queued_pages(start, address))
 
-    def _queued_pages(self, log_start: int, address: int) -> Iterator[list[OwedRow]]:
+    def _queued_pages(self, start: int, address: int) -> Iterator[list[OwedRow]]:
         """Yield the batches that entered their queues between two addresses, and still lie there."""
         page: list[OwedRow] = []
         size_bytes = 0
-        for looks, owed in enumerate(self._queued(log_start, address), 1):
+        for looks, owed in enumerate(self._queued(start, address), 1):
             if owed is not None:
                 size_bytes += owed.row.extent.size_bytes
             if looks % _PAGE_ROWS == 0 or (page and size_bytes > _PAGE_BYTES):
@@ -116,11 +116,11 @@ class Relocation:
         if page:
             yield page
 
-    def _queued(self, log_start: int, address: int) -> Iterator[OwedRow | None]:
+    def _queued(self, start: int, address: int) -> Iterator[OwedRow | None]:
         """Yield each such batch, and None for other work. No scan is open at a yield."""
         head: Head | None = None
         while (head := next(self._queues.heads(address, head), None)) is not None:
-            offset = self._queues.first_stored_from(head, log_start)
+            offset = self._queues.first_stored_from(head, start)
             yield from [None] * _SEARCH_LOOKS
             while batches := self._next_batches(head, offset, address):
                 offset = batches[-1].offset + batches[-1].messages
@@ -143,7 +143,8 @@ class Relocation:
                 return page, index_key
             anchor = value if table is None else Anchor(table, index_key)
             row = self._tables[anchor.table].owed(anchor.key)
-            if row is not None and row.extent.address < address:
+            # A row that has been moved on lies after this key, and is found by its newer anchor.
+            if row is not None and row.extent.address <= ADDRESS.unpack(index_key)[0]:
                 size_bytes += row.extent.size_bytes
                 if page and size_bytes > _PAGE_BYTES:
                     return page, index_key

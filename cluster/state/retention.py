@@ -1,27 +1,29 @@
-"""The state machine of retention. Truncating the log takes three commands, each of bounded cost:
+"""The state machine of retention. Freeing a part of the log takes three commands, each of bounded cost:
 
-1. `TrimQueues` drops the queues' batches before an address, as far as every group has acknowledged them.
-2. `Relocate` (see `relocation`) carries forward what is still owed there.
-3. `TruncateLog` makes that address the start of the log.
+1. `TrimChosenQueues` drops queues' oldest batches, as far as every group has acknowledged them.
+2. `Relocate` (see `relocation`) carries forward what is still needed in that part.
+3. `TruncateLog` gives it up if it is the oldest part, and `ThinLog` wherever it is.
 
-A new row always points into the entry that makes it. So once the leader has seen that nothing points before an
-address, nothing ever will, and the last step needs no check of its own.
+A new row always points into the entry that makes it. So once the leader has seen that nothing points into a part of the
+log, nothing ever will, and the last step needs no check of its own.
 """
 
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from mqcluster.cluster.state.commands import SkipFiltered, TrimQueues, TruncateLog
+from mqcluster.cluster.state.commands import SkipFiltered, ThinLog, TrimChosenQueues, TrimQueues, TruncateLog
 from mqcluster.cluster.state.groups import ConsumerGroups
 from mqcluster.cluster.state.subscriptions import Subscription
+from mqcluster.cluster.state.topics import Topics
 from mqcluster.cluster.state.trim_checks import TrimCheck
 from mqcluster.protocol.groups import stream_of
 from mqcluster.scheduler.state.applying import applies
 from mqcluster.scheduler.state.format_constants import STRETCH_BYTES, STRETCH_MS
 from mqcluster.storage.anchors import ADDRESS, Anchors
 from mqcluster.storage.command_framing import Context
-from mqcluster.storage.queues import Queues
+from mqcluster.storage.gaps import Gaps
+from mqcluster.storage.queues import IndexedBatch, Queues
 from mqcluster.storage.records import MAX_RECORD_BYTES
 from mqcluster.storage.state import Store
 
@@ -37,10 +39,11 @@ class Stretch(NamedTuple):
 
 
 class LogStart:
-    """Dates the log, and moves its start forward."""
+    """Dates the log, trims the queues, and gives up the parts of the log that are no longer needed."""
 
-    def __init__(self, store: Store, queues: Queues, consumer_groups: ConsumerGroups) -> None:
+    def __init__(self, store: Store, topics: Topics, queues: Queues, consumer_groups: ConsumerGroups) -> None:
         self._store = store
+        self._topics = topics
         self._queues = queues
         self._anchors = Anchors(store)
         self._subscriptions = consumer_groups.subscriptions
@@ -52,6 +55,17 @@ class LogStart:
     def address(self) -> int:
         return self._store.log_start
 
+    @property
+    def gaps(self) -> Gaps:
+        return self._store.gaps
+
+    def topic_of(self, owner_id: int) -> str | None:
+        """Name the topic that an id in the queue index stands for: its own, or that of a subscription to it."""
+        if (name := self._topics.name_of(owner_id)) is not None:
+            return name
+        subscription = self._subscriptions.get(owner_id)
+        return None if subscription is None else subscription.topic
+
     def stretches(self, address: int) -> Iterator[Stretch]:
         """Yield those that start at or after `address`."""
         return (
@@ -59,9 +73,9 @@ class LogStart:
         )
 
     def stretch_around(self, address: int) -> int | None:
-        """Return the start of the stretch that holds an address, unless that has been truncated."""
+        """Return the start of the stretch that holds an address, unless that has been given up."""
         start = self._last_stretch(lambda first, _: first <= address, max(0, address - MAX_RECORD_BYTES), address + 1)
-        return None if address < self.address else start
+        return None if address in self.gaps else start
 
     def address_before(self, time_ms: int) -> int:
         """Return the address of a record that comes before all those from this time on."""
@@ -119,23 +133,48 @@ class LogStart:
             self._offsets.acknowledge(subscription, stream, (0, command.end))
 
     @applies
-    def trim(self, context: Context, command: TrimQueues) -> bool:
+    def trim_chosen(self, context: Context, command: TrimChosenQueues) -> tuple[int, ...]:
         checks = self._offsets.trim_checks
-        work = 0
-        for head in list(islice(self._queues.heads(command.address), command.max_work)):
-            place = head.topic_id, head.queue
+        dropped = []
+        work_left = command.max_work
+        for trim in command.trims:
+            if work_left <= 0:
+                break
+            place = trim.head.topic_id, trim.head.queue
             begun = checks.take(*place)
-            limit = command.max_work - work if command.in_steps else None
-            readers = [] if command.even_if_owed else self.readers(*place, begun.last_id if begun else 0, limit)
+            readers = self.readers(*place, begun.last_id if begun else 0, work_left)
             owed = [self.first_owed(subscription, stream) for subscription, stream in readers]
-            if begun is not None and not command.even_if_owed:
+            if begun is not None:
                 owed.append(begun.first_owed)
-            if len(readers) == limit:
+            if len(readers) == work_left:
                 last, _ = readers[-1]
                 checks.put(*place, TrimCheck(last.id, min(owed)))
                 break
-            if not self._queues.trim(head, command.address, min(owed, default=None)):
+            if not self._queues.exists(trim.head.topic_id):
+                self._queues.forget_head(trim.head)
+            is_current = self._layout_version(trim.head.topic_id) == trim.layout_version
+            dropped.append(self._queues.trim(*place, min([trim.offset, *owed])) if is_current else 0)
+            work_left -= 1 + len(readers)
+        return tuple(dropped)
+
+    def _layout_version(self, owner_id: int) -> int:
+        layout = self._topics.layout(self.topic_of(owner_id) or "")
+        return 0 if layout is None else layout.version
+
+    @applies
+    def trim(self, context: Context, command: TrimQueues) -> bool:
+        def is_old(batch: IndexedBatch) -> bool:
+            return batch.first_extent.record_address < command.address
+
+        work = 0
+        for head in list(islice(self._queues.heads(command.address), command.max_work)):
+            place = head.topic_id, head.queue
+            readers = [] if command.even_if_owed else self.readers(*place, 0, None)
+            offset = self._queues.offset_before(*place, is_old)
+            if any(self.first_owed(subscription, stream) < offset for subscription, stream in readers):
                 return False
+            if not self._queues.trim(*place, offset):
+                self._queues.forget_head(head)
             work += 1 + len(readers)
             if work >= command.max_work:
                 break
@@ -144,14 +183,24 @@ class LogStart:
     @applies
     def truncate(self, context: Context, command: TruncateLog) -> None:
         if command.address > self.address:
-            # A compaction leaves batches in their queues. They expire by the dates of where they first lay.
-            oldest = next(self._queues.heads(command.address), None)
-            dated_from = command.address if oldest is None else oldest.record_address
-            for address in sorted({dated_from, command.address}):
-                self._split_stretch(address)
-            self._stretches.clear(b"", ADDRESS.pack(dated_from))
-            self._anchors.drop_before(command.address)
-            self._store.set_log_start(command.address)
+            self._give_up([(0, command.address)])
+
+    @applies
+    def thin(self, context: Context, command: ThinLog) -> None:
+        """The log's first entries go too, so that a log with gaps always counts as truncated."""
+        first = next(self.stretches(0))
+        front = [(0, first.address)] if first.address > self.address else []
+        self._give_up([*front, *command.gaps])
+
+    def _give_up(self, parts: list[tuple[int, int]]) -> None:
+        """Each run of records that is left starts with a stretch."""
+        for _, end in parts:
+            if end not in self.gaps:
+                self._split_stretch(end)
+        for start, end in parts:
+            self._stretches.clear(ADDRESS.pack(start), ADDRESS.pack(end))
+            self._anchors.drop(start, end)
+        self._store.add_gaps([bound for part in parts for bound in part])
 
     def _split_stretch(self, address: int) -> None:
         """Start a stretch at a record, with the date of the one that it falls in."""

@@ -4,7 +4,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from mqcluster.protocol.batch import Outcome
-from mqcluster.protocol.errors import Conflict, Error, InvalidRequest, Refused, unpack_error
+from mqcluster.protocol.errors import Conflict, DiskFull, Error, InvalidRequest, Refused, unpack_error
 from mqcluster.protocol.layouts import no_such_topic
 
 
@@ -15,6 +15,7 @@ class RefusalCode(StrEnum):
     NO_QUEUE = "no-queue"  # topic, queue, how many it has
     DEDUP_COUNT = "dedup-count"  # key, the first send's count of messages, this one's
     AFTER_REFUSAL = "after-refusal"
+    NO_ROOM = "no-room"  # topic
     STORED_TEXT = "stored-text"  # an error's name and text, which is what 0.1.0 remembered
 
 
@@ -40,6 +41,12 @@ class BatchRefusal(NamedTuple):
                 )
             case RefusalCode.AFTER_REFUSAL:
                 return Refused("an earlier send of this producer was refused, so this one was not stored.")
+            case RefusalCode.NO_ROOM:
+                (topic,) = self.arguments
+                return DiskFull(
+                    f"there is no room for more of topic {topic!r}, so its sends are refused. Reading still works. "
+                    f"To see what holds it, run: mqcluster topic show '{topic}'"
+                )
             case RefusalCode.STORED_TEXT:
                 return unpack_error(self.arguments)
 

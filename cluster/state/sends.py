@@ -69,6 +69,8 @@ class Sends:
         for number, batch in enumerate(batches):
             if refusal is not None:
                 results.append(refusal)
+            elif batch.no_room:
+                results.append(BatchRefusal(RefusalCode.NO_ROOM, (batch.topic,)))
             elif (topic := self._topics.find(batch.topic)) is None or batch.queue >= topic.queues:
                 results.append(_no_such_queue(batch, topic))
             elif number in checked_keys:

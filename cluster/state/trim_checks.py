@@ -1,7 +1,7 @@
 """What lets a queue be trimmed safely, though it has more readers than one command can look at.
 
-Each `TrimQueues` looks at the next few, in order of id, and notes how far it has come. A new reader has a higher id,
-so its turn is still to come. One that has had its turn and is then moved back lowers the note.
+Each `TrimChosenQueues` looks at the next few, in order of id, and notes how far it has come. A new reader has a
+higher id, so its turn is still to come. One that has had its turn and is then moved back lowers the note.
 """
 
 import struct

@@ -5,6 +5,7 @@ It counts only when asked, in short time slices, and rests in proportion afterwa
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from mqcluster.cluster.stats.counters import Counters
 from mqcluster.cluster.stats.progress import SubscriptionProgress
 from mqcluster.cluster.stats.rates import Rates
 from mqcluster.protocol.errors import InternalError
+from mqcluster.protocol.reports import TopicUsage
 from mqcluster.protocol.summary import SubscriptionRow, TopicRow
 from mqcluster.protocol.transactions import PARKED, UNDECIDED
 from mqcluster.protocol.util.clock import current_clock
@@ -58,7 +60,9 @@ class StatisticsCollector:
         progress: SubscriptionProgress,
         counters: Counters,
         broker_group: str,
+        usage_of: Callable[[str], TopicUsage | None],
     ) -> None:
+        self._usage_of = usage_of
         self._time = time
         self._counters = counters
         self._broker_group = broker_group
@@ -127,6 +131,7 @@ class StatisticsCollector:
                     undecided[topic.id],
                     parked[topic.id],
                     self._is_home_of(name),
+                    self._usage_of(name),
                 )
             )
         return rows

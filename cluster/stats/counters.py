@@ -17,6 +17,7 @@ class Counters:
         self.stored_bytes = 0
         self.acknowledged_messages = 0
         self.failed_messages = 0
+        self.deleted_early_messages = 0  # by a size limit, while this broker led
         self.state_comparisons = 0
         self.state_mismatches = 0  # the comparisons that found a difference
         self.send_latency = Histogram()

@@ -15,6 +15,7 @@ from mqcluster.cluster.broker import Broker
 from mqcluster.cluster.stats.counters import MetricsSnapshot
 from mqcluster.cluster.stats.summary import Summary
 from mqcluster.protocol.errors import InternalError
+from mqcluster.protocol.reports import TopicUsage
 from mqcluster.protocol.summary import SubscriptionRow
 from mqcluster.protocol.util.background_log import BackgroundHandler
 from mqcluster.protocol.util.histogram import BOUNDS_S, Histogram
@@ -165,7 +166,9 @@ def _traffic_metrics(snapshot: MetricsSnapshot) -> Iterator[Metric]:
 def _disk_metrics(snapshot: MetricsSnapshot) -> Iterator[Metric]:
     is_held = snapshot.status.held_by is not None
     yield _gauge("log_bytes", "The size of the log.", snapshot.status.log_bytes)
-    yield _gauge("log_held", "1 if what is owed keeps the leader from truncating the log.", is_held)
+    yield _gauge("log_held", "1 if what is owed keeps the leader from freeing part of the log.", is_held)
+    early = snapshot.counters.deleted_early_messages
+    yield _counter("deleted_early_messages_total", "Messages that a size limit has deleted before their time.", early)
     yield _gauge("disk_free_bytes", "Free space on the data's disk.", snapshot.disk_free_bytes)
     yield _gauge("disk_min_free_bytes", "Below this, the disk counts as full.", snapshot.disk_min_free_bytes)
 
@@ -196,7 +199,28 @@ def _topic_metrics(summary: Summary) -> Iterable[Metric]:
     for row in summary.topics:
         appended.add_metric([row.name], row.appended)
         kept.add_metric([row.name], row.messages)
-    return appended, kept
+    return appended, kept, *_usage_metrics([row.usage for row in summary.topics if row.usage is not None])
+
+
+def _usage_metrics(usages: list[TopicUsage]) -> Iterable[Metric]:
+    def by_topic(name: str, description: str) -> GaugeMetricFamily:
+        return GaugeMetricFamily(_PREFIX + name, description, labels=["topic"])
+
+    size = by_topic("topic_bytes", "What the topic's messages take in the log.")
+    refused = by_topic("topic_refused", "1 if the topic has no room, and its sends are refused.")
+    held = GaugeMetricFamily(
+        f"{_PREFIX}topic_held", "1 for a group that keeps messages of the topic from going.", labels=["topic", "group"]
+    )
+    early = CounterMetricFamily(
+        f"{_PREFIX}topic_deleted_early_total", "Messages that a size limit has deleted early.", labels=["topic"]
+    )
+    for usage in usages:
+        size.add_metric([usage.name], usage.size_bytes)
+        refused.add_metric([usage.name], usage.refuses_sends)
+        early.add_metric([usage.name], usage.deleted_early)
+        if usage.held_by is not None and usage.held_by.group is not None:
+            held.add_metric([usage.name, usage.held_by.group], 1)
+    return size, refused, held, early
 
 
 def _subscription_metrics(summary: Summary) -> Iterable[Metric]:

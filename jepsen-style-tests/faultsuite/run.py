@@ -20,6 +20,7 @@ from faultsuite.report import write_report
 from faultsuite.seams.retention import SHORT_RETENTION
 from faultsuite.servers import Stuck
 from faultsuite.summary import summarize
+from faultsuite.workloads.retentions import MIXED_RETENTIONS
 from faultsuite.workloads import WORKLOADS, workloads_for
 from mqcluster.protocol.util.tasks import background
 
@@ -77,7 +78,8 @@ async def _carry_out(plan, history, scenario):
     options["pause_limit_s"] = plan.pause_limit_s
     options["gateways"] = any(WORKLOADS[name].needs_gateways for name in plan.workloads)
     async with open_cluster(plan.folder, plan.brokers, patches=patches, **options) as cluster:
-        workloads = [WORKLOADS[name](cluster, history, plan.seed, plan.timeout_s) for name in plan.workloads]
+        kinds = [*map(WORKLOADS.get, plan.workloads), *(MIXED_RETENTIONS if plan.retention else ())]
+        workloads = [kind(cluster, history, plan.seed, plan.timeout_s) for kind in kinds]
         async with under_load(cluster, history, workloads):
             with _noting_stuck(history):
                 warm_up = max(workload.warm_up_operations for workload in workloads)

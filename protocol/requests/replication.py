@@ -37,7 +37,7 @@ class ReadSnapshot(Request[PartHeader], tag=101):
     right = Right.PEERS
 
     group_id: str
-    has_from: LogAddress
+    lacks_bytes: LogAddress  # the size of the gaps in that part, with all that is before its start
     has_until: LogAddress
 
 

@@ -37,6 +37,7 @@ class Part(enum.StrEnum):
     INDEX = "index"
     STATISTICS = "statistics"
     SCRUB = "scrub"
+    FREEING = "freeing"
     REGISTRAR = "registrar"
 
 

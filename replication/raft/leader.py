@@ -163,11 +163,12 @@ class Leader:
                 self.held_until = min(self.held_until, due)
                 continue
             # A follower whose disk is full never opens its window, and only a snapshot can free that disk.
+            whole_from = self._log.gaps.whole_from
             while progress.sent.index < last_index and (
-                progress.sent.end - progress.window_start < WINDOW_BYTES or progress.sent.end < self._log.log_start
+                progress.sent.end - progress.window_start < WINDOW_BYTES or progress.sent.end < whole_from
             ):
                 try:
-                    if progress.sent.end < self._log.log_start:
+                    if progress.sent.end < whole_from:
                         self._offer_log_start(peer, progress)
                         break
                     found = self._next_records(peer, progress, now)
@@ -210,10 +211,10 @@ class Leader:
     def _offer_log_start(self, peer: str, progress: FollowerProgress) -> None:
         """Tell a follower that what it seems to need has been truncated.
 
-        It goes on from the oldest record if it has that one. Otherwise it installs a snapshot.
+        It goes on from the first record after the last gap, if it has that one. Otherwise it installs a snapshot.
         """
         log = self._log
-        if (records := self._host.read_log(peer, log.log_start, log.applied.end, HEADER.size)) is not None:
+        if (records := self._host.read_log(peer, log.gaps.whole_from, log.applied.end, HEADER.size)) is not None:
             oldest = records.entries[0].mark
             progress.restart(oldest)
             self._network.request(peer, LogStart(oldest))

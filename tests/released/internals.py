@@ -26,6 +26,8 @@ def checkpointed_rows(data_dir):
 
 def _declared_row(store, key, plain):
     prefix = max((prefix for prefix in store.tables if key.startswith(prefix)), key=len, default=None)
+    if prefix in (b"e", b"q"):  # without the running totals, which each broker starts where it was upgraded
+        plain = store.tables[prefix].canonical_row(plain)
     row = plain if prefix is None else store.tables[prefix].read_row(plain)
     if isinstance(row, Producer):  # the release remembered a refusal's text, where there is now a code
         row.results = [

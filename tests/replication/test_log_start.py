@@ -10,7 +10,7 @@ from mqcluster.protocol.errors import ProtocolError
 from mqcluster.replication.raft.messages import Append, LogStart
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.segments import Segments
-from mqcluster.storage.snapshot_writer import SnapshotWriter
+from mqcluster.storage.snapshot_writer import LogCopy, SnapshotWriter
 
 
 def record_giving_up(broker):
@@ -56,11 +56,13 @@ def test_a_checkpoint_that_is_too_old_is_refused_before_anything_is_removed():
     disk = MemoryDisk()
     disk.open("state.db", writable=True)
     with pytest.raises(ProtocolError, match="too old"):
-        SnapshotWriter(Segments(disk), least_index=5, own_term=1).take(snapshots.HEAD, encode((0, (4, 1, 100))))
+        SnapshotWriter(LogCopy(Segments(disk)), least_index=5, own_term=1).take(
+            snapshots.HEAD, encode((0, (4, 1, 100)))
+        )
     assert disk.names() == ["state.db"]
 
 
 def test_a_checkpoint_of_a_later_term_need_not_reach_entries_that_were_lost_with_their_leader(tmp_path):
-    writer = SnapshotWriter(Segments(Disk(tmp_path)), least_index=5, own_term=1)
+    writer = SnapshotWriter(LogCopy(Segments(Disk(tmp_path))), least_index=5, own_term=1)
     writer.take(snapshots.HEAD, encode((0, (4, 2, 100))))
     assert (tmp_path / "state.db").exists()

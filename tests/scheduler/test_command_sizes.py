@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 from applying import Applier
 
-from mqcluster.cluster.leader.relocation import build_relocation
+from mqcluster.cluster.leader.retention.relocation import build_relocation
 from mqcluster.cluster.state.commands import CreateTopic, OpenProducer, Send
 from mqcluster.protocol import delays
 from mqcluster.protocol.limits import KIB, MAX_BATCH_MESSAGES, MAX_BODY_BYTES, MAX_REQUEST_BYTES, MIB

@@ -15,6 +15,7 @@ from mqcluster.replication.raft.messages import Vote, pack_message
 from mqcluster.replication.raft.replica import Replica
 from mqcluster.replication.raft.timeouts import HEARTBEAT_S
 from mqcluster.storage import rewriting
+from mqcluster.storage.holes import HolePuncher
 from mqcluster.storage.identity import Identity, Standing, load_identity, save_identity
 from mqcluster.storage.recycling import free_before, wipe_spent
 from mqcluster.storage.segments import Segments
@@ -30,7 +31,7 @@ class Broker:
         self.disk = MemoryDisk()
         self.id = self.replica = self.work = self.configuration = None
         self.dialled, self.accepted = {}, {}  # by member id, the lane that this broker sends on
-        self.paused = self.disk_stalled = self.retired = False
+        self.paused = self.disk_stalled = self.retired = self._fell_behind = False
         self.sync_s = 0.003
         self._life = self._alarm = 0
         self._put_off = []
@@ -54,6 +55,7 @@ class Broker:
         try:
             identity = load_identity(self.disk)
         except Damaged:
+            self._fell_behind = False
             identity = Identity(self.world.new_member_id(), Standing.NEEDS_SNAPSHOT, self.world.group_id, "default")
             save_identity(self.disk, identity)
         self.id = identity.member_id
@@ -74,6 +76,7 @@ class Broker:
         self.id = self.log.identity.member_id
         self.replica = Replica(self.log, self.store, self, self, self.world.clock, Random(self.world.rng.random()))
         self._leader = self._frozen = None
+        self._holes = HolePuncher(self.log.segments)
         self._outbox = []
         self._read_at = {}  # when each reader's read of the disk is done
         self._assemble()
@@ -86,11 +89,15 @@ class Broker:
         self.proposer = Proposer(self.replica)
 
     def _install_snapshot(self, identity, source):
+        mark, gaps, copy = source.store.checkpointed, source.store.checkpointed_gaps, LogCopy(self.segments())
+        if self._fell_behind:
+            self._fell_behind = False
+            copy = LogCopy(self.segments(), self.store.checkpointed.end, self.store.checkpointed_gaps)
         self.disk.leaves = MemoryLeaves(source.disk.leaves.rows)
-        mark, copy = source.store.checkpointed, LogCopy(self.segments())
-        copy.begin_at(source.store.checkpointed_log_start)
+        copy.begin(gaps)
         while copy.address < mark.end:
-            copy.store(source.log.segments.read_entries(copy.address, mark.end, 2000)[1])
+            copy.store(source.log.segments.read_entries(copy.address, gaps.run_end(copy.address, mark.end), 2000)[1])
+        self.world.totals["snapshots with gaps"] += gaps.whole_from > gaps.log_start
         copy.finish(mark.end)
         self.world.totals["snapshots after a truncation" if identity.snapshot_index else "snapshots"] += 1
         identity = identity.with_snapshot()
@@ -196,7 +203,8 @@ class Broker:
         self.log.watermark.sync()
         self.store.end_checkpoint()
         self._frozen = None
-        self.log.log_start = self.store.checkpointed_log_start
+        self.log.gaps = self.store.checkpointed_gaps
+        self._holes.free_all(self.log.gaps, self.store.checkpointed.end)
         if free_before(self.log.segments, self.log.log_start):
             list(wipe_spent(self.log.segments))
             self.world.totals["recycled segments"] += 1
@@ -289,4 +297,5 @@ class Broker:
     def _start_over(self, snapshot_index):
         self.crash(power_cut=False)
         save_identity(self.disk, load_identity(self.disk)._replace(snapshot_index=snapshot_index))
+        self._fell_behind = True
         self.start()

@@ -56,6 +56,14 @@ class MemoryFile:
         self._disk.step()
         self.data += bytes(max(0, size_bytes - len(self.data)))
 
+    def punch(self, offset, size_bytes):
+        self._disk.step()
+        self.data[offset : offset + size_bytes] = bytes(size_bytes)
+        return True
+
+    def allocated_bytes(self):
+        return len(self.data)
+
     def truncate(self, size_bytes):
         self._disk.step()
         self.stranded.difference_update(_sectors(size_bytes, len(self.data)))

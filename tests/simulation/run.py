@@ -8,6 +8,7 @@ from simulation.workloads.consumers import consumers
 from simulation.workloads.errands import ERRANDS
 from simulation.workloads.producers import producers, stale_releases
 from simulation.workloads.recurring import recurring
+from simulation.workloads.retentions import mixed_retentions
 from simulation.workloads.transactions import transactions
 
 from mqcluster.protocol.limits import MIB
@@ -38,7 +39,7 @@ def simulate(seed):
         world.run(0.2)
         scene.calm.set()
         # What is left to send must get in, even if the log is full of what cannot be dropped.
-        world.replace("mqcluster.cluster.leader.room.Room.check", lambda room: None)
+        world.replace("mqcluster.cluster.leader.room.Room.refusal", lambda room, topic, **kind: None)
         deadline = world.now + _CALM_S
         while unfinished or not (members := _converged(world)):
             if world.now > deadline:
@@ -59,6 +60,7 @@ def _start_workloads(scene):
         producers,
         *(each for each in (stale_releases, transactions, consumers, recurring) if rng.random() < 0.4),
     ]
+    unfinished += [mixed_retentions] * (rng.random() < 0.5)
     unfinished += rng.sample(ERRANDS, 2)
     scene.senders = sum(each in _SENDERS for each in unfinished)
 
@@ -85,7 +87,9 @@ def _shrink_limits(world):
     world.replace("mqcluster.storage.log._CACHE_BYTES", rng.choice((0, 500, MIB)))
     world.replace("mqcluster.storage.log._JOIN_BELOW_BYTES", rng.choice((0, MIB)))
     world.replace("mqcluster.cluster.state.retention.STRETCH_BYTES", 500)
-    world.replace("mqcluster.cluster.leader.retention._PERIOD_S", 0.3)
+    for duty in ("expiry", "size_limits", "usage"):
+        world.replace(f"mqcluster.cluster.leader.retention.{duty}._PERIOD_S", 0.3)
+    world.replace("mqcluster.cluster.leader.retention.thinning._LEAST_GAIN_BYTES", 300)
     world.replace("mqcluster.cluster.handlers.groups.SUBSCRIPTIONS_PER_COMMAND", 1)
     world.network.latency_s = rng.choice((0.0005, 0.005, 0.03))
 
@@ -112,9 +116,10 @@ def compare_replicas(world, members):
     end = members[0].log.applied.end
     states = []
     for broker in members:
-        kept = history[-(end - broker.log.log_start) :]
-        on_disk = broker.disk.synced_log(end - len(kept), end, world.segment_bytes)
-        require(on_disk == kept, "never lost", f"the log of {broker.address} is not the committed history")
+        for run in broker.log.gaps.kept(end - len(history), end):
+            on_disk = broker.disk.synced_log(run.start, run.stop, world.segment_bytes)
+            kept = history[run.start - end :][: len(run)]
+            require(on_disk == kept, "never lost", f"the log of {broker.address} is not the committed history")
         states.append(list(broker.store.scan(b"\1", END_KEY)))
     require(all(state == states[0] for state in states), "equal state")
 

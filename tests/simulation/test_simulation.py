@@ -36,9 +36,15 @@ def test_a_slice_of_seeds_passes_and_meets_every_kind_of_event():
         "unsure starts",
     ):
         assert totals[event] >= 10, event
-    for event in ("TruncateLog", "Relocate"):
+    for event in ("TruncateLog", "Relocate", "ThinLog"):
         assert totals[f"{event} took effect"] >= 10, event
-    for event in ("recycled segments", "snapshots after a truncation", "failed syncs", "parked transactions"):
+    for event in (
+        "recycled segments",
+        "snapshots after a truncation",
+        "snapshots with gaps",
+        "failed syncs",
+        "parked transactions",
+    ):
         assert totals[event] >= 10, event
     for event in ("acknowledged sends", "released messages", "cancels", "decided transactions", "consumed messages"):
         assert totals[event] >= 100, event

@@ -15,12 +15,13 @@ class TableText(NamedTuple):
 
 
 # The store and Raft keep these rows themselves, outside the state machine.
-_OTHER_ROW_TYPES = {b"\0applied": Mark, b"\0front": int, b"mroster": StoredConfiguration, b"medition": int}
+_OTHER_ROW_TYPES = {b"\0applied": Mark, b"\0front": int, b"mroster": StoredConfiguration, b"medition": int, b"G": int}
 
 TABLES_BY_SUBJECT = {
     "The log and the group": {
         b"\0applied": TableText("", "The checkpoint: the last entry whose changes are in the store"),
         b"\0front": TableText("", "The log start. Without the row it is 0"),
+        b"G": TableText("address u64", "The end of the gap in the log that starts there"),
         b"mroster": TableText("", "The newest applied [configuration](formats.md#configurations)"),
         b"medition": TableText("", "The feature level in use. Less than 2, or no row, means 2"),
         b"i": TableText("address u64", "The time in ms of the stretch of the log that starts there"),
@@ -44,11 +45,11 @@ TABLES_BY_SUBJECT = {
     "Topics and queues": {
         b"t": TableText("topic", "A topic that has queues in this broker group"),
         b"I": TableText("topic id u32", "Its name"),
-        b"U": TableText("topic", "Its layout over the cluster. This broker group's name is stored as empty text"),
+        b"U": TableText("topic", "Its layout and retention. This broker group's name is stored as empty text"),
         b"ntopic": TableText("", "The last id that a topic or a subscription was given"),
         b"nlayouts": TableText("", "How often a layout was replaced or deleted"),
         b"z": TableText("topic or subscription id u32", "That it has not been deleted"),
-        b"e": TableText("id u32, queue u16", "A queue's offsets. Without the row both are 0"),
+        b"e": TableText("id u32, queue u16", "A queue's offsets and running total. Without the row all are 0"),
         b"q": TableText("id u32, queue u16, the offset after the batch u64", "A batch in a queue"),
         b"b": TableText("record's address u64, id u32, queue u16", "That the queue's oldest batch is in that record"),
         b"K": TableText("topic id u32", "That it is being shrunk, and nothing has come in the way"),

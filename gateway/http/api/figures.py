@@ -14,6 +14,10 @@ from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import background
 
 
+def _topic_row_json(row: TopicRow) -> JsonObject:
+    return row._asdict() | {"usage": None if row.usage is None else json_forms.usage_json(row.usage)}
+
+
 async def overview(call: Call) -> JsonObject:
     """Describe the brokers, and give the totals of those that answer."""
     figures: JsonObject = {}
@@ -48,7 +52,7 @@ def _status_json(status: GroupStatus) -> JsonObject:
 
 async def topics(call: Call) -> JsonObject:
     request = ListTopicRows(call.name_filter, call.query.get("order", "name"))
-    return await listing_json(await call.admin._rows(request, call.after(Place)), TopicRow._asdict)
+    return await listing_json(await call.admin._rows(request, call.after(Place)), _topic_row_json)
 
 
 async def groups(call: Call) -> JsonObject:

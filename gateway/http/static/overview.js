@@ -25,7 +25,7 @@ function brokerGroup(group) {
   return panel(
     [`Broker group ${group.name}`, !group.leader && badge("no leader"), about],
     table({ name: `brokers of ${group.name}`, columns, key: (member) => member.address }, group.members),
-    group.hold_explanation && note("Retention cannot cut the log. ", group.hold_explanation),
+    group.hold_explanation && note("Retention cannot free part of the log. ", group.hold_explanation),
   );
 }
 

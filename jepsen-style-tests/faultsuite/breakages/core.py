@@ -67,7 +67,7 @@ def wiped_node_votes():
 
     async def install_as_old_member(log, me, address, *rest):
         identity = await install_snapshot(log, me, address, *rest)
-        with closing(state.Store.open(log.disk)) as store:
+        with closing(state.Store.open(log.segments.disk)) as store:
             former = membership.load_configuration(store).by_address(address)
         return identity if former is None else identity._replace(member_id=former.id)
 

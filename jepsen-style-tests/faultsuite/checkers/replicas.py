@@ -2,7 +2,7 @@
 
 import hashlib
 from contextlib import ExitStack, closing
-from itertools import zip_longest
+from itertools import chain, zip_longest
 
 from faultsuite.seams.disk import SEGMENT_BYTES
 from mqcluster import Damaged
@@ -29,17 +29,18 @@ class _Replica:
         self.name = data_dir.name
         self.segments = Segments(disk, SEGMENT_BYTES)
         self.store = cleanup.enter_context(closing(Store.open(disk)))
-        self.log_start = self.store.log_start
+        self.gaps = self.store.gaps
         self.end = self.store.checkpointed.end
-        entries = self.segments.scan(self.log_start, self.end)
+        entries = (entry for run in self.gaps.kept(0, self.end) for entry in self.segments.scan(run.start, run.stop))
         self.digests = [(entry.address, hashlib.sha1(entry.record).digest()) for entry in entries]
         self.rows()
         machine = Machine(self.store)
-        if any(machine.relocation.pages_with_queues(0, self.log_start)):
-            raise Damaged("its state points before the start of its log")
+        owed = chain.from_iterable(machine.relocation.pages_with_queues(0, self.end))
+        if any(each.row.extent.address in self.gaps for each in owed):
+            raise Damaged("its state points before the start of its log, or into a gap")
 
-    def digests_from(self, address):
-        return [digest for digest in self.digests if digest[0] >= address]
+    def digests_outside(self, gaps):
+        return [digest for digest in self.digests if digest[0] not in gaps]
 
     def rows(self):
         return list(self.store.scan(_FIRST_TABLE, END_KEY))
@@ -63,19 +64,20 @@ def replicas(data_dirs, *, truncated=False):
                 sound.append(_Replica(data_dir, cleanup))
             except Damaged as damage:
                 yield f"{data_dir.name} is still damaged: {damage}"
-        if truncated and not all(replica.log_start for replica in sound):
+        if truncated and not all(replica.gaps.log_start for replica in sound):
             yield "a log was never truncated, so the run says nothing of retention"
+        if truncated and not all(replica.gaps.whole_from > replica.gaps.log_start for replica in sound):
+            yield "a log has no gaps, so the run says nothing of thinning"
         sound.sort(key=lambda replica: replica.end)
         for replica in sound[:-1]:
             yield from _compare(replica, sound[-1])
 
 
 def _compare(replica, furthest):
-    if replica.end < furthest.log_start:
+    if replica.end < furthest.gaps.whole_from:
         yield f"{replica.name} ends before the start of {furthest.name}, so they cannot be compared"
         return
-    log_start = max(replica.log_start, furthest.log_start)
-    for mine, theirs in zip(replica.digests_from(log_start), furthest.digests_from(log_start), strict=False):
+    for mine, theirs in zip(replica.digests_outside(furthest.gaps), furthest.digests_outside(replica.gaps), strict=False):
         if mine != theirs:
             yield f"the logs of {replica.name} and {furthest.name} differ in the record at byte {mine[0]:,}"
             return

@@ -12,6 +12,7 @@ from faultsuite.nemeses.scene import Layer, nemesis
 from faultsuite.seams.disk import SEGMENT_BYTES
 from faultsuite.values import FILLER
 from mqcluster.storage.disk import Disk
+from mqcluster.storage.holes import THINNED_FILE
 from mqcluster.storage.identity import IDENTITY_FILE
 from mqcluster.storage.leaves import STATE_FILE
 from mqcluster.storage.watermark import WATERMARK_FILE, read_watermark
@@ -25,7 +26,7 @@ def written_end(group):
 
 
 async def find_log_start(group):
-    """Return about where the log starts. Damage before that would test nothing."""
+    """Return about where the log would start if it had no gaps."""
     if not group.truncates_log:
         return 0
     size_bytes = (await group.retry("the log's size", group.status)).log_bytes
@@ -35,6 +36,8 @@ async def find_log_start(group):
 def _kept_segments(data_dir, log_start):
     """Return the log's files from `log_start` on, each with the offset at which its kept part begins."""
     paths = sorted(data_dir.glob("*.log"))
+    if (data_dir / THINNED_FILE).exists():  # every file that is left has records that are kept, and holes read as zeros
+        log_start = 0
     kept = {path: max(0, log_start - int(path.stem, 16)) for path in paths}
     return {path: low for path, low in kept.items() if low < SEGMENT_BYTES} or dict.fromkeys(paths[-1:], 0)
 

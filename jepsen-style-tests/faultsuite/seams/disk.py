@@ -109,6 +109,11 @@ def install_faulty_disk(switches, me, data_dir):
                 journal.changing(self._name, start, len(old), self.size(), old)
                 super().rewrite(offset, end)
 
+        def punch(self, offset, size_bytes):
+            with locks[self._name]:
+                journal.changing(self._name, offset, size_bytes, self.size(), self.read(offset, size_bytes))
+                return super().punch(offset, size_bytes)
+
         def allocate(self, size_bytes):
             with locks[self._name]:
                 if self._lacks_space_for(size_bytes):

@@ -19,6 +19,7 @@ class TopicWorkload(Workload):
     """A workload on the topic of its own name."""
 
     resizable = True
+    is_archived = True  # in a run with retention, which may delete its messages before a final read
 
     async def prepare(self):
         self.cluster.resizable += [self.name] * self.resizable
@@ -133,6 +134,9 @@ class TopicWorkload(Workload):
 
     async def archive(self, task_status):
         """A group reads the topic instead of the final read. So retention must keep what that has yet to consume."""
+        if not self.is_archived:
+            task_status.started()
+            return
         await self.make_known(f"{self.name}-archive")
         task_status.started()
         while True:
@@ -156,7 +160,8 @@ class TopicWorkload(Workload):
     async def finish(self):
         client = self.cluster.client
         topic = await self.cluster.retry("the topic's ends", partial(client.admin.topic, self.name))
-        read = self._archive if self.cluster.truncates_log else partial(self.read, client, kind="final-read")
+        was_archived = self.cluster.truncates_log and self.is_archived
+        read = self._archive if was_archived else partial(self.read, client, kind="final-read")
         await self.cluster.retry("the final read", partial(read, idle=0.2))
         self.history.begin(self.name, "suite", "end", offsets=_by_queue(topic, "end_offsets")).finish()
         for key in sorted({key for op in sends(self.history.of(self.name)) for key in op.details.get("keys", ())}):

@@ -281,13 +281,16 @@ async def test_status_names_what_holds_the_log_only_to_its_users(broker, operato
             assert (await user.admin.status())[0].held_by == expected
 
 
-async def test_a_refusal_at_the_size_limit_does_not_name_what_holds_the_log(broker, operator, monkeypatch):
-    retention = broker._broker.service.leader.retention
-    monkeypatch.setattr(retention, "is_full", lambda: True)
-    monkeypatch.setattr(retention, "_limit_bytes", 1)
-    monkeypatch.setattr(retention, "_hold", Hold("secret-group", "secret-topic", None))
-    with pytest.raises(mqcluster.DiskFull, match="mqcluster status") as refusal:
-        retention.check_room()
+async def test_a_refusal_at_the_size_limit_does_not_name_what_holds_the_log(broker, operator):
+    client = broker.client
+    await client.admin.create_topic("private", retention_size=1)
+    await client.admin.update_group("secret-group", topic="private", tags="*")
+    with pytest.raises(mqcluster.DiskFull, match="mqcluster status") as refusal, trio.fail_after(30):
+        while True:
+            await client.send("private", b"more")
+    operator.add("outsider", "--produce mine")
+    async with operator.connect(broker, "outsider") as user:
+        assert not (await user.admin.status())[0].largest_topics
     assert "secret" not in str(refusal.value)
 
 

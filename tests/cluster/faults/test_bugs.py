@@ -14,7 +14,7 @@ from mqcluster.cluster.handlers.send_checks import SendCheck
 from mqcluster.cluster.handlers.topics import TopicHandlers
 from mqcluster.cluster.leader.coordinator import Coordinator
 from mqcluster.cluster.leader.long_poll import LongPolls
-from mqcluster.cluster.leader.retention import Retention
+from mqcluster.cluster.leader.retention.expiry import Expiry
 from mqcluster.cluster.lookup.indexer import Index
 from mqcluster.cluster.nameserver.registrar import Registrar
 from mqcluster.cluster.nameserver.registry import Registry
@@ -91,7 +91,7 @@ async def test_a_client_whose_watch_fails_connects_again(broker, client):
 
 
 async def test_a_duty_that_fails_holds_up_no_other_and_is_started_again(tmp_path, caplog):
-    with failing(Retention, "_truncate_once") as calls:
+    with failing(Expiry, "_expire_once") as calls:
         async with lone_broker(tmp_path / "broker") as broker, broker.client.subscribe("t", group="g") as messages:
             with failing(timers, "plan_release", times=2):
                 await broker.client.send("t", b"due", delay=0.01)

@@ -160,7 +160,7 @@ async def test_a_cut_does_not_overtake_a_backup(tmp_path, stall):
         await broker.client.admin.delete_group("billing")
         await fill(broker.client)
         node = service_of(broker).node
-        await until(lambda: node.store.checkpointed_log_start > 2 * node.log.segments.segment_bytes)
+        await until(lambda: node.store.checkpointed_gaps.log_start > 2 * node.log.segments.segment_bytes)
         await trio.sleep(0.2)
         stall[1].set()
     assert b"in the backup" in (tmp_path / "backup").read_bytes()

@@ -1,20 +1,38 @@
 """Disks that fill up: what waits, what goes on, and what frees them."""
 
+import errno
 from collections import defaultdict
 from contextlib import suppress
+from operator import attrgetter
+from random import Random
 
 import pytest
 import trio
-from support import embedded_group, find_leader, lone_broker, read_all, read_bodies, take, until
+from support import embedded_group, failing, find_leader, lone_broker, read_all, read_bodies, take, until
 
 import mqcluster
+from mqcluster.replication import segment_gc
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.leaves import Leaves, StateFull
 from mqcluster.storage.space import STATE_RESERVE_BYTES
-from tests.cluster.retention.cutting import SEGMENT_BYTES, SHORT_S, fill, quick_cuts, service_of  # noqa: F401
+from tests.cluster.retention.cutting import (  # noqa: F401
+    SEGMENT_BYTES,
+    SHORT_S,
+    cut_past_now,
+    fill,
+    log_files_bytes,
+    quick_cuts,
+    service_of,
+)
 
 BODY = bytes(SEGMENT_BYTES // 8)
 NO_MIN_FREE = {"min_free_bytes": 0}
+
+
+@pytest.fixture(params=["holes", "whole files"])
+def file_system(request, monkeypatch):
+    if request.param == "whole files":
+        monkeypatch.setattr("mqcluster.storage.system_calls.punch_hole", lambda *arguments: False)
 
 
 @pytest.fixture(autouse=True)
@@ -23,12 +41,11 @@ def disk_segments(monkeypatch):
     capacities = defaultdict(lambda: 12)
 
     def free_bytes(disk):
-        files = sum(name.endswith(".log") or name in ("spent", "spare") for name in disk.names())
-        return STATE_RESERVE_BYTES + (capacities[disk.path] - files) * SEGMENT_BYTES
+        return STATE_RESERVE_BYTES + capacities[disk.path] * SEGMENT_BYTES - log_files_bytes(disk.path)
 
     monkeypatch.setattr(Disk, "free_bytes", free_bytes)
-    monkeypatch.setattr("mqcluster.cluster.leader.compaction._PERIOD_S", 0.02)
-    monkeypatch.setattr("mqcluster.cluster.leader.relocation._FREEING_S", 0.2)
+    monkeypatch.setattr("mqcluster.cluster.leader.retention.compaction._PERIOD_S", 0.02)
+    monkeypatch.setattr("mqcluster.cluster.leader.retention.relocation._FREEING_S", 0.2)
     monkeypatch.setattr("mqcluster.scheduler.leader.release._RELEASE_BYTES", len(BODY))
     return capacities
 
@@ -57,16 +74,16 @@ async def fill_disk(client, cause, before_each=lambda: None, **options):
 async def until_sends_go(client):
     async def accepted():
         with suppress(mqcluster.DiskFull):
-            return await client.send("after", BODY)
+            return await client.send("big", BODY)
 
     await until(accepted)
 
 
-def log_start(broker):
-    return service_of(broker).machine.log_start.address
+def freed_bytes(broker):
+    return service_of(broker).node.store.gaps.size_bytes
 
 
-async def test_deleting_a_topic_frees_its_room_and_other_topics_lose_nothing(tmp_path):
+async def test_deleting_a_topic_frees_its_room_and_other_topics_lose_nothing(tmp_path, file_system):
     async with embedded_group(tmp_path / "group", **NO_MIN_FREE) as group, mqcluster.connect(group.addresses) as client:
         await client.admin.create_topic("kept", 1)
         kept = [await client.send("kept", b"first", keys=["k"])]
@@ -76,7 +93,7 @@ async def test_deleting_a_topic_frees_its_room_and_other_topics_lose_nothing(tmp
         await fill_disk(client, "mqcluster topic delete 'big'")
         await client.admin.delete_topic("big")
         await until_sends_go(client)
-        await until(lambda: all(log_start(broker) > 4 * SEGMENT_BYTES for broker in group.brokers.values()))
+        await until(lambda: all(log_files_bytes(group.data_dir(each)) <= 5 * SEGMENT_BYTES for each in group.addresses))
         # Both of the brokers that are left must have freed their files, and know that of each other.
         await until(lambda: not any(service_of(broker).node.disks.full_members() for broker in group.brokers.values()))
 
@@ -89,18 +106,53 @@ async def test_deleting_a_topic_frees_its_room_and_other_topics_lose_nothing(tmp
         await client.cancel(timer.id)
 
 
-async def test_timers_that_fall_due_on_a_full_disk_all_arrive(clock, broker, disk_segments, tmp_path, caplog):
-    disk_segments[tmp_path / "broker"] = 16
+@pytest.mark.parametrize("order", ["as sent", "shuffled"])
+async def test_timers_that_fill_the_disk_all_arrive(clock, broker, disk_segments, tmp_path, caplog, file_system, order):
+    disk_segments[tmp_path / "broker"] = 12
     client = broker.client
     await client.admin.create_topic("big", 1)
-    disks = service_of(broker).node.disks
-    disks.min_free_bytes = STATE_RESERVE_BYTES + 7 * SEGMENT_BYTES  # as the default is
-    # Real segments are too large for several to fill between two readings of the free space.
-    receipts = await fill_disk(client, "delayed messages", before_each=disks.refresh, delay=3600)
-    clock.jump(3600)
+    rng = Random(0)
+    receipts = []
+    with pytest.raises(mqcluster.DiskFull, match="disk is nearly full"):
+        while True:
+            # Real segments are too large for several to fill between two readings of the free space.
+            service_of(broker).node.disks.refresh()
+            receipts.append(await client.send("big", BODY, delay=3600 + rng.randrange(600) * (order == "shuffled")))
+    clock.jump(2 * 3600)
     async with client.subscribe("big", start="earliest") as messages:
-        assert [message.id for message in await take(messages, len(receipts))] == [receipt.id for receipt in receipts]
+        arrived = [message.id for message in await take(messages, len(receipts))]
+    assert arrived == [receipt.id for receipt in sorted(receipts, key=attrgetter("due_at"))]
     assert "releases of timers, commits of transactions and redrives wait" in caplog.text
+
+
+async def test_the_last_room_on_the_disk_is_left_to_the_small_topics(broker):
+    client = broker.client
+    await client.send("small", b"before")
+
+    def is_crowded():
+        service_of(broker).node.disks.refresh()
+        return service_of(broker).node.disks.is_crowded
+
+    for _ in range(6 * 8):
+        await client.send("big", BODY)
+    with pytest.raises(mqcluster.DiskFull, match="topic 'big' has more than its share"):
+        while True:
+            await client.send("big", BODY)
+            if is_crowded():
+                await until(lambda: service_of(broker).leader.retention.usage.refused)
+    await client.send("small", b"after")
+    assert await read_bodies(client, "small") == [b"before", b"after"]
+    assert (await client.admin.topic("big")).shares[0].start_offsets == (0,) * 4
+
+
+@pytest.mark.plants_bugs
+async def test_an_error_in_freeing_segments_is_counted_and_tried_again(tmp_path, caplog):
+    async with lone_broker(tmp_path / "broker", retention=SHORT_S, **NO_MIN_FREE) as broker:
+        with failing(segment_gc, "free_before", times=2, error=OSError(errno.EIO, "Input/output error")):
+            await fill(broker.client, 1)
+            await cut_past_now(broker)
+        assert broker._broker.supervisor.failures["freeing"] == 2
+        assert "freeing disk space failed" in caplog.text
 
 
 async def test_deleting_the_group_that_holds_the_log_frees_it(tmp_path):
@@ -132,7 +184,7 @@ async def test_a_message_that_compaction_has_moved_expires_on_time(clock, tmp_pa
         await client.send("kept", b"new", queue=0)
         await fill_disk(client, "topic delete")
         await client.admin.delete_topic("big")
-        await until(lambda: log_start(broker) > SEGMENT_BYTES)
+        await until(lambda: freed_bytes(broker) > SEGMENT_BYTES)
         assert await read_bodies(client, "kept") == [b"old", b"new"]
 
         async def holds(*bodies):

@@ -9,8 +9,8 @@ import pytest
 from applying import Applier
 from msgspec.structs import replace
 
-from mqcluster.cluster.leader.relocation import build_relocation
-from mqcluster.cluster.leader.retention import Retention
+from mqcluster.cluster.leader.retention.expiry import Expiry
+from mqcluster.cluster.leader.retention.relocation import build_relocation
 from mqcluster.cluster.settings import Settings
 from mqcluster.cluster.state.commands import (
     Barrier,
@@ -18,7 +18,9 @@ from mqcluster.cluster.state.commands import (
     DeleteTopic,
     HalfRule,
     OpenProducer,
+    QueueTrim,
     SkipFiltered,
+    TrimChosenQueues,
     TrimQueues,
     TruncateLog,
 )
@@ -34,6 +36,7 @@ from mqcluster.cluster.state.dead_letters import DeadLetter
 from mqcluster.protocol import delays
 from mqcluster.protocol.codec import checksum
 from mqcluster.protocol.groups import EVERYTHING, TAGS
+from mqcluster.protocol.layouts import FOREVER_MS, Layout
 from mqcluster.scheduler.leader.release import build_release, plan_release
 from mqcluster.scheduler.sorted_batches import read_due
 from mqcluster.scheduler.state.commands import Cancel, Expire
@@ -175,31 +178,43 @@ def test_one_trim_takes_a_bounded_share_of_many_topics(applier):
 
 
 def with_many_readers(applier):
-    """Return the address after a message that 25 groups have passed."""
+    """Store a message that 25 groups have passed."""
     applier.send_one("t", 0, [b"old"])
     for number in range(25):
         applier.apply(JoinGroup(f"g{number}", "t", "", EVERYTHING, None))
-    return end_of(applier)
 
 
-def trim_in_steps(applier, address):
+def trim_once(applier):
+    (head,) = applier.machine.queues.heads(end_of(applier))
+    return applier.apply(TrimChosenQueues([QueueTrim(head, 1, layout_version=1)], max_work=10))
+
+
+def trim_in_steps(applier):
     """Trim as the leader does, and return the result of each command."""
     results = []
-    while any(applier.machine.queues.heads(address)) and all(results):
-        results.append(applier.apply(TrimQueues(address, max_work=10, in_steps=True)))
+    while not any(results):
+        results.append(trim_once(applier))
         applier.checkpoint(reopen=True)
     return results
 
 
+def test_a_trim_is_void_once_the_topics_retention_has_changed(applier):
+    applier.send_one("t", 0, [b"kept"])
+    applier.apply(CreateTopic("t", None, Layout(2, (("", 1),), FOREVER_MS)))
+    assert trim_once(applier) == (0,)
+    assert len(applier.read("t", 0)) == 1
+
+
 def test_one_trim_looks_at_a_bounded_share_of_a_queues_readers(applier):
-    assert trim_in_steps(applier, with_many_readers(applier)) == [True] * 3
+    with_many_readers(applier)
+    assert trim_in_steps(applier) == [(), (), (1,)]
     assert not applier.read("t", 0)
 
 
 @pytest.mark.parametrize("change", ["first reset", "last reset", "owed again", "new group"])
 def test_a_reader_that_goes_back_between_the_steps_of_a_trim_stops_it(applier, change):
-    address = with_many_readers(applier)
-    assert applier.apply(TrimQueues(address, max_work=10, in_steps=True))
+    with_many_readers(applier)
+    assert trim_once(applier) == ()
     group = {"last reset": "g24", "new group": "new"}.get(change, "g0")
     groups = applier.machine.consumer_groups
     if change == "new group":
@@ -208,17 +223,19 @@ def test_a_reader_that_goes_back_between_the_steps_of_a_trim_stops_it(applier, c
         groups.offsets.owe_again(groups.subscriptions.find(group, "t", ""), 0, 0, 1)
     else:
         applier.apply(ResetGroup(group, "t", 0))
-    assert trim_in_steps(applier, address) == [True, False]
+    assert trim_in_steps(applier) == [(), (0,)]
     assert [message.body for message in applier.read("t", 0)] == [b"old"]
     applier.apply(ResetGroup(group, "t", None))
-    assert trim_in_steps(applier, address) == [True] * 3
+    assert trim_in_steps(applier) == [(), (), (1,)]
 
 
 async def expired_by(applier, earliest_ms, latest_ms):
     log = SimpleNamespace(applied=applier._last)
     time = SimpleNamespace(earliest_ms=lambda: earliest_ms, latest_ms=lambda: latest_ms)
     settings = Settings(None, "127.0.0.1:1", retention_s=3600)
-    return await Retention(None, time, log, None, None, applier.machine, None, None, None, settings)._address_by_age()
+    replica = SimpleNamespace(membership=SimpleNamespace(applied=SimpleNamespace(restored_ms=0)))
+    node = SimpleNamespace(log=log, time=time, replica=replica)
+    return await Expiry(node, applier.machine, None, None, None, None, settings)._address_by_age()
 
 
 async def test_a_clock_that_is_ahead_neither_expires_messages_nor_keeps_them_for_ever(applier):

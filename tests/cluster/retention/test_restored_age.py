@@ -42,7 +42,7 @@ async def check_that_age_counts_from_the_restore(leader, *followers):
         await until(lambda: service_of(leader).node.time.earliest_ms() > due_ms)
 
     await pass_time(0.9 * HOUR_S)
-    await service_of(leader).leader.retention._truncate_once()
+    await service_of(leader).leader.retention.expiry._expire_once()
     assert not await is_gone(leader.client)
     await pass_time(1.1 * HOUR_S)
     await until(lambda: is_gone(leader.client))
@@ -71,4 +71,5 @@ async def test_the_size_limit_holds_meanwhile(address, tmp_path):
     options = {"retention": HOUR_S, "retention_bytes": 16 * SEGMENT_BYTES}
     async with mqcluster.embed(tmp_path / "restored", listen=address, **options) as broker:
         await fill(broker.client, 16)
-        await until(lambda: is_gone(broker.client))
+        await until(lambda: service_of(broker).status().log_bytes < 14 * SEGMENT_BYTES)
+        assert (await broker.client.admin.topic("filler")).messages < 64

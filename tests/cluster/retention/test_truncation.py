@@ -152,7 +152,7 @@ async def test_a_read_under_way_keeps_its_segment(limited, monkeypatch):
     async def cut_meanwhile():
         await until(reading.is_set)
         await fill(client, 12)
-        await until(lambda: service_of(limited).node.store.checkpointed_log_start > SEGMENT_BYTES)
+        await until(lambda: service_of(limited).node.store.checkpointed_gaps.log_start > SEGMENT_BYTES)
         await trio.sleep(0.2)
         go_on.set()
 

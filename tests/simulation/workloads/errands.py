@@ -16,7 +16,7 @@ from simulation.scene import layout_of, make_batch
 from mqcluster.cluster.auth.quota import Quota
 from mqcluster.cluster.auth.users import User
 from mqcluster.cluster.leader.settings_sync import SettingsSync
-from mqcluster.cluster.state.commands import GiveUp
+from mqcluster.cluster.state.commands import GiveUp, TrimQueues
 from mqcluster.protocol import feature_levels
 from mqcluster.protocol.batch import Columns, pack_payload
 from mqcluster.protocol.errors import Conflict, Deposed, LimitExceeded, NotFound, NotLeader
@@ -156,6 +156,18 @@ async def give_up_a_timer(scene):
             with suppress(Deposed, NotLeader):
                 await broker.service.leader.proposals.execute(GiveUp(timer.table, timer.key))
             break
+
+
+@errand
+async def trim_as_the_first_release_did(scene):
+    """Only 0.1.0 proposed this. It stops at what a group is owed, but knows of no topic's own retention."""
+    client = await scene.client_with_topic("dated", 1)
+    await scene.send(client, *make_batch("dated", 0, [b"old"]))
+    for broker in scene.world.leaders():
+        oldest = next(broker.machine.queues.heads(broker.log.applied.end), None)
+        if oldest is not None and broker.machine.topics.find("forever") is None:
+            with suppress(Deposed, NotLeader):
+                await broker.service.leader.proposals.execute(TrimQueues(oldest.record_address + 1))
 
 
 @errand

@@ -1,0 +1,75 @@
+"""The leader's duty of freeing a nearly full disk without deleting anything.
+
+Deleted topics, cancelled timers and the first copies of released ones may stay in the log until the retention time is
+over. When a disk is nearly full that cannot wait, and their space is worth more copying than usual.
+"""
+
+import logging
+
+import trio
+
+from mqcluster.cluster.leader.retention.relocation import Relocator
+from mqcluster.cluster.leader.retention.thinning import Effort, Thinning
+from mqcluster.cluster.server.time_slices import TimeSlices
+from mqcluster.protocol.util.tasks import Alarm
+from mqcluster.replication.disk_space import Use
+from mqcluster.replication.node import Node
+
+logger = logging.getLogger("mqcluster.cluster")
+
+_PERIOD_S = 0.25
+# Surveys that find nothing to free take at most one part in this many of the time.
+_FUTILE_REST = 20
+# What is nearly free goes first. Timers that waited for that room may make the next segments cheaper.
+_EFFORTS = (Effort(1 / 9), Effort(1 / 9, whole_files=True), Effort(8 / 9), Effort(8 / 9, whole_files=True))
+# Releases that wait for room may have no other way to get it, and their first copies may be thinly spread.
+_EFFORTS_FOR_RELEASES = (*_EFFORTS, Effort(63 / 64, least_gain=0), Effort(63 / 64, whole_files=True))
+
+
+class Compaction:
+    """Thins the log as far as that frees space, while any member's disk is nearly full."""
+
+    def __init__(self, node: Node, thinning: Thinning, relocator: Relocator) -> None:
+        self.is_futile = False  # the last survey found nothing to free
+        self._node = node
+        self._log = node.log
+        self._disks = node.disks
+        self._thinning = thinning
+        self._relocator = relocator
+        self._alarm = Alarm()
+
+    def wake(self) -> None:
+        """Something may have been deleted."""
+        self._alarm.ring_by(trio.current_time() + _PERIOD_S)
+
+    def _has_room(self) -> bool:
+        return not (self._disks.is_crowded or self._disks.full_members())
+
+    async def compact_when_full(self) -> None:
+        """The leader's duty."""
+        surveyed = None
+        rest_s = _PERIOD_S
+        while True:
+            await self._alarm.sleep_until(trio.current_time() + rest_s)
+            rest_s = _PERIOD_S
+            if self._has_room():
+                self.is_futile = False
+            elif (present := (self._log.applied.end, self._efforts())) != surveyed or not self.is_futile:
+                surveyed = present
+                slices = TimeSlices(self._node.heartbeat_priority)
+                await self._compact(slices)
+                if self.is_futile:
+                    rest_s = max(rest_s, slices.worked_s * _FUTILE_REST)
+
+    def _efforts(self) -> list[Effort]:
+        efforts = _EFFORTS_FOR_RELEASES if self._disks.is_waiting(Use.COPY) else _EFFORTS
+        return [effort for effort in efforts if effort.whole_files or self._node.segment_gc.can_punch]
+
+    async def _compact(self, slices: TimeSlices) -> None:
+        for effort in self._efforts():
+            if gained_bytes := await self._thinning.thin_until(self._has_room, effort, slices, only_full_segments=True):
+                self.is_futile = False
+                logger.info("a disk is nearly full; compaction has freed %s bytes of the log", f"{gained_bytes:,}")
+                await self._relocator.wait_until_freed()
+                return
+        self.is_futile = True

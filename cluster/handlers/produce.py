@@ -112,7 +112,9 @@ class ProduceHandlers:
         if request.sequence <= self._producers.get(request.producer_id).last_sequence:
             return set()  # even without room, a repeat is told that it was stored
         kinds = [(header.topic, header.rule is not None) for header in request.batches]
-        refusals = {(topic, waits): self._room.refusal(topic, is_copied_later=waits) for topic, waits in dict.fromkeys(kinds)}
+        refusals = {
+            (topic, waits): self._room.refusal(topic, is_copied_later=waits) for topic, waits in dict.fromkeys(kinds)
+        }
         first = next(filter(None, refusals.values()), None)
         if first is not None and (request.chained or all(refusals.values())):
             raise first

@@ -50,7 +50,9 @@ class SendCheck:
         "payloads",
     )
 
-    def __init__(self, headers: Sequence[BatchHeader], blob: memoryview, settings: Settings, no_room: Collection[int] = ()) -> None:
+    def __init__(
+        self, headers: Sequence[BatchHeader], blob: memoryview, settings: Settings, no_room: Collection[int] = ()
+    ) -> None:
         self.no_room = no_room  # the indexes of the batches that are refused, and whose bytes are left out
         self.batches: list[SendBatch] = []
         self.payloads: list[Buffer] = []  # as they are to be stored

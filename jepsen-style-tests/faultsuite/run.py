@@ -20,8 +20,8 @@ from faultsuite.report import write_report
 from faultsuite.seams.retention import SHORT_RETENTION
 from faultsuite.servers import Stuck
 from faultsuite.summary import summarize
-from faultsuite.workloads.retentions import MIXED_RETENTIONS
 from faultsuite.workloads import WORKLOADS, workloads_for
+from faultsuite.workloads.retentions import MIXED_RETENTIONS
 from mqcluster.protocol.util.tasks import background
 
 BREAKAGES = {breakage.name: breakage for workload in WORKLOADS.values() for breakage in workload.breakages}

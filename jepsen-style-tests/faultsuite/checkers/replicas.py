@@ -77,7 +77,9 @@ def _compare(replica, furthest):
     if replica.end < furthest.gaps.whole_from:
         yield f"{replica.name} ends before the start of {furthest.name}, so they cannot be compared"
         return
-    for mine, theirs in zip(replica.digests_outside(furthest.gaps), furthest.digests_outside(replica.gaps), strict=False):
+    for mine, theirs in zip(
+        replica.digests_outside(furthest.gaps), furthest.digests_outside(replica.gaps), strict=False
+    ):
         if mine != theirs:
             yield f"the logs of {replica.name} and {furthest.name} differ in the record at byte {mine[0]:,}"
             return

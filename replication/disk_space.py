@@ -111,7 +111,8 @@ class DiskSpace:
 
     def _room_to_be_crowded(self) -> float:
         sends_stop_at = Use.SEND.segments_left * self._segment_bytes + self._release_room_bytes
-        sends_stop_at = max(sends_stop_at, self.min_free_bytes - STATE_RESERVE_BYTES)
+        # Free space falls a segment at a time, when the next is allocated. This is the most room that there is then.
+        sends_stop_at = max(sends_stop_at, self.min_free_bytes - STATE_RESERVE_BYTES + self._segment_bytes)
         delayed_sends_stop_at = Use.DELAYED_SEND.segments_left * self._segment_bytes
         return max(sends_stop_at + self.reserve_for_small_topics_bytes, delayed_sends_stop_at)
 

@@ -207,7 +207,7 @@ def _usage_metrics(usages: list[TopicUsage]) -> Iterable[Metric]:
         return GaugeMetricFamily(_PREFIX + name, description, labels=["topic"])
 
     size = by_topic("topic_bytes", "What the topic's messages take in the log.")
-    refused = by_topic("topic_refused", "1 if the topic has no room, and its sends are refused.")
+    refused = by_topic("topic_refused", "1 for a topic that has no room, and whose sends are refused.")
     held = GaugeMetricFamily(
         f"{_PREFIX}topic_held", "1 for a group that keeps messages of the topic from going.", labels=["topic", "group"]
     )
@@ -216,8 +216,10 @@ def _usage_metrics(usages: list[TopicUsage]) -> Iterable[Metric]:
     )
     for usage in usages:
         size.add_metric([usage.name], usage.size_bytes)
-        refused.add_metric([usage.name], usage.refuses_sends)
-        early.add_metric([usage.name], usage.deleted_early)
+        if usage.refuses_sends:
+            refused.add_metric([usage.name], 1)
+        if usage.deleted_early:
+            early.add_metric([usage.name], usage.deleted_early)
         if usage.held_by is not None and usage.held_by.group is not None:
             held.add_metric([usage.name, usage.held_by.group], 1)
     return size, refused, held, early

@@ -61,7 +61,7 @@ async def _expect_refusal(scene, cause):
 
 @case(
     "450 MiB of timers fall due on 1 GiB disks, sends take what room is left, and their topic is deleted",
-    brokers=_small_disks(),
+    brokers=_small_disks("--min-free", "384MiB"),  # by default one topic is stopped before 450 MiB
     excused=(mqcluster.DiskFull,),
 )
 async def full_of_timers(scene):

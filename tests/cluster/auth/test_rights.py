@@ -136,7 +136,7 @@ async def test_no_request_is_read_without_credentials_or_with_wrong_ones(broker,
         async with open_connection(TlsConnection(sock, tls, "127.0.0.1") if tls else Connection(sock)) as connection:
             yield connection
 
-    before = await broker.client.admin.status()
+    before = await status_without_sizes(broker)
 
     async def ask(connection, request):
         connection.send((1, *to_plain(request)))
@@ -154,7 +154,7 @@ async def test_no_request_is_read_without_credentials_or_with_wrong_ones(broker,
                 connection.send(((bytes(32),), *claim, "", "", FEATURE_LEVEL))
                 with pytest.raises(AccessDenied):
                     await ask(connection, request)
-    assert await broker.client.admin.status() == before
+    assert await status_without_sizes(broker) == before
 
 
 @pytest.mark.parametrize("right", ENOUGH)
@@ -168,11 +168,11 @@ async def test_a_right_on_all_topics_allows_no_request_that_needs_another(broker
 
 async def test_every_right_on_other_topics_allows_nothing_that_concerns_this_one(broker, operator, requests):
     credentials = operator.add("u", "--admin 'public*' --admin privat --admin rivate --admin PRIVATE")
-    before = await broker.client.admin.status()
+    before = await status_without_sizes(broker)
     # The checks and the listings would wait, or be answered.
     asked = [request for request in requests if type(request).__name__ not in needing(Right.LOGIN) | WITHOUT_A_TOPIC]
     assert await allowed_among(broker, credentials, asked) == set()
-    assert await broker.client.admin.status() == before
+    assert await status_without_sizes(broker) == before
 
 
 def test_the_requests_that_need_only_a_login_are_few_and_chosen():
@@ -247,6 +247,11 @@ async def test_what_each_right_allows_through_the_library(broker, operator):
             with pytest.raises(AccessDenied, match=r"(lacks the \w+|has no) right.*mqcluster user grant"):
                 await denied()
         await lead.admin.delete_topic(topic)
+
+
+async def status_without_sizes(broker):
+    """The topics' sizes are counted now and then, so they may change though nothing is sent."""
+    return [status._replace(largest_topics=()) for status in await broker.client.admin.status()]
 
 
 async def take_from_group(client, topic):

@@ -37,7 +37,7 @@ def log_files_bytes(data_dir):
     """Return what the segments take on disk."""
     total = 0
     for path in data_dir.iterdir():
-        if path.suffix == ".log" or path.name in ("spent", "spare"):
+        if path.suffix == ".log" or path.name in ("spent", "spare", "fresh"):
             with suppress(FileNotFoundError):
                 total += min(path.stat().st_blocks * 512, SEGMENT_BYTES)
     return total

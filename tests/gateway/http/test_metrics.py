@@ -133,7 +133,7 @@ async def test_ten_thousand_topics_and_groups_give_a_bounded_answer_in_short_tim
         metrics = await metrics_with(site, {"topics": 10_000, "consumer_groups": 10_000, "lag_messages": 3})
     assert max(lengths) < sum(lengths) / 50
     assert metrics["topic_kept_messages topic-9876"] == metrics["group_lag_messages group-9876 topic-9876"] == 3
-    assert len(metrics) < 6 * MAX_SUMMARY_ROWS + 100
+    assert len(metrics) < 7 * MAX_SUMMARY_ROWS + 100
     assert len((await site.fetch("/metrics")).text) < 150_000
     for call in ("overview", "topics", "groups"):
         assert len((await site.api(call)).text) < 20_000

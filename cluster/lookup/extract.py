@@ -97,16 +97,17 @@ class Contents:
             self._unpacked = Unpacked(self._data, copy.columns_bytes, copy.first_id)
             self.columns = self._unpacked.columns
         self.ids = self.columns.ids or self.ids
+        self._rocketmq_ids = self._find_rocketmq_ids()  # now, since a large copy is on a thread
 
     def keys(self) -> Iterator[str]:
         shard_keys = (key for key, _ in groupby(self.columns.shard_keys or ()) if key is not None)  # they often repeat
         keys = chain.from_iterable(filter(None, self.columns.keys or ()))
-        return chain(shard_keys, keys, filter(None, self._rocketmq_ids()))
+        return chain(shard_keys, keys, filter(None, self._rocketmq_ids))
 
-    def _rocketmq_ids(self) -> Iterable[str | None]:
+    def _find_rocketmq_ids(self) -> Sequence[str | None]:
         properties = self.columns.properties
         if properties and _may_have(self._data, self._copy, ROCKETMQ_PROPERTY.encode()):
-            return map(rocketmq_id, properties)
+            return list(map(rocketmq_id, properties))
         return ()
 
     async def with_key(self, key: str) -> list[int]:
@@ -114,7 +115,7 @@ class Contents:
 
     def _with_key(self, key: str) -> list[int]:
         indexes = {index for index, keys in enumerate(self.columns.keys or ()) if keys and key in keys}
-        for column in (self.columns.shard_keys or (), self._rocketmq_ids()):
+        for column in (self.columns.shard_keys or (), self._rocketmq_ids):
             indexes.update(index for index, value in enumerate(column) if value == key)
         return sorted(indexes)
 

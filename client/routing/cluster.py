@@ -26,6 +26,7 @@ from mqcluster.protocol.errors import (
     Error,
     GroupReplaced,
     InternalError,
+    LimitExceeded,
     ProtocolError,
     Redirect,
     Refused,
@@ -177,7 +178,9 @@ class Cluster:
             why = f"no running broker is registered with {', '.join(name_servers)}. Start brokers with --namesrv."
         else:
             problems = describe_problems(self.links.values())
-            why = f"cannot reach {problems}. Check the address, or start a broker with: mqcluster dev"
+            why = f"cannot reach {problems}."
+            if not any(isinstance(link.problem, LimitExceeded) for link in self.links.values()):  # which has a remedy
+                why += " Check the address, or start a broker with: mqcluster dev"
         return Unavailable(f"the deadline passed, and nothing was done: {why}")
 
     async def _keep_pinging(self) -> None:

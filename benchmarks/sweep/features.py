@@ -57,6 +57,7 @@ FEATURES = {
     "dedup-random": _putting("With a random `dedup_key`", "", _scattered_key)._replace(count=5 * SOME),
     "level": _putting("With a delay level", "--delay-level 18", lambda n, key, tag: {"delay_level": 18}),
     "delay": _putting("With distinct delays", "", lambda n, key, tag: {"delay": 7200 + n % 997}),
+    "traced": Feature("With a span for each", programs.put_traced, count=5 * SOME),
     "receipts": Feature("With each receipt", programs.put_for_receipts, f"{_PRODUCE} --json"),
     "batch": Feature("`send_batch` of 100", programs.send_batches),
     "send": Feature("One send at a time", programs.send, count=FEW),

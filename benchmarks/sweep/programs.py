@@ -3,6 +3,10 @@
 A program's `items` are (body, key, tag), and a group has its topic's name.
 """
 
+from opentelemetry.sdk.trace import TracerProvider
+
+from mqcluster import tracing
+
 _BATCH_MESSAGES = 100
 _IDLE_S = 0.01
 
@@ -12,6 +16,15 @@ async def put(client, topic, items):
         for body, _, _ in items:
             await producer.put(topic, body)
     return producer.stored
+
+
+async def put_traced(client, topic, items):
+    """Every span is recorded, and none is exported."""
+    tracing.instrument(TracerProvider(shutdown_on_exit=False))
+    try:
+        return await put(client, topic, items)
+    finally:
+        tracing.uninstrument()
 
 
 async def put_text(client, topic, items):

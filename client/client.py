@@ -12,7 +12,7 @@ from trio.lowlevel import checkpoint_if_cancelled
 from mqcluster.client.admin.admin import Admin
 from mqcluster.client.consumer.group_subscription import GroupSubscription
 from mqcluster.client.consumer.handler_loop import Handler
-from mqcluster.client.consumer.options import DEFAULT_DRAIN_S, Reading, ReadOptions, check_no_queues
+from mqcluster.client.consumer.options import DEFAULT_DRAIN_S, Reading, ReadOptions, Topics, check_no_queues
 from mqcluster.client.consumer.subscription import Subscription
 from mqcluster.client.producer.back_check import Checker, answer_checks
 from mqcluster.client.producer.batches import MESSAGE_COST_BYTES
@@ -200,7 +200,7 @@ class Client:
     @asynccontextmanager
     async def subscribe(
         self,
-        topic: str,
+        topic: Topics,
         *,
         group: str | None = None,
         queues: Collection[int] | None = None,
@@ -224,7 +224,7 @@ class Client:
 
     async def consume(
         self,
-        topic: str,
+        topic: Topics,
         handler: Handler,
         *,
         group: str,
@@ -241,7 +241,7 @@ class Client:
 
     async def respond(
         self,
-        topic: str,
+        topic: Topics,
         handler: Responder,
         *,
         group: str,

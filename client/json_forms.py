@@ -163,7 +163,10 @@ def _subscription_json(subscription: FeedInfo) -> JsonObject:
         queues_by_owner.setdefault(queue.owner, []).append(queue.queue)
     return subscription._asdict() | {
         "lag": subscription.lag,
-        "members": [{"id": member, "queues": queues_by_owner.get(member, [])} for member in subscription.members],
+        "members": [
+            {"id": member, "held": held, "queues": queues_by_owner.get(member, [])}
+            for member, held in zip(subscription.members, subscription.held, strict=True)
+        ],
         "queues": [queue._asdict() for queue in subscription.queues],
     }
 

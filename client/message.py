@@ -39,6 +39,7 @@ class Nack(NamedTuple):
     reason: str
     delay_ms: int | None = None  # None: the group's
     rejected: bool = False
+    released: bool = False  # it is given back, and has not failed
 
 
 class ReceivedBatch:
@@ -85,13 +86,16 @@ class ReceivedBatch:
 
     def open(self) -> Unread:
         """Return a blank message with its slot and body, for each. Readers fill them in, in their own loops."""
+        return self.blanks_with(self.bodies())
+
+    def blanks_with(self, bodies: Iterable[bytes]) -> Unread:
         slots = self.positions
         if type(slots) is not range:
             slots = [position - self.start for position in slots]
         else:
             slots = _SLOTS if self.count <= len(_SLOTS) else range(self.count)
         kind = Message if self.ack_queue is None else self.ack_queue.message_type
-        return zip(starmap(kind, repeat(())), slots, self.bodies(), strict=False)
+        return zip(starmap(kind, repeat(())), slots, bodies, strict=False)
 
     def messages(self) -> Iterator["Message"]:
         message: Message
@@ -120,7 +124,7 @@ class ReceivedBatch:
         """Called by `ack` while the batch is watched."""
 
     def fail(self, message: "Message", nack: Nack) -> None:
-        raise InvalidRequest("only a consumer group can retry or reject a message. Subscribe with group=.")
+        raise InvalidRequest("only a consumer group can retry, reject or release a message. Subscribe with group=.")
 
 
 def split_reply(headers: Iterable[Header], blob: memoryview) -> Iterator[tuple[Header, memoryview]]:
@@ -166,6 +170,10 @@ class Message:
     def reject(self, reason: str | BaseException = "the consumer rejected it") -> None:
         """Make it a dead letter with this reason, whatever retries it has left."""
         self._fail(Nack(_as_text(reason), rejected=True))
+
+    def release(self) -> None:
+        """Give it back unhandled, for any member to take at once. That uses up no attempt."""
+        self._fail(Nack("", released=True))
 
     def _fail(self, nack: Nack) -> None:
         self.batch.fail(self, nack)
@@ -217,7 +225,7 @@ class Message:
 
     @property
     def attempt(self) -> int:
-        """Which delivery this is, from 1. Only failures count: a queue that moves to another member does not."""
+        """Which delivery this is, from 1. Only failures count: going to another member does not."""
         return self.batch.attempt(self.position)
 
     @property

@@ -62,7 +62,8 @@ class Broker:
         self.make_dashboard_link: Callable[[User, float], str] | None = None  # set while it serves a dashboard
         self.gateway: GatewayInfo | None = None  # set if it takes RocketMQ's protocol
         self.left = trio.Event()  # set once it has been removed from its group
-        self.handlers = find_handlers([AnyBrokerHandlers(self)])
+        self._any_broker = AnyBrokerHandlers(self)
+        self.handlers = find_handlers([self._any_broker])
         self._settings = settings
         self._directory = directory
         self._listener = listener
@@ -193,7 +194,13 @@ class Broker:
                     check_can_open(feature_level_in_use(store), self._settings.data_dir)
                     served = True
                     self.service = Service(
-                        log, store, self._settings, self.credentials, self.supervisor, lambda: self._other_groups
+                        log,
+                        store,
+                        self._settings,
+                        self.credentials,
+                        self.supervisor,
+                        lambda: self._other_groups,
+                        self._any_broker.find_client,
                     )
                     await self._take_part(self.service, nursery)
         except BaseException as raised:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from mqcluster.cluster.lookup.indexer import Index
+from mqcluster.cluster.server.connection_context import ConnectionContext
 from mqcluster.cluster.settings import Settings
 from mqcluster.cluster.stats.collector import StatisticsCollector
 from mqcluster.cluster.stats.counters import Counters
@@ -24,3 +25,4 @@ class SharedParts(NamedTuple):
     progress: SubscriptionProgress
     statistics: StatisticsCollector
     other_groups: Callable[[], tuple[Listing, ...]]  # as the name servers list them now
+    find_client: Callable[[str], ConnectionContext | None]  # the connection of the client that has this name

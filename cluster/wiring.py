@@ -9,6 +9,7 @@ from mqcluster.cluster.effects import SupervisedEffects
 from mqcluster.cluster.leader.feature_level import GroupFeatureLevel
 from mqcluster.cluster.leader.term import LeaderTerm
 from mqcluster.cluster.lookup.indexer import Index
+from mqcluster.cluster.server.connection_context import ConnectionContext
 from mqcluster.cluster.settings import Settings
 from mqcluster.cluster.shared_parts import SharedParts
 from mqcluster.cluster.state.machine import EntryNeedsIndexing, Machine
@@ -44,6 +45,7 @@ class Service:
         credentials: Credentials,
         supervisor: Supervisor,
         other_groups: Callable[[], tuple[Listing, ...]],
+        find_client: Callable[[str], ConnectionContext | None] = lambda name: None,
     ) -> None:
         self.machine = machine = Machine(store)
         with suppress(Damaged):  # the broker repairs that when it meets it while serving
@@ -73,6 +75,7 @@ class Service:
             progress,
             self.statistics,
             other_groups,
+            find_client,
         )
         self._leader: LeaderTerm | None = None
         self._layout_changes = machine.topics.layout_changes
@@ -125,8 +128,8 @@ class Service:
             self._layout_changes = self.machine.topics.layout_changes
             self.node.changed.fire()
 
-    def _members_of(self, subscription: Subscription) -> list[str]:
-        return [] if self.leader is None else self.leader.coordinator.members(subscription)
+    def _members_of(self, subscription: Subscription) -> dict[str, int]:
+        return {} if self.leader is None else self.leader.coordinator.members(subscription)
 
     def _usage_of(self, topic: str) -> TopicUsage | None:
         return None if self.leader is None else self.leader.retention.usage.of(topic)

@@ -20,7 +20,7 @@ StreamNumber = UInt16
 
 Offset = UInt63  # a message's place in its queue
 LogAddress = UInt63  # a place in the log, which is also the id of the message that was first stored there
-Epoch = UInt63  # counts a queue's changes of owner
+Epoch = UInt63  # grows whenever a group is moved in a queue, which voids its leases there
 TimeMs = UInt63  # since 1970
 Attempt = Annotated[int, Meta(gt=0, lt=2**32)]  # the first delivery is attempt 1
 DelayMs = Annotated[int, Meta(ge=0, le=MAX_DELAY_MS)]

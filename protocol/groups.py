@@ -3,7 +3,10 @@
 A group reads each queue as two streams: the queue itself, and the group's own retries from it.
 """
 
-from typing import Final, NamedTuple
+from collections.abc import Hashable
+from typing import Annotated, Final, NamedTuple
+
+from msgspec import Meta
 
 from mqcluster.protocol.fields import Attempt, DelayMs, Epoch, ErrorText, Offset, StreamNumber, TimeMs
 from mqcluster.protocol.schema import UInt63
@@ -14,10 +17,15 @@ SYNC_PERIOD_S = 2.0
 # Meanwhile its connection's pings show that it is alive.
 IDLE_HOLD_S = 60.0
 IDLE_PING_PERIOD_S = 5.0
-# The leader gives a silent member's queues away after LEASE_S. The member itself stops well before,
+# A member that has not been heard for LEASE_S counts as silent, or as dead. It starts no message well before that,
 # which covers the second for which a deposed leader may still answer.
 LEASE_S = 8.0
 MEMBER_LEASE_S = 6.0
+# For how long a silent member keeps the messages that it has, unless it asks for another time.
+DEFAULT_SILENT_LEASE_S = 300.0
+# After a member has died, each message that it may have been handling is isolated, to find out whether one of them
+# killed it. That goes on for this long: each death then clears some more.
+ISOLATION_S = 2.0
 
 DEFAULT_PREFETCH = 16_384
 MAX_PREFETCH = 65_536
@@ -29,8 +37,16 @@ EVERYTHING = (TAGS, "*")
 
 # A member's state, in its heartbeat.
 STAYING: Final = 0
-LEAVING: Final = 1  # it hands back its queues and takes no more
+LEAVING: Final = 1  # it gives back all that it holds
 CRASHED: Final = 2  # an exception ended it, and counts as if its process had died
+
+# Which of its messages a member wants one at a time, and in order.
+UNORDERED: Final = 0
+KEYED: Final = 1  # those with the same shard key
+ORDERED: Final = 2  # and those of one queue that have none
+
+# With its member's id, the name of a broadcast member that lasts only as long as its connection.
+TEMPORARY_PREFIX: Final = "%LIVE%"
 
 # What became of a failure, if it is not the delay in ms before the next attempt.
 SETTLED: Final = -1  # it is with the scheduler, or a dead letter, or was acknowledged before
@@ -47,6 +63,13 @@ def queue_of(stream: int) -> int:
 
 def is_retries(stream: int) -> bool:
     return stream % 2 == 1
+
+
+def order_key(order: int, shard_key: str | None, stream: int, offset: int) -> Hashable:
+    """Return what a message has in common with those that it must be handled before or after."""
+    if shard_key is not None:
+        return shard_key
+    return queue_of(stream) if order == ORDERED else (stream, offset)
 
 
 class FilterSpec(NamedTuple):
@@ -67,17 +90,16 @@ class JoinInfo(NamedTuple):
     filter_text: str
     start_ms: TimeMs | None  # for a new group; None is the end
     state: UInt63
-    held_before: UInt63 = 0  # its queues of this topic in the broker groups whose names come before this one's
+    order: Annotated[int, Meta(ge=UNORDERED, le=ORDERED)] = UNORDERED
+    lease_ms: UInt63 = int(DEFAULT_SILENT_LEASE_S * 1000)  # for how long it keeps its messages while it is silent
 
 
-class Assignment(NamedTuple):
-    """A queue that a member owns. The pairs are for the queue and for its retries."""
+class StreamRanges(NamedTuple):
+    """Some messages of one stream."""
 
-    queue: int
-    epoch: int
-    revoked: bool  # the member is to hand it back
-    starts: tuple[int, int]  # the offsets to read from
-    suspect_ends: tuple[int, int]  # an earlier owner died, and may have been handling a message before these
+    stream: StreamNumber
+    epoch: Epoch  # of its queue, when they were leased
+    bounds: Annotated[tuple[Offset, ...], Meta(min_length=2)]  # each range's start and end, in order
 
 
 class Failure(NamedTuple):

@@ -202,7 +202,7 @@ class QueueProgress(NamedTuple):
     """How far a consumer group has got in one queue."""
 
     queue: int
-    owner: str | None
+    owner: str | None  # the RocketMQ consumer that has locked it
     offset: int  # of the first message that is not acknowledged
     lag: int
     broker_group: str = ""
@@ -220,6 +220,7 @@ class FeedInfo(NamedTuple):
     retrying: int
     dead_letters: int
     oldest_unread_age_ms: int | None
+    held: tuple[int, ...] = ()  # for each of `members`, how many messages it holds
 
     @property
     def lag(self) -> int:

@@ -116,6 +116,7 @@ class QueuesChanged(Effect):
     """A topic's queues got new messages, or were resized or deleted."""
 
     topic_id: int
+    queue: int | None = None  # the one that got messages
 
 
 class BatchesDropped(Effect):
@@ -225,7 +226,7 @@ class Queues:
         )
         row = _BatchRow(*extent, count, columns_bytes, first_id, stored_ms, due_ms, None, bytes_ever)
         self._batches.put(_BATCH.pack(topic_id, queue, offset + count), row)
-        self._effects.append(QueuesChanged(topic_id))
+        self._effects.append(QueuesChanged(topic_id, queue))
         return offset
 
     def batches(self, topic_id: int, queue: int, offset: int) -> Iterator[IndexedBatch]:

@@ -58,7 +58,7 @@ async def list_groups(client: Client, as_json: bool) -> None:
 @json_option
 @client_command
 async def show_group(client: Client, name: str, as_json: bool) -> None:
-    """Show a group's settings, its members with their queues, and how far behind it is."""
+    """Show a group's settings, its members with what they hold, and how far behind it is."""
     info = await client.admin.group(name)
     if as_json:
         show_json(consumer_group_json(info))
@@ -163,18 +163,12 @@ def _show_subscription(subscription: FeedInfo) -> None:
     dead = counted(subscription.dead_letters, "dead letter")
     show(f"Lag {subscription.lag:,}, {subscription.retrying:,} retrying, {dead}{oldest}")
     if subscription.members:
-        show_table(
-            ("MEMBER", "QUEUES"), [(member, _queues_of(subscription, member)) for member in subscription.members]
-        )
+        show_table(("MEMBER", "HOLDS"), list(zip(subscription.members, subscription.held, strict=True)))
     else:
         show("No live members")
+    columns = 4 if any(queue.owner for queue in subscription.queues) else 3  # only RocketMQ's consumers lock queues
     rows = [(_queue_label(subscription, queue), queue.offset, queue.lag, queue.owner) for queue in subscription.queues]
-    show_table(("QUEUE", "OFFSET", "LAG", "OWNER"), rows)
-
-
-def _queues_of(subscription: FeedInfo, member: str) -> str | None:
-    labels = [_queue_label(subscription, queue) for queue in subscription.queues if queue.owner == member]
-    return " ".join(labels) or None
+    show_table(("QUEUE", "OFFSET", "LAG", "LOCKED BY")[:columns], [row[:columns] for row in rows])
 
 
 def _queue_label(subscription: FeedInfo, queue: QueueProgress) -> str:

@@ -135,13 +135,13 @@ async def _run_and_report(member: GroupMembership, command: str, message: Messag
         if (failure := await run_for(command, message)) is None:
             message.ack()
         elif stdout_is_closed():  # every message would fail, through no fault of its own
-            member.member_of(message).window.put_back(message)
+            message.release()
             member.stop()
         else:
             message.retry(": ".join(filter(None, (f"the command {failure.how}", failure.stderr_tail))))
             say(f"The command {failure.how} for message {message.id}, on attempt {message.attempt}.")
     except BaseException:
-        member.member_of(message).window.put_back(message)  # or the consumer would acknowledge it
+        message.release()  # or the consumer would acknowledge it
         raise
     finally:
         finished.set()

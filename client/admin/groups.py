@@ -1,6 +1,6 @@
 """The admin calls for consumer groups and their dead letters."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing, suppress
 
@@ -192,8 +192,13 @@ class GroupAdmin(AdminBase):
 def _merged(parts: list[FeedInfo]) -> FeedInfo:
     """Join what the broker groups say of one subscription."""
     ages_ms = [part.oldest_unread_age_ms for part in parts if part.oldest_unread_age_ms is not None]
+    held: Counter[str] = Counter()
+    for part in parts:
+        held.update(dict(zip(part.members, part.held, strict=True)))
+    members = tuple(sorted(held))
     return parts[0]._replace(
-        members=tuple(sorted({member for part in parts for member in part.members})),
+        members=members,
+        held=tuple([held[member] for member in members]),
         queues=tuple(queue for part in parts for queue in part.queues),
         retrying=sum(part.retrying for part in parts),
         dead_letters=sum(part.dead_letters for part in parts),

@@ -26,7 +26,7 @@ from mqcluster.client.bridge.put_buffer import MustWait, PutBuffer
 from mqcluster.client.bridge.staged_batch import PendingBase
 from mqcluster.client.bridge.trio_thread import Job, OpenRoot
 from mqcluster.client.consumer.handler_loop import Handler, handle_each
-from mqcluster.client.consumer.options import DEFAULT_DRAIN_S, ReadOptions
+from mqcluster.client.consumer.options import DEFAULT_DRAIN_S, ReadOptions, Topics
 from mqcluster.client.consumer.subscription import DEFAULT_RECEIVE_LIMIT
 from mqcluster.client.message import Message
 from mqcluster.client.producer.back_check import Checker
@@ -159,8 +159,8 @@ class Subscription(SubscriptionBase):
             return message
         raise StopAsyncIteration
 
-    async def receive(self, limit: int = DEFAULT_RECEIVE_LIMIT) -> list[Message]:
-        while not (messages := self._take(limit)) and await outcome(self._refill()):
+    async def receive(self, limit: int = DEFAULT_RECEIVE_LIMIT, *, wait: Duration | None = None) -> list[Message]:
+        while not (messages := self._take(limit)) and await outcome(self._refill(limit, wait)):
             pass
         return messages
 
@@ -285,7 +285,7 @@ class Client:
     @asynccontextmanager
     async def subscribe(
         self,
-        topic: str,
+        topic: Topics,
         *,
         group: str | None = None,
         queues: Collection[int] | None = None,
@@ -297,7 +297,7 @@ class Client:
 
     async def consume(
         self,
-        topic: str,
+        topic: Topics,
         handler: Handler,
         *,
         group: str,
@@ -322,7 +322,7 @@ class Client:
 
     async def respond(
         self,
-        topic: str,
+        topic: Topics,
         handler: Responder,
         *,
         group: str,

@@ -1,13 +1,17 @@
 """What the asyncio and blocking `Subscription` and `Transaction` share: everything but the waiting."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from itertools import islice
 
 from mqcluster.client.bridge.trio_thread import Job, RemoteBlock
-from mqcluster.client.consumer.hand_off import HandOff, available
+from mqcluster.client.consumer.hand_off import HandOff, available, refill_within
+from mqcluster.client.consumer.subscription import read_wait
 from mqcluster.client.message import Message
 from mqcluster.client.producer.transactions import Transaction
 from mqcluster.protocol.errors import InvalidRequest
+from mqcluster.protocol.util.times import Duration
 
 
 class SubscriptionBase:
@@ -32,8 +36,9 @@ class SubscriptionBase:
             return []
         return list(islice(available(self._hand_off), max(limit, 1)))
 
-    def _refill(self) -> Job[bool]:
-        return self._remote_block.bridge.call(self._hand_off.refill)
+    def _refill(self, wanted: int = 1, wait: Duration | None = None) -> Job[bool]:
+        wait_s = math.inf if wait is None else read_wait(wait)
+        return self._remote_block.bridge.call(partial(refill_within, self._hand_off, wanted, wait_s))
 
     def _commit(self) -> Job[None]:
         return self._remote_block.bridge.call(self._hand_off.subscription.commit)

@@ -27,7 +27,7 @@ from mqcluster.client.bridge.thread_waiting import (
 from mqcluster.client.bridge.trio_thread import Job
 from mqcluster.client.consumer.hand_off import available
 from mqcluster.client.consumer.handler_loop import NOT_AWAITED, handle_each_blocking
-from mqcluster.client.consumer.options import DEFAULT_DRAIN_S, ReadOptions
+from mqcluster.client.consumer.options import DEFAULT_DRAIN_S, ReadOptions, Topics
 from mqcluster.client.consumer.subscription import DEFAULT_RECEIVE_LIMIT
 from mqcluster.client.message import Message
 from mqcluster.client.producer.chunks import ManyOptions
@@ -185,8 +185,8 @@ class Subscription(SubscriptionBase, Closing):
             return message
         raise StopIteration
 
-    def receive(self, limit: int = DEFAULT_RECEIVE_LIMIT) -> list[Message]:
-        while not (messages := self._take(limit)) and outcome(self._refill()):
+    def receive(self, limit: int = DEFAULT_RECEIVE_LIMIT, *, wait: Duration | None = None) -> list[Message]:
+        while not (messages := self._take(limit)) and outcome(self._refill(limit, wait)):
             pass
         return messages
 
@@ -327,7 +327,7 @@ class Client(Closing):
 
     def subscribe(
         self,
-        topic: str,
+        topic: Topics,
         *,
         group: str | None = None,
         queues: Collection[int] | None = None,
@@ -339,7 +339,7 @@ class Client(Closing):
 
     def consume(
         self,
-        topic: str,
+        topic: Topics,
         handler: Callable[[Message], object],
         *,
         group: str,
@@ -368,7 +368,7 @@ class Client(Closing):
 
     def respond(
         self,
-        topic: str,
+        topic: Topics,
         handler: Callable[[Message], Body | None],
         *,
         group: str,

@@ -13,7 +13,7 @@ from mqcluster.client.bridge.staged_batch import PendingBase
 from mqcluster.client.bridge.trio_thread import Bridge, Job, OpenRoot, RemoteBlock, RunInProgram
 from mqcluster.client.client import Client
 from mqcluster.client.consumer.hand_off import HandOff, open_hand_off
-from mqcluster.client.consumer.options import Reading, ReadOptions, check_handler
+from mqcluster.client.consumer.options import Reading, ReadOptions, Topics, check_handler
 from mqcluster.client.consumer.termination import draining_on_sigterm
 from mqcluster.client.message import Message
 from mqcluster.client.producer.request_reply import answer_request
@@ -70,11 +70,11 @@ class ClientCalls:
         transaction = self.opened.value.transaction(*args, **kw)
         return partial(RemoteBlock, self.bridge, lambda: transaction, cancel_on_close=True)
 
-    def _reading(self, topic: str, options: ReadOptions) -> Reading:
+    def _reading(self, topic: Topics, options: ReadOptions) -> Reading:
         return Reading(self.opened.value._cluster, topic, self.opened.value._timeout_s, **options)
 
     def subscribe(
-        self, topic: str, group: str | None, queues: Collection[int] | None, options: ReadOptions
+        self, topic: Topics, group: str | None, queues: Collection[int] | None, options: ReadOptions
     ) -> RemoteBlock[HandOff]:
         return RemoteBlock(self.bridge, partial(open_hand_off, self._reading(topic, options), group, queues))
 
@@ -95,7 +95,7 @@ class ClientCalls:
     @contextmanager
     def responding(
         self,
-        topic: str,
+        topic: Topics,
         handler: Callable[[Message], object],
         group: str,
         concurrency: int,
@@ -115,7 +115,7 @@ class ClientCalls:
     @contextmanager
     def consuming(
         self,
-        topic: str,
+        topic: Topics,
         handler: Callable[[Message], object],
         group: str,
         concurrency: int,
@@ -124,6 +124,6 @@ class ClientCalls:
     ) -> Iterator[ConsumeCall]:
         check_handler(handler, concurrency)
         drain_s = to_seconds("drain_timeout", drain_timeout)
-        consume_call = ConsumeCall(self.bridge, self._reading(topic, options), group, drain_s)
+        consume_call = ConsumeCall(self.bridge, self._reading(topic, options), group, concurrency, drain_s)
         with draining_on_sigterm(consume_call.terminate):
             yield consume_call

@@ -11,11 +11,11 @@ from mqcluster.client.consumer.termination import end_now
 class ConsumeCall:
     """One call of `consume`. Whatever ends a worker ends them all, once their handlers have finished."""
 
-    def __init__(self, bridge: Bridge, reading: Reading, group: str, drain_s: float) -> None:
+    def __init__(self, bridge: Bridge, reading: Reading, group: str, concurrency: int, drain_s: float) -> None:
         self._bridge = bridge
         self._drain_s = drain_s
         self._error: BaseException | None = None
-        open_pool = partial(open_handler_pool, reading, group, self._current_drain_s)
+        open_pool = partial(open_handler_pool, reading, group, concurrency, self._current_drain_s)
         self.block: RemoteBlock[HandlerPool] = RemoteBlock(bridge, open_pool, runs_handlers=True)
 
     @property

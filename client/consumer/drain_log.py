@@ -22,8 +22,8 @@ def log_cut_short(membership: GroupMembership) -> None:
 def _describe_running(membership: GroupMembership) -> str:
     """Once a membership has stopped, the only messages that are still open are those that handlers have."""
     membership.apply_queued_acks()
-    queues = [queue for member in membership.members.values() for queue in member.prefetched.queues.values()]
-    ids = sorted(message_id for queue in queues for batch in queue.batches for message_id in batch.open_ids())
+    batches = [batch for member in membership.members.values() for batch in member.prefetched.batches]
+    ids = sorted(message.id for batch in batches for message in batch.open_messages() if batch.is_open(message))
     if len(ids) <= 1:
         return f"the handler of {ids[0]}" if ids else ""
     more = ", ..." if len(ids) > _MOST_IDS else ""

@@ -2,9 +2,8 @@
 
 from collections.abc import AsyncGenerator
 
-from mqcluster.client.consumer.in_flight import batch_of
 from mqcluster.client.consumer.membership import GroupMembership
-from mqcluster.client.consumer.subscription import DEFAULT_RECEIVE_LIMIT, Subscription
+from mqcluster.client.consumer.subscription import Subscription
 from mqcluster.client.message import Message
 from mqcluster.protocol.util.clock import current_clock
 
@@ -17,8 +16,6 @@ class GroupSubscription(Subscription):
         self._membership = membership
         self._timeout_s = timeout_s
         self._held_back: Message | None = None  # taken, but not handed out; a cancelled wait leaves it here
-        self._waiting = False
-        membership.is_handling = lambda: not self._waiting
 
     @property
     def member_id(self) -> str:
@@ -46,8 +43,8 @@ class GroupSubscription(Subscription):
                     if monotonic() >= member.slice_ends_at:
                         break
 
-    async def receive(self, limit: int = DEFAULT_RECEIVE_LIMIT) -> list[Message]:
-        if (first := await self._next()) is None:
+    async def _receive(self, limit: int) -> list[Message]:
+        if (first := await self._next(limit)) is None:
             return []
         member = self._membership.member_of(first)
         if member.has_suspects:
@@ -61,25 +58,22 @@ class GroupSubscription(Subscription):
         """Return the next message of the present time slice."""
         return self._membership.current.take()
 
-    async def _next(self) -> Message | None:
-        """Wait for a message that is safe to hand out, and isolate it if it is a suspect."""
+    async def _next(self, wanted: int = 1) -> Message | None:
+        """Wait for the first of some messages. It is safe to hand out, and isolated if it is a suspect."""
         membership = self._membership
+        membership.messages_each = max(wanted, 1)
         membership.current.committer.end_isolation()
-        self._waiting = True
-        try:
-            while True:
-                message = self._held_back or self._take() or await membership.wait()
-                self._held_back = message
-                if message is None:
-                    return None
-                member = membership.member_of(message)
-                if member.is_suspect(message):
-                    await member.committer.begin_isolation(message)
-                await member.until_leased()
-                self._held_back = None
-                if batch_of(message).owned_queue.active:
-                    return message
-                member.prefetched.put_back(message)
-                member.committer.end_isolation()
-        finally:
-            self._waiting = False
+        while True:
+            message = self._held_back or self._take() or await membership.wait()
+            self._held_back = message
+            if message is None:
+                return None
+            member = membership.member_of(message)
+            if member.has_suspects and member.is_suspect(message):
+                await member.committer.begin_isolation(message)
+            await member.until_leased()
+            self._held_back = None
+            if member.may_handle(message):
+                return message
+            member.prefetched.put_back(message)
+            member.committer.end_isolation()

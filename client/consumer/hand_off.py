@@ -14,6 +14,7 @@ import trio
 from mqcluster.client.consumer.drain_log import log_cut_short, log_waiting
 from mqcluster.client.consumer.group_subscription import GroupSubscription
 from mqcluster.client.consumer.in_flight import batch_of
+from mqcluster.client.consumer.intake import Demand
 from mqcluster.client.consumer.member import Member
 from mqcluster.client.consumer.membership import GroupMembership
 from mqcluster.client.consumer.options import Reading, check_no_queues
@@ -65,7 +66,7 @@ class ReaderHandOff:
                 yield first
                 self._slices.remove(first)
 
-    async def refill(self) -> bool:
+    async def refill(self, wanted: int = 1) -> bool:
         """Wait until there are messages. False means that there will be none, or that it is idle."""
         if self._slices:
             return True
@@ -83,7 +84,7 @@ class _Offer(NamedTuple):
 
 
 class GroupHandOff(GroupSubscription):
-    """The hand-off in a consumer group. The messages stay the member's, which takes them back if their queue moves."""
+    """The hand-off in a consumer group. The messages stay the member's, which can give back those not taken."""
 
     def __init__(self, membership: GroupMembership, timeout_s: float) -> None:
         super().__init__(membership, timeout_s)
@@ -126,7 +127,7 @@ class GroupHandOff(GroupSubscription):
     def _take(self) -> None:
         """Never go on with the present time slice: only a new one starts with what was handed off before."""
 
-    async def refill(self) -> bool:
+    async def refill(self, wanted: int = 1) -> bool:
         """Wait until there are messages. False means that there will be none, or that it is idle."""
         async with self._refilling:
             if self.has_available:
@@ -136,7 +137,7 @@ class GroupHandOff(GroupSubscription):
                 self._refill_size = min(self._refill_size * 2, _LARGEST_REFILL)
             else:
                 self._refill_size = max(self._refill_size // 2, _SMALLEST_REFILL)
-            if (first := await self._next()) is None:
+            if (first := await self._next(wanted)) is None:
                 return False
             self._hand_off(first)
             return True
@@ -161,15 +162,21 @@ class GroupHandOff(GroupSubscription):
 class HandlerPool(GroupHandOff):
     """The hand-off for `consume`, whose workers each settle a message before they take another."""
 
-    def __init__(self, membership: GroupMembership, timeout_s: float) -> None:
+    def __init__(self, membership: GroupMembership, timeout_s: float, concurrency: int) -> None:
         super().__init__(membership, timeout_s)
-        membership.is_handling = lambda: True
+        membership.demand = self._demand
+        self._concurrency = concurrency
         self._busy: set[object] = set()  # a token for each worker; unlike a count, a set needs no lock
         self._ended = False
 
     @property
     def is_busy(self) -> bool:
         return bool(self._busy)
+
+    def _demand(self) -> Demand:
+        """The workers that are free wait for the one that is in `refill`. None starts while a suspect runs."""
+        is_held_up = self._busy and self._suspect_is_open()
+        return Demand(self._concurrency, 0 if is_held_up else self._concurrency - len(self._busy))
 
     @contextmanager
     def working(self) -> Iterator[Iterator[Message]]:
@@ -181,7 +188,7 @@ class HandlerPool(GroupHandOff):
         finally:
             self._busy.discard(token)
 
-    async def refill(self) -> bool:
+    async def refill(self, wanted: int = 1) -> bool:
         while not self._ended:
             # Nothing else starts while a message is in isolation, so that a death blames the right one.
             while self._busy and self._suspect_is_open():  # noqa: ASYNC110 - the workers are on other threads
@@ -213,6 +220,13 @@ class HandlerPool(GroupHandOff):
 HandOff = ReaderHandOff | GroupHandOff
 
 
+async def refill_within(hand_off: HandOff, wanted: int, wait_s: float) -> bool:
+    """Like `refill`, but False also means that the time has passed."""
+    with trio.move_on_after(wait_s):
+        return await hand_off.refill(wanted)
+    return False
+
+
 @asynccontextmanager
 async def open_hand_off(reading: Reading, group: str | None, queues: Collection[int] | None) -> AsyncIterator[HandOff]:
     if group is None:
@@ -225,10 +239,12 @@ async def open_hand_off(reading: Reading, group: str | None, queues: Collection[
 
 
 @asynccontextmanager
-async def open_handler_pool(reading: Reading, group: str, drain_s: Callable[[], float]) -> AsyncIterator[HandlerPool]:
+async def open_handler_pool(
+    reading: Reading, group: str, concurrency: int, drain_s: Callable[[], float]
+) -> AsyncIterator[HandlerPool]:
     """However the block ends, running handlers get `drain_s()` to finish."""
     async with reading.joined(reading.membership(group, for_threads=True)) as membership:
-        pool = HandlerPool(membership, reading.timeout_s)
+        pool = HandlerPool(membership, reading.timeout_s, concurrency)
         try:
             yield pool
         finally:

@@ -143,20 +143,19 @@ class HandlerLoop:
     async def _isolate_if_suspect(self, member: Member, message: Message) -> bool:
         """Return whether the message now holds the isolation lock, which keeps two suspects from running at once.
 
-        If its queue has moved meanwhile, the message is put back, and so is no longer open.
+        If the member has lost it or is stopping, the message is put back, and so is no longer open.
         """
         must_wait = self._isolation_lock.locked() and member.was_abandoned(message)
         if not (member.is_suspect(message) or must_wait):
             return False
         await self._isolation_lock.acquire()
         await member.until_leased()
-        owned_queue = batch_of(message).owned_queue
-        if owned_queue.active:
+        if member.may_handle(message):
             if not member.is_suspect(message):
                 self._isolation_lock.release()
                 return False
             await member.committer.begin_isolation(message)
             await member.until_leased()
-        if not owned_queue.active:
+        if not member.may_handle(message):
             member.prefetched.put_back(message)
         return True

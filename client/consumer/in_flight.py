@@ -1,55 +1,63 @@
-"""What a group member has in flight: the queues that it owns, and which of their fetched messages are still open."""
+"""What a group member has in flight: the batches that it was leased, and which of their messages are still open."""
 
 import copy
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from operator import length_hint
 from typing import Final
 
 from mqcluster.client.message import ACKED, Message, Nack, ReceivedBatch, Unread
 from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.protocol.compression import expanded_size
-from mqcluster.protocol.groups import Assignment, is_retries
+from mqcluster.protocol.groups import StreamRanges, is_retries
 from mqcluster.protocol.requests.fetch import DeliveredBatch
 from mqcluster.protocol.requests.members import InPlaceRetry
-from mqcluster.protocol.util.ranges import add_range
+from mqcluster.protocol.util import ranges
+from mqcluster.protocol.util.ranges import Bounds
 
 # A message's flag is one of these, or `ACKED` from its `ack` until the next `collect`.
 OPEN: Final = 0
-DONE: Final = 2  # its acknowledgement was collected, or it has failed, or it is left to the queue's next owner
+DONE: Final = 2  # its acknowledgement was collected, or it has failed or was given back, or it is another member's
 FAILING: Final = 3  # its failure is on its way to the leader, or it waits for a retry in place
 
 _ACKED_RANGES = re.compile(bytes([ACKED]) + b"+")
+_OPEN_RANGES = re.compile(b"[%c%c]+" % (OPEN, FAILING))
 _ACKED_TO_DONE = bytes.maketrans(bytes([ACKED]), bytes([DONE]))
 
 
-class OwnedQueue:
-    """A queue that is assigned to this member, for one epoch.
+class MessageSet:
+    """Some of a subscription's messages, as ranges of offsets."""
 
-    It is read as two streams, the queue itself and its retries. `is_retries(stream)` indexes the pairs.
-    """
+    def __init__(self, named: Iterable[StreamRanges] = ()) -> None:
+        self._bounds: dict[tuple[int, int], list[int]] = {}  # by stream and epoch
+        self.update(named)
 
-    def __init__(self, assignment: Assignment) -> None:
-        self.number = assignment.queue
-        self.epoch = assignment.epoch
-        self.suspect_ends = assignment.suspect_ends
-        self.next_offsets = list(assignment.starts)  # where the next poll starts
-        self.active = True  # false once it is being handed back, or is lost
-        self.stopped_at = 0.0  # when it ceased to be active
-        self.batches: set[InFlightBatch] = set()  # those with open messages
-        self.acks: dict[int, list[int]] = {}  # by stream: the bounds of the ranges that are acknowledged and unsent
+    def __bool__(self) -> bool:
+        return bool(self._bounds)
 
-    def acknowledge(self, stream: int, start: int, end: int) -> None:
-        if start < end:
-            add_range(self.acks.setdefault(stream, []), start, end)
+    def of(self, stream: int, epoch: int) -> Bounds:
+        return self._bounds.get((stream, epoch), ())
 
-    def skip_to(self, stream: int, offset: int) -> None:
-        """Acknowledge what the broker passed over, which is filtered out or was acknowledged before."""
-        self.acknowledge(stream, self.next_offsets[is_retries(stream)], offset)
-        self.next_offsets[is_retries(stream)] = offset
+    def add(self, stream: int, epoch: int, bounds: Bounds) -> None:
+        if bounds:
+            ranges.add_all(self._bounds.setdefault((stream, epoch), []), bounds)
+
+    def update(self, named: Iterable[StreamRanges]) -> None:
+        for each in named:
+            self.add(*each)
+
+    def listed(self) -> tuple[StreamRanges, ...]:
+        return tuple([StreamRanges(*place, tuple(bounds)) for place, bounds in self._bounds.items()])
+
+    def take(self) -> tuple[StreamRanges, ...]:
+        """List the messages, and become empty."""
+        listed = self.listed()
+        self._bounds = {}
+        return listed
 
 
 class InFlightBatch(ReceivedBatch):
-    """A batch that was fetched from an owned queue. It has a flag for each position up to its last message's."""
+    """A batch that was leased. It has a flag for each position up to its last message's."""
 
     flags: bytearray
 
@@ -59,28 +67,40 @@ class InFlightBatch(ReceivedBatch):
         topic: str,
         header: DeliveredBatch,
         payload: memoryview,
-        owned_queue: OwnedQueue,
+        leased: StreamRanges,
         on_ack: Callable[["InFlightBatch", Message], None],
         on_fail: Callable[["InFlightBatch", Message, Nack], None],
     ) -> None:
         super().__init__((group.id, group.name), topic, header, payload)
-        self.owned_queue = owned_queue
+        self.epoch = leased.epoch
+        self.subscription_id = 0
+        self.is_held = True  # false once the leader has taken its messages away
+        self.suspects: Bounds = ()  # a member died while it held these
         self.size_bytes = expanded_size(payload, header.columns_bytes)
         self.watched = True
         self.open_count = self.count  # as of the last `collect`
         self.in_place: dict[int, InPlaceRetry] = {}  # by position
         self.unread: Unread | None = None  # None until its bodies are decoded
+        self._unread_bodies: Iterator[bytes] = iter(())
         self._on_ack = on_ack
         self._on_fail = on_fail
         if type(self.positions) is range:
             self.flags = bytearray(self.count)
         else:
-            # What the broker left out between its messages is filtered, or was acknowledged before.
-            first = self.positions[0]
-            last = self.positions[-1]
-            self.flags = bytearray([DONE]) * (first - self.start) + bytearray([ACKED]) * (last + 1 - first)
+            # What is leased between its messages is filtered out, or was acknowledged before.
+            self.flags = bytearray([DONE]) * (self.positions[-1] + 1 - self.start)
+            self._set_flags(ranges.clip(leased.bounds, *self.span), ACKED)
             for position in self.positions:
                 self.flags[position - self.start] = OPEN
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """From its first message to after its last."""
+        return self.positions[0], self.positions[-1] + 1
+
+    @property
+    def unread_count(self) -> int:
+        return self.count if self.unread is None else length_hint(self._unread_bodies)
 
     def attempt(self, position: int) -> int:
         if position in self.in_place:
@@ -105,12 +125,18 @@ class InFlightBatch(ReceivedBatch):
     def is_open(self, message: Message) -> bool:
         return self.flags[message.slot] == OPEN
 
-    def open_ids(self) -> Iterator[str]:
-        message = Message()
-        message.batch = self
-        for message.slot, flag in enumerate(self.flags):
-            if flag == OPEN:
-                yield message.id
+    def open_bounds(self) -> list[int]:
+        """Return the messages that are open, or failing."""
+        return self._bounds_of(_OPEN_RANGES)
+
+    def open_messages(self) -> Iterator[Message]:
+        """Yield a stand-in, without a body, for each message that is open or failing."""
+        for start, end in ranges.pairs(self.open_bounds()):
+            for position in range(start, end):
+                message = Message()
+                message.batch = self
+                message.slot = position - self.start
+                yield message
 
     def mark_done(self, position: int) -> None:
         self.flags[position - self.start] = DONE
@@ -135,26 +161,36 @@ class InFlightBatch(ReceivedBatch):
     def start_reading(self) -> Unread:
         """Return the messages that nobody has taken yet. Every caller gets the same iterator."""
         if self.unread is None:
-            self.unread = self.open()
+            self._unread_bodies = iter(self.bodies())
+            self.unread = self.blanks_with(self._unread_bodies)
         return self.unread
 
-    def close_unread(self) -> None:
-        """Leave the messages that nobody has taken to the queue's next owner."""
-        positions = self.positions
-        if self.unread is not None:
-            positions = [self.start + slot for _, slot, _ in self.unread]
-        self.unread = iter(())
-        for position in positions:
-            self.mark_done(position)
+    def close_unread(self) -> list[int]:
+        """Close the messages that nobody has taken, and return them. Another thread may be taking some meanwhile."""
+        if self.unread is None:
+            self.unread = iter(())
+            closed = self.open_bounds()
+        else:
+            closed = []
+            for _, slot, _ in self.unread:
+                ranges.add_range(closed, self.start + slot, self.start + slot + 1)
+        self._set_flags(closed, DONE)
+        return closed
 
-    def collect(self) -> int:
-        """Move new acknowledgements to the queue. Return how many messages have closed since the last call."""
-        for acked in _ACKED_RANGES.finditer(self.flags):
-            self.owned_queue.acknowledge(self.stream, self.start + acked.start(), self.start + acked.end())
+    def collect(self, acks: MessageSet) -> int:
+        """Move new acknowledgements to `acks`. Return how many messages have closed since the last call."""
+        acks.add(self.stream, self.epoch, self._bounds_of(_ACKED_RANGES))
         self.flags[:] = self.flags.translate(_ACKED_TO_DONE)
         open_before = self.open_count
         self.open_count = self.flags.count(OPEN) + self.flags.count(FAILING)
         return open_before - self.open_count
+
+    def _bounds_of(self, flagged: re.Pattern[bytes]) -> list[int]:
+        return [self.start + slot for found in flagged.finditer(self.flags) for slot in found.span()]
+
+    def _set_flags(self, bounds: Bounds, flag: int) -> None:
+        for start, end in ranges.pairs(bounds):
+            self.flags[start - self.start : end - self.start] = bytes([flag]) * (end - start)
 
 
 def batch_of(message: Message) -> InFlightBatch:

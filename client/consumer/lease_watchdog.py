@@ -1,7 +1,7 @@
 """Renews the leases of members whose event loop a handler is blocking.
 
 One thread for each loop checks that the loop runs. While it does not, the thread makes its own connections and sends
-heartbeats for the loop's members. A process that is dead or paused takes the thread with it, and loses its queues.
+heartbeats for the loop's members. A process that is dead or paused takes the thread with it.
 """
 
 import math
@@ -26,10 +26,10 @@ _HANDOVER_S = 30.0
 
 
 class _Watched(NamedTuple):
-    """One subscription's members, by broker group, and the connections that they use."""
+    """One subscription's members, by topic and broker group, and the connections that they use."""
 
     cluster: Cluster
-    members: dict[str, Member]
+    members: dict[tuple[str, str], Member]
 
 
 class _Watchdog:
@@ -73,7 +73,7 @@ class _Watchdog:
                 if self._loop_ran.is_set():
                     # A member's own connection may have been dropped, and closing this one too would end its lease.
                     resumed_at = min(resumed_at, self._clock.monotonic())
-                    if all(member.lease_renewed_at > resumed_at or not member.prefetched.queues for member in members):
+                    if all(member.lease_renewed_at > resumed_at or not member.prefetched.batches for member in members):
                         return
                     self._probe_loop()
                 else:
@@ -95,7 +95,7 @@ _watchdog = trio.lowlevel.RunVar[_Watchdog | None]("lease watchdog", None)
 
 
 @contextmanager
-def watching_leases(cluster: Cluster, members: dict[str, Member]) -> Iterator[None]:
+def watching_leases(cluster: Cluster, members: dict[tuple[str, str], Member]) -> Iterator[None]:
     """Have this loop's watchdog look after the members, also those that are added later, during the block."""
     watchdog = _watchdog.get() or _Watchdog()
     _watchdog.set(watchdog)

@@ -1,58 +1,80 @@
-"""Being in a consumer group: a member at each broker group, read as one."""
+"""Being in a consumer group: a member for each topic at each broker group, read as one."""
 
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
+from typing import NamedTuple
 
 import trio
 
+from mqcluster.client.consumer.ack_queue import AckQueue
+from mqcluster.client.consumer.intake import Demand, Intake
 from mqcluster.client.consumer.lease_watchdog import watching_leases
-from mqcluster.client.consumer.member import Member, MemberOptions
+from mqcluster.client.consumer.member import Member
 from mqcluster.client.message import Message
 from mqcluster.client.routing.broker_group import BrokerGroup
-from mqcluster.client.routing.cluster import Cluster, on_each
+from mqcluster.client.routing.cluster import Cluster
 from mqcluster.client.routing.scope import ReadScope
 from mqcluster.protocol.errors import Error
 from mqcluster.protocol.groups import STAYING, JoinInfo
 from mqcluster.protocol.util.clock import current_clock
-from mqcluster.protocol.util.tasks import Signal, sheltered
+from mqcluster.protocol.util.tasks import Alarm, Signal, sheltered
 
-# A consumer that is cancelled still gets this long to commit and to hand its queues back.
+# A consumer that is cancelled still gets this long to commit and to give its messages back.
 _CANCELLED_EXIT_S = 0.7
 
 
+class MemberOptions(NamedTuple):
+    """The program's choices that the leader need not know."""
+
+    topics: Sequence[str]  # the earlier is preferred
+    prefetch: int
+    idle_s: float
+    ack_queue: AckQueue | None  # if its messages are handled on other threads
+
+
 class GroupMembership:
-    """One consumer's members, one at each broker group. It takes messages from them in rotation."""
+    """One consumer's members. It takes messages from the earliest topic that has any, and its members in rotation."""
 
     current: Member  # the one that gave the last message, or is asked first for the next
 
     def __init__(self, cluster: Cluster, join_info: JoinInfo, options: MemberOptions) -> None:
         self.join_info = join_info
-        self.members: dict[str, Member] = {}  # by broker group
+        self.members: dict[tuple[str, str], Member] = {}  # by topic and broker group
         self.reader_count = 1  # how many tasks read from it; it is idle only while all of them wait
-        self.is_handling: Callable[[], bool] = lambda: True  # whether the program may be at work on a message
+        self.messages_each = 1  # how many a reader takes at once
+        self.demand: Callable[[], Demand] = self.demand_of_readers  # a pool of threads has its own
         self.stopping = False
         self._clock = current_clock()
         self._cluster = cluster
         self._options = options
-        self._scope = ReadScope(cluster, join_info.topic)
+        self._scopes = {topic: ReadScope(cluster, topic) for topic in options.topics}
+        self._by_topic: dict[str, list[Member]] = {topic: [] for topic in options.topics}  # the next to ask is first
+        self._intake = Intake(options.topics, options.prefetch, lambda: self.demand())
         self._readers = trio.lowlevel.ParkingLot()
-        self._rotation = 0  # the index of the member that was asked last
+        self._waiting_count = 0  # of the readers that are parked, or have been woken and have yet to run
         self._heartbeat_ended = Signal()
+        self._alarm = Alarm()
+        self._awake = False
 
     @property
     def topic_exists(self) -> bool:
-        return any(
-            member.topic_exists if member.has_joined else self._scope.holds(member.group)
-            for member in self.members.values()
+        """Whether each of its topics does."""
+        return all(
+            any(
+                member.topic_exists if member.has_joined else scope.holds(member.group)
+                for member in self._by_topic[topic]
+            )
+            for topic, scope in self._scopes.items()
         )
 
     def member_of(self, message: Message) -> Member:
-        return self.members[message.batch.group_name]
+        return self.members[message.batch.topic, message.batch.group_name]
 
-    def put_back(self, message: Message) -> None:
-        """Leave a message, which was taken but not handled, to its queue's next owner."""
-        self.member_of(message).prefetched.put_back(message)
+    def demand_of_readers(self) -> Demand:
+        return Demand(max(self.reader_count, 1), self._waiting_count, self.messages_each)
+
+    # Reading
 
     async def wait(self) -> Message | None:
         """Wait for the next message. None means that it is stopping, or has been idle long enough."""
@@ -66,36 +88,47 @@ class GroupMembership:
                 return None
             if (message := self._begin_next_slice()) is not None:
                 return message
-            if len(self._readers) >= self.reader_count - 1 and self._is_idle():
+            self.wake()
+            if self._waiting_count >= self.reader_count - 1 and self._is_idle():
                 for member in self.members.values():
                     member.fetcher.restart_idle()
-                    member.wake()
                 return None
-            await self._readers.park()
+            self._waiting_count += 1
+            try:
+                await self._readers.park()
+            finally:
+                self._waiting_count -= 1
 
     def _begin_next_slice(self) -> Message | None:
         """Give a time slice to the next member that has a message, and return that message."""
-        members = list(self.members.values())
         now = self._clock.monotonic()
-        for _ in members:
-            self._rotation = (self._rotation + 1) % len(members)
-            if (message := members[self._rotation].begin_slice(now)) is not None:
-                self.current = members[self._rotation]
-                if self._readers and any(member.prefetched.has_more for member in members):
-                    self._readers.unpark()
-                return message
+        for members in self._by_topic.values():
+            for _ in range(len(members)):
+                member = members.pop(0)
+                members.append(member)
+                if (message := member.begin_slice(now)) is not None:
+                    self.current = member
+                    if self._readers and self._has_ready(now):
+                        self._readers.unpark()
+                    return message
         return None
+
+    def _has_ready(self, now: float) -> bool:
+        return any(member.prefetched.ready_count and member.has_lease(now) for member in self.members.values())
 
     def _is_idle(self) -> bool:
         if self._options.idle_s == math.inf:
             return False
         # A broker group without the topic does not count, since it may be down without harm.
         members = self.members.values()
-        needed = [member for member in members if member.topic_exists or self._scope.expects(member.group)]
-        return all(member.fetcher.is_idle and not member.prefetched.has_more for member in needed or members)
+        needed = [member for member in members if member.topic_exists or self._is_expected(member)]
+        return all(member.is_idle() for member in needed or members)
+
+    def _is_expected(self, member: Member) -> bool:
+        return self._scopes[member.join_info.topic].expects(member.group)
 
     def stop(self) -> None:
-        """Hand out nothing more, and give each queue back as soon as its messages are settled."""
+        """Hand out nothing more, and give back all that the program has not taken."""
         self.stopping = True
         for member in self.members.values():
             member.stop()
@@ -107,66 +140,118 @@ class GroupMembership:
 
     async def commit(self, timeout_s: float) -> None:
         self.apply_queued_acks()
-        groups = [member.group for member in self.members.values()]
-        results = await on_each(groups, lambda group: self.members[group.name].committer.commit(timeout_s))
-        for error in filter(None, results.values()):
-            raise error
+        await self._on_each(lambda member: member.committer.commit(timeout_s))
 
-    async def join(self, nursery: trio.Nursery, timeout_s: float, outage_s: float) -> None:
+    # Its own task
+
+    def wake(self) -> None:
+        if not self._awake:
+            self._awake = True
+            self._alarm.ring_by(0)
+
+    async def run(self) -> None:
+        """Commit, fetch and release retries, whenever something has changed or is due."""
+        while True:
+            self._awake = False
+            now = self._clock.monotonic()
+            trio_now = trio.current_time()
+            wake_at = min([member.advance(trio_now) for member in self.members.values()], default=math.inf)
+            look_at = min(self._intake.observe(now), self._intake.fetch(now))
+            if self._readers and (self._has_ready(now) or self._may_end_as_idle()):
+                self._readers.unpark()
+            await self._alarm.sleep_until(min(wake_at, trio_now + look_at - now))
+
+    def _may_end_as_idle(self) -> bool:
+        return self._waiting_count >= self.reader_count and self._is_idle()
+
+    def _on_news(self) -> None:
+        self._heartbeat_ended.fire()
+        self.wake()
+        if self.stopping or any(member.error for member in self.members.values()):
+            self._readers.unpark_all()
+
+    # Joining and leaving
+
+    async def join(self, timeout_s: float, outage_s: float) -> None:
         """Return once each broker group that has a leader has answered. The others are joined when they can be."""
         deadline = trio.current_time() + timeout_s
-        await self._scope.survey(deadline)
-        self.add_members(nursery, outage_s)
+        for scope in self._scopes.values():
+            await scope.survey(deadline)
+        self.add_members(outage_s)
         waiting = list(self._cluster.groups.values())
         with trio.move_on_at(deadline):
-            while waiting := self._scope.awaited(self._joined_groups()):
-                self.add_members(nursery, outage_s)
+            while waiting := self._awaited_groups():
+                self.add_members(outage_s)
                 for member in self.members.values():
                     if member.error is not None:
                         raise member.error
                 with trio.move_on_after(0.1):
                     await self._heartbeat_ended.wait()
-        if waiting and not self._joined_groups():
+        if waiting and not any(member.has_joined for member in self.members.values()):
             raise waiting[0].unavailable()
         if self.join_info.start_ms is None:  # for a broker group that answers later, the end is where it is now
             self.join_info = self.join_info._replace(start_ms=self._clock.wall_ms())
             for member in self.members.values():
-                if not member.has_joined:
+                if member.join_info.start_ms is None:
                     member.join_info = member.join_info._replace(start_ms=self.join_info.start_ms)
+                if not member.has_joined:
                     member.heartbeat(STAYING)
 
-    def _joined_groups(self) -> list[BrokerGroup]:
-        return [member.group for member in self.members.values() if member.has_joined]
+    def _awaited_groups(self) -> list[BrokerGroup]:
+        return [
+            group
+            for topic, scope in self._scopes.items()
+            for group in scope.awaited([member.group for member in self._by_topic[topic] if member.has_joined])
+        ]
 
-    def add_members(self, nursery: trio.Nursery, outage_s: float) -> None:
-        """Start a member at each broker group that has none yet."""
-        for name, group in self._cluster.groups.items():
-            if name in self.members or self.stopping:
-                continue
-            member = Member(group, self.join_info, self._options, self._readers, self._on_heartbeat)
-            if not self.members:
-                self.current = member
-            self.members[name] = member
-            member.committer.is_handling = lambda: self.is_handling()  # late, since a subscription replaces it
-            member.outage_s = outage_s if self._scope.expects(group) else math.inf
-            member.heartbeat(STAYING)
-            nursery.start_soon(member.run)
+    def add_members(self, outage_s: float) -> None:
+        """Start a member for each topic at each broker group that has none yet."""
+        for topic in self._by_topic:
+            for group in self._cluster.groups.values():
+                if (topic, group.name) not in self.members and not self.stopping:
+                    self._add_member(topic, group, outage_s)
 
-    def _on_heartbeat(self) -> None:
-        self._heartbeat_ended.fire()
-        queue_count = 0
-        for name in sorted(self.members):
-            self.members[name].report_held_before(queue_count)
-            queue_count += self.members[name].queue_count
+    def _add_member(self, topic: str, group: BrokerGroup, outage_s: float) -> None:
+        def has_room_for(count: int) -> bool:
+            return count <= max(self._intake.room_at(group.name), 0)
+
+        options = self._options
+        join_info = self.join_info._replace(topic=topic)
+        member = Member(group, join_info, options.idle_s, options.ack_queue, has_room_for, self.wake, self._on_news)
+        if not self.members:
+            self.current = member
+        self.members[topic, group.name] = member
+        self._by_topic[topic].append(member)
+        self._intake.add(member)
+        group.clock_watchers.add(self.wake)
+        member.outage_s = outage_s if self._is_expected(member) else math.inf
+        member.heartbeat(STAYING)
 
     async def leave(self, *, crashed: bool) -> None:
         self.stopping = True
         self.apply_queued_acks()
+        await self._on_each(lambda member: member.leave(crashed=crashed))
 
-        async def leave_one(group: BrokerGroup) -> None:
-            await self.members[group.name].leave(crashed=crashed)
+    def close(self) -> None:
+        for member in self.members.values():
+            member.group.clock_watchers.discard(self.wake)
+            member.close()
 
-        await on_each([member.group for member in self.members.values()], leave_one)
+    async def _on_each(self, action: Callable[[Member], Awaitable[None]]) -> None:
+        """Run an action for all members at once. When all have ended, raise the first error."""
+        errors = []
+
+        async def run(member: Member) -> None:
+            try:
+                await action(member)
+            except Error as error:
+                errors.append(error)
+
+        async with trio.open_nursery() as nursery:
+            for member in self.members.values():
+                nursery.start_soon(run, member)
+        if errors:
+            raise errors[0]
 
 
 def _is_crash(error: BaseException) -> bool:
@@ -184,12 +269,13 @@ async def open_membership(
     async with sheltered() as nursery:
 
         def add_members() -> None:
-            membership.add_members(nursery, outage_s)
+            membership.add_members(outage_s)
 
+        nursery.start_soon(membership.run)
         try:
             with watching_leases(cluster, membership.members):
                 try:
-                    await membership.join(nursery, timeout_s, outage_s)
+                    await membership.join(timeout_s, outage_s)
                     add_members()
                     with cluster.watching(add_members):
                         yield membership
@@ -208,5 +294,4 @@ async def open_membership(
             for member in membership.members.values():
                 member.committer.check_committed()
         finally:
-            for member in membership.members.values():
-                member.close()
+            membership.close()

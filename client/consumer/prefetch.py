@@ -1,24 +1,21 @@
-"""A group member's prefetch buffer: what is fetched, which message is next, and what has been settled."""
+"""A group member's prefetch buffer: what it holds, which message is next, and what has been settled."""
 
 import heapq
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import count, islice
 from typing import NamedTuple
 
-import trio
-
 from mqcluster.client.consumer.ack_queue import AckQueue
-from mqcluster.client.consumer.in_flight import InFlightBatch, OwnedQueue, batch_of
+from mqcluster.client.consumer.in_flight import InFlightBatch, MessageSet, batch_of
 from mqcluster.client.consumer.key_order import ShardKeyOrder
 from mqcluster.client.message import Message, Nack, Unread, split_reply
 from mqcluster.client.routing.broker_group import BrokerGroup
-from mqcluster.protocol.groups import FENCED, SETTLED, Failure, is_retries, queue_of
-from mqcluster.protocol.limits import MAX_ERROR_CHARS, MIB
+from mqcluster.protocol.groups import FENCED, ORDERED, SETTLED, UNORDERED, Failure, StreamRanges
+from mqcluster.protocol.limits import MAX_ERROR_CHARS
 from mqcluster.protocol.requests.members import InPlaceRetry, PollReply
-
-_BUFFER_BYTES = 32 * MIB
+from mqcluster.protocol.util import ranges
 
 
 class FailedMessage(NamedTuple):
@@ -44,74 +41,86 @@ class _Backoff(NamedTuple):
 
 
 class PrefetchBuffer:
-    """One member's messages, from when they are fetched until they are settled. It does no I/O.
+    """One member's messages, from when they are leased until they are settled. It does no I/O.
 
     It calls `on_change` when the member may have something to send, to fetch or to hand out.
     """
 
-    def __init__(
-        self, prefetch: int, *, ordered: bool, ack_queue: AckQueue | None, on_change: Callable[[], None]
-    ) -> None:
-        self.queues: dict[int, OwnedQueue] = {}  # by number
-        self.failures: deque[FailedMessage] = deque()  # not yet sent
+    def __init__(self, order: int, ack_queue: AckQueue | None, on_change: Callable[[], None]) -> None:
+        self.is_ordered = order != UNORDERED
+        self.subscription_id = 0
+        self.batches: set[InFlightBatch] = set()  # those that it holds, and that have open messages
+        self.open_count = 0
+        self.open_bytes = 0
+        # What is still to be sent.
+        self.acks = MessageSet()
+        self.late_acks = MessageSet()
+        self.releases = MessageSet()
+        self.failures: deque[FailedMessage] = deque()
         # The next messages, for other threads to take from the left. It is the one attribute that they touch.
         self.handed_off: deque[Message] = deque()
-        self._prefetch = prefetch
+        self._order = order
         self._ack_queue = ack_queue
         self._on_change = on_change
-        self._key_order = ShardKeyOrder() if ordered else None
-        self._open_count = 0
-        self._open_bytes = 0
+        self._key_order = ShardKeyOrder(order) if self.is_ordered else None
+        self._kept_count = 0  # of the messages that have come, and were not given back unstarted
         self._current: InFlightBatch | None = None  # the batch that messages are being taken from
         self._unread: Unread = iter(())  # the rest of it
-        self._current_is_used_up = True
-        self._upcoming: deque[InFlightBatch] = deque()
+        self._shared: deque[InFlightBatch] = deque()  # the next batches, if other threads may have begun them
+        self._upcoming: deque[InFlightBatch] = deque()  # and those after them
+        self._upcoming_count = 0
         self._changed: set[InFlightBatch] = set()  # since the last `collect`
         self._failing: set[Message] = set()  # from `retry` until they are done with, or are retried in place
         self._backoffs: list[_Backoff] = []  # a heap
         self._backoff_sequence = count()
-        self._late_acks = 0
+        self._void_count = 0
 
     # Filling
-
-    @property
-    def credit(self) -> int:
-        """How many messages to fetch now. It waits until half the buffer is free, unless the reader has run out."""
-        if self._open_bytes >= _BUFFER_BYTES:
-            return 0
-        room = self._prefetch - self._open_count
-        if room * 2 < self._prefetch and self._upcoming:
-            return 0
-        return room
 
     def add(self, group: BrokerGroup, topic: str, reply: PollReply, blob: memoryview) -> None:
         in_place: defaultdict[int, dict[int, InPlaceRetry]] = defaultdict(dict)  # by stream and offset
         for retry in reply.in_place:
             in_place[retry.stream][retry.offset] = retry
+        leased = {each.stream: each for each in reply.leased}
+        suspects = {each.stream: each.bounds for each in reply.suspects}
+        spans: defaultdict[int, list[int]] = defaultdict(list)  # by stream: what the batches cover
         for header, payload in split_reply(reply.batches, blob):
-            queue = self.queues[queue_of(header.stream)]
-            batch = InFlightBatch(group, topic, header, payload, queue, self._on_ack, self._on_retry)
+            batch = InFlightBatch(group, topic, header, payload, leased[header.stream], self._on_ack, self._on_nack)
+            batch.subscription_id = self.subscription_id
             batch.in_place = in_place[batch.stream]
+            batch.suspects = suspects.get(batch.stream, ())
             if self._ack_queue is not None:
                 batch.ack_queue = self._ack_queue
                 batch.marks = bytearray(len(batch.flags))
-            queue.skip_to(batch.stream, batch.positions[0])
-            queue.next_offsets[is_retries(batch.stream)] = batch.positions[-1] + 1
-            queue.batches.add(batch)
+            ranges.add_range(spans[batch.stream], *batch.span)
+            self.batches.add(batch)
             self._upcoming.append(batch)
-            self._open_bytes += batch.size_bytes
-            self._open_count += batch.count
-        for cursor in reply.cursors:
-            self.queues[queue_of(cursor.stream)].skip_to(cursor.stream, cursor.offset)
+            self._upcoming_count += batch.count
+            self._kept_count += batch.count
+            self.open_bytes += batch.size_bytes
+            self.open_count += batch.count
+        for stream, epoch, bounds in reply.leased:  # the rest is filtered out, or was acknowledged before
+            self.acks.add(stream, epoch, ranges.difference(bounds, spans[stream]))
 
-    # Handing out. The loops fill each blank message in where they stand, since a call would double their time.
+    # Counting
 
     @property
-    def has_more(self) -> bool:
-        """Whether there may be a message to hand out."""
-        if self._key_order is not None and self._key_order.ready:
-            return True
-        return bool(not self._current_is_used_up or self._upcoming or self.handed_off)
+    def ready_count(self) -> int:
+        """How many messages could be handed out now, as far as is known."""
+        begun = [self._current, *self._shared] if self._current is not None else self._shared
+        ready = sum([batch.unread_count for batch in begun]) + self._upcoming_count + len(self.handed_off)
+        return ready if self._key_order is None else ready + len(self._key_order.ready)
+
+    @property
+    def blocked_count(self) -> int:
+        """How many messages wait for an earlier one with their key."""
+        return 0 if self._key_order is None else self._key_order.waiting_count
+
+    def taken_count(self, unstarted_count: int) -> int:
+        """Return how many messages the program has ever taken, given how many are ready or blocked now."""
+        return self._kept_count - unstarted_count
+
+    # Handing out. The loops fill each blank message in where they stand, since a call would double their time.
 
     def take(self) -> Message | None:
         message: Message
@@ -120,16 +129,20 @@ class PrefetchBuffer:
             return key_order.ready.popleft()
         while True:
             for message, message.slot, message.body in self._unread:
-                message.batch = batch = self._current  # type: ignore[assignment]
-                if key_order is None or key_order.admit(batch.owned_queue, message):  # type: ignore[union-attr]
+                message.batch = self._current  # type: ignore[assignment]
+                if key_order is None or key_order.admit(message):
                     return message
-            self._current_is_used_up = not self._upcoming
-            if self._current_is_used_up:
+            if not (self._shared or self._upcoming):
                 return None
-            self._current = self._upcoming.popleft()
+            self._current = self._shared.popleft() if self._shared else self._next_upcoming()
             self._unread = self._current.start_reading()
-            if not self._upcoming:
-                self._on_change()  # there may be credit now
+
+    def _next_upcoming(self) -> InFlightBatch:
+        batch = self._upcoming.popleft()
+        self._upcoming_count -= batch.count
+        if not self._upcoming:
+            self._on_change()  # it is time to ask for more
+        return batch
 
     def take_many(self, limit: int) -> list[Message]:
         taken: list[Message] = []
@@ -151,8 +164,9 @@ class PrefetchBuffer:
         """Return the next batches, for other threads to read as far as they get. They stay here too."""
         if self._key_order is not None:
             return []
-        batches = [] if self._current is None else [self._current]
-        batches += islice(self._upcoming, limit)
+        while self._upcoming and len(self._shared) < limit:
+            self._shared.append(self._next_upcoming())
+        batches = [self._current, *self._shared] if self._current is not None else self._shared
         return [SharedBatch(batch, batch.start_reading()) for batch in batches]
 
     def recall(self) -> list[Message]:
@@ -163,24 +177,14 @@ class PrefetchBuffer:
                 recalled.append(self.handed_off.pop())
         return recalled[::-1]
 
-    def put_back(self, message: Message) -> None:
-        """Leave a message, which was taken but not handled, to its queue's next owner."""
-        batch = batch_of(message)
-        batch.mark_done(message.position)
-        self._mark_changed(batch)
-
     # Acknowledgements
 
     def _on_ack(self, batch: InFlightBatch, message: Message) -> None:
-        queue = batch.owned_queue
-        if batch not in queue.batches:
-            self._late_acks += 1
-            return
         self._mark_changed(batch)
         if self._key_order is None:
             batch.watched = False  # one call is enough until the next `collect`
-        elif queue.active:
-            self._key_order.release(queue, message)
+        elif batch.is_held:
+            self._key_order.release(message)
             if self._key_order.ready:
                 self._on_change()
 
@@ -190,19 +194,27 @@ class PrefetchBuffer:
             self._on_change()
 
     def collect(self) -> None:
-        """Bring the queues' acknowledgements, and the room in the buffer, up to date."""
+        """Bring the acknowledgements, and the counts of what is open, up to date."""
         changed, self._changed = self._changed, set()
         for batch in changed:
             batch.watched = True
-            if batch in batch.owned_queue.batches:
-                self._open_count -= batch.collect()
+            if batch in self.batches:
+                self.open_count -= batch.collect(self.acks)
                 if not batch.open_count:
                     self._forget(batch)
+            elif batch.subscription_id == self.subscription_id:
+                batch.collect(self.late_acks)
+            else:
+                self._void_count += batch.collect(MessageSet())
 
-    def take_late_acks(self) -> int:
-        """Return how many messages were settled after their queues had gone, since the last call."""
-        late, self._late_acks = self._late_acks, 0
-        return late
+    def take_void_count(self) -> int:
+        """Return how many messages were settled in vain, as it no longer held them, since the last call."""
+        void, self._void_count = self._void_count, 0
+        return void
+
+    def _forget(self, batch: InFlightBatch) -> None:
+        self.batches.remove(batch)
+        self.open_bytes -= batch.size_bytes
 
     # Retries
 
@@ -215,18 +227,21 @@ class PrefetchBuffer:
         """When the next retry in place is due, by `BrokerGroup.now`."""
         return self._backoffs[0].due_at if self._backoffs else None
 
-    def _on_retry(self, batch: InFlightBatch, message: Message, nack: Nack) -> None:
+    def _on_nack(self, batch: InFlightBatch, message: Message, nack: Nack) -> None:
         if not batch.is_open(message):
             return
-        batch.mark_failing(message.position)
-        queue = batch.owned_queue
-        if batch not in queue.batches:
-            self._late_acks += 1
+        if nack.released:
+            self.put_back(message)
             return
+        if not batch.is_held:
+            batch.mark_done(message.position)
+            self._void_count += 1
+            return
+        batch.mark_failing(message.position)
         text = nack.reason[:MAX_ERROR_CHARS].encode(errors="replace").decode()
-        in_place = self._key_order is not None
+        in_place = self._order == ORDERED or (self.is_ordered and message.shard_key is not None)
         failure = Failure(
-            batch.stream, queue.epoch, message.position, message.attempt, in_place, text, nack.delay_ms, nack.rejected
+            batch.stream, batch.epoch, message.position, message.attempt, in_place, text, nack.delay_ms, nack.rejected
         )
         self._failing.add(message)
         self.failures.append(FailedMessage(message, failure))
@@ -237,14 +252,18 @@ class PrefetchBuffer:
 
     def on_failure_answered(self, message: Message, result: int, now: float) -> None:
         """Act on the leader's answer: `SETTLED`, `FENCED`, or the delay in ms before a retry in place."""
-        queue = batch_of(message).owned_queue
-        if result not in (SETTLED, FENCED) and queue.active:
+        batch = batch_of(message)
+        if result not in (SETTLED, FENCED) and batch.is_held:
             heapq.heappush(self._backoffs, _Backoff(now + result / 1000, next(self._backoff_sequence), message))
             return
         self._failing.discard(message)
-        self.put_back(message)
-        if result == SETTLED and self._key_order is not None and queue.active:
-            self._key_order.release(queue, message)
+        if result == FENCED:  # those behind it must not overtake it
+            self.put_back(message)
+            return
+        batch.mark_done(message.position)
+        self._mark_changed(batch)
+        if self._key_order is not None and batch.is_held:
+            self._key_order.release(message)
 
     def release_due_retries(self, now: float) -> None:
         while self._backoffs and self._backoffs[0].due_at <= now:
@@ -253,48 +272,84 @@ class PrefetchBuffer:
             self._failing.discard(failed)
             self._key_order.ready.append(batch_of(failed).reopen(failed))
 
-    # Giving queues up
+    # Giving messages up
 
-    def stop(self, queue: OwnedQueue) -> None:
-        """Hand out no more of a queue. Only what is being handled stays open."""
-        queue.active = False
-        queue.stopped_at = trio.current_time()
-        for batch in queue.batches:
-            batch.close_unread()
-            self._mark_changed(batch)
-        self._upcoming = deque(batch for batch in self._upcoming if batch.owned_queue is not queue)
-        for message in self.recall():
-            if _is_from(queue, message):
-                self.put_back(message)
-            else:
-                self.handed_off.append(message)
-        waiting = [backoff.message for backoff in self._backoffs if _is_from(queue, backoff.message)]
-        self._backoffs = sorted(backoff for backoff in self._backoffs if not _is_from(queue, backoff.message))
-        self._failing.difference_update(waiting)
+    def put_back(self, message: Message) -> None:
+        """Give back a message that was taken but not handled. In order, all that might follow it go with it."""
+        if self._key_order is not None and batch_of(message).is_held:
+            self.give_back_unstarted()
+            self._key_order.release(message)
+        self._give_back([message])
+
+    def give_back_unstarted(self) -> None:
+        """Keep only what the program has taken."""
+        for batch in filter(None, (self._current, *self._shared, *self._upcoming)):
+            if closed := batch.close_unread():
+                self.releases.add(batch.stream, batch.epoch, closed)
+                self._kept_count -= ranges.size(closed)
+                self._mark_changed(batch)
+        self._shared.clear()
+        self._upcoming.clear()
+        self._upcoming_count = 0
+        unstarted = self.recall()
         if self._key_order is not None:
-            waiting += self._key_order.remove(queue)
-        for message in waiting:
-            self.put_back(message)
+            unstarted += self._key_order.remove_unstarted(unstarted)
+        self._kept_count -= len(unstarted)
+        self._give_back(unstarted)
 
-    def drop(self, queue: OwnedQueue) -> None:
-        """Forget a queue that has been handed back or lost."""
-        if queue.active:
-            self.stop(queue)
-        del self.queues[queue.number]
-        # Sent later, its failures could name other messages, in a new topic of the same name.
-        unsent = {failed.message for failed in self.failures if _is_from(queue, failed.message)}
-        self.failures = deque(failed for failed in self.failures if failed.message not in unsent)
-        self._failing -= unsent
-        self._late_acks += len(unsent)
-        for batch in list(queue.batches):
-            batch.watched = True  # so that each later `ack` is counted as late
-            self._open_count -= batch.open_count
-            self._forget(batch)
+    def give_back_retries(self) -> None:
+        """Leave the retries in place that are waiting to another member."""
+        backoffs, self._backoffs = self._backoffs, []
+        for backoff in backoffs:
+            self._failing.discard(backoff.message)
+            self.put_back(backoff.message)
 
-    def _forget(self, batch: InFlightBatch) -> None:
-        batch.owned_queue.batches.remove(batch)
-        self._open_bytes -= batch.size_bytes
+    def _give_back(self, messages: Iterable[Message]) -> None:
+        for message in messages:
+            batch = batch_of(message)
+            batch.mark_done(message.position)
+            if batch.is_held:
+                self.releases.add(batch.stream, batch.epoch, (message.position, message.position + 1))
+                self._mark_changed(batch)
 
+    # Agreeing with the leader
 
-def _is_from(queue: OwnedQueue, message: Message) -> bool:
-    return batch_of(message).owned_queue is queue
+    def claims(self) -> MessageSet:
+        """Give up what is not begun, and return the rest. The leader frees all that is not claimed."""
+        self.give_back_unstarted()
+        self.collect()
+        self.releases.take()
+        claimed = MessageSet(self.acks.listed())
+        for batch in self.batches:
+            claimed.add(batch.stream, batch.epoch, batch.open_bounds())
+        return claimed
+
+    def keep_only(self, subscription_id: int, still_held: Iterable[StreamRanges]) -> None:
+        """Take in the leader's word on what this member holds."""
+        self.claims()
+        held = MessageSet(still_held)
+        for batch in list(self.batches):
+            if ranges.difference(batch.open_bounds(), held.of(batch.stream, batch.epoch)):
+                self._lose(batch, held)
+        for stream, epoch, bounds in self.acks.take():
+            self.acks.add(stream, epoch, ranges.intersection(bounds, held.of(stream, epoch)))
+            self.late_acks.add(stream, epoch, ranges.difference(bounds, held.of(stream, epoch)))
+        lost = [failed.message for failed in self.failures if not batch_of(failed.message).is_held]
+        self.failures = deque(failed for failed in self.failures if batch_of(failed.message).is_held)
+        self._void_count += len(lost)
+        lost += [backoff.message for backoff in self._backoffs if not batch_of(backoff.message).is_held]
+        self._backoffs = sorted(backoff for backoff in self._backoffs if batch_of(backoff.message).is_held)
+        self._failing.difference_update(lost)
+        if subscription_id != self.subscription_id:  # the same offsets are other messages in a new topic
+            self.subscription_id = subscription_id
+            self._void_count += bool(self.late_acks.take())
+
+    def _lose(self, batch: InFlightBatch, held: MessageSet) -> None:
+        if self._key_order is not None:
+            for message in batch.open_messages():
+                self._key_order.release(message)
+        still_held = ranges.intersection(batch.open_bounds(), held.of(batch.stream, batch.epoch))
+        self.releases.add(batch.stream, batch.epoch, still_held)
+        batch.is_held = False
+        self.open_count -= batch.open_count
+        self._forget(batch)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import trio
 
 from mqcluster.client.consumer.cursor import Cursor, Fetched
-from mqcluster.client.consumer.subscription import DEFAULT_RECEIVE_LIMIT, Subscription
+from mqcluster.client.consumer.subscription import Subscription
 from mqcluster.client.message import Message, ReceivedBatch, Unread
 from mqcluster.client.routing.cluster import Cluster, on_each
 from mqcluster.client.routing.scope import ReadScope
@@ -90,7 +90,7 @@ class Reader(Subscription):
             if self._current is current:  # `receive` may have moved on meanwhile
                 self._current = None
 
-    async def receive(self, limit: int = DEFAULT_RECEIVE_LIMIT) -> list[Message]:
+    async def _receive(self, limit: int) -> list[Message]:
         messages: list[Message] = []
         message: Message
         while self._current is not None or self._take_batch() or (not messages and await self._next_batch()):

@@ -6,14 +6,17 @@ from datetime import datetime
 from types import AsyncGeneratorType
 from typing import Literal, cast
 
+import trio
+
 from mqcluster.client.message import Message
 from mqcluster.protocol.errors import InvalidRequest
-from mqcluster.protocol.util.times import to_epoch_ms
+from mqcluster.protocol.util.times import Duration, to_epoch_ms, to_seconds
 
 Start = Literal["earliest", "latest"] | datetime
 
 # Two lists this long stay under the garbage collector's threshold, which makes reading a third faster.
 DEFAULT_RECEIVE_LIMIT = 256
+_SHORTEST_WAIT_S = 0.002
 
 
 def read_start(name: str, start: object) -> int | None:
@@ -23,6 +26,11 @@ def read_start(name: str, start: object) -> int | None:
     if start not in ("earliest", "latest"):
         raise InvalidRequest(f"{name} must be 'earliest', 'latest' or a datetime, not {start!r:.60}.")
     return 0 if start == "earliest" else None
+
+
+def read_wait(wait: Duration) -> float:
+    """Even a wait of 0 leaves time to hand out what has arrived."""
+    return max(to_seconds("wait", wait), _SHORTEST_WAIT_S)
 
 
 class Subscription(ABC):
@@ -40,13 +48,23 @@ class Subscription(ABC):
         """The name under which its group lists it."""
         return None
 
+    async def receive(self, limit: int = DEFAULT_RECEIVE_LIMIT, *, wait: Duration | None = None) -> list[Message]:
+        """Wait for messages, and return up to `limit` of those that are here.
+
+        No message means that it is idle, or that `wait` has passed.
+        """
+        if wait is None:
+            return await self._receive(limit)
+        with trio.move_on_after(read_wait(wait)):
+            return await self._receive(limit)
+        return []
+
     @abstractmethod
-    async def receive(self, limit: int = DEFAULT_RECEIVE_LIMIT) -> list[Message]:
-        """Wait for messages, and return up to `limit` of those that are here. No message means that it is idle."""
+    async def _receive(self, limit: int) -> list[Message]: ...
 
     @abstractmethod
     async def commit(self) -> None:
-        """Wait until every `ack` and `retry` so far has committed. Raises `Conflict` if a queue moved first."""
+        """Wait until every `ack` and `retry` so far has committed. Raises `Conflict` if one came too late."""
 
     @abstractmethod
     def _iterate(self) -> AsyncGenerator[Message, None]: ...

@@ -25,7 +25,7 @@ from mqcluster.protocol.requests.groups import (
     RedriveDeadLetters,
     RemoveMember,
 )
-from mqcluster.protocol.requests.members import Acknowledge, Poll
+from mqcluster.protocol.requests.members import MemberRequest
 from mqcluster.protocol.requests.produce import CancelMessage, Send
 from mqcluster.protocol.requests.request_reply import AwaitReplies
 from mqcluster.protocol.requests.rocketmq import GroupTopicRequest
@@ -64,7 +64,7 @@ class ImpliedRights:
 
     def _topics(self, request: Request[Any]) -> Iterable[str]:
         match request:
-            case Poll() | Acknowledge():
+            case MemberRequest():
                 subscription = self._subscriptions.get(request.subscription_id)
                 return () if subscription is None else (subscription.topic,)
             case CancelMessage():
@@ -143,7 +143,7 @@ def check_request(user: User, request: Request[Any], implied: Callable[[], Impli
 
 
 _OF_AN_EXISTING_GROUP = (DeleteGroup, RemoveMember, ListDeadLetters, RedriveDeadLetters, PurgeDeadLetters)
-_IMPLY_TOPICS = (Poll, Acknowledge, GroupTopicRequest, CancelMessage, DecideTransactions)
+_IMPLY_TOPICS = (MemberRequest, GroupTopicRequest, CancelMessage, DecideTransactions)
 
 
 def _check_topics(user: User, request: Request[Any], implied: Callable[[], ImpliedRights]) -> None:

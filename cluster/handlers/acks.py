@@ -1,25 +1,26 @@
 """The leader's handling of a member's acknowledgements and failures, up to the log."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise, starmap
+from operator import lt
 
 import trio
 
+from mqcluster.cluster.leader.sharing.member import GroupMember
+from mqcluster.cluster.leader.sharing.share import Share, Shares
 from mqcluster.cluster.server.dispatch import Exchange, handles
 from mqcluster.cluster.state.commands_groups import (
     Acknowledge,
     FailedMessage,
     FailMessages,
     MessageCopy,
-    QueueRelease,
     StreamAck,
-    TrialChange,
 )
-from mqcluster.cluster.state.offsets import Trial
 from mqcluster.cluster.state.subscriptions import Subscription, Subscriptions
 from mqcluster.protocol.batch import Origin
 from mqcluster.protocol.codec import checksum
 from mqcluster.protocol.errors import ProtocolError
-from mqcluster.protocol.groups import FENCED, Failure, queue_of
+from mqcluster.protocol.groups import FENCED, SETTLED, Failure, StreamRanges, queue_of
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.requests import members as requests
 from mqcluster.protocol.unpacking import Unpacked
@@ -45,7 +46,9 @@ class AckHandlers:
         reader: LogReader,
         queues: Queues,
         subscriptions: Subscriptions,
+        shares: Shares,
     ) -> None:
+        self._shares = shares
         self._proposals = proposals
         self._reader = reader
         self._queues = queues
@@ -53,12 +56,37 @@ class AckHandlers:
 
     @handles(requests.Acknowledge)
     async def acknowledge(self, request: requests.Acknowledge, exchange: Exchange) -> requests.AcknowledgeReply:
-        _check_acknowledge(request)
-        results = tuple(await self.fail(request.subscription_id, request.member_id, request.failures, killed=False))
-        refused_queues: list[int] = []
-        for command in _commands_for(request):
-            refused_queues += await self._proposals.execute(command)
-        return requests.AcknowledgeReply(results, tuple(dict.fromkeys(refused_queues)))
+        """A lease ends only when its message's fate has committed, so the next of its key never comes too soon."""
+        check_ranges((*request.acks, *request.releases, *request.late_acks))
+        found = self._shares.find(request.subscription_id, request.member_id)
+        if found is None and self._shares.is_expected(request.subscription_id, request.member_id):
+            return requests.AcknowledgeReply(is_postponed=True)
+        if found is None or found[1].is_leaving or found[1].entry.session != request.session:
+            await self._commit(request)
+            was_late = bool(request.acks or request.late_acks)
+            return requests.AcknowledgeReply((FENCED,) * len(request.failures), was_late)
+        share, member = found
+        if not (member.is_in_sync and member.speaks_through(exchange.connection, request.session)):
+            return requests.AcknowledgeReply(is_postponed=True)
+        member.trial = request.trial
+        share.release(member, request.releases)
+        results = await self._fail_held(share, member, request.failures)
+        await self._commit(request)
+        were_held = [share.settle(member, *ack) for ack in request.acks]
+        return requests.AcknowledgeReply(results, was_late=bool(request.late_acks) or not all(were_held))
+
+    async def _commit(self, request: requests.Acknowledge) -> None:
+        for command in _commands_for(request.subscription_id, (*request.acks, *request.late_acks)):
+            await self._proposals.execute(command)
+
+    async def _fail_held(self, share: Share, member: GroupMember, failures: Sequence[Failure]) -> tuple[int, ...]:
+        """Only the member that holds a message can cost it an attempt."""
+        held = [each for each in failures if share.table.holds(member.id, each.stream, each.position)]
+        results = dict(zip(held, await self.fail(share.subscription.id, member.id, held, killed=False), strict=True))
+        for failure, result in results.items():
+            if result == SETTLED:
+                share.settle(member, failure.stream, failure.epoch, (failure.position, failure.position + 1))
+        return tuple([results.get(failure, FENCED) for failure in failures])
 
     async def fail(
         self, subscription_id: int, member_id: str, failures: Sequence[Failure], *, killed: bool
@@ -87,7 +115,7 @@ class AckHandlers:
                     await trio.lowlevel.checkpoint()
             items.append(FailedMessage(failure, copy))
             if count == len(failures) or sum(map(len, payloads)) >= _COMMAND_BYTES:
-                command = FailMessages(subscription_id, member_id, killed, items, divides_rows=True)
+                command = FailMessages(subscription_id, member_id, killed, items, by_lease=True)
                 results += await self._proposals.execute(command, b"".join(payloads))
                 items = []
                 payloads = []
@@ -107,52 +135,27 @@ class AckHandlers:
         return batch if batch is not None and batch.offset <= failure.position else None
 
 
-def _commands_for(request: requests.Acknowledge) -> Iterator[Acknowledge]:
-    """Yield as many commands as their bound makes necessary. A queue is released only after its acknowledgements.
+def _commands_for(subscription_id: int, acks: Iterable[StreamRanges]) -> Iterator[Acknowledge]:
+    """Yield as many commands as their bound makes necessary.
 
     Each can be applied twice, so a member whose request is cut short by a failover just sends it again.
     """
-    parts: list[StreamAck | TrialChange | QueueRelease] = []
-    room = Acknowledge.bound.items
-    for part, cost in _parts_of(request):
-        if cost > room:
-            yield _command_of(request, parts)
-            parts = []
-            room = Acknowledge.bound.items
-        parts.append(part)
-        room -= cost
-    if parts:
-        yield _command_of(request, parts)
-
-
-def _parts_of(request: requests.Acknowledge) -> Iterator[tuple[StreamAck | TrialChange | QueueRelease, int]]:
-    """Yield what a request reports, in parts that each fit in a command, and their costs."""
-    most_bounds = 2 * Acknowledge.bound.items
-    for stream, epoch, bounds in request.acks:
+    parts: list[StreamAck] = []
+    most_bounds = room = 2 * Acknowledge.bound.items
+    for stream, epoch, bounds in acks:
         for start in range(0, len(bounds), most_bounds):
             some = bounds[start : start + most_bounds]
-            yield StreamAck(stream, epoch, some), len(some) // 2
-    for queue, epoch, trial in request.trials:
-        yield TrialChange(queue, epoch, trial and Trial(*trial)), 1
-    for release in request.releases:
-        yield QueueRelease(*release), 1
+            if len(some) > room:
+                yield Acknowledge(subscription_id, parts)
+                parts = []
+                room = most_bounds
+            parts.append(StreamAck(stream, epoch, some))
+            room -= len(some)
+    if parts:
+        yield Acknowledge(subscription_id, parts)
 
 
-def _command_of(request: requests.Acknowledge, parts: Sequence[object]) -> Acknowledge:
-    return Acknowledge(
-        request.subscription_id,
-        request.member_id,
-        [part for part in parts if isinstance(part, StreamAck)],
-        [part for part in parts if isinstance(part, TrialChange)],
-        [part for part in parts if isinstance(part, QueueRelease)],
-        divides_rows=True,
-    )
-
-
-def _check_acknowledge(request: requests.Acknowledge) -> None:
-    for ack in request.acks:
-        if len(ack.bounds) % 2 or list(ack.bounds) != sorted(ack.bounds):
-            raise ProtocolError("a member's acknowledgements are malformed: they must be ranges, in order")
-    for update in request.trials:
-        if update.trial is not None and queue_of(update.trial.stream) != update.queue:
-            raise ProtocolError("a member's trial is malformed: its message is in another queue")
+def check_ranges(named: Iterable[StreamRanges]) -> None:
+    for each in named:
+        if len(each.bounds) % 2 or not all(starmap(lt, pairwise(each.bounds))):
+            raise ProtocolError("a member's messages are malformed: they must be ranges that are apart, in order")

@@ -4,12 +4,14 @@ import heapq
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Protocol
+from weakref import WeakValueDictionary
 
 from mqcluster.cluster.auth.acl import visible_status
 from mqcluster.cluster.auth.authentication import Access
 from mqcluster.cluster.auth.usage import Usage
 from mqcluster.cluster.auth.users import User
 from mqcluster.cluster.leader.term import LeaderTerm
+from mqcluster.cluster.server.connection_context import ConnectionContext
 from mqcluster.cluster.server.dispatch import Exchange, handles, handles_as_stream
 from mqcluster.cluster.state.commands import Barrier
 from mqcluster.cluster.wiring import Service
@@ -53,12 +55,18 @@ class AnyBrokerHandlers:
 
     def __init__(self, host: Host) -> None:
         self._host = host
+        self._clients: WeakValueDictionary[str, ConnectionContext] = WeakValueDictionary()  # by name
+
+    def find_client(self, name: str) -> ConnectionContext | None:
+        connection = self._clients.get(name)
+        return None if connection is None or connection.transport.closed else connection
 
     @handles_as_stream(Watch)
     async def watch(self, request: Watch, exchange: Exchange) -> None:
         check_name("client", request.client_name)
         connection = exchange.connection
         connection.client_name = request.client_name
+        self._clients[request.client_name] = connection
         last_sent = None
         with connection.as_latest_of_its_client():
             while True:

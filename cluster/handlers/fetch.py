@@ -1,29 +1,22 @@
-"""Reading queues: long polls, for readers outside any consumer group and for the members of one."""
+"""Reading queues: long polls, for readers outside any consumer group."""
 
 import heapq
 from collections.abc import Iterator, Sequence
-from itertools import chain
 
 import trio
 
-from mqcluster.cluster.filters.compiler import Filter, compile_accepted, compile_filter
+from mqcluster.cluster.filters.compiler import Filter, compile_filter
 from mqcluster.cluster.filters.deleted_sources import without_deleted_sources
 from mqcluster.cluster.leader.delivery import Deliverer, Source
 from mqcluster.cluster.leader.long_poll import ANY_NEW_TOPIC, LONGEST_WAIT_S, LongPolls
-from mqcluster.cluster.leader.owed import OwedMessages
 from mqcluster.cluster.leader.starts import offsets_at
 from mqcluster.cluster.leader.throttle import ReaderThrottle, Throttle
-from mqcluster.cluster.server.connection_context import Delivered
 from mqcluster.cluster.server.dispatch import Exchange, handles
 from mqcluster.cluster.state.machine import Machine
-from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.cluster.state.topics import Topic
 from mqcluster.protocol.errors import InvalidRequest, ProtocolError
-from mqcluster.protocol.groups import EVERYTHING, is_retries, queue_of
 from mqcluster.protocol.limits import MAX_BATCH_MESSAGES, check_name
 from mqcluster.protocol.requests.fetch import Fetch, FetchReply, MissedMessages, QueueOffset, Seek, SeekReply
-from mqcluster.protocol.requests.members import InPlaceRetry, Poll, PollReply, StreamCursor
-from mqcluster.replication.group_time import GroupTime
 from mqcluster.replication.heartbeat_priority import HeartbeatPriority
 
 _NO_TOPIC = Topic(ANY_NEW_TOPIC, 0)
@@ -34,14 +27,12 @@ class FetchHandlers:
 
     def __init__(
         self,
-        time: GroupTime,
         heartbeats: HeartbeatPriority,
         machine: Machine,
         long_polls: LongPolls,
         deliverer: Deliverer,
         throttle: Throttle,
     ) -> None:
-        self._time = time
         self._heartbeats = heartbeats
         self._long_polls = long_polls
         self._deliverer = deliverer
@@ -49,8 +40,6 @@ class FetchHandlers:
         self._topics = machine.topics
         self._queues = machine.queues
         self._tombstones = machine.tombstones
-        self._subscriptions = machine.consumer_groups.subscriptions
-        self._offsets = machine.consumer_groups.offsets
 
     @handles(Seek)
     async def seek(self, request: Seek, exchange: Exchange) -> SeekReply:
@@ -78,63 +67,6 @@ class FetchHandlers:
         exchange.reply_blob = delivery.blob
         missed = tuple([MissedMessages(queue, gaps[queue]) for queue, _ in delivery.cursors if gaps[queue] > 0])
         return FetchReply(topic.id, topic.queues, delivery.more, delivery.cursors, delivery.batches, missed)
-
-    @handles(Poll)
-    async def poll(self, request: Poll, exchange: Exchange) -> PollReply:
-        _check_distinct([cursor.stream for cursor in request.cursors])
-        connection = exchange.connection
-        subscription_id = request.subscription_id
-        began_ms = self._time.real_ms(self._time.latest_ms())
-        if (subscription := self._subscriptions.get(subscription_id)) is not None:
-            for stream, epoch, offset in request.cursors:
-                if queue_of(stream) < subscription.queues:
-                    connection.delivered[subscription_id, stream] = Delivered(epoch, offset)
-        with trio.move_on_after(min(request.wait_s, LONGEST_WAIT_S)):
-            await self._until_owed(request)
-        await self._heartbeats.yield_to_heartbeats()
-        async with connection.reading():
-            sources, in_place = self._owed_sources(request)
-            throttle = ReaderThrottle(self._throttle, connection)
-            delivery = await self._deliverer.deliver(sources, max(request.credit, 1), throttle)
-        for stream, offset in delivery.cursors:
-            if (before := connection.delivered.get((subscription_id, stream))) is not None:
-                connection.delivered[subscription_id, stream] = Delivered(before.epoch, offset)
-        ended_ms = self._time.real_ms(self._time.earliest_ms())
-        exchange.reply_blob = delivery.blob
-        return PollReply(delivery.more, delivery.cursors, delivery.batches, tuple(in_place), began_ms, ended_ms)
-
-    async def _until_owed(self, request: Poll) -> None:
-        while (subscription := self._subscriptions.get(request.subscription_id)) is not None:
-            if self._owed_streams(subscription, request):
-                return
-            await self._long_polls.wait(subscription.id, subscription.topic_id)
-        await trio.sleep_forever()
-
-    def _owed_sources(self, request: Poll) -> tuple[Iterator[Source], list[InPlaceRetry]]:
-        """Return what a member is owed, and a list that gains the retries in place of each source that is taken.
-
-        The retry streams come first, so that no backlog delays them.
-        """
-        if (subscription := self._subscriptions.get(request.subscription_id)) is None:
-            return iter(()), []
-        retries: list[Iterator[Source]] = []
-        fresh: list[Iterator[Source]] = []
-        for stream, _, offset in self._owed_streams(subscription, request):
-            filter_ = None if is_retries(stream) else compile_accepted(*subscription.filter or EVERYTHING)
-            filter_ = without_deleted_sources(self._tombstones, subscription.topic, subscription.topic_id, filter_)
-            sources = self._sources(subscription.place(stream), stream, offset, filter_)
-            (retries if is_retries(stream) else fresh).append(sources)
-        owed = OwedMessages(self._offsets, subscription)
-        return owed.among(chain(heapq.merge(*retries), heapq.merge(*fresh))), owed.in_place
-
-    def _owed_streams(self, subscription: Subscription, request: Poll) -> list[StreamCursor]:
-        return [
-            cursor
-            for cursor in request.cursors
-            if queue_of(cursor.stream) < subscription.queues
-            and self._queues.has_from(*subscription.place(cursor.stream), cursor.offset)
-            and self._offsets.owned(subscription, queue_of(cursor.stream), request.member_id, cursor.epoch)
-        ]
 
     def _sources(self, place: tuple[int, int], stream: int, cursor: int, filter_: Filter | None) -> Iterator[Source]:
         return (Source(batch, stream, cursor, (), filter_) for batch in self._queues.batches(*place, cursor))

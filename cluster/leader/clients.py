@@ -20,7 +20,7 @@ class ConnectedClients:
         self._group_name = group_name
         self._producers: set[ConnectionContext] = set()
         self._sorted_ids: list[ClientId] = []
-        self._sorted_as_of: int | None = None  # a value of `Coordinator.reviews`, or None once a producer comes or goes
+        self._sorted_as_of: int | None = None  # a value of `Liveness.changes`, or None once a producer comes or goes
 
     def add_producer(self, connection: ConnectionContext) -> None:
         """A client that has sent counts as a producer until it disconnects."""
@@ -35,8 +35,8 @@ class ConnectedClients:
 
     def sorted_ids(self) -> list[ClientId]:
         """Return the very same list for as long as nothing changes."""
-        if self._sorted_as_of != self._coordinator.reviews:
-            self._sorted_as_of = self._coordinator.reviews
+        if self._sorted_as_of != self._coordinator.liveness.changes:
+            self._sorted_as_of = self._coordinator.liveness.changes
             ids = {ClientId("producer", connection.client_name) for connection in self._producers}
             for name, subscription in self._coordinator.consumers():
                 ids.add(ClientId("consumer", name, subscription.group, subscription.topic))

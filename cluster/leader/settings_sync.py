@@ -121,7 +121,8 @@ class SettingsSync:
 
     def _page(self, group_names: Collection[str], subscriptions: list[Subscription]) -> SettingsPage:
         groups = tuple(map(self._shared.group, group_names))
-        return SettingsPage(self._shared.levels(), groups, tuple(map(self._shared.subscription, subscriptions)))
+        lasting = [each for each in subscriptions if each.temporary_member is None]
+        return SettingsPage(self._shared.levels(), groups, tuple(map(self._shared.subscription, lasting)))
 
     # Asking
 

@@ -19,6 +19,7 @@ from mqcluster.cluster.handlers.fetch import FetchHandlers
 from mqcluster.cluster.handlers.groups import GroupHandlers
 from mqcluster.cluster.handlers.lookups import LookupHandlers
 from mqcluster.cluster.handlers.newest import NewestHandlers
+from mqcluster.cluster.handlers.polls import PollHandlers
 from mqcluster.cluster.handlers.produce import ProduceHandlers
 from mqcluster.cluster.handlers.recurring import RecurringHandlers
 from mqcluster.cluster.handlers.request_reply import ReplyMailboxes
@@ -38,6 +39,8 @@ from mqcluster.cluster.leader.recurring import RecurringSender
 from mqcluster.cluster.leader.retention.parts import Retention
 from mqcluster.cluster.leader.room import Room
 from mqcluster.cluster.leader.settings_sync import SettingsSync
+from mqcluster.cluster.leader.sharing.offer_reader import OfferReader
+from mqcluster.cluster.leader.sharing.share import Shares
 from mqcluster.cluster.leader.state_comparison import StateComparison
 from mqcluster.cluster.leader.stranded_retries import StrandedRetriesWatch
 from mqcluster.cluster.leader.throttle import Throttle
@@ -48,7 +51,7 @@ from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.recurring import ScheduleAdded
 from mqcluster.cluster.state.sends import MessagesStored
 from mqcluster.cluster.state.subscriptions import GroupSettingsChanged, SubscriptionChanged
-from mqcluster.cluster.state.topics import LayoutWritten, TopicCreated, TopicResized
+from mqcluster.cluster.state.topics import LayoutWritten, TopicCreated
 from mqcluster.protocol.errors import Deposed, NotLeader, Unavailable
 from mqcluster.protocol.requests.base import Request
 from mqcluster.protocol.util.supervisor import Part
@@ -109,17 +112,18 @@ class LeaderTerm:
         throttle = Throttle(log)
         long_polls = LongPolls()
         latency = shared.counters.send_latency
-        acks = AckHandlers(proposals, reader, machine.queues, subscriptions)
+        shares = Shares(term.number, machine, long_polls)
+        offer_reader = OfferReader(machine, deliverer)
+        acks = AckHandlers(proposals, reader, machine.queues, subscriptions, shares)
         self.coordinator = coordinator = Coordinator(
             proposals,
             time,
-            machine.topics,
-            machine.queues,
-            machine.consumer_groups,
+            machine,
+            shares,
             acks,
-            long_polls,
             self.settings_sync,
             hooks,
+            shared.find_client,
             shared.supervisor,
             settings.timeouts.quorum_s,
         )
@@ -142,9 +146,10 @@ class LeaderTerm:
             self.brokers,
             DelayHandlers(proposals, reader, time, membership, machine.topics, machine.schedule, self.timers),
             RecurringHandlers(proposals, time, machine.recurring, room, settings.max_body_bytes),
-            FetchHandlers(time, heartbeats, machine, long_polls, deliverer, throttle),
             NewestHandlers(heartbeats, machine, deliverer),
             StatisticsHandlers(heartbeats, shared.statistics),
+            PollHandlers(time, heartbeats, shares, offer_reader, throttle),
+            FetchHandlers(heartbeats, machine, long_polls, deliverer, throttle),
             GroupHandlers(
                 proposals,
                 reader,
@@ -183,13 +188,14 @@ class LeaderTerm:
         self.effects = SupervisedEffects(shared.supervisor)
         on = self.effects.on
         on(MessagesStored, lambda effect: node.reader.page_cache.note_batch(effect.messages, effect.size_bytes))
+        on(QueuesChanged, shares.arrivals.note)
         on(QueuesChanged, lambda effect: long_polls.notify(effect.topic_id))
         on(TopicCreated, lambda _: long_polls.notify(ANY_NEW_TOPIC))
         on(TopicCreated, lambda _: self.settings_sync.note_topic_created())
         on(LayoutWritten, lambda _: topics.note_layout_written())
         on(SubscriptionChanged, lambda effect: coordinator.review(effect.subscription_id))
-        on(TopicResized, lambda effect: coordinator.review_topic(effect.topic_id))
         self.retention.listen_to(self.effects)
+        on(QueuesChanged, coordinator.review_topic)
         on(GroupSettingsChanged, lambda _: self.settings_sync.note_settings_changed())
         on(TimerAdded, lambda effect: self.timers.wake_by(effect.due_ms))
         on(ScheduleAdded, lambda _: self._recurring.wake())
@@ -204,8 +210,10 @@ class LeaderTerm:
         duties: list[Callable[[], Awaitable[None]]] = [
             self.timers.release_due_messages,
             self._recurring.send_recurring_messages,
-            self.coordinator.keep_queues_shared,
             *self.retention.duties,
+            self.coordinator.expect_members,
+            self.coordinator.liveness.watch_members,
+            self.coordinator.roster_writer.keep_roster,
             self.settings_sync.keep_up,
             self.state_comparison.compare_regularly,
             self._stranded_retries.warn_now_and_then,

@@ -4,7 +4,6 @@ import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, asynccontextmanager
 from functools import partial
-from typing import NamedTuple
 
 import trio
 
@@ -15,13 +14,6 @@ from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.supervisor import Part
 
 
-class Delivered(NamedTuple):
-    """How far a stream has been sent to its owner."""
-
-    epoch: int
-    end_offset: int
-
-
 class ConnectionContext:
     """One caller's connection, and what the server remembers of it between requests."""
 
@@ -30,7 +22,6 @@ class ConnectionContext:
         self.supervisor = authenticated.supervisor
         self.on_close: dict[Hashable, Callable[[], None]] = {}
         self.client_name = "unnamed"
-        self.delivered: dict[tuple[int, int], Delivered] = {}  # by subscription id and stream
         self.pinged_at = -math.inf
         self.next_read_at = -math.inf  # the throttle sets it
         # The rest of the work on a large send. It is done before the next request is read, which keeps sends in order.

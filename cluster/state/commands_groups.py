@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from mqcluster.cluster.state.commands import DELETION
 from mqcluster.cluster.state.dead_letters import DeadLetter
-from mqcluster.cluster.state.offsets import Trial
+from mqcluster.cluster.state.roster import RosterEntry
 from mqcluster.cluster.state.subscriptions import FilterSpelling
 from mqcluster.protocol.groups import MAX_FAILURES_PER_REQUEST, Failure
 from mqcluster.protocol.limits import MAX_QUEUES
@@ -59,34 +59,26 @@ class JoinGroup(Command[None], tag=8):
     starts: Starts | None = None
 
 
-class QueueMove(Struct):
-    """A queue's new owner."""
+class RosterChange(Struct):
+    """A member's new entry, or None to take it off the roster."""
 
-    queue: UInt16
-    epoch: UInt63  # which this move ends, so that a stale one does nothing
+    subscription_id: UInt32
     member_id: str
-
-
-class AssignQueues(Command[None], tag=9):
-    """Give queues new owners."""
-
-    bound = Bound(MAX_QUEUES, "queues")
-
-    subscription_id: UInt63
-    moves: Sequence[QueueMove]
+    entry: RosterEntry | None
 
     def cost(self) -> int:
-        return len(self.moves)
+        return 1 if self.entry is None else 1 + sum([len(each.bounds) // 2 for each in self.entry.held])
 
 
-class NoteAbsence(Command[None], tag=19):
-    """Note that the leader has not heard from some owners, or that it has again."""
+class UpdateRoster(Command[None], tag=26):
+    """Note which members may hold messages."""
 
-    bound = Bound(MAX_QUEUES, "queues")
+    bound = Bound(256, "members and ranges")
 
-    subscription_id: UInt63
-    member_ids: Sequence[str]
-    absent: bool
+    changes: Sequence[RosterChange]
+
+    def cost(self) -> int:
+        return sum([change.cost() for change in self.changes])
 
 
 class StreamAck(Struct):
@@ -97,35 +89,16 @@ class StreamAck(Struct):
     bounds: tuple[Offset, ...]  # as in `protocol.util.ranges`
 
 
-class TrialChange(Struct):
-    """The message that a member is now handling on its own in a queue, if any."""
+class Acknowledge(Command[None], tag=27):
+    """Note that a group is done with some messages, except in the queues that it has been moved in since."""
 
-    queue: UInt63
-    epoch: UInt63
-    trial: Trial | None
-
-
-class QueueRelease(Struct):
-    """A queue that its owner hands back."""
-
-    queue: UInt63
-    epoch: UInt63
-
-
-class Acknowledge(Command[tuple[int, ...]], tag=10):
-    """Note a member's progress. The result is the queues whose acks are refused, since it no longer owns them."""
-
-    bound = Bound(512, "ranges, trials and releases")
+    bound = Bound(512, "ranges")
 
     subscription_id: UInt63
-    member_id: str
     acks: Sequence[StreamAck]
-    trials: Sequence[TrialChange]
-    releases: Sequence[QueueRelease]
-    divides_rows: bool = False  # whether a row of acknowledgements that has grown large is divided
 
     def cost(self) -> int:
-        return sum([len(ack.bounds) // 2 for ack in self.acks]) + len(self.trials) + len(self.releases)
+        return sum([len(ack.bounds) // 2 for ack in self.acks])
 
 
 class FailedMessage(Struct):
@@ -145,7 +118,7 @@ class FailMessages(Command[tuple[int, ...]], tag=11):
     member_id: str
     killed: bool  # the member died while it handled them
     messages: Sequence[FailedMessage]
-    divides_rows: bool = False  # whether a row of acknowledgements that has grown large is divided
+    by_lease: bool = False  # the member must be on the roster. In an entry of 0.1.0, it must own the queue
 
     def cost(self) -> int:
         return len(self.messages)

@@ -1,4 +1,4 @@
-"""The state machine of consumer groups: joining, owning, acknowledging, failing, and the operator's changes."""
+"""The state machine of consumer groups: joining, acknowledging, failing, and the operator's changes."""
 
 import struct
 from collections.abc import Sequence
@@ -6,22 +6,23 @@ from collections.abc import Sequence
 from mqcluster.cluster.state.ack_tree import InPlaceRetry
 from mqcluster.cluster.state.commands_groups import (
     Acknowledge,
-    AssignQueues,
     DeleteSubscriptions,
     FailMessages,
     JoinGroup,
     MessageCopy,
-    NoteAbsence,
     PurgeDeadLetters,
     RemoveMember,
     ResetGroup,
     Starts,
     UpdateGroup,
+    UpdateRoster,
 )
 from mqcluster.cluster.state.dead_letters import DeadLetter, DeadLetters
-from mqcluster.cluster.state.offsets import Offsets, Ownership
+from mqcluster.cluster.state.offsets import Offsets
+from mqcluster.cluster.state.queue_owners import QueueOwners
+from mqcluster.cluster.state.roster import Roster, RosterEntry
 from mqcluster.cluster.state.stamps import Stamps, SubscriptionStamps, next_stamp
-from mqcluster.cluster.state.subscriptions import Subscription, SubscriptionChanged, Subscriptions
+from mqcluster.cluster.state.subscriptions import Subscription, Subscriptions
 from mqcluster.cluster.state.topics import Topics
 from mqcluster.protocol.groups import FENCED, SETTLED, Failure, queue_of, stream_of
 from mqcluster.scheduler.state.applying import applies
@@ -55,6 +56,8 @@ class ConsumerGroups:
         self.subscriptions = Subscriptions(store, topics, effects)
         self.offsets = Offsets(store, queues)
         self.dead_letters = DeadLetters(store)
+        self.roster = Roster(store)
+        self.queue_owners = QueueOwners(queues, self.subscriptions, self.offsets)
         self._queues = queues
         self._schedule = schedule
         self._stamps = stamps
@@ -80,61 +83,35 @@ class ConsumerGroups:
     @applies
     def join(self, context: Context, command: JoinGroup) -> None:
         subscription = self.subscriptions.ensure(command.group, command.topic, command.broadcast)
-        if not command.broadcast:
-            subscription.check_filter(command.filter)
-        subscription = self.subscriptions.save(subscription._replace(filter=command.filter))
+        if command.broadcast or subscription.filter is None:
+            subscription = subscription._replace(filter=command.filter)
+        else:
+            subscription.check_member(command.filter)
+        self.subscriptions.save(subscription)
+        if (member_id := subscription.temporary_member) and self.roster.find(subscription.id, member_id) is None:
+            # Every leader then knows of the subscription, and ends it if its member does not come.
+            self.roster.put(subscription.id, member_id, RosterEntry(session=0, client_name="", lease_ms=0))
         if not subscription.started:
             starts = self.start(subscription, command.start_ms, command.starts)
             self._stamp_start(subscription, command.start_ms, command.stamp, starts if command.is_provisional else ())
 
     @applies
-    def assign(self, context: Context, command: AssignQueues) -> None:
-        if (subscription := self.subscriptions.get(command.subscription_id)) is None:
-            return
-        for move in command.moves:
-            before = self.offsets.ownership(subscription, move.queue)
-            if before.epoch == move.epoch:
-                suspect_ends = self._ends(subscription, move.queue) if before.held else before.suspect_ends
-                after = Ownership(move.member_id, move.epoch + 1, held=True, suspect_ends=suspect_ends)
-                self.offsets.set_ownership(subscription, move.queue, after)
-        self._effects.append(SubscriptionChanged(subscription.id))
-
-    def _ends(self, subscription: Subscription, queue: int) -> tuple[int, int]:
-        return self._queues.end(subscription.topic_id, queue), self._queues.end(subscription.id, queue)
+    def update_roster(self, context: Context, command: UpdateRoster) -> None:
+        for change in command.changes:
+            if self.subscriptions.get(change.subscription_id) is not None:
+                self.roster.put(change.subscription_id, change.member_id, change.entry)
 
     @applies
-    def note_absence(self, context: Context, command: NoteAbsence) -> None:
+    def acknowledge(self, context: Context, command: Acknowledge) -> None:
+        """It does not ask who holds the messages: one that has been handled is done, however late that is heard."""
         if (subscription := self.subscriptions.get(command.subscription_id)) is None:
             return
-        for queue in range(subscription.queues):
-            ownership = self.offsets.ownership(subscription, queue)
-            if ownership.held and ownership.owner in command.member_ids:
-                since_ms = (ownership.absent_since_ms or context.latest_ms) if command.absent else None
-                self.offsets.set_ownership(subscription, queue, ownership._replace(absent_since_ms=since_ms))
-
-    @applies
-    def acknowledge(self, context: Context, command: Acknowledge) -> tuple[int, ...]:
-        subscription = self.subscriptions.get(command.subscription_id)
-        if subscription is None:
-            return tuple(queue_of(ack.stream) for ack in command.acks)
         offsets = self.offsets
-        member_id = command.member_id
-        refused = []
         for ack in command.acks:
-            if offsets.owned(subscription, queue_of(ack.stream), member_id, ack.epoch) is None:
-                refused.append(queue_of(ack.stream))
-            elif ack.bounds[-1] <= self._queues.end(*subscription.place(ack.stream)):
+            is_current = offsets.is_in_epoch(subscription, ack.stream, ack.epoch)
+            if is_current and ack.bounds[-1] <= self._queues.end(*subscription.place(ack.stream)):
                 self._effects.append(MessagesAcknowledged(offsets.acknowledge(subscription, ack.stream, ack.bounds)))
-                if command.divides_rows:
-                    offsets.divide_if_large(subscription, ack.stream)
-        for change in command.trials:
-            if (ownership := offsets.owned(subscription, change.queue, member_id, change.epoch)) is not None:
-                offsets.set_ownership(subscription, change.queue, ownership._replace(trial=change.trial))
-        for release in command.releases:
-            if offsets.owned(subscription, release.queue, member_id, release.epoch) is not None:
-                offsets.set_ownership(subscription, release.queue, Ownership(member_id, release.epoch))
-                self._effects.append(SubscriptionChanged(subscription.id))
-        return tuple(refused)
+                offsets.divide_if_large(subscription, ack.stream)
 
     @applies
     def fail(self, context: Context, command: FailMessages) -> tuple[int, ...]:
@@ -144,36 +121,35 @@ class ConsumerGroups:
         results = []
         start = 0
         for failed in command.messages:
-            results.append(
-                self._fail(context, subscription, command.member_id, command.killed, failed.failure, failed.copy, start)
-            )
+            if self._admit_failure(subscription, command, failed.failure):
+                results.append(self._fail(context, subscription, command.killed, failed.failure, failed.copy, start))
+            else:
+                results.append(FENCED)
             if failed.copy is not None:
                 start += failed.copy.size_bytes
-            if command.divides_rows:
+            if command.by_lease:
                 self.offsets.divide_if_large(subscription, failed.failure.stream)
         return tuple(results)
+
+    def _admit_failure(self, subscription: Subscription, command: FailMessages, failure: Failure) -> bool:
+        """The leader has checked the lease. Since then the member may have been dropped, or the group moved."""
+        if not command.by_lease:
+            return self.queue_owners.admit_failure(subscription, command.member_id, failure, killed=command.killed)
+        is_member = self.roster.find(subscription.id, command.member_id) is not None
+        return is_member and self.offsets.is_in_epoch(subscription, failure.stream, failure.epoch)
 
     def _fail(
         self,
         context: Context,
         subscription: Subscription,
-        member_id: str,
         killed: bool,
         failure: Failure,
         copy: MessageCopy | None,
         start: int,
     ) -> int:
-        stream, epoch, offset, attempt, in_place, error, *_ = failure
+        stream, _, offset, attempt, in_place, error, *_ = failure
         queue = queue_of(stream)
         offsets = self.offsets
-        if (ownership := offsets.owned(subscription, queue, member_id, epoch)) is None:
-            return FENCED
-        if killed:  # it may be alive after all, and must not be told that it acknowledged what is now retried
-            offsets.set_ownership(
-                subscription, queue, Ownership(epoch=epoch, suspect_ends=self._ends(subscription, queue))
-            )
-        elif ownership.trial is not None and (ownership.trial.stream, ownership.trial.offset) == (stream, offset):
-            offsets.set_ownership(subscription, queue, ownership._replace(trial=None))
         settings = self.subscriptions.settings(subscription.group)
         if offsets.is_acked(subscription, stream, offset):
             return SETTLED
@@ -200,10 +176,11 @@ class ConsumerGroups:
     @applies
     def update_group(self, context: Context, command: UpdateGroup) -> None:
         if command.topic is not None:
-            subscription = self.subscriptions.save(
-                self.subscriptions.ensure(command.group, command.topic, "")._replace(filter=command.filter)
-            )
-            if command.stamp:
+            subscription = self.subscriptions.ensure(command.group, command.topic, "")
+            if not command.stamp:  # 0.1.0 kept no previous filter
+                self.subscriptions.save(subscription._replace(filter=command.filter))
+            else:
+                self.subscriptions.save(subscription.with_filter(command.filter))
                 before = self._stamps.of_subscription(subscription.id)
                 self._stamps.set_subscription(
                     subscription.id, before._replace(filter=next_stamp(before.filter, command.stamp))
@@ -263,6 +240,7 @@ class ConsumerGroups:
         """The caller drops their scheduled retries."""
         for subscription in subscriptions:
             self.offsets.delete(subscription)
+            self.roster.delete_subscription(subscription.id)
             self.dead_letters.purge(subscription.id)
             self._retry_counts.delete(_ID.pack(subscription.id))
             self._stamps.delete_subscription(subscription.id)

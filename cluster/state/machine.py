@@ -72,6 +72,7 @@ class Machine:
         stamps = Stamps(store, self.expiry)
         self.consumer_groups = ConsumerGroups(store, self.topics, self.queues, self.schedule, stamps, effects)
         self.log_start = LogStart(store, self.topics, self.queues, self.consumer_groups)
+        self.queue_owners = self.consumer_groups.queue_owners
         self.relocation = Relocation(
             store, self.queues, self.schedule, self.transactions, self.consumer_groups.dead_letters, effects
         )

@@ -1,4 +1,4 @@
-"""For each subscription: who owns each queue, and what has been acknowledged in each stream."""
+"""For each subscription: each queue's epoch and lock, and what has been acknowledged in each stream."""
 
 import struct
 from typing import NamedTuple
@@ -16,7 +16,7 @@ _KEY = struct.Struct(">IH")  # subscription, queue or stream
 
 
 class Trial(NamedTuple):
-    """The message that an owner is handling on its own. If the owner dies now, that message counts as failed."""
+    """The message that an owner was handling on its own, in a row of 0.1.0."""
 
     stream: int
     offset: int
@@ -25,15 +25,14 @@ class Trial(NamedTuple):
 
 
 class Ownership(NamedTuple):
-    """Which member has a queue. The epoch grows whenever what the last owner fetched becomes void."""
+    """A queue's epoch, which grows whenever its leases become void, and the RocketMQ consumer that has locked it."""
 
     owner: str = ""
     epoch: int = 0
     held: bool = False  # false once the owner has handed it back
+    # Only 0.1.0's commands use the rest (see `queue_owners`).
     trial: Trial | None = None
-    # The ends of the queue and of its retries when an owner died. It may have been handling a message before them.
     suspect_ends: tuple[int, int] = (0, 0)
-    # Since when no leader has heard from the owner, so that a run of failovers does not renew its lease.
     absent_since_ms: int | None = None
 
 
@@ -46,25 +45,18 @@ class Offsets:
         self.trim_checks = TrimChecks(store)
         self._owners = store.table(b"w", Ownership)
         self._acks = AckTrees(store)
-        self._owners_written = 0
-
-    @property
-    def ownership_changes(self) -> int:
-        """A count that grows whenever any queue's ownership may have changed. It is not part of the state."""
-        return self._owners_written + self.restarts.written
 
     def ownership(self, subscription: Subscription, queue: int) -> Ownership:
         stored = self._owners.get(_KEY.pack(subscription.id, queue)) or Ownership()
         restart = self.restarts.find(subscription, queue)
         return stored if restart is None or stored.epoch >= restart.epoch else Ownership(epoch=restart.epoch)
 
-    def owned(self, subscription: Subscription, queue: int, member_id: str, epoch: int) -> Ownership | None:
-        """The fence: return the queue's ownership only if it is this member's, in this epoch."""
-        ownership = self.ownership(subscription, queue) if queue < subscription.queues else None
-        return ownership if ownership is not None and (ownership.owner, ownership.epoch) == (member_id, epoch) else None
+    def is_in_epoch(self, subscription: Subscription, stream: int, epoch: int) -> bool:
+        """Tell whether a lease from this epoch is still about the same messages."""
+        queue = queue_of(stream)
+        return queue < subscription.queues and self.ownership(subscription, queue).epoch == epoch
 
     def set_ownership(self, subscription: Subscription, queue: int, ownership: Ownership) -> None:
-        self._owners_written += 1
         self._owners.put(_KEY.pack(subscription.id, queue), ownership)
 
     def first_unacked(self, subscription: Subscription, stream: int, offset: int = 0) -> int:
@@ -126,7 +118,7 @@ class Offsets:
         self._void_fetches(subscription, queue)
 
     def owe_again(self, subscription: Subscription, queue: int, start: int, end: int) -> None:
-        """Take back the acknowledgement of some offsets, and have the queue's owner fetch anew."""
+        """Take back the acknowledgement of some offsets, and void the queue's leases."""
         self._acks.take_back(self._key_to_change(subscription, stream_of(queue, retries=False)), start, end)
         self.trim_checks.note_owed(subscription.topic_id, queue, start)
         self._void_fetches(subscription, queue)
@@ -142,6 +134,5 @@ class Offsets:
     def delete(self, subscription: Subscription) -> None:
         low = _KEY.pack(subscription.id, 0)
         high = _KEY.pack(subscription.id + 1, 0)
-        self._owners_written += 1
         self._owners.clear(low, high)
         self._acks.delete(low, high)

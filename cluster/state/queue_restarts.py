@@ -13,7 +13,7 @@ class QueueRestart(NamedTuple):
     """When a queue was last added or taken away. It stands in for the rows of the subscriptions of that time."""
 
     last_id: int  # those subscriptions' ids are no higher than this
-    epoch: int  # an owner from an earlier epoch is fenced. It is the entry's address, which no epoch has reached
+    epoch: int  # a lease from an earlier epoch is void. It is the entry's address, which no epoch has reached
     offset: int  # the queue's end then, where a subscription that has acknowledged nothing in it starts
 
 
@@ -22,14 +22,12 @@ class QueueRestarts:
 
     def __init__(self, store: Store) -> None:
         self._rows = store.table(b"Q", QueueRestart, MANY_CACHED_ROWS)
-        self.written = 0  # how many rows this process has put
 
     def find(self, subscription: Subscription, queue: int) -> QueueRestart | None:
         restart = self._rows.get(_KEY.pack(subscription.topic_id, queue))
         return restart if restart is not None and subscription.id <= restart.last_id else None
 
     def put(self, topic_id: int, queue: int, restart: QueueRestart) -> None:
-        self.written += 1
         self._rows.put(_KEY.pack(topic_id, queue), restart)
 
     def delete_topic(self, topic_id: int) -> None:

@@ -169,7 +169,7 @@ class SharedSettings:
         ours = self._subscriptions.ensure(theirs.group, theirs.topic, theirs.broadcast)
         stamps = self._stamps.of_subscription(ours.id)
         if self._has_newer_filter(theirs, ours):
-            ours = self._subscriptions.save(ours._replace(filter=theirs.filter))
+            ours = self._subscriptions.save(ours.with_filter(theirs.filter))
             stamps = stamps._replace(filter=theirs.filter_stamp)
         if (start_ms := self._start_for(theirs, ours)) is not None:
             self._consumer_groups.start(ours, start_ms, found)

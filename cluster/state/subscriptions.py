@@ -18,7 +18,7 @@ from mqcluster.cluster.state.shrinking import ShrinkMarks
 from mqcluster.cluster.state.topics import Topics
 from mqcluster.protocol.auth.quotas import Counted
 from mqcluster.protocol.errors import Conflict, NotFound
-from mqcluster.protocol.groups import TAGS, is_retries, queue_of
+from mqcluster.protocol.groups import TAGS, TEMPORARY_PREFIX, is_retries, queue_of
 from mqcluster.storage.effects import Effect, Effects
 from mqcluster.storage.state import Store
 
@@ -38,6 +38,12 @@ class Subscription(NamedTuple):
     queues: int  # in the stored row: how many queues its count of retries covers
     filter: FilterSpelling | None = None  # None until a member or an operator gives one
     started: bool = False  # whether it has offsets
+    previous_filter: FilterSpelling | None = None  # members that bring it may still join, as in a rolling deploy
+
+    @property
+    def temporary_member(self) -> str | None:
+        """The id of the broadcast member with whose connection it ends, if it is such a one's."""
+        return self.broadcast.removeprefix(TEMPORARY_PREFIX) if self.broadcast.startswith(TEMPORARY_PREFIX) else None
 
     @property
     def topic_key(self) -> bytes:
@@ -47,6 +53,13 @@ class Subscription(NamedTuple):
     def place(self, stream: int) -> tuple[int, int]:
         """Return the (topic id, queue) that a stream is indexed under."""
         return self.id if is_retries(stream) else self.topic_id, queue_of(stream)
+
+    def with_filter(self, filter_: FilterSpelling | None) -> "Subscription":
+        return self if filter_ == self.filter else self._replace(filter=filter_, previous_filter=self.filter)
+
+    def check_member(self, wanted: FilterSpelling) -> None:
+        if wanted != self.previous_filter:
+            self.check_filter(wanted)
 
     def check_filter(self, wanted: FilterSpelling) -> None:
         if self.filter not in (None, wanted):
@@ -62,7 +75,7 @@ class Subscription(NamedTuple):
 
 
 class SubscriptionChanged(Effect):
-    """A subscription was saved or deleted, or one of its queues changed hands."""
+    """A subscription was saved or deleted."""
 
     subscription_id: int
 

@@ -9,7 +9,7 @@ from mqcluster.cluster.state.recurring import RecurringMessages
 from mqcluster.cluster.state.shrinking import ShrinkMark
 from mqcluster.cluster.state.stamps import Stamps
 from mqcluster.cluster.state.topic_tombstones import TopicTombstones
-from mqcluster.cluster.state.topics import HERE, Topic, TopicResized, Topics
+from mqcluster.cluster.state.topics import HERE, Topic, Topics
 from mqcluster.protocol.errors import Conflict, NotFound
 from mqcluster.protocol.layouts import Layout
 from mqcluster.protocol.transactions import PARKED, UNDECIDED
@@ -212,6 +212,5 @@ class TopicChanges:
                 self._restarts.put(topic.id, queue, restart)
         self._shrink_marks.remove(topic.id)
         resized = self._topics.set_queues(name, queues)
-        self._effects.append(TopicResized(topic.id))
         self._effects.append(QueuesChanged(topic.id))
         return resized

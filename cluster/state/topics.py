@@ -33,12 +33,6 @@ class TopicChanged(Effect):
     name: str
 
 
-class TopicResized(Effect):
-    """A topic's queues, and so those of all its subscriptions, became more or fewer."""
-
-    topic_id: int
-
-
 class LayoutWritten(Effect):
     """Some topic's layout was stored or deleted."""
 

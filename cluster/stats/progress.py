@@ -19,7 +19,7 @@ class SubscriptionProgress:
         queues: Queues,
         time: GroupTime,
         broker_group: str,
-        members_of: Callable[[Subscription], list[str]],
+        members_of: Callable[[Subscription], dict[str, int]],  # and how many messages each holds
     ) -> None:
         self._consumer_groups = consumer_groups
         self._queues = queues
@@ -56,4 +56,5 @@ class SubscriptionProgress:
             retrying,
             self._consumer_groups.dead_letters.count(subscription.id),
             age_ms,
+            tuple(members.values()),
         )

@@ -24,6 +24,7 @@ from mqcluster.protocol.limits import KIB, MIB
 from mqcluster.protocol.net.address import split_address
 from mqcluster.protocol.net.frames import PREAMBLE, Frame, FrameDecoder, frame_prefix
 from mqcluster.protocol.net.poller import OnReadable, call_in_own_task, call_while_readable, notify_closing
+from mqcluster.protocol.net.tcp_state import host_answers
 from mqcluster.protocol.replies import read_reply_head
 from mqcluster.protocol.requests.base import ReplyT, Request
 from mqcluster.protocol.schema import to_plain
@@ -81,6 +82,10 @@ class Connection:
     @property
     def congested(self) -> bool:
         return self._backlog_bytes > _CONGESTED_BYTES
+
+    def host_answers(self) -> bool:
+        """Tell whether the other host takes what is sent to it, even if the program there does not."""
+        return not self.closed and host_answers(self._sock)
 
     def arrived_bytes(self) -> int:
         """Count all that has come so far. It grows while a large frame is on its way."""

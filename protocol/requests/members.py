@@ -7,51 +7,41 @@ from msgspec import Meta
 
 from mqcluster.protocol.auth.quotas import Counted, Creation, Traffic
 from mqcluster.protocol.auth.rights import Right
-from mqcluster.protocol.fields import Attempt, Epoch, Offset, QueueNumber, StreamNumber, SubscriptionId, WaitSeconds
-from mqcluster.protocol.groups import MAX_FAILURES_PER_REQUEST, Assignment, Failure, JoinInfo
+from mqcluster.protocol.fields import Attempt, Offset, StreamNumber, SubscriptionId, WaitSeconds
+from mqcluster.protocol.groups import MAX_FAILURES_PER_REQUEST, MAX_PREFETCH, Failure, JoinInfo, StreamRanges
 from mqcluster.protocol.limits import MAX_QUEUES
-from mqcluster.protocol.requests.base import Done, Request
-from mqcluster.protocol.requests.fetch import DeliveredBatch, StreamOffset
+from mqcluster.protocol.requests.base import Done, ReplyT, Request
+from mqcluster.protocol.requests.fetch import DeliveredBatch
 from mqcluster.protocol.schema import Struct, UInt63
 
-
-class KnownQueue(NamedTuple):
-    """A queue that a member knows that it owns."""
-
-    queue: int
-    epoch: int
-    revoked: bool
+Messages = Annotated[tuple[StreamRanges, ...], Meta(max_length=4 * MAX_QUEUES)]
 
 
-class KnownAssignments(Struct):
-    """What a member was last told. The leader only compares it with what it would say now."""
+class Claim(Struct):
+    """The messages that a member has begun, and whose fate is not committed yet."""
 
-    subscription_id: SubscriptionId
-    balanced: bool
-    queues: tuple[KnownQueue, ...]
+    sync_id: UInt63  # of the leader's question, so that an answer to an earlier one is never taken for it
+    held: Messages
 
 
 class HeartbeatReply(Struct):
-    """The queues that a member owns."""
+    """Where a member stands."""
 
-    subscription_id: SubscriptionId  # 0 while the topic does not exist
-    balanced: bool  # no queue is on its way to another member
-    assignments: tuple[Assignment, ...]
-
-    def summary(self) -> KnownAssignments:
-        """Return the part whose change the member must hear of at once."""
-        queues = tuple(KnownQueue(each.queue, each.epoch, each.revoked) for each in self.assignments)
-        return KnownAssignments(self.subscription_id, self.balanced, queues)
+    subscription_id: SubscriptionId  # 0 while the topic does not exist, and when the member has left
+    session: UInt63  # new each time that the leader enrols the member
+    sync_id: UInt63 = 0  # if not 0, the member is to send a `Claim`, and gets no message until then
+    held: tuple[StreamRanges, ...] | None = None  # if not None, all that the member holds. It has lost any others
 
 
 class Heartbeat(Request[HeartbeatReply], tag=30):
-    """Join a consumer group, stay in it or leave it. The reply waits until it differs from `known`."""
+    """Join a consumer group, stay in it or leave it. The reply waits until the member has something to learn."""
 
     right = Right.CONSUME
 
     member: JoinInfo
-    known: KnownAssignments | None  # None asks for a reply at once
-    wait_s: float
+    session: UInt63 = 0  # from the last reply, or 0 when it joins
+    claim: Claim | None = None
+    wait_s: float = 0.0
 
     def named_topics(self) -> Collection[str]:
         return (self.member.topic,)
@@ -61,7 +51,7 @@ class Heartbeat(Request[HeartbeatReply], tag=30):
 
 
 class RenewLease(Request[Done], tag=29):
-    """Keep a member's queues while a handler blocks its thread. Another thread sends it, over its own connection."""
+    """Keep a member's messages while a handler blocks its thread. Another thread sends it, over its own connection."""
 
     right = Right.CONSUME
 
@@ -74,14 +64,6 @@ class RenewLease(Request[Done], tag=29):
         return (self.topic,)
 
 
-class StreamCursor(NamedTuple):
-    """Where a member goes on in a stream that it owns."""
-
-    stream: StreamNumber
-    epoch: Epoch
-    offset: Offset
-
-
 class InPlaceRetry(NamedTuple):
     """A message that has failed, and is retried without leaving its place in its queue."""
 
@@ -92,39 +74,48 @@ class InPlaceRetry(NamedTuple):
 
 
 class PollReply(Struct):
-    """The batches that were read, and the broker group's time when the poll began and ended."""
+    """The messages that a member now holds, and the broker group's time when its poll began and ended."""
 
-    more: bool  # whether another poll would find something at once
-    cursors: tuple[StreamOffset, ...]
-    batches: tuple[DeliveredBatch, ...]
-    in_place: tuple[InPlaceRetry, ...]
+    is_caught_up: bool  # there was no message, and none is about to come free
     began_ms: int
     ended_ms: int
+    leased: tuple[StreamRanges, ...] = ()  # those that no batch has are filtered out. The member acknowledges them
+    batches: tuple[DeliveredBatch, ...] = ()
+    in_place: tuple[InPlaceRetry, ...] = ()
+    suspects: tuple[StreamRanges, ...] = ()  # a member died while it held these
 
 
-class Poll(Request[PollReply], tag=31):
-    """Wait for messages in the streams that a member owns."""
+class MemberRequest(Request[ReplyT]):
+    """A request of a member that has joined. It needs the right to consume its subscription's topic."""
 
     right = Right.CONSUME
-    traffic = Traffic.READ
 
     subscription_id: SubscriptionId
     member_id: str
-    cursors: Annotated[tuple[StreamCursor, ...], Meta(max_length=2 * MAX_QUEUES)]
-    credit: UInt63  # the most messages to send
+    session: UInt63
+
+
+class Poll(MemberRequest[PollReply], tag=31):
+    """Wait for free messages, and lease them. A member has one poll out at a time."""
+
+    traffic = Traffic.READ
+
+    number: UInt63  # higher than that of its last
+    credit: Annotated[int, Meta(ge=1, le=MAX_PREFETCH)]  # the most messages to send
     wait_s: WaitSeconds
+    follows_keys: bool = False  # for an ordered member: whether it takes more than one message of a key
+    handlers: Annotated[int, Meta(ge=1, le=MAX_PREFETCH)] = 1  # and how many keys it can work on at once
 
 
-class AckedRanges(NamedTuple):
-    """The offsets that a member acknowledges in one stream."""
+class Receipt(MemberRequest[Done], tag=28):
+    """Say that a poll's reply has come, before any of it is handled. Or withdraw the poll, with what it has leased."""
 
-    stream: StreamNumber
-    epoch: Epoch
-    bounds: Annotated[tuple[Offset, ...], Meta(min_length=2)]  # each range's start and end, in order
+    poll_number: UInt63
+    is_wanted: bool
 
 
 class Trial(NamedTuple):
-    """A message that may have killed an earlier owner, and is now handled alone to find out."""
+    """A message that may have killed a member, and is now handled alone to find out."""
 
     stream: StreamNumber
     offset: Offset
@@ -132,37 +123,21 @@ class Trial(NamedTuple):
     in_place: bool
 
 
-class TrialUpdate(NamedTuple):
-    """Which message of a queue is on trial now, if any."""
-
-    queue: QueueNumber
-    epoch: Epoch
-    trial: Trial | None
-
-
-class QueueRelease(NamedTuple):
-    """A queue that a member hands back."""
-
-    queue: QueueNumber
-    epoch: Epoch
-
-
 class AcknowledgeReply(Struct):
     """What became of a member's failures and acknowledgements."""
 
-    failure_results: tuple[int, ...]  # for each: the delay in ms before its next attempt, `SETTLED` or `FENCED`
-    refused_queues: tuple[int, ...]  # the member no longer owns these, so their acknowledgements did not count
+    failure_results: tuple[int, ...] = ()  # for each: the delay in ms before its next attempt, `SETTLED` or `FENCED`
+    was_late: bool = False  # it no longer held a message that it acknowledged, so another member may have that too
+    is_postponed: bool = False  # nothing was done, since the member is out of sync. It is to ask again
 
 
-class Acknowledge(Request[AcknowledgeReply], tag=32):
-    """Report what became of messages, and hand queues back."""
+class Acknowledge(MemberRequest[AcknowledgeReply], tag=32):
+    """Report what became of messages."""
 
-    right = Right.CONSUME
     writes = True
 
-    subscription_id: SubscriptionId
-    member_id: str
-    failures: Annotated[tuple[Failure, ...], Meta(max_length=MAX_FAILURES_PER_REQUEST)]
-    acks: Annotated[tuple[AckedRanges, ...], Meta(max_length=2 * MAX_QUEUES)]
-    trials: Annotated[tuple[TrialUpdate, ...], Meta(max_length=2 * MAX_QUEUES)]
-    releases: Annotated[tuple[QueueRelease, ...], Meta(max_length=MAX_QUEUES)]
+    failures: Annotated[tuple[Failure, ...], Meta(max_length=MAX_FAILURES_PER_REQUEST)] = ()
+    acks: Messages = ()
+    releases: Messages = ()  # it gives these back unhandled
+    late_acks: Messages = ()  # it has handled these, but knows that it had lost them by then
+    trial: Trial | None = None  # which is to blame, if the member dies before its next such request

@@ -22,8 +22,7 @@ def add_range(bounds: list[Key], start: Key, end: Key) -> None:
 
 def union(bounds: Bounds, more: Bounds) -> tuple[int, ...]:
     merged = list(bounds)
-    for start, end in zip(more[::2], more[1::2], strict=True):
-        add_range(merged, start, end)
+    add_all(merged, more)
     return tuple(merged)
 
 
@@ -68,3 +67,35 @@ def missing(bounds: Bounds, start: int, end: int) -> Iterator[range]:
 def size(bounds: Bounds) -> int:
     """Count the offsets in the set."""
     return sum(bounds[1::2]) - sum(bounds[::2])
+
+
+def pairs(bounds: Bounds) -> Iterator[tuple[int, int]]:
+    """Yield the start and the end of each range."""
+    return zip(bounds[::2], bounds[1::2], strict=True)
+
+
+def add_all(bounds: list[int], more: Bounds) -> None:
+    for start, end in pairs(more):
+        add_range(bounds, start, end)
+
+
+def remove_all(bounds: list[int], unwanted: Bounds) -> None:
+    """Take another set out of this one, in place."""
+    for start, end in pairs(unwanted):
+        if start < end:
+            low = bisect_left(bounds, start)
+            high = bisect_right(bounds, end)
+            new_end = [start] if low % 2 else []
+            new_start = [end] if high % 2 else []
+            bounds[low:high] = new_end + new_start
+
+
+def intersection(few: Bounds, many: Bounds) -> list[int]:
+    """Return what is in both sets. It takes a step for each range of the first."""
+    return [bound for start, end in pairs(few) if start < end for bound in clip(many, start, end)]
+
+
+def difference(few: Bounds, many: Bounds) -> list[int]:
+    """Return what is only in the first set. It takes a step for each range of that."""
+    parts = (part for start, end in pairs(few) for part in missing(many, start, end))
+    return [bound for part in parts for bound in (part.start, part.stop)]

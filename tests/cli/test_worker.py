@@ -128,7 +128,7 @@ def test_sigterm_lets_every_process_finish_what_it_has_begun(worker, mqcluster_b
     client, process = mqcluster_broker.client, worker("shop:slow", "--processes", "2")
     client.admin.create_topic("t", 2)
     client.admin.update_group("g", topic="t", tags="*")
-    while len({queue.owner for queue in client.admin.group("g").feeds[0].queues} - {None}) < 2:
+    while len(client.admin.group("g").feeds[0].members) < 2:
         assert process.poll() is None
     for queue in range(2):
         client.send_batch("t", ["1", "1"], queue=queue)

@@ -4,10 +4,11 @@ import pytest
 
 from mqcluster.protocol.codec import decode, encode
 from mqcluster.protocol.errors import ProtocolError
+from mqcluster.protocol.groups import StreamRanges
 from mqcluster.protocol.requests.base import OperatorRequest, reply_type
 from mqcluster.protocol.requests.catalog import REQUESTS, read_request, read_request_id
 from mqcluster.protocol.requests.groups import PurgeDeadLetters
-from mqcluster.protocol.requests.members import Poll, StreamCursor
+from mqcluster.protocol.requests.members import Acknowledge
 from mqcluster.protocol.requests.topics import ShowTopic
 from mqcluster.protocol.schema import to_plain
 
@@ -38,10 +39,13 @@ def test_a_request_and_a_reply_can_gain_a_field():
 
 
 def test_a_field_that_is_packed_into_a_key_is_bounded():
-    poll = Poll(2**32 - 1, "m", (StreamCursor(2**16 - 1, 1, 0),), 1, 1.0)
-    assert over_the_wire(poll) == (7, poll)
-    for too_large in (Poll(2**32, "m", (), 1, 1.0), Poll(1, "m", (StreamCursor(2**16, 1, 0),), 1, 1.0)):
-        with pytest.raises(ProtocolError, match="Poll is malformed"):
+    def acknowledge(subscription_id, stream):
+        return Acknowledge(subscription_id, "m", 1, acks=(StreamRanges(stream, 1, (0, 1)),))
+
+    largest = acknowledge(2**32 - 1, 2**16 - 1)
+    assert over_the_wire(largest) == (7, largest)
+    for too_large in (acknowledge(2**32, 0), acknowledge(1, 2**16)):
+        with pytest.raises(ProtocolError, match="Acknowledge is malformed"):
             over_the_wire(too_large)
 
 

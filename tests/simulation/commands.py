@@ -4,6 +4,7 @@ from types import GeneratorType
 
 from simulation.checker import require
 
+from mqcluster.cluster.state import queue_owners
 from mqcluster.cluster.state.commands import Barrier
 from mqcluster.protocol.errors import Refused
 from mqcluster.scheduler.state.applying import declared_commands
@@ -15,6 +16,8 @@ _WITHOUT_EFFECT = {Barrier}
 def never_seen(totals):
     """Describe each declared command that these totals lack, or that never took effect in them."""
     declared = [kind for kind in declared_commands() if kind.__module__.startswith("mqcluster.")]
+    # No leader proposes these. `tests/released` replays the logs that have them.
+    declared = [kind for kind in declared if kind.__module__ != queue_owners.__name__]
     wanted = [f"{kind.__name__} applied" for kind in declared]
     wanted += [f"{kind.__name__} took effect" for kind in declared if kind not in _WITHOUT_EFFECT]
     return [event for event in wanted if not totals[event]]

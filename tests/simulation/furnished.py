@@ -61,16 +61,15 @@ class FurnishedGroup(ServingWorld):
         headers, payloads = zip(*batches, strict=True)
         receipts = await client.ask(produce.Send(self._producer_id, 1, 1, False, headers), b"".join(payloads))
         self._message_ids = [receipt.first_id for receipt in receipts.rows]
-        await client.ask(
-            members.Heartbeat(JoinInfo("caches", "orders", "cache", "m", *EVERYTHING, 0, STAYING), None, 0)
-        )
+        await client.ask(members.Heartbeat(JoinInfo("caches", "orders", "cache", "m", *EVERYTHING, 0, STAYING)))
         nightly = schedules.AddSchedule("name", "orders", Recurrence("0 3 * * *", "Europe/Berlin"), 0, 0, "add")
         await client.ask(nightly, pack_payload([b"a"], Columns()).data)
         client.disconnect()
         join = JoinInfo("billing", "orders", "", "m", *EVERYTHING, 0, STAYING)
-        beat = await client.ask(members.Heartbeat(join, None, 0))
-        failures = tuple(Failure(0, beat.assignments[0].epoch, n, n + 1, False, "it failed") for n in (0, 1))
-        await client.ask(members.Acknowledge(beat.subscription_id, "m", failures, (), (), ()))
+        beat = await client.ask(members.Heartbeat(join))
+        poll = await client.ask(members.Poll(beat.subscription_id, "m", beat.session, 1, 5, 0))
+        failures = tuple(Failure(0, poll.leased[0].epoch, n, n + 1, False, "it failed") for n in (0, 1))
+        await client.ask(members.Acknowledge(beat.subscription_id, "m", beat.session, failures))
         filters = tuple(rocketmq.TopicFilter(topic, *EVERYTHING) for topic in ("orders", retry_topic("java")))
         await client.ask(rocketmq.RocketMQHeartbeat("java", 1, "name", filters, False, None))
 

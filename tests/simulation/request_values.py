@@ -72,11 +72,13 @@ class Situation:
         if subscription is not None:
             queue = rng.randrange(min(subscription.queues, 2) or 1)
             ownership = machine.consumer_groups.offsets.ownership(subscription, queue)
+            entry = machine.consumer_groups.roster.find(subscription.id, "m")
             self._values |= {
                 "broadcast": subscription.broadcast,
                 "epoch": ownership.epoch,
                 "group": subscription.group,
-                "member_id": ownership.owner or "m",
+                "member_id": "m",
+                "session": 0 if entry is None else entry.session,
                 "queue": queue,
                 "queues": subscription.queues,
                 "stream": 2 * queue + (rng.random() < 0.2),

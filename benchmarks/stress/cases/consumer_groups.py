@@ -5,9 +5,9 @@ import trio
 from benchmarks.bench import expect
 from benchmarks.stress.case import case
 from benchmarks.stress.tools import TOPIC, bare_connection, for_each, leader_of, read, take, until
-from mqcluster.protocol.groups import EVERYTHING, LEAVING, MAX_PREFETCH, STAYING, JoinInfo
+from mqcluster.protocol.groups import EVERYTHING, LEAVING, MAX_PREFETCH, STAYING, JoinInfo, StreamRanges
 from mqcluster.protocol.limits import MAX_BATCH_MESSAGES, MAX_ERROR_CHARS, MAX_QUEUES
-from mqcluster.protocol.requests.members import AckedRanges, Acknowledge, Heartbeat, QueueRelease
+from mqcluster.protocol.requests.members import Acknowledge, Heartbeat, Poll
 
 GROUP = "g"
 _MAX_CONCURRENCY = 4096
@@ -51,25 +51,24 @@ async def wide_group(scene):
 async def leave_holes(scene, first_holes, more_holes):
     """Acknowledge every other message, in two requests. Between them, fill 200 holes one at a time."""
     async with bare_connection(await leader_of(scene)) as connection:
+        join = JoinInfo(GROUP, TOPIC, "", "bare", *EVERYTHING, 0, STAYING)
+        joined = await connection.ask(Heartbeat(join))
+        member = (joined.subscription_id, "bare", joined.session)
+        epoch = (await connection.ask(Poll(*member, 1, 1, 0.0))).leased[0].epoch
 
-        async def heartbeat(state):
-            return await connection.ask(Heartbeat(JoinInfo(GROUP, TOPIC, "", "bare", *EVERYTHING, 0, state), None, 0.0))
-
-        joined = await heartbeat(STAYING)
-        epoch = joined.assignments[0].epoch
-
-        async def acknowledge(bounds, releases=()):
-            acks = (AckedRanges(0, epoch, tuple(bounds)),)
-            reply = await connection.ask(Acknowledge(joined.subscription_id, "bare", (), acks, (), releases))
-            expect("refused queues", reply.refused_queues, ())
-            await heartbeat(LEAVING)  # which renews the lease
+        async def acknowledge(bounds):
+            """An acknowledgement counts whether or not its messages were leased."""
+            reply = await connection.ask(Acknowledge(*member, late_acks=(StreamRanges(0, epoch, tuple(bounds)),)))
+            expect("whether it was postponed", reply.is_postponed, False)
+            await connection.ask(Heartbeat(join, joined.session))
 
         await acknowledge(range(1, 2 * first_holes + 1))
         filled = range(0, 2 * first_holes, 1000)
         for offset in filled:
             await acknowledge((offset, offset + 1))
         await acknowledge(range(2 * first_holes + 1, 2 * (first_holes + more_holes) + 1))
-        await acknowledge([256] * scene.bench.count(340_000) * 2, (QueueRelease(0, epoch),))
+        await acknowledge(range(1, 2 * min(scene.bench.count(200_000), first_holes + more_holes) + 1))  # a repeat
+        await connection.ask(Heartbeat(join._replace(state=LEAVING)))
         return sorted(set(range(0, 2 * (first_holes + more_holes), 2)).difference(filled))
 
 

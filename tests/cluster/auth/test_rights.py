@@ -30,7 +30,7 @@ from mqcluster.protocol.requests.base import Done, Request
 from mqcluster.protocol.requests.catalog import REQUESTS
 from mqcluster.protocol.requests.fetch import Fetch, Seek
 from mqcluster.protocol.requests.lookups import ShowMessage
-from mqcluster.protocol.requests.members import Acknowledge, Heartbeat, Poll
+from mqcluster.protocol.requests.members import Acknowledge, Heartbeat, Poll, Receipt
 from mqcluster.protocol.requests.name_server import RegisterBroker, RegisterClients, RegisterTopics
 from mqcluster.protocol.requests.produce import BatchHeader, CancelMessage, OpenProducer, Send
 from mqcluster.protocol.requests.replication import AddBroker, ReadLog, ReadSnapshot
@@ -89,9 +89,10 @@ async def requests(broker):
         CancelMessage(timer.id),
         ShowMessage(timer.id),
         DecideTransactions((Verdict(parse_id(status.id, await undecided(client, name)), ROLLED_BACK, 0),)),
-        Heartbeat(JoinInfo(name, name, "", "member", "tags", "*", 0, 0), None, 0.0),
-        Poll(feed_id, "member", (), 1, 0.0),
-        Acknowledge(feed_id, "member", (), (), (), ()),
+        Heartbeat(JoinInfo(name, name, "", "member", "tags", "*", 0, 0)),
+        Poll(feed_id, "member", 1, 1, 1, 0.0),
+        Receipt(feed_id, "member", 1, 1, True),
+        Acknowledge(feed_id, "member", 1),
         AddBroker(status.id, "member", broker.address),
         ReadSnapshot(status.id, 0, 0),
         ReadLog(status.id, 0, 1),

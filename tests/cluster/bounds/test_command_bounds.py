@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from mqcluster.cluster.state.commands import Barrier, once
-from mqcluster.cluster.state.commands_groups import AssignQueues, NoteAbsence, QueueMove
+from mqcluster.cluster.state.queue_owners import AssignQueues, NoteAbsence, QueueMove
 from mqcluster.protocol.errors import LimitExceeded
 from mqcluster.protocol.limits import MAX_QUEUES
 from mqcluster.replication.proposer import ENTRY_COST

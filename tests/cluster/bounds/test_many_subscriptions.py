@@ -9,14 +9,11 @@ from applying import Applier
 
 from mqcluster.cluster.state.commands import BeginShrink, CreateTopic, DeleteTopic, ShrinkTopic
 from mqcluster.cluster.state.commands_groups import (
-    Acknowledge,
     AdoptSettings,
-    AssignQueues,
     FailedMessage,
     FailMessages,
     JoinGroup,
     MessageCopy,
-    QueueMove,
     QueueOffset,
     Redrive,
     RedrivenLetter,
@@ -26,6 +23,7 @@ from mqcluster.cluster.state.commands_groups import (
     StreamAck,
     UpdateGroup,
 )
+from mqcluster.cluster.state.queue_owners import AcknowledgeAsOwner, AssignQueues, QueueMove
 from mqcluster.protocol.errors import Conflict
 from mqcluster.protocol.groups import EVERYTHING, Failure, stream_of
 from mqcluster.protocol.requests.shared_settings import SettingsPage, SharedSubscription
@@ -78,7 +76,10 @@ class Topic:
         subscription = self.subscription(group)
         for stream in (stream_of(queue, retries=False), stream_of(queue, retries=True)):
             if end := self.applier.machine.queues.end(*subscription.place(stream)):
-                assert self.apply(Acknowledge(subscription.id, "m", [StreamAck(stream, epoch, (0, end))], (), ())) == ()
+                assert (
+                    self.apply(AcknowledgeAsOwner(subscription.id, "m", [StreamAck(stream, epoch, (0, end))], (), ()))
+                    == ()
+                )
 
     def bury(self, group, queue):
         offset = self.applier.send_one("t", queue, [b"x"]).offset
@@ -173,7 +174,7 @@ def test_the_owner_of_a_queue_that_went_and_came_back_is_fenced(topic):
     topic.resize(1)
     topic.resize(2)
     topic.applier.send_one("t", 1, [b"x"])
-    stale = Acknowledge(topic.subscription("g").id, "m", [StreamAck(2, epoch, (0, 1))], (), ())
+    stale = AcknowledgeAsOwner(topic.subscription("g").id, "m", [StreamAck(2, epoch, (0, 1))], (), ())
     assert topic.apply(stale) == (1,)
 
 

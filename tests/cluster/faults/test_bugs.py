@@ -1,7 +1,7 @@
 """A bug ends only the request or the task that met it, unless it is in apply."""
 
 import errno
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 import trio
@@ -12,9 +12,9 @@ import mqcluster
 from mqcluster.cluster.handlers.any_broker import AnyBrokerHandlers
 from mqcluster.cluster.handlers.send_checks import SendCheck
 from mqcluster.cluster.handlers.topics import TopicHandlers
-from mqcluster.cluster.leader.coordinator import Coordinator
 from mqcluster.cluster.leader.long_poll import LongPolls
 from mqcluster.cluster.leader.retention.expiry import Expiry
+from mqcluster.cluster.leader.sharing.roster_writer import RosterWriter
 from mqcluster.cluster.lookup.indexer import Index
 from mqcluster.cluster.nameserver.registrar import Registrar
 from mqcluster.cluster.nameserver.registry import Registry
@@ -101,22 +101,19 @@ async def test_a_duty_that_fails_holds_up_no_other_and_is_started_again(tmp_path
     assert caplog.text.count("the duty truncate_when_due failed") == 1
 
 
-async def test_a_group_whose_queues_cannot_be_assigned_holds_up_no_other_group(broker, client, monkeypatch):
-    async def assign(coordinator, subscription_id, group, sound=Coordinator._assign):
-        if coordinator._subscriptions.get(subscription_id).group in unlucky:
-            raise ZeroDivisionError
-        await sound(coordinator, subscription_id, group)
-
-    unlucky, handled = {"a"}, []
-    monkeypatch.setattr(Coordinator, "_assign", assign)
+async def test_a_group_whose_dead_member_cannot_be_blamed_holds_up_no_group(broker, client, monkeypatch):
     monkeypatch.setattr("mqcluster.protocol.util.supervisor._FIRST_PAUSE_S", 3600)  # had the whole duty failed
+    handled = []
     await client.send("t", b"")
+    with failing(RosterWriter, "_blame_trial"), suppress(RuntimeError):
+        async with client.subscribe("t", group="a") as messages:
+            await take(messages, 1)
+            raise RuntimeError("its worker dies")
+    assert failures(broker._broker) == {"duty": 1}
     async with background() as nursery:
-        nursery.start_soon(lambda: client.consume("t", lambda message: handled.append("a"), group="a"))
-        await until(lambda: failures(broker._broker))
         nursery.start_soon(lambda: client.consume("t", lambda message: handled.append("b"), group="b"))
         await until(lambda: handled == ["b"])
-        unlucky.clear()
+        nursery.start_soon(lambda: client.consume("t", lambda message: handled.append("a"), group="a"))
         await until(lambda: handled == ["b", "a"])
 
 

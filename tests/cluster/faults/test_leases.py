@@ -7,30 +7,27 @@ from faultsuite.seams.switches import Switches
 from support import PATIENCE_S, take, until
 
 import mqcluster
-from mqcluster.client.consumer import committer, member
-from mqcluster.cluster.leader import coordinator
+from mqcluster.client.consumer import committer
 from mqcluster.protocol.util.tasks import background
+from tests.cluster.groups.members import shorten_leases
 
 
 async def subscribe(client, handler):
-    async with client.subscribe("t", group="g") as messages:
+    async with client.subscribe("t", group="g", lease=1) as messages:
         async for message in messages:
             handler(message)
             message.ack()
 
 
 async def consume(client, handler):
-    await client.consume("t", handler, group="g")
+    await client.consume("t", handler, group="g", lease=1)
 
 
 @pytest.mark.parametrize("read", [subscribe, consume])
 async def test_a_member_whose_lease_ends_while_it_begins_a_trial_does_not_handle_the_message(
     tmp_path, monkeypatch, broker, client, read
 ):
-    monkeypatch.setattr(coordinator, "LEASE_S", 1)
-    monkeypatch.setattr(member, "MEMBER_LEASE_S", 0.8)
-    for module in (coordinator, member):
-        monkeypatch.setattr(module, "SYNC_PERIOD_S", 0.1)
+    shorten_leases(monkeypatch, 1)
     await client.admin.create_topic("t", 1)
     await client.admin.update_group("g", retry_delays=[0.01])
     await client.send("t", b"suspect")

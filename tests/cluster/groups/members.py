@@ -8,7 +8,8 @@ from support import PATIENCE_S, until
 from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.groups import STAYING, JoinInfo
 from mqcluster.protocol.net.handshake import connect_to
-from mqcluster.protocol.requests.members import Acknowledge, Heartbeat
+from mqcluster.protocol.requests.members import Acknowledge, Claim, Heartbeat, Poll, Receipt
+from mqcluster.protocol.util import ranges
 
 
 def numbers(messages):
@@ -42,43 +43,71 @@ async def until_feed(client, condition):
     return await until(holds)
 
 
-async def until_shared(client, *subscriptions):
-    """Wait until these members own all the queues evenly. Return each queue's owner."""
+async def holdings(client):
+    """Return how many messages each member holds."""
+    info = await feed(client)
+    return dict(zip(info.members, info.held, strict=True))
 
-    def even(info):
-        owners = [queue.owner for queue in info.queues]
-        shares = [owners.count(subscription.member_id) for subscription in subscriptions]
-        return sum(shares) == len(owners) and max(shares) - min(shares) <= 1
 
-    return [queue.owner for queue in (await until_feed(client, even)).queues]
+def shorten_leases(monkeypatch, lease_s=1.2):
+    """Have a member count as silent after this long."""
+    for module in ("cluster.leader.sharing.liveness", "client.consumer.member"):
+        monkeypatch.setattr(f"mqcluster.{module}.SYNC_PERIOD_S", lease_s / 6)
+    monkeypatch.setattr("mqcluster.client.consumer.member.MEMBER_LEASE_S", lease_s * 0.7)
+    monkeypatch.setattr("mqcluster.cluster.leader.sharing.liveness.LEASE_S", lease_s)
+    monkeypatch.setattr("mqcluster.cluster.leader.sharing.liveness._CHECK_S", 0.05)
+
+
+def offsets_in(named):
+    return [offset for each in named for start, end in ranges.pairs(each.bounds) for offset in range(start, end)]
 
 
 class BareMember:
     """A member of `g` that sends just what a test tells it to, on a connection of its own."""
 
-    def __init__(self, connection, name):
-        self.connection, self.name = connection, name
+    def __init__(self, connection, name, session=0, **options):
+        self.connection = connection
+        self.name = name
+        self.session = session
+        self.join = JoinInfo("g", "t", "", name, "tags", "*", 0, STAYING, **options)
+        self.polls = 0
 
     async def ask(self, request):
         with trio.fail_after(PATIENCE_S):
             return await self.connection.ask(request)
 
-    def heartbeat(self, state=STAYING):
-        return Heartbeat(JoinInfo("g", "t", "", self.name, "tags", "*", 0, state), known=None, wait_s=2.0)
+    def heartbeat(self, state=STAYING, claim=None):
+        return Heartbeat(self.join._replace(state=state), self.session, claim)
 
-    async def sync(self, state=STAYING):
+    async def sync(self, state=STAYING, claimed=()):
+        """Return what the leader says that it holds, if it had to ask."""
         reply = await self.ask(self.heartbeat(state))
-        self.feed_id, self.grants = reply.subscription_id, reply.assignments
+        if reply.sync_id:
+            reply = await self.ask(self.heartbeat(state, Claim(reply.sync_id, tuple(claimed))))
+        if state == STAYING:
+            self.feed_id = reply.subscription_id
+            self.session = reply.session
+        return reply.held
 
-    async def settle(self, failures=(), acks=(), trials=(), releases=()):
-        """Return what became of each failure, and the queues that were refused."""
-        reply = await self.ask(Acknowledge(self.feed_id, self.name, failures, acks, trials, releases))
-        return reply.failure_results, reply.refused_queues
+    async def poll(self, credit, *, with_receipt=True, **options):
+        self.polls += 1
+        reply = await self.ask(Poll(self.feed_id, self.name, self.session, self.polls, credit, 0.0, **options))
+        if reply.leased:
+            self.epoch = reply.leased[0].epoch
+        if with_receipt:
+            await self.ask(Receipt(self.feed_id, self.name, self.session, self.polls, is_wanted=True))
+        return reply
+
+    async def settle(self, failures=(), acks=(), **parts):
+        """Return what became of each failure, and whether an acknowledgement was late."""
+        reply = await self.ask(Acknowledge(self.feed_id, self.name, self.session, failures, acks, **parts))
+        assert not reply.is_postponed
+        return reply.failure_results, reply.was_late
 
 
 @asynccontextmanager
-async def bare_member(broker, name="bare"):
+async def bare_member(broker, name="bare", *, claimed=(), **options):
     async with connect_to(broker.address, load_credentials()) as (connection, _):
-        member = BareMember(connection, name)
-        await member.sync()
+        member = BareMember(connection, name, **options)
+        member.held = await member.sync(claimed=claimed)
         yield member

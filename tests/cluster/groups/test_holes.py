@@ -5,8 +5,7 @@ import pytest
 import mqcluster
 from mqcluster.cluster.leader import owed as owed_module
 from mqcluster.protocol.groups import LEAVING, Failure
-from mqcluster.protocol.requests.members import AckedRanges, Poll, QueueRelease, StreamCursor
-from tests.cluster.groups.members import bare_member, feed, owed
+from tests.cluster.groups.members import bare_member, feed, offsets_in, owed
 
 COUNT = 3000
 EVEN = list(range(0, COUNT, 2))
@@ -22,10 +21,9 @@ async def topic(client, request):
 
 async def acknowledge_the_odd_ones(broker):
     async with bare_member(broker) as member:
-        (grant,) = member.grants
+        await member.poll(COUNT)
+        assert await member.settle(acks=[(0, member.epoch, tuple(range(1, COUNT + 1)))]) == ((), False)
         await member.sync(LEAVING)
-        acks = [AckedRanges(0, grant.epoch, tuple(range(1, COUNT + 1)))]
-        assert await member.settle(acks=acks, releases=[QueueRelease(0, grant.epoch)]) == ((), ())
 
 
 @pytest.mark.parametrize("tags", ["*", "t0"])
@@ -38,26 +36,25 @@ async def test_the_next_member_gets_just_the_holes(broker, client, topic, monkey
     assert await owed(client, tags=tags) == [number for number in EVEN if tags == "*" or number % 3 == 0]
 
 
-async def test_a_former_owner_is_refused_once_however_many_commands_it_takes(broker, client, topic):
+async def test_acknowledgements_from_another_epoch_do_not_count(broker, client, topic):
     async with bare_member(broker) as member:
-        (grant,) = member.grants
-        assert await member.settle(acks=[AckedRanges(0, grant.epoch + 1, tuple(range(COUNT)))]) == ((), (0,))
+        await member.poll(COUNT)
+        assert await member.settle(acks=[(0, member.epoch + 1, tuple(range(COUNT)))]) == ((), True)
     assert (await feed(client)).lag == COUNT
 
 
 async def test_a_poll_names_the_retries_in_place_of_what_it_delivers(broker, client, topic, monkeypatch):
     monkeypatch.setattr(owed_module, "_ENTRIES_PER_REPLY", 300)
     async with bare_member(broker) as member:
-        (grant,) = member.grants
+        leased = (await member.poll(COUNT)).leased
         for start in range(0, 1000, 250):
-            await member.settle([Failure(0, grant.epoch, offset, 1, True, "") for offset in range(start, start + 250)])
+            await member.settle([Failure(0, member.epoch, offset, 1, True, "") for offset in range(start, start + 250)])
+        await member.settle(releases=leased)
         cursor = 0
         while cursor < 1000:
-            reply = await member.ask(
-                Poll(member.feed_id, member.name, (StreamCursor(0, grant.epoch, cursor),), COUNT, 0)
-            )
-            end = reply.cursors[0].offset
+            reply = await member.poll(COUNT)
+            end = reply.leased[0].bounds[-1]
+            assert offsets_in(reply.leased) == list(range(cursor, end))
             assert [retry.offset for retry in reply.in_place] == list(range(cursor, min(end, 1000)))
             assert len(reply.in_place) <= 301
-            assert reply.more == (end < COUNT)
             cursor = end

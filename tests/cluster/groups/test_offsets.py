@@ -9,7 +9,7 @@ from support import find_leader, read_all, take, until, until_all_follow
 
 import mqcluster
 from mqcluster.cluster.leader.coordinator import Coordinator
-from tests.cluster.groups.members import feed, fill, numbers, owed, until_shared
+from tests.cluster.groups.members import feed, fill, numbers, owed
 
 
 async def acknowledge(subscription, messages):
@@ -31,26 +31,25 @@ async def test_scattered_acknowledgements_survive_a_failover_and_a_restart(group
         assert (await client.admin.group("g")).lag == 14
 
 
-async def test_a_failover_moves_no_queue_and_repeats_no_message(group, monkeypatch):
+async def test_a_failover_moves_no_message_and_repeats_none(group, monkeypatch):
     async with mqcluster.connect(group.addresses) as client:
         await client.admin.create_topic("t", 4)
         await until_all_follow(client)
         async with client.subscribe("t", group="g") as first, client.subscribe("t", group="g") as second:
-            owners = await until_shared(client, first, second)
             await fill(client, 8, queues=4)
             held = await take(first, 4), await take(second, 4)
             subscription_for = Coordinator._subscription_for
 
-            async def second_is_late(self, application, wanted):
-                await trio.sleep(0.3 if application.member_id == second.member_id else 0)
-                return await subscription_for(self, application, wanted)
+            async def second_is_late(self, request, deadline):
+                await trio.sleep(0.3 if request.member.member_id == second.member_id else 0)
+                return await subscription_for(self, request, deadline)
 
             monkeypatch.setattr(Coordinator, "_subscription_for", second_is_late)
             await group.stop(await find_leader(client), abruptly=True)
-            assert await until_shared(client, first, second) == owners
+            assert await owed(client) == []
             await fill(client, 4, queues=4)
             for subscription, messages in zip((first, second), held, strict=True):
-                await acknowledge(subscription, messages)  # refused, if a queue had left and come back
+                await acknowledge(subscription, messages)  # late, if a message had left and come back
                 assert [message.offset for message in await take(subscription, 2)] == [2, 2]
 
 
@@ -85,7 +84,7 @@ async def test_a_reset_rewinds_a_running_member_and_voids_what_it_held(client):
         *done, held = await take(subscription, 3)
         await acknowledge(subscription, done)
         await client.admin.reset_group("g", "t", "earliest")
-        with pytest.raises(mqcluster.Conflict, match="delivered again"):
+        with pytest.raises(mqcluster.Conflict, match="had lost some messages"):
             await acknowledge(subscription, [held])
         assert numbers(await take(subscription, 3)) == [0, 1, 2]
 
@@ -142,7 +141,8 @@ async def test_a_deleted_topic_takes_its_offsets_timers_retries_and_dead_letters
             await client.admin.update_group("g", max_retries=max_retries, retry_delays="1h")
             message.retry()
             await acknowledge(subscription, [done])
-    assert (await feed(client))[-3:-1] == (1, 1)
+    info = await feed(client)
+    assert (info.retrying, info.dead_letters) == (1, 1)
     assert (await client.admin.schedule_status())[0].waiting == 2
     await client.admin.delete_topic("t")
     assert (await client.admin.group("g")).feeds == ()

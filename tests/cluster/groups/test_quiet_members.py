@@ -1,21 +1,18 @@
 """Members that have nothing to do, and so say little."""
 
-from functools import partial
-
 import pytest
 import trio
 from support import PATIENCE_S, fast_forward, until
 
 import mqcluster
-from mqcluster.protocol.util.tasks import background
+from tests.cluster.groups.members import shorten_leases
 
 
 @pytest.fixture
 def hurried(monkeypatch):
     monkeypatch.setattr("mqcluster.client.consumer.member._IDLE_HEARTBEAT_AFTER_S", 0)
     monkeypatch.setattr("mqcluster.client.routing.cluster.IDLE_PING_PERIOD_S", 0.1)
-    monkeypatch.setattr("mqcluster.cluster.leader.coordinator.LEASE_S", 1.5)
-    monkeypatch.setattr("mqcluster.client.consumer.member.MEMBER_LEASE_S", 1.0)
+    shorten_leases(monkeypatch, 1.5)
 
 
 async def test_an_idle_member_lives_by_pings_and_wakes_for_a_message(hurried, broker, client, clock):
@@ -38,10 +35,6 @@ async def test_an_idle_member_lives_by_pings_and_wakes_for_a_message(hurried, br
 
         member.heartbeat(member.join_info.state)
         await until(lambda: member._heartbeat_is_idle)
-        epoch, other._cluster.member_count = (
-            member.prefetched.queues[0].epoch,
-            0,
-        )  # its pings stop, as if it were paused
-        async with background() as nursery:
-            nursery.start_soon(partial(client.consume, "t", print, group="g"))
-            await until(lambda: 0 not in member.prefetched.queues or member.prefetched.queues[0].epoch > epoch)
+        session = member._session
+        other._cluster.member_count = 0  # its pings stop, as if it were paused
+        await until(lambda: member._session > session)

@@ -1,5 +1,6 @@
 """Retries and dead letters."""
 
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
@@ -9,7 +10,7 @@ from support import take, until
 import mqcluster
 from mqcluster.cluster.handlers.acks import AckHandlers
 from mqcluster.cluster.state.retry_policy import RetryPolicy
-from mqcluster.protocol.groups import SETTLED
+from mqcluster.protocol.groups import FENCED, SETTLED
 from tests.cluster.groups.members import bare_member, feed, fill, numbers, owed
 
 
@@ -55,8 +56,9 @@ async def test_one_entry_acknowledges_and_schedules_and_a_repeat_adds_nothing(br
     await fill(client, 1)
     await client.admin.update_group("g", retry_delays="1h")
     async with bare_member(broker) as member:
-        for _ in range(2):
-            assert await member.settle([(0, member.grants[0].epoch, 0, 1, False, "no")]) == ((SETTLED,), ())
+        await member.poll(1)
+        for result in (SETTLED, FENCED):
+            assert await member.settle([(0, member.epoch, 0, 1, False, "no")]) == ((result,), False)
             info = await feed(client)
             assert (info.queues[0].offset, info.retrying) == (1, 1)
             assert (await client.admin.schedule_status())[0].waiting == 1
@@ -72,7 +74,8 @@ async def test_a_lost_reply_makes_one_retry(relayed):
         message.retry()
         await until(lambda: relay.lost_bytes)
         relay.mend()
-        await subscription.commit()
+        with suppress(mqcluster.Conflict):  # if the leader saw the connection close, the member has lost the message
+            await subscription.commit()
     assert (await client.admin.schedule_status())[0].waiting == 1
 
 

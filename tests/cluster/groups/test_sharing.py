@@ -1,115 +1,188 @@
-"""Members that join, leave, die or fall silent."""
+"""Members that share messages, and join, leave, die or fall silent."""
+
+from functools import partial
 
 import pytest
 import trio
 from support import fast_forward, take, until
 
 import mqcluster
-from mqcluster.client.consumer import committer, member
-from mqcluster.cluster.leader import coordinator
-from mqcluster.protocol.groups import FENCED, LEAVING
+from mqcluster.client.consumer import member
+from mqcluster.cluster.leader.sharing.liveness import Liveness
+from mqcluster.protocol.groups import FENCED, LEAVING, STAYING, Failure
+from mqcluster.protocol.net.connection import Connection
 from mqcluster.protocol.requests.groups import ListDeadLetters
-from mqcluster.protocol.requests.members import Acknowledge, Poll
+from mqcluster.protocol.requests.members import Acknowledge, Claim, Poll, Receipt, Trial
 from mqcluster.protocol.requests.sessions import Abandon
-from tests.cluster.groups.members import bare_member, feed, fill, numbers, owed, until_feed, until_shared
+from mqcluster.protocol.util.tasks import background
+from tests.cluster.groups.members import (
+    bare_member,
+    feed,
+    fill,
+    holdings,
+    numbers,
+    owed,
+    shorten_leases,
+    until_feed,
+)
 
 
 @pytest.fixture
 def short_leases(monkeypatch):
-    for module in (coordinator, member):
-        monkeypatch.setattr(module, "SYNC_PERIOD_S", 0.2)
-    monkeypatch.setattr(member, "MEMBER_LEASE_S", 0.8)
-    monkeypatch.setattr(coordinator, "LEASE_S", 1.2)
-    monkeypatch.setattr(coordinator, "_LEASE_CHECK_S", 0.05)
+    shorten_leases(monkeypatch, 0.9)
 
 
 @pytest.fixture
 def endless_leases(monkeypatch):
-    monkeypatch.setattr(coordinator, "LEASE_S", 3600)
+    monkeypatch.setattr("mqcluster.cluster.leader.sharing.liveness.LEASE_S", 3600)
 
 
-async def test_members_of_one_process_share_the_queues_and_a_surplus_one_stands_by(client):
-    await client.admin.create_topic("t", 2)
-    async with client.subscribe("t", group="g") as first, client.subscribe("t", group="g") as second:
-        owners = await until_shared(client, first, second)
-        await fill(client, 4, queues=2)
-        assert sorted(numbers(await take(first, 2) + await take(second, 2))) == [0, 1, 2, 3]
-        assert await owed(client) == []
-        assert await until_shared(client, first, second) == owners
+class SlowJobs:
+    """A handler whose jobs each run until the test ends them."""
+
+    def __init__(self):
+        self.running = {}
+
+    async def __call__(self, message):
+        self.running[int(message.body)] = ended = trio.Event()
+        await ended.wait()
+
+    def end(self, number):
+        self.running.pop(number).set()
+
+    def start_member(self, nursery, client, topic="t", **options):
+        nursery.start_soon(partial(client.consume, topic, self, group="g", drain_timeout=0, **options))
 
 
-async def test_a_stand_by_takes_over_where_a_leaving_member_stopped(client, endless_leases):
+@pytest.mark.parametrize("queues", [1, 4])
+async def test_every_free_handler_gets_a_job_and_no_member_holds_more(client, queues):
+    await fill(client, 40, queues)
+    jobs = SlowJobs()
+    async with background() as nursery:
+        for members in range(1, 6):
+            jobs.start_member(nursery, client, concurrency=3)
+            await until(lambda members=members: len(jobs.running) == 3 * members)
+            assert list((await holdings(client)).values()) == [3] * members
+        jobs.end(0)
+        await until(lambda: len(jobs.running) == 15)
+        await until_feed(client, lambda info: info.lag == 39 and info.held == (3,) * 5)
+
+
+async def test_a_fast_reader_gets_whole_batches_and_gives_them_back_when_it_stalls(client):
+    await client.admin.create_topic("t", 1)
+    for start in range(0, 20_000, 500):
+        await client.send_batch("t", map(str, range(start, start + 500)))
+    async with client.subscribe("t", group="g") as stalling:
+        async for message in stalling:
+            if int(message.body) == 10_000:
+                break
+            message.ack()
+        assert message.batch.count == 500
+        await until_feed(client, lambda info: info.held == (1,))
+        assert await owed(client) == list(range(10_001, 20_000))
+
+
+async def test_a_reader_asks_for_so_many_and_settles_each_later(client):
+    await fill(client, 6)
+    await client.admin.update_group("g", retry_delays=[3600])
+    async with client.subscribe("t", group="g", prefetch=4) as subscription:
+        first = await subscription.receive(3)
+        assert (numbers(first), (await feed(client)).held) == ([0, 1, 2], (3,))
+        assert numbers(await subscription.receive(3)) == [3]
+        assert await subscription.receive(3, wait=0.05) == []
+        first[0].retry()
+        first[1].release()
+        first[2].ack()
+        await subscription.commit()
+        assert [(int(each.body), each.attempt) for each in await take(subscription, 3)] == [(1, 1), (4, 1), (5, 1)]
+
+
+async def test_what_arrives_after_a_reader_stopped_waiting_goes_back(client):
+    await client.admin.create_topic("t", 1)
+    async with client.subscribe("t", group="g") as gone_quiet:
+        assert await gone_quiet.receive(5, wait=0.05) == []
+        await fill(client, 3)
+        async with client.subscribe("t", group="g") as other:
+            assert sorted(numbers(await take(other, 3))) == [0, 1, 2]
+
+
+async def test_the_earlier_topic_is_preferred(client):
+    await client.send_batch("bulk", ["10", "11", "12"])
+    await client.send_batch("urgent", ["0", "1"])
+    jobs = SlowJobs()
+    async with background() as nursery:
+        jobs.start_member(nursery, client, ["urgent", "bulk"])
+        for number in (0, 1, 10, 2, 3, 11, 12):
+            assert list(await until(lambda: jobs.running)) == [number]
+            if number == 10:
+                await client.send_batch("urgent", ["2", "3"])
+                await trio.sleep(0.02)
+            jobs.end(number)
+
+
+async def test_a_leaving_member_gives_back_what_it_has_not_settled(client, endless_leases):
     await fill(client, 3)
     seen = []
-    async with trio.open_nursery() as nursery, client.subscribe("t", group="g") as first:
-        (await take(first, 2))[1].ack()
-        nursery.start_soon(lambda: client.consume("t", seen.append, group="g"))
-        await until_feed(client, lambda info: len(info.members) == 2)
-        assert seen == []
-
-        async def stop_when_done():
-            await until(lambda: len(seen) == 2)
-            nursery.cancel_scope.cancel()
-
-        nursery.start_soon(stop_when_done)
-    assert [(message.body, message.attempt) for message in seen] == [(b"0", 1), (b"2", 1)]
+    async with background() as nursery:
+        async with client.subscribe("t", group="g") as first:
+            (await take(first, 2))[1].ack()
+            nursery.start_soon(lambda: client.consume("t", seen.append, group="g"))
+            await until(lambda: seen)
+        await until(lambda: len(seen) == 2)
+    assert [(message.body, message.attempt) for message in seen] == [(b"2", 1), (b"0", 1)]
 
 
-async def test_joining_and_leaving_move_only_what_they_must(client, endless_leases):
-    await client.admin.create_topic("t", 6)
-    async with client.subscribe("t", group="g") as first, client.subscribe("t", group="g") as second:
-        two = await until_shared(client, first, second)
-        async with client.subscribe("t", group="g") as third:
-            three = await until_shared(client, first, second, third)
-        again = await until_shared(client, first, second)
-    for owners in (two, again):
-        assert [new for old, new in zip(owners, three, strict=True) if old != new] == [third.member_id] * 2
-
-
-async def test_a_queue_moves_only_once_the_message_in_hand_is_settled(client):
-    await fill(client, 2, queues=2)
-    async with client.subscribe("t", group="g") as first:
-        held = await take(first, 2)
-        async with client.subscribe("t", group="g") as second:
-            await trio.sleep(0.1)
-            assert {queue.owner for queue in (await feed(client)).queues} == {first.member_id}
-            for message in held:
-                message.ack()
-            await first.commit()
-            await until_shared(client, first, second)
-    assert await owed(client) == []
-
-
-async def test_a_message_that_its_reader_has_passed_over_does_not_pin_the_queue(client, monkeypatch):
-    monkeypatch.setattr(committer, "_ABANDON_S", 0.1)
-    await fill(client, 2, queues=2)
-    async with client.subscribe("t", group="g") as first:
-        await take(first, 2)
-        async with client.subscribe("t", group="g") as second, trio.open_nursery() as nursery:
-            nursery.start_soon(first.receive)
-            assert (await take(second, 1))[0].attempt == 1
-            nursery.cancel_scope.cancel()
-
-
-async def test_a_closed_connection_frees_its_queues_at_once(broker, client, endless_leases):
+async def test_a_closed_connection_frees_its_messages_at_once(broker, client, endless_leases):
     await fill(client, 2, queues=2)
     async with bare_member(broker) as dying:
-        assert len(dying.grants) == 2
+        assert len((await dying.poll(2)).leased) == 2
+        assert await owed(client) == []
     async with client.subscribe("t", group="g") as heir:
         assert sorted(numbers(await take(heir, 2))) == [0, 1]
 
 
-async def test_a_silent_member_loses_its_queue_and_is_fenced(broker, client, short_leases):
+async def test_a_withdrawn_poll_frees_what_it_leased(broker, client):
     await fill(client, 2)
-    async with bare_member(broker) as silent:
-        epoch = silent.grants[0].epoch
+    async with bare_member(broker) as fickle:
+        await fickle.poll(2, with_receipt=False)
+        await fickle.ask(Receipt(fickle.feed_id, fickle.name, fickle.session, fickle.polls, is_wanted=False))
+        assert await owed(client) == [0, 1]
+
+
+async def test_a_silent_member_keeps_what_it_may_be_handling_and_gets_nothing_new(broker, client, short_leases):
+    await fill(client, 3)
+    async with bare_member(broker) as silent, client.subscribe("t", group="g") as other:
+        running = (await silent.poll(1)).leased
+        await silent.poll(1, with_receipt=False)
+        assert numbers(await take(other, 2)) == [2, 1]
+        await client.send("t", "3")
+        assert (await silent.poll(1)).leased == ()
+        assert (await holdings(client))["bare"] == 1
+        assert await silent.sync(claimed=running) == running
+        assert await silent.settle(acks=running) == ((), False)
+
+
+@pytest.mark.parametrize("why", ["its lease ends", "its host is dead"])
+async def test_a_silent_member_is_fenced_and_blames_nothing_but_its_success_counts(
+    broker, client, short_leases, monkeypatch, why
+):
+    await fill(client, 2)
+    await client.admin.update_group("g", max_retries=0)
+    if why == "its host is dead":
+        monkeypatch.setattr(Connection, "host_answers", lambda connection: False)
+    async with bare_member(broker, lease_ms=1 if why == "its lease ends" else 3_600_000) as silent:
+        await silent.poll(2)
+        await silent.settle(trial=Trial(0, 0, 1, False))
         async with client.subscribe("t", group="g") as heir:
-            assert numbers(await take(heir, 2)) == [0, 1]
-            failure, ack = (0, epoch, 1, 1, False, "late"), (0, epoch, (0, 1))
-            assert await silent.settle([failure], [ack], releases=[(0, epoch)]) == ((FENCED,), (0,))
-            assert (await silent.ask(Poll(silent.feed_id, silent.name, [(0, epoch, 0)], 10, 0.0))).batches == ()
-            assert (await feed(client)).queues[0].owner == heir.member_id
-    assert await owed(client) == [0, 1]
+            first, second = await take(heir, 2)
+            assert (first.attempt, second.attempt) == (1, 1)
+            failure = Failure(0, silent.epoch, 1, 1, False, "late")
+            assert await silent.settle([failure], [(0, silent.epoch, (0, 1))]) == ((FENCED,), True)
+            assert await silent.sync(claimed=[(0, silent.epoch, (0, 2))]) == ()
+            assert await silent.settle([failure]) == ((FENCED,), False)
+            first.retry()
+    assert (await feed(client)).dead_letters == 0
+    assert await owed(client) == [1]
 
 
 async def test_a_slow_handler_keeps_its_lease(client, short_leases):
@@ -121,25 +194,27 @@ async def test_a_slow_handler_keeps_its_lease(client, short_leases):
         await slow.commit()
 
 
-async def test_a_member_that_is_cut_off_hands_out_nothing_after_its_lease(relayed, short_leases, clock):
-    client, relay = relayed
-    await fill(client, 2)
+async def test_a_member_that_is_cut_off_hands_out_nothing_after_its_lease(client, short_leases, monkeypatch, clock):
+    monkeypatch.setattr("mqcluster.cluster.leader.sharing.liveness.LEASE_S", 3600)
+    await fill(client, 1)
     async with client.subscribe("t", group="g") as subscription:
-        await take(subscription, 1)
-        relay.lose_replies = True
-        await fast_forward(clock, member.MEMBER_LEASE_S)
-        with trio.move_on_after(0.1) as waiting:
-            await subscription.receive()
-        relay.mend()
-        assert waiting.cancelled_caught
-        assert numbers(await take(subscription, 1)) == [1]
+        with monkeypatch.context() as patch:
+            patch.setattr(member.Member, "heartbeat", lambda *arguments: None)
+            await fast_forward(clock, member.MEMBER_LEASE_S)
+            async with background() as nursery:
+                nursery.start_soon(lambda: take(subscription, 1))
+                await until_feed(client, lambda info: info.held == (1,))
+                await trio.sleep(0.1)
+                assert nursery.child_tasks
+        subscription._membership.current.heartbeat(STAYING)
+        assert numbers(await take(subscription, 1)) == [0]
 
 
 async def test_a_member_that_is_cancelled_while_it_joins_leaves_no_ghost(client, endless_leases, monkeypatch):
     await fill(client, 1)
-    note_heartbeat = coordinator.Coordinator._note_heartbeat
+    note_heartbeat = Liveness.note_heartbeat
     with monkeypatch.context() as patch, trio.CancelScope() as joining:
-        patch.setattr(coordinator.Coordinator, "_note_heartbeat", lambda *a: joining.cancel() or note_heartbeat(*a))
+        patch.setattr(Liveness, "note_heartbeat", lambda *a: joining.cancel() or note_heartbeat(*a))
         await owed(client)
     assert joining.cancelled_caught
     await until_feed(client, lambda info: not info.members)
@@ -152,9 +227,7 @@ async def test_a_withdrawn_heartbeat_does_not_undo_the_leaving_that_follows_it(
     monkeypatch.setattr("mqcluster.cluster.server.session.REQUESTS_AT_ONCE", 10_000)
     await fill(client, 1)
     async with bare_member(broker) as leaver:
-        await leaver.settle(releases=[(0, leaver.grants[0].epoch)])
         await leaver.sync(LEAVING)
-        await leaver.settle(releases=[(0, grant.epoch) for grant in leaver.grants])
         for request_id in range(1000, 1020):
             leaver.connection.send_request(request_id, leaver.heartbeat())
             leaver.connection.send_request(0, Abandon(request_id))
@@ -162,47 +235,57 @@ async def test_a_withdrawn_heartbeat_does_not_undo_the_leaving_that_follows_it(
             assert (await feed(client)).members == ()
 
 
-async def test_a_changed_filter_ends_a_consumer_with_one_error_after_its_handlers_finish(client):
-    await fill(client, 1)
-
-    async def handler(message):
+async def test_a_filter_changes_under_running_members_and_the_old_one_may_still_join(client):
+    await client.admin.create_topic("t", 1)
+    async with client.subscribe("t", group="g", tags="old") as running:
         await client.admin.update_group("g", topic="t", tags="new")
-        await trio.sleep(0.1)
+        for number, tag in enumerate(("old", "new")):
+            await client.send("t", str(number), tag=tag)
+        assert await owed(client, tags="old") == [1]
+        await client.admin.update_group("g", topic="t", tags="new || newer")
+        assert numbers(await take(running, 1)) == [1]
+        with pytest.raises(mqcluster.Conflict, match="'new \\|\\| newer'"):
+            await owed(client, tags="old")
 
-    with pytest.raises(mqcluster.Conflict, match="'new'"):
-        await client.consume("t", handler, group="g", concurrency=8)
-    await until_feed(client, lambda info: not info.lag and not info.members)
+
+async def test_a_temporary_broadcast_member_gets_what_is_new_and_leaves_nothing_behind(client):
+    await fill(client, 1)
+    subscribe = partial(client.subscribe, "t", group="g", broadcast=True)
+    async with subscribe() as first, subscribe() as second:
+        await client.send("t", "1")
+        assert numbers(await take(first, 1) + await take(second, 1)) == [1, 1]
+        assert len((await client.admin.group("g")).feeds) == 2
+    assert (await client.admin.group("g")).feeds == ()
 
 
-async def test_odd_requests_from_an_owner_change_nothing_and_stop_nothing(broker, client):
+async def test_odd_requests_from_a_member_change_nothing_and_stop_nothing(broker, client):
     await fill(client, 2)
     big, last_stream, last_subscription = 2**63 - 1, 2**16 - 1, 2**32 - 1
     async with bare_member(broker) as odd:
-        epoch = odd.grants[0].epoch
+        await odd.poll(2)
+        epoch = odd.epoch
         for parts in (
             {"acks": [(0, epoch, ())]},
             {"acks": [(0, epoch, (1, 0))]},
             {"acks": [(0, epoch, (-1, 1))]},
             {"acks": [(0, epoch, (0, "1"))]},
-            {"failures": [(0, epoch, 2, 1, False, "")]},
-            {"failures": [(big, epoch, 0, 1, False, "")]},
-            {"failures": [(0, epoch, 0, 0, False, "")]},
-            {"trials": [(0, epoch, (9, 0, 1, False))]},
-            {"releases": [(0,)]},
             {"acks": [(0, epoch, (0, 2**64 - 1))]},
             {"acks": [(big, big, (0, 1))]},
-            {"trials": [(big, big, None)]},
-            {"releases": [(big, big)]},
+            {"failures": [(big, epoch, 0, 1, False, "")]},
+            {"failures": [(0, epoch, 0, 0, False, "")]},
+            {"releases": [(0, epoch, (0, 1, 2))]},
+            {"late_acks": [(0, epoch, (1, 1))]},
+            {"trial": (big, 0, 1, False)},
         ):
             with pytest.raises(mqcluster.ProtocolError):
                 await odd.settle(**parts)
-        await odd.settle(acks=[(0, epoch, (0, big)), (1, epoch, (0, 1)), (last_stream, big, (0, 1))])
-        await odd.settle(
-            trials=[(0, epoch, (0, big, 1, True)), (last_stream, big, None)], releases=[(last_stream, big)]
-        )
-        await odd.ask(Poll(odd.feed_id, odd.name, [(last_stream, big, big), (0, epoch, big)], big, 0.0))
-        failure, ack = (last_stream, big, big, 1, True, ""), (last_stream, big, (0, 1))
-        await odd.ask(Acknowledge(last_subscription, "", [failure], [ack], (), ()))
+        nowhere = [(0, epoch, (2, big)), (1, epoch, (0, 1)), (last_stream, big, (0, 1))]
+        assert await odd.settle([(0, epoch, 2, 1, False, "")], nowhere, releases=nowhere) == ((FENCED,), True)
+        await odd.settle(trial=(last_stream, big, 1, True))
+        await odd.ask(odd.heartbeat(claim=Claim(big, nowhere)))
+        await odd.ask(Poll(last_subscription, "", big, big, 1, 0.0))
+        failure = (last_stream, big, big, 1, True, "")
+        await odd.ask(Acknowledge(last_subscription, "", big, [failure], nowhere))
         assert (await odd.ask(ListDeadLetters("g", 0, big))).letters == ()
     last_id = (await client.send("other", b"")).id[:9].ljust(24, "f")
     assert await client.admin.purge("g", last_id) == await client.admin.redrive("g", last_id) == 0

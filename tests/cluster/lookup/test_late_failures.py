@@ -1,4 +1,4 @@
-"""A failure that a member reports after it has lost the queue does not change what became of the message."""
+"""A failure that a member reports after it has lost the message does not change what became of the message."""
 
 import pytest
 from support import take
@@ -12,8 +12,8 @@ async def test_a_late_failure_and_a_purge_leave_the_true_outcome(broker, client,
     (receipt,) = await fill(client, 1)
     await client.admin.update_group("g", max_retries=max_retries)
     async with bare_member(broker) as former:
-        epoch = former.grants[0].epoch
-        await former.settle(releases=[(0, epoch)])
+        await former.settle(releases=(await former.poll(1)).leased)
+        epoch = former.epoch
     async with client.subscribe("t", group="g") as heir:
         (message,) = await take(heir, 1)
         if outcome == "purged":

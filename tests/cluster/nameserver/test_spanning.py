@@ -110,18 +110,23 @@ async def test_a_deleted_topic_is_gone_everywhere(wide):
 
 
 @pytest.mark.parametrize("count", [3, 8])
-async def test_queues_are_spread_evenly_over_a_groups_members(wide, count):
+async def test_each_member_of_a_group_holds_one_slow_job_from_whichever_broker_group(wide, count):
     await wide.admin.create_topic("t")
+    for queue in range(16):
+        await wide.send("t", str(queue), queue=queue % 8)
+    running = set()
 
-    async def shares():
-        owners = Counter(queue.owner for queue in (await wide.admin.group("g")).feeds[0].queues)
-        return None not in owners and len(owners) == count and max(owners.values()) - min(owners.values()) <= 1
+    async def handle(message):
+        running.add(message.body)
+        await trio.sleep_forever()
 
-    await wide.admin.update_group("g", topic="t", tags="*")
+    async def each_holds_one():
+        return len(running) == count and (await wide.admin.group("g")).feeds[0].held == (1,) * count
+
     async with background() as nursery:
         for _ in range(count):
-            nursery.start_soon(partial(wide.consume, "t", print, group="g"))
-        await until(shares)
+            nursery.start_soon(partial(wide.consume, "t", handle, group="g", drain_timeout=0))
+        await until(each_holds_one)
 
 
 async def test_a_group_retries_buries_and_redrives_in_both(wide):

@@ -25,7 +25,6 @@ from mqcluster.cluster.state.commands import (
     TruncateLog,
 )
 from mqcluster.cluster.state.commands_groups import (
-    AssignQueues,
     DeleteGroup,
     FailMessages,
     JoinGroup,
@@ -33,6 +32,7 @@ from mqcluster.cluster.state.commands_groups import (
     UpdateGroup,
 )
 from mqcluster.cluster.state.dead_letters import DeadLetter
+from mqcluster.cluster.state.queue_owners import AssignQueues
 from mqcluster.protocol import delays
 from mqcluster.protocol.codec import checksum
 from mqcluster.protocol.groups import EVERYTHING, TAGS

@@ -1,8 +1,10 @@
 """A consumer group whose members fail messages, leave and die, while retention cuts the log behind them.
 
 In the end it has handled every message, and no leader has delivered one that it knew to be acknowledged.
+No member has been told that it acknowledged a message in time, if another was leased that message meanwhile.
 """
 
+from operator import itemgetter
 from typing import NamedTuple
 
 import trio
@@ -10,20 +12,15 @@ from simulation.checker import require
 from simulation.connections import Client
 from simulation.scene import QUEUES, TOPIC
 
-from mqcluster.protocol.groups import EVERYTHING, STAYING, Failure, JoinInfo, queue_of, stream_of
+from mqcluster.protocol.groups import EVERYTHING, ORDERED, STAYING, UNORDERED, Failure, JoinInfo, StreamRanges
 from mqcluster.protocol.requests.groups import RedriveDeadLetters, ResetGroup, UpdateGroup
-from mqcluster.protocol.requests.members import (
-    AckedRanges,
-    Acknowledge,
-    Heartbeat,
-    Poll,
-    QueueRelease,
-    StreamCursor,
-)
+from mqcluster.protocol.requests.members import Acknowledge, Claim, Heartbeat, Poll
 from mqcluster.protocol.unpacking import Unpacked
+from mqcluster.protocol.util import ranges
 from mqcluster.protocol.util.tasks import background
 
 _GROUP = "billing"
+_WHEN = itemgetter(0, 1)
 
 
 class Delivered(NamedTuple):
@@ -52,6 +49,40 @@ def _messages_in(poll, blob):
             yield Delivered(batch.stream, offset, origins[index][1] if origins else 1, unpacked.bodies[index])
 
 
+def _each_of(named):
+    for stream, epoch, bounds in named:
+        for start, end in ranges.pairs(bounds):
+            yield from ((stream, epoch, offset) for offset in range(start, end))
+
+
+def _as_ranges(messages):
+    bounds = {}
+    for stream, epoch, offset in messages:
+        ranges.add_range(bounds.setdefault((stream, epoch), []), offset, offset + 1)
+    return tuple(StreamRanges(*place, tuple(each)) for place, each in bounds.items())
+
+
+class Member:
+    """What a member remembers between its requests."""
+
+    def __init__(self, join):
+        self.join = join
+        self.identity = (0, join.member_id, 0)  # the subscription, the member and its session
+        self.polls = 0
+        self.held = {}  # by stream, epoch and offset: the message, or None for one that was passed over
+
+    async def sync(self, client):
+        reply = await client.ask(Heartbeat(self.join, self.identity[2]))
+        while reply.sync_id:
+            reply = await client.ask(
+                Heartbeat(self.join, self.identity[2], Claim(reply.sync_id, _as_ranges(self.held)))
+            )
+        self.identity = (reply.subscription_id, self.join.member_id, reply.session)
+        if reply.held is not None:
+            still_held = set(_each_of(reply.held))
+            self.held = {named: message for named, message in self.held.items() if named in still_held}
+
+
 class Billing:
     """The group, and what its members have done."""
 
@@ -59,6 +90,8 @@ class Billing:
         self._scene = scene
         self._handled = set()
         self._settled = {}  # by stream and offset
+        self._last_lease = {}  # by stream and offset: the term and the time, and the member
+        self._order = scene.rng.choice((UNORDERED, UNORDERED, ORDERED))
         self._owed_from = None  # each queue's first offset when the group subscribed
         self._timers_wait = False
         scene.world.entry_watchers.append(self._note_entry)
@@ -88,49 +121,67 @@ class Billing:
     async def _be_member(self, name):
         scene = self._scene
         client = Client(scene.world)
+        member = Member(JoinInfo(_GROUP, TOPIC, "", name, *EVERYTHING, 0, STAYING, self._order))
         while True:
-            await self._work_once(client, name)
+            await member.sync(client)
+            if await self._poll(client, member):
+                await self._settle(client, member)
             await scene.pause(0.5)
             if scene.busy and scene.rng.random() < 0.2:
                 if scene.rng.random() < 0.5:
                     client.disconnect()
                 await scene.pause(2)
 
-    async def _work_once(self, client, name):
+    async def _poll(self, client, member):
+        """Return whether the member holds anything."""
+        world = self._scene.world
+        asked_at = world.now
+        member.polls += 1
+        poll, blob, term = await client.exchange(Poll(*member.identity, member.polls, 50, 0, follows_keys=True))
+        delivered = {(message.stream, message.offset): message for message in _messages_in(poll, blob)}
+        for stream, epoch, offset in _each_of(poll.leased):
+            member.held[stream, epoch, offset] = message = delivered.get((stream, offset))
+            lease = (term, world.now, member)
+            self._last_lease[stream, offset] = max(lease, self._last_lease.get((stream, offset), lease), key=_WHEN)
+            if message is not None and (settled := self._settled.get((stream, offset))) is not None:
+                require(settled.term > term or settled.at >= asked_at, "an acknowledgement holds", message.body)
+        return bool(member.held)
+
+    async def _settle(self, client, member):
         scene = self._scene
-        beat = await client.ask(Heartbeat(JoinInfo(_GROUP, TOPIC, "", name, *EVERYTHING, 0, STAYING), None, 0))
-        cursors = tuple(
-            StreamCursor(stream_of(each.queue, retries=retries), each.epoch, each.starts[retries])
-            for each in beat.assignments
-            for retries in (False, True)
-        )
-        if not cursors:
-            return
-        epochs = {cursor.stream: cursor.epoch for cursor in cursors}
-        asked_at = scene.world.now
-        poll, blob, term = await client.exchange(Poll(beat.subscription_id, name, cursors, 50, 0))
         acks = []
         failures = []
-        for stream, offset, attempt, body in _messages_in(poll, blob):
-            settled = self._settled.get((stream, offset))
-            is_known = settled is not None and settled.term <= term and settled.at < asked_at
-            require(not is_known, "an acknowledgement holds", body)
-            luck = scene.rng.random() if scene.busy else 1
+        releases = []
+        for (stream, epoch, offset), message in member.held.items():
+            luck = scene.rng.random() if scene.busy and message is not None else 1
             if luck < 0.15:
-                failure = Failure(stream, epochs[stream], offset, attempt, luck < 0.03, "it failed")
+                failure = Failure(stream, epoch, offset, message.attempt, luck < 0.03, "it failed")
                 wish = scene.rng.choice(({}, {}, {"delay_ms": scene.rng.randrange(300)}, {"rejected": True}))
                 failures.append(failure._replace(**wish))
-            elif luck > 0.2:  # the rest are left for later
-                self._handled.add(body)
-                acks.append(AckedRanges(stream, epochs[stream], (offset, offset + 1)))
-        releases = tuple(QueueRelease(each.queue, each.epoch) for each in beat.assignments if each.revoked)
-        if acks or failures or releases:
-            request = Acknowledge(beat.subscription_id, name, tuple(failures), tuple(acks), (), releases)
-            reply, _, term = await client.exchange(request)
-            for ack in acks:
-                if queue_of(ack.stream) not in reply.refused_queues:
-                    self._settled.setdefault((ack.stream, ack.bounds[0]), Settled(term, scene.world.now))
-                    scene.totals["consumed messages"] += 1
+            elif luck < 0.2:
+                releases.append((stream, epoch, offset))
+            elif luck > 0.25:  # the rest are left for later
+                acks.append((stream, epoch, offset))
+        for named in releases:
+            del member.held[named]
+        rivals = [self._last_lease[stream, offset] for stream, _, offset in acks]
+        request = Acknowledge(*member.identity, tuple(failures[:256]), _as_ranges(acks), _as_ranges(releases))
+        self._handled.update(member.held[named].body for named in acks if member.held[named] is not None)
+        reply, _, term = await client.exchange(request)
+        if reply.is_postponed:
+            return
+        for failure, result in zip(failures, reply.failure_results, strict=False):
+            named = (failure.stream, failure.epoch, failure.position)
+            if result < 0:
+                del member.held[named]
+            else:
+                member.held[named] = member.held[named]._replace(attempt=failure.attempt + 1)
+        for (stream, epoch, offset), (_, _, last_holder) in zip(acks, rivals, strict=True):
+            del member.held[stream, epoch, offset]
+            if not reply.was_late:
+                require(last_holder is member, "a message is with one member at a time", (stream, offset))
+                self._settled.setdefault((stream, offset), Settled(term, scene.world.now))
+                scene.totals["consumed messages"] += 1
 
 
 async def consumers(scene):

@@ -88,10 +88,10 @@ async def filter_out_a_backlog(scene):
 async def remove_a_broadcast_member(scene):
     client = await scene.client_with_topic("prices", 1)
     joining = JoinInfo("caches", "prices", "cache-1", "member", *EVERYTHING, 0, STAYING)
-    await client.ask(members.Heartbeat(joining, None, 0))
+    await client.ask(members.Heartbeat(joining))
     while True:
-        await client.ask(members.Heartbeat(joining._replace(state=CRASHED), None, 0))
-        with suppress(Conflict):  # a new leader takes the owner of a queue for a live member
+        await client.ask(members.Heartbeat(joining._replace(state=CRASHED)))
+        with suppress(Conflict):  # a new leader may have heard a heartbeat that was repeated
             await client.ask(groups.RemoveMember("caches", "cache-1", scene.token()))
             break
         await scene.pause(1)

@@ -230,7 +230,7 @@ async def test_a_client_splits_a_crowd_of_transactions_into_the_half_batches_tha
                 nursery.start_soon(transact)
 
     await transact()
-    monkeypatch.setattr("mqcluster.cluster.handlers.produce.MAX_HALF_BATCH_MESSAGES", 8)
+    monkeypatch.setattr("mqcluster.cluster.handlers.send_checks.MAX_HALF_BATCH_MESSAGES", 8)
     with monkeypatch.context() as patch:
         patch.setattr("mqcluster.client.producer.records.MAX_HALF_BATCH_MESSAGES", 8)
         await crowd()

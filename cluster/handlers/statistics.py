@@ -22,7 +22,7 @@ _HEALTHY_RANK = 2**62
 _TOPIC_RANKS: dict[str, Callable[[TopicRow], int]] = {
     "name": lambda row: 0,
     "rate": lambda row: -round(1000 * (row.rate or 0)),
-    "messages": lambda row: -row.messages,
+    "size": lambda row: 0 if row.usage is None else -row.usage.size_bytes,
 }
 
 

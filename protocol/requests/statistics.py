@@ -27,7 +27,7 @@ class ListTopicRows(Request[RowPage[TopicRow]], tag=88):
     right = Right.ANY
 
     name_contains: str = ""
-    order: str = "name"  # or the most first: "rate" or "messages"
+    order: str = "name"  # or the most first: "rate" or "size"
     after: Place | None = None
     only_keys: OnlyKeys = None
 

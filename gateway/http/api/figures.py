@@ -6,7 +6,7 @@ from mqcluster.client import json_forms
 from mqcluster.client.json_forms import JsonObject
 from mqcluster.gateway.http.api.call import Call, listing_json, why_not_read
 from mqcluster.protocol.errors import Error
-from mqcluster.protocol.reports import GroupStatus, UserQuota
+from mqcluster.protocol.reports import GroupStatus, Hold, UserQuota
 from mqcluster.protocol.requests.groups import SubscriptionChoice
 from mqcluster.protocol.requests.statistics import ListSubscriptionRows, ListTopicRows
 from mqcluster.protocol.summary import Place, SubscriptionRow, TopicRow
@@ -46,8 +46,11 @@ async def _totals_json(call: Call, topic: str | None = None, group: str | None =
 
 
 def _status_json(status: GroupStatus) -> JsonObject:
-    explanation = None if status.held_by is None else status.held_by.explain()
-    return json_forms.broker_group_json(status) | {"hold_explanation": explanation}
+    return json_forms.broker_group_json(status) | {"hold_explanation": _explained(status.held_by)}
+
+
+def _explained(hold: Hold | None) -> str | None:
+    return None if hold is None else hold.explain()
 
 
 async def topics(call: Call) -> JsonObject:
@@ -70,9 +73,12 @@ async def _subscriptions_json(call: Call, request: ListSubscriptionRows) -> Json
 async def topic(call: Call) -> JsonObject:
     """Show a topic, with its totals and a page of the subscriptions to it."""
     name = call.required("name")
-    info = json_forms.topic_json(await call.admin.topic(name))
+    info = await call.admin.topic(name)
+    fields = json_forms.topic_json(info)
+    for share, share_fields in zip(info.shares, fields["broker_groups"], strict=True):
+        share_fields["hold_explanation"] = _explained(share.usage.held_by)
     subscriptions = await _subscriptions_json(call, ListSubscriptionRows(topic=name))
-    return info | await _totals_json(call, topic=name) | {"subscriptions": subscriptions}
+    return fields | await _totals_json(call, topic=name) | {"subscriptions": subscriptions}
 
 
 async def group(call: Call) -> JsonObject:

@@ -79,7 +79,7 @@ export function button(name, attributes, label, act) {
 
 const TONES = {
   good: ["leader", "stored", "acknowledged", "done"],
-  busy: ["learner", "undecided", "retrying", "scheduled", "in flight", "pending", "slowed", "rejected", "changed"],
+  busy: ["learner", "undecided", "retrying", "scheduled", "in flight", "pending", "slowed", "held", "rejected", "changed"],
   bad: ["unreachable", "parked", "dead", "disk full", "no leader", "state differs", "refused", "unknown", "silent", "refuses sends"],
 };
 

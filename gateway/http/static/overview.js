@@ -6,6 +6,7 @@ import { badge, code, empty, h, href, link, note, panel, tile } from "./dom.js";
 import { counted, duration, number, rate, size } from "./format.js";
 import { groupsLayout } from "./groups.js";
 import { table } from "./lists.js";
+import { largestTopics } from "./retention.js";
 import { get } from "./session.js";
 
 const SKEW_WORTH_SHOWING_MS = 100;
@@ -25,6 +26,7 @@ function brokerGroup(group) {
   return panel(
     [`Broker group ${group.name}`, !group.leader && badge("no leader"), about],
     table({ name: `brokers of ${group.name}`, columns, key: (member) => member.address }, group.members),
+    largestTopics(group),
     group.hold_explanation && note("Retention cannot free part of the log. ", group.hold_explanation),
   );
 }

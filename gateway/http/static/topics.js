@@ -3,14 +3,15 @@
 import { rateAndLag, recordAll } from "./chart.js";
 import { total } from "./cluster.js";
 import { code, empty, h, href, hrefHere, messageLink, note, panel, tile, topicLink } from "./dom.js";
-import { counted, number, rate, time } from "./format.js";
+import { counted, number, rate, size, time } from "./format.js";
 import { filterBox, keySearch, tabs } from "./forms.js";
 import { subscriptionsLayout } from "./groups.js";
 import { longTable, pagedTable } from "./lists.js";
 import { preview } from "./preview.js";
+import { retentionInBrief, retentionPanel, usageBadges } from "./retention.js";
 import { get } from "./session.js";
 
-const ORDERS = { name: "By name", rate: "Busiest", messages: "Most messages" };
+const ORDERS = { name: "By name", rate: "Busiest", size: "Largest" };
 
 export const topics = {
   title: () => "Topics",
@@ -18,11 +19,13 @@ export const topics = {
   load: ({ filter, order, after }) => get("topics", { filter, order, after }),
   draw(cluster, query, listing) {
     const columns = [
-      ["Topic", (row) => topicLink(row.name), "name"],
+      ["Topic", (row) => [topicLink(row.name), row.usage && usageBadges(row.usage)], "name"],
       ["Queues", (row) => total(cluster, row.queues), "n"],
       ["In/s", (row) => total(cluster, row.rate, rate), "n"],
       ["Messages kept", (row) => total(cluster, row.messages), "n"],
       ["Messages ever", (row) => total(cluster, row.appended), "n"],
+      ["On disk", (row) => total(cluster, row.usage?.size_bytes, size), "n"],
+      ["Retention", (row) => row.usage && retentionInBrief(row.usage), "n"],
     ];
     const { topics: count, messages } = cluster.totals;
     const inAll = count != null && `${total(cluster, count, (n) => counted(n, "topic"))} in all, with ${total(cluster, messages, (n) => counted(n, "message"))}`;
@@ -65,6 +68,7 @@ export const topic = {
     const none = note("No group reads this topic. To start one, run ", code(`mqcluster consume '${query.name}' --group readers`));
     const tiles = [
       tile("Messages kept", number(info.messages), { to: href("newest", { name: query.name }) }),
+      tile("On disk", size(info.size_bytes)),
       tile("Incoming a second", total(cluster, totals.append_rate, rate)),
       tile("Lag of all groups", total(cluster, totals.lag)),
     ];
@@ -72,6 +76,7 @@ export const topic = {
       h(".tiles", null, tiles),
       rateAndLag(recordAll(`topic ${query.name}`, cluster, totals)),
       panel("Consumer groups", pagedTable(subscriptionsLayout(cluster, "Group", "group"), info.subscriptions, { cluster, query, none })),
+      info.broker_groups.map((share) => retentionPanel(share, info.broker_groups.length > 1)),
       panel("Queues", queueTable(info)),
     ];
   },

@@ -1,5 +1,6 @@
 """The dashboard's lists go on page by page, miss nothing, and add up over the broker groups."""
 
+import random
 from contextlib import AsyncExitStack
 from urllib.parse import quote
 
@@ -52,14 +53,14 @@ async def test_rows_that_stand_apart_in_two_broker_groups_come_once_and_whole(tw
         await client.admin.update_group("wide", topic=topic, tags="*")
         for name, count in zip(("east", "west"), shares, strict=True):
             if count:
-                await client.send_batch(topic, [b"x"] * count, broker_group=name)
+                await client.send_batch(topic, [random.randbytes(1000) for _ in range(count)], broker_group=name)
 
     async def is_counted():
         return (totals := (await site.api("overview")).json["totals"])["messages"] == 51 and totals
 
     assert (await until(is_counted))["topics"] == 7
     whole = [(topic, sum(shares)) for topic, shares in counts.items()]
-    for order in ("name", "messages"):
+    for order in ("name", "size"):  # the larger of a topic's two parts ranks it
         assert [(row["name"], row["messages"]) for row in await every_row(site, f"topics?order={order}")] == whole
     for text in ("", "f"):
         (row,) = await every_row(site, f"groups?filter={text}")

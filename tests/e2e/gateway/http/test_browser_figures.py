@@ -1,5 +1,6 @@
 """What the dashboard says is so."""
 
+import random
 import re
 import time
 
@@ -128,3 +129,16 @@ def test_a_user_who_is_slowed_is_named_to_an_admin_and_not_to_others(page, tmp_p
         open_at(page, link_of("clerk"), "quotas")
         shows(page, "No quotas")
         expect(page.get_by_role("main")).not_to_contain_text("flood")
+
+
+def test_a_topic_s_retention_its_size_and_what_holds_it_are_shown(page, alone):
+    client, link = alone
+    client.admin.create_topic("audit", retention="forever")
+    client.admin.create_topic("logs", retention=3600, retention_size="1GiB")
+    client.send("audit", b"x")
+    client.send("logs", random.randbytes(2**20))
+    open_at(page, link, "topics")
+    page.get_by_role("link", name="Largest").click()
+    expect(page.locator("tbody tr")).to_contain_text(["1.0 MiB1hat most 1.0 GiB", "forever"])
+    page.get_by_role("link", name="logs").click()
+    shows(page, "1.0 MiB on each broker", "for 1h", "Size limit1.0 GiB")

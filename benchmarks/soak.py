@@ -11,6 +11,7 @@ import click
 import trio
 
 import mqcluster
+from benchmarks import soak_mixed
 from benchmarks.bench import MB
 from benchmarks.ours.memory import memory_mb
 from benchmarks.soak_load import Load
@@ -99,30 +100,35 @@ async def _soak(group, duration_s):
 
 
 @click.command()
-@click.option("--duration", type=DURATION, default="20m", show_default=True, help="At least 2m.")
-@click.option("--dir", "folder", type=click.Path(exists=True, file_okay=False), help="Where the data goes; 700 MB.")
-def main(duration, folder):
-    """Check that disk use, memory and file descriptors stay flat. It exits 1 if one grows."""
-    if duration < 120:
-        raise click.BadParameter("a segment takes 40 s to fill. Give 2m or more.", param_hint="--duration")
+@click.option("--duration", type=DURATION, default="20m", show_default=True, help="At least 2m, or 45s with --mixed.")
+@click.option("--mixed", is_flag=True, help="Give the topics different retentions, and judge what freeing them costs.")
+@click.option("--dir", "folder", type=click.Path(exists=True, file_okay=False), help="Where the data goes; up to 4 GB.")
+def main(duration, mixed, folder):
+    """Check that disk use, memory and file descriptors stay within bounds. It exits 1 if one does not."""
+    if duration < (45 if mixed else 120):
+        raise click.BadParameter("several segments must fill. Give 2m or more.", param_hint="--duration")
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="mqcluster-soak-", dir=folder) as root:
         os.environ["XDG_CONFIG_HOME"] = root
-        with LocalGroup(Path(root), free_addresses(3), _OPTIONS) as group:
-            figures, counts = trio.run(_soak, group, duration)
+        with LocalGroup(Path(root), free_addresses(3), () if mixed else _OPTIONS) as group:
+            results = trio.run(soak_mixed.soak if mixed else _soak, group, duration)
         tracebacks = [path.name for path in Path(root).glob("*.log") if "Traceback" in path.read_text()]
+    problems = soak_mixed.report(results) if mixed else _report(*results)
+    problems += [f"{name} has a traceback" for name in tracebacks]
+    click.echo(f"The load and the brokers took {sum(os.times()[:4]) / (time.monotonic() - started):.0%} of a core.")
+    click.echo(f"Failed: {'; '.join(problems)}." if problems else "Every floor holds." if mixed else "Flat.")
+    raise SystemExit(bool(problems))
+
+
+def _report(figures, counts):
+    """Print the figures, and return the problems."""
     rows = [
         (name, *(f"{v:.2f}" for v in values), "GROWS" if values[1] > values[2] else "flat") for name, *values in figures
     ]
     click.echo("\n".join(format_table(("", "MIDDLE THIRD", "LAST THIRD", "ALLOWED", ""), rows)))
     click.echo(", ".join(f"{count:,.0f} {name}" for name, count in counts.items()))
-    click.echo(f"The load and the brokers took {sum(os.times()[:4]) / (time.monotonic() - started):.0%} of a core.")
-    problems = [f"{row[0]} grows" for row in rows if row[-1] != "flat"] + [
-        f"{name} has a traceback" for name in tracebacks
-    ]
-    problems += [f"there were no {name}" for name, count in counts.items() if not count]
-    click.echo(f"Failed: {'; '.join(problems)}." if problems else "Flat.")
-    raise SystemExit(bool(problems))
+    problems = [f"{row[0]} grows" for row in rows if row[-1] != "flat"]
+    return problems + [f"there were no {name}" for name, count in counts.items() if not count]
 
 
 if __name__ == "__main__":

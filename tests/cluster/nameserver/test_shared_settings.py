@@ -202,3 +202,14 @@ async def test_a_reset_that_misses_a_broker_group_of_the_topic_says_so(nothing):
                 nursery.start_soon(fails, call)
         with pytest.raises(mqcluster.UnknownOutcome, match="but not in b"):
             await client.admin.delete_group("g")
+
+
+async def test_a_topics_retention_follows_it_into_every_broker_group(no_duty, cluster, wide):
+    def retentions(info):
+        return [(share.usage.retention_ms, share.usage.retention_bytes) for share in info.shares]
+
+    await wide.admin.create_topic("t", retention="forever", retention_size="1GiB")
+    await add_group(cluster, wide, "c", "a", "b")
+    await extend_by_update(wide)
+    assert retentions(await wide.admin.topic("t")) == [(None, 2**30)] * 3
+    assert retentions(await wide.admin.update_topic("t", retention=60)) == [(60_000, 2**30)] * 3

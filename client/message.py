@@ -25,6 +25,7 @@ OUTBOX_PROPERTY = "mqcluster.outbox"
 HIDDEN = frozenset((REQUEST_PROPERTY, OUTBOX_PROPERTY, ROCKETMQ_PROPERTY))
 
 ACKED: Final = 1
+OPEN_TO_ACKED: Final = bytes.maketrans(b"\0", bytes([ACKED]))
 
 Header = TypeVar("Header", bound=Sequence[Any])
 # For each message of a batch: a blank `Message`, its slot and its body.
@@ -69,6 +70,7 @@ class ReceivedBatch:
         self.positions: Sequence[int] = offsets or range(first_offset, first_offset + count)
         self._packed_columns = bytes(payload[: self._columns_bytes])
         self._payload = payload
+        self._unread_bodies: Iterator[bytes] = iter(())
 
     @cached_property
     def columns(self) -> Columns:
@@ -86,16 +88,18 @@ class ReceivedBatch:
 
     def open(self) -> Unread:
         """Return a blank message with its slot and body, for each. Readers fill them in, in their own loops."""
-        return self.blanks_with(self.bodies())
-
-    def blanks_with(self, bodies: Iterable[bytes]) -> Unread:
+        self._unread_bodies = iter(self.bodies())
         slots = self.positions
         if type(slots) is not range:
             slots = [position - self.start for position in slots]
         else:
             slots = _SLOTS if self.count <= len(_SLOTS) else range(self.count)
         kind = Message if self.ack_queue is None else self.ack_queue.message_type
-        return zip(starmap(kind, repeat(())), slots, bodies, strict=False)
+        return zip(starmap(kind, repeat(())), slots, self._unread_bodies, strict=False)
+
+    def take_rest(self) -> Sequence[bytes]:
+        """Take the bodies that no reader has reached, all in one step even if other threads are reading."""
+        return tuple(self._unread_bodies)
 
     def messages(self) -> Iterator["Message"]:
         message: Message
@@ -155,6 +159,14 @@ class Message:
         flags = batch.flags
         if flags is not None and not flags[self.slot]:
             flags[self.slot] = ACKED
+            if batch.watched:
+                batch.acknowledged(self)
+
+    def ack_from(self, slot: int) -> None:
+        """For `MessageBatch`: acknowledge the open messages of this one's batch from a slot on."""
+        batch = self.batch
+        if batch.flags is not None:
+            batch.flags[slot:] = batch.flags[slot:].translate(OPEN_TO_ACKED)
             if batch.watched:
                 batch.acknowledged(self)
 

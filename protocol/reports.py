@@ -228,6 +228,21 @@ class FeedInfo(NamedTuple):
         return sum(queue.lag for queue in self.queues) + self.retrying
 
 
+class HeldMessage(NamedTuple):
+    """A message that a member of a group has been leased, and has not settled."""
+
+    id: str
+    topic: str
+    broadcast: str | None
+    broker_group: str
+    queue: int
+    offset: int
+    attempt: int
+    member: str
+    held_ms: int  # after a failover, it counts from then
+    member_is_silent: bool  # its process is connected, but paused or holding the GIL
+
+
 class ConsumerGroupInfo(NamedTuple):
     """A consumer group's retry settings, and its subscriptions."""
 

@@ -21,7 +21,7 @@ def _sample(kind, text):
         case inspect.StrType():
             return text
         case inspect.IntType():
-            return 0 if kind.gt is None else kind.gt + 1
+            return max(kind.ge or 0, 0) if kind.gt is None else kind.gt + 1
         case inspect.NamedTupleType() | inspect.StructType():
             return tuple(_sample(field.type, text) for field in kind.fields)
         case inspect.TupleType():

@@ -37,11 +37,11 @@ _MAX_CONCURRENCY = 256
     "--from",
     "start",
     type=START,
-    default="earliest",
     help="earliest (default), latest, or an ISO 8601 time. A group's stored position wins.",
 )
 @click.option("--ordered", is_flag=True, help="Take one message at a time for each shard key, and retry it in place.")
 @click.option("--broadcast", type=MEMBER, help="Get all of the group's messages, under this member's own position.")
+@click.option("--live", is_flag=True, help="As --broadcast, but from now on and only for as long as it is connected.")
 @click.option("--count", type=click.IntRange(0), metavar="N", help="Stop after taking exactly this many messages.")
 @click.option("--idle", type=DURATION, help="Stop after this long connected and caught up.")
 @click.option(
@@ -86,6 +86,12 @@ def consume(
         raise click.UsageError("--exec is empty, and would acknowledge every message unhandled. Give a command.")
     if concurrency > 1 and (command is None or group is None):
         raise click.UsageError("--concurrency runs commands for a group. Give --exec and --group too.")
+    if options.pop("live"):
+        if options["broadcast"] is not None or group is None:
+            raise click.UsageError(
+                "--live makes a member of a group that has no name. Give --group, and no --broadcast."
+            )
+        options["broadcast"] = True
     if options["broadcast"] is not None and group is None:
         raise click.UsageError("--broadcast names a member of a group. Give --group too.")
     reader = ConsumeRun(topic, cast(ReadOptions, options), count)

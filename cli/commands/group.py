@@ -22,9 +22,11 @@ from mqcluster.client.client import Client
 from mqcluster.client.consumer.subscription import Start
 from mqcluster.client.json_forms import consumer_group_json
 from mqcluster.protocol.errors import InvalidRequest
-from mqcluster.protocol.reports import ConsumerGroupInfo, FeedInfo, QueueProgress
+from mqcluster.protocol.reports import ConsumerGroupInfo, FeedInfo, HeldMessage, QueueProgress
 from mqcluster.protocol.stranded_retries import stranded_retries
 from mqcluster.protocol.util.durations import format_duration_ms, parse_levels_ms
+
+_HELD_SHOWN = 20
 
 
 def _parse_delays(text: str) -> list[float]:
@@ -68,6 +70,8 @@ async def show_group(client: Client, name: str, as_json: bool) -> None:
     show(f"Retry delays: {' '.join(map(format_duration_ms, info.retry_delays_ms))}")
     for subscription in info.feeds:
         _show_subscription(subscription)
+    if any(any(subscription.held) for subscription in info.feeds):
+        _show_held(await client.admin.held_messages(name, limit=_HELD_SHOWN))
     for warning in stranded_retries(info):
         say(f"Warning: {warning}")
 
@@ -169,6 +173,21 @@ def _show_subscription(subscription: FeedInfo) -> None:
     columns = 4 if any(queue.owner for queue in subscription.queues) else 3  # only RocketMQ's consumers lock queues
     rows = [(_queue_label(subscription, queue), queue.offset, queue.lag, queue.owner) for queue in subscription.queues]
     show_table(("QUEUE", "OFFSET", "LAG", "LOCKED BY")[:columns], [row[:columns] for row in rows])
+
+
+def _show_held(held: list[HeldMessage]) -> None:
+    show("\nHeld for longest")
+    rows = [
+        (
+            each.id,
+            each.topic,
+            each.attempt,
+            format_duration_ms(each.held_ms),
+            each.member + " (silent)" * each.member_is_silent,
+        )
+        for each in held
+    ]
+    show_table(("MESSAGE", "TOPIC", "ATTEMPT", "FOR", "MEMBER"), rows)
 
 
 def _queue_label(subscription: FeedInfo, queue: QueueProgress) -> str:

@@ -13,13 +13,15 @@ from mqcluster.client.routing.routes import survey
 from mqcluster.protocol.errors import InvalidRequest, NotFound
 from mqcluster.protocol.layouts import no_such_topic
 from mqcluster.protocol.limits import check_name, text_size
-from mqcluster.protocol.reports import ConsumerGroupInfo, FeedInfo
+from mqcluster.protocol.reports import ConsumerGroupInfo, FeedInfo, HeldMessage
 from mqcluster.protocol.requests.base import Done, OperatorRequest
 from mqcluster.protocol.requests.groups import (
+    MAX_HELD_LISTED,
     DeadLetterPage,
     DeleteGroup,
     ListDeadLetters,
     ListGroups,
+    ListHeldMessages,
     PurgeDeadLetters,
     RedriveDeadLetters,
     RemoveMember,
@@ -70,6 +72,14 @@ class GroupAdmin(AdminBase):
             page = await self._call(brokers, ShowGroup(name, page.more_after, only))
             subscriptions += page.info.feeds
         return page.info._replace(feeds=tuple(subscriptions))
+
+    async def held_messages(self, group: str, *, limit: int = 100) -> list[HeldMessage]:
+        """List which member holds which message, the longest held first."""
+        check_name("group", group)
+        if type(limit) is not int or not 0 < limit <= MAX_HELD_LISTED:
+            raise InvalidRequest(f"limit must be a whole number from 1 to {MAX_HELD_LISTED:,}, not {limit!r:.40}.")
+        pages = await on_all(await self._groups(), lambda brokers: self._call(brokers, ListHeldMessages(group, limit)))
+        return sorted((row for page in pages for row in page.rows), key=lambda row: -row.held_ms)[:limit]
 
     async def update_group(
         self,

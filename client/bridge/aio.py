@@ -26,6 +26,7 @@ from mqcluster.client.bridge.put_buffer import MustWait, PutBuffer
 from mqcluster.client.bridge.staged_batch import PendingBase
 from mqcluster.client.bridge.trio_thread import Job, OpenRoot
 from mqcluster.client.consumer.handler_loop import Handler, handle_each
+from mqcluster.client.consumer.message_batch import DEFAULT_BATCH_LIMIT, MessageBatch
 from mqcluster.client.consumer.options import DEFAULT_DRAIN_S, ReadOptions, Topics
 from mqcluster.client.consumer.subscription import DEFAULT_RECEIVE_LIMIT
 from mqcluster.client.message import Message
@@ -164,6 +165,11 @@ class Subscription(SubscriptionBase):
             pass
         return messages
 
+    async def receive_batch(self, limit: int = DEFAULT_BATCH_LIMIT, *, wait: Duration | None = None) -> MessageBatch:
+        while not (batch := self._take_batch(limit)) and await outcome(self._refill(limit, wait)):
+            pass
+        return batch
+
     async def commit(self) -> None:
         await outcome(self._commit())
 
@@ -215,6 +221,7 @@ class Admin:
     find_messages = _bridged(core_admin.Admin.find_messages)
     group = _bridged(core_admin.Admin.group)
     groups = _bridged(core_admin.Admin.groups)
+    held_messages = _bridged(core_admin.Admin.held_messages)
     leave = _bridged(core_admin.Admin.leave)
     message_pages = _bridged_pages(core_admin.Admin.message_pages)
     missing_groups = _bridged(core_admin.Admin.missing_groups)

@@ -7,6 +7,7 @@ from itertools import islice
 
 from mqcluster.client.bridge.trio_thread import Job, RemoteBlock
 from mqcluster.client.consumer.hand_off import HandOff, available, refill_within
+from mqcluster.client.consumer.message_batch import MessageBatch
 from mqcluster.client.consumer.subscription import read_wait
 from mqcluster.client.message import Message
 from mqcluster.client.producer.transactions import Transaction
@@ -35,6 +36,9 @@ class SubscriptionBase:
         if self._remote_block.bridge.forked:  # what was handed off belongs to the parent
             return []
         return list(islice(available(self._hand_off), max(limit, 1)))
+
+    def _take_batch(self, limit: int) -> MessageBatch:
+        return MessageBatch(() if self._remote_block.bridge.forked else available(self._hand_off), limit)
 
     def _refill(self, wanted: int = 1, wait: Duration | None = None) -> Job[bool]:
         wait_s = math.inf if wait is None else read_wait(wait)

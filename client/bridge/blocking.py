@@ -27,6 +27,7 @@ from mqcluster.client.bridge.thread_waiting import (
 from mqcluster.client.bridge.trio_thread import Job
 from mqcluster.client.consumer.hand_off import available
 from mqcluster.client.consumer.handler_loop import NOT_AWAITED, handle_each_blocking
+from mqcluster.client.consumer.message_batch import DEFAULT_BATCH_LIMIT, MessageBatch
 from mqcluster.client.consumer.options import DEFAULT_DRAIN_S, ReadOptions, Topics
 from mqcluster.client.consumer.subscription import DEFAULT_RECEIVE_LIMIT
 from mqcluster.client.message import Message
@@ -190,6 +191,11 @@ class Subscription(SubscriptionBase, Closing):
             pass
         return messages
 
+    def receive_batch(self, limit: int = DEFAULT_BATCH_LIMIT, *, wait: Duration | None = None) -> MessageBatch:
+        while not (batch := self._take_batch(limit)) and outcome(self._refill(limit, wait)):
+            pass
+        return batch
+
     def commit(self) -> None:
         outcome(self._commit())
 
@@ -245,6 +251,7 @@ class Admin:
     find_messages = _bridged(core_admin.Admin.find_messages)
     group = _bridged(core_admin.Admin.group)
     groups = _bridged(core_admin.Admin.groups)
+    held_messages = _bridged(core_admin.Admin.held_messages)
     leave = _bridged(core_admin.Admin.leave)
     message_pages = _bridged_pages(core_admin.Admin.message_pages)
     missing_groups = _bridged(core_admin.Admin.missing_groups)

@@ -9,11 +9,10 @@ from typing import Final
 
 import trio
 
-from mqcluster.client.message import ACKED, Message, Nack
+from mqcluster.client.message import ACKED, OPEN_TO_ACKED, Message, Nack
 
 _RETRIED: Final = 2
 _ACKED_RANGES = re.compile(bytes([ACKED]) + b"+")
-_OPEN_TO_ACKED = bytes.maketrans(b"\0", bytes([ACKED]))
 
 
 class HandedOffMessage(Message):
@@ -41,6 +40,11 @@ class MarkedMessage(HandedOffMessage):
                 batch.marks_are_queued = True
                 batch.ack_queue.put(partial(_apply_marks, self))  # type: ignore[union-attr]
 
+    def ack_from(self, slot: int) -> None:
+        batch = self.batch
+        batch.marks[slot:] = batch.marks[slot:].translate(OPEN_TO_ACKED)
+        batch.ack_queue.put(partial(_apply_marks, self))  # type: ignore[union-attr]
+
     def _fail(self, nack: Nack) -> None:
         if not self.batch.marks[self.slot]:
             self.batch.marks[self.slot] = _RETRIED
@@ -56,7 +60,7 @@ def _apply_marks(message: Message) -> None:
     open_before = flags.count(0)
     for marked in _ACKED_RANGES.finditer(bytes(batch.marks)):
         start, end = marked.span()
-        flags[start:end] = flags[start:end].translate(_OPEN_TO_ACKED)
+        flags[start:end] = flags[start:end].translate(OPEN_TO_ACKED)
     if batch.watched and flags.count(0) < open_before:
         batch.acknowledged(message)
 

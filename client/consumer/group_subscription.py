@@ -1,6 +1,7 @@
 """Reading a topic as a member of a group, message by message."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
+from itertools import chain
 
 from mqcluster.client.consumer.membership import GroupMembership
 from mqcluster.client.consumer.subscription import Subscription
@@ -50,6 +51,12 @@ class GroupSubscription(Subscription):
         if member.has_suspects:
             return [first]
         return [first, *member.prefetched.take_many(limit - 1)]
+
+    async def _available(self, wanted: int) -> Iterable[Message]:
+        if (first := await self._next(wanted)) is None:
+            return ()
+        member = self._membership.member_of(first)
+        return [first] if member.has_suspects else chain([first], iter(member.prefetched.take, None))
 
     async def commit(self) -> None:
         await self._membership.commit(self._timeout_s)

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import length_hint
 from typing import Final
 
@@ -74,6 +74,7 @@ class InFlightBatch(ReceivedBatch):
         super().__init__((group.id, group.name), topic, header, payload)
         self.epoch = leased.epoch
         self.subscription_id = 0
+        self.is_ordered = False
         self.is_held = True  # false once the leader has taken its messages away
         self.suspects: Bounds = ()  # a member died while it held these
         self.size_bytes = expanded_size(payload, header.columns_bytes)
@@ -81,7 +82,6 @@ class InFlightBatch(ReceivedBatch):
         self.open_count = self.count  # as of the last `collect`
         self.in_place: dict[int, InPlaceRetry] = {}  # by position
         self.unread: Unread | None = None  # None until its bodies are decoded
-        self._unread_bodies: Iterator[bytes] = iter(())
         self._on_ack = on_ack
         self._on_fail = on_fail
         if type(self.positions) is range:
@@ -161,9 +161,13 @@ class InFlightBatch(ReceivedBatch):
     def start_reading(self) -> Unread:
         """Return the messages that nobody has taken yet. Every caller gets the same iterator."""
         if self.unread is None:
-            self._unread_bodies = iter(self.bodies())
-            self.unread = self.blanks_with(self._unread_bodies)
+            self.unread = self.open()
         return self.unread
+
+    def take_rest(self) -> Sequence[bytes]:
+        """Messages that may have to wait for their keys, or be isolated, are taken one by one."""
+        must_be_checked = self.is_ordered or self.suspects or self.in_place or is_retries(self.stream)
+        return () if must_be_checked else super().take_rest()
 
     def close_unread(self) -> list[int]:
         """Close the messages that nobody has taken, and return them. Another thread may be taking some meanwhile."""

@@ -87,6 +87,7 @@ class PrefetchBuffer:
         for header, payload in split_reply(reply.batches, blob):
             batch = InFlightBatch(group, topic, header, payload, leased[header.stream], self._on_ack, self._on_nack)
             batch.subscription_id = self.subscription_id
+            batch.is_ordered = self.is_ordered
             batch.in_place = in_place[batch.stream]
             batch.suspects = suspects.get(batch.stream, ())
             if self._ack_queue is not None:

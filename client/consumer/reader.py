@@ -2,9 +2,9 @@
 
 import math
 from collections import deque
-from collections.abc import AsyncGenerator, Collection, Iterator
+from collections.abc import AsyncGenerator, Collection, Iterable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 import trio
@@ -103,6 +103,20 @@ class Reader(Subscription):
                 break
             self._current = None
         return messages
+
+    async def _available(self, wanted: int) -> Iterable[Message]:
+        first = await self._receive(1)
+        return chain(first, self._rest_of_reply())
+
+    def _rest_of_reply(self) -> Iterator[Message]:
+        message: Message
+        while self._current is not None or self._take_batch():
+            assert self._current is not None
+            batch, unread = self._current
+            for message, message.slot, message.body in unread:
+                message.batch = batch
+                yield message
+            self._current = None
 
     async def receive_batches(self) -> list[ReceivedBatch]:
         """Return a whole reply unopened. Use no other way of reading with it."""

@@ -1,13 +1,15 @@
 """What `subscribe` gives, with or without a group."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from datetime import datetime
 from types import AsyncGeneratorType
 from typing import Literal, cast
 
 import trio
 
+from mqcluster.client.consumer.message_batch import DEFAULT_BATCH_LIMIT, MessageBatch
 from mqcluster.client.message import Message
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.util.times import Duration, to_epoch_ms, to_seconds
@@ -58,6 +60,16 @@ class Subscription(ABC):
         with trio.move_on_after(read_wait(wait)):
             return await self._receive(limit)
         return []
+
+    async def receive_batch(self, limit: int = DEFAULT_BATCH_LIMIT, *, wait: Duration | None = None) -> MessageBatch:
+        """Like `receive`, with no object for each message. It never splits a batch, so it may pass `limit`."""
+        with trio.move_on_after(math.inf if wait is None else read_wait(wait)):
+            return MessageBatch(await self._available(limit), limit)
+        return MessageBatch((), limit)
+
+    @abstractmethod
+    async def _available(self, wanted: int) -> Iterable[Message]:
+        """Wait for a message. Return it and those that need no wait, which are taken as they are reached."""
 
     @abstractmethod
     async def _receive(self, limit: int) -> list[Message]: ...

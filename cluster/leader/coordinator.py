@@ -89,6 +89,9 @@ class Coordinator:
         """Tell whether a group has members that take their messages by lease."""
         return any(member.is_listed for share in self._by_group.get(group, ()) for member in share.members.values())
 
+    def shares_of(self, group: str) -> list[Share]:
+        return list(self._by_group.get(group, ()))
+
     def holder(self, subscription: Subscription, stream: int, offset: int) -> str | None:
         share = self.shares.by_id.get(subscription.id)
         return None if share is None else share.table.holder(stream, offset)

@@ -17,6 +17,7 @@ from mqcluster.cluster.handlers.brokers import BrokerHandlers
 from mqcluster.cluster.handlers.delays import DelayHandlers
 from mqcluster.cluster.handlers.fetch import FetchHandlers
 from mqcluster.cluster.handlers.groups import GroupHandlers
+from mqcluster.cluster.handlers.held import HeldHandlers
 from mqcluster.cluster.handlers.lookups import LookupHandlers
 from mqcluster.cluster.handlers.newest import NewestHandlers
 from mqcluster.cluster.handlers.polls import PollHandlers
@@ -148,6 +149,7 @@ class LeaderTerm:
             RecurringHandlers(proposals, time, machine.recurring, room, settings.max_body_bytes),
             NewestHandlers(heartbeats, machine, deliverer),
             StatisticsHandlers(heartbeats, shared.statistics),
+            HeldHandlers(reader, machine, coordinator, group_id, group_name),
             PollHandlers(time, heartbeats, shares, offer_reader, throttle),
             FetchHandlers(heartbeats, machine, long_polls, deliverer, throttle),
             GroupHandlers(

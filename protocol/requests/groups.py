@@ -1,13 +1,15 @@
 """An operator's requests about consumer groups and their dead letters."""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta
 
 from mqcluster.protocol.auth.quotas import Counted, Creation, Traffic
 from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.fields import LogAddress, SubscriptionId, TimeMs
 from mqcluster.protocol.groups import FilterSpec
-from mqcluster.protocol.reports import ConsumerGroupInfo
+from mqcluster.protocol.reports import ConsumerGroupInfo, HeldMessage
 from mqcluster.protocol.requests.base import Done, OperatorRequest, ReplyT, Request, Rows
 from mqcluster.protocol.schema import Struct, UInt63
 
@@ -52,6 +54,18 @@ class ShowGroup(Request[GroupPage], tag=34):
     group: str
     after: SubscriptionName = SubscriptionName()
     only: SubscriptionChoice = SubscriptionChoice()
+
+
+MAX_HELD_LISTED = 1000
+
+
+class ListHeldMessages(Request[Rows[HeldMessage]], tag=41):
+    """Ask for the messages that a group's members have held for longest, in the topics that the user may see."""
+
+    right = Right.ANY
+
+    group: str
+    limit: Annotated[int, Meta(ge=1, le=MAX_HELD_LISTED)]
 
 
 class GroupChange(OperatorRequest[ReplyT]):

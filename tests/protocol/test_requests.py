@@ -35,7 +35,7 @@ def test_a_request_is_an_array_of_its_tag_and_its_fields():
 
 def test_a_request_and_a_reply_can_gain_a_field():
     assert over_the_wire(ShowTopic("orders"), "new") == (7, ShowTopic("orders"))
-    assert ShowTopic("orders").read_reply(("a", 1, (5,), (2,), "new")).messages == 3
+    assert PurgeDeadLetters("billing", None, "t").read_reply((3, "new")).letters == 3
 
 
 def test_a_field_that_is_packed_into_a_key_is_bounded():

@@ -13,7 +13,7 @@ from functools import partial
 
 import trio
 
-from mqcluster.cluster.leader.sharing.member import GroupMember, Lease
+from mqcluster.cluster.leader.sharing.member import GroupMember
 from mqcluster.cluster.leader.sharing.roster_writer import MOST_RANGES_NOTED, RosterWriter
 from mqcluster.cluster.leader.sharing.share import Share, Shares
 from mqcluster.cluster.server.connection_context import ConnectionContext, DisconnectHooks
@@ -169,8 +169,7 @@ class Liveness:
 
     def _note_lasting_leases(self, share: Share, member: GroupMember, now: float) -> None:
         """Forget the leases that have ended. Log those that last, in case a new leader finds the member silent."""
-        held = {each.stream: each.bounds for each in share.held_by(member)}
-        remaining = (_within(lease, held) for lease in member.leases)
+        remaining = (lease._replace(messages=share.still_held(member, lease.messages)) for lease in member.leases)
         member.leases = [lease for lease in remaining if lease.messages]
         if member.leases and member.leases[0].leased_at < now - _CHECK_S and not member.is_leaving:
             noted = {(each.stream, each.epoch): each.bounds for each in member.entry.held}
@@ -188,14 +187,6 @@ def _silent_at(member: GroupMember) -> float:
         silent_at = max(silent_at, connection.pinged_at + LEASE_S)
     # On a slow link, its heartbeat or the answer may be waiting behind a large batch.
     return max(silent_at, min(connection.transport.bulk_moved_at + _AFTER_BULK_S, member.heard_until + _LONGEST_BULK_S))
-
-
-def _within(lease: Lease, held: dict[int, tuple[int, ...]]) -> Lease:
-    parts = (
-        StreamRanges(stream, epoch, tuple(ranges.intersection(bounds, held.get(stream, ()))))
-        for stream, epoch, bounds in lease.messages
-    )
-    return lease._replace(messages=tuple([part for part in parts if part.bounds]))
 
 
 def _first_ranges(held: tuple[StreamRanges, ...], most_ranges: int) -> tuple[StreamRanges, ...]:

@@ -11,11 +11,12 @@ from mqcluster.cluster.leader.long_poll import LongPolls
 from mqcluster.cluster.leader.sharing.arrivals import Arrivals
 from mqcluster.cluster.leader.sharing.key_order import KeyOrder
 from mqcluster.cluster.leader.sharing.lease_table import LeaseTable
-from mqcluster.cluster.leader.sharing.member import GroupMember
+from mqcluster.cluster.leader.sharing.member import GroupMember, Lease
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.protocol.groups import ISOLATION_S, UNORDERED, StreamRanges, queue_of, stream_of
 from mqcluster.protocol.util import ranges
+from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.ranges import Bounds
 
 # By stream, the bounds of some messages.
@@ -116,6 +117,7 @@ class Share:
         if member.is_expected:
             for stream, bounds in kept.items():
                 self.table.lease(member.id, stream, bounds)
+            member.leases.append(Lease(0, current_clock().monotonic(), self.held_by(member)))
             self._stop_expecting(member)
         member.unreceipted = None
         self._look_at(self.table.release_all_but(member.id, kept))

@@ -46,7 +46,7 @@ PAYLOAD = pack_payload([b"x"], NO_COLUMNS).data
 # What a user whose rights are all on other topics may still ask. Their answers are tested below.
 WITHOUT_A_TOPIC = {"OpenProducer", "PollChecks", "EndChecks", "SendReply", "ListTopics", "ListGroups"}
 WITHOUT_A_TOPIC |= {"ListTransactions", "Summarise", "ListRoutes", "LeaveRocketMQGroup", "ListSchedules"}
-WITHOUT_A_TOPIC |= {"ListTopicRows", "ListSubscriptionRows", "ListQuotas"}
+WITHOUT_A_TOPIC |= {"ListTopicRows", "ListSubscriptionRows", "ListQuotas", "ListHeldMessages"}
 ENOUGH = {
     Right.PRODUCE: {Right.PRODUCE, Right.ANY},
     Right.CONSUME: {Right.CONSUME, Right.ANY},
@@ -448,3 +448,13 @@ async def test_neither_a_user_nor_another_clusters_broker_can_be_a_peer(broker, 
     with pytest.raises(AccessDenied, match="not a folder"):
         async with mqcluster.embed(tmp_path / "b", listen="127.0.0.1:0", credentials=operator.file_of("admin")):
             pass
+
+
+async def test_held_messages_are_listed_only_for_the_topics_that_a_user_may_see(broker, operator):
+    operator.add("lead", "--consume public")
+    for topic in ("public", "private"):
+        await broker.client.send(topic, b"")
+    async with broker.client.subscribe(["public", "private"], group="g") as subscription:
+        assert {(await anext(subscription)).topic for _ in range(2)} == {"public", "private"}
+        async with operator.connect(broker, "lead") as lead:
+            assert [held.topic for held in await lead.admin.held_messages("g")] == ["public"]

@@ -290,3 +290,60 @@ async def test_odd_requests_from_a_member_change_nothing_and_stop_nothing(broker
     last_id = (await client.send("other", b"")).id[:9].ljust(24, "f")
     assert await client.admin.purge("g", last_id) == await client.admin.redrive("g", last_id) == 0
     assert await owed(client) == [0, 1]
+
+
+async def test_ordered_keys_of_one_queue_run_on_any_members_and_stay_in_order_when_it_grows(client):
+    await client.admin.create_topic("t", 1)
+    for number in range(12):
+        if number == 6:
+            await client.admin.update_topic("t", write_queues=5)
+        await client.send("t", str(number), shard_key=str(number % 3))
+    assert sum(map(bool, (await client.admin.topic("t")).end_offsets)) > 1
+    jobs = SlowJobs()
+    async with background() as nursery:
+        for _ in range(4):
+            jobs.start_member(nursery, client, ordered=True, concurrency=2)
+        for first in range(0, 12, 3):
+            await until(lambda: len(jobs.running) >= 3)
+            await until_feed(client, lambda info, first=first: info.lag == 12 - first)
+            assert sorted(jobs.running) == [first, first + 1, first + 2]
+            for number in list(jobs.running):
+                jobs.end(number)
+
+
+async def test_keyed_order_leaves_messages_without_a_key_free(client):
+    await client.admin.create_topic("t", 1)
+    for number, key in enumerate([None, "k", None, "k"]):
+        await client.send("t", str(number), shard_key=key)
+    assert await owed(client, "keyed", ordered="keyed") == [0, 1, 2]
+    assert await owed(client, "ordered", ordered=True) == [0, 1]
+
+
+async def test_the_operator_sees_which_member_holds_which_message(client):
+    receipts = await fill(client, 3)
+    async with client.subscribe("t", group="g") as first, client.subscribe("t", group="g") as second:
+        (await take(first, 1))[0].retry(delay=0)
+        await first.commit()
+        await until_feed(client, lambda info: info.queues[0].offset == 1)
+        await take(second, 3)
+        held = await client.admin.held_messages("g")
+        assert sorted((each.id, each.offset, each.attempt, each.member) for each in held) == [
+            (receipt.id, offset, 1 if offset else 2, second.member_id) for offset, receipt in enumerate(receipts)
+        ]
+        assert len(await client.admin.held_messages("g", limit=2)) == 2
+
+
+@pytest.mark.parametrize("tags", ["*", "even"])
+async def test_a_whole_batch_is_acknowledged_but_for_what_was_retried(client, tags):
+    await client.admin.create_topic("t", 1)
+    await client.send_batch("t", [mqcluster.Outgoing(str(n), tag="odd" if n % 2 else "even") for n in range(10)])
+    await client.admin.update_group("g", retry_delays=[3600])
+    async with client.subscribe("t", group="g", tags=tags) as subscription:
+        batch = await subscription.receive_batch()
+        assert list(map(int, batch.bodies)) == list(range(0, 10, 1 if tags == "*" else 2))
+        assert [message.offset for message in batch.messages()] == list(map(int, batch.bodies))
+        batch.messages()[2].retry()
+        batch.ack()
+        assert not await subscription.receive_batch(wait=0)
+    info = await feed(client)
+    assert (info.lag, info.retrying) == (1, 1)

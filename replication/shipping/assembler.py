@@ -3,7 +3,8 @@
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import ProtocolError
 from mqcluster.protocol.net.frames import MAX_FRAME_BYTES
-from mqcluster.protocol.util.buffers import RESERVE, join_buffers
+from mqcluster.protocol.util.buffer_reserve import RESERVE
+from mqcluster.protocol.util.buffers import join_buffers
 from mqcluster.replication.raft.messages import NO_SHIPMENT, DropPieces, ExpectHuge, ShipmentMessage, Splice
 
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from mqcluster.protocol.errors import NotLeader
 from mqcluster.protocol.limits import KIB, MAX_REQUEST_BYTES, MIB
-from mqcluster.protocol.util.buffers import HUGE_BYTES, RESERVE
+from mqcluster.protocol.util.buffer_reserve import RESERVE
+from mqcluster.protocol.util.buffers import HUGE_BYTES
 from mqcluster.replication.proposer import ENTRY_COST, OnResult, Proposer, Waiting
 from mqcluster.replication.raft.membership import majority
 from mqcluster.replication.raft.messages import NO_SHIPMENT, ExpectHuge

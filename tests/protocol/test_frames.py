@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from mqcluster.protocol.codec import decode, encode
 from mqcluster.protocol.errors import ProtocolError
 from mqcluster.protocol.net.frames import MAX_FRAME_BYTES, MAX_HEAD_BYTES, PREAMBLE, FrameDecoder, frame_prefix
-from mqcluster.protocol.util.buffers import HUGE_BYTES, RESERVE, join_buffers
+from mqcluster.protocol.util.buffer_reserve import RESERVE
+from mqcluster.protocol.util.buffers import HUGE_BYTES, join_buffers
 
 scalars = st.none() | st.booleans() | st.integers(-(2**63), 2**63) | st.text(max_size=8) | st.binary(max_size=8)
 heads = st.lists(scalars | st.lists(scalars, max_size=3).map(tuple), max_size=4).map(tuple)

@@ -29,7 +29,7 @@ from mqcluster.cluster.lookup.stale_files import StaleFiles
 from mqcluster.cluster.server.time_slices import SLICE_S, TimeSlices
 from mqcluster.cluster.state.commands import Send
 from mqcluster.cluster.state.machine import Machine
-from mqcluster.protocol.errors import DiskFull, InternalError, Unavailable
+from mqcluster.protocol.errors import BrokerFailed, DiskFull, InternalError, Unavailable
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import Alarm, Signal
@@ -189,6 +189,8 @@ class Index:
             else:
                 await self._open()
             await self._keep_up()
+        except BrokerFailed:
+            raise  # those who wait end with the broker, and their clients ask the next leader
         except Exception as failure:
             self._failure = failure
             self._progressed.fire()

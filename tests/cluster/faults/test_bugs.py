@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 import pytest
 import trio
 from faultsuite.nemeses.damage import flip_bit
-from support import PATIENCE_S, failing, lone_broker, read_bodies, take, until
+from support import PATIENCE_S, failing, find_leader, lone_broker, read_bodies, take, until, until_all_follow
 
 import mqcluster
 from mqcluster.cluster.handlers.any_broker import AnyBrokerHandlers
@@ -98,7 +98,7 @@ async def test_a_duty_that_fails_holds_up_no_other_and_is_started_again(tmp_path
                 assert (await take(messages, 1))[0].body == b"due"
             await until(lambda: len(calls) >= 3)
             assert failures(broker._broker) == {"duty": len(calls) + 2}
-    assert caplog.text.count("the duty truncate_when_due failed") == 1
+    assert caplog.text.count("the duty expire_when_due failed") == 1
 
 
 async def test_a_group_whose_dead_member_cannot_be_blamed_holds_up_no_group(broker, client, monkeypatch):
@@ -145,6 +145,24 @@ async def test_a_failing_index_fails_only_look_ups_and_then_has_each_message_onc
     assert [story.message.id for story in await client.admin.find_messages("t", "k")] == [receipt.id, second.id]
     assert failures(broker._broker)["index"]
     assert broker._broker.service.index._table.entries == 2
+
+
+async def test_damage_that_the_index_meets_sends_a_look_up_to_the_next_leader(group):
+    async with mqcluster.connect(group.addresses) as client:
+        await until_all_follow(client)
+        leader = group.brokers[await find_leader(client)]._broker.service.index
+        advance = Index._advance
+
+        async def meet_damage(index, goal):
+            if index is leader and index._wanted:
+                raise mqcluster.Damaged("the state store is damaged")
+            if index is not leader:
+                await advance(index, goal)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Index, "_advance", meet_damage)
+            receipt = await client.send("t", b"", keys=["k"])
+            assert [story.message.id for story in await client.admin.find_messages("t", "k")] == [receipt.id]
 
 
 async def test_failing_statistics_fail_only_those_who_ask_for_them(broker, client):

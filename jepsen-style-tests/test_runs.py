@@ -21,10 +21,11 @@ EXPECTED_OPERATIONS = (
     *("queue: find", "timers: find", "bank: find", "rocketmq: send", "rocketmq: read"),
     *("broadcast: deliver", "broadcast: commit", "request-reply: send", "request-reply: handle"),
     *("rocketmq-transactions: commit", "rocketmq-transactions: rollback", "rocketmq-locks: lock"),
+    *("rocketmq-grpc: send", "rocketmq-grpc: ack"),
     *("steady: stall", "steady: deliver", "redrive: redrive", "redrive: purge", "redrive: redelivery"),
 )
 # Five brokers under every workload need more than two cores.
-ONLY_ON_THREE = ("broadcast", "request-reply", "rocketmq-transactions", "rocketmq-locks")
+ONLY_ON_THREE = ("broadcast", "request-reply", "rocketmq-transactions", "rocketmq-locks", "rocketmq-grpc")
 # A stall lasts until the clients go on, so any limit tells a slow machine from a client that is stuck for good.
 PAUSE_LIMIT_S = 25
 

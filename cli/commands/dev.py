@@ -13,7 +13,7 @@ from mqcluster.cli.io.terminal import counted, say, show
 from mqcluster.cli.options import examples
 from mqcluster.cli.runtime.local_group import LocalGroup
 from mqcluster.cli.runtime.running import until_signalled
-from mqcluster.cli.runtime.serving import rocketmq_options
+from mqcluster.cli.runtime.serving import rocketmq_grpc_option, rocketmq_options
 from mqcluster.cli.runtime.supervision import supervise
 from mqcluster.client.client import connect
 from mqcluster.protocol.errors import BrokerFailed
@@ -23,6 +23,10 @@ from mqcluster.protocol.net.address import DEFAULT_ADDRESS, join_address, split_
 _HOST, _FIRST_PORT = split_address(DEFAULT_ADDRESS)
 _HTTP_PORT_OFFSET = 80
 _POLL_S = 0.2
+_CLIENTS_SETTING = {
+    "--rocketmq": "namesrvAddr for RocketMQ's clients",
+    "--rocketmq-grpc": "Endpoints for RocketMQ's gRPC clients",
+}
 
 
 @click.command(epilog=examples("mqcluster dev", "mqcluster dev --brokers 5 --port 9500 --data-dir ./dev-data"))
@@ -41,6 +45,7 @@ _POLL_S = 0.2
     metavar="PORT",
     help=f"The same for HTTP. By default {_HTTP_PORT_OFFSET} above --port, or any that is free.",
 )
+@rocketmq_grpc_option
 @rocketmq_options
 @click.option("--data-dir", type=click.Path(path_type=Path), help="Keep the data here. By default it is temporary.")
 @log_options
@@ -49,6 +54,7 @@ def dev(
     port: int,
     http_port: int | None,
     rocketmq: str | None,
+    rocketmq_grpc: str | None,
     rocketmq_anonymous: bool,
     data_dir: Path | None,
     log_level: str,
@@ -56,27 +62,29 @@ def dev(
 ) -> None:
     """Run a local group to develop against, until Ctrl-C. It prints the addresses once the group is ready."""
     own_options = {}
-    gateways = _gateway_addresses(rocketmq, brokers) if rocketmq else []
+    asked = {"--rocketmq": rocketmq, "--rocketmq-grpc": rocketmq_grpc}
+    gateways = {option: _gateway_addresses(option, first, brokers) for option, first in asked.items() if first}
+    promised = [address for addresses in gateways.values() for address in addresses]
     for number in range(brokers):
         preferred = port + _HTTP_PORT_OFFSET + number
         http = (
-            _free_address(http_port + number, "--http-port") if http_port else _preferred_address(preferred, gateways)
+            _free_address(http_port + number, "--http-port") if http_port else _preferred_address(preferred, promised)
         )
-        own_options[_free_address(port + number, "--port")] = ["--http", http]
-    for own, gateway in zip(own_options.values(), gateways, strict=False):
-        own += ["--rocketmq", gateway]
-        if rocketmq_anonymous:
+        own = own_options[_free_address(port + number, "--port")] = ["--http", http]
+        for option, addresses in gateways.items():
+            own += [option, addresses[number]]
+        if gateways and rocketmq_anonymous:
             own.append("--rocketmq-anonymous")
     trio.run(_run, data_dir, ["--log-level", log_level, "--log-format", log_format], own_options, gateways)
 
 
-def _gateway_addresses(first: str, count: int) -> list[str]:
+def _gateway_addresses(option: str, first: str, count: int) -> list[str]:
     host, port = split_address(first)
     if host != _HOST or not 0 < port <= 65536 - count:
         raise click.BadParameter(
-            f"give {_HOST} and the first of {count} ports, such as {_HOST}:9876.", param_hint="--rocketmq"
+            f"give {_HOST} and the first of {count} ports, such as {_HOST}:9876.", param_hint=option
         )
-    return [_free_address(port + number, "--rocketmq") for number in range(count)]
+    return [_free_address(port + number, option) for number in range(count)]
 
 
 def _free_address(port: int, option: str) -> str:
@@ -99,7 +107,7 @@ def _preferred_address(port: int, promised: list[str]) -> str:
 
 
 async def _run(
-    data_dir: Path | None, options: list[str], own_options: dict[str, list[str]], gateways: list[str]
+    data_dir: Path | None, options: list[str], own_options: dict[str, list[str]], gateways: dict[str, list[str]]
 ) -> None:
     addresses = list(own_options)
     async with until_signalled():
@@ -114,8 +122,8 @@ async def _run(
                     links = await client.admin.dashboard_links(MAX_LINK_LIFETIME_S)
                 if links:
                     say(f"Dashboard: {next(iter(links.values()))}")
-                if gateways:
-                    say(f"namesrvAddr for RocketMQ's clients: {';'.join(gateways)}")
+                for option, gateway_addresses in gateways.items():
+                    say(f"{_CLIENTS_SETTING[option]}: {';'.join(gateway_addresses)}")
                 say("Ctrl-C stops it" + ("." if data_dir else ", and deletes its data. To keep that, give --data-dir."))
                 show(group.servers)
                 await _watch(group)

@@ -19,7 +19,12 @@ from mqcluster.cli.options import (
     parse_seconds,
     setting,
 )
-from mqcluster.cli.runtime.serving import rocketmq_options, serve_until_stopped, stop_with_stdin_option
+from mqcluster.cli.runtime.serving import (
+    rocketmq_grpc_option,
+    rocketmq_options,
+    serve_until_stopped,
+    stop_with_stdin_option,
+)
 from mqcluster.cluster.settings import (
     DEFAULT_CHECK_POLICY,
     DEFAULT_CLUSTER_NAME,
@@ -77,6 +82,7 @@ def _parse_levels_s(text: str) -> tuple[float, ...]:
 )
 @setting("--namesrv", type=ADDRESSES, default=(), help="The name servers to register with.")
 @setting("--http", type=ADDRESS, help="Serve metrics, health checks and the dashboard here.")
+@rocketmq_grpc_option
 @rocketmq_options
 @setting("--credentials", type=click.Path(), help="The broker's credentials. Needed on any address but loopback.")
 @setting(

@@ -12,7 +12,13 @@ from mqcluster.protocol.util.clock import current_clock
 
 _STOP_TIMEOUT_S = 10.0
 # These describe a real broker. With them, a local group would register with that one's name servers.
-_NOT_INHERITED = ("MQCLUSTER_CONFIG", "MQCLUSTER_HTTP", "MQCLUSTER_NAMESRV", "MQCLUSTER_ROCKETMQ")
+_NOT_INHERITED = (
+    "MQCLUSTER_CONFIG",
+    "MQCLUSTER_HTTP",
+    "MQCLUSTER_NAMESRV",
+    "MQCLUSTER_ROCKETMQ",
+    "MQCLUSTER_ROCKETMQ_GRPC",
+)
 
 
 class LocalGroup:

@@ -28,6 +28,9 @@ stop_with_stdin_option = click.option(
 )
 
 
+rocketmq_grpc_option = setting("--rocketmq-grpc", type=ADDRESS, help="Take RocketMQ 5's gRPC protocol here.")
+
+
 def rocketmq_options(callback: F) -> F:
     address = setting("--rocketmq", type=ADDRESS, help="Take RocketMQ's protocol here, for its own clients.")
     anonymous = setting("--rocketmq-anonymous", is_flag=True, help="Let those without keys produce and consume.")

@@ -1,7 +1,7 @@
 """The producer's side of transactions: beginning and deciding them."""
 
 import enum
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple, Self
@@ -49,8 +49,16 @@ class TransactionInfo(NamedTuple):
 class _HalfBatch(ReceivedBatch):
     """A batch of half messages, which have no offsets yet."""
 
+    checks: Sequence[int]  # for each, how many were answered with "unknown"
+
     def offset_of(self, position: int) -> int:
         return -1
+
+
+def check_number(message: Message) -> int:
+    """Return which check a checker has been given this half message for, from 1."""
+    assert isinstance(message.batch, _HalfBatch)
+    return message.batch.checks[message.position] + 1
 
 
 def read_half_batches(
@@ -73,7 +81,9 @@ def read_half_batches(
         )
         payload = blob[start : start + half_batch.size_bytes]
         start += half_batch.size_bytes
-        for message in _HalfBatch((group.id, group.name), half_batch.topic, header, payload).messages():
+        batch = _HalfBatch((group.id, group.name), half_batch.topic, header, payload)
+        batch.checks = half_batch.checks
+        for message in batch.messages():
             state = half_batch.states[message.position]
             if state in (states.UNDECIDED, states.PARKED):
                 name = states.STATE_NAMES[state]

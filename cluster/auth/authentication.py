@@ -41,6 +41,7 @@ class Access:
         """`folder` is the servers' folder. Without one there is no TLS, and only loopback addresses are allowed."""
         self.has_tls = folder is not None
         self._context: Callable[[], ssl.SSLContext | None] = lambda: None
+        self._grpc_context: Callable[[], ssl.SSLContext | None] = lambda: None
         self._users: Callable[[], dict[str, User]]
         if folder is None:
             self.credentials = local_credentials()
@@ -56,6 +57,7 @@ class Access:
         certificate = self.credentials.source / CERTIFICATE_FILE
         users = self.credentials.source / USERS_FILE
         self._context = Watched(partial(_load_tls_context, certificate), certificate).current
+        self._grpc_context = Watched(partial(_load_tls_context, certificate, "h2"), certificate).current
         self._users = Watched(partial(read_users, users), users).current
 
     def refresh(self) -> None:
@@ -69,9 +71,9 @@ class Access:
         if not self.has_tls:
             check_loopback([address])
 
-    def tls_context(self) -> ssl.SSLContext | None:
+    def tls_context(self, *, for_grpc: bool = False) -> ssl.SSLContext | None:
         """Return the current TLS context. Call it for each connection, since the certificate may have been renewed."""
-        return self._context()
+        return self._grpc_context() if for_grpc else self._context()
 
     def user(self, name: str) -> User | None:
         return self._users().get(name)
@@ -121,10 +123,11 @@ def check_loopback(addresses: list[str]) -> None:
         )
 
 
-def _load_tls_context(path: Path) -> ssl.SSLContext:
+def _load_tls_context(path: Path, *alpn_protocols: str) -> ssl.SSLContext:
     read_text(path)  # refuses a file that is missing, or that others can read
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.num_tickets = 0
+    context.set_alpn_protocols(alpn_protocols)
     try:
         # Without a password, OpenSSL would ask at the terminal for that of an encrypted key.
         context.load_cert_chain(path, password="")

@@ -45,7 +45,7 @@ _GRAMMAR = r"""
     NAME: /(?!(true|false)(?![\w.]))[^\W\d][\w.]*/i
     QUOTED_NAME: /"([^"]|"")+"/
     STRING: /'([^']|'')*'/
-    NUMBER: /[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?(?![\w.])/i
+    NUMBER: /[+-]?([0-9]+l|([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?)(?![\w.])/i
     %ignore /\s+/
 """
 # Text that counts as a number. The group matches a whole number, which is compared exactly.
@@ -180,7 +180,7 @@ def _literal(token: Token) -> str | None:
     """Return the text of a string or a number, or None for a name."""
     if token.type == "STRING":
         return _unquote(token)
-    return str(token) if token.type == "NUMBER" else None
+    return token.rstrip("lL") if token.type == "NUMBER" else None  # Java writes a long as 10L
 
 
 def _as_number(token: Token) -> _Number:

@@ -1,6 +1,7 @@
 """Opening a new connection: choosing TLS, and bounding the memory that unauthenticated connections hold."""
 
 import socket
+import ssl
 import struct
 from contextlib import suppress
 from functools import partial
@@ -17,8 +18,22 @@ from mqcluster.protocol.net.tls import TlsConnection
 # There is no login: the first signature comes with the first request, which may be a large send.
 MAX_UNAUTHENTICATED_BYTES = 32 * MIB
 _SMALL_BYTES = 16 * KIB
-_TLS_START = b"\x16"
+TLS_START = b"\x16"
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+
+
+async def open_plain_or_tls(sock: socket.socket, context: ssl.SSLContext | None) -> Connection:
+    """Return a plain or a TLS connection, as the first byte shows."""
+    # If the process dies, the kernel then resets the connection. After a plain close, a 4.9 client would wait out
+    # the timeout of a send, and not try it again.
+    with suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+    first = b""
+    if context is not None:
+        await trio.lowlevel.wait_readable(sock)
+        with suppress(OSError):  # the connection reports it
+            first = sock.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+    return TlsConnection(sock, context) if context and first == TLS_START else Connection(sock)
 
 
 class ChannelAcceptor:
@@ -29,18 +44,7 @@ class ChannelAcceptor:
         self._unauthenticated: dict[socket.socket, int] = {}  # the size of each one's unfinished frame
 
     async def open(self, sock: socket.socket) -> Connection:
-        """Return a plain or a TLS connection, as the first byte shows."""
-        # If the process dies, the kernel then resets the connection. After a plain close, a 4.9 client would wait out
-        # the timeout of a send, and not try it again.
-        with suppress(OSError):
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
-        first = b""
-        context = self._access.tls_context()
-        if context is not None:
-            await trio.lowlevel.wait_readable(sock)
-            with suppress(OSError):  # the connection reports it
-                first = sock.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-        connection = TlsConnection(sock, context) if context and first == _TLS_START else Connection(sock)
+        connection = await open_plain_or_tls(sock, self._access.tls_context())
         connection.decoder = RequestDecoder(partial(self._check_room, sock))  # type: ignore[assignment]
         self._unauthenticated[sock] = 0
         return connection

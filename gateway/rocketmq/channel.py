@@ -4,7 +4,7 @@ import ipaddress
 import logging
 import math
 from collections.abc import Awaitable, Callable, Hashable, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING
 
 import trio
@@ -12,7 +12,7 @@ import trio
 from mqcluster.gateway.rocketmq.client_quirks import would_misread
 from mqcluster.gateway.rocketmq.codes import SENDS, RequestCode, ResponseCode, response_code_of
 from mqcluster.gateway.rocketmq.frames import ONE_WAY, RESPONSE, Request, pack_frame, to_json
-from mqcluster.protocol.errors import Error
+from mqcluster.protocol.errors import AccessDenied, Error, InvalidRequest
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.net.address import split_address
 from mqcluster.protocol.net.connection import Connection
@@ -49,8 +49,8 @@ class ClientChannel:
         self.origin = origin  # the client's address
         self.reached_at = reached_at  # the gateway's
         self.nursery = nursery  # it ends with the connection
-        self.host = _host_digits(reached_at)  # RocketMQ's store host, in hexadecimal
-        self.hosts = _host_digits(origin) + self.host  # its born host, and then that
+        self.host = host_digits(reached_at)  # RocketMQ's store host, in hexadecimal
+        self.hosts = host_digits(origin) + self.host  # its born host, and then that
         self.binary = False  # whether its last heartbeat had a binary header, and not JSON
         self.heard = True  # whether it has sent anything since the gateway's last review
         self.keys: set[tuple[str, bytes]] = set()  # each user and secret that it has signed with
@@ -58,6 +58,7 @@ class ClientChannel:
         self.consumers: dict[str, ConsumerRegistration] = {}  # by group
         self.registration_lock = trio.Lock()
         self.on_close: dict[Hashable, Callable[[], None]] = {}
+        self.until_closed = ExitStack()
         self._supervisor = supervisor
         self._open_requests = 0
         self._open_bytes = 0
@@ -83,6 +84,9 @@ class ClientChannel:
 
     def fail(self, request: Request, error: Error) -> None:
         self.refuse(request, response_code_of(error, request.code), str(error))
+        # Clients often keep such a refusal from their program, which then just gets no messages.
+        if isinstance(error, AccessDenied | InvalidRequest):
+            self.warn(f"request {request.code} was refused: {error}")
 
     def fail_unexpectedly(self, request: Request, raised: BaseException) -> None:
         """End only this request."""
@@ -137,7 +141,7 @@ def _is_unawaited(request: Request) -> bool:
     return bool(request.flags & ONE_WAY) or request.code in _UNAWAITED
 
 
-def _host_digits(address: str) -> str:
+def host_digits(address: str) -> str:
     """Return an address as RocketMQ's ids have it. Only IPv4 fits."""
     host, port = split_address(address)
     parsed = ipaddress.ip_address(host)

@@ -86,6 +86,11 @@ class Document:
         value = self._members.get(name)
         return _valid(_typed(name, default if value is None else value, str))
 
+    def is_choice(self, name: str, choice: str, number: int) -> bool:
+        """Tell whether an enumeration has this value. Most clients give its name, and the C++ client its number."""
+        value = self._members.get(name)
+        return value == number if type(value) is int else self.text(name, "").upper() == choice
+
     def natural(self, name: str) -> int:
         if not 0 <= (number := _typed(name, self._members.get(name), int)) < 2**63:
             raise InvalidRequest(f"{name} is out of range.")

@@ -69,8 +69,8 @@ async def heartbeat(checks: TransactionChecks, channel: ClientChannel, native: N
     async with channel.registration_lock:
         for consumer in document.parts("consumerDataSet"):
             group = consumer.text("groupName")
-            broadcast = consumer.text("messageModel", "").upper() == "BROADCASTING"
-            pushed = consumer.text("consumeType", "") == "CONSUME_PASSIVELY"
+            broadcast = consumer.is_choice("messageModel", "BROADCASTING", 0)
+            pushed = consumer.is_choice("consumeType", "CONSUME_PASSIVELY", 1)
             try:
                 filters = {part.text("topic"): _filter_in(part) for part in consumer.parts("subscriptionDataSet")}
                 await _join(

@@ -2,11 +2,13 @@
 
 import secrets
 from collections.abc import Callable
+from functools import cached_property
 from itertools import count
 
 import trio
 
 from mqcluster.client.admin.admin import Admin
+from mqcluster.client.client import Client
 from mqcluster.client.producer.batches import SendRequest
 from mqcluster.client.producer.request_reply import ReplyMailbox
 from mqcluster.client.producer.sender import Sender
@@ -70,6 +72,11 @@ class NativeClient:
         self.mailbox: ReplyMailbox | None = None
         self._group_name = group_name
         self._group: BrokerGroup | None = None
+
+    @cached_property
+    def client(self) -> Client:
+        """The library's own calls, on the same connections."""
+        return Client(self.cluster, TIMEOUT_S)
 
     @property
     def group(self) -> BrokerGroup:

@@ -30,7 +30,11 @@ async def query_consumer_offset(channel: ClientChannel, native: NativeClient, re
 
 
 async def update_consumer_offset(channel: ClientChannel, native: NativeClient, request: Request) -> None:
-    batch = native.commits.add(*read_group_queue(request), request.natural("commitOffset"), only_forward=False)
+    """Only a pull consumer can seek. A push consumer's lower offset is an old one, from before the queue moved."""
+    place = read_group_queue(request)
+    registration = channel.consumers.get(place.group)
+    is_pushed = registration is not None and registration.pushed
+    batch = native.commits.add(*place, request.natural("commitOffset"), only_forward=is_pushed)
     channel.spawn(partial(_confirm, batch), native, request)
 
 

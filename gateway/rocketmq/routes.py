@@ -17,6 +17,7 @@ from mqcluster.protocol.limits import DEFAULT_QUEUES
 from mqcluster.protocol.rocketmq_groups import RETRY_PREFIX
 
 READ_AND_WRITE = 6  # a topic's `perm`
+_WRITE = 2
 
 # No broker group's name has a tilde.
 _STANDBY_SUFFIX = "~standby"
@@ -48,11 +49,14 @@ async def route(channel: ClientChannel, native: NativeClient, request: Request) 
         written.append(f"{name}:{write}")
         if len(gateways) > 1:
             brokers.append(_broker_data(name + _STANDBY_SUFFIX, [gateways[1]._replace(id=0)]))
+            queues.append(
+                {"brokerName": name + _STANDBY_SUFFIX, "perm": _WRITE, "readQueueNums": 0, "writeQueueNums": write}
+            )
             written.append(f"{name}{_STANDBY_SUFFIX}:{write}")
     if not brokers:
         raise Unavailable(f"no running broker with queues of {topic!r} takes RocketMQ's protocol. Give it --rocketmq.")
-    # Producers take their queues from orderTopicConf if it is given. Consumers ignore it, so they see no standby.
-    for_producers = {"orderTopicConf": ";".join(written)} if len(brokers) > len(queues) else {}
+    # Java's producers take their queues from orderTopicConf, in its order. Go's take those that may be written.
+    for_producers = {"orderTopicConf": ";".join(written)} if len(brokers) > len(counts.keys() & groups.keys()) else {}
     channel.respond_json(
         request, {"brokerDatas": brokers, "queueDatas": queues, "filterServerTable": {}} | for_producers
     )

@@ -3,14 +3,14 @@
 import logging
 import socket
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing
 from itertools import count
 from typing import cast
 
 import trio
 
 from mqcluster.cluster.auth.authentication import LOCAL_USER
-from mqcluster.cluster.auth.users import ANONYMOUS, User
+from mqcluster.cluster.auth.users import ANONYMOUS
 from mqcluster.cluster.broker import Broker
 from mqcluster.cluster.nameserver.server import NameServer
 from mqcluster.cluster.server.accept import (
@@ -31,22 +31,15 @@ from mqcluster.gateway.rocketmq.codes import RequestCode, ResponseCode
 from mqcluster.gateway.rocketmq.frames import ONE_WAY, RESPONSE, Request
 from mqcluster.gateway.rocketmq.handlers import IN_ORDER, NAME_SERVER, broker_handlers
 from mqcluster.gateway.rocketmq.heartbeats import leave
-from mqcluster.gateway.rocketmq.native_client import NativeClient
+from mqcluster.gateway.rocketmq.port import FIRST_REQUEST_S, SILENCE_S, Port
 from mqcluster.gateway.rocketmq.pulls import Pulls
 from mqcluster.protocol.errors import AccessDenied, ConnectionLost, Error, ProtocolError, Refused
-from mqcluster.protocol.net.address import is_loopback
 from mqcluster.protocol.net.connection import Connection
-from mqcluster.protocol.net.tls import TlsConnection
 from mqcluster.protocol.rocketmq_groups import GatewayInfo
 from mqcluster.protocol.util.supervisor import Part
 from mqcluster.protocol.util.tasks import background
 
 logger = logging.getLogger("mqcluster.rocketmq")
-
-# Clients send a heartbeat, or ask for routes, every 30 s.
-SILENCE_S = 120.0
-_FIRST_REQUEST_S = 30.0
-_WARNINGS_PER_REVIEW = 20
 
 
 class Gateway:
@@ -55,20 +48,16 @@ class Gateway:
     def __init__(
         self, server: Broker | NameServer, address: str, cluster_name: str, anonymous: bool, nursery: trio.Nursery
     ) -> None:
-        self._server = server
         self._access = server.access
         self._supervisor = server.supervisor
-        self._anonymous = anonymous
+        self._port = Port(server, address, anonymous, nursery)
         self._nursery = nursery
         self._broker = server if isinstance(server, Broker) else None
-        self._needs_tls = not is_loopback(address)
         self.pulls = Pulls(cluster_name)
         self._handlers = NAME_SERVER if self._broker is None else broker_handlers(self.pulls)
         self._acceptor = ChannelAcceptor(self._access)
         self._unauthenticated = UnauthenticatedConnections()
-        self._native_clients: dict[str, NativeClient] = {}
         self._channels: dict[ClientChannel, float] = {}  # when each was last heard
-        self._warnings = 0
         self._closing_turns = trio.Semaphore(CLOSED_AT_ONCE)
         self._is_leader = False
 
@@ -83,7 +72,7 @@ class Gateway:
         channel = first = None
         try:
             async with background() as nursery:
-                with self._unauthenticated.waiting(origin), trio.move_on_after(_FIRST_REQUEST_S):
+                with self._unauthenticated.waiting(origin), trio.move_on_after(FIRST_REQUEST_S):
                     reached_at = bound_address(sock)
                     channel = ClientChannel(
                         await self._acceptor.open(sock), origin, reached_at, nursery, self._supervisor
@@ -97,7 +86,7 @@ class Gateway:
                     await self._serve(channel, first)
         except (ConnectionLost, ProtocolError, Refused) as error:
             if not isinstance(error, ConnectionLost) or (channel is not None and channel.connection.abnormal):
-                self._warn(origin, error)
+                self._port.warn(origin, error)
         except BaseException as raised:  # noqa: BLE001 - `absorb` passes on what it must
             self._supervisor.absorb(Part.ROCKETMQ, "a RocketMQ client's connection", raised)
         finally:
@@ -112,11 +101,10 @@ class Gateway:
         while True:
             request = await _receive(channel.connection)
             try:
-                if self._needs_tls and not isinstance(channel.connection, TlsConnection):
-                    raise AccessDenied("this address takes only TLS. Turn it on in the client.")
-                identify(request, self._access, anonymous=self._anonymous)
+                self._port.check_encrypted(channel.connection)
+                identify(request, self._access, anonymous=self._port.anonymous)
             except AccessDenied as refusal:
-                self._warn(channel.origin, refusal)
+                self._port.warn(channel.origin, refusal)
                 if not request.flags & (RESPONSE | ONE_WAY):
                     channel.fail(request, refusal)
                 await channel.connection.wait_for_room()
@@ -150,11 +138,9 @@ class Gateway:
             request = await _receive(connection)
 
     async def _dispatch(self, channel: ClientChannel, request: Request) -> None:
-        user, secret = identify(request, self._access, anonymous=self._anonymous)
-        code = request.code
-        if secret and (user.name, secret) not in channel.keys:
-            self._count(channel, user)
-            channel.keys.add((user.name, secret))
+        signer = identify(request, self._access, anonymous=self._port.anonymous)
+        self._port.add_key(channel.keys, signer, channel.until_closed)
+        user, code = signer.user, request.code
         if (handler := self._handlers.get(code)) is None:
             where = "" if self._broker else " on a name server"
             return channel.refuse(
@@ -162,30 +148,10 @@ class Gateway:
             )
         if code == RequestCode.UPDATE_AND_CREATE_TOPIC and user is ANONYMOUS and not self._access.has_tls:
             user = self._access.user(LOCAL_USER) or user  # without a servers' folder, no admin can be added
-        native = self._native_clients.get(user.name) or self._connect(user)
-        native.user = user
+        native = self._port.native_client(user)
         if code in IN_ORDER:
             return await handler(channel, native, request)
         return channel.spawn(handler, native, request)
-
-    def _count(self, channel: ClientChannel, user: User) -> None:
-        """A connection counts for each user who signs on it. One over a quota has each request refused."""
-        if all(name != user.name for name, _ in channel.keys):
-            counted = ExitStack()
-            counted.enter_context(self._server.usage.connected(user))
-            channel.on_close[counted] = counted.close
-
-    def _connect(self, user: User) -> NativeClient:
-        credentials = self._access.acting_as(user)
-        address = self._server.address
-        native = self._native_clients[user.name] = NativeClient(
-            user, credentials, address, self._group_name, self._nursery
-        )
-        return native
-
-    def _group_name(self) -> str:
-        view = self._broker and self._broker.view()
-        return view.group_name if view and view.group_id else ""
 
     def _close(self, channel: ClientChannel) -> None:
         channel.connection.close("the connection was closed")
@@ -195,28 +161,20 @@ class Gateway:
             leave(channel, group)
         for callback in list(channel.on_close.values()):
             callback()
+        channel.until_closed.close()
 
     def _review(self) -> None:
         """Disconnect the clients that have gone silent, and those whose keys no longer hold."""
-        self._warnings = 0
+        self._port.review()
         now = trio.current_time()
-        removed = {name for name in self._native_clients if name != ANONYMOUS.name and self._access.user(name) is None}
         for channel, heard_at in self._channels.items():
             if channel.heard:
                 channel.heard = False
                 self._channels[channel] = now
-            if not all(self._is_valid_key(name, secret) for name, secret in channel.keys):
+            if not self._port.are_valid(channel.keys):
                 channel.connection.close("its user, or the secret that it used, was removed")
             elif now > heard_at + SILENCE_S:
                 channel.connection.close(f"it sent nothing for {SILENCE_S:g} s")
-        # A client that knew a broker group before it was restored refuses it now. The next request opens another.
-        outdated = {name for name, native in self._native_clients.items() if native.cluster.outdated}
-        for name in removed | outdated:
-            self._native_clients.pop(name).close()
-
-    def _is_valid_key(self, name: str, secret: bytes) -> bool:
-        user = self._access.user(name)
-        return user is not None and secret in user.secrets
 
     def _check_leadership(self) -> None:
         """A broker that has become the leader sends its consumers to a follower's gateway."""
@@ -224,12 +182,6 @@ class Gateway:
         self._is_leader = self._broker is not None and self._broker.view().leading
         if self._is_leader and not was_leader:
             self.pulls.end_waits()
-
-    def _warn(self, origin: str, why: Error) -> None:
-        """Log a refusal. There is a limit, or anybody could fill the disk with them."""
-        self._warnings += 1
-        if self._warnings <= _WARNINGS_PER_REVIEW:
-            logger.warning("refused the RocketMQ client at %s: %s", origin, why)
 
 
 async def _receive(connection: Connection) -> Request:

@@ -7,29 +7,19 @@ from functools import partial
 import trio
 
 from mqcluster.client.message import Message, position_of
-from mqcluster.client.producer.back_check import answer_checks
-from mqcluster.client.producer.transactions import Decision
+from mqcluster.client.producer.transactions import Decision, check_number
 from mqcluster.gateway.rocketmq.channel import ClientChannel
+from mqcluster.gateway.rocketmq.checked_producers import MAX_PRODUCER_GROUPS, CheckedProducers
 from mqcluster.gateway.rocketmq.codes import RequestCode
 from mqcluster.gateway.rocketmq.frames import Request
 from mqcluster.gateway.rocketmq.message_ext import pack_record, stamp_of
 from mqcluster.gateway.rocketmq.native_client import TIMEOUT_S, NativeClient
 from mqcluster.gateway.rocketmq.properties import join_properties
-from mqcluster.protocol.errors import Error, LimitExceeded
+from mqcluster.protocol.errors import LimitExceeded
 from mqcluster.protocol.transactions import ENDED, ROLL_BACK_IF_ENDED
-
-MAX_PRODUCER_GROUPS = 1024
 
 # By the value of commitOrRollback. Any other means that the producer does not know yet.
 _DECISIONS = {8: Decision.COMMIT, 12: Decision.ROLLBACK}
-
-
-@dataclass
-class _Producers:
-    """The connected producers of one producer group."""
-
-    channels: list[ClientChannel] = field(default_factory=list)
-    scope: trio.CancelScope = field(default_factory=trio.CancelScope)
 
 
 @dataclass
@@ -45,7 +35,7 @@ class TransactionChecks:
     """Ends transactions, and answers a producer group's back-checks while one of its producers is connected."""
 
     def __init__(self) -> None:
-        self._producers: dict[tuple[NativeClient, str], _Producers] = {}
+        self._producers = CheckedProducers(self._ask)
         self._pending: dict[int, _PendingCheck] = {}
 
     def add_producer(self, channel: ClientChannel, native: NativeClient, group: str) -> None:
@@ -53,17 +43,12 @@ class TransactionChecks:
             return
         if len(channel.on_close) >= MAX_PRODUCER_GROUPS:
             raise LimitExceeded(f"a connection can have {MAX_PRODUCER_GROUPS:,} producer groups. Use more clients.")
-        if key not in self._producers:
-            self._producers[key] = _Producers()
-            native.nursery.start_soon(self._answer_checks, native, group, self._producers[key])
-        self._producers[key].channels.append(channel)
+        self._producers.add(native, group, channel)
         channel.on_close[key] = partial(self.remove_producer, channel, native, group)
 
     def remove_producer(self, channel: ClientChannel, native: NativeClient, group: str) -> None:
-        if channel.on_close.pop(key := (native, group), None):
-            self._producers[key].channels.remove(channel)
-            if not self._producers[key].channels:
-                self._producers.pop(key).scope.cancel()
+        if channel.on_close.pop((native, group), None):
+            self._producers.remove(native, group, channel)
 
     async def end(self, channel: ClientChannel, native: NativeClient, request: Request) -> None:
         decision = _DECISIONS.get(request.number("commitOrRollback"), Decision.UNKNOWN)
@@ -81,40 +66,22 @@ class TransactionChecks:
                 await decider.decide(transaction_id, decision.value, TIMEOUT_S)
         channel.respond(request)
 
-    async def _answer_checks(self, native: NativeClient, group: str, producers: _Producers) -> None:
-        with producers.scope:
-            while True:
-                try:
-                    check = partial(self._check, native, group, producers.channels)
-                    await answer_checks(native.cluster, native.deciders, group, check)
-                except* Error:  # the user may be given the right later
-                    await trio.sleep(TIMEOUT_S)
-
-    async def _check(
-        self, native: NativeClient, group: str, channels: list[ClientChannel], message: Message
-    ) -> Decision:
-        """Ask one producer after another, until one answers before it hangs up."""
-        while True:
-            await trio.lowlevel.checkpoint()
-            channel = channels.pop(0)
-            channels.append(channel)
-            # The answer repeats this number. The message's position would not do: another broker group may have it too.
-            number = secrets.randbits(62)
-            pending = _PendingCheck(native)
-            self._pending[number] = pending
-            channel.on_close[number] = pending.answered.set
-            try:
-                await channel.connection.wait_for_room()
-                _send_check(channel, group, message, number)
-                await pending.answered.wait()
-            finally:
-                del self._pending[number], channel.on_close[number]
-            if pending.decision is Decision.ROLLBACK:
-                decider = native.deciders.of(message.broker_group)
-                await decider.submit(message.id, ROLL_BACK_IF_ENDED, 0, TIMEOUT_S)
-                return Decision.UNKNOWN  # which changes nothing more, since this check has been counted
-            if pending.decision is not None:
-                return pending.decision
+    async def _ask(self, native: NativeClient, group: str, channel: ClientChannel, message: Message) -> Decision | None:
+        # The answer repeats this number. The message's position would not do: another broker group may have it too.
+        number = secrets.randbits(62)
+        pending = _PendingCheck(native)
+        self._pending[number] = pending
+        channel.on_close[number] = pending.answered.set
+        try:
+            await channel.connection.wait_for_room()
+            _send_check(channel, group, message, number)
+            await pending.answered.wait()
+        finally:
+            del self._pending[number], channel.on_close[number]
+        if pending.decision is Decision.ROLLBACK:
+            await native.deciders.of(message.broker_group).submit(message.id, ROLL_BACK_IF_ENDED, 0, TIMEOUT_S)
+            return Decision.UNKNOWN  # which changes nothing more, since this check has been counted
+        return pending.decision
 
 
 def _send_check(channel: ClientChannel, group: str, message: Message, number: int) -> None:
@@ -124,5 +91,6 @@ def _send_check(channel: ClientChannel, group: str, message: Message, number: in
     fields |= {"msgId": stamp.unique_id, "transactionId": stamp.unique_id}
     fields["offsetMsgId"] = f"{channel.host}{position:016X}"
     # A native producer's half message does not name its group, by which a client finds the listener.
-    record = pack_record(message, 0, channel.host, join_properties({"PGROUP": group}))
+    properties = {"PGROUP": group, "TRANSACTION_CHECK_TIMES": str(check_number(message))}
+    record = pack_record(message, 0, channel.host, join_properties(properties))
     channel.send_oneway(RequestCode.CHECK_TRANSACTION_STATE, fields, record)

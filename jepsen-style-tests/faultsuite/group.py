@@ -35,6 +35,7 @@ class Group(Servers):
         options += ["--namesrv", ",".join(names)] if (names := self.cluster.name_servers.members) else []
         if self.cluster.has_gateways:
             options += ["--rocketmq", self.cluster.hosts.gateway_of(address), "--rocketmq-anonymous"]
+            options += ["--rocketmq-grpc", self.cluster.hosts.gateway_of(address, grpc=True)]
         patches = ",".join(self.cluster.patches)
         return ["-m", "faultsuite.launcher", self.cluster.folder, address, self.data_dir(address), patches, *options]
 

@@ -21,6 +21,7 @@ from mqcluster.cluster.settings import (
     parse_hours,
 )
 from mqcluster.protocol.auth.credentials import CredentialsPath
+from mqcluster.protocol.errors import BrokerFailed
 from mqcluster.protocol.limits import MAX_BODY_BYTES
 from mqcluster.protocol.net.address import DEFAULT_ADDRESS, parse_address, parse_addresses
 from mqcluster.protocol.registry import DEFAULT_NAMESRV_ADDRESS
@@ -61,6 +62,7 @@ async def embed(
     namesrv: str | Iterable[str] = (),
     http: str | None = None,
     rocketmq: str | None = None,
+    rocketmq_grpc: str | None = None,
     rocketmq_anonymous: bool = False,
     credentials: CredentialsPath = None,
     election_timeout: Duration = DEFAULT_ELECTION_TIMEOUT_S,
@@ -110,7 +112,7 @@ async def embed(
     )
     timeout_s = to_seconds("timeout", timeout)
     if credentials is None:
-        check_loopback([address for address in (http, rocketmq) if address])
+        check_loopback([address for address in (http, rocketmq, rocketmq_grpc) if address])
     install_last_resort()
     async with (
         open_broker(settings) as broker,
@@ -119,6 +121,8 @@ async def embed(
     ):
         if rocketmq is not None:
             await gateways.enter_async_context(_rocketmq_gateway(broker, rocketmq, rocketmq_anonymous, settings))
+        if rocketmq_grpc is not None:
+            await gateways.enter_async_context(_grpc_gateway(broker, rocketmq_grpc, rocketmq_anonymous, settings))
         if http is not None:
             from mqcluster.gateway.http.server import open_http  # late, since most brokers never need it
 
@@ -150,3 +154,16 @@ def _rocketmq_gateway(
     from mqcluster.gateway.rocketmq.server import open_gateway
 
     return open_gateway(server, parse_address(address), anonymous=anonymous, settings=settings)
+
+
+def _grpc_gateway(
+    broker: Broker, address: str, anonymous: bool, settings: Settings
+) -> AbstractAsyncContextManager[None]:
+    try:
+        from mqcluster.gateway.rocketmq_grpc.server import open_grpc_gateway
+    except ModuleNotFoundError as error:
+        raise BrokerFailed(
+            f"--rocketmq-grpc needs {error.name}. Install mqcluster with the extra [rocketmq]."
+        ) from None
+    creates_topics = settings.auto_create_topics
+    return open_grpc_gateway(broker, parse_address(address), anonymous=anonymous, creates_topics=creates_topics)

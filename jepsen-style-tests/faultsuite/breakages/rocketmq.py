@@ -1,6 +1,7 @@
 """Breakages of what RocketMQ's clients rely on."""
 
 from faultsuite.breakages.breakage import Breakage
+from mqcluster.client.client import Client
 from mqcluster.client.producer.transactions import Decision
 from mqcluster.cluster.leader.lock_renewals import LockRenewals
 from mqcluster.gateway.rocketmq.transactions import TransactionChecks
@@ -9,10 +10,16 @@ from mqcluster.gateway.rocketmq.transactions import TransactionChecks
 def checks_always_commit():
     """The gateway answers the leader's back-checks itself, without asking a producer."""
 
-    async def commit(self, native, group, channels, message):
+    async def commit(self, native, group, channel, message):
         return Decision.COMMIT
 
-    TransactionChecks._check = commit
+    TransactionChecks._ask = commit
+
+
+def repeats_are_stored_again():
+    """The gRPC gateway forgets that a send's id makes it a repeat."""
+    send = Client.send
+    Client.send = lambda self, dedup_key, **arguments: send(self, **arguments)
 
 
 def locks_lapse_at_once():
@@ -20,4 +27,5 @@ def locks_lapse_at_once():
 
 
 GATEWAY_TRANSACTION_BREAKAGES = (Breakage(checks_always_commit, "kill-leader", "visible"),)
+GRPC_BREAKAGES = (Breakage(repeats_are_stored_again, "kill-leader", "duplicated"),)
 LOCK_BREAKAGES = (Breakage(locks_lapse_at_once, "kill-leader", "two holders"),)

@@ -53,3 +53,20 @@ def sent_back(ops):
     owed = {op.values[0] for op in backs if op.outcome == OK and is_complete(ops)}
     for value in sorted(owed - retried.keys() - _put_off(ops)):
         yield f"{value} was sent back, and never retried"
+
+
+def not_stored(ops):
+    """A send that the gRPC gateway acknowledged is in the final read. Its receipt does not name a queue."""
+    if is_complete(ops):
+        stored = {message.value for message in final_log(ops).values()}
+        for value in sorted({op.values[0] for op in sends(ops) if op.outcome == OK} - stored):
+            yield f"{value} was acknowledged, and is not in the final read"
+
+
+def never_received(ops):
+    """The gRPC consumers were given every message of the final read."""
+    if is_complete(ops):
+        received = {op.values[0] for op in ops if op.kind == "deliver"}
+        for message in final_log(ops).values():
+            if message.value not in received:
+                yield f"{message.value}, at {at(message)}, was never received"

@@ -30,11 +30,11 @@ class Loopback:
         holder.bind(("127.0.0.1", 0))
         return f"127.0.0.1:{holder.getsockname()[1]}"
 
-    def gateway_of(self, address):
-        """Return where a broker takes RocketMQ's protocol."""
-        if address not in self._gateways:
-            self._gateways[address] = self.new_address()
-        return self._gateways[address]
+    def gateway_of(self, address, grpc=False):
+        """Return where a broker takes one of RocketMQ's protocols."""
+        if (address, grpc) not in self._gateways:
+            self._gateways[address, grpc] = self.new_address()
+        return self._gateways[address, grpc]
 
     def entry(self, address):
         """Return the command that runs another on this server's host."""
@@ -77,8 +77,8 @@ class Namespaces(Loopback):
         _ip(self.entry(address), "link set lo up", f"addr add {_SUBNET}.{number}/24 dev eth0", "link set eth0 up")
         return address
 
-    def gateway_of(self, address):
-        return f"{address.partition(':')[0]}:9876"
+    def gateway_of(self, address, grpc=False):
+        return f"{address.partition(':')[0]}:{8081 if grpc else 9876}"
 
     def entry(self, address):
         return ["nsenter", f"--net=/proc/{self._holders[address]}/ns/net"]

@@ -10,6 +10,7 @@ from faultsuite.workloads.recurring import RecurringWorkload
 from faultsuite.workloads.redrive import RedriveWorkload
 from faultsuite.workloads.request_reply import RequestReplyWorkload
 from faultsuite.workloads.rocketmq import RocketMqWorkload
+from faultsuite.workloads.rocketmq_grpc import GrpcWorkload
 from faultsuite.workloads.rocketmq_locks import LockWorkload
 from faultsuite.workloads.rocketmq_transactions import GatewayTransactionWorkload
 from faultsuite.workloads.steady import SteadyWorkload
@@ -31,6 +32,7 @@ WORKLOADS = {
         RocketMqWorkload,
         GatewayTransactionWorkload,
         LockWorkload,
+        GrpcWorkload,
         SteadyWorkload,
         RedriveWorkload,
         ExtendWorkload,

@@ -28,15 +28,17 @@ class GatewayWorkload(TopicWorkload):
 
     async def prepare(self):
         await super().prepare()
-        self._tls = load_credentials(self.cluster.hosts.client_credentials).current().tls
+        self.tls = load_credentials(self.cluster.hosts.client_credentials).current().tls
         topic = await self.cluster.client.admin.topic(self.name)
         self.queue_counts = {share.broker_group: share.read_queues for share in topic.shares}
+
+    def connect_to(self, broker):
+        return remote_at(self.cluster.hosts.gateway_of(broker), tls=self.tls)
 
     @asynccontextmanager
     async def _connected(self, group):
         """The block ends quietly if the connection does, or if a request fails. That one stays unknown."""
-        address = self.cluster.hosts.gateway_of(self.rng.choice(group.members))
-        async with remote_at(address, tls=self._tls) as remote, background() as nursery:
+        async with self.connect_to(self.rng.choice(group.members)) as remote, background() as nursery:
 
             async def end_with_it():
                 await remote.closed.wait()

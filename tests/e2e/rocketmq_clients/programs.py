@@ -33,7 +33,7 @@ def require(*tools):
         pytest.skip(f"RocketMQ's clients need {' and '.join(missing)}")
 
 
-def _require_jdk():
+def require_jdk():
     require("java", "javac", "mvn")
     for tool in ("java", "javac"):
         said = subprocess.check_output([tool, "-version"], stderr=subprocess.STDOUT, text=True)
@@ -60,7 +60,7 @@ def cases_of(*classes):
     ]
 
 
-def _built(name, sources, build):
+def built(name, sources, build):
     """Return what `build(path)` makes of `sources`. It is named after their content, so checkouts can share it."""
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]
     path = CACHE_DIR / "rocketmq-programs" / f"{name}-{digest}"
@@ -73,18 +73,17 @@ def _built(name, sources, build):
 
 
 def class_path(version):
-    _require_jdk()
+    require_jdk()
     artifacts = [f"org.apache.rocketmq:rocketmq-{part}:{version}" for part in VERSIONS[version][0]]
     jars, sources = from_maven(f"rocketmq-client-{version}", *artifacts), _sources(version)
     javac = ["javac", "-proc:none", "-encoding", "UTF-8", "-cp", jars, *sources]
-    return f"{_built(version, sources, lambda path: run_tool(*javac, '-d', path))}:{jars}"
+    return f"{built(version, sources, lambda path: run_tool(*javac, '-d', path))}:{jars}"
 
 
-def go_program():
+def go_program(folder=HERE / "go"):
     require("go")
-    folder = HERE / "go"
     build = ["go", "build", "-buildvcs=false", "-o"]
-    return _built("go", sorted(folder.iterdir()), lambda path: run_tool(*build, path, cwd=folder))
+    return built("go", sorted(folder.iterdir()), lambda path: run_tool(*build, path, cwd=folder))
 
 
 class Jvm:

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -11,6 +10,7 @@ from support import until, until_all_follow
 
 import mqcluster
 from benchmarks.peers import rocketmq_cluster
+from benchmarks.peers.rocketmq_cluster import mqadmin
 from mqcluster.cli.runtime.local_group import LocalGroup
 from mqcluster.protocol.net.address import free_addresses
 
@@ -73,17 +73,3 @@ def real_rocketmq(root, **more_settings):
         trio.run(until, lambda: "queueDatas" in mqadmin(root, "topicRoute -t TBW102"))
         yield Target(rocketmq_cluster.NAME_SERVER, 1)
     shutil.rmtree(root / "0" / "store")
-
-
-def mqadmin(root, command):
-    """Run a command against real RocketMQ, and return what it prints. It exits with 0 even if it fails."""
-    java = ["java", f"-Duser.home={root}", "-cp", rocketmq_cluster.install()]
-    arguments = [
-        "org.apache.rocketmq.tools.command.MQAdminStartup",
-        *command.split(),
-        "-n",
-        rocketmq_cluster.NAME_SERVER,
-    ]
-    return subprocess.check_output(
-        [*java, *arguments], env=os.environ | {"ROCKETMQ_HOME": str(root)}, stderr=subprocess.STDOUT, text=True
-    )

@@ -69,3 +69,16 @@ async def test_the_admin_does_not_report_a_refusal_as_done(tmp_path):
         await broker.client.admin.create_topic("t", 1)
         outcomes = await trio.to_thread.run_sync(run_program, address_of(broker), tmp_path, "t", "administer")
         assert outcomes == [{"created": True, "created read-only": False, "deleted": False}]
+
+
+def test_its_producer_goes_on_through_the_standby_when_the_leader_is_killed(target, native, tmp_path):
+    native.admin.create_topic("standby")
+    command = [go_program(), target.name_servers, "standby", "send-on-cue"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=os.environ | {"HOME": str(tmp_path)}, **pipes) as program:
+        print("before", file=program.stdin, flush=True)
+        assert program.stdout.readline() == "sent\n"
+        target.group.kill(native.admin.status()[0].leader)
+        native.send("standby", "a new leader stands")
+        assert program.communicate("after\n", timeout=90)[0] == "sent\n"
+    assert native.admin.topic("standby").messages == 41

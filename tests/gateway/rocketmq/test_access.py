@@ -164,7 +164,7 @@ async def test_beyond_loopback_only_tls_is_taken(tmp_path, operator, monkeypatch
     with pytest.raises(mqcluster.InvalidRequest, match="needs TLS and credentials"):
         async with lone_broker(tmp_path / "open", rocketmq="0.0.0.0:0"):
             pass
-    monkeypatch.setattr(server, "is_loopback", lambda address: False)
+    monkeypatch.setattr("mqcluster.gateway.rocketmq.port.is_loopback", lambda address: False)
     keys = keys_of(operator, "shop", "--produce t")
     async with secured(tmp_path, operator) as broker:
         await broker.client.admin.topics()
@@ -184,6 +184,6 @@ async def test_unauthenticated_clients_cannot_make_it_hold_much_nor_stay_long(br
                 await stranger.stream.send_all(json_frame(RequestCode.SEND_MESSAGE, 1, {}, bytes(100_000))[:1000])
         with trio.fail_after(PATIENCE_S / 3):
             await until(lambda: sum(stranger.closed.is_set() for stranger in strangers) == 1)
-    monkeypatch.setattr(server, "_FIRST_REQUEST_S", 0.05)
+    monkeypatch.setattr(server, "FIRST_REQUEST_S", 0.05)
     async with remote_at(address_of(broker)) as silent:
         await until(silent.closed.is_set)

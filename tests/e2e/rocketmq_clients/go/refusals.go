@@ -22,6 +22,7 @@ var scenarios = map[string]func(primitive.NsResolver, string){
 	"fail-at-first":  failAtFirst,
 	"commit-and-end": commitAndEnd,
 	"administer":     administer,
+	"send-on-cue":    sendOnCue,
 }
 
 // Fails each of ten messages once, and prints it when it comes again.

@@ -1,0 +1,77 @@
+import ssl
+import tomllib
+
+import pytest
+import trio
+from support import PATIENCE_S, lone_broker, read_bodies
+
+from mqcluster.gateway.rocketmq_grpc import server
+from mqcluster.gateway.rocketmq_grpc.codes import Code
+from mqcluster.gateway.rocketmq_grpc.shapes import shapes
+from mqcluster.protocol.auth.credentials import load_credentials
+from tests.cluster.auth.secured import Operator
+from tests.gateway.rocketmq_grpc.grpc_client import grpc_at, named
+
+
+@pytest.fixture
+def operator(tmp_path, monkeypatch):
+    monkeypatch.setattr(server, "REVIEW_INTERVAL_S", 0.02)
+    return Operator(tmp_path / "access")
+
+
+@pytest.fixture
+async def broker(tmp_path, operator, address):
+    options = {"credentials": operator.server, "rocketmq_grpc": address, "auto_create_topics": False}
+    async with lone_broker(tmp_path / "broker", **options) as broker:
+        await broker.client.admin.create_topic("t")
+        yield broker
+
+
+def keys_of(operator, name, rights):
+    return name, tomllib.loads(operator.add(name, rights).read_text())["secret"]
+
+
+async def test_only_a_users_own_signature_is_taken_and_each_refusal_is_logged(broker, operator, address, caplog):
+    name, secret = keys_of(operator, "shop", "--produce t")
+    async with grpc_at(address) as remote:
+        for remote.keys in [None, ("", ""), (name, secret[1:]), ("nobody", secret), ("(anonymous)", "")]:
+            assert (await remote.send("t", b"forged")).status.code == Code.UNAUTHORIZED
+        remote.keys = name, secret
+        assert (await remote.send("t", b"signed")).status.code == Code.OK
+    assert await read_bodies(broker.client, "t") == [b"signed"]
+    assert caplog.text.count("refused the RocketMQ client") == 5
+
+
+async def test_rights_apply_over_tls(broker, operator, address):
+    keys = keys_of(operator, "shop", "--produce 't*'")
+    tls: ssl.SSLContext = load_credentials(operator.file_of("shop")).current().tls
+    tls.set_alpn_protocols(["h2"])
+
+    async def route(topic):
+        return (await remote.call("QueryRoute", shapes.QueryRouteRequest(topic=named(topic)))).status.code
+
+    async with grpc_at(address, keys, tls) as remote:
+        codes = [await route(topic) for topic in ("t", "typo", "other")]
+        assert codes == [Code.OK, Code.TOPIC_NOT_FOUND, Code.FORBIDDEN]
+        assert (await remote.send("other", b"")).status.code == Code.FORBIDDEN
+        assert (await remote.receive("g", "t")).status.code == Code.FORBIDDEN
+        assert remote.socket_stream.selected_alpn_protocol() == "h2"
+
+
+async def test_a_receipt_handle_is_only_its_users(broker, operator, address):
+    owner, other = (keys_of(operator, name, "--consume t") for name in ("owner", "other"))
+    await broker.client.send("t", b"")
+    async with grpc_at(address, owner) as remote:
+        (message,) = (await remote.receive("g", "t", wait_s=PATIENCE_S)).messages
+        remote.keys = other
+        assert (await remote.ack(message)).status.code == Code.INVALID_RECEIPT_HANDLE
+
+
+async def test_a_quota_counts_connections_and_a_removed_user_is_cut_off(broker, operator, address):
+    keys = keys_of(operator, "shop", "--produce t --connections 1")
+    async with grpc_at(address, keys) as first, grpc_at(address, keys) as second:
+        assert (await first.send("t", b"")).status.code == Code.OK
+        assert "connections" in (await second.send("t", b"")).status.message
+        await trio.to_thread.run_sync(operator.run, "user remove shop")
+        with trio.fail_after(PATIENCE_S):
+            await first.closed.wait()

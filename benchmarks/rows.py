@@ -242,12 +242,45 @@ SUSTAINED = [
     Row("keys-steady", "Its last 10 s", "msg/s",
         indexed(key="last"), indexed(key="first", label="the first 10 s"), STEADY),
 ]
+
+slow_jobs = partial(figure, "ours.jobs:slow_jobs")
+many_members = partial(figure, "ours.jobs:many_members")
+celery = partial(figure, "ours.jobs:celery")
+rabbitmq = partial(figure, "peers.rabbitmq_celery:rates", label="Celery on RabbitMQ")
+
+JOBS = [
+    Row("jobs-idle", "Handlers idle, of 56 on one queue, with jobs of 0.1 to 6 s", "%",
+        slow_jobs(key="idle"), None, Target(plus=5), Target(plus=1)),
+    Row("jobs-gap", "From a slot coming free to its next job, p99", "ms",
+        slow_jobs(key="gap p99"), None, Target(plus=50), Target(plus=5)),
+    Row("jobs-empty", "Empty jobs through 8 worker processes", "jobs/s",
+        figure("ours.jobs:empty_jobs", key="rate"), rabbitmq(key="run"), Target(5)),
+    Row("members-elections", "Elections while 2,000 members join and leave one group", "elections",
+        many_members(key="elections"), None, Target(plus=0)),
+    Row("members-settling", "Until all have joined, or all have left", "s",
+        many_members(key="settling"), goal=Target(plus=1)),
+    Row("celery-run", "Celery on mqcluster: empty tasks through 8 processes", "tasks/s",
+        celery(key="run"), rabbitmq(key="run"), Target(1), Target(2)),
+    Row("celery-send", "The same: `delay()`, one at a time", "tasks/s", celery(key="sent"), rabbitmq(key="sent")),
+]
+
+grpc = partial(figure, "ours.grpc:rates")
+proxy = partial(figure, "peers.rocketmq_proxy:rates", label="RocketMQ with its proxy")
+
+GRPC = [
+    Row("grpc-send", "RocketMQ's Java gRPC client: 64 threads sending", "msg/s",
+        grpc(key="sent"), proxy(key="sent"), Target(1), Target(2)),
+    Row("grpc-receive", "The same: a push consumer on a backlog", "msg/s",
+        grpc(key="received"), proxy(key="received"), Target(1), Target(2)),
+]
 # fmt: on
 
 SUITES = {
     "core": CORE,
     "timers": TIMERS,
     "groups": GROUPS,
+    "jobs": JOBS,
+    "grpc": GRPC,
     "transactions": TRANSACTIONS,
     "tls": TLS,
     "sharing": SHARING,

@@ -4,6 +4,8 @@ DLedger mode is not used, since it ignores SYNC_FLUSH and acknowledges before an
 """
 
 import json
+import os
+import subprocess
 
 from benchmarks.peers.cluster import NODES, Cluster, write_properties
 from benchmarks.peers.install import from_maven
@@ -59,6 +61,21 @@ def install():
     """Return the class path of the servers, the Java client and the admin tools."""
     parts = ("broker", "namesrv", "proxy", "tools")
     return from_maven("rocketmq", *(f"org.apache.rocketmq:rocketmq-{part}:{VERSION}" for part in parts))
+
+
+def install_grpc_client():
+    return from_maven("rocketmq-grpc-client", "org.apache.rocketmq:rocketmq-client-java:5.2.2")
+
+
+def mqadmin(root, command):
+    """Run one of RocketMQ's admin commands, and return what it prints. It exits with 0 even if it fails."""
+    java = ["java", f"-Duser.home={root}", "-cp", install(), "org.apache.rocketmq.tools.command.MQAdminStartup"]
+    return subprocess.check_output(
+        [*java, *command.split(), "-n", NAME_SERVER],
+        env=os.environ | {"ROCKETMQ_HOME": str(root)},
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
 
 
 class RocketMq(Cluster):

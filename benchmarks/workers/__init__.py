@@ -1,0 +1,1 @@
+"""What the worker processes of the `jobs` suite run, and what the measurements share."""

@@ -1,0 +1,24 @@
+"""Celery's rates on a broker."""
+
+import time
+import uuid
+
+from benchmarks.workers.celery_app import make_app
+from benchmarks.workers.running import PROCESSES, backlog_rate, worker_command
+
+_TASKS = 10_000
+
+
+def measure(bench, broker):
+    """One process sends a backlog, waiting for each task to be stored. Then a prefork worker runs it."""
+    count, queue = bench.count(_TASKS), f"bench-{uuid.uuid4().hex}"
+    with make_app(broker, queue) as app:
+        task = app.tasks["empty"]
+        task.delay()
+        start = time.perf_counter()
+        for _ in range(count):
+            task.delay()
+        sending_s = time.perf_counter() - start
+    command = ["celery", "-A", "benchmarks.workers.celery_app", "worker", "--concurrency", PROCESSES]
+    with bench.scratch() as folder, worker_command(folder, *command, BENCH_BROKER=broker, BENCH_QUEUE=queue):
+        return {"sent": count / sending_s, "run": backlog_rate(folder, count + 1)}

@@ -234,6 +234,11 @@ class SendRequest:
         self._grow(-max(0, self.room_bytes))
         self._largest_bytes = 0
 
+    def end_batches(self, topic: str) -> None:
+        """Have a topic's next undelayed messages start new batches."""
+        for batch in self.last.pop(topic, {}).values():
+            batch.limit = 0
+
     def open_batch(self, topic: str, queue: int, rule: Rule, dedup_key: str | None, *, shared: bool) -> Batch:
         """Start a batch. Nothing more goes in the queue's previous one, which keeps the queue in order."""
         by_queue = self.last.setdefault(lane_of(topic, rule), {})

@@ -55,6 +55,13 @@ class Sender:
         self.callback_error: Exception | None = None
         self._chained = False
         self._refusal: str | None = None
+        routes.watchers.add(self)
+
+    def rerouting(self, topic: str) -> None:
+        """A key may move to another queue. Its next message must not join a batch that lies before its last."""
+        for pipeline in self.pipelines.values():
+            if pipeline.open is not None:
+                pipeline.open.end_batches(topic)
 
     def pipeline(self, group: BrokerGroup) -> SendPipeline:
         if group.name not in self.pipelines:

@@ -1,6 +1,7 @@
 """Finding a topic's layout, and creating a topic that is new."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
+from weakref import WeakSet
 
 import trio
 
@@ -94,11 +95,18 @@ async def survey(cluster: Cluster, topic: str, deadline: float, *, certain: bool
     return result
 
 
+class RouteWatcher(Protocol):
+    """What is told before a topic's messages take a new route."""
+
+    def rerouting(self, topic: str) -> None: ...
+
+
 class Routes:
     """The routes that a client has used. Brokers say when they go stale."""
 
     def __init__(self, cluster: Cluster) -> None:
         self.known: dict[str, Route] = {}
+        self.watchers: WeakSet[RouteWatcher] = WeakSet()
         self._cluster = cluster
         self._looking_up: dict[str, trio.Event] = {}
         self._generation = 0
@@ -107,6 +115,11 @@ class Routes:
     def _forget_all(self) -> None:
         self.known.clear()
         self._generation += 1
+
+    def _adopt(self, route: Route) -> None:
+        for watcher in self.watchers:
+            watcher.rerouting(route.topic)
+        self.known[route.topic] = route
 
     async def find(self, topic: str, deadline: float) -> Route:
         """Return a topic's route, creating the topic if no group has it. Tasks that start together ask once."""
@@ -125,14 +138,14 @@ class Routes:
             finally:
                 self._looking_up.pop(topic).set()
             if generation == self._generation:
-                self.known[topic] = route
+                self._adopt(route)
         return route
 
     async def confirm(self, route: Route, name: str, deadline: float) -> None:
         """Make sure that a group has its queues, as it may not after a creation that was cut short."""
         answer = await self._offer(self._cluster.group(name), route.topic, route.layout, deadline)
         if answer.layout is not None and answer.layout > route.layout:
-            self.known[route.topic] = Route(route.topic, answer.layout, set())
+            self._adopt(Route(route.topic, answer.layout, set()))
         elif not answer.topic_id:
             raise no_such_topic(route.topic)
         else:

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from mqcluster.client.admin.lookup import GroupProgress, MessageStory
     from mqcluster.client.admin.schedules import ScheduleInfo
     from mqcluster.client.client import Client, connect
+    from mqcluster.client.consumer.message_batch import MessageBatch
     from mqcluster.client.consumer.subscription import Subscription
     from mqcluster.client.message import Message
     from mqcluster.client.producer.producer import Producer
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
         ConsumerGroupInfo,
         FeedInfo,
         GroupStatus,
+        HeldMessage,
         LaneStatus,
         MemberStatus,
         QueueProgress,
@@ -67,12 +69,14 @@ __all__ = [
     "GroupProgress",
     "GroupReplaced",
     "GroupStatus",
+    "HeldMessage",
     "InternalError",
     "InvalidRequest",
     "LaneStatus",
     "LimitExceeded",
     "MemberStatus",
     "Message",
+    "MessageBatch",
     "MessageStory",
     "NotFound",
     "Outgoing",
@@ -105,6 +109,7 @@ _MODULES = (
     "protocol.reports",
     "client.client",
     "client.message",
+    "client.consumer.message_batch",
     "client.producer.receipts",
     "client.admin.dead_letters",
     "client.producer.transactions",

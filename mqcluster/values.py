@@ -3,6 +3,7 @@
 from mqcluster.client.admin.dead_letters import DeadLetter
 from mqcluster.client.admin.lookup import GroupProgress, MessageStory
 from mqcluster.client.admin.schedules import ScheduleInfo
+from mqcluster.client.consumer.message_batch import MessageBatch
 from mqcluster.client.message import Message
 from mqcluster.client.producer.receipts import Receipt
 from mqcluster.client.producer.records import Outgoing
@@ -31,6 +32,7 @@ from mqcluster.protocol.reports import (
     ConsumerGroupInfo,
     FeedInfo,
     GroupStatus,
+    HeldMessage,
     LaneStatus,
     MemberStatus,
     QueueProgress,
@@ -55,12 +57,14 @@ __all__ = [
     "GroupProgress",
     "GroupReplaced",
     "GroupStatus",
+    "HeldMessage",
     "InternalError",
     "InvalidRequest",
     "LaneStatus",
     "LimitExceeded",
     "MemberStatus",
     "Message",
+    "MessageBatch",
     "MessageStory",
     "NotFound",
     "Outgoing",

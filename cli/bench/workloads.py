@@ -193,12 +193,11 @@ class _Reader:
 
     async def read(self, messages: Subscription) -> None:
         read = read_bytes = 0
-        while received := await messages.receive():
+        while batch := await messages.receive_batch():
             self.first_at = self.first_at or time.perf_counter()
-            for message in received:
-                read_bytes += len(message.body)
-                message.ack()
-            read += len(received)
+            read_bytes += sum(map(len, batch.bodies))
+            batch.ack()
+            read += len(batch)
             if read == self.total:
                 break
         await messages.commit()

@@ -47,6 +47,7 @@ class Committer:
         self._call: Call[AcknowledgeReply] | None = None  # None while the request is postponed
         self._trial: Trial | None = None
         self._sent_trial: Trial | None = None
+        self._answered_trial: Trial | None = None
         self._send_by = math.inf
         self._flush_wanted = False
         self._rounds = 0  # how many requests have been answered; `flush` waits on it
@@ -118,6 +119,7 @@ class Committer:
         elif reply.was_late or FENCED in reply.failure_results:
             self._refusals += 1
             logger.warning("some messages were settled after this member had lost them, so they may come again")
+        self._answered_trial = self._request.trial
         self._request = None
         failed, self._failed = self._failed, []
         for message, result in zip(failed, reply.failure_results, strict=True):
@@ -183,6 +185,11 @@ class Committer:
     @property
     def is_isolating(self) -> bool:
         return self._trial is not None
+
+    @property
+    def may_be_blamed(self) -> bool:
+        """Whether the leader might charge a message, if this process died now."""
+        return bool(self._trial or self._sent_trial or self._answered_trial)
 
     async def begin_isolation(self, message: Message) -> None:
         """Tell the leader that this message is the one being handled, so that it is blamed if this process dies."""

@@ -22,7 +22,7 @@ class Ask(NamedTuple):
     credit: int
     follows_keys: bool
     handlers: int
-    probes: bool  # another member waits to hear whether this one has anything, so it first asks without waiting
+    probes: bool  # a member or a reader waits to hear whether there is anything, so it first asks without waiting
 
 
 class Fetcher:
@@ -58,6 +58,11 @@ class Fetcher:
     @property
     def is_polling(self) -> bool:
         return self._call is not None
+
+    @property
+    def credit(self) -> int:
+        """How many messages the poll that is out may bring."""
+        return 0 if self._call is None or self._poll is None else self._poll.credit
 
     @property
     def is_idle(self) -> bool:

@@ -1,6 +1,7 @@
 """Reading a topic as a member of a group, message by message."""
 
 from collections.abc import AsyncGenerator, Iterable
+from contextlib import AbstractContextManager
 from itertools import chain
 
 from mqcluster.client.consumer.membership import GroupMembership
@@ -58,6 +59,9 @@ class GroupSubscription(Subscription):
         member = self._membership.member_of(first)
         return [first] if member.has_suspects else chain([first], iter(member.prefetched.take, None))
 
+    def _giving_up_after(self, wait_s: float) -> AbstractContextManager[object]:
+        return self._membership.giving_up_after(wait_s)
+
     async def commit(self) -> None:
         await self._membership.commit(self._timeout_s)
 
@@ -69,7 +73,8 @@ class GroupSubscription(Subscription):
         """Wait for the first of some messages. It is safe to hand out, and isolated if it is a suspect."""
         membership = self._membership
         membership.messages_each = max(wanted, 1)
-        membership.current.committer.end_isolation()
+        if membership.current.has_suspects:
+            await membership.current.end_isolation()
         while True:
             message = self._held_back or self._take() or await membership.wait()
             self._held_back = message
@@ -83,4 +88,4 @@ class GroupSubscription(Subscription):
             if member.may_handle(message):
                 return message
             member.prefetched.put_back(message)
-            member.committer.end_isolation()
+            await member.end_isolation()

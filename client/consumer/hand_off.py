@@ -222,7 +222,7 @@ HandOff = ReaderHandOff | GroupHandOff
 
 async def refill_within(hand_off: HandOff, wanted: int, wait_s: float) -> bool:
     """Like `refill`, but False also means that the time has passed."""
-    with trio.move_on_after(wait_s):
+    with hand_off.subscription._giving_up_after(wait_s):
         return await hand_off.refill(wanted)
     return False
 

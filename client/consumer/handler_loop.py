@@ -122,7 +122,7 @@ class HandlerLoop:
             if member.has_suspects and await self._isolate_if_suspect(member, message):
                 if batch_of(message).is_open(message):
                     await handle_each([message], self._handler)
-                member.committer.end_isolation()
+                await member.end_isolation()
                 self._isolation_lock.release()
             else:
                 await handle_each(self._rest_of_slice(message), self._handler)

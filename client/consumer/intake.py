@@ -14,7 +14,7 @@ from mqcluster.client.consumer.member import Member
 from mqcluster.protocol.limits import MIB
 
 _MOMENT_S = 0.04
-# A member that has held far more than it needs for this long gives back all that is not begun.
+# A member that has held or asked for far more than it needs for this long gives that back, or withdraws its poll.
 _EXCESS_S = 0.05
 _EXCESS_FACTOR = 4
 _BUFFER_BYTES = 32 * MIB
@@ -28,6 +28,11 @@ class Demand(NamedTuple):
     handlers: int
     free_handlers: int
     messages_each: int = 1  # how many a handler takes at once
+    is_hurried: bool = False  # a reader is to be told at once if there is nothing
+
+    @property
+    def wanted_now(self) -> int:
+        return self.free_handlers * self.messages_each
 
 
 class Pace:
@@ -90,29 +95,48 @@ class Intake:
         busy_s = (now - self._observed_at) * self._busy_share
         self._observed_at = now
         for stock in self._stocks:
-            self._take_stock(stock, demand, busy_s, now)
+            self._take_stock(stock, demand, busy_s)
+        self._keep_rivals_asking(demand)
+        for stock in self._stocks:
+            self._shed_excess(stock, demand, now)
         # The free handlers are about to take what is ready, which is not seen until one of them has finished.
         busy = demand.handlers - demand.free_handlers + sum([stock.ready for stock in self._stocks])
         self._busy_share = min(1.0, busy / demand.handlers)
-        may_grow_excessive = busy and any(stock.unstarted for stock in self._stocks)
+        may_grow_excessive = busy and any(
+            stock.unstarted or stock.member.fetcher.credit > demand.wanted_now for stock in self._stocks
+        )
         return now + _EXCESS_S / 2 if may_grow_excessive else math.inf
 
-    def _take_stock(self, stock: _Stock, demand: Demand, busy_s: float, now: float) -> None:
+    def _take_stock(self, stock: _Stock, demand: Demand, busy_s: float) -> None:
         prefetched = stock.member.prefetched
         stock.ready = prefetched.ready_count
         stock.unstarted = stock.ready + prefetched.blocked_count
         stock.pace.observe(prefetched.taken_count(stock.unstarted), busy_s)
         stock.ahead = min(stock.pace.ahead(demand), self._prefetch)
         stock.member.is_fast = stock.ahead > 0
-        if stock.unstarted <= _EXCESS_FACTOR * stock.ahead + demand.free_handlers * demand.messages_each:
+
+    def _keep_rivals_asking(self, demand: Demand) -> None:
+        """A fast member leaves no handler free. So that it starves none that ranks as high, those too hold a few."""
+        last_fast_rank = max([self._rank(stock) for stock in self._stocks if stock.ahead], default=-1)
+        for stock in self._stocks:
+            if not stock.ahead and self._rank(stock) <= last_fast_rank:
+                stock.ahead = min(demand.handlers * demand.messages_each, self._prefetch)
+
+    def _shed_excess(self, stock: _Stock, demand: Demand, now: float) -> None:
+        member = stock.member
+        most = _EXCESS_FACTOR * stock.ahead + demand.wanted_now
+        if max(stock.unstarted, member.fetcher.credit) <= most:
             stock.excess_since = math.inf
         elif now < stock.excess_since + _EXCESS_S:
             stock.excess_since = min(stock.excess_since, now)
         else:
-            prefetched.give_back_unstarted()
-            prefetched.collect()
-            stock.ready = stock.unstarted = 0
             stock.excess_since = math.inf
+            if member.fetcher.credit > most:
+                member.fetcher.cancel()
+            if stock.unstarted > most:
+                member.prefetched.give_back_unstarted()
+                member.prefetched.collect()
+                stock.ready = stock.unstarted = 0
 
     def fetch(self, now: float) -> float:
         """Have the members poll for what is wanted. Return when to look again."""
@@ -142,7 +166,8 @@ class Intake:
         if (not needed and extra * 2 < stock.ahead) or member.prefetched.open_bytes >= _BUFFER_BYTES:
             return None
         credit = min(needed + extra, self.room_at(member.group.name))
-        return Ask(credit, extra > 0, demand.handlers, len(self._stocks) > 1) if credit > 0 else None
+        probes = demand.is_hurried or len(self._stocks) > 1
+        return Ask(credit, extra > 0, demand.handlers, probes) if credit > 0 else None
 
     def _rank(self, stock: _Stock) -> int:
         return self._topics.index(stock.member.join_info.topic)

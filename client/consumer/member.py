@@ -139,6 +139,13 @@ class Member:
             self._isolation_ends_at = self._clock.monotonic() + ISOLATION_S
         return self._clock.monotonic() < self._isolation_ends_at
 
+    async def end_isolation(self) -> None:
+        """Wait until the leader knows. Or else the next message could kill this process, and the last be blamed."""
+        self.committer.end_isolation()
+        if self.committer.may_be_blamed and self.has_lease(now := self._clock.monotonic()):
+            with trio.move_on_after(self._lease_ends_at - now):
+                await self.committer.flush()
+
     def was_abandoned(self, message: Message) -> bool:
         """Tell whether a member had the message when it died."""
         return ranges.contains(batch_of(message).suspects, message.position)
@@ -153,7 +160,7 @@ class Member:
         elif prefetched.next_retry_at is not None:
             prefetched.release_due_retries(self.group.now())
         prefetched.collect()
-        if self.has_suspects:
+        if self.has_suspects and not self.committer.may_be_blamed:
             self.has_suspects = any(
                 batch.suspects or batch.in_place or is_retries(batch.stream) for batch in prefetched.batches
             )

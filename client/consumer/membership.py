@@ -1,8 +1,8 @@
 """Being in a consumer group: a member for each topic at each broker group, read as one."""
 
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from typing import NamedTuple
 
 import trio
@@ -22,6 +22,8 @@ from mqcluster.protocol.util.tasks import Alarm, Signal, sheltered
 
 # A consumer that is cancelled still gets this long to commit and to give its messages back.
 _CANCELLED_EXIT_S = 0.7
+# However short a reader's wait, the leaders get this long to say whether they have anything.
+_ANSWER_S = 0.5
 
 
 class MemberOptions(NamedTuple):
@@ -53,6 +55,7 @@ class GroupMembership:
         self._intake = Intake(options.topics, options.prefetch, lambda: self.demand())
         self._readers = trio.lowlevel.ParkingLot()
         self._waiting_count = 0  # of the readers that are parked, or have been woken and have yet to run
+        self._short_waits: dict[trio.CancelScope, float] = {}  # with their deadlines, until the leaders have answered
         self._heartbeat_ended = Signal()
         self._alarm = Alarm()
         self._awake = False
@@ -72,7 +75,7 @@ class GroupMembership:
         return self.members[message.batch.topic, message.batch.group_name]
 
     def demand_of_readers(self) -> Demand:
-        return Demand(max(self.reader_count, 1), self._waiting_count, self.messages_each)
+        return Demand(max(self.reader_count, 1), self._waiting_count, self.messages_each, bool(self._short_waits))
 
     # Reading
 
@@ -96,8 +99,29 @@ class GroupMembership:
             self._waiting_count += 1
             try:
                 await self._readers.park()
+            except trio.Cancelled:
+                self.wake()  # its poll is no longer wanted
+                raise
             finally:
                 self._waiting_count -= 1
+
+    @contextmanager
+    def giving_up_after(self, wait_s: float) -> Iterator[None]:
+        """Bound a `wait`. One that ended before a poll could come back would never get a message."""
+        with trio.move_on_after(max(wait_s, _ANSWER_S)) as scope:
+            if wait_s < _ANSWER_S:
+                self._short_waits[scope] = trio.current_time() + wait_s
+            try:
+                yield
+            finally:
+                self._short_waits.pop(scope, None)
+
+    def _let_short_waits_end(self) -> None:
+        fetchers = [member.fetcher for member in self.members.values() if member.topic_exists]
+        if all(fetcher.found_nothing or not fetcher.is_polling for fetcher in fetchers):
+            while self._short_waits:
+                scope, deadline = self._short_waits.popitem()
+                scope.deadline = deadline
 
     def _begin_next_slice(self) -> Message | None:
         """Give a time slice to the next member that has a message, and return that message."""
@@ -159,6 +183,8 @@ class GroupMembership:
             look_at = min(self._intake.observe(now), self._intake.fetch(now))
             if self._readers and (self._has_ready(now) or self._may_end_as_idle()):
                 self._readers.unpark()
+            elif self._readers and self._short_waits:
+                self._let_short_waits_end()
             await self._alarm.sleep_until(min(wake_at, trio_now + look_at - now))
 
     def _may_end_as_idle(self) -> bool:

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable
+from contextlib import AbstractContextManager
 from datetime import datetime
 from types import AsyncGeneratorType
 from typing import Literal, cast
@@ -57,15 +58,19 @@ class Subscription(ABC):
         """
         if wait is None:
             return await self._receive(limit)
-        with trio.move_on_after(read_wait(wait)):
+        with self._giving_up_after(read_wait(wait)):
             return await self._receive(limit)
         return []
 
     async def receive_batch(self, limit: int = DEFAULT_BATCH_LIMIT, *, wait: Duration | None = None) -> MessageBatch:
         """Like `receive`, with no object for each message. It never splits a batch, so it may pass `limit`."""
-        with trio.move_on_after(math.inf if wait is None else read_wait(wait)):
+        with self._giving_up_after(math.inf if wait is None else read_wait(wait)):
             return MessageBatch(await self._available(limit), limit)
         return MessageBatch((), limit)
+
+    def _giving_up_after(self, wait_s: float) -> AbstractContextManager[object]:
+        """Cancel a block that waits for messages, once it has waited this long."""
+        return trio.move_on_after(wait_s)
 
     @abstractmethod
     async def _available(self, wanted: int) -> Iterable[Message]:

@@ -1,6 +1,7 @@
 """What the tests of consumer groups share."""
 
 from contextlib import asynccontextmanager
+from functools import partial
 
 import trio
 from support import PATIENCE_S, until
@@ -47,6 +48,23 @@ async def holdings(client):
     """Return how many messages each member holds."""
     info = await feed(client)
     return dict(zip(info.members, info.held, strict=True))
+
+
+class SlowJobs:
+    """A handler whose jobs each run until the test ends them."""
+
+    def __init__(self):
+        self.running = {}
+
+    async def __call__(self, message):
+        self.running[int(message.body)] = ended = trio.Event()
+        await ended.wait()
+
+    def end(self, number):
+        self.running.pop(number).set()
+
+    def start_member(self, nursery, client, topic="t", **options):
+        nursery.start_soon(partial(client.consume, topic, self, group="g", drain_timeout=0, **options))
 
 
 def shorten_leases(monkeypatch, lease_s=1.2):

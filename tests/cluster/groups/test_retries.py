@@ -120,7 +120,7 @@ async def test_the_largest_body_is_retried_buried_and_redriven(client):
             (await take(subscription, 1))[0].retry("\udc80" * 5000)
         await subscription.commit()
         (letter,) = await client.admin.dead_letters("g")
-        assert (letter.message.body == body, letter.error) == (True, "?" * 1000)
+        assert (letter.message.body == body, letter.error) == (True, "?" * 250 + "\n...\n" + "?" * 745)
         await client.admin.redrive("g")
         assert (await take(subscription, 1))[0].body == body
 

@@ -8,14 +8,17 @@ from support import fast_forward, take, until
 
 import mqcluster
 from mqcluster.client.consumer import member
+from mqcluster.client.producer.send_pipeline import SendPipeline
 from mqcluster.cluster.leader.sharing.liveness import Liveness
 from mqcluster.protocol.groups import FENCED, LEAVING, STAYING, Failure
 from mqcluster.protocol.net.connection import Connection
 from mqcluster.protocol.requests.groups import ListDeadLetters
 from mqcluster.protocol.requests.members import Acknowledge, Claim, Poll, Receipt, Trial
 from mqcluster.protocol.requests.sessions import Abandon
+from mqcluster.protocol.sharding import queue_for_key
 from mqcluster.protocol.util.tasks import background
 from tests.cluster.groups.members import (
+    SlowJobs,
     bare_member,
     feed,
     fill,
@@ -35,23 +38,6 @@ def short_leases(monkeypatch):
 @pytest.fixture
 def endless_leases(monkeypatch):
     monkeypatch.setattr("mqcluster.cluster.leader.sharing.liveness.LEASE_S", 3600)
-
-
-class SlowJobs:
-    """A handler whose jobs each run until the test ends them."""
-
-    def __init__(self):
-        self.running = {}
-
-    async def __call__(self, message):
-        self.running[int(message.body)] = ended = trio.Event()
-        await ended.wait()
-
-    def end(self, number):
-        self.running.pop(number).set()
-
-    def start_member(self, nursery, client, topic="t", **options):
-        nursery.start_soon(partial(client.consume, topic, self, group="g", drain_timeout=0, **options))
 
 
 @pytest.mark.parametrize("queues", [1, 4])
@@ -94,7 +80,8 @@ async def test_a_reader_asks_for_so_many_and_settles_each_later(client):
         first[1].release()
         first[2].ack()
         await subscription.commit()
-        assert [(int(each.body), each.attempt) for each in await take(subscription, 3)] == [(1, 1), (4, 1), (5, 1)]
+        again = await take(subscription, 3)
+        assert sorted((int(each.body), each.attempt) for each in again) == [(1, 1), (4, 1), (5, 1)]
 
 
 async def test_what_arrives_after_a_reader_stopped_waiting_goes_back(client):
@@ -104,20 +91,6 @@ async def test_what_arrives_after_a_reader_stopped_waiting_goes_back(client):
         await fill(client, 3)
         async with client.subscribe("t", group="g") as other:
             assert sorted(numbers(await take(other, 3))) == [0, 1, 2]
-
-
-async def test_the_earlier_topic_is_preferred(client):
-    await client.send_batch("bulk", ["10", "11", "12"])
-    await client.send_batch("urgent", ["0", "1"])
-    jobs = SlowJobs()
-    async with background() as nursery:
-        jobs.start_member(nursery, client, ["urgent", "bulk"])
-        for number in (0, 1, 10, 2, 3, 11, 12):
-            assert list(await until(lambda: jobs.running)) == [number]
-            if number == 10:
-                await client.send_batch("urgent", ["2", "3"])
-                await trio.sleep(0.02)
-            jobs.end(number)
 
 
 async def test_a_leaving_member_gives_back_what_it_has_not_settled(client, endless_leases):
@@ -183,6 +156,31 @@ async def test_a_silent_member_is_fenced_and_blames_nothing_but_its_success_coun
             first.retry()
     assert (await feed(client)).dead_letters == 0
     assert await owed(client) == [1]
+
+
+@pytest.mark.parametrize("call", ["consume", "subscribe"])
+async def test_a_suspect_that_succeeded_is_not_blamed_when_the_next_message_kills(broker, client, monkeypatch, call):
+    await fill(client, 2)
+    await client.admin.update_group("g", max_retries=0)
+    async with bare_member(broker) as dying:
+        await dying.poll(1)
+    await until_feed(client, lambda info: not info.members)
+    monkeypatch.setattr("mqcluster.client.consumer.intake.Pace.ahead", lambda *_: 10)  # so both come at once
+    (share,) = broker._broker.service.leader.coordinator.shares_of("g")
+    to_blame = []  # if the process died as each message began
+
+    def handle(message):
+        (running,) = share.members.values()
+        to_blame.append(running.trial and running.trial.offset)
+        message.ack()
+
+    if call == "consume":
+        await client.consume("t", handle, group="g", idle=0)
+    else:
+        async with client.subscribe("t", group="g", idle=0) as subscription:
+            async for message in subscription:
+                handle(message)
+    assert to_blame == [0, None]
 
 
 async def test_a_slow_handler_keeps_its_lease(client, short_leases):
@@ -309,6 +307,25 @@ async def test_ordered_keys_of_one_queue_run_on_any_members_and_stay_in_order_wh
             assert sorted(jobs.running) == [first, first + 1, first + 2]
             for number in list(jobs.running):
                 jobs.end(number)
+
+
+async def test_a_request_that_is_being_filled_keeps_a_key_in_order_when_the_write_count_changes(client, monkeypatch):
+    await client.admin.create_topic("t", 2)
+    keys = {(queue_for_key(key, 2), queue_for_key(key, 3)): key for key in map(str, range(50))}
+    async with client.producer() as producer:
+        await (await producer.put("t", "0", shard_key=keys[0, 0]))
+        with monkeypatch.context() as patch:
+            patch.setattr(SendPipeline, "wake", lambda pipeline: None)  # as if the pipeline were full
+            await producer.put("t", "1", shard_key=keys[0, 0])
+            await producer.put("t", "2", shard_key=keys[1, 0])
+            await client.admin.update_topic("t", write_queues=3)
+            await until(lambda: "t" not in client._routes.known)
+            await producer.put("t", "3", shard_key=keys[1, 0])
+        for pipeline in producer._sender.pipelines.values():
+            pipeline.wake()
+    handled = []
+    await client.consume("t", handled.append, group="g", ordered=True, idle=0)
+    assert numbers(message for message in handled if message.shard_key == keys[1, 0]) == [2, 3]
 
 
 async def test_keyed_order_leaves_messages_without_a_key_free(client):

@@ -27,8 +27,8 @@ class Hold(NamedTuple):
     def explain(self) -> str:
         if self.group is None and self.topic is not None:
             return (
-                f"Its messages have not expired, and topic {self.topic!r} has the most. Add disk space, give it a "
-                f"shorter --retention with topic update, or run: mqcluster topic delete '{self.topic}'"
+                f"Its messages have not expired, and topic {self.topic!r} has the most. Add disk space, delete "
+                f"the topic, or give it a shorter retention: mqcluster topic update '{self.topic}' --retention DURATION"
             )
         if self.group is None:
             return (

@@ -28,6 +28,7 @@ class GroupTrace(NamedTuple):
     failed_ms: int | None = None
     retry_ms: int | None = None
     member: str | None = None
+    rejected: bool = False
 
 
 class Trace(NamedTuple):

@@ -12,9 +12,9 @@ from mqcluster.client.message import Message, ReceivedBatch, split_reply
 from mqcluster.client.producer.transactions import TransactionInfo, read_half_batches
 from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.protocol.ids import parse_id
-from mqcluster.protocol.reports import UserQuota
+from mqcluster.protocol.reports import HeldMessage, UserQuota
 from mqcluster.protocol.requests.brokers import ListQuotas
-from mqcluster.protocol.requests.groups import ListDeadLetters, SubscriptionChoice
+from mqcluster.protocol.requests.groups import ListDeadLetters, ListHeldMessages, SubscriptionChoice
 from mqcluster.protocol.requests.lookups import FindMessages, ListNewest
 from mqcluster.protocol.requests.schedules import ListDelayed, ListSchedules
 from mqcluster.protocol.requests.transactions import ListTransactions
@@ -62,6 +62,15 @@ class BrowsingAdmin(LookupAdmin, MergingAdmin):
             return Chunk(rows, positions[-1] if rows else None, len(blob))
 
         return await self._merged_page(read, after, _START, attrgetter("died_at"))
+
+    async def _held_after(self, name: str, after: Positions) -> Listing[HeldMessage, Positions]:
+        async def read(group: BrokerGroup, position: Position) -> Chunk[HeldMessage, Position]:
+            _, skip = position
+            page = (await self._call(group, ListHeldMessages(name, ROWS_PER_PAGE + 1, skip))).rows
+            rows = [(row, (0, count)) for count, row in enumerate(page, skip + 1)]
+            return Chunk(rows, rows[-1][1] if len(rows) > ROWS_PER_PAGE else None, 0)
+
+        return await self._merged_page(read, after, _START, lambda row: -row.held_ms)
 
     async def _transactions_after(self, state: str | None, after: Positions) -> Listing[TransactionInfo, Positions]:
         async def read(group: BrokerGroup, position: Position) -> Chunk[TransactionInfo, Position]:

@@ -36,6 +36,7 @@ class GroupProgress(NamedTuple):
     failed_at: datetime | None
     retry_at: datetime | None
     member: str | None  # that has it in flight
+    rejected: bool = False  # it is dead by `message.reject`, and not for lack of retries
 
 
 class MessageStory(NamedTuple):
@@ -187,4 +188,5 @@ def _read_progress(trace: GroupTrace) -> GroupProgress:
         failed_at=None if trace.failed_ms is None else from_epoch_ms(trace.failed_ms),
         retry_at=None if trace.retry_ms is None else from_epoch_ms(trace.retry_ms),
         member=trace.member,
+        rejected=trace.rejected,
     )

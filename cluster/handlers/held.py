@@ -53,7 +53,8 @@ class HeldHandlers:
         shares = self._coordinator.shares_of(request.group)
         visible = [share for share in shares if exchange.user.may(Right.ANY, share.subscription.topic)]
         by_member = [_held_by(share, share.members[name]) for share in visible for name in share.table.holders]
-        oldest = list(islice(heapq.merge(*by_member, key=lambda held: held.lease.leased_at), request.limit))
+        longest_first = heapq.merge(*by_member, key=lambda held: held.lease.leased_at)
+        oldest = list(islice(longest_first, request.skip, request.skip + request.limit))
         last_read: dict[Extent, Unpacked] = {}
         async with exchange.connection.reading():
             return Rows(tuple(filter(None, [await self._describe(held, last_read) for held in oldest])))

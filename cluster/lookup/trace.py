@@ -239,7 +239,9 @@ class Tracer:
         if retry_ms := next(filter(None, map(self._due_if_waiting, own)), None):
             return progress._replace(state=states.RETRYING, retry_ms=retry_ms)
         if (letter := self._consumer_groups.dead_letters.find(subscription.id, trace.id)) is not None:
-            return progress._replace(state=states.DEAD, error=letter.error, failed_ms=letter.died_ms)
+            return progress._replace(
+                state=states.DEAD, error=letter.error, failed_ms=letter.died_ms, rejected=letter.rejected
+            )
         if self._was_purged(subscription, own):
             return progress._replace(state=states.PURGED)
         return progress

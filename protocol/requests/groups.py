@@ -57,6 +57,7 @@ class ShowGroup(Request[GroupPage], tag=34):
 
 
 MAX_HELD_LISTED = 1000
+MAX_HELD_SKIPPED = 20_000
 
 
 class ListHeldMessages(Request[Rows[HeldMessage]], tag=41):
@@ -66,6 +67,7 @@ class ListHeldMessages(Request[Rows[HeldMessage]], tag=41):
 
     group: str
     limit: Annotated[int, Meta(ge=1, le=MAX_HELD_LISTED)]
+    skip: Annotated[int, Meta(ge=0, le=MAX_HELD_SKIPPED)] = 0  # how many the earlier pages had
 
 
 class GroupChange(OperatorRequest[ReplyT]):

@@ -35,6 +35,7 @@ READS: dict[str, Handler] = {
     "with-dead-letters": figures.with_dead_letters,
     "quotas": figures.quotas,
     "newest": messages.newest,
+    "held": messages.held,
     "waiting": messages.waiting,
     "lanes": messages.lanes,
     "schedules": messages.schedules,

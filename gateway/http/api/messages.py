@@ -14,6 +14,7 @@ from mqcluster.client.producer.transactions import TransactionInfo
 from mqcluster.gateway.http.api.call import Call, listing_json
 from mqcluster.protocol.errors import AccessDenied, Unavailable
 from mqcluster.protocol.limits import KIB
+from mqcluster.protocol.reports import HeldMessage
 from mqcluster.protocol.schema import UInt63
 from mqcluster.protocol.summary import ROWS_PER_PAGE
 
@@ -34,11 +35,21 @@ def _listed_json(message: Message) -> JsonObject:
     return json_forms.message_json(message, with_body=False) | _preview(message.body)
 
 
+async def held(call: Call) -> JsonObject:
+    return await listing_json(
+        await call.admin._held_after(call.required("group"), _positions(call)), HeldMessage._asdict
+    )
+
+
 async def waiting(call: Call) -> JsonObject:
-    """List the delayed messages, with the lanes' counts if those can be had whole and the user may see them."""
-    listing = await call.admin._delayed_after(call.query.get("topic"), _positions(call))
+    """List the delayed messages, with the lanes' counts if those can be had whole and the user may see them.
+
+    The counts are of every topic, so one topic's list has none.
+    """
+    topic = call.query.get("topic")
+    listing = await call.admin._delayed_after(topic, _positions(call))
     counts = None
-    if not listing.silent:
+    if topic is None and not listing.silent:
         with suppress(AccessDenied, Unavailable):
             counts = await lanes(call)
     return await listing_json(listing, _listed_json) | {"lanes": counts}

@@ -3,7 +3,7 @@
 import { confirmed } from "./dialog.js";
 import { button, redraw, refresh } from "./dom.js";
 import { sentence } from "./format.js";
-import { notify, outcomeUnknown } from "./notices.js";
+import { newNoticeId, notify, outcomeUnknown } from "./notices.js";
 import { Failure, post } from "./session.js";
 
 // After an action its buttons stay disabled this long, while the list catches up.
@@ -33,26 +33,28 @@ function setBusy(subject, isBusy) {
   redraw();
 }
 
-async function isConfirmed(label, { ask, subject, doing }) {
+async function isConfirmed(label, { ask, doing }) {
   const address = location.hash;
   try {
     const { question, details } = await ask();
     return location.hash === address && (await confirmed(question, details, label));
   } catch (failure) {
     if (!(failure instanceof Failure)) throw failure;
-    notify(subject, "refused", `${doing} was not begun. ${sentence(failure.message)}`);
+    notify(newNoticeId(), "refused", `${doing} was not begun. ${sentence(failure.message)}`);
     return false;
   }
 }
 
-async function perform({ call, query, subject, doing, done }) {
-  notify(subject, "pending", doing);
+// Each attempt has a notice of its own, since one that is refused says nothing of an earlier one that may yet take effect.
+async function perform({ call, query, doing, done }) {
+  const id = newNoticeId();
+  notify(id, "pending", doing);
   redraw();
   try {
-    notify(subject, "done", done(await post(call, query)));
+    notify(id, "done", done(await post(call, query)));
   } catch (failure) {
-    if (failure.isRefusal) notify(subject, "refused", `${doing} had no effect. ${sentence(failure.message)}`);
-    else notify(subject, "unknown", `${outcomeUnknown(doing)} ${sentence(failure.message)}`);
+    if (failure.isRefusal) notify(id, "refused", `${doing} had no effect. ${sentence(failure.message)}`);
+    else notify(id, "unknown", `${outcomeUnknown(doing)} ${sentence(failure.message)}`);
   }
   refresh();
 }

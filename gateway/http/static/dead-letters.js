@@ -78,6 +78,6 @@ export const lettersOfGroup = {
     const whose = h("span", null, "Group ", groupLink(group), broadcastMember(query), query.topic && [", topic ", topicLink(query.topic)]);
     const layout = { name: "letters", columns, key: (row) => `${row.id} ${row.topic} ${row.broadcast}` };
     const list = pagedTable(layout, listing, { cluster, query, none: empty("No dead letters") });
-    return panel([whose, redriveAllButton(query)], list);
+    return panel([whose, listing.rows.length > 0 && redriveAllButton(query)], list);
   },
 };

@@ -27,10 +27,11 @@ export function printable(text) {
   });
 }
 
-// The line that says what went wrong. In a Python traceback that is the last one.
+// The line that says what went wrong. In a Python traceback that is the last one, inside an exception group's frame.
 export function gist(error) {
   const lines = error.trim().split(/\r?\n/);
-  return error.includes("Traceback (most recent call last)") ? lines.at(-1) : lines[0];
+  if (!error.includes("Traceback (most recent call last)")) return lines[0];
+  return lines.map((line) => line.replace(/^\s*(\||\+-+$)/, "").trim()).findLast(Boolean);
 }
 
 export function size(bytes) {

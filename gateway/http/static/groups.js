@@ -47,21 +47,35 @@ export const groups = {
   },
 };
 
-function subscriptionPanel(cluster, subscription) {
+function memberTable(cluster, { members }) {
+  const columns = [
+    ["Member", (member) => member.id, "mono"],
+    ["Messages held", (member) => total(cluster, member.held), "n"],
+  ];
+  return longTable({ name: "members", columns, key: (member) => member.id }, members);
+}
+
+function queueTable({ queues }) {
   const columns = [
     ["Queue", (queue) => `Queue ${queue.queue}`],
     ["Broker group", (queue) => queue.broker_group],
     ["Offset", (queue) => number(queue.offset), "n"],
     ["Lag", (queue) => number(queue.lag), "n"],
-    ["Owner", (queue) => queue.owner, "mono"],
   ];
+  // Only RocketMQ's ordered consumers lock queues.
+  if (queues.some((queue) => queue.owner)) columns.push(["Locked by", (queue) => queue.owner, "mono"]);
+  return longTable({ name: "queues", columns, key: (queue) => `${queue.broker_group} ${queue.queue}` }, queues);
+}
+
+function subscriptionPanel(cluster, name, subscription) {
   const about = facts([
     ["Filter", subscription.filter && code(subscription.filter)],
     ["Members", subscription.members.length ? number(subscription.members.length) : warning("none")],
     ["Lag", `${total(cluster, subscription.lag)}, with ${total(cluster, subscription.retrying)} retrying`],
   ]);
-  const queues = longTable({ name: "queues", columns, key: (queue) => `${queue.broker_group} ${queue.queue}` }, subscription.queues);
-  return panel(h("span", null, "Reads ", topicLink(subscription.topic), broadcastMember(subscription)), about, queues);
+  const reads = h("span", null, "Reads ", topicLink(subscription.topic), broadcastMember(subscription));
+  const whoHolds = link("Who holds what", "held", { group: name });
+  return panel([reads, whoHolds], about, memberTable(cluster, subscription), queueTable(subscription));
 }
 
 function groupTiles(cluster, name, totals) {
@@ -84,7 +98,7 @@ export const group = {
     const subscriptions = { ...info.subscriptions, rows: info.subscriptions.rows.filter((row) => row.topic) };
     const none = note("It reads no topic yet.");
     const topics = panel("Topics", pagedTable(subscriptionsLayout(cluster, "Topic", "topic"), subscriptions, { cluster, query, none }));
-    const chosen = info.chosen && subscriptionPanel(cluster, info.chosen);
+    const chosen = info.chosen && subscriptionPanel(cluster, query.name, info.chosen);
     const retries = facts([
       ["At most", info.max_retries == null ? "16, or no limit for ordered consumers" : number(info.max_retries)],
       ["Delays", info.retry_delays_ms.map(duration).join(" ")],

@@ -32,24 +32,31 @@ let whyLoggedOut = null;
 
 // The cluster and the page are asked for apart, so that a slow search never holds up the news of a failure.
 const looks = new Poller(() => look().catch(recover), () => POLL_MS);
-const loads = new Poller(load, () => (view?.failure ? POLL_MS : (view?.page.everyMs ?? POLL_MS)));
 const links = new Poller(() => login && learnOtherBrokers(login.broker), () => LINKS_MS);
 
-function open() {
-  const { name, page, query } = route();
+function close() {
   closeDialog();
-  view = { name, page, content: h(".content", null, h("p.note", null, "Loading…")) };
+  view?.loads.stop();
+  view = null;
+}
+
+// Each view does its own loading, so that it never waits for an answer to the one before it.
+function open() {
+  close();
+  const { name, page, query } = route();
+  const loads = new Poller(load, () => (view?.failure ? POLL_MS : (page.everyMs ?? POLL_MS)));
+  view = { name, page, loads, content: h(".content", null, h("p.note", null, "Loading…")) };
   document.title = `${page.title(query)} · mqcluster`;
   const controls = h(".controls", null, page.controls?.(query));
   part("page").replaceChildren(h("header", null, h("h1", null, page.title(query)), controls), view.content);
   draw();
-  loads.wake();
+  loads.run();
 }
 
 function showLoggedOut() {
-  login = cluster = view = lookFailure = null;
+  close();
+  login = cluster = lookFailure = null;
   const hint = [whyLoggedOut ? `${whyLoggedOut} ` : "", "To log in, run ", code("mqcluster dashboard"), " and open the link that it prints."];
-  closeDialog();
   document.title = "mqcluster";
   part("page").replaceChildren(panel(null, empty("You are not logged in", hint)));
   for (const id of ["nav", "who", "trouble", "notices"]) patch(part(id));
@@ -83,7 +90,7 @@ function doubt() {
   const since = (at) => (at ? ` What is shown is from ${clock(at)} UTC.` : "");
   if (lookFailure) return sentence(lookFailure.message) + since(cluster?.at);
   if (looks.isLate && cluster) return `The broker is slow to answer.${since(cluster.at)}`;
-  if (loads.isLate && view?.loadedAt) return `The broker is slow to answer.${since(view.loadedAt)}`;
+  if (view?.loads.isLate && view.loadedAt) return `The broker is slow to answer.${since(view.loadedAt)}`;
   return null;
 }
 
@@ -135,10 +142,10 @@ async function recover(failure) {
 
 async function load() {
   const loading = view;
-  if (!loading) return;
   const { query } = route();
   try {
     loading.data = await loading.page.load?.(query);
+    if (loading !== view) return;
     if (JSON.stringify(query) !== JSON.stringify(loading.query)) forgetRows();
     Object.assign(loading, { query, failure: null, loadedAt: cluster?.at });
   } catch (failure) {
@@ -152,7 +159,7 @@ async function load() {
 
 addEventListener("refresh", () => {
   looks.wake();
-  loads.wake();
+  view?.loads.wake();
 });
 addEventListener("redraw", draw);
 addEventListener("resize", draw);
@@ -165,5 +172,6 @@ addEventListener("hashchange", () => {
 });
 
 if (takeLink()) await leave();
-for (const poller of [looks, loads, links]) poller.run();
+looks.run();
+links.run();
 setInterval(drawNews, TICK_MS);

@@ -49,7 +49,7 @@ function progressTable(cluster, query, { id, topic, groups, next }) {
   const when = (row) => (row.retry_at ? `again at ${time(row.retry_at)}` : row.failed_at && `failed at ${time(row.failed_at)}`);
   const columns = [
     ["Group", (row) => [groupLink(row.group), broadcastMember(row)], "name"],
-    ["State", (row) => [badge(row.state), h("small", null, row.member)]],
+    ["State", (row) => [badge(row.state), row.rejected && badge("rejected"), h("small", null, row.member)]],
     ["Failures", (row) => number(row.failures), "n"],
     ["Last error", (row) => row.error && [h("pre.warn", null, row.error), h("small", null, when(row))], "text wide"],
     ["", (row) => row.state === "dead" && h(".actions", null, redriveButton(row.group, { id, topic, broadcast: row.broadcast })), "do"],

@@ -9,6 +9,7 @@ const LIFETIMES_MS = { done: 15000, changed: 300000 };
 const MAX_DONE = 3;
 
 export const outcomeUnknown = (what) => `${what} may or may not take effect. Check before you repeat it.`;
+export const newNoticeId = () => String(Math.random());
 
 let notices = null; // each has `id`, `state` and `text`
 
@@ -44,7 +45,7 @@ export function announceNewLeaders({ groups, at }) {
   for (const { name, leader } of groups.filter((group) => group.leader)) {
     const key = `leader of ${name}`;
     if (leaders[key] && leaders[key] !== leader) {
-      notify(key, "changed", `Broker group ${name} has a new leader, ${leader}, seen at ${clock(at)} UTC. It was ${leaders[key]}.`);
+      notify(key, "changed", `The leader of broker group ${name} changed from ${leaders[key]} to ${leader}, seen at ${clock(at)} UTC.`);
     }
     leaders[key] = leader;
   }
@@ -62,5 +63,5 @@ export function drawNotices(parent) {
       notice.state !== "pending" && button("button", null, "Dismiss", dismiss),
     ]);
   };
-  patch(parent, notices.map(line));
+  patch(parent, notices.map(line).reverse()); // the newest first, since a small screen shows only the first few
 }

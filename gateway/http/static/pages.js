@@ -8,6 +8,7 @@
 
 import { deadLetters, lettersOfGroup } from "./dead-letters.js";
 import { group, groups } from "./groups.js";
+import { held } from "./held.js";
 import { message, search } from "./messages.js";
 import { overview } from "./overview.js";
 import { quotas } from "./quotas.js";
@@ -22,6 +23,7 @@ const PAGES = new Map([
   ["newest", newest],
   ["groups", groups],
   ["group", group],
+  ["held", held],
   ["timers", timers],
   ["recurring", recurring],
   ["levels", levels],

@@ -7,6 +7,7 @@ export class Poller {
   #pauseMs;
   #beganAt = null;
   #isWanted = false;
+  #isStopped = false;
   #endPause = () => {};
 
   constructor(work, pauseMs) {
@@ -25,8 +26,13 @@ export class Poller {
     this.#endPause();
   }
 
+  // Begin no further round.
+  stop() {
+    this.#isStopped = true;
+  }
+
   async run() {
-    for (;;) {
+    while (!this.#isStopped) {
       this.#isWanted = false;
       this.#beganAt = performance.now();
       try {

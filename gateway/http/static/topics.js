@@ -67,8 +67,8 @@ export const topic = {
     const totals = info.totals ?? {};
     const none = note("No group reads this topic. To start one, run ", code(`mqcluster consume '${query.name}' --group readers`));
     const tiles = [
-      tile("Messages kept", number(info.messages), { to: href("newest", { name: query.name }) }),
-      tile("On disk", size(info.size_bytes)),
+      tile("Messages kept", total(cluster, info.messages), { to: href("newest", { name: query.name }) }),
+      tile("On disk", total(cluster, info.size_bytes, size)),
       tile("Incoming a second", total(cluster, totals.append_rate, rate)),
       tile("Lag of all groups", total(cluster, totals.lag)),
     ];

@@ -170,7 +170,7 @@ async def test_a_restart_with_a_shorter_retention_frees_the_log(tmp_path):
         mqcluster.connect(group.addresses) as client,
     ):
         (address,) = group.addresses
-        await fill_disk(client, "shorter --retention")
+        await fill_disk(client, "shorter retention")
         await group.stop(address)
         async with mqcluster.embed(group.data_dir(address), listen=address, retention=SHORT_S, **NO_MIN_FREE):
             await until_sends_go(client)

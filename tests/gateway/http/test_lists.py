@@ -100,6 +100,21 @@ async def test_dead_letters_are_paged_and_a_redrive_keeps_to_its_topic(client, s
     assert {letter.message.topic for letter in await client.admin.dead_letters("g")} == {"a"}
 
 
+async def test_held_messages_are_paged_from_the_longest_held(client, site):
+    async def listed():
+        return [row["id"] for row in await every_row(site, "held?group=g")]
+
+    held = []
+    async with client.subscribe("jobs", group="g") as messages:
+        for queue in (2, 1, 0):
+            await client.send_batch("jobs", [b"x"] * 40, queue=queue)
+            held += await take(messages, 40)
+        held.pop(85).ack()
+        await messages.commit()
+        assert await listed() == [message.id for message in held]
+    assert await listed() == []
+
+
 async def test_transactions_are_paged_from_the_middle_of_a_batch(client, site):
     async def begin(body):
         async with client.transaction("orders", body, producer_group="checkout", queue=0) as txn:

@@ -12,6 +12,9 @@ from mqcluster import blocking
 from mqcluster.cli.runtime.local_group import LocalGroup
 from mqcluster.protocol.net.address import free_addresses
 
+PHONE = {"width": 360, "height": 740}
+LAPTOP = {"width": 1280, "height": 800}
+
 expect.set_options(timeout=PATIENCE_S * 1000)
 
 

@@ -1,10 +1,14 @@
 """The dashboard in headless Chromium, against brokers in processes of their own."""
 
 import http.server
+import shlex
 import threading
 
+import click
 from e2e.gateway.http.browsing import go, press, row_with, shows
 from playwright.sync_api import expect
+
+from mqcluster.cli.main import main
 
 MARKUP = """"'><img src=x onerror=alert(1)><script>alert(2)</script><b id=injected>&amp;"""
 
@@ -17,12 +21,21 @@ def bury(client, count, **attributes):
             next(messages).retry(MARKUP + "error")
 
 
+def parse(command_line):
+    """Raise if the command lacks an argument, or has one that the command line does not take."""
+    command, (name, *words) = main, shlex.split(command_line)
+    while isinstance(command, click.Group):
+        name, command, words = command.resolve_command(click.Context(command), words)
+    command.make_context(name, words)
+
+
 def test_logging_in_and_out_and_every_empty_page(page, alone):
     _, link = alone
     page.goto(link.partition("#")[0])
     shows(page, "You are not logged in", "mqcluster dashboard")
     page.goto(link)
     shows(page, "leader", "No messages yet")
+    hints = page.locator("code").all_inner_texts()
     assert ("login" in page.url, page.context.cookies()) == (False, [])
     for name, text in {
         "Topics": "No topics",
@@ -35,6 +48,14 @@ def test_logging_in_and_out_and_every_empty_page(page, alone):
     }.items():
         go(page, name)
         shows(page, text)
+        hints += page.locator("code").all_inner_texts()
+        if name == "Timers":
+            page.get_by_role("link", name="Recurring").click()
+            shows(page, "No recurring messages")
+            hints += page.locator("code").all_inner_texts()
+    assert len(hints) == 6
+    for hint in hints:
+        parse(hint)
     page.reload()
     shows(page, "Where is that message?")
     press(page, "Log out")

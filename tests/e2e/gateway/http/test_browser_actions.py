@@ -1,6 +1,17 @@
 """An action reaches what the person aimed at, and nothing else."""
 
-from e2e.gateway.http.browsing import bury, centre_of, go, leave_undecided, open_at, press, row_with, shows
+from e2e.gateway.http.browsing import (
+    PHONE,
+    bury,
+    centre_of,
+    go,
+    leave_undecided,
+    open_at,
+    press,
+    row_with,
+    shows,
+    watched_page,
+)
 from playwright.sync_api import expect
 
 
@@ -19,6 +30,38 @@ def test_a_double_click_redrives_one_letter(page, alone):
         page.mouse.move(0, 0)
         expect(row_with(page, f"letter-{done}")).to_have_count(0)
         assert len(client.admin.dead_letters("billing")) == 4 - done
+
+
+def test_a_double_tap_redrives_one_letter(browser, alone):
+    client, link = alone
+    client.send_batch("orders", ["letter-0", "letter-1"], queue=0)
+    bury(client, "orders", "billing", 2)
+    with watched_page(browser, viewport=PHONE, has_touch=True, is_mobile=True) as page:
+        open_at(page, link, "letters?group=billing")
+        place = centre_of(row_with(page, "letter-0").get_by_role("button"))
+        for _ in range(2):
+            page.touchscreen.tap(*place)
+            page.wait_for_timeout(400)
+        shows(page, "Redrove")
+        expect(page.get_by_role("status")).not_to_contain_text("pending")
+    assert [letter.message.body for letter in client.admin.dead_letters("billing")] == [b"letter-1"]
+
+
+def test_a_refusal_does_not_hide_that_an_earlier_attempt_may_take_effect(page, alone):
+    client, link = alone
+    transaction = leave_undecided(client, "orders", b"half")
+    page.set_viewport_size(PHONE)
+    open_at(page, link, "transactions")
+    page.route("**/api/rollback?*", lambda route: route.abort())
+    press(page, "Roll back", confirm=True)
+    notices = page.get_by_role("status").locator(".badge")
+    expect(notices).to_have_text(["unknown"])
+    page.unroute_all()
+    press(page, "Roll back")
+    client.admin.commit_transaction(transaction)
+    page.get_by_role("dialog").get_by_role("button", name="Roll back").click()
+    expect(notices).to_have_text(["refused", "unknown"])
+    expect(notices.first).to_be_in_viewport()
 
 
 def test_the_row_under_the_pointer_stays_and_its_dialog_says_what_it_is(page, alone):

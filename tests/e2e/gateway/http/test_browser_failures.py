@@ -22,7 +22,7 @@ def test_the_page_goes_on_through_failovers_and_announces_them_everywhere(page, 
         go(page, "Search")
         group.kill(first)
         second = leader()
-        shows(page, f"Broker {first} of broker group default is unreachable", f"has a new leader, {second}")
+        shows(page, f"Broker {first} of broker group default is unreachable", f"changed from {first} to {second}")
         go(page, "Overview")
         expect(row_with(page, second)).to_contain_text("leader")
         shows(page, "2 messages")
@@ -80,6 +80,17 @@ def test_an_action_without_a_majority_is_pending_and_then_done_or_unknown(page, 
         unknown = notices.locator("p").filter(has_text=f"transaction {second} of orders may or may not take effect")
         unknown.get_by_role("button", name="Dismiss").click()
         expect(unknown).to_have_count(0)
+
+
+def test_a_page_does_not_wait_for_the_answer_to_the_one_before_it(page, alone):
+    client, link = alone
+    client.send("orders", b"x")
+    page.add_init_script("AbortSignal.timeout = () => undefined")  # or the wait would end by itself
+    page.route("**/api/find?*", lambda route: None)
+    with page.expect_request("**/api/find?*"):
+        open_at(page, link, "search?topic=orders&key=k")
+    go(page, "Topics")
+    shows(page, "1 topic in all")
 
 
 def test_broker_groups_are_added_up_and_a_part_never_passes_for_the_whole(page, tmp_path):

@@ -3,6 +3,7 @@
 import random
 import re
 import time
+from traceback import format_exception
 
 from e2e.gateway.http.browsing import bury, go, open_at, press, row_with, shows
 from playwright.sync_api import expect
@@ -12,6 +13,13 @@ from mqcluster.cluster.handlers import statistics
 from tests.cluster.auth.secured import Operator
 
 TRACEBACK = "Traceback (most recent call last):\n  File \"jobs.py\", line 7, in charge\n    pay()\nKeyError: 'card'\n"
+
+
+def raised_in_a_group(error):
+    try:
+        raise ExceptionGroup("a task failed", [error])
+    except ExceptionGroup as group:
+        return group
 
 
 def test_many_topics_and_a_wide_group_hide_nothing(page, alone, monkeypatch):
@@ -66,7 +74,8 @@ def test_bytes_and_tracebacks_are_shown_as_they_are(page, alone):
     client.send("orders", b"\0\0\0*", queue=0)
     client.send("orders", "pay \u202e001", tag="a\u202eb", queue=0)
     client.send("orders", b"\xff\0", queue=0)
-    bury(client, "orders", "billing", 3, error=TRACEBACK)
+    bury(client, "orders", "billing", 2, error=TRACEBACK)
+    bury(client, "orders", "billing", 1, error="".join(format_exception(raised_in_a_group(KeyError("card")))))
     open_at(page, link, "letters?group=billing")
     shows(page, r"\x00\x00\x00*", r"pay \u202e001", r"a\u202eb", "ff 00")
     expect(page.locator(".clamp.warn")).to_have_text(["KeyError: 'card'"] * 3)
@@ -80,6 +89,8 @@ def test_bytes_and_tracebacks_are_shown_as_they_are(page, alone):
     page.go_back()
     expect(row_with(page, "rejected")).to_have_count(1)
     expect(row_with(page, "rejected")).to_contain_text("unwantedKeyError: 'card'")
+    row_with(page, "rejected").get_by_role("link").first.click()
+    shows(page, "Failures", "deadrejected")
 
 
 def test_the_newest_messages_come_first_and_a_pasted_key_finds_them(page, alone):
@@ -131,6 +142,29 @@ def test_a_user_who_is_slowed_is_named_to_an_admin_and_not_to_others(page, tmp_p
         expect(page.get_by_role("main")).not_to_contain_text("flood")
 
 
+def test_a_hidden_group_looks_like_one_that_does_not_exist(page, tmp_path):
+    def seen_of(group, address):
+        page.goto(f"{link.partition('#')[0]}#/{address}={group}")
+        expect(page.get_by_role("heading", level=1)).to_contain_text(group)
+        expect(page.locator(".empty")).to_be_visible()
+        return page.get_by_role("main").inner_text().replace(group, "GROUP")
+
+    operator = Operator(tmp_path / "access")
+    clerk = operator.add("clerk", "--consume public")
+    options = {"listen": "127.0.0.1:0", "http": "127.0.0.1:0", "credentials": operator.server}
+    with blocking.embed(tmp_path / "broker", **options) as broker:
+        broker.client.send_batch("private", ["dead", "held"], queue=0)
+        bury(broker.client, "private", "hidden", 1)
+        with blocking.connect(broker.address, credentials=clerk) as client:
+            link = client.admin.dashboard_links()[broker.address]
+        with broker.client.subscribe("private", group="hidden") as messages:
+            next(messages)
+            open_at(page, link, "groups")
+            shows(page, "No consumer groups")
+            for address in ("group?name", "letters?group", "held?group"):
+                assert seen_of("hidden", address) == seen_of("absent", address)
+
+
 def test_a_topic_s_retention_its_size_and_what_holds_it_are_shown(page, alone):
     client, link = alone
     client.admin.create_topic("audit", retention="forever")
@@ -142,3 +176,20 @@ def test_a_topic_s_retention_its_size_and_what_holds_it_are_shown(page, alone):
     expect(page.locator("tbody tr")).to_contain_text(["1.0 MiB1hat most 1.0 GiB", "forever"])
     page.get_by_role("link", name="logs").click()
     shows(page, "1.0 MiB on each broker", "for 1h", "Size limit1.0 GiB")
+
+
+def test_each_job_is_shown_with_the_member_that_holds_it(page, alone):
+    client, link = alone
+    client.admin.create_topic("jobs")
+    options = {"group": "workers", "prefetch": 1}
+    with client.subscribe("jobs", **options) as first, client.subscribe("jobs", **options) as second:
+        client.send_batch("jobs", ["job 1", "job 2"])
+        jobs = [next(first), next(second)]
+        open_at(page, link, "group?name=workers")
+        page.get_by_role("link", name="Who holds what").click()
+        for job in jobs:
+            (progress,) = client.admin.show_message(job.id).groups
+            expect(row_with(page, job.id)).to_contain_text(progress.member)
+        jobs[0].ack()
+        page.mouse.move(0, 0)
+        expect(page.locator("tbody td:first-child")).to_have_text([jobs[1].id])

@@ -1,9 +1,8 @@
 """Every page can be read and used, on a laptop and on a phone, in light and in dark."""
 
-from e2e.gateway.http.browsing import bury, leave_undecided, open_at, shows
+import pytest
+from e2e.gateway.http.browsing import LAPTOP, PHONE, bury, leave_undecided, open_at, shows
 
-PHONE = {"width": 360, "height": 740}
-LAPTOP = {"width": 1280, "height": 800}
 # What reaches past the right edge of the window.
 OFF_SCREEN = """() => [...document.querySelectorAll("main :is(td, button, input, a)")]
     .filter((element) => element.getBoundingClientRect().right > innerWidth).map((element) => element.textContent)"""
@@ -31,7 +30,16 @@ LOWEST_CONTRAST = """() => {
 }"""
 
 
-def test_nothing_is_off_screen_and_all_text_has_enough_contrast(page, alone):
+@pytest.fixture
+def worker(alone):
+    """A member of the group `workers`, which holds a job."""
+    client, _ = alone
+    client.send("jobs", b"x")
+    with client.subscribe("jobs", group="workers") as jobs:
+        yield next(jobs)
+
+
+def test_nothing_is_off_screen_and_all_text_has_enough_contrast(page, alone, worker):
     client, link = alone
     topic = "orders." + "a-rather-long-name." * 4 + "eu"
     letter = client.send(topic, b"x" * 200, keys=["k"]).id
@@ -44,9 +52,12 @@ def test_nothing_is_off_screen_and_all_text_has_enough_contrast(page, alone):
         "": "longest stuck",
         "topics": "Messages ever",
         f"topic?name={topic}": "Next offset",
+        f"newest?name={topic}": "xxx",
         "groups": "billing",
         "group?name=billing": "Retries",
+        "held?group=workers": "Held for",
         "timers": "later",
+        "levels": "Level 18",
         "recurring": "nightly",
         "transactions": "half",
         "dead-letters": "Inspect",

@@ -16,7 +16,7 @@ class HolePuncher:
     def __init__(self, segments: Segments) -> None:
         self.can_punch = True  # False once the file system has refused. Only whole files are freed then
         self._segments = segments
-        self._freed: dict[int, int] = {}  # by file, a hash of the gaps that it had when it was last freed
+        self._freed: dict[int, int] = {}  # by file, how much of it was kept when it was last freed
         self._is_marked = False
 
     def free_all(self, gaps: Gaps, end: int) -> None:
@@ -28,7 +28,7 @@ class HolePuncher:
         freed = {}
         for start in self._segments.starts():
             if gaps.log_start < start + segment_bytes <= end:
-                freed[start] = hash(gaps.within(start, start + segment_bytes))
+                freed[start] = gaps.kept_bytes(start, start + segment_bytes)
                 if freed[start] != self._freed.get(start):
                     self.free_file(gaps, start)
         self._freed = freed

@@ -4,6 +4,7 @@ Changes collect in memory. A checkpoint freezes them, writes them on another thr
 memory stays flat and a restart replays only the entries since. Values are tuples of plain CBOR values.
 """
 
+from array import array
 from bisect import bisect_left, bisect_right, insort
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -87,10 +88,10 @@ class Store:
 
     def _load_gaps(self) -> Gaps:
         log_start = self.get(_LOG_START_KEY)
-        bounds = [0, log_start] if log_start else []
+        bounds = array("Q", [0, log_start] if log_start else [])
         for key, end in self.scan(_gap_key(0), _gap_key(2**63)):
-            bounds += int.from_bytes(key[len(_GAPS) :]), end
-        return Gaps(bounds)
+            bounds.extend((int.from_bytes(key[len(_GAPS) :]), end))
+        return Gaps.of(bounds)
 
     @classmethod
     def open(cls, disk: Disk, *, create: bool = False) -> "Store":

@@ -83,7 +83,7 @@ async def test_nothing_grows_with_what_has_expired_behind_a_message_that_is_kept
             await service.index.cover(service.node.log.applied.end)
         await mixed.until_thinned(broker)
         await until(lambda: len(list((tmp_path / "broker").glob("*.index"))) <= 3)
-        assert len(service.node.store.gaps.bounds) <= 10
+        assert len(service.node.store.gaps.within(0, service.node.log.applied.end)) <= 10
         assert len(list(service.machine.log_start.stretches(0))) <= 30
         await mixed.check(client)
 

@@ -35,11 +35,12 @@ async def _fill(scene, most, **options):
 
 
 async def _seconds_until_sends_go_again(client):
+    """It sends to the topic that was refused, since a small one may never have been."""
     start = trio.current_time()
     with trio.fail_after(_RECOVERY_S):
         while True:
             try:
-                await client.send("after", _BODY)
+                await client.send("big", _BODY)
                 return trio.current_time() - start
             except mqcluster.DiskFull:
                 await trio.sleep(_POLL_S)

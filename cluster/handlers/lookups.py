@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 import trio
@@ -97,6 +97,8 @@ class LookupHandlers:
                 cursor = max(Cursor(start, 0), Cursor(request.from_address, request.from_position))
                 following = await self._collect(search, request, most, start, cursor)
             traces = await self._trace(search, topic)
+            if not request.backwards and not _holds_copies(topic):
+                traces.sort(key=attrgetter("id"))  # relocation takes some messages past later ones that stay in place
             return following, [trace for trace in traces if trace.stored_ms >= request.since_ms]
 
         return await self._answer(exchange, look_up)
@@ -170,7 +172,7 @@ class LookupHandlers:
         if address in search.gaps:
             return
         text = request.key.encode()
-        of_copies = request.topic.startswith((RETRY_PREFIX, DEAD_LETTER_PREFIX))  # whose sends were to other topics
+        of_copies = _holds_copies(request.topic)
         entry = await search.read_entry(address)
         mentions = read_mentions(entry, self._machine)
         for copy in reversed(list(mentions)) if request.backwards else mentions:
@@ -210,6 +212,11 @@ class LookupHandlers:
                 await search.slices.yield_if_over()
             if not await search.gather():
                 return list(filter(None, traces))
+
+
+def _holds_copies(topic: str) -> bool:
+    """Tell whether a topic's messages were first sent to other topics."""
+    return topic.startswith((RETRY_PREFIX, DEAD_LETTER_PREFIX))
 
 
 async def _add_if_room(search: Search, match: _Match, most: int) -> bool:

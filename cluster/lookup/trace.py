@@ -140,7 +140,7 @@ class Tracer:
         if send is not None and send.producer_group is not None:
             events = self._search.events(Decide, send.first_id + send.messages - 1)
             rollbacks = [event for event in events if message_id - send.first_id in event.value]
-            if rollbacks and not self._came_before(Decide, rollbacks[0]):
+            if rollbacks and self._took_effect(rollbacks[0], send, unless_after=Decide):
                 return self._as_sent(send, STATE_NAMES[ROLLED_BACK], None)
         return None
 
@@ -150,14 +150,20 @@ class Tracer:
             if self._send is not None and candidate.timer_id and candidate.origin is None:
                 cancels = self._search.events(Cancel, candidate.timer_id)
                 due_ms = self._machine.schedule.due_if_cancelled(candidate.timer_id)
-                if not due_ms and cancels and not self._came_before(Release, cancels[0]):
+                if not due_ms and cancels and self._took_effect(cancels[0], self._send, unless_after=Release):
                     due_ms = cancels[0].value
                 if due_ms:
                     return self._as_sent(self._send, states.CANCELLED, due_ms)
         return None
 
-    def _came_before(self, kind: type[Command[Any]], event: Event) -> bool:
-        return any(seen.copy.kind is kind and seen.copy.address <= event.address for seen in self._candidates)
+    def _took_effect(self, event: Event, send: Copy, *, unless_after: type[Command[Any]]) -> bool:
+        """Tell whether a rollback or a cancel is known to have come before any commit or release."""
+        rivals = (seen.copy for seen in self._candidates if seen.copy.kind is unless_after)
+        return self._is_whole_between(send, event) and all(rival.address > event.address for rival in rivals)
+
+    def _is_whole_between(self, copy: Copy, event: Event) -> bool:
+        """A gap may have held a later copy, which made the event void."""
+        return self._search.gaps.run_end(copy.address, event.address) == event.address
 
     def _as_sent(self, send: Copy, state: str, due_ms: int | None) -> Trace | None:
         """A send names its topic, so it may be of an earlier one. Only the first deletion of each id took effect."""
@@ -285,7 +291,8 @@ class Tracer:
         if not copies or not was_dead_letter((last := copies[-1]).address):
             return False
         purges = [self._search.events(PurgeDeadLetters, subscription.group, which) for which in (None, self._case.id)]
-        return any(events and events[-1].address > last.address for events in purges)
+        later = (event for events in purges for event in events if event.address > last.address)
+        return any(self._is_whole_between(last, event) for event in later)
 
 
 def _is_failure(copy: Copy) -> bool:

@@ -50,7 +50,7 @@ class Mixed:
     async def check(self, client):
         assert [(m.id, m.offset, m.body) for m in await read_all(client, "kept")] == self.kept
         found = [story.message for story in await client.admin.find_messages("kept", "k")]
-        assert sorted((m.offset, m.id) for m in found) == [(offset, message_id) for message_id, offset, _ in self.kept]
+        assert [(m.offset, m.id) for m in found] == [(offset, message_id) for message_id, offset, _ in self.kept]
         for message_id, offset, body in self.kept[:2]:
             story = await client.admin.show_message(message_id)
             assert (story.state, story.message.offset, story.message.body) == ("stored", offset, body)

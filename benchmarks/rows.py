@@ -78,7 +78,7 @@ TIMERS = [
 ]
 
 groups = partial(figure, "ours.consumer_groups:many_groups")
-pause = partial(figure, "ours.consumer_groups:rebalance")
+pause = partial(figure, "ours.consumer_groups:join_and_leave")
 filtered = partial(figure, "ours.consumer_groups:one_percent")
 NATS_HANDLER = nats("peers.nats_consume:with_handler")
 # A cost that is linear in what is read keeps its rate at ten times the size.
@@ -94,10 +94,10 @@ GROUPS = [
     Row("group-latency", "Send to handler, p50, at 1,000 a second", "ms",
         figure("ours.consumer_groups:send_to_handler", key="p50"), nats("peers.nats_consume:send_to_handler"),
         Target(1.5), Target(0.5)),
-    Row("pause-moved", "Clean join or leave: longest wait on the queues that move", "ms",
-        pause(key="moved"), None, Target(plus=200), Target(plus=20)),
-    Row("pause-others", "The same, on the other queues", "ms",
-        pause(key="others"), pause(key="calm", label="no join or leave"), FLAT),
+    Row("pause", "Clean join or leave: the longest wait of any message", "ms",
+        pause(key="change"), None, Target(plus=200), Target(plus=20)),
+    Row("pause-flat", "The same, against a time with no join or leave", "ms",
+        pause(key="change"), pause(key="calm", label="no join or leave"), FLAT),
     Row("groups-200", "Deliveries to 200 groups on one topic", "msg/s",
         groups(key="200 groups"), groups(key="20 groups", label="20 groups"), LINEAR),
     Row("filter-tags", "Passing over a million messages, with tags that match 1%", "msg/s",

@@ -1,9 +1,10 @@
-"""Consumer groups: acknowledging, handlers, rebalancing, many groups, and filters."""
+"""Consumer groups: acknowledging, handlers, members that come and go, many groups, and filters."""
 
 import struct
 import time
 from collections import defaultdict
 from functools import partial
+from typing import NamedTuple
 
 import trio
 
@@ -99,14 +100,22 @@ async def send_to_handler(bench, group, client):
     return percentiles_ms(times_s)
 
 
+class _Handled(NamedTuple):
+    """A message that reached a handler."""
+
+    sent_at: float
+    member: int
+    waited_s: float
+
+
 @on_group
-async def rebalance(bench, group, client):
+async def join_and_leave(bench, group, client):
     """Every queue gets a message every 2 ms while a second member joins and leaves. A pause is the longest wait."""
-    seen = []  # (sent at, queue, member, waited)
+    seen = []
 
     def handle(member, message):
         sent_at = _STAMP.unpack_from(message.body)[0]
-        seen.append((sent_at, message.queue, member, time.perf_counter() - sent_at))
+        seen.append(_Handled(sent_at, member, time.perf_counter() - sent_at))
 
     async def keep_sending():
         async with client.producer() as producer:
@@ -136,14 +145,10 @@ async def rebalance(bench, group, client):
 def _pauses_ms(seen, windows):
     pauses = defaultdict(list)
     for event, start in windows:
-        around = [row for row in seen if start - 0.02 <= row[0] < start + _WATCH_S - 0.05]
-        moved = {queue for _, queue, member, _ in around if member == 2}
-        if event == "nothing":
-            pauses["calm"].append(max(row[3] for row in around) * 1000)
-        else:
-            expect(f"queues that moved on a {event}", len(moved), _QUEUES // 2)
-            pauses["moved"].append(max(row[3] for row in around if row[1] in moved) * 1000)
-            pauses["others"].append(max(row[3] for row in around if row[1] not in moved) * 1000)
+        around = [each for each in seen if start - 0.02 <= each.sent_at < start + _WATCH_S - 0.05]
+        if event == "join":
+            expect("the members that had messages after a join", {each.member for each in around}, {1, 2})
+        pauses["calm" if event == "nothing" else "change"].append(max(each.waited_s for each in around) * 1000)
     return pauses
 
 

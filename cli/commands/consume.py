@@ -30,7 +30,7 @@ _MAX_CONCURRENCY = 256
         "mqcluster consume orders --group billing --concurrency 8 --exec './bill \"$MQCLUSTER_MESSAGE_ID\"'",
     )
 )
-@click.argument("topic", type=TOPIC)
+@click.argument("topics", metavar="TOPIC...", type=TOPIC, nargs=-1, required=True)
 @click.option("--group", type=GROUP, help="Share the messages with this group's other members, and keep its place.")
 @filter_options
 @click.option(
@@ -42,6 +42,7 @@ _MAX_CONCURRENCY = 256
 @click.option("--ordered", is_flag=True, help="Take one message at a time for each shard key, and retry it in place.")
 @click.option("--broadcast", type=MEMBER, help="Get all of the group's messages, under this member's own position.")
 @click.option("--live", is_flag=True, help="As --broadcast, but from now on and only for as long as it is connected.")
+@click.option("--lease", type=DURATION, help="How long it keeps a group's messages while it is paused. By default 5m.")
 @click.option("--count", type=click.IntRange(0), metavar="N", help="Stop after taking exactly this many messages.")
 @click.option("--idle", type=DURATION, help="Stop after this long connected and caught up.")
 @click.option(
@@ -65,7 +66,7 @@ _MAX_CONCURRENCY = 256
 )
 @server_options
 def consume(
-    topic: str,
+    topics: tuple[str, ...],
     group: str | None,
     count: int | None,
     output_format: str | None,
@@ -77,7 +78,7 @@ def consume(
     """Print the messages of TOPIC, and wait for more.
 
     With --group, a message is acknowledged once it is written to stdout, or once --exec exits 0. Any other status
-    is a retry. Without --group it only reads.
+    is a retry. A group can read several topics, and prefers the earlier. Without --group it only reads.
     """
     check_one_filter(options["tags"], options["where"])
     if command is not None and output_format is not None:
@@ -86,6 +87,10 @@ def consume(
         raise click.UsageError("--exec is empty, and would acknowledge every message unhandled. Give a command.")
     if concurrency > 1 and (command is None or group is None):
         raise click.UsageError("--concurrency runs commands for a group. Give --exec and --group too.")
+    if len(topics) > 1 and group is None:
+        raise click.UsageError("only a consumer group can read several topics. Give --group too, or one topic.")
+    if options["lease"] is None:
+        del options["lease"]
     if options.pop("live"):
         if options["broadcast"] is not None or group is None:
             raise click.UsageError(
@@ -94,7 +99,7 @@ def consume(
         options["broadcast"] = True
     if options["broadcast"] is not None and group is None:
         raise click.UsageError("--broadcast names a member of a group. Give --group too.")
-    reader = ConsumeRun(topic, cast(ReadOptions, options), count)
+    reader = ConsumeRun(topics, cast(ReadOptions, options), count)
     jsonl = output_format == "jsonl"
 
     async def run() -> None:

@@ -33,7 +33,7 @@ _PER_WRITE = 2048  # messages
 class ConsumeRun:
     """One run of `consume`. Each public method is one way to read, and counts the messages in `taken`."""
 
-    topic: str
+    topics: tuple[str, ...]
     options: ReadOptions
     count: int | None
     drain: Drain = field(default_factory=Drain)
@@ -70,7 +70,7 @@ class ConsumeRun:
 
     async def execute_in_group(self, client: Client, group: str, command: str, concurrency: int) -> None:
         # `client.consume` can be ended only by cancelling it, which does not wait to learn that the work committed.
-        reading = Reading(client._cluster, self.topic, client._timeout_s, **self.options)
+        reading = Reading(client._cluster, self.topics, client._timeout_s, **self.options)
         member = reading.membership(group)
 
         async def handle(commands: trio.Nursery, message: Message) -> None:
@@ -91,15 +91,19 @@ class ConsumeRun:
 
     @asynccontextmanager
     async def _subscribe(self, client: Client, group: str | None) -> AsyncIterator[Subscription]:
-        async with client.subscribe(self.topic, group=group, **self.options) as subscription:
+        async with client.subscribe(self.topics, group=group, **self.options) as subscription:
             self._say_if_missing(subscription.topic_exists)
             # A closed pipe must not leave the subscription's block as an exception, which the group takes for a crash.
             with suppress(BrokenPipeError):
                 yield subscription
 
     def _say_if_missing(self, topic_exists: bool) -> None:
-        if not topic_exists:
-            say(f"There is no topic {self.topic!r} yet. Waiting for it.")
+        if topic_exists:
+            return
+        if len(self.topics) == 1:
+            say(f"There is no topic {self.topics[0]!r} yet. Waiting for it.")
+        else:
+            say("Not all of those topics exist yet. Reading those that do, and waiting for the others.")
 
     async def _print_bodies(self, subscription: Reader, write: Callable[[bytes], Awaitable[None]]) -> None:
         """The fast way to print. It makes no `Message`, and holds one batch's bodies at a time to reuse memory."""
@@ -117,12 +121,14 @@ class ConsumeRun:
 
     async def _print(self, subscription: Subscription, write: Callable[[list[Message]], Awaitable[None]]) -> None:
         with _progress() as progress:
-            while self.taken != self.count and (received := await subscription.receive(_PER_WRITE)):
-                if self.count is not None:
-                    del received[self.count - self.taken :]
+            while (wanted := self._next_write_size()) and (received := await subscription.receive(wanted)):
                 await write(received)
                 self.taken += len(received)
                 progress.update(f"Read {counted(self.taken, 'message')}", now=True)
+
+    def _next_write_size(self) -> int:
+        """It asks for no more than it will print, so that the rest are free for a group's other members."""
+        return _PER_WRITE if self.count is None else min(_PER_WRITE, self.count - self.taken)
 
 
 def _progress() -> Progress:

@@ -136,6 +136,34 @@ def test_a_child_that_outlives_its_command_does_not_hold_up_the_next(mq, topic, 
     assert mq.run(*member, "--count", 2, "--exec", command)[0] == b"ab"
 
 
+def test_a_group_prefers_the_earlier_of_several_topics(mq, topic):
+    mq.run("produce", f"{topic}.bulk", "bulk")
+    mq.run("produce", topic, "urgent")
+    assert mq.run("consume", topic, f"{topic}.bulk", "--group", topic, "--count", 2)[0] == b"urgent\nbulk\n"
+    assert "Give --group" in mq.fail("consume", topic, f"{topic}.bulk", status=2)
+
+
+def test_a_busy_member_holds_one_message_and_the_group_shows_which(mq, topic, member):
+    mq.run("produce", topic, "a", "b")
+    busy = mq.start(*member, "--lease", "1h", "--exec", 'echo "$MQCLUSTER_MESSAGE_ID"; sleep 60')
+    message_id = busy.stdout.readline().strip()
+    assert mq.run(*member, "--idle", 0)[0] == b"b\n"
+    assert message_id in mq.run("group", "show", topic)[0]
+    busy.send_signal(signal.SIGINT)
+    busy.wait(PATIENCE_S)
+
+
+def test_a_live_member_gets_what_is_new_and_is_gone_with_its_process(mq, topic, member):
+    mq.run("produce", topic, "old")
+    mq.run(*member, "--count", 0)
+    live = mq.start(*member, "--live")
+    mq.until(lambda: len(mq.json("group", "show", topic)["topics"]) == 2)
+    mq.run("produce", topic, "new")
+    assert live.stdout.readline() == b"new\n"
+    live.kill()
+    mq.until(lambda: len(mq.json("group", "show", topic)["topics"]) == 1)
+
+
 def test_removing_a_broadcast_member_asks_first(mq, topic, member):
     mq.run(*member, "--broadcast", "cache-1", "--count", 0)
     removal = ("group", "remove-member", topic, "cache-1")

@@ -115,6 +115,31 @@ async def most_queues(scene):
     await client.admin.delete_topic(TOPIC)
 
 
+@case("2,000 members join one group on 512 queues, take a job each, and all leave at once")
+async def most_members(scene):
+    client = scene.client
+    count = scene.bench.count(2000)
+    await client.admin.create_topic(TOPIC, 512)
+    await client.send_batch(TOPIC, [b"job"] * count)
+    running = set()
+    all_are_running = trio.Event()
+
+    async def work():
+        async with client.subscribe(TOPIC, group=GROUP) as subscription:
+            message = await anext(subscription)
+            running.add(message.id)
+            if len(running) == count:
+                all_are_running.set()
+            await all_are_running.wait()
+            message.ack()
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(count):
+            nursery.start_soon(work)
+    (subscription,) = (await client.admin.group(GROUP)).feeds
+    expect("the lag and the members", (subscription.lag, subscription.members), (0, ()))
+
+
 @case("65,536 messages in flight all fail with the longest error. The dead letters are listed, redriven and purged")
 async def largest_prefetch(scene):
     client = scene.client

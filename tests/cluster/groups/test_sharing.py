@@ -10,10 +10,11 @@ import mqcluster
 from mqcluster.client.consumer import member
 from mqcluster.client.producer.send_pipeline import SendPipeline
 from mqcluster.cluster.leader.sharing.liveness import Liveness
+from mqcluster.cluster.leader.sharing.roster_writer import RosterWriter
 from mqcluster.protocol.groups import FENCED, LEAVING, STAYING, Failure
 from mqcluster.protocol.net.connection import Connection
 from mqcluster.protocol.requests.groups import ListDeadLetters
-from mqcluster.protocol.requests.members import Acknowledge, Claim, Poll, Receipt, Trial
+from mqcluster.protocol.requests.members import Acknowledge, Claim, Heartbeat, Poll, Receipt, Trial
 from mqcluster.protocol.requests.sessions import Abandon
 from mqcluster.protocol.sharding import queue_for_key
 from mqcluster.protocol.util.tasks import background
@@ -91,6 +92,27 @@ async def test_what_arrives_after_a_reader_stopped_waiting_goes_back(client):
         await fill(client, 3)
         async with client.subscribe("t", group="g") as other:
             assert sorted(numbers(await take(other, 3))) == [0, 1, 2]
+
+
+async def test_two_thousand_members_come_and_go_in_few_log_entries_and_disturb_nobody(
+    broker, client, endless_leases, monkeypatch
+):
+    await fill(client, 2, queues=512)
+    commands = []
+    write_some = RosterWriter._write_some
+    monkeypatch.setattr(RosterWriter, "_write_some", lambda writer: commands.append(None) or write_some(writer))
+    async with bare_member(broker) as first:
+        running = (await first.poll(1)).leased
+        for state, members in ((STAYING, 2001), (LEAVING, 1)):
+            for number in range(2000):
+                join = first.join._replace(member_id=f"member-{number}", state=state)
+                first.connection.send_request(1000 + number, Heartbeat(join))
+            for _ in range(2000):
+                await first.connection.reply()
+            assert len((await feed(client)).members) == members
+        assert len(commands) < 1000
+        assert await first.sync() is None, "it was never asked what it holds"
+        assert await first.settle(acks=running) == ((), False)
 
 
 async def test_a_leaving_member_gives_back_what_it_has_not_settled(client, endless_leases):

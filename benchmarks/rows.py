@@ -231,6 +231,7 @@ LOOKUP = [
 ]
 
 deduplicated, indexed = (partial(figure, f"ours.sustained:{name}") for name in ("deduplicated", "indexed"))
+shop = partial(figure, "ours.shop:shop")
 STEADY = Target(0.75)
 
 SUSTAINED = [
@@ -241,6 +242,8 @@ SUSTAINED = [
     Row("keys", "A distinct key for look-up on each, for 40 s and until it is indexed", "msg/s", indexed(key="rate")),
     Row("keys-steady", "Its last 10 s", "msg/s",
         indexed(key="last"), indexed(key="first", label="the first 10 s"), STEADY),
+    Row("shop", "16 processes awaiting keyed, deduplicated sends, while two groups consume", "msg/s", shop(key="rate")),
+    Row("shop-p99", "From send to handler there, p99", "ms", shop(key="p99")),
 ]
 
 slow_jobs = partial(figure, "ours.jobs:slow_jobs")

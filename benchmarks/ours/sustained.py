@@ -51,7 +51,7 @@ async def put_for(client, topic, seconds, name, values_for):
 
 async def put_deduplicated(client, topic, seconds):
     stored, rates = await put_for(client, topic, seconds, "dedup_key", random_keys)
-    expect("messages in the topic", (await client.admin.topic(topic)).messages, stored)
+    expect("messages stored", sum((await client.admin.topic(topic)).end_offsets), stored)
     return rates
 
 

@@ -30,6 +30,8 @@ _SETTINGS = {
     "offsets.topic.num.partitions": 3,
     "transaction.state.log.num.partitions": 3,
     "log.segment.delete.delay.ms": 0,
+    "log.retention.check.interval.ms": 5000,  # by default 5 minutes, so that no sample would meet retention
+    "log.initial.task.delay.ms": 5000,
     # The kernel sizes the socket buffers. The defaults fix them at 100 and 64 KiB.
     "socket.send.buffer.bytes": -1,
     "socket.receive.buffer.bytes": -1,

@@ -52,6 +52,8 @@ _TUNED = {
     "haSendHeartbeatInterval": 200,
     # A slave learns where to copy from when it registers. This is the shortest period allowed.
     "registerNameServerPeriod": 10_000,
+    # By default, old files are deleted only at 4 in the morning.
+    "deleteWhen": ";".join(f"{hour:02}" for hour in range(24)),
     # Each of these threads waits for one timer's flush at a time.
     "timerPutMessageThreadNum": 32,
 }

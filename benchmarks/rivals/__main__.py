@@ -16,7 +16,7 @@ from benchmarks.report import describe_run
 from benchmarks.rivals import table
 from benchmarks.rivals.contest import compete
 from benchmarks.rivals.ours import Machine, Ours
-from benchmarks.rivals.rows import GATEWAY, MACHINE, OURS, RIVALS, ROWS
+from benchmarks.rivals.rows import GATEWAY, MACHINE, OURS, RIVALS, ROWS, SUSTAINED_S
 from mqcluster.cli.bench.inputs import made_up_orders
 
 _ALL = (OURS, MACHINE, GATEWAY, *RIVALS)
@@ -71,13 +71,20 @@ def merged(files):
     help="Measure only this. May be repeated.",
 )
 @run_options
+@click.option(
+    "--seconds",
+    type=click.FloatRange(0),
+    default=SUSTAINED_S,
+    show_default=True,
+    help="How long a sample lasts, and half of that of `dedup`. With 0 it is a burst, and deferred work is left out.",
+)
 @records_option
 @click.option("--merge", multiple=True, type=EXISTING_FILE, help="Start from this --json file. May be repeated.")
 @click.option(
     "--json", "json_file", type=_FILE, help="Write every sample to this file, even if the run is interrupted."
 )
 @click.option("--chart", type=_FILE, help="Write a chart to this .svg file.")
-def main(names, systems, runs, scale, parent, records, merge, json_file, chart):
+def main(names, systems, runs, scale, parent, seconds, records, merge, json_file, chart):
     """Measure mqcluster beside Kafka, RocketMQ, RabbitMQ and NATS, and print a Markdown table.
 
     Exits 1 if a measurement in the table failed, whatever the verdicts.
@@ -91,15 +98,16 @@ def main(names, systems, runs, scale, parent, records, merge, json_file, chart):
     jobs = {_ROWS[name].job for name in names or _ROWS}
     results = document["results"]
     source = f" Records: {records[0].name if records else 'made-up orders'}." if "records" in jobs else ""
+    length = f" Samples of {seconds:g} s." if seconds else " Samples are bursts."
     records = read_records(*records) if records else made_up_orders()
     classes = enter([system for system in _ALL if system in (systems or _ALL)])
     if classes:
-        document["runs"].append(describe_run(runs, scale) + source)
+        document["runs"].append(describe_run(runs, scale) + length + source)
     try:
         with open_bench(parent, runs, scale) as bench:
             for system, contestant in classes.items():
                 document["versions"][system] = version(OURS) if system == OURS else contestant.version
-                compete(contestant(bench, records), system, jobs, results)
+                compete(contestant(bench, records, seconds), system, jobs, results)
     finally:
         if json_file:
             json_file.write_text(json.dumps(document, indent=1) + "\n")

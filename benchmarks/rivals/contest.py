@@ -3,6 +3,7 @@
 The results are {system: {job: {client: cell}}}. A cell is {key: samples}, or a string that says why there are none.
 """
 
+import math
 import os
 import time
 import traceback
@@ -12,6 +13,7 @@ from pathlib import Path
 import click
 
 from benchmarks.bench import GB, BenchError
+from benchmarks.ours.crowds import cpu_s
 from benchmarks.rivals.rows import JOBS, LEFT_OUT, UNSYNCED
 
 _NOT_WARMED = ("start", "memory", "failover", "spread")
@@ -55,14 +57,43 @@ def _wait_for_calm(patience_s):
             return
 
 
-def _sample(contestant, job, client, share=1):
-    contestant.bench.need_space(4 * GB)
+def _time_deferred_work(brokers, patience_s):
+    """Return for how long the brokers stay busy, now that their load has ended."""
+
+    def used_s():
+        return sum(cpu_s(process.pid) for process in brokers)
+
+    for waited_s in range(math.ceil(patience_s)):  # whole seconds, since such work may start after a short rest
+        before_s = used_s()
+        time.sleep(min(1, patience_s))
+        if used_s() - before_s < _CALM_CORES * min(1, patience_s):
+            return waited_s
+    return patience_s
+
+
+def _sample(contestant, job, client, share=None):
+    """With a `share` of a burst, it is only for warming up."""
+    bench = contestant.bench
+    is_sustained = share is None and contestant.sustained_s and job.can_be_sustained
+    bench.need_space((20 if is_sustained else 4) * GB)
     os.sync()  # so this does not pay for what the last one left unsynced
-    _wait_for_calm(contestant.bench.seconds(_CALM_PATIENCE_S))
-    seconds = contestant.bench.seconds(job.seconds) * share
+    _wait_for_calm(bench.seconds(_CALM_PATIENCE_S))
+    if is_sustained:
+        return _sustained_sample(contestant, job, client)
+    seconds = bench.seconds(job.seconds) * (share or 1)
     if job.verb == "memory":
         return {"MB": contestant.peak_mb(job, seconds)}
     return contestant.run(job, client, seconds)
+
+
+def _sustained_sample(contestant, job, client):
+    """The time for which the brokers stay busy afterwards counts against a rate of storing."""
+    seconds = contestant.bench.seconds(contestant.sustained_s) * (2 if job.verb == "dedup" else 1)
+    figures = contestant.run(job, client, seconds)
+    if "rate" in figures and job.verb != "consume" and (brokers := contestant.brokers()):
+        figures["deferred s"] = _time_deferred_work(brokers, seconds)
+        figures["rate"] *= seconds / (seconds + figures["deferred s"])
+    return figures
 
 
 def _run_job(contestant, what, job):
@@ -74,9 +105,10 @@ def _run_job(contestant, what, job):
             for client, time_ms in times_ms.items():
                 _add(cells, client, {"ms": time_ms})
         return cells
-    if contestant.rehearsal and job.verb not in _NOT_WARMED and job.kind != "unsynced":
-        _attempt(f"{what}, rehearsal", partial(_sample, contestant, job, contestant.clients[0], contestant.rehearsal))
-    for client in ("",) if job.verb == "memory" else contestant.clients:
+    clients = contestant.clients_for(job)
+    if contestant.rehearsal and job.verb not in _NOT_WARMED and not job.kind.startswith("unsynced"):
+        _attempt(f"{what}, rehearsal", partial(_sample, contestant, job, clients[0], contestant.rehearsal))
+    for client in clients:
         for _ in range(contestant.bench.runs):
             _add(cells, client, _attempt(f"{what} {client}", partial(_sample, contestant, job, client)))
             if isinstance(cells[client], str):
@@ -88,7 +120,7 @@ def _warm_up(contestant, system, jobs):
     for name, job in jobs.items():
         if job.verb not in _NOT_WARMED:
             for client, share in zip(contestant.clients, contestant.warm_up, strict=True):
-                if share:
+                if share and client in contestant.clients_for(job):
                     _attempt(f"{system}: warming up {name} {client}", partial(_sample, contestant, job, client, share))
 
 
@@ -110,5 +142,5 @@ def compete(contestant, system, names, results):
                 cells = _run_job(contestant, f"{system}: {name}", job)
             results.setdefault(system, {})[name] = cells
             if system == "Kafka" and name not in LEFT_OUT[UNSYNCED]:
-                unsynced = _run_job(contestant, f"{UNSYNCED}: {name}", job._replace(kind="unsynced"))
+                unsynced = _run_job(contestant, f"{UNSYNCED}: {name}", job._replace(kind=f"unsynced-{job.kind}"))
                 results.setdefault(UNSYNCED, {})[name] = unsynced

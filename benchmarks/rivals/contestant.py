@@ -22,10 +22,15 @@ class Contestant(ExitStack):
     rehearsal = 0  # the same for the native client, again just before each job. Few cores compile Java slowly
     version = ""
 
-    def __init__(self, bench, records):
+    def __init__(self, bench, records, sustained_s=0):
+        """With `sustained_s`, a sample lasts that long. Otherwise it is a burst."""
         super().__init__()
+        self.sustained_s = sustained_s
         self.bench = bench
         self.records = records
+
+    def clients_for(self, job):
+        return ("",) if job.verb == "memory" else self.clients
 
     def start(self):
         started_at = self.launch(self.enter_context(self.bench.scratch()))

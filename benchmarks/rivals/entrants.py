@@ -46,6 +46,7 @@ class RabbitMq(Peer):
     clients = ("Java", "Python")
     warm_up = (0.5, 0)
     rehearsal = 1
+    counts_only_what_is_kept = True
     committers = TASKS
 
     @staticmethod

@@ -47,7 +47,7 @@ class Gateway(Peer):
                 if verb == "leader":
                     return [_ADDRESSES.index(client.admin.status()[0].leader)]
                 if verb == "stored":
-                    return [client.admin.topic(topic).messages]
+                    return [sum(client.admin.topic(topic).end_offsets)]
                 return {"create": client.admin.create_topic, "delete": client.admin.delete_topic}[verb](topic)
         except Error as error:
             raise BenchError(str(error)) from None

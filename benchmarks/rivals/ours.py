@@ -11,7 +11,10 @@ from benchmarks.bench import MB, TOPIC
 from benchmarks.machine import disk, quorum
 from benchmarks.ours.failover import time_failover_ms
 from benchmarks.ours.group import settled
+from benchmarks.ours.shop import run_shop
+from benchmarks.ours.sustained import put_deduplicated
 from benchmarks.rivals.contestant import Contestant
+from benchmarks.rivals.rows import RETENTION_BYTES
 from mqcluster.cli.bench import workloads
 from mqcluster.cli.runtime.local_group import LocalGroup
 from mqcluster.protocol.net.address import free_addresses
@@ -56,10 +59,14 @@ class Ours(Contestant):
             "consume": workloads.consume,
             "together": workloads.together,
             "release": workloads.release,
+            "dedup": lambda trial: put_deduplicated(*trial),
+            "shop": lambda trial: run_shop(self._group.servers, trial.topic, trial.seconds),
         }[job.verb]
 
         async def on_new_topic(client):
             async with workloads.own_topics(client) as (topic,):
+                if job.kind == "plain":
+                    await client.admin.update_topic(topic, retention_size=RETENTION_BYTES)
                 await settled(client)
                 return await workload(workloads.Trial(client, topic, seconds))
 
@@ -87,6 +94,9 @@ class Machine(Contestant):
 
     def start(self):
         return {}
+
+    def brokers(self):
+        return ()
 
     def run(self, job, client, seconds):
         if job.verb == "send":

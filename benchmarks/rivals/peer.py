@@ -6,17 +6,20 @@ import math
 import random
 import signal
 import time
+from contextlib import ExitStack
 
 from benchmarks.bench import BenchError, expect
+from benchmarks.ours.shop_process import GROUPS, TILLS, shop_figures
 from benchmarks.peers.cluster import NODES
 from benchmarks.rivals.contestant import Contestant
 from benchmarks.rivals.drivers.process import Driver
-from benchmarks.rivals.rows import FAILOVER_LIMIT_S
+from benchmarks.rivals.rows import FAILOVER_LIMIT_S, RETENTION_BYTES
 from mqcluster.cli.bench.inputs import percentiles_ms
 
 _PATIENCE_S = 120
 _POLL_S = 0.05
 _CALM_S = 1
+_SHOP_LEAD_S = 10  # for the tills to connect, and the groups to join
 # Timers are due this long after the sending should end, since a slow client overruns, and RocketMQ is a second early.
 _TIMER_LEAD_S = 3.5
 
@@ -38,10 +41,12 @@ class Peer(Contestant):
     cluster_type = None
     committers = 1  # the connections that 64 transactions at once need
     offsets_per_commit = 1
+    counts_only_what_is_kept = False  # so that what retention has dropped is missing from `stored`
 
     def launch(self, root):
         self._names = (f"t{number}" for number in itertools.count())
         self._spread = None
+        self._root = root
         self._records_file = root / "records"
         fields = ((body, (key or "").encode(), (tag or "").encode()) for body, key, tag in self.records)
         self._records_file.write_bytes(b"".join(b" ".join(map(base64.b64encode, each)) + b"\n" for each in fields))
@@ -60,6 +65,9 @@ class Peer(Contestant):
         self._admin("resume", leader, topic, _PATIENCE_S)  # which closes the connection
         self._cluster.check_replicas(topic, leader)
         return figures
+
+    def clients_for(self, job):
+        return ("Python",) if job.verb == "shop" else super().clients_for(job)
 
     def brokers(self):
         return [self._cluster.processes[node] for node in NODES]
@@ -90,16 +98,36 @@ class Peer(Contestant):
         if job.verb == "spread":
             return self._run_spread(job, client, seconds)
         topic, leader = self._create(job.kind)
+        if job.verb == "shop":
+            return self._run_shop(topic, leader, client, seconds)
         argument = {
             "records": self._records_file,
             "commit": self.committers,
             "release": math.ceil(time.time() + seconds + _TIMER_LEAD_S) * 1000,
         }.get(job.verb, job.argument)
         count, *figures = self._ask(client, job.verb, leader, topic, seconds, argument)
-        if job.verb not in ("consume", "together", "release"):  # where the driver has read them all back
+        if self.counts_only_what_is_kept and job.verb == "put":
+            self._expect_stored(leader, topic, min(count, RETENTION_BYTES // job.argument))
+        elif job.verb not in ("consume", "together", "release"):  # where the driver has read them all back
             self._expect_stored(leader, topic, count * (self.offsets_per_commit if job.verb == "commit" else 1))
         self._admin("delete", leader, topic)
         return percentiles_ms(figures) if job.verb == "send" else {"rate": figures[0]}
+
+    def _run_shop(self, topic, leader, client, seconds):
+        """Each till and each group has a driver of its own."""
+        command = self.install()[self.clients.index(client)]
+        address = self._cluster.address(leader, client)
+        roles = [("watch", f"{topic}-{group}") for group in GROUPS] + [("till", "-")] * TILLS
+        with ExitStack() as stack:
+            homes = [self._root / f"{topic}-driver-{number}" for number in range(len(roles))]
+            drivers = [stack.enter_context(Driver(command, home)) for home in homes]
+            start_at = time.monotonic() + _SHOP_LEAD_S
+            for driver, (verb, group) in zip(drivers, roles, strict=True):
+                driver.request(verb, address, topic, seconds, f"{start_at} {group}")
+            time.sleep(_SHOP_LEAD_S)
+            replies = [driver.reply() for driver in reversed(drivers)]
+        self._admin("delete", leader, topic)
+        return shop_figures(start_at, replies[:TILLS], replies[TILLS:])
 
     def _run_spread(self, job, client, seconds):
         """These topics take too long to create to do it more than once."""

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from benchmarks.ours.shop_process import TILLS
 from mqcluster.cli.bench.workloads import TASKS
 
 OURS = "mqcluster"
@@ -12,6 +13,8 @@ RIVALS = ("Kafka", "RocketMQ", "RabbitMQ", "NATS")  # those that mqcluster is ju
 SYSTEMS = (OURS, *RIVALS, UNSYNCED)
 SENDS_PER_S = 200
 TOPICS = 1000
+SUSTAINED_S = 30
+RETENTION_BYTES = 2**30  # of a topic of the kind "plain", which nobody reads. The drivers have this figure too
 FAILOVER_LIMIT_S = 20  # a peer that takes longer is counted as taking this long
 
 
@@ -21,7 +24,11 @@ class Job(NamedTuple):
     verb: str
     argument: object = "-"
     kind: str = "plain"  # of the topic
-    seconds: float = 1
+    seconds: float = 1  # of a burst, and of warming up
+
+    @property
+    def can_be_sustained(self):
+        return self.verb not in ("start", "memory", "failover", "release")
 
 
 # In the order in which they are run. A failover leaves a cold JVM, and many topics slow all that follows.
@@ -38,6 +45,8 @@ JOBS = {
     "together": Job("together", kind="read"),
     "release": Job("release", kind="delayed"),
     "transactions": Job("commit", kind="transactional"),
+    "dedup": Job("dedup"),
+    "shop": Job("shop", kind="shared", seconds=2),
     "memory": Job("memory", 1024),
     "kill": Job("failover", "SIGKILL", "failover"),
     "freeze": Job("failover", "SIGSTOP", "failover"),
@@ -47,11 +56,14 @@ JOBS = {
 NO_FEATURE = "no such feature"
 # What a broker is not given, and why.
 LEFT_OUT = {
-    "Kafka": {"release": NO_FEATURE},
-    "RabbitMQ": {"release": NO_FEATURE},
+    "Kafka": {"release": NO_FEATURE, "dedup": NO_FEATURE},
+    "RocketMQ": {"dedup": NO_FEATURE},
+    "RabbitMQ": {"release": NO_FEATURE, "dedup": NO_FEATURE},
     "NATS": {"transactions": NO_FEATURE},
-    UNSYNCED: dict.fromkeys(("start", "release", "transactions", "memory", "kill", "freeze", "topics", "consume"), ""),
-    GATEWAY: dict.fromkeys(("start", "memory", "kill", "freeze", "topics"), ""),
+    UNSYNCED: dict.fromkeys(
+        ("start", "release", "transactions", "memory", "kill", "freeze", "topics", "consume", "dedup"), ""
+    ),
+    GATEWAY: dict.fromkeys(("start", "memory", "kill", "freeze", "topics", "dedup", "shop"), ""),
     MACHINE: {name: "" for name, job in JOBS.items() if job.verb not in ("put", "send")},
 }
 
@@ -91,6 +103,9 @@ ROWS = [
     _rate("topics", f"Pipelined over {TOPICS:,} topics"),
     _rate("release", "Delayed release", floor=("RocketMQ",)),
     _rate("transactions", f"{TASKS} tasks committing transactions"),
+    _rate("dedup", "Pipelined, a random deduplication key on each"),
+    _rate("shop", f"A shop: {TILLS} processes awaiting sends, and two groups"),
+    Row("shop-p99", "The same, from send to handler, p99", "ms", "shop", "p99"),
     Row("kill", "Leader killed to next ack", "ms", "kill", "ms", RIVALS),
     Row("freeze", "Leader frozen to next ack", "ms", "freeze", "ms", RIVALS),
     Row("memory-idle", "Memory of a broker after start-up", "MB", "start", "MB", **_LIGHTER),

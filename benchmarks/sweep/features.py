@@ -51,10 +51,13 @@ FEATURES = {
     "key": _putting("With a key", "--key-field {key_field}", lambda n, key, tag: {"keys": key and [key]}),
     "shard": _putting("With a shard key", "--shard-key-field {key_field}", lambda n, key, tag: {"shard_key": key}),
     "property": _putting("With a property", "--property n=1", lambda n, key, tag: {"properties": {"n": "1"}}),
-    "dedup": _putting("With a `dedup_key`", "--dedup-key k", lambda n, key, tag: {"dedup_key": f"k#{n}"})._replace(
-        count=5 * SOME
+    "dedup": _putting("With a `dedup_key`", "--dedup-key k", lambda n, key, tag: {"dedup_key": f"k#{n}"}),
+    "dedup-random": _putting("With a random `dedup_key`", "", _scattered_key),
+    "lists": Feature(
+        "`put_many` with tags, shard keys and `dedup_keys`",
+        programs.put_lists,
+        f"{_PRODUCE} --tag-field {{tag_field}} --shard-key-field {{key_field}} --dedup-key k",
     ),
-    "dedup-random": _putting("With a random `dedup_key`", "", _scattered_key)._replace(count=5 * SOME),
     "level": _putting("With a delay level", "--delay-level 18", lambda n, key, tag: {"delay_level": 18}),
     "delay": _putting("With distinct delays", "", lambda n, key, tag: {"delay": 7200 + n % 997}),
     "traced": Feature("With a span for each", programs.put_traced, count=5 * SOME),

@@ -41,6 +41,14 @@ async def put_with(client, topic, items, options):
     return producer.stored
 
 
+async def put_lists(client, topic, items):
+    bodies, keys, tags = map(list, zip(*items, strict=True))
+    dedup_keys = list(map(str, range(len(items))))
+    async with client.producer() as producer:
+        await producer.put_many(topic, bodies, tags=tags, shard_keys=keys, dedup_keys=dedup_keys)
+    return producer.stored
+
+
 async def put_for_receipts(client, topic, items):
     ids = set()
     async with client.producer() as producer:

@@ -35,5 +35,7 @@ def _each_figure_once(rows):
 
 SUITES = {name: _each_figure_once(rows) for name, rows in OWN_SUITES.items()}
 SUITES["rivals"] = [
-    Row(f"rivals:{row.name}", row.title, row.unit, figure("rivals", row.job, key=row.key)) for row in rivals.ROWS
+    Row(f"rivals:{row.name}", row.title, row.unit, figure("rivals", row.job, key=row.key))
+    for row in rivals.ROWS
+    if row.job not in ("dedup", "shop")  # the suite `sustained` has these, in a form that any version can borrow
 ]

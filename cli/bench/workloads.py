@@ -80,7 +80,8 @@ def _expect(what: str, actual: int, wanted: int) -> None:
 
 
 async def _checked_rate(client: Client, topics: Sequence[str], sent: Timed) -> Figures:
-    _expect("messages stored", sum([(await client.admin.topic(topic)).messages for topic in topics]), sent.messages)
+    stored = [sum((await client.admin.topic(topic)).end_offsets) for topic in topics]  # some may be past retention
+    _expect("messages stored", sum(stored), sent.messages)
     return {"rate": sent.messages / sent.seconds}
 
 

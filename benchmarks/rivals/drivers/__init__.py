@@ -12,6 +12,9 @@ with a JSON list of numbers; any other line says what failed. The topic `name*N`
     consume                         the same, of reading what it has first stored
     together                        the same, of storing and reading at once
     release   due time, Unix ms     the same, of the timers' arrival
+    dedup                           the same, of 100 B with a random deduplication key each
+    till      start, "-"            the same as a till of `ours/shop_process.py`. Only in Python
+    watch     start, a group        the same as a group of it. The start is a monotonic time
     send      messages a second     messages stored, then each one's seconds
     hold                            nothing. It connects, stores a message, and keeps the connection
     resume                          the seconds until that connection has stored another

@@ -127,6 +127,17 @@ async def longest_keys(scene):
     expect("that every key came", sorted(message.shard_key for message in messages) == keys, True)
 
 
+@case("500,000 deduplication keys, and then 100,000 of them again in random order, among as many new ones")
+async def repeated_keys(scene):
+    keys = list(map(str, range(scene.bench.count(500_000))))
+    mixed = [key for old in random.Random(0).sample(keys, len(keys) // 5) for key in (old, f"new {old}")]
+    async with scene.client.producer() as producer:
+        for some in (keys, mixed):
+            await producer.put_many("keys", [b""] * len(some), dedup_keys=some)
+    expect("repeats", producer.duplicates, len(mixed) // 2)
+    expect("stored messages", (await scene.client.admin.topic("keys")).messages, len(keys) + len(mixed) // 2)
+
+
 @case("1,000 delay levels with timers in each, 1,000 retry delays, and a full batch that is due in 10 years")
 async def longest_delays(scene):
     client = scene.client

@@ -22,9 +22,13 @@ func create(r *request) []float64 {
 	js := r.connect()
 	brief, cancel := context.WithTimeout(background, time.Second)
 	defer cancel()
+	maxBytes := int64(-1)
+	if r.argument == "plain" {
+		maxBytes = 1 << 30 // nobody reads it
+	}
 	stream := must(js.CreateStream(brief, jetstream.StreamConfig{
 		Name: r.stream, Subjects: []string{r.stream, r.stream + ".>"}, Replicas: 3, Storage: jetstream.FileStorage,
-		AllowMsgSchedules: r.argument == "delayed",
+		AllowMsgSchedules: r.argument == "delayed", MaxBytes: maxBytes, Duplicates: 10 * time.Minute,
 	}))
 	if r.argument != "read" && r.argument != "delayed" {
 		return nil
@@ -51,7 +55,7 @@ func leader(r *request) []float64 {
 }
 
 func stored(r *request) []float64 {
-	return []float64{float64(r.info().State.Msgs)}
+	return []float64{float64(r.info().State.LastSeq)}
 }
 
 func remove(r *request) []float64 {

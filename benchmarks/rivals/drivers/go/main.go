@@ -52,7 +52,7 @@ func parse(words []string) *request {
 
 var verbs = map[string]func(*request) []float64{
 	"create": create, "leader": leader, "stored": stored, "delete": remove,
-	"put": put, "records": records, "spread": spread, "send": onTimetable, "tasks": inTasks,
+	"put": put, "records": records, "dedup": deduplicated, "spread": spread, "send": onTimetable, "tasks": inTasks,
 	"consume": consume, "together": together, "release": release, "hold": hold, "resume": resume,
 }
 

@@ -75,6 +75,15 @@ func put(r *request) []float64 {
 
 func spread(r *request) []float64 { return r.pipelined(r.bodies(bodyBytes), bodyBytes) }
 
+func deduplicated(r *request) []float64 {
+	next := r.bodies(bodyBytes)
+	return r.pipelined(func(number int) *nats.Msg {
+		message := next(number)
+		message.Header = nats.Header{jetstream.MsgIDHeader: {rand.Text()}}
+		return message
+	}, bodyBytes)
+}
+
 // The tag and the key are in the subject, still in base64, since a subject cannot hold every character.
 func records(r *request) []float64 {
 	var all []nats.Msg

@@ -32,7 +32,11 @@ final class Kafka implements Peer {
     }
 
     public void create(String address, List<String> topics, String kind) throws Exception {
-        Map<String, String> config = kind.equals("unsynced") ? Map.of("flush.messages", "" + Long.MAX_VALUE) : Map.of();
+        Map<String, String> config = new HashMap<>();
+        if (kind.startsWith("unsynced")) config.put("flush.messages", "" + Long.MAX_VALUE);
+        if (kind.endsWith("plain")) {
+            config.putAll(Map.of("retention.bytes", "" + RETENTION_BYTES, "segment.bytes", "" + RETENTION_BYTES / 4));
+        }
         admin(address).createTopics(topics.stream().map(name -> new NewTopic(name, 1, (short) 3).configs(config)).toList())
             .all().get();
     }

@@ -2,6 +2,9 @@ import java.util.List;
 
 /** A broker's Java client library: its admin calls, and its connections. */
 interface Peer {
+    /** What a topic that nobody reads may keep. */
+    long RETENTION_BYTES = 1L << 30;
+
     /** What a client is tuned for. */
     enum Mode { PIPELINED, SPREAD, AWAITED, TRANSACTIONAL, FAILOVER }
 

@@ -2,6 +2,7 @@ import com.rabbitmq.client.AMQP;
 import com.rabbitmq.client.Channel;
 import com.rabbitmq.client.ConnectionFactory;
 import com.rabbitmq.client.MessageProperties;
+import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.concurrent.CompletableFuture;
@@ -23,7 +24,8 @@ final class RabbitMq implements Peer {
     public void create(String address, List<String> topics, String kind) throws Exception {
         Channel channel = open(address);
         try (var connection = channel.getConnection()) {
-            Map<String, Object> arguments = Map.of("x-queue-type", "quorum", "x-queue-leader-locator", "client-local");
+            var arguments = new HashMap<String, Object>(Map.of("x-queue-type", "quorum", "x-queue-leader-locator", "client-local"));
+            if (kind.equals("plain")) arguments.put("x-max-length-bytes", RETENTION_BYTES);
             for (String topic : topics) channel.queueDeclare(topic, true, false, false, arguments);
         }
     }

@@ -3,6 +3,7 @@ import java.util.HashMap;
 import java.util.HashSet;
 import java.util.List;
 import java.util.Map;
+import java.util.Properties;
 import java.util.UUID;
 import java.util.concurrent.CompletableFuture;
 import org.apache.rocketmq.client.consumer.DefaultLitePullConsumer;
@@ -44,6 +45,10 @@ final class RocketMq implements Peer {
             config.setAttributes(new HashMap<>(Map.of("+message.type", type)));
             configs.add(config);
         }
+        // Retention is of the whole log, and in hours. With 0 it keeps only the file that is being written, of 1 GiB.
+        var retention = new Properties();
+        retention.put("fileReservedTime", kind.equals("plain") ? "0" : "72");
+        for (String broker : BROKERS) admin(address).updateBrokerConfig(broker, retention);
         // A slave would copy the master's topics only every few seconds.
         for (String broker : kind.equals("failover") ? BROKERS : List.of(master(address))) {
             admin(address).createAndUpdateTopicConfigList(broker, configs);

@@ -13,7 +13,17 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.bench import expect
-from mqcluster.cli.bench.inputs import BODY_BYTES, bodies_for, body_pool, during, in_chunks, time_on_timetable
+from benchmarks.ours.shop_process import Tally, Till
+from benchmarks.ours.sustained import random_keys
+from mqcluster.cli.bench.inputs import (
+    BODY_BYTES,
+    bodies_for,
+    body_pool,
+    chunks_for,
+    during,
+    in_chunks,
+    time_on_timetable,
+)
 from mqcluster.cli.bench.workloads import TASKS
 
 _BODY = bytes(BODY_BYTES)
@@ -102,6 +112,34 @@ class Request(AsyncExitStack):
         label = partial(self._library.Client.label, self._topic)
         items = [label(body, key.decode() or None, tag.decode() or None) for body, key, tag in records]
         return await self._pipelined("pipelined", in_chunks(items, self._seconds))
+
+    async def dedup(self):
+        client = await self._connect("pipelined")
+        count = 0
+        start = time.perf_counter()
+        for bodies in chunks_for(BODY_BYTES, self._seconds):
+            await client.put_unique(self._topic, bodies, random_keys(len(bodies)))
+            await asyncio.sleep(0)
+            count += len(bodies)
+        await client.flush()
+        return [count, count / (time.perf_counter() - start)]
+
+    async def till(self):
+        send = partial((await self._connect("awaited")).send_order, self._topic)
+        till = Till(float(self._argument.split()[0]), self._seconds)
+        await send(*till.greeting())
+        await asyncio.sleep(till.seconds_to_start())
+        for order in till.orders():
+            await send(*order)
+        return [till.count]
+
+    async def watch(self):
+        tally = Tally()
+        reader = await (await self._connect("awaited")).watch(self._topic, self._argument.split()[1], tally.handle)
+        self.push_async_callback(reader.close)
+        while not tally.is_complete:
+            await reader.poll()
+        return tally.report()
 
     async def send(self):
         send = partial((await self._connect("awaited")).send, self._topic)

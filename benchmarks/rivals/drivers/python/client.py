@@ -10,6 +10,9 @@ class BaseClient:
     `subscribe(topic)`; `close()`; and if the broker can, `commit(topic, body)` and `put(chunk, due_ms=...)`.
     A chunk is a list of (topic, body, key, tag). A subscription has `poll()`, which waits briefly for messages,
     acknowledges them and returns their bodies' size; `settle()`, which waits for the acknowledgements; and `close()`.
+
+    For the shop it has `send_order(topic, body, key, order_id)`, and `watch(topic, group, handler)`, which returns a
+    subscription that also calls `handler(body)`. If the broker deduplicates, it has `put_unique(topic, bodies, ids)`.
     """
 
     def __init__(self, address, mode):

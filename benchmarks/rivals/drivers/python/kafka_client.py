@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ from confluent_kafka import Consumer, KafkaException, Producer
 from benchmarks.rivals.drivers.python.client import BaseClient
 
 _THREADS = ThreadPoolExecutor(128)
+_COMMIT_S = 0.1
 _COMMON = {"enable.metrics.push": False, "socket.nagle.disable": True, "retry.backoff.ms": 10}
 _PIPELINED = {
     "linger.ms": 5,
@@ -71,11 +73,18 @@ class Client(BaseClient):
                 loop.call_soon_threadsafe(finish, self._reports)
                 self._reports = []
 
-    async def send(self, topic, body):
+    async def send(self, topic, body, key=None):
         outcome = asyncio.get_running_loop().create_future()
-        self._producer.produce(topic, body, on_delivery=lambda error, _: self._reports.append((outcome, error)))
+        self._producer.produce(topic, body, key, on_delivery=lambda error, _: self._reports.append((outcome, error)))
         if error := await outcome:
             raise KafkaException(error)
+
+    async def send_order(self, topic, body, key, order_id):
+        """Kafka drops only the repeats that this producer makes by itself, so it has no use for the id."""
+        await self.send(topic, body, key)
+
+    async def watch(self, topic, group, handler):
+        return Watcher(self.address, topic, group, handler)
 
     async def put(self, chunk):
         produce = self._producer.produce
@@ -105,7 +114,7 @@ class Client(BaseClient):
         await _in_thread(transact)
 
     async def subscribe(self, topic):
-        return Reader(self.address, topic)
+        return Reader(self.address, topic, topic)
 
     async def close(self):
         self._closed = True
@@ -116,10 +125,10 @@ class Client(BaseClient):
 class Reader:
     """Reads a Kafka topic in a consumer group."""
 
-    def __init__(self, address, topic):
+    def __init__(self, address, topic, group):
         settings = {
             "bootstrap.servers": address,
-            "group.id": topic,
+            "group.id": group,
             "auto.offset.reset": "earliest",
             "enable.auto.commit": False,
             "max.partition.fetch.bytes": 4 << 20,
@@ -142,3 +151,24 @@ class Reader:
 
     async def close(self):
         await _in_thread(self._consumer.close)
+
+
+class Watcher(Reader):
+    """Handles each message as soon as it comes. It commits ten times a second, since each commit is a synced write."""
+
+    def __init__(self, address, topic, group, handler):
+        super().__init__(address, topic, group)
+        self._handler = handler
+
+    async def poll(self):
+        def read():
+            end = time.monotonic() + _COMMIT_S
+            count = 0
+            while (left_s := end - time.monotonic()) > 0 and (message := self._consumer.poll(left_s)) is not None:
+                if not message.error():
+                    self._handler(message.value())
+                    count += 1
+            if count:
+                self._consumer.commit()
+
+        await _in_thread(read)

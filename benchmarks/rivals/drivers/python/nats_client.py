@@ -34,8 +34,8 @@ class Client(BaseClient):
         self._sent = 0
         return self
 
-    async def send(self, topic, body):
-        answer = await self._nc.request(topic, body, timeout=0.1 if self.mode == "failover" else 60)
+    async def send(self, topic, body, headers=None):
+        answer = await self._nc.request(topic, body, timeout=0.1 if self.mode == "failover" else 60, headers=headers)
         if not answer.data.startswith(b'{"stream"'):
             raise BenchError(f"NATS refused a message: {answer.data}")
 
@@ -53,6 +53,19 @@ class Client(BaseClient):
         self._sent += len(chunk)
         await self._window.wait_for(self._sent - min(_WINDOW, _WINDOW_BYTES // len(body)))
 
+    async def put_unique(self, topic, bodies, ids):
+        for body, unique in zip(bodies, ids, strict=True):
+            await self._nc.publish(topic, body, self._window.inbox, {"Nats-Msg-Id": unique})
+        self._sent += len(bodies)
+        await self._window.wait_for(self._sent - _WINDOW)
+
+    async def send_order(self, topic, body, key, order_id):
+        await self.send(f"{topic}.{key}", body, {"Nats-Msg-Id": order_id})
+
+    async def watch(self, topic, group, handler):
+        await self._nc.jetstream().add_consumer(topic, durable_name=group, max_ack_pending=20_000)
+        return await Reader().open(await nats.connect(self.address, allow_reconnect=False), topic, group, handler)
+
     async def flush(self):
         await self._window.wait_for(self._sent)
 
@@ -66,7 +79,9 @@ class Client(BaseClient):
 class Reader(PushedReader):
     """It sends pull requests ahead, to the durable consumer that was made with the stream."""
 
-    async def open(self, nc, topic):
+    async def open(self, nc, topic, group=None, handler=None):
+        self._group = group or topic
+        self._handler = handler
         self._nc = nc
         self._topic = topic
         self._inbox = nc.new_inbox()
@@ -76,9 +91,11 @@ class Reader(PushedReader):
         return self
 
     async def _pull(self, count):
-        await self._nc.publish(f"$JS.API.CONSUMER.MSG.NEXT.{self._topic}.{self._topic}", b"%d" % count, self._inbox)
+        await self._nc.publish(f"$JS.API.CONSUMER.MSG.NEXT.{self._topic}.{self._group}", b"%d" % count, self._inbox)
 
     async def _take(self, message):
+        if self._handler:
+            self._handler(message.data)
         await message.ack()
         self.read_bytes += len(message.data)
         self._read += 1
@@ -87,7 +104,7 @@ class Reader(PushedReader):
 
     async def settle(self):
         js = self._nc.jetstream()
-        while (await js.consumer_info(self._topic, self._topic)).num_ack_pending:  # noqa: ASYNC110 - on the server
+        while (await js.consumer_info(self._topic, self._group)).num_ack_pending:  # noqa: ASYNC110 - on the server
             await asyncio.sleep(0.002)
 
     async def close(self):

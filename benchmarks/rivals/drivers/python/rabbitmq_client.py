@@ -14,6 +14,7 @@ _WINDOW_BYTES = 8 << 20
 _REQUEST_BYTES = 2000
 _PREFETCH = 2000
 _ACK_EVERY = 250
+_EXCHANGE = "amq.direct"
 
 
 def _call(method, keyword="callback"):
@@ -82,6 +83,22 @@ class Client(BaseClient):
             await self._use(await _call(self._channel.connection.channel, "on_open_callback"))
             raise
 
+    async def send_order(self, topic, body, key, order_id):
+        """A quorum queue does not deduplicate, so the id only travels."""
+        properties = pika.BasicProperties(delivery_mode=2, correlation_id=key, message_id=order_id)
+        self._channel.basic_publish(_EXCHANGE, topic, body, properties)
+        self._sent += 1
+        await self._wait_for(self._sent)
+
+    async def watch(self, topic, group, handler):
+        """Each group has a quorum queue of its own, which goes when it has been unused for a while."""
+        channel = await _open_channel(self.address)
+        arguments = {"x-queue-type": "quorum", "x-queue-leader-locator": "client-local", "x-expires": 10_000}
+        await _call(partial(channel.queue_declare, group, durable=True, arguments=arguments))
+        await _call(partial(channel.queue_bind, group, _EXCHANGE, topic))
+        await _call(partial(channel.basic_qos, prefetch_count=_PREFETCH))
+        return Reader(channel, group, handler)
+
     async def put(self, chunk):
         for topic, body, properties, _ in chunk:
             self._channel.basic_publish("", topic, body, properties or _PERSISTENT)
@@ -107,13 +124,16 @@ class Client(BaseClient):
 class Reader(PushedReader):
     """Takes the messages that RabbitMQ pushes, and acknowledges them."""
 
-    def __init__(self, channel, topic):
+    def __init__(self, channel, topic, handler=None):
         self._channel = channel
+        self._handler = handler
         self._topic = topic
         self._last = 0
         channel.basic_consume(topic, self._take)
 
     def _take(self, channel, delivery, properties, body):
+        if self._handler:
+            self._handler(body)
         self.read_bytes += len(body)
         self._last = delivery.delivery_tag
         if self._last % _ACK_EVERY == 0:

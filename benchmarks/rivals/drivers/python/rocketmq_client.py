@@ -52,6 +52,10 @@ class Client(BaseClient):
     async def send(self, topic, body):
         await asyncio.wrap_future(self._producer.send_async(_message(topic, body)))
 
+    async def send_order(self, topic, body, key, order_id):
+        """RocketMQ does not deduplicate, so it has no use for the id."""
+        await asyncio.wrap_future(self._producer.send_async(_message(topic, body, key)))
+
     async def put(self, chunk, due_ms=None):
         for item in chunk:
             self._unanswered.append(self._producer.send_async(_message(*item, due_ms)))
@@ -75,10 +79,13 @@ class Client(BaseClient):
         await _in_thread(transact)
 
     async def subscribe(self, topic):
-        consumer = rocketmq.SimpleConsumer(self._settings, topic, {topic: rocketmq.FilterExpression()}, 5)
+        return await self.watch(topic, topic, None)
+
+    async def watch(self, topic, group, handler):
+        consumer = rocketmq.SimpleConsumer(self._settings, group, {topic: rocketmq.FilterExpression()}, 5)
         await _in_thread(consumer.startup)
         await asyncio.sleep(0.5)  # `startup` returns before the proxy has its settings, and a receive would fail
-        return Reader(consumer)
+        return Reader(consumer, handler)
 
     async def close(self):
         await _in_thread(self._producer.shutdown)
@@ -87,7 +94,8 @@ class Client(BaseClient):
 class Reader:
     """Reads a RocketMQ topic in a consumer group."""
 
-    def __init__(self, consumer):
+    def __init__(self, consumer, handler):
+        self._handler = handler
         self._consumer = consumer
         self._receives = set()
         self._acks = []
@@ -97,6 +105,8 @@ class Reader:
             self._receives.add(asyncio.wrap_future(self._consumer.receive_async(_RECEIVE_MESSAGES, _INVISIBLE_S)))
         done, self._receives = await asyncio.wait(self._receives, timeout=0.005, return_when=asyncio.FIRST_COMPLETED)
         messages = [message for receive in done for message in receive.result() or ()]
+        for message in messages if self._handler else ():
+            self._handler(message.body)
         self._acks += map(self._consumer._ack_async, messages)  # the public one drops the future
         return sum(len(message.body) for message in messages)
 

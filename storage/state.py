@@ -8,6 +8,7 @@ from array import array
 from bisect import bisect_left, bisect_right, insort
 from collections import deque
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 from mqcluster.protocol.schema import from_plain
@@ -29,9 +30,11 @@ _CACHED_ROWS = 4096
 # For small rows that every send needs. It covers 16,384 busy topics of four queues.
 MANY_CACHED_ROWS = 65_536
 _CACHED_LEAVES = 8
+_LEAVES_FOR_ROWS = 256  # reads of single rows keep more, since they come in any order. That is 50,000 small rows
 # New keys are put in order when a scan needs that, or when there are this many.
 _MOST_UNSORTED_KEYS = 4096
 _KEYS_MERGED_PER_INSERT = 64  # inserting one key takes about as long as passing this many in a merge
+_LOW = attrgetter("low")
 _ABSENT: Any = object()
 
 
@@ -76,6 +79,7 @@ class Store:
         self._reader = reader
         self._writer = writer
         self._recent: deque[Leaf] = deque(maxlen=_CACHED_LEAVES)
+        self._leaves_for_rows: list[Leaf] = []  # in order
         self._fresh = Changes()
         self._layers = [self._fresh]  # newest first; a second one is being written
         self.tables: dict[bytes, Table[Any]] = {}  # by prefix
@@ -143,9 +147,20 @@ class Store:
                 return layer.rows[key]
             if layer.cleared and bisect_right(layer.cleared, key) % 2:
                 return None
-        leaf = self._leaf(key)
+        leaf = self._leaf_for_row(key)
         position = bisect_left(leaf.keys, key)
         return leaf.values[position] if position < len(leaf.keys) and leaf.keys[position] == key else None
+
+    def _leaf_for_row(self, key: bytes) -> Leaf:
+        leaves = self._leaves_for_rows
+        place = bisect_right(leaves, key, key=_LOW)
+        if place and key < leaves[place - 1].high:
+            return leaves[place - 1]
+        leaf = self._leaf(key)
+        if len(leaves) == _LEAVES_FOR_ROWS:
+            leaves.clear()
+        insort(leaves, leaf, key=_LOW)
+        return leaf
 
     def _leaf(self, key: bytes) -> Leaf:
         """A leaf from before the checkpoint that is being written is still right, under that one's layer."""
@@ -158,6 +173,7 @@ class Store:
     def forget_leaves(self) -> None:
         """Have the next reads go to the file."""
         self._recent.clear()
+        self._leaves_for_rows.clear()
 
     def put(self, key: bytes, value: Any) -> None:
         fresh = self._fresh
@@ -228,7 +244,7 @@ class Store:
 
     def end_checkpoint(self) -> None:
         rows = self._layers.pop().rows
-        self._recent.clear()
+        self.forget_leaves()
         self.checkpointed = from_plain(rows[APPLIED_KEY], Mark)
         self.checkpointed_gaps = self._frozen_gaps
 

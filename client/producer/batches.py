@@ -83,7 +83,7 @@ class Batch:
         self.dedup_keys: list[str] = _NEVER_FILLED  # or else one for each message, or for none
         self.bodies: list[bytes] = []
         # Each message's `Attributes` in a row, up to the last that has any. Tuples would keep the collector busy.
-        self.attribute_values: list[Any] = []
+        self.attribute_values: list[Any] = _NEVER_FILLED
         self.dues: list[int] = _NEVER_FILLED if rule is None else []  # each message's value for the rule
         self.callbacks: list[tuple[Callable[[Any], object], Any]] = []  # each with its argument
         self.limit = 0  # messages without a key go here while it has fewer
@@ -92,8 +92,7 @@ class Batch:
 
     def append(self, body: bytes, attributes: Attributes, size_bytes: int, rule: Rule) -> None:
         if attributes is not NO_ATTRIBUTES:
-            if len(self.attribute_values) < len(self.bodies) * ATTRIBUTE_FIELDS:
-                self.pad_attributes()
+            self.pad_attributes()
             self.attribute_values += attributes
         if rule is not None and rule[0] in (delays.AFTER, delays.AT):
             self.dues.append(rule[1])
@@ -101,6 +100,9 @@ class Batch:
         self.request.room_bytes -= size_bytes
 
     def pad_attributes(self) -> None:
+        """Give the last messages blank attributes, if they have none, so that more can follow."""
+        if self.attribute_values is _NEVER_FILLED:
+            self.attribute_values = []
         self.attribute_values += [None] * (len(self.bodies) * ATTRIBUTE_FIELDS - len(self.attribute_values))
 
     def set_messages(self, bodies: list[bytes], attributes: Iterable[Attributes]) -> None:
@@ -123,8 +125,7 @@ class Batch:
             self.pad_attributes()
             columns = columns_of_values(self.attribute_values, self.dues or None)
         columns_bytes, payload = pack_payload(self.bodies, columns, compressed=self.group.compress and not rule)
-        self.bodies.clear()
-        self.attribute_values.clear()
+        self.bodies = self.attribute_values = _NEVER_FILLED
         declared = None if rule is None else declared_rule(rule)
         header = BatchHeader(
             self.topic, self.queue, self.count, columns_bytes, len(payload), checksum(payload), self.dedup_key, declared

@@ -157,6 +157,7 @@ class SendPipeline:
         assert request is not None
         headers, payloads = zip(*[batch.seal() for batch in request.batches], strict=True)
         request.messages = self.last_messages = sum([batch.count for batch in request.batches])
+        request.last = {}
         self._watcher.sealed(request)
         self._sequence = request.sequence = self._sequence + 1
         self._in_flight[request.sequence] = request

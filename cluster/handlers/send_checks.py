@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import trio
 
+from mqcluster.cluster.lookup.extract import pack_key_hashes
 from mqcluster.cluster.server.time_slices import TimeSlices
 from mqcluster.cluster.settings import Settings
 from mqcluster.cluster.state.commands import HalfRule, KeyColumn, SendBatch
@@ -32,6 +33,9 @@ WORK_PER_BATCH = 256
 _BODY_BYTES_PER_WORK = 16
 _DELAY_FACTOR = 8  # due times are among the attributes, and sorting by them costs more than decoding them
 _SLICE_WORK = STEP_WORK // 8
+_KEY_HASHES_BYTES = (
+    64 * KIB
+)  # once a command has this much, its other batches are left to the index
 
 
 class SendCheck:
@@ -41,6 +45,7 @@ class SendCheck:
         "_blob",
         "_expanded_bytes",
         "_headers",
+        "_key_hashes_bytes",
         "_settings",
         "_start",
         "batches",
@@ -63,6 +68,7 @@ class SendCheck:
         self._settings = settings
         self._start = 0  # of the next batch in the blob
         self._expanded_bytes = 0
+        self._key_hashes_bytes = 0
 
     def step(self, most_work: int, now_ms: Callable[[], int]) -> bool:
         """Check the next batches, as far as that takes no more than `most_work`. Tell whether all are checked."""
@@ -125,9 +131,13 @@ class SendCheck:
             check_body_size(max(map(len, bodies)), self._settings.max_body_bytes)
         timing = None
         half = None
+        key_hashes = None
         if rule is None:
             if columns.dues:
                 raise ProtocolError("a batch has due times but no delay rule")
+            if header.columns_bytes and self._key_hashes_bytes < _KEY_HASHES_BYTES:
+                key_hashes = pack_key_hashes(columns, payload[: header.columns_bytes])
+                self._key_hashes_bytes += len(key_hashes or b"")
         elif isinstance(rule, Half):
             if columns.dues or header.dedup_key is not None:
                 raise ProtocolError("a half batch has due times or a deduplication key")
@@ -149,6 +159,7 @@ class SendCheck:
                 timing,
                 half,
                 key_column,
+                key_hashes=key_hashes,
             )
         )
         self.payloads.append(payload)

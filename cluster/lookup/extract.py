@@ -4,6 +4,7 @@ A record does not tell whether its commands took effect. A send may be a repeat,
 are only candidates, which `trace` checks against the state.
 """
 
+import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, groupby
@@ -25,7 +26,7 @@ from mqcluster.cluster.state.commands_recurring import FireSchedules
 from mqcluster.cluster.state.dead_letters import LETTERS, subscription_of_letter
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.batch import Attributes, Columns, to_columns
-from mqcluster.protocol.codec import encode
+from mqcluster.protocol.codec import Buffer, encode
 from mqcluster.protocol.groups import Failure, queue_of
 from mqcluster.protocol.rocketmq_groups import ROCKETMQ_PROPERTY, dead_letter_topic, retry_topic, rocketmq_id
 from mqcluster.protocol.schema import tag_of
@@ -64,6 +65,7 @@ class Copy(NamedTuple):
     failure: Failure | None = None
     sent_back: tuple[str, str] | None = None  # by this RocketMQ group, from this topic
     moved_from: int | None = None  # the address at which a relocated batch entered its queue
+    key_hashes: bytes | None = None  # what `pack_key_hashes` gave, if the leader asked
 
 
 class EventName(NamedTuple):
@@ -159,6 +161,23 @@ def hash_keys(keys: Iterable[str]) -> Iterator[int]:
     return map(crc32, map(str.encode, keys))
 
 
+def pack_key_hashes(columns: Columns, packed_columns: Buffer) -> bytes | None:
+    """Hash a batch's keys while the leader has them decoded, which spares every broker's index the decoding.
+
+    Return None for a batch that is left to the index: a large one, or one that may have RocketMQ's ids.
+    """
+    if is_large(0, len(packed_columns)) or (columns.properties and ROCKETMQ_PROPERTY.encode() in bytes(packed_columns)):
+        return None
+    shard_keys = dict.fromkeys(columns.shard_keys or ())  # they often repeat
+    shard_keys.pop(None, None)
+    keys = [*shard_keys, *chain.from_iterable(filter(None, columns.keys or ()))]
+    return struct.pack(f"<{len(keys)}I", *hash_keys(keys))
+
+
+def unpack_key_hashes(packed: bytes) -> tuple[int, ...]:
+    return struct.unpack(f"<{len(packed) // 4}I", packed)
+
+
 def hash_ids(ids: Sequence[int]) -> Iterator[int]:
     return map(_HASH_MASK.__and__, ids)
 
@@ -222,6 +241,7 @@ def _sent(context: Context, command: Send) -> Iterator[Copy]:
             owner=batch.topic,
             queue=batch.queue,
             queued=True,
+            key_hashes=batch.key_hashes,
         )
         if batch.half is not None:
             copy = copy._replace(queued=False, producer_group=batch.half.producer_group)

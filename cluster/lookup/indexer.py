@@ -23,6 +23,7 @@ from mqcluster.cluster.lookup.extract import (
     may_have_keys,
     read_contents,
     read_mentions,
+    unpack_key_hashes,
 )
 from mqcluster.cluster.lookup.indexed_ranges import IndexedRanges
 from mqcluster.cluster.lookup.stale_files import StaleFiles
@@ -297,6 +298,8 @@ class Index:
         for mention in read_mentions(entry, self._machine):
             if isinstance(mention, Event):
                 events.add(hash_name(mention.name))
+            elif mention.key_hashes is not None:
+                keys.update(unpack_key_hashes(mention.key_hashes))
             elif mention.kind is not Send or may_have_keys(entry, mention):
                 contents = await read_contents(entry, mention)
                 await self._in_parts(keys.update, hash_keys(contents.keys()))

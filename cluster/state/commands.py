@@ -104,6 +104,7 @@ class SendBatch(Struct):
     half: HalfRule | None = None
     key_column: KeyColumn | None = None  # only without a `dedup_key`, a `timing` and a `half`
     no_room: bool = False  # the leader has refused it, and left its bytes out
+    key_hashes: bytes | None = None  # for the look-up index: the CRC-32 of each key and shard key, as little-endian u32
 
     def all_dedup_keys(self) -> Sequence[str]:
         if self.key_column is not None:
@@ -133,7 +134,9 @@ class Send(Command[SendResult], tag=2):
 
     def needs_indexing(self) -> bool:
         """Only a batch with attributes can have keys."""
-        return any(map(_COLUMNS_BYTES, self.batches))
+        return any(map(_COLUMNS_BYTES, self.batches)) and any(
+            batch.columns_bytes and batch.key_hashes != b"" for batch in self.batches
+        )
 
     def cost(self) -> int:
         """A timer and a deduplication key each take more rows. That paces a send, but never has it refused."""

@@ -11,6 +11,7 @@ from support import PATIENCE_S, find_leader, lone_broker, until
 
 import mqcluster
 from mqcluster.cli.main import main
+from mqcluster.cluster.handlers import send_checks
 from mqcluster.cluster.lookup import indexer
 from mqcluster.cluster.lookup.extract import hash_keys
 from mqcluster.protocol.net.address import free_addresses
@@ -195,6 +196,7 @@ async def test_other_tasks_run_while_the_index_catches_up(broker, client, monkey
         return key
 
     monkeypatch.setattr(indexer.Index, "_advance", held)
+    monkeypatch.setattr(send_checks, "_KEY_HASHES_BYTES", 0)  # as for a large batch, which the leader does not hash
     monkeypatch.setattr(indexer, "hash_keys", lambda keys: hash_keys(map(slowly, keys)))
     for name, value in {"TABLE_ENTRIES": 1000, "_PART_TERMS": 1, "_BURST_SLICE_S": 0}.items():
         monkeypatch.setattr(indexer, name, value)

@@ -5,10 +5,12 @@ duty proposes needs only the state that calls for it. `client.ask` repeats a req
 refusal, which fails the seed. An errand ends by deleting any consumer group that would hold the log.
 """
 
+from collections import defaultdict
 from contextlib import suppress
 from itertools import chain
 
 import trio
+from msgspec.structs import replace
 from simulation.checker import require
 from simulation.connections import Client
 from simulation.scene import layout_of, make_batch
@@ -23,7 +25,7 @@ from mqcluster.protocol.errors import Conflict, Deposed, LimitExceeded, NotFound
 from mqcluster.protocol.groups import CRASHED, EVERYTHING, STAYING, TAGS, FilterSpec, JoinInfo
 from mqcluster.protocol.registry import Listing
 from mqcluster.protocol.requests import brokers, groups, members, replication, rocketmq, shared_settings, topics
-from mqcluster.protocol.requests.produce import DelayBy, DelayLevel
+from mqcluster.protocol.requests.produce import BatchSplit, DelayBy, DelayLevel, OpenProducer, Send
 from mqcluster.protocol.rocketmq_groups import retry_topic
 
 ERRANDS = []
@@ -108,6 +110,32 @@ async def deduplicate(scene):
     second = await scene.send(client, *batch)
     if scene.world.now - started_at < scene.world.settings.dedup_window_s:
         require(second.duplicate and second.first_id == first.first_id, "a key is stored once")
+
+
+@errand
+async def deduplicate_a_column(scene):
+    """Two producers race, with batches that share some of their keys. The keys expire soon after."""
+    client = await scene.client_with_topic("invoices", 1)
+    prefix = scene.token()
+    ids = defaultdict(set)
+
+    async def send(numbers):
+        keys = tuple(f"{prefix} {number}" for number in numbers)
+        header, payload = make_batch("invoices", 0, [key.encode() for key in keys])
+        producer_id = (await client.ask(OpenProducer())).producer_id
+        request = Send(producer_id, 1, 1, False, (replace(header, dedup_keys=keys),))
+        (row,) = (await client.ask(request, payload)).rows
+        parts = row.parts if isinstance(row, BatchSplit) else [row]
+        found = [part.first_id + index for part in parts for index in range(part.messages)]
+        for key, message_id in zip(keys, found, strict=True):
+            ids[key].add(message_id)
+
+    started_at = scene.world.now
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(send, [*range(70), 3])
+        nursery.start_soon(send, range(60, 90))
+    if scene.world.now - started_at < scene.world.settings.dedup_window_s:
+        require(len(set.union(*ids.values())) == sum(map(len, ids.values())) == 90, "a key is stored once", ids)
 
 
 @errand

@@ -142,7 +142,8 @@ class Connection:
 
         def on_readable() -> bool:
             nonlocal satisfied
-            self._read()
+            if self._read() == _READ_BYTES and self.decoder.missing_bytes:
+                self._read()  # that was the start of a long frame, and the rest has probably come too
             satisfied = not wants_more()
             return not satisfied and self._why_ended is None
 
@@ -158,14 +159,15 @@ class Connection:
             await self._close_in_turn(self._why_ended)
         raise ConnectionLost(self._why_closed)
 
-    def _read(self) -> None:
+    def _read(self) -> int:
+        """Take what has come, and return how many bytes that is."""
         try:
             data = self._sock.recv(self._read_size())
         except BlockingIOError:
-            return
+            return 0
         except OSError as error:
             self._why_ended = _describe(error)
-            return
+            return 0
         if data:
             self._received_bytes += len(data)
             self._take(data)
@@ -176,6 +178,7 @@ class Connection:
             self._why_ended = "it closed in the middle of a frame, which was dropped"
         else:
             self._why_ended = "the other side closed the connection"
+        return len(data)
 
     async def _close_in_turn(self, why: str) -> None:
         if self.closing_turns is not None:

@@ -99,8 +99,10 @@ class Client:
                     open_batch.bodies.append(body)
                     batch = open_batch
         if batch is None:
-            return await self._store(topic, make_record(body, tag, keys, shard_key, options), self._seconds(timeout))
-        index = len(batch.bodies) - 1
+            record = make_record(body, tag, keys, shard_key, options)
+            batch, index = await self._sender.add(topic, record, self._seconds(timeout))
+        else:
+            index = len(batch.bodies) - 1
         await batch.finished.wait()
         return batch.receipt(index)
 

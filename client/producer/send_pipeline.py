@@ -155,14 +155,20 @@ class SendPipeline:
         request = self.open
         self.open = None
         assert request is not None
-        headers, payloads = zip(*[batch.seal() for batch in request.batches], strict=True)
-        request.messages = self.last_messages = sum([batch.count for batch in request.batches])
+        headers = []
+        payloads = []
+        for batch in request.batches:
+            header, payload = batch.seal()
+            headers.append(header)
+            payloads.append(payload)
+            request.messages += batch.count
+        self.last_messages = request.messages
         request.last = {}
         self._watcher.sealed(request)
         self._sequence = request.sequence = self._sequence + 1
         self._in_flight[request.sequence] = request
         self._in_flight_bytes += request.size_bytes
-        send = Send(self._producer_id, request.sequence, self._floor(), self._chained, headers)
+        send = Send(self._producer_id, request.sequence, self._floor(), self._chained, tuple(headers))
         request.call = Call(send, b"".join(payloads), request.deadline, partial(self._answered, request))
         self.group.submit(request.call)
 

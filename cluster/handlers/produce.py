@@ -31,7 +31,6 @@ from mqcluster.replication.leadership import Proposals
 from mqcluster.replication.proposer import OnResult
 from mqcluster.scheduler.leader.timers import Timers
 
-_NO_BLOB = memoryview(b"")
 # A long check competes with applying, whose steps are about as long.
 _SLICE_S = 0.005
 
@@ -82,8 +81,7 @@ class ProduceHandlers:
 
     @handles_at_once(requests.Send)
     def send(self, request: requests.Send, exchange: Exchange) -> None:
-        blob = exchange.blob
-        exchange.blob = _NO_BLOB  # the exchange lasts until the reply, and need not keep the payload that long
+        blob = exchange.take_blob()
         if len(blob) > MAX_REQUEST_BYTES or len(request.batches) > MAX_REQUEST_BATCHES:
             raise LimitExceeded(
                 f"a request is over the limit of {MAX_REQUEST_BYTES // MIB} MiB or {MAX_REQUEST_BATCHES} batches. "

@@ -1,15 +1,17 @@
 """Passing replies from responders to callers. Nothing is stored: a reply waits in memory, or is dropped."""
 
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 
 import trio
 
 from mqcluster.cluster.server.connection_context import ConnectionContext, DisconnectHooks
-from mqcluster.cluster.server.dispatch import Exchange, handles
+from mqcluster.cluster.server.dispatch import Exchange, handles, handles_at_once
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import LimitExceeded
-from mqcluster.protocol.limits import MIB, check_body_size
+from mqcluster.protocol.limits import KIB, MIB, check_body_size
 from mqcluster.protocol.requests.base import Done
 from mqcluster.protocol.requests.request_reply import AwaitReplies, ReplyHeader, ReplyPage, SendReply
 from mqcluster.protocol.util.tasks import Signal
@@ -20,7 +22,7 @@ _HOLD_S = 1.0
 _POLL_S = 20.0
 _HELD_BYTES = 128 * MIB
 _HELD_BYTES_PER_CALLER = 16 * MIB
-_REPLY_COST_BYTES = 512
+_REPLY_COST_BYTES = KIB
 _PAGE_BYTES = MIB
 _PAGE_REPLIES = 256
 
@@ -29,11 +31,11 @@ _PAGE_REPLIES = 256
 class _Reply:
     """A reply that its caller does not have yet."""
 
+    caller: str
     correlation_id: int
     error: str | None
     body: Buffer
-    received: trio.Event = field(default_factory=trio.Event)
-    awaited: bool = True  # by its responder
+    awaited_until: float  # by its responder
     sent_over: ConnectionContext | None = None
 
     @property
@@ -62,12 +64,14 @@ class ReplyMailboxes:
         self._mailboxes: dict[str, _Mailbox] = {}
         self._callers: dict[ConnectionContext, str] = {}
         self._held_bytes = 0
+        self._responders: OrderedDict[_Reply, Exchange] = OrderedDict()  # those that wait, oldest first
+        self._responder_waits = Signal()
 
-    @handles(SendReply)
-    async def pass_on(self, request: SendReply, exchange: Exchange) -> Done:
-        """Wait a while for the caller to have it, so that a responder repeats a reply that a failover has cut off."""
+    @handles_at_once(SendReply)
+    def pass_on(self, request: SendReply, exchange: Exchange) -> None:
+        """The responder is answered once the caller has it, so that it repeats a reply that a failover has cut off."""
         caller = request.caller
-        body: Buffer = exchange.blob
+        body: Buffer = exchange.take_blob()
         error = request.error
         try:
             check_body_size(len(body), self._max_body_bytes)
@@ -79,19 +83,31 @@ class ReplyMailboxes:
             raise LimitExceeded("too many replies are waiting for their callers. Send this one again shortly.")
         self._mailboxes[caller] = mailbox
         # A short body is copied, or it would keep all that was read with it.
-        reply = _Reply(request.correlation_id, error, bytes(body) if len(body) < _PAGE_BYTES else body)
+        body = bytes(body) if len(body) < _PAGE_BYTES else body
+        reply = _Reply(caller, request.correlation_id, error, body, trio.current_time() + _HOLD_S)
         mailbox.replies[reply] = None
         mailbox.size_bytes += reply.size_bytes
         self._held_bytes += reply.size_bytes
         mailbox.changed.fire()
-        try:
-            with trio.move_on_after(_HOLD_S):
-                await reply.received.wait()
-        finally:
-            reply.awaited = False
-            if mailbox.connection is None and reply in mailbox.replies:
-                self._remove(caller, [reply])
-        return Done()
+        self._responders[reply] = exchange
+        self._responder_waits.fire()
+
+    async def release_responders(self) -> None:
+        """The leader's duty: answer those that have waited long enough. A reply whose caller has gone is dropped."""
+        while True:
+            if not self._responders:
+                await self._responder_waits.wait()
+                continue
+            await trio.sleep_until(next(iter(self._responders)).awaited_until)
+            for reply in list(islice(self._responders, _PAGE_REPLIES)):
+                if reply.awaited_until <= trio.current_time():
+                    self._answer_responder(reply)
+                    if self._mailboxes[reply.caller].connection is None:
+                        self._remove(reply.caller, [reply])
+
+    def _answer_responder(self, reply: _Reply) -> None:
+        if (exchange := self._responders.pop(reply, None)) is not None:
+            exchange.reply(Done())
 
     @handles(AwaitReplies)
     async def collect(self, request: AwaitReplies, exchange: Exchange) -> ReplyPage:
@@ -104,7 +120,7 @@ class ReplyMailboxes:
         # A caller asks again only once it has the last page, unless a lost connection made it.
         received = [reply for reply in mailbox.replies if reply.sent_over is connection]
         for reply in received:
-            reply.received.set()
+            self._answer_responder(reply)
         self._remove(caller, received)
         mailbox.polls = poll = mailbox.polls + 1
         mailbox.changed.fire()
@@ -132,7 +148,7 @@ class ReplyMailboxes:
         caller = self._callers.pop(connection, None)
         if caller in self._mailboxes and (mailbox := self._mailboxes[caller]).connection is connection:
             mailbox.connection = None
-            self._remove(caller, [reply for reply in mailbox.replies if not reply.awaited])
+            self._remove(caller, [reply for reply in mailbox.replies if reply not in self._responders])
 
     def _remove(self, caller: str, replies: list[_Reply]) -> None:
         mailbox = self._mailboxes[caller]

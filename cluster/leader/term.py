@@ -216,6 +216,7 @@ class LeaderTerm:
             self.coordinator.expect_members,
             self.coordinator.liveness.watch_members,
             self.coordinator.roster_writer.keep_roster,
+            self.mailboxes.release_responders,
             self.settings_sync.keep_up,
             self.state_comparison.compare_regularly,
             self._stranded_retries.warn_now_and_then,

@@ -19,6 +19,8 @@ Owner = TypeVar("Owner")
 RequestT = TypeVar("RequestT", bound=Request[Any])
 Method = TypeVar("Method", bound=Callable[..., Any])
 
+_NO_BLOB = memoryview(b"")
+
 
 class Exchange:
     """One request's surroundings: who made it, the blob that came with it, and the way back."""
@@ -34,6 +36,12 @@ class Exchange:
     @property
     def user(self) -> User:
         return self.connection.user
+
+    def take_blob(self) -> memoryview:
+        """The exchange lasts until the reply, and need not keep the blob that long."""
+        blob = self.blob
+        self.blob = _NO_BLOB
+        return blob
 
     def reply(self, reply: object, blob: Buffer = b"") -> None:
         self.connection.transport.send((self.request_id, None, to_plain(reply)), blob)

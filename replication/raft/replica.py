@@ -134,8 +134,7 @@ class Replica:
     def still_receiving(self, peer: str) -> None:
         """Much of a long message has come from `peer`. If it leads, this stands for the heartbeats behind that."""
         if not self._behind and self.follower is not None and self.follower.leader == peer:
-            self._voting.pre_votes = None
-            self.timer.heard_leader(self._clock())
+            self._voting.heard_leader()
             self.follower.acknowledge(always=True)
 
     def link_opened(self, peer: str) -> None:
@@ -153,9 +152,9 @@ class Replica:
 
     def caller_left(self, peer: str) -> None:
         """The link that `peer` dialled has closed. If it led, do not wait for a timeout to replace it."""
-        if self.follower is not None and self.follower.leader == peer:
+        if not self._behind and self.follower is not None and self.follower.leader == peer:
             rank = sum(voter > self.id for voter in self._voters if voter != peer)
-            self.timer.lost_leader(self._clock(), rank)
+            self._voting.lost_leader(rank)
 
     def synced(self) -> None:
         """Send what waited for the group commit that the log has just finished."""
@@ -271,8 +270,7 @@ class Replica:
             self.engine.heartbeat(peer, term, 0)
             self.follower = Follower(self.log, self.engine, peer, message.last_index, self._promises.reply)
             self._voting.followed_term = term
-        self._voting.pre_votes = None
-        self.timer.heard_leader(self._clock())
+        self._voting.heard_leader()
         if self.follower.append(message, records):
             self._review_configuration()
 

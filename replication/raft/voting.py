@@ -49,6 +49,7 @@ class Voting:
         self._clock = clock
         self._round = rng.getrandbits(48)
         self._votes = Tally()
+        self._too_early: dict[str, PreVote] = {}  # those that came since the leader was last heard, by member
         engine.listen(self._from_engine)
 
     @property
@@ -85,7 +86,10 @@ class Voting:
 
     def on_pre_vote(self, peer: str, message: PreVote) -> None:
         now = self._clock()
-        if self._engine.is_leader or self.timer.leader_is_alive(now):
+        if self._engine.is_leader:
+            return
+        if self.timer.leader_is_alive(now):
+            self._too_early[peer] = message
             return
         self.refuses_stale(peer, message.term)
         their_log = (message.last_term, message.last_index)
@@ -101,6 +105,17 @@ class Voting:
             self.pre_votes = None
             self.timer.yield_to_candidate(now)
         self._promises.reply(peer, PreVoteGranted(message.round, self._unsure))
+
+    def heard_leader(self) -> None:
+        self.pre_votes = None
+        self._too_early.clear()
+        self.timer.heard_leader(self._clock())
+
+    def lost_leader(self, rank: int) -> None:
+        """Stand soon, and answer those who saw the leader's socket close a moment sooner."""
+        self.timer.lost_leader(self._clock(), rank)
+        while self._too_early:
+            self.on_pre_vote(*self._too_early.popitem())
 
     def _supersedes(self, message: PreVote) -> bool:
         """Tell whether this replica is a learner that followed a later leader, which lacked the sender's change."""

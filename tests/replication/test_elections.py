@@ -106,6 +106,26 @@ def test_a_closed_socket_is_noticed_before_any_timeout():
     play(scenario, 3)
 
 
+def test_a_pre_vote_that_comes_just_before_the_leaders_socket_closes_is_answered():
+    def scenario(world, a, b, c):
+        elect(world, a)
+        world.network.latency_s = 0
+        allow(world, b)
+        a.paused = True
+        world.run(0.005)  # what it has sent arrives
+        b.hang_up(b.accepted, a.id)
+        b.replica.timer.deadline = world.now
+        b.advance()
+        world.run(0.001)
+        term = b.replica.engine.term
+        c.hang_up(c.accepted, a.id)
+        c.advance()
+        world.run(0.001)
+        assert b.replica.engine.term == term + 1
+
+    play(scenario, 3)
+
+
 @needs("everyone is enough", "progress")
 def test_a_group_returns_from_a_power_cut_that_tore_every_log(world, a, b, c):
     elect(world, a)

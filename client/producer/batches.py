@@ -44,7 +44,8 @@ _DEDUP_KEYS_PER_REQUEST = 1024
 _SHARED_DEADLINE_SLACK = 0.01
 
 # Stands for the lists that most batches have no use for. A send to many topics makes a batch for each message.
-_NEVER_FILLED: list[Any] = []
+# It is a tuple, so that adding to it by mistake fails, and does not reach other batches.
+_NEVER_FILLED: Any = ()
 
 Rule = PlainRule | None
 # Which messages of a topic keep their order among themselves. `lane_of` makes one.

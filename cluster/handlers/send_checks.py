@@ -33,9 +33,7 @@ WORK_PER_BATCH = 256
 _BODY_BYTES_PER_WORK = 16
 _DELAY_FACTOR = 8  # due times are among the attributes, and sorting by them costs more than decoding them
 _SLICE_WORK = STEP_WORK // 8
-_KEY_HASHES_BYTES = (
-    64 * KIB
-)  # once a command has this much, its other batches are left to the index
+_KEY_HASHES_BYTES = 64 * KIB  # once a command has this much, its other batches are left to the index
 
 
 class SendCheck:

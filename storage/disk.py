@@ -10,12 +10,13 @@ from typing import Self
 
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.limits import KIB, MIB
+from mqcluster.protocol.util.buffers import huge_page
 from mqcluster.protocol.util.platforms import sync_folder
 from mqcluster.storage import system_calls
 
 # A smaller write costs less through the page cache than by a trip of its own to the device.
 DIRECT_BYTES = 256 * KIB
-_STAGING_BYTES = MIB
+_REWRITE_BYTES = MIB
 _STAT_BLOCK_BYTES = 512
 
 
@@ -36,7 +37,8 @@ class DirectWriter:
         self._path = path
         self._fd: int | None = None
         self._refused = not system_calls.HAS_DIRECT_WRITES
-        self._staging = memoryview(mmap.mmap(-1, _STAGING_BYTES, mmap.MAP_PRIVATE))  # it starts on a page
+        # From scattered pages a write reaches the device in hundreds of pieces, which can halve a virtual disk's rate.
+        self._staging = huge_page()
 
     def write_pages(self, offset: int, data: memoryview) -> int:
         """Write the whole pages of `data`, and return their size: less, if the file system does not allow it."""
@@ -100,8 +102,8 @@ class File:
         """
         size_bytes = self.size()
         self._direct = self._direct or DirectWriter(self.path)
-        for start in range(offset - offset % mmap.PAGESIZE, min(end, size_bytes), _STAGING_BYTES):
-            wanted_bytes = min(_STAGING_BYTES, end - start)
+        for start in range(offset - offset % mmap.PAGESIZE, min(end, size_bytes), _REWRITE_BYTES):
+            wanted_bytes = min(_REWRITE_BYTES, end - start)
             try:
                 data = self.read(start, wanted_bytes + -wanted_bytes % mmap.PAGESIZE)
             except OSError as error:

@@ -10,6 +10,7 @@ from mqcluster.protocol.limits import MIB
 
 # A smaller buffer is likely to come from memory that the C allocator has used before.
 HUGE_BYTES = 6 * MIB
+_HUGE_PAGE_BYTES = 2 * MIB
 # At most one buffer that has been faulted in ahead of its use. A deque's methods are safe between threads.
 RESERVED: deque[mmap.mmap] = deque(maxlen=1)
 
@@ -19,6 +20,19 @@ def huge_buffer(size_bytes: int) -> mmap.mmap:
     with suppress(IndexError):
         if len(reserved := RESERVED.pop()) >= size_bytes:
             return reserved
+    return _map_huge_pages(size_bytes)
+
+
+def huge_page() -> memoryview:
+    """Return memory that is in one piece for a device too, if the system has a huge page to give."""
+    import ctypes
+
+    buffer = _map_huge_pages(2 * _HUGE_PAGE_BYTES)  # only the part that is written takes memory
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(buffer)) % _HUGE_PAGE_BYTES
+    return memoryview(buffer)[start : start + _HUGE_PAGE_BYTES]
+
+
+def _map_huge_pages(size_bytes: int) -> mmap.mmap:
     buffer = mmap.mmap(-1, size_bytes, access=mmap.ACCESS_COPY)
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):  # the kernel was built without them

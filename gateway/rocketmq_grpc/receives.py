@@ -9,10 +9,11 @@ from mqcluster.gateway.rocketmq_grpc.client_state import Context
 from mqcluster.gateway.rocketmq_grpc.codes import OK, Code, status_of
 from mqcluster.gateway.rocketmq_grpc.member import MAX_HELD, Member, MemberKey
 from mqcluster.gateway.rocketmq_grpc.messages import to_shape
-from mqcluster.gateway.rocketmq_grpc.shapes import Shape, name_of, parse, shapes, to_ms
+from mqcluster.gateway.rocketmq_grpc.shapes import Shape, from_ms, name_of, parse, shapes, to_ms
 from mqcluster.gateway.rocketmq_grpc.telemetry import LONG_POLL_S
 from mqcluster.protocol.errors import Conflict, InvalidRequest
 from mqcluster.protocol.limits import check_name
+from mqcluster.protocol.util.clock import current_clock
 
 MAX_BATCH_SIZE = 1024
 MAX_INVISIBLE_S = 12 * 3600
@@ -45,6 +46,8 @@ async def receive_message(context: Context) -> None:
             shapes.ReceiveMessageResponse(message=to_shape(message, request.message_queue.topic, handle))
             for handle, message in received.items()
         ]
+        # Python's push consumer drops the messages of an answer that lacks this.
+        responses.append(shapes.ReceiveMessageResponse(delivery_timestamp=from_ms(current_clock().wall_ms())))
         await context.call.finish(*(response.SerializeToString() for response in responses))
     finally:
         if context.call.scope.cancel_called:

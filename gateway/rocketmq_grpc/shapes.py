@@ -101,7 +101,7 @@ _MESSAGES = {
         "Time long_polling_timeout 7",
         "string attempt_id 8",
     ],
-    "ReceiveMessageResponse": ["Status status 1", "Message message 2"],
+    "ReceiveMessageResponse": ["Status status 1", "Message message 2", "Time delivery_timestamp 3"],
     "AckMessageEntry": ["string message_id 1", "string receipt_handle 2", "Status status 3"],
     "AckMessageRequest": ["repeated AckMessageEntry entries 3"],
     "AckMessageResponse": ["Status status 1", "repeated AckMessageEntry entries 2"],

@@ -25,7 +25,7 @@ _ROUNDS_IN_A_TURN = 16  # then the worker's loop attends to its pool and its tim
 
 def read_url(url: str) -> Target:
     """Read `mqcluster://HOST:PORT,HOST:PORT/VIRTUAL_HOST?credentials=FILE`. Each part may be left out."""
-    parts = urlsplit(url.replace("[", "%5B").replace("]", "%5D"))  # it would take only one IPv6 address
+    parts = urlsplit(url)
     options = parse_qs(parts.query)
     credentials = options.pop("credentials", [None])[0]
     if options or "@" in parts.netloc:

@@ -172,7 +172,8 @@ def test_every_queue_has_topics_of_its_own_with_legal_names():
     ("url", "target"),
     [
         ("mqcluster://", Target(None, None, "celery")),
-        ("mqcluster://a:1,[::1]:2/shop?credentials=/run/u", Target("a:1,[::1]:2", "/run/u", "shop")),
+        ("mqcluster://a:1,b:2/shop?credentials=/run/u", Target("a:1,b:2", "/run/u", "shop")),
+        ("mqcluster://[::1]:2;mqcluster://a:1", Target("[::1]:2,a:1", None, "celery")),
         ("mqcluster://a:1//;mqcluster://b:2//", Target("a:1,b:2", None, "celery")),
     ],
 )

@@ -142,7 +142,8 @@ class GrpcClient:
         stream = await self.start_receive(group, topic, **options)
         answer = SimpleNamespace(status=(await stream.read(shapes.ReceiveMessageResponse)).status, messages=[])
         while (response := await stream.read(shapes.ReceiveMessageResponse)) is not None:
-            answer.messages.append(response.message)
+            if response.HasField("message"):
+                answer.messages.append(response.message)
         return answer
 
     async def ack(self, message):

@@ -72,6 +72,6 @@ async def test_a_quota_counts_connections_and_a_removed_user_is_cut_off(broker, 
     async with grpc_at(address, keys) as first, grpc_at(address, keys) as second:
         assert (await first.send("t", b"")).status.code == Code.OK
         assert "connections" in (await second.send("t", b"")).status.message
-        await trio.to_thread.run_sync(operator.run, "user remove shop")
+        await trio.to_thread.run_sync(operator.run, "user remove shop --yes")
         with trio.fail_after(PATIENCE_S):
             await first.closed.wait()

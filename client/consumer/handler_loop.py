@@ -2,8 +2,10 @@
 
 import inspect
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 
 import trio
 
@@ -23,6 +25,22 @@ Handler = Callable[[Message], Awaitable[object] | object]
 NOT_AWAITED = "nothing would await this handler. Give a plain function, or use mqcluster.aio."
 
 
+class BulkHandler(ABC):
+    """A handler for trio's `consume` that takes several messages at a time, and settles them itself."""
+
+    @abstractmethod
+    async def handle_some(self, messages: Iterator[Message]) -> None:
+        """Take one or more of the messages, which need no wait."""
+
+    async def __call__(self, message: Message) -> None:
+        await self.handle_some(iter([message]))
+
+
+def fail_attempt(message: Message, error: BaseException) -> None:
+    logger.warning("the handler failed on %s, attempt %d", message.id, message.attempt, exc_info=error)
+    message.retry(error)
+
+
 async def handle_each(
     messages: Iterable[Message],
     handler: Handler,
@@ -35,6 +53,11 @@ async def handle_each(
     What `is_failure` rejects, such as a cancellation, is raised, and leaves the message unsettled.
     This awaits nothing but the handler, so it runs under trio, under asyncio, or with no event loop at all.
     """
+    if isinstance(handler, BulkHandler):
+        remaining = iter(messages)
+        for first in remaining:
+            await handler.handle_some(chain([first], remaining))
+        return
     for message in messages:
         try:
             result = handler(message)
@@ -45,8 +68,7 @@ async def handle_each(
         except BaseException as error:
             if not is_failure(error):
                 raise
-            logger.warning("the handler failed on %s, attempt %d", message.id, message.attempt, exc_info=error)
-            message.retry(error)
+            fail_attempt(message, error)
         else:
             message.ack()
     else:

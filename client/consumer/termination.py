@@ -8,22 +8,19 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 
 before_ending: list[Callable[[], None]] = []  # what would otherwise be done at exit
 _drains: list[Callable[[], None]] = []
 _received = threading.Event()
-
-# Set in a worker process. Its supervisor passes on a signal that the worker may have had too, so a second one is
-# not taken for impatience. The supervisor kills the worker itself if it must.
-supervised = threading.Event()
+_collected: ContextVar[list[Callable[[], None]] | None] = ContextVar("collected drains", default=None)
 
 
 def _on_sigterm(*_: object) -> None:
-    if _received.is_set() and not supervised.is_set():
+    if _received.is_set():
         _die_by_sigterm()
     _received.set()
-    if not supervised.is_set():
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a second one does not wait
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a second one does not wait
     for drain in _drains:
         drain()
 
@@ -35,7 +32,6 @@ def _die_by_sigterm() -> None:
 
 def end_now() -> None:
     """End the process without waiting for a drain, from any thread."""
-    supervised.clear()
     os.kill(os.getpid(), signal.SIGTERM)
 
 
@@ -51,8 +47,21 @@ if hasattr(os, "register_at_fork"):
 
 
 @contextmanager
+def collecting_drains(drains: list[Callable[[], None]]) -> Iterator[None]:
+    """For a program that takes SIGTERM itself: each consumer that starts in the block adds its drain to the list."""
+    token = _collected.set(drains)
+    try:
+        yield
+    finally:
+        _collected.reset(token)
+        drains.clear()
+
+
+@contextmanager
 def draining_on_sigterm(drain: Callable[[], None]) -> Iterator[None]:
     """Call `drain`, in a signal handler, if SIGTERM comes during the block. It works only on the main thread."""
+    if (collected := _collected.get()) is not None:
+        collected.append(drain)
     may_handle = signal.getsignal(signal.SIGTERM) in (signal.SIG_DFL, _on_sigterm)
     if not may_handle or threading.current_thread() is not threading.main_thread():
         yield

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any
 
+from mqcluster.client.consumer.handler_loop import BulkHandler
 from mqcluster.client.message import Message
 from mqcluster.client.producer.receipts import Receipt
 from mqcluster.client.producer.records import Body, Outgoing
@@ -88,8 +89,9 @@ def _with_own_context(shared: Options, message: Body | Outgoing) -> Body | Outgo
 
 @contextmanager
 def around_consume(spans: Spans, call: Call) -> Iterator[None]:
-    processing = partial(spans.processing, group=call.arguments.get("group"))
-    call.arguments["handler"] = traced_handler(call.arguments["handler"], processing)
+    if not isinstance(call.arguments["handler"], BulkHandler):  # that is a worker's, whose processes make the spans
+        processing = partial(spans.processing, group=call.arguments.get("group"))
+        call.arguments["handler"] = traced_handler(call.arguments["handler"], processing)
     yield
 
 

@@ -1,5 +1,6 @@
 """`mqcluster worker`."""
 
+import json
 import os
 import select
 import signal
@@ -9,8 +10,11 @@ import sys
 import pytest
 from support import PATIENCE_S
 
+from mqcluster.client.json_forms import message_json
+
 HANDLERS = """
-import asyncio, ctypes, os, subprocess, time, trio
+import asyncio, ctypes, json, os, signal, subprocess, sys, time, trio
+from mqcluster.client.json_forms import message_json
 
 def plain(message, client=None):
     client.send("out", message.body, properties={"pid": str(os.getpid())})
@@ -33,6 +37,7 @@ async def slow_async(message):
 
 def starting_programs(message):
     subprocess.run("trap '' TERM; sleep 60 &", shell=True)
+    subprocess.Popen("sleep 60 & sleep 60", shell=True, start_new_session=sys.platform == "linux")
     os.write(1, b"%d\\n" % os.getpid())
     ctypes.PyDLL(None).sleep(int(message.body))  # which holds the interpreter lock
 
@@ -43,6 +48,48 @@ def deadly(message):
 def holding_a_pipe(message):
     subprocess.Popen("sleep 60 > pipe", shell=True)
     slow(message)
+
+def mishaps(message):
+    '''The others wait for the culprit's first run, so that they are its neighbours.'''
+    os.write(1, b"%s %d\\n" % (message.body, message.attempt))
+    match message.body:
+        case b"exit": wait_for("other-1", "other-2"); os._exit(113)
+        case b"segfault": wait_for("other-1", "other-2"); signal.raise_signal(signal.SIGSEGV)
+        case b"overrun": wait_for("other-1", "other-2"); ctypes.PyDLL(None).sleep(60)
+        case b"SystemExit": sys.exit(0)
+        case b"KeyboardInterrupt": raise KeyboardInterrupt
+        case b"CancelledError": raise asyncio.CancelledError
+        case b"reject": message.reject("no such customer"); raise ValueError
+        case b"retry": message.retry("rate limited", delay=0 if message.attempt == 1 else 3600)
+        case b"ack": message.ack(); raise ValueError
+        case name if name.startswith(b"other") and not os.path.exists(name):
+            open(name, "w").close()
+            time.sleep(60)
+
+async def mishaps_async(message):
+    mishaps(message)
+
+def wait_for(*names):
+    while not all(map(os.path.exists, names)):
+        time.sleep(0.01)
+
+def describe(message):
+    print(json.dumps(message_json(message)), flush=True)
+    if message.attempt == 1 and message.tag:
+        raise ValueError
+
+def quick_or_stuck(message):
+    if message.body == b"stuck":
+        wait_for("go")
+    os.write(1, message.body + b"\\n")
+
+def holding_the_lock(message):
+    os.write(1, b"%s\\n" % message.body)
+    if message.body == b"hold":
+        ctypes.PyDLL(None).sleep(60)
+
+def not_awaited(message):
+    return asyncio.sleep(0)
 
 def too_many(message, client, more):
     pass
@@ -126,18 +173,12 @@ def test_hooks_run_around_the_process_and_each_message(worker, mqcluster_broker,
 
 def test_sigterm_lets_every_process_finish_what_it_has_begun(worker, mqcluster_broker):
     client, process = mqcluster_broker.client, worker("shop:slow", "--processes", "2")
-    client.admin.create_topic("t", 2)
-    client.admin.update_group("g", topic="t", tags="*")
-    while len(client.admin.group("g").feeds[0].members) < 2:
-        assert process.poll() is None
-    for queue in range(2):
-        client.send_batch("t", ["1", "1"], queue=queue)
+    client.send_batch("t", ["1"] * 4, queue=0)
     pids = {int(process.stdout.readline()) for _ in range(2)}
     assert len(pids) == 2
     os.kill(pids.pop(), signal.SIGTERM)  # systemd signals the children too
     process.terminate()
-    log = finish(process).splitlines()
-    assert sorted("waiting for the handler of" in line for line in log) == [False, True, True]
+    assert "waiting for the handlers of 2 messages" in finish(process)
     assert client.admin.group("g").lag == 2
 
 
@@ -163,6 +204,67 @@ def test_a_second_sigterm_cuts_handlers_short_and_says_so(worker, mqcluster_brok
     assert any(f"waiting for the handler of {receipt.id}" in line for line in process.stderr)
     process.terminate()
     assert f"told to stop at once; killing worker process {pid}" in finish(process)
+    assert mqcluster_broker.client.admin.group("g").lag == 1
+
+
+def dead_letters(client):
+    return {letter.message.body.decode(): letter.error for letter in client.admin.dead_letters("g")}
+
+
+@pytest.mark.parametrize("handler", ["mishaps", "mishaps_async", "mishaps_async --trio"])
+def test_what_a_handler_raises_or_decides_concerns_its_own_message(worker, mqcluster_broker, handler):
+    client = mqcluster_broker.client
+    client.admin.update_group("g", max_retries=2, retry_delays=[0])
+    raised = ["SystemExit", "KeyboardInterrupt", "CancelledError"]
+    client.send_batch("t", [*raised, "reject", "retry", "ack", "fine"])
+    process = worker(*f"shop:{handler}".split())
+    expected = [f"{name} {attempt}" for name in raised for attempt in (1, 2, 3)]
+    expected += ["reject 1", "retry 1", "retry 2", "ack 1", "fine 1"]
+    assert sorted(process.stdout.readline().strip() for _ in expected) == sorted(expected)
+    process.terminate()
+    assert process.stdout.read() == ""
+    assert "starting another" not in finish(process)
+    errors = {name: error.partition(":")[0] for name, error in dead_letters(client).items()}
+    assert errors == {name: name for name in raised} | {"reject": "no such customer"}
+    assert client.admin.group("g").feeds[0].retrying == 1
+
+
+def test_a_handler_sees_the_message_as_the_library_gives_it(worker, mqcluster_broker):
+    client = mqcluster_broker.client
+    client.admin.update_group("g", retry_delays=[0])
+    client.send_batch("t", [b"\xff", "plain"], queue=0)
+    client.send("t", "é", tag="x", keys=["k"], shard_key="s", properties={"a": "1"}, delay=0.001)
+    process = worker("shop:describe")
+    seen = [json.loads(process.stdout.readline()) for _ in range(4)]
+    with client.subscribe("t", idle=0) as messages:
+        expected = {message.id: message_json(message) for message in messages}
+    assert {each["id"]: each for each in seen if each["attempt"] == 1} == expected
+    (again,) = [each for each in seen if each["attempt"] == 2]
+    times = {"stored_at": None, "due_at": None, "attempt": None}
+    assert again | times == expected[again["id"]] | times
+
+
+def test_no_message_waits_behind_a_job_that_was_expected_to_be_quick(worker, mqcluster_broker, tmp_path):
+    bodies = [str(number) for number in range(600)]
+    mqcluster_broker.client.send_batch("t", [*bodies[:300], "stuck", *bodies[300:]], queue=0)
+    process = worker("shop:quick_or_stuck", "--concurrency", "2", "--idle", "100ms")
+    assert sorted(process.stdout.readline().strip() for _ in bodies) == sorted(bodies)
+    (tmp_path / "go").touch()
+    assert process.stdout.read() == "stuck\n"
+    assert finish(process) == ""
+    assert mqcluster_broker.client.admin.group("g").lag == 0
+
+
+def test_an_earlier_topic_goes_first(worker, mqcluster_broker):
+    mqcluster_broker.client.send_batch("bulk", ["bulk"] * 3)
+    mqcluster_broker.client.send_batch("t", ["urgent"] * 3)
+    process = worker("shop:quick_or_stuck", "--topic", "bulk", "--idle", "100ms")
+    assert process.stdout.read().split() == ["urgent"] * 3 + ["bulk"] * 3
+
+
+def test_a_handler_whose_result_nothing_would_await_stops_the_worker(worker, mqcluster_broker):
+    mqcluster_broker.client.send("t", "")
+    assert "nothing would await" in finish(worker("shop:not_awaited"), 2)
     assert mqcluster_broker.client.admin.group("g").lag == 1
 
 

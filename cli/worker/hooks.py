@@ -1,10 +1,13 @@
 """The hooks of `mqcluster worker`: a program's context managers around each process and each message."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, contextmanager
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
-from mqcluster.cli.runtime.user_code import load_object, reporting_failure
+from mqcluster.cli.worker.user_code import load_object, reporting_failure
 from mqcluster.client.message import Message
 from mqcluster.protocol.errors import InvalidRequest
 
@@ -27,6 +30,15 @@ def process_hooks(names: Sequence[str]) -> Iterator[list[Any]]:
                     stack.enter_context(hooks.around_process())
             loaded.append(hooks)
         yield loaded
+
+
+def tracing_hooks(group: str) -> list[Any]:
+    """Return the hook that continues each message's trace, if the program has imported tracing."""
+    if "mqcluster.tracing.instrumentation" not in sys.modules:
+        return []
+    from mqcluster.tracing.instrumentation import processing
+
+    return [SimpleNamespace(around_message=partial(processing, group=group))]
 
 
 def with_message_hooks(handler: Handler, all_hooks: Sequence[Any], *, is_async: bool) -> Handler:

@@ -231,12 +231,13 @@ class Client:
         *,
         group: str,
         concurrency: int = 1,
-        drain_timeout: Duration = DEFAULT_DRAIN_S,
+        drain_timeout: Duration | None = None,
         **options: Unpack[ReadOptions],
     ) -> None:
         """Call `handler(message)` for a group's messages. Returning acknowledges one, and raising retries it.
 
         On cancellation or SIGTERM, running handlers get `drain_timeout` to finish, and their work is committed.
+        By default that is 10 s after a cancellation, and as long as they take after SIGTERM.
         """
         reading = Reading(self._cluster, topic, self._timeout_s, **options)
         await reading.consume(reading.membership(group), handler, concurrency, drain_timeout)

@@ -1,6 +1,7 @@
 """`mqcluster consume`: printing a topic's messages, or running a command for each."""
 
 import gc
+import math
 from typing import Any, cast
 
 import click
@@ -10,9 +11,9 @@ from mqcluster.cli.io.terminal import counted
 from mqcluster.cli.options import DURATION, GROUP, MEMBER, START, TOPIC, check_one_filter, examples, filter_options
 from mqcluster.cli.runtime.allocator import reuse_blocks_up_to
 from mqcluster.cli.runtime.consume_loop import ConsumeRun
-from mqcluster.cli.runtime.running import server_options, until_signalled
+from mqcluster.cli.runtime.running import Drain, server_options, until_signalled
 from mqcluster.client.client import connect
-from mqcluster.client.consumer.options import ReadOptions
+from mqcluster.client.consumer.options import DEFAULT_DRAIN_S, ReadOptions
 from mqcluster.protocol.errors import Unavailable
 from mqcluster.protocol.limits import MIB
 
@@ -64,6 +65,7 @@ _MAX_CONCURRENCY = 256
     metavar="N",
     help="With --group and --exec: how many commands may run at once. By default 1.",
 )
+@click.option("--drain-timeout", type=DURATION, help="Cut commands short this long after SIGTERM. By default, never.")
 @server_options
 def consume(
     topics: tuple[str, ...],
@@ -72,6 +74,7 @@ def consume(
     output_format: str | None,
     command: str | None,
     concurrency: int,
+    drain_timeout: float | None,
     servers: tuple[str, ...],
     **options: Any,
 ) -> None:
@@ -99,7 +102,9 @@ def consume(
         options["broadcast"] = True
     if options["broadcast"] is not None and group is None:
         raise click.UsageError("--broadcast names a member of a group. Give --group too.")
-    reader = ConsumeRun(topics, cast(ReadOptions, options), count)
+    if drain_timeout is None:  # a pipe that nobody reads must not keep it for ever
+        drain_timeout = DEFAULT_DRAIN_S if command is None else math.inf
+    reader = ConsumeRun(topics, cast(ReadOptions, options), count, Drain(drain_timeout))
     jsonl = output_format == "jsonl"
 
     async def run() -> None:

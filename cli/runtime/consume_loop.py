@@ -14,7 +14,7 @@ from mqcluster.cli.io.bodies import for_stdout, join_lines
 from mqcluster.cli.io.streams import stdout_is_closed, writing_behind
 from mqcluster.cli.io.terminal import Progress, counted, say
 from mqcluster.cli.runtime.running import Drain
-from mqcluster.cli.runtime.shell_command import run_for
+from mqcluster.cli.runtime.shell_command import Failure, run_for
 from mqcluster.client.client import Client
 from mqcluster.client.consumer.handler_loop import HandlerLoop
 from mqcluster.client.consumer.membership import GroupMembership
@@ -38,6 +38,7 @@ class ConsumeRun:
     count: int | None
     drain: Drain = field(default_factory=Drain)
     taken: int = 0
+    running: set[str] = field(default_factory=set)  # the ids of the messages whose commands are running
 
     async def print_without_group(self, client: Client, *, jsonl: bool) -> None:
         async with self._subscribe(client, None) as subscription:
@@ -61,8 +62,8 @@ class ConsumeRun:
         async with self._subscribe(client, None) as subscription:
             while self.taken != self.count and not self.drain.begun and (message := await anext(subscription, None)):
                 self.taken += 1
-                with self.drain.allowed():
-                    if (failure := await run_for(command, message)) is not None:
+                with self.drain.allowed(self._say_what_runs):
+                    if (failure := await self._run(command, message)) is not None:
                         raise Error(
                             f"the --exec command {failure.how} for message {message.id} (queue {message.queue}, "
                             f"offset {message.offset}), so reading stopped there. To retry failures, give --group."
@@ -79,15 +80,34 @@ class ConsumeRun:
                 member.stop()
             # A handler is shielded from cancellation, so the command runs where Ctrl-C reaches it.
             finished = trio.Event()
-            commands.start_soon(_run_and_report, member, command, message, finished)
+            commands.start_soon(_run_and_report, member, partial(self._run, command), message, finished)
             await finished.wait()
+
+        def stop() -> None:
+            member.stop()
+            self._say_what_runs()
 
         async with reading.joined(member):
             self._say_if_missing(member.topic_exists)
             if self.count != 0:
-                with self.drain.allowed(member.stop):
+                with self.drain.allowed(stop):
                     async with background() as commands:
                         await HandlerLoop(member, partial(handle, commands), concurrency, drain_s=math.inf).run()
+
+    async def _run(self, command: str, message: Message) -> Failure | None:
+        self.running.add(message.id)
+        try:
+            return await run_for(command, message)
+        except BaseException:
+            say(f"The command for message {message.id} was cut short.")
+            raise
+        finally:
+            self.running.discard(message.id)
+
+    def _say_what_runs(self) -> None:
+        if self.running:
+            ids = ", ".join(sorted(self.running))
+            say(f"Waiting for {counted(len(self.running), 'command')}: {ids}. A second SIGTERM does not wait.")
 
     @asynccontextmanager
     async def _subscribe(self, client: Client, group: str | None) -> AsyncIterator[Subscription]:
@@ -135,10 +155,12 @@ def _progress() -> Progress:
     return Progress(wanted=not sys.stdout.isatty() and sys.stdout.seekable())
 
 
-async def _run_and_report(member: GroupMembership, command: str, message: Message, finished: trio.Event) -> None:
+async def _run_and_report(
+    member: GroupMembership, run: Callable[[Message], Awaitable[Failure | None]], message: Message, finished: trio.Event
+) -> None:
     """Run the command, and acknowledge or retry the message by its exit status."""
     try:
-        if (failure := await run_for(command, message)) is None:
+        if (failure := await run(message)) is None:
             message.ack()
         elif stdout_is_closed():  # every message would fail, through no fault of its own
             message.release()

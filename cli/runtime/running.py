@@ -25,7 +25,8 @@ _ANSWER_BYTES = 100
 class Drain:
     """Lets the work in hand finish after a SIGTERM."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit_s: float = DEFAULT_DRAIN_S) -> None:
+        self._limit_s = limit_s
         self.begun = False
         self.finished = False  # it began, and the work ended in time
         self._scope: trio.CancelScope | None = None  # of the block that `allowed` is running
@@ -48,7 +49,7 @@ class Drain:
         if self.begun or self._scope is None:
             return False
         self.begun = True
-        self._scope.deadline = trio.current_time() + DEFAULT_DRAIN_S
+        self._scope.deadline = trio.current_time() + self._limit_s
         self._stop_taking()
         return True
 

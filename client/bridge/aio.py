@@ -309,7 +309,7 @@ class Client:
         *,
         group: str,
         concurrency: int = 1,
-        drain_timeout: Duration = DEFAULT_DRAIN_S,
+        drain_timeout: Duration | None = None,
         **options: Unpack[ReadOptions],
     ) -> None:
         """Run the handler in tasks of this loop. If cancelled, running ones get `drain_timeout` to finish."""

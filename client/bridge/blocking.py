@@ -351,7 +351,7 @@ class Client(Closing):
         *,
         group: str,
         concurrency: int = 1,
-        drain_timeout: Duration = DEFAULT_DRAIN_S,
+        drain_timeout: Duration | None = None,
         **options: Unpack[ReadOptions],
     ) -> None:
         """Run the handler on this thread, or on `concurrency` others, until the client is closed or SIGTERM comes."""

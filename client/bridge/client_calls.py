@@ -13,12 +13,12 @@ from mqcluster.client.bridge.staged_batch import PendingBase
 from mqcluster.client.bridge.trio_thread import Bridge, Job, OpenRoot, RemoteBlock, RunInProgram
 from mqcluster.client.client import Client
 from mqcluster.client.consumer.hand_off import HandOff, open_hand_off
-from mqcluster.client.consumer.options import Reading, ReadOptions, Topics, check_handler
+from mqcluster.client.consumer.options import Reading, ReadOptions, Topics, check_handler, read_drain_timeout
 from mqcluster.client.consumer.termination import draining_on_sigterm
 from mqcluster.client.message import Message
 from mqcluster.client.producer.request_reply import answer_request
 from mqcluster.client.producer.transactions import Transaction
-from mqcluster.protocol.util.times import Duration, to_seconds
+from mqcluster.protocol.util.times import Duration
 
 T = TypeVar("T")
 P = TypeVar("P", bound=PendingBase)
@@ -119,11 +119,11 @@ class ClientCalls:
         handler: Callable[[Message], object],
         group: str,
         concurrency: int,
-        drain_timeout: Duration,
+        drain_timeout: Duration | None,
         options: ReadOptions,
     ) -> Iterator[ConsumeCall]:
         check_handler(handler, concurrency)
-        drain_s = to_seconds("drain_timeout", drain_timeout)
-        consume_call = ConsumeCall(self.bridge, self._reading(topic, options), group, concurrency, drain_s)
+        limits = read_drain_timeout(drain_timeout)
+        consume_call = ConsumeCall(self.bridge, self._reading(topic, options), group, concurrency, limits)
         with draining_on_sigterm(consume_call.terminate):
             yield consume_call

@@ -4,16 +4,17 @@ from functools import partial
 
 from mqcluster.client.bridge.trio_thread import INTERRUPTED_DRAIN_S, Bridge, Job, RemoteBlock
 from mqcluster.client.consumer.hand_off import HandlerPool, open_handler_pool
-from mqcluster.client.consumer.options import Reading
+from mqcluster.client.consumer.options import DrainLimits, Reading
 from mqcluster.client.consumer.termination import end_now
 
 
 class ConsumeCall:
     """One call of `consume`. Whatever ends a worker ends them all, once their handlers have finished."""
 
-    def __init__(self, bridge: Bridge, reading: Reading, group: str, concurrency: int, drain_s: float) -> None:
+    def __init__(self, bridge: Bridge, reading: Reading, group: str, concurrency: int, limits: DrainLimits) -> None:
         self._bridge = bridge
-        self._drain_s = drain_s
+        self._limits = limits
+        self._drain_s = limits.otherwise_s
         self._error: BaseException | None = None
         open_pool = partial(open_handler_pool, reading, group, concurrency, self._current_drain_s)
         self.block: RemoteBlock[HandlerPool] = RemoteBlock(bridge, open_pool, runs_handlers=True)
@@ -32,6 +33,8 @@ class ConsumeCall:
 
     def stop(self, error: BaseException | None = None) -> Job[None]:
         """Drain and leave the group. `raise_error` will raise the first error that is given."""
+        if error is not None:
+            self._drain_s = min(self._drain_s, self._limits.otherwise_s)
         if isinstance(error, KeyboardInterrupt):
             self._drain_s = min(self._drain_s, INTERRUPTED_DRAIN_S)
         if not self.block.closed.done:
@@ -40,6 +43,7 @@ class ConsumeCall:
 
     def terminate(self) -> None:
         """Drain after SIGTERM. If a handler still holds the main thread after that, the signal is sent again."""
+        self._drain_s = self._limits.after_sigterm_s
         self.block.release().watch(self._terminate_if_busy)
 
     def _terminate_if_busy(self) -> None:

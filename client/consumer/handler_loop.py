@@ -104,16 +104,17 @@ class HandlerLoop:
             try:
                 await self._finished.wait()
             finally:
-                self.drain()
+                self.drain(self._drain_s)
+                self._draining.deadline = min(self._draining.deadline, trio.current_time() + self._drain_s)
         if self._error is not None:
             raise self._error
 
-    def drain(self) -> None:
+    def drain(self, drain_s: float) -> None:
         """Start no more handlers, and give those that are running some time to finish."""
         self._membership.stop()
         if not self._has_begun_to_drain:
             self._has_begun_to_drain = True
-            self._draining.deadline = trio.current_time() + self._drain_s
+            self._draining.deadline = trio.current_time() + drain_s
             log_waiting(self._membership)
 
     async def _run_workers(self) -> None:
@@ -132,7 +133,7 @@ class HandlerLoop:
             await self._work()
         except Error as error:
             self._error = error
-        self.drain()
+        self.drain(self._drain_s)
         self._membership.reader_count -= 1
         if not self._membership.reader_count:
             self._finished.set()

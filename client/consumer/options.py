@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import partial
-from typing import Literal, TypedDict
+from typing import Literal, NamedTuple, TypedDict
 
 import trio
 
@@ -52,6 +52,21 @@ class ReadOptions(TypedDict, total=False):
     lease: Duration  # for how long it keeps its messages while its process is connected but silent
     idle: Duration | None  # end after this long spent connected and caught up
     timeout: Duration | None  # fail after an outage this long, instead of waiting it out
+
+
+class DrainLimits(NamedTuple):
+    """How long running handlers get to finish."""
+
+    after_sigterm_s: float
+    otherwise_s: float
+
+
+def read_drain_timeout(drain_timeout: Duration | None) -> DrainLimits:
+    """Whoever sends SIGTERM can send another signal, so by default it cuts no job short."""
+    if drain_timeout is None:
+        return DrainLimits(math.inf, DEFAULT_DRAIN_S)
+    drain_s = to_seconds("drain_timeout", drain_timeout)
+    return DrainLimits(drain_s, drain_s)
 
 
 class Reading:
@@ -127,12 +142,14 @@ class Reading:
         return open_membership(self._cluster, membership, self.timeout_s, self._outage_s)
 
     async def consume(
-        self, membership: GroupMembership, handler: Handler, concurrency: int, drain_timeout: Duration
+        self, membership: GroupMembership, handler: Handler, concurrency: int, drain_timeout: Duration | None
     ) -> None:
         """Join, run the handler until it is idle, cancelled or sent SIGTERM, and leave."""
         check_handler(handler, concurrency)
-        consumer = HandlerLoop(membership, handler, concurrency, to_seconds("drain_timeout", drain_timeout))
-        with draining_on_sigterm(partial(trio.lowlevel.current_trio_token().run_sync_soon, consumer.drain)):
+        limits = read_drain_timeout(drain_timeout)
+        consumer = HandlerLoop(membership, handler, concurrency, limits.otherwise_s)
+        run_soon = trio.lowlevel.current_trio_token().run_sync_soon
+        with draining_on_sigterm(partial(run_soon, consumer.drain, limits.after_sigterm_s)):
             async with self.joined(membership):
                 await consumer.run()
 

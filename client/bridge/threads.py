@@ -22,6 +22,9 @@ class Thread(Protocol):
     def join(self) -> None: ...
 
 
+_SIGNAL_CHECK_S = 0.5
+
+
 class Threads:
     """The threads of a program that has not replaced them with anything."""
 
@@ -38,7 +41,10 @@ class Threads:
         lock = threading.Lock()
         lock.acquire()
         watch(lock.release)
-        lock.acquire()
+        # A signal that comes just before the main thread blocks is acted on only when that thread next runs.
+        timeout_s = _SIGNAL_CHECK_S if threading.current_thread() is threading.main_thread() else -1
+        while not lock.acquire(timeout=timeout_s):
+            pass
 
     async def run_in_program(self, function: Callable[[], Any]) -> Any:
         """On trio's thread: call the program's code where it may block. A cancellation abandons the call."""

@@ -29,6 +29,7 @@ from mqcluster.cli.worker.channel import (
 from mqcluster.protocol.util.tasks import Signal, background
 
 _KEEPER = Path(__file__).with_name("keeper.py")
+_SHARED_MEMORY = "/dev/shm"
 _PROGRAM = (
     "import json, sys; sys.path[:], *arguments = json.loads(sys.argv.pop()); "
     "from mqcluster.cli.worker.process import main; main(*arguments)"
@@ -38,10 +39,8 @@ _EXIT_S = 5.0
 
 
 def _nameless_file() -> IO[bytes]:
-    """On Linux it needs no folder that can be written, which a container may lack."""
-    if sys.platform == "linux":
-        return open(os.memfd_create("progress"), "rb+")
-    return tempfile.TemporaryFile()
+    """A container may have no temporary folder that can be written, but it has shared memory."""
+    return tempfile.TemporaryFile(dir=_SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else None)
 
 
 class Child:

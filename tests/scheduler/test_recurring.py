@@ -1,6 +1,5 @@
 """Recurring messages, through the client and real brokers."""
 
-import asyncio
 from datetime import timedelta
 
 import pytest
@@ -151,16 +150,9 @@ async def test_a_mistake_is_explained_and_creates_nothing(client):
     assert await client.admin.topics() == []
 
 
-def test_the_other_apis_have_the_calls_and_a_test_can_move_the_clock(mqcluster_broker):
+def test_a_test_can_move_the_clock_to_a_schedules_time(mqcluster_broker):
     client = mqcluster_broker.client
     client.admin.add_schedule("nightly", "t", "", cron="0 3 * * *")
     client.send("later", "", delay=timedelta(days=2))
     mqcluster_broker.advance("1d")
     assert client.admin.topic("t").messages == len(client.admin.delayed_messages("later")) == 1
-
-    async def on_asyncio():
-        async with mqcluster.aio.connect(mqcluster_broker.servers) as other:
-            await other.admin.remove_schedule("nightly")
-            return await other.admin.schedules()
-
-    assert asyncio.run(on_asyncio()) == []

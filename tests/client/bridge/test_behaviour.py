@@ -207,6 +207,38 @@ async def test_a_handler_chooses_a_delay_or_rejects(api, mqcluster_broker, order
 
 
 @in_each_style
+async def test_an_earlier_topic_goes_first(api, mqcluster_broker):
+    seen = []
+    for topic in ("bulk", "urgent"):
+        mqcluster_broker.client.send_batch(topic, [topic] * 3)
+    async with api.module.connect() as client:
+        await client.consume(["urgent", "bulk"], lambda message: seen.append(message.topic), group="g", idle=0)
+    assert seen == ["urgent"] * 3 + ["bulk"] * 3
+
+
+@in_each_style
+async def test_a_schedule_is_changed_fired_listed_and_removed(api, mqcluster_broker):
+    async with api.module.connect() as client:
+        for body in ("old", "new"):
+            added = await client.admin.add_schedule("nightly", "t", body, cron="0 3 * * *", tz="Asia/Tokyo")
+        assert await client.admin.schedules() == [added]
+        mqcluster_broker.advance("1d")
+        await client.admin.remove_schedule("nightly")
+        mqcluster_broker.advance("1d")
+        assert (await bodies_in(client, "t"), await client.admin.schedules()) == ([b"new"], [])
+
+
+@in_each_style
+async def test_a_named_member_is_removed_and_a_nameless_one_goes_by_itself(api, mqcluster_broker):
+    mqcluster_broker.client.send("t", "x")
+    async with api.module.connect() as client:
+        for member in ("pod-1", True):
+            assert await bodies_in(client, "t", group="g", broadcast=member, start="earliest") == [b"x"]
+        await client.admin.remove_member("g", "pod-1")
+        await api.until(lambda: not any(group.feeds for group in mqcluster_broker.client.admin.groups()))
+
+
+@in_each_style
 async def test_a_bad_retry_is_refused_and_leaves_its_message_open(api, mqcluster_broker):
     mqcluster_broker.client.send("t", b"x")
     async with api.module.connect() as client:

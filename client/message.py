@@ -273,4 +273,8 @@ def _as_text(reason: str | BaseException) -> str:
 
 
 def describe_error(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+    try:
+        text = str(error)
+    except Exception:  # noqa: BLE001 - a program's own `__str__` may be broken, which must not end its consumer
+        text = ""
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -68,10 +68,11 @@ class Returned(_Notice):
 
 
 class Unfit(_Notice):
-    """The process cannot work, and another would do no better."""
+    """The process cannot work. Another would do no better, unless the cause is an outage."""
 
     reason: str
-    is_misuse: bool
+    is_misuse: bool = False
+    is_outage: bool = False
 
 
 Notice = Loan | Ready | Settled | Returned | Unfit

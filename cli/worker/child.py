@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
@@ -72,11 +72,17 @@ class Child:
 
     async def run(self) -> None:
         """Start the process, and return when it has ended. A cancellation kills it."""
-        self._socket, theirs = socket.socketpair()
-        with self._socket:
-            self._socket.setblocking(False)
-            with theirs:
-                keeper = await self._start(theirs)
+        with ExitStack() as stack:
+            try:
+                self._socket, theirs = socket.socketpair()
+                stack.enter_context(self._socket)
+                self._socket.setblocking(False)
+                with theirs:
+                    keeper = await self._start(theirs)
+            except OSError as error:
+                remedy = "Give fewer --processes, or raise the limit that `ulimit` shows."
+                self.unfit = Unfit(f"cannot start a worker process: {error.strerror}. {remedy}")
+                return
             assert keeper.stdin is not None
             try:
                 async with background() as nursery:

@@ -62,12 +62,16 @@ class Pool:
             async with background() as nursery:
                 nursery.start_soon(self._stop_when_asked, child)
                 await child.run()
-            if child.unfit is not None:
-                self._fail((InvalidRequest if child.unfit.is_misuse else Refused)(child.unfit.reason))
+            unfit = child.unfit
+            if unfit is not None and not (unfit.is_outage and self._has_worked):
+                self._fail((InvalidRequest if unfit.is_misuse else Refused)(unfit.reason))
             elif not (self._has_worked or self.is_closed):
                 self._fail(Refused(f"the worker process {child.describe_end()} while it was loading the handler."))
             elif not self.is_closed:
-                logger.warning("worker process %d %s; starting another", child.pid, child.describe_end())
+                if unfit is None:
+                    logger.warning("worker process %d %s; starting another", child.pid, child.describe_end())
+                else:
+                    logger.warning("a worker process cannot connect, and will try again: %s", unfit.reason)
                 self._children[place] = Child(self._settings, self._note_change)
                 if not child.jobs_at_death:  # a job explains a death, and its retries have delays of their own
                     await trio.sleep(_RESTART_S)

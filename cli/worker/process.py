@@ -6,7 +6,7 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AsyncExitStack, ExitStack, suppress
 from functools import partial
 from queue import SimpleQueue
@@ -35,7 +35,7 @@ from mqcluster.client import client as core
 from mqcluster.client.bridge import aio, blocking
 from mqcluster.client.consumer.handler_loop import NOT_AWAITED, fail_attempt
 from mqcluster.client.message import Message, Nack
-from mqcluster.protocol.errors import Error, InvalidRequest
+from mqcluster.protocol.errors import Error, InvalidRequest, Unavailable
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.tasks import background
 
@@ -63,6 +63,18 @@ def _take_signals(progress: Progress) -> None:
     # It is not in a terminal's foreground, where writing could otherwise stop it, and reading would.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+
+
+def _run_on_asyncio(main: Coroutine[Any, Any, None]) -> None:
+    """Go on when a handler's own task raises what stops the loop. `asyncio.run` would cancel every other job."""
+    with asyncio.Runner() as runner:
+        loop = runner.get_loop()
+        task = loop.create_task(main)
+        task.add_done_callback(lambda _: loop.stop())
+        while not task.done():
+            with suppress(SystemExit, KeyboardInterrupt):  # whoever awaits that task gets it too
+                loop.run_forever()
+        task.result()
 
 
 def _encodable(text: str) -> str:
@@ -102,15 +114,15 @@ class WorkerProcess:
         if settings.on_trio:
             trio.run(serve_async, core, self._serve_on_trio)
         elif is_async(function):
-            asyncio.run(serve_async(aio, self._serve_on_asyncio))
+            _run_on_asyncio(serve_async(aio, self._serve_on_asyncio))
         else:
             with ExitStack() as stack:
                 client = stack.enter_context(connect(blocking)) if wants_client(function) else None
                 self._serve_on_threads(handler_with(client))
 
     def give_up(self, error: Error) -> NoReturn:
-        """Have the supervisor report the error and stop."""
-        self._send(Unfit(_encodable(str(error)), isinstance(error, InvalidRequest)))
+        """Have the supervisor report the error."""
+        self._send(Unfit(_encodable(str(error)), isinstance(error, InvalidRequest), isinstance(error, Unavailable)))
         os._exit(1)
 
     # The three ways of waiting for loans
@@ -187,9 +199,9 @@ class WorkerProcess:
                     if not can_await:
                         self.give_up(InvalidRequest(NOT_AWAITED))
                     await result
-            except trio.Cancelled:
-                raise
-            except BaseException as error:  # noqa: BLE001 - even SystemExit is only this message's failure
+            except BaseException as error:  # even SystemExit is only this message's failure
+                if self._settings.on_trio and isinstance(error, trio.Cancelled):
+                    raise
                 self._end_if_forked(status=error.code if isinstance(error, SystemExit) else 1)
                 fail_attempt(message, error)
             self._end_if_forked(status=0)
@@ -230,5 +242,8 @@ class WorkerProcess:
 
     def _send(self, notice: Notice) -> None:
         """It may block, but not for long: the supervisor is always reading. Without one, this is about to be killed."""
-        with self._sending, suppress(ConnectionError):
-            self._socket.sendall(pack_notice(notice))
+        try:
+            with self._sending, suppress(ConnectionError):
+                self._socket.sendall(pack_notice(notice))
+        except OSError:  # a handler has closed the socket, so only the end of this process can tell the supervisor
+            os._exit(1)

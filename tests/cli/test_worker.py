@@ -49,6 +49,10 @@ def holding_a_pipe(message):
     subprocess.Popen("sleep 60 > pipe", shell=True)
     slow(message)
 
+class Unprintable(Exception):
+    def __str__(self):
+        return self.missing
+
 def mishaps(message):
     '''The others wait for the culprit's first run, so that they are its neighbours.'''
     os.write(1, b"%s %d\\n" % (message.body, message.attempt))
@@ -59,6 +63,7 @@ def mishaps(message):
         case b"SystemExit": sys.exit(0)
         case b"KeyboardInterrupt": raise KeyboardInterrupt
         case b"CancelledError": raise asyncio.CancelledError
+        case b"Unprintable": raise Unprintable
         case b"reject": message.reject("no such customer"); raise ValueError
         case b"retry": message.retry("rate limited", delay=0 if message.attempt == 1 else 3600)
         case b"ack": message.ack(); raise ValueError
@@ -68,6 +73,19 @@ def mishaps(message):
 
 async def mishaps_async(message):
     mishaps(message)
+
+async def exiting_in_a_task(message):
+    async def leave():
+        sys.exit(3)
+
+    print(message.body.decode(), flush=True)
+    if message.body == b"culprit":
+        await asyncio.create_task(leave())
+    while not os.path.exists("go"):
+        await asyncio.sleep(0.01)
+
+def closing_files(message):
+    os.closerange(3, 1000)
 
 def wait_for(*names):
     while not all(map(os.path.exists, names)):
@@ -215,7 +233,7 @@ def dead_letters(client):
 def test_what_a_handler_raises_or_decides_concerns_its_own_message(worker, mqcluster_broker, handler):
     client = mqcluster_broker.client
     client.admin.update_group("g", max_retries=2, retry_delays=[0])
-    raised = ["SystemExit", "KeyboardInterrupt", "CancelledError"]
+    raised = ["SystemExit", "KeyboardInterrupt", "CancelledError", "Unprintable"]
     client.send_batch("t", [*raised, "reject", "retry", "ack", "fine"])
     process = worker(*f"shop:{handler}".split())
     expected = [f"{name} {attempt}" for name in raised for attempt in (1, 2, 3)]
@@ -227,6 +245,32 @@ def test_what_a_handler_raises_or_decides_concerns_its_own_message(worker, mqclu
     errors = {name: error.partition(":")[0] for name, error in dead_letters(client).items()}
     assert errors == {name: name for name in raised} | {"reject": "no such customer"}
     assert client.admin.group("g").feeds[0].retrying == 1
+
+
+def test_an_exit_in_a_task_that_a_handler_awaits_spares_the_other_jobs(worker, mqcluster_broker, tmp_path):
+    client = mqcluster_broker.client
+    client.admin.update_group("g", max_retries=0)
+    client.send("t", "other")
+    process = worker("shop:exiting_in_a_task", "--concurrency", "2", "--idle", "100ms")
+    assert process.stdout.readline() == "other\n"
+    client.send("t", "culprit")
+    assert any("the handler failed" in line for line in process.stderr)
+    (tmp_path / "go").touch()
+    assert "starting another" not in finish(process)
+    assert (dead_letters(client), client.admin.group("g").lag) == ({"culprit": "SystemExit: 3"}, 0)
+
+
+def test_a_process_that_can_no_longer_reach_the_supervisor_is_replaced(worker, mqcluster_broker):
+    mqcluster_broker.client.send("t", "")
+    process = worker("shop:closing_files", "--concurrency", "2", "--idle", "100ms")
+    assert "starting another" in finish(process)
+    assert mqcluster_broker.client.admin.group("g").lag == 0
+
+
+def test_a_worker_that_cannot_start_its_processes_says_why(mqcluster_broker):
+    command = 'ulimit -n 24; exec "$0" -m mqcluster worker os.path:isdir --topic t --group g --processes 16'
+    done = subprocess.run(["sh", "-c", command, sys.executable], capture_output=True, text=True, timeout=PATIENCE_S)
+    assert done.returncode == 1 and "cannot start a worker process: Too many open files" in done.stderr
 
 
 def test_a_handler_sees_the_message_as_the_library_gives_it(worker, mqcluster_broker):

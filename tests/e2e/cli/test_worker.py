@@ -1,5 +1,7 @@
 """The slow tests that go with tests/cli/test_worker.py."""
 
+import os
+import signal
 import time
 
 import pytest
@@ -36,6 +38,23 @@ def test_worker_and_consume_show_an_outage_and_its_end_and_exit_after_a_restore(
             group.restore()
             for process in processes:
                 assert "broker group 'default' was restored or replaced" in finish(process, 1)
+
+
+def test_a_process_that_dies_in_an_outage_does_not_stop_the_worker(worker, tmp_path):
+    """Its replacement cannot connect the handler's client."""
+    with Restorable(tmp_path) as group:
+        group.client.send("t", "")
+        process = worker("shop:plain", "--servers", group.address, "--timeout", "1s")
+        with group.client.subscribe("out") as messages:
+            pid = int(next(messages).properties["pid"])
+        group.stop()
+        os.kill(pid, signal.SIGKILL)
+        waited = any("a worker process cannot connect" in line for line in process.stderr)
+        group.start()
+        assert waited
+        group.client.send("t", "after")
+        with group.client.subscribe("out") as messages:
+            assert any(message.body == b"after" for message in messages)
 
 
 def test_after_sigterm_a_long_job_keeps_its_message_and_finishes(worker, mqcluster_broker):

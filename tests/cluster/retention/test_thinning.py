@@ -88,6 +88,23 @@ async def test_nothing_grows_with_what_has_expired_behind_a_message_that_is_kept
         await mixed.check(client)
 
 
+async def test_nothing_is_freed_that_the_last_checkpoint_points_to(tmp_path, monkeypatch):
+    async with lone_broker(tmp_path / "broker") as broker:
+        client = broker.client
+        await client.send("kept", b"kept")
+        await fill(client, 4)
+        node = service_of(broker).node
+        await node.checkpointer.catch_up()
+        size_bytes = log_files_bytes(tmp_path / "broker")
+        with monkeypatch.context() as without_checkpoints:
+            without_checkpoints.setattr(node.checkpointer, "checkpoint", trio.lowlevel.checkpoint)
+            await client.admin.delete_topic("filler")
+            await until(lambda: node.store.gaps.size_bytes > 3 * SEGMENT_BYTES)
+            await trio.sleep(0.15)  # several of the collector's rounds
+            assert log_files_bytes(tmp_path / "broker") >= size_bytes
+        await until(lambda: log_files_bytes(tmp_path / "broker") < size_bytes - 2 * SEGMENT_BYTES)
+
+
 @pytest.mark.parametrize("mishap", ["wipe", "damage", "lost segment", "fell behind"])
 async def test_a_broker_gets_a_thinned_log_from_its_peers(tmp_path, mishap, monkeypatch):
     async with embedded_group(tmp_path / "group") as group, mqcluster.connect(group.addresses) as client:

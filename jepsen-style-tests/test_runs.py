@@ -54,9 +54,9 @@ def test_the_promises_hold_under_every_nemesis(tmp_path, brokers, seed, left_out
     assert (out / "report.html").read_text().count('class="fault"') == len(NEMESES)
 
 
-def test_the_promises_hold_while_the_log_is_truncated(tmp_path):
-    faults = "power-cut,outrun,bit-flip,wipe"
-    done = command("--retention", "--workload", "queue,timers", "--nemesis", faults, "--faults", 4, "--out", tmp_path)
+def test_the_promises_hold_while_the_log_is_thinned_around_topics_that_stay(tmp_path):
+    faults = "power-cut,power-cut-all,outrun,bit-flip,wipe"
+    done = command("--retention", "--workload", "queue,timers", "--nemesis", faults, "--faults", 5, "--out", tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
 
 

@@ -27,8 +27,8 @@ DEFAULT_SILENT_LEASE_S = 300.0
 # killed it. That goes on for this long: each death then clears some more.
 ISOLATION_S = 2.0
 
-DEFAULT_PREFETCH = 16_384
 MAX_PREFETCH = 65_536
+DEFAULT_PREFETCH = MAX_PREFETCH  # a member holds only as many as its pace calls for
 MAX_FAILURES_PER_REQUEST = 256
 
 TAGS: Final = "tags"

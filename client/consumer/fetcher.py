@@ -116,25 +116,31 @@ class Fetcher:
         self._group.submit(self._call)
 
     def _on_answer(self, reply: PollReply | Error, blob: memoryview) -> None:
+        """A receipt leaves before any handler can block this process, so the leader knows what may be running."""
         self._call = None
+        owes_receipt = False
         if not isinstance(reply, Error):
             self._group.time.observe(self.asked_at, reply.began_ms, reply.ended_ms)
             self.found_nothing = not reply.leased
             self._was_caught_up = reply.is_caught_up or bool(reply.leased)
             if reply.leased:
                 self._idle_for_s = 0.0
-                self._take_in(reply, blob)
+                owes_receipt = self._take_in(reply, blob)
             elif reply.is_caught_up:
                 self._idle_for_s += self._poll_counts_s
+        answered = self._poll
         self._on_reply(reply)
+        if owes_receipt and self._poll is answered:  # the next poll would have said as much
+            self._send_receipt(is_wanted=True)
 
-    def _take_in(self, reply: PollReply, blob: memoryview) -> None:
-        """The receipt leaves before any handler can block this process, so the leader knows what may be running."""
+    def _take_in(self, reply: PollReply, blob: memoryview) -> bool:
+        """Keep a reply's messages or refuse them, and return whether they were kept."""
         is_overtaking = self._prefetched.is_ordered and bool(self._prefetched.releases)
-        is_wanted = not is_overtaking and self._has_room_for(sum([batch.messages for batch in reply.batches]))
-        self._send_receipt(is_wanted=is_wanted)
-        if is_wanted:
-            self._prefetched.add(self._group, self._join_info.topic, reply, blob)
+        if is_overtaking or not self._has_room_for(sum([batch.messages for batch in reply.batches])):
+            self._send_receipt(is_wanted=False)
+            return False
+        self._prefetched.add(self._group, self._join_info.topic, reply, blob)
+        return True
 
     def _send_receipt(self, *, is_wanted: bool) -> None:
         poll = self._poll

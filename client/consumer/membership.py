@@ -180,12 +180,17 @@ class GroupMembership:
             now = self._clock.monotonic()
             trio_now = trio.current_time()
             wake_at = min([member.advance(trio_now) for member in self.members.values()], default=math.inf)
-            look_at = min(self._intake.observe(now), self._intake.fetch(now))
+            look_at = self._top_up()
             if self._readers and (self._has_ready(now) or self._may_end_as_idle()):
                 self._readers.unpark()
             elif self._readers and self._short_waits:
                 self._let_short_waits_end()
             await self._alarm.sleep_until(min(wake_at, trio_now + look_at - now))
+
+    def _top_up(self) -> float:
+        """Poll for what is wanted, and return when to look again."""
+        now = self._clock.monotonic()
+        return min(self._intake.observe(now), self._intake.fetch(now))
 
     def _may_end_as_idle(self) -> bool:
         return self._waiting_count >= self.reader_count and self._is_idle()
@@ -243,7 +248,9 @@ class GroupMembership:
 
         options = self._options
         join_info = self.join_info._replace(topic=topic)
-        member = Member(group, join_info, options.idle_s, options.ack_queue, has_room_for, self.wake, self._on_news)
+        member = Member(
+            group, join_info, options.idle_s, options.ack_queue, has_room_for, self.wake, self._on_news, self._top_up
+        )
         if not self.members:
             self.current = member
         self.members[topic, group.name] = member

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mqcluster.client.message import Message
 
-DEFAULT_BATCH_LIMIT = 1024
+DEFAULT_BATCH_LIMIT = 4096
 
 
 class _Run(NamedTuple):

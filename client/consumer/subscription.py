@@ -1,9 +1,8 @@
 """What `subscribe` gives, with or without a group."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from datetime import datetime
 from types import AsyncGeneratorType
 from typing import Literal, cast
@@ -64,7 +63,7 @@ class Subscription(ABC):
 
     async def receive_batch(self, limit: int = DEFAULT_BATCH_LIMIT, *, wait: Duration | None = None) -> MessageBatch:
         """Like `receive`, with no object for each message. It never splits a batch, so it may pass `limit`."""
-        with self._giving_up_after(math.inf if wait is None else read_wait(wait)):
+        with nullcontext() if wait is None else self._giving_up_after(read_wait(wait)):
             return MessageBatch(await self._available(limit), limit)
         return MessageBatch((), limit)
 

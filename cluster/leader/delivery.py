@@ -21,6 +21,9 @@ from mqcluster.storage.queues import IndexedBatch, read_extents
 from mqcluster.storage.segments import Segments
 
 _FETCH_BYTES = MIB
+# A member with this much credit is so fast that the cost of each reply counts. It gets larger ones, unless it filters.
+_BULK_CREDIT = 32_768
+_BULK_BYTES = 2 * MIB
 _FETCH_BATCHES = 1000
 # Each this many characters of a filter cost about as much as reading the batch again.
 _FILTER_CHARS_PER_READ = 64
@@ -62,13 +65,15 @@ class Deliverer:
         self._reader = reader
         self._group_id = group_id
 
-    async def deliver(self, sources: Iterable[Source], credit: int, throttle: ReaderThrottle | None = None) -> Delivery:
+    async def deliver(
+        self, sources: Iterable[Source], credit: int, throttle: ReaderThrottle | None = None, *, may_bulk: bool = False
+    ) -> Delivery:
         """Read the first few of `sources`, and return at most `credit` messages from them."""
         chosen: list[Source] = []
         size_bytes = 0
         messages = 0
         more = False
-        most_bytes = _FETCH_BYTES
+        most_bytes = room_bytes = _BULK_BYTES if may_bulk and credit >= _BULK_CREDIT else _FETCH_BYTES
         for source in sources:
             batch = source.batch
             if throttle is not None and not chosen and throttle.applies_at(batch.extent.address):
@@ -91,7 +96,7 @@ class Deliverer:
             _, filter_text = filter_.spelling
             cost_bytes *= 1 + len(filter_text) // _FILTER_CHARS_PER_READ
         return await self._reader.read(
-            oldest, cost_bytes, _read, chosen, credit, more, self._group_id, self._reader.large_batches
+            oldest, cost_bytes, _read, chosen, credit, room_bytes, more, self._group_id, self._reader.large_batches
         )
 
     async def first_wanted(self, sources: Iterable[Source]) -> int:
@@ -104,13 +109,18 @@ class Deliverer:
 
 
 def _read(
-    segments: Segments, sources: list[Source], credit: int, more: bool, group_id: str, large_batches: LargeBatches
+    segments: Segments,
+    sources: list[Source],
+    credit: int,
+    room_bytes: int,  # for compressed batches it runs out before `sources` do
+    more: bool,
+    group_id: str,
+    large_batches: LargeBatches,
 ) -> Delivery:
     cursors: dict[int, int] = {}
     delivered = []
     payloads: list[Buffer] = []
     payload: Buffer
-    room_bytes = _FETCH_BYTES  # for compressed batches it runs out before `sources` do
     extents = [source.batch.extent for source in sources]
     kept = large_batches.find(extents[0]) if len(extents) == 1 else None
     stored: Sequence[Buffer] = read_extents(segments, extents) if kept is None else [kept.payload]

@@ -70,7 +70,8 @@ class OfferReader:
             )
         owed = OwedMessages(self._offsets, subscription)
         sources = owed.among(chain(heapq.merge(*first), heapq.merge(*rest)))
-        delivery = await self._deliverer.deliver(_only_offered(sources, offer), credit, throttle)
+        may_bulk = subscription.filter in (None, EVERYTHING)
+        delivery = await self._deliverer.deliver(_only_offered(sources, offer), credit, throttle, may_bulk=may_bulk)
         if not delivery.cursors:  # retention has dropped all of it
             return OfferRead(offer, delivery, ())
         covered = {stream: ranges.intersection((0, end), offer[stream]) for stream, end in delivery.cursors}

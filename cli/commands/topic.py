@@ -99,7 +99,10 @@ async def update(
     To shrink it, lower the write count, let the groups drain the other queues, and then lower the read count.
     """
     if _moves_shard_keys(await client.admin.topic(name), **counts):
-        say("Changing the write count moves shard keys: a key's new messages may overtake its unread ones.")
+        say(
+            "Changing the write count moves shard keys: a key's new messages may overtake its unread ones, "
+            "except for ordered consumers within one broker group."
+        )
         await ask(f"Change the write count of {name}?", yes=yes)
     info = await client.admin.update_topic(name, retention=retention, retention_size=retention_size, **counts)
     _report(info, as_json, with_retention=bool(retention or retention_size))

@@ -243,7 +243,7 @@ class Cluster:
     def _on_silence(self, link: Link, connection: Connection) -> None:
         link.fell_silent = True
         logger.warning("connecting to %s again, since the connection fell silent", link.address)
-        # A broker that still hears this connection would take its end for the client's, and drop its queues and the
+        # A broker that still hears this connection would take its end for the client's, and drop its messages and the
         # replies that wait for it. So the new connection gets there first.
         with suppress(OSError):  # no descriptor is free
             self.nursery.start_soon(_close_later, connection.hold_open())

@@ -16,7 +16,7 @@ NEMESES = available_nemeses(WORKLOADS)
 EXPECTED_OPERATIONS = (
     *("queue: send", "queue: put", "queue: read", "timers: send", "timers: put", "timers: cancel"),
     *("recurring: add", "recurring: read"),
-    *("group: ack", "retry: retry", "retry: dead-letter", "ordered: ack", "ordered: retry"),
+    *("group: ack", "retry: retry", "retry: dead-letter", "ordered: ack", "ordered: retry", "ordered: resize"),
     *("bank: commit", "bank: rollback", "bank: kill", "outbox: credit", "outbox: kill"),
     *("queue: find", "timers: find", "bank: find", "rocketmq: send", "rocketmq: read"),
     *("broadcast: deliver", "broadcast: commit", "request-reply: send", "request-reply: handle"),

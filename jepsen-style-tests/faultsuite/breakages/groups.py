@@ -1,30 +1,34 @@
 """Breakages of consumer groups."""
 
-from functools import wraps
 from unittest.mock import patch
 
 import trio
-from msgspec.structs import replace
 
 from faultsuite.breakages.breakage import Breakage
 from mqcluster.cluster.handlers.acks import AckHandlers
+from mqcluster.cluster.leader.sharing import offer_reader
+from mqcluster.cluster.leader.sharing.share import Share
 from mqcluster.cluster.state import subscriptions
 from mqcluster.cluster.state.commands_groups import Acknowledge, StreamAck
 from mqcluster.cluster.state.groups import ConsumerGroups
+from mqcluster.cluster.state.roster import Roster
 from mqcluster.replication.node import Node
 
 
-def former_owner_acks():
-    acknowledge = ConsumerGroups.acknowledge
+def leases_forgotten():
+    """A new leader hands messages out without waiting to hear what the members hold."""
+    Roster.of_subscription = lambda self, subscription_id: []
 
-    @wraps(acknowledge)
-    def acknowledge_unfenced(self, context, command):
-        subscription = self.subscriptions.get(command.subscription_id)
-        for ack in command.acks:
-            self.offsets.acknowledge(subscription, ack.stream, ack.bounds)
-        return acknowledge(self, context, replace(command, acks=()))
 
-    ConsumerGroups.acknowledge = acknowledge_unfenced
+def keys_shared():
+    """The leader leases a key's messages to whoever asks, and only each member keeps its own in order."""
+    Share.set_order = lambda self, member, order: None
+
+
+def keys_kept_by_queue():
+    """The leader takes a key that has moved to another queue for a new one."""
+    keys_of = offer_reader._keys_of
+    offer_reader._keys_of = lambda batch, *rest: [(batch.queue, key) for key in keys_of(batch, *rest)]
 
 
 def acks_not_replicated():
@@ -37,10 +41,10 @@ def acks_not_replicated():
             node.submit(command, b"", lambda result: None)
 
     async def confirm_at_once(self, command, blob=b""):
-        if not isinstance(command, Acknowledge) or command.trials or command.releases:
+        if not isinstance(command, Acknowledge):
             return await execute(self, command, blob)
         trio.lowlevel.spawn_system_task(replicate_later, self, command)
-        return ()
+        return None
 
     Node.execute = confirm_at_once
 
@@ -51,15 +55,15 @@ def separate_retry_entry():
     fail = AckHandlers.fail
     gaps_s = iter([0.3] * 14)  # a young leader's are wide enough for nearly every kill to land in
 
-    def leave_unacknowledged(self, context, subscription, member_id, killed, failure, *copy):
+    def leave_unacknowledged(self, context, subscription, killed, failure, *copy):
         with patch.object(self.offsets, "acknowledge"):
-            return apply_failure(self, context, subscription, member_id, killed, failure, *copy)
+            return apply_failure(self, context, subscription, killed, failure, *copy)
 
     async def fail_in_two(self, subscription_id, member_id, failures, *, killed):
         results = await fail(self, subscription_id, member_id, failures, killed=killed)
         if acks := [StreamAck(f.stream, f.epoch, (f.position, f.position + 1)) for f in failures]:
             await trio.sleep(next(gaps_s, 0))
-            await self._proposals.execute(Acknowledge(subscription_id, member_id, acks, (), ()))
+            await self._proposals.execute(Acknowledge(subscription_id, acks))
         return results
 
     ConsumerGroups._fail = leave_unacknowledged
@@ -73,8 +77,12 @@ def broadcast_offsets_shared():
 
 
 GROUP_BREAKAGES = (
-    Breakage(former_owner_acks, "outlast-lease", "one owner"),
+    Breakage(leases_forgotten, "depose-under-holder", "one holder", faults=2),
     Breakage(acks_not_replicated, "kill-leader", "redelivered", faults=2),
+)
+ORDERED_BREAKAGES = (
+    Breakage(keys_shared, "pause-clients", "key order", faults=3, also_caught_by=("one key holder",)),
+    Breakage(keys_kept_by_queue, "pause-clients", "key order", faults=4),
 )
 BROADCAST_BREAKAGES = (Breakage(broadcast_offsets_shared, "kill-leader", "missed"),)
 RETRY_BREAKAGES = (Breakage(separate_retry_entry, "kill-leader", "retried once", faults=3),)

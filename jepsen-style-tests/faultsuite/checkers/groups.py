@@ -5,7 +5,6 @@ and is ok only if `commit` then returned. The `audit` lists the dead letters at 
 """
 
 from collections import defaultdict
-from itertools import pairwise
 
 from faultsuite.checkers.queues import at, final_log, is_complete, sends_by_value
 from faultsuite.history import OK
@@ -30,9 +29,9 @@ def attempt(op):
     return op.details["attempt"]
 
 
-def tenure(op):
-    """Name one member's ownership of one queue, from when it got it until it lost it."""
-    return op.placed[0].queue, op.process, op.details["epoch"]
+def lease(op):
+    """Name the lease under which a member had the message."""
+    return op.process, op.details["lease"]
 
 
 def is_final(op):
@@ -81,20 +80,6 @@ def redelivered(ops):
                     )
 
 
-def one_owner(ops):
-    """A member owns a queue from its first delivery until its last settlement that commits. No two spans meet."""
-    firsts = {}
-    lasts = {}
-    for op in ops:
-        if op.kind == "deliver" and op.end:
-            firsts.setdefault(tenure(op), op.end)
-        elif op.kind in ("ack", "retry") and op.outcome == OK:
-            lasts[tenure(op)] = op.start
-    for earlier, later in pairwise(sorted(lasts, key=lambda owner: (owner[0], firsts[owner]))):
-        if earlier[0] == later[0] and (overlap_s := lasts[earlier] - firsts[later]) > 0:
-            yield f"{earlier[1]} settled a message of queue {later[0]}, {overlap_s:.3f} s after {later[1]} took it over"
-
-
 def retried_once(ops):
     """Each attempt has one copy and one outcome, and follows a failure or a worker's death."""
     settlements = by_value(ops, "ack", "retry")
@@ -115,13 +100,13 @@ def _failures(settlements, number):
 
 
 def retried_early(ops):
-    """A retry waits for its delay. One in place waits in its member, so a queue's next owner may start at once."""
+    """A retry waits for its delay. One in place waits in its member, so its next holder may start at once."""
     retries = by_value(ops, "retry")
     for op in ops:
         if op.kind == "deliver" and op.end and 1 < attempt(op) <= LAST_ATTEMPT and not op.details["killer"]:
             failures = _failures(retries[op.values[0]], attempt(op) - 1)
             if op.details["in_place"]:
-                failures = [failure for failure in failures if tenure(failure) == tenure(op)]
+                failures = [failure for failure in failures if lease(failure) == lease(op)]
             due = min((failure.start for failure in failures), default=0) + RETRY_DELAYS_S[attempt(op) - 2]
             if failures and due - op.end > _SLACK_S:
                 yield f"attempt {attempt(op)} of {op.values[0]} came {(due - op.end) * 1000:,.0f} ms early"
@@ -143,43 +128,3 @@ def dead_letters(ops):
     for op in ops:
         if op.kind == "deliver" and attempt(op) > LAST_ATTEMPT:
             yield f"{op.values[0]} had attempt {attempt(op)}, which is past the limit"
-
-
-def key_order(ops):
-    """No message is handed out until the one before it with its shard key is finished."""
-    senders = sends_by_value(ops)
-    deliveries = by_value(ops, "deliver")
-    settlements = by_value(ops, "ack", "retry")
-    letters = by_value(ops, "dead-letter")
-    latest = {}
-    for message in wanted(ops):
-        key = senders[message.value].details["shard_key"]
-        before = latest.get(key)
-        latest[key] = message.value
-        if before is None or any(letter.details["killer"] for letter in letters[before]):
-            continue
-        for op in deliveries[message.value]:
-            if op.end and not any(is_final(done) and done.start < op.end for done in settlements[before]):
-                yield f"{op.process} got {message.value} before {before} was finished, for key {key!r}"
-
-
-def one_at_a_time(ops):
-    """A member has one message of a shard key at a time. It retries a failure in place, and never goes back."""
-    senders = sends_by_value(ops)
-    latest = {}
-    for op in ops:
-        if op.kind in ("deliver", "ack", "retry") and op.values[0] in senders:
-            lane = tenure(op), senders[op.values[0]].details["shard_key"]
-            before = latest.get(lane)
-            latest[lane] = op
-            if op.kind == "deliver" and before is not None and not _may_follow(op, before):
-                yield (
-                    f"{op.process} got attempt {attempt(op)} of {op.values[0]} straight after its "
-                    f"{before.kind} of attempt {attempt(before)} of {before.values[0]}, for key {lane[1]!r}"
-                )
-
-
-def _may_follow(delivery, before):
-    if is_final(before):
-        return delivery.placed[0].offset > before.placed[0].offset
-    return before.kind == "retry" and (delivery.values, attempt(delivery)) == (before.values, attempt(before) + 1)

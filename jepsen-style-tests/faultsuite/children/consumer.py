@@ -3,6 +3,8 @@
 import random
 import time
 from functools import partial
+from itertools import count
+from weakref import WeakKeyDictionary
 
 import trio
 
@@ -33,13 +35,16 @@ class Worker:
     def __init__(self, journal, failures):
         self._journal = journal
         self._failures = failures
+        self._lease_numbers = WeakKeyDictionary()  # by batch
+        self._numbers = count()
         self._steps = Steps()
         trio.lowlevel.add_instrument(self._steps)
 
     def _record(self, kind, message, start=None):
         batch = batch_of(message)
+        self._lease_numbers.setdefault(batch, next(self._numbers))
         placed = from_message(message)
-        details = {"attempt": message.attempt, "position": message.position, "epoch": batch.owned_queue.epoch}
+        details = {"attempt": message.attempt, "position": message.position, "lease": self._lease_numbers[batch]}
         details |= {"killer": batch.has_killed(message.position), "in_place": message.position in batch.in_place}
         return self._journal.begin(kind, placed.value, placed=[placed], start=start, **details)
 

@@ -1,15 +1,17 @@
 """Pauses of the workloads' child processes. Their crews kill and dismiss them all the time, beside every fault."""
 
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 
 import trio
 
+from faultsuite.nemeses.processes import killed
 from faultsuite.nemeses.scene import Layer, nemesis
 from mqcluster.protocol.groups import LEASE_S
 
 _AIM_S = 2
-# The leader checks leases twice a second, and the next owner needs a moment to commit something.
+# The leader checks leases twice a second, and the next holder needs a moment to commit something.
 _TAKEOVER_S = 1.2
+_HANDOUT_S = 0.5  # for a new leader to give the other member whatever it thinks is free
 
 
 @contextmanager
@@ -37,7 +39,26 @@ async def pause_clients(scene):
 
 @nemesis(Layer.CLIENT)
 async def outlast_lease(scene):
-    """Pause a consumer of each group with a message in hand, until its queues have gone to another."""
+    """Pause a member of each group with a message in hand, until it counts as silent. A short lease then ends."""
+    async with _holders_paused(scene) as victims:
+        await trio.sleep(LEASE_S + _TAKEOVER_S if victims else 0)
+        yield _names(victims)
+
+
+@nemesis(Layer.PROCESS, alone=True)
+async def depose_under_holder(scene):
+    """Kill the leader while a member of each group is paused with a message in hand, which it must keep."""
+    with ExitStack() as stack:
+        async with _holders_paused(scene) as victims:
+            leader = stack.enter_context(killed(scene, [scene.leader]))
+            with trio.move_on_after(LEASE_S / 4):
+                await scene.group.until_writable()
+            await trio.sleep(_HANDOUT_S)
+        yield f"{leader}, under {_names(victims)}"
+
+
+@asynccontextmanager
+async def _holders_paused(scene):
     crews = scene.group.cluster.crews
     victims = {}
     with _paused(crews, ()) as stack:
@@ -47,8 +68,7 @@ async def outlast_lease(scene):
                     if child := _pause_one_at_work(crew, stack):
                         victims[crew] = child
                 await trio.sleep(0.005)
-        await trio.sleep(LEASE_S + _TAKEOVER_S if victims else 0)
-        yield _names(victims.values())
+        yield victims.values()
 
 
 def _pause_one_at_work(crew, stack):

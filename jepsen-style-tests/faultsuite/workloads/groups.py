@@ -6,12 +6,12 @@ from contextlib import suppress
 from typing import ClassVar
 
 import mqcluster
-from faultsuite.breakages.groups import GROUP_BREAKAGES, RETRY_BREAKAGES
-from faultsuite.checkers import groups, queues
+from faultsuite.breakages.groups import GROUP_BREAKAGES, ORDERED_BREAKAGES, RETRY_BREAKAGES
+from faultsuite.checkers import groups, queues, sharing
 from faultsuite.checkers.lookups import LOOK_UP_CHECKERS
 from faultsuite.children.crew import Crew
-from faultsuite.history import OK
-from faultsuite.nemeses.clients import outlast_lease, pause_clients
+from faultsuite.history import OK, Op
+from faultsuite.nemeses.clients import depose_under_holder, outlast_lease, pause_clients
 from faultsuite.values import from_message
 from faultsuite.workloads.messages import TopicWorkload
 
@@ -21,6 +21,11 @@ _PREFETCH = 48
 _HORIZON_S = 10
 # Members keep dying, so they are slow. In a long run an unbounded backlog would outlast the wait at its end.
 _MOST_LAG = 250
+_LEASES_S = (1, 300)  # for how long a silent member keeps its messages
+_MOST_WRITTEN_QUEUES = 4
+# Under these faults a live member keeps its leases. Any other may break its connection, or leave it unheard.
+_KEEP_LEASES = ("kill-leader", "kill-minority", "kill-all", "kill-name-servers", "depose-under-holder", "pause-clients")
+_RECONNECT_S = 2
 
 
 class GroupWorkload(TopicWorkload):
@@ -33,14 +38,14 @@ class GroupWorkload(TopicWorkload):
         groups.skipped,
         groups.unwanted,
         groups.redelivered,
-        groups.one_owner,
+        sharing.one_holder,
         groups.retried_once,
         groups.retried_early,
         groups.dead_letters,
         *LOOK_UP_CHECKERS,
     )
     breakages = GROUP_BREAKAGES
-    nemeses = (pause_clients, outlast_lease)
+    nemeses = (pause_clients, outlast_lease, depose_under_holder)
     has_leases = True
     tags = groups.WANTED_TAGS
     reading: ClassVar = {}
@@ -56,19 +61,21 @@ class GroupWorkload(TopicWorkload):
 
     async def run(self, clients):
         crew = Crew(self, "faultsuite.children.consumer", self._member_options)
-        writers = [(0.4, self._send_some, clients[0]), (0.05, self.pipeline, clients[1], 0.3, self._burst)]
         async with crew.working():
-            await self.run_with_readers(clients, [(0.5, self._note_lag)], writers)
+            await self.run_with_readers(clients, [(0.5, self._note_lag)], self._writers(clients))
             await self.cluster.retry(f"the members of {self.name} to catch up", self._has_caught_up)
         # New members get whatever the brokers still think is owed.
         if not await self._is_drained():
             async with crew.working():
                 await self.cluster.retry(f"{self.name} to have no lag", self._is_drained)
 
+    def _writers(self, clients):
+        return [(0.4, self._send_some, clients[0]), (0.05, self.pipeline, clients[1], 0.3, self._burst)]
+
     def _member_options(self):
         self._members += 1
         options = {"topic": self.name, "failures": self.failures, "with_handler": self._members % 4 == 0}
-        return options | {"prefetch": _PREFETCH} | self.reading
+        return options | {"prefetch": _PREFETCH, "lease": self.rng.choice(_LEASES_S)} | self.reading
 
     def _attributes(self):
         return {"tag": self.rng.choice(self.tags), "shard_key": self.rng.choice(_SHARD_KEYS)}
@@ -105,8 +112,15 @@ class GroupWorkload(TopicWorkload):
         return min(subscription.retrying, exact.waiting) if is_far else 0
 
     async def finish(self):
+        self._note_cut_offs()
         await self.cluster.retry("the dead letters", self._audit)
         await super().finish()
+
+    def _note_cut_offs(self):
+        for fault in self.history.faults:
+            if fault.kind not in _KEEP_LEASES:
+                end = (fault.recovered or time.time()) + _RECONNECT_S
+                self.history.ops.append(Op(self.name, "suite", "cut-off", start=fault.start, end=end, outcome=OK))
 
     async def _audit(self):
         subscription = await self._subscription_info()
@@ -133,12 +147,22 @@ class RetryWorkload(GroupWorkload):
 
 
 class OrderedWorkload(GroupWorkload):
-    """A consumer group whose members handle messages in order."""
+    """A consumer group whose members handle each key in order, while its keys move between queues."""
 
     name = "ordered"
-    checkers = (*GroupWorkload.checkers, queues.reordered, groups.key_order, groups.one_at_a_time)
-    breakages = ()
-    resizable = False
+    checkers = (*GroupWorkload.checkers, sharing.key_stored_in_order, sharing.key_order, sharing.one_key_holder)
+    breakages = ORDERED_BREAKAGES
+    queue_count = 1  # fewer than its members
+    resizable = False  # among several broker groups, that would move a key from one to another
     tags = _MIXED_TAGS
     reading: ClassVar = {"tags": " || ".join(groups.WANTED_TAGS), "ordered": True}
     failures = (*[0] * 8, 1, 2, groups.LAST_ATTEMPT)
+
+    def _writers(self, clients):
+        resizers = [(0.4, self._change_write_count)] if len(self.cluster.groups) == 1 else []
+        return [*super()._writers(clients), *resizers]
+
+    async def _change_write_count(self):
+        count = self.rng.randint(1, _MOST_WRITTEN_QUEUES)
+        with self.history.attempt(self.name, "operator", "resize", write_queues=count):
+            await self.cluster.client.admin.update_topic(self.name, write_queues=count)

@@ -18,12 +18,13 @@ _NEARBY_OPS = 500
 class TopicWorkload(Workload):
     """A workload on the topic of its own name."""
 
+    queue_count = None  # at first, if not the default
     resizable = True
     is_archived = True  # in a run with retention, which may delete its messages before a final read
 
     async def prepare(self):
         self.cluster.resizable += [self.name] * self.resizable
-        await self.cluster.client.admin.create_topic(self.name)
+        await self.cluster.client.admin.create_topic(self.name, self.queue_count)
         self._archived = set()
 
     async def make_known(self, group, tags=None, where=None, **_):

@@ -46,35 +46,39 @@ def _new_decoder():
     return decoder
 
 
-class MemoryConnection(Connection):
-    """The broker's end of a connection. Frames are encoded and decoded as on a socket, and arrive at once."""
+class MemoryEnd(Connection):
+    """One end of a connection that has no socket. Frames are encoded and decoded as on one."""
 
-    def __init__(self, broker, server, user):
+    def __init__(self):
         super().__init__(_NO_SOCKET)
         self.feature_level = feature_levels.FEATURE_LEVEL
         self.decoder = _new_decoder()
+        self._arrived = Signal()
+
+    def arrive(self, data):
+        self.decoder.feed(data)
+        self._arrived.fire()
+
+    async def handle_frames(self, handle):
+        while not self.closed:
+            if not handle():
+                return
+            await self._arrived.wait()
+        raise ConnectionLost("the connection was closed")
+
+    def close(self, why):
+        self.closed = True
+        self._arrived.fire()
+
+
+class BrokerEnd(MemoryEnd):
+    """The end that a real session serves."""
+
+    def __init__(self, broker, server, user):
+        super().__init__()
         self.broker = broker
         authenticated = AuthenticatedConnection(self, "memory", CLIENT, user, LatestConnections(), server.supervisor)
         self._session = Session(server, authenticated)
-        self._replies = _new_decoder()
-        self._arrived = Signal()
-        self._request_ids = count(1)
-        self._waiting = {}  # by request id, what to call with its reply
-
-    def request(self, request, blob, on_reply):
-        """Have `on_reply` called with the result or the error, and the blob. Return the request's id."""
-        request_id = next(self._request_ids)
-        if on_reply is not None:
-            self._waiting[request_id] = on_reply
-        self.decoder.feed(frame_prefix((request_id, *to_plain(request)), len(blob)) + blob)
-        self._arrived.fire()
-        return request_id
-
-    def abandon(self, request_id):
-        if self._waiting.pop(request_id, None):
-            self.request(Abandon(request_id), b"", None)
-
-    # What the session calls
 
     async def serve(self):
         IN_SESSION.set(True)
@@ -83,12 +87,29 @@ class MemoryConnection(Connection):
         except* ConnectionLost:
             pass
 
-    async def handle_frames(self, handle):
-        while not self.closed:
-            if not handle():
-                return
-            await self._arrived.wait()
-        raise ConnectionLost("the connection was closed")
+
+class MemoryConnection(BrokerEnd):
+    """A connection whose requests a workload makes itself. They and their replies arrive at once."""
+
+    def __init__(self, broker, server, user):
+        super().__init__(broker, server, user)
+        self._replies = _new_decoder()
+        self._request_ids = count(1)
+        self._waiting = {}  # by request id, what to call with its reply
+
+    def request(self, request, blob, on_reply):
+        """Have `on_reply` called with the result or the error, and the blob. Return the request's id."""
+        request_id = next(self._request_ids)
+        if on_reply is not None:
+            self._waiting[request_id] = on_reply
+        self.arrive(frame_prefix((request_id, *to_plain(request)), len(blob)) + blob)
+        return request_id
+
+    def abandon(self, request_id):
+        if self._waiting.pop(request_id, None):
+            self.request(Abandon(request_id), b"", None)
+
+    # What the session calls
 
     def write(self, data):
         try:
@@ -103,8 +124,7 @@ class MemoryConnection(Connection):
                     on_reply(result, blob)
 
     def close(self, why):
-        self.closed = True
-        self._arrived.fire()
+        super().close(why)
         while self._waiting:
             self._waiting.popitem()[1](ConnectionLost(why), b"")
 

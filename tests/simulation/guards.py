@@ -1,11 +1,16 @@
-"""The guards of replication and of the state, each with the edit that takes it away for the length of one test."""
+"""The guards of replication, the state and leases, each with the edit that takes it away for one test."""
 
 import inspect
 import sys
 import textwrap
 from unittest.mock import patch
 
+from mqcluster.client.consumer.key_order import ShardKeyOrder
+from mqcluster.client.consumer.prefetch import PrefetchBuffer
 from mqcluster.cluster.handlers.rocketmq_reads import RocketMQReadHandlers
+from mqcluster.cluster.leader.sharing import offer_reader
+from mqcluster.cluster.leader.sharing.key_order import KeyOrder
+from mqcluster.cluster.leader.sharing.share import Share
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.retention import LogStart
 from mqcluster.replication.proposer import Proposer
@@ -106,6 +111,16 @@ GUARDS = {
     "a stale release does nothing": (Schedule, "release", "command.built_from.releases != releases", "False"),
     "the first decision stands": (transactions, "_decided", "states[index] in (UNDECIDED, PARKED)", "True"),
     "retention keeps what is owed": (LogStart, "readers", "if queue < subscription.queues", "if False"),
+    "a new leader asks what members hold": (Share, "_free", "self._new_from.get(stream, 0)", "0"),
+    "a member claims what it has in hand": (PrefetchBuffer, "claims", "in self.batches:", "in ():"),
+    "a member handles a key one at a time": (ShardKeyOrder, "admit", "if key not in self._waiting", "if True"),
+    "a key has one holder": (KeyOrder, "note_leased", "self._holders.update(dict.fromkeys(counts, member_id))", "pass"),
+    "a key is the same in every queue": (
+        offer_reader,
+        "_keys_of",
+        "return keys",
+        "return [(batch.queue, key) for key in keys]",
+    ),
 }
 
 

@@ -10,6 +10,7 @@ from simulation.broker import Broker
 from simulation.checker import Violation, require
 from simulation.commands import CommandWatch
 from simulation.connections import IN_SESSION, MemoryConnection
+from simulation.processes import host_clients
 from simulation.tasks import Tasks
 from simulation.world import World
 
@@ -84,7 +85,13 @@ class ServingBroker(Broker):
         world = self.world
         with patch.object(wiring, "Node", lambda *args, **options: SimulatedNode(self, *args, **options)):
             self.service = wiring.Service(
-                self.log, self.store, world.settings, None, world.supervisor, lambda: world.other_groups
+                self.log,
+                self.store,
+                world.settings,
+                None,
+                world.supervisor,
+                lambda: world.other_groups,
+                self._find_client,
             )
         self.node = self.service.node
         self.machine = self.service.machine
@@ -118,7 +125,7 @@ class ServingBroker(Broker):
             self.proposer.abandon()
         super().crash(power_cut=power_cut)
 
-    def connect(self, user):
+    def connect(self, user, kind=MemoryConnection):
         """Return a new connection to this broker, as a user who has logged in."""
         if self._server is None:
             self._server = real_broker.Broker(
@@ -129,10 +136,13 @@ class ServingBroker(Broker):
                 self.world.supervisor,
             )
             self._server.service = self.service
-        connection = MemoryConnection(self, self._server, user)
+        connection = kind(self, self._server, user)
         self._connections.append(connection)
         self._start_task(connection.serve)
         return connection
+
+    def _find_client(self, name):
+        return self._server and self._server._any_broker.find_client(name)
 
     def advance(self):
         if not self._advancing:
@@ -204,6 +214,7 @@ class ServingWorld(World):
         self.callback(logger.removeHandler, self._caught)
         self.enter_context(use_clock(Clock(monotonic=self.clock, wall=lambda: self.now + self.lead_s)))
         super().__enter__()
+        host_clients(self)
         self.enter_context(self.tasks)
         return self
 

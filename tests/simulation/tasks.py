@@ -53,6 +53,7 @@ class Tasks:
         return self
 
     def __exit__(self, *failure):
+        """A task that is shielded, as a member is while it leaves, runs on to its own deadline."""
         self.nursery.cancel_scope.cancel()
         self.settle()
 
@@ -74,17 +75,24 @@ class Tasks:
         turns = 0
         while self._outcome is None:
             deadline = self._runner.deadlines.next_deadline()
-            if not self._runner.runq and deadline > world.now and not self.nursery.cancel_scope.cancel_called:
-                if deadline < self._wake_at or self._wake_at <= world.now:
-                    self._wake_at = deadline
-                    world.after(deadline - world.now + _TURN_S, lambda: None)
-                return
+            if not self._runner.runq and deadline > world.now:
+                if not self.nursery.cancel_scope.cancel_called:
+                    self._wake_by(deadline)
+                    return
+                if deadline < math.inf:
+                    world.now = deadline
             turns += 1
             require(turns != _MOST_TURNS, "progress", "a task spins")
             world.now += _TURN_S
             self._next_turn()
             if self._outcome is not None:
                 self._raise_any_failure()
+
+    def _wake_by(self, deadline):
+        world = self._world
+        if deadline < self._wake_at or self._wake_at <= world.now:
+            self._wake_at = deadline
+            world.after(deadline - world.now + _TURN_S, lambda: None)
 
     def _raise_any_failure(self):
         try:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import trio
 from msgspec.structs import replace
 
-from mqcluster.client.consumer.in_flight import batch_of
+from mqcluster.client.consumer.in_flight import MessageSet, batch_of
 from mqcluster.client.consumer.prefetch import PrefetchBuffer
 from mqcluster.client.message import Message
 from mqcluster.client.routing.broker_group import BrokerGroup
@@ -63,6 +63,13 @@ class Committer:
     @property
     def unanswered_acks(self) -> tuple[StreamRanges, ...]:
         return () if self._request is None else self._request.acks
+
+    @property
+    def unanswered_failures(self) -> MessageSet:
+        failures = () if self._request is None else self._request.failures
+        return MessageSet(
+            StreamRanges(each.stream, each.epoch, (each.position, each.position + 1)) for each in failures
+        )
 
     def advance(self, session: int, now: float, *, lingers: bool) -> float:
         """Send what is due, and return when to look again."""

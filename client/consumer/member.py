@@ -257,7 +257,7 @@ class Member:
         if reply.held is not None and (reply.subscription_id or self.topic_exists):
             self.fetcher.cancel()
             self.fetcher.restart_idle()
-            self.prefetched.keep_only(reply.subscription_id, reply.held)
+            self.prefetched.keep_only(reply.subscription_id, reply.held, self.committer.unanswered_failures)
         self._session = reply.session
         self.has_joined = True
         self.lease_renewed_at = sent_at

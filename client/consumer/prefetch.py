@@ -318,6 +318,7 @@ class PrefetchBuffer:
     def claims(self) -> MessageSet:
         """Give up what is not begun, and return the rest. The leader frees all that is not claimed."""
         self.give_back_unstarted()
+        self._changed |= self.batches  # what is filtered out of a batch is acknowledged from the start
         self.collect()
         self.releases.take()
         claimed = MessageSet(self.acks.listed())
@@ -325,12 +326,18 @@ class PrefetchBuffer:
             claimed.add(batch.stream, batch.epoch, batch.open_bounds())
         return claimed
 
-    def keep_only(self, subscription_id: int, still_held: Iterable[StreamRanges]) -> None:
-        """Take in the leader's word on what this member holds."""
-        self.claims()
+    def keep_only(self, subscription_id: int, still_held: Iterable[StreamRanges], reported: MessageSet) -> None:
+        """Take in the leader's word on what this member holds. It may have settled the `reported` failures already."""
+        self.give_back_unstarted()
+        self.collect()
         held = MessageSet(still_held)
+        for stream, epoch, bounds in self.releases.take():  # some were still in hand when it made its claim
+            self.releases.add(stream, epoch, ranges.intersection(bounds, held.of(stream, epoch)))
         for batch in list(self.batches):
-            if ranges.difference(batch.open_bounds(), held.of(batch.stream, batch.epoch)):
+            open_bounds = batch.open_bounds()
+            missing = ranges.difference(open_bounds, held.of(batch.stream, batch.epoch))
+            unexplained = ranges.difference(missing, reported.of(batch.stream, batch.epoch))
+            if unexplained or (missing and missing == open_bounds):
                 self._lose(batch, held)
         for stream, epoch, bounds in self.acks.take():
             self.acks.add(stream, epoch, ranges.intersection(bounds, held.of(stream, epoch)))

@@ -52,8 +52,9 @@ class Liveness:
         self._roster = roster
         self._hooks = hooks
         self._find_client = find_client
-        # Until then, the last leader's members may go on. It could answer their heartbeats until it stepped down.
-        self._grace_ends_at = current_clock().monotonic() + LEASE_S + quorum_timeout_s - DEFAULT_TIMEOUTS.quorum_s
+        # For this long, the last leader's members may go on. It could answer their heartbeats until it stepped down.
+        self._grace_s = LEASE_S + quorum_timeout_s - DEFAULT_TIMEOUTS.quorum_s
+        self._grace_ends_at = current_clock().monotonic() + self._grace_s
 
     # What is heard of a member
 
@@ -62,7 +63,8 @@ class Liveness:
         now = current_clock().monotonic()
         until = self._grace_ends_at if entry.session else now + LEASE_S  # without a session, it is joining just now
         if entry.absent_since_ms is not None:
-            until = min(until, now + max(_RECONNECT_S, self._time.seconds_until(entry.absent_since_ms) + LEASE_S))
+            left_s = self._time.seconds_until(entry.absent_since_ms) + self._grace_s
+            until = min(until, now + max(_RECONNECT_S, left_s))
         is_enrolled = entry.absent_since_ms is None
         return GroupMember(member_id, entry, until, self._shares.new_id(), is_enrolled=is_enrolled, is_expected=True)
 

@@ -259,7 +259,8 @@ class Share:
         end = self._end(stream)
         first_free = self.table.first_free(stream)
         start = self._first_unacked(stream, first_free, end)
-        self.table.pass_over(stream, first_free, start)
+        if not self.is_recovering:  # a member may yet claim one whose acknowledgement was not answered
+            self.table.pass_over(stream, first_free, start)
         return self.table.free(stream, max(start, self._new_from.get(stream, 0)), end, _MOST_RANGES_OFFERED)
 
     def _first_unacked(self, stream: int, start: int, end: int) -> int:

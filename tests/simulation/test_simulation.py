@@ -44,6 +44,7 @@ def test_a_slice_of_seeds_passes_and_meets_every_kind_of_event():
         "snapshots with gaps",
         "failed syncs",
         "parked transactions",
+        "messages held through an election",
     ):
         assert totals[event] >= 10, event
     for event in ("acknowledged sends", "released messages", "cancels", "decided transactions", "consumed messages"):
@@ -79,6 +80,8 @@ def test_a_seed_runs_the_same_in_every_process():
         "a stale release does nothing",
         "the first decision stands",
         "retention keeps what is owed",
+        "a member claims what it has in hand",
+        "a key is the same in every queue",
     ],
 )
 @pytest.mark.plants_bugs

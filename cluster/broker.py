@@ -22,7 +22,7 @@ from mqcluster.cluster.server.session import Session
 from mqcluster.cluster.server.time_slices import TimeSlices
 from mqcluster.cluster.settings import Settings
 from mqcluster.cluster.stats.counters import MetricsSnapshot
-from mqcluster.cluster.stats.status import why_not_ready
+from mqcluster.cluster.stats.status import cause_ofy
 from mqcluster.cluster.stats.summary import Summary, summarise
 from mqcluster.cluster.wiring import Service
 from mqcluster.protocol.auth.quotas import Creation
@@ -97,11 +97,11 @@ class Broker:
         )
         return GroupStatus(identity.group_name, identity.group_id, 0, None, 0, members)
 
-    def why_not_ready(self) -> str | None:
+    def cause_ofy(self) -> str | None:
         """Return None if it votes and is up to date in a group with a leader. Then another may be restarted."""
         if self.service is None:
             return "it is waiting for its peers, or copying their data"
-        return why_not_ready(self.service.node)
+        return cause_ofy(self.service.node)
 
     def metrics(self) -> MetricsSnapshot | None:
         """Return None while its data is not open."""

@@ -37,7 +37,7 @@ def _member_status(node: Node, member: Member, state_differs: bool) -> MemberSta
     return MemberStatus(member.address, role, lag, skew_ms, node.disks.is_full(member.id), state_differs)
 
 
-def why_not_ready(node: Node) -> str | None:
+def cause_ofy(node: Node) -> str | None:
     """Return None if the broker votes and is up to date in a group with a leader. Then another may be restarted."""
     replica = node.replica
     if node.stopping:

@@ -11,7 +11,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from mqcluster.cluster.broker import Broker
-from mqcluster.gateway.http.api.call import Call, Handler, why_not_read
+from mqcluster.gateway.http.api.call import Call, Handler, cause_of
 from mqcluster.gateway.http.api.catalog import ACTIONS, READS
 from mqcluster.gateway.http.clients import Clients
 from mqcluster.gateway.http.guard import Guard
@@ -34,7 +34,7 @@ def make_app(broker: Broker, tokens: Tokens, clients: Clients, logouts: Logouts)
         return Response(await metrics.render(), media_type=CONTENT_TYPE)
 
     async def ready(request: Request) -> Response:
-        why = broker.why_not_ready()
+        why = broker.cause_ofy()
         if why is not None:
             return PlainTextResponse(f"not ready: {why}\n", 503)
         return PlainTextResponse("ready\n")
@@ -52,9 +52,7 @@ def make_app(broker: Broker, tokens: Tokens, clients: Clients, logouts: Logouts)
             return JSONResponse(await handler(call(client)))
         except Error as error:
             status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
-            if request.method == "POST":
-                return JSONResponse({"error": str(error), "is_refused": isinstance(error, Refused)}, status)
-            return JSONResponse({"error": why_not_read(str(error))}, status)
+            return JSONResponse({"error": cause_of(str(error)), "is_refused": isinstance(error, Refused)}, status)
 
     async def log_out(request: Request) -> Response:
         if (login := tokens.read(_token_of(request))) is None:

@@ -92,7 +92,7 @@ def _histogram(name: str, description: str, histogram: Histogram) -> Metric:
 
 
 def _process_metrics(broker: Broker) -> Iterator[Metric]:
-    yield _gauge("ready", "1 if /readyz succeeds.", broker.why_not_ready() is None)
+    yield _gauge("ready", "1 if /readyz succeeds.", broker.cause_ofy() is None)
     yield _counter("repairs_total", "Repairs of this broker's damaged data.", broker.repairs)
     yield _counter("cpu_seconds_total", "Processor time of the broker's process.", time.process_time())
     yield _counter(

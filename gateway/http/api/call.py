@@ -18,7 +18,10 @@ from mqcluster.protocol.requests.groups import SubscriptionChoice
 T = TypeVar("T")
 
 _MAX_FILTER_LENGTH = 127  # no name is longer
-_NOTHING_WAS_DONE = re.compile(r"^(nothing was done, since )?the deadline passed(, and nothing was done)?: ")
+_OUTCOME = re.compile(
+    r"^((nothing was done|the request may or may not have taken effect), since )?"
+    r"(the deadline passed(, and nothing was done)?: )?"
+)
 
 
 class Call(NamedTuple):
@@ -66,6 +69,6 @@ async def listing_json(listing: Listing[T, Any], describe: Callable[[T], JsonObj
     return {"rows": rows, "next": cursor, "is_partial": bool(listing.silent)}
 
 
-def why_not_read(error_text: str) -> str:
-    """Leave out that nothing was done, which a person would take for the outcome of their last action."""
-    return _NOTHING_WAS_DONE.sub("", error_text)
+def cause_of(error_text: str) -> str:
+    """Leave out what became of the request. The page words that itself, and only for an action."""
+    return _OUTCOME.sub("", error_text)

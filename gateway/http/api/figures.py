@@ -4,7 +4,7 @@ import trio
 
 from mqcluster.client import json_forms
 from mqcluster.client.json_forms import JsonObject
-from mqcluster.gateway.http.api.call import Call, listing_json, why_not_read
+from mqcluster.gateway.http.api.call import Call, cause_of, listing_json
 from mqcluster.protocol.errors import Error
 from mqcluster.protocol.reports import GroupStatus, Hold, UserQuota
 from mqcluster.protocol.requests.groups import SubscriptionChoice
@@ -27,7 +27,7 @@ async def overview(call: Call) -> JsonObject:
         try:
             figures.update(await _totals_json(call))
         except Error as error:
-            figures.update(totals=None, errors=[why_not_read(str(error))], is_partial=True)
+            figures.update(totals=None, errors=[cause_of(str(error))], is_partial=True)
         finished.set()
 
     async with background() as nursery:
@@ -41,7 +41,7 @@ async def overview(call: Call) -> JsonObject:
 
 async def _totals_json(call: Call, topic: str | None = None, group: str | None = None) -> JsonObject:
     totals, silent = await call.admin._totals(topic, group)
-    errors = [why_not_read(text) for text in silent.values()]
+    errors = [cause_of(text) for text in silent.values()]
     return {"totals": None if totals is None else totals._asdict(), "errors": errors, "is_partial": bool(silent)}
 
 

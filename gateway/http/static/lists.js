@@ -11,6 +11,10 @@ const MAX_HELD_ROWS = 100;
 // A finger does not hover, so rows also keep their places for this long after a press.
 const PRESS_MS = 1500;
 
+// How a row is marked that the list no longer has. Unless the list is whole, the thing itself may still be there.
+const GONE = { class: "gone", title: "No longer in this list" };
+const MISSING = { class: "missing", title: "Not known at present, since a broker group does not answer" };
+
 const shownRows = new Map(); // by a layout's name
 const firstRows = new Map(); // the same, for the lists that are paged in the browser
 const earlierPages = new Map(); // by a page's address, that of the page before it
@@ -36,11 +40,11 @@ function steadied({ name, key }, rows) {
 }
 
 // Returns null if there is nothing to show.
-export function table(layout, rows) {
+export function table(layout, rows, { isPartial } = {}) {
   const heading = ([title, , kind]) => h("th", { class: kind, scope: "col" }, title);
   const line = ([key, { row, isGone }]) => {
     const cell = ([title, content, kind]) => h("td", { class: kind, "data-label": title }, content(row) ?? h("span.faint", null, "–"));
-    const element = h("tr", { "data-key": key, class: isGone && "gone", title: isGone && "No longer in this list" }, layout.columns.map(cell));
+    const element = h("tr", { "data-key": key, ...(isGone && (isPartial ? MISSING : GONE)) }, layout.columns.map(cell));
     if (isGone) for (const control of element.querySelectorAll("button")) control.disabled = true;
     return element;
   };
@@ -57,7 +61,7 @@ export function pagedTable(layout, { rows, next }, { cluster, query, none }) {
     if (cluster.isPartial) return empty("Nothing to show", "Some broker groups do not answer, and may have more.");
     return query.after ? note("There are no more.") : none;
   };
-  return [table(layout, rows) ?? whyEmpty(), pager(query, next)];
+  return [table(layout, rows, cluster) ?? whyEmpty(), pager(query, next)];
 }
 
 function pager(query, next) {

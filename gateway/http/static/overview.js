@@ -59,7 +59,7 @@ export const overview = {
   draw(cluster, query, { rows }) {
     const isNew = cluster.totals.topics === 0 && !cluster.isPartial;
     const groups = rows.length
-      ? panel(["Consumer groups, the longest stuck first", link("All groups", "groups")], table(groupsLayout(cluster), rows.slice(0, GROUPS_SHOWN)))
+      ? panel(["Consumer groups, the longest stuck first", link("All groups", "groups")], table(groupsLayout(cluster), rows.slice(0, GROUPS_SHOWN), cluster))
       : isNew && panel(null, empty("No messages yet", "Send one with ", code("mqcluster produce greetings hello")));
     return [tiles(cluster), rateAndLag(recordTotals(cluster)), cluster.groups.map(brokerGroup), groups];
   },

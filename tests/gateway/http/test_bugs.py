@@ -10,7 +10,7 @@ pytestmark = pytest.mark.plants_bugs
 
 
 async def test_a_bug_is_answered_with_500_and_counted(site, caplog):
-    with failing(Broker, "why_not_ready"):
+    with failing(Broker, "cause_ofy"):
         reply = await site.fetch("/readyz")
     assert reply.status == 500 and "GET /readyz failed inside the server" in reply.json["error"]
     assert "a planted bug" in caplog.text

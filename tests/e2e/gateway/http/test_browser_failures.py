@@ -40,10 +40,13 @@ def test_the_page_goes_on_through_failovers_and_announces_them_everywhere(page, 
         wait_for_move(page, links[serving])
         expect(page.get_by_role("row").last).to_contain_text("orders")
 
-        go(page, "Overview")
         serving = page.locator("#who span").inner_text()
+        row_with(page, "orders").hover()
         group.kill(*set(group.processes) - {serving})
         shows(page, "has no leader", "A majority of the brokers")
+        expect(row_with(page, "orders")).to_have_class("missing")  # and not struck out, as if it had been deleted
+        go(page, "Overview")
+        expect(page.get_by_role("heading", name="Broker group default")).to_contain_text("no leader")
         group.kill(serving)
         shows(page, "does not answer", "What is shown is from")
 

@@ -177,6 +177,13 @@ def test_a_topic_s_retention_its_size_and_what_holds_it_are_shown(page, alone):
     page.get_by_role("link", name="logs").click()
     shows(page, "1.0 MiB on each broker", "for 1h", "Size limit1.0 GiB")
 
+    client.admin.create_topic("clicks", retention=1)
+    client.admin.update_group("sleepy", topic="clicks", tags="*")
+    client.send("clicks", b"x")
+    go(page, "Topics")
+    row_with(page, "held").get_by_role("link", name="clicks").click()
+    shows(page, "Held bysleepy", "mqcluster group delete 'sleepy'")
+
 
 def test_each_job_is_shown_with_the_member_that_holds_it(page, alone):
     client, link = alone

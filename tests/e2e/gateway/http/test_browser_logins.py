@@ -47,14 +47,18 @@ class Cluster:
 
 
 @pytest.fixture
-def cluster(tmp_path, visit):
+def cluster(tmp_path, visit, request):
+    size = getattr(request, "param", 3)
     operator = Operator(tmp_path / "access")
     operator.add("boss", "--admin '*'")
     operator.add("clerk", "--consume public")
-    with brokers(tmp_path / "group", 3, operator.server) as (group, client, _):
+    with brokers(tmp_path / "group", size, operator.server) as (group, client, _):
         for topic in ("public", "private"):
             client.send(topic, b"x")
         yield Cluster(operator, group, visit)
+
+
+with_one_broker = pytest.mark.parametrize("cluster", [1], indirect=True)
 
 
 def until(condition):
@@ -85,6 +89,7 @@ def bare(link):
     return link.partition("#")[0]
 
 
+@with_one_broker
 def test_each_tab_has_its_own_login(page, cluster):
     log_in(page, cluster.links("clerk")[0], "clerk")
     other = page.context.new_page()
@@ -103,6 +108,7 @@ def test_each_tab_has_its_own_login(page, cluster):
     is_logged_in(page, "clerk")
 
 
+@with_one_broker
 def test_a_refused_link_does_not_fall_back_on_the_login_before_it(page, cluster):
     link = cluster.links("boss")[0]
     for refused in (link[:-1], bare(link) + "#login=", bare(link) + "#login=订单%0A"):

@@ -71,7 +71,7 @@ async def full_of_timers(scene):
     kept = await _fill(scene, _TIMERS, delay=delay_s)
     await trio.sleep(delay_s)
     kept += await _fill(scene, _DISK_BYTES // len(_BODY))  # the room that compacting the released timers has freed
-    await _expect_refusal(scene, "topic delete 'big'")
+    await _expect_refusal(scene, "topic update 'big'")
     await client.admin.delete_topic("big")
     took_s = await _seconds_until_sends_go_again(client)
     async with client.subscribe("kept", start="earliest", idle=0.5) as messages:

@@ -90,7 +90,7 @@ async def test_deleting_a_topic_frees_its_room_and_other_topics_lose_nothing(tmp
         timer = await client.send("timers", b"timer", delay=3600)
         await fill(client, 2, "big")
         kept += await client.send_batch("kept", [b"second", b"third"])
-        await fill_disk(client, "mqcluster topic delete 'big'")
+        await fill_disk(client, "mqcluster topic update 'big'")
         await client.admin.delete_topic("big")
         await until_sends_go(client)
         await until(lambda: all(log_files_bytes(group.data_dir(each)) <= 5 * SEGMENT_BYTES for each in group.addresses))

@@ -182,7 +182,7 @@ async def test_a_message_that_compaction_has_moved_expires_on_time(clock, tmp_pa
         await client.send("kept", b"old", queue=0)
         clock.jump(600)
         await client.send("kept", b"new", queue=0)
-        await fill_disk(client, "topic delete")
+        await fill_disk(client, "topic update")
         await client.admin.delete_topic("big")
         await until(lambda: freed_bytes(broker) > SEGMENT_BYTES)
         assert await read_bodies(client, "kept") == [b"old", b"new"]
@@ -244,7 +244,7 @@ async def test_a_follower_whose_own_disk_filled_up_comes_back_after_the_cut(tmp_
         small = min(set(group.addresses) - {await find_leader(client)})
         disk_segments[group.data_dir(small)] = 4
         await client.send("kept", b"kept")
-        await fill_disk(client, "topic delete")
+        await fill_disk(client, "topic update")
         await client.admin.delete_topic("big")
         await until_sends_go(client)
 

@@ -3,7 +3,6 @@
 ROCKETMQ_TARGET=real python -m benchmarks.peers.isolation pytest tests/e2e/rocketmq_grpc_clients
 """
 
-import subprocess
 from contextlib import contextmanager
 
 import pytest
@@ -70,10 +69,8 @@ class RealRocketMq:
         mqadmin(self._root, f"updateSubGroup -c bench -g {name} -r {MAX_RETRIES} -o {is_fifo} -p {policy}")
 
     def dead_letters(self, name):
-        try:
-            return int(mqadmin(self._root, f"topicStatus -t %DLQ%{name}").splitlines()[-1].split()[3])
-        except (subprocess.CalledProcessError, ValueError, IndexError):
-            return 0
+        queues = [line.split() for line in mqadmin(self._root, f"topicStatus -t %DLQ%{name}").splitlines()]
+        return sum(int(queue[3]) for queue in queues if queue[:1] == ["bench"])
 
     def kill_leader(self):
         """It has only the one broker, so the scenario runs without a failover."""

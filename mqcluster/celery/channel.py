@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import amqp
 from amqp.protocol import queue_declare_ok_t
 from kombu.exceptions import ChannelError
 from kombu.message import Message
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 EXCHANGE_TYPES = frozenset({"direct", "topic", "fanout"})
 _DEDUP_KEY = "mqcluster_dedup_key"
+# Celery passes every option of a call as a property, whatever its value. As on RabbitMQ, only AMQP's own are sent.
+_SENT_PROPERTIES = frozenset(name for name, _ in amqp.Message.PROPERTIES) | {_DEDUP_KEY}
 
 
 class Unacknowledged(NamedTuple):
@@ -114,7 +117,8 @@ class Channel(StdChannel):  # type: ignore[misc]
         properties.setdefault(_DEDUP_KEY, uuid.uuid4().hex)
         properties["priority"] = priority
         data = body.encode() if isinstance(body, str) else body
-        return Envelope(data, content_type, content_encoding, headers, dict(properties))
+        sent = {name: value for name, value in properties.items() if name in _SENT_PROPERTIES}
+        return Envelope(data, content_type, content_encoding, headers, sent)
 
     def basic_publish(
         self, envelope: Envelope, exchange: str, routing_key: str, timeout: float | None = None, **_: object

@@ -61,6 +61,14 @@ def test_a_countdown_waits_in_the_brokers_and_comes_once(app, mqcluster_broker):
         reader.assert_nothing_comes()
 
 
+def test_an_option_that_is_not_a_property_is_left_out(app):
+    app.send_task("task", reply_to="somebody", own_option=object())
+    with Reader(app) as reader:
+        reader.tasks(1)
+        assert reader.messages[0].properties["reply_to"] == "somebody"
+        assert "own_option" not in reader.messages[0].properties
+
+
 def test_a_higher_priority_goes_first(app):
     for priority in (None, 2, 5, 9):
         app.send_task(f"priority {priority}", priority=priority)

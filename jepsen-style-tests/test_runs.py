@@ -26,6 +26,8 @@ EXPECTED_OPERATIONS = (
 )
 # Five brokers under every workload need more than two cores.
 ONLY_ON_THREE = ("broadcast", "request-reply", "rocketmq-transactions", "rocketmq-locks", "rocketmq-grpc")
+# This nemesis mostly waits, and the number of brokers makes no difference to it.
+ONLY_ON_THREE += ("outlast-lease",)
 # A stall lasts until the clients go on, so any limit tells a slow machine from a client that is stuck for good.
 PAUSE_LIMIT_S = 25
 
@@ -38,20 +40,21 @@ def command(*arguments):
 @pytest.mark.parametrize(("brokers", "seed", "left_out"), [(3, 1, ()), (5, 2, ONLY_ON_THREE)], ids=["3", "5"])
 def test_the_promises_hold_under_every_nemesis(tmp_path, brokers, seed, left_out):
     workloads = [name for name in workloads_for(groups=1) if name not in left_out]
+    nemeses = [name for name in NEMESES if name not in left_out]
     out = tmp_path / "run"
-    options = ["--seed", seed, "--brokers", brokers, "--faults", len(NEMESES), "--pause-limit", PAUSE_LIMIT_S]
-    done = command(*options, "--workload", ",".join(workloads), "--out", out)
+    options = ["--seed", seed, "--brokers", brokers, "--faults", len(nemeses), "--pause-limit", PAUSE_LIMIT_S]
+    done = command(*options, "--workload", ",".join(workloads), "--nemesis", ",".join(nemeses), "--out", out)
     assert done.returncode == 0, done.stdout + done.stderr
 
     summary = json.loads((out / "summary.json").read_text())
     assert summary["valid"] and "replicas" in summary["violations"]
-    assert summary["faults"].keys() == NEMESES.keys()
+    assert summary["faults"].keys() == set(nemeses)
     for kind in EXPECTED_OPERATIONS:
         assert kind.partition(":")[0] in left_out or summary["operations"][kind]["ok"] > 0
     assert summary["pause_s"].keys() == {"sender", "reader", "member"}
     events = [json.loads(line) for line in (out / "history.jsonl").read_text().splitlines()]
-    assert sum(event["event"] == "fault" for event in events) == len(NEMESES)
-    assert (out / "report.html").read_text().count('class="fault"') == len(NEMESES)
+    assert sum(event["event"] == "fault" for event in events) == len(nemeses)
+    assert (out / "report.html").read_text().count('class="fault"') == len(nemeses)
 
 
 def test_the_promises_hold_while_the_log_is_thinned_around_topics_that_stay(tmp_path):

@@ -6,6 +6,7 @@ from operator import lt
 
 import trio
 
+from mqcluster.cluster.leader.sharing.late_successes import LateSuccesses
 from mqcluster.cluster.leader.sharing.member import GroupMember
 from mqcluster.cluster.leader.sharing.share import Share, Shares
 from mqcluster.cluster.server.dispatch import Exchange, handles
@@ -47,7 +48,9 @@ class AckHandlers:
         queues: Queues,
         subscriptions: Subscriptions,
         shares: Shares,
+        late_successes: LateSuccesses,
     ) -> None:
+        self._late_successes = late_successes
         self._shares = shares
         self._proposals = proposals
         self._reader = reader
@@ -63,8 +66,7 @@ class AckHandlers:
             return requests.AcknowledgeReply(is_postponed=True)
         if found is None or found[1].is_leaving or found[1].entry.session != request.session:
             await self._commit(request)
-            was_late = bool(request.acks or request.late_acks)
-            return requests.AcknowledgeReply((FENCED,) * len(request.failures), was_late)
+            return await self._reply(request, (FENCED,) * len(request.failures), not_held=request.acks)
         share, member = found
         if not (member.is_in_sync and member.speaks_through(exchange.connection, request.session)):
             return requests.AcknowledgeReply(is_postponed=True)
@@ -72,8 +74,16 @@ class AckHandlers:
         share.release(member, request.releases)
         results = await self._fail_held(share, member, request.failures)
         await self._commit(request)
-        were_held = [share.settle(member, *ack) for ack in request.acks]
-        return requests.AcknowledgeReply(results, was_late=bool(request.late_acks) or not all(were_held))
+        return await self._reply(
+            request, results, not_held=[ack for ack in request.acks if not share.settle(member, *ack)]
+        )
+
+    async def _reply(
+        self, request: requests.Acknowledge, failure_results: tuple[int, ...], not_held: Sequence[StreamRanges]
+    ) -> requests.AcknowledgeReply:
+        if late := (*request.late_acks, *not_held):
+            await self._late_successes.delete_dead_letters(request.subscription_id, late)
+        return requests.AcknowledgeReply(failure_results, was_late=bool(late))
 
     async def _commit(self, request: requests.Acknowledge) -> None:
         for command in _commands_for(request.subscription_id, (*request.acks, *request.late_acks)):

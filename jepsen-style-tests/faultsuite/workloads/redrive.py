@@ -63,14 +63,16 @@ class RedriveWorkload(Workload):
 
     async def _fail_most(self):
         async with self.cluster.client.subscribe(self.name, group=self.name) as subscription:
-            async for message in subscription:
-                is_redriven = is_retries(batch_of(message).stream)
-                if is_redriven:
-                    self._note_redelivery(message)
-                if is_redriven and self.rng.random() < _CURE_ODDS:
-                    message.ack()
-                else:
-                    message.retry("failed on purpose")
+            # One at a time, each would cost a round trip whenever the suite's own loop is slow.
+            while messages := await subscription.receive():
+                for message in messages:
+                    is_redriven = is_retries(batch_of(message).stream)
+                    if is_redriven:
+                        self._note_redelivery(message)
+                    if is_redriven and self.rng.random() < _CURE_ODDS:
+                        message.ack()
+                    else:
+                        message.retry("failed on purpose")
 
     def _note_redelivery(self, message):
         if self._redelivery is None:

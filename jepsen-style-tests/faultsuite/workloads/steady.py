@@ -45,8 +45,10 @@ class SteadyWorkload(TopicWorkload):
 
     async def _consume(self, client):
         async with client.subscribe(self.name, group=self.name) as subscription:
-            async for message in subscription:
-                op = self.history.begin(self.name, "member", "deliver")
-                op.placed = [from_message(message)]
-                op.finish()
-                message.ack()
+            # One at a time, each would cost a round trip whenever the suite's own loop is slow.
+            while messages := await subscription.receive():
+                for message in messages:
+                    op = self.history.begin(self.name, "member", "deliver")
+                    op.placed = [from_message(message)]
+                    op.finish()
+                    message.ack()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from mqcluster.protocol.codec import Buffer, decode, encode
 from mqcluster.protocol.compression import compress, expand
-from mqcluster.protocol.errors import Error, InvalidRequest, LimitExceeded
+from mqcluster.protocol.errors import InvalidRequest, LimitExceeded
 from mqcluster.protocol.limits import (
     KIB,
     MAX_ATTRIBUTE_BYTES,
@@ -61,13 +61,6 @@ class Outcome(NamedTuple):
     received_ms: int | None  # of a delayed batch
     first_due_ms: int | None
     duplicate: bool  # its deduplication key was known, and this is the outcome of the first send
-
-
-class SplitOutcome(NamedTuple):
-    """What became of a batch in which some messages repeated their deduplication keys."""
-
-    first_indexes: list[int]  # of the messages that each part is for
-    parts: list[Outcome | Error]
 
 
 class Payload(NamedTuple):

@@ -39,24 +39,39 @@ class LogReader:
         self._segment_gc = segment_gc
         self._repairer = repairer
 
-    async def read(self, address: int, size_bytes: int, read: Callable[[Segments, *Args], T], *args: *Args) -> T:
+    async def read(
+        self,
+        address: int,
+        size_bytes: int,
+        read: Callable[[Segments, *Args], T],
+        *args: *Args,
+        wants_cache: bool = True,
+    ) -> T:
         """Call `read(segments, *args)`, which reads about `size_bytes` from `address` on.
 
         Do not await anything between looking the address up in the state and this call. Retention could truncate the
-        log in between.
+        log in between. Without `wants_cache`, the read is no reason to keep new records in the page cache.
         """
         while True:
             try:
-                return await self.read_once(address, size_bytes, read, *args)
+                return await self.read_once(address, size_bytes, read, *args, wants_cache=wants_cache)
             except LogDamaged as damage:
                 if damage.address in self._log.gaps:
                     raise Unavailable("retention cut the log while a read waited for a repair. Try again.") from None
                 await self.mend(damage)
 
-    async def read_once(self, address: int, size_bytes: int, read: Callable[[Segments, *Args], T], *args: *Args) -> T:
+    async def read_once(
+        self,
+        address: int,
+        size_bytes: int,
+        read: Callable[[Segments, *Args], T],
+        *args: *Args,
+        wants_cache: bool = True,
+    ) -> T:
         """Like `read`, for a caller that cannot wait. It gets `LogDamaged`, and should pass that to `mend`."""
         log = self._log
-        self.page_cache.note_read()
+        if wants_cache:
+            self.page_cache.note_read()
         if size_bytes <= _INLINE_BYTES and address >= max(log.cached_from, log.applied.end - _RECENT_BYTES):
             return read(log.segments, *args)
         with self.keeping_log():

@@ -25,6 +25,7 @@ END_KEY = b"\xff"  # above every key
 # Under the most that SQLite keeps inside a 16 KiB page for one row; more would spill to overflow pages.
 _LEAF_BYTES = 3900
 _PAGE_BYTES = 16 * KIB
+_TELLING_ROWS = 16  # a leaf with fewer says too little about the size of the rows that join it
 # One statement for many leaves: the writer thread must win back the interpreter lock after each.
 _LEAVES_PER_STATEMENT = 256
 _NOT_DAMAGE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_BUSY)
@@ -131,7 +132,8 @@ class Leaves:
             changed: list[_SealedLeaf] = []
             start = 0
             while start < len(keys):
-                leaf = self.find(keys[start])
+                leaf, sealed = self._find(keys[start])
+                row_bytes = len(sealed) // len(leaf.keys) if len(leaf.keys) >= _TELLING_ROWS else 0
                 stop = bisect_left(keys, leaf.high, start)
                 merged = dict(zip(leaf.keys, leaf.values, strict=True))
                 for key in keys[start:stop]:
@@ -142,7 +144,7 @@ class Leaves:
                 start = stop
                 order = sorted(merged)
                 leaf = Leaf(leaf.low, leaf.high, order, list(map(merged.__getitem__, order)))
-                changed += _split(leaf)
+                changed += _split(leaf, row_bytes * len(order))
                 if not order or len(changed) >= _LEAVES_PER_STATEMENT:
                     self._insert(changed)
                     changed = []
@@ -225,13 +227,15 @@ class Leaves:
         return Damaged(f"the state store is damaged: {error}")
 
 
-def _split(leaf: Leaf) -> list[_SealedLeaf]:
-    """Seal a leaf, as several if it has grown too large."""
-    sealed = seal(tuple(leaf))
+def _split(leaf: Leaf, size_bytes: int = 0) -> list[_SealedLeaf]:
+    """Seal a leaf, as several if it has grown too large. An estimate of its size may spare sealing it whole first."""
     count = len(leaf.keys)
-    if len(sealed) <= _LEAF_BYTES or count < 2:
-        return [_SealedLeaf(leaf.low, sealed)]
-    piece_count = len(sealed) * 5 // (_LEAF_BYTES * 4) + 1  # so that each is at most four fifths full
+    if size_bytes <= _LEAF_BYTES or count < 2:
+        sealed = seal(tuple(leaf))
+        size_bytes = len(sealed)
+        if size_bytes <= _LEAF_BYTES or count < 2:
+            return [_SealedLeaf(leaf.low, sealed)]
+    piece_count = size_bytes * 5 // (_LEAF_BYTES * 4) + 1  # so that each is at most four fifths full
     step = max(1, count // piece_count)
     pieces = []
     for start in range(0, count, step):

@@ -46,7 +46,7 @@ def _start(job: Job[Receipt], client: Client, topic: str, record: Record, timeou
         job.bridge.start(job, partial(client._store, topic, record, timeout_s))
     else:
         batch, index = added
-        batch.callbacks.append((partial(_finish, job, batch), index))
+        batch.call_when_done(partial(_finish, job, batch), index)
 
 
 def _finish(job: Job[Receipt], batch: Batch, index: int) -> None:

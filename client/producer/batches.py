@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 import trio
+from msgspec.structs import astuple
 
 from mqcluster.client.producer.delay_rules import PlainRule, declared_rule
 from mqcluster.client.producer.receipts import Receipt
@@ -18,8 +19,6 @@ from mqcluster.protocol.batch import (
     NO_ATTRIBUTES,
     NO_COLUMNS,
     Attributes,
-    Outcome,
-    SplitOutcome,
     columns_of_values,
     pack_payload,
 )
@@ -27,7 +26,7 @@ from mqcluster.protocol.codec import checksum
 from mqcluster.protocol.errors import Error, InvalidRequest
 from mqcluster.protocol.ids import format_id
 from mqcluster.protocol.limits import KIB
-from mqcluster.protocol.requests.produce import BatchHeader, SendOutcomes
+from mqcluster.protocol.requests.produce import BatchHeader, BatchStored, SendOutcomes, SplitOutcome
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.times import from_epoch_ms
 
@@ -86,10 +85,10 @@ class Batch:
         # Each message's `Attributes` in a row, up to the last that has any. Tuples would keep the collector busy.
         self.attribute_values: list[Any] = _NEVER_FILLED
         self.dues: list[int] = _NEVER_FILLED if rule is None else []  # each message's value for the rule
-        self.callbacks: list[tuple[Callable[[Any], object], Any]] = []  # each with its argument
+        self.callbacks: list[tuple[Callable[[Any], object], Any]] = _NEVER_FILLED  # each with its argument
         self.limit = 0  # messages without a key go here while it has fewer
         self.count = 0
-        self.outcome: Outcome | SplitOutcome | Error | None = None
+        self.outcome: BatchStored | SplitOutcome | Error | None = None
 
     def append(self, body: bytes, attributes: Attributes, size_bytes: int, rule: Rule) -> None:
         if attributes is not NO_ATTRIBUTES:
@@ -99,6 +98,11 @@ class Batch:
             self.dues.append(rule[1])
         self.bodies.append(body)
         self.request.room_bytes -= size_bytes
+
+    def call_when_done(self, callback: Callable[[Any], object], argument: object) -> None:
+        if not self.callbacks:
+            self.callbacks = []
+        self.callbacks.append((callback, argument))
 
     def pad_attributes(self) -> None:
         """Give the last messages blank attributes, if they have none, so that more can follow."""
@@ -142,7 +146,7 @@ class Batch:
     def duplicates(self) -> int:
         """Count the messages that were not stored, because their deduplication keys had been used."""
         parts = self.outcome.parts if isinstance(self.outcome, SplitOutcome) else [self.outcome]
-        return sum([part.messages for part in parts if isinstance(part, Outcome) and part.duplicate])
+        return sum([part.messages for part in parts if isinstance(part, BatchStored) and part.duplicate])
 
     def receipt(self, index: int) -> Receipt:
         outcome = self.outcome
@@ -150,11 +154,11 @@ class Batch:
             part = bisect_right(outcome.first_indexes, index) - 1
             index -= outcome.first_indexes[part]
             outcome = outcome.parts[part]
-        if not isinstance(outcome, Outcome):
+        if not isinstance(outcome, BatchStored):
             if not isinstance(outcome, Error):
                 raise InvalidRequest("the send is not done yet. Await it first.")
             raise type(outcome)(*outcome.args)  # a copy, since many tasks may raise it
-        first_id, _, queue, offset, received_ms, due_ms, duplicate = outcome
+        first_id, _, queue, offset, received_ms, due_ms, duplicate = astuple(outcome)
         due_at = None
         if due_ms is not None:
             if self.dues and self.rule is not None and received_ms is not None:

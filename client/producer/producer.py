@@ -95,7 +95,7 @@ class Producer:
         pending.batch = batch
         pending.index = index
         if on_done is not None:
-            batch.callbacks.append((on_done, pending))
+            batch.call_when_done(on_done, pending)
         return pending
 
     async def put_many(self, topic: str, bodies: Sequence[Body], **options: Unpack[ManyOptions]) -> Pending | None:

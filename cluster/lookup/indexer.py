@@ -37,7 +37,7 @@ from mqcluster.protocol.util.tasks import Alarm, Signal
 from mqcluster.replication.disk_space import Use
 from mqcluster.replication.heartbeat_priority import HeartbeatPriority
 from mqcluster.replication.log_reader import LogReader
-from mqcluster.storage.disk import NoSpace
+from mqcluster.storage.disk import DIRECT_BYTES, NoSpace
 from mqcluster.storage.gaps import Gaps
 from mqcluster.storage.log import CommitLog
 from mqcluster.storage.lookup_index import EVENTS, KEYS, Span, Table, TableDamaged, TableFiles, Term
@@ -72,7 +72,10 @@ Found = dict[int, list[int]]
 
 async def read_entries(reader: LogReader, address: int, end: int, about_bytes: int) -> list[Entry]:
     about_bytes = min(about_bytes, end - address)
-    entries, _ = await reader.read(address, about_bytes, Segments.read_entries, address, end, about_bytes)
+    is_long = about_bytes >= DIRECT_BYTES  # a short read, as of an operator's command, is no sign of more to come
+    entries, _ = await reader.read(
+        address, about_bytes, Segments.read_entries, address, end, about_bytes, wants_cache=is_long
+    )
     return entries
 
 

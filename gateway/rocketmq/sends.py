@@ -18,9 +18,10 @@ from mqcluster.gateway.rocketmq.send_request import SendRequest, read_send
 from mqcluster.gateway.rocketmq.transactions import TransactionChecks
 from mqcluster.protocol import delays
 from mqcluster.protocol.auth.rights import Right
-from mqcluster.protocol.batch import Attributes, Outcome
+from mqcluster.protocol.batch import Attributes
 from mqcluster.protocol.errors import Error, InvalidRequest, LimitExceeded
 from mqcluster.protocol.limits import MAX_BATCH_MESSAGES, check_name
+from mqcluster.protocol.requests.produce import BatchStored
 from mqcluster.protocol.rocketmq_groups import RETRY_PREFIX
 
 # What a message counts as, besides its body and its properties' text.
@@ -125,7 +126,7 @@ def _wake_pipeline(native: NativeClient) -> None:
 
 def _expect_receipt(channel: ClientChannel, native: NativeClient, request: Request, batch: Batch, count: int) -> None:
     """Have the next `count` messages of the batch answered. The callback's argument is a plain tuple, for speed."""
-    batch.callbacks.append((_write_receipt, (channel, native.sender.owed, request, batch, len(batch.bodies), count)))
+    batch.call_when_done(_write_receipt, (channel, native.sender.owed, request, batch, len(batch.bodies), count))
 
 
 def _write_receipt(sent: tuple[ClientChannel, list[ClientChannel], Request, Batch, int, int]) -> None:
@@ -133,7 +134,7 @@ def _write_receipt(sent: tuple[ClientChannel, list[ClientChannel], Request, Batc
     outcome = batch.outcome
     if isinstance(outcome, Error):
         channel.fail(request, outcome)
-    elif isinstance(outcome, Outcome) and not request.flags & ONE_WAY:
+    elif isinstance(outcome, BatchStored) and not request.flags & ONE_WAY:
         first = outcome.first_id + index
         ids = f"{channel.host}{first:016X}"
         if count > 1:

@@ -2,13 +2,11 @@
 
 from collections.abc import Collection
 from itertools import accumulate
-
-from msgspec.structs import astuple
+from typing import NamedTuple, Self
 
 from mqcluster.protocol import delays
 from mqcluster.protocol.auth.quotas import Traffic
 from mqcluster.protocol.auth.rights import Right
-from mqcluster.protocol.batch import Outcome, SplitOutcome
 from mqcluster.protocol.errors import Error, PackedError, unpack_error
 from mqcluster.protocol.requests.base import Done, Request
 from mqcluster.protocol.schema import Struct, UInt32, UInt63
@@ -92,8 +90,8 @@ class BatchStored(Struct, tag=0):
     first_due_ms: int | None
     duplicate: bool
 
-    def outcome(self) -> Outcome:
-        return tuple.__new__(Outcome, astuple(self))  # which skips a call in Python for each batch
+    def outcome(self) -> Self:
+        return self
 
 
 class BatchRefused(Struct, tag=1):
@@ -103,6 +101,13 @@ class BatchRefused(Struct, tag=1):
 
     def outcome(self) -> Error:
         return unpack_error(self.error)
+
+
+class SplitOutcome(NamedTuple):
+    """What became of a batch in which some messages repeated their deduplication keys."""
+
+    first_indexes: list[int]  # of the messages that each part is for
+    parts: list[BatchStored | Error]
 
 
 class BatchSplit(Struct, tag=2):

@@ -31,8 +31,8 @@ async def test_large_messages_pass_the_cache_until_one_is_read_and_again_once_th
     assert not await is_cached(bodies[1])
     assert await read_bodies(client, "t") == bodies[:2]
     assert await is_cached(bodies[2])
-    await client.admin.find_messages("t", "none")  # the index reads the log too, and is done after this
     clock.jump(page_cache._WANTED_FOR_S + 1)
+    await client.admin.find_messages("t", "none")  # the index reads a little of the log for this, which does not count
     assert not await is_cached(bodies[3])
     assert await is_cached(b"small")
     assert await read_bodies(client, "t") == [*bodies, b"small"]

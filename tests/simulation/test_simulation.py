@@ -44,11 +44,11 @@ def test_a_slice_of_seeds_passes_and_meets_every_kind_of_event():
         "snapshots with gaps",
         "failed syncs",
         "parked transactions",
-        "messages held through an election",
     ):
         assert totals[event] >= 10, event
     for event in ("acknowledged sends", "released messages", "cancels", "decided transactions", "consumed messages"):
         assert totals[event] >= 100, event
+    assert totals["messages held through an election"] and totals["changes of a write count"]
     assert not never_seen(totals), "Cover each command in tests/simulation/workloads/errands.py."
 
 

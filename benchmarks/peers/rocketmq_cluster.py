@@ -84,9 +84,9 @@ class RocketMq(Cluster):
     """With `replicated=False` it is one broker, which starts sooner. `settings` go into each broker.conf."""
 
     def __init__(self, root, replicated=True, **settings):
+        self._class_path = install()  # first, since nothing can be downloaded from inside the namespace
         require_isolation()
         super().__init__(root)
-        self._class_path = install()
         self._nodes = NODES if replicated else NODES[:1]
         self._settings = _TUNED | (_REPLICATED if replicated else {}) | settings
 

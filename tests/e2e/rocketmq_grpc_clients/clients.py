@@ -46,6 +46,7 @@ class Driver:
     """One client's process. Its logs go under `home`."""
 
     def __init__(self, language, endpoints, home):
+        self.language = language
         command = [*TIED, *COMMANDS[language](home), endpoints]
         with (home / "driver.log").open("w") as log:
             self._process = subprocess.Popen(

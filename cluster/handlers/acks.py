@@ -6,7 +6,6 @@ from operator import lt
 
 import trio
 
-from mqcluster.cluster.leader.sharing.late_successes import LateSuccesses
 from mqcluster.cluster.leader.sharing.member import GroupMember
 from mqcluster.cluster.leader.sharing.share import Share, Shares
 from mqcluster.cluster.server.dispatch import Exchange, handles
@@ -48,9 +47,7 @@ class AckHandlers:
         queues: Queues,
         subscriptions: Subscriptions,
         shares: Shares,
-        late_successes: LateSuccesses,
     ) -> None:
-        self._late_successes = late_successes
         self._shares = shares
         self._proposals = proposals
         self._reader = reader
@@ -66,7 +63,8 @@ class AckHandlers:
             return requests.AcknowledgeReply(is_postponed=True)
         if found is None or found[1].is_leaving or found[1].entry.session != request.session:
             await self._commit(request)
-            return await self._reply(request, (FENCED,) * len(request.failures), not_held=request.acks)
+            was_late = bool(request.acks or request.late_acks)
+            return requests.AcknowledgeReply((FENCED,) * len(request.failures), was_late)
         share, member = found
         if not (member.is_in_sync and member.speaks_through(exchange.connection, request.session)):
             return requests.AcknowledgeReply(is_postponed=True)
@@ -74,16 +72,8 @@ class AckHandlers:
         share.release(member, request.releases)
         results = await self._fail_held(share, member, request.failures)
         await self._commit(request)
-        return await self._reply(
-            request, results, not_held=[ack for ack in request.acks if not share.settle(member, *ack)]
-        )
-
-    async def _reply(
-        self, request: requests.Acknowledge, failure_results: tuple[int, ...], not_held: Sequence[StreamRanges]
-    ) -> requests.AcknowledgeReply:
-        if late := (*request.late_acks, *not_held):
-            await self._late_successes.delete_dead_letters(request.subscription_id, late)
-        return requests.AcknowledgeReply(failure_results, was_late=bool(late))
+        were_held = [share.settle(member, *ack) for ack in request.acks]
+        return requests.AcknowledgeReply(results, was_late=bool(request.late_acks) or not all(were_held))
 
     async def _commit(self, request: requests.Acknowledge) -> None:
         for command in _commands_for(request.subscription_id, (*request.acks, *request.late_acks)):

@@ -40,7 +40,6 @@ from mqcluster.cluster.leader.recurring import RecurringSender
 from mqcluster.cluster.leader.retention.parts import Retention
 from mqcluster.cluster.leader.room import Room
 from mqcluster.cluster.leader.settings_sync import SettingsSync
-from mqcluster.cluster.leader.sharing.late_successes import LateSuccesses
 from mqcluster.cluster.leader.sharing.offer_reader import OfferReader
 from mqcluster.cluster.leader.sharing.share import Shares
 from mqcluster.cluster.leader.state_comparison import StateComparison
@@ -116,9 +115,7 @@ class LeaderTerm:
         latency = shared.counters.send_latency
         shares = Shares(term.number, machine, long_polls)
         offer_reader = OfferReader(machine, deliverer)
-        acks = AckHandlers(
-            proposals, reader, machine.queues, subscriptions, shares, LateSuccesses(proposals, reader, machine)
-        )
+        acks = AckHandlers(proposals, reader, machine.queues, subscriptions, shares)
         self.coordinator = coordinator = Coordinator(
             proposals,
             time,

@@ -12,9 +12,8 @@ from mqcluster.cluster.handlers.acks import AckHandlers
 from mqcluster.cluster.leader.sharing.liveness import Liveness
 from mqcluster.cluster.state.roster import RosterEntry
 from mqcluster.protocol.groups import MEMBER_LEASE_S
-from mqcluster.protocol.requests.members import Trial
 from mqcluster.protocol.util.clock import current_clock
-from tests.cluster.groups.members import bare_member, fill, numbers, owed, shorten_leases, until_feed
+from tests.cluster.groups.members import bare_member, fill, numbers, owed, shorten_leases
 from tests.cluster.groups.test_new_leaders import move_the_lead
 
 
@@ -90,28 +89,6 @@ async def test_a_failure_that_is_settled_but_unanswered_does_not_cost_the_rest_o
         await holder.commit()  # and whatever that led to
         assert synced.is_set()
         assert await owed(client) == []
-
-
-@pytest.mark.parametrize("max_retries", [0, 1])
-async def test_a_message_that_succeeds_after_it_was_blamed_is_no_dead_letter(group, client, max_retries):
-    await fill(client, 2)
-    await client.admin.update_group("g", max_retries=max_retries, retry_delays=[0.001])
-    leader = group.brokers[await find_leader(client)]
-    async with client.subscribe("t", group="g") as subscription:
-        rejected, last = await subscription.receive()
-        rejected.reject()
-        last.retry() if max_retries else last.release()
-    async with bare_member(leader) as cut_off:
-
-        async def lease():
-            return (await cut_off.poll(1)).leased
-
-        (held,) = await until(lease)
-        await cut_off.settle(trial=Trial(held.stream, held.bounds[0], max_retries + 1, in_place=False))
-    await until_feed(client, lambda feed: feed.dead_letters == 2)
-    async with bare_member(leader) as returned:
-        assert await returned.settle(late_acks=(held,)) == ((), True)
-    assert [letter.message.body for letter in await client.admin.dead_letters("g")] == [b"0"]
 
 
 def test_an_absent_member_is_awaited_for_as_long_as_a_deposed_leader_may_renew_its_lease():

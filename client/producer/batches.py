@@ -34,6 +34,8 @@ REQUEST_BYTES = 512 * KIB
 # Brokers work per batch, so a pipelined request grows by this for each queue in it, and its batches stay long.
 _QUEUE_ROOM_BYTES = 4 * KIB
 _LARGEST_REQUEST_BYTES = 3 * REQUEST_BYTES  # too small for more messages than one batch may have
+# A client that is over its quota gains nothing by large requests, and other users' sends would wait behind each.
+_SLOWED_REQUEST_BYTES = 64 * KIB
 # What a message and a batch count as, besides their bytes. So a request has at most 2,048 batches.
 MESSAGE_COST_BYTES = 16
 _BATCH_COST_BYTES = 256
@@ -186,6 +188,8 @@ class SendRequest:
         self.room_bytes = self._capacity_bytes = self._header_room_bytes = REQUEST_BYTES
         self.room_for_dedup_keys = _DEDUP_KEYS_PER_REQUEST
         self._largest_bytes = _LARGEST_REQUEST_BYTES if chained else REQUEST_BYTES
+        if group.is_slowed:
+            self.room_bytes = self._capacity_bytes = self._largest_bytes = _SLOWED_REQUEST_BYTES
         self.sequence = self.messages = 0
         self.call: Call[SendOutcomes] | None = None
 

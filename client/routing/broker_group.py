@@ -130,6 +130,11 @@ class BrokerGroup:
             for watcher in self.clock_watchers:
                 watcher()
 
+    @property
+    def is_slowed(self) -> bool:
+        """Whether the leader has lately held this client back, for its user's quota."""
+        return trio.current_time() < self._patient_until
+
     def put_off(self, deadline: float) -> float:
         """Return the time to give up at. A client that is over its quota is slowed, and does not time out."""
         return max(deadline, self._patient_until)

@@ -73,6 +73,23 @@ async def test_a_sender_is_slowed_far_past_its_timeout_and_loses_nothing(broker,
     assert await read_bodies(broker.client, "t") == [b"first", *bodies]
 
 
+async def test_a_slowed_producer_makes_small_requests(broker, operator, clock):
+    await add(broker, operator, "shop", f"--produce t --send-rate {RATE}")
+    async with connect(broker, operator, "shop") as client, client.producer() as producer:
+        await producer.put("t", BODY * 20)
+        await producer.flush()
+        await producer.put("t", b"waits")
+        await until(lambda: meter(broker, "shop", Traffic.SEND).waiting)
+        await client.admin.topic("t")  # its reply comes after the notice of the wait
+        for _ in range(12):
+            await producer.put("t", BODY)
+        async with taking_at_least(clock, 12):
+            await producer.flush()
+    machine = broker._broker.service.machine
+    counts = [batch.messages for batch in machine.queues.batches(machine.topics.get("t").id, 0, 2)]
+    assert (sum(counts), max(counts)) == (12, 3)
+
+
 async def test_a_users_clients_share_its_rate_and_others_pass_them(broker, operator):
     await add(broker, operator, "shop", "--admin t --send-rate 1KiB")
     await add(broker, operator, "bank", "--produce t")

@@ -72,4 +72,4 @@ def _target(row, target):
     if target is None:
         return ""
     terms = (target.times and f"{target.times:g}x", target.plus and f"{target.plus:,g} {row.unit}")
-    return ("≥ " if row.more_is_better else "≤ ") + " + ".join(filter(None, terms))
+    return ("≥ " if row.more_is_better else "≤ ") + (" + ".join(filter(None, terms)) or "0")

@@ -247,6 +247,7 @@ SUSTAINED = [
 ]
 
 slow_jobs = partial(figure, "ours.jobs:slow_jobs")
+empty_jobs = figure("ours.jobs:empty_jobs", key="rate")
 many_members = partial(figure, "ours.jobs:many_members")
 celery = partial(figure, "ours.jobs:celery")
 rabbitmq = partial(figure, "peers.rabbitmq_celery:rates", label="Celery on RabbitMQ")
@@ -257,7 +258,9 @@ JOBS = [
     Row("jobs-gap", "From a slot coming free to its next job, p99", "ms",
         slow_jobs(key="gap p99"), None, Target(plus=50), Target(plus=5)),
     Row("jobs-empty", "Empty jobs through 8 worker processes", "jobs/s",
-        figure("ours.jobs:empty_jobs", key="rate"), rabbitmq(key="run"), Target(5)),
+        empty_jobs, rabbitmq(key="run"), Target(5)),
+    Row("jobs-empty-kafka", "The same, against Kafka's share groups", "jobs/s",
+        empty_jobs, figure("peers.kafka_share:empty_jobs", key="rate", label="Kafka"), goal=Target(2)),
     Row("members-elections", "Elections while 2,000 members join and leave one group", "elections",
         many_members(key="elections"), None, Target(plus=0)),
     Row("members-settling", "Until all have joined, or all have left", "s",

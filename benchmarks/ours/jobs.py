@@ -10,20 +10,18 @@ import trio
 import mqcluster
 from benchmarks.bench import TOPIC, expect, percentiles_ms
 from benchmarks.ours.group import POLL_S, on_group, settled
-from benchmarks.workers.handlers import RECORD
-from benchmarks.workers.running import PROCESSES, backlog_rate, wait_for_jobs, worker_command
+from benchmarks.workers.running import EMPTY_JOBS, PROCESSES, running_worker
 
 _GROUP = "workers"
 _THREADS = 7
 _SLOTS = PROCESSES * _THREADS
 _SLOW_JOBS = 400
-_EMPTY_JOBS = 300_000
 _MEMBERS = 2000
 
 
-def _worker(folder, group, handler, topic, *options):
+def _worker(bench, group, handler, topic, *options):
     arguments = ["--servers", group.servers, "--topic", topic, "--group", _GROUP, "--processes", PROCESSES, *options]
-    return worker_command(folder, "mqcluster", "worker", f"benchmarks.workers.handlers:{handler}", *arguments)
+    return running_worker(bench, "mqcluster", "worker", f"benchmarks.workers.handlers:{handler}", *arguments)
 
 
 async def _store(client, topic, bodies):
@@ -33,10 +31,10 @@ async def _store(client, topic, bodies):
 
 @on_group
 async def empty_jobs(bench, group, client):
-    count = bench.count(_EMPTY_JOBS)
+    count = bench.count(EMPTY_JOBS)
     await _store(client, TOPIC, [b"{}"] * count)
-    with bench.scratch() as folder, _worker(folder, group, "empty", TOPIC):
-        return {"rate": await trio.to_thread.run_sync(backlog_rate, folder, count)}
+    with _worker(bench, group, "empty", TOPIC) as worker:
+        return {"rate": await trio.to_thread.run_sync(worker.backlog_rate, count)}
 
 
 @on_group
@@ -47,16 +45,16 @@ async def slow_jobs(bench, group, client):
     lengths_s = [bench.seconds(rng.uniform(0.1, 6)) for _ in range(_SLOW_JOBS)]
 
     async def until_done(count):
-        await trio.to_thread.run_sync(wait_for_jobs, folder, count, lambda record: record.read_bytes().count(b"\n"))
+        await trio.to_thread.run_sync(worker.wait_for_jobs, count, lambda record: record.read_bytes().count(b"\n"))
 
-    with bench.scratch() as folder, _worker(folder, group, "sleep", "slow", "--concurrency", _THREADS):
+    with _worker(bench, group, "sleep", "slow", "--concurrency", _THREADS) as worker:
         warm_up = [str(bench.seconds(2))] * (2 * _SLOTS)
         await _store(client, "slow", warm_up)
         await until_done(len(warm_up))
         sent_at = time.monotonic()
         await _store(client, "slow", list(map(str, lengths_s)))
         await until_done(len(warm_up) + _SLOW_JOBS)
-        lines = (folder / RECORD).read_text().splitlines()[len(warm_up) :]
+        lines = worker.record.read_text().splitlines()[len(warm_up) :]
     expect("jobs done", len(lines), _SLOW_JOBS)
     spans = [tuple(map(float, line.split())) for line in lines]
     starts, ends = sorted(start for start, _ in spans), sorted(end for _, end in spans)

@@ -29,6 +29,13 @@ _SETTINGS = {
     # The default of 50 gives each follower more files to sync.
     "offsets.topic.num.partitions": 3,
     "transaction.state.log.num.partitions": 3,
+    "share.coordinator.state.topic.num.partitions": 3,
+    # So that a share group's members get their partitions at once, and not over 5 s or more.
+    "group.share.min.heartbeat.interval.ms": 500,
+    "group.share.heartbeat.interval.ms": 500,
+    # How many of a partition's messages a share group may have in flight. This is the most, and the default is 2,000.
+    "group.share.max.partition.max.record.locks": 10_000,
+    "group.share.partition.max.record.locks": 10_000,
     "log.segment.delete.delay.ms": 0,
     "log.retention.check.interval.ms": 5000,  # by default 5 minutes, so that no sample would meet retention
     "log.initial.task.delay.ms": 5000,

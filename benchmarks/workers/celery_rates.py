@@ -4,7 +4,7 @@ import time
 import uuid
 
 from benchmarks.workers.celery_app import make_app
-from benchmarks.workers.running import PROCESSES, backlog_rate, worker_command
+from benchmarks.workers.running import PROCESSES, running_worker
 
 _TASKS = 10_000
 
@@ -20,5 +20,5 @@ def measure(bench, broker):
             task.delay()
         sending_s = time.perf_counter() - start
     command = ["celery", "-A", "benchmarks.workers.celery_app", "worker", "--concurrency", PROCESSES]
-    with bench.scratch() as folder, worker_command(folder, *command, BENCH_BROKER=broker, BENCH_QUEUE=queue):
-        return {"sent": count / sending_s, "run": backlog_rate(folder, count + 1)}
+    with running_worker(bench, *command, BENCH_BROKER=broker, BENCH_QUEUE=queue) as worker:
+        return {"sent": count / sending_s, "run": worker.backlog_rate(count + 1)}

@@ -10,6 +10,7 @@ from benchmarks.bench import expect
 from benchmarks.peers.kafka_cluster import Kafka
 from benchmarks.workers.running import EMPTY_JOBS, PROCESSES, running_worker
 
+_CLIENT = {"enable.metrics.push": False, "log_level": 3}  # errors only
 _PARTITIONS = 4
 # A member is given whole batches, so large ones would leave most members without work.
 _BATCH_MESSAGES = 1000
@@ -28,7 +29,7 @@ def _warm_cluster(bench):
 
 def _create(servers, name):
     """Make a topic, and a group of the same name that starts at its first message."""
-    admin = AdminClient({"bootstrap.servers": servers, "enable.metrics.push": False})
+    admin = AdminClient(_CLIENT | {"bootstrap.servers": servers})
     admin.create_topics([NewTopic(name, _PARTITIONS, 3)])[name].result()
     start = ConfigEntry("share.auto.offset.reset", "earliest", incremental_operation=AlterConfigOpType.SET)
     group = ConfigResource("group", name, incremental_configs=[start])
@@ -36,7 +37,7 @@ def _create(servers, name):
 
 
 def _store(servers, topic, count):
-    settings = {"bootstrap.servers": servers, "enable.idempotence": True, "enable.metrics.push": False}
+    settings = _CLIENT | {"bootstrap.servers": servers, "enable.idempotence": True}
     batching = {"batch.num.messages": _BATCH_MESSAGES, "linger.ms": 100, "queue.buffering.max.messages": count}
     producer = Producer(settings | batching | {"delivery.report.only.error": True})
     for number in range(count):

@@ -5,6 +5,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from mqcluster.client.consumer.in_flight import InFlightBatch
 from mqcluster.client.message import ACKED, Message, Nack, ReceivedBatch, position_of
 from mqcluster.protocol.batch import Columns
 from mqcluster.protocol.requests.fetch import DeliveredBatch
@@ -26,19 +27,25 @@ def lend(messages: Iterable[Message]) -> list[LentBatch]:
     return [_copy(batch, list(same_batch)) for batch, same_batch in groupby(messages, attrgetter("batch"))]
 
 
-def _copy(batch: ReceivedBatch, messages: list[Message]) -> LentBatch:
+def _copy(batch: InFlightBatch, messages: list[Message]) -> LentBatch:
     def values(column: Any) -> list[Any] | None:
         return None if column is None else [batch.value(column, message.slot) for message in messages]
 
     columns = batch.columns
+    if columns.ids is None and columns.origins is None and not batch.in_place:  # the usual case, and far quicker
+        ids = [batch.first_id + message.slot for message in messages]
+        origins = [(batch.start + message.slot, 1) for message in messages]
+    else:
+        ids = list(map(position_of, messages))
+        origins = [(message.offset, message.attempt) for message in messages]
     copied = Columns(
         tags=values(columns.tags),
         keys=values(columns.keys),
         shard_keys=values(columns.shard_keys),
         properties=columns.properties and [dict(message.all_properties.items()) for message in messages],
         dues=values(columns.dues),
-        ids=list(map(position_of, messages)),
-        origins=[(message.offset, message.attempt) for message in messages],
+        ids=ids,
+        origins=origins,
     )
     bodies = [message.body for message in messages]
     group = (batch.group_id, batch.group_name)

@@ -288,6 +288,15 @@ def test_a_handler_sees_the_message_as_the_library_gives_it(worker, mqcluster_br
     assert again | times == expected[again["id"]] | times
 
 
+def test_a_retry_in_place_shows_its_attempt_and_keeps_its_keys_order(worker, mqcluster_broker):
+    client = mqcluster_broker.client
+    client.admin.update_group("g", retry_delays=[0])
+    client.send_batch("t", ["first", "second"], tag="fails once", shard_key="k")
+    process = worker("shop:describe", "--ordered", "--processes", "2")
+    seen = [json.loads(process.stdout.readline()) for _ in range(4)]
+    assert [(each["offset"], each["attempt"]) for each in seen] == [(0, 1), (0, 2), (1, 1), (1, 2)]
+
+
 def test_no_message_waits_behind_a_job_that_was_expected_to_be_quick(worker, mqcluster_broker, tmp_path):
     bodies = [str(number) for number in range(600)]
     mqcluster_broker.client.send_batch("t", [*bodies[:300], "stuck", *bodies[300:]], queue=0)

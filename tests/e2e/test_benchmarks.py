@@ -18,6 +18,13 @@ def test_a_small_run_reports_each_row_and_leaves_no_data(tmp_path):
     assert list(data.iterdir()) == []
 
 
+def test_a_small_run_of_jobs_goes_through_a_worker_and_many_members(tmp_path):
+    names, output = ["jobs-empty", "members-settling"], tmp_path / "json"
+    done = run_benchmarks(*names, "--runs", 1, "--scale", 0.005, "--no-peers", "--dir", tmp_path, "--json", output)
+    assert done.returncode == 0, done.stderr
+    assert [row["name"] for row in json.loads(output.read_text())["rows"] if row["ours"]] == names
+
+
 def test_a_small_stress_run_gets_each_case_right_and_leaves_no_data(tmp_path):
     """The waits depend on the machine, so the exit status is not checked."""
     names, data, output = ["bad-fetch", "holes"], tmp_path / "data", tmp_path / "json"

@@ -143,7 +143,7 @@ def test_topics(mq, topic):
     assert "already exists with 2 queues" in mq.fail("topic", "create", topic, "--queues", 3)
     assert mq.json("topic", "show", topic)["end_offsets"] == [0, 0]
     rows = [line.split() for line in mq.run("topic", "list")[0].decode().splitlines()]
-    assert [topic, "default", "2", "2", "0"] in rows
+    assert [topic, "default", "2", "2", "0"] in [row[:5] for row in rows]
 
 
 def test_delays(mq, topic):

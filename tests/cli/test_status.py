@@ -22,8 +22,9 @@ def test_a_pipe_gets_plain_reports_from_before_anything_answers_until_it_closes(
     assert watch.wait() == 0 and watch.stderr.read() == b""
 
 
-@pytest.mark.parametrize(("height", "last_row"), [(24, b"leader"), (4, b"(2 more lines)")])
-def test_a_terminal_is_redrawn(mq, height, last_row):
+@pytest.mark.parametrize(("height", "fits"), [(1000, True), (4, False)])
+def test_a_terminal_is_redrawn(mq, height, fits):
+    """How long the report is depends on the topics that other tests have left."""
     mq.leader()
     screen, terminal = pty.openpty()
     watch = mq.start(*WATCH, stdout=terminal, env={"LINES": str(height), "COLUMNS": "100"})
@@ -35,7 +36,8 @@ def test_a_terminal_is_redrawn(mq, height, last_row):
         watch.terminate()
         mq.finish(watch)
     rows = frames[-2].splitlines()
-    assert len(rows) < height and last_row in rows[-1]
+    assert len(rows) < height and rows[-1].endswith(b" more lines)") != fits
+    assert any(b" leader " in row for row in rows) == fits
 
 
 @pytest.mark.parametrize(("options", "words"), [("--interval 1s", "--watch"), ("--watch --interval 0", "100ms")])

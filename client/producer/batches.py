@@ -1,7 +1,6 @@
 """A send request while it is being filled, and its batches."""
 
 import math
-from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any
@@ -153,9 +152,7 @@ class Batch:
     def receipt(self, index: int) -> Receipt:
         outcome = self.outcome
         if type(outcome) is SplitOutcome:
-            part = bisect_right(outcome.first_indexes, index) - 1
-            index -= outcome.first_indexes[part]
-            outcome = outcome.parts[part]
+            outcome, index = outcome.locate(index)
         if not isinstance(outcome, BatchStored):
             if not isinstance(outcome, Error):
                 raise InvalidRequest("the send is not done yet. Await it first.")

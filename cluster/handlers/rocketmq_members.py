@@ -60,7 +60,9 @@ class RocketMQMemberHandlers:
         if request.broadcast:
             filters = {}
         self._check_filters(group, request.member_name, filters)
-        self._registry.add(group, exchange.connection, request.member_number, request.member_name, filters)
+        self._registry.add(
+            group, exchange.connection, request.member_number, request.member_name, filters, pushed=request.pushed
+        )
         await self._subscribe(group, filters)
         if request.known_digest is not None:
             with trio.move_on_after(HEARTBEAT_HOLD_S):
@@ -87,6 +89,9 @@ class RocketMQMemberHandlers:
     @handles(requests.ListRocketMQMembers)
     async def list_members(self, request: requests.ListRocketMQMembers, exchange: Exchange) -> Rows[str]:
         return Rows((await self._listing(request.group)).names)
+
+    async def has_push_consumers(self, group: str) -> bool:
+        return (await self._listing(group)).has_push_consumers
 
     async def _listing(self, group: str) -> Listing:
         if (wait_s := self._registry.started_at + _REJOIN_S - current_clock().monotonic()) > 0:

@@ -1,12 +1,12 @@
 """The leader's handling of a RocketMQ consumer group's reads, offsets and retries."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import trio
 
 from mqcluster.cluster.filters.compiler import Filter, compile_accepted, compile_filter
 from mqcluster.cluster.filters.deleted_sources import without_deleted_sources
+from mqcluster.cluster.handlers.rocketmq_members import RocketMQMemberHandlers
 from mqcluster.cluster.leader.delivery import Deliverer, Source
 from mqcluster.cluster.leader.long_poll import ANY_NEW_TOPIC, LONGEST_WAIT_S, LongPolls
 from mqcluster.cluster.leader.room import Room
@@ -70,7 +70,7 @@ class RocketMQReadHandlers:
         deliverer: Deliverer,
         throttle: Throttle,
         room: Room,
-        check_group: Callable[[str], None],
+        members: RocketMQMemberHandlers,
     ) -> None:
         self._proposals = proposals
         self._time = time
@@ -80,12 +80,14 @@ class RocketMQReadHandlers:
         self._deliverer = deliverer
         self._throttle = throttle
         self._room = room
-        self._check_group = check_group
+        self._members = members
+        self._check_group = members.check_group
         self._topics = machine.topics
         self._queues = machine.queues
         self._subscriptions = machine.consumer_groups.subscriptions
         self._groups = machine.rocketmq_groups
         self._tombstones = machine.tombstones
+        self._stamps = machine.stamps
         self._sent_back: dict[tuple[int, ...], int] = {}  # by a group's subscription ids, while there is no room
 
     @handles(requests.ReadQueue)
@@ -132,14 +134,16 @@ class RocketMQReadHandlers:
     async def set_offsets(self, request: requests.SetOffsets, exchange: Exchange) -> Done:
         self._check_group(request.group)
         check_name("topic", request.topic)
+        # A client that has just reconnected commits before its gateway has heard what kind it is.
+        only_forward = request.only_forward or await self._members.has_push_consumers(request.group)
         subscription = self._subscriptions.find(request.group, request.topic, "")
         moved = [
             QueueOffset(queue, offset)
             for queue, offset in request.offsets
-            if self._groups.would_move(subscription, queue, offset, request.only_forward)
+            if self._groups.would_move(subscription, queue, offset, only_forward)
         ]
         if moved:
-            command = SetOffsets(request.group, request.topic, moved, request.only_forward, self._time.latest_ms())
+            command = SetOffsets(request.group, request.topic, moved, only_forward, self._time.latest_ms())
             await self._proposals.execute(command)
         return Done()
 
@@ -193,9 +197,17 @@ class RocketMQReadHandlers:
         columns = columns._replace(dues=None, ids=[message.id] if message.id else None, origins=[origin])
         columns_bytes, payload = pack_payload(bodies, columns)
         copy = MessageCopy(message.id, columns_bytes, len(payload), checksum(payload))
-        command = SendBack(group, name, source_id, message.queue, level, copy, request.token)
+        token = f"{request.topic} {self._restarted_ms(group, request.topic)} {request.token}"
+        command = SendBack(group, name, source_id, message.queue, level, copy, token)
         await self._proposals.execute(command, payload)
         return Done()
+
+    def _restarted_ms(self, group: str, topic: str) -> int:
+        """Return when the group was last reset or deleted. It then gets old messages again, as new attempts."""
+        subscriptions = [self._subscriptions.find(group, name, "") for name in (topic, retry_topic(group))]
+        stamps = [self._stamps.of_subscription(each.id) for each in subscriptions if each is not None]
+        resets_ms = [stamp.started for stamp in stamps if stamp.start_ms is not None]  # a first commit is no reset
+        return max([self._stamps.of_group(group).deleted, *resets_ms])
 
     def _max_retries(self, request: requests.SendBack) -> int:
         """A limit that an operator has set for the group beats the consumer's own."""

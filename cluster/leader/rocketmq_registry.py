@@ -23,6 +23,7 @@ class RocketMQMember(NamedTuple):
 
     name: str
     filters: Filters  # a broadcast member has none
+    pushed: bool  # it is a push consumer
     expires_at: float
 
 
@@ -31,13 +32,15 @@ class Listing(NamedTuple):
 
     names: tuple[str, ...]  # sorted
     digest: int  # the same for the same names, on any leader
+    has_push_consumers: bool
     good_until: float  # when the first member's lease ends, unless it is renewed
 
 
 def _listing_of(members: list[RocketMQMember]) -> Listing:
     names = tuple(sorted({member.name for member in members}))
     digest = int.from_bytes(hashlib.blake2b(encode(names), digest_size=7).digest())
-    return Listing(names, digest, min([member.expires_at for member in members], default=math.inf))
+    has_push_consumers = any(member.pushed for member in members)
+    return Listing(names, digest, has_push_consumers, min([member.expires_at for member in members], default=math.inf))
 
 
 _NOBODY = _listing_of([])
@@ -88,7 +91,9 @@ class RocketMQRegistry:
         if self.names(group):
             raise mixed_group(group)
 
-    def add(self, group: str, connection: ConnectionContext, number: int, name: str, filters: Filters) -> None:
+    def add(
+        self, group: str, connection: ConnectionContext, number: int, name: str, filters: Filters, *, pushed: bool
+    ) -> None:
         names = self.names(group)
         is_new = name not in names
         if is_new and len(names) >= MAX_MEMBERS:
@@ -96,10 +101,10 @@ class RocketMQRegistry:
         entry = self._groups.setdefault(group, _Group())
         before = entry.members.get((connection, number))
         entry.members[connection, number] = RocketMQMember(
-            name, filters, current_clock().monotonic() + HEARTBEAT_HOLD_S + LEASE_S
+            name, filters, pushed, current_clock().monotonic() + HEARTBEAT_HOLD_S + LEASE_S
         )
         self._hooks.add(connection, (self, group, number), partial(self.remove, group, connection, number))
-        if is_new or before is None or before.name != name:
+        if is_new or before is None or before.name != name or before.pushed != pushed:
             entry.listing = None
         if is_new:
             self.changes.notify(group)

@@ -179,7 +179,7 @@ class LeaderTerm:
                 deliverer,
                 throttle,
                 room,
-                rocketmq_members.check_group,
+                rocketmq_members,
             ),
             TransactionHandlers(self.back_check, hooks),
         ]

@@ -69,7 +69,7 @@ class Machine:
         self.sends = Sends(
             self.topics, self.queues, self.producers, self.dedup_keys, self.schedule, self.transactions, effects
         )
-        stamps = Stamps(store, self.expiry)
+        stamps = self.stamps = Stamps(store, self.expiry)
         self.consumer_groups = ConsumerGroups(store, self.topics, self.queues, self.schedule, stamps, effects)
         self.log_start = LogStart(store, self.topics, self.queues, self.consumer_groups)
         self.queue_owners = self.consumer_groups.queue_owners

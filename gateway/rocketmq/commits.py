@@ -48,7 +48,7 @@ class OffsetCommitter:
             batch = self._open[key] = OffsetBatch()
             self._nursery.start_soon(self._commit, key, batch, self._last.get(group))
             self._last[group] = batch
-        batch.offsets[queue] = offset
+        batch.offsets[queue] = max(offset, batch.offsets.get(queue, 0)) if only_forward else offset
         return batch
 
     async def flush(self, group: str) -> None:

@@ -49,7 +49,9 @@ class ConsumerRegistration:
     async def heartbeat(self, group: str, known_digest: int | None, until: float) -> int:
         """Tell the leader of this member, and return the digest of the members' names once it is not the known one."""
         subscriptions = tuple(TopicFilter(topic, spec.kind, spec.text) for topic, spec in self.filters.items())
-        request = RocketMQHeartbeat(group, self.member_number, self.name, subscriptions, self.broadcast, known_digest)
+        request = RocketMQHeartbeat(
+            group, self.member_number, self.name, subscriptions, self.broadcast, known_digest, self.pushed
+        )
         return (await self.native.group.call(request, deadline=until)).digest
 
 

@@ -8,7 +8,7 @@ from zlib import crc32
 
 from mqcluster.client.message import HIDDEN, REQUEST_PROPERTY, Message, ReceivedBatch, position_of
 from mqcluster.gateway.rocketmq.left_out import LEFT_OUT
-from mqcluster.gateway.rocketmq.properties import Stamp, join_properties
+from mqcluster.gateway.rocketmq.properties import POSITION, Stamp, join_properties
 from mqcluster.protocol.ids import prefixes_of
 from mqcluster.protocol.limits import MAX_FILTER_BYTES
 from mqcluster.protocol.rocketmq_groups import (
@@ -32,7 +32,7 @@ _MAGIC = 0xDAA320A7
 _HEAD = struct.Struct(">IIIiiqq4xq8sq8sI8xI")
 _MAX_PROPERTIES_BYTES = 2**15 - 1
 # Clients act on these. For one, they drop a message that lacks the tag that they asked for.
-_ESSENTIAL = (b"TAGS\x01", b"UNIQ_KEY\x01", b"RETRY_TOPIC\x01", b"PGROUP\x01")
+_ESSENTIAL = (b"TAGS\x01", b"UNIQ_KEY\x01", b"RETRY_TOPIC\x01", b"PGROUP\x01", f"{POSITION}\x01".encode())
 
 
 def stamp_of(message: Message, host: str) -> Stamp:
@@ -48,6 +48,11 @@ def native_id(group_id: str, unique_id: str) -> str | None:
     """Return the id of a native producer's message, from the unique id that `stamp_of` made up for it."""
     starts = tuple(prefix.upper() + NATIVE_MARK for prefix in prefixes_of(group_id))
     return unique_id[:8] + unique_id[16:] if len(unique_id) == 32 and unique_id.startswith(starts) else None
+
+
+def position_label(broker_group: str, position: int | str) -> str:
+    """Return the value of the property `POSITION`. Another broker group may have a message at the same position."""
+    return f"{broker_group} {position}"
 
 
 def pack_record(message: Message, offset: int, host: str, extra_properties: str = "") -> bytes:
@@ -78,7 +83,9 @@ def _pack(
         mark = IN_DEAD_LETTERS
     packed_topic = b"%c%b" % (len(topic), topic.encode())
     fixed_bytes = _HEAD.size + len(packed_topic) + 2
+    before_position = f"{POSITION}\x01{position_label(batch.group_name, '')}"
     for body, tag, keys, shard_key, stored, position, origin, offset in rows:
+        known_by = mark | max(offset, 0) if mark else position
         stamp = read_stamp(stored) if stored else None
         unique_id, born_ms, flag, hosts, system = stamp or _native_stamp(batch, position, host)
         # Of two properties with one name, a client keeps the later.
@@ -86,7 +93,7 @@ def _pack(
             system = _with_own(stored, system, batch.group_name, cluster)
             if "" in stored.values():
                 LEFT_OUT.note(batch, position, [name for name, value in stored.items() if not value], "an empty value")
-        text = f"{system}{extra_properties}UNIQ_KEY\x01{unique_id}\x02"
+        text = f"{system}{extra_properties}UNIQ_KEY\x01{unique_id}\x02{before_position}{known_by}\x02"
         if tag or keys or shard_key:
             labels = {"TAGS": tag, "KEYS": keys and " ".join(keys), SHARD_KEY: shard_key}
             text += join_properties({name: value for name, value in labels.items() if value})
@@ -100,7 +107,7 @@ def _pack(
             queue,
             flag,
             offset,
-            mark | max(offset, 0) if mark else position,
+            known_by,
             born_ms,
             hosts,
             stored_ms,

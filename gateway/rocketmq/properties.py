@@ -24,8 +24,14 @@ from mqcluster.protocol.rocketmq_groups import (
 )
 from mqcluster.protocol.util.clock import current_clock
 
-# A client sets these for its own use, and they go no further.
-DROPPED = ("WAIT", "MIN_OFFSET", "MAX_OFFSET", "CONSUME_START_TIME", "RECONSUME_TIME", "MAX_RECONSUME_TIMES")
+# The gateway puts this on each message that it delivers. A client keeps it on a copy that it sends, which tells that
+# copy from the original, and from a copy that was made of another delivery.
+POSITION = "mqcluster.position"
+# These are about one send or one delivery, and go no further.
+DROPPED = (
+    *("WAIT", "MIN_OFFSET", "MAX_OFFSET", "CONSUME_START_TIME", "RECONSUME_TIME", "MAX_RECONSUME_TIMES"),
+    POSITION,
+)
 # With this a message is not for consumers: it asks RocketMQ to cancel a timer.
 _RECALL = "TIMER_DEL_UNIQKEY"
 _IMMUNITY = "CHECK_IMMUNITY_TIME_IN_SECONDS"

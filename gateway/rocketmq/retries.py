@@ -6,11 +6,12 @@ from contextlib import suppress
 from mqcluster.client.message import Message, position_of
 from mqcluster.gateway.rocketmq.channel import ClientChannel
 from mqcluster.gateway.rocketmq.frames import Request, to_number
-from mqcluster.gateway.rocketmq.message_ext import IN_DEAD_LETTERS, IN_RETRIES, stamp_of
+from mqcluster.gateway.rocketmq.message_ext import IN_DEAD_LETTERS, IN_RETRIES, position_label, stamp_of
 from mqcluster.gateway.rocketmq.native_client import NativeClient
-from mqcluster.gateway.rocketmq.properties import join_properties, to_attributes
+from mqcluster.gateway.rocketmq.properties import POSITION, join_properties, to_attributes
 from mqcluster.gateway.rocketmq.pulls import GroupQueue, read_page
 from mqcluster.gateway.rocketmq.queries import message_at
+from mqcluster.gateway.rocketmq.repeats import send_back_token
 from mqcluster.gateway.rocketmq.send_request import SendRequest
 from mqcluster.protocol.batch import Attributes, pack_payload, to_columns
 from mqcluster.protocol.delays import MAX_LEVELS
@@ -44,7 +45,8 @@ async def send_back(channel: ClientChannel, native: NativeClient, request: Reque
         level = _FIRST_LEVEL + message.attempt - 1
     failed = FailedMessage(position_of(message), _origin_queue(system), message.offset, message.attempt)
     limit = request.number("maxReconsumeTimes", -1)
-    await _store(native, group, _origin_topic(system, group), failed, message.body, attributes, level, limit)
+    token = send_back_token(position_label(native.group.name, request.natural("offset")), message.body)
+    await _store(native, group, _origin_topic(system, group), failed, message.body, attributes, level, limit, token)
     return channel.respond(request)
 
 
@@ -56,7 +58,10 @@ async def send_as_message(message: SendRequest, channel: ClientChannel, native: 
     level = _DEAD if attempt >= limit >= 0 else max(to_number("DELAY", system.get("DELAY", "1")), 1)
     group = message.topic.removeprefix(RETRY_PREFIX)
     failed = FailedMessage(id=0, queue=_origin_queue(system), offset=0, attempt=attempt)  # the original is not known
-    await _store(native, group, _origin_topic(system, group), failed, message.body, attributes, level, limit)
+    # The send-back that it stands in for may have been stored after all. Both then have the same token.
+    position = split_properties(message.properties).get(POSITION)
+    token = native.new_token() if position is None else send_back_token(position, message.body)
+    await _store(native, group, _origin_topic(system, group), failed, message.body, attributes, level, limit, token)
     channel.respond(request, {"msgId": channel.host + "0" * 16, "queueId": 0, "queueOffset": 0})
 
 
@@ -107,8 +112,9 @@ async def _store(
     attributes: Attributes,
     level: int,
     limit: int,
+    token: str,
 ) -> None:
     columns_bytes, payload = pack_payload([body], to_columns([attributes]))
     max_retries = DEFAULT_MAX_RETRIES if limit < 0 else limit
-    request = SendBack(group, topic, failed, columns_bytes, min(level, MAX_LEVELS), max_retries, native.new_token())
+    request = SendBack(group, topic, failed, columns_bytes, min(level, MAX_LEVELS), max_retries, token)
     await native.call(request, payload)

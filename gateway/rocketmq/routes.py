@@ -56,7 +56,8 @@ async def route(channel: ClientChannel, native: NativeClient, request: Request) 
     if not brokers:
         raise Unavailable(f"no running broker with queues of {topic!r} takes RocketMQ's protocol. Give it --rocketmq.")
     # Java's producers take their queues from orderTopicConf, in its order. Go's take those that may be written.
-    for_producers = {"orderTopicConf": ";".join(written)} if len(brokers) > len(counts.keys() & groups.keys()) else {}
+    has_standby = any(broker["brokerName"].endswith(_STANDBY_SUFFIX) for broker in brokers)
+    for_producers = {"orderTopicConf": ";".join(written)} if has_standby else {}
     channel.respond_json(
         request, {"brokerDatas": brokers, "queueDatas": queues, "filterServerTable": {}} | for_producers
     )

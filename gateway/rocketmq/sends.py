@@ -14,6 +14,7 @@ from mqcluster.gateway.rocketmq.codes import RequestCode
 from mqcluster.gateway.rocketmq.frames import ONE_WAY, Request, pack_receipt
 from mqcluster.gateway.rocketmq.native_client import TIMEOUT_S, NativeClient, deadline
 from mqcluster.gateway.rocketmq.properties import delay_rule, immunity_ms, to_attributes
+from mqcluster.gateway.rocketmq.repeats import batch_dedup_key, dedup_key_of
 from mqcluster.gateway.rocketmq.send_request import SendRequest, read_send
 from mqcluster.gateway.rocketmq.transactions import TransactionChecks
 from mqcluster.protocol import delays
@@ -21,12 +22,16 @@ from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.batch import Attributes
 from mqcluster.protocol.errors import Error, InvalidRequest, LimitExceeded
 from mqcluster.protocol.limits import MAX_BATCH_MESSAGES, check_name
-from mqcluster.protocol.requests.produce import BatchStored
-from mqcluster.protocol.rocketmq_groups import RETRY_PREFIX
+from mqcluster.protocol.requests.produce import BatchStored, SplitOutcome
+from mqcluster.protocol.rocketmq_groups import RETRY_PREFIX, rocketmq_id
 
 # What a message counts as, besides its body and its properties' text.
 _STAMP_BYTES = 128
 _MESSAGES_PER_TIME_SLICE = 256
+_REPEATED = (
+    "a send to %r repeated the id and the content of an earlier one, so it was not stored again. If it was no retry, "
+    "make a new message object for each send."
+)
 
 
 async def send(checks: TransactionChecks, channel: ClientChannel, native: NativeClient, request: Request) -> None:
@@ -37,21 +42,30 @@ async def send(checks: TransactionChecks, channel: ClientChannel, native: Native
     if message.topic.startswith(RETRY_PREFIX):
         return channel.spawn(partial(retries.send_as_message, message), native, request, len(message.body))
     attributes, system = to_attributes(message.properties, message.born_ms, message.flag, channel.hosts)
+    own = attributes[-1]
     rule: Rule = None
     if system:
         rule = delay_rule(system)
         if _is_half(message, system):
             producer_group = system["PGROUP"]
             check_name("producer group", producer_group)
-            *_, own = attributes
             rule = (delays.HALF, (producer_group, rule, immunity_ms(own or {})))
             checks.add_producer(channel, native, producer_group)
-        elif replies.is_request(system) and not request.flags & ONE_WAY:
-            store = partial(_store, channel, native, request, message, rule)
+            # It has no key. A program may roll back and begin again with the same message, and that commit must count.
+            return await _store(channel, native, request, message, rule, None, attributes)
+        if replies.is_request(system) and not request.flags & ONE_WAY:
+            # Nor has a request, since the reply to its first copy goes to a connection that has failed.
+            store = partial(_store, channel, native, request, message, rule, None)
             return channel.spawn(
                 partial(replies.send_and_await_reply, store, attributes, system), native, request, len(message.body)
             )
-    return await _store(channel, native, request, message, rule, attributes)
+    dedup_key = dedup_key_of(message) if _may_be_repeat(request, attributes) else None
+    return await _store(channel, native, request, message, rule, dedup_key, attributes)
+
+
+def _may_be_repeat(request: Request, attributes: Attributes) -> bool:
+    """No client retries a one-way send. Without an id, a repeat cannot be told from a second message that is alike."""
+    return not request.flags & ONE_WAY and rocketmq_id(attributes[-1]) is not None
 
 
 def _is_half(message: SendRequest, system: dict[str, str]) -> bool:
@@ -65,11 +79,12 @@ async def _store(
     request: Request,
     message: SendRequest,
     rule: Rule,
+    dedup_key: str | None,
     attributes: Attributes,
 ) -> None:
     size_bytes = len(message.body) + len(message.properties) + _STAMP_BYTES
     native_request = await _request_for(native, message.topic, size_bytes)
-    batch = native_request.batch_for(message.topic, message.queue, rule, None)
+    batch = native_request.batch_for(message.topic, message.queue, rule, dedup_key)
     _expect_receipt(channel, native, request, batch, 1)
     batch.append(message.body, attributes, size_bytes, rule)
     _wake_pipeline(native)
@@ -89,8 +104,9 @@ async def _send_batch(channel: ClientChannel, native: NativeClient, request: Req
         if len(bodies) % _MESSAGES_PER_TIME_SLICE == 0:
             await trio.lowlevel.checkpoint()
     size_bytes = len(message.body) + len(bodies) * _STAMP_BYTES
+    dedup_key = batch_dedup_key(message.body) if _may_be_repeat(request, all_attributes[0]) else None
     native_request = await _request_for(native, message.topic, size_bytes)
-    batch = native_request.open_batch(message.topic, message.queue, None, None, shared=False)
+    batch = native_request.open_batch(message.topic, message.queue, None, dedup_key, shared=False)
     _expect_receipt(channel, native, request, batch, len(bodies))
     batch.set_messages(bodies, all_attributes)
     native_request.room_bytes -= size_bytes
@@ -132,9 +148,13 @@ def _expect_receipt(channel: ClientChannel, native: NativeClient, request: Reque
 def _write_receipt(sent: tuple[ClientChannel, list[ClientChannel], Request, Batch, int, int]) -> None:
     channel, owed, request, batch, index, count = sent
     outcome = batch.outcome
+    if type(outcome) is SplitOutcome:
+        outcome, index = outcome.locate(index)
     if isinstance(outcome, Error):
         channel.fail(request, outcome)
     elif isinstance(outcome, BatchStored) and not request.flags & ONE_WAY:
+        if outcome.duplicate:
+            channel.warn(_REPEATED % batch.topic)
         first = outcome.first_id + index
         ids = f"{channel.host}{first:016X}"
         if count > 1:

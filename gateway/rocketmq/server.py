@@ -106,7 +106,7 @@ class Gateway:
             except AccessDenied as refusal:
                 self._port.warn(channel.origin, refusal)
                 if not request.flags & (RESPONSE | ONE_WAY):
-                    channel.fail(request, refusal)
+                    channel.refuse(request, ResponseCode.NO_PERMISSION, str(refusal))
                 await channel.connection.wait_for_room()
             else:
                 return request
@@ -143,9 +143,9 @@ class Gateway:
         user, code = signer.user, request.code
         if (handler := self._handlers.get(code)) is None:
             where = "" if self._broker else " on a name server"
-            return channel.refuse(
-                request, ResponseCode.REQUEST_CODE_NOT_SUPPORTED, f"request type {code} is not supported{where}."
-            )
+            why = f"request type {code} is not supported{where}."
+            channel.refuse(request, ResponseCode.REQUEST_CODE_NOT_SUPPORTED, why)
+            return channel.warn(why)
         if code == RequestCode.UPDATE_AND_CREATE_TOPIC and user is ANONYMOUS and not self._access.has_tls:
             user = self._access.user(LOCAL_USER) or user  # without a servers' folder, no admin can be added
         native = self._port.native_client(user)

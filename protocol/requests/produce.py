@@ -1,5 +1,6 @@
 """The requests that send messages, and that cancel a delayed one."""
 
+from bisect import bisect_right
 from collections.abc import Collection
 from itertools import accumulate
 from typing import NamedTuple, Self
@@ -108,6 +109,11 @@ class SplitOutcome(NamedTuple):
 
     first_indexes: list[int]  # of the messages that each part is for
     parts: list[BatchStored | Error]
+
+    def locate(self, index: int) -> tuple[BatchStored | Error, int]:
+        """Return the part that is for a message, and the message's index in it."""
+        part = bisect_right(self.first_indexes, index) - 1
+        return self.parts[part], index - self.first_indexes[part]
 
 
 class BatchSplit(Struct, tag=2):

@@ -53,6 +53,7 @@ class RocketMQHeartbeat(Request[MembersDigest], tag=121):
     subscriptions: tuple[TopicFilter, ...]
     broadcast: bool
     known_digest: UInt63 | None  # None asks for a reply at once
+    pushed: bool = False  # it is a push consumer, which never seeks
 
     def named_topics(self) -> Collection[str]:
         """The group's retry topic needs no right of its own, unless it is the only one."""
@@ -159,7 +160,7 @@ class SetOffsets(GroupTopicRequest[Done], tag=127):
     writes = True
 
     offsets: Annotated[tuple[CommittedOffset, ...], Meta(max_length=MAX_QUEUES)]
-    only_forward: bool
+    only_forward: bool  # the leader also assumes this while the group has a push consumer
 
 
 class FailedMessage(NamedTuple):
@@ -180,7 +181,7 @@ class SendBack(GroupTopicRequest[Done], tag=128):
     columns_bytes: UInt63
     delay_level: UInt63
     max_retries: UInt63
-    token: str  # the gateway's own, by which the broker knows a repeat
+    token: str  # the same for each send-back of one attempt, by which the broker knows a repeat
 
 
 class GetStoredTimes(Request[Rows[int]], tag=129):

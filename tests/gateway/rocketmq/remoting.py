@@ -7,6 +7,7 @@ import struct
 from contextlib import asynccontextmanager
 from itertools import count
 from typing import NamedTuple
+from unittest.mock import patch
 
 import trio
 from support import PATIENCE_S
@@ -14,6 +15,8 @@ from support import PATIENCE_S
 from mqcluster.gateway.rocketmq.codes import RequestCode
 from mqcluster.protocol.net.address import split_address
 from mqcluster.protocol.util.tasks import background
+
+POSITION = "mqcluster.position"
 
 
 class Answer(NamedTuple):
@@ -33,7 +36,13 @@ class Record(NamedTuple):
     position: int
     retries: int
     body: bytes
-    properties: dict
+    properties: dict  # the message's own, without the one that names its position
+    label: str = ""  # the value of that one
+
+    @property
+    def all_properties(self):
+        """What a client puts on a copy."""
+        return {**self.properties, POSITION: self.label}
 
 
 def frame(header, body=b"", form=0):
@@ -61,8 +70,10 @@ def packed(properties):
     return "".join(f"{name}\x01{value}\x02" for name, value in properties.items())
 
 
-def batch_of(*bodies):
-    return b"".join(struct.pack(">I12xI", 22 + len(body), len(body)) + body + bytes(2) for body in bodies)
+def batch_of(*bodies, properties=()):
+    text = packed(dict(properties)).encode()
+    tail = len(text).to_bytes(2) + text
+    return b"".join(struct.pack(">I12xI", 20 + len(body) + len(tail), len(body)) + body + tail for body in bodies)
 
 
 def records(data):
@@ -73,7 +84,8 @@ def records(data):
         text = rest[rest[0] + 3 :]
         assert int.from_bytes(rest[rest[0] + 1 : rest[0] + 3], signed=True) == len(text)
         properties = dict(item.split("\x01") for item in text.decode().split("\x02") if item)
-        found.append(Record(queue, offset, position, retries, body, properties))
+        label = properties.pop(POSITION)
+        found.append(Record(queue, offset, position, retries, body, properties, label))
         data = data[size:]
     return found
 
@@ -92,10 +104,10 @@ def send_back_fields(group, record, level, limit=16, topic="t"):
     return {**fields, "originTopic": topic}
 
 
-def heartbeat_body(name, group, topic, tags="*"):
+def heartbeat_body(name, group, topic, tags="*", **more):
     subscriptions = [{"topic": topic, "subString": tags}, {"topic": f"%RETRY%{group}", "subString": "*"}]
     consumer = {"groupName": group, "consumeType": "CONSUME_PASSIVELY", "subscriptionDataSet": subscriptions}
-    return {"clientID": name, "consumerDataSet": [consumer]}
+    return {"clientID": name, "consumerDataSet": [consumer | more]}
 
 
 class Remote:
@@ -144,6 +156,18 @@ class Remote:
     async def call(self, code, fields=(), body=b""):
         return await (await self.start(code, fields, body))()
 
+    async def call_together(self, requests):
+        """Write several requests at once, so that the gateway reads them at once."""
+        frames = []
+
+        async def hold_back(data):
+            frames.append(data)
+
+        with patch.object(self.stream, "send_all", hold_back):
+            answers = [await self.start(*request) for request in requests]
+        await self.stream.send_all(b"".join(frames))
+        return [await answer() for answer in answers]
+
     async def send(self, topic, body, properties=(), **more):
         return await self.call(RequestCode.SEND_MESSAGE_V2, send_fields(topic, properties, **more), body)
 
@@ -156,8 +180,8 @@ class Remote:
         assert answer.code == 0, answer
         return records(answer.body)
 
-    async def join(self, name, group, topic, tags="*"):
-        return await self.call(RequestCode.HEART_BEAT, body=heartbeat_body(name, group, topic, tags))
+    async def join(self, name, group, topic, tags="*", **more):
+        return await self.call(RequestCode.HEART_BEAT, body=heartbeat_body(name, group, topic, tags, **more))
 
     async def members(self, group):
         answer = await self.call(RequestCode.GET_CONSUMER_LIST_BY_GROUP, {"consumerGroup": group})

@@ -11,7 +11,15 @@ from mqcluster.gateway.rocketmq.codes import RequestCode, ResponseCode
 from mqcluster.protocol.auth.credentials import load_credentials
 from mqcluster.protocol.auth.secret import load_secret
 from tests.cluster.auth.secured import Operator
-from tests.gateway.rocketmq.remoting import address_of, json_frame, pull_fields, remote_at, send_fields, signed
+from tests.gateway.rocketmq.remoting import (
+    address_of,
+    heartbeat_body,
+    json_frame,
+    pull_fields,
+    remote_at,
+    send_fields,
+    signed,
+)
 
 COUNTS = {"topic": "t", "writeQueueNums": 2, "readQueueNums": 2}
 
@@ -66,6 +74,43 @@ async def test_without_a_servers_folder_the_key_is_the_local_secret(tmp_path):
             assert "--rocketmq-anonymous" in (await remote.send("t", b"")).remark
             remote.keys = ("local", load_secret().decode())
             assert (await remote.send("t", b"")).code == ResponseCode.SUCCESS
+
+
+@pytest.mark.parametrize("anonymous", [True, False])
+async def test_an_empty_access_key_is_no_key(tmp_path, anonymous):
+    """The C++ client signs with one when it has been given none."""
+    async with lone_broker(tmp_path / "broker", rocketmq="127.0.0.1:0", rocketmq_anonymous=anonymous) as broker:
+        await broker.client.admin.topics()
+        async with remote_at(address_of(broker), keys=("", "")) as remote:
+            answer = await remote.send("t", b"")
+    assert answer.code == (ResponseCode.SUCCESS if anonymous else ResponseCode.NO_PERMISSION)
+    assert anonymous or "not signed" in answer.remark
+
+
+@pytest.mark.parametrize(
+    ("code", "fields", "body", "cause"),
+    [
+        (RequestCode.SEND_MESSAGE_V2, send_fields("secret"), b"", "secret"),
+        (RequestCode.PULL_MESSAGE, pull_fields("g", "t"), b"", "consume"),
+        (RequestCode.HEART_BEAT, {}, heartbeat_body("a", "g", "t", messageModel=[]), "messageModel"),
+        (31999, {}, b"", "not supported"),
+    ],
+)
+async def test_a_refusal_is_logged_after_a_client_has_been_let_in(broker, operator, caplog, code, fields, body, cause):
+    async with remote_at(address_of(broker), keys_of(operator, "shop", "--produce t")) as remote:
+        refusal = await remote.call(code, fields, body)
+    assert cause in refusal.remark
+    assert refusal.remark in caplog.text
+
+
+async def test_strangers_cannot_fill_the_log_by_connecting_again(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(server, "REVIEW_INTERVAL_S", 3600)
+    async with lone_broker(tmp_path / "broker", rocketmq="127.0.0.1:0") as broker:
+        await broker.client.admin.topics()
+        for _ in range(30):
+            async with remote_at(address_of(broker)) as stranger:
+                assert (await stranger.send("t", b"")).code == ResponseCode.NO_PERMISSION
+    assert caplog.text.count("not signed") == 20
 
 
 async def test_where_there_are_users_an_anonymous_client_is_no_admin(tmp_path, operator):

@@ -46,6 +46,27 @@ async def test_a_follower_serves_through_the_leaders_death(group, monkeypatch):
         assert [ids["0"], standby] == list(map(address_of, await roles(group)))
 
 
+async def test_the_standbys_queues_can_be_written_and_not_read(group):
+    """Go's producers look only at `queueDatas`. A consumer that read the standby's queues would get all twice."""
+    leader, *_ = await roles(group)
+    async with remote_at(address_of(leader)) as remote:
+        route = (await remote.call(RequestCode.GET_ROUTEINFO_BY_TOPIC, {"topic": "t"})).json()
+    assert route["queueDatas"] == [
+        {"brokerName": "default", "perm": 6, "readQueueNums": 1, "writeQueueNums": 1},
+        {"brokerName": "default~standby", "perm": 2, "readQueueNums": 0, "writeQueueNums": 1},
+    ]
+    assert route["orderTopicConf"] == "default:1;default~standby:1"
+
+
+async def test_a_send_that_is_retried_at_the_standby_after_the_leaders_death_is_stored_once(group):
+    leader, follower, _ = await roles(group)
+    async with remote_at(address_of(leader)) as first, remote_at(address_of(follower)) as second:
+        await first.send("t", b"payment", {"UNIQ_KEY": "AB"})
+        await group.stop(leader.address, abruptly=True)
+        assert (await second.send("t", b"payment", {"UNIQ_KEY": "AB"})).code == ResponseCode.SUCCESS
+    assert await read_bodies(follower.client, "t") == [b"payment"]
+
+
 async def test_consumers_are_sent_away_from_the_leader_and_from_a_broker_that_stops(group):
     leader, follower, other = await roles(group)
     async with remote_at(address_of(leader)) as first, remote_at(address_of(follower)) as second:
@@ -118,6 +139,6 @@ async def test_a_send_back_whose_answer_dies_with_the_leader_is_stored_once(grou
         await until(is_released)
         assert await read_bodies(follower.client, topic) == [b"payment"]
         assert [progress.state for progress in (await follower.client.admin.show_message(receipt.id)).groups] == [state]
-        await remote.send_back("g", record, level)  # the consumer's own repeat is another failure
+        await remote.send_back("g", record, level)  # nor does the new leader store the consumer's own repeat
         await until(is_released)
-        assert await read_bodies(follower.client, topic) == [b"payment"] * 2
+        assert await read_bodies(follower.client, topic) == [b"payment"]

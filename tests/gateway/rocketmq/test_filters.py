@@ -40,6 +40,15 @@ async def test_a_native_property_with_such_a_name_comes_first(client):
     assert await read_bodies(client, "t", where="KEYS = 'own' AND UNIQ_KEY = 'own' AND DELAY = 'own'") == [b"own"]
 
 
+async def test_a_whole_number_may_end_in_l_as_in_java(client, remote):
+    for number in (9, 10, 11):
+        await remote.send("t", b"%d" % number, {"n": number})
+    assert await passing(remote, "n > 10L") == [b"11"]
+    assert await passing(remote, "n BETWEEN -1l AND 10L AND n <> 9L") == [b"10"]
+    for wrong in ("n > 1.5L", "n > 10LL"):
+        assert "filter" in (await remote.pull("g", "t", expressionType="SQL92", subscription=wrong)).remark
+
+
 async def test_only_capitals_mean_the_tag(client, remote):
     await remote.send("t", b"tag", {"TAGS": "x"})
     await remote.send("t", b"property", {"tags": "x", "Tags": "tags"})

@@ -5,6 +5,7 @@ import mqcluster
 from mqcluster.cluster.leader import lock_renewals
 from mqcluster.cluster.leader.proposals import TermProposals
 from mqcluster.gateway.rocketmq.codes import RequestCode, ResponseCode
+from mqcluster.gateway.rocketmq.commits import OffsetCommitter
 from tests.gateway.rocketmq.remoting import address_of, records, remote_at
 
 PLACE = {"consumerGroup": "g", "topic": "t", "queueId": 0}
@@ -48,6 +49,44 @@ async def test_offsets_are_the_groups_own_and_a_native_member_goes_on_from_them(
     assert (await remote.call(RequestCode.QUERY_CONSUMER_OFFSET, PLACE)).fields == {"offset": "2"}
     assert (await subscription_of(client)).lag == 1
     assert await read_bodies(client, "t", group="g") == [b"2"]
+
+
+async def offset_after(remote, *commits):
+    for offset in commits:
+        await remote.start(RequestCode.UPDATE_CONSUMER_OFFSET, {**PLACE, "commitOffset": offset}, flag=2)
+    return int((await remote.call(RequestCode.QUERY_CONSUMER_OFFSET, PLACE)).fields["offset"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "may_seek"), [("CONSUME_PASSIVELY", False), (1, False), ("CONSUME_ACTIVELY", True), (0, True)]
+)
+async def test_only_a_pull_consumer_moves_an_offset_back(broker, client, remote, kind, may_seek):
+    """The C++ client gives its kind as a number."""
+    await client.send_batch("t", [b""] * 9)
+    assert (await remote.join("a", "g", "t", consumeType=kind)).code == ResponseCode.SUCCESS
+    assert await offset_after(remote, 5) == 5
+    assert await offset_after(remote, 4) == (4 if may_seek else 5)
+    async with remote_at(address_of(broker)) as reconnected:  # it has sent no heartbeat on this connection yet
+        assert await offset_after(reconnected, 3) == (3 if may_seek else 5)
+
+
+async def test_a_stale_commit_does_not_hide_the_one_that_it_goes_to_the_leader_with(nursery):
+    requests = []
+
+    async def call(request):
+        requests.append(request)
+
+    commits = OffsetCommitter(call, nursery)
+    for offset in (7, 2):
+        commits.add("g", "t", 0, offset, only_forward=True)
+    await commits.flush("g")
+    assert [request.offsets for request in requests] == [((0, 7),)]
+
+
+@pytest.mark.parametrize(("model", "keeps_offsets"), [("BROADCASTING", False), (0, False), (1, True)])
+async def test_the_message_model_is_a_name_or_a_number(client, remote, model, keeps_offsets):
+    assert (await remote.join("a", "g", "t", messageModel=model)).code == ResponseCode.SUCCESS
+    assert bool(await client.admin.groups()) == keeps_offsets
 
 
 async def test_members_hear_of_each_other_and_leave_with_their_connections(broker, client, remote):
@@ -157,10 +196,10 @@ async def test_the_message_that_is_sent_back_is_found_however_it_reached_its_que
     found = []
     while len(found) < 6:
         found += await remote.take("g", "t", len(found))
-    for topic in ("t", "unknown"):
+    for group, topic in (("g", "t"), ("other", "unknown")):
         for record in found:
-            assert (await remote.send_back("g", record, -1, topic=topic)).code == ResponseCode.SUCCESS
-    assert await read_bodies(client, "%DLQ%g") == [record.body for record in found] * 2
+            assert (await remote.send_back(group, record, -1, topic=topic)).code == ResponseCode.SUCCESS
+        assert await read_bodies(client, f"%DLQ%{group}") == [record.body for record in found]
 
 
 async def test_a_deleted_group_takes_its_retries_with_it(client, remote):

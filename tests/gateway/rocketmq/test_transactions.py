@@ -23,6 +23,20 @@ async def broker(tmp_path):
         yield broker
 
 
+@pytest.fixture
+def answered(monkeypatch):
+    """The checks that have ended. One that overlaps the one before is not passed on to the producer."""
+    check_and_answer = back_check._Checks._check_and_answer
+    answered = []
+
+    async def note_the_end(self, info):
+        await check_and_answer(self, info)
+        answered.append(info)
+
+    monkeypatch.setattr(back_check._Checks, "_check_and_answer", note_the_end)
+    return answered
+
+
 def set_clock(broker, lead_s):
     lead_clock(broker._broker.service, lead_s)
 
@@ -82,6 +96,24 @@ async def test_a_short_immunity_leaves_the_brokers_timeout(broker, client, remot
     assert {await answer_check(remote, COMMIT) for _ in range(2)} == {b"plain", b"short"}
 
 
+async def test_each_check_says_which_one_it_is(broker, client, remote, answered):
+    await begin(remote, b"")
+    for number in (1, 2):
+        set_clock(broker, 301 * number)
+        (check,) = await until(lambda: remote.told)
+        assert records(check.body)[0].properties["TRANSACTION_CHECK_TIMES"] == str(number)
+        await answer_check(remote, UNKNOWN)
+        await until_open(client, [number])
+        await until(lambda: answered)
+        answered.clear()
+
+
+async def test_a_message_that_was_rolled_back_can_begin_another_transaction(client, remote):
+    await end(remote, await begin(remote, b"order", {"UNIQ_KEY": "AB"}), ROLLBACK)
+    await end(remote, await begin(remote, b"order", {"UNIQ_KEY": "AB"}), COMMIT)
+    assert await read_bodies(client, "t") == [b"order"]
+
+
 async def test_a_check_that_finds_nothing_does_not_discard_work_that_then_commits(broker, client, remote):
     position = await begin(remote, b"slow")
     set_clock(broker, 301)
@@ -100,20 +132,12 @@ async def test_a_check_rolls_back_at_once_when_the_local_work_has_ended(broker, 
     assert await read_bodies(client, "t") == []
 
 
-async def test_a_transaction_that_never_ends_is_rolled_back_by_a_second_check(broker, client, remote, monkeypatch):
-    check_and_answer = back_check._Checks._check_and_answer
-    answered = []
-
-    async def note_the_end(self, info):
-        await check_and_answer(self, info)
-        answered.append(info)
-
-    monkeypatch.setattr(back_check._Checks, "_check_and_answer", note_the_end)
+async def test_a_transaction_that_never_ends_is_rolled_back_by_a_second_check(broker, client, remote, answered):
     await begin(remote, b"")
     set_clock(broker, 301)
     await answer_check(remote, ROLLBACK)
     await until_open(client, [1])
-    await until(lambda: answered)  # a check that overlaps the one before is not passed on to the producer
+    await until(lambda: answered)
     set_clock(broker, 301 + 601)
     await answer_check(remote, ROLLBACK)
     await until_open(client, [])

@@ -14,7 +14,8 @@ class Routes {
 
     private static void expectRouteAndCluster(Scene scene, String name) throws Exception {
         var route = scene.admin().examineTopicRouteInfo(scene.name);
-        Check.equal("the broker groups with queues", 1, route.getQueueDatas().size());
+        var readable = route.getQueueDatas().stream().filter(each -> each.getReadQueueNums() > 0).toList();
+        Check.equal("the broker groups with queues to read", 1, readable.size());
         var group = route.getBrokerDatas().stream()
                 .filter(each -> each.getBrokerName().equals(name))
                 .findAny()
@@ -25,10 +26,7 @@ class Routes {
                 Integer.getInteger("brokers"),
                 Set.copyOf(group.getBrokerAddrs().values()).size());
         Check.equal("broker 0", scene.master(), group.getBrokerAddrs().get(0L));
-        Check.equal(
-                "the permission to read and write",
-                6,
-                route.getQueueDatas().get(0).getPerm());
+        Check.equal("the permission to read and write", 6, readable.get(0).getPerm());
         scene.expectWritableQueues(3);
 
         var cluster = scene.admin().examineBrokerClusterInfo();

@@ -2,10 +2,12 @@
 
 import hashlib
 import os
+import platform
 import queue
 import re
 import shutil
 import subprocess
+import sys
 import threading
 from collections import defaultdict
 from pathlib import Path
@@ -26,6 +28,12 @@ VERSIONS = {
 # Scenarios wait their turn, and one that fails may take 40 s to say so.
 _PATIENCE_S = 240
 _JDK = 17
+_SPRING_STARTER = "2.3.6"
+# On a loaded machine, a JVM can stand still for longer than the default of 3 s. The others make it start sooner.
+_JVM_OPTIONS = (
+    "-Dcom.rocketmq.remoting.client.connect.timeout=40000",
+    *("-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xmx1g"),
+)
 
 
 def require(*tools):
@@ -75,9 +83,49 @@ def built(name, sources, build):
 def class_path(version):
     require_jdk()
     artifacts = [f"org.apache.rocketmq:rocketmq-{part}:{version}" for part in VERSIONS[version][0]]
-    jars, sources = from_maven(f"rocketmq-client-{version}", *artifacts), _sources(version)
+    return _compiled(version, _sources(version), from_maven(f"rocketmq-client-{version}", *artifacts))
+
+
+def _compiled(name, sources, jars):
+    """Return a class path with the sources' classes and the jars."""
     javac = ["javac", "-proc:none", "-encoding", "UTF-8", "-cp", jars, *sources]
-    return f"{built(version, sources, lambda path: run_tool(*javac, '-d', path))}:{jars}"
+    return f"{built(name, sources, lambda path: run_tool(*javac, '-d', path))}:{jars}"
+
+
+def spring_command(name_servers, home):
+    require_jdk()
+    starter = f"org.apache.rocketmq:rocketmq-spring-boot-starter:{_SPRING_STARTER}"
+    jars = from_maven(f"rocketmq-spring-{_SPRING_STARTER}", starter)
+    properties = {
+        "user.home": home,
+        "rocketmq.name-server": name_servers,
+        "rocketmq.producer.group": "spring",
+        "rocketmq.producer.send-message-timeout": 40_000,
+    }
+    options = [f"-D{name}={value}" for name, value in properties.items()]
+    return ["java", *options, *_JVM_OPTIONS, "-cp", _compiled("spring", [HERE / "spring/Shop.java"], jars), "shop.Shop"]
+
+
+def python_cpp_command():
+    """It gets an environment of its own, since the gRPC client's package is also named `rocketmq`."""
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        pytest.skip("the C++-based Python client is run only on Linux for x86-64")
+    requirements = HERE / "python_cpp/requirements.txt"
+
+    def install(path):
+        run_tool(sys.executable, "-m", "venv", path)
+        run_tool(path / "bin/python", "-m", "pip", "install", "--only-binary", ":all:", "-r", requirements)
+
+    environment = built(f"python-{platform.python_version()}", [requirements], install)
+    return [environment / "bin/python", "-I", HERE / "python_cpp/program.py"]
+
+
+def output_of(command, home):
+    """Run a program to its end, and return the lines that it prints. Its client's logs go under `home`."""
+    environment = os.environ | {"HOME": str(home)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=90, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.splitlines()
 
 
 def go_program(folder=HERE / "go"):
@@ -94,13 +142,9 @@ class Jvm:
         self._events = defaultdict(queue.SimpleQueue)
         properties = {"user.home": home, "rocketmq.namesrv.addr": target.name_servers, "brokers": target.brokers}
         options = [f"-D{name}={value}" for name, value in (properties | target.client_properties).items()]
-        # On a loaded machine, a JVM can stand still for longer than the default of 3 s.
-        options += ["-Dcom.rocketmq.remoting.client.connect.timeout=40000"]
-        # These make it start sooner.
-        options += ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xmx1g"]
         with (home / "jvm.log").open("wb") as log:
             self._process = subprocess.Popen(
-                [*TIED, "java", *options, "-cp", class_path(version), "Main"],
+                [*TIED, "java", *options, *_JVM_OPTIONS, "-cp", class_path(version), "Main"],
                 env=os.environ | {f"SECRET_OF_{user}": secret for user, secret in target.secrets.items()},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

@@ -1,6 +1,7 @@
 """The leader changes under Java producers and consumers. `pytest -s` shows the pauses."""
 
 import json
+from collections import Counter
 
 import pytest
 from e2e.rocketmq_clients.programs import VERSIONS
@@ -31,12 +32,14 @@ def test_a_former_leader_serves_the_clients_that_still_use_it(target, jvm_of, na
         run.expect_pass()
 
 
-def test_a_killed_leader_loses_nothing_and_the_clients_do_not_wait_for_a_new_route(target, jvm_of, native):
+def test_a_killed_leader_loses_and_repeats_nothing_and_the_clients_do_not_wait_for_a_new_route(target, jvm_of, native):
     pauses_ms = []
     for run in disturb(jvm_of, "Failover.sendAndConsume", lambda: target.group.kill(native.admin.status()[0].leader)):
         figures = json.loads(run.meet())
         with native.subscribe(run.name, idle=0) as messages:
-            assert set(figures.pop("acknowledged").split()) <= {message.body.decode() for message in messages}
+            stored = Counter(message.body.decode() for message in messages if message.body != b"warm-up")
+        assert set(figures.pop("acknowledged").split()) <= stored.keys()
+        assert [body for body, count in stored.items() if count > 1] == []
         print(run.name, figures)
         pauses_ms += figures["producer_pause_ms"], figures["consumer_pause_ms"]
     assert max(pauses_ms) < PAUSE_MS

@@ -5,7 +5,7 @@ import os
 import subprocess
 
 import trio
-from e2e.rocketmq_clients.programs import go_program
+from e2e.rocketmq_clients.programs import go_program, output_of
 from support import lone_broker, read_bodies, until
 
 from tests.gateway.rocketmq.conftest import OPTIONS
@@ -18,12 +18,7 @@ KEYS = ["o-1", "顾客-7"]
 
 def run_program(name_servers, home, *arguments):
     """Return the values that it prints."""
-    command = [go_program(), name_servers, *arguments]
-    done = subprocess.run(
-        command, env=os.environ | {"HOME": str(home)}, capture_output=True, text=True, timeout=90, check=False
-    )
-    assert done.returncode == 0, done.stderr
-    return list(map(json.loads, done.stdout.splitlines()))
+    return list(map(json.loads, output_of([go_program(), name_servers, *arguments], home)))
 
 
 def expect_consumed(target, home, topic, bodies):

@@ -74,6 +74,12 @@ def test_a_native_member_can_join_a_group_only_after_java_has_left(jvm, native):
         assert next(messages).body == b"for Python"
 
 
+def test_what_java_sends_or_sends_back_twice_is_stored_once(jvm, native):
+    run = jvm.start("Native.repeat")
+    run.expect_pass()
+    assert [native.admin.topic(topic).messages for topic in (run.name, f"%RETRY%{run.name}")] == [4, 2]
+
+
 def test_broker_0_is_the_leader(jvm, native, target):
     before = native.admin.status()[0].leader
     run = jvm.start("Native.showMaster")

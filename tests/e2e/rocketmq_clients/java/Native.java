@@ -74,6 +74,29 @@ class Native {
                 "a list of members", () -> scene.admin().examineConsumerConnectionInfo(scene.name), NO_MEMBERS));
     }
 
+    static void repeat(Scene scene) throws Exception {
+        scene.createTopic(2);
+        Message message = scene.message("first");
+        String offsetId = scene.send(message).getOffsetMsgId().substring(16); // the rest names a gateway
+        Check.equal("the repeat's id", offsetId, scene.send(message).getOffsetMsgId().substring(16));
+        message.setBody(scene.message("second").getBody());
+        scene.send(message);
+        var batch = List.of(scene.message("batch 1"), scene.message("batch 2"));
+        scene.producer().send(batch);
+        scene.producer().send(batch);
+        var consumer = scene.pushConsumer(scene.name);
+        Inbox inbox = scene.consume(consumer);
+        inbox.expect("first", "second", "batch 1", "batch 2");
+
+        MessageExt first = inbox.get("first");
+        consumer.sendMessageBack(first, 1, first.getBrokerName());
+        consumer.sendMessageBack(first, 1, first.getBrokerName());
+        // When a send-back fails, the client sends the message to the retry topic by itself.
+        consumer.sendMessageBack(first, 1, "no such broker");
+        consumer.sendMessageBack(inbox.get("second"), 1, "no such broker");
+        inbox.expect("first", "second", "batch 1", "batch 2", "first", "second");
+    }
+
     static void showMaster(Scene scene) throws Exception {
         scene.meet(scene.master());
     }

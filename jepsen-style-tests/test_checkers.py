@@ -169,10 +169,12 @@ GATEWAY_HISTORIES = {
     "released early": ([delayed("a", not_before_ms=5000), read("a", end=4.99), *final("a")], ["released"]),
     "released twice": ([delayed("a"), read("aa"), *final("aa")], ["duplicated"]),
     "not pulled": ([send("a", 0), *final("a")], ["never_pulled"]),
+    "sent again": ([*PULLED, send("a", 0, kind="resend")], []),
+    "a repeat is acknowledged and not stored": ([*PULLED, send("b", 0, kind="resend")], ["resent"]),
     "a retry is lost": ([*PULLED, event("send-back", "a")], ["sent_back"]),
     "a retry is pulled again": ([*PULLED, event("send-back", "a"), *[event("retried", "a")] * 2], []),
     "a retry is stored twice": (
-        [*PULLED, event("send-back", "a"), *(event("retried", "a", offset=offset) for offset in (0, 1))],
+        [*PULLED, *[event("send-back", "a")] * 2, *(event("retried", "a", offset=offset) for offset in (0, 1))],
         ["sent_back"],
     ),
     "a refused retry comes": ([*PULLED, event("send-back", "a", FAILED), event("retried", "a")], ["sent_back"]),

@@ -1,4 +1,4 @@
-"""Checkers of the RocketMQ gateway. Each try of a send has a value of its own, so each may be stored only once.
+"""Checkers of the RocketMQ gateway. A `resend` repeats a send with its id, and each value may be stored only once.
 
 A `read` is a pull from the topic, and a `retried` one from the group's retry topic. What a wrong clock has put off
 until long after the run is listed by the `audit`.
@@ -42,14 +42,23 @@ def never_pulled(ops):
             yield f"{message.value}, at {at(message)}, was never pulled"
 
 
+def resent(ops):
+    """The receipt of a repeated send names the place where the message is, whichever try stored it."""
+    stored = {(message.value, message.queue, message.offset, message.id) for message in final_log(ops).values()}
+    for op in ops if is_complete(ops) else ():
+        for receipt in op.placed if op.kind == "resend" else ():
+            if (receipt.value, receipt.queue, receipt.offset, receipt.id) not in stored:
+                yield f"{receipt.value} was sent again and acknowledged at {at(receipt)}, where it is not"
+
+
 def sent_back(ops):
-    """An acknowledged send-back is retried, and each that may have been stored is retried at most once."""
+    """An acknowledged send-back is retried, and a message is retried once however often it is sent back."""
     pulls, backs = ([op for op in ops if op.kind == kind] for kind in ("retried", "send-back"))
     copies = {copy for op in pulls for copy in zip(op.values, op.details["offsets"], strict=True)}
     retried = Counter(value for value, _ in copies)
-    allowed = Counter(op.values[0] for op in backs if op.outcome != FAILED)
+    allowed = Counter({op.values[0] for op in backs if op.outcome != FAILED})
     for value in sorted(retried - allowed):
-        yield f"{value} has {retried[value]} retries for {allowed[value]} send-backs"
+        yield f"{value} has {retried[value]} retries, and may have {allowed[value]}"
     owed = {op.values[0] for op in backs if op.outcome == OK and is_complete(ops)}
     for value in sorted(owed - retried.keys() - _put_off(ops)):
         yield f"{value} was sent back, and never retried"

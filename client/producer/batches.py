@@ -215,9 +215,7 @@ class SendRequest:
         """Return the batch that is to take one more message, and note the message's deduplication key."""
         if dedup_key is None:
             return self.shared_batch(topic, queue, rule, deduplicated=False)
-        if rule is not None:
-            return self.open_batch(topic, queue, rule, dedup_key, shared=False)
-        batch = self.shared_batch(topic, queue, None, deduplicated=True)
+        batch = self.shared_batch(topic, queue, rule, deduplicated=True)
         batch.dedup_keys.append(dedup_key)
         self.count_dedup_keys(1)
         return batch
@@ -226,7 +224,12 @@ class SendRequest:
         """Return the queue's open batch, or a new one if that has messages of another kind."""
         by_queue = self.last.get(lane_of(topic, rule))
         batch = None if by_queue is None else by_queue.get(queue)
-        if batch is None or bool(batch.dedup_keys) != deduplicated or not can_share(batch.rule, rule):
+        if (
+            batch is None
+            or bool(batch.dedup_keys) != deduplicated
+            # The leader may take repeats out of a batch, which it cannot once that is sorted by due time.
+            or not (batch.rule == rule if deduplicated else can_share(batch.rule, rule))
+        ):
             batch = self.open_batch(topic, queue, rule, None, shared=True)
             if deduplicated:
                 batch.dedup_keys = []

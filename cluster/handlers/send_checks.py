@@ -143,6 +143,8 @@ class SendCheck:
                 raise LimitExceeded(f"a half batch is limited to {MAX_HALF_BATCH_MESSAGES:,} messages. Split it.")
             half = self._half_rule(rule, now_ms())
         else:
+            if columns.dues and key_column is not None:
+                raise ProtocolError("a batch has both a due time and a deduplication key for each message")
             timing, payload, crc = fix_timing(rule.kind_and_value(), payload, crc, bodies, columns, now_ms())
             self.dues_ms.append(timing.first_due_ms)
         self.batches.append(
@@ -165,8 +167,8 @@ class SendCheck:
 
     def _key_column(self, header: BatchHeader) -> KeyColumn:
         keys = header.dedup_keys
-        if len(keys) != header.messages or header.dedup_key is not None or header.rule is not None:
-            raise ProtocolError("a batch's deduplication keys are not one for each message, or it has a rule")
+        if len(keys) != header.messages or header.dedup_key is not None or isinstance(header.rule, Half):
+            raise ProtocolError("a batch's deduplication keys are not one for each message, or it is a half batch")
         self.dedup_keys += len(keys)
         if self.dedup_keys > MAX_REQUEST_DEDUP_KEYS:
             raise LimitExceeded(

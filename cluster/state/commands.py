@@ -102,7 +102,7 @@ class SendBatch(Struct):
     dedup_key: str | None = None
     timing: Timing | None = None
     half: HalfRule | None = None
-    key_column: KeyColumn | None = None  # only without a `dedup_key`, a `timing` and a `half`
+    key_column: KeyColumn | None = None  # only without a `dedup_key` and a `half`, and with one due time at most
     no_room: bool = False  # the leader has refused it, and left its bytes out
     key_hashes: bytes | None = None  # for the look-up index: the CRC-32 of each key and shard key, as little-endian u32
 

@@ -32,11 +32,11 @@ class FirstSend(NamedTuple):
     first_due_ms: int | None
 
     def later(self, count: int) -> "FirstSend":
-        """Return the receipt of the message that is so many after this one, in an undelayed batch."""
+        """Return the receipt of the message that is so many after this one, in a batch with one due time or none."""
         if not count:
             return self
-        assert self.offset is not None
-        return build_row(FirstSend, (self.first_id + count, 1, self.queue, self.offset + count, None, None))
+        offset = None if self.offset is None else self.offset + count
+        return build_row(FirstSend, (self.first_id + count, 1, self.queue, offset, self.received_ms, self.first_due_ms))
 
 
 class KeyRun(NamedTuple):

@@ -77,7 +77,7 @@ class BatchHeader(Struct):
     crc: UInt32
     dedup_key: str | None
     rule: DeliveryRule | None  # None: deliver at once
-    dedup_keys: tuple[str, ...] = ()  # one for each message, in a batch that has no `dedup_key` and no rule
+    dedup_keys: tuple[str, ...] = ()  # one for each message. Not with a `dedup_key`, a half rule or due times
 
 
 class BatchStored(Struct, tag=0):

@@ -4,9 +4,11 @@ import random
 
 import pytest
 import trio
+from support import until
 
 import mqcluster
 from mqcluster.cluster.handlers.repeated_keys import RepeatedKeys
+from mqcluster.testing.hooks import lead_clock
 
 
 async def stored(client, topic="t"):
@@ -41,6 +43,33 @@ async def test_repeats_near_and_far_store_nothing_and_get_the_first_receipt(clie
         assert [n for n in messages if n % 7 == key] == [n for n in dict.fromkeys(numbers) if n % 7 == key]
     assert len(searches) == 5  # one for each request, so none had to be sent again
     assert (await client.admin.show_message(receipts[-1].id)).message.body == b"%d" % numbers[-1]
+
+
+async def test_timers_with_one_delay_share_a_batch_and_each_is_released_once(broker, client):
+    async def put_timers(delays_s):
+        async with client.producer() as producer:
+            handles = [await producer.put("t", key, dedup_key=key, delay=delay_s) for key, delay_s in delays_s]
+        return [handle.result() for handle in handles]
+
+    await client.admin.create_topic("t", 1)
+    a, b, c = await put_timers([("a", 600), ("b", 600), ("c", 600)])
+    assert [int(each.id[-8:], 16) - int(a.id[-8:], 16) for each in (b, c)] == [1, 2]
+    d, c_again, e, d_again, b_again, f = await put_timers([*((key, 900) for key in "dcedb"), ("f", 800)])
+    assert [b_again, c_again, d_again] == [each._replace(duplicate=True) for each in (b, c, d)]
+    assert b.due_at == c.due_at < f.due_at < d.due_at == e.due_at
+    await client.cancel(c_again.id)
+    lead_clock(broker._broker.service, 1000)
+
+    async def all_released():
+        return len(messages := await stored(client)) >= 5 and messages
+
+    assert [(message.body, message.id) for message in await until(all_released)] == [
+        (b"a", a.id),
+        (b"b", b.id),
+        (b"f", f.id),
+        (b"d", d.id),
+        (b"e", e.id),
+    ]
 
 
 @pytest.mark.parametrize("claims", [True, False], ids=["", "the leader's search is out of date"])

@@ -43,7 +43,7 @@ class Member:
     """This consumer as one leader knows it. It hands out messages only while it has a lease, from a recent heartbeat.
 
     It calls `wake` to have `advance` called soon, and `on_news` when a heartbeat has ended or the member has failed.
-    `top_up` has it poll at once, if more is wanted.
+    It calls `on_messages` with itself as soon as some have come.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class Member:
         has_room_for: Callable[[int], bool],
         wake: Callable[[], None],
         on_news: Callable[[], None],
-        top_up: Callable[[], object],
+        on_messages: Callable[["Member"], None],
     ) -> None:
         self.group = group
         self.join_info = join_info
@@ -74,7 +74,7 @@ class Member:
         self.fetched_at = self._clock.monotonic()
         self._wake = wake
         self._on_news = on_news
-        self._top_up = top_up
+        self._on_messages = on_messages
         self._session = 0
         self._sync_id = 0  # not 0 from when the leader asks what it holds, until the two agree
         self._heartbeat_call: Call[HeartbeatReply] | None = None
@@ -188,8 +188,7 @@ class Member:
             self._fail(reply)
         elif reply.batches:
             self._note_messages(reply)
-            if self.is_fast:  # the leader reads the next messages while the program handles these
-                self._top_up()
+            self._on_messages(self)
         self._wake()
 
     def _note_messages(self, reply: PollReply) -> None:

@@ -187,6 +187,12 @@ class GroupMembership:
                 self._let_short_waits_end()
             await self._alarm.sleep_until(min(wake_at, trio_now + look_at - now))
 
+    def _on_messages(self, member: Member) -> None:
+        """Do at once what cannot wait for `run`."""
+        if member.is_fast:  # the leader reads the next messages while the program handles these
+            self._top_up()
+        self._readers.unpark()
+
     def _top_up(self) -> float:
         """Poll for what is wanted, and return when to look again."""
         now = self._clock.monotonic()
@@ -249,7 +255,14 @@ class GroupMembership:
         options = self._options
         join_info = self.join_info._replace(topic=topic)
         member = Member(
-            group, join_info, options.idle_s, options.ack_queue, has_room_for, self.wake, self._on_news, self._top_up
+            group,
+            join_info,
+            options.idle_s,
+            options.ack_queue,
+            has_room_for,
+            self.wake,
+            self._on_news,
+            self._on_messages,
         )
         if not self.members:
             self.current = member

@@ -73,9 +73,16 @@ class SharedSettings:
         is_unknown = not stamps.started and self._tombstones.is_marked(subscription.topic)
         start_ms = stamps.start_ms if subscription.started and not is_unknown else None
         filter_ = None if subscription.filter is None else FilterSpec(*subscription.filter)
+        previous = None if subscription.previous_filter is None else FilterSpec(*subscription.previous_filter)
         name = (subscription.group, subscription.topic, subscription.broadcast)
         return SharedSubscription(
-            *name, filter_, stamps.filter, stamps.started, start_ms, has_offsets=subscription.started
+            *name,
+            filter_,
+            stamps.filter,
+            stamps.started,
+            start_ms,
+            has_offsets=subscription.started,
+            previous_filter=previous,
         )
 
     # Adopting
@@ -169,7 +176,9 @@ class SharedSettings:
         ours = self._subscriptions.ensure(theirs.group, theirs.topic, theirs.broadcast)
         stamps = self._stamps.of_subscription(ours.id)
         if self._has_newer_filter(theirs, ours):
-            ours = self._subscriptions.save(ours.with_filter(theirs.filter))
+            ours = ours.with_filter(theirs.filter)
+            previous = theirs.previous_filter or ours.previous_filter
+            ours = self._subscriptions.save(ours._replace(previous_filter=previous))
             stamps = stamps._replace(filter=theirs.filter_stamp)
         if (start_ms := self._start_for(theirs, ours)) is not None:
             self._consumer_groups.start(ours, start_ms, found)

@@ -58,6 +58,7 @@ class SharedSubscription(NamedTuple):
     started_stamp: int
     start_ms: int | None  # None if it has no offsets yet, or if its members choose their own
     has_offsets: bool
+    previous_filter: FilterSpec | None = None  # members that bring it may still join
 
 
 class SettingsPage(NamedTuple):

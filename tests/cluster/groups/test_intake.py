@@ -65,6 +65,23 @@ async def test_a_busy_member_withdraws_its_poll_of_another_topic(client, monkeyp
         await until(lambda: list(jobs.running) == [1])
 
 
+async def test_a_quick_reader_gets_batches_though_other_tasks_make_each_turn_of_its_loop_long(client, clock):
+    await fill(client, 200)
+
+    async def hog():
+        while True:
+            clock.jump(0.05)
+            await trio.lowlevel.checkpoint()
+
+    async with client.subscribe("t", group="g") as subscription, background() as nursery:
+        nursery.start_soon(hog)
+        async for message in subscription:
+            message.ack()
+            if message.batch.count > 4 or message.offset == 50:
+                break
+    assert message.offset < 50
+
+
 async def test_a_wait_of_nothing_still_hears_a_distant_leader(client, monkeypatch):
     monkeypatch.setattr("mqcluster.client.consumer.membership._ANSWER_S", PATIENCE_S)
     read_offer = PollHandlers._read_offer

@@ -82,6 +82,16 @@ async def test_filters_retry_settings_and_levels_come_with_the_topic(no_duty, cl
     assert [letter.message.attempt for letter in await wide.admin.dead_letters("g")] == [2]
 
 
+async def test_a_member_with_the_filter_before_goes_on_in_a_new_broker_group(no_duty, cluster, wide):
+    await wide.admin.create_topic("t")
+    async with wide.subscribe("t", group="g", tags="old") as running:
+        await wide.admin.update_group("g", topic="t", tags="new")
+        await add_group(cluster, wide, "c", "a", "b")
+        await extend_by_update(wide)
+        await wide.send("t", "", broker_group="c", tag="new")
+        assert (await take(running, 1))[0].broker_group == "c"
+
+
 async def test_a_new_topic_has_the_levels_and_retry_settings_in_a_new_broker_group(no_duty, cluster, wide):
     await wide.admin.update_group("g", max_retries=0)
     await wide.admin.set_levels("7h")

@@ -125,6 +125,18 @@ async def test_timers_that_fill_the_disk_all_arrive(clock, broker, disk_segments
     assert "releases of timers, commits of transactions and redrives wait" in caplog.text
 
 
+async def test_releases_that_wait_for_room_end_compactions_rest(clock, broker, monkeypatch):
+    monkeypatch.setattr("mqcluster.cluster.leader.retention.compaction._FUTILE_REST", 1e9)  # as after a slow survey
+    monkeypatch.setattr("mqcluster.cluster.server.time_slices.TimeSlices.is_over", True)
+    await broker.client.admin.create_topic("big", 1)
+    service = service_of(broker)
+    receipts = await fill_disk(broker.client, "disk is nearly full", service.node.disks.refresh, delay=3600)
+    await until(lambda: service.leader.retention.compaction.is_futile)
+    clock.jump(2 * 3600)
+    async with broker.client.subscribe("big", start="earliest") as messages:
+        assert [message.id for message in await take(messages, len(receipts))] == [each.id for each in receipts]
+
+
 async def test_the_last_room_on_the_disk_is_left_to_the_small_topics(broker):
     client = broker.client
     await client.send("small", b"before")

@@ -83,8 +83,9 @@ class Member:
                     self.has_ended = True
                     if self._has_died and self._held:
                         raise _ConsumerDied
-        except Error as error:
-            self._why_ended = error
+        except* Error as errors:  # several, if the user's client is closed while the member has work
+            if isinstance(first := errors.exceptions[0], Error):
+                self._why_ended = first
         finally:
             self.has_ended = True
             self._joined_or_ended.set()

@@ -1,11 +1,18 @@
 """What the real clients' scenarios cannot stage."""
 
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
 import pytest
 import trio
 from support import PATIENCE_S, fast_forward, read_all, read_bodies, until
 
+import mqcluster
+from mqcluster.client.routing.broker_group import client_closed
 from mqcluster.gateway.rocketmq_grpc.codes import Code, MessageType
+from mqcluster.gateway.rocketmq_grpc.member import Member, MemberKey
 from mqcluster.gateway.rocketmq_grpc.shapes import shapes
+from mqcluster.protocol.groups import TAGS, FilterSpec
 from tests.gateway.rocketmq_grpc.grpc_client import framed, grpc_at, named
 
 
@@ -116,3 +123,17 @@ async def test_a_namespace_is_the_start_of_the_name(broker, remote):
     )
     await remote.call("SendMessage", shapes.SendMessageRequest(messages=[message]))
     assert await read_bodies(broker.client, "shop%t") == [b""]
+
+
+async def test_a_member_whose_commit_and_leaving_are_both_refused_ends_without_a_bug():
+    @asynccontextmanager
+    async def subscribe(*_, **__):
+        yield
+        raise ExceptionGroup("as when the broker stops", [client_closed(), client_closed()])
+
+    native = SimpleNamespace(client=SimpleNamespace(subscribe=subscribe))
+    member = Member(MemberKey(native, "g", "t", FilterSpec(TAGS, "*")))
+    member.leave(died=False)
+    await member.run()
+    with pytest.raises(mqcluster.Refused, match="the client is closed"):
+        await member.commit()

@@ -10,7 +10,8 @@ from mqcluster.protocol.net.address import free_addresses
 
 async def test_creating_a_topic_can_be_repeated_but_not_contradicted(client):
     created = await client.admin.create_topic("t", 2)
-    assert created == ("t", (("default", 2, (0, 0), (0, 0)),)) == await client.admin.create_topic("t")
+    assert created == await client.admin.create_topic("t")
+    assert created == ("t", (("default", 2, (0, 0), (0, 0), created.shares[0].usage),))
     await client.send_batch("t", [b"", b""], queue=1)
     shown = await client.admin.topic("t")
     assert (shown.end_offsets, shown.queues, shown.messages) == ((0, 2), 2, 2)

@@ -22,6 +22,7 @@ from mqcluster.protocol.requests.groups import (
     ResetGroup,
     UpdateGroup,
 )
+from mqcluster.protocol.requests.replication import ConfirmPiece
 from mqcluster.protocol.requests.rocketmq import SendBack
 from mqcluster.protocol.requests.schedules import AddSchedule, RemoveSchedule
 from mqcluster.protocol.requests.sessions import Abandon, Ping
@@ -36,7 +37,7 @@ def handled_by(broker):
 
 async def test_every_request_has_a_handler(broker, client):
     async with open_name_server("127.0.0.1:0") as name_server:
-        assert handled_by(broker) | {*name_server.handlers, Ping, Abandon} == set(REQUESTS.values())
+        assert handled_by(broker) | {*name_server.handlers, Ping, Abandon, ConfirmPiece} == set(REQUESTS.values())
 
 
 async def test_a_request_of_a_later_feature_level_is_refused(broker, client, monkeypatch):

@@ -55,6 +55,9 @@ class MemoryEnd(Connection):
         self.decoder = _new_decoder()
         self._arrived = Signal()
 
+    def host_answers(self):
+        return not self.closed
+
     def arrive(self, data):
         self.decoder.feed(data)
         self._arrived.fire()

@@ -132,7 +132,7 @@ class ServingBroker(Broker):
                 self.world.settings,
                 SimpleNamespace(identity=self.log.identity, repairs=0),
                 SimpleNamespace(address=self.address, usage=Usage()),
-                SimpleNamespace(credentials=None),
+                SimpleNamespace(credentials=None, users=list),
                 self.world.supervisor,
             )
             self._server.service = self.service

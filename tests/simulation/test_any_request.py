@@ -26,6 +26,7 @@ from mqcluster.protocol.requests import name_server
 from mqcluster.protocol.requests.brokers import RemoveBroker
 from mqcluster.protocol.requests.catalog import REQUESTS
 from mqcluster.protocol.requests.produce import DelayBy, Half, Send
+from mqcluster.protocol.requests.replication import ConfirmPiece
 from mqcluster.protocol.requests.rocketmq import SendBack
 from mqcluster.protocol.requests.sessions import Abandon, Ping, Watch
 
@@ -33,7 +34,7 @@ EFFORT = int(os.environ.get("MQCLUSTER_TEST_EFFORT", "1"))
 DECLARATIONS = [
     each for each in REQUESTS.values() if each.__module__ != name_server.__name__ or each is name_server.ListClients
 ]
-NEVER_ANSWERED = (Abandon, Ping, Watch)
+NEVER_ANSWERED = (Abandon, ConfirmPiece, Ping, Watch)
 READS = [each for each in DECLARATIONS if not each.writes]
 WRITES = [each for each in DECLARATIONS if each.writes]
 SEEDS = st.integers(0, 2**32).map(Random)

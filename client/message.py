@@ -114,6 +114,9 @@ class ReceivedBatch:
         positions = self.positions
         return column[slot if type(positions) is range else bisect_left(positions, self.start + slot)]
 
+    def id_at(self, slot: int) -> int:
+        return int(self.value(self.columns.ids, slot) or self.first_id + slot)
+
     def offset_of(self, position: int) -> int:
         return position
 
@@ -256,8 +259,7 @@ class Message:
 
 def position_of(message: Message) -> int:
     """Return where in the log it was first stored, which its id names."""
-    batch = message.batch
-    return int(batch.value(batch.columns.ids, message.slot) or batch.first_id + message.slot)
+    return message.batch.id_at(message.slot)
 
 
 def _as_text(reason: str | BaseException) -> str:

@@ -30,6 +30,7 @@ ISOLATION_S = 2.0
 MAX_PREFETCH = 65_536
 DEFAULT_PREFETCH = MAX_PREFETCH  # a member holds only as many as its pace calls for
 MAX_FAILURES_PER_REQUEST = 256
+MAX_SUCCESSES_PER_REQUEST = 1024
 
 TAGS: Final = "tags"
 SQL: Final = "sql"

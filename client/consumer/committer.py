@@ -7,13 +7,20 @@ from collections.abc import Callable
 import trio
 from msgspec.structs import replace
 
-from mqcluster.client.consumer.in_flight import MessageSet, batch_of
+from mqcluster.client.consumer.in_flight import BatchAcks, MessageSet, batch_of
 from mqcluster.client.consumer.prefetch import PrefetchBuffer
 from mqcluster.client.message import Message
 from mqcluster.client.routing.broker_group import BrokerGroup
 from mqcluster.client.routing.calls import Call
 from mqcluster.protocol.errors import Conflict, Error, UnknownOutcome
-from mqcluster.protocol.groups import FENCED, MAX_FAILURES_PER_REQUEST, UNORDERED, JoinInfo, StreamRanges
+from mqcluster.protocol.groups import (
+    FENCED,
+    MAX_FAILURES_PER_REQUEST,
+    MAX_SUCCESSES_PER_REQUEST,
+    UNORDERED,
+    JoinInfo,
+    StreamRanges,
+)
 from mqcluster.protocol.requests.members import Acknowledge, AcknowledgeReply, Trial
 from mqcluster.protocol.util.tasks import Signal
 
@@ -44,6 +51,7 @@ class Committer:
         self._refusals = 0  # how often messages were settled too late, since the last `commit`
         self._request: Acknowledge | None = None  # from when it is made until it is carried out
         self._failed: list[Message] = []  # those that it names
+        self._acked: list[BatchAcks] = []  # and where its acknowledgements came from
         self._call: Call[AcknowledgeReply] | None = None  # None while the request is postponed
         self._trial: Trial | None = None
         self._sent_trial: Trial | None = None
@@ -79,7 +87,7 @@ class Committer:
         if self._request is None:
             is_urgent = prefetched.failures or prefetched.releases or self._trial != self._sent_trial
             has_acks = prefetched.acks or prefetched.late_acks
-            if is_urgent or (has_acks and (self._flush_wanted or not lingers)):
+            if is_urgent or prefetched.successes or (has_acks and (self._flush_wanted or not lingers)):
                 self._send_by = now
             else:
                 self._send_by = min(self._send_by, now + _LINGER_S) if has_acks else math.inf
@@ -98,6 +106,7 @@ class Committer:
         prefetched = self._prefetched
         failed = prefetched.take_failures(MAX_FAILURES_PER_REQUEST)
         self._failed = [each.message for each in failed]
+        self._acked = prefetched.take_batch_acks()
         self._sent_trial = self._trial
         return Acknowledge(
             prefetched.subscription_id,
@@ -108,6 +117,7 @@ class Committer:
             prefetched.releases.take(),
             prefetched.late_acks.take(),
             self._trial,
+            prefetched.take_successes(MAX_SUCCESSES_PER_REQUEST),
         )
 
     def _on_reply(self, reply: AcknowledgeReply | Error, blob: memoryview) -> None:
@@ -128,6 +138,9 @@ class Committer:
             logger.warning("some messages were settled after this member had lost them, so they may come again")
         self._answered_trial = self._request.trial
         self._request = None
+        if reply.wants_successes:
+            self._prefetched.note_successes(self._acked)
+        self._acked = []
         failed, self._failed = self._failed, []
         for message, result in zip(failed, reply.failure_results, strict=True):
             self._prefetched.on_failure_answered(message, result, self._group.now())
@@ -141,10 +154,16 @@ class Committer:
         target = self._rounds + 1
         if self._request is not None:  # it was made too early to count
             target += 1
-        while (self._rounds < target or self._prefetched.failures or self._failed) and self._error is None:
+        while (self._rounds < target or self._needs_more_rounds) and self._error is None:
             self._flush_wanted = True
             self._wake()
             await self._answered.wait()
+
+    @property
+    def _needs_more_rounds(self) -> bool:
+        """Failures and successes can take several requests."""
+        is_sending = self._request is not None and (self._request.failures or self._request.successes)
+        return bool(is_sending or self._prefetched.failures or self._prefetched.successes)
 
     async def commit(self, timeout_s: float) -> None:
         """Flush, and raise if anything that was settled since the last commit came too late."""

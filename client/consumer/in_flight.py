@@ -2,9 +2,10 @@
 
 import copy
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import length_hint
-from typing import Final
+from typing import Final, NamedTuple
 
 from mqcluster.client.message import ACKED, Message, Nack, ReceivedBatch, Unread
 from mqcluster.client.routing.broker_group import BrokerGroup
@@ -79,7 +80,7 @@ class InFlightBatch(ReceivedBatch):
         self.suspects: Bounds = ()  # a member died while it held these
         self.size_bytes = expanded_size(payload, header.columns_bytes)
         self.watched = True
-        self.open_count = self.count  # as of the last `collect`
+        self.open_count = self.count  # as of the last `recount`
         self.in_place: dict[int, InPlaceRetry] = {}  # by position
         self.unread: Unread | None = None  # None until its bodies are decoded
         self._on_ack = on_ack
@@ -181,10 +182,14 @@ class InFlightBatch(ReceivedBatch):
         self._set_flags(closed, DONE)
         return closed
 
-    def collect(self, acks: MessageSet) -> int:
-        """Move new acknowledgements to `acks`. Return how many messages have closed since the last call."""
-        acks.add(self.stream, self.epoch, self._bounds_of(_ACKED_RANGES))
+    def collect(self) -> "BatchAcks":
+        """Return the acknowledgements that are new since the last call."""
+        acks = BatchAcks(self, self._bounds_of(_ACKED_RANGES))
         self.flags[:] = self.flags.translate(_ACKED_TO_DONE)
+        return acks
+
+    def recount(self) -> int:
+        """Return how many messages have closed since the last call."""
         open_before = self.open_count
         self.open_count = self.flags.count(OPEN) + self.flags.count(FAILING)
         return open_before - self.open_count
@@ -195,6 +200,21 @@ class InFlightBatch(ReceivedBatch):
     def _set_flags(self, bounds: Bounds, flag: int) -> None:
         for start, end in ranges.pairs(bounds):
             self.flags[start - self.start : end - self.start] = bytes([flag]) * (end - start)
+
+
+class BatchAcks(NamedTuple):
+    """Some acknowledged offsets of one batch. They include those that its lease passed over."""
+
+    batch: InFlightBatch
+    bounds: Bounds
+
+    def handled_ids(self) -> Iterator[int]:
+        """Yield the id of each message that the program itself acknowledged."""
+        batch = self.batch
+        positions = batch.positions
+        for start, end in ranges.pairs(self.bounds):
+            for position in positions[bisect_left(positions, start) : bisect_left(positions, end)]:
+                yield batch.id_at(position - batch.start)
 
 
 def batch_of(message: Message) -> InFlightBatch:

@@ -8,7 +8,7 @@ from itertools import count, islice
 from typing import NamedTuple
 
 from mqcluster.client.consumer.ack_queue import AckQueue
-from mqcluster.client.consumer.in_flight import InFlightBatch, MessageSet, batch_of
+from mqcluster.client.consumer.in_flight import BatchAcks, InFlightBatch, MessageSet, batch_of
 from mqcluster.client.consumer.key_order import ShardKeyOrder
 from mqcluster.client.message import Message, Nack, Unread, split_reply
 from mqcluster.client.routing.broker_group import BrokerGroup
@@ -57,6 +57,7 @@ class PrefetchBuffer:
         self.late_acks = MessageSet()
         self.releases = MessageSet()
         self.failures: deque[FailedMessage] = deque()
+        self.successes: deque[int] = deque()  # the ids of handled messages that may be dead letters
         # The next messages, for other threads to take from the left. It is the one attribute that they touch.
         self.handed_off: deque[Message] = deque()
         self._order = order
@@ -70,6 +71,7 @@ class PrefetchBuffer:
         self._upcoming: deque[InFlightBatch] = deque()  # and those after them
         self._upcoming_count = 0
         self._changed: set[InFlightBatch] = set()  # since the last `collect`
+        self._batch_acks: list[BatchAcks] = []  # where `acks` and `late_acks` came from
         self._failing: set[Message] = set()  # from `retry` until they are done with, or are retried in place
         self._backoffs: list[_Backoff] = []  # a heap
         self._backoff_sequence = count()
@@ -199,14 +201,36 @@ class PrefetchBuffer:
         changed, self._changed = self._changed, set()
         for batch in changed:
             batch.watched = True
+            collected = batch.collect()
+            closed_count = batch.recount()
             if batch in self.batches:
-                self.open_count -= batch.collect(self.acks)
+                self._add_acks(self.acks, collected)
+                self.open_count -= closed_count
                 if not batch.open_count:
                     self._forget(batch)
             elif batch.subscription_id == self.subscription_id:
-                batch.collect(self.late_acks)
+                self._add_acks(self.late_acks, collected)
             else:
-                self._void_count += batch.collect(MessageSet())
+                self._void_count += closed_count
+
+    def _add_acks(self, acks: MessageSet, collected: BatchAcks) -> None:
+        if collected.bounds:
+            acks.add(collected.batch.stream, collected.batch.epoch, collected.bounds)
+            self._batch_acks.append(collected)
+
+    def take_batch_acks(self) -> list[BatchAcks]:
+        """Call it whenever `acks` and `late_acks` are taken to be sent."""
+        taken, self._batch_acks = self._batch_acks, []
+        return taken
+
+    def note_successes(self, answered: Iterable[BatchAcks]) -> None:
+        """Have the leader told which of these were handled, so that none of those stays a dead letter."""
+        for each in answered:
+            if each.batch.subscription_id == self.subscription_id:
+                self.successes.extend(each.handled_ids())
+
+    def take_successes(self, limit: int) -> tuple[int, ...]:
+        return tuple([self.successes.popleft() for _ in range(min(len(self.successes), limit))])
 
     def take_void_count(self) -> int:
         """Return how many messages were settled in vain, as it no longer held them, since the last call."""
@@ -351,6 +375,7 @@ class PrefetchBuffer:
         if subscription_id != self.subscription_id:  # the same offsets are other messages in a new topic
             self.subscription_id = subscription_id
             self._void_count += bool(self.late_acks.take())
+            self.successes.clear()
 
     def _lose(self, batch: InFlightBatch, held: MessageSet) -> None:
         if self._key_order is not None:

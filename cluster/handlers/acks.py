@@ -1,6 +1,7 @@
 """The leader's handling of a member's acknowledgements and failures, up to the log."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import pairwise, starmap
 from operator import lt
 
@@ -14,12 +15,14 @@ from mqcluster.cluster.state.commands_groups import (
     FailedMessage,
     FailMessages,
     MessageCopy,
+    PurgeDeadLetters,
     StreamAck,
 )
-from mqcluster.cluster.state.subscriptions import Subscription, Subscriptions
+from mqcluster.cluster.state.groups import ConsumerGroups
+from mqcluster.cluster.state.subscriptions import Subscription
 from mqcluster.protocol.batch import Origin
 from mqcluster.protocol.codec import checksum
-from mqcluster.protocol.errors import ProtocolError
+from mqcluster.protocol.errors import NotFound, ProtocolError
 from mqcluster.protocol.groups import FENCED, SETTLED, Failure, StreamRanges, queue_of
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.requests import members as requests
@@ -45,14 +48,15 @@ class AckHandlers:
         proposals: Proposals,
         reader: LogReader,
         queues: Queues,
-        subscriptions: Subscriptions,
+        groups: ConsumerGroups,
         shares: Shares,
     ) -> None:
         self._shares = shares
         self._proposals = proposals
         self._reader = reader
         self._queues = queues
-        self._subscriptions = subscriptions
+        self._subscriptions = groups.subscriptions
+        self._dead_letters = groups.dead_letters
 
     @handles(requests.Acknowledge)
     async def acknowledge(self, request: requests.Acknowledge, exchange: Exchange) -> requests.AcknowledgeReply:
@@ -62,22 +66,36 @@ class AckHandlers:
         if found is None and self._shares.is_expected(request.subscription_id, request.member_id):
             return requests.AcknowledgeReply(is_postponed=True)
         if found is None or found[1].is_leaving or found[1].entry.session != request.session:
-            await self._commit(request)
+            may_be_dead = await self._commit(request)
             was_late = bool(request.acks or request.late_acks)
-            return requests.AcknowledgeReply((FENCED,) * len(request.failures), was_late)
+            return requests.AcknowledgeReply((FENCED,) * len(request.failures), was_late, wants_successes=may_be_dead)
         share, member = found
         if not (member.is_in_sync and member.speaks_through(exchange.connection, request.session)):
             return requests.AcknowledgeReply(is_postponed=True)
         member.trial = request.trial
         share.release(member, request.releases)
         results = await self._fail_held(share, member, request.failures)
-        await self._commit(request)
+        may_be_dead = await self._commit(request)
         were_held = [share.settle(member, *ack) for ack in request.acks]
-        return requests.AcknowledgeReply(results, was_late=bool(request.late_acks) or not all(were_held))
+        was_late = bool(request.late_acks) or not all(were_held)
+        return requests.AcknowledgeReply(results, was_late, wants_successes=may_be_dead)
 
-    async def _commit(self, request: requests.Acknowledge) -> None:
+    async def _commit(self, request: requests.Acknowledge) -> bool:
+        """Return whether a message that it acknowledges may have become a dead letter first."""
+        await self._withdraw_dead_letters(request.subscription_id, request.successes)
+        has_repeats = False
         for command in _commands_for(request.subscription_id, (*request.acks, *request.late_acks)):
-            await self._proposals.execute(command)
+            has_repeats |= await self._proposals.execute(command)
+        return has_repeats and self._dead_letters.count(request.subscription_id) > 0
+
+    async def _withdraw_dead_letters(self, subscription_id: int, successes: Iterable[int]) -> None:
+        """An acknowledged offset proves no success, since a member also acknowledges what its lease passed over."""
+        if (subscription := self._subscriptions.get(subscription_id)) is None:
+            return
+        for message_id in successes:
+            if self._dead_letters.find(subscription_id, message_id) is not None:
+                with suppress(NotFound):  # the group has been deleted
+                    await self._proposals.execute(PurgeDeadLetters(subscription.group, message_id, [subscription_id]))
 
     async def _fail_held(self, share: Share, member: GroupMember, failures: Sequence[Failure]) -> tuple[int, ...]:
         """Only the member that holds a message can cost it an attempt."""

@@ -85,7 +85,6 @@ class LeaderTerm:
         heartbeats = node.heartbeat_priority
         group_id = log.identity.group_id
         group_name = log.identity.group_name
-        subscriptions = machine.consumer_groups.subscriptions
 
         self.implied_rights = ImpliedRights(machine, log)
         self.feature_level = GroupFeatureLevel(node.replica, node.transport, node.store)
@@ -115,7 +114,7 @@ class LeaderTerm:
         latency = shared.counters.send_latency
         shares = Shares(term.number, machine, long_polls)
         offer_reader = OfferReader(machine, deliverer)
-        acks = AckHandlers(proposals, reader, machine.queues, subscriptions, shares)
+        acks = AckHandlers(proposals, reader, machine.queues, machine.consumer_groups, shares)
         self.coordinator = coordinator = Coordinator(
             proposals,
             time,

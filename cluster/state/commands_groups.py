@@ -89,8 +89,11 @@ class StreamAck(Struct):
     bounds: tuple[Offset, ...]  # as in `protocol.util.ranges`
 
 
-class Acknowledge(Command[None], tag=27):
-    """Note that a group is done with some messages, except in the queues that it has been moved in since."""
+class Acknowledge(Command[bool], tag=27):
+    """Note that a group is done with some messages, except in the queues that it has been moved in since.
+
+    The result is whether it was done with any of them already.
+    """
 
     bound = Bound(512, "ranges")
 

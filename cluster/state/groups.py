@@ -25,6 +25,7 @@ from mqcluster.cluster.state.stamps import Stamps, SubscriptionStamps, next_stam
 from mqcluster.cluster.state.subscriptions import Subscription, Subscriptions
 from mqcluster.cluster.state.topics import Topics
 from mqcluster.protocol.groups import FENCED, SETTLED, Failure, queue_of, stream_of
+from mqcluster.protocol.util import ranges
 from mqcluster.scheduler.state.applying import applies
 from mqcluster.scheduler.state.commands import Timing
 from mqcluster.scheduler.state.delays import EXACT_LANE, Schedule
@@ -102,16 +103,20 @@ class ConsumerGroups:
                 self.roster.put(change.subscription_id, change.member_id, change.entry)
 
     @applies
-    def acknowledge(self, context: Context, command: Acknowledge) -> None:
+    def acknowledge(self, context: Context, command: Acknowledge) -> bool:
         """It does not ask who holds the messages: one that has been handled is done, however late that is heard."""
         if (subscription := self.subscriptions.get(command.subscription_id)) is None:
-            return
+            return False
         offsets = self.offsets
+        has_repeats = False
         for ack in command.acks:
             is_current = offsets.is_in_epoch(subscription, ack.stream, ack.epoch)
             if is_current and ack.bounds[-1] <= self._queues.end(*subscription.place(ack.stream)):
-                self._effects.append(MessagesAcknowledged(offsets.acknowledge(subscription, ack.stream, ack.bounds)))
+                new_count = offsets.acknowledge(subscription, ack.stream, ack.bounds)
+                has_repeats |= new_count < ranges.size(ack.bounds)
+                self._effects.append(MessagesAcknowledged(new_count))
                 offsets.divide_if_large(subscription, ack.stream)
+        return has_repeats
 
     @applies
     def fail(self, context: Context, command: FailMessages) -> tuple[int, ...]:

@@ -7,8 +7,15 @@ from msgspec import Meta
 
 from mqcluster.protocol.auth.quotas import Counted, Creation, Traffic
 from mqcluster.protocol.auth.rights import Right
-from mqcluster.protocol.fields import Attempt, Offset, StreamNumber, SubscriptionId, WaitSeconds
-from mqcluster.protocol.groups import MAX_FAILURES_PER_REQUEST, MAX_PREFETCH, Failure, JoinInfo, StreamRanges
+from mqcluster.protocol.fields import Attempt, LogAddress, Offset, StreamNumber, SubscriptionId, WaitSeconds
+from mqcluster.protocol.groups import (
+    MAX_FAILURES_PER_REQUEST,
+    MAX_PREFETCH,
+    MAX_SUCCESSES_PER_REQUEST,
+    Failure,
+    JoinInfo,
+    StreamRanges,
+)
 from mqcluster.protocol.limits import MAX_QUEUES
 from mqcluster.protocol.requests.base import Done, ReplyT, Request
 from mqcluster.protocol.requests.fetch import DeliveredBatch
@@ -129,6 +136,7 @@ class AcknowledgeReply(Struct):
     failure_results: tuple[int, ...] = ()  # for each: the delay in ms before its next attempt, `SETTLED` or `FENCED`
     was_late: bool = False  # it no longer held a message that it acknowledged, so another member may have that too
     is_postponed: bool = False  # nothing was done, since the member is out of sync. It is to ask again
+    wants_successes: bool = False  # some of these may be dead letters, so it is to name those that it handled
 
 
 class Acknowledge(MemberRequest[AcknowledgeReply], tag=32):
@@ -139,5 +147,7 @@ class Acknowledge(MemberRequest[AcknowledgeReply], tag=32):
     failures: Annotated[tuple[Failure, ...], Meta(max_length=MAX_FAILURES_PER_REQUEST)] = ()
     acks: Messages = ()
     releases: Messages = ()  # it gives these back unhandled
-    late_acks: Messages = ()  # it has handled these, but knows that it had lost them by then
+    late_acks: Messages = ()  # as `acks`, but it knows that it had lost them by then
     trial: Trial | None = None  # which is to blame, if the member dies before its next such request
+    # The ids of messages that its program acknowledged, after a reply with `wants_successes`. Their dead letters go.
+    successes: Annotated[tuple[LogAddress, ...], Meta(max_length=MAX_SUCCESSES_PER_REQUEST)] = ()

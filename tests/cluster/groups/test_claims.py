@@ -79,7 +79,7 @@ async def test_a_failure_that_is_settled_but_unanswered_does_not_cost_the_rest_o
             share.put_out_of_sync(member)
             await until(lambda: member.is_in_sync)
             synced.set()
-        await commit(handlers, request)
+        return await commit(handlers, request)
 
     monkeypatch.setattr(AckHandlers, "_commit", sync_first)
     async with client.subscribe("t", group="g") as holder:

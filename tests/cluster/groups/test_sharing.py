@@ -296,6 +296,7 @@ async def test_odd_requests_from_a_member_change_nothing_and_stop_nothing(broker
             {"releases": [(0, epoch, (0, 1, 2))]},
             {"late_acks": [(0, epoch, (1, 1))]},
             {"trial": (big, 0, 1, False)},
+            {"successes": [-1]},
         ):
             with pytest.raises(mqcluster.ProtocolError):
                 await odd.settle(**parts)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import trio
@@ -24,14 +25,25 @@ class CheckRecipient(NamedTuple):
     topic: Shape  # as the producer names it
 
 
+@dataclass
+class Telemetry:
+    """A client's stream for commands, and the topics whose back-checks go there."""
+
+    call: Call
+    checked_topics: set[str] = field(default_factory=set)
+    until_end: ExitStack = field(default_factory=ExitStack)
+
+
 class ClientState:
-    """One connection's members of consumer groups, and its producer's stream for commands."""
+    """One connection's members of consumer groups, and its streams for commands.
+
+    Several producers and consumers of one program may share the connection. Each has an id of its own.
+    """
 
     def __init__(self, hosts: bytes, start_member: Callable[[Member], None]) -> None:
         self.hosts = hosts  # the client's address and the gateway's, for its messages' stamps
-        self.telemetry: Call | None = None
-        self.checked_topics: set[str] = set()
-        self.until_telemetry_ends = ExitStack()
+        self.telemetries: dict[bytes, Telemetry] = {}  # by client id
+        self.checked_count = 0  # the topics of all those
         self._start_member = start_member
         self._members: dict[MemberKey, Member] = {}
         self._by_name: dict[str, Member] = {}
@@ -56,16 +68,22 @@ class ClientState:
     def forget_unused_members(self) -> None:
         """A client does not say when it unsubscribes, or changes a filter."""
         unused_since = trio.current_time() - _IDLE_MEMBER_S
-        for key, member in list(self._members.items()):
+        for member in list(self._members.values()):
             if member.has_ended or (member.is_idle and member.used_at < unused_since):
-                member.leave(died=False)
-                del self._members[key], self._by_name[member.name]
+                self._remove(member, died=False)
 
-    def leave_groups(self, *, died: bool) -> None:
-        for member in self._members.values():
-            member.leave(died=died)
-        self._members.clear()
-        self._by_name.clear()
+    def leave_groups(self, client_id: bytes) -> None:
+        for member in list(self._members.values()):
+            if member.key.client_id == client_id:
+                self._remove(member, died=False)
+
+    def close(self) -> None:
+        for member in list(self._members.values()):
+            self._remove(member, died=True)
+
+    def _remove(self, member: Member, *, died: bool) -> None:
+        member.leave(died=died)
+        del self._members[member.key], self._by_name[member.name]
 
 
 class Context(NamedTuple):
@@ -76,3 +94,7 @@ class Context(NamedTuple):
     client: ClientState
     creates_topics: bool
     producers: CheckedProducers[CheckRecipient]
+
+    @property
+    def client_id(self) -> bytes:
+        return self.call.headers.get(b"x-mq-client-id", b"")

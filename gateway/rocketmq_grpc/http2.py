@@ -2,7 +2,7 @@
 
 import struct
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import cast
 
@@ -12,6 +12,7 @@ from h2.config import H2Configuration
 from h2.connection import H2Connection
 from h2.exceptions import H2Error
 from h2.settings import SettingCodes
+from hpack import Decoder, HeaderTuple, OversizedHeaderListError
 
 from mqcluster.gateway.rocketmq.acceptor import TLS_START
 from mqcluster.protocol.errors import InvalidRequest, LimitExceeded, ProtocolError
@@ -21,6 +22,8 @@ from mqcluster.protocol.util.tasks import Signal
 
 MAX_OPEN_CALLS = 1024
 MAX_OPEN_BYTES = 64 * MIB
+MAX_HEADER_BYTES = 16 * KIB
+MAX_STRANGER_BYTES = 64 * KIB
 
 _PREFIX = struct.Struct(">BI")  # of each message: whether it is compressed, and its size
 _WINDOW_BYTES = 8 * MIB
@@ -42,6 +45,15 @@ class Chunks:
         self.frames.extend(data[start : start + _SLICE_BYTES] for start in range(0, len(data), _SLICE_BYTES))
 
 
+class _HeaderDecoder(Decoder):
+    """It checks a block's size first. The library decodes up to 1 MiB before it does, which would stall the broker."""
+
+    def decode(self, data: bytes, raw: bool = False) -> Iterable[HeaderTuple]:
+        if len(data) > MAX_HEADER_BYTES:
+            raise OversizedHeaderListError(f"the limit is {MAX_HEADER_BYTES:,} bytes, even when it is compressed")
+        return super().decode(data, raw)
+
+
 class Call:
     """One stream: the messages that a client sends on it, and those that it gets back."""
 
@@ -57,6 +69,7 @@ class Call:
         self._refusal: InvalidRequest | None = None
         self._changed = Signal()
         self._sending = trio.StrictFIFOLock()
+        self._has_received = False
         self._has_responded = False
 
     def add(self, data: bytes, has_room: bool) -> None:
@@ -91,6 +104,9 @@ class Call:
     async def receive(self) -> bytes | None:
         """Return the client's next message, or None if it has sent its last."""
         self._session.release(self, self.held_bytes - len(self._unread))
+        if self._has_received:  # a stream may have millions waiting
+            await trio.lowlevel.checkpoint()
+        self._has_received = True
         while True:
             self._check_next_message()
             if self._refusal is not None:
@@ -127,6 +143,8 @@ class Http2Session:
 
     def __init__(self, connection: Connection, start: Callable[[Call], None]) -> None:
         self.heard_at = trio.current_time()
+        self.is_stranger = True  # until one of its calls has been admitted
+        self._received_bytes = 0
         self._connection = connection
         self._start = start
         self._calls: dict[int, Call] = {}
@@ -144,6 +162,7 @@ class Http2Session:
                 normalize_outbound_headers=False,
             )
         )
+        self._h2.decoder = _HeaderDecoder(MAX_HEADER_BYTES)
 
     async def run(self, nursery: trio.Nursery) -> None:
         """Raises `ConnectionLost` or `ProtocolError` at the end."""
@@ -171,6 +190,9 @@ class Http2Session:
     async def _next_chunk(self) -> bytes:
         chunk = cast(bytes, await self._connection.receive())
         self.heard_at = trio.current_time()
+        self._received_bytes += len(chunk)
+        if self.is_stranger and self._received_bytes > MAX_STRANGER_BYTES:
+            raise ProtocolError(f"it sent {MAX_STRANGER_BYTES // KIB} KiB, and no call was admitted. Check its keys.")
         return chunk
 
     def _handle(self, event: events.Event) -> None:

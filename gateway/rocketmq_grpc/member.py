@@ -16,14 +16,16 @@ from mqcluster.gateway.rocketmq.native_client import NativeClient
 from mqcluster.gateway.rocketmq_grpc.codes import InvalidReceiptHandle
 from mqcluster.protocol.errors import Error, Unavailable
 from mqcluster.protocol.groups import SQL, FilterSpec
+from mqcluster.protocol.util.tasks import Alarm
 
 MAX_HELD = 4096
-_EXPIRY_CHECK_S = 0.1
+_BETWEEN_EXPIRIES_S = 0.1
 
 
 class MemberKey(NamedTuple):
     """What tells the members on one connection apart."""
 
+    client_id: bytes
     native: NativeClient
     group: str
     topic: str
@@ -60,6 +62,7 @@ class Member:
         self._receiving = trio.Lock()
         self._held: dict[str, Held] = {}  # by receipt handle
         self._numbers = count()
+        self._expiry = Alarm()
 
     @property
     def is_idle(self) -> bool:
@@ -70,7 +73,7 @@ class Member:
         self._running.cancel()
 
     async def run(self) -> None:
-        native, group, topic, (kind, text) = self.key
+        _, native, group, topic, (kind, text) = self.key
         tags, where = (None, text) if kind == SQL else (text, None)
         try:
             with suppress(_ConsumerDied):
@@ -92,10 +95,11 @@ class Member:
 
     async def _expire_forever(self) -> None:
         while True:
-            await trio.sleep(_EXPIRY_CHECK_S)
+            await self._expiry.sleep_until(min([held.visible_at for held in self._held.values()], default=math.inf))
             now = trio.current_time()
             for handle in [handle for handle, held in self._held.items() if held.visible_at <= now]:
                 self._held.pop(handle).message.retry("its invisible time ran out", delay=0)
+            await trio.sleep(_BETWEEN_EXPIRIES_S)
 
     async def _joined(self) -> Subscription:
         await self._joined_or_ended.wait()
@@ -126,7 +130,15 @@ class Member:
         received = {f"{self.name} {next(self._numbers)}": message for message in messages}
         for handle, message in received.items():
             self._held[handle] = Held(message, self.used_at + invisible_s, is_pushed, attempt_id)
+        if received:
+            self._expiry.ring_by(self.used_at + invisible_s)
         return received
+
+    def hide(self, handle: str, invisible_s: float) -> None:
+        """Give a message a new invisible time, from now."""
+        held = self.held(handle)
+        held.visible_at = trio.current_time() + invisible_s
+        self._expiry.ring_by(held.visible_at)
 
     def give_back(self, handles: Iterable[str]) -> None:
         """Let any member have messages that the consumer never saw."""

@@ -2,8 +2,6 @@
 
 import re
 
-import trio
-
 from mqcluster.gateway.rocketmq.selectors import to_filter
 from mqcluster.gateway.rocketmq_grpc.client_state import Context
 from mqcluster.gateway.rocketmq_grpc.codes import OK, Code, status_of
@@ -59,7 +57,7 @@ def _member(context: Context, request: Shape) -> Member:
     check_name("group", group)
     check_name("topic", topic)
     filter_ = to_filter("SQL92" if selector.type == _SQL else "TAG", selector.expression)
-    return context.client.member(MemberKey(context.native, group, topic, filter_))
+    return context.client.member(MemberKey(context.client_id, context.native, group, topic, filter_))
 
 
 def _invisible_s(duration: Shape) -> float:
@@ -102,12 +100,11 @@ async def change_invisible_duration(context: Context, request: Shape) -> Shape:
     """A simple consumer asks for more time, or less. From a push consumer, it means that the listener failed."""
     handle = request.receipt_handle
     member = context.client.holder_of(handle, context.native)
-    held = member.held(handle)
-    if held.is_pushed:
+    if member.held(handle).is_pushed:
         member.take(handle).retry("the listener failed")
         await member.commit()
     else:
-        held.visible_at = trio.current_time() + _invisible_s(request.invisible_duration)
+        member.hide(handle, _invisible_s(request.invisible_duration))
     return shapes.ChangeInvisibleDurationResponse(status=OK, receipt_handle=handle)
 
 
@@ -119,5 +116,5 @@ async def forward_to_dead_letter_queue(context: Context, request: Shape) -> Shap
 
 
 async def notify_client_termination(context: Context, request: Shape) -> Shape:
-    context.client.leave_groups(died=False)
+    context.client.leave_groups(context.client_id)
     return shapes.StatusResponse(status=OK)

@@ -30,9 +30,9 @@ async def _store(context: Context, message: Shape) -> Shape:
     entry = shapes.SendResultEntry(status=OK, message_id=message_id)
     if message.system_properties.message_type == MessageType.TRANSACTION:
         # These producers have no group. Any producer of the topic answers its checks.
+        take_checks(context, message.topic)  # first, since a send that it refuses must store nothing
         async with client.transaction(**arguments, producer_group=arguments["topic"]) as transaction:
             transaction.defer()
-        take_checks(context, message.topic)
         entry.transaction_id = transaction.id
     else:
         receipt = await client.send(**arguments, dedup_key=message_id)  # a client's retry has the same id

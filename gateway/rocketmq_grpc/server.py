@@ -115,7 +115,7 @@ class _ClientConnection:
 
     def close(self) -> None:
         self.connection.close("the connection was closed")
-        self._state.leave_groups(died=True)
+        self._state.close()
         self._counted.close()
 
     def _start(self, call: Call) -> None:
@@ -134,6 +134,7 @@ class _ClientConnection:
         self._port.check_encrypted(self.connection)
         signer = identify(call.headers, self._gateway.broker.access, anonymous=self._port.anonymous)
         self._port.add_key(self._keys, signer, self._counted)
+        self._session.is_stranger = False
         self.authenticated.set()
         return signer
 

@@ -149,6 +149,8 @@ def parse(shape: Any, data: bytes | None) -> Shape:
     if data is None:
         raise InvalidRequest("the call ended before its request was whole.")
     try:
-        return shape.FromString(data)
+        request = shape.FromString(data)
     except DecodeError:
         raise InvalidRequest(f"the request is not a well-formed {shape.__name__}.") from None
+    request.DiscardUnknownFields()  # or an answer that repeats a part for each message would repeat them too
+    return request

@@ -4,9 +4,9 @@ import trio
 
 from mqcluster.client.message import Message
 from mqcluster.client.producer.transactions import Decision
-from mqcluster.gateway.rocketmq.checked_producers import MAX_PRODUCER_GROUPS
+from mqcluster.gateway.rocketmq.checked_producers import MAX_PRODUCER_GROUPS, CheckedProducers
 from mqcluster.gateway.rocketmq.native_client import TIMEOUT_S, NativeClient
-from mqcluster.gateway.rocketmq_grpc.client_state import CheckRecipient, Context
+from mqcluster.gateway.rocketmq_grpc.client_state import CheckRecipient, ClientState, Context, Telemetry
 from mqcluster.gateway.rocketmq_grpc.codes import OK
 from mqcluster.gateway.rocketmq_grpc.messages import to_shape
 from mqcluster.gateway.rocketmq_grpc.shapes import Shape, from_ms, name_of, parse, shapes
@@ -28,9 +28,11 @@ _CONSUMER_RETRIES = shapes.RetryPolicy(
 
 
 async def telemetry(context: Context) -> None:
-    call, client = context.call, context.client
-    client.until_telemetry_ends.close()
-    client.telemetry = call
+    """A client's new stream takes the place of its last."""
+    call, telemetries = context.call, context.client.telemetries
+    if (replaced := telemetries.get(context.client_id)) is not None:
+        replaced.until_end.close()
+    own = telemetries[context.client_id] = Telemetry(call)
     try:
         while (data := await call.receive()) is not None:
             command = parse(shapes.TelemetryCommand, data)
@@ -38,9 +40,9 @@ async def telemetry(context: Context) -> None:
                 answer = shapes.TelemetryCommand(status=OK, settings=_settings_for(context, command.settings))
                 await call.send(answer.SerializeToString())
     finally:
-        if client.telemetry is call:
-            client.telemetry = None
-            client.until_telemetry_ends.close()
+        own.until_end.close()
+        if telemetries.get(context.client_id) is own:
+            del telemetries[context.client_id]
     await call.finish()
 
 
@@ -63,16 +65,24 @@ def take_checks(context: Context, topic: Shape) -> None:
     """Have the topic's back-checks go to this client too, for as long as its stream lasts."""
     client, name = context.client, name_of(topic)
     check_name("topic", name)
-    if client.telemetry is None or name in client.checked_topics or not context.native.user.may(Right.PRODUCE, name):
+    stream = client.telemetries.get(context.client_id)
+    if stream is None or name in stream.checked_topics or not context.native.user.may(Right.PRODUCE, name):
         return
-    if len(client.checked_topics) >= MAX_PRODUCER_GROUPS:
-        raise LimitExceeded(f"a producer can name {MAX_PRODUCER_GROUPS:,} topics. Use more producers.")
+    if client.checked_count >= MAX_PRODUCER_GROUPS:
+        raise LimitExceeded(f"a connection's producers can name {MAX_PRODUCER_GROUPS:,} topics. Use more clients.")
     # A copy, since the request that `topic` is part of may hold a large body.
-    recipient = CheckRecipient(client.telemetry, shapes.Resource(namespace=topic.namespace, name=topic.name))
-    client.checked_topics.add(name)
+    recipient = CheckRecipient(stream.call, shapes.Resource(namespace=topic.namespace, name=topic.name))
+    stream.checked_topics.add(name)
+    client.checked_count += 1
     context.producers.add(context.native, name, recipient)
-    client.until_telemetry_ends.callback(client.checked_topics.discard, name)
-    client.until_telemetry_ends.callback(context.producers.remove, context.native, name, recipient)
+    stream.until_end.callback(_stop_checks, client, context.producers, context.native, recipient)
+
+
+def _stop_checks(
+    client: ClientState, producers: CheckedProducers[CheckRecipient], native: NativeClient, recipient: CheckRecipient
+) -> None:
+    client.checked_count -= 1
+    producers.remove(native, name_of(recipient.topic), recipient)
 
 
 async def send_check(native: NativeClient, group: str, recipient: CheckRecipient, message: Message) -> Decision:

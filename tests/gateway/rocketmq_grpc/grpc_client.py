@@ -76,7 +76,7 @@ class GrpcClient:
     """One connection. `keys` is a user's name and secret."""
 
     def __init__(self, socket_stream, keys):
-        self.h2, self.keys = H2Connection(), keys
+        self.h2, self.keys, self.client_id = H2Connection(), keys, "first"
         self.changed, self.closed = Signal(), trio.Event()
         self.socket_stream, self._sending, self._streams = socket_stream, trio.Lock(), {}
         self.h2.initiate_connection()
@@ -105,6 +105,7 @@ class GrpcClient:
     def open(self, method, **more_headers):
         path = f"/apache.rocketmq.v2.MessagingService/{method}"
         headers = {":method": "POST", ":scheme": "http", ":authority": "test", ":path": path, "x-mq-date-time": _DATE}
+        headers["x-mq-client-id"] = self.client_id
         if self.keys:
             user, secret = self.keys
             signature = hmac.digest(secret.encode(), _DATE.encode(), "sha1").hex().upper()
@@ -149,6 +150,14 @@ class GrpcClient:
     async def ack(self, message):
         entry = shapes.AckMessageEntry(receipt_handle=message.system_properties.receipt_handle)
         return await self.call("AckMessage", shapes.AckMessageRequest(entries=[entry]))
+
+    async def start_telemetry(self, *topics):
+        """Open a client's stream, as a producer of these topics."""
+        stream = self.open("Telemetry")
+        settings = shapes.Settings(publishing=shapes.Publishing(topics=list(map(named, topics))))
+        await stream.write(framed(shapes.TelemetryCommand(settings=settings)))
+        await stream.read(shapes.TelemetryCommand)
+        return stream
 
     async def terminate(self):
         return await self.call("NotifyClientTermination")

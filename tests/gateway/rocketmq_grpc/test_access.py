@@ -6,9 +6,10 @@ import trio
 from support import PATIENCE_S, lone_broker, read_bodies
 
 from mqcluster.gateway.rocketmq_grpc import server
-from mqcluster.gateway.rocketmq_grpc.codes import Code
-from mqcluster.gateway.rocketmq_grpc.shapes import shapes
+from mqcluster.gateway.rocketmq_grpc.codes import Code, MessageType
+from mqcluster.gateway.rocketmq_grpc.shapes import from_ms, shapes
 from mqcluster.protocol.auth.credentials import load_credentials
+from mqcluster.protocol.util.clock import current_clock
 from tests.cluster.auth.secured import Operator
 from tests.gateway.rocketmq_grpc.grpc_client import grpc_at, named
 
@@ -65,6 +66,37 @@ async def test_a_receipt_handle_is_only_its_users(broker, operator, address):
         (message,) = (await remote.receive("g", "t", wait_s=PATIENCE_S)).messages
         remote.keys = other
         assert (await remote.ack(message)).status.code == Code.INVALID_RECEIPT_HANDLE
+
+
+async def test_a_recall_or_a_decision_needs_the_right_to_its_messages_topic(broker, operator, address):
+    owner = keys_of(operator, "owner", "--produce t")
+    other = keys_of(operator, "other", "--produce elsewhere --consume t")
+    async with grpc_at(address, owner) as remote:
+        tomorrow = from_ms(current_clock().wall_ms() + 86_400_000)
+        (delayed,) = (await remote.send("t", b"delayed", delivery_timestamp=tomorrow)).entries
+        (half,) = (await remote.send("t", b"half", message_type=MessageType.TRANSACTION)).entries
+        recall = ("RecallMessage", shapes.RecallMessageRequest(recall_handle=delayed.recall_handle))
+        commit, rollback, checkers_rollback = (
+            ("EndTransaction", shapes.EndTransactionRequest(transaction_id=half.transaction_id, **verdict))
+            for verdict in ({"resolution": 1}, {"resolution": 2}, {"resolution": 2, "source": 2})
+        )
+        remote.keys = other
+        for call in (recall, commit, rollback, checkers_rollback):
+            assert (await remote.call(*call)).status.code == Code.FORBIDDEN
+        remote.keys = owner
+        for call in (recall, commit):
+            assert (await remote.call(*call)).status.code == Code.OK
+    assert await read_bodies(broker.client, "t") == [b"half"]
+
+
+async def test_a_caller_without_keys_cannot_keep_the_broker_busy(broker, address, caplog):
+    async with grpc_at(address) as remote:
+        for _ in range(4000):
+            remote.h2.ping(bytes(8))
+        await remote.flush()
+        with trio.fail_after(PATIENCE_S):
+            await remote.closed.wait()
+    assert "no call was admitted" in caplog.text
 
 
 async def test_a_quota_counts_connections_and_a_removed_user_is_cut_off(broker, operator, address):

@@ -7,12 +7,12 @@ import pytest
 import trio
 from support import PATIENCE_S, failing, read_bodies
 
-from mqcluster.gateway.rocketmq_grpc import http2, sends
-from mqcluster.gateway.rocketmq_grpc.codes import Code
+from mqcluster.gateway.rocketmq_grpc import http2, sends, telemetry
+from mqcluster.gateway.rocketmq_grpc.codes import Code, MessageType
 from mqcluster.gateway.rocketmq_grpc.handlers import _METHODS
-from mqcluster.gateway.rocketmq_grpc.shapes import from_ms, shapes
+from mqcluster.gateway.rocketmq_grpc.shapes import from_ms, parse, shapes
 from mqcluster.protocol.net.address import split_address
-from tests.gateway.rocketmq_grpc.grpc_client import framed, grpc_at, outgoing
+from tests.gateway.rocketmq_grpc.grpc_client import framed, grpc_at, named, outgoing
 
 
 def sending(*arguments, **system):
@@ -68,6 +68,53 @@ async def test_unfinished_requests_hold_a_bounded_amount_and_give_it_back(remote
     await streams[0].cancel()
     await remote.call("Heartbeat")
     assert (await remote.send("t", bytes(80_000))).status.code == Code.OK
+
+
+async def test_oversized_headers_are_refused_before_they_are_decoded(remote, caplog):
+    await remote.call("Heartbeat")
+    remote.open("Heartbeat", padding="x" * 20_000)
+    await remote.flush()
+    with trio.fail_after(PATIENCE_S):
+        await remote.closed.wait()
+    assert "even when it is compressed" in caplog.text
+
+
+async def test_an_answer_does_not_repeat_a_requests_padding_for_each_message(remote):
+    await remote.send("t", b"")
+    unknown_field = shapes.Message(body=bytes(100_000)).SerializeToString()
+    topic = shapes.Resource.FromString(named("t").SerializeToString() + unknown_field)
+    request = shapes.ReceiveMessageRequest(
+        group=named("g"), message_queue=shapes.MessageQueue(topic=topic), batch_size=1, auto_renew=True
+    )
+    stream = remote.open("ReceiveMessage")
+    await stream.write(framed(request), end=True)
+    await stream.read(shapes.ReceiveMessageResponse)
+    assert (await stream.read(shapes.ReceiveMessageResponse)).message.topic == named("t")
+
+
+async def test_other_tasks_run_between_the_commands_that_wait_on_a_stream(remote, monkeypatch):
+    steps = []
+
+    def parse_and_note(shape, data):
+        steps.append("command")
+        trio.lowlevel.spawn_system_task(note_other_task)
+        return parse(shape, data)
+
+    async def note_other_task():
+        steps.append("other task")
+
+    monkeypatch.setattr(telemetry, "parse", parse_and_note)
+    stream = remote.open("Telemetry")
+    await stream.write(framed(b"") * 100, end=True)
+    await stream.read(shapes.TelemetryCommand)
+    assert steps.count("command") == 100 and "other task" in steps[:3]
+
+
+async def test_a_transaction_past_the_limit_on_topics_stores_nothing(broker, remote, monkeypatch):
+    monkeypatch.setattr(telemetry, "MAX_PRODUCER_GROUPS", 1)
+    await remote.start_telemetry("first")
+    assert "can name 1 topics" in (await remote.send("t", b"", message_type=MessageType.TRANSACTION)).status.message
+    assert await broker.client.admin.transactions() == []
 
 
 async def test_no_mangled_request_meets_a_bug(remote):

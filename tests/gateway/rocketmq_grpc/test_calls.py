@@ -13,7 +13,7 @@ from mqcluster.gateway.rocketmq_grpc.codes import Code, MessageType
 from mqcluster.gateway.rocketmq_grpc.member import Member, MemberKey
 from mqcluster.gateway.rocketmq_grpc.shapes import shapes
 from mqcluster.protocol.groups import TAGS, FilterSpec
-from tests.gateway.rocketmq_grpc.grpc_client import framed, grpc_at, named
+from tests.gateway.rocketmq_grpc.grpc_client import grpc_at
 
 
 async def receive_one(remote, **options):
@@ -67,6 +67,33 @@ async def test_an_acknowledgement_after_the_invisible_time_is_refused(clock, rem
     assert (await remote.ack(second)).status.code == Code.OK
 
 
+@pytest.mark.parametrize("message_group", ["", "a"])
+async def test_a_shortened_invisible_time_frees_the_message_for_another_consumer(remote, address, message_group):
+    await remote.send("t", b"stuck", message_group=message_group)
+    handle = (await receive_one(remote)).system_properties.receipt_handle
+    await remote.call("ChangeInvisibleDuration", shapes.ChangeInvisibleDurationRequest(receipt_handle=handle))
+    async with grpc_at(address) as other:
+        assert (await receive_one(other)).system_properties.delivery_attempt == 2
+
+
+async def test_a_client_that_ends_takes_no_message_from_another_on_its_connection(remote):
+    await remote.send("t", b"in hand")
+    message = await receive_one(remote)
+    remote.client_id = "second"
+    await remote.terminate()
+    assert (await remote.ack(message)).status.code == Code.OK
+
+
+async def test_a_producer_still_gets_checks_after_another_client_has_joined_its_connection(clock, remote):
+    telemetry = await remote.start_telemetry("t")
+    await remote.send("t", b"left open", message_type=MessageType.TRANSACTION)
+    remote.client_id = "second"
+    await remote.start_telemetry()
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(fast_forward, clock, 10)
+        assert (await telemetry.read(shapes.TelemetryCommand)).transaction_check.message.body == b"left open"
+
+
 async def test_a_push_consumer_that_missed_an_answer_gets_its_messages_again(remote):
     await remote.send("t", b"missed")
     for _ in range(2):
@@ -102,10 +129,7 @@ async def test_a_consumer_can_make_a_dead_letter(broker, remote):
 
 
 async def test_a_checkers_rollback_does_not_beat_the_producers_commit(clock, broker, remote):
-    telemetry = remote.open("Telemetry")
-    settings = shapes.Settings(publishing=shapes.Publishing(topics=[named("t")]))
-    await telemetry.write(framed(shapes.TelemetryCommand(settings=settings)))
-    await telemetry.read(shapes.TelemetryCommand)
+    telemetry = await remote.start_telemetry("t")
     (entry,) = (await remote.send("t", b"slow work", message_type=MessageType.TRANSACTION)).entries
     async with trio.open_nursery() as nursery:
         nursery.start_soon(fast_forward, clock, 10)
@@ -132,7 +156,7 @@ async def test_a_member_whose_commit_and_leaving_are_both_refused_ends_without_a
         raise ExceptionGroup("as when the broker stops", [client_closed(), client_closed()])
 
     native = SimpleNamespace(client=SimpleNamespace(subscribe=subscribe))
-    member = Member(MemberKey(native, "g", "t", FilterSpec(TAGS, "*")))
+    member = Member(MemberKey(b"", native, "g", "t", FilterSpec(TAGS, "*")))
     member.leave(died=False)
     await member.run()
     with pytest.raises(mqcluster.Refused, match="the client is closed"):

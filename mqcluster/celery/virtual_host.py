@@ -52,6 +52,7 @@ class VirtualHost:
             for topic in self._names.lanes(queue):
                 self._create_topic(topic)
                 self.client.admin.update_group(self._names.group(queue), topic=topic, tags="*")
+            self._bindings.add(Binding(queue, exchange="", exchange_type="direct", key=queue))
             self._work_queues.add(queue)
 
     def join(self, queue: str) -> blocking.Subscription:
@@ -128,7 +129,8 @@ class VirtualHost:
         exchange, routing_key = envelope.exchange, envelope.routing_key
         is_task = envelope.task_name is not None
         if not exchange:
-            return {routing_key if is_task or routing_key in self._work_queues else _TEMPORARY_QUEUES}
+            is_for_work_queue = is_task or routing_key in self._work_queues or self._bindings.queues("", routing_key)
+            return {routing_key if is_for_work_queue else _TEMPORARY_QUEUES}
         queues = self._bindings.queues(exchange, routing_key)
         if not is_task:
             return queues | {_TEMPORARY_QUEUES}

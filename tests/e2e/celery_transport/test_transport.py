@@ -4,9 +4,10 @@ from datetime import timedelta
 
 import kombu
 import pytest
+import trio
 from celery import Celery
 from kombu.exceptions import ChannelError
-from support import PATIENCE_S
+from support import PATIENCE_S, lone_broker
 
 from mqcluster import blocking
 from mqcluster.celery.bindings import Binding
@@ -14,6 +15,7 @@ from mqcluster.celery.names import Names
 from mqcluster.celery.shared_hosts import Target
 from mqcluster.celery.transport import read_target
 from mqcluster.protocol.limits import check_name
+from tests.cluster.auth.secured import Operator
 
 QUEUE = kombu.Queue("celery")
 
@@ -134,6 +136,30 @@ def test_a_sender_routes_by_the_bindings_that_another_process_declared(app):
         app.send_task("lost", exchange="news", routing_key="weather")
     with Reader(app, queue=feeds) as reader:
         assert reader.tasks(1) == ["import"]
+
+
+def test_a_plain_message_reaches_a_queue_that_another_process_declared(app, mqcluster_broker):
+    with app.connection() as connection:
+        QUEUE(connection.channel()).declare()
+    with kombu.Connection("mqcluster://") as connection:  # the last has closed, and its client with it
+        connection.Producer().publish("not a task", routing_key="celery")
+    assert mqcluster_broker.client.admin.topic("celery.celery").messages == 1
+
+
+async def test_the_right_admin_on_its_virtual_host_is_all_that_a_user_needs(tmp_path):
+    def use(url):
+        with Celery(broker=url, set_as_current=False) as app:
+            app.send_task("task")
+            with Reader(app) as reader:
+                assert reader.tasks(1) == ["task"]
+            assert app.control.ping(timeout=0.01) == []
+            assert app.control.purge() == 1
+        kombu.pools.reset()
+
+    operator = Operator(tmp_path / "access")
+    credentials = operator.add("shop", "--admin 'shop.*'")
+    async with lone_broker(tmp_path / "broker", credentials=operator.server) as broker:
+        await trio.to_thread.run_sync(use, f"mqcluster://{broker.address}/shop?credentials={credentials}")
 
 
 def test_purge_counts_and_drops_the_waiting_tasks(app):

@@ -55,6 +55,13 @@ def test_group(mqcluster_group):
     assert "1 passed" in python("-m", "pytest", "-q", "-p", "no:hypothesispytest", env=MACOS, cwd=tmp_path)
 
 
+def test_a_worker_runs_on_macos(mq, topic, tmp_path):
+    (tmp_path / "jobs.py").write_text("import sys\ndef run(message): print(sys.platform, message.body)")
+    mq.run("produce", topic, stdin=b"job\n")
+    arguments = ["jobs:run", "--topic", topic, "--group", topic[-50:], "--idle", "100ms", "--servers", mq.servers]
+    assert python("-m", "mqcluster", "worker", *arguments, env=MACOS, cwd=tmp_path) == "darwin b'job'\n"
+
+
 def test_each_command_loads_on_windows_or_says_what_it_needs():
     program = """
 import mqcluster
@@ -91,7 +98,10 @@ from mqcluster import aio, blocking
 
 async def send():
     async with aio.connect() as client:
-        await client.send({topic!r}, "hello")
+        async with client.producer() as producer:
+            await producer.put_many({topic!r}, ["hello"], shard_keys=["k"])
+        async with client.subscribe({topic!r}) as messages:
+            assert (await messages.receive_batch()).bodies == [b"hello"]
 
 asyncio.run(send())
 with blocking.connect() as client:

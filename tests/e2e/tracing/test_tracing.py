@@ -107,6 +107,21 @@ def test_every_send_reaches_its_handler_in_tasks(api, through_lambda, client, tr
     assert traces.paths() == sorted(EVERY_SEND)
 
 
+def test_put_many_keeps_its_lists_and_a_batch_continues_their_trace(client, traces):
+    with client.producer() as producer:
+        lists = {"tags": ["a", None, "c"], "keys": [None, ["k"], None], "shard_keys": ["s"] * 3}
+        producer.put_many("t", [b"1", b"2", b"repeat"], **lists, dedup_keys=["x", None, "x"])
+    messages = []
+    with client.subscribe("t", idle=0.1) as subscription:
+        while batch := subscription.receive_batch():
+            messages += batch.messages()
+    assert [(each.body, each.tag, each.keys) for each in messages] == [(b"1", "a", []), (b"2", None, ["k"])]
+    for message in messages:
+        with tracing.processing(message):
+            assert message.shard_key == "s"
+    assert traces.paths() == ["put_many t", *["put_many t > process t"] * 2]
+
+
 def test_a_trace_and_its_baggage_outlast_a_delay_a_retry_and_a_forward(mqcluster_broker, client, traces):
     def handle(message):
         if message.attempt == 1:

@@ -5,11 +5,13 @@ import mmap
 import os
 import resource
 import select
+import socket
 import sys
 import sysconfig
+import types
 import urllib.request  # noqa: F401 - this and trio choose their parts by the platform
 
-import trio  # noqa: F401
+import trio
 
 _KERNEL_LIMIT = 10_240
 _real_fcntl, _real_fsync = fcntl.fcntl, os.fsync
@@ -32,9 +34,10 @@ def _setrlimit(kind, limits):
 
 
 sysconfig.get_config_vars()  # it finds them by the name of the platform
+trio._core._io_epoll.select = types.SimpleNamespace(**vars(select))  # only trio keeps epoll
 sys.platform = "darwin"
 del os.O_DIRECT, os.fdatasync, os.posix_fadvise, os.posix_fallocate, os.POSIX_FADV_DONTNEED
-del mmap.MADV_HUGEPAGE, select.poll
+del mmap.MADV_HUGEPAGE, select.epoll, select.poll, socket.TCP_INFO
 fcntl.F_FULLFSYNC = 51
 fcntl.fcntl = _fcntl
 os.fsync = _fsync

@@ -14,18 +14,19 @@ import stat
 import subprocess
 import sys
 import sysconfig
+import types
 import uuid  # noqa: F401
 import zoneinfo  # noqa: F401
 
 import click  # noqa: F401
-import trio  # noqa: F401
+import trio
 
 _MISSING = {
     os: "O_DIRECT environb fchown fdatasync fork geteuid getuid killpg posix_fadvise posix_fallocate pread pwrite "
     "register_at_fork setpgid setsid statvfs",
-    select: "PIPE_BUF poll",
+    select: "PIPE_BUF epoll poll",
     signal: "SIGHUP SIGKILL SIGTTIN SIGTTOU",
-    socket: "MSG_DONTWAIT",
+    socket: "MSG_DONTWAIT TCP_INFO",
     mmap: "MADV_HUGEPAGE MAP_PRIVATE",
 }
 
@@ -55,6 +56,7 @@ class _Popen(subprocess.Popen):
 
 
 sysconfig.get_config_vars()
+trio._core._io_epoll.select = types.SimpleNamespace(**vars(select))  # only trio keeps epoll
 sys.platform = "win32"
 for _module, _names in _MISSING.items():
     for _name in _names.split():

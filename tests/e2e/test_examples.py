@@ -8,7 +8,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
-from support import PATIENCE_S
+import trio
+from support import PATIENCE_S, until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -45,8 +46,12 @@ def test_fastapi_app(mqcluster_broker):
 
 
 @pytest.mark.parametrize("options", ["--preload", "--worker-class gevent", "--worker-class gevent --preload"])
-def test_flask_app(options, mqcluster_broker):
-    with web_server(f"gunicorn --bind fd://{{}} {options} --workers 2 flask_app:app") as call:
+def test_flask_app(options, mqcluster_broker, tmp_path):
+    config = tmp_path / "gunicorn.py"
+    config.write_text(f"def post_worker_init(worker): open(f'{tmp_path}/{{worker.pid}}.ready', 'w').close()")
+    with web_server(f"gunicorn --config {config} --bind fd://{{}} {options} --workers 2 flask_app:app") as call:
+        # A worker of gunicorn's misses a SIGTERM that comes while it starts.
+        trio.run(until, lambda: len(list(tmp_path.glob("*.ready"))) == 2)
         for number in range(20):
             call("POST", f"/orders/o-{number}")
             call("GET", f"/products/p-{number}")

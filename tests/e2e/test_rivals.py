@@ -11,6 +11,7 @@ def test_a_small_run_measures_mqcluster_and_leaves_no_data(tmp_path):
     assert done.returncode == 0, done.stderr
     jobs = json.loads(output.read_text())["results"]["mqcluster"]
     assert sorted(jobs) == sorted(names)
-    assert all(sample > 0 for job in jobs.values() for (sample,) in job[""].values())
+    figures = [figure for job in jobs.values() for figure in job[""].items()]
+    assert all(sample > 0 for name, (sample,) in figures if name != "deferred s")  # there may be no work left
     assert "meets" not in done.stdout
     assert list(data.iterdir()) == []

@@ -55,6 +55,12 @@ def test_check_passes_a_healthy_group_and_is_not_for_a_watch(mq):
     assert "Give one" in mq.fail("status", "--check", "--watch", status=2)
 
 
+def test_check_fails_and_says_why(shell):
+    shell.group(1, ["--min-free", "1000TB"])
+    shell.until(lambda: shell.leader() and shell.json("status")["groups"][0]["members"][0]["disk_full"])
+    assert f"the disk of {shell.servers} is full" in shell.fail("status", "--check")
+
+
 @pytest.mark.parametrize(
     ("leader", "member", "missing", "problem"),
     [

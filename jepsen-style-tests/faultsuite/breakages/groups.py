@@ -82,7 +82,7 @@ GROUP_BREAKAGES = (
 )
 ORDERED_BREAKAGES = (
     Breakage(keys_shared, "pause-clients", "key order", faults=3, also_caught_by=("one key holder",)),
-    Breakage(keys_kept_by_queue, "pause-clients", "key order", faults=4),
+    Breakage(keys_kept_by_queue, "pause-clients", "key order", faults=8),
 )
 BROADCAST_BREAKAGES = (Breakage(broadcast_offsets_shared, "kill-leader", "missed"),)
 RETRY_BREAKAGES = (Breakage(separate_retry_entry, "kill-leader", "retried once", faults=3),)

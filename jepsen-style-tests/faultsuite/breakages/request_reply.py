@@ -9,9 +9,9 @@ def replies_crossed():
     reply_class = request_reply._Reply
     bodies = [b""]
 
-    def with_stale_body(correlation_id, error, body):
+    def with_stale_body(caller, correlation_id, error, body, awaited_until):
         bodies.append(body)
-        return reply_class(correlation_id, error, bodies.pop(0))
+        return reply_class(caller, correlation_id, error, bodies.pop(0), awaited_until)
 
     request_reply._Reply = with_stale_body
 

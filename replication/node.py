@@ -14,6 +14,7 @@ from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import Error, NotLeader, ProtocolError, Refused
 from mqcluster.protocol.limits import KIB
 from mqcluster.protocol.net.handshake import Caller
+from mqcluster.protocol.requests.replication import CommittedEntry
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.supervisor import Supervisor
 from mqcluster.protocol.util.tasks import Alarm, Signal
@@ -188,6 +189,11 @@ class Node:
         if isinstance(results[0], Error):
             raise results[0]
         return cast(Result, results[0])
+
+    def learn_committed(self, entry: CommittedEntry) -> None:
+        """Apply up to an entry that a member lacks, so that the next checkpoint can serve as its snapshot."""
+        self._tell_replica(self.replica.learn_committed, entry)
+        self.advance()
 
     def advance(self, *, on_timer: bool = False) -> None:
         """Do all that is now possible. Every event ends here."""
@@ -399,8 +405,8 @@ class Node:
     def damaged(self, damage: LogDamaged) -> None:
         self.repairer.report(damage)
 
-    def fell_behind(self, snapshot_index: int) -> None:
-        self.repairer.give_up(FellBehind(snapshot_index))
+    def fell_behind(self, snapshot_index: int, lacked_entry: CommittedEntry) -> None:
+        self.repairer.give_up(FellBehind(snapshot_index, lacked_entry))
 
     # What the transport reports
 

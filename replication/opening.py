@@ -49,7 +49,9 @@ logger = logging.getLogger("mqcluster.replication")
 
 
 def as_new_member(identity: Identity, standing: Standing) -> Identity:
-    return identity._replace(member_id=new_member_id(), standing=standing, voted_for=None, snapshot_index=0)
+    return identity._replace(
+        member_id=new_member_id(), standing=standing, voted_for=None, snapshot_index=0, lacked_entry=None
+    )
 
 
 def no_peer_to_repair_from(disk: Disk, damage: Damaged) -> Damaged:
@@ -141,7 +143,7 @@ class DataDirectory:
         """Give up this member's place and state. Its log stays, to be overwritten with the same bytes."""
         if isinstance(damage, FellBehind):  # which has lost nothing, so it keeps its place
             logger.warning("%s; copying the data from a peer", damage)
-            self._save(self.identity._replace(snapshot_index=damage.snapshot_index))
+            self._save(self.identity._replace(snapshot_index=damage.snapshot_index, lacked_entry=damage.lacked_entry))
             self._fell_behind = True
             return
         if isinstance(damage, StateDiffers):

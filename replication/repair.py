@@ -16,7 +16,7 @@ from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.errors import BrokerFailed, Damaged, Error
 from mqcluster.protocol.limits import KIB, MIB
 from mqcluster.protocol.net.handshake import connect_to
-from mqcluster.protocol.requests.replication import ReadLog
+from mqcluster.protocol.requests.replication import CommittedEntry, ReadLog
 from mqcluster.protocol.util.supervisor import Part, Supervisor
 from mqcluster.protocol.util.tasks import Signal
 from mqcluster.replication.raft.replica import Replica
@@ -41,9 +41,10 @@ _RETRY_S = 0.25
 class FellBehind(Damaged):
     """The broker needs a snapshot that reaches an index. It has lost nothing, so it stays the same member."""
 
-    def __init__(self, snapshot_index: int) -> None:
+    def __init__(self, snapshot_index: int, lacked_entry: CommittedEntry) -> None:
         super().__init__("the group has truncated entries that this broker lacks")
         self.snapshot_index = snapshot_index
+        self.lacked_entry = lacked_entry
 
 
 class StateDiffers(Damaged):

@@ -12,7 +12,7 @@ from mqcluster.protocol import snapshots
 from mqcluster.protocol.auth.credentials import Credentials
 from mqcluster.protocol.errors import BrokerFailed, DiskFull, Error, LimitExceeded
 from mqcluster.protocol.net.handshake import Introduction, connect_to
-from mqcluster.protocol.requests.replication import AddBroker, ReadSnapshot
+from mqcluster.protocol.requests.replication import AddBroker, CommittedEntry, ReadSnapshot
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.replication.bootstrap import initial_members_of, survey
 from mqcluster.replication.node import Node
@@ -49,7 +49,7 @@ async def install_snapshot(
                 logger.info("copying the data of group %r from %s", me.group_name, source.address)
             started = current_clock().monotonic()
             try:
-                configuration = await _copy_from(source, writer, credentials)
+                configuration = await _copy_from(source, writer, me.lacked_entry, credentials)
             except CheckpointTooOld:
                 if source.address not in too_old:
                     logger.info("%s has yet to checkpoint entry %s", source.address, f"{me.snapshot_index:,}")
@@ -70,10 +70,12 @@ def _has_snapshot(me: Identity, other: Introduction) -> bool:
     return other.applied_index > 0 and other.group_name == me.group_name and me.group_id in ("", other.group_id)
 
 
-async def _copy_from(source: Introduction, writer: SnapshotWriter, credentials: Credentials) -> Configuration:
+async def _copy_from(
+    source: Introduction, writer: SnapshotWriter, lacked_entry: CommittedEntry | None, credentials: Credentials
+) -> Configuration:
     disk = writer.log.segments.disk
     async with connect_to(source.address, credentials) as (connection, _):
-        request = ReadSnapshot(source.group_id, writer.log.gaps.size_bytes, writer.log.address)
+        request = ReadSnapshot(source.group_id, writer.log.gaps.size_bytes, writer.log.address, lacked_entry)
         await receive_copy(connection, request, partial(_take_with_space, writer))
     return await trio.to_thread.run_sync(_stored_configuration, disk)
 

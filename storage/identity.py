@@ -5,6 +5,7 @@ import secrets
 from typing import NamedTuple
 
 from mqcluster.protocol.errors import BrokerFailed, Damaged
+from mqcluster.protocol.requests.replication import CommittedEntry
 from mqcluster.protocol.schema import Struct, UInt32, UInt63, from_plain, to_plain
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.sealed import seal, unseal
@@ -45,6 +46,7 @@ class Identity(NamedTuple):
     # Set while it lacks entries that the group has truncated. It keeps its id and its vote, and needs a snapshot that
     # reaches this index, or a later term than its own.
     snapshot_index: UInt63 = 0
+    lacked_entry: CommittedEntry | None = None  # the one for want of which it needs that snapshot
 
     @property
     def needs_snapshot(self) -> bool:
@@ -52,7 +54,8 @@ class Identity(NamedTuple):
 
     def with_snapshot(self) -> "Identity":
         """Return the identity once a snapshot is in. One that was unsure stays so: that may not hold what it lost."""
-        return self._replace(standing=self.standing if self.snapshot_index else Standing.SOUND, snapshot_index=0)
+        standing = self.standing if self.snapshot_index else Standing.SOUND
+        return self._replace(standing=standing, snapshot_index=0, lacked_entry=None)
 
 
 class _Versioned(Struct):

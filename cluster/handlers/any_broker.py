@@ -121,7 +121,10 @@ class AnyBrokerHandlers:
 
     @handles_as_stream(ReadSnapshot)
     async def read_snapshot(self, request: ReadSnapshot, exchange: Exchange) -> None:
-        sender = self._node_of(request.group_id).snapshot_sender
+        node = self._node_of(request.group_id)
+        if request.lacked_entry is not None:
+            node.learn_committed(request.lacked_entry)
+        sender = node.snapshot_sender
         await sender.send_all(exchange.connection.transport, exchange.reply, request.lacks_bytes, request.has_until)
 
     @handles_as_stream(ReadLog)

@@ -4,7 +4,7 @@ from mqcluster.protocol.auth.rights import Right
 from mqcluster.protocol.fields import LogAddress
 from mqcluster.protocol.requests.base import Done, Request
 from mqcluster.protocol.requests.brokers import BrokerAdminRequest
-from mqcluster.protocol.schema import Struct, UInt32
+from mqcluster.protocol.schema import Struct, UInt32, UInt63
 
 
 class PartHeader(Struct):
@@ -12,6 +12,14 @@ class PartHeader(Struct):
 
     kind: int  # one of those in `protocol/snapshots.py`
     crc: UInt32
+
+
+class CommittedEntry(Struct):
+    """An entry that a leader has named as committed."""
+
+    log_index: UInt63
+    term: UInt63
+    leader_term: UInt63  # of that leader. Every leader from this term on has the entry
 
 
 class ConfirmPiece(Request[Done], tag=103):
@@ -39,6 +47,7 @@ class ReadSnapshot(Request[PartHeader], tag=101):
     group_id: str
     lacks_bytes: LogAddress  # the size of the gaps in that part, with all that is before its start
     has_until: LogAddress
+    lacked_entry: CommittedEntry | None = None  # a broker that holds it applies that far, even with no leader
 
 
 class ReadLog(Request[PartHeader], tag=102):

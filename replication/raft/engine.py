@@ -178,6 +178,10 @@ class Engine:
         """Move to a later term, by way of a vote request that cannot be granted."""
         self.request_vote(peer, term, -1, -1)
 
+    def commit(self, index: int) -> None:
+        """Raise the commit index to an entry of this log that is known to have committed."""
+        self._raft._SyncObj__raftCommitIndex = index
+
     def request_vote(self, peer: str, term: int, last_term: int, last_index: int) -> None:
         message = {"type": "request_vote", "term": term, "last_log_term": last_term, "last_log_index": last_index}
         self._deliver(self._node(peer), message)

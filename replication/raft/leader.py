@@ -217,7 +217,7 @@ class Leader:
         if (records := self._host.read_log(peer, log.gaps.whole_from, log.applied.end, HEADER.size)) is not None:
             oldest = records.entries[0].mark
             progress.restart(oldest)
-            self._network.request(peer, LogStart(oldest))
+            self._network.request(peer, LogStart(self.term, oldest))
 
     def _is_spare(self, progress: FollowerProgress, now: float) -> bool:
         """Tell whether a majority can be made of live followers that are further on, or as far and listed first."""

@@ -115,6 +115,7 @@ class Pong(Struct, tag=11):
 class LogStart(Struct, tag=12):
     """Tells a follower that the leader has truncated the entries which it seems to need."""
 
+    term: UInt63
     oldest: Mark  # the place after the leader's oldest record, which is committed
 
 

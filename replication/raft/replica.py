@@ -11,6 +11,7 @@ from typing import Protocol, assert_never
 from mqcluster.protocol.codec import Buffer
 from mqcluster.protocol.errors import Conflict
 from mqcluster.protocol.limits import MIB
+from mqcluster.protocol.requests.replication import CommittedEntry
 from mqcluster.replication.raft import membership_changes as changes
 from mqcluster.replication.raft import messages
 from mqcluster.replication.raft.engine import Engine
@@ -44,8 +45,11 @@ class Host(LogHost, Protocol):
     def can_apply(self) -> bool:
         """Tell whether the state store has room for more changes."""
 
-    def fell_behind(self, snapshot_index: int) -> None:
-        """Have this replica's data replaced by a snapshot that reaches at least this index."""
+    def fell_behind(self, snapshot_index: int, lacked_entry: CommittedEntry) -> None:
+        """Have this replica's data replaced by a snapshot that reaches at least this index.
+
+        Each peer that is asked for one must be told of `lacked_entry` (see `Replica.learn_committed`).
+        """
 
 
 class Replica:
@@ -112,7 +116,7 @@ class Replica:
             case messages.Reject():
                 self._on_reject(peer, message)
             case messages.LogStart():
-                self._on_log_start(message)
+                self._on_log_start(peer, message)
             case messages.PreVote():
                 self._voting.on_pre_vote(peer, message)
             case messages.PreVoteGranted():
@@ -274,17 +278,38 @@ class Replica:
         if self.follower.append(message, records):
             self._review_configuration()
 
-    def _on_log_start(self, message: messages.LogStart) -> None:
+    def _on_log_start(self, peer: str, message: messages.LogStart) -> None:
         """Ask for a snapshot, if this log lacks the leader's oldest entry.
 
         A replica that lacks a committed entry may forget its log, and keep its id and its vote. Nothing that it holds
         from that index on can commit, and all that comes before is on a majority without it. But the snapshot must
         not take it back to an older configuration, under which it could make up a second majority.
         """
+        if self._voting.refuses_stale(peer, message.term):  # the present leader may still have the entries
+            return
         oldest = message.oldest
         if not self.log.holds(oldest.index, oldest.term):
             self._behind = True
-            self._host.fell_behind(min(oldest.index, self.membership.current.log_index))
+            snapshot_index = min(oldest.index, self.membership.current.log_index)
+            self._host.fell_behind(snapshot_index, CommittedEntry(oldest.index, oldest.term, message.term))
+
+    def learn_committed(self, entry: CommittedEntry) -> None:
+        """Commit up to an entry, on the word of a member that waits for a snapshot and repeats its request.
+
+        That member neither votes nor acknowledges, so there may be no leader until it has a checkpoint that is new
+        enough. And with no leader, nothing else would tell this replica that it may apply that far.
+
+        A leader from before the commit may lack the entry. So this replica first syncs a term that shuts those out.
+        """
+        log = self.log
+        if self._behind or entry.log_index <= self.engine.commit_index or not log.holds(entry.log_index, entry.term):
+            return
+        if entry.leader_term > self.engine.term:
+            self.engine.adopt_term(self.id, entry.leader_term)
+            self._notice_role()
+        if entry.leader_term <= max(log.durable_identity.term, log.durable.term):
+            self.engine.commit(entry.log_index)
+            self.follower = None  # the next one matches from the new commit index
 
     def withdraw(self) -> int:
         """Promise nothing more, and return the index that a snapshot must reach to take the place of this log.

@@ -29,7 +29,7 @@ EXAMPLES = [
     messages.TimeoutNow(3),
     messages.Ping(12.5),
     messages.Pong(12.5, 1.8e9, has_min_free=True, configuration_index=4, lists_receiver=True, log_limit=2**40),
-    messages.LogStart(MARK),
+    messages.LogStart(1, MARK),
     messages.Superseded(77),
     messages.RequestDigest(3, 5, b"q"),
     messages.Digest(5, b"q", bytes(32), b"r"),

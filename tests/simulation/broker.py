@@ -61,6 +61,10 @@ class Broker:
         self.id = identity.member_id
         if identity.needs_snapshot:
             sources = [other for other in self.world.running() if self.world.network.reaches(self, other)]
+            for other in sources:
+                if identity.lacked_entry is not None and not other.paused:
+                    other.replica.learn_committed(identity.lacked_entry)
+                    other.advance()
             sources = [
                 other
                 for other in sources
@@ -291,11 +295,12 @@ class Broker:
     def damaged(self, damage):
         raise damage
 
-    def fell_behind(self, snapshot_index):
-        self._later(self.world.rng.random() * 0.01, self._start_over, snapshot_index)
+    def fell_behind(self, snapshot_index, lacked_entry):
+        self._later(self.world.rng.random() * 0.01, self._start_over, snapshot_index, lacked_entry)
 
-    def _start_over(self, snapshot_index):
+    def _start_over(self, snapshot_index, lacked_entry):
         self.crash(power_cut=False)
-        save_identity(self.disk, load_identity(self.disk)._replace(snapshot_index=snapshot_index))
+        identity = load_identity(self.disk)._replace(snapshot_index=snapshot_index, lacked_entry=lacked_entry)
+        save_identity(self.disk, identity)
         self._fell_behind = True
         self.start()

@@ -102,6 +102,26 @@ GUARDS = {
     ),
     "a snapshot reaches the configuration": (Replica, "_on_log_start", "self.membership.current.log_index", "1"),
     "no promise before a snapshot": (Replica, "receive", "if self._behind", "if False"),
+    "a deposed leader's log start is ignored": (
+        Replica,
+        "_on_log_start",
+        "self._voting.refuses_stale(peer, message.term)",
+        "False",
+    ),
+    "a lacked entry is committed": (Replica, "learn_committed", "self.engine.commit(entry.log_index)", "pass"),
+    "only the lacked entry is committed": (
+        Replica,
+        "learn_committed",
+        " or not log.holds(entry.log_index, entry.term)",
+        "",
+    ),
+    "a lacked entry waits for its leader's term": (
+        Replica,
+        "learn_committed",
+        "max(log.durable_identity.term, log.durable.term)",
+        "self.engine.term",
+    ),
+    "a lacked entry moves the match": (Replica, "learn_committed", "self.follower = None", "pass"),
     "a send-back's queue is checked": (
         RocketMQReadHandlers,
         "send_back",

@@ -4,6 +4,7 @@ import pytest
 
 from mqcluster.protocol.codec import decode, encode
 from mqcluster.protocol.errors import BrokerFailed
+from mqcluster.protocol.requests.replication import CommittedEntry
 from mqcluster.replication.raft.membership import Configuration, Member, unpack_configuration
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.identity import (
@@ -32,12 +33,18 @@ def test_an_identity_keeps_its_bytes(tmp_path):
     assert identity.standing is Standing.UNSURE
     save_identity(Disk(tmp_path), identity)
     _, fields = unseal(IDENTITY_BYTES)
-    assert (tmp_path / IDENTITY_FILE).read_bytes().startswith(seal((FORMAT_VERSION, fields)))
+    assert (tmp_path / IDENTITY_FILE).read_bytes().startswith(seal((FORMAT_VERSION, (*fields, None))))
+
+
+def test_an_identity_keeps_the_entry_that_it_lacks(tmp_path):
+    _, fields = unseal(IDENTITY_BYTES)
+    (tmp_path / IDENTITY_FILE).write_bytes(seal((FORMAT_VERSION, (*fields, (12, 6, 7)))))
+    assert load_identity(Disk(tmp_path)).lacked_entry == CommittedEntry(log_index=12, term=6, leader_term=7)
 
 
 def test_an_identity_with_a_new_field_opens(tmp_path):
     _, fields = unseal(IDENTITY_BYTES)
-    (tmp_path / IDENTITY_FILE).write_bytes(seal((FORMAT_VERSION, (*fields, "new"))))
+    (tmp_path / IDENTITY_FILE).write_bytes(seal((FORMAT_VERSION, (*fields, None, "new"))))
     assert load_identity(Disk(tmp_path)) == IDENTITY
 
 

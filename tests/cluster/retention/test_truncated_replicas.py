@@ -12,6 +12,7 @@ from support import embedded_group, find_leader, read_bodies, until, until_all_f
 
 import mqcluster
 from mqcluster.cli.main import main
+from mqcluster.protocol.errors import Unavailable
 from mqcluster.protocol.net.address import free_addresses
 from mqcluster.storage.disk import Disk
 from mqcluster.storage.identity import load_identity
@@ -55,6 +56,37 @@ async def test_a_follower_behind_the_log_start_gets_a_snapshot_under_its_own_id_
         assert await read_bodies(client, "orders") == [b"kept", b"on two of three"]
         await client.cancel(timer.id)
         assert load_identity(Disk(group.data_dir(behind))).member_id == member_id
+
+
+async def test_a_follower_gets_its_snapshot_from_a_peer_that_restarts_with_an_old_checkpoint_and_no_leader(group):
+    async def skip_checkpoint():
+        pass
+
+    async def refuse_snapshot(*arguments):
+        raise Unavailable("the leader is about to be lost")
+
+    async with mqcluster.connect(group.addresses) as client:
+        leader = await find_leader(client)
+        behind, other = [address for address in group.addresses if address != leader]
+        leader_node, other_node = (service_of(group.brokers[address]).node for address in (leader, other))
+        other_node.checkpointer.checkpoint = skip_checkpoint
+        other_node.store.checkpoint = lambda mark: None
+        leader_node.snapshot_sender.send_all = refuse_snapshot
+        await client.send("filler", b"before the change of members")
+        leader_node.replica.admit("learner", *free_addresses(1))
+        await client.send("filler", b"after it")
+        await group.until_level()
+        await group.stop(behind)
+        await cut_past_now(group.brokers[leader])
+        await hold(client, b"kept")
+        await group.start(behind)
+        snapshot_index = await until(lambda: load_identity(Disk(group.data_dir(behind))).snapshot_index)
+        await group.stop(leader, other, abruptly=True)
+        assert other_node.store.checkpointed.index < snapshot_index
+        await group.start(other)
+        await until(lambda: not load_identity(Disk(group.data_dir(behind))).needs_snapshot)
+        await client.send("orders", b"on two of three")
+        assert await read_bodies(client, "orders") == [b"kept", b"on two of three"]
 
 
 @pytest.mark.parametrize("damage", ["wipe", "state", "identity", "log"])

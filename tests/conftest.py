@@ -38,6 +38,13 @@ def pytest_runtest_makereport():
     return report
 
 
+def pytest_itemcollected(item):
+    """Keep each folder of e2e/ on one of pytest-xdist's workers, since its tests share servers and downloads."""
+    if item.path.is_relative_to(E2E):
+        folder = item.path.relative_to(E2E).parts[0]
+        item.add_marker(pytest.mark.xdist_group("rocketmq" if folder.startswith("rocketmq") else folder))
+
+
 def pytest_collection_modifyitems(items):
     """The outbox's tests are collected twice. Keep the cases on a database server in e2e/, and the rest outside it."""
 

@@ -95,7 +95,7 @@ async def _carry_out(plan, history, scenario):
                 for group in cluster.groups:
                     await group.until_level()
                     await group.stop(*group.members)
-                    found = replicas(map(group.data_dir, group.members), truncated=plan.retention)
+                    found = replicas(list(map(group.data_dir, group.members)), truncated=plan.retention)
                     verdicts.setdefault("replicas", []).extend(found)
         for address, status in cluster.crashes().items():
             history.incidents.append(Incident("crashes", f"{address} exited with status {status}"))

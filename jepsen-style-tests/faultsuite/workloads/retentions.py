@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import partial
+from random import Random
 
 import mqcluster
 from faultsuite.checkers import queues
@@ -9,7 +10,7 @@ from faultsuite.checkers.lookups import LOOK_UP_CHECKERS
 from faultsuite.workloads.messages import TopicWorkload
 from mqcluster.protocol.util.tasks import background
 
-_BULK = bytes(24 * 1024)
+_BULK = Random(0).randbytes(24 * 1024)
 
 
 class _KeptWorkload(TopicWorkload):
@@ -43,15 +44,18 @@ class AbandonedWorkload(_KeptWorkload):
         await super().prepare()
         await self.make_known("abandoner")
         await self.cluster.client.admin.create_topic("bulk", retention=0.1)
+        # These are large enough to stay where they are, so the bulk between them leaves gaps until they expire too.
+        await self.cluster.client.admin.create_topic("islands", retention=4)
 
     async def run(self, clients):
         async with background() as nursery:
-            nursery.start_soon(self.repeat, 0.08, self._send_bulk, clients[0])
+            nursery.start_soon(self.repeat, 0.08, self._send_bulk, clients[0], "bulk")
+            nursery.start_soon(self.repeat, 0.25, self._send_bulk, clients[0], "islands")
             await super().run(clients)
 
-    async def _send_bulk(self, client):
+    async def _send_bulk(self, client, topic):
         with suppress(mqcluster.Refused, mqcluster.UnknownOutcome):
-            await client.send("bulk", _BULK, timeout=self.timeout_s)
+            await client.send(topic, _BULK, timeout=self.timeout_s)
 
 
 MIXED_RETENTIONS = (ForeverWorkload, AbandonedWorkload)

@@ -27,7 +27,7 @@ from mqcluster.cluster.lookup.extract import (
 )
 from mqcluster.cluster.lookup.indexed_ranges import IndexedRanges
 from mqcluster.cluster.lookup.stale_files import StaleFiles
-from mqcluster.cluster.server.time_slices import SLICE_S, TimeSlices
+from mqcluster.cluster.server.time_slices import SLICE_S, UNHURRIED_REST_FACTOR, TimeSlices
 from mqcluster.cluster.state.commands import Send
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.protocol.errors import BrokerFailed, DiskFull, InternalError, Unavailable
@@ -62,7 +62,6 @@ _FOLLOWER_LAG_BYTES = 1024 * MIB
 _BURST_SLICE_S = 0.005
 # While nobody waits for it, it rests between slices, or each step of a send would follow one. It does so only for a
 # while after it was last up to date, so that it keeps up with any steady load.
-_REST_FACTOR = 2
 _UNHURRIED_S = 5.0
 _INLINE_TERMS = 16
 _PART_TERMS = 8192  # a record may have millions, so it takes several time slices
@@ -215,7 +214,7 @@ class Index:
             goal = max(self._wanted, log.applied.end - lag_bytes if bursting else looked_end)
             hurried = bursting or self._wanted > self.covered or now > caught_up_at + _UNHURRIED_S
             self._slices.slice_s = _BURST_SLICE_S if bursting else SLICE_S
-            self._slices.rest_factor = 0 if hurried else _REST_FACTOR
+            self._slices.rest_factor = 0 if hurried else UNHURRIED_REST_FACTOR
             try:
                 self._failure = None
                 await self._advance(goal)

@@ -14,7 +14,9 @@ Key = TypeVar("Key")
 
 SLICE_S = 0.0003
 PAGE_ROWS = 50
+UNHURRIED_REST_FACTOR = 2
 _LONGEST_REST_S = 0.02
+_UNHURRIED_S = 1.0
 
 
 class TimeSlices:
@@ -53,3 +55,18 @@ class TimeSlices:
                     await self.rest()
                 yield row
             start = key_after(page[-1])
+
+
+class UnhurriedSlices(TimeSlices):
+    """Times one round of routine work. It sleeps between the slices, or each step of a send would wait behind one.
+
+    A round that lasts long stops sleeping, so that the work keeps up with any steady load.
+    """
+
+    def __init__(self, heartbeats: HeartbeatPriority) -> None:
+        super().__init__(heartbeats)
+        self._hurry_at = self._clock.monotonic() + _UNHURRIED_S
+
+    async def rest(self) -> None:
+        self.rest_factor = UNHURRIED_REST_FACTOR if self._clock.monotonic() < self._hurry_at else 0
+        await super().rest()

@@ -21,7 +21,7 @@ from mqcluster.storage.effects import Effect, Effects
 from mqcluster.storage.queues import QUEUED_BATCHES, Extent, Head, IndexedBatch, Queues, key_of_batch
 from mqcluster.storage.state import Store, Table
 
-_PAGE_ROWS = 256
+_PAGE_ROWS = 64  # reading them takes about a time slice
 _PAGE_BYTES = MIB
 _SEARCH_LOOKS = 16  # what finding a place in a queue counts as, in rows
 

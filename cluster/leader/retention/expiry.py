@@ -12,7 +12,7 @@ from mqcluster.cluster.leader.retention.relocation import Relocator
 from mqcluster.cluster.leader.retention.thinning import Thinning
 from mqcluster.cluster.leader.retention.trimming import Trimmer
 from mqcluster.cluster.leader.retention.usage import Usage
-from mqcluster.cluster.server.time_slices import TimeSlices
+from mqcluster.cluster.server.time_slices import TimeSlices, UnhurriedSlices
 from mqcluster.cluster.settings import Settings
 from mqcluster.cluster.state.commands import QueueTrim
 from mqcluster.cluster.state.machine import Machine
@@ -65,7 +65,7 @@ class Expiry:
 
     async def _expire_once(self) -> float:
         """Return how long to rest."""
-        slices = TimeSlices(self._node.heartbeat_priority)
+        slices = UnhurriedSlices(self._node.heartbeat_priority)
         expired = self._log_start.gaps.skip(await self._address_by_age())
         trimmed = await self._trim(expired, slices)
         rest_s = _PERIOD_S if trimmed else max(_PERIOD_S, slices.worked_s * _FUTILE_REST)
@@ -76,11 +76,12 @@ class Expiry:
         # A truncation is itself an entry that grows old. One that gains nothing is left out, so an idle log is still.
         gains = address > log_start and (trimmed or address // segment_bytes > log_start // segment_bytes)
         if self._node.disks.takes_sends:  # or else `compaction` frees what is cheapest first
+            slices = UnhurriedSlices(self._node.heartbeat_priority)
             if gains:
-                await self._relocator.truncate(address)
+                await self._relocator.truncate(address, slices)
                 self._thinning.note_truncated()
                 logger.debug("truncated the log at byte %s", f"{self._log_start.address:,}")
-            await self._thinning.thin_where_due(expired, TimeSlices(self._node.heartbeat_priority))
+            await self._thinning.thin_where_due(expired, slices)
         return rest_s
 
     # The queues

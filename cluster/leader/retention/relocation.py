@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import trio
 
+from mqcluster.cluster.server.time_slices import TimeSlices
 from mqcluster.cluster.state.commands import Relocate, RelocatedRow, TruncateLog
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.relocation import OwedRow, Stored
@@ -39,14 +40,14 @@ class Relocator:
         self._disks = disks
         self._unfreed_bytes = 0  # copied since the last pause
 
-    async def truncate(self, address: int) -> None:
+    async def truncate(self, address: int, slices: TimeSlices) -> None:
         """Truncate up to a record, or as far as there is room for copies."""
         async with self.turn:
             while (log_start := self._log_start.address) < address:
                 next_segment = log_start - log_start % self._segment_bytes + self._segment_bytes
                 following = next(self._log_start.stretches(next_segment), None)
                 step_end = address if following is None else min(address, following.address)
-                if not await self.relocate(self._relocation.pages_with_queues(log_start, step_end)):
+                if not await self.relocate(self._relocation.pages_with_queues(log_start, step_end), slices):
                     break
                 await self._proposals.execute(TruncateLog(step_end))
 
@@ -54,7 +55,7 @@ class Relocator:
         await trio.sleep(_FREEING_S)
         self._unfreed_bytes = 0
 
-    async def relocate(self, pages: Iterable[list[OwedRow]]) -> bool:
+    async def relocate(self, pages: Iterable[list[OwedRow]], slices: TimeSlices) -> bool:
         """Copy these rows. Return False if there is no room for all of them."""
         # Copying on, before the last steps' space is free, could have sends refused.
         is_short_of_room = not self._disks.allows(Use.SEND, self._disks.min_free_bytes)
@@ -71,7 +72,7 @@ class Relocator:
                     size_bytes = 0
                 rows.append(owed)
                 size_bytes += owed.row.extent.size_bytes
-            await trio.lowlevel.checkpoint()
+            await slices.yield_if_over()
         return not rows or await self._copy(rows, size_bytes)
 
     async def _copy(self, rows: list[OwedRow], size_bytes: int) -> bool:

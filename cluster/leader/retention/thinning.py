@@ -183,7 +183,7 @@ class Thinning:
             address = self._log_start.stretch_around(self._log_start.gaps.skip(segment)) or segment
             while len(starts := self._next_starts(address, end)) > 1:
                 survey = await self._survey(starts, slices)
-                step_bytes = await self._thin_surveyed(segment, survey, effort)
+                step_bytes = await self._thin_surveyed(segment, survey, effort, slices)
                 gained_bytes += step_bytes or 0
                 is_final = is_final and survey.has_only_first_copies and step_bytes is not None
                 address = starts[-1]
@@ -208,7 +208,7 @@ class Thinning:
             await slices.yield_if_over()
         return survey
 
-    async def _thin_surveyed(self, segment: int, survey: Survey, effort: Effort) -> int | None:
+    async def _thin_surveyed(self, segment: int, survey: Survey, effort: Effort, slices: TimeSlices) -> int | None:
         """Return the gain, or None if there was no room for the copies."""
         surveyed_bytes = sum(map(len, survey.stretches))
         if effort.whole_files:
@@ -226,7 +226,7 @@ class Thinning:
             return 0
         pages = self._relocation.pages_with_queues(going[0], going[-1])
         leaving = ([owed for owed in page if ranges.contains(going, owed.row.extent.address)] for page in pages)
-        if survey.needed_bytes and not await self._relocator.relocate(leaving):
+        if survey.needed_bytes and not await self._relocator.relocate(leaving, slices):
             await self._give_up(_bounds_of([stretch for stretch, size_bytes in sparse if not size_bytes]))
             return None
         await self._give_up(going)

@@ -10,7 +10,7 @@ from operator import itemgetter
 import trio
 
 from mqcluster.cluster.leader.retention.survey import needed_bytes
-from mqcluster.cluster.server.time_slices import TimeSlices
+from mqcluster.cluster.server.time_slices import TimeSlices, UnhurriedSlices
 from mqcluster.cluster.state.dead_letters import subscription_of_letter
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.stats.counters import Counters
@@ -89,7 +89,7 @@ class Usage:
             self.note_topic_changed(name)
         try:
             while True:
-                slices = TimeSlices(self._heartbeats)
+                slices = UnhurriedSlices(self._heartbeats)
                 await self.count(slices)
                 self._log_deletions()
                 await trio.sleep(max(_PERIOD_S, slices.worked_s * _REST_FACTOR))

@@ -17,6 +17,8 @@ _MOMENT_S = 0.04
 # A member that has held or asked for far more than it needs for this long gives that back, or withdraws its poll.
 _EXCESS_S = 0.05
 _EXCESS_FACTOR = 4
+# A new member's pace is judged from less than a moment, but as if that were at least this share of one.
+_LEAST_SHARE_SEEN = 1 / 4
 _BUFFER_BYTES = 32 * MIB
 # The members behind one wait no longer than this to hear that it has nothing.
 _PROBE_S = 0.5
@@ -41,6 +43,7 @@ class Pace:
     def __init__(self) -> None:
         self._taken_count = 0
         self._recent = 0.0
+        self._busy_s = 0.0
 
     def observe(self, taken_count: int, busy_s: float) -> None:
         """Note how many were ever taken. The new ones are taken to be spread over the time since the last call."""
@@ -48,10 +51,12 @@ class Pace:
         weight = -math.expm1(-moments) / moments if moments else 1.0
         self._recent = self._recent * math.exp(-moments) + max(taken_count - self._taken_count, 0) * weight
         self._taken_count = taken_count
+        self._busy_s += busy_s
 
     def ahead(self, demand: Demand) -> int:
         """Return how many to hold beyond what the handlers take. It is 0 unless each has soon come back for more."""
-        return max(0, int(2 * (self._recent - demand.handlers * demand.messages_each)))
+        share_seen = max(_LEAST_SHARE_SEEN, -math.expm1(-self._busy_s / _MOMENT_S))
+        return max(0, int(2 * (self._recent - demand.handlers * demand.messages_each) / share_seen))
 
 
 class _Stock:

@@ -42,9 +42,7 @@ from mqcluster.protocol.limits import check_name, text_size
 from mqcluster.protocol.net.address import DEFAULT_ADDRESS, parse_servers
 from mqcluster.protocol.requests.produce import CancelMessage
 from mqcluster.protocol.util.tasks import sheltered
-from mqcluster.protocol.util.times import Duration, to_seconds
-
-DEFAULT_TIMEOUT_S = 30.0
+from mqcluster.protocol.util.times import DEFAULT_TIMEOUT_S, Duration, to_seconds
 
 
 class Client:

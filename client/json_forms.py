@@ -22,7 +22,7 @@ from mqcluster.client.producer.receipts import Receipt
 from mqcluster.client.producer.transactions import TransactionInfo
 from mqcluster.protocol.reports import ConsumerGroupInfo, FeedInfo, GroupStatus, LaneStatus, TopicInfo, TopicUsage
 from mqcluster.protocol.util.durations import format_duration_ms
-from mqcluster.protocol.util.times import from_epoch_ms
+from mqcluster.protocol.util.times import format_time, from_epoch_ms
 
 JsonObject = dict[str, Any]
 
@@ -30,13 +30,6 @@ JsonObject = dict[str, Any]
 _UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 _encode_json = json.JSONEncoder(ensure_ascii=False).encode
-
-
-def format_time(moment: datetime) -> str:
-    """Format a time that is in UTC as ISO 8601, to the millisecond."""
-    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
-
-
 _format_due_time = lru_cache(maxsize=64)(format_time)
 
 

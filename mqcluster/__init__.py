@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from mqcluster.client.producer.records import Outgoing
     from mqcluster.client.producer.request_reply import Reply
     from mqcluster.client.producer.transactions import Decision, Transaction, TransactionInfo
-    from mqcluster.embedding.core import EmbeddedBroker, embed, embed_name_server
+    from mqcluster.embedding.core import EmbeddedBroker, embed
+    from mqcluster.embedding.servers import embed_name_server
     from mqcluster.protocol.errors import (
         AccessDenied,
         BrokerFailed,
@@ -117,6 +118,7 @@ _MODULES = (
     "client.producer.request_reply",
     "client.admin.lookup",
     "client.admin.schedules",
+    "embedding.servers",
     "embedding.core",
 )
 

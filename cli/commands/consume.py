@@ -11,7 +11,8 @@ from mqcluster.cli.io.terminal import counted
 from mqcluster.cli.options import DURATION, GROUP, MEMBER, START, TOPIC, check_one_filter, examples, filter_options
 from mqcluster.cli.runtime.allocator import reuse_blocks_up_to
 from mqcluster.cli.runtime.consume_loop import ConsumeRun
-from mqcluster.cli.runtime.running import Drain, server_options, until_signalled
+from mqcluster.cli.runtime.running import server_options
+from mqcluster.cli.runtime.signals import Drain, until_signalled
 from mqcluster.client.client import connect
 from mqcluster.client.consumer.options import DEFAULT_DRAIN_S, ReadOptions
 from mqcluster.protocol.errors import Unavailable

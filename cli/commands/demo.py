@@ -12,7 +12,7 @@ import trio
 from mqcluster.cli.io.terminal import say, show
 from mqcluster.cli.options import examples
 from mqcluster.cli.runtime.local_group import LocalGroup
-from mqcluster.cli.runtime.running import until_signalled
+from mqcluster.cli.runtime.signals import until_signalled
 from mqcluster.cli.runtime.supervision import supervise
 from mqcluster.client.client import Client, connect
 from mqcluster.protocol.errors import Error, Unavailable

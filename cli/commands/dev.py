@@ -12,8 +12,8 @@ from mqcluster.cli.io.logs import log_options
 from mqcluster.cli.io.terminal import counted, say, show
 from mqcluster.cli.options import examples
 from mqcluster.cli.runtime.local_group import LocalGroup
-from mqcluster.cli.runtime.running import until_signalled
 from mqcluster.cli.runtime.serving import rocketmq_grpc_option, rocketmq_options
+from mqcluster.cli.runtime.signals import until_signalled
 from mqcluster.cli.runtime.supervision import supervise
 from mqcluster.client.client import connect
 from mqcluster.protocol.errors import BrokerFailed

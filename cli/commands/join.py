@@ -41,7 +41,7 @@ from mqcluster.cluster.settings import (
     check_state_check_interval,
     parse_hours,
 )
-from mqcluster.embedding.core import EmbeddedBroker, embed
+from mqcluster.embedding.servers import run_broker
 from mqcluster.protocol.limits import MAX_BODY_BYTES, MIB
 from mqcluster.protocol.net.address import DEFAULT_ADDRESS
 from mqcluster.protocol.util.durations import format_duration_ms, parse_levels_ms
@@ -166,5 +166,5 @@ def join(stop_with_stdin: bool, **settings: Any) -> None:
 
     SIGTERM or Ctrl-C hands the lead over, and stops it.
     """
-    if serve_until_stopped(embed(**settings), EmbeddedBroker.wait_until_left, stop_with_stdin):
+    if serve_until_stopped(run_broker(**settings), lambda running: running.broker.left.wait(), stop_with_stdin):
         say(f"This broker has left its group, and has stopped. Its data in {settings['data_dir']} can be deleted.")

@@ -12,8 +12,9 @@ from mqcluster.cli.options import TEXT, TIME, TOPIC, examples, json_option, yes_
 from mqcluster.cli.runtime.running import ask_at_terminal, client_command
 from mqcluster.client.admin.lookup import GroupProgress, MessageStory
 from mqcluster.client.client import Client
-from mqcluster.client.json_forms import format_time, trace_json
+from mqcluster.client.json_forms import trace_json
 from mqcluster.protocol.traces import STORED
+from mqcluster.protocol.util.times import format_time
 
 _FIND = "mqcluster message find orders --key o-42"
 _SHOW = "mqcluster message show 5f3a9c0e00000000000001b4"

@@ -8,7 +8,7 @@ import trio
 from mqcluster.cli.config.option import configurable
 from mqcluster.cli.options import ADDRESS, examples, setting
 from mqcluster.cli.runtime.serving import rocketmq_options, serve_until_stopped, stop_with_stdin_option
-from mqcluster.embedding.core import embed_name_server
+from mqcluster.embedding.servers import embed_name_server
 from mqcluster.protocol.registry import DEFAULT_NAMESRV_ADDRESS
 
 

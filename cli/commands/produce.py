@@ -16,7 +16,8 @@ from mqcluster.cli.io.templates import Template
 from mqcluster.cli.io.terminal import Progress, printable, say
 from mqcluster.cli.options import TEXT, TIME, TOPIC, Parsed, attribute_options, examples, parse_seconds, parse_time
 from mqcluster.cli.runtime.produce_loop import ProduceRun
-from mqcluster.cli.runtime.running import server_options, until_signalled
+from mqcluster.cli.runtime.running import server_options
+from mqcluster.cli.runtime.signals import until_signalled
 from mqcluster.client.client import connect
 from mqcluster.client.producer.records import make_record
 from mqcluster.protocol.delays import check_delay

@@ -11,11 +11,12 @@ from mqcluster.cli.io.terminal import counted, say, show_json, show_table
 from mqcluster.cli.options import DURATION, TEXT, TOPIC, Parsed, examples, json_option, label_options, name_of
 from mqcluster.cli.runtime.running import client_command
 from mqcluster.client.client import Client
-from mqcluster.client.json_forms import delay_level_json, format_time, message_json, schedule_json
+from mqcluster.client.json_forms import delay_level_json, message_json, schedule_json
 from mqcluster.client.message import Message
 from mqcluster.protocol.delays import check_delay
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.util.durations import parse_levels_ms
+from mqcluster.protocol.util.times import format_time
 
 _PAGE_MESSAGES = 500
 

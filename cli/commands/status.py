@@ -14,12 +14,14 @@ from mqcluster.cli.io.streams import write_stdout
 from mqcluster.cli.io.terminal import format_size, format_table, one_line, show, show_json
 from mqcluster.cli.io.usage import USAGE_COLUMNS, usage_cells
 from mqcluster.cli.options import DURATION, examples, json_option
-from mqcluster.cli.runtime.running import run_with_client, server_options, until_signalled
+from mqcluster.cli.runtime.running import run_with_client, server_options
+from mqcluster.cli.runtime.signals import until_signalled
 from mqcluster.client.client import Client, connect
-from mqcluster.client.json_forms import broker_group_json, format_time
+from mqcluster.client.json_forms import broker_group_json
 from mqcluster.protocol.errors import Unavailable
 from mqcluster.protocol.reports import GroupStatus, MemberStatus
 from mqcluster.protocol.util.clock import current_clock
+from mqcluster.protocol.util.times import format_time
 
 _INTERVAL_S = 1.0
 _SHORTEST_INTERVAL_S = 0.1

@@ -11,8 +11,8 @@ import click
 
 from mqcluster.cli.io.terminal import one_line, printable
 from mqcluster.cli.options import setting
-from mqcluster.client.json_forms import format_time
 from mqcluster.protocol.util.background_log import BackgroundHandler
+from mqcluster.protocol.util.times import format_time
 
 
 def _time_of(record: logging.LogRecord) -> str:

@@ -13,8 +13,8 @@ from mqcluster.cli.io.acking_printer import Printer
 from mqcluster.cli.io.bodies import for_stdout, join_lines
 from mqcluster.cli.io.streams import stdout_is_closed, writing_behind
 from mqcluster.cli.io.terminal import Progress, counted, say
-from mqcluster.cli.runtime.running import Drain
 from mqcluster.cli.runtime.shell_command import Failure, run_for
+from mqcluster.cli.runtime.signals import Drain
 from mqcluster.client.client import Client
 from mqcluster.client.consumer.handler_loop import HandlerLoop
 from mqcluster.client.consumer.membership import GroupMembership
@@ -36,7 +36,7 @@ class ConsumeRun:
     topics: tuple[str, ...]
     options: ReadOptions
     count: int | None
-    drain: Drain = field(default_factory=Drain)
+    drain: Drain
     taken: int = 0
     running: set[str] = field(default_factory=set)  # the ids of the messages whose commands are running
 

@@ -13,10 +13,11 @@ from mqcluster.cli.io.streams import write_stdout
 from mqcluster.cli.io.templates import Template
 from mqcluster.cli.io.terminal import Progress, counted
 from mqcluster.client.client import Client
-from mqcluster.client.json_forms import format_time, receipt_json
+from mqcluster.client.json_forms import receipt_json
 from mqcluster.client.producer.producer import Producer
 from mqcluster.client.producer.receipts import Pending, Receipt
 from mqcluster.protocol.errors import InvalidRequest
+from mqcluster.protocol.util.times import format_time
 
 # When the input pauses for this long, receipts and failures are reported without waiting for more of it.
 _PAUSE_S = 0.05

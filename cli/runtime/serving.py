@@ -13,7 +13,7 @@ import trio
 from mqcluster.cli.options import ADDRESS, F, setting
 from mqcluster.cli.runtime.allocator import reuse_blocks_up_to
 from mqcluster.cli.runtime.garbage_collection import ration_full_collections
-from mqcluster.cli.runtime.running import until_signalled
+from mqcluster.cli.runtime.signals import until_signalled
 from mqcluster.protocol.limits import MIB
 from mqcluster.protocol.util.tasks import background
 

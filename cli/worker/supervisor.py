@@ -7,7 +7,7 @@ from typing import Any
 
 import trio
 
-from mqcluster.cli.runtime.running import STOP_SIGNALS
+from mqcluster.cli.runtime.signals import STOP_SIGNALS
 from mqcluster.cli.worker.channel import ProcessSettings
 from mqcluster.cli.worker.dispatcher import Dispatcher
 from mqcluster.cli.worker.pool import Pool

@@ -7,10 +7,9 @@ from typing import NamedTuple
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 
-from mqcluster.client.client import DEFAULT_TIMEOUT_S
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.net.address import DEFAULT_ADDRESS, parse_servers
-from mqcluster.protocol.util.times import to_seconds
+from mqcluster.protocol.util.times import DEFAULT_TIMEOUT_S, to_seconds
 
 _KEYS = ("SERVERS", "CREDENTIALS", "TIMEOUT", "COMPRESS")
 

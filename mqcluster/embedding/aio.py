@@ -9,7 +9,7 @@ from typing import ParamSpec
 from mqcluster.client.bridge.aio import Client, open_bridge
 from mqcluster.client.bridge.aio_waiting import outcome
 from mqcluster.client.bridge.client_calls import ClientCalls
-from mqcluster.embedding import core
+from mqcluster.embedding import core, servers
 
 P = ParamSpec("P")
 
@@ -59,4 +59,4 @@ def _bridged_name_server(
 
 
 embed = _bridged_embed(core.embed)
-embed_name_server = _bridged_name_server(core.embed_name_server)
+embed_name_server = _bridged_name_server(servers.embed_name_server)

@@ -9,7 +9,7 @@ from typing import ParamSpec
 from mqcluster.client.bridge.blocking import Client, Closing
 from mqcluster.client.bridge.client_calls import ClientCalls
 from mqcluster.client.bridge.thread_waiting import close_bridge, open_bridge, outcome
-from mqcluster.embedding import core
+from mqcluster.embedding import core, servers
 
 P = ParamSpec("P")
 
@@ -64,4 +64,4 @@ def _bridged_name_server(
 
 
 embed = _bridged_embed(core.embed)
-embed_name_server = _bridged_name_server(core.embed_name_server)
+embed_name_server = _bridged_name_server(servers.embed_name_server)

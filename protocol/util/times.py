@@ -8,6 +8,8 @@ from mqcluster.protocol.util.durations import parse_levels_ms
 
 Duration = timedelta | float
 
+DEFAULT_TIMEOUT_S = 30.0  # of a client's calls
+
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MS = timedelta(milliseconds=1)
 
@@ -61,3 +63,8 @@ def to_delays_ms(name: str, delays: str | Sequence[Duration]) -> tuple[int, ...]
     if isinstance(delays, str):
         return parse_levels_ms(delays)
     return tuple(round(to_seconds(name, delay) * 1000) for delay in delays)
+
+
+def format_time(moment: datetime) -> str:
+    """Format a time that is in UTC as ISO 8601, to the millisecond."""
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")

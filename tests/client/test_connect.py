@@ -102,6 +102,12 @@ print(*sys.modules)
     assert not {"pysyncobj", "sqlite3"} & {*modules}
 
 
+def test_the_server_commands_do_not_import_the_client():
+    program = "import sys, mqcluster.cli.commands.join, mqcluster.cli.commands.namesrv; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
+    assert "mqcluster.cluster.broker" in modules and "mqcluster.client" not in modules
+
+
 async def test_a_broker_that_has_come_back_is_dialled_at_once_when_the_lead_moves(group, monkeypatch):
     for name in ("_FIRST_RETRY_S", "_LONGEST_RETRY_S"):
         monkeypatch.setattr(f"mqcluster.client.routing.cluster.{name}", 10 * PATIENCE_S)

@@ -27,7 +27,7 @@ def configure(tmp_path, monkeypatch, root_logger):
         def serve(settings, until_done, stop_with_stdin):
             result.settings = settings
 
-        monkeypatch.setattr("mqcluster.cli.commands.join.embed", dict)
+        monkeypatch.setattr("mqcluster.cli.commands.join.run_broker", dict)
         monkeypatch.setattr("mqcluster.cli.commands.join.serve_until_stopped", serve)
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())

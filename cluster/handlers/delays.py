@@ -70,7 +70,7 @@ class DelayHandlers:
 
         after = Timer(request.after_due_ms, self._schedule.resolve(request.after_id))
         listing = DelayedListing(self._reader, self._schedule, wanted_topic, after, request.limit)
-        async with exchange.connection.reading():
+        async with exchange.connection.reading:
             rows, exchange.reply_blob = await listing.page()
         return Rows(tuple(rows))
 

@@ -56,7 +56,7 @@ class FetchHandlers:
             while self._find(request.topic) == known and not self._cursors_behind(request, known):
                 await self._long_polls.wait(known.id)
         await self._heartbeats.yield_to_heartbeats()
-        async with exchange.connection.reading():
+        async with exchange.connection.reading:
             topic = self._find(request.topic)
             screened = without_deleted_sources(self._tombstones, request.topic, topic.id, filter_)
             behind = self._cursors_behind(request, known)

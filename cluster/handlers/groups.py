@@ -216,7 +216,7 @@ class GroupHandlers:
     @handles(requests.ListDeadLetters)
     async def list_dead_letters(self, request: requests.ListDeadLetters, exchange: Exchange) -> DeadLetterPage:
         subscriptions = await self._with_dead_letters(request.group, request.only)
-        async with exchange.connection.reading():
+        async with exchange.connection.reading:
             for subscription in sorted(each for each in subscriptions if each.id >= request.from_subscription_id):
                 from_id = request.from_message_id if subscription.id == request.from_subscription_id else 0
                 if page := self._page(subscription, from_id):

@@ -56,7 +56,7 @@ class HeldHandlers:
         longest_first = heapq.merge(*by_member, key=lambda held: held.lease.leased_at)
         oldest = list(islice(longest_first, request.skip, request.skip + request.limit))
         last_read: dict[Extent, Unpacked] = {}
-        async with exchange.connection.reading():
+        async with exchange.connection.reading:
             return Rows(tuple(filter(None, [await self._describe(held, last_read) for held in oldest])))
 
     async def _describe(self, held: _Held, last_read: dict[Extent, Unpacked]) -> HeldMessage | None:

@@ -130,7 +130,7 @@ class LookupHandlers:
                 cursor, traces = await look_up(search, gaps.log_start)
             # Once an entry commits in the same term, no other leader has acknowledged anything that this one lacked.
             await self._proposals.execute(Barrier())
-            async with exchange.connection.reading():
+            async with exchange.connection.reading:
                 exchange.reply_blob = encode([_with_message(search, trace) for trace in traces])
         return Page(cursor=cursor)
 

@@ -37,7 +37,7 @@ class NewestHandlers:
     @handles(ListNewest)
     async def list_newest(self, request: ListNewest, exchange: Exchange) -> NewestPage:
         check_name("topic", request.topic)
-        async with exchange.connection.reading():
+        async with exchange.connection.reading:
             topic = self._topics.get(request.topic)
             slices = TimeSlices(self._heartbeats)
             ends = {}

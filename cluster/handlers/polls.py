@@ -1,8 +1,5 @@
 """Leasing messages to the members of a consumer group, in reply to their polls."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-
 import trio
 
 from mqcluster.cluster.leader.long_poll import LONGEST_WAIT_S
@@ -89,7 +86,7 @@ class PollHandlers:
         """Read some free messages, and lease them if nothing that the choice rested on has changed meanwhile."""
         await self._heartbeats.yield_to_heartbeats()
         throttle = ReaderThrottle(self._throttle, exchange.connection)
-        async with exchange.connection.reading(), _without_delay(share.leasing):
+        async with exchange.connection.reading, share.leasing:
             sync_id = member.sync_id
             key_order = share.table.key_order
             if key_order is None:
@@ -109,9 +106,7 @@ class PollHandlers:
 
     def _lease(self, share: Share, member: GroupMember, request: Poll, read: OfferRead, began_ms: int) -> PollReply:
         now = current_clock().monotonic()
-        leased = share.with_epochs(
-            (stream, share.table.lease(member.id, stream, bounds)) for stream, bounds in read.covered.items()
-        )
+        leased = share.lease(member, read.covered)
         member.unreceipted = Lease(request.number, now, leased)
         member.leases.append(member.unreceipted)
         suspects = share.suspects_among(leased, now)
@@ -123,7 +118,7 @@ class PollHandlers:
         if share.is_recovering:
             return {}
         follows_keys = request.follows_keys and member.order != UNORDERED
-        appetite = Appetite(request.credit, follows_keys, request.handlers if share.line.locked() else None)
+        appetite = Appetite(request.credit, follows_keys, request.handlers if share.line.is_held else None)
         offer = key_order.choose(member.id, appetite)
         is_short = sum(map(ranges.size, offer.values())) * 2 <= request.credit
         if is_short and key_order.has_room and (unknown := share.unknown_to(key_order)):
@@ -140,16 +135,3 @@ class PollHandlers:
 def _may_serve(member: GroupMember, request: Poll, exchange: Exchange) -> bool:
     is_wanted = request.number > member.withdrawn_poll
     return member.is_in_sync and is_wanted and member.speaks_through(exchange.connection, request.session)
-
-
-@asynccontextmanager
-async def _without_delay(lock: trio.Lock) -> AsyncIterator[None]:
-    """Hold a lock. If it is free no other task runs first, so a poll that a message has woken is the one to get it."""
-    try:
-        lock.acquire_nowait()
-    except trio.WouldBlock:
-        await lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()

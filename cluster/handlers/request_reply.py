@@ -127,7 +127,7 @@ class ReplyMailboxes:
         with trio.move_on_after(_POLL_S):
             while mailbox.polls == poll and not mailbox.replies:
                 await mailbox.changed.wait()
-        async with connection.reading():
+        async with connection.reading:
             page = _page(mailbox) if mailbox.polls == poll else []
             for reply in page:
                 reply.sent_over = connection

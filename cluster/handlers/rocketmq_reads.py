@@ -103,7 +103,7 @@ class RocketMQReadHandlers:
             while (span := self._span(group, name, queue)).end == max(offset, span.head):
                 await self._long_polls.wait(span.topic_id)
         await self._heartbeats.yield_to_heartbeats()
-        async with exchange.connection.reading():
+        async with exchange.connection.reading:
             topic_id, head, start, end = self._span(group, name, queue)
             if start == head:
                 # An offset of an earlier topic just goes on at the head. A client would take 10 s to correct it.

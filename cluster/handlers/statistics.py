@@ -58,7 +58,7 @@ class StatisticsHandlers:
     @asynccontextmanager
     async def _visible_to(self, exchange: Exchange) -> AsyncIterator[VisibleStatistics]:
         statistics = await self._collector.recent()
-        async with exchange.connection.reading():
+        async with exchange.connection.reading:
             yield VisibleStatistics(statistics, TimeSlices(self._heartbeats), exchange.connection.may)
 
     @handles(Summarise)

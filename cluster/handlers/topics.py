@@ -11,8 +11,9 @@ from mqcluster.cluster.leader.drain_check import DrainCheck
 from mqcluster.cluster.leader.retention.usage import Usage
 from mqcluster.cluster.leader.room import Room
 from mqcluster.cluster.leader.settings_sync import SettingsSync
+from mqcluster.cluster.leader.throttle import Throttle
 from mqcluster.cluster.server.dispatch import Exchange, handles
-from mqcluster.cluster.server.time_slices import TimeSlices
+from mqcluster.cluster.server.time_slices import UNHURRIED_REST_FACTOR, TimeSlices
 from mqcluster.cluster.settings import Settings
 from mqcluster.cluster.state.commands import BeginShrink, CreateTopic, DeleteTopic, ShrinkTopic, once
 from mqcluster.cluster.state.machine import Machine
@@ -30,9 +31,7 @@ from mqcluster.replication.heartbeat_priority import HeartbeatPriority
 from mqcluster.replication.leadership import Proposals
 from mqcluster.storage.log import CommitLog
 
-# A time slice takes a fraction of a millisecond, so a long listing holds up nobody.
 _QUEUES_PER_PAGE = 400
-_TOPICS_PER_SLICE = 5
 _LEAST_COST_QUEUES = 4  # listing a topic costs as much as this many queues, even if it has fewer
 
 
@@ -49,6 +48,7 @@ class TopicHandlers:
         settings_sync: SettingsSync,
         room: Room,
         usage: Usage,
+        throttle: Throttle,
         settings: Settings,
     ) -> None:
         self._proposals = proposals
@@ -58,6 +58,7 @@ class TopicHandlers:
         self._settings_sync = settings_sync
         self._room = room
         self._usage = usage
+        self._throttle = throttle
         self._auto_create = settings.auto_create_topics
         self._group_name = log.identity.group_name
         self._topics = machine.topics
@@ -174,10 +175,12 @@ class TopicHandlers:
             if queues >= _QUEUES_PER_PAGE:
                 break
         listed = []
-        for number, (name, topic) in enumerate(page, 1):
+        slices = TimeSlices(self._heartbeats)
+        if self._throttle.has_small_senders:  # a client may list again and again
+            slices.rest_factor = UNHURRIED_REST_FACTOR
+        for name, topic in page:
             listed.append(ListedTopic(name, self._describe(name, topic)))
-            if number % _TOPICS_PER_SLICE == 0:
-                await trio.lowlevel.checkpoint()
+            await slices.yield_if_over()
         return listed
 
     @handles(requests.ListWrittenGroups)

@@ -38,7 +38,7 @@ class TransactionHandlers:
         self._back_check.end_leases(checker)  # it asks again only when it has answered all that it was given
         allowed = partial(connection.may, Right.PRODUCE)
         await self._back_check.wait_for_due(request.producer_group, allowed)
-        async with connection.reading():
+        async with connection.reading:
             headers, exchange.reply_blob = await self._back_check.lease_due(request.producer_group, allowed, checker)
         return Rows(tuple(headers))
 
@@ -51,6 +51,6 @@ class TransactionHandlers:
     @handles(ListTransactions)
     async def list_transactions(self, request: ListTransactions, exchange: Exchange) -> Rows[HalfBatchHeader]:
         allowed = partial(exchange.connection.may, Right.ADMIN)
-        async with exchange.connection.reading():
+        async with exchange.connection.reading:
             headers, exchange.reply_blob = await self._back_check.list_open(request.from_id, allowed)
         return Rows(tuple(headers))

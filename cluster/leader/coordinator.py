@@ -235,7 +235,7 @@ class Coordinator:
     def _remove(self, share: Share, member: GroupMember) -> None:
         """An empty share is kept for its suspects, or a message could kill a group's only worker for ever."""
         share.remove(member)
-        if not share.members and not share.table.suspect_count:
+        if not share.members and not share.table.has_suspects:
             self._forget(share)
 
     def _forget(self, share: Share) -> None:

@@ -130,7 +130,16 @@ class LeaderTerm:
         self.clients = ConnectedClients(coordinator, hooks, group_name)
         self.mailboxes = ReplyMailboxes(time, hooks, settings.max_body_bytes)
         topics = TopicHandlers(
-            proposals, time, log, heartbeats, machine, self.settings_sync, room, self.retention.usage, settings
+            proposals,
+            time,
+            log,
+            heartbeats,
+            machine,
+            self.settings_sync,
+            room,
+            self.retention.usage,
+            throttle,
+            settings,
         )
         rocketmq_members = RocketMQMemberHandlers(proposals, machine.topics, machine.consumer_groups, coordinator)
         self.brokers = BrokerHandlers(term, node, self.feature_level)

@@ -32,11 +32,12 @@ class Throttle:
         self._sampled_end = log.applied.end
         self._log_bytes_per_s = 0.0
 
+    @property
+    def has_small_senders(self) -> bool:
+        return self._clock.monotonic() < self.small_send_at + _THROTTLED_FOR_S
+
     def applies_at(self, address: int) -> bool:
-        return (
-            self._log.applied.end - address > _COLD_BYTES
-            and self._clock.monotonic() < self.small_send_at + _THROTTLED_FOR_S
-        )
+        return self._log.applied.end - address > _COLD_BYTES and self.has_small_senders
 
     def bytes_per_s(self) -> float:
         now = self._clock.monotonic()
@@ -58,4 +59,4 @@ class ReaderThrottle(NamedTuple):
 
     def spend(self, size_bytes: int) -> None:
         """Put the connection's next read off by as long as these bytes take at the limited rate."""
-        self.connection.next_read_at = current_clock().monotonic() + size_bytes / self.throttle.bytes_per_s()
+        self.connection.reading.next_at = current_clock().monotonic() + size_bytes / self.throttle.bytes_per_s()

@@ -1,8 +1,8 @@
 """What a request handler may know of its caller's connection."""
 
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable
-from contextlib import AbstractContextManager, asynccontextmanager
+from collections.abc import Awaitable, Callable, Hashable, Iterable
+from contextlib import AbstractContextManager
 from functools import partial
 
 import trio
@@ -10,8 +10,29 @@ import trio
 from mqcluster.cluster.auth.users import User
 from mqcluster.cluster.server.listener import AuthenticatedConnection
 from mqcluster.protocol.auth.rights import Right
+from mqcluster.protocol.net.connection import Connection
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.supervisor import Part
+from mqcluster.protocol.util.tasks import EagerLock
+
+
+class ReadTurn(EagerLock):
+    """Held while the log is read for one reply, so that a caller who takes no replies holds one reply's memory."""
+
+    def __init__(self, transport: Connection) -> None:
+        super().__init__()
+        self.next_at = -math.inf  # the throttle puts it off
+        self._transport = transport
+
+    async def __aenter__(self) -> None:
+        await super().__aenter__()
+        try:
+            if (wait_s := self.next_at - current_clock().monotonic()) > 0:
+                await trio.sleep(wait_s)
+            await self._transport.wait_for_room()
+        except BaseException:
+            self.release()
+            raise
 
 
 class ConnectionContext:
@@ -23,13 +44,12 @@ class ConnectionContext:
         self.on_close: dict[Hashable, Callable[[], None]] = {}
         self.client_name = "unnamed"
         self.pinged_at = -math.inf
-        self.next_read_at = -math.inf  # the throttle sets it
+        self.reading = ReadTurn(self.transport)
         # The rest of the work on a large send. It is done before the next request is read, which keeps sends in order.
         self.unfinished_send: Callable[[], Awaitable[None]] | None = None
         self.unanswered_send_bytes = 0  # roughly: each batch counts for something, even if it is empty
         self.lookup_lock = trio.Lock()  # a look-up may take long, so it does not hold up the other reads
         self._authenticated = authenticated
-        self._read_lock = trio.Lock()
 
     @property
     def user(self) -> User:
@@ -42,21 +62,6 @@ class ConnectionContext:
     def as_latest_of_its_client(self) -> AbstractContextManager[None]:
         """Have an earlier connection of the client with this name closed."""
         return self._authenticated.latest.register(self._authenticated, self.client_name)
-
-    @asynccontextmanager
-    async def reading(self) -> AsyncIterator[None]:
-        """Read for one reply at a time, so that a caller who takes no replies holds one reply's memory."""
-        try:
-            self._read_lock.acquire_nowait()
-        except trio.WouldBlock:
-            await self._read_lock.acquire()
-        try:
-            if (wait_s := self.next_read_at - current_clock().monotonic()) > 0:
-                await trio.sleep(wait_s)
-            await self.transport.wait_for_room()
-            yield
-        finally:
-            self._read_lock.release()
 
     async def finish_send(self) -> None:
         finish = self.unfinished_send

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 import trio
 
-from mqcluster.client.client import DEFAULT_TIMEOUT_S, Client, open_client
+from mqcluster.client.client import Client, open_client
 from mqcluster.cluster.broker import Broker
 from mqcluster.protocol.auth.credentials import Claim
+from mqcluster.protocol.util.times import DEFAULT_TIMEOUT_S
 
 # A page must be able to say soon that a group has no leader.
 _READ_TIMEOUT_S = 3.0

@@ -97,5 +97,15 @@ def intersection(few: Bounds, many: Bounds) -> list[int]:
 
 def difference(few: Bounds, many: Bounds) -> list[int]:
     """Return what is only in the first set. It takes a step for each range of that."""
-    parts = (part for start, end in pairs(few) for part in missing(many, start, end))
-    return [bound for part in parts for bound in (part.start, part.stop)]
+    rest: list[int] = []
+    for start, end in pairs(few):
+        if start < end:
+            # The other set's bounds inside a range are those of what is left of it, but for its two ends.
+            low = bisect_right(many, start)
+            high = bisect_left(many, end)
+            if not low % 2:
+                rest.append(start)
+            rest += many[low:high]
+            if not high % 2:
+                rest.append(end)
+    return rest

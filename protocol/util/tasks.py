@@ -59,14 +59,38 @@ class Signal:
         await self._lot.park()
 
 
+class EagerLock:
+    """A lock for `async with`. If it is free, no other task runs before its block does."""
+
+    def __init__(self) -> None:
+        self.is_held = False
+        self._waiters = trio.lowlevel.ParkingLot()
+
+    async def __aenter__(self) -> None:
+        if self.is_held:
+            await self._waiters.park()
+        self.is_held = True
+
+    async def __aexit__(self, *_: object) -> None:
+        self.release()
+
+    def release(self) -> None:
+        """The task that has waited longest takes it over, so no newcomer can pass that one."""
+        self.is_held = bool(self._waiters and self._waiters.unpark())
+
+
 class Alarm:
     """A sleep for one task, which others can cut short."""
 
     def __init__(self) -> None:
         self._scope = trio.CancelScope()
+        self._sleeper = trio.lowlevel.ParkingLot()
 
     def ring_by(self, deadline: float) -> None:
-        if deadline < self._scope.deadline:
+        """A deadline of 0 means now."""
+        if not deadline and self._sleeper:
+            self._sleeper.unpark()  # which costs far less than a cancellation
+        elif deadline < self._scope.deadline:
             self._scope.deadline = deadline
 
     def move_to(self, deadline: float) -> None:
@@ -77,6 +101,6 @@ class Alarm:
         self.ring_by(deadline)
         try:
             with self._scope:
-                await trio.sleep_forever()
+                await self._sleeper.park()
         finally:
             self._scope = trio.CancelScope()

@@ -49,6 +49,10 @@ class LeaseTable:
         return ranges.intersection(bounds, self._suspects.get(stream, ()))
 
     @property
+    def has_suspects(self) -> bool:
+        return any(self._suspects.values())
+
+    @property
     def suspect_count(self) -> int:
         return sum(map(ranges.size, self._suspects.values()))
 

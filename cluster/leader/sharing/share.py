@@ -5,8 +5,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import count
 
-import trio
-
 from mqcluster.cluster.leader.long_poll import LongPolls
 from mqcluster.cluster.leader.sharing.arrivals import Arrivals
 from mqcluster.cluster.leader.sharing.key_order import KeyOrder
@@ -18,6 +16,7 @@ from mqcluster.protocol.groups import ISOLATION_S, UNORDERED, StreamRanges, queu
 from mqcluster.protocol.util import ranges
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.protocol.util.ranges import Bounds
+from mqcluster.protocol.util.tasks import EagerLock
 
 # By stream, the bounds of some messages.
 Offer = dict[int, list[int]]
@@ -61,8 +60,8 @@ class Share:
         self.subscription = subscription
         self.members = {member.id: member for member in expected}
         self.table = LeaseTable()
-        self.line = trio.Lock()  # the polls that wait for a message. Only the first is woken by one
-        self.leasing = trio.Lock()  # held from making an offer until it is leased
+        self.line = EagerLock()  # the polls that wait for a message. Only the first is woken by one
+        self.leasing = EagerLock()  # held from making an offer until it is leased
         self.keys_have_changed = False  # since a member last found no message whose key was free
         self.order = UNORDERED  # the strictest that a member asks for
         self._shares = shares
@@ -180,6 +179,15 @@ class Share:
             if stream in held and self.is_current(stream, epoch)
         )
 
+    def lease(self, member: GroupMember, offered: Offer) -> tuple[StreamRanges, ...]:
+        """Give a member those of the messages that are still free, and return them."""
+        leased = []
+        for stream, bounds in offered.items():
+            leased.append((stream, self.table.lease(member.id, stream, bounds)))
+            if self.table.key_order is None and self.table.first_free(stream) >= self._end(stream):
+                self._candidates.pop(stream, None)  # which spares the next poll a look at it
+        return self.with_epochs(leased)
+
     def release(self, member: GroupMember, named: Iterable[StreamRanges]) -> None:
         for stream, bounds in self.current(named).items():
             self.table.release(member.id, stream, bounds)
@@ -193,6 +201,8 @@ class Share:
         return held_all
 
     def suspects_among(self, leased: Iterable[StreamRanges], now: float) -> tuple[StreamRanges, ...]:
+        if not self.table.has_suspects:
+            return ()
         if now >= self._suspects_clear_at:
             self._suspects_clear_at = math.inf
             self.table.clear_suspects()

@@ -2,6 +2,10 @@
 
 import re
 
+import trio
+
+from mqcluster.client.message import Message
+from mqcluster.cluster.server.time_slices import SLICE_S
 from mqcluster.gateway.rocketmq.selectors import to_filter
 from mqcluster.gateway.rocketmq_grpc.client_state import Context
 from mqcluster.gateway.rocketmq_grpc.codes import OK, Code, status_of
@@ -39,17 +43,25 @@ async def receive_message(context: Context) -> None:
         attempt_id=request.attempt_id,
     )
     try:
-        responses = [shapes.ReceiveMessageResponse(status=OK if received else _NOTHING_CAME)]
-        responses += [
-            shapes.ReceiveMessageResponse(message=to_shape(message, request.message_queue.topic, handle))
-            for handle, message in received.items()
-        ]
-        # Python's push consumer drops the messages of an answer that lacks this.
-        responses.append(shapes.ReceiveMessageResponse(delivery_timestamp=from_ms(current_clock().wall_ms())))
-        await context.call.finish(*(response.SerializeToString() for response in responses))
+        await context.call.finish(*await _responses(received, request.message_queue.topic))
     finally:
         if context.call.scope.cancel_called:
             member.give_back(received)
+
+
+async def _responses(received: dict[str, Message], topic: Shape) -> list[bytes]:
+    """A message with thousands of properties takes milliseconds, so the broker's other tasks run in between."""
+    clock = current_clock()
+    responses = [shapes.ReceiveMessageResponse(status=OK if received else _NOTHING_CAME).SerializeToString()]
+    yield_at = clock.monotonic() + SLICE_S
+    for handle, message in received.items():
+        responses.append(shapes.ReceiveMessageResponse(message=to_shape(message, topic, handle)).SerializeToString())
+        if clock.monotonic() > yield_at:
+            await trio.lowlevel.checkpoint()
+            yield_at = clock.monotonic() + SLICE_S
+    # Python's push consumer drops the messages of an answer that lacks this.
+    responses.append(shapes.ReceiveMessageResponse(delivery_timestamp=from_ms(clock.wall_ms())).SerializeToString())
+    return responses
 
 
 def _member(context: Context, request: Shape) -> Member:

@@ -11,6 +11,7 @@ import mqcluster
 from mqcluster.client.routing.broker_group import client_closed
 from mqcluster.gateway.rocketmq_grpc.codes import Code, MessageType
 from mqcluster.gateway.rocketmq_grpc.member import Member, MemberKey
+from mqcluster.gateway.rocketmq_grpc.messages import to_shape
 from mqcluster.gateway.rocketmq_grpc.shapes import shapes
 from mqcluster.protocol.groups import TAGS, FilterSpec
 from tests.gateway.rocketmq_grpc.grpc_client import grpc_at
@@ -161,3 +162,23 @@ async def test_a_member_whose_commit_and_leaving_are_both_refused_ends_without_a
     await member.run()
     with pytest.raises(mqcluster.Refused, match="the client is closed"):
         await member.commit()
+
+
+async def test_other_tasks_run_while_a_long_answer_is_built(broker, remote, monkeypatch, nursery):
+    async def count_turns():
+        nonlocal turns
+        while True:
+            turns += 1
+            await trio.lowlevel.checkpoint()
+
+    def noting(*arguments):
+        built_in_turns.add(turns)
+        return to_shape(*arguments)
+
+    turns, built_in_turns = 0, set()
+    monkeypatch.setattr("mqcluster.gateway.rocketmq_grpc.receives.SLICE_S", -1)
+    monkeypatch.setattr("mqcluster.gateway.rocketmq_grpc.receives.to_shape", noting)
+    await broker.client.send_batch("t", [b"body"] * 16)
+    nursery.start_soon(count_turns)
+    assert len((await remote.receive("g", "t", wait_s=20)).messages) == 16
+    assert len(built_in_turns) >= 8

@@ -1,10 +1,12 @@
 """A topic's own retention, as programs and people give it."""
 
 import math
+import re
 from typing import NamedTuple
 
 from mqcluster.protocol.errors import InvalidRequest
 from mqcluster.protocol.layouts import FOREVER_MS, Layout
+from mqcluster.protocol.limits import KIB
 from mqcluster.protocol.util.durations import format_duration_ms, parse_duration_ms
 from mqcluster.protocol.util.sizes import Size, to_bytes
 from mqcluster.protocol.util.times import Duration, to_seconds
@@ -13,6 +15,7 @@ FOREVER = "forever"
 DEFAULT = "default"
 NO_LIMIT = "none"
 _LARGEST_BYTES = 2**62
+_SMALLEST_BYTES = KIB  # less is surely a number whose unit was left out
 
 
 class RetentionChange(NamedTuple):
@@ -43,6 +46,10 @@ def to_retention_ms(retention: Duration | str) -> int:
         retention_ms = math.ceil(round(to_seconds("retention", retention) * 1000, 3))
     elif (word := retention.strip().lower()) in (FOREVER, DEFAULT):
         return FOREVER_MS if word == FOREVER else 0
+    elif re.fullmatch("[0-9.]+M", retention.strip()):
+        raise InvalidRequest(
+            f"{retention!r:.60} could mean minutes or months. Write minutes as 6m, and months in days."
+        )
     else:
         try:
             retention_ms = parse_duration_ms(retention)
@@ -59,8 +66,11 @@ def to_retention_bytes(retention_size: Size) -> int:
     """Read a size, or 'none'."""
     if isinstance(retention_size, str) and retention_size.strip().lower() in (NO_LIMIT, DEFAULT):
         return 0
-    if not (size_bytes := to_bytes("retention_size", retention_size)):
-        raise InvalidRequest(f"a retention size of zero would refuse every send. For no limit, give {NO_LIMIT}.")
+    if (size_bytes := to_bytes("retention_size", retention_size)) < _SMALLEST_BYTES:
+        raise InvalidRequest(
+            f"a retention size of {size_bytes} bytes would keep almost nothing. Give 1KiB or more, such as 10GiB, "
+            f"or {NO_LIMIT} for no limit."
+        )
     return min(size_bytes, _LARGEST_BYTES)
 
 

@@ -25,6 +25,8 @@ from mqcluster.storage.segments import Segments
 from mqcluster.storage.state import MANY_CACHED_ROWS, Store
 
 QUEUED_BATCHES = b"q"
+# About what a batch takes in the log besides its own bytes, wherever it lies. Every size counts it.
+BATCH_OVERHEAD_BYTES = 100
 
 _TOPIC = struct.Struct(">I")
 _QUEUE = struct.Struct(">IH")  # topic id, queue
@@ -60,6 +62,10 @@ class IndexedBatch(NamedTuple):
     stored_ms: int
     due_ms: int | None
 
+    @property
+    def size_in_log(self) -> int:
+        return self.extent.size_bytes + BATCH_OVERHEAD_BYTES
+
 
 class Head(NamedTuple):
     """Where a queue's oldest batch first lay."""
@@ -85,6 +91,14 @@ class QueueSpan(NamedTuple):
 
     start: int  # of its oldest message that is kept
     end: int  # which its next message will get
+
+
+class QueueSize(NamedTuple):
+    """What a queue takes of the log."""
+
+    queue_id: QueueId
+    size_bytes: int
+    bytes_ever: int  # its running total
 
 
 class _SpanRow(NamedTuple):
@@ -167,13 +181,16 @@ class Queues:
 
     def size_bytes(self, topic_id: int) -> int:
         """Return the size of the batches in all of a topic's queues."""
-        return sum(size_bytes for _, size_bytes in self.sizes_from(QueueId(topic_id, 0), topic_id + 1))
+        return sum(each.size_bytes for each in self.sizes_of(topic_id))
 
-    def sizes_from(self, first: QueueId, end_id: int | None = None) -> Iterator[tuple[QueueId, int]]:
+    def sizes_of(self, topic_id: int) -> Iterator[QueueSize]:
+        return self.sizes_from(QueueId(topic_id, 0), topic_id + 1)
+
+    def sizes_from(self, first: QueueId, end_id: int | None = None) -> Iterator[QueueSize]:
         """Yield each queue that has had a message, with its size: from one queue on, and up to a topic id."""
         for key, span in self._spans.scan(_QUEUE.pack(*first), None if end_id is None else _TOPIC.pack(end_id)):
             queue_id = QueueId(*_QUEUE.unpack(key))
-            yield queue_id, self._size_of(*queue_id, span=span)
+            yield QueueSize(queue_id, self._size_of(*queue_id, span=span), span.bytes_ever)
 
     def _size_of(self, topic_id: int, queue: int, *, span: _SpanRow) -> int:
         if span.start == span.end:
@@ -183,7 +200,7 @@ class Queues:
         messages = span.end - span.start
         offsets = {span.start + messages * number // _SAMPLES for number in range(_SAMPLES)}
         samples = [next(self.batches(topic_id, queue, offset)) for offset in offsets]
-        return round(messages * fmean(batch.extent.size_bytes / batch.messages for batch in samples))
+        return round(messages * fmean(batch.size_in_log / batch.messages for batch in samples))
 
     def has_from(self, topic_id: int, queue: int, offset: int) -> bool:
         start, end = self.span(topic_id, queue)
@@ -221,9 +238,8 @@ class Queues:
         if start == offset:
             dropped_bytes = bytes_ever
             self._heads.put(_HEAD.pack(extent.record_address, topic_id, queue), True)
-        self._spans.put(
-            key, build_row(_SpanRow, (start, offset + count, bytes_ever + extent.size_bytes, dropped_bytes))
-        )
+        new_bytes_ever = bytes_ever + extent.size_bytes + BATCH_OVERHEAD_BYTES
+        self._spans.put(key, build_row(_SpanRow, (start, offset + count, new_bytes_ever, dropped_bytes)))
         row = _BatchRow(*extent, count, columns_bytes, first_id, stored_ms, due_ms, None, bytes_ever)
         self._batches.put(_BATCH.pack(topic_id, queue, offset + count), row)
         self._effects.append(QueuesChanged(topic_id, queue))

@@ -1,6 +1,6 @@
 """The leader's duty of freeing a nearly full disk without deleting anything.
 
-Deleted topics, cancelled timers and the first copies of released ones may stay in the log until the retention time is
+Cancelled timers and the first copies of released ones may stay in the log until the retention time is
 over. When a disk is nearly full that cannot wait, and their space is worth more copying than usual.
 """
 

@@ -81,8 +81,16 @@ class Expiry:
                 await self._relocator.truncate(address, slices)
                 self._thinning.note_truncated()
                 logger.debug("truncated the log at byte %s", f"{self._log_start.address:,}")
-            await self._thinning.thin_where_due(expired, slices)
+            await self._thinning.thin_where_due(max(expired, await self._emptied_before(slices)), slices)
         return rest_s
+
+    async def _emptied_before(self, slices: TimeSlices) -> int:
+        """Return the end of the part of the log in which some topic's own retention has deleted all its messages."""
+        address = 0
+        for name in sorted(self._usage.own_retention):
+            address = max(address, self._usage.emptied_before(name, self._log.applied.end))
+            await slices.yield_if_over()
+        return address
 
     # The queues
 

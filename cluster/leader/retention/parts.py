@@ -46,10 +46,16 @@ class Retention:
     def listen_to(self, effects: EffectDispatcher) -> None:
         effects.on(BatchesDropped, self.thinning.note_dropped)
         effects.on(QueuesChanged, lambda effect: self.size_limits.note_queues_changed(effect.topic_id))
-        effects.on(TopicChanged, lambda effect: self.usage.note_topic_changed(effect.name))
+        effects.on(TopicChanged, self._note_topic_changed)
         effects.on(TopicChanged, lambda effect: self.size_limits.note_topic_changed(effect.name))
         effects.on(TopicChanged, lambda _: self.compaction.wake())
         effects.on(SubscriptionChanged, lambda _: self.compaction.wake())
+
+    def _note_topic_changed(self, change: TopicChanged) -> None:
+        counted = self.usage.sizes.get(change.name)
+        self.usage.note_topic_changed(change.name)
+        if counted is not None and change.name not in self.usage.sizes:  # deleted. Its queues report their own bytes
+            self.thinning.note_dropped(BatchesDropped(0, None, counted.waiting_bytes))
 
     @property
     def duties(self) -> list[Callable[[], Awaitable[None]]]:

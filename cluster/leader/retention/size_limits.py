@@ -165,8 +165,8 @@ class SizeLimits:
         """Return the topics that are over their share and cannot shrink, with what holds each."""
         log_bytes = self._log_bytes
         sizes = await self._usage.count(slices)
-        # The log has more than the messages' own bytes, and that part is taken to shrink with them.
-        messages_share = min(1, sum(sizes.values()) / log_bytes)
+        # The topics' sizes do not add up to the log's, and the difference is taken to shrink with them.
+        messages_share = sum(sizes.values()) / log_bytes
         holds = await self._shed_to(sizes, messages_share * self._limit_bytes * _LOG_CUT_TO, slices)
         if holds:
             # The others share what those leave of the limit, but never less than the part that is kept for them.

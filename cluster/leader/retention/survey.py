@@ -9,17 +9,14 @@ from mqcluster.cluster.state.relocation import OwedRow, Stored
 from mqcluster.scheduler.state.delays import DelayedBatch
 from mqcluster.scheduler.state.format_constants import DUE_TIME_BYTES
 from mqcluster.storage.gaps import Gaps
-from mqcluster.storage.queues import IndexedBatch
-
-# About what a batch takes in the log besides its own bytes, wherever it lies.
-_BATCH_OVERHEAD_BYTES = 100
+from mqcluster.storage.queues import BATCH_OVERHEAD_BYTES, IndexedBatch
 
 
 def needed_bytes(row: Stored) -> int:
-    """Return the size of a copy of a row's bytes. That of a sorted batch leaves out what has been released."""
+    """Return what a copy of a row's bytes takes of the log. A sorted batch's leaves out what was released."""
     if isinstance(row, DelayedBatch) and row.cursor is not None:
-        return row.messages * DUE_TIME_BYTES + row.size_bytes - row.cursor
-    return row.extent.size_bytes
+        return row.messages * DUE_TIME_BYTES + row.size_bytes - row.cursor + BATCH_OVERHEAD_BYTES
+    return row.extent.size_bytes + BATCH_OVERHEAD_BYTES
 
 
 class Survey:
@@ -37,7 +34,7 @@ class Survey:
     def add(self, owed: OwedRow) -> None:
         row = owed.row
         extent = row.extent
-        size_bytes = needed_bytes(row) + _BATCH_OVERHEAD_BYTES
+        size_bytes = needed_bytes(row)
         self._by_stretch[bisect_right(self._starts, extent.address) - 1] += size_bytes
         if extent.address + extent.size_bytes - extent.record_address >= self._island_bytes // 4:
             self._by_record[extent.record_address] += size_bytes

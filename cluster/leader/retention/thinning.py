@@ -89,7 +89,11 @@ class Thinning:
         self._news = [dropped for dropped in self._news if dropped.end is None or dropped.end > log_start]
 
     async def thin_where_due(self, expired_before: int, slices: TimeSlices) -> None:
-        """Thin the full segments that have lost many batches, and those that truncation would have freed by now."""
+        """Thin the full segments that have lost many batches, and slowly those in which any topic has expired.
+
+        The latter may hold what no `BatchesDropped` tells of, such as the first copies of released timers, or what
+        was dropped under an earlier leader.
+        """
         await self._take_news(slices)
         full_end = self._full_end
         for segment in sorted(self._dropped_bytes):

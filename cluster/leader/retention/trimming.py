@@ -95,7 +95,7 @@ class Trimmer:
         queues = [self._batches_from(each, first, ends.get(each, math.inf)) for each, first in oldest.items()]
         for batch, queue_id in heapq.merge(*queues):
             offsets[queue_id] = batch.offset + batch.messages
-            chosen_bytes += batch.extent.size_bytes
+            chosen_bytes += batch.size_in_log
             if chosen_bytes >= size_bytes:
                 break
             await slices.yield_if_over()

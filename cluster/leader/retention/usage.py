@@ -34,6 +34,7 @@ class TopicSize:
     """One topic's bytes in the log, as they were counted."""
 
     queued_bytes: int = 0
+    queued_bytes_ever: int = 0
     retry_bytes: int = 0  # in its subscriptions' own queues
     waiting_bytes: int = 0
     retry_queues: list[QueueId] = field(default_factory=list)
@@ -108,41 +109,58 @@ class Usage:
         return totals
 
     async def _count(self, slices: TimeSlices) -> dict[str, TopicSize]:
+        """The queues come first, so that a message which enters one meanwhile is missed, and not counted twice."""
         machine = self._machine
         sizes: defaultdict[str, TopicSize] = defaultdict(TopicSize)
-        queues = slices.paged(self._queues.sizes_from, QueueId(0, 0), lambda last: last[0].following)
-        async for queue_id, size_bytes in queues:
-            if size_bytes and (name := machine.log_start.topic_of(queue_id.topic_id)) is not None:
-                if self._topics.name_of(queue_id.topic_id) is None:
-                    sizes[name].retry_bytes += size_bytes
-                    sizes[name].retry_queues.append(queue_id)
-                else:
-                    sizes[name].queued_bytes += size_bytes
+        queues = slices.paged(self._queues.sizes_from, QueueId(0, 0), lambda last: last.queue_id.following)
+        async for queue_id, size_bytes, bytes_ever in queues:
+            if (name := self._topics.name_of(queue_id.topic_id)) is not None:
+                sizes[name].queued_bytes += size_bytes
+                sizes[name].queued_bytes_ever += bytes_ever
+            elif size_bytes and (name := machine.log_start.topic_of(queue_id.topic_id)) is not None:
+                sizes[name].retry_bytes += size_bytes
+                sizes[name].retry_queues.append(queue_id)
         waiting: Counter[int] = Counter()  # by the id of a topic or a subscription
         async for delayed in slices.paged(machine.schedule.batches_from, 0, lambda last: last.last_id + 1):
             waiting[delayed.topic_id] += needed_bytes(delayed)
         async for half_batch in slices.paged(machine.transactions.open_from, 0, lambda last: last.last_id + 1):
-            waiting[half_batch.topic_id] += half_batch.size_bytes
+            waiting[half_batch.topic_id] += needed_bytes(half_batch)
         async for key, letter in slices.paged(machine.consumer_groups.dead_letters.all_after, b"", itemgetter(0)):
-            waiting[subscription_of_letter(key)] += letter.extent.size_bytes
+            waiting[subscription_of_letter(key)] += needed_bytes(letter)
         for owner_id, size_bytes in waiting.items():
             if (name := machine.log_start.topic_of(owner_id)) is not None:
                 sizes[name].waiting_bytes += size_bytes
             await slices.yield_if_over()
-        return dict(sizes)
+        return {name: size for name, size in sizes.items() if size.total_bytes}
 
     def size_bytes(self, name: str) -> int:
-        """Return a topic's size: its queues as they are now, and the rest as it was last counted."""
+        """Return a topic's size: its queues as they are now, and the rest as it was last counted.
+
+        What has entered the queues since may have been waiting then. It must not count twice, or a size limit would
+        delete messages of a topic that never passed it.
+        """
         if (topic := self._topics.find(name)) is None:
             return 0
         counted = self.sizes.get(name) or TopicSize()
-        return self._queues.size_bytes(topic.id) + counted.retry_bytes + counted.waiting_bytes
+        queues = list(self._queues.sizes_of(topic.id))
+        entered_bytes = sum(each.bytes_ever for each in queues) - counted.queued_bytes_ever
+        still_waiting_bytes = max(0, counted.waiting_bytes - max(0, entered_bytes))
+        return sum(each.size_bytes for each in queues) + counted.retry_bytes + still_waiting_bytes
+
+    def emptied_before(self, name: str, log_end: int) -> int:
+        """Return the address before which all of a topic's queues have been deleted, or 0 if nothing of them has."""
+        topic = self._topics.find(name)
+        queues = [] if topic is None else list(self._queues.sizes_of(topic.id))
+        if all(each.size_bytes >= each.bytes_ever for each in queues):
+            return 0
+        oldest = [next(self._queues.batches(*each.queue_id, 0)) for each in queues if each.size_bytes]
+        return min((batch.first_extent.record_address for batch in oldest), default=log_end)
 
     def queues_of(self, name: str) -> list[QueueId]:
         """Return a topic's queues that have messages, and those of its groups' retries."""
         if (topic := self._topics.find(name)) is None:
             return []
-        own = [each for each, size_bytes in self._queues.sizes_from(QueueId(topic.id, 0), topic.id + 1) if size_bytes]
+        own = [each.queue_id for each in self._queues.sizes_of(topic.id) if each.size_bytes]
         retries = self.sizes[name].retry_queues if name in self.sizes else []
         return own + [queue_id for queue_id in retries if self._queues.exists(queue_id.topic_id)]
 
@@ -176,10 +194,11 @@ class Usage:
     def of(self, name: str) -> TopicUsage:
         layout = self.layout(name)
         retention_ms = layout.retention_ms or self.default_ms
+        size_bytes = self.size_bytes(name)
         return TopicUsage(
             name,
-            self.size_bytes(name),
-            self.sizes[name].waiting_bytes if name in self.sizes else 0,
+            size_bytes,
+            min(size_bytes, self.sizes[name].waiting_bytes) if name in self.sizes else 0,
             None if retention_ms >= FOREVER_MS else retention_ms,
             layout.retention_bytes or None,
             self.refused.get(name) or self.expired_holds.get(name),

@@ -8,6 +8,7 @@ from support import lone_broker, read_all, read_bodies, take, until
 
 import mqcluster
 from mqcluster.cluster.leader.retention.fair_share import over_fair_share
+from mqcluster.storage.queues import BATCH_OVERHEAD_BYTES
 from tests.cluster.retention.cutting import (
     SEGMENT_BYTES,
     SHORT_S,
@@ -79,6 +80,56 @@ async def test_a_flood_deletes_only_its_own_messages_and_says_so(limited, caplog
     assert flood.shares[0].usage.deleted_early == 80 - flood.messages > 0
     assert service_of(limited).metrics().counters.deleted_early_messages == 80 - flood.messages
     assert "messages of topic 'flood' before their time" in caplog.text and "'audit'" not in caplog.text
+
+
+async def test_a_flood_of_tiny_sends_is_charged_what_it_takes_of_the_log(tmp_path):
+    async with lone_broker(tmp_path / "broker", retention_bytes=SEGMENT_BYTES) as broker:
+        client = broker.client
+        await client.send_batch("audit", [bytes(1000)] * 10)
+        for _ in range(1000):
+            await client.send("flood", b"", queue=0)
+        await until_log_is_within(client, SEGMENT_BYTES)
+        assert len(await read_all(client, "audit")) == 10
+        assert (await usage_of(client, "flood")).deleted_early > 0
+
+
+async def test_released_timers_do_not_count_twice_against_their_topics_limit(clock, broker, client):
+    await client.admin.create_topic("t", 1, retention="forever", retention_size=10 * len(BODY))
+    for _ in range(7):
+        await client.send("t", BODY, delay=HOUR_S)
+    retention = service_of(broker).leader.retention
+    await until(lambda: retention.usage.size_bytes("t") > 7 * len(BODY))
+    async with retention.usage._counting:  # so the last count still has them as waiting
+        clock.jump(HOUR_S)
+        await until_holds(client, "t", [BODY] * 7)
+        assert 7 * len(BODY) < retention.usage.size_bytes("t") < 8 * len(BODY)
+        await trio.sleep(0.2)
+    assert (await usage_of(client, "t")).deleted_early == 0
+
+
+@pytest.mark.parametrize("case", ["released timers", "cancelled timers", "tiny messages", "deleted topic"])
+async def test_all_that_a_topic_has_left_in_the_log_goes_with_its_messages(clock, broker, client, case):
+    await client.send("kept", b"first")
+    await client.admin.create_topic("t", 1, retention=None if case == "deleted topic" else SHORT_S)
+    if case == "tiny messages":
+        while service_of(broker).node.log.last.end < 4 * SEGMENT_BYTES:
+            async with trio.open_nursery() as nursery:
+                for _ in range(200):
+                    nursery.start_soon(client.send_batch, "t", [b""])
+    else:
+        timers = [await client.send("t", BODY, delay=HOUR_S) for _ in range(64)]
+        usage = service_of(broker).leader.retention.usage
+        await until(lambda: usage.size_bytes("t") > LIMIT_BYTES)
+    if case == "released timers":
+        clock.jump(HOUR_S)
+    elif case == "cancelled timers":
+        for timer in timers:
+            await client.cancel(timer.id)
+        await client.send("t", b"expires")
+    elif case == "deleted topic":
+        await client.admin.delete_topic("t")
+    await until_log_is_within(client, 2 * SEGMENT_BYTES)
+    assert await read_bodies(client, "kept") == [b"first"]
 
 
 async def test_a_forgotten_group_keeps_only_what_it_is_owed(limited, tmp_path):
@@ -183,6 +234,10 @@ async def test_a_topic_keeps_its_retention_through_other_changes_and_refuses_a_b
     for bad in ({"retention": 0}, {"retention": "ever"}, {"retention": -1}, {"retention_size": 0}):
         with pytest.raises(mqcluster.InvalidRequest):
             await admin.update_topic("t", **bad)
+    with pytest.raises(mqcluster.InvalidRequest, match="minutes or months"):
+        await admin.update_topic("t", retention="6M")
+    with pytest.raises(mqcluster.InvalidRequest, match="10 bytes would keep almost nothing"):
+        await admin.update_topic("t", retention_size="10")
     await admin.delete_topic("t")
     await client.send("t", b"new")
     await client.send("t", BODY, delay=HOUR_S)
@@ -193,7 +248,7 @@ async def test_a_topic_keeps_its_retention_through_other_changes_and_refuses_a_b
 
     usage = await until(with_the_timer)
     assert (usage.retention_ms, usage.retention_bytes) == (72 * HOUR_S * 1000, None)
-    assert 0 < usage.size_bytes - usage.waiting_bytes < 20
+    assert 0 < usage.size_bytes - usage.waiting_bytes - BATCH_OVERHEAD_BYTES < 20
 
 
 @pytest.mark.parametrize(

@@ -89,6 +89,8 @@ class PollHandlers:
         async with exchange.connection.reading, share.leasing:
             sync_id = member.sync_id
             key_order = share.table.key_order
+            if share.is_stale:
+                return None
             if key_order is None:
                 offer = share.offer(min(max(request.credit, _FEWEST_STREAMS), _MOST_STREAMS))
                 credit = request.credit

@@ -3,6 +3,7 @@
 No step for one member looks at the others, so a group can have thousands. `sharing/` has the leases.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import TypeVar
@@ -21,6 +22,7 @@ from mqcluster.cluster.leader.sharing.share import Share, Shares
 from mqcluster.cluster.leader.starts import find_starts
 from mqcluster.cluster.server.connection_context import ConnectionContext, DisconnectHooks
 from mqcluster.cluster.server.dispatch import Exchange, handles
+from mqcluster.cluster.server.time_slices import TimeSlices
 from mqcluster.cluster.state.commands_groups import JoinGroup
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.cluster.state.roster import RosterEntry
@@ -33,7 +35,9 @@ from mqcluster.protocol.requests.members import Heartbeat, HeartbeatReply, Renew
 from mqcluster.protocol.requests.shared_settings import SettingsScope
 from mqcluster.protocol.util import ranges
 from mqcluster.protocol.util.supervisor import Supervisor
+from mqcluster.protocol.util.tasks import Signal
 from mqcluster.replication.group_time import GroupTime
+from mqcluster.replication.heartbeat_priority import HeartbeatPriority
 from mqcluster.replication.leadership import Proposals
 from mqcluster.storage.queues import QueuesChanged
 
@@ -49,6 +53,7 @@ class Coordinator:
         self,
         proposals: Proposals,
         time: GroupTime,
+        heartbeats: HeartbeatPriority,
         machine: Machine,
         shares: Shares,
         acks: AckHandlers,
@@ -60,10 +65,11 @@ class Coordinator:
     ) -> None:
         self.rocketmq = RocketMQRegistry(hooks)
         self.roster_writer = RosterWriter(proposals, time, acks, supervisor, self._remove)
-        self.liveness = Liveness(time, shares, self.roster_writer, hooks, find_client, quorum_timeout_s)
+        self.liveness = Liveness(time, heartbeats, shares, self.roster_writer, hooks, find_client, quorum_timeout_s)
         self.shares = shares
         self._proposals = proposals
         self._time = time
+        self._heartbeats = heartbeats
         self._topics = machine.topics
         self._queues = machine.queues
         self._subscriptions = machine.consumer_groups.subscriptions
@@ -71,6 +77,8 @@ class Coordinator:
         self._settings_sync = settings_sync
         self._by_group: dict[str, dict[Share, None]] = {}
         self._by_topic: dict[int, dict[Share, None]] = {}
+        self._stale: deque[Share] = deque()
+        self._became_stale = Signal()
 
     # Who the members are
 
@@ -260,10 +268,23 @@ class Coordinator:
             self._forget(share)
 
     def review_topic(self, change: QueuesChanged) -> None:
-        """Take in that a topic was resized or deleted."""
+        """Note that a topic was resized or deleted. It may have thousands of shares, so a duty reviews them."""
         if change.queue is None:
-            for share in list(self._by_topic.get(change.topic_id, ())):
-                self.review(share.subscription.id)
+            for share in self._by_topic.get(change.topic_id, ()):
+                if not share.is_stale:
+                    share.is_stale = True
+                    self._stale.append(share)
+            self._became_stale.fire()
+
+    async def review_stale_shares(self) -> None:
+        while True:
+            while not self._stale:
+                await self._became_stale.wait()
+            slices = TimeSlices(self._heartbeats)
+            while self._stale:
+                self.review(self._stale[0].subscription.id)
+                self._stale.popleft()
+                await slices.yield_if_over()
 
 
 def _unlist(index: dict[Key, dict[Share, None]], key: Key, share: Share) -> None:

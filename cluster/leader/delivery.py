@@ -78,14 +78,17 @@ class Deliverer:
             batch = source.batch
             if throttle is not None and not chosen and throttle.applies_at(batch.extent.address):
                 most_bytes = THROTTLED_REPLY_BYTES
-            full = size_bytes + batch.extent.size_bytes > most_bytes or len(chosen) == _FETCH_BATCHES
+            batch_bytes = batch.extent.size_bytes
             if source.filter is None or source.filter.passes is None:
                 messages += batch.offset + batch.messages - max(source.cursor, batch.offset)
+            else:  # the credit does not bound how many messages a filter passes over
+                batch_bytes = max(batch_bytes, batch.messages * _LEAST_MESSAGE_BYTES)
+            full = size_bytes + batch_bytes > most_bytes or len(chosen) == _FETCH_BATCHES
             if chosen and (full or messages > credit):
                 more = True
                 break
             chosen.append(source)
-            size_bytes += batch.extent.size_bytes
+            size_bytes += batch_bytes
         if not chosen:
             return Delivery(False, (), (), b"")
         oldest = min([source.batch.extent.address for source in chosen])

@@ -1,13 +1,14 @@
 """The leader's duty for recurring messages: working out their times, and sending each when it is due."""
 
 import logging
-from itertools import islice, takewhile
+from contextlib import aclosing
 
 import trio
 
 from mqcluster.cluster.leader.room import Room
+from mqcluster.cluster.server.time_slices import TimeSlices
 from mqcluster.cluster.state.commands_recurring import FireSchedules, Firing
-from mqcluster.cluster.state.recurring import Recurring, RecurringMessages, RecurringPayload
+from mqcluster.cluster.state.recurring import NextTime, Recurring, RecurringMessages, RecurringPayload
 from mqcluster.cluster.state.topics import Topics
 from mqcluster.protocol.codec import checksum
 from mqcluster.protocol.recurrence_times import last_by, next_after
@@ -15,6 +16,7 @@ from mqcluster.protocol.sharding import queue_for_key
 from mqcluster.protocol.util.supervisor import Part, Supervisor
 from mqcluster.protocol.util.tasks import Alarm
 from mqcluster.replication.group_time import GroupTime
+from mqcluster.replication.heartbeat_priority import HeartbeatPriority
 from mqcluster.replication.leadership import Proposals
 
 logger = logging.getLogger("mqcluster.cluster")
@@ -35,6 +37,7 @@ class RecurringSender:
         self,
         proposals: Proposals,
         time: GroupTime,
+        heartbeats: HeartbeatPriority,
         recurring: RecurringMessages,
         topics: Topics,
         room: Room,
@@ -42,13 +45,14 @@ class RecurringSender:
     ) -> None:
         self._proposals = proposals
         self._time = time
+        self._heartbeats = heartbeats
         self._recurring = recurring
         self._topics = topics
         self._room = room
         self._supervisor = supervisor
         self._alarm = Alarm()
-        # The revisions whose times this broker cannot work out, as for a time zone that only others know.
-        self._set_aside: set[int] = set()
+        # Those whose topics have no room, or that this broker cannot work out, as in a time zone that only others know.
+        self._set_aside: set[NextTime] = set()
         self._try_again_at = 0.0
 
     def wake(self) -> None:
@@ -57,42 +61,49 @@ class RecurringSender:
     async def send_recurring_messages(self) -> None:
         """The leader's duty."""
         while True:
-            now_ms = self._time.earliest_ms()
             if self._room.is_full():
                 await trio.sleep(_LONGEST_SLEEP_S)
-            elif due := self._due_by(now_ms):
-                await self._fire(due, now_ms)
-                await trio.sleep(_PAUSE_S)
+                continue
+            slices = TimeSlices(self._heartbeats)
+            now_ms = self._time.earliest_ms()
+            times = await self._soonest_times(now_ms, slices)
+            if due := [time for time in times if time.next_ms <= now_ms]:
+                await trio.sleep(_PAUSE_S if await self._fire(due, now_ms, slices) else 0)
             else:
-                await self._alarm.sleep_until(trio.current_time() + self._seconds_to_next())
+                wait_s = self._time.seconds_until(times[0].next_ms) if times else _LONGEST_SLEEP_S
+                await self._alarm.sleep_until(trio.current_time() + min(wait_s, _LONGEST_SLEEP_S))
 
-    def _due_by(self, now_ms: int) -> list[tuple[Recurring, RecurringPayload]]:
+    async def _soonest_times(self, now_ms: int, slices: TimeSlices) -> list[NextTime]:
+        """Return as many times as one command takes, but none after the first that is not due."""
         if trio.current_time() >= self._try_again_at:
             self._set_aside.clear()
             self._try_again_at = trio.current_time() + _SET_ASIDE_S
-        due = takewhile(lambda row: (row.next_ms or 0) <= now_ms, self._recurring.by_next_time())
-        rows = islice((row for row in due if row.revision not in self._set_aside), FireSchedules.bound.items)
-        return [(row, self._recurring.payload_of(row.name)) for row in rows]
+        times = []
+        first: NextTime | None = None
+        async with aclosing(slices.paged(self._recurring.next_times, first, lambda last: last)) as all_times:
+            async for time in all_times:
+                if time not in self._set_aside:
+                    times.append(time)
+                    if time.next_ms > now_ms or len(times) == FireSchedules.bound.items:
+                        break
+        return times
 
-    def _seconds_to_next(self) -> float:
-        for row in self._recurring.by_next_time():
-            if row.next_ms is not None and row.revision not in self._set_aside:
-                return min(self._time.seconds_until(row.next_ms), _LONGEST_SLEEP_S)
-        return _LONGEST_SLEEP_S
-
-    async def _fire(self, due: list[tuple[Recurring, RecurringPayload]], now_ms: int) -> None:
+    async def _fire(self, due: list[NextTime], now_ms: int, slices: TimeSlices) -> bool:
+        """Tell whether there was anything to propose."""
         firings = []
         payloads = []
-        for row, payload in due:
-            self._set_aside.add(row.revision)
+        for time in due:
+            await slices.yield_if_over()  # a rare date takes milliseconds to find
+            if (row := self._recurring.due_at(time)) is None:
+                continue
+            self._set_aside.add(time)
             if self._room.refusal(self._topics.name_of(row.topic_id)) is not None:
                 continue
             with self._supervisor.containing(Part.DUTY, "working out a schedule's times"):
+                payload = self._recurring.payload_of(row.name)
                 firings.append(self._firing(row, payload, now_ms))
                 payloads.append(payload.data)
-                self._set_aside.remove(row.revision)
-            if row.recurrence.cron:  # a rare date takes milliseconds to find
-                await trio.lowlevel.checkpoint()
+                self._set_aside.remove(time)
         if firings:
             await self._proposals.execute(FireSchedules(firings), b"".join(payloads))
         if behind := [firing.name for firing in firings if firing.due_ms > firing.expected_ms]:
@@ -101,6 +112,7 @@ class RecurringSender:
                 CATCH_UP_MS // 60_000,
                 ", ".join(behind),
             )
+        return bool(firings)
 
     def _firing(self, row: Recurring, payload: RecurringPayload, now_ms: int) -> Firing:
         assert row.next_ms is not None

@@ -108,7 +108,9 @@ class LeaderTerm:
         )
         self.state_comparison = StateComparison(term, node, shared.counters, settings.state_check_interval_s)
         room = Room(self.retention, node.disks, has_users=settings.credentials is not None)
-        self._recurring = RecurringSender(proposals, time, machine.recurring, machine.topics, room, shared.supervisor)
+        self._recurring = RecurringSender(
+            proposals, time, heartbeats, machine.recurring, machine.topics, room, shared.supervisor
+        )
         throttle = Throttle(log)
         long_polls = LongPolls()
         latency = shared.counters.send_latency
@@ -118,6 +120,7 @@ class LeaderTerm:
         self.coordinator = coordinator = Coordinator(
             proposals,
             time,
+            heartbeats,
             machine,
             shares,
             acks,
@@ -222,7 +225,9 @@ class LeaderTerm:
             self._recurring.send_recurring_messages,
             *self.retention.duties,
             self.coordinator.expect_members,
+            self.coordinator.review_stale_shares,
             self.coordinator.liveness.watch_members,
+            self.coordinator.liveness.watch_leases,
             self.coordinator.roster_writer.keep_roster,
             self.mailboxes.release_responders,
             self.settings_sync.keep_up,

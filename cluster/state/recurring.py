@@ -47,6 +47,13 @@ class RecurringPayload(NamedTuple):
     data: bytes
 
 
+class NextTime(NamedTuple):
+    """When a recurring message is next due."""
+
+    next_ms: int
+    name: str
+
+
 class ScheduleAdded(Effect):
     """A recurring message was added or changed."""
 
@@ -88,8 +95,15 @@ class RecurringMessages:
     def names_after(self, name: str) -> Iterator[str]:
         return (row.name for _, row in self._rows.scan(name.encode() + b"\0"))
 
-    def by_next_time(self) -> Iterator[Recurring]:
-        return (self._rows[name.encode()] for _, name in self._by_time.scan())
+    def next_times(self, after: NextTime | None) -> Iterator[NextTime]:
+        """Yield the soonest first."""
+        low = b"" if after is None else _TIME.pack(after.next_ms) + after.name.encode() + b"\0"
+        return (NextTime(_TIME.unpack_from(key)[0], name) for key, name in self._by_time.scan(low))
+
+    def due_at(self, time: NextTime) -> Recurring | None:
+        """Return the recurring message, if that is still its next time."""
+        row = self._rows.get(time.name.encode())
+        return row if row is not None and row.next_ms == time.next_ms else None
 
     def names_in(self, topic_id: int) -> Iterator[str]:
         return (name for _, name in self._by_topic.scan(_TOPIC_ID.pack(topic_id), _TOPIC_ID.pack(topic_id) + b"\xff"))

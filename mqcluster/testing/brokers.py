@@ -147,8 +147,8 @@ class Brokers:
         if service is None or not service.node.leading:
             return False
         now_ms = service.node.time.earliest_ms()
-        recurring = next(service.machine.recurring.by_next_time(), None)
-        return _next_due_ms(service) > now_ms and (recurring is None or (recurring.next_ms or 0) > now_ms)
+        recurring = next(service.machine.recurring.next_times(None), None)
+        return _next_due_ms(service) > now_ms and (recurring is None or recurring.next_ms > now_ms)
 
     async def _drive_clock(self, broker: EmbeddedBroker) -> None:
         """Keep a broker's clock where the test has put it, and move it on while delays are being skipped."""

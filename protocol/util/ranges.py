@@ -7,6 +7,10 @@ from typing import TypeVar
 Bounds = Sequence[int]
 Key = TypeVar("Key", int, bytes)
 
+# Each change in place may move the whole list. So with more bounds than this to take out, it is built again.
+_MOST_BOUNDS_IN_PLACE = 64
+_PAST_ALL = 2**64
+
 
 def add_range(bounds: list[Key], start: Key, end: Key) -> None:
     """Add `start` up to `end` to the set, in place."""
@@ -18,6 +22,17 @@ def add_range(bounds: list[Key], start: Key, end: Key) -> None:
     new_start = [] if low % 2 else [start]
     new_end = [] if high % 2 else [end]
     bounds[low:high] = new_start + new_end
+
+
+def of_offsets(offsets: Sequence[int]) -> list[int]:
+    """Return the set of some offsets that are in rising order."""
+    bounds: list[int] = []
+    for offset in offsets:
+        if bounds and bounds[-1] == offset:
+            bounds[-1] = offset + 1
+        else:
+            bounds += offset, offset + 1
+    return bounds
 
 
 def union(bounds: Bounds, more: Bounds) -> tuple[int, ...]:
@@ -81,6 +96,9 @@ def add_all(bounds: list[int], more: Bounds) -> None:
 
 def remove_all(bounds: list[int], unwanted: Bounds) -> None:
     """Take another set out of this one, in place."""
+    if len(unwanted) > _MOST_BOUNDS_IN_PLACE:
+        bounds[:] = intersection(bounds, (-1, *unwanted, _PAST_ALL))  # which is all that is not unwanted
+        return
     for start, end in pairs(unwanted):
         if start < end:
             low = bisect_left(bounds, start)
@@ -90,8 +108,9 @@ def remove_all(bounds: list[int], unwanted: Bounds) -> None:
             bounds[low:high] = new_end + new_start
 
 
-def intersection(few: Bounds, many: Bounds) -> list[int]:
-    """Return what is in both sets. It takes a step for each range of the first."""
+def intersection(first: Bounds, second: Bounds) -> list[int]:
+    """Return what is in both sets. It takes a step for each range of the one that has fewer."""
+    few, many = (first, second) if len(first) <= len(second) else (second, first)
     return [bound for start, end in pairs(few) if start < end for bound in clip(many, start, end)]
 
 

@@ -21,6 +21,7 @@ MOST_WAITING_BATCHES = 16_384
 
 _SEQUENCE = attrgetter("sequence")
 _START = attrgetter("start")
+_NO_KEYS = frozenset([None])
 
 
 class Appetite(NamedTuple):
@@ -164,6 +165,9 @@ class _Chooser:
     def consider(self, batch: _Batch) -> bool:
         """Choose from the next batch. Return whether to go on."""
         keys = batch.distinct_keys
+        if keys == _NO_KEYS:  # these wait for nothing, and cost the member no credit
+            ranges.add_all(self.chosen.setdefault(batch.stream, []), batch.waiting)
+            return True
         if self._holders.keys() >= keys and self._followed.isdisjoint(keys):
             return True
         if self._takes_any_key and None not in keys and self._nobody_else.issuperset(map(self._holders.get, keys)):
@@ -174,8 +178,8 @@ class _Chooser:
                 return self._messages_left > 0
             if self.chosen:  # it will go whole in the next reply
                 return False
-        for offset in self._choose_singly(batch):
-            ranges.add_range(self.chosen.setdefault(batch.stream, []), offset, offset + 1)
+        if offsets := list(self._choose_singly(batch)):
+            ranges.add_all(self.chosen.setdefault(batch.stream, []), ranges.of_offsets(offsets))
         return self._messages_left > 0 and bool(self._keys_left or self._followed)
 
     def _choose_singly(self, batch: _Batch) -> Iterator[int]:

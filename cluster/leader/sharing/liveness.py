@@ -8,7 +8,7 @@
 | Has not come to a new leader | When the last leader's leases have ended |
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import trio
@@ -17,12 +17,14 @@ from mqcluster.cluster.leader.sharing.member import GroupMember
 from mqcluster.cluster.leader.sharing.roster_writer import MOST_RANGES_NOTED, RosterWriter
 from mqcluster.cluster.leader.sharing.share import Share, Shares
 from mqcluster.cluster.server.connection_context import ConnectionContext, DisconnectHooks
+from mqcluster.cluster.server.time_slices import TimeSlices, UnhurriedSlices
 from mqcluster.cluster.state.roster import RosterEntry
 from mqcluster.protocol.groups import LEASE_S, SYNC_PERIOD_S, StreamRanges
 from mqcluster.protocol.net.connection import HEARTBEAT
 from mqcluster.protocol.util import ranges
 from mqcluster.protocol.util.clock import current_clock
 from mqcluster.replication.group_time import GroupTime
+from mqcluster.replication.heartbeat_priority import HeartbeatPriority
 from mqcluster.replication.raft.timeouts import DEFAULT_TIMEOUTS
 
 _CHECK_S = 0.5
@@ -40,6 +42,7 @@ class Liveness:
     def __init__(
         self,
         time: GroupTime,
+        heartbeats: HeartbeatPriority,
         shares: Shares,
         roster: RosterWriter,
         hooks: DisconnectHooks,
@@ -48,6 +51,7 @@ class Liveness:
     ) -> None:
         self.changes = 0  # grows whenever the connected members may have changed
         self._time = time
+        self._heartbeats = heartbeats
         self._shares = shares
         self._roster = roster
         self._hooks = hooks
@@ -118,7 +122,13 @@ class Liveness:
         for connection in filter(None, (member.connection, member.watchdog)):
             self._hooks.remove(connection, member)
 
-    # The duty
+    # The duties
+
+    def _all_members(self) -> Iterator[tuple[Share, GroupMember]]:
+        """Members may come and go between any two. One that has gone `is_leaving`."""
+        for share in list(self._shares.by_id.values()):
+            for member in list(share.members.values()):
+                yield share, member
 
     async def watch_members(self) -> None:
         while True:
@@ -126,12 +136,11 @@ class Liveness:
             await trio.sleep(_CHECK_S)
             # After a pause of its own, the leader first reads the heartbeats that have waited for it.
             if (now := current_clock().monotonic()) < due_at + SYNC_PERIOD_S:
-                for share in self._shares.by_id.values():
-                    for member in share.members.values():
-                        if member.leases:
-                            self._note_lasting_leases(share, member, now)
-                        if not member.is_leaving:
-                            self._check(share, member, now)
+                slices = TimeSlices(self._heartbeats)
+                for share, member in self._all_members():
+                    if not member.is_leaving:
+                        self._check(share, member, now)
+                    await slices.yield_if_over()
 
     def _check(self, share: Share, member: GroupMember, now: float) -> None:
         if member.is_expected and not member.is_connected and member.entry.absent_since_ms is None:
@@ -169,16 +178,36 @@ class Liveness:
             self._watch(share, member, connection)
             self._note_present(share, member)
 
-    def _note_lasting_leases(self, share: Share, member: GroupMember, now: float) -> None:
-        """Forget the leases that have ended. Log those that last, in case a new leader finds the member silent."""
-        remaining = (lease._replace(messages=share.still_held(member, lease.messages)) for lease in member.leases)
-        member.leases = [lease for lease in remaining if lease.messages]
+    async def watch_leases(self) -> None:
+        """It is a duty of its own, so that a member with very many leases delays no check of another."""
+        while True:
+            await trio.sleep(_CHECK_S)
+            slices = UnhurriedSlices(self._heartbeats)
+            for share, member in self._all_members():
+                if member.leases:
+                    await _forget_ended_leases(share, member, slices)
+                    self._note_lasting_leases(share, member)
+
+    def _note_lasting_leases(self, share: Share, member: GroupMember) -> None:
+        """Log the leases that last, in case a new leader finds the member silent."""
+        now = current_clock().monotonic()
         if member.leases and member.leases[0].leased_at < now - _CHECK_S and not member.is_leaving:
             noted = {(each.stream, each.epoch): each.bounds for each in member.entry.held}
             to_note = _first_ranges(share.held_by(member), MOST_RANGES_NOTED)
             if any(ranges.difference(bounds, noted.get((stream, epoch), ())) for stream, epoch, bounds in to_note):
                 member.entry = member.entry._replace(held=to_note)
                 self._roster.note(share, member)
+
+
+async def _forget_ended_leases(share: Share, member: GroupMember, slices: TimeSlices) -> None:
+    """New leases may be added at the end meanwhile."""
+    looked_at = member.leases.copy()
+    remaining = []
+    for lease in looked_at:
+        if messages := share.still_held(member, lease.messages):
+            remaining.append(lease._replace(messages=messages))
+        await slices.yield_if_over()
+    member.leases[: len(looked_at)] = remaining
 
 
 def _silent_at(member: GroupMember) -> float:

@@ -63,6 +63,7 @@ class Share:
         self.line = EagerLock()  # the polls that wait for a message. Only the first is woken by one
         self.leasing = EagerLock()  # held from making an offer until it is leased
         self.keys_have_changed = False  # since a member last found no message whose key was free
+        self.is_stale = False  # its topic has changed, and it offers nothing until it has followed
         self.order = UNORDERED  # the strictest that a member asks for
         self._shares = shares
         self._orders = Counter({UNORDERED: len(self.members)})
@@ -84,7 +85,7 @@ class Share:
     @property
     def is_steady(self) -> bool:
         """Whether a poll that finds nothing is caught up, since no member's messages are about to come free."""
-        return not self._expected and not self._leaving
+        return not (self._expected or self._leaving or self.is_stale)
 
     def wake(self) -> None:
         self.keys_have_changed = True
@@ -215,6 +216,7 @@ class Share:
         """Take in a change to the subscription or its topic. A queue that has a new epoch loses all its leases."""
         has_new_filter = subscription.filter != self.subscription.filter
         self.subscription = subscription
+        self.is_stale = False
         ownership = self._shares.offsets.ownership
         moved = [
             queue
@@ -235,6 +237,8 @@ class Share:
 
     def may_have_offer(self) -> bool:
         """False is certain, until the subscription's or the topic's long polls are notified."""
+        if self.is_stale:
+            return False
         self._note_arrivals()
         if (key_order := self.table.key_order) is None:
             return bool(self._candidates)

@@ -94,6 +94,6 @@ async def test_a_failure_that_is_settled_but_unanswered_does_not_cost_the_rest_o
 def test_an_absent_member_is_awaited_for_as_long_as_a_deposed_leader_may_renew_its_lease():
     quorum_timeout_s = 10
     time = Mock(seconds_until=lambda time_ms: 0)  # the last leader has only just missed it
-    liveness = Liveness(time, Mock(), Mock(), Mock(), Mock(), quorum_timeout_s)
+    liveness = Liveness(time, Mock(), Mock(), Mock(), Mock(), Mock(), quorum_timeout_s)
     member = liveness.expected_member("m", RosterEntry(1, "client", 0, absent_since_ms=1))
     assert member.heard_until > current_clock().monotonic() + quorum_timeout_s + MEMBER_LEASE_S

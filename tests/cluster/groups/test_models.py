@@ -1,5 +1,7 @@
 """Ranges of offsets, against brute force."""
 
+from unittest.mock import patch
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -31,13 +33,15 @@ def test_ranges_behave_as_a_set(some, others, start, end):
             assert list(cut(bounds, start, end)) == build([(offset, offset + 1) for offset in expected])[0]
 
 
-@given(SPANS, SPANS)
-def test_two_sets_of_ranges_combine_as_sets(some, others):
+@given(SPANS, SPANS, st.booleans())
+def test_two_sets_of_ranges_combine_as_sets(some, others, in_place):
     (first, first_set), (second, second_set) = build(some), build(others)
     both, only_first = (
         build([(n, n + 1) for n in each])[0] for each in (first_set & second_set, first_set - second_set)
     )
     assert ranges.intersection(first, second) == both
     assert ranges.difference(first, second) == only_first
-    ranges.remove_all(first, second)
+    assert ranges.of_offsets(sorted(first_set)) == first
+    with patch.object(ranges, "_MOST_BOUNDS_IN_PLACE", 100 if in_place else 0):
+        ranges.remove_all(first, second)
     assert first == only_first

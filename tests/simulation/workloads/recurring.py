@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from simulation.checker import require
 
+from mqcluster.cluster.server.time_slices import TimeSlices
 from mqcluster.protocol.batch import NO_COLUMNS, pack_payload
 from mqcluster.protocol.errors import Deposed, NotLeader
 from mqcluster.protocol.recurrence import Recurrence
@@ -51,5 +52,7 @@ async def _propose_stale_firings(scene):
             if (term := broker.service.leader) is not None:
                 now_ms = broker.service.node.time.earliest_ms()
                 with suppress(Deposed, NotLeader):
-                    await term._recurring._fire(term._recurring._due_by(now_ms), now_ms)
+                    slices = TimeSlices(broker.service.node.heartbeat_priority)
+                    times = await term._recurring._soonest_times(now_ms, slices)
+                    await term._recurring._fire([time for time in times if time.next_ms <= now_ms], now_ms, slices)
             break

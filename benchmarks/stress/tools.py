@@ -13,6 +13,7 @@ from mqcluster.protocol.limits import MAX_BATCH_MESSAGES
 from mqcluster.protocol.net.handshake import connect_to
 
 TOPIC = "stress"
+GROUP = "g"
 # On a slow link, so many of the bystander's sends may always be under way. It makes 20 a second.
 _UNDER_WAY = 4
 
@@ -90,6 +91,10 @@ async def send_keyed_batch(scene):
     ]
     await scene.client.send_batch(TOPIC, messages)
     return count
+
+
+async def lag_of(client):
+    return (await client.admin.group(GROUP)).lag
 
 
 async def leader_of(scene):

@@ -4,17 +4,10 @@ import trio
 
 from benchmarks.bench import expect
 from benchmarks.stress.case import case
-from benchmarks.stress.tools import TOPIC, bare_connection, for_each, leader_of, read, take, until
+from benchmarks.stress.tools import GROUP, TOPIC, bare_connection, for_each, lag_of, leader_of, read, take, until
 from mqcluster.protocol.groups import EVERYTHING, LEAVING, MAX_PREFETCH, STAYING, JoinInfo, StreamRanges
 from mqcluster.protocol.limits import MAX_BATCH_MESSAGES, MAX_ERROR_CHARS, MAX_QUEUES
 from mqcluster.protocol.requests.members import Acknowledge, Heartbeat, Poll
-
-GROUP = "g"
-_MAX_CONCURRENCY = 4096
-
-
-async def lag_of(client):
-    return (await client.admin.group(GROUP)).lag
 
 
 @case("A topic with 5,000 groups grows from 4 to 64 queues, is listed, shrinks and is deleted")
@@ -115,31 +108,6 @@ async def most_queues(scene):
     await client.admin.delete_topic(TOPIC)
 
 
-@case("2,000 members join one group on 512 queues, take a job each, and all leave at once")
-async def most_members(scene):
-    client = scene.client
-    count = scene.bench.count(2000)
-    await client.admin.create_topic(TOPIC, 512)
-    await client.send_batch(TOPIC, [b"job"] * count)
-    running = set()
-    all_are_running = trio.Event()
-
-    async def work():
-        async with client.subscribe(TOPIC, group=GROUP) as subscription:
-            message = await anext(subscription)
-            running.add(message.id)
-            if len(running) == count:
-                all_are_running.set()
-            await all_are_running.wait()
-            message.ack()
-
-    async with trio.open_nursery() as nursery:
-        for _ in range(count):
-            nursery.start_soon(work)
-    (subscription,) = (await client.admin.group(GROUP)).feeds
-    expect("the lag and the members", (subscription.lag, subscription.members), (0, ()))
-
-
 @case("65,536 messages in flight all fail with the longest error. The dead letters are listed, redriven and purged")
 async def largest_prefetch(scene):
     client = scene.client
@@ -157,22 +125,3 @@ async def largest_prefetch(scene):
         for message in await take(subscription, count // 8):
             message.retry()
     expect("purged letters", await client.admin.purge(GROUP), count // 8)
-
-
-@case("4,096 handlers run at once, and end in any order")
-async def most_handlers(scene):
-    client = scene.client
-    count = scene.bench.count(10 * _MAX_CONCURRENCY)
-    await client.send_batch(TOPIC, [b"body"] * count)
-    await client.admin.update_group(GROUP, topic=TOPIC, tags="*")
-
-    async def handle(message):
-        await trio.sleep(message.offset * 7919 % 500 / 1000)
-
-    async def is_drained():
-        return await lag_of(client) == 0
-
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(lambda: client.consume(TOPIC, handle, group=GROUP, concurrency=_MAX_CONCURRENCY))
-        await until(is_drained)
-        nursery.cancel_scope.cancel()

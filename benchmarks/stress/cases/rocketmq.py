@@ -25,10 +25,10 @@ _FOUND_FOR_A_KEY = 64
 _EVERYTHING = {TOPIC: "*"}
 
 
-def with_gateways(bench, root):
+def with_gateways(bench, root, option="--rocketmq"):
     addresses = free_addresses(6)
     gateways = dict(zip(addresses[:3], addresses[3:], strict=True))
-    own_options = {address: ["--rocketmq", gateway] for address, gateway in gateways.items()}
+    own_options = {address: [option, gateway] for address, gateway in gateways.items()}
     group = LocalGroup(root, addresses[:3], ["--rocketmq-anonymous"], own_options)
     group.gateways = gateways
     return group

@@ -4,9 +4,12 @@ import trio
 
 from benchmarks.bench import expect
 from benchmarks.stress.case import case
+from benchmarks.stress.tools import for_each, until
 from mqcluster.protocol.limits import MAX_BATCH_MESSAGES
+from mqcluster.protocol.recurrence import MAX_SCHEDULED_BYTES, MAX_SCHEDULES
 
 _POLL_S = 0.1
+_ENCODING_BYTES = 16
 _PROPERTIES = {f"name{number}": "value" for number in range(8)}
 
 
@@ -53,8 +56,26 @@ async def crowd_of_transactions(scene):
 
 @case("A topic with 10,000 delayed batches is deleted")
 async def delete_many_timers(scene):
-    async with scene.client.producer() as producer:
-        for number in range(scene.bench.count(10_000)):
-            await producer.put("due", b"", delay=3600, dedup_key=str(number))  # which gives each its own batch
+    await for_each(range(scene.bench.count(10_000)), lambda _: scene.client.send_batch("due", [b""], delay=3600))
     await scene.client.admin.delete_topic("due")
     await _until_nothing_waits(scene.client)
+
+
+@case("10,000 schedules send 8 KiB every 100 ms. Then their topic has no room for 6 s, and is deleted")
+async def most_schedules(scene):
+    admin = scene.client.admin
+    count = scene.bench.count(MAX_SCHEDULES)
+    body = bytes(MAX_SCHEDULED_BYTES - _ENCODING_BYTES)
+    await admin.create_topic("due")
+    await admin.update_group("absent", topic="due", tags="*")
+    await for_each(range(count), lambda number: admin.add_schedule(f"s{number}", "due", body, every=0.1))
+
+    async def has_had_two_rounds():
+        return (await admin.topic("due")).messages >= 2 * count
+
+    await until(has_had_two_rounds)
+    await admin.update_topic("due", retention_size="1KiB")
+    await trio.sleep(scene.bench.seconds(6))  # in which the leader tries them all again
+    expect("whether it refuses sends", (await admin.topic("due")).shares[0].usage.refuses_sends, True)
+    await admin.delete_topic("due")
+    expect("the schedules that are left", await admin.schedules(), [])

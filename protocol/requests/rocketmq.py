@@ -176,6 +176,7 @@ class SendBack(GroupTopicRequest[Done], tag=128):
     """Retry a message, which is the request's blob. At level 0, or past the last retry, it becomes a dead letter."""
 
     writes = True
+    traffic = Traffic.SEND
 
     message: FailedMessage
     columns_bytes: UInt63

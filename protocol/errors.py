@@ -94,6 +94,10 @@ class Slowed(Error):
     """Not a failure: the request waits for its user's quota, and its reply is still to come."""
 
 
+class SendAgain(Slowed):
+    """Not a failure: a waiting request's bytes were dropped, and its turn has come. Repeat it with the same id."""
+
+
 class Redirect(Refused):
     """The broker was reached under another address than its own. The error's text is its own address."""
 

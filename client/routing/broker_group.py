@@ -25,6 +25,7 @@ from mqcluster.protocol.errors import (
     NotLeader,
     ProtocolError,
     Refused,
+    SendAgain,
     Slowed,
     Unavailable,
     UnknownOutcome,
@@ -289,8 +290,10 @@ class BrokerGroup:
             call.done(refusal or Unavailable(f"nothing was done, since {why}"), _NO_BLOB)
 
     def answered(self, link: Link, call_id: int, result: Any, blob: memoryview) -> None:
-        if type(result) is Slowed:
+        if isinstance(result, Slowed):
             self._patient_until = trio.current_time() + SLOWED_GRACE_S
+            if isinstance(result, SendAgain):
+                self._send_again(link, call_id)
             return
         if link is not self.leader or (call := self._calls.get(call_id)) is None:
             return
@@ -301,6 +304,15 @@ class BrokerGroup:
         else:
             del self._calls[call_id]
             call.finish(result, blob)
+
+    def _send_again(self, link: Link, call_id: int) -> None:
+        """The broker keeps the connection's later sends waiting until it has this one, or knows that none will come."""
+        if link.connection is None:
+            return
+        if link is self.leader and (call := self._calls.get(call_id)) is not None:
+            link.connection.send((call.id, *call.head), call.blob)
+        else:
+            link.connection.send_request(0, Abandon(call_id))
 
     def choose_leader(self) -> None:
         """Follow the broker that leads in the latest term, and send it every open request, in order."""

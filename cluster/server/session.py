@@ -85,8 +85,6 @@ class Session:
             # Only senders are held back. The rest add little to the log, and their number is bounded.
             if not self._dispatch(*frames.popleft(), nursery):
                 other_requests += 1
-                if self._admission.is_full:
-                    return False
             elif connection.unfinished_send is not None or self._must_hold_sender_back():
                 return False
             if transport.congested:
@@ -100,7 +98,6 @@ class Session:
     async def _wait_for_turn(self) -> None:
         await self._connection.finish_send()
         await trio.lowlevel.checkpoint()
-        await self._admission.wait_for_room()
         await self._transport.wait_for_room()
         if self._must_hold_sender_back():
             await self._server.wait_for_room_in_log(self._connection)
@@ -119,6 +116,8 @@ class Session:
         try:
             request = read_request(head)
             if (exchange.user.quota is not None or self._admission.held) and request.traffic is Traffic.SEND:
+                if self._admission.takes_repeat(request, exchange):
+                    return False
                 self._handler_for(request)  # what is refused anyway neither waits nor counts
                 if self._admission.holds(request, exchange, nursery):
                     return False
@@ -194,6 +193,7 @@ class Session:
     def _abandon(self, request: Abandon, exchange: Exchange) -> None:
         if (scope := self._open.get(request.request_id)) is not None:
             scope.cancel()
+        self._admission.abandon(request.request_id)
 
 
 def _id_in_use(request_id: int) -> ProtocolError:

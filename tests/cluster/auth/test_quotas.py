@@ -1,15 +1,17 @@
 """A user's quota, on every port. The clock is moved on, so the tests count its seconds and wait for none."""
 
 import json
+import math
 import tomllib
 from contextlib import asynccontextmanager
 
 import pytest
 import trio
-from support import fast_forward, lone_broker, read_bodies, take, until
+from support import PATIENCE_S, fast_forward, lone_broker, read_bodies, take, until
 
 import mqcluster
 from mqcluster.client.client import open_client
+from mqcluster.client.routing.calls import Call
 from mqcluster.cluster.auth.users import read_users
 from mqcluster.cluster.leader import claims
 from mqcluster.cluster.server import admission
@@ -18,6 +20,8 @@ from mqcluster.gateway.rocketmq.codes import RequestCode, ResponseCode
 from mqcluster.protocol.auth.quotas import Traffic
 from mqcluster.protocol.errors import AccessDenied
 from mqcluster.protocol.limits import KIB
+from mqcluster.protocol.requests.produce import Send
+from mqcluster.protocol.requests.request_reply import SendReply
 from mqcluster.protocol.util.tasks import background
 from tests.cluster.auth.secured import session
 from tests.gateway.rocketmq.remoting import address_of, heartbeat_body, remote_at
@@ -48,6 +52,12 @@ def remote_of(broker, operator, name):
 
 def meter(broker, name, traffic):
     return broker._broker.usage.by_user[name].meters[traffic]
+
+
+def unanswered(client, declaration):
+    """Count the client's open requests of one kind."""
+    calls = [call for group in client._cluster.groups.values() for call in group._calls.values()]
+    return sum(isinstance(call.request, declaration) for call in calls)
 
 
 @asynccontextmanager
@@ -120,18 +130,84 @@ async def test_a_users_clients_share_its_rate_and_others_pass_them(broker, opera
 
 async def test_what_waits_takes_bounded_memory_and_is_dropped_with_its_connection(broker, operator, monkeypatch):
     monkeypatch.setattr(admission, "_HELD_BYTES", 2 * len(BODY))
-    await add(broker, operator, "shop", "--produce t --send-rate 1KiB")
+    await add(broker, operator, "shop", "--admin t --send-rate 1KiB")
     usage = broker._broker.usage.by_user["shop"]
     async with connect(broker, operator, "shop") as client, background() as nursery:
         await client.send("t", BODY * 10)
         for _ in range(10):
             nursery.start_soon(client.send_batch, "t", [BODY])
-        await until(lambda: usage.held_bytes > 2 * len(BODY))
-        await broker.client.send("t", b"a round trip later")
-        assert usage.held_bytes < 3 * len(BODY)
+        await until(lambda: unanswered(client, Send) == 10)
+        await client.admin.topic("t")  # the broker has read the sends before it
+        assert len(BODY) < usage.held_bytes <= 2 * len(BODY)
         await trio.to_thread.run_sync(operator.run, "user remove shop --yes")
         await until(lambda: not usage.held_bytes and not usage.connections)
         nursery.cancel_scope.cancel()
+
+
+async def test_sends_past_the_memory_limit_keep_their_order_and_hold_nothing_else_up(
+    broker, operator, clock, monkeypatch
+):
+    monkeypatch.setattr(admission, "_HELD_BYTES", 2 * len(BODY))
+    await add(broker, operator, "shop", "--admin t --send-rate 1KiB")
+    bodies = [BODY, BODY + b"dropped", b"kept", BODY + b"dropped too", b"last"]
+    async with connect(broker, operator, "shop") as client, trio.open_nursery() as nursery:
+        await client.send("t", BODY * 30)
+        for count, body in enumerate(bodies, 1):
+            nursery.start_soon(client.send_batch, "t", [body])
+            await until(lambda count=count: unanswered(client, Send) == count)
+        with trio.fail_after(PATIENCE_S):
+            async with client.subscribe("t", group="g", start="earliest") as messages:
+                (await take(messages, 1))[0].ack()
+            assert (await client.admin.group("g")).lag == 0
+        assert unanswered(client, Send) == len(bodies)
+        operator.run("user quota shop --send-rate 10MiB")
+    assert (await read_bodies(broker.client, "t"))[1:] == bodies
+    assert 33 * len(BODY) < meter(broker, "shop", Traffic.SEND).total_bytes < 34 * len(BODY)  # each counted once
+
+
+@pytest.mark.parametrize("broker_is_told", [True, False])
+async def test_a_dropped_send_that_was_given_up_does_not_block_the_next(broker, operator, monkeypatch, broker_is_told):
+    monkeypatch.setattr(admission, "_HELD_BYTES", 0)
+    await add(broker, operator, "shop", "--admin t --send-rate 1KiB")
+    async with connect(broker, operator, "shop") as client:
+        await client.send("t", BODY * 30)
+        (group,) = client._cluster.groups.values()
+        call = Call(SendReply("nobody", 1, None), BODY, math.inf, lambda *_: None)
+        group.submit(call)
+        call.sent = broker_is_told  # it is not told when the client turns to another leader
+        group.withdraw(call)
+        await client.admin.topic("t")
+        operator.run("user quota shop --send-rate 10MiB")
+        with trio.fail_after(PATIENCE_S):
+            await client.send("t", b"next")
+
+
+async def test_a_connection_has_only_so_many_dropped_sends(broker, operator, monkeypatch):
+    monkeypatch.setattr(admission, "_HELD_BYTES", 0)
+    monkeypatch.setattr(admission, "_MAX_WAITING_SENDS", 1)
+    await add(broker, operator, "shop", "--produce t --send-rate 1KiB")
+    async with connect(broker, operator, "shop") as client, background() as nursery:
+        await client.send("t", BODY * 30)
+        nursery.start_soon(client.send, "t", b"waits")
+        await until(lambda: meter(broker, "shop", Traffic.SEND).waiting)
+        with trio.fail_after(PATIENCE_S), pytest.raises(mqcluster.LimitExceeded, match="wait for the send rate"):
+            await client.send("t", b"one too many")
+
+
+async def test_a_gateways_shared_connection_is_read_past_the_memory_limit(broker, operator, monkeypatch):
+    monkeypatch.setattr(admission, "_HELD_BYTES", 0)
+    await add(broker, operator, "shop", "--admin t --send-rate 1KiB")
+    async with (
+        remote_of(broker, operator, "shop") as sender,
+        remote_of(broker, operator, "shop") as reader,
+        trio.open_nursery() as nursery,
+    ):
+        await sender.send("t", BODY * 30)
+        nursery.start_soon(sender.send, "t", b"waits")
+        await until(lambda: meter(broker, "shop", Traffic.SEND).waiting)
+        assert (await reader.pull("g", "t")).code == ResponseCode.SUCCESS
+        operator.run("user quota shop --send-rate unlimited")
+    assert (await read_bodies(broker.client, "t"))[1:] == [b"waits"]
 
 
 @pytest.mark.parametrize("options", [{}, {"group": "g"}])

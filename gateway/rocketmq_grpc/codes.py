@@ -8,6 +8,7 @@ from mqcluster.protocol.errors import (
     Conflict,
     Error,
     InvalidRequest,
+    LimitExceeded,
     NotFound,
     Unavailable,
     UnknownOutcome,
@@ -26,6 +27,7 @@ class Code(IntEnum):
     MESSAGE_NOT_FOUND = 40401
     TOPIC_NOT_FOUND = 40402
     PRECONDITION_FAILED = 42800
+    TOO_MANY_REQUESTS = 42900
     INTERNAL_SERVER_ERROR = 50001
     NOT_IMPLEMENTED = 50100
     PROXY_TIMEOUT = 50400
@@ -56,6 +58,10 @@ class NotImplementedHere(InvalidRequest):
     """The protocol has the call, and the gateway does not."""
 
 
+class TooManyRequests(LimitExceeded):
+    """The connection has too much open. The same call can succeed later."""
+
+
 # The first that fits counts.
 _CODES = (
     (Unauthorized, Code.UNAUTHORIZED),
@@ -65,6 +71,7 @@ _CODES = (
     (TopicNotFound, Code.TOPIC_NOT_FOUND),
     (NotFound, Code.NOT_FOUND),
     (NotImplementedHere, Code.NOT_IMPLEMENTED),
+    (TooManyRequests, Code.TOO_MANY_REQUESTS),
     (InvalidRequest, Code.BAD_REQUEST),
     (Unavailable, Code.PROXY_TIMEOUT),
     (UnknownOutcome, Code.INTERNAL_SERVER_ERROR),

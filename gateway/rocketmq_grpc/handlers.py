@@ -18,6 +18,7 @@ class Method(NamedTuple):
 
     answer: Callable[[Context], Awaitable[None]]
     max_request_bytes: int = MAX_REQUEST_BYTES
+    is_send: bool = False
 
 
 def _unary(shape: Any, handler: Callable[[Context, Shape], Awaitable[Shape]]) -> Callable[[Context], Awaitable[None]]:
@@ -43,7 +44,9 @@ _METHODS = {
     b"Heartbeat": Method(_unary(shapes.UnreadRequest, _heartbeat)),
     b"QueryRoute": Method(_unary(shapes.QueryRouteRequest, routes.query_route)),
     # Producers
-    b"SendMessage": Method(_unary(shapes.SendMessageRequest, sends.send_message), MAX_BODY_BYTES + MAX_REQUEST_BYTES),
+    b"SendMessage": Method(
+        _unary(shapes.SendMessageRequest, sends.send_message), MAX_BODY_BYTES + MAX_REQUEST_BYTES, is_send=True
+    ),
     b"RecallMessage": Method(_unary(shapes.RecallMessageRequest, sends.recall_message)),
     b"EndTransaction": Method(_unary(shapes.EndTransactionRequest, sends.end_transaction)),
     # Consumers

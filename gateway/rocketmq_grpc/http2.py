@@ -15,6 +15,7 @@ from h2.settings import SettingCodes
 from hpack import Decoder, HeaderTuple, OversizedHeaderListError
 
 from mqcluster.gateway.rocketmq.acceptor import TLS_START
+from mqcluster.gateway.rocketmq_grpc.codes import TooManyRequests
 from mqcluster.protocol.errors import InvalidRequest, LimitExceeded, ProtocolError
 from mqcluster.protocol.limits import KIB, MIB
 from mqcluster.protocol.net.connection import Connection
@@ -22,6 +23,8 @@ from mqcluster.protocol.util.tasks import Signal
 
 MAX_OPEN_CALLS = 1024
 MAX_OPEN_BYTES = 64 * MIB
+# Room beyond that for the calls that are not sends, so that acknowledgements pass the sends that wait for a quota.
+RESERVED_BYTES = 8 * MIB
 MAX_HEADER_BYTES = 16 * KIB
 MAX_STRANGER_BYTES = 64 * KIB
 
@@ -62,6 +65,7 @@ class Call:
         self.stream_id = stream_id
         self.scope = trio.CancelScope()  # is cancelled if the client gives up
         self.max_message_bytes = 0
+        self.is_send = False
         self.held_bytes = 0  # what has come and is unread, or is still being worked on
         self.client_has_ended = False
         self._session = session
@@ -73,14 +77,16 @@ class Call:
         self._has_responded = False
 
     def add(self, data: bytes, has_room: bool) -> None:
-        if self._refusal is not None:
+        if self._refusal is not None or not data:
             return
         if has_room:
             self._unread += data
             self.held_bytes += len(data)
             self._check_next_message()
         else:
-            self.refuse(LimitExceeded(f"a connection can have {MAX_OPEN_BYTES // MIB} MiB of calls open. Send less."))
+            self.refuse(
+                TooManyRequests(f"this connection has {MAX_OPEN_BYTES // MIB} MiB of calls open. Try again later.")
+            )
         self._changed.fire()
 
     def refuse(self, refusal: InvalidRequest) -> None:
@@ -205,7 +211,8 @@ class Http2Session:
             self._h2.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
             if (receiver := self._calls.get(event.stream_id)) is not None:
                 held_before = receiver.held_bytes
-                receiver.add(event.data, has_room=self._held_bytes < MAX_OPEN_BYTES)
+                limit_bytes = MAX_OPEN_BYTES if receiver.is_send else MAX_OPEN_BYTES + RESERVED_BYTES
+                receiver.add(event.data, has_room=self._held_bytes < limit_bytes)
                 self._held_bytes += receiver.held_bytes - held_before
         elif isinstance(event, events.StreamEnded) and event.stream_id in self._calls:
             self._calls[event.stream_id].end_of_input()

@@ -16,7 +16,7 @@ from mqcluster.gateway.rocketmq.channel import host_digits
 from mqcluster.gateway.rocketmq.checked_producers import CheckedProducers
 from mqcluster.gateway.rocketmq.port import FIRST_REQUEST_S, SILENCE_S, Port
 from mqcluster.gateway.rocketmq_grpc.client_state import ClientState, Context
-from mqcluster.gateway.rocketmq_grpc.codes import status_of
+from mqcluster.gateway.rocketmq_grpc.codes import TooManyRequests, status_of
 from mqcluster.gateway.rocketmq_grpc.handlers import Method, method_at
 from mqcluster.gateway.rocketmq_grpc.http2 import Call, Chunks, Http2Session
 from mqcluster.gateway.rocketmq_grpc.member import Member
@@ -128,6 +128,7 @@ class _ClientConnection:
             self._nursery.start_soon(self._answer, call, method, refusal)
         else:
             call.max_message_bytes = method.max_request_bytes
+            call.is_send = method.is_send
             self._nursery.start_soon(self._answer, call, method, signer)
 
     def _admit(self, call: Call) -> Signer:
@@ -155,6 +156,14 @@ class _ClientConnection:
         try:
             native = self._port.native_client(signer.user)
             await method.answer(Context(call, native, self._state, gateway.creates_topics, gateway.producers))
+        except TooManyRequests as refusal:
+            quota = signer.user.quota
+            if not method.is_send or quota is None or quota.send_rate is None:
+                return refusal
+            return TooManyRequests(
+                f"{refusal} Its sends wait for the send rate of user {signer.user.name!r}, "
+                f"which is {quota.send_rate:,} bytes a second."
+            )
         except Error as error:
             return error
         except BaseException as raised:  # noqa: BLE001 - `absorb` passes on what it must

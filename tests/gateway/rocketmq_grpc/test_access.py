@@ -3,12 +3,13 @@ import tomllib
 
 import pytest
 import trio
-from support import PATIENCE_S, lone_broker, read_bodies
+from support import PATIENCE_S, lone_broker, read_bodies, until
 
-from mqcluster.gateway.rocketmq_grpc import server
+from mqcluster.gateway.rocketmq_grpc import http2, server
 from mqcluster.gateway.rocketmq_grpc.codes import Code, MessageType
 from mqcluster.gateway.rocketmq_grpc.shapes import from_ms, shapes
 from mqcluster.protocol.auth.credentials import load_credentials
+from mqcluster.protocol.auth.quotas import Traffic
 from mqcluster.protocol.util.clock import current_clock
 from tests.cluster.auth.secured import Operator
 from tests.gateway.rocketmq_grpc.grpc_client import grpc_at, named
@@ -107,3 +108,33 @@ async def test_a_quota_counts_connections_and_a_removed_user_is_cut_off(broker, 
         await trio.to_thread.run_sync(operator.run, "user remove shop --yes")
         with trio.fail_after(PATIENCE_S):
             await first.closed.wait()
+
+
+async def test_a_sender_is_slowed_and_past_the_open_bytes_only_its_sends_are_told_to_retry(
+    broker, operator, address, monkeypatch
+):
+    monkeypatch.setattr(http2, "MAX_OPEN_BYTES", 100_000)
+    keys = keys_of(operator, "shop", "--admin t --send-rate 1KiB")
+    await until(lambda: broker._broker.access.user("shop"))
+    meter = broker._broker.usage.by_user["shop"].meters[Traffic.SEND]
+    first, waiting, refused = bytes(500_000), bytes(100_000), bytes(50_000)
+
+    async def send(body):
+        assert (await remote.send("t", body)).status.code == Code.OK
+
+    async with grpc_at(address, keys) as remote:
+        async with operator.connect(broker, "shop") as client:
+            async with client.subscribe("t", group="g", start="earliest"):
+                pass
+            await client.send("t", first)
+        (message,) = (await remote.receive("g", "t", wait_s=PATIENCE_S)).messages
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(send, waiting)
+            await until(lambda: meter.waiting)
+            status = (await remote.send("t", refused)).status
+            assert (status.code, "send rate of user 'shop'" in status.message) == (42900, True)
+            assert (await remote.ack(message)).status.code == Code.OK
+            assert (await remote.call("Heartbeat")).status.code == Code.OK
+            operator.run("user quota shop --send-rate unlimited")
+        await send(refused)
+    assert sorted(await read_bodies(broker.client, "t")) == [refused, waiting, first]

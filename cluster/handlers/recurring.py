@@ -44,6 +44,7 @@ class RecurringHandlers:
         self._check_message(exchange.blob, request.columns_bytes)
         if not checked_topic:
             self._room.check()
+        quota = exchange.user.quota
         command = AddSchedule(
             request.name,
             request.topic,
@@ -54,6 +55,9 @@ class RecurringHandlers:
             sent_until_ms=request.sent_until_ms,
             checked_topic=checked_topic,
             most_schedules=MAX_SCHEDULES,
+            user=exchange.user.name,
+            bytes_per_s=request.recurrence.most_bytes_per_s(len(exchange.blob)),
+            send_rate=None if quota is None else quota.send_rate,
         )
         await self._proposals.execute(once(request.token, command))
         if self._recurring.topic_of(request.name) == request.topic:

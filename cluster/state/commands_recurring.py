@@ -21,6 +21,9 @@ class AddSchedule(Command[None], tag=80):
     sent_until_ms: UInt63  # by another broker group
     checked_topic: str  # the topic of the one that it replaces, on which the user has the right; or empty
     most_schedules: UInt32
+    user: str = ""  # who adds it
+    bytes_per_s: UInt32 = 0  # the most that it sends
+    send_rate: UInt63 | None = None  # the user's quota, in which all of its schedules together must fit
 
 
 class RemoveSchedule(Command[int], tag=81):

@@ -38,6 +38,8 @@ class Recurring(NamedTuple):
     next_ms: int | None  # None if it has no more times
     last_ms: int  # the last time that was sent, or 0
     fired: int  # how many were sent
+    user: str = ""  # who last added it
+    bytes_per_s: int = 0  # what it counts as against that user's send rate
 
 
 class RecurringPayload(NamedTuple):
@@ -74,6 +76,7 @@ class RecurringMessages:
         self._payloads = store.table(_TABLES + b"p", RecurringPayload)  # by name
         self._by_time = store.table(_TABLES + b"d", str)  # next time and name -> name
         self._by_topic = store.table(_TABLES + b"t", str)  # topic id and name -> name
+        self._rates = store.table(_TABLES + b"u", int)  # user -> bytes a second of all its schedules
         self._count = store.cell(_TABLES + b"n", int, 0)
         expiry.register(_TABLES, self._sweep_topic, is_long=True)
 
@@ -122,8 +125,17 @@ class RecurringMessages:
             raise LimitExceeded(
                 f"this broker group is at its limit of {command.most_schedules:,} schedules. Remove some."
             )
+        self._check_rate(command, stored)
         row = Recurring(
-            name, context.blob_address, topic.id, command.recurrence, command.first_ms, command.sent_until_ms, fired=0
+            name,
+            context.blob_address,
+            topic.id,
+            command.recurrence,
+            command.first_ms,
+            command.sent_until_ms,
+            fired=0,
+            user=command.user,
+            bytes_per_s=command.bytes_per_s,
         )
         if (before := self.find(name)) is not None:
             row = row._replace(last_ms=max(before.last_ms, row.last_ms), fired=before.fired)
@@ -132,10 +144,22 @@ class RecurringMessages:
         if stored is not None:
             self._delete(stored)
         self._count.set(self._count.get() + 1)
+        self._change_rate(row.user, row.bytes_per_s)
         self._payloads.put(name.encode(), RecurringPayload(command.columns_bytes, command.payload))
         self._by_topic.put(_topic_key(row), name)
         self._save(row)
         self._effects.append(ScheduleAdded())
+
+    def _check_rate(self, command: AddSchedule, replaced: Recurring | None) -> None:
+        """A change that adds nothing always passes, so a program can still add its schedules under a lowered rate."""
+        freed = replaced.bytes_per_s if replaced is not None and replaced.user == command.user else 0
+        total = self._rate_of(command.user) - freed + command.bytes_per_s
+        if command.send_rate is not None and total > command.send_rate and command.bytes_per_s > freed:
+            raise LimitExceeded(
+                f"the schedules of user {command.user!r} would send {total:,} bytes a second, over its send rate of "
+                f"{command.send_rate:,}. Send less or less often, remove a schedule, or have an operator run: "
+                f"mqcluster user quota {command.user} --send-rate SIZE"
+            )
 
     @applies
     def remove(self, context: Context, command: RemoveSchedule) -> int:
@@ -203,6 +227,16 @@ class RecurringMessages:
         if row.next_ms is not None:
             self._by_time.delete(_time_key(row))
         self._count.set(self._count.get() - 1)
+        self._change_rate(row.user, -row.bytes_per_s)
+
+    def _rate_of(self, user: str) -> int:
+        return self._rates.get(user.encode()) or 0
+
+    def _change_rate(self, user: str, change_bytes_per_s: int) -> None:
+        if bytes_per_s := self._rate_of(user) + change_bytes_per_s:
+            self._rates.put(user.encode(), bytes_per_s)
+        elif change_bytes_per_s:
+            self._rates.delete(user.encode())
 
 
 def _time_key(row: Recurring) -> bytes:

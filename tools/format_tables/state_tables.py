@@ -40,6 +40,7 @@ TABLES_BY_SUBJECT = {
         b"Cp": TableText("name", "The message that it sends"),
         b"Cd": TableText("next time u64, name", "Its name, unless it has no more times"),
         b"Ct": TableText("topic id u32, name", "Its name"),
+        b"Cu": TableText("user", "The bytes a second of all the schedules that this user added"),
         b"Cn": TableText("", "How many schedules have rows, with those of deleted topics"),
     },
     "Topics and queues": {

@@ -51,8 +51,8 @@ class StateCheck:
         if request is None or applied_index < request.index:
             return
         self.waiting = None
-        if applied_index == request.index:
-            answer = Digest(request.index, request.start_key, *digest_slice(self._store, request.start_key))
+        if applied_index == request.index and (digest := digest_slice(self._store, request.start_key)) is not None:
+            answer = Digest(request.index, request.start_key, *digest)
             if self._asker == self._replica.id:
                 self._note_answer(self._asker, answer)
             else:

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 from mqcluster.protocol.codec import encode
 from mqcluster.protocol.limits import KIB
 from mqcluster.storage.leaves import END_KEY
-from mqcluster.storage.state import APPLIED_KEY, Store
+from mqcluster.storage.state import APPLIED_KEY, Store, TooManyLeaves
 
 # Replicas must end a slice at the same row, so these are part of the protocol between them.
 SLICE_ROWS = 500
 SLICE_BYTES = 32 * KIB
+# Each leaf has a row or more, so only rows that have just been deleted make a slice need this many.
+_MOST_LEAVES = 2 * SLICE_ROWS
 
 
 class SliceDigest(NamedTuple):
@@ -26,9 +28,18 @@ class SliceDigest(NamedTuple):
     next_key: bytes  # where the next slice starts, or `END_KEY` after the last
 
 
-def digest_slice(store: Store, start_key: bytes) -> SliceDigest:
-    """Digest the rows from a key on, up to the limits of a slice. Call it between entries."""
+def digest_slice(store: Store, start_key: bytes) -> SliceDigest | None:
+    """Digest the rows from a key on, up to the limits of a slice. Call it between entries.
+
+    Return None if that would take too long before the next checkpoint.
+    """
     store.forget_leaves()  # so that it reads what the file holds now
+    with suppress(TooManyLeaves), store.reading_at_most(_MOST_LEAVES):
+        return _digest_rows(store, start_key)
+    return None
+
+
+def _digest_rows(store: Store, start_key: bytes) -> SliceDigest:
     digest = hashlib.sha256()
     rows = 0
     size_bytes = 0

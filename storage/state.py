@@ -4,10 +4,12 @@ Changes collect in memory. A checkpoint freezes them, writes them on another thr
 memory stays flat and a restart replays only the entries since. Values are tuples of plain CBOR values.
 """
 
+import math
 from array import array
 from bisect import bisect_left, bisect_right, insort
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
@@ -36,6 +38,10 @@ _MOST_UNSORTED_KEYS = 4096
 _KEYS_MERGED_PER_INSERT = 64  # inserting one key takes about as long as passing this many in a merge
 _LOW = attrgetter("low")
 _ABSENT: Any = object()
+
+
+class TooManyLeaves(Exception):
+    """A block of `Store.reading_at_most` has reached its limit."""
 
 
 class Changes:
@@ -80,6 +86,7 @@ class Store:
         self._writer = writer
         self._recent: deque[Leaf] = deque(maxlen=_CACHED_LEAVES)
         self._leaves_for_rows: list[Leaf] = []  # in order
+        self._leaves_left = math.inf
         self._fresh = Changes()
         self._layers = [self._fresh]  # newest first; a second one is being written
         self.tables: dict[bytes, Table[Any]] = {}  # by prefix
@@ -167,8 +174,20 @@ class Store:
         for leaf in self._recent:
             if leaf.low <= key < leaf.high:
                 return leaf
+        if self._leaves_left <= 0:
+            raise TooManyLeaves
+        self._leaves_left -= 1
         self._recent.appendleft(leaf := self._reader.find(key))
         return leaf
+
+    @contextmanager
+    def reading_at_most(self, leaves: int) -> Iterator[None]:
+        """Bound a scan, which must pass over any number of rows that were deleted since the last checkpoint."""
+        self._leaves_left = leaves
+        try:
+            yield
+        finally:
+            self._leaves_left = math.inf
 
     def forget_leaves(self) -> None:
         """Have the next reads go to the file."""

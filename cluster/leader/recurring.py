@@ -93,7 +93,7 @@ class RecurringSender:
         firings = []
         payloads = []
         for time in due:
-            await slices.yield_if_over()  # a rare date takes milliseconds to find
+            await slices.yield_if_over()
             if (row := self._recurring.due_at(time)) is None:
                 continue
             self._set_aside.add(time)
@@ -101,8 +101,9 @@ class RecurringSender:
                 continue
             with self._supervisor.containing(Part.DUTY, "working out a schedule's times"):
                 payload = self._recurring.payload_of(row.name)
-                firings.append(self._firing(row, payload, now_ms))
-                payloads.append(payload.data)
+                own = await self._firings(row, payload, now_ms, FireSchedules.bound.items // len(due), slices)
+                firings += own
+                payloads += [payload.data] * len(own)
                 self._set_aside.remove(time)
         if firings:
             await self._proposals.execute(FireSchedules(firings), b"".join(payloads))
@@ -113,6 +114,16 @@ class RecurringSender:
                 ", ".join(behind),
             )
         return bool(firings)
+
+    async def _firings(
+        self, row: Recurring, payload: RecurringPayload, now_ms: int, limit: int, slices: TimeSlices
+    ) -> list[Firing]:
+        """Return a schedule's first due times. With one in each entry, it might never catch up on distant brokers."""
+        firings = [self._firing(row, payload, now_ms)]
+        while len(firings) < limit and (next_ms := firings[-1].next_ms) is not None and next_ms <= now_ms:
+            await slices.yield_if_over()  # a rare date takes milliseconds to find
+            firings.append(self._firing(row._replace(next_ms=next_ms), payload, now_ms))
+        return firings
 
     def _firing(self, row: Recurring, payload: RecurringPayload, now_ms: int) -> Firing:
         assert row.next_ms is not None

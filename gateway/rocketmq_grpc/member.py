@@ -3,7 +3,7 @@
 import math
 import secrets
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
@@ -72,14 +72,18 @@ class Member:
         self._has_died = died
         self._running.cancel()
 
-    async def run(self) -> None:
+    async def run(self, joining: trio.CapacityLimiter) -> None:
+        """Only so many members join at a time, or a crowd of them would hold up the broker's other work."""
         _, native, group, topic, (kind, text) = self.key
         tags, where = (None, text) if kind == SQL else (text, None)
         try:
             with suppress(_ConsumerDied):
-                async with native.client.subscribe(
-                    topic, group=group, ordered="keyed", prefetch=MAX_HELD, lease=math.inf, tags=tags, where=where
-                ) as self._subscription:
+                async with AsyncExitStack() as stack:
+                    subscribing = native.client.subscribe(
+                        topic, group=group, ordered="keyed", prefetch=MAX_HELD, lease=math.inf, tags=tags, where=where
+                    )
+                    async with joining:
+                        self._subscription = await stack.enter_async_context(subscribing)
                     self._joined_or_ended.set()
                     with self._running:
                         await self._expire_forever()

@@ -30,6 +30,8 @@ from mqcluster.protocol.util.tasks import background
 
 logger = logging.getLogger("mqcluster.rocketmq")
 
+_JOINING_AT_ONCE = 16
+
 
 class GrpcGateway:
     """Serves RocketMQ 5's clients on one of a broker's ports."""
@@ -42,6 +44,7 @@ class GrpcGateway:
         self._nursery = nursery
         self._unauthenticated = UnauthenticatedConnections()
         self._clients: set[_ClientConnection] = set()
+        self._joining = trio.CapacityLimiter(_JOINING_AT_ONCE)
 
     async def run(self, sock: socket.socket) -> None:
         self._nursery.start_soon(accept_forever, sock, self._serve_one, max_clients() // 2, self._unauthenticated)
@@ -57,7 +60,7 @@ class GrpcGateway:
 
     async def _run_member(self, member: Member) -> None:
         try:
-            await member.run()
+            await member.run(self._joining)
         except BaseException as raised:  # noqa: BLE001 - `absorb` passes on what it must
             self.broker.supervisor.absorb(Part.ROCKETMQ, "a RocketMQ consumer's membership", raised)
 

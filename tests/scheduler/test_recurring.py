@@ -81,6 +81,16 @@ async def test_a_short_outage_loses_no_time_and_a_long_one_keeps_the_last(clock,
     assert await due_times(client) == [first_at + number * MINUTE for number in sent]
 
 
+async def test_a_schedule_that_is_behind_sends_many_times_in_one_entry(clock, broker, client):
+    first_at = (await client.admin.add_schedule("s", "t", "", every=1)).next_at
+    log = broker._broker.service.node.log
+    entries_before = log.last.index
+    clock.move_wall(200)
+    await until_fired(client, 200)
+    assert log.last.index - entries_before < 100
+    assert (await due_times(client))[:200] == [first_at + timedelta(seconds=number) for number in range(200)]
+
+
 async def test_each_time_is_sent_once_through_a_failover(group):
     async with mqcluster.connect(group.addresses) as client:
         first_at = (await client.admin.add_schedule("s", "t", "", every=0.1)).next_at

@@ -95,3 +95,14 @@ def test_a_refusal_counts_the_same_as_a_text_and_as_a_code(new_store):
     refused = digest_of(("no-topic", ("orders",)))
     assert digest_of(("NotFound", "there is no topic 'orders'")) == refused
     assert digest_of((100, 1, 0, 0, None, None, False)) != refused
+
+
+def test_a_slice_behind_many_large_rows_that_were_just_deleted_waits_for_the_next_checkpoint(new_store):
+    large_rows = {b"A" + number.to_bytes(4): bytes(4000) for number in range(3 * SLICE_ROWS)}
+    store = new_store(large_rows | ROWS)
+    store.checkpoint(Mark(1, 1, 1))
+    for key in large_rows:
+        store.put(key, None)
+    assert digest_slice(store, b"") is None
+    store.checkpoint(Mark(2, 1, 2))
+    assert slices(store) == slices(new_store(ROWS))

@@ -83,10 +83,11 @@ async def grpc_largest_messages(scene):
         await scene.client.send_batch(TOPIC, [b""] * count, properties=properties)
         messages = await caller.receive(count)
         expect("the last message's properties", len(messages[-1].user_properties), len(properties))
+        await caller.acknowledge(messages)
         await for_each(range(8), lambda number: caller.send([bytes(MAX_BODY_BYTES)], number))
         large = await caller.receive(8)
         expect("the bodies' sizes", {len(message.body) for message in large}, {MAX_BODY_BYTES})
-        await caller.acknowledge(messages + large)
+        await caller.acknowledge(large)
     expect("the lag", await lag_of(scene.client), 0)
 
 

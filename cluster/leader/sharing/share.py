@@ -270,7 +270,8 @@ class Share:
         return unknown
 
     def _free(self, stream: int) -> list[int]:
-        end = self._end(stream)
+        if not (end := self._end(stream)):  # most queues of a wide topic may be empty, and nothing is kept for those
+            return []
         first_free = self.table.first_free(stream)
         start = self._first_unacked(stream, first_free, end)
         if not self.is_recovering:  # a member may yet claim one whose acknowledgement was not answered

@@ -159,7 +159,7 @@ async def test_a_member_whose_commit_and_leaving_are_both_refused_ends_without_a
     native = SimpleNamespace(client=SimpleNamespace(subscribe=subscribe))
     member = Member(MemberKey(b"", native, "g", "t", FilterSpec(TAGS, "*")))
     member.leave(died=False)
-    await member.run()
+    await member.run(trio.CapacityLimiter(1))
     with pytest.raises(mqcluster.Refused, match="the client is closed"):
         await member.commit()
 

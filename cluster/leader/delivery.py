@@ -25,6 +25,8 @@ _FETCH_BYTES = MIB
 _BULK_CREDIT = 32_768
 _BULK_BYTES = 2 * MIB
 _FETCH_BATCHES = 1000
+# A reader decodes a batch's attributes in one step, and a gateway does so in the broker. One with more comes in parts.
+_MOST_COLUMNS_BYTES = 2 * MIB
 # Each this many characters of a filter cost about as much as reading the batch again.
 _FILTER_CHARS_PER_READ = 64
 # A batch counts as this large for each message, however well it is compressed.
@@ -129,6 +131,8 @@ def _read(
     stored: Sequence[Buffer] = read_extents(segments, extents) if kept is None else [kept.payload]
     for source, payload in zip(sources, stored, strict=True):
         batch = source.batch
+        if batch.columns_bytes > _MOST_COLUMNS_BYTES:
+            credit = min(credit, max(1, batch.messages * _MOST_COLUMNS_BYTES // batch.columns_bytes))
         offsets = _unacknowledged(source)
         unpacked = None
         if source.filter is not None and source.filter.passes is not None:

@@ -124,3 +124,13 @@ async def test_schedules_that_wait_for_room_are_passed_over_in_slices(client, st
     async with client.subscribe("other") as messages:
         await take(messages, 3)
     assert steps.calls.total() > 40 and steps.most < 5
+
+
+@pytest.mark.parametrize("group", [None, "g"])
+async def test_a_batch_with_megabytes_of_attributes_is_delivered_in_parts(client, group):
+    tags = [f"{number:030000}" for number in range(200)]
+    await client.send_batch("t", [mqcluster.Outgoing(b"", tag=tag) for tag in tags])
+    async with client.subscribe("t", group=group) as subscription:
+        messages = await take(subscription, len(tags))
+    assert [message.tag for message in messages] == tags
+    assert max(message.batch.count for message in messages) < 75

@@ -5,6 +5,7 @@ nor where the last checkpoint was. A row counts by its meaning, since versions m
 """
 
 import hashlib
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -17,8 +18,9 @@ from mqcluster.storage.state import APPLIED_KEY, Store, TooManyLeaves
 # Replicas must end a slice at the same row, so these are part of the protocol between them.
 SLICE_ROWS = 500
 SLICE_BYTES = 32 * KIB
-# Each leaf has a row or more, so only rows that have just been deleted make a slice need this many.
-_MOST_LEAVES = 2 * SLICE_ROWS
+# Any row that has changed since the last checkpoint may be a deleted one, which a slice must read and pass over. While
+# there are more such rows than this, it reads no more leaves than this.
+_MOST_LEAVES = 128
 
 
 class SliceDigest(NamedTuple):
@@ -34,7 +36,8 @@ def digest_slice(store: Store, start_key: bytes) -> SliceDigest | None:
     Return None if that would take too long before the next checkpoint.
     """
     store.forget_leaves()  # so that it reads what the file holds now
-    with suppress(TooManyLeaves), store.reading_at_most(_MOST_LEAVES):
+    limit = _MOST_LEAVES if store.rows_in_memory > _MOST_LEAVES else math.inf
+    with suppress(TooManyLeaves), store.reading_at_most(limit):
         return _digest_rows(store, start_key)
     return None
 

@@ -214,6 +214,10 @@ class Queues:
         found = dict(self._spans.scan(_QUEUE.pack(topic_id, 0), _QUEUE.pack(topic_id, queues)))
         return tuple(found.get(_QUEUE.pack(topic_id, queue), _EMPTY).end for queue in range(queues))
 
+    def used_queues(self, topic_id: int) -> list[int]:
+        """Return the queues that have had a message."""
+        return [_QUEUE.unpack(key)[1] for key, _ in self._spans.scan(_TOPIC.pack(topic_id), _TOPIC.pack(topic_id + 1))]
+
     def messages_ever(self, topic_id: int, queues: range) -> int:
         """Return the sum of some queues' ends. It reads only those that have had a message."""
         if not queues:

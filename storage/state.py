@@ -137,6 +137,11 @@ class Store:
         return len(self._fresh.rows) + len(self._fresh.cleared)
 
     @property
+    def rows_in_memory(self) -> int:
+        """Unlike `unsaved_rows`, this counts those of the checkpoint that is being written."""
+        return sum([len(layer.rows) for layer in self._layers])
+
+    @property
     def log_start(self) -> int:
         """The address of the log's first record that any row may point to."""
         return self.gaps.log_start
@@ -181,7 +186,7 @@ class Store:
         return leaf
 
     @contextmanager
-    def reading_at_most(self, leaves: int) -> Iterator[None]:
+    def reading_at_most(self, leaves: float) -> Iterator[None]:
         """Bound a scan, which must pass over any number of rows that were deleted since the last checkpoint."""
         self._leaves_left = leaves
         try:

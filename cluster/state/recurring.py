@@ -212,7 +212,8 @@ class RecurringMessages:
     def _sweep_topic(self, key: bytes, now_ms: int) -> None:
         (topic_id,) = _TOPIC_ID.unpack(key)
         for name in list(islice(self.names_in(topic_id), SCHEDULES_PER_SWEEP)):
-            self._delete(self._rows[name.encode()])
+            self._delete(row := self._rows[name.encode()])
+            self._by_topic.clear(key, _topic_key(row) + b"\0")  # unlike deleted rows, this costs the next scan nothing
         self.note_topic_deleted(topic_id, now_ms)
 
     def _save(self, row: Recurring) -> None:

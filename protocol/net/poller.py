@@ -7,6 +7,7 @@ socket's own task waits for it, and calls that function.
 
 import select
 import socket
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -15,6 +16,9 @@ from trio.lowlevel import RunVar, wait_readable
 
 # Reads from a socket, which may have nothing after all. It returns whether to be called again.
 OnReadable = Callable[[], bool]
+
+# Thousands of sockets may close together, and trio runs every task that is ready before it looks at any socket again.
+_WOKEN_AT_ONCE = 64
 
 
 class _Reader:
@@ -33,6 +37,7 @@ class _Poller:
     def __init__(self) -> None:
         self._epoll = select.epoll()
         self._readers: dict[int, _Reader] = {}  # by file descriptor
+        self._to_wake: deque[_Reader] = deque()  # those that have ended, oldest first
         trio.lowlevel.spawn_system_task(self._run, name="mqcluster poller")
 
     async def call_while_readable(self, fd: int, on_readable: OnReadable) -> None:
@@ -41,18 +46,18 @@ class _Poller:
         try:
             await reader.ended.wait()
         finally:
-            self._end(fd, reader)
+            self._unregister(fd, reader)
             if reader.error is not None:  # also over a cancellation, which must not hide it
                 raise reader.error
 
     def notify_closing(self, fd: int) -> None:
         if (reader := self._readers.get(fd)) is not None:
-            self._end(fd, reader)
-
-    def _end(self, fd: int, reader: _Reader) -> None:
-        """A reader that has ended already must not touch the descriptor, which may be another socket's by now."""
-        if not reader.ended.is_set():
+            self._unregister(fd, reader)
             reader.ended.set()
+
+    def _unregister(self, fd: int, reader: _Reader) -> None:
+        """A reader that has ended already must not touch the descriptor, which may be another socket's by now."""
+        if self._readers.get(fd) is reader:
             del self._readers[fd]
             if not self._epoll.closed:
                 self._epoll.unregister(fd)
@@ -60,9 +65,18 @@ class _Poller:
     async def _run(self) -> None:
         with self._epoll:
             while True:
-                await wait_readable(self._epoll)
+                if self._to_wake:
+                    await trio.lowlevel.checkpoint()
+                else:
+                    await wait_readable(self._epoll)
                 for fd, _ in self._epoll.poll(0, len(self._readers) + 1):
                     self._call(fd)
+                if self._to_wake:
+                    self._wake_some()
+
+    def _wake_some(self) -> None:
+        for _ in range(min(len(self._to_wake), _WOKEN_AT_ONCE)):
+            self._to_wake.popleft().ended.set()
 
     def _call(self, fd: int) -> None:
         if (reader := self._readers.get(fd)) is None:  # an earlier call of this round has closed it
@@ -72,7 +86,8 @@ class _Poller:
                 return
         except BaseException as error:  # noqa: BLE001 - raised again in the reader's own task
             reader.error = error
-        self._end(fd, reader)
+        self._unregister(fd, reader)
+        self._to_wake.append(reader)
 
 
 _POLLER: RunVar[_Poller | None] = RunVar("mqcluster poller", default=None)

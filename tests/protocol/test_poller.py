@@ -109,3 +109,19 @@ async def test_the_callback_has_the_context_of_its_task():
         writer.send((1,))
         await reader.handle_frames(lambda: seen.append(owner.get(None)) or reader.next_frame() is None)
     assert len(seen) > 1 and set(seen) == {"mine"}
+
+
+async def test_readers_that_end_together_all_return_though_few_are_woken_at_once(monkeypatch):
+    async def read_one(reader):
+        await reader.handle_frames(collecting(reader, heads := [], until=(1,)))
+        returned.append(heads)
+
+    monkeypatch.setattr("mqcluster.protocol.net.poller._WOKEN_AT_ONCE", 1)
+    returned = []
+    async with connected() as first, connected() as second, connected() as third, trio.open_nursery() as nursery:
+        for _, reader in (first, second, third):
+            nursery.start_soon(read_one, reader)
+        await wait_all_tasks_blocked(0.02)
+        for writer, _ in (first, second, third):
+            writer.send((1,))
+    assert returned == [[(1,)]] * 3

@@ -43,6 +43,13 @@ def expect_success(what, answer):
     expect(what, (answer.code, answer.remark if answer.code else ""), (ResponseCode.SUCCESS, ""))
 
 
+async def next_answer(caller):
+    """A gateway ends its waiting pulls when it notices that its broker leads. A client then pulls again."""
+    while (answer := await caller.answer()).code == ResponseCode.PULL_NOT_FOUND:
+        await caller.send(RequestCode.PULL_MESSAGE, _PULL_FIELDS | _MAY_WAIT)
+    return answer
+
+
 def heartbeat(client_id, filters):
     subscriptions = [{"topic": topic, "subString": tags} for topic, tags in filters.items()]
     consumer = {"groupName": _GROUP, "consumeType": "CONSUME_PASSIVELY", "subscriptionDataSet": subscriptions}
@@ -82,13 +89,11 @@ async def rocketmq_pulls(scene):
     async with rocketmq_caller(await leaders_gateway(scene)) as caller:
         for _ in range(count):
             await caller.send(RequestCode.PULL_MESSAGE, _PULL_FIELDS | _MAY_WAIT)
-        expect_success("the route", await caller.call(RequestCode.GET_ROUTEINFO_BY_TOPIC, {"topic": TOPIC}))
+        await caller.send(RequestCode.GET_ROUTEINFO_BY_TOPIC, {"topic": TOPIC})
+        expect_success("the route", await next_answer(caller))
         await scene.client.send(TOPIC, b"wake up", queue=0)
         for _ in range(count):
-            # A gateway ends its waiting pulls when it notices that its broker leads. A client then pulls again.
-            while (answer := await caller.answer()).code == ResponseCode.PULL_NOT_FOUND:
-                await caller.send(RequestCode.PULL_MESSAGE, _PULL_FIELDS | _MAY_WAIT)
-            expect_success("a pull", answer)
+            expect_success("a pull", await next_answer(caller))
 
 
 @case("RocketMQ: 2,048 members join a group, one with a heartbeat of 512 KiB, and all leave", brokers=with_gateways)

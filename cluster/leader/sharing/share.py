@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import count
 
 from mqcluster.cluster.leader.long_poll import LongPolls
@@ -74,8 +74,8 @@ class Share:
         self._arrivals_seen = shares.arrivals.count
         self._suspects_clear_at = math.inf
         # No earlier leader can have leased what arrives from now on.
-        self._new_from = {stream: self._end(stream) for stream in self._streams()} if self.members else {}
-        self._look_at(self._streams())
+        self._new_from = {stream: self._end(stream) for stream in self._used_streams()} if self.members else {}
+        self._look_at(self._owed_streams())
 
     @property
     def is_recovering(self) -> bool:
@@ -145,7 +145,7 @@ class Share:
         self._expected.remove(member.id)
         if not self._expected:
             self._new_from = {}
-            self._look_at(self._streams())
+            self._look_at(self._owed_streams())
 
     # Leases
 
@@ -231,7 +231,7 @@ class Share:
                 self.put_out_of_sync(member)
         if has_new_filter:
             self._restart_order()
-        self._look_at(self._streams())
+        self._look_at(self._owed_streams())
 
     # Offers
 
@@ -270,8 +270,7 @@ class Share:
         return unknown
 
     def _free(self, stream: int) -> list[int]:
-        if not (end := self._end(stream)):  # most queues of a wide topic may be empty, and nothing is kept for those
-            return []
+        end = self._end(stream)
         first_free = self.table.first_free(stream)
         start = self._first_unacked(stream, first_free, end)
         if not self.is_recovering:  # a member may yet claim one whose acknowledgement was not answered
@@ -286,7 +285,7 @@ class Share:
 
     def _restart_order(self) -> None:
         self.table.key_order = None if self.order == UNORDERED else KeyOrder()
-        self._look_at(self._streams())
+        self._look_at(self._owed_streams())
 
     def _note_arrivals(self) -> None:
         arrivals = self._shares.arrivals
@@ -300,8 +299,15 @@ class Share:
         self._candidates.update(dict.fromkeys(streams))
         self.wake()
 
-    def _streams(self) -> Iterator[int]:
-        return iter(range(stream_of(self.subscription.queues, retries=False)))
+    def _used_streams(self) -> list[int]:
+        """Return those that have had a message. Most queues of a wide topic may have had none."""
+        used_queues = self._shares.queues.used_queues
+        streams = [stream_of(queue, retries=False) for queue in used_queues(self.subscription.topic_id)]
+        return sorted(streams + [stream_of(queue, retries=True) for queue in used_queues(self.subscription.id)])
+
+    def _owed_streams(self) -> list[int]:
+        first_unacked = self._shares.offsets.first_unacked
+        return [each for each in self._used_streams() if first_unacked(self.subscription, each) < self._end(each)]
 
     def _end(self, stream: int) -> int:
         """A queue that is no longer read has nothing."""

@@ -182,6 +182,8 @@ class Member:
             self.fetcher.rest()
         else:
             self.fetcher.poll(self._session, ask)
+            if self._is_freeing_messages:  # the poll may pass that news, so its finding nothing would prove nothing
+                self.fetcher.restart_idle()
 
     def _on_poll_reply(self, reply: PollReply | Error) -> None:
         if isinstance(reply, Error):

@@ -289,7 +289,7 @@ async def test_status_names_what_holds_the_log_only_to_its_users(broker, operato
 
 async def test_a_refusal_at_the_size_limit_does_not_name_what_holds_the_log(broker, operator):
     client = broker.client
-    await client.admin.create_topic("private", retention_size=1)
+    await client.admin.create_topic("private", retention_size="1KiB")
     await client.admin.update_group("secret-group", topic="private", tags="*")
     with pytest.raises(mqcluster.DiskFull, match="mqcluster status") as refusal, trio.fail_after(30):
         while True:

@@ -10,7 +10,10 @@ from support import PATIENCE_S, until
 
 from mqcluster import aio, blocking
 from mqcluster.client.consumer.fetcher import Fetcher
+from mqcluster.client.routing.broker_group import BrokerGroup
+from mqcluster.cluster.handlers.acks import AckHandlers
 from mqcluster.cluster.handlers.polls import PollHandlers
+from mqcluster.protocol.requests.members import Acknowledge, Poll
 from mqcluster.protocol.util.tasks import background
 from tests.cluster.groups.members import SlowJobs, feed, fill, holdings, numbers, owed
 
@@ -208,3 +211,27 @@ def test_the_asyncio_api_has_whole_batches_and_temporary_broadcast_members(tmp_p
             assert (await client.admin.group("g")).feeds == ()
 
     asyncio.run(main())
+
+
+async def test_an_ordered_member_is_not_idle_because_of_a_poll_that_passed_its_acknowledgement(client, monkeypatch):
+    commit, answered = AckHandlers._commit, BrokerGroup.answered
+    held_back = []
+
+    async def commit_late(handlers, request):
+        await trio.sleep(0.05)
+        return await commit(handlers, request)
+
+    def together_with_the_acknowledgements(group, link, call_id, *reply):
+        is_waiting = any(isinstance(call.request, Acknowledge) for call in group._calls.values())
+        held_back.append((group, link, call_id, *reply))
+        if not (is_waiting and call_id in group._calls and isinstance(group._calls[call_id].request, Poll)):
+            while held_back:
+                answered(*held_back.pop(0))
+
+    await fill(client, 3)
+    monkeypatch.setattr("mqcluster.client.consumer.intake.Pace.ahead", lambda *_: 0)
+    monkeypatch.setattr(AckHandlers, "_commit", commit_late)
+    monkeypatch.setattr(BrokerGroup, "answered", together_with_the_acknowledgements)
+    handled = []
+    await client.consume("t", handled.append, group="g", ordered=True, idle=0)
+    assert numbers(handled) == [0, 1, 2]

@@ -44,7 +44,7 @@ def acks_not_replicated():
         if not isinstance(command, Acknowledge):
             return await execute(self, command, blob)
         trio.lowlevel.spawn_system_task(replicate_later, self, command)
-        return None
+        return False  # none of them was acknowledged before
 
     Node.execute = confirm_at_once
 

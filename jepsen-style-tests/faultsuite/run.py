@@ -23,6 +23,7 @@ from faultsuite.summary import summarize
 from faultsuite.workloads import WORKLOADS, workloads_for
 from faultsuite.workloads.retentions import MIXED_RETENTIONS
 from mqcluster.protocol.util.tasks import background
+from mqcluster.storage.holes import THINNED_FILE
 
 BREAKAGES = {breakage.name: breakage for workload in WORKLOADS.values() for breakage in workload.breakages}
 
@@ -86,6 +87,8 @@ async def _carry_out(plan, history, scenario):
                 await cluster.until("the load", lambda: sum(op.outcome == OK for op in history.ops) > warm_up)
                 async with _until_a_crash(cluster):
                     await (scenario(*cluster.groups) if scenario else _injure(cluster, history, plan))
+                    if plan.retention:  # a run without a gap would say nothing of thinning
+                        await cluster.until("a gap in each group's log", lambda: all(map(_was_thinned, cluster.groups)))
         with _noting_stuck(history):
             await _finish(workloads)
         verdicts = judge(history, workloads)
@@ -100,6 +103,11 @@ async def _carry_out(plan, history, scenario):
         for address, status in cluster.crashes().items():
             history.incidents.append(Incident("crashes", f"{address} exited with status {status}"))
     return verdicts
+
+
+def _was_thinned(group):
+    """One broker is enough, since a wiped one may have missed the gaps."""
+    return any((group.data_dir(member) / THINNED_FILE).exists() for member in group.members)
 
 
 async def _finish(workloads):

@@ -9,7 +9,6 @@ from mqcluster import Damaged
 from mqcluster.cluster.state.machine import Machine
 from mqcluster.replication.raft.membership import save_configuration
 from mqcluster.storage.disk import Disk
-from mqcluster.storage.holes import THINNED_FILE
 from mqcluster.storage.identity import identity_copies
 from mqcluster.storage.leaves import END_KEY
 from mqcluster.storage.records import COMMANDS, MEMBERS
@@ -67,9 +66,6 @@ def replicas(data_dirs, *, truncated=False):
                 yield f"{data_dir.name} is still damaged: {damage}"
         if truncated and not all(replica.gaps.log_start for replica in sound):
             yield "a log was never truncated, so the run says nothing of retention"
-        # Truncation may since have passed the gaps, and a wiped broker may have missed them.
-        if truncated and not any((data_dir / THINNED_FILE).exists() for data_dir in data_dirs):
-            yield "no log ever had a gap, so the run says nothing of thinning"
         sound.sort(key=lambda replica: replica.end)
         for replica in sound[:-1]:
             yield from _compare(replica, sound[-1])

@@ -11,7 +11,7 @@ import click
 import trio
 
 from mqcluster.cli.options import ADDRESS, F, setting
-from mqcluster.cli.runtime.allocator import reuse_blocks_up_to
+from mqcluster.cli.runtime.allocator import reuse_blocks_up_to, share_one_heap
 from mqcluster.cli.runtime.garbage_collection import ration_full_collections
 from mqcluster.cli.runtime.signals import until_signalled
 from mqcluster.protocol.limits import MIB
@@ -42,6 +42,7 @@ def serve_until_stopped(
 ) -> bool:
     """Run a server until `until_done` returns or it is told to stop. Return True in the first case."""
     _allow_more_open_files()
+    share_one_heap()
     reuse_blocks_up_to(4 * MIB)
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
 

@@ -22,7 +22,8 @@ class Joined(NamedTuple):
 def join_chunk(sender: Sender, topic: str, chunk: Chunk, previous: Batch) -> Joined:
     """Add as many of the first messages as the open requests take. `previous` took the message before them.
 
-    A request with any room takes them all, since finding out how many fit would cost more than it saves.
+    A request with any room takes them all, since finding out how many fit would cost more than it saves. But a
+    client that is slowed for its quota keeps its requests small, and goes by the messages' mean size.
     """
     route = sender.known_route(topic)
     if route is None or not chunk.bodies:
@@ -80,6 +81,8 @@ def _slot_indexes(sender: Sender, route: Route, chunk: Chunk) -> list[int]:
 def _how_many_fit(chunk: Chunk, request: SendRequest) -> int:
     """Count the first messages that the request could take, if they all went there."""
     count = len(chunk.bodies) if request.room_bytes > 0 else 0
+    if count and request.group.is_slowed:
+        count = min(count, count * request.room_bytes // chunk.size_bytes)
     if chunk.dedup_keys is not None:
         count = min(count, request.room_for_dedup_keys)
     limit_bytes = request.group.max_body_bytes

@@ -83,7 +83,8 @@ async def test_a_sender_is_slowed_far_past_its_timeout_and_loses_nothing(broker,
     assert await read_bodies(broker.client, "t") == [b"first", *bodies]
 
 
-async def test_a_slowed_producer_makes_small_requests(broker, operator, clock):
+@pytest.mark.parametrize("way", ["put", "put_many", "put_many with keys"])
+async def test_a_slowed_producer_makes_small_requests(broker, operator, clock, way):
     await add(broker, operator, "shop", f"--produce t --send-rate {RATE}")
     async with connect(broker, operator, "shop") as client, client.producer() as producer:
         await producer.put("t", BODY * 20)
@@ -91,8 +92,11 @@ async def test_a_slowed_producer_makes_small_requests(broker, operator, clock):
         await producer.put("t", b"waits")
         await until(lambda: meter(broker, "shop", Traffic.SEND).waiting)
         await client.admin.topic("t")  # its reply comes after the notice of the wait
-        for _ in range(12):
-            await producer.put("t", BODY)
+        if way == "put":
+            for _ in range(12):
+                await producer.put("t", BODY)
+        else:
+            await producer.put_many("t", [BODY] * 12, shard_keys=["key"] * 12 if way.endswith("keys") else None)
         async with taking_at_least(clock, 12):
             await producer.flush()
     machine = broker._broker.service.machine

@@ -28,8 +28,8 @@ class Proposal(Protocol[Result]):
 # Called with the command's result, which is an Error if it was refused or its fate is unknown.
 OnResult = Callable[[Any], None]
 
-# While an entry is in flight, small commands wait and share the next one. That is the group commit. Where the majority
-# is far away, there may be one more entry in flight for each this much of the round trip.
+# While a small entry is in flight, small commands wait and share the next one. That is the group commit. They do not
+# wait for large entries. Where the majority is far away, there may be one more for each this much of the round trip.
 _ROUND_TRIP_FOR_AN_ENTRY_S = 0.01
 _SMALL_BYTES = 64 * KIB
 _ENTRY_BYTES = MIB
@@ -85,6 +85,7 @@ class Proposer:
         self._waiting_cost = 0
         self._in_flight: dict[int, _InFlight] = {}  # by index
         self._in_flight_cost = 0
+        self._small_indexes: deque[int] = deque()  # of the entries in flight that were proposed while little waited
 
     @property
     def waiting_bytes(self) -> int:
@@ -103,12 +104,12 @@ class Proposer:
         """
         if not self._waiting or self._replica.successor is not None or self._in_flight_cost >= _IN_FLIGHT_COST:
             return False
-        log = self._replica.log
         if self._waiting_bytes < _SMALL_BYTES:
+            small = self._small_indexes
             most = self._small_entries_in_flight
-            in_flight = len(self._in_flight)
             # One that has committed, and is about to be applied, does not count.
-            return in_flight < most or (in_flight == most and log.last.index - self._replica.engine.commit_index < most)
+            return len(small) < most or (len(small) == most and small[0] <= self._replica.engine.commit_index)
+        log = self._replica.log
         return log.last.end - log.applied.end < _IN_FLIGHT_BYTES
 
     def set_round_trip(self, seconds: float) -> None:
@@ -143,10 +144,13 @@ class Proposer:
             command_bytes += len(waiting.head)
         if self._in_flight and size_bytes < _SMALL_BYTES:  # or `commit_proof.py` would take all before it as committed
             parts += pack_applied_end(self._replica.log.applied.end)
+        index = self._replica.propose(parts)
+        if self._waiting_bytes < _SMALL_BYTES:
+            self._small_indexes.append(index)
         self._waiting_bytes -= size_bytes
         self._waiting_cost -= cost
         self._in_flight_cost += cost
-        self._in_flight[self._replica.propose(parts)] = _InFlight(callbacks, cost)
+        self._in_flight[index] = _InFlight(callbacks, cost)
 
     def applied(self, index: int, term: int, results: Sequence[Any]) -> None:
         leader = self._replica.leader
@@ -154,6 +158,8 @@ class Proposer:
         if leader is not None and leader.term == term:
             entry = self._in_flight.pop(index)
             self._in_flight_cost -= entry.cost
+            if self._small_indexes and self._small_indexes[0] == index:
+                self._small_indexes.popleft()
             for done, result in zip(entry.callbacks, results, strict=True):
                 done(result)
 
@@ -162,6 +168,7 @@ class Proposer:
         in_flight = self._in_flight
         waiting = self._waiting
         self._in_flight = {}
+        self._small_indexes.clear()
         self._waiting = deque()
         self._waiting_bytes = 0
         self._waiting_cost = 0

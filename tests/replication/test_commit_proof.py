@@ -103,6 +103,13 @@ def test_the_next_small_entry_follows_a_commit_and_proves_only_what_had_applied(
     assert (len(leader.entries), leader.proved()) == (2, 0)
 
 
+def test_one_small_entry_follows_large_ones_at_once_and_does_not_prove_them():
+    leader = Leader()
+    for blob_bytes in (MIB, MIB, 10, 10):
+        leader.submit(blob_bytes)
+    assert (len(leader.entries), leader.proved()) == (3, 0)
+
+
 def test_distant_brokers_have_several_small_entries_in_flight_and_each_proves_what_had_applied():
     leader = Leader()
     leader.proposer.set_round_trip(0.025)
